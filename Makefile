@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
+STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
+
+.PHONY: demo test test-kills bench lint proto proto-check
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: .venv/installed
+	$(BIN)/python -m pytest $(ARGS)
+
+test-kills: .venv/installed
+	$(BIN)/python -m pytest -m kills -s $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/recovery.py $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+proto: .venv-proto/installed
+	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+
+proto-check: .venv-proto/installed
+	mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
+	for stub in $(STUBS); do \
+		cmp build/stubs/rankguard/proto/$$stub rankguard/proto/$$stub \
+			|| { echo "stale stubs: run make proto"; exit 1; }; \
+	done
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+# Stubs from the oldest versions that we declare load under every newer one; the reverse is not true.
+.venv-proto/installed: Makefile
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python -m pip install --quiet grpcio-tools==1.62.0 grpcio==1.62.0 protobuf==4.25.1
+	touch $@

@@ -1,0 +1,19 @@
+"""rankguard: distributed training that goes on after a fault, to the same bits."""
+
+from typing import TYPE_CHECKING
+
+from rankguard.errors import ResultError, UsageError
+
+if TYPE_CHECKING:
+    from rankguard.worker import Callback, Incident, Job, State, per_rank, resilient
+
+__all__ = ["Callback", "Incident", "Job", "ResultError", "State", "UsageError", "per_rank", "resilient"]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use: the launcher and the controller have no need of the worker or of numpy.
+    if name in __all__:
+        from rankguard import worker
+
+        return getattr(worker, name)
+    raise AttributeError(f"module 'rankguard' has no attribute {name!r}")

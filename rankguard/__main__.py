@@ -1,0 +1,5 @@
+import sys
+
+from rankguard.launcher.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""State as bytes. Reading it back never runs code."""

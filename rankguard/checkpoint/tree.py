@@ -1,0 +1,181 @@
+"""A nested value as a JSON skeleton and the raw bytes of its arrays."""
+
+import json
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PosixPath
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Raw = NDArray[np.uint8]
+
+_AS_JSON = (type(None), bool, int, float, str)
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
+_LENGTH = struct.Struct("<Q")
+
+
+class Arrays(Protocol):
+    """A framework's own types."""
+
+    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
+        """A JSON description and the bytes in host memory, which may be a view; None for another's type."""
+
+    def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
+        """With `share`, the result may be a view of `raw`, and stays in host memory."""
+
+
+class Unpackable(Exception):
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+        self.path = ""
+
+
+@dataclass
+class Packed:
+    skeleton: str
+    buffers: list[Raw]
+
+    def digest(self) -> int:
+        digest = xxhash.xxh3_64(self.skeleton.encode())
+        for buffer in self.buffers:
+            digest.update(buffer.data)
+        return digest.intdigest()
+
+    def detach(self) -> None:
+        """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""
+        for index in range(len(self.buffers)):
+            self.buffers[index] = self.buffers[index].copy()
+
+    def to_bytes(self) -> bytes:
+        header = json.dumps([self.skeleton, [len(buffer) for buffer in self.buffers]]).encode()
+        return b"".join([_LENGTH.pack(len(header)), header, *(buffer.data for buffer in self.buffers)])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Packed":
+        offset = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        skeleton, sizes = json.loads(data[_LENGTH.size : offset])
+        buffers = []
+        for size in sizes:
+            buffers.append(np.frombuffer(data, np.uint8, size, offset).copy())
+            offset += size
+        return cls(skeleton, buffers)
+
+
+def pack(value: object, arrays: Arrays | None = None) -> Packed:
+    """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type."""
+    packer = _Packer(arrays)
+    try:
+        return Packed(json.dumps(packer.encode(value)), packer.buffers)
+    except RecursionError:
+        raise Unpackable("a value that contains itself, or is nested too deeply") from None
+
+
+def unpack(packed: Packed, arrays: Arrays | None = None, share: bool = False) -> Any:
+    made: dict[int, object] = {}
+
+    def decode(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        tag, *parts = node
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](map(decode, parts))
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag]({decode(key): decode(value) for key, value in parts})
+        if tag == "array":
+            index, kind, description = parts
+            if index not in made:
+                made[index] = _from_raw(kind, description, packed.buffers[index], arrays, share)
+            return made[index]
+        return _DECODERS[tag](*map(decode, parts))
+
+    return decode(json.loads(packed.skeleton))
+
+
+_DECODERS: dict[str, Callable[..., object]] = {
+    "complex": complex,
+    "range": range,
+    "path": Path,
+    "deque": deque,
+    "defaultdict": lambda factory, items: defaultdict(_FACTORIES.get(factory), items),
+    "scalar": lambda dtype, data: np.frombuffer(bytes.fromhex(data), dtype)[0],
+}
+
+
+def _from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share: bool) -> object:
+    if kind == "bytes":
+        return raw.tobytes()
+    if kind == "numpy":
+        dtype, shape = description
+        return raw.view(dtype).reshape(shape).copy()
+    assert arrays is not None
+    return arrays.from_raw(description, raw, share)
+
+
+class _Packer:
+    def __init__(self, arrays: Arrays | None) -> None:
+        self.buffers: list[Raw] = []
+        self._arrays = arrays
+        self._seen: dict[int, tuple[object, list[Any]]] = {}  # tied weights travel once
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        name = kind.__name__
+        if kind in _AS_JSON:
+            return value
+        if kind in (list, tuple):
+            return [name, *(self._encode_at(index, item) for index, item in enumerate(value))]
+        if kind in (set, frozenset):  # their order differs between processes
+            return [name, *sorted(map(self.encode, value), key=json.dumps)]
+        if _MAPPINGS.get(name) is kind:
+            return [name, *([self.encode(key), self._encode_at(key, item)] for key, item in value.items())]
+        if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
+            return [name, getattr(value.default_factory, "__name__", None), self.encode(dict(value))]
+        if kind is deque:
+            return [name, self.encode(list(value)), value.maxlen]
+        if kind is complex:
+            return [name, value.real, value.imag]
+        if kind is range:
+            return [name, value.start, value.stop, value.step]
+        if kind is PosixPath:
+            return ["path", str(value)]
+        if isinstance(value, np.generic) and _is_plain(value.dtype):
+            return ["scalar", value.dtype.str, value.tobytes().hex()]
+        return self._encode_array(value)
+
+    def _encode_at(self, key: object, value: object) -> Any:
+        try:
+            return self.encode(value)
+        except Unpackable as error:
+            error.path = f"[{key!r}]{error.path}"
+            raise
+
+    def _encode_array(self, value: object) -> list[Any]:
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        description: Any
+        if type(value) is bytes:
+            self.buffers.append(np.frombuffer(value, np.uint8))
+            return ["array", len(self.buffers) - 1, "bytes", None]
+        if type(value) is np.ndarray and _is_plain(value.dtype):
+            kind, description = "numpy", [value.dtype.str, value.shape]
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        elif self._arrays and (converted := self._arrays.to_raw(value)):
+            kind, (description, raw) = "framework", converted
+        else:
+            raise Unpackable(f"an object of type {type(value).__qualname__}")
+        node = ["array", len(self.buffers), kind, description]
+        self.buffers.append(raw)
+        self._seen[id(value)] = (value, node)
+        return node
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufcmMSU" and dtype.itemsize > 0

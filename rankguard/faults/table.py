@@ -1,0 +1,111 @@
+"""Known error texts. The first row that matches wins, so sharper rows stand above vaguer ones."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Row:
+    """Fragments match whole tokens, in this case. `...` stands for any text."""
+
+    kind: str
+    fragments: tuple[str, ...]
+    hint: str = ""
+    sticky: bool = False  # the process cannot go on
+    final: bool = False  # trying again cannot help
+    echo: bool = False  # the usual consequence of a fault somewhere else
+    vague: bool = False  # counts only if nothing else in the exception chain matches
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        choices = (".{0,200}?".join(map(re.escape, text.split("..."))) for text in self.fragments)
+        return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)")
+
+
+# fmt: off
+ROWS = (
+    # Devices. These outrank the communication errors that they cause.
+    Row("device", ("uncorrectable ECC error encountered", "CUDA_ERROR_ECC_UNCORRECTABLE"),
+        "the GPU's memory failed; check the kernel log for Xid errors", sticky=True),
+    Row("user", ("device-side assert triggered",),
+        "usually an index or label out of range; CUDA_LAUNCH_BLOCKING=1 shows the line", sticky=True),
+    Row("device", ("an illegal memory access was encountered", "unspecified launch failure",
+                   "misaligned address", "an illegal instruction was encountered"),
+        "again at the same step means a bug; again on the same device means hardware", sticky=True),
+    Row("device", ("uncorrectable NVLink error detected",), "check the host's NVLink", sticky=True),
+    Row("device", ("Invalid access of peer GPU memory over nvlink or a hardware error",),
+        "a link failed, or a peer died during a collective", sticky=True, echo=True),
+    Row("device", ("no CUDA-capable device is detected", "No CUDA GPUs are available", "busy or unavailable"),
+        "the device is missing, or another process holds it", sticky=True),
+    Row("user", ("aclrtSetDevice failed, ret[107001]",), "there is no device with that id", final=True),
+    Row("device", ("aclrtSetDevice failed, ret[507033]",), "the device cannot be opened", sticky=True),
+    Row("device", ("UCEError", "error_code=507053", "error_code=507054"), "the device's memory failed"),
+
+    # Memory.
+    Row("memory", ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED",
+                   "OutOfMemoryError", "RESOURCE_EXHAUSTED...Out of memory"),
+        "the device is out of memory; try a smaller batch"),
+    Row("memory", ("is killed by signal: Bus error", "insufficient shared memory (shm)",
+                   "unable to allocate shared memory(shm)"),
+        "shared memory is full; enlarge /dev/shm or use fewer loader workers"),
+    Row("memory", ("DefaultCPUAllocator: can't allocate memory", "MemoryError"), "the host is out of memory"),
+    Row("memory", ("DataLoader worker (pid...) is killed by signal: Killed",
+                   "DataLoader worker (pid(s)...) exited unexpectedly"),
+        "a loader worker died, most often for lack of host memory"),
+
+    # Results.
+    Row("result", ("ResultError", "TREError", "FloatingPointError", "returned nan values in its",
+                   "is non-finite, so it cannot be clipped")),
+
+    # Mistakes in the job.
+    Row("user", ("ncclInvalidUsage", "ncclInvalidArgument"), "NCCL_DEBUG=WARN gives the reason", final=True),
+    Row("user", ("op.preamble.length <= op.nbytes", "Received data size doesn't match expected size",
+                 "Detected mismatch between collectives on ranks"),
+        "the ranks ran different collectives"),
+    Row("user", ("Expected to have finished reduction in the prior iteration",),
+        "some parameters got no gradient; DDP needs find_unused_parameters=True for that"),
+    Row("user", ("The server socket has failed to listen on any local network address", "EADDRINUSE"),
+        "the port is taken"),
+    Row("user", ("No space left on device",), "a disk is full"),
+    Row("user", ("PytorchStreamWriter failed writing file", "unexpected pos"),
+        "a file could not be written; the disk may be full"),
+    Row("user", ("failed finding central directory",), "the file is damaged or was not written to its end"),
+    Row("user", ("SyntaxError", "IndentationError", "ModuleNotFoundError"), final=True),
+
+    # Communication.
+    Row("hang", ("watchdog got stuck for",), "a CUDA or NCCL call is blocked", sticky=True),
+    Row("communication", ("HCCEError", "ncclSystemError", "unhandled system error"),
+        "a collective failed; check the network of this rank's host"),
+    Row("communication", ("Watchdog caught collective operation timeout",
+                          "Timed out waiting ...ms for recv operation to complete",
+                          "Timed out waiting ...ms for send operation to complete",
+                          "Timed out after ...ms: Rank ... waiting for"),
+        "this rank waited too long for another, which is slow or stuck"),
+    Row("communication", ("Gloo connectFullMesh failed", "Connect timeout",
+                          "Gloo context initialization failed"),
+        "a group could not be formed: a peer died, or GLOO_SOCKET_IFNAME names the wrong interface"),
+    Row("communication", ("ncclRemoteError", "remote process exiting prematurely",
+                          "NCCL communicator was aborted on rank", "Connection closed by peer",
+                          "Read error...Connection reset by peer", "Application timeout caused pair closure",
+                          "gloo/transport/tcp/pair.cc...Socket closed", "ForceStopError", "SuspectRemoteError",
+                          "ARF FINISH"),
+        "the link to a peer broke", echo=True),
+    Row("communication", ("The client socket has timed out after", "seconds waiting for clients",
+                          "wait timeout after", "Socket Timeout", "Failed to recv, got 0 bytes"),
+        "the store's host is gone, or a rank never arrived", echo=True),
+    Row("communication", ("heartbeat timeout", "stopped sending heartbeats", "Barrier timed out",
+                          "Shutdown barrier has failed", "Failed to send RPC to coordination service",
+                          "Terminating process because the JAX distributed service detected fatal errors",
+                          "Gloo ... failed"),
+        "another process of the job is gone", echo=True),
+
+    # Wrappers.
+    Row("user", ("Caught ... in DataLoader worker",), "the error is in the dataset or its transforms",
+        vague=True),
+    Row("communication", ("DistBackendError", "DistNetworkError", "DistStoreError", "gloo/transport/tcp",
+                          "ncclUnhandledCudaError", "Process group watchdog thread terminated with exception"),
+        vague=True),
+    Row("device", ("AcceleratorError",), sticky=True, vague=True),
+)
+# fmt: on

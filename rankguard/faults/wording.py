@@ -1,0 +1,51 @@
+"""Phrases that both the controller and the workers use."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+from rankguard.proto import control_pb2 as pb
+
+_DOING: dict[int, str] = {
+    pb.NO_BALLOT: "went on with step {step}",
+    pb.START_LOOP: "began another loop after {steps}",
+    pb.APPLY_STEP: "reached job.update() in step {step}",
+    pb.SKIP_STEP: "skipped step {step}",
+    pb.APPLY_WORK: "reached job.update() in job.every work after {steps}",
+    pb.END_WORK: "finished job.every work without job.update() after {steps}",
+    pb.END_EPOCH: "ran out of batches after {steps}",
+    pb.END_LOOP: "ended the loop after {steps}",
+    pb.RETURN: "returned from the function after {steps}",
+}
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """As in "rank 2" and "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    shown = ", ".join(parts[:12]) + (", ..." if len(parts) > 12 else "")
+    return f"rank{'s' * (len(ordered) != 1)} {shown}"
+
+
+def by_rank(phrases: Mapping[int, str]) -> str:
+    """Ranks with the same phrase share it; the smallest group comes first."""
+    groups = defaultdict(list)
+    for rank, phrase in phrases.items():
+        groups[phrase].append(rank)
+    ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
+    return "; ".join(f"{rank_list(ranks)} {phrase}" for phrase, ranks in ordered)
+
+
+def disagreement(ballots: Mapping[int, int], step: int) -> str:
+    """Why ranks that stand at the same mark cannot go on together."""
+    doing = {rank: _DOING[ballot].format(step=step, steps=count(step, "step")) for rank, ballot in ballots.items()}
+    if pb.END_EPOCH in ballots.values():
+        return f"ranks have different numbers of batches: {by_rank(doing)}. Give every rank the same number."
+    if pb.SKIP_STEP in ballots.values():
+        return f"only some ranks skipped a step: {by_rank(doing)}. All ranks must skip a step, or none."
+    return f"ranks took different paths: {by_rank(doing)}. All ranks must run the same loops and steps."

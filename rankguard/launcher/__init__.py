@@ -1,0 +1,1 @@
+"""The `rankguard` command and the per-host agent: options, processes and logs."""

@@ -1,0 +1,432 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SETUP: _ClassVar[Phase]
+    LOAD: _ClassVar[Phase]
+    STEP: _ClassVar[Phase]
+    WORK: _ClassVar[Phase]
+    GATE: _ClassVar[Phase]
+    UPDATE: _ClassVar[Phase]
+    TAIL: _ClassVar[Phase]
+    RECOVERY: _ClassVar[Phase]
+
+class Ballot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NO_BALLOT: _ClassVar[Ballot]
+    START_LOOP: _ClassVar[Ballot]
+    APPLY_STEP: _ClassVar[Ballot]
+    SKIP_STEP: _ClassVar[Ballot]
+    APPLY_WORK: _ClassVar[Ballot]
+    END_WORK: _ClassVar[Ballot]
+    END_EPOCH: _ClassVar[Ballot]
+    END_LOOP: _ClassVar[Ballot]
+    RETURN: _ClassVar[Ballot]
+
+class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STOP: _ClassVar[Stage]
+    CLEAN: _ClassVar[Stage]
+    REBUILD_GROUP: _ClassVar[Stage]
+    REPAIR: _ClassVar[Stage]
+    RESUME: _ClassVar[Stage]
+SETUP: Phase
+LOAD: Phase
+STEP: Phase
+WORK: Phase
+GATE: Phase
+UPDATE: Phase
+TAIL: Phase
+RECOVERY: Phase
+NO_BALLOT: Ballot
+START_LOOP: Ballot
+APPLY_STEP: Ballot
+SKIP_STEP: Ballot
+APPLY_WORK: Ballot
+END_WORK: Ballot
+END_EPOCH: Ballot
+END_LOOP: Ballot
+RETURN: Ballot
+STOP: Stage
+CLEAN: Stage
+REBUILD_GROUP: Stage
+REPAIR: Stage
+RESUME: Stage
+
+class AgentMessage(_message.Message):
+    __slots__ = ("hello", "report", "health", "signalled")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
+    SIGNALLED_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    report: Report
+    health: HealthBatch
+    signalled: Signalled
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("host", "address", "ranks", "log_dir", "job")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    LOG_DIR_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    address: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    log_dir: str
+    job: JobSpec
+    def __init__(self, host: _Optional[str] = ..., address: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ...) -> None: ...
+
+class JobSpec(_message.Message):
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api")
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    MODES_FIELD_NUMBER: _ClassVar[int]
+    USES_API_FIELD_NUMBER: _ClassVar[int]
+    world_size: int
+    max_restarts: int
+    modes: _containers.RepeatedScalarFieldContainer[str]
+    uses_api: bool
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ...) -> None: ...
+
+class Signalled(_message.Message):
+    __slots__ = ("signal",)
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    signal: int
+    def __init__(self, signal: _Optional[int] = ...) -> None: ...
+
+class HealthBatch(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[Health]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ...) -> None: ...
+
+class Health(_message.Message):
+    __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "beat", "steps")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    BALLOT_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    BEAT_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    generation: int
+    mark: int
+    step: int
+    phase: Phase
+    ballot: Ballot
+    collectives: int
+    beat: int
+    steps: _containers.RepeatedCompositeFieldContainer[StepReport]
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., ballot: _Optional[_Union[Ballot, str]] = ..., collectives: _Optional[int] = ..., beat: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+
+class StepReport(_message.Message):
+    __slots__ = ("step", "seconds", "value")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    seconds: float
+    value: float
+    def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "injected", "imported")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    EXITED_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    HALTED_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    STUCK_FIELD_NUMBER: _ClassVar[int]
+    REACHED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    INJECTED_FIELD_NUMBER: _ClassVar[int]
+    IMPORTED_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    generation: int
+    started: Started
+    exited: Exited
+    fault: Fault
+    halted: Halted
+    ready: Ready
+    stuck: Stuck
+    reached: Reached
+    finished: Finished
+    advice: Advice
+    injected: Injection
+    imported: Modules
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ...) -> None: ...
+
+class Started(_message.Message):
+    __slots__ = ("pid", "passed")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    passed: int
+    def __init__(self, pid: _Optional[int] = ..., passed: _Optional[int] = ...) -> None: ...
+
+class Exited(_message.Message):
+    __slots__ = ("code", "passed", "fault")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    passed: int
+    fault: Fault
+    def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    STICKY_FIELD_NUMBER: _ClassVar[int]
+    FINAL_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
+    ERROR_TYPE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    step: int
+    message: str
+    details: str
+    hint: str
+    sticky: bool
+    final: bool
+    echo: bool
+    error_type: str
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ...) -> None: ...
+
+class Halted(_message.Message):
+    __slots__ = ("passed",)
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    passed: int
+    def __init__(self, passed: _Optional[int] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "pristine")
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    OWN_MARKS_FIELD_NUMBER: _ClassVar[int]
+    VOTED_MARKS_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    PRISTINE_FIELD_NUMBER: _ClassVar[int]
+    copies: _containers.RepeatedCompositeFieldContainer[Copy]
+    own_marks: _containers.RepeatedScalarFieldContainer[int]
+    voted_marks: _containers.RepeatedScalarFieldContainer[int]
+    store_port: int
+    pristine: bool
+    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., pristine: bool = ...) -> None: ...
+
+class Copy(_message.Message):
+    __slots__ = ("mark", "step", "digests", "effect")
+    class DigestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    EFFECT_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
+    digests: _containers.ScalarMap[str, int]
+    effect: int
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., effect: _Optional[int] = ...) -> None: ...
+
+class Stuck(_message.Message):
+    __slots__ = ("stack",)
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    stack: str
+    def __init__(self, stack: _Optional[str] = ...) -> None: ...
+
+class Reached(_message.Message):
+    __slots__ = ("stage", "setup_seconds")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    SETUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    stage: Stage
+    setup_seconds: float
+    def __init__(self, stage: _Optional[_Union[Stage, str]] = ..., setup_seconds: _Optional[float] = ...) -> None: ...
+
+class Finished(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Advice(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
+
+class Order(_message.Message):
+    __slots__ = ("ranks", "generation", "start", "stop", "settle", "form", "release", "notice", "end")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    SETTLE_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    generation: int
+    start: Start
+    stop: Stop
+    settle: Settle
+    form: Form
+    release: Release
+    notice: Notice
+    end: End
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("restart_count", "max_restarts")
+    RESTART_COUNT_FIELD_NUMBER: _ClassVar[int]
+    MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    restart_count: int
+    max_restarts: int
+    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ...) -> None: ...
+
+class Stop(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Settle(_message.Message):
+    __slots__ = ("passed", "incident")
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    INCIDENT_FIELD_NUMBER: _ClassVar[int]
+    passed: int
+    incident: Incident
+    def __init__(self, passed: _Optional[int] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
+
+class Incident(_message.Message):
+    __slots__ = ("kind", "rank", "host", "step", "message")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    rank: int
+    host: str
+    step: int
+    message: str
+    def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Form(_message.Message):
+    __slots__ = ("store_address", "store_port", "store_rank", "mark", "transfers", "incident")
+    STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    STORE_RANK_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    INCIDENT_FIELD_NUMBER: _ClassVar[int]
+    store_address: str
+    store_port: int
+    store_rank: int
+    mark: int
+    transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
+    incident: Incident
+    def __init__(self, store_address: _Optional[str] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("donor", "receiver")
+    DONOR_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    donor: int
+    receiver: int
+    def __init__(self, donor: _Optional[int] = ..., receiver: _Optional[int] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("event", "fields_json", "sentence")
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_JSON_FIELD_NUMBER: _ClassVar[int]
+    SENTENCE_FIELD_NUMBER: _ClassVar[int]
+    event: str
+    fields_json: str
+    sentence: str
+    def __init__(self, event: _Optional[str] = ..., fields_json: _Optional[str] = ..., sentence: _Optional[str] = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("exit_code", "verdict")
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    exit_code: int
+    verdict: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("generation", "environment", "injections", "address")
+    class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    INJECTIONS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    environment: _containers.ScalarMap[str, str]
+    injections: _containers.RepeatedCompositeFieldContainer[Injection]
+    address: str
+    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, str]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Injection(_message.Message):
+    __slots__ = ("kind", "rank", "step")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    rank: int
+    step: int
+    def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Modules(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TemplateRequest(_message.Message):
+    __slots__ = ("learn", "fork")
+    LEARN_FIELD_NUMBER: _ClassVar[int]
+    FORK_FIELD_NUMBER: _ClassVar[int]
+    learn: Modules
+    fork: Fork
+    def __init__(self, learn: _Optional[_Union[Modules, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ...) -> None: ...
+
+class Fork(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TemplateReply(_message.Message):
+    __slots__ = ("pid", "error")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    error: str
+    def __init__(self, pid: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...

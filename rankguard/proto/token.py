@@ -1,0 +1,40 @@
+"""The secret that every call to the controller carries."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from rankguard.errors import UsageError
+
+TOKEN_VARIABLE = "RANKGUARD_TOKEN"
+
+
+def load_token() -> str:
+    """RANKGUARD_TOKEN, else the user's token file, which is made on first use."""
+    origin, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
+        path = Path.home() / ".rankguard" / "token"
+        try:
+            if not path.exists():
+                _create(path)
+            origin, token = str(path), path.read_text(encoding="utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise UsageError(f"cannot keep a token in {path}: {error.strerror}; set {TOKEN_VARIABLE}") from None
+    if not (token and token.isascii() and token.isprintable()):
+        raise UsageError(f"the token in {origin} must be one line of printable ASCII")
+    return token
+
+
+def authorization(token: str) -> tuple[str, str]:
+    """The gRPC metadata entry for a token."""
+    return "authorization", f"Bearer {token}"
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Linked into place, so that jobs that start together all read one whole token. The mode is 0600.
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
+        print(secrets.token_urlsafe(32), file=draft, flush=True)
+        os.link(draft.name, path)

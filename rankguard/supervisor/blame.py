@@ -1,0 +1,62 @@
+"""Tells the culprits of an incident from its bystanders."""
+
+from dataclasses import dataclass, field
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.ranks import Rank
+
+# Two devices or two processes fail apart from each other. The same error on several ranks is one error.
+_BLAMED_ON_EACH_RANK = ("exit", "device")
+
+
+@dataclass(frozen=True)
+class Symptom:
+    rank: Rank
+    fault: pb.Fault
+    dead: bool = False
+
+    def incident(self) -> pb.Incident:
+        return pb.Incident(
+            kind=self.fault.kind,
+            rank=self.rank.number,
+            host=self.rank.host,
+            step=self.fault.step,
+            message=self.fault.message,
+        )
+
+
+@dataclass
+class Inquiry:
+    """The symptoms seen between one group and the next."""
+
+    culprits: list[Symptom] = field(default_factory=list)
+    _suspects: list[Symptom] = field(default_factory=list)
+    _kinds: set[str] = field(default_factory=set)
+    _ranks: set[int] = field(default_factory=set)
+
+    def is_relapse(self, symptom: Symptom) -> bool:
+        """Whether this rank has been part of the incident already, other than as a bystander."""
+        return symptom.rank.number in self._ranks
+
+    def accuse(self, symptom: Symptom) -> bool:
+        """Takes a symptom down, and says whether it makes its rank a culprit at once."""
+        fault = symptom.fault
+        relapse = self.is_relapse(symptom)
+        if (fault.kind == "communication" or fault.echo) and not relapse:
+            self._suspects.append(symptom)
+            if symptom.dead:
+                self._ranks.add(symptom.rank.number)
+            return False
+        self._ranks.add(symptom.rank.number)
+        if fault.kind in self._kinds and fault.kind not in _BLAMED_ON_EACH_RANK and not relapse:
+            return False
+        self._kinds.add(fault.kind)
+        self.culprits.append(symptom)
+        return True
+
+    def conclude(self) -> Symptom | None:
+        """Once every rank is heard from: the culprit, if only communication errors were seen."""
+        if self.culprits or not self._suspects:
+            return None
+        self.culprits.append(min(self._suspects, key=lambda symptom: symptom.fault.echo))
+        return self.culprits[0]

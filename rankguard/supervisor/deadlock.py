@@ -1,0 +1,48 @@
+"""Sees, from health reports, ranks that wait for each other for good.
+
+A rank that skips a step or runs out of batches waits at the gate. The others wait for it in their
+backward pass, so they never come to the gate, where the vote would show the difference.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rankguard.faults.wording import disagreement
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.ranks import Rank
+
+# A page is read while it is written, so one look proves nothing.
+_CONFIRM_SECONDS = 2.0
+_OUT_OF_STEPS = (pb.START_LOOP, pb.END_EPOCH, pb.END_LOOP, pb.RETURN)
+
+
+@dataclass
+class DeadlockWatch:
+    _seen: tuple[int, int] | None = None  # generation, mark
+    _since: float = 0.0
+
+    def look(self, ranks: Collection[Rank], now: float) -> Symptom | None:
+        places = {(rank.health.generation, rank.health.mark) for rank in ranks}
+        if len(places) > 1 or not _contradict([rank.health for rank in ranks]):
+            self._seen = None
+            return None
+        if (place := places.pop()) != self._seen:
+            self._seen, self._since = place, now
+        if now - self._since < _CONFIRM_SECONDS:
+            return None
+        ballots = {r.number: r.health.ballot if r.health.phase == pb.GATE else pb.NO_BALLOT for r in ranks}
+        votes = Counter(ballots.values())
+        odd = min(ranks, key=lambda r: (votes[ballots[r.number]], ballots[r.number] == pb.NO_BALLOT))
+        step = odd.health.step
+        return Symptom(odd, pb.Fault(kind="user", step=step, message=disagreement(ballots, step), final=True))
+
+
+def _contradict(healths: Collection[pb.Health]) -> bool:
+    furthest = max((health.collectives for health in healths if health.phase == pb.STEP), default=None)
+    return furthest is not None and any(
+        health.ballot in _OUT_OF_STEPS or (health.ballot == pb.SKIP_STEP and health.collectives < furthest)
+        for health in healths
+        if health.phase == pb.GATE
+    )

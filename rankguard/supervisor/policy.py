@@ -1,0 +1,81 @@
+"""Whether and how a fault is mended: the modes, and the retry budget."""
+
+import enum
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from rankguard.faults.wording import count
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.blame import Symptom
+
+DEFAULT_MAX_RESTARTS = 3
+_MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
+_ONE_RETRY = ("memory", "user", "result")
+_STEPS_IN_A_ROW = 3
+
+
+class Remedy(enum.Enum):
+    IN_PLACE = enum.auto()
+    REPLACE = enum.auto()
+    RESTART_ALL = enum.auto()
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    reason: str
+
+
+def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
+    fault = symptom.fault
+    if fault.final:
+        return GiveUp("trying again cannot mend this error")
+    mode = "ARF" if symptom.dead else _MODE_FOR.get(fault.kind)
+    if mode is None or mode in modes:
+        return Remedy.REPLACE if symptom.dead or fault.sticky else Remedy.IN_PLACE
+    if fault.kind == "device" and "ARF" in modes:
+        return Remedy.REPLACE
+    if "RSC" in modes and fault.kind != "result":
+        return Remedy.RESTART_ALL
+    return GiveUp(f"recovery from this fault needs mode {mode}, which is off")
+
+
+@dataclass
+class Budget:
+    """Counts recoveries since the job last passed its highest mark."""
+
+    highest_mark: int = 0
+    _spent: int = 0
+    _failures: set[tuple[str, int, int]] = field(default_factory=set)
+    _streak: tuple[str, int, int] = ("", 0, 0)  # failure, its last step, steps in a row
+
+    def note_mark(self, mark: int) -> None:
+        if mark > self.highest_mark:
+            self.highest_mark, self._spent = mark, 0
+            self._failures.clear()
+
+    def spend(self, limit: int) -> GiveUp | None:
+        self._spent += 1
+        if self._spent <= limit:
+            return None
+        if not limit:
+            return GiveUp("--max_restarts is 0")
+        return GiveUp(f"{count(limit, 'recovery', 'recoveries')} brought no progress (--max_restarts is {limit})")
+
+    def check_repeat(self, symptom: Symptom) -> GiveUp | None:
+        fault, health = symptom.fault, symptom.rank.health
+        if fault.kind not in _ONE_RETRY:
+            return None
+        # Sizes, addresses and process ids vary between two strikes of one error.
+        failure = re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
+        if (failure, fault.step, health.mark) in self._failures:
+            return GiveUp("the same error struck twice at the same step")
+        self._failures.add((failure, fault.step, health.mark))
+        if health.phase in (pb.UPDATE, pb.TAIL):
+            # Such code is not run again, so a bug in it would let the job limp on, a recovery a step.
+            last_failure, last_step, length = self._streak
+            length = length + 1 if (last_failure, last_step) == (failure, fault.step - 1) else 1
+            self._streak = (failure, fault.step, length)
+            if length >= _STEPS_IN_A_ROW:
+                return GiveUp(f"the same error struck {length} steps in a row")
+        return None

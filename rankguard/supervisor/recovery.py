@@ -1,0 +1,86 @@
+"""The clock and the roll calls of one recovery, and the job's account of useful time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.blame import Inquiry
+from rankguard.supervisor.policy import GiveUp
+
+STAGES = (pb.STOP, pb.CLEAN, pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME)
+
+
+class Round:
+    """One attempt to get all ranks into a generation. A fault during it, once the group forms, opens another."""
+
+    def __init__(self, ranks: Iterable[int], generation: int, now: float) -> None:
+        self.struck_generation = generation
+        self.inquiry = Inquiry()
+        self.out_of_budget: GiveUp | None = None
+        self.unhalted: set[int] = set()
+        self.settled = False
+        self.passed = 0
+        self.setup_seconds = 0.0
+        everyone = set(ranks)
+        self._behind = {stage: set(everyone) for stage in STAGES}
+        self._stage_began = now
+
+    def restart_clock(self, now: float) -> None:
+        self._stage_began = now
+
+    def reach(self, rank: int, stage: pb.Stage) -> None:
+        for earlier in STAGES[: stage + 1]:
+            self._behind.get(earlier, set()).discard(rank)
+
+    def fall_back(self, rank: int) -> None:
+        """The rank's process is gone: it is out of the step, and its successor has yet to report."""
+        self.reach(rank, pb.STOP)
+        self._behind[pb.CLEAN].add(rank)
+
+    def finished_stages(self, now: float, formed: bool) -> Iterator[tuple[pb.Stage, float]]:
+        """The stages that the last rank has just left, each with its duration."""
+        for stage in list(self._behind):
+            if self._behind[stage] or (stage == pb.CLEAN and not formed):
+                return
+            del self._behind[stage]
+            seconds, self._stage_began = now - self._stage_began, now
+            yield stage, seconds
+
+    def all_ready(self) -> bool:
+        return self.settled and not self._behind.get(pb.CLEAN, True)
+
+
+@dataclass
+class Goodput:
+    """The share of the time since training began that went into steps which still count."""
+
+    _began: float | None = None
+    _ended: float | None = None
+    _running_since: float | None = None
+    _useful: float = 0.0
+
+    @property
+    def begun(self) -> bool:
+        return self._began is not None
+
+    def resume(self, now: float, from_scratch: bool) -> None:
+        self._began = now if self._began is None else self._began
+        self._running_since = now
+        if from_scratch:
+            self._useful = 0.0
+
+    def halt(self, now: float) -> None:
+        if self._running_since is not None:
+            self._useful += now - self._running_since
+            self._running_since = None
+
+    def finish(self, now: float) -> None:
+        self.halt(now)
+        self._ended = now
+
+    def share(self, now: float) -> float | None:
+        if self._began is None:
+            return None
+        self.halt(now)
+        elapsed = (now if self._ended is None else self._ended) - self._began
+        return self._useful / elapsed if elapsed else 1.0

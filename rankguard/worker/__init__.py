@@ -1,0 +1,8 @@
+"""What a training script imports: the job, the recovery loop, and an adapter for each framework."""
+
+from rankguard.worker.callbacks import Callback, Incident
+from rankguard.worker.decorator import resilient
+from rankguard.worker.job import Job
+from rankguard.worker.protected import State, per_rank
+
+__all__ = ["Callback", "Incident", "Job", "State", "per_rank", "resilient"]

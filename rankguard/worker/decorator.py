@@ -1,0 +1,81 @@
+"""`@rankguard.resilient`."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar, overload
+
+from rankguard.errors import UsageError
+from rankguard.proto import seat
+from rankguard.proto.page import Page
+from rankguard.worker.callbacks import Callback, Hooks
+from rankguard.worker.entry import Entry, Process
+from rankguard.worker.framework import Framework, load_framework
+from rankguard.worker.generators import global_generators
+from rankguard.worker.guard import Guard
+from rankguard.worker.job import Job
+from rankguard.worker.milestones import Milestones
+from rankguard.worker.runtime import run_supervised
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def resilient(function: Callable[Concatenate[Job, P], R], /) -> Callable[P, R]: ...
+@overload
+def resilient(
+    *, framework: str = ..., backend: str | None = ..., callbacks: Sequence[Callback] = ...
+) -> Callable[[Callable[Concatenate[Job, P], R]], Callable[P, R]]: ...
+def resilient(
+    function: Callable[Concatenate[Job, P], R] | None = None,
+    /,
+    *,
+    framework: str = "torch",
+    backend: str | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Callable[P, R] | Callable[[Callable[Concatenate[Job, P], R]], Callable[P, R]]:
+    """Gives a function a `Job` and a world group, and enters it again after each recovery.
+
+    `backend` is the process group's; by default NCCL where there is a CUDA device, else gloo.
+    """
+
+    def decorate(function: Callable[Concatenate[Job, P], R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            def load() -> Framework:
+                _check_options(framework, callbacks)
+                return load_framework(framework, backend)
+
+            def body(job: Job) -> R:
+                return function(job, *args, **kwargs)
+
+            if seat.current and seat.current.pid == os.getpid():
+                return run_supervised(seat.current, load, callbacks, body)
+            return _run_alone(load(), body)
+
+        return run
+
+    return decorate if function is None else decorate(function)
+
+
+def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
+    if framework != "torch":
+        raise UsageError(f"framework={framework!r} is not supported; only 'torch' is")
+    if not (isinstance(callbacks, Sequence) and all(isinstance(callback, Callback) for callback in callbacks)):
+        raise UsageError("callbacks= takes a list of instances of rankguard.Callback")
+
+
+def _run_alone(framework: Framework, body: Callable[[Job], R]) -> R:
+    """Under plain python or torchrun: the same steps and gates, and no recovery."""
+    guard = Guard(int(os.environ.get("RANK", "0")), Page())
+    generators = global_generators(framework.global_generators())
+    framework.group.join(None)
+    process = Process(framework, guard, Hooks((), guard), generators, Milestones(generators, None), None)
+    entry = Entry(process, None, lambda: None)
+    try:
+        result = body(Job(entry, generation=0))
+        entry.loops.function_returned()
+    finally:
+        entry.unhook()
+    return result

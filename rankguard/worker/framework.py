@@ -1,0 +1,114 @@
+"""All that the worker needs from a framework. Nothing outside an adapter imports one."""
+
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+from rankguard.checkpoint.tree import Arrays, Packed, Raw
+from rankguard.errors import UsageError
+from rankguard.worker.feeds import Feed
+from rankguard.worker.generators import Generator, Generators
+from rankguard.worker.leaves import Part
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    address: str
+    port: int
+    listener: socket.socket | None  # on the rank that hosts the store
+
+
+class Group(Protocol):
+    """The job's process groups, and a channel of our own beside them."""
+
+    device: Any
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        """Forms the world group. With no rendezvous, as the framework would without rankguard."""
+
+    def abort(self, first: bool) -> None:
+        """Makes every collective fail. The side thread calls it again and again until `leave` is done."""
+
+    def leave(self) -> None:
+        """Frees all groups, and collects garbage first."""
+
+    def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
+        """Every rank's 64-bit numbers, by rank."""
+
+    def send(self, buffers: Sequence[Raw], rank: int) -> None: ...
+
+    def receive(self, buffers: Sequence[Raw], rank: int) -> None: ...
+
+    def collectives(self, world_only: bool = False) -> int:
+        """How many the script has begun in this generation."""
+
+    def synchronize(self) -> None:
+        """Waits for the device, and raises the errors of its work."""
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        """Whether a thread whose innermost frame this is may be in a collective."""
+
+
+class Objects(Arrays, Part, Protocol):
+    """The framework's objects in one entry of the function. As a Part, their rank-local state."""
+
+    def adopt(self, key: str, value: object, replicated: bool) -> None:
+        """Takes note of a protected item. Raises Unpackable if it cannot be protected."""
+
+    def read(self, value: Any) -> object:
+        """The state of an object that has `state_dict`, less what is rank-local."""
+
+    def write(self, value: Any, state: Packed) -> None: ...
+
+    def fill(self, target: object, source: object, nested: bool) -> bool:
+        """Copies one array into another, if the target is the kind that others refer to."""
+
+    def inspect(self, value: object) -> tuple[bool, float | None] | None:
+        """Whether an array is finite, and its value if it has only one. None for another's type."""
+
+    def version(self, value: object) -> object:
+        """Something cheap that changes when an optimizer or a schedule steps."""
+
+    def before_vote(self) -> None:
+        """All ranks come here before they save their state for a vote, so it may communicate."""
+
+    def note_step(self, updated: bool) -> None:
+        """A step has run its update, or was skipped."""
+
+    def oversights(self) -> Iterable[str]:
+        """Warnings about objects that train but are not protected."""
+
+    def resume(self) -> None:
+        """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded."""
+
+    def unhook(self) -> None:
+        """Stops watching the script."""
+
+    def close(self) -> None:
+        """Unhooks, and drops gradients and whatever else the broken step left on objects that live on."""
+
+
+class Framework(Protocol):
+    group: Group
+
+    def enter(self) -> Objects: ...
+
+    def global_generators(self) -> dict[str, Generator]: ...
+
+    def generator(self, value: object) -> Generator | None:
+        """Recognises a generator object: the framework's, numpy's or Python's."""
+
+    def feed(self, loader: object, key: str, generators: Generators) -> Feed | None:
+        """For the framework's own kind of loader."""
+
+
+def load_framework(name: str, backend: str | None) -> Framework:
+    try:
+        from rankguard.worker.torch.adapter import Torch
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise UsageError("PyTorch is not installed; install rankguard with its [torch] extra") from None
+    return Torch(backend)

@@ -1,0 +1,140 @@
+"""The object that a resilient function is given."""
+
+import contextlib
+import numbers
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from rankguard.errors import UsageError
+from rankguard.worker.entry import Entry
+from rankguard.worker.guard import Hold
+from rankguard.worker.loops import Work
+from rankguard.worker.protected import State
+
+T = TypeVar("T")
+
+
+class Job:
+    """Shared state changes inside `update()`, and a rank's own state changes before it."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    device: Any
+    generation: int  # 0 at the start; each new process group has a higher one
+
+    def __init__(self, entry: Entry, generation: int) -> None:
+        self._current: Entry | None = entry
+        self.rank = entry.process.guard.rank
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
+        self.device = entry.process.framework.group.device
+        self.generation = generation
+
+    @property
+    def step(self) -> int:
+        """In a step, its number. Elsewhere, how many steps are done."""
+        return self._entry.loops.step
+
+    @property
+    def epoch(self) -> int:
+        """In a step, its epoch's number. Elsewhere, how many epochs are done."""
+        return self._entry.ledger.cursor.epoch
+
+    def protect(self, /, **items: object) -> State:
+        """Names the state that must survive a fault. After one, restores it."""
+        entry = self._outside_loops("protect")
+        state, keys = entry.protected.add(items)
+        entry.repair.restore(keys)
+        return state
+
+    def steps(self, n: int) -> Iterator[int]:
+        """A loop of `n` steps. Their numbers go on from the loop before; committed ones are left out."""
+        loop = self._entry.loops.run(_count("job.steps(n)", n, least=0), None)
+        return (step for step, _ in loop)
+
+    def batches(self, loader: Iterable[Any], epochs: int = 1, per_step: int = 1) -> Iterator[tuple[int, Any]]:
+        """A loop of `(step, batch)`. With `per_step` above 1, each batch is a list of up to that many."""
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise UsageError(f"job.batches() needs something to iterate over, not a {type(loader).__qualname__}")
+        entry = self._entry
+        epochs = _count("job.batches(epochs=)", epochs, least=0)
+        per_step = _count("job.batches(per_step=)", per_step)
+        loop = entry.loops.run(epochs, lambda: entry.feed_for(loader), per_step)
+        return ((step, batches if per_step > 1 else batches[0]) for step, batches in loop)
+
+    def update(self, *values: object) -> contextlib.AbstractContextManager[None]:
+        """The block runs once all ranks have come here with finite values, and its end commits the step."""
+        return self._entry.loops.update(values)
+
+    def every(
+        self,
+        fn: Callable[[], object],
+        steps: int | None = None,
+        epochs: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Calls `fn` on all ranks after every so many steps or epochs, and again if a fault cuts it short."""
+        if not callable(fn) or (steps is None) == (epochs is None):
+            raise UsageError("job.every() takes a function, and either steps= or epochs=")
+        name = f"job.every({getattr(fn, '__name__', type(fn).__name__)})"
+        self._expect(name, timeout)
+
+        def run() -> None:
+            with self.phase(name, timeout):
+                fn()
+
+        steps = None if steps is None else _count("job.every(steps=)", steps)
+        epochs = None if epochs is None else _count("job.every(epochs=)", epochs)
+        self._outside_loops("every").loops.works.append(Work(run, steps, epochs))
+
+    def finish(self) -> None:
+        """Inside `update()`: ends the loop after this step. Unlike `break`, it is remembered."""
+        self._entry.loops.finish()
+
+    def once(self, fn: Callable[[], T]) -> T:
+        """Calls `fn` once a process, and keeps the result across recoveries."""
+        if not callable(fn):
+            raise UsageError("job.once() takes a function, as in job.once(lambda: load(path))")
+        process = self._entry.process
+        hold = process.guard.hold
+        process.guard.hold = Hold.BRIEF if hold is Hold.NONE else hold
+        try:
+            result: T = process.milestones.once(fn, in_loop=self._entry.loops.active is not None)
+        finally:
+            process.guard.hold = hold
+        return result
+
+    def phase(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[None]:
+        """Names a stretch of work. A rank that stays in it for more than `timeout` seconds has hung."""
+        self._expect(f"job.phase({name!r})", timeout)
+        return self._entry.process.guard.limit(str(name), timeout)
+
+    def _expect(self, what: str, timeout: float | None) -> None:
+        if timeout is not None:
+            if not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
+                raise UsageError(f"the timeout of {what} must be a number of seconds above 0, not {timeout!r}")
+            self._entry.ledger.patience = max(self._entry.ledger.patience, 2 * timeout)
+
+    def _outside_loops(self, method: str) -> Entry:
+        if self._entry.loops.active is not None:
+            raise UsageError(f"job.{method}() belongs before the loop, not in it")
+        return self._entry
+
+    def _retire(self) -> None:
+        """A job that the script has stored must not keep the broken entry's objects alive."""
+        self._current = None
+
+    @property
+    def _entry(self) -> Entry:
+        if self._current is None:
+            raise UsageError("this job object is from before a recovery; use the one that the function was given")
+        return self._current
+
+
+def _count(what: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{what} takes a whole number from {least} up, not {value!r}")
+    return operator.index(value)

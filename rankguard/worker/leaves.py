@@ -1,0 +1,49 @@
+"""Rank-local state is a flat dict of named byte strings, its leaves."""
+
+from typing import Protocol
+
+import xxhash
+
+Leaves = dict[str, bytes]
+
+# What an update did to each leaf that it changed: new bytes, a copy of the leaf of that name, or removal.
+Effect = dict[str, bytes | str | None]
+
+# Leaves that are equal on all ranks, and that the code after the update may change. A donor's are newest.
+FOLLOWS_DONOR = "follows/"
+_KEY_BYTES = 64
+
+
+class Part(Protocol):
+    def save(self, leaves: Leaves) -> None:
+        """Adds this part's leaves."""
+
+    def load(self, leaves: Leaves) -> None:
+        """Takes those of its leaves that are there."""
+
+
+def effect_between(before: Leaves, after: Leaves) -> Effect:
+    """A moving average copies the rank's own buffers. Stated as a copy, that effect is the same on all ranks."""
+    changed = {name: data for name, data in after.items() if before.get(name) != data}
+    kept = {data[-_KEY_BYTES:]: name for name, data in after.items() if name not in changed}
+    effect: Effect = {name: None for name in before if name not in after}
+    for name, data in changed.items():
+        source = kept.get(data[-_KEY_BYTES:])
+        effect[name] = source if source is not None and after[source] == data else data
+    return effect
+
+
+def apply_effect(leaves: Leaves, effect: Effect) -> Leaves:
+    result = {name: data for name, data in leaves.items() if name not in effect}
+    for name, change in effect.items():
+        if change is not None:
+            result[name] = leaves[change] if isinstance(change, str) else change
+    return result
+
+
+def effect_digest(effect: Effect) -> int:
+    digest = xxhash.xxh3_64()
+    for name, change in effect.items():
+        digest.update(name.encode())
+        digest.update(change if isinstance(change, bytes) else repr(change).encode())
+    return digest.intdigest()

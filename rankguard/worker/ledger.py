@@ -1,0 +1,206 @@
+"""The commits of one entry of the function: top, gate, commit. It knows what is intact at any moment.
+
+top of N --- load, forward, backward --- gate --- update --- commit --- tail --- top of N+1
+"""
+
+from collections.abc import Sequence
+
+import xxhash
+
+from rankguard.checkpoint.tree import Packed
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker import rules
+from rankguard.worker.copies import Copy
+from rankguard.worker.cursor import Cursor
+from rankguard.worker.framework import Group, Objects
+from rankguard.worker.guard import Guard, Hold
+from rankguard.worker.leaves import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
+from rankguard.worker.protected import Protected
+from rankguard.worker.slots import Moment, Slots
+from rankguard.worker.vote import NO_LENGTH, Vote, as_int64, check_agreement
+
+_VOTE_SECONDS = 1800.0
+_UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
+# Until its first updates have shown what they do, a small job is undone rather than started over.
+_TRIAL_STEPS = 2
+_TRIAL_BYTES = 256 << 20
+
+
+class _VoteCut(Exception):
+    def __init__(self, error: Exception | None) -> None:
+        self.error = error
+
+
+class Ledger:
+    def __init__(self, guard: Guard, group: Group, objects: Objects, protected: Protected, slots: Slots | None) -> None:
+        self.cursor = Cursor()
+        self.parts: list[Part] = [self.cursor, objects, protected]
+        self.mark = 0
+        self.patience = _VOTE_SECONDS  # raised by declared phases, during which the others wait at the gate
+        self._guard = guard
+        self._group = group
+        self._objects = objects
+        self._protected = protected
+        self._slots = slots
+        self._intact = True
+        self._undo: Copy | None = None
+        self._saved: Leaves = {}
+        self._effect: Effect = {}
+        self._effect_digest = 0
+        self._follows: Leaves = {}
+        self._versions: dict[str, object] = {}
+        self._state_bytes = 0
+        self._collectives_at_gate = 0
+
+    def resume(self, copy: Copy) -> None:
+        self.mark, self._effect = copy.mark, copy.effect
+        self._saved = self._save(self.mark, Moment.TOP)
+
+    def top(self, phase: pb.Phase) -> None:
+        """Ends the tail. Whatever follows, up to the next gate, may be run again."""
+        guard, before = self._guard, self._saved
+        guard.hold = Hold.GATE
+        self._saved = self._save(self.mark, Moment.TOP, unless=before)
+        if guard.page.phase == pb.TAIL:
+            rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
+        guard.collectives_at_top = self._group.collectives(world_only=True)
+        guard.page.collectives, guard.page.step, guard.page.phase = 0, self.cursor.step, phase
+        guard.hold = Hold.NONE
+        guard.check()
+
+    def gate(self, ballot: pb.Ballot, length: int = NO_LENGTH, bad_value: int = 0) -> None:
+        """Returns once all ranks go on to the next mark, and the caller must then commit."""
+        guard, group = self._guard, self._group
+        if self._slots:
+            self._objects.before_vote()
+        group.synchronize()
+        if ballot != pb.START_LOOP:
+            rules.note_changes_outside(guard, self._versions, self._protected.versions())
+        digests, compared = self._digests() if self._compares_state(ballot) else ({}, [])
+        vote = Vote(ballot, length, bad_value, self._effect_digest, as_int64(_digest_of(digests)))
+        self._saved = self._save(self.mark + 1, Moment.VOTE)
+        guard.hold = Hold.GATE
+        guard.check()
+        guard.page.collectives = group.collectives(world_only=True) - guard.collectives_at_top
+        guard.page.ballot, guard.page.phase = ballot, pb.GATE
+        votes, error = self._poll(vote, digests, compared)
+        guard.pass_gate(self.mark + 1, error)
+        guard.hold, guard.page.phase = Hold.UPDATE, pb.UPDATE
+        if len({vote.last_effect for vote in votes}) > 1 and not self.cursor.update_is_personal:
+            self.cursor.update_is_personal = True
+            rules.note_personal_effect(guard, self._effect)
+        self._undo = None
+        if ballot in _UPDATES and self._needs_undo():
+            undo = self._copy()
+            undo.detach()
+            self._undo = undo
+        self._collectives_at_gate = group.collectives()
+        self._intact = False
+
+    def commit(self) -> None:
+        guard = self._guard
+        self._group.synchronize()
+        if self._group.collectives() != self._collectives_at_gate:
+            guard.check_unaborted()
+            if self._slots and not self.cursor.update_communicates:
+                self.cursor.update_communicates = True
+                rules.note_collective(guard)
+        before, self._saved = self._saved, self._save(self.mark + 1, Moment.COMMIT)
+        self._effect = effect_between(before, self._saved)
+        self._effect_digest = as_int64(effect_digest(self._effect))
+        self._protected.commit()
+        self._versions = self._protected.versions()
+        self.mark += 1
+        self._intact = True
+        guard.page.mark, guard.page.phase = self.mark, pb.TAIL
+        guard.hold = Hold.BRIEF
+        rules.note_draws(guard, self._effect, "inside")
+
+    def roll_call(self) -> None:
+        """A vote that commits nothing: has every rank returned from the function?"""
+        self._guard.hold = Hold.GATE
+        self._guard.page.ballot, self._guard.page.phase = pb.RETURN, pb.GATE
+        if error := self._poll(Vote(pb.RETURN), {}, [])[1]:
+            raise error
+
+    def copies(self) -> list[Copy]:
+        """The whole copies of shared state that this rank has. That of the current mark views live objects."""
+        current = [self._copy()] if self._intact and self.mark else []
+        return current + ([self._undo] if self._undo else [])
+
+    def _poll(self, vote: Vote, digests: dict[str, int], compared: list[str]) -> tuple[list[Vote], Exception | None]:
+        """Raises what the votes show to be wrong. If the vote itself fails, others may still have passed."""
+        try:
+            votes = [Vote(*numbers) for numbers in self._exchange(vote)]
+            check_agreement(votes, self._guard.rank, self.cursor.step)
+            if len({vote.state for vote in votes}) > 1:
+                self._find_differences(digests, compared)
+        except _VoteCut as cut:
+            return [], cut.error
+        return votes, None
+
+    def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        try:
+            of_ranks = self._group.exchange(numbers, self.patience)
+        except Exception as error:
+            raise _VoteCut(error) from None
+        if self._guard.stopping:  # an aborted collective may return garbage and no error
+            raise _VoteCut(None)
+        return of_ranks
+
+    def _save(self, mark: int, moment: Moment, unless: Leaves | None = None) -> Leaves:
+        leaves: Leaves = {}
+        if self._slots:
+            for part in self.parts:
+                part.save(leaves)
+            if leaves != unless:
+                self._slots.write(mark, moment, leaves)
+            if moment is not Moment.VOTE:
+                self._follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
+        return leaves
+
+    def _copy(self) -> Copy:
+        items = self._protected.shared()
+        return Copy(
+            mark=self.mark,
+            step=self.cursor.step,
+            items=items,
+            digests={key: packed.digest() for key, packed in items.items()},
+            compared=self._compared(items),
+            effect=self._effect,
+            portable=not self.cursor.update_is_personal,
+            follows=self._follows,
+        )
+
+    def _needs_undo(self) -> bool:
+        cursor = self.cursor
+        on_trial = cursor.step < _TRIAL_STEPS and self._state_bytes < _TRIAL_BYTES
+        return bool(self._slots) and (cursor.update_communicates or cursor.update_is_personal or on_trial)
+
+    def _compares_state(self, ballot: int) -> bool:
+        """When items are new, and at steps 1, 2, 4, 8 and so on: replicas that drift apart do so early."""
+        if not self._slots:
+            return False
+        if ballot == pb.START_LOOP:
+            return self._protected.has_new_items()
+        return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1
+
+    def _compared(self, items: dict[str, Packed]) -> list[str]:
+        return [key for key, packed in items.items() if self._protected.is_compared(key, packed)]
+
+    def _digests(self) -> tuple[dict[str, int], list[str]]:
+        items = self._protected.shared(committed_only=False)
+        self._state_bytes = sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
+        return {key: as_int64(items[key].digest()) for key in sorted(items)}, self._compared(items)
+
+    def _find_differences(self, digests: dict[str, int], compared: Sequence[str]) -> None:
+        names = as_int64(_digest_of(list(digests)))
+        counts, all_names = zip(*self._exchange([len(digests), names]), strict=True)
+        rules.check_same_items(counts, all_names)
+        of_ranks = self._exchange(list(digests.values()))
+        by_item = dict(zip(digests, zip(*of_ranks, strict=True), strict=True))
+        rules.check_replicas(self._guard, by_item, compared, self.cursor.step)
+
+
+def _digest_of(value: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(value).encode())

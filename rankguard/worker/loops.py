@@ -1,0 +1,214 @@
+"""The script's loops, its steps and its job.every work, as a sequence of commits."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker.feeds import Feed
+from rankguard.worker.framework import Objects
+from rankguard.worker.guard import Guard
+from rankguard.worker.ledger import Ledger
+from rankguard.worker.milestones import Milestones
+from rankguard.worker.repair import Repair
+from rankguard.worker.vote import NO_LENGTH, inspect_values
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], object]
+    steps: int | None
+    epochs: int | None
+
+
+@dataclass
+class _Unit:
+    """A step, or a piece of job.every work, while the script's code for it runs."""
+
+    is_step: bool
+    began: float
+    passed: bool = False
+    committed: bool = False
+
+
+class Loops:
+    def __init__(self, guard: Guard, ledger: Ledger, objects: Objects, repair: Repair, milestones: Milestones) -> None:
+        self.works: list[Work] = []
+        self.begun = 0
+        self.active: int | None = None  # the loop that the script is in
+        self._guard = guard
+        self._ledger = ledger
+        self._cursor = ledger.cursor
+        self._objects = objects
+        self._repair = repair
+        self._milestones = milestones
+        self._unit: _Unit | None = None
+
+    @property
+    def step(self) -> int:
+        """In a step, its number, also after the commit; elsewhere, the number of steps done."""
+        unit = self._unit
+        return self._cursor.step - bool(unit and unit.is_step and unit.committed)
+
+    def run(
+        self, count: int, open_feed: Callable[[], Feed] | None, per_step: int = 1
+    ) -> Iterator[tuple[int, list[Any]]]:
+        """`count` is of epochs if there is a feed, else of steps."""
+        if self.active is not None and self._unit and not self._unit.is_step:
+            raise UsageError("a loop of the job cannot start inside job.every work")
+        cursor, index = self._cursor, self.begun
+        feed = open_feed() if open_feed else None
+        self.begun += 1
+        self._note_break()
+        if index < cursor.loop:
+            self._milestones.recall_loop_end(index)
+            return
+        if self._repair.pending:
+            self._resume(feed)
+        self.active = index
+        try:
+            if index > cursor.loop:
+                self._start(index, count, feed)
+            while not cursor.ended:
+                if cursor.due:
+                    self._do_work()
+                elif cursor.finishing or (cursor.epoch if feed else cursor.step) >= cursor.stop_at:
+                    self._end(index)
+                else:
+                    yield from self._step(feed, per_step)
+                    if self.active != index:
+                        raise UsageError("the job's loops cannot be nested; run them one after the other")
+        finally:
+            if self.active == index:
+                self.active = None
+
+    @contextlib.contextmanager
+    def update(self, values: Sequence[object]) -> Iterator[None]:
+        unit = self._unit if self.active is not None else None
+        if unit is None:
+            raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
+        if unit.passed:
+            raise UsageError("job.update() was called twice in one step; put all changes into one block")
+        bad_value, value = inspect_values(values, self._objects)
+        self._ledger.gate(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value)
+        unit.passed = True
+        yield
+        if unit.is_step:
+            self._objects.note_step(updated=True)
+        self._commit(unit, value)
+
+    def finish(self) -> None:
+        if not (self._unit and self._unit.passed and not self._unit.committed):
+            raise UsageError("job.finish() belongs inside `with job.update():`")
+        self._cursor.finishing = True
+
+    def function_returned(self) -> None:
+        self._note_break()
+        if self._repair.pending:
+            if self._cursor.loop >= 0:
+                raise UsageError(
+                    f"the fault struck in the job's loop number {self._cursor.loop + 1}, but entered again the "
+                    f"function ran only {self.begun}. It must start the same loops each time: those that are "
+                    "finished yield nothing."
+                )
+            self._repair.resume()
+        self._ledger.roll_call()
+
+    def _resume(self, feed: Feed | None) -> None:
+        if feed and not self._cursor.ended:
+            self._repair.resume(lambda: self._seek(feed))
+        else:
+            self._repair.resume()
+
+    def _seek(self, feed: Feed) -> None:
+        if feed.replays and feed.position:
+            self._guard.advise(
+                f"the loader ({type(feed.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
+                "batches to find its place; a map-style dataset or torchdata's StatefulDataLoader avoids that"
+            )
+        feed.seek(self._cursor.epoch)
+
+    def _start(self, index: int, count: int, feed: Feed | None) -> None:
+        cursor = self._cursor
+        length = feed.length if feed else count
+        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else min(length, 2**62))
+        cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
+        cursor.stop_at = (cursor.epoch if feed else cursor.step) + count
+        self._ledger.commit()
+
+    def _end(self, index: int) -> None:
+        self._ledger.top(pb.LOAD)
+        self._milestones.note_loop_end(index)
+        self._ledger.gate(pb.END_LOOP)
+        self._cursor.ended = True
+        self._ledger.commit()
+        self._ledger.top(pb.SETUP)
+
+    def _step(self, feed: Feed | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
+        cursor, began = self._cursor, time.monotonic()
+        self._ledger.top(pb.LOAD)
+        batches = feed.take(cursor.epoch, per_step) if feed else []
+        if feed and not batches:
+            feed.end_epoch()
+            self._ledger.gate(pb.END_EPOCH)
+            cursor.epoch += 1
+            cursor.due = [i for i, work in enumerate(self.works) if work.epochs and cursor.epoch % work.epochs == 0]
+            self._ledger.commit()
+            return
+        unit = self._unit = _Unit(is_step=True, began=began)
+        self._guard.page.phase = pb.STEP
+        self._guard.step_begins(cursor.step)
+        yield cursor.step, batches
+        if not unit.passed:
+            self._objects.note_step(updated=False)
+        self._close(unit, pb.SKIP_STEP)
+
+    def _do_work(self) -> None:
+        self._ledger.top(pb.WORK)
+        if self._cursor.due[0] >= len(self.works):
+            raise UsageError("the function must make the same job.every() calls each time it is entered")
+        unit = self._unit = _Unit(is_step=False, began=time.monotonic())
+        self.works[self._cursor.due[0]].run()
+        self._close(unit, pb.END_WORK)
+
+    def _close(self, unit: _Unit, ballot_without_update: pb.Ballot) -> None:
+        if not unit.passed:
+            self._ledger.gate(ballot_without_update)
+            self._commit(unit, math.nan)
+        self._require_whole(unit)
+        self._unit = None
+
+    def _commit(self, unit: _Unit, value: float) -> None:
+        cursor = self._cursor
+        if unit.is_step:
+            cursor.step += 1
+            cursor.due = [i for i, work in enumerate(self.works) if work.steps and cursor.step % work.steps == 0]
+        else:
+            del cursor.due[0]
+        self._ledger.commit()
+        unit.committed = True
+        if unit.is_step:
+            self._guard.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
+            self._guard.step_committed()
+            for oversight in self._objects.oversights():
+                self._guard.advise(oversight)
+
+    def _require_whole(self, unit: _Unit) -> None:
+        if unit.passed and not unit.committed:
+            self._guard.check()
+            raise UsageError(
+                "the script caught an exception from the block of job.update(); that state is half-written"
+            )
+
+    def _note_break(self) -> None:
+        """Called between loops. A step that is still open was left with `break` or `return`."""
+        if unit := self._unit:
+            self._require_whole(unit)
+            self._unit = None
+            self._guard.advise(
+                "a loop was left with break or return, which a fault can undo; job.finish() is remembered"
+            )

@@ -1,0 +1,213 @@
+"""The items that a script passes to `job.protect()`: reading them, and writing state back into them."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack
+from rankguard.errors import UsageError
+from rankguard.worker.copies import Copy
+from rankguard.worker.feeds import is_stateful
+from rankguard.worker.framework import Objects
+from rankguard.worker.generators import Generator, Recognizer
+from rankguard.worker.leaves import Leaves
+
+_SCALARS = (type(None), bool, int, float, str)
+_WHAT_CAN = (
+    "An item is an object with state_dict() and load_state_dict(), a random generator, or data: "
+    "tensors, arrays, numbers and strings, alone or in lists and dicts."
+)
+
+
+@dataclass(frozen=True)
+class _PerRank:
+    value: object
+
+
+def per_rank(value: object) -> Any:
+    """Marks an item of `job.protect()` as one that differs between ranks. Change it before `job.update()`."""
+    return _PerRank(value)
+
+
+@dataclass
+class _Item:
+    key: str  # its name, numbered if an earlier protect() used that too
+    value: Any
+    own: bool
+    generator: Generator | None
+
+    @property
+    def leaf(self) -> str:
+        return f"item/{self.key}"
+
+
+class State:
+    """The protected items, as attributes that can be read and assigned."""
+
+    _items: dict[str, _Item]
+    _assign: Callable[[_Item, object], None]
+
+    def __init__(self, items: dict[str, _Item], assign: Callable[[_Item, object], None]) -> None:
+        vars(self).update(_items=items, _assign=assign)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_items", ()):
+            raise AttributeError(f"{name!r} was not passed to job.protect()")
+        return self._items[name].value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in self._items:
+            raise UsageError(f"cannot assign state.{name}: pass {name}=... to job.protect() first")
+        self._assign(self._items[name], value)
+
+    def __repr__(self) -> str:
+        return f"State({', '.join(self._items)})"
+
+
+class Protected:
+    """All items of one entry of the function. As a Part, those that are rank-local."""
+
+    def __init__(self, objects: Objects, recognize: Recognizer) -> None:
+        self._objects = objects
+        self._recognize = recognize
+        self._items: dict[str, _Item] = {}
+        self._committed = 0  # items protected after the last commit belong to no mark yet
+
+    def add(self, values: Mapping[str, object]) -> tuple[State, list[str]]:
+        """Returns the new items, and their keys."""
+        items = {}
+        for name, given in values.items():
+            key, uses = name, 1
+            while key in self._items:
+                uses += 1
+                key = f"{name} (protect number {uses})"
+            value = given.value if isinstance(given, _PerRank) else given
+            generator = self._recognize(value)
+            item = _Item(key, value, own=value is not given or generator is not None, generator=generator)
+            self._vet(item)
+            items[name] = self._items[key] = item
+        return State(items, self._assign), [item.key for item in items.values()]
+
+    def commit(self) -> None:
+        self._committed = len(self._items)
+
+    def has_new_items(self) -> bool:
+        return self._committed < len(self._items)
+
+    def shared(self, committed_only: bool = True) -> dict[str, Packed]:
+        """Views of the items that are the same on all ranks."""
+        items = list(self._items.values())[: self._committed if committed_only else None]
+        return {item.key: self._pack(item) for item in items if not item.own}
+
+    def is_compared(self, key: str, packed: Packed) -> bool:
+        """Plain values count as equal on all ranks; everything else has to show it."""
+        return bool(packed.buffers) or is_stateful(self._items[key].value)
+
+    def versions(self) -> dict[str, object]:
+        """For each shared item, something cheap that shows many of its changes."""
+        return {item.key: self._version(item.value) for item in self._items.values() if not item.own}
+
+    def restore(self, copy: Copy, keys: list[str]) -> None:
+        for key in keys:
+            if key in copy.items:
+                self._write(self._items[key], copy.items[key])
+
+    def verify(self, copy: Copy) -> None:
+        """Code after protect() runs again too, and may have changed what was restored. The copy wins."""
+        if missing := [key for key in copy.items if key not in self._items]:
+            raise UsageError(f"{missing[0]!r} was protected before the fault, but not after it")
+        if changed := self._differing(copy, list(copy.items)):
+            self.restore(copy, changed)
+            if wrong := self._differing(copy, list(copy.items)):
+                raise UsageError(
+                    f"cannot restore {wrong[0]!r}: after loading its state, it holds other values. Check that its "
+                    "load_state_dict() takes all that state_dict() gives, and that no two items share memory."
+                )
+        self.commit()
+
+    def save(self, leaves: Leaves) -> None:
+        for item in self._items.values():
+            if item.own:
+                leaves[item.leaf] = item.generator.get() if item.generator else self._pack(item).to_bytes()
+
+    def load(self, leaves: Leaves) -> None:
+        for item in self._items.values():
+            if item.own and item.leaf in leaves:
+                if item.generator:
+                    item.generator.set(leaves[item.leaf])
+                else:
+                    self._write(item, Packed.from_bytes(leaves[item.leaf]))
+
+    def _differing(self, copy: Copy, keys: list[str]) -> list[str]:
+        return [key for key in keys if self._pack(self._items[key]).digest() != copy.digests[key]]
+
+    def _assign(self, item: _Item, value: object) -> None:
+        if value is not item.value:
+            if is_stateful(item.value) or is_stateful(value) or item.generator:
+                raise UsageError(
+                    f"cannot replace the object in state.{item.key}: after a fault the function builds the old "
+                    "one again. Pass the new one to another job.protect(), between two loops."
+                )
+            item.value = value.value if isinstance(value, _PerRank) else value
+
+    def _vet(self, item: _Item) -> None:
+        try:
+            self._objects.adopt(item.key, item.value, replicated=not item.own)
+        except Unpackable as error:
+            raise UsageError(f"cannot protect {item.key!r}: it is {error.what}") from None
+        if not item.generator:
+            self._pack(item)
+
+    def _pack(self, item: _Item) -> Packed:
+        stateful = is_stateful(item.value)
+        try:
+            return pack(self._objects.read(item.value) if stateful else item.value, self._objects)
+        except Unpackable as error:
+            where = f"{item.key}{'.state_dict()' * stateful}{error.path}" if stateful or error.path else "it"
+            raise UsageError(f"cannot protect {item.key!r}: {where} is {error.what}. {_WHAT_CAN}") from None
+
+    def _write(self, item: _Item, packed: Packed) -> None:
+        if is_stateful(item.value):
+            self._objects.write(item.value, packed)
+        else:
+            item.value = self._fill(item.value, unpack(packed, self._objects), nested=False)
+
+    def _fill(self, target: Any, source: Any, nested: bool) -> Any:
+        """Writes in place where it can: the script may hold the item under another name too."""
+        if self._objects.fill(target, source, nested):
+            return target
+        if type(target) is not type(source):
+            return source
+        if isinstance(target, np.ndarray):
+            if nested or (target.shape, target.dtype, target.flags.writeable) != (
+                source.shape,
+                source.dtype,
+                True,
+            ):
+                return source
+            target[...] = source
+        elif isinstance(target, dict):
+            filled = {key: self._fill(target.get(key), value, nested=True) for key, value in source.items()}
+            target = source if nested else target  # nested ones may be one object twice, as in [{}] * 2
+            target.clear()
+            target.update(filled)
+        elif isinstance(target, list | tuple):
+            merged = [self._fill(old, new, nested=True) for old, new in zip(target, source, strict=False)]
+            merged += source[len(target) :]
+            if nested or isinstance(target, tuple):
+                return type(target)(merged)
+            target[:] = merged
+        elif isinstance(target, set | deque) and not nested:
+            target.clear()
+            (target.update if isinstance(target, set) else target.extend)(source)
+        else:
+            return source
+        return target
+
+    def _version(self, value: object) -> object:
+        if isinstance(value, _SCALARS):
+            return repr(value)  # NaN equals itself as text
+        return len(value) if isinstance(value, list | dict | set) else self._objects.version(value)

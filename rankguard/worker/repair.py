@@ -1,0 +1,94 @@
+"""Puts a mark's state back into the new objects, as the function is entered again."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker.callbacks import Hooks
+from rankguard.worker.copies import Copy
+from rankguard.worker.framework import Objects
+from rankguard.worker.guard import Guard, Hold
+from rankguard.worker.leaves import Leaves, apply_effect
+from rankguard.worker.ledger import Ledger
+from rankguard.worker.protected import Protected
+from rankguard.worker.slots import Moment, Slots
+
+
+@dataclass(frozen=True)
+class Source:
+    """All state of this rank at the mark that the job resumes from."""
+
+    copy: Copy
+    leaves: Leaves
+
+    @classmethod
+    def assemble(cls, copy: Copy, slots: Slots) -> "Source":
+        moment, leaves = slots.read(copy.mark)
+        if moment is Moment.VOTE:
+            leaves = apply_effect(leaves, copy.effect)
+        return cls(copy, leaves if moment is Moment.TOP else leaves | copy.follows)
+
+
+class Repair:
+    """At a first start there is no source, and this only reports the stages."""
+
+    def __init__(
+        self,
+        source: Source | None,
+        guard: Guard,
+        hooks: Hooks,
+        objects: Objects,
+        protected: Protected,
+        ledger: Ledger,
+        release: Callable[[], None],
+    ) -> None:
+        self.pending = True
+        self._source = source
+        self._guard = guard
+        self._hooks = hooks
+        self._objects = objects
+        self._protected = protected
+        self._ledger = ledger
+        self._release = release
+        self._repaired = False
+        self._entered = time.monotonic()
+        self._our_seconds = 0.0
+        if source:
+            ledger.cursor.load(source.leaves)
+
+    def restore(self, keys: list[str]) -> None:
+        """Fills the items that protect() has just been given."""
+        if not self.pending:
+            return
+        began = time.monotonic()
+        if source := self._source:
+            self._protected.restore(source.copy, keys)
+            self._protected.load(source.leaves)
+            self._objects.load(source.leaves)
+        if not self._repaired:
+            self._repaired = True
+            self._hooks.call("on_repair")
+            self._guard.reached(pb.REPAIR)
+        self._our_seconds += time.monotonic() - began
+
+    def resume(self, seek: Callable[[], None] = lambda: None) -> None:
+        """The function has come to the loop that the fault struck."""
+        setup_seconds = time.monotonic() - self._entered - self._our_seconds
+        if not self._repaired:
+            self.restore([])
+        if source := self._source:
+            self._objects.load(source.leaves)
+            self._objects.resume()
+            self._protected.verify(source.copy)
+        self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
+        if source:
+            for part in self._ledger.parts:
+                part.load(source.leaves)
+            seek()
+            hold, self._guard.hold = self._guard.hold, Hold.GATE
+            self._ledger.resume(source.copy)
+            self._guard.hold = hold
+        self.pending, self._source = False, None
+        self._release()
+        self._guard.reached(pb.RESUME, setup_seconds)

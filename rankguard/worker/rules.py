@@ -1,0 +1,59 @@
+"""Cheap checks of the rule for scripts: shared state changes inside update(), a rank's own before it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from rankguard.errors import UsageError
+from rankguard.faults.wording import by_rank, rank_list
+from rankguard.worker.generators import GLOBAL
+from rankguard.worker.guard import Guard
+from rankguard.worker.leaves import FOLLOWS_DONOR
+
+_UNDO_COST = "From now on each update first copies the protected state, so that a fault can undo it."
+
+
+def note_draws(guard: Guard, changed: Iterable[str], where: str) -> None:
+    for leaf in changed:
+        if leaf.startswith(GLOBAL):
+            guard.advise(
+                f"the script draws random numbers from {leaf.removeprefix(GLOBAL)} {where} job.update(); a "
+                "repaired rank does not run that code, so draw them before the block"
+            )
+
+
+def note_changes_outside(guard: Guard, before: Mapping[str, object], now: Mapping[str, object]) -> None:
+    for key, version in before.items():
+        if now[key] != version:
+            guard.advise(
+                f"{key!r} changes outside job.update(); after a fault that change may be made twice or not at "
+                "all, so move it into the block"
+            )
+
+
+def note_collective(guard: Guard) -> None:
+    guard.advise(f"the block of job.update() runs a collective. {_UNDO_COST} Move it before the block to avoid that.")
+
+
+def note_personal_effect(guard: Guard, changed: Iterable[str]) -> None:
+    names = [leaf for leaf in changed if leaf != "cursor" and not leaf.startswith(FOLLOWS_DONOR)]
+    shown = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""
+    if not guard.rank:  # the names may differ between ranks, and one warning is enough
+        guard.advise(f"the block of job.update() changes state that differs between ranks{shown}. {_UNDO_COST}")
+
+
+def check_replicas(guard: Guard, digests: Mapping[str, Sequence[int]], compared: Iterable[str], step: int) -> None:
+    """`digests` has each shared item's digest on every rank."""
+    for key, of_ranks in digests.items():
+        if odd := [rank for rank, digest in enumerate(of_ranks) if digest != of_ranks[0]]:
+            differs = f"{key!r} on {rank_list(odd)} differs from rank 0's" + (f" at step {step}" if step else "")
+            if key in compared:
+                raise UsageError(
+                    f"cannot protect {differs}, so no rank could repair another's. Wrap a model in "
+                    "DistributedDataParallel, or mark what is each rank's own with rankguard.per_rank()."
+                )
+            guard.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")
+
+
+def check_same_items(counts: Sequence[int], names: Sequence[int]) -> None:
+    if len(set(names)) > 1:
+        protects = by_rank({rank: f"with {count}" for rank, count in enumerate(counts)})
+        raise UsageError(f"ranks pass different items to job.protect() ({protects}). All must pass the same names.")

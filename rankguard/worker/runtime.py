@@ -1,0 +1,224 @@
+"""The recovery loop of a supervised worker: form the group, enter the function, clean up, and again."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, NoReturn, TypeVar
+
+from rankguard.checkpoint.tree import Raw
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.page import Page
+from rankguard.proto.seat import Seat
+from rankguard.worker.callbacks import Callback, Hooks, Incident
+from rankguard.worker.copies import Copy, Handover
+from rankguard.worker.entry import Entry, Process
+from rankguard.worker.framework import Framework, Rendezvous
+from rankguard.worker.generators import global_generators
+from rankguard.worker.guard import Hold, Interrupted
+from rankguard.worker.job import Job
+from rankguard.worker.link import Link
+from rankguard.worker.milestones import Milestones
+from rankguard.worker.repair import Source
+from rankguard.worker.sentry import Sentry
+from rankguard.worker.slots import Moment, Slots
+
+R = TypeVar("R")
+
+_called = threading.Lock()
+
+
+def run_supervised(
+    seat: Seat, load: Callable[[], Framework], callbacks: Sequence[Callback], body: Callable[[Job], R]
+) -> R:
+    page = Page.mapped(seat.page_fd)
+    link = Link(seat.socket_fd, page)
+    sentry = Sentry(int(os.environ["RANK"]), page, link, list(seat.assignment.injections))
+    if not _called.acquire(blocking=False):
+        _fail(sentry, UsageError("a script may call one resilient function, once; run several loops inside it"))
+    page.generation = seat.assignment.generation
+    try:
+        if threading.current_thread() is not threading.main_thread():
+            raise UsageError("a resilient function must be called from the main thread")
+        runtime = _Runtime(seat, link, sentry, load(), callbacks, body)
+    except Exception as error:
+        _fail(sentry, error)
+    return runtime.run()
+
+
+def _fail(sentry: Sentry, error: Exception) -> NoReturn:
+    """Reports an error that this process cannot get over, and waits to be ended."""
+    sentry.report(error, always=True, sticky=True)
+    while True:
+        threading.Event().wait()
+
+
+class _Runtime(Generic[R]):
+    def __init__(
+        self,
+        seat: Seat,
+        link: Link,
+        sentry: Sentry,
+        framework: Framework,
+        callbacks: Sequence[Callback],
+        body: Callable[[Job], R],
+    ) -> None:
+        self._address = seat.assignment.address
+        self._link = link
+        self._sentry = sentry
+        self._group = framework.group
+        self._body = body
+        self._slots = Slots(seat.slots_fd)
+        self._hooks = Hooks(callbacks, sentry)
+        generators = global_generators(framework.global_generators())
+        milestones = Milestones(generators, self._slots)
+        self._process = Process(framework, sentry, self._hooks, generators, milestones, self._slots)
+        self._handover = Handover(seat.handover_fd)
+        self._kept = self._handover.get()  # out of the script's reach, until live objects hold the state
+        self._entry: Entry | None = None
+        self._job: Job | None = None
+        self._pristine = True
+
+    def run(self) -> R:
+        sentry = self._sentry
+        sentry.start(self._group, lambda: self._handover.put(self._copies()))
+        while True:
+            order, rendezvous = self._await_form()
+            try:
+                outcome = self._attempt(order, rendezvous)
+            except BaseException as error:
+                sentry.come_out()
+                fault = sentry.report(error)
+            else:
+                sentry.retire()
+                return outcome()
+            # The exception is gone here, and with it the frames that held the failed step's tensors.
+            try:
+                self._clean(distrust=fault is not None and fault.kind == "device")
+            except Exception as error:
+                _fail(sentry, error)
+
+    def _await_form(self) -> tuple[pb.Order, Rendezvous]:
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        listener = socket.create_server((self._address, 0), family=family, backlog=socket.SOMAXCONN)
+        moments = self._slots.scan()
+        ready = pb.Ready(
+            copies=[copy.summary() for copy in self._kept],
+            own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
+            voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
+            store_port=listener.getsockname()[1],
+            pristine=self._pristine,
+        )
+        self._link.send(ready=ready)
+        while not (order := self._sentry.next_order()).HasField("form"):
+            pass
+        hosts_store = order.form.store_rank == self._sentry.rank
+        if not hosts_store:
+            listener.close()
+        return order, Rendezvous(order.form.store_address, order.form.store_port, listener if hosts_store else None)
+
+    def _attempt(self, order: pb.Order, rendezvous: Rendezvous) -> Callable[[], R]:
+        """Returns once every rank has come to the function's end. The result ends the call as the function did."""
+        sentry, form = self._sentry, order.form
+        self._kept = [copy for copy in self._kept if copy.mark <= form.mark]
+        sentry.page.mark, sentry.page.phase = form.mark, pb.SETUP
+        if not form.mark:
+            self._slots.forget_marks()
+        self._hooks.incident = _incident(form.incident, order.generation) if form.HasField("incident") else None
+        sentry.hold = Hold.NONE
+        self._group.join(rendezvous)
+        sentry.reached(pb.REBUILD_GROUP)
+        self._hooks.call("on_rebuild_group")
+        self._enter(form, order.generation)
+        assert self._entry and self._job
+        outcome: Callable[[], R]
+        try:
+            result = self._body(self._job)
+            outcome = partial(_identity, result)
+        except SystemExit as exit_:
+            if exit_.code:
+                raise
+            outcome = partial(_raise, exit_)
+        self._entry.loops.function_returned()
+        self._link.send(finished=pb.Finished(), generation=order.generation)
+        if not sentry.next_order().HasField("release"):
+            raise Interrupted
+        sentry.come_out()
+        self._entry.unhook()
+        return outcome
+
+    def _enter(self, form: pb.Form, generation: int) -> None:
+        source = self._gather_source(form) if form.mark else None
+        self._sentry.hold, self._pristine = Hold.GATE, False
+        self._entry = Entry(self._process, source, self._release)
+        self._job = Job(self._entry, generation)
+        self._process.milestones.enter()
+        self._sentry.page.step = self._job.step
+        self._sentry.hold = Hold.NONE
+        self._sentry.check()
+
+    def _gather_source(self, form: pb.Form) -> Source:
+        copy = next((copy for copy in self._kept if copy.mark == form.mark), None)
+        for transfer in form.transfers:
+            if transfer.donor == self._sentry.rank:
+                assert copy is not None
+                copy.write(partial(self._group.send, rank=transfer.receiver))
+            elif transfer.receiver == self._sentry.rank:
+                copy = Copy.read(partial(self._receive, transfer.donor))
+                self._kept = [copy, *(older for older in self._kept if older.mark < form.mark)]
+        assert copy is not None
+        return Source.assemble(copy, self._slots)
+
+    def _receive(self, donor: int, buffers: Sequence[Raw]) -> None:
+        self._group.receive(buffers, donor)
+        self._sentry.check()  # an aborted transfer may leave garbage and no error
+
+    def _release(self) -> None:
+        self._kept = []
+        self._handover.clear()
+
+    def _copies(self) -> list[Copy]:
+        return self._entry.ledger.copies() if self._entry and not self._entry.repair.pending else self._kept
+
+    def _clean(self, distrust: bool) -> None:
+        sentry = self._sentry
+        sentry.await_stop()
+        sentry.reached(pb.STOP)
+        sentry.page.phase = pb.RECOVERY
+        self._call_back("on_stop")
+        self._group.synchronize()  # an error here shows that the device is not usable
+        before, self._kept = self._kept, [] if distrust else self._copies()
+        views = [copy for copy in self._kept[:1] if all(copy is not old for old in before)]
+        if self._entry:
+            self._entry.close()
+        if self._job:
+            self._job._retire()
+        self._entry = self._job = None
+        self._group.leave()
+        # Objects built outside the function live on, and wrapping them again overwrites them.
+        for copy in views:
+            copy.detach()
+        self._call_back("on_clean")
+        sentry.rearm()
+
+    def _call_back(self, name: str) -> None:
+        if self._hooks.callbacks:
+            self._hooks.incident = _incident(self._sentry.settlement().incident, self._sentry.page.generation)
+            try:
+                self._hooks.call(name)
+            except BaseException as error:
+                self._sentry.report(error, always=True)
+
+
+def _incident(message: pb.Incident, generation: int) -> Incident:
+    return Incident(message.kind, message.rank, message.host, message.step, message.message, generation)
+
+
+def _identity(value: R) -> R:
+    return value
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error

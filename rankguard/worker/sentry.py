@@ -1,0 +1,244 @@
+"""The side thread of a supervised worker: takes orders, aborts collectives, and gets the main thread out."""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from rankguard.faults.classify import from_exception
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.page import Page
+from rankguard.worker.framework import Group
+from rankguard.worker.guard import Guard, Hold, Interrupted
+from rankguard.worker.injection import strike
+from rankguard.worker.interrupt import Interrupter
+from rankguard.worker.link import Link
+from rankguard.worker.vote import PeerBadResult
+
+# Seconds after a stop order.
+_UPDATE_GRACE = 0.1  # before collectives are aborted under an update, which may be about to end
+_BRIEF_GRACE = 0.25  # before code that runs at most once is interrupted
+_INSIST = 2.0  # before delicate code is
+_STUCK = 5.0  # before the process is given up
+_STUCK_IN_UPDATE = 60.0
+
+_IDLE_SECONDS = 0.25
+_WAITER_ALLOWANCE = 2.0  # a rank in a collective overruns because of another, which should report first
+
+
+@dataclass(eq=False)
+class _Limit:
+    name: str
+    seconds: float
+    began: float
+    overrun: bool = False
+
+
+class Sentry(Guard):
+    def __init__(self, rank: int, page: Page, link: Link, injections: list[pb.Injection]) -> None:
+        super().__init__(rank, page)
+        self._link = link
+        self._injections = injections
+        self._orders: queue.SimpleQueue[pb.Order] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # orders a passed gate against a stop, and a hand-over against an exit
+        self._stop_seen = threading.Event()
+        self._settled = threading.Event()
+        self._settle = pb.Settle()
+        self._stopped_at = self._patience_from = 0.0
+        self._aborted = self._doubting = self._abandoned = self._retired = False
+        self._limits: list[_Limit] = []
+        self._has_stepped = False
+
+    def start(self, group: Group, hand_over: Callable[[], None]) -> None:
+        self._group, self._hand_over = group, hand_over
+        self._interrupter = Interrupter(self._may_interrupt)
+        threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True).start()
+
+    # The main thread's side
+
+    def pass_gate(self, mark: int, error: Exception | None) -> None:
+        with self._lock:
+            if not (error or self.stopping):
+                self.page.passed, self.hold = mark, Hold.UPDATE
+                return
+            self._doubting = True
+        # This rank has voted, so others may have passed. It keeps its gradients and asks.
+        if error:
+            self.report(error)
+        passed = self.settlement().passed
+        with self._lock:
+            self._doubting, self._patience_from = False, time.monotonic()
+            if passed < mark or self._abandoned:
+                raise Interrupted
+            self.page.passed, self.hold = mark, Hold.UPDATE
+
+    def check_unaborted(self) -> None:
+        if self._aborted:
+            raise Interrupted
+
+    def reached(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
+        hold, self.hold = self.hold, Hold.GATE if self.hold is Hold.NONE else self.hold
+        with self._lock:  # after a stop, the report would carry the next generation's number
+            if stage == pb.STOP or not self.stopping:
+                self._link.send(reached=pb.Reached(stage=stage, setup_seconds=setup_seconds))
+        self.hold = hold
+
+    def report(self, error: BaseException, always: bool = False, sticky: bool = False) -> pb.Fault | None:
+        """Returns the fault, if the error is one. After a stop order, errors are mostly its echoes."""
+        if isinstance(error, Interrupted | PeerBadResult):
+            return None
+        fault = from_exception(error)
+        if self.stopping and not always and fault.kind != "device" and not fault.sticky:
+            return None
+        fault.step = self.page.step
+        fault.sticky |= sticky
+        self._link.send(fault=fault)
+        return fault
+
+    def step_begins(self, step: int) -> None:
+        for injection in self._injections:
+            if injection.step == step:
+                self.hold = Hold.GATE  # once reported, it has to strike
+                self._injections.remove(injection)
+                self._link.send(injected=injection)
+                strike(injection.kind)
+
+    def step_committed(self) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            if not self.rank:
+                self._link.send(imported=pb.Modules(names=list(sys.modules)))
+
+    @contextlib.contextmanager
+    def limit(self, name: str, seconds: float | None) -> Iterator[None]:
+        if seconds is None:
+            yield
+            return
+        self._limits.append(limit := _Limit(name, seconds, time.monotonic()))
+        try:
+            yield
+        finally:
+            self._limits = [other for other in self._limits if other is not limit]
+
+    def next_order(self) -> pb.Order:
+        """Form or Release; or Stop, which the side thread has acted on already."""
+        return self._orders.get()
+
+    def come_out(self) -> None:
+        """The main thread has left the function. Never returns if this process was given up meanwhile."""
+        with self._lock:
+            self.hold = Hold.OUT
+        if self._abandoned:
+            threading.Event().wait()
+
+    def await_stop(self) -> None:
+        """Returns once the controller has ordered the stop, and collectives are aborted."""
+        self._stop_seen.wait()
+        if not self._aborted:  # it came during an update
+            self._sweep()
+
+    def settlement(self) -> pb.Settle:
+        self._settled.wait()
+        return self._settle
+
+    def rearm(self) -> None:
+        """The old group is gone. No Stop can come before this rank has reported Ready."""
+        with self._lock:
+            self.stopping = self._aborted = False
+        self._stop_seen.clear()
+        self._limits = []
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def _publish_advice(self, text: str) -> None:
+        self._link.send(advice=pb.Advice(text=text))
+
+    def _may_interrupt(self) -> bool:
+        if self.hold is Hold.OUT:  # in a callback
+            return any(limit.overrun for limit in self._limits)
+        waited = time.monotonic() - self._patience_from
+        return self.stopping and (self.hold is Hold.NONE or (self.hold is Hold.BRIEF and waited > _BRIEF_GRACE))
+
+    # The side thread
+
+    def _watch(self) -> None:
+        try:
+            while not self._retired:
+                # Sweeps come fast at first, when most stops end, and then leave the cores to the others.
+                pause = min(0.05, max(0.005, time.monotonic() - self._stopped_at)) if self.stopping else _IDLE_SECONDS
+                self.page.beat += 1
+                if order := self._link.receive(pause):
+                    self._obey(order)
+                elif self.stopping:
+                    self._sweep()
+                elif self.page.phase == pb.STEP:
+                    self.page.collectives = self._group.collectives(world_only=True) - self.collectives_at_top
+                self._check_limits()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # without its side thread a rank cannot be stopped, so let it be replaced
+
+    def _obey(self, order: pb.Order) -> None:
+        if order.HasField("settle"):
+            self._settle = order.settle
+            self._settled.set()
+            return
+        if order.HasField("stop"):
+            self._settled.clear()
+            with self._lock:
+                self._stopped_at = self._patience_from = time.monotonic()
+                self.stopping = True
+                self.page.generation = order.generation
+            self._link.send(halted=pb.Halted(passed=self.page.passed))
+            self._orders.put(order)
+            self._sweep()
+            self._stop_seen.set()
+            return
+        if order.HasField("form"):
+            self.page.passed = order.form.mark
+        self._orders.put(order)
+
+    def _sweep(self) -> None:
+        waited = time.monotonic() - self._patience_from
+        with self._lock:
+            if not self.stopping:
+                return
+            if self._aborted or self.hold is not Hold.UPDATE or waited > _UPDATE_GRACE:
+                first, self._aborted = not self._aborted, True
+                self._group.abort(first)
+            excused = self._doubting or self._abandoned or self.hold is Hold.OUT
+            stuck = not excused and waited > (_STUCK_IN_UPDATE if self.hold is Hold.UPDATE else _STUCK)
+            self._abandoned |= stuck
+        if stuck:
+            threading.Thread(target=self._give_up, name="rankguard-handover", daemon=True).start()
+        elif self.hold is not Hold.OUT and self._may_interrupt():
+            self._interrupter.poke(insist=waited > _INSIST)
+
+    def _give_up(self) -> None:
+        """In a thread of its own, so that the beat goes on while a large state is copied."""
+        stack = self._interrupter.main_stack()
+        try:
+            self._hand_over()
+        finally:
+            self._link.send(stuck=pb.Stuck(stack=stack))
+
+    def _check_limits(self) -> None:
+        for limit in self._limits:
+            if limit.overrun:
+                if self.hold is Hold.OUT:
+                    self._interrupter.poke(insist=True)
+                continue
+            late = time.monotonic() - limit.began - limit.seconds
+            if late < 0 or (self.stopping and self.hold is not Hold.OUT):
+                continue
+            if late > _WAITER_ALLOWANCE or not self._group.waits_for_peers(self._interrupter.main_frame()):
+                limit.overrun = True
+                message = f"{limit.name} took more than its limit of {limit.seconds:g} s"
+                stack = self._interrupter.main_stack()
+                self._link.send(fault=pb.Fault(kind="hang", step=self.page.step, message=message, details=stack))

@@ -1,0 +1,41 @@
+"""PyTorch behind the worker's framework interface."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from rankguard.worker.feeds import Feed
+from rankguard.worker.framework import Group, Objects
+from rankguard.worker.generators import Generator, Generators
+from rankguard.worker.torch.generators import any_generator, torch_generator
+from rankguard.worker.torch.group import TorchGroup
+from rankguard.worker.torch.loader import LoaderFeed
+from rankguard.worker.torch.objects import TorchObjects
+from rankguard.worker.torch.tensors import Tensors
+
+
+class Torch:
+    def __init__(self, backend: str | None) -> None:
+        self.group: Group = TorchGroup(backend)
+
+    def enter(self) -> Objects:
+        return TorchObjects(self.group.device)
+
+    def global_generators(self) -> dict[str, Generator]:
+        generators = {"torch": torch_generator(torch.default_generator)}
+        device = self.group.device
+        if device.type == "cuda":
+            torch.cuda.init()
+            generators["torch.cuda"] = torch_generator(torch.cuda.default_generators[device.index])
+        return generators
+
+    def generator(self, value: object) -> Generator | None:
+        return any_generator(value)
+
+    def feed(self, loader: Any, key: str, generators: Generators) -> Feed | None:
+        # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
+        known = ("torch.utils.data.", "torchdata.")
+        if isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(known):
+            return LoaderFeed(loader, key, generators, Tensors(self.group.device))
+        return None

@@ -1,0 +1,181 @@
+"""torch's process groups: forming, aborting and freeing them, and our own channel beside them."""
+
+import atexit
+import gc
+import itertools
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankguard.checkpoint.tree import Raw
+from rankguard.errors import UsageError
+from rankguard.worker import native
+from rankguard.worker.framework import Rendezvous
+from rankguard.worker.torch import private
+from rankguard.worker.torch.gloo import GlooStopper
+
+_TIMEOUT = timedelta(minutes=30)
+_MESSAGE_BYTES = 1 << 30
+_channels = itertools.count()  # without a supervisor, several calls may share one store
+
+# torch must neither kill the process nor act on a timeout by itself: the controller decides.
+NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+# An abort in the middle of an NVLS collective has been seen to fault healthy GPUs.
+NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0"}
+
+
+class TorchGroup:
+    def __init__(self, backend: str | None) -> None:
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._size = int(os.environ.get("WORLD_SIZE", "1"))
+        self._backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+        self.device = _claim_device() if "nccl" in self._backend else torch.device("cpu")
+        self._lock = threading.Lock()  # the side thread must never hold the last reference to a group
+        self._store: dist.Store | None = None
+        self._store_endpoint = ("", 0)
+        self._channel: Any = None
+        self._held: list[dist.ProcessGroup] = []
+        self._stopper: GlooStopper | None = None
+        self._joined_before = False
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        if rendezvous is not None:
+            self._join_supervised(rendezvous)
+        elif not dist.is_initialized():
+            alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            dist.init_process_group(self._backend, **alone)  # type: ignore[arg-type]
+            atexit.register(self.leave)
+        if self._size > 1:
+            store = dist.PrefixStore(f"rankguard/{0 if rendezvous else next(_channels)}", private.default_store())
+            self._channel = dist.ProcessGroupGloo(store, self._rank, self._size, _TIMEOUT)
+
+    def abort(self, first: bool) -> None:
+        if first or self._stopper is None:
+            self._stopper = GlooStopper(self._size)
+            with self._lock:
+                self._held += private.all_groups()
+            if self.device.type == "cuda" and dist.is_initialized():
+                private.abort_nccl_groups()
+        forming = not first and _is_forming(sys._current_frames()[threading.main_thread().ident or 0])
+        self._stopper.sweep(forming)
+        for fd, inode in native.sockets():
+            native.on_socket(fd, inode, self._cut_if_store_client)
+
+    def leave(self) -> None:
+        # A group's destructor waits for gloo's threads, which may need the GIL. Freed by DDP's reducer,
+        # it would hold the GIL meanwhile and freeze the process; freed from Python, it lets go of it.
+        with self._lock:
+            self._held += private.all_groups()
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            private.reset_group_names()
+        gc.collect()
+        with self._lock:
+            last, self._held = self._held, []
+        last.clear()
+        self._channel = self._store = None
+
+    def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
+        if self._size == 1:
+            return [list(numbers)]
+        gathered = torch.empty(self._size, len(numbers), dtype=torch.int64, device="cpu")
+        mine = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        private.gather_into(self._channel, gathered, mine, timedelta(seconds=timeout))
+        return gathered.tolist()
+
+    def send(self, buffers: Sequence[Raw], rank: int) -> None:
+        _move(self._channel.send, buffers, rank)
+
+    def receive(self, buffers: Sequence[Raw], rank: int) -> None:
+        _move(self._channel.recv, buffers, rank)
+
+    def collectives(self, world_only: bool = False) -> int:
+        with self._lock:
+            groups = self._held or private.all_groups()  # the world group comes first
+            return sum(map(private.collectives_begun, groups[: 1 if world_only else None]))
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        places = (
+            "/torch/distributed/",
+            "/torch/autograd/",
+            "/torch/nn/parallel/",
+            "/worker/torch/private.py",
+        )
+        return any(place in frame.f_code.co_filename for place in places)
+
+    def _join_supervised(self, rendezvous: Rendezvous) -> None:
+        self._store_endpoint = (rendezvous.address, rendezvous.port)
+        if not self._joined_before:
+            self._joined_before = True
+            if dist.is_initialized():
+                raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
+            if self.device.type == "cuda":
+                _configure_nccl()
+            atexit.register(self.leave)
+        listener = rendezvous.listener
+        if listener:
+            listener.setblocking(False)
+        self._store = dist.TCPStore(
+            rendezvous.address,
+            rendezvous.port,
+            is_master=listener is not None,
+            timeout=_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,  # or it would listen on all interfaces
+        )
+        excepthook = sys.excepthook  # torch wraps it anew for each world group
+        try:
+            dist.init_process_group(
+                self._backend, store=self._store, rank=self._rank, world_size=self._size, timeout=_TIMEOUT
+            )
+        finally:
+            sys.excepthook = excepthook
+
+    def _cut_if_store_client(self, sock: socket.socket) -> None:
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            address, port, *_ = sock.getpeername()
+            if (address.removeprefix("::ffff:"), port) == self._store_endpoint:
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+def _claim_device() -> torch.device:
+    local_rank, devices = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if local_rank >= devices:
+        raise UsageError(
+            f"NCCL needs a CUDA device for each rank, and this host has {devices}; "
+            "start fewer ranks, or pass backend='gloo' to rankguard.resilient"
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _configure_nccl() -> None:
+    if os.environ.get("TORCH_NCCL_DESYNC_DEBUG") == "1" or os.environ.get("TORCH_DISTRIBUTED_DEBUG") == "DETAIL":
+        raise UsageError(
+            "TORCH_NCCL_DESYNC_DEBUG=1 and TORCH_DISTRIBUTED_DEBUG=DETAIL make torch end the process on an NCCL "
+            "error, so no rank would survive a fault; unset them"
+        )
+    os.environ.update(NCCL_DEFAULTS | dict(os.environ) | NCCL_SETTINGS)
+
+
+def _is_forming(frame: FrameType) -> bool:
+    return frame.f_code.co_name in (private.GROUP_MAKER, TorchGroup.join.__name__)
+
+
+def _move(post: Callable[[list[torch.Tensor], int, int], Any], buffers: Sequence[Raw], rank: int) -> None:
+    pieces = (raw[start : start + _MESSAGE_BYTES] for raw in buffers for start in range(0, len(raw), _MESSAGE_BYTES))
+    works = [post([torch.from_numpy(piece if piece.flags.writeable else piece.copy())], rank, 0) for piece in pieces]
+    for work in works:
+        work.wait()

@@ -1,0 +1,197 @@
+"""A DataLoader that resumes inside an epoch, to the same batches, without loading the earlier ones.
+
+Each loader worker sends its generators' states along with every batch. New workers are given those
+states, and the sampler skips the indices that are done.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from rankguard.checkpoint.tree import Arrays, Packed, pack, unpack
+from rankguard.worker.feeds import Bookmark, Feed, discard, is_stateful
+from rankguard.worker.generators import Generators, find_generators, global_generators
+from rankguard.worker.leaves import Leaves
+from rankguard.worker.torch import private
+from rankguard.worker.torch.generators import any_generator, torch_generator
+
+_WORKER_GRACE_SECONDS = 0.05
+
+
+class LoaderFeed(Feed):
+    def __init__(self, loader: DataLoader[Any], key: str, generators: Generators, arrays: Arrays) -> None:
+        super().__init__(loader, key, generators)
+        self._workers = loader.num_workers
+        self._persistent = bool(loader.persistent_workers and self._workers)
+        self._indexed = not isinstance(loader.dataset, IterableDataset) and not is_stateful(loader)
+        self._bookmark = None
+        if is_stateful(loader):
+            self._bookmark = Bookmark(loader, f"{key}/state", arrays)
+        elif not self._indexed and not self._workers and is_stateful(loader.dataset):
+            self._bookmark = Bookmark(loader.dataset, f"{key}/state", arrays)
+        self.replays = not (self._indexed or self._bookmark)
+        self._running: Any = None  # torch's iterator
+        self._seeder = b""  # the generator that seeded the running workers, as it was then
+        self._birth = b""  # the same, once persistent workers have outlived their first epoch
+        self._latest: dict[int, bytes] = {}  # each worker's generators after its last batch
+        self._restart_from: dict[int, bytes] = {}  # the same, at the position that new workers would start at
+
+    @property
+    def length(self) -> int | None:
+        with contextlib.suppress(TypeError):  # a sampler need not have one
+            return None if isinstance(self.loader.dataset, IterableDataset) else len(self.loader)
+        return None
+
+    @property
+    def has_memory(self) -> bool:
+        return super().has_memory or self._persistent or self._bookmark is not None
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        if not self._persistent:
+            self._latest, self._running = {}, None
+        self._birth = self._birth or self._seeder
+        self._restart_from = dict(self._latest)
+
+    def take(self, epoch: int, count: int) -> list[Any]:
+        was_exhausted = self._exhausted
+        batches = super().take(epoch, count)
+        if self._bookmark and not was_exhausted:
+            self._bookmark.note()
+        if self._exhausted:
+            self._restart_from = dict(self._latest)
+        return batches
+
+    def save(self, leaves: Leaves) -> None:
+        super().save(leaves)
+        leaves[f"{self._key}/birth"], leaves[f"{self._key}/seeder"] = self._birth, self._seeder
+        leaves.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
+        if self._bookmark:
+            self._bookmark.save(leaves)
+
+    def load(self, leaves: Leaves) -> None:
+        super().load(leaves)
+        self._birth, self._seeder = (leaves.get(f"{self._key}/{name}", b"") for name in ("birth", "seeder"))
+        found = ((worker, leaves.get(f"{self._key}/worker {worker}")) for worker in range(self._workers))
+        self._restart_from = {worker: states for worker, states in found if states}
+        self._latest = dict(self._restart_from)
+        if self._bookmark:
+            self._bookmark.load(leaves)
+
+    def close(self) -> None:
+        super().close()
+        private.stop_loader_workers(self._running, _WORKER_GRACE_SECONDS)
+        if self._running is not None and vars(self.loader).get(private.PERSISTENT_ITERATOR) is self._running:
+            vars(self.loader)[private.PERSISTENT_ITERATOR] = None
+        self._running = None
+
+    def _took_batch(self) -> None:
+        # Batches go to the workers in turn, so only at the end of a round can new ones take over.
+        if self._bookmark or (self._indexed and self._workers and self.position % self._workers == 0):
+            self._restart_from = dict(self._latest)
+
+    def _open(self) -> Iterator[Any]:
+        done = self.position if self._bookmark or self._indexed else 0
+        if self._indexed and self._workers:
+            done -= done % self._workers
+        if self._bookmark and self._bookmark.put_back() and not self.position and is_stateful(self.loader):
+            self._use_up_finished_state()
+        with self._altered(skip=done if self._indexed else 0):
+            self._running = iter(self.loader)
+        return discard(self._unwrapped(self._running) if self._workers else self._running, self.position - done)
+
+    def _use_up_finished_state(self) -> None:
+        """Given the state of a finished epoch, a StatefulDataLoader opens twice, and draws seeds for both."""
+        states = self._generators.states()
+        private.stop_loader_workers(iter(self.loader), _WORKER_GRACE_SECONDS)
+        vars(self.loader)[private.PERSISTENT_ITERATOR] = None
+        self._generators.load(states)
+
+    @contextlib.contextmanager
+    def _altered(self, skip: int) -> Iterator[None]:
+        """An iterator takes what it needs from its loader when it is made, so the script never sees this."""
+        loader = self.loader
+        changes: dict[str, object] = {}
+        reborn = self._persistent and self._running is None and bool(self._birth)
+        if skip or (reborn and self._indexed):
+            source = private.index_source(loader)
+            changes[source] = _Skipping(getattr(loader, source), skip, idle_first=reborn)
+        if self._workers:
+            changes["collate_fn"] = _CollateWithStates(loader.collate_fn)
+            changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._restart_from)
+        if self._persistent and not is_stateful(loader):
+            changes[private.PERSISTENT_ITERATOR] = self._running
+        if reborn:  # the unbroken run draws the workers' seed in its first epoch only
+            changes["generator"] = seeder = torch.Generator()
+            torch_generator(seeder).set(self._birth)
+        elif self._persistent and self._running is None:
+            self._seeder = torch_generator(loader.generator or torch.default_generator).get()
+        original = {name: vars(loader)[name] for name in changes}
+        vars(loader).update(changes)
+        try:
+            yield
+        finally:
+            vars(loader).update(original)
+
+    def _unwrapped(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        # Not a `for` loop: that would call iter() on it, and a subclass may restart there.
+        while (parcel := next(iterator, None)) is not None:
+            batch, worker, states = parcel
+            self._latest[worker] = states
+            yield batch
+
+
+@dataclass
+class _Skipping:
+    """Leaves out a sampler's first indices, in the epoch that is resumed."""
+
+    sampler: Iterable[Any]
+    skip: int
+    idle_first: bool  # a new iterator opens its sampler twice, and a persistent one only once
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.idle_first:
+            self.idle_first = False
+            return iter(())
+        return self._skipped(iter(self.sampler))
+
+    def _skipped(self, indices: Iterator[Any]) -> Iterator[Any]:
+        skip, self.skip = self.skip, 0
+        yield from islice(indices, skip, None)
+
+
+def _worker_generators() -> Generators:
+    info = get_worker_info()
+    assert info is not None
+    generators = global_generators({"torch": torch_generator(torch.default_generator)})
+    generators.members |= find_generators(info.dataset, "dataset", any_generator)
+    return generators
+
+
+@dataclass
+class _CollateWithStates:
+    collate: Callable[[Any], Any]
+    generators: Generators | None = None
+
+    def __call__(self, samples: Any) -> list[Any]:
+        batch, info = self.collate(samples), get_worker_info()
+        assert info is not None
+        self.generators = self.generators or _worker_generators()
+        return [batch, info.id, pack(self.generators.states()).to_bytes()]
+
+
+@dataclass
+class _InitWithStates:
+    initialize: Callable[[int], None] | None
+    states: dict[int, bytes]
+
+    def __call__(self, worker: int) -> None:
+        if self.initialize:
+            self.initialize(worker)
+        if worker in self.states:
+            _worker_generators().load(unpack(Packed.from_bytes(self.states[worker])))

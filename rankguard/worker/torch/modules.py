@@ -1,0 +1,80 @@
+"""What is rank-local in a module and its parameters: buffers, modes and gradients."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from rankguard.worker.leaves import FOLLOWS_DONOR, Leaves
+from rankguard.worker.torch import private
+from rankguard.worker.torch.tensors import Tensors, copy_into
+
+_FLAGS = FOLLOWS_DONOR + "parameters"
+_TRAINS, _HAS_GRADIENT = 1, 2
+
+
+class Buffers:
+    """Batch-norm statistics differ between ranks, and DDP hands rank 0's to all, so no peer's would do."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._modules: dict[nn.Module, str] = {}
+
+    def watch(self, key: str, root: nn.Module) -> None:
+        for path, module in root.named_modules(prefix=key):
+            self._modules.setdefault(module, path)
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return module in self._modules
+
+    def save(self, leaves: Leaves) -> None:
+        leaves["training modes"] = bytes(module.training for module in self._modules)
+        for module, path in self._modules.items():
+            for name, buffer in private.own_buffers(module).items():
+                leaves[f"{path}.{name}"] = self._tensors.to_leaf(buffer)
+
+    def load(self, leaves: Leaves) -> None:
+        for module, training in zip(self._modules, leaves["training modes"], strict=False):
+            module.training = bool(training)
+        for module, path in self._modules.items():
+            buffers = private.own_buffers(module)
+            for name, buffer in buffers.items():
+                if (leaf := leaves.get(f"{path}.{name}")) is not None:
+                    saved = self._tensors.from_leaf(leaf)
+                    if buffer is None or saved is None or not copy_into(buffer, saved):
+                        buffers[name] = saved
+
+
+class Gradients:
+    """Gradients are dropped at a fault, unless the script carries them from one step into the next."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.carried = False
+        self._tensors = tensors
+        self._parameters: dict[int, torch.Tensor] = {}
+
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._parameters.update((id(parameter), parameter) for parameter in parameters)
+
+    def save(self, leaves: Leaves) -> None:
+        parameters = self._parameters.values()
+        leaves[_FLAGS] = bytes(_TRAINS * p.requires_grad + _HAS_GRADIENT * (p.grad is not None) for p in parameters)
+        if self.carried:
+            leaves["gradients carried"] = b""
+            for index, parameter in enumerate(parameters):
+                leaves[f"gradient {index}"] = self._tensors.to_leaf(parameter.grad)
+
+    def load(self, leaves: Leaves) -> None:
+        self.carried = "gradients carried" in leaves
+        for index, (parameter, flags) in enumerate(zip(self._parameters.values(), leaves[_FLAGS], strict=False)):
+            parameter.requires_grad_(bool(flags & _TRAINS))
+            if not flags & _HAS_GRADIENT:
+                parameter.grad = None
+            elif (saved := self._tensors.from_leaf(leaves.get(f"gradient {index}", b""))) is not None:
+                parameter.grad = saved
+            else:  # an optimizer decays a parameter whose gradient is zero, and leaves one whose is None
+                parameter.grad = torch.zeros_like(parameter)
+
+    def drop(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None

@@ -1,0 +1,163 @@
+"""Every use of torch's and gloo's private API. tests/torch_pins/ pins the behaviour relied on."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+# ---- Process groups ----
+
+GROUP_MAKER = distributed_c10d._new_process_group_helper.__name__
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def collectives_begun(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
+def abort_nccl_groups() -> None:
+    """All in one NCCL group call, since aborting them one by one can deadlock. It also unregisters them."""
+    distributed_c10d._abort_process_group()
+
+
+def reset_group_names() -> None:
+    """A group that failed to form has used up a name, and the other ranks would not find the next one."""
+    distributed_c10d._world.group_count = 0
+
+
+def gather_into(group: Any, output: torch.Tensor, tensor: torch.Tensor, timeout: Any) -> None:
+    options = distributed_c10d.AllgatherOptions()
+    options.timeout = timeout
+    group.allgather([list(output)], [tensor], options).wait()
+
+
+# ---- gloo's C++ objects, by their names in libtorch_cpu ----
+
+GLOO_PAIR = "_ZTIN4gloo9transport3tcp4PairE"
+GLOO_LISTENER = "_ZTIN4gloo9transport3tcp8ListenerE"
+GLOO_BUFFER = "_ZTIN4gloo9transport3tcp13UnboundBufferE"
+GLOO_BUFFER_WORDS = 64  # an UnboundBuffer is smaller than this
+_ABORT_WAITS = (
+    "_ZN4gloo9transport3tcp13UnboundBuffer13abortWaitSendEv",
+    "_ZN4gloo9transport3tcp13UnboundBuffer13abortWaitRecvEv",
+)
+
+
+@functools.cache
+def _libtorch() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+
+
+@functools.cache
+def gloo_type(symbol: str) -> int | None:
+    """The address of a class's type_info, or None in a build that does not export it."""
+    try:
+        return ctypes.addressof(ctypes.c_char.in_dll(_libtorch(), symbol))
+    except (OSError, ValueError):
+        return None
+
+
+def abort_gloo_waits(buffer: int) -> None:
+    for symbol in _ABORT_WAITS:
+        _libtorch()[symbol](ctypes.c_void_p(buffer))
+
+
+# ---- Modules and optimizers ----
+
+
+def own_buffers(module: nn.Module) -> MutableMapping[str, torch.Tensor | None]:
+    """Unlike `named_buffers`, with those that are None, and writable."""
+    return module._buffers
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Indices and values as they are: coalescing would change the order of later sums."""
+    return [tensor._indices(), tensor._values()]
+
+
+def forget_unscaling(scaler: Any) -> None:
+    """A GradScaler remembers, until its update(), which optimizers it has unscaled."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+# ---- DistributedDataParallel ----
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> list[tuple[nn.Parameter, bool]]:
+    """In the reducer's order, each with whether its gradient is sparse."""
+    return list(zip(*ddp._build_params_for_reducer(), strict=True))
+
+
+def rebuild_buckets(ddp: DistributedDataParallel) -> list[torch.Tensor] | None:
+    """Does now the one rebuild that the next forward pass would do: a collective, if it is due.
+
+    Returns the parameters in the order of the rebuilt buckets, or None if there are none yet.
+    """
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+    if not ddp._has_rebuilt_buckets:
+        return None
+    return [p for bucket in ddp.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+
+
+def has_reducer(ddp: DistributedDataParallel) -> bool:
+    return hasattr(ddp, "_ddp_sink_clone") and not ddp._use_python_reducer
+
+
+def static_graph_is_learnt(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_static_graph_delay_allreduce_enqueued", False))
+
+
+@contextlib.contextmanager
+def backward_without_forward(ddp: DistributedDataParallel) -> Iterator[None]:
+    """The reducer takes the gradients that arrive in the block as one synchronised backward pass."""
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    yield
+    if ddp.static_graph and not static_graph_is_learnt(ddp):
+        ddp._static_graph_delay_allreduce_enqueued = True
+        ddp.reducer._delay_all_reduce()  # type: ignore[attr-defined]
+
+
+def detach_reducer(ddp: DistributedDataParallel) -> None:
+    """The script may keep a wrapper, or its parameters, beyond the group."""
+    ddp.reducer._remove_autograd_hooks()
+
+
+# ---- DataLoader ----
+
+PERSISTENT_ITERATOR = "_iterator"
+
+
+def index_source(loader: Any) -> str:
+    """The attribute that a DataLoader draws its indices from."""
+    return "batch_sampler" if loader._auto_collation else "sampler"
+
+
+def stop_loader_workers(iterator: Any, grace_seconds: float) -> None:
+    """Left alone, torch waits five seconds for each worker that is busy with a batch."""
+    if workers := getattr(iterator, "_workers", None):
+        timer = threading.Timer(grace_seconds, lambda: [worker.terminate() for worker in workers])
+        timer.start()
+        try:
+            with contextlib.suppress(RuntimeError):  # torch's SIGCHLD handler, about a worker that was killed
+                iterator._shutdown_workers()
+        finally:
+            timer.cancel()
+            timer.join()

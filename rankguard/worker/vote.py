@@ -1,0 +1,71 @@
+"""The vote at the gate: what each rank says, and what all of them conclude from it."""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rankguard.errors import ResultError, UsageError
+from rankguard.faults.wording import by_rank, disagreement
+from rankguard.worker.framework import Objects
+
+NO_LENGTH = -1
+
+
+class Vote(NamedTuple):
+    ballot: int
+    length: int = NO_LENGTH  # of the loop that starts
+    bad_value: int = 0  # the first argument of update() that is not finite, counted from 1
+    last_effect: int = 0  # digest of what the commit before did to rank-local state
+    state: int = 0  # digest of the shared state, when that is compared
+
+
+class PeerBadResult(ResultError):
+    """Raised on the ranks whose own values were good."""
+
+
+def as_int64(digest: int) -> int:
+    return digest >> 1
+
+
+def check_agreement(votes: Sequence[Vote], rank: int, step: int) -> None:
+    """Raises on every rank, or on none."""
+    if len({vote.ballot for vote in votes}) > 1:
+        raise UsageError(disagreement({number: vote.ballot for number, vote in enumerate(votes)}, step))
+    if len({vote.length for vote in votes} - {NO_LENGTH}) > 1:
+        lengths = by_rank({number: f"with {vote.length}" for number, vote in enumerate(votes)})
+        raise UsageError(
+            f"ranks have different numbers of batches or steps: {lengths}. Give every rank the same number."
+        )
+    # A loss is passed before a gradient norm, which a bad loss on one rank spoils on all.
+    if bad := [(vote.bad_value, number) for number, vote in enumerate(votes) if vote.bad_value]:
+        argument, culprit = min(bad)
+        message = f"argument {argument} of job.update() is not finite on rank {culprit}"
+        raise ResultError(message) if culprit == rank else PeerBadResult(message)
+
+
+def inspect_values(values: Sequence[object], objects: Objects) -> tuple[int, float]:
+    """The `bad_value` of a vote, and the first scalar, for the health report."""
+    first: float | None = None
+    for position, value in enumerate(values, start=1):
+        for finite, scalar in _inspect(value, objects):
+            first = scalar if first is None else first
+            if not finite:
+                return position, math.nan
+    return 0, math.nan if first is None else first
+
+
+def _inspect(value: object, objects: Objects) -> Iterator[tuple[bool, float | None]]:
+    if found := objects.inspect(value):
+        yield found
+    elif isinstance(value, numbers.Real):
+        yield math.isfinite(value), float(value)
+    elif isinstance(value, np.ndarray | np.generic):
+        yield bool(np.isfinite(value).all()), None
+    elif isinstance(value, Mapping | list | tuple):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            yield from _inspect(member, objects)
+    elif value is not None:
+        raise UsageError(f"job.update() takes tensors and numbers, not a {type(value).__qualname__}")

@@ -1,0 +1,90 @@
+"""Strikes a test job at named points, each fault once, and records what each rank did."""
+
+import hashlib
+import json
+import os
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import torch
+
+OUT = Path(os.environ["TEST_OUT"])
+RANK = int(os.environ.get("RANK", "0"))
+PLANNED = json.loads(os.environ.get("TEST_FAULTS", "[]"))
+
+ERRORS = {
+    "device": lambda: RuntimeError("UCEError: device memory, error_code=507053"),
+    "sticky": lambda: RuntimeError("CUDA error: an illegal memory access was encountered"),
+    "communication": lambda: RuntimeError("HCCEError: retry failed"),
+    "memory": lambda: torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    "user": lambda: ValueError("a passing mistake"),
+}
+SIGNALS = {"exit": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
+
+spoil_on_device_error = []
+
+
+def due(point, step=None):
+    """The kind of fault that strikes this rank here and now, if any."""
+    for index, (kind, rank, planned_point, planned_step) in enumerate(PLANNED):
+        if (rank, planned_point) == (RANK, point) and planned_step in (None, step):
+            try:
+                (OUT / f"struck_{index}").touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return kind
+    return None
+
+
+def at(point, step=None):
+    kind = due(point, step)
+    if kind in SIGNALS:
+        os.kill(os.getpid(), SIGNALS[kind])
+    elif kind == "cut":
+        cut_links()
+    elif kind == "sleep":
+        threading.Event().wait()
+    elif kind == "deaf":
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        threading.Event().wait()
+    elif kind:
+        if kind == "device":
+            for tensor in spoil_on_device_error:
+                tensor.data.fill_(123.0)
+        raise ERRORS[kind]()
+
+
+def cut_links():
+    """A real link failure: this process's own TCP connections all break."""
+    import psutil
+
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr:
+            with socket.socket(fileno=os.dup(connection.fd)) as sock:
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+def trace(what, **fields):
+    with (OUT / "trace.jsonl").open("a") as file:
+        file.write(json.dumps({"what": what, "rank": RANK, "pid": os.getpid(), **fields}) + "\n")
+
+
+def digest(value):
+    if hasattr(value, "state_dict"):
+        return digest(value.state_dict())
+    if isinstance(value, torch.Tensor):
+        data = value.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, dict):
+        data = repr(sorted((str(key), digest(item)) for key, item in value.items())).encode()
+    elif isinstance(value, list | tuple):
+        data = repr([digest(item) for item in value]).encode()
+    else:
+        data = repr(value).encode()
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def save_result(name, items):
+    result = {key: digest(value) for key, value in items.items()}
+    (OUT / f"result_{name}_{RANK}.json").write_text(json.dumps(result))

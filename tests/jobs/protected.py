@@ -1,0 +1,34 @@
+"""Runs one recipe under rankguard's API."""
+
+import sys
+
+import faults
+import recipes
+
+import rankguard
+
+
+class Recorder(rankguard.Callback):
+    pass
+
+
+def record(stage):
+    def method(self, incident):
+        faults.trace("callback", stage=stage, kind=incident.kind, culprit=incident.rank, step=incident.step)
+        faults.at(stage)
+
+    setattr(Recorder, stage, method)
+
+
+for stage in ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume"):
+    record(stage)
+
+
+@rankguard.resilient(callbacks=[Recorder()])
+def train(job, name, *arguments):
+    job.per_rank = rankguard.per_rank
+    return recipes.RECIPES[name](job, *arguments) | {"draws": recipes.next_draws()}
+
+
+faults.at("import")
+faults.save_result(sys.argv[1], train(sys.argv[1], *recipes.arguments(sys.argv[1])))

@@ -1,0 +1,116 @@
+"""Runs real jobs for the tests, and reads what they left."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+JOBS = Path(__file__).parent / "jobs"
+RANKGUARD = [sys.executable, "-m", "rankguard"]
+DEADLINE_SECONDS = 240
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def json_lines(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def environment_for(folder, **variables):
+    inherited = {k: v for k, v in os.environ.items() if k not in ("RANKGUARD_MODES", "MS_ENABLE_TFT")}
+    return inherited | {"TEST_OUT": str(folder), "RANKGUARD_TOKEN": "test-token"} | variables
+
+
+def results_in(folder, name):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"result_{name}_[0-9].json"))]
+
+
+@dataclass
+class Run:
+    folder: Path
+    process: subprocess.Popen
+    planned: list
+
+    def wait(self, seconds=DEADLINE_SECONDS):
+        try:
+            self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the job did not end:\n{self.console[-4000:]}") from None
+        finally:
+            self.stop()
+        return self
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.terminate()
+            self.process.wait(60)
+
+    @property
+    def code(self):
+        return self.process.returncode
+
+    @property
+    def console(self):
+        return (self.folder / "console.txt").read_text(errors="replace")
+
+    @property
+    def verdict(self):
+        return "\n".join(self.console.splitlines()[-25:])
+
+    def events(self, name=None):
+        return [event for event in json_lines(self.folder / "logs/events.jsonl") if name in (None, event["event"])]
+
+    def traced(self, what):
+        return [entry for entry in json_lines(self.folder / "trace.jsonl") if entry["what"] == what]
+
+    def blamed(self):
+        return [(event["kind"], event["rank"]) for event in self.events("fault")]
+
+    def started(self):
+        """The ranks of all processes, in the order of their start."""
+        return [event["rank"] for event in self.events("worker_started")]
+
+    def pids(self):
+        return {event["rank"]: event["pid"] for event in self.events("worker_started")}
+
+    def warnings(self):
+        return [event["message"] for event in self.events("warning")]
+
+    def assert_finished(self):
+        assert self.code == 0, self.console[-6000:]
+        missed = [fault for index, fault in enumerate(self.planned) if not (self.folder / f"struck_{index}").exists()]
+        assert not missed, "these faults never struck"
+        return self
+
+
+def start(folder, *arguments, faults=(), **variables):
+    """Each fault is (kind, rank, point, step), for jobs/faults.py."""
+    folder.mkdir(exist_ok=True)
+    with (folder / "console.txt").open("wb") as console:
+        process = subprocess.Popen(
+            [*RANKGUARD, "run", "--log_dir=logs", *map(str, arguments)],
+            cwd=folder,
+            env=environment_for(folder, TEST_FAULTS=json.dumps(faults), **variables),
+            stdin=subprocess.DEVNULL,
+            stdout=console,
+            stderr=subprocess.STDOUT,
+        )
+    return Run(folder, process, list(faults))
+
+
+def torchrun(folder, ranks, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    command += ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", *map(str, arguments)]
+    environment = environment_for(folder, GLOO_SOCKET_IFNAME="lo")
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+    assert done.returncode == 0, done.stderr[-6000:]
