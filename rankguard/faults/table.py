@@ -64,7 +64,8 @@ ROWS = (
                  "Detected mismatch between collectives on ranks"),
         "the ranks ran different collectives"),
     Row("user", ("Expected to have finished reduction in the prior iteration",),
-        "some parameters got no gradient; DDP needs find_unused_parameters=True for that"),
+        "some parameters got no gradient; DDP needs find_unused_parameters=True for that",
+        final=True),  # a new wrapper would hide it, and the replicas have drifted apart already
     Row("user", ("The server socket has failed to listen on any local network address", "EADDRINUSE"),
         "the port is taken"),
     Row("user", ("No space left on device",), "a disk is full"),

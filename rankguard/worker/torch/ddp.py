@@ -23,13 +23,16 @@ class Wrapper:
         self._parameters = private.reduced_parameters(ddp)
         self._layout = b""
         self._loaded = b""
-        # With static_graph, the first pass also fixes how often each gradient arrives.
-        self._arrivals: Counter[int] = Counter()
-        self._counters = [
-            parameter.register_post_accumulate_grad_hook(partial(_count, self._arrivals, index))
-            for index, (parameter, _) in enumerate(self._parameters if ddp.static_graph else ())
-        ]
+        self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
+        self._arrivals: Counter[int] = Counter()  # with static_graph, the first pass fixes how often each comes
         self._settled = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, index))
+            for index, (parameter, _) in enumerate(() if self._settled else self._parameters)
+        ]
+        self._between_passes()
+        if self._in_first_pass:
+            self._hooks.append(ddp.register_forward_pre_hook(self._between_passes))
 
     def save(self, leaves: Leaves) -> None:
         leaves[f"{self.leaf}/buckets"] = self._layout
@@ -44,29 +47,38 @@ class Wrapper:
         """Call it on all ranks, before a vote."""
         if self._settled:
             return
-        order = None
-        if rebuilt := private.rebuild_buckets(self.ddp):
-            indices = {id(parameter): index for index, (parameter, _) in enumerate(self._parameters)}
-            order, self._settled = [indices[id(parameter)] for parameter in rebuilt], True
-        learnt = private.static_graph_is_learnt(self.ddp)
-        if learnt:
+        self._between_passes()
+        private.rebuild_buckets(self.ddp)
+        self._settled = private.has_rebuilt_buckets(self.ddp)
+        if self._settled:
             self.unhook()
-        self._layout = json.dumps([order, list(self._arrivals.items()) if learnt else None]).encode()
+        arrivals = sorted(self._arrivals.items()) if private.static_graph_is_learnt(self.ddp) else []
+        self._layout = json.dumps([list(self._order) if self._settled else [], arrivals]).encode()
 
     def resume(self) -> None:
-        order, arrivals = json.loads(self._loaded) if self._loaded else (None, None)
-        if arrivals is not None:
-            self._throw_away_pass(list(Counter(dict(arrivals)).elements()))
-        if order is not None:
-            counts = dict(arrivals) if arrivals is not None else dict.fromkeys(order, 1)
-            self._throw_away_pass([index for index in order for _ in range(counts.get(index, 0))])
+        order, arrivals = json.loads(self._loaded) if self._loaded else ([], [])
+        counts = Counter(dict(arrivals) if arrivals else order)
+        if arrivals:
+            self._throw_away_pass(list(counts.elements()))
+        if order:
+            self._throw_away_pass([index for index in order for _ in range(counts[index])])
 
     def unhook(self) -> None:
-        while self._counters:
-            self._counters.pop().remove()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _gradient_arrived(self, index: int, _: torch.Tensor) -> None:
+        if not private.has_rebuilt_buckets(self.ddp):
+            self._order[index] = self._order.pop(index, None)
+        if self._in_first_pass:
+            self._arrivals[index] += 1
+
+    def _between_passes(self, *_: object) -> None:
+        self._in_first_pass = self.ddp.static_graph and not private.static_graph_is_learnt(self.ddp)
 
     def _throw_away_pass(self, arrivals: list[int]) -> None:
         trains = [parameter.requires_grad for parameter, _ in self._parameters]
+        self._between_passes()
         with private.backward_without_forward(self.ddp):
             for index in arrivals:
                 parameter, sparse = self._parameters[index]
@@ -74,7 +86,3 @@ class Wrapper:
                 parameter.requires_grad_().backward(zeros.to_sparse(1) if sparse else zeros)
         for (parameter, _), trained in zip(self._parameters, trains, strict=True):
             parameter.requires_grad_(trained).grad = None
-
-
-def _count(arrivals: Counter[int], index: int, _: torch.Tensor) -> None:
-    arrivals[index] += 1

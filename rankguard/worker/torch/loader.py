@@ -7,7 +7,6 @@ states, and the sampler skips the indices that are done.
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
@@ -118,9 +117,10 @@ class LoaderFeed(Feed):
         loader = self.loader
         changes: dict[str, object] = {}
         reborn = self._persistent and self._running is None and bool(self._birth)
+        source = private.index_source(loader)
+        skipping = _Skipping(getattr(loader, source), skip, idle_first=reborn)
         if skip or (reborn and self._indexed):
-            source = private.index_source(loader)
-            changes[source] = _Skipping(getattr(loader, source), skip, idle_first=reborn)
+            changes[source] = skipping
         if self._workers:
             changes["collate_fn"] = _CollateWithStates(loader.collate_fn)
             changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._restart_from)
@@ -137,6 +137,7 @@ class LoaderFeed(Feed):
             yield
         finally:
             vars(loader).update(original)
+        skipping.catch_up()
 
     def _unwrapped(self, iterator: Iterator[Any]) -> Iterator[Any]:
         # Not a `for` loop: that would call iter() on it, and a subclass may restart there.
@@ -146,23 +147,29 @@ class LoaderFeed(Feed):
             yield batch
 
 
-@dataclass
 class _Skipping:
     """Leaves out a sampler's first indices, in the epoch that is resumed."""
 
-    sampler: Iterable[Any]
-    skip: int
-    idle_first: bool  # a new iterator opens its sampler twice, and a persistent one only once
+    def __init__(self, sampler: Iterable[Any], skip: int, idle_first: bool) -> None:
+        self._sampler = sampler
+        self._skip = skip
+        self._idle_first = idle_first  # a new iterator opens its sampler twice, a persistent one only once
+        self._indices: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        if self.idle_first:
-            self.idle_first = False
-            return iter(())
-        return self._skipped(iter(self.sampler))
+        if not self._idle_first:
+            self._indices = iter(self._sampler)
+        self._idle_first = False
+        return self._rest()
 
-    def _skipped(self, indices: Iterator[Any]) -> Iterator[Any]:
-        skip, self.skip = self.skip, 0
-        yield from islice(indices, skip, None)
+    def catch_up(self) -> None:
+        """A sampler may draw its seed at the first index, which must come while the epoch's generators are set."""
+        discard(self._indices, self._skip)
+        self._skip = 0
+
+    def _rest(self) -> Iterator[Any]:
+        self.catch_up()
+        yield from self._indices
 
 
 def _worker_generators() -> Generators:

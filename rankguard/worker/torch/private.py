@@ -104,16 +104,14 @@ def reduced_parameters(ddp: DistributedDataParallel) -> list[tuple[nn.Parameter,
     return list(zip(*ddp._build_params_for_reducer(), strict=True))
 
 
-def rebuild_buckets(ddp: DistributedDataParallel) -> list[torch.Tensor] | None:
-    """Does now the one rebuild that the next forward pass would do: a collective, if it is due.
-
-    Returns the parameters in the order of the rebuilt buckets, or None if there are none yet.
-    """
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """Does now the one rebuild that the next forward pass would do: a collective, if it is due."""
     if ddp.reducer._rebuild_buckets():
         ddp._has_rebuilt_buckets = True
-    if not ddp._has_rebuilt_buckets:
-        return None
-    return [p for bucket in ddp.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+
+
+def has_rebuilt_buckets(ddp: DistributedDataParallel) -> bool:
+    return ddp._has_rebuilt_buckets
 
 
 def has_reducer(ddp: DistributedDataParallel) -> bool:
