@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class ResultError(Exception):
     """A step gave a bad result. Raise it before `job.update()` to have all ranks redo the step."""
+
+
+class PeerError(Exception):
+    """rankguard's own connection to another rank broke."""

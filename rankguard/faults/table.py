@@ -90,7 +90,7 @@ ROWS = (
                           "NCCL communicator was aborted on rank", "Connection closed by peer",
                           "Read error...Connection reset by peer", "Application timeout caused pair closure",
                           "gloo/transport/tcp/pair.cc...Socket closed", "ForceStopError", "SuspectRemoteError",
-                          "ARF FINISH"),
+                          "ARF FINISH", "PeerError"),
         "the link to a peer broke", echo=True),
     Row("communication", ("The client socket has timed out after", "seconds waiting for clients",
                           "wait timeout after", "Socket Timeout", "Failed to recv, got 0 bytes"),

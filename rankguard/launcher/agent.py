@@ -16,6 +16,7 @@ from rankguard.launcher.options import Options
 from rankguard.launcher.processes import Family, kill_descendants
 from rankguard.launcher.spawner import Spawner
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.token import peer_secret
 
 _HEALTH_SECONDS = 0.25
 _GRACE_SECONDS = 1.0
@@ -40,9 +41,9 @@ def run_job(options: Options, uses_api: bool, token: str) -> int:
 
 
 async def _supervise(options: Options, uses_api: bool, token: str, journal: Journal) -> pb.End:
-    agent = Agent(options, journal)
+    agent = Agent(options, token, journal)
     try:
-        end = await agent.serve(uses_api, token)
+        end = await agent.serve(uses_api)
     except (UsageError, ControllerLost) as error:
         end = pb.End(exit_code=2 if isinstance(error, UsageError) else 1)
         if isinstance(error, ControllerLost):
@@ -54,7 +55,8 @@ async def _supervise(options: Options, uses_api: bool, token: str, journal: Jour
 
 
 class Agent:
-    def __init__(self, options: Options, journal: Journal) -> None:
+    def __init__(self, options: Options, token: str, journal: Journal) -> None:
+        self._token = token
         self._options = options
         self._journal = journal
         self._family = Family()
@@ -68,7 +70,7 @@ class Agent:
             for number in range(options.world_size)
         }
 
-    async def serve(self, uses_api: bool, token: str) -> pb.End:
+    async def serve(self, uses_api: bool) -> pb.End:
         options = self._options
         self._journal.event(
             "job_started",
@@ -96,7 +98,7 @@ class Agent:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 message = pb.AgentMessage(signalled=pb.Signalled(signal=number))
                 asyncio.get_running_loop().add_signal_handler(number, self._controller.send, message)
-        self._background(self._follow_orders(token))
+        self._background(self._follow_orders())
         self._background(self._watch_health())
         return await self._outcome
 
@@ -107,10 +109,10 @@ class Agent:
         grace = _GRACE_AFTER_SIGNAL_SECONDS if exit_code > 128 else _GRACE_SECONDS
         await asyncio.gather(*(rank.end_process(grace) for rank in self._ranks.values()))
 
-    async def _follow_orders(self, token: str) -> None:
-        endpoint = await start_controller(self._options, token, self._family, self._journal)
+    async def _follow_orders(self) -> None:
+        endpoint = await start_controller(self._options, self._token, self._family, self._journal)
         end = pb.End()
-        async for order in self._controller.orders(endpoint, token):
+        async for order in self._controller.orders(endpoint, self._token):
             ranks = [self._ranks[number] for number in order.ranks or self._ranks if number in self._ranks]
             match order.WhichOneof("body"):
                 case "notice":
@@ -135,7 +137,10 @@ class Agent:
             "TORCHELASTIC_RESTART_COUNT": order.start.restart_count,
             "TORCHELASTIC_MAX_RESTARTS": order.start.max_restarts,
         }
-        rank.seat(await self._spawner.take(), order.generation, self._options.address, variables)
+        assignment = pb.Assignment(
+            generation=order.generation, address=self._options.address, peer_secret=peer_secret(self._token)
+        )
+        rank.seat(await self._spawner.take(), assignment, variables)
 
     def _store_port(self, restart_count: int) -> int:
         """For a script that forms its own group: a free port, and a new one for each restart."""

@@ -44,9 +44,11 @@ class Journal:
         self._log(self.scheduler_fd, time.strftime("%Y-%m-%d %H:%M:%S ").encode() + text)
         _show(STDERR, text)
 
-    def worker_output(self, rank: int, data: bytes, console: int | None = None) -> None:
+    def log_worker(self, rank: int, data: bytes) -> None:
         self._log(self._worker_fds[rank], data)
-        if console and self.show_workers:
+
+    def show_worker(self, console: int, data: bytes) -> None:
+        if self.show_workers:
             _show(console, data)
 
     def _log(self, fd: int, data: bytes) -> None:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Callable, Mapping
-from functools import partial
 
 from rankguard.faults.classify import from_exit
 from rankguard.launcher.journal import STDERR, STDOUT, Journal
@@ -14,6 +14,14 @@ from rankguard.launcher.streams import OutputPipe, Reader
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
 from rankguard.proto.page import Page
+
+# When a stop cuts a forming group short, torch logs a C++ stack beside the exception that it raises. That is
+# a bystander's echo: it stays in the rank's log, and off the console.
+_STORE_ECHO = re.compile(
+    rb"^(\[rank\d+\]:)?\[[WE]\d+ [\d:.]+ (TCPStore|socket|ProcessGroupGloo)\.cpp:\d+\].*\n"
+    rb"(((Exception raised from|frame #|<omitting).*\n)+\n?)?",
+    re.MULTILINE,
+)
 
 
 class LocalRank:
@@ -32,13 +40,14 @@ class LocalRank:
         self._memory = [os.memfd_create(f"rankguard-{name}") for name in ("page", "slots", "handover")]
         self._page = Page.mapped(self._memory[0])
         self._steps_reported = 0
+        self._uses_api = False
         self._process: _Process | None = None
 
     def health(self) -> pb.Health:
         health, self._steps_reported = self._page.health(self.number, self._steps_reported)
         return health
 
-    def seat(self, blank: Blank, generation: int, address: str, variables: Mapping[str, object]) -> None:
+    def seat(self, blank: Blank, assignment: pb.Assignment, variables: Mapping[str, object]) -> None:
         number = self.number
         environment = {
             "RANK": number,
@@ -47,16 +56,12 @@ class LocalRank:
             "DEVICE_ID": number,
             **variables,
         }
-        assignment = pb.Assignment(
-            generation=generation,
-            environment={name: str(value) for name, value in environment.items()},
-            injections=self.injections,
-            address=address,
-        )
+        assignment.environment.update({name: str(value) for name, value in environment.items()})
+        assignment.injections.extend(self.injections)
         self._page.phase = pb.SETUP
         self._report(pb.Report(rank=number, started=pb.Started(pid=blank.child.pid, passed=self._page.passed)))
-        output = partial(self._journal.worker_output, number)
-        self._process = _Process(blank, assignment, self._memory, output, self._heard, self._exited)
+        self._uses_api = False
+        self._process = _Process(blank, assignment, self._memory, self._printed, self._heard, self._exited)
 
     def send(self, order: pb.Order) -> None:
         if self._process:
@@ -68,8 +73,12 @@ class LocalRank:
             self._process = None
             await process.end(grace_seconds)
 
+    def _printed(self, data: bytes, console: int) -> None:
+        self._journal.log_worker(self.number, data)
+        self._journal.show_worker(console, _STORE_ECHO.sub(b"", data) if self._uses_api and console == STDERR else data)
+
     def _heard(self, report: pb.Report) -> None:
-        report.rank = self.number
+        report.rank, self._uses_api = self.number, True
         if report.HasField("injected"):
             self.injections.remove(report.injected)
             return
@@ -89,7 +98,7 @@ class LocalRank:
         self._report(pb.Report(rank=self.number, exited=pb.Exited(code=code, passed=self._page.passed, fault=fault)))
 
     def _log(self, text: str) -> None:
-        self._journal.worker_output(self.number, f"rankguard: {text.rstrip()}\n".encode())
+        self._journal.log_worker(self.number, f"rankguard: {text.rstrip()}\n".encode())
 
 
 class _Process:

@@ -218,18 +218,20 @@ class Halted(_message.Message):
     def __init__(self, passed: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "pristine")
+    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "peer_port", "pristine")
     COPIES_FIELD_NUMBER: _ClassVar[int]
     OWN_MARKS_FIELD_NUMBER: _ClassVar[int]
     VOTED_MARKS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    PEER_PORT_FIELD_NUMBER: _ClassVar[int]
     PRISTINE_FIELD_NUMBER: _ClassVar[int]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     own_marks: _containers.RepeatedScalarFieldContainer[int]
     voted_marks: _containers.RepeatedScalarFieldContainer[int]
     store_port: int
+    peer_port: int
     pristine: bool
-    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., pristine: bool = ...) -> None: ...
+    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("mark", "step", "digests", "effect")
@@ -331,20 +333,28 @@ class Incident(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("store_address", "store_port", "store_rank", "mark", "transfers", "incident")
-    STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident")
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     STORE_RANK_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_FIELD_NUMBER: _ClassVar[int]
-    store_address: str
+    peers: _containers.RepeatedCompositeFieldContainer[Endpoint]
     store_port: int
     store_rank: int
     mark: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     incident: Incident
-    def __init__(self, store_address: _Optional[str] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
+    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
+
+class Endpoint(_message.Message):
+    __slots__ = ("address", "port")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    port: int
+    def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("donor", "receiver")
@@ -377,7 +387,7 @@ class End(_message.Message):
     def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("generation", "environment", "injections", "address")
+    __slots__ = ("generation", "environment", "injections", "address", "peer_secret")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -389,11 +399,13 @@ class Assignment(_message.Message):
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     INJECTIONS_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_SECRET_FIELD_NUMBER: _ClassVar[int]
     generation: int
     environment: _containers.ScalarMap[str, str]
     injections: _containers.RepeatedCompositeFieldContainer[Injection]
     address: str
-    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, str]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ...) -> None: ...
+    peer_secret: bytes
+    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, str]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ...) -> None: ...
 
 class Injection(_message.Message):
     __slots__ = ("kind", "rank", "step")

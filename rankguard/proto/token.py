@@ -1,6 +1,7 @@
 """The secret that every call to the controller carries."""
 
 import contextlib
+import hmac
 import os
 import secrets
 import tempfile
@@ -30,6 +31,11 @@ def load_token() -> str:
 def authorization(token: str) -> tuple[str, str]:
     """The gRPC metadata entry for a token."""
     return "authorization", f"Bearer {token}"
+
+
+def peer_secret(token: str) -> bytes:
+    """What workers get in place of the token. It opens no call to the controller."""
+    return hmac.digest(token.encode(), b"peers", "sha256")
 
 
 def _create(path: Path) -> None:

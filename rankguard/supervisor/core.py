@@ -288,7 +288,7 @@ class Core:
             self._announce(notices.outvoted(plan))
         host = self.ranks[0]
         form = pb.Form(
-            store_address=host.address,
+            peers=[pb.Endpoint(address=rank.address, port=rank.ready.peer_port) for rank in self.ranks.values()],
             store_port=host.ready.store_port,
             store_rank=host.number,
             mark=plan.mark,

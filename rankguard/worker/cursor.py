@@ -1,6 +1,6 @@
 """Where the job stands in the script's loops. It is the same on all ranks, and changes only at a commit."""
 
-import json
+from array import array
 from dataclasses import dataclass, field
 
 from rankguard.worker.leaves import Leaves
@@ -14,14 +14,18 @@ class Cursor:
     stop_at: int = 0  # the step or epoch at which that loop ends
     finishing: bool = False  # job.finish() was called in it
     ended: bool = False
-    due: list[int] = field(default_factory=list)  # job.every work that has yet to be done
 
     # What updates were seen to do. Either means that one which a fault cuts short must be undone.
     update_communicates: bool = False
     update_is_personal: bool = False
 
+    due: list[int] = field(default_factory=list)  # job.every work that has yet to be done
+
     def save(self, leaves: Leaves) -> None:
-        leaves["cursor"] = json.dumps(vars(self)).encode()
+        *numbers, due = vars(self).values()
+        leaves["cursor"] = array("q", [*numbers, *due]).tobytes()
 
     def load(self, leaves: Leaves) -> None:
-        vars(self).update(json.loads(leaves["cursor"]))
+        numbers = iter(array("q", leaves["cursor"]))
+        for name, value in vars(self).items():
+            setattr(self, name, list(numbers) if name == "due" else type(value)(next(numbers)))

@@ -72,7 +72,7 @@ def _run_alone(framework: Framework, body: Callable[[Job], R]) -> R:
     generators = global_generators(framework.global_generators())
     framework.group.join(None)
     process = Process(framework, guard, Hooks((), guard), generators, Milestones(generators, None), None)
-    entry = Entry(process, None, lambda: None)
+    entry = Entry(process, None, framework.group.exchange, lambda: None)
     try:
         result = body(Job(entry, generation=0))
         entry.loops.function_returned()

@@ -17,6 +17,7 @@ from rankguard.worker.milestones import Milestones
 from rankguard.worker.protected import Protected
 from rankguard.worker.repair import Repair, Source
 from rankguard.worker.slots import Slots
+from rankguard.worker.vote import Exchange
 
 _REMEMBERED_FEEDS = 3
 
@@ -35,13 +36,15 @@ class Process:
 
 
 class Entry:
-    def __init__(self, process: Process, source: Source | None, release: Callable[[], None]) -> None:
+    def __init__(
+        self, process: Process, source: Source | None, exchange: Exchange, release: Callable[[], None]
+    ) -> None:
         """`release` is called when the source's copy is no longer needed."""
         self.process = process
         guard = process.guard
         self.objects = process.framework.enter()
         self.protected = Protected(self.objects, process.framework.generator)
-        self.ledger = Ledger(guard, process.framework.group, self.objects, self.protected, process.slots)
+        self.ledger = Ledger(guard, process.framework.group, self.objects, self.protected, process.slots, exchange)
         self.ledger.parts.append(process.generators)
         self.repair = Repair(source, guard, process.hooks, self.objects, self.protected, self.ledger, release)
         self.loops = Loops(guard, self.ledger, self.objects, self.repair, process.milestones)

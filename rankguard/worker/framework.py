@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
-from rankguard.checkpoint.tree import Arrays, Packed, Raw
+from rankguard.checkpoint.tree import Arrays, Packed
 from rankguard.errors import UsageError
 from rankguard.worker.feeds import Feed
 from rankguard.worker.generators import Generator, Generators
@@ -21,7 +21,7 @@ class Rendezvous:
 
 
 class Group(Protocol):
-    """The job's process groups, and a channel of our own beside them."""
+    """The job's process groups."""
 
     device: Any
 
@@ -35,14 +35,10 @@ class Group(Protocol):
         """Frees all groups, and collects garbage first."""
 
     def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
-        """Every rank's 64-bit numbers, by rank."""
+        """Every rank's 64-bit numbers, by rank, over the world group. Only an unsupervised job votes so."""
 
-    def send(self, buffers: Sequence[Raw], rank: int) -> None: ...
-
-    def receive(self, buffers: Sequence[Raw], rank: int) -> None: ...
-
-    def collectives(self, world_only: bool = False) -> int:
-        """How many the script has begun in this generation."""
+    def collectives(self) -> tuple[int, int]:
+        """How many the script has begun in this generation: on the world group, and on all groups."""
 
     def synchronize(self) -> None:
         """Waits for the device, and raises the errors of its work."""

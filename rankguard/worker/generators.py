@@ -1,5 +1,6 @@
 """Random generators as rank-local state."""
 
+import ctypes
 import json
 import random
 import struct
@@ -49,7 +50,7 @@ class Generators:
 
 
 def global_generators(of_framework: Mapping[str, Generator]) -> Generators:
-    members = {"Python": _python(random), "numpy": _numpy_legacy(np.random), **of_framework}
+    members = {"Python": _python_global(), "numpy": _numpy_global(), **of_framework}
     return Generators({GLOBAL + name: generator for name, generator in members.items()})
 
 
@@ -100,15 +101,65 @@ def _python(source: Any) -> Generator:
         version, words, gauss = source.getstate()
         return _MERSENNE.pack(*words) + json.dumps([version, gauss]).encode()
 
-    def put(data: bytes) -> None:
-        version, gauss = json.loads(data[_MERSENNE.size :])
-        source.setstate((version, _MERSENNE.unpack_from(data), gauss))
+    def put(state: bytes) -> None:
+        version, gauss = json.loads(state[_MERSENNE.size :])
+        source.setstate((version, _MERSENNE.unpack_from(state), gauss))
 
     return Generator(get, put)
 
 
 def _numpy_legacy(source: Any) -> Generator:
     return _from_tree(lambda: source.get_state(legacy=False), source.set_state)
+
+
+# The global generators are read three times a step, and most steps leave these two alone. Asking for their
+# state is slow, so it is asked again only when the twister's own memory has changed.
+
+
+def _python_global() -> Generator:
+    slow, instance = _python(random), random.getstate.__self__  # type: ignore[attr-defined]
+    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    twister = _view(id(instance) + start, end - start)
+    seen, data = None, b""
+
+    def get() -> bytes:
+        nonlocal seen, data
+        if (now := (twister.raw, instance.gauss_next)) != seen:
+            data = slow.get()
+            seen = now
+        return data
+
+    return Generator(get, slow.set)
+
+
+def _numpy_global() -> Generator:
+    slow, current_bits = _numpy_legacy(np.random), np.random.get_bit_generator  # type: ignore[attr-defined]
+    bits = current_bits()
+    if type(bits) is not np.random.MT19937:
+        return slow
+    twister = _view(bits.ctypes.state_address, _MERSENNE.size)
+    seen, data = b"", b""
+
+    def get() -> bytes:
+        nonlocal seen, data
+        if current_bits() is not bits:
+            return slow.get()
+        if (now := twister.raw) != seen:
+            state = np.random.get_state(legacy=False)
+            data = pack(state).to_bytes()
+            seen = b"" if state["has_gauss"] else now  # a spare Gaussian is handed out without a draw
+        return data
+
+    def put(state: bytes) -> None:
+        nonlocal seen
+        seen = b""
+        slow.set(state)
+
+    return Generator(get, put)
+
+
+def _view(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * size).from_address(address)
 
 
 def _from_tree(get: Callable[[], object], put: Callable[[Any], None]) -> Generator:

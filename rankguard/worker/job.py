@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -137,4 +138,4 @@ class Job:
 def _count(what: str, value: Any, least: int = 1) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{what} takes a whole number from {least} up, not {value!r}")
-    return operator.index(value)
+    return min(operator.index(value), sys.maxsize // 2)  # sums of counts are kept in 64 bits

@@ -17,7 +17,7 @@ from rankguard.worker.guard import Guard, Hold
 from rankguard.worker.leaves import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
 from rankguard.worker.protected import Protected
 from rankguard.worker.slots import Moment, Slots
-from rankguard.worker.vote import NO_LENGTH, Vote, as_int64, check_agreement
+from rankguard.worker.vote import NO_LENGTH, Exchange, Vote, as_int64, check_agreement
 
 _VOTE_SECONDS = 1800.0
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
@@ -27,12 +27,20 @@ _TRIAL_BYTES = 256 << 20
 
 
 class _VoteCut(Exception):
-    def __init__(self, error: Exception | None) -> None:
+    def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 class Ledger:
-    def __init__(self, guard: Guard, group: Group, objects: Objects, protected: Protected, slots: Slots | None) -> None:
+    def __init__(
+        self,
+        guard: Guard,
+        group: Group,
+        objects: Objects,
+        protected: Protected,
+        slots: Slots | None,
+        exchange: Exchange,
+    ) -> None:
         self.cursor = Cursor()
         self.parts: list[Part] = [self.cursor, objects, protected]
         self.mark = 0
@@ -42,6 +50,7 @@ class Ledger:
         self._objects = objects
         self._protected = protected
         self._slots = slots
+        self._exchange_numbers = exchange
         self._intact = True
         self._undo: Copy | None = None
         self._saved: Leaves = {}
@@ -63,7 +72,7 @@ class Ledger:
         self._saved = self._save(self.mark, Moment.TOP, unless=before)
         if guard.page.phase == pb.TAIL:
             rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
-        guard.collectives_at_top = self._group.collectives(world_only=True)
+        guard.collectives_at_top = self._group.collectives()[0]
         guard.page.collectives, guard.page.step, guard.page.phase = 0, self.cursor.step, phase
         guard.hold = Hold.NONE
         guard.check()
@@ -81,7 +90,8 @@ class Ledger:
         self._saved = self._save(self.mark + 1, Moment.VOTE)
         guard.hold = Hold.GATE
         guard.check()
-        guard.page.collectives = group.collectives(world_only=True) - guard.collectives_at_top
+        on_world, self._collectives_at_gate = group.collectives()
+        guard.page.collectives = on_world - guard.collectives_at_top
         guard.page.ballot, guard.page.phase = ballot, pb.GATE
         votes, error = self._poll(vote, digests, compared)
         guard.pass_gate(self.mark + 1, error)
@@ -94,13 +104,12 @@ class Ledger:
             undo = self._copy()
             undo.detach()
             self._undo = undo
-        self._collectives_at_gate = group.collectives()
         self._intact = False
 
     def commit(self) -> None:
         guard = self._guard
         self._group.synchronize()
-        if self._group.collectives() != self._collectives_at_gate:
+        if self._group.collectives()[1] != self._collectives_at_gate:
             guard.check_unaborted()
             if self._slots and not self.cursor.update_communicates:
                 self.cursor.update_communicates = True
@@ -141,11 +150,9 @@ class Ledger:
 
     def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         try:
-            of_ranks = self._group.exchange(numbers, self.patience)
+            of_ranks = self._exchange_numbers(numbers, self.patience)
         except Exception as error:
             raise _VoteCut(error) from None
-        if self._guard.stopping:  # an aborted collective may return garbage and no error
-            raise _VoteCut(None)
         return of_ranks
 
     def _save(self, mark: int, moment: Moment, unless: Leaves | None = None) -> Leaves:

@@ -135,7 +135,7 @@ class Loops:
     def _start(self, index: int, count: int, feed: Feed | None) -> None:
         cursor = self._cursor
         length = feed.length if feed else count
-        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else min(length, 2**62))
+        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length)
         cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
         cursor.stop_at = (cursor.epoch if feed else cursor.step) + count
         self._ledger.commit()

@@ -1,6 +1,7 @@
-"""A look, through /proc, at this process's sockets, threads and C++ objects."""
+"""This process below Python: its sockets, threads, C++ objects and heap."""
 
 import contextlib
+import ctypes
 import os
 import re
 import socket
@@ -80,3 +81,9 @@ def futex_waits() -> Iterator[int]:
             number, *arguments = (task / "syscall").read_text().split()
             if number == _FUTEX_SYSCALL:
                 yield int(arguments[0], 16)
+
+
+def trim_heap() -> None:
+    """Each generation's threads get other malloc arenas, and the old ones would keep their free pages."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
+        trim(0)

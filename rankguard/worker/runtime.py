@@ -1,17 +1,16 @@
 """The recovery loop of a supervised worker: form the group, enter the function, clean up, and again."""
 
 import os
-import socket
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, NoReturn, TypeVar
 
-from rankguard.checkpoint.tree import Raw
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
 from rankguard.proto.seat import Seat
+from rankguard.worker import native
 from rankguard.worker.callbacks import Callback, Hooks, Incident
 from rankguard.worker.copies import Copy, Handover
 from rankguard.worker.entry import Entry, Process
@@ -21,6 +20,7 @@ from rankguard.worker.guard import Hold, Interrupted
 from rankguard.worker.job import Job
 from rankguard.worker.link import Link
 from rankguard.worker.milestones import Milestones
+from rankguard.worker.peers import Peers, listen_on
 from rankguard.worker.repair import Source
 from rankguard.worker.sentry import Sentry
 from rankguard.worker.slots import Moment, Slots
@@ -65,7 +65,7 @@ class _Runtime(Generic[R]):
         callbacks: Sequence[Callback],
         body: Callable[[Job], R],
     ) -> None:
-        self._address = seat.assignment.address
+        self._assignment = seat.assignment
         self._link = link
         self._sentry = sentry
         self._group = framework.group
@@ -83,7 +83,7 @@ class _Runtime(Generic[R]):
 
     def run(self) -> R:
         sentry = self._sentry
-        sentry.start(self._group, lambda: self._handover.put(self._copies()))
+        sentry.start(self._group, self._abort, lambda: self._handover.put(self._copies()))
         while True:
             order, rendezvous = self._await_form()
             try:
@@ -101,14 +101,15 @@ class _Runtime(Generic[R]):
                 _fail(sentry, error)
 
     def _await_form(self) -> tuple[pb.Order, Rendezvous]:
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-        listener = socket.create_server((self._address, 0), family=family, backlog=socket.SOMAXCONN)
+        listener = listen_on(self._assignment.address)
+        self._peers = Peers(self._sentry.rank, self._assignment.address, self._assignment.peer_secret)
         moments = self._slots.scan()
         ready = pb.Ready(
             copies=[copy.summary() for copy in self._kept],
             own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
             voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
             store_port=listener.getsockname()[1],
+            peer_port=self._peers.port,
             pristine=self._pristine,
         )
         self._link.send(ready=ready)
@@ -117,7 +118,9 @@ class _Runtime(Generic[R]):
         hosts_store = order.form.store_rank == self._sentry.rank
         if not hosts_store:
             listener.close()
-        return order, Rendezvous(order.form.store_address, order.form.store_port, listener if hosts_store else None)
+        return order, Rendezvous(
+            order.form.peers[order.form.store_rank].address, order.form.store_port, listener if hosts_store else None
+        )
 
     def _attempt(self, order: pb.Order, rendezvous: Rendezvous) -> Callable[[], R]:
         """Returns once every rank has come to the function's end. The result ends the call as the function did."""
@@ -129,6 +132,7 @@ class _Runtime(Generic[R]):
         self._hooks.incident = _incident(form.incident, order.generation) if form.HasField("incident") else None
         sentry.hold = Hold.NONE
         self._group.join(rendezvous)
+        self._peers.connect(order.generation, form.peers)
         sentry.reached(pb.REBUILD_GROUP)
         self._hooks.call("on_rebuild_group")
         self._enter(form, order.generation)
@@ -147,12 +151,13 @@ class _Runtime(Generic[R]):
             raise Interrupted
         sentry.come_out()
         self._entry.unhook()
+        self._peers.close()
         return outcome
 
     def _enter(self, form: pb.Form, generation: int) -> None:
         source = self._gather_source(form) if form.mark else None
         self._sentry.hold, self._pristine = Hold.GATE, False
-        self._entry = Entry(self._process, source, self._release)
+        self._entry = Entry(self._process, source, self._peers.exchange, self._release)
         self._job = Job(self._entry, generation)
         self._process.milestones.enter()
         self._sentry.page.step = self._job.step
@@ -164,20 +169,21 @@ class _Runtime(Generic[R]):
         for transfer in form.transfers:
             if transfer.donor == self._sentry.rank:
                 assert copy is not None
-                copy.write(partial(self._group.send, rank=transfer.receiver))
+                copy.write(self._peers.sender_to(transfer.receiver).send)
             elif transfer.receiver == self._sentry.rank:
-                copy = Copy.read(partial(self._receive, transfer.donor))
+                copy = Copy.read(self._peers.receiver_from(transfer.donor).receive)
                 self._kept = [copy, *(older for older in self._kept if older.mark < form.mark)]
         assert copy is not None
         return Source.assemble(copy, self._slots)
 
-    def _receive(self, donor: int, buffers: Sequence[Raw]) -> None:
-        self._group.receive(buffers, donor)
-        self._sentry.check()  # an aborted transfer may leave garbage and no error
+    def _abort(self, first: bool) -> None:
+        self._peers.abort()
+        self._group.abort(first)
 
     def _release(self) -> None:
         self._kept = []
         self._handover.clear()
+        native.trim_heap()
 
     def _copies(self) -> list[Copy]:
         return self._entry.ledger.copies() if self._entry and not self._entry.repair.pending else self._kept
@@ -202,6 +208,7 @@ class _Runtime(Generic[R]):
             copy.detach()
         self._call_back("on_clean")
         sentry.rearm()
+        self._peers.close()
 
     def _call_back(self, name: str) -> None:
         if self._hooks.callbacks:

@@ -54,8 +54,8 @@ class Sentry(Guard):
         self._limits: list[_Limit] = []
         self._has_stepped = False
 
-    def start(self, group: Group, hand_over: Callable[[], None]) -> None:
-        self._group, self._hand_over = group, hand_over
+    def start(self, group: Group, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
+        self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
         threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True).start()
 
@@ -178,7 +178,7 @@ class Sentry(Guard):
                 elif self.stopping:
                     self._sweep()
                 elif self.page.phase == pb.STEP:
-                    self.page.collectives = self._group.collectives(world_only=True) - self.collectives_at_top
+                    self.page.collectives = self._group.collectives()[0] - self.collectives_at_top
                 self._check_limits()
         except BaseException:
             traceback.print_exc()
@@ -211,7 +211,7 @@ class Sentry(Guard):
                 return
             if self._aborted or self.hold is not Hold.UPDATE or waited > _UPDATE_GRACE:
                 first, self._aborted = not self._aborted, True
-                self._group.abort(first)
+                self._abort(first)
             excused = self._doubting or self._abandoned or self.hold is Hold.OUT
             stuck = not excused and waited > (_STUCK_IN_UPDATE if self.hold is Hold.UPDATE else _STUCK)
             self._abandoned |= stuck
@@ -237,7 +237,8 @@ class Sentry(Guard):
             late = time.monotonic() - limit.began - limit.seconds
             if late < 0 or (self.stopping and self.hold is not Hold.OUT):
                 continue
-            if late > _WAITER_ALLOWANCE or not self._group.waits_for_peers(self._interrupter.main_frame()):
+            waits = self.page.phase == pb.GATE or self._group.waits_for_peers(self._interrupter.main_frame())
+            if late > _WAITER_ALLOWANCE or not waits:
                 limit.overrun = True
                 message = f"{limit.name} took more than its limit of {limit.seconds:g} s"
                 stack = self._interrupter.main_stack()

@@ -5,16 +5,18 @@ The file is sparse: only what is written takes memory.
 """
 
 import enum
+import functools
 import json
 import os
 import struct
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import xxhash
 
 from rankguard.worker.leaves import Leaves
 
 _SLOTS = 4
+_ALL_SLOTS = frozenset(range(_SLOTS))
 _SLOT_STRIDE = 1 << 38
 _MILESTONE_STRIDE = 1 << 20
 _HEADER = struct.Struct("<QQqqQQ")  # checksum, serial, mark, moment, bytes of the index, bytes of the leaves
@@ -27,8 +29,7 @@ class Moment(enum.IntEnum):
     TOP = 2  # after the code that follows the update
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     serial: int
     mark: int
     moment: Moment
@@ -37,23 +38,27 @@ class _Entry:
 class Slots:
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._entries: list[_Entry | None] = []
+        self._newest: dict[int, tuple[int, _Entry]] = {}  # slot and entry by mark, oldest first
+        self._serial = 0
         self.scan()
 
     def scan(self) -> dict[int, Moment]:
         """The marks that are whole in memory, each with its latest moment."""
-        self._entries = [(found := self._read(slot * _SLOT_STRIDE)) and found[0] for slot in range(_SLOTS)]
-        return {mark: entry.moment for mark, (_, entry) in self._newest().items()}
+        whole = [(found[0], slot) for slot in range(_SLOTS) if (found := self._read(slot * _SLOT_STRIDE))]
+        self._newest = {}
+        for entry, slot in sorted(whole):
+            self._note(slot, entry)
+        return {mark: entry.moment for mark, (_, entry) in self._newest.items()}
 
     def write(self, mark: int, moment: Moment, leaves: Leaves) -> None:
-        needed = {slot: entry.serial for slot, entry in self._newest().values()}
-        slot = min(range(_SLOTS), key=lambda candidate: needed.get(candidate, 0))
-        entry = _Entry(max(needed.values(), default=0) + 1, mark, moment)
+        free = _ALL_SLOTS.difference([slot for slot, _ in self._newest.values()])
+        slot = min(free) if free else self._newest.pop(next(iter(self._newest)))[0]
+        entry = _Entry(self._serial + 1, mark, moment)
         self._write(slot * _SLOT_STRIDE, entry, leaves)
-        self._entries[slot] = entry
+        self._note(slot, entry)
 
     def read(self, mark: int) -> tuple[Moment, Leaves]:
-        slot, entry = self._newest()[mark]
+        slot, entry = self._newest[mark]
         found = self._read(slot * _SLOT_STRIDE)
         assert found is not None
         return entry.moment, found[1]
@@ -71,14 +76,15 @@ class Slots:
         found = self._read(_SLOTS * _SLOT_STRIDE + index * _MILESTONE_STRIDE)
         return found and found[1]
 
-    def _newest(self) -> dict[int, tuple[int, _Entry]]:
-        filled = [(slot, entry) for slot, entry in enumerate(self._entries) if entry]
-        return {entry.mark: (slot, entry) for slot, entry in sorted(filled, key=lambda pair: pair[1].serial)}
+    def _note(self, slot: int, entry: _Entry) -> None:
+        self._newest.pop(entry.mark, None)
+        self._newest[entry.mark] = (slot, entry)
+        self._serial = entry.serial
 
     def _write(self, offset: int, entry: _Entry, leaves: Leaves) -> None:
-        sizes = {name: len(data) for name, data in leaves.items()}
-        index = json.dumps(sizes).encode()
-        header = _HEADER.pack(0, entry.serial, entry.mark, entry.moment, len(index), sum(sizes.values()))
+        sizes = tuple(map(len, leaves.values()))
+        index = _index(tuple(leaves), sizes)
+        header = _HEADER.pack(0, entry.serial, entry.mark, entry.moment, len(index), sum(sizes))
         record = memoryview(bytearray().join([header, index, *leaves.values()]))
         record[:_CHECKSUM_BYTES] = xxhash.xxh3_64_digest(record[_CHECKSUM_BYTES:])
         write_at(self._fd, record, offset)
@@ -95,6 +101,11 @@ class Slots:
             leaves[name] = bytes(record[start : start + size])
             start += size
         return _Entry(serial, mark, Moment(moment)), leaves
+
+
+@functools.lru_cache(maxsize=4)
+def _index(names: tuple[str, ...], sizes: tuple[int, ...]) -> bytes:
+    return json.dumps(dict(zip(names, sizes, strict=True))).encode()
 
 
 def write_at(fd: int, data: memoryview, offset: int) -> None:

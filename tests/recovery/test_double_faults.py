@@ -9,7 +9,11 @@ STAGES = ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume")
 
 
 def test_ranks_that_die_together(train):
-    run = train("standard", *[("exit", rank, "update", 5) for rank in (0, 2)], *[("exit", rank, "update", 9) for rank in (1, 2, 3)])
+    run = train(
+        "standard",
+        *[("exit", rank, "update", 5) for rank in (0, 2)],
+        *[("exit", rank, "update", 9) for rank in (1, 2, 3)],
+    )
     assert sorted(rank for _, rank in run.blamed()) == [0, 1, 2, 2, 3]
     assert [(event["step"], event["steps_lost"]) for event in run.events("recovered")] == [(6, 0), (10, 0)]
 

@@ -49,14 +49,13 @@ def test_over_40_recoveries_a_survivor_does_not_grow(start, tmp_path):
     # The side thread opens a file now and then, so single readings may be one too high.
     for resource in ("fds", "threads"):
         assert min(entry[resource] for entry in usage[-5:]) == min(entry[resource] for entry in usage[:5])
-    early, late = (statistics.median(entry["rss"] for entry in part) for part in (usage[1:6], usage[-5:]))
-    assert late < 1.1 * early
+    assert statistics.median(entry["rss"] for entry in usage[-5:]) < 1.1 * usage[0]["rss"]
 
 
 @pytest.mark.kills
 @pytest.mark.timeout(3600)
 def test_200_kills_at_random_moments(start, tmp_path):
-    """Every fourth kill is followed by another, some way into its recovery."""
+    """One kill in four is followed by another, some way into its recovery."""
     seed = int(os.environ.get("SEED", random.randrange(10**6)))
     print(f"\nSEED={seed}")
     run, chance, victims = start("--worker_num=4", JOB), random.Random(seed), []
@@ -77,3 +76,4 @@ def test_200_kills_at_random_moments(start, tmp_path):
     # A rank that waited for a timeout would have been replaced too, with a warning.
     assert Counter(run.started()[4:]) == Counter(victims)
     assert run.warnings() == []
+    assert all(line.startswith("rankguard: ") for line in run.console.splitlines())

@@ -12,7 +12,13 @@ def at_every_point(kind):
     """One fault for each part of a step, spread over ranks, epochs and the first two steps."""
     steps = (0, 1, 8, 11, 15, 18, 22)
     faults = [(kind, index % 4, point, step) for index, (point, step) in enumerate(zip(POINTS, steps, strict=True))]
-    return [*faults, (kind, 0, "every", 24), (kind, 1, "log", 30), (kind, 0, "every_update", 32), (kind, 2, "end", None)]
+    return [
+        *faults,
+        (kind, 0, "every", 24),
+        (kind, 1, "log", 30),
+        (kind, 0, "every_update", 32),
+        (kind, 2, "end", None),
+    ]
 
 
 def assert_no_step_done_twice(run):

@@ -1,21 +1,18 @@
-"""torch's process groups: forming, aborting and freeing them, and our own channel beside them."""
+"""torch's process groups: forming, aborting and freeing them."""
 
 import atexit
 import gc
-import itertools
 import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from types import FrameType
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rankguard.checkpoint.tree import Raw
 from rankguard.errors import UsageError
 from rankguard.worker import native
 from rankguard.worker.framework import Rendezvous
@@ -23,8 +20,6 @@ from rankguard.worker.torch import private
 from rankguard.worker.torch.gloo import GlooStopper
 
 _TIMEOUT = timedelta(minutes=30)
-_MESSAGE_BYTES = 1 << 30
-_channels = itertools.count()  # without a supervisor, several calls may share one store
 
 # torch must neither kill the process nor act on a timeout by itself: the controller decides.
 NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
@@ -41,7 +36,6 @@ class TorchGroup:
         self._lock = threading.Lock()  # the side thread must never hold the last reference to a group
         self._store: dist.Store | None = None
         self._store_endpoint = ("", 0)
-        self._channel: Any = None
         self._held: list[dist.ProcessGroup] = []
         self._stopper: GlooStopper | None = None
         self._joined_before = False
@@ -53,9 +47,6 @@ class TorchGroup:
             alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(self._backend, **alone)  # type: ignore[arg-type]
             atexit.register(self.leave)
-        if self._size > 1:
-            store = dist.PrefixStore(f"rankguard/{0 if rendezvous else next(_channels)}", private.default_store())
-            self._channel = dist.ProcessGroupGloo(store, self._rank, self._size, _TIMEOUT)
 
     def abort(self, first: bool) -> None:
         if first or self._stopper is None:
@@ -81,38 +72,25 @@ class TorchGroup:
         with self._lock:
             last, self._held = self._held, []
         last.clear()
-        self._channel = self._store = None
+        self._store = None
 
     def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
-        if self._size == 1:
-            return [list(numbers)]
-        gathered = torch.empty(self._size, len(numbers), dtype=torch.int64, device="cpu")
-        mine = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        private.gather_into(self._channel, gathered, mine, timedelta(seconds=timeout))
-        return gathered.tolist()
+        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        gathered = [torch.empty_like(mine) for _ in range(self._size)]
+        dist.all_gather(gathered, mine)
+        return [row.tolist() for row in gathered]
 
-    def send(self, buffers: Sequence[Raw], rank: int) -> None:
-        _move(self._channel.send, buffers, rank)
-
-    def receive(self, buffers: Sequence[Raw], rank: int) -> None:
-        _move(self._channel.recv, buffers, rank)
-
-    def collectives(self, world_only: bool = False) -> int:
+    def collectives(self) -> tuple[int, int]:
         with self._lock:
-            groups = self._held or private.all_groups()  # the world group comes first
-            return sum(map(private.collectives_begun, groups[: 1 if world_only else None]))
+            counts = [private.collectives_begun(group) for group in self._held or private.all_groups()]
+        return counts[0] if counts else 0, sum(counts)  # the world group comes first
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
     def waits_for_peers(self, frame: FrameType) -> bool:
-        places = (
-            "/torch/distributed/",
-            "/torch/autograd/",
-            "/torch/nn/parallel/",
-            "/worker/torch/private.py",
-        )
+        places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
         return any(place in frame.f_code.co_filename for place in places)
 
     def _join_supervised(self, rendezvous: Rendezvous) -> None:
@@ -171,11 +149,4 @@ def _configure_nccl() -> None:
 
 
 def _is_forming(frame: FrameType) -> bool:
-    return frame.f_code.co_name in (private.GROUP_MAKER, TorchGroup.join.__name__)
-
-
-def _move(post: Callable[[list[torch.Tensor], int, int], Any], buffers: Sequence[Raw], rank: int) -> None:
-    pieces = (raw[start : start + _MESSAGE_BYTES] for raw in buffers for start in range(0, len(raw), _MESSAGE_BYTES))
-    works = [post([torch.from_numpy(piece if piece.flags.writeable else piece.copy())], rank, 0) for piece in pieces]
-    for work in works:
-        work.wait()
+    return frame.f_code.co_name == private.GROUP_MAKER

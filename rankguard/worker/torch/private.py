@@ -41,12 +41,6 @@ def reset_group_names() -> None:
     distributed_c10d._world.group_count = 0
 
 
-def gather_into(group: Any, output: torch.Tensor, tensor: torch.Tensor, timeout: Any) -> None:
-    options = distributed_c10d.AllgatherOptions()
-    options.timeout = timeout
-    group.allgather([list(output)], [tensor], options).wait()
-
-
 # ---- gloo's C++ objects, by their names in libtorch_cpu ----
 
 GLOO_PAIR = "_ZTIN4gloo9transport3tcp4PairE"

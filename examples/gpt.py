@@ -1,0 +1,105 @@
+"""A small character-level GPT, trained with DDP under rankguard.
+
+rankguard run --worker_num=4 examples/gpt.py [--text FILE] [--steps N] [--out FOLDER]
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import rankguard
+
+CONTEXT, WIDTH, HEADS, LAYERS = 64, 96, 4, 2
+BATCH_SIZE = 12
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.project_in = nn.Linear(WIDTH, 3 * WIDTH)
+        self.project_out = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+        self.dropout = nn.Dropout(0.1)
+
+    def forward(self, x):
+        query, key, value = self.project_in(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.dropout(self.project_out(attended.transpose(1, 2).flatten(2)))
+        return x + self.dropout(self.mlp(x))
+
+
+class GPT(nn.Module):
+    """Reads bytes, so any text file will do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(256, WIDTH)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, tokens):
+        return self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]])
+
+
+def read_passages(path):
+    if path:
+        text = path.read_bytes()
+    else:
+        from pydoc_data.topics import topics
+
+        text = "".join(topics.values()).encode()
+    if len(text) <= CONTEXT:
+        raise ValueError(f"the text has {len(text)} bytes, and training needs more than {CONTEXT}")
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
+
+
+@rankguard.resilient
+def train(job, args):
+    torch.manual_seed(job.rank)
+    passages = job.once(lambda: read_passages(args.text))
+    loader = DataLoader(passages, BATCH_SIZE, sampler=DistributedSampler(passages, shuffle=True))
+    model = DistributedDataParallel(GPT().to(job.device))
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=args.steps + 1)
+    state = job.protect(model=model, optimizer=optimizer, schedule=schedule, loss=rankguard.per_rank(math.nan))
+
+    def report():
+        if job.rank == 0:
+            print(f"step {job.step}: loss {state.loss:.3f}")
+
+    job.every(report, steps=max(1, args.steps // 8))
+    for step, batch in job.batches(loader, epochs=math.ceil(args.steps / len(loader))):
+        tokens = batch.to(job.device, torch.long)
+        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        state.loss = loss.item()
+        with job.update(loss):
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            if step + 1 == args.steps:
+                job.finish()
+    return {"model": model.module.state_dict(), "optimizer": optimizer.state_dict()["state"], "rank": job.rank}
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Trains a small GPT.")
+    parser.add_argument("--text", type=Path, help="a text file (default: Python's own documentation topics)")
+    parser.add_argument("--steps", type=int, default=320)
+    parser.add_argument("--out", type=Path, help="a folder for each rank's final state")
+    args = parser.parse_args()
+    result = train(args)
+    if args.out:
+        torch.save(result, args.out / f"rank_{result.pop('rank')}.pt")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""Our own connections between the ranks of one generation, for votes and for state.
+
+They are plain sockets, whatever the framework. A vote through gloo costs several times as much, since it
+goes round a ring and through three threads a rank, and a socket can be aborted at once.
+"""
+
+import contextlib
+import hmac
+import socket
+import struct
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+
+from rankguard.checkpoint.tree import Raw
+from rankguard.errors import PeerError
+from rankguard.proto import control_pb2 as pb
+
+_FAN_OUT = 32  # votes go up a tree and come back down
+_HELLO = struct.Struct("<I?32s")  # the caller's rank, whether it calls to vote, and its proof
+_LENGTH = struct.Struct("<I")
+_WAIT_SECONDS = 1800.0
+_HELLO_SECONDS = 10.0
+
+
+class Peers:
+    """Binds its listener at once, so that the port can be reported before the group forms."""
+
+    def __init__(self, rank: int, address: str, secret: bytes) -> None:
+        self._rank = rank
+        self._secret = secret
+        self._listener = listen_on(address)
+        self._listener.settimeout(_WAIT_SECONDS)
+        self.port: int = self._listener.getsockname()[1]
+        self._sockets = [self._listener]
+        self._callers: dict[tuple[int, bool], socket.socket] = {}
+        self._endpoints: Sequence[pb.Endpoint] = ()
+        self._generation = 0
+        self._parent: socket.socket | None = None
+        self._children: list[socket.socket] = []
+
+    def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
+        self._generation, self._endpoints = generation, endpoints
+        if self._rank:
+            self._parent = self._call((self._rank - 1) // _FAN_OUT, to_vote=True)
+        children = range(len(endpoints))[self._rank * _FAN_OUT + 1 :][:_FAN_OUT]
+        self._children = [self._answer(child, to_vote=True) for child in children]
+
+    def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
+        """Every rank's 64-bit numbers, by rank. All must give equally many."""
+        rows = array("q", [self._rank, *numbers]).tobytes()
+        with _as_peer_error():
+            for child in self._children:
+                rows += _receive_frame(child, timeout)
+            if self._parent:
+                self._parent.sendall(_LENGTH.pack(len(rows)) + rows)
+                rows = _receive_frame(self._parent, timeout)
+            for child in self._children:
+                child.sendall(_LENGTH.pack(len(rows)) + rows)
+        flat, width = array("q", rows).tolist(), len(numbers) + 1
+        return [row[1:] for row in sorted(flat[start : start + width] for start in range(0, len(flat), width))]
+
+    def sender_to(self, rank: int) -> "Stream":
+        return Stream(self._call(rank, to_vote=False))
+
+    def receiver_from(self, rank: int) -> "Stream":
+        return Stream(self._answer(rank, to_vote=False))
+
+    def abort(self) -> None:
+        """From the side thread: wakes the main thread, whichever of these sockets it waits on."""
+        for sock in self._sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+    def _call(self, rank: int, to_vote: bool) -> socket.socket:
+        endpoint = self._endpoints[rank]
+        with _as_peer_error():
+            sock = self._own(socket.socket(_family(endpoint.address)))
+            sock.connect((endpoint.address, endpoint.port))
+            sock.sendall(_HELLO.pack(self._rank, to_vote, self._proof(self._rank, rank)))
+        return sock
+
+    def _answer(self, rank: int, to_vote: bool) -> socket.socket:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        with _as_peer_error():
+            while (rank, to_vote) not in self._callers:
+                if time.monotonic() > deadline:
+                    raise TimeoutError("timed out")
+                sock = self._own(self._listener.accept()[0])
+                with contextlib.suppress(OSError):  # a stranger, or a peer that has died since
+                    sock.settimeout(_HELLO_SECONDS)
+                    _fill(sock, hello := memoryview(bytearray(_HELLO.size)))
+                    caller, calls_to_vote, proof = _HELLO.unpack(hello)
+                    if hmac.compare_digest(proof, self._proof(caller, self._rank)):
+                        sock.settimeout(_WAIT_SECONDS)
+                        self._callers[caller, calls_to_vote] = sock
+        return self._callers[rank, to_vote]
+
+    def _own(self, sock: socket.socket) -> socket.socket:
+        self._sockets.append(sock)
+        sock.settimeout(_WAIT_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        return sock
+
+    def _proof(self, caller: int, callee: int) -> bytes:
+        return hmac.digest(self._secret, f"{self._generation} {caller} {callee}".encode(), "sha256")
+
+
+class Stream:
+    """Raw bytes from a donor to a receiver, straight between the socket and the buffers."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+
+    def send(self, buffers: Sequence[Raw]) -> None:
+        with _as_peer_error():
+            for buffer in buffers:
+                self._socket.sendall(buffer.data)
+
+    def receive(self, buffers: Sequence[Raw]) -> None:
+        with _as_peer_error():
+            for buffer in buffers:
+                _fill(self._socket, buffer.data)
+
+
+def listen_on(address: str) -> socket.socket:
+    return socket.create_server((address, 0), family=_family(address), backlog=socket.SOMAXCONN)
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+@contextlib.contextmanager
+def _as_peer_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PeerError(f"the connection to another rank failed: {error}") from None
+
+
+def _receive_frame(sock: socket.socket, timeout: float) -> bytes:
+    """No second frame follows before this one is answered, so it is safe to read ahead."""
+    if sock.gettimeout() != timeout:
+        sock.settimeout(timeout)
+    data = b""
+    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
+        if not (chunk := sock.recv(1 << 14)):
+            raise ConnectionError("it was closed")
+        data += chunk
+    return data[_LENGTH.size :]
+
+
+def _fill(sock: socket.socket, view: memoryview) -> None:
+    while view:
+        if not (count := sock.recv_into(view)):
+            raise ConnectionError("it was closed")
+        view = view[count:]
