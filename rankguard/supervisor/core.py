@@ -142,9 +142,10 @@ class Core:
                 rank.become(Status.READY, self._now)
                 rank.ready = report.ready
                 self._round.reach(rank.number, pb.CLEAN)
+            case "reached" if report.reached.stage == pb.RESUME:
+                self._round.resumed(report.reached.setup_seconds)
             case "reached":
                 self._round.reach(rank.number, report.reached.stage)
-                self._round.setup_seconds = max(self._round.setup_seconds, report.reached.setup_seconds)
             case "finished":
                 self._returned.add(rank.number)
 

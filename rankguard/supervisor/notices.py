@@ -13,7 +13,7 @@ _DETAIL_LINES = 16
 _HAD = {
     "communication": "had a communication error",
     "device": "had a device error",
-    "exit": "ended",
+    "exit": "died",
     "hang": "hung",
     "memory": "ran out of memory",
     "result": "got a bad result",

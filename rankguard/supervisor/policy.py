@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from rankguard.faults.wording import count
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 
@@ -56,11 +55,7 @@ class Budget:
 
     def spend(self, limit: int) -> GiveUp | None:
         self._spent += 1
-        if self._spent <= limit:
-            return None
-        if not limit:
-            return GiveUp("--max_restarts is 0")
-        return GiveUp(f"{count(limit, 'recovery', 'recoveries')} brought no progress (--max_restarts is {limit})")
+        return GiveUp(f"no retry is left (--max_restarts is {limit})") if self._spent > limit else None
 
     def check_repeat(self, symptom: Symptom) -> GiveUp | None:
         fault, health = symptom.fault, symptom.rank.health

@@ -32,6 +32,11 @@ class Round:
         for earlier in STAGES[: stage + 1]:
             self._behind.get(earlier, set()).discard(rank)
 
+    def resumed(self, setup_seconds: float) -> None:
+        self.setup_seconds = setup_seconds
+        for ranks in self._behind.values():
+            ranks.clear()
+
     def fall_back(self, rank: int) -> None:
         """The rank's process is gone: it is out of the step, and its successor has yet to report."""
         self.reach(rank, pb.STOP)

@@ -132,6 +132,10 @@ class Ledger:
         if error := self._poll(Vote(pb.RETURN), {}, [])[1]:
             raise error
 
+    def longest(self, seconds: float) -> float:
+        """Waits for all ranks, and returns the most that one of them gave."""
+        return max(self._exchange_numbers([int(seconds * 1e6)], self.patience))[0] / 1e6
+
     def copies(self) -> list[Copy]:
         """The whole copies of shared state that this rank has. That of the current mark views live objects."""
         current = [self._copy()] if self._intact and self.mark else []

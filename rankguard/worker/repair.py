@@ -91,4 +91,5 @@ class Repair:
             self._guard.hold = hold
         self.pending, self._source = False, None
         self._release()
-        self._guard.reached(pb.RESUME, setup_seconds)
+        # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.
+        self._guard.reached(pb.RESUME, self._ledger.longest(setup_seconds))

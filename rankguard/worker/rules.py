@@ -44,10 +44,10 @@ def check_replicas(guard: Guard, digests: Mapping[str, Sequence[int]], compared:
     """`digests` has each shared item's digest on every rank."""
     for key, of_ranks in digests.items():
         if odd := [rank for rank, digest in enumerate(of_ranks) if digest != of_ranks[0]]:
-            differs = f"{key!r} on {rank_list(odd)} differs from rank 0's" + (f" at step {step}" if step else "")
+            differs = f"on {rank_list(odd)} it differs from rank 0's" + (f" at step {step}" if step else "")
             if key in compared:
                 raise UsageError(
-                    f"cannot protect {differs}, so no rank could repair another's. Wrap a model in "
+                    f"cannot protect {key!r}: {differs}, so no rank could repair another's. Wrap a model in "
                     "DistributedDataParallel, or mark what is each rank's own with rankguard.per_rank()."
                 )
             guard.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")

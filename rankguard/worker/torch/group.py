@@ -22,9 +22,9 @@ from rankguard.worker.torch.gloo import GlooStopper
 _TIMEOUT = timedelta(minutes=30)
 
 # torch must neither kill the process nor act on a timeout by itself: the controller decides.
-NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+_NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
 # An abort in the middle of an NVLS collective has been seen to fault healthy GPUs.
-NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0"}
+_NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0"}
 
 
 class TorchGroup:
@@ -100,7 +100,7 @@ class TorchGroup:
             if dist.is_initialized():
                 raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
             if self.device.type == "cuda":
-                _configure_nccl()
+                configure_nccl()
             atexit.register(self.leave)
         listener = rendezvous.listener
         if listener:
@@ -139,13 +139,13 @@ def _claim_device() -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def _configure_nccl() -> None:
+def configure_nccl() -> None:
     if os.environ.get("TORCH_NCCL_DESYNC_DEBUG") == "1" or os.environ.get("TORCH_DISTRIBUTED_DEBUG") == "DETAIL":
         raise UsageError(
             "TORCH_NCCL_DESYNC_DEBUG=1 and TORCH_DISTRIBUTED_DEBUG=DETAIL make torch end the process on an NCCL "
             "error, so no rank would survive a fault; unset them"
         )
-    os.environ.update(NCCL_DEFAULTS | dict(os.environ) | NCCL_SETTINGS)
+    os.environ.update(_NCCL_DEFAULTS | dict(os.environ) | _NCCL_SETTINGS)
 
 
 def _is_forming(frame: FrameType) -> bool:

@@ -1,0 +1,178 @@
+"""Small scripts under the launcher: mistakes that must end the job clearly, and promises beside the bits."""
+
+import textwrap
+
+import pytest
+from launching import JOBS
+
+HEAD = f"""
+import os, sys, time, weakref
+sys.path.append({str(JOBS)!r})
+import torch, torch.distributed as dist, rankguard
+from faults import at, trace
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+outside = []
+
+def step(job, model, optimizer):
+    model(torch.ones(2)).sum().backward()
+    with job.update():
+        optimizer.step()
+        optimizer.zero_grad()
+
+@rankguard.resilient
+def train(job):
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    optimizer = torch.optim.Adam(model.parameters())
+    job.protect(model=model, optimizer=optimizer)
+"""
+
+
+@pytest.fixture
+def run_body(launch, script):
+    def run(body, *flags, **settings):
+        source = HEAD + textwrap.indent(textwrap.dedent(body), "    ") + "\ntrain()\n"
+        return launch("--worker_num=3", *flags, script(source), **settings)
+
+    return run
+
+
+MISTAKES = {
+    "an item that cannot be protected": ("job.protect(log=sys.stdout)", "cannot protect 'log'"),
+    "a model that drifts apart": (
+        """
+        torch.manual_seed(0)
+        state = job.protect(head=torch.nn.Linear(2, 2))
+        for _ in job.steps(9):
+            with job.update():
+                state.head.bias.data += job.rank == 2
+        """,
+        "cannot protect 'head': on rank 2 it differs from rank 0's at step 1",
+    ),
+    "a skip before the backward pass": (
+        """
+        for number in job.steps(9):
+            if (job.rank, number) == (1, 4):
+                continue
+            step(job, model, optimizer)
+        """,
+        "only some ranks skipped a step: rank 1 skipped step 4; ranks 0, 2 went on with step 4",
+    ),
+    "a skip at the gate": (
+        """
+        for number in job.steps(9):
+            if (job.rank, number) != (2, 4):
+                with job.update():
+                    pass
+        """,
+        "only some ranks skipped a step: rank 2 skipped step 4; ranks 0, 1 reached job.update() in step 4",
+    ),
+    "loaders of different lengths": (
+        "for _ in job.batches(DataLoader(range(5 if job.rank == 1 else 7))): step(job, model, optimizer)",
+        "different numbers of batches or steps: rank 1 with 5; ranks 0, 2 with 7",
+    ),
+    "streams of different lengths": (
+        "for _ in job.batches(iter(range(5 if job.rank == 1 else 7))): step(job, model, optimizer)",
+        "different numbers of batches: rank 1 ran out of batches after 5 steps; ranks 0, 2 went on with step 5",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_gets_one_message_and_no_retry(run_body, mistake):
+    body, message = MISTAKES[mistake]
+    run = run_body(body)
+    assert (run.code, len(run.events("fault")), len(run.started()), run.events("recovered")) == (1, 1, 3, [])
+    assert run.console.count(message) == run.verdict.count(message) == 1
+    assert "Traceback" not in run.console
+
+
+def test_a_bug_gets_one_retry_and_ends_with_the_scripts_traceback(run_body):
+    run = run_body("""
+        for number in job.steps(9):
+            {}["label"] if (job.rank, number) == (2, 3) else step(job, model, optimizer)
+    """)
+    assert (run.code, run.blamed(), len(run.events("recovered"))) == (1, [("user", 2)] * 2, 1)
+    for words in ('{}["label"]', "KeyError: 'label'", "rank 2", "step 3", "logs/worker_2.log"):
+        assert words in run.verdict
+    assert "rankguard/worker" not in run.console
+
+
+def test_a_fault_whose_mode_is_off_ends_the_job(run_body):
+    body = "for _ in job.steps(9): step(job, model, optimizer)"
+    run = run_body(body, "--inject=link:0:2,memory:1:3,result:2:4,kill:1:5", MS_ENABLE_TFT="{HCCE:1, TRE:1}")
+    assert run.blamed() == [("communication", 0), ("memory", 1), ("result", 2), ("exit", 1)]
+    assert (run.code, len(run.events("recovered"))) == (1, 3)
+    assert "fault modes: HCCE, TRE (from MS_ENABLE_TFT)" in run.console
+    assert "needs mode ARF" in run.verdict
+
+
+def test_the_failed_attempts_tensors_are_freed_before_the_next(run_body):
+    body = """
+        trace("entry", alive=sum(reference() is not None for reference in outside[1::2]))
+        for number in job.steps(4):
+            activations = torch.ones(100)
+            outside.extend([job, weakref.ref(activations), job, weakref.ref(model)])
+            try:
+                at("top", number)
+            except Exception as error:
+                stored = error  # makes a cycle through this frame
+                raise
+            step(job, model, optimizer)
+    """
+    run = run_body(body, faults=[("memory", 1, "top", 2)]).assert_finished()
+    assert [entry["alive"] for entry in run.traced("entry")] == [0] * 6
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_recovery_late_in_the_epoch_loads_no_earlier_batches(run_body, workers):
+    body = f"""
+        loader = DataLoader(range(203), shuffle=True, num_workers={workers}, collate_fn=lambda _: trace("load"))
+        for number, _ in job.batches(loader):
+            at("top", number)
+            step(job, model, optimizer)
+    """
+    run = run_body(body, faults=[("exit", 1, "top", 195)]).assert_finished()
+    assert 0 < len(run.traced("load")) - 3 * 203 <= 3 * (1 + 3 * workers)
+
+
+def test_broken_rules_are_warned_of_once_and_by_name(run_body):
+    run = run_body("""
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        job.protect(schedule=schedule, mine=job.rank)
+        forgotten = DistributedDataParallel(torch.nn.Bilinear(1, 1, 1))
+        for number in job.steps(9):
+            step(job, model, optimizer)
+            schedule.step()
+            torch.rand(1)
+            if number == 5:
+                break
+    """).assert_finished()
+    expected = ["'schedule' changes outside", "from torch after", "'mine' differs", "a model (Bilinear)", "with break"]
+    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 5
+    assert len(run.warnings()) == 5
+
+
+def test_an_overrun_is_blamed_on_the_rank_that_the_others_wait_for(run_body):
+    body = """
+        job.every(lambda: (at("every"), dist.barrier(), trace("validated")), steps=3, timeout=2)
+        for _ in job.steps(4):
+            step(job, model, optimizer)
+    """
+    run = run_body(body, faults=[("sleep", 2, "every", None)]).assert_finished()
+    assert run.blamed() == [("hang", 2)]
+    assert len(run.traced("validated")) == 3
+    assert "threading.Event().wait()" in (run.folder / "logs/worker_2.log").read_text()
+
+
+def test_a_fresh_interpreter_replaces_a_rank_too(run_body):
+    body = """
+        for _ in job.steps(4):
+            step(job, model, optimizer)
+        dist.destroy_process_group()
+        sys.exit(0)
+    """
+    run = run_body(body, "--no_preload", "--worker_num=2", "--inject=exit:0:2", "--inject=exit:1:99").assert_finished()
+    assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(2, "replica")]
+    assert run.warnings() == ["--inject exit:1:99 never struck: no such step ran"]

@@ -1,0 +1,102 @@
+"""What the adapter relies on in torch's private API. An upgrade of torch should break these first."""
+
+import inspect
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from rankguard import UsageError
+from rankguard.worker.torch import group, private
+from rankguard.worker.torch.ddp import Wrapper
+
+
+@pytest.fixture
+def world(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def test_groups_are_listed_world_first_and_count_their_collectives(world):
+    other = dist.new_group([0])
+    assert private.all_groups() == [world, other]
+    before = private.collectives_begun(other)
+    dist.all_reduce(torch.ones(1), group=other)
+    assert private.collectives_begun(other) == before + 1
+
+
+def test_the_abort_for_nccl_takes_all_groups_and_unregisters_them(world):
+    dist.new_group([0])
+    private.abort_nccl_groups()
+    assert (private.all_groups(), dist.is_initialized()) == ([], False)
+
+
+def test_gloo_groups_are_made_in_the_function_that_we_look_for():
+    assert "ProcessGroupGloo(" in inspect.getsource(getattr(dist.distributed_c10d, private.GROUP_MAKER))
+
+
+def test_nccl_settings(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
+    group.configure_nccl()
+    assert os.environ == dict.fromkeys(
+        ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS", "NCCL_NVLS_ENABLE"], "0"
+    )
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+    with pytest.raises(UsageError, match="DETAIL"):
+        group.configure_nccl()
+
+
+class Backwards(nn.Sequential):
+    def forward(self, inputs):
+        for layer in reversed(self):
+            inputs = layer(inputs)
+        return inputs
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph):
+    def wrap():
+        layers = Backwards(*(nn.Linear(size + 1, size) for size in range(20, 24)))
+        return Wrapper(DistributedDataParallel(layers, bucket_cap_mb=0.003, static_graph=static_graph), "wrapper")
+
+    def buckets(wrapper):
+        return [[p.shape for p in b.parameters()] for b in wrapper.ddp.reducer._get_zeros_like_grad_buckets()]
+
+    old, new, leaves = wrap(), wrap(), {}
+    for _ in range(3):
+        old.ddp(torch.ones(24)).sum().backward()
+        old.note_layout()
+    assert buckets(new) != buckets(old)
+    old.save(leaves)
+    new.load(leaves)
+    new.resume()
+    new.note_layout()
+    assert buckets(new) == buckets(old)
+    assert all(parameter.grad is None for parameter in new.ddp.parameters())
+
+
+def test_a_scaler_can_unscale_again_after_a_broken_step():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    private.forget_unscaling(scaler)
+    scaler.unscale_(optimizer)
+
+
+def test_loader_internals():
+    assert [private.index_source(DataLoader(range(4), size)) for size in (2, None)] == ["batch_sampler", "sampler"]
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    assert vars(loader)[private.PERSISTENT_ITERATOR] is iterator
+    private.stop_loader_workers(iterator, grace_seconds=0.05)
+    assert [worker.is_alive() for worker in iterator._workers] == [False]
