@@ -24,7 +24,6 @@ _VALUES = {
 @dataclass(frozen=True)
 class Modes:
     enabled: tuple[str, ...]
-    settings: Mapping[str, str]  # the items as given
     origin: str
 
     def __str__(self) -> str:
@@ -41,8 +40,8 @@ def modes_from(environment: Mapping[str, str]) -> Modes:
                 raise UsageError(f"{variable}: {problem}") from None
             named = {mode for mode in MODES if settings.get(mode, "0") != "0"}
             implied = {other for mode in named for other in _IMPLIED.get(mode, ())}
-            return Modes(tuple(mode for mode in MODES if mode in named | implied), settings, f"from {variable}")
-    return Modes(MODES, {}, "the default")
+            return Modes(tuple(mode for mode in MODES if mode in named | implied), f"from {variable}")
+    return Modes(MODES, "the default")
 
 
 def _parse(text: str) -> dict[str, str]:

@@ -51,8 +51,9 @@ class Packed:
 
     def detach(self) -> None:
         """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""
-        for index in range(len(self.buffers)):
-            self.buffers[index] = self.buffers[index].copy()
+        for index, buffer in enumerate(self.buffers):
+            if buffer.base is not None:
+                self.buffers[index] = buffer.copy()
 
     def to_bytes(self) -> bytes:
         header = json.dumps([self.skeleton, [len(buffer) for buffer in self.buffers]]).encode()

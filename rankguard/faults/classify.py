@@ -15,6 +15,7 @@ _MESSAGE_CHARACTERS = 600
 _TEXT_CHARACTERS = 20_000
 _UNKNOWN = Row("user", ())
 _EXIT = Row("exit", ())
+_NEVER_RETRIED = ("SyntaxError", "IndentationError", "TabError", "ModuleNotFoundError")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # added by torch's excepthook
 _SIGNAL_HINTS = {
     signal.SIGKILL: "if nobody killed it, look for the out-of-memory killer in the kernel log",
@@ -71,7 +72,8 @@ def _fault(row: Row, text: str, details: str, error_type: str = "") -> pb.Fault:
         details=_clip(details, _TEXT_CHARACTERS, keep_end=True),
         hint=row.hint,
         sticky=row.sticky,
-        final=row.final,
+        final=row.final or error_type in _NEVER_RETRIED,
+        mistake_at_start=row.mistake_at_start,
         echo=row.echo,
         error_type=_clip(error_type, 100),
     )

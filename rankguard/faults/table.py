@@ -15,6 +15,7 @@ class Row:
     sticky: bool = False  # the process cannot go on
     final: bool = False  # trying again cannot help
     echo: bool = False  # the usual consequence of a fault somewhere else
+    mistake_at_start: bool = False  # before the first step it is the user's, and final
     vague: bool = False  # counts only if nothing else in the exception chain matches
 
     @cached_property
@@ -37,7 +38,7 @@ ROWS = (
     Row("device", ("Invalid access of peer GPU memory over nvlink or a hardware error",),
         "a link failed, or a peer died during a collective", sticky=True, echo=True),
     Row("device", ("no CUDA-capable device is detected", "No CUDA GPUs are available", "busy or unavailable"),
-        "the device is missing, or another process holds it", sticky=True),
+        "the device is missing, or another process holds it", sticky=True, mistake_at_start=True),
     Row("user", ("aclrtSetDevice failed, ret[107001]",), "there is no device with that id", final=True),
     Row("device", ("aclrtSetDevice failed, ret[507033]",), "the device cannot be opened", sticky=True),
     Row("device", ("UCEError", "error_code=507053", "error_code=507054"), "the device's memory failed"),
@@ -72,7 +73,6 @@ ROWS = (
     Row("user", ("PytorchStreamWriter failed writing file", "unexpected pos"),
         "a file could not be written; the disk may be full"),
     Row("user", ("failed finding central directory",), "the file is damaged or was not written to its end"),
-    Row("user", ("SyntaxError", "IndentationError", "ModuleNotFoundError"), final=True),
 
     # Communication.
     Row("hang", ("watchdog got stuck for",), "a CUDA or NCCL call is blocked", sticky=True),

@@ -190,7 +190,7 @@ class Exited(_message.Message):
     def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
 
 class Fault(_message.Message):
-    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type")
+    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,7 @@ class Fault(_message.Message):
     FINAL_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
     ERROR_TYPE_FIELD_NUMBER: _ClassVar[int]
+    MISTAKE_AT_START_FIELD_NUMBER: _ClassVar[int]
     kind: str
     step: int
     message: str
@@ -209,7 +210,8 @@ class Fault(_message.Message):
     final: bool
     echo: bool
     error_type: str
-    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ...) -> None: ...
+    mistake_at_start: bool
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ...) -> None: ...
 
 class Halted(_message.Message):
     __slots__ = ("passed",)

@@ -15,6 +15,10 @@ class Symptom:
     fault: pb.Fault
     dead: bool = False
 
+    @property
+    def needs_new_process(self) -> bool:
+        return self.dead or self.fault.sticky
+
     def incident(self) -> pb.Incident:
         return pb.Incident(
             kind=self.fault.kind,

@@ -23,7 +23,6 @@ from rankguard.supervisor.policy import DEFAULT_MAX_RESTARTS, Budget, GiveUp, Re
 from rankguard.supervisor.ranks import Rank, Status
 from rankguard.supervisor.recovery import Goodput, Round
 
-SILENCE_SECONDS = 10.0  # a stopping rank's side thread shows no life
 CLEAN_SECONDS = 600.0  # a stopping rank is alive, but never gets Ready
 ARRIVAL_SECONDS = 1800.0  # a new process does not reach the function while others wait there
 SUSPECT_SECONDS = 1.0  # without the API there is no roll call: a bystander's exit waits for the culprit's
@@ -81,7 +80,7 @@ class Core:
         self._now = now
         waited = 0.0 if self._incident_began is None else now - self._incident_began
         if self.state is State.WORKING:
-            if symptom := self._deadlock.look(self.ranks.values(), now):
+            if symptom := self._deadlock.look(self.ranks.values()):
                 self._note_symptom(symptom)
         elif self.state is State.RELEASED:
             if waited > FAREWELL_SECONDS:
@@ -167,6 +166,8 @@ class Core:
     # Faults
 
     def _note_symptom(self, symptom: Symptom) -> None:
+        if symptom.fault.mistake_at_start and not self._goodput.begun:
+            symptom.fault.kind, symptom.fault.final = "user", True
         opens_round = self.state is State.WORKING or self._incident_began is None
         if self._incident_began is None:
             self._incident_began = self._now
@@ -179,7 +180,7 @@ class Core:
             self._round.out_of_budget = self._budget.spend(self._max_restarts)
         if inquiry.accuse(symptom):
             self._blame(symptom)
-        elif self._job.uses_api and self.state is State.GATHERING and (symptom.dead or symptom.fault.sticky):
+        elif self._job.uses_api and self.state is State.GATHERING and symptom.needs_new_process:
             self._start([symptom.rank])
 
     def _stop_all(self) -> None:
@@ -194,7 +195,7 @@ class Core:
                 rank.become(Status.STOPPING, self._now)
         self._order(stop=pb.Stop())
 
-    def _blame(self, symptom: Symptom) -> None:
+    def _blame(self, symptom: Symptom, replaced: bool = False) -> None:
         self._incident = symptom.incident()
         remedy = self._remedy_for(symptom)
         fatal = isinstance(remedy, GiveUp)
@@ -204,8 +205,10 @@ class Core:
                 self._end(1, remedy.reason, symptom)
         elif not self._job.uses_api:
             self._restart_whole()
-        elif remedy is not Remedy.IN_PLACE:
-            self._start(self.ranks.values() if remedy is Remedy.RESTART_ALL else [symptom.rank])
+        elif remedy is Remedy.RESTART_ALL:
+            self._start(self.ranks.values())
+        elif remedy is Remedy.REPLACE and not replaced:
+            self._start([symptom.rank])
 
     def _remedy_for(self, symptom: Symptom) -> Remedy | GiveUp:
         if self.state is State.RELEASED:
@@ -219,7 +222,7 @@ class Core:
 
     def _conclude(self) -> None:
         if symptom := self._round.inquiry.conclude():
-            self._blame(symptom)
+            self._blame(symptom, replaced=symptom.needs_new_process)
 
     def _restart_whole(self) -> None:
         self.generation += 1
@@ -231,9 +234,11 @@ class Core:
 
     def _chase_latecomers(self) -> None:
         first_ready = min((r.since for r in self.ranks.values() if r.status is Status.READY), default=self._now)
+        # A silent rank may only be holding the GIL. If it has the last copy, it is worth the longer wait.
+        donor_left = not self._trained or any(rank.may_donate and not rank.silent for rank in self.ranks.values())
         for rank in self.ranks.values():
             if rank.status is Status.STOPPING:
-                if self._now - rank.heard > SILENCE_SECONDS or self._now - rank.since > CLEAN_SECONDS:
+                if (rank.silent and donor_left) or rank.looked - rank.since > CLEAN_SECONDS:
                     self._replace_bystander(rank, "did not answer the order to stop")
             elif rank.status is Status.EXITED and first_ready < self._now:
                 return self._refuse(rank, "user", "exited without calling the resilient function")

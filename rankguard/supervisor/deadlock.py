@@ -23,7 +23,8 @@ class DeadlockWatch:
     _seen: tuple[int, int] | None = None  # generation, mark
     _since: float = 0.0
 
-    def look(self, ranks: Collection[Rank], now: float) -> Symptom | None:
+    def look(self, ranks: Collection[Rank]) -> Symptom | None:
+        now = min(rank.looked for rank in ranks)
         places = {(rank.health.generation, rank.health.mark) for rank in ranks}
         if len(places) > 1 or not _contradict([rank.health for rank in ranks]):
             self._seen = None

@@ -12,6 +12,7 @@ DEFAULT_MAX_RESTARTS = 3
 _MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
 _ONE_RETRY = ("memory", "user", "result")
 _STEPS_IN_A_ROW = 3
+_STRIKES_IN_ALL = 5
 
 
 class Remedy(enum.Enum):
@@ -31,7 +32,7 @@ def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
         return GiveUp("trying again cannot mend this error")
     mode = "ARF" if symptom.dead else _MODE_FOR.get(fault.kind)
     if mode is None or mode in modes:
-        return Remedy.REPLACE if symptom.dead or fault.sticky else Remedy.IN_PLACE
+        return Remedy.REPLACE if symptom.needs_new_process else Remedy.IN_PLACE
     if fault.kind == "device" and "ARF" in modes:
         return Remedy.REPLACE
     if "RSC" in modes and fault.kind != "result":
@@ -46,7 +47,7 @@ class Budget:
     highest_mark: int = 0
     _spent: int = 0
     _failures: set[tuple[str, int, int]] = field(default_factory=set)
-    _streak: tuple[str, int, int] = ("", 0, 0)  # failure, its last step, steps in a row
+    _unretried: dict[str, list[int]] = field(default_factory=dict)  # the steps that each failure struck
 
     def note_mark(self, mark: int) -> None:
         if mark > self.highest_mark:
@@ -68,9 +69,10 @@ class Budget:
         self._failures.add((failure, fault.step, health.mark))
         if health.phase in (pb.UPDATE, pb.TAIL):
             # Such code is not run again, so a bug in it would let the job limp on, a recovery a step.
-            last_failure, last_step, length = self._streak
-            length = length + 1 if (last_failure, last_step) == (failure, fault.step - 1) else 1
-            self._streak = (failure, fault.step, length)
-            if length >= _STEPS_IN_A_ROW:
-                return GiveUp(f"the same error struck {length} steps in a row")
+            steps = self._unretried.setdefault(failure, [])
+            steps.append(fault.step)
+            if steps[-_STEPS_IN_A_ROW:] == list(range(fault.step - _STEPS_IN_A_ROW + 1, fault.step + 1)):
+                return GiveUp(f"the same error struck {_STEPS_IN_A_ROW} steps in a row")
+            if fault.kind == "user" and len(steps) >= _STRIKES_IN_ALL:
+                return GiveUp(f"the same error struck {len(steps)} times in code that is not retried")
         return None

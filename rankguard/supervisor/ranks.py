@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
 
+SILENCE_SECONDS = 10.0
+
 
 class Status(enum.Enum):
     VACANT = enum.auto()
@@ -25,6 +27,7 @@ class Rank:
     status: Status = Status.VACANT
     since: float = 0.0  # of the status
     heard: float = 0.0  # when its side thread last showed life
+    looked: float = 0.0  # when its agent last looked; an agent that is held up says nothing about its ranks
     health: pb.Health = field(default_factory=pb.Health)
     ready: pb.Ready = field(default_factory=pb.Ready)
     steps_reported: int = 0
@@ -32,8 +35,16 @@ class Rank:
     def become(self, status: Status, now: float) -> None:
         self.status, self.since, self.heard = status, now, now
 
+    @property
+    def silent(self) -> bool:
+        return self.status is Status.STOPPING and self.looked - self.heard > SILENCE_SECONDS
+
+    @property
+    def may_donate(self) -> bool:
+        return bool(self.ready.copies) if self.status is Status.READY else self.status is Status.STOPPING
+
     def note_health(self, health: pb.Health, now: float) -> None:
         if health.beat != self.health.beat:
             self.heard = now
-        self.health = health
+        self.health, self.looked = health, now
         self.steps_reported += len(health.steps)

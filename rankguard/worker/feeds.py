@@ -12,108 +12,12 @@ from rankguard.worker.generators import Generators
 from rankguard.worker.leaves import Leaves
 
 
-class Feed:
-    """Serves any iterable, and finds its position again by loading and discarding batches."""
-
-    replays = True
-
-    def __init__(self, loader: Any, key: str, generators: Generators) -> None:
-        """`generators` are the global ones and the loader's own."""
-        self.loader = loader
-        self.position = 0  # batches taken in this epoch
-        self._key = key
-        self._generators = generators
-        self._own_generators = Generators({n: g for n, g in generators.members.items() if n.startswith(key)})
-        self._epoch_start = b""
-        self._exhausted = False
-        self._iterator: Iterator[Any] | None = None
-
-    @property
-    def length(self) -> int | None:
-        """Batches in an epoch, where that is certain."""
-        return None
-
-    @property
-    def has_memory(self) -> bool:
-        """Whether a later loop over this loader depends on this one."""
-        return bool(self._own_generators.members)
-
-    def take(self, epoch: int, count: int) -> list[Any]:
-        """The next batches: fewer at the end of the epoch, and then none."""
-        if self._exhausted:
-            return []
-        if self._iterator is None:
-            self._set_epoch(epoch)
-            self._epoch_start = pack(self._generators.states()).to_bytes()
-            self._iterator = self._open()
-        batches = []
-        for batch in islice(self._iterator, count):
-            self.position += 1
-            batches.append(batch)
-            self._took_batch()
-        self._exhausted = len(batches) < count
-        return batches
-
-    def end_epoch(self) -> None:
-        self.position, self._exhausted, self._epoch_start, self._iterator = 0, False, b"", None
-
-    def seek(self, epoch: int) -> None:
-        """After `load`: goes to the position. Opening a loader draws seeds, as it did at the epoch's start."""
-        if self.position and not self._exhausted:
-            now = self._generators.states()
-            self._set_epoch(epoch)
-            self._generators.load(unpack(Packed.from_bytes(self._epoch_start)))
-            self._iterator = self._open()
-            self._generators.load(now)
-
-    def save(self, leaves: Leaves) -> None:
-        leaves[f"{self._key}/position"] = json.dumps([self.position, self._exhausted]).encode()
-        leaves[f"{self._key}/epoch start"] = self._epoch_start
-        self._own_generators.save(leaves)
-
-    def load(self, leaves: Leaves) -> None:
-        if position := leaves.get(f"{self._key}/position"):
-            self.position, self._exhausted = json.loads(position)
-            self._epoch_start = leaves[f"{self._key}/epoch start"]
-            self._own_generators.load(leaves)
-
-    def close(self) -> None:
-        """Drops prefetched batches and loader workers."""
-        self._iterator = None
-
-    def _open(self) -> Iterator[Any]:
-        """An iterator that stands at `position`."""
-        return discard(iter(self.loader), self.position)
-
-    def _took_batch(self) -> None:
-        pass
-
-    def _set_epoch(self, epoch: int) -> None:
-        batch_sampler = getattr(self.loader, "batch_sampler", None)
-        holders = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-        holders += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
-        for holder in {id(holder): holder for holder in holders}.values():
-            if set_epoch := getattr(holder, "set_epoch", None):
-                set_epoch(epoch)
-
-
-class SequenceFeed(Feed):
-    replays = False
-
-    @property
-    def length(self) -> int | None:
-        return len(self.loader)
-
-    def _open(self) -> Iterator[Any]:
-        return (self.loader[index] for index in range(self.position, len(self.loader)))
-
-
 class Bookmark:
     """The state of a loader or dataset that has `state_dict`, as it was after the last batch."""
 
-    def __init__(self, source: Any, leaf: str, arrays: Arrays) -> None:
+    def __init__(self, source: Any, key: str, arrays: Arrays) -> None:
         self._source = source
-        self._leaf = leaf
+        self._leaf = f"{key}/state"
         self._arrays = arrays
         self._state = b""
         self._pending = False
@@ -139,38 +43,113 @@ class Bookmark:
         self._pending = bool(self._state)
 
 
-class StatefulFeed(Feed):
-    """For an iterable with `state_dict` and `load_state_dict`."""
+class Feed:
+    """Serves any iterable. It finds its position again by the bookmark, or by loading and discarding batches."""
 
-    replays = False
+    def __init__(self, loader: Any, key: str, generators: Generators, bookmark: Bookmark | None = None) -> None:
+        """`generators` are the global ones and the loader's own."""
+        self.loader = loader
+        self.position = 0  # batches taken in this epoch
+        self._key = key
+        self._bookmark = bookmark
+        self._generators = generators
+        self._own_generators = Generators({n: g for n, g in generators.members.items() if n.startswith(key)})
+        self._epoch_start = b""
+        self._exhausted = False
+        self._iterator: Iterator[Any] | None = None
 
-    def __init__(self, loader: Any, key: str, generators: Generators, arrays: Arrays) -> None:
-        super().__init__(loader, key, generators)
-        self._bookmark = Bookmark(loader, f"{key}/state", arrays)
+    @property
+    def length(self) -> int | None:
+        """Batches in an epoch, where that is certain."""
+        return None
+
+    @property
+    def replays(self) -> bool:
+        return self._bookmark is None
 
     @property
     def has_memory(self) -> bool:
-        return True
+        """Whether a later loop over this loader depends on this one."""
+        return bool(self._own_generators.members or self._bookmark)
 
     def take(self, epoch: int, count: int) -> list[Any]:
-        was_exhausted = self._exhausted
-        batches = super().take(epoch, count)
-        if not was_exhausted:
+        """The next batches: fewer at the end of the epoch, and then none."""
+        if self._exhausted:
+            return []
+        if self._iterator is None:
+            self._set_epoch(epoch)
+            self._epoch_start = pack(self._generators.states()).to_bytes()
+            self._iterator = self._open()
+        batches = []
+        for batch in islice(self._iterator, count):
+            self.position += 1
+            batches.append(batch)
+            self._took_batch()
+        self._exhausted = len(batches) < count
+        if self._bookmark:
             self._bookmark.note()
         return batches
 
+    def end_epoch(self) -> None:
+        self.position, self._exhausted, self._epoch_start, self._iterator = 0, False, b"", None
+
+    def seek(self, epoch: int) -> None:
+        """After `load`: goes to the position. Opening a loader draws seeds, as it did at the epoch's start."""
+        if self.position and not self._exhausted:
+            now = self._generators.states()
+            self._set_epoch(epoch)
+            self._generators.load(unpack(Packed.from_bytes(self._epoch_start)))
+            self._iterator = self._open()
+            self._generators.load(now)
+
     def save(self, leaves: Leaves) -> None:
-        super().save(leaves)
-        self._bookmark.save(leaves)
+        leaves[f"{self._key}/position"] = json.dumps([self.position, self._exhausted]).encode()
+        leaves[f"{self._key}/epoch start"] = self._epoch_start
+        self._own_generators.save(leaves)
+        if self._bookmark:
+            self._bookmark.save(leaves)
 
     def load(self, leaves: Leaves) -> None:
-        super().load(leaves)
-        self._bookmark.load(leaves)
+        if position := leaves.get(f"{self._key}/position"):
+            self.position, self._exhausted = json.loads(position)
+            self._epoch_start = leaves[f"{self._key}/epoch start"]
+            self._own_generators.load(leaves)
+            if self._bookmark:
+                self._bookmark.load(leaves)
+
+    def close(self) -> None:
+        """Drops prefetched batches and loader workers."""
+        self._iterator = None
 
     def _open(self) -> Iterator[Any]:
-        self._bookmark.put_back()
-        iterator: Iterator[Any] = iter(self.loader)
-        return iterator
+        """An iterator that stands at `position`."""
+        if self._bookmark:
+            self._bookmark.put_back()
+        return discard(iter(self.loader), self.position if self.replays else 0)
+
+    def _took_batch(self) -> None:
+        pass
+
+    def _set_epoch(self, epoch: int) -> None:
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        holders = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        holders += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
+        for holder in {id(holder): holder for holder in holders}.values():
+            if set_epoch := getattr(holder, "set_epoch", None):
+                set_epoch(epoch)
+
+
+class SequenceFeed(Feed):
+    @property
+    def replays(self) -> bool:
+        return False
+
+    @property
+    def length(self) -> int | None:
+        return len(self.loader)
+
+    def _open(self) -> Iterator[Any]:
+        return (self.loader[index] for index in range(self.position, len(self.loader)))
 
 
 def is_stateful(value: object) -> bool:
@@ -180,7 +159,7 @@ def is_stateful(value: object) -> bool:
 
 def plain_feed(loader: object, key: str, generators: Generators, arrays: Arrays) -> Feed:
     if is_stateful(loader):
-        return StatefulFeed(loader, key, generators, arrays)
+        return Feed(loader, key, generators, Bookmark(loader, key, arrays))
     return (SequenceFeed if isinstance(loader, Sequence) else Feed)(loader, key, generators)
 
 

@@ -24,6 +24,7 @@ class Group(Protocol):
     """The job's process groups."""
 
     device: Any
+    aborts_silently: bool  # a peer's abort may leave garbage in this rank's results, and no error
 
     def join(self, rendezvous: Rendezvous | None) -> None:
         """Forms the world group. With no rendezvous, as the framework would without rankguard."""
@@ -42,6 +43,9 @@ class Group(Protocol):
 
     def synchronize(self) -> None:
         """Waits for the device, and raises the errors of its work."""
+
+    def silent_failure(self) -> str | None:
+        """A failed collective that the main thread waits on, and will get no exception for."""
 
     def waits_for_peers(self, frame: FrameType) -> bool:
         """Whether a thread whose innermost frame this is may be in a collective."""

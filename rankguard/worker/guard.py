@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import sys
-from collections.abc import Iterator
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
@@ -60,10 +59,9 @@ class Guard:
     def step_committed(self) -> None:
         pass
 
-    @contextlib.contextmanager
-    def limit(self, name: str, seconds: float | None) -> Iterator[None]:
+    def limit(self, name: str, seconds: float | None) -> contextlib.AbstractContextManager[None]:
         """Overrunning the limit is a fault of this rank."""
-        yield
+        return contextlib.nullcontext()
 
     def _publish_advice(self, text: str) -> None:
         print(f"rankguard: warning: {text}", file=sys.stderr)

@@ -4,6 +4,8 @@ import os
 import signal
 
 from rankguard.errors import ResultError
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker.link import Link
 
 _ERRORS: dict[str, tuple[type[Exception], str]] = {
     "device": (RuntimeError, "UCEError: uncorrectable error in device memory"),
@@ -14,8 +16,17 @@ _ERRORS: dict[str, tuple[type[Exception], str]] = {
 }
 
 
-def strike(kind: str) -> None:
-    if kind == "exit":
-        os.kill(os.getpid(), signal.SIGKILL)
-    error, text = _ERRORS[kind]
-    raise error(f"{text} (injected)")
+class Injector:
+    def __init__(self, injections: list[pb.Injection], link: Link) -> None:
+        self._injections = injections
+        self._link = link
+
+    def strike_at(self, step: int) -> None:
+        for injection in self._injections:
+            if injection.step == step:
+                self._injections.remove(injection)
+                self._link.send(injected=injection)  # so that a replacement does not strike again
+                if injection.kind == "exit":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                error, text = _ERRORS[injection.kind]
+                raise error(f"{text} (injected)")

@@ -1,5 +1,6 @@
 """Raises an exception in the main thread from the side thread, at a point where that does no harm."""
 
+import contextlib
 import signal
 import sys
 import threading
@@ -20,7 +21,6 @@ _DELICATE = (
     ("/threading.py", "start"),
     ("/dataloader.py", "__init__"),
     ("/dataloader.py", "_shutdown_workers"),
-    ("/worker/link.py", ""),
     ("", "__del__"),
 )
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
@@ -50,6 +50,9 @@ class Interrupter:
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
         codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
+        # Our own code looks for a stop where it is safe to. In contextlib, a `with` block would lose its exit.
+        if codes[0].co_filename.startswith((_PACKAGE, contextlib.__file__)):
+            return
         if not self._wanted() or any(code.co_filename.startswith(_IMPORTING) for code in codes):
             return
         # With an exception in flight, `finally` blocks are running, and one more would cut them short.

@@ -3,8 +3,10 @@
 top of N --- load, forward, backward --- gate --- update --- commit --- tail --- top of N+1
 """
 
+import os
 from collections.abc import Sequence
 
+import psutil
 import xxhash
 
 from rankguard.checkpoint.tree import Packed
@@ -24,6 +26,7 @@ _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
 # Until its first updates have shown what they do, a small job is undone rather than started over.
 _TRIAL_STEPS = 2
 _TRIAL_BYTES = 256 << 20
+_FREEZE_SHARE = 0.5  # of the host's free memory
 
 
 class _VoteCut(Exception):
@@ -52,7 +55,9 @@ class Ledger:
         self._slots = slots
         self._exchange_numbers = exchange
         self._intact = True
-        self._undo: Copy | None = None
+        self._undo: Copy | None = None  # of the mark before, while an update may have to be undone
+        self._frozen: Copy | None = None  # of this mark, while code outside the loops may change live state
+        self._suspect_update = False  # counts only if every rank has committed it
         self._saved: Leaves = {}
         self._effect: Effect = {}
         self._effect_digest = 0
@@ -64,6 +69,16 @@ class Ledger:
     def resume(self, copy: Copy) -> None:
         self.mark, self._effect = copy.mark, copy.effect
         self._saved = self._save(self.mark, Moment.TOP)
+        self._frozen = copy if self.cursor.ended else None
+
+    def freeze(self) -> None:
+        """At a loop's end. The code that follows runs again after a fault, so it must find the same state."""
+        if self._slots:
+            self._guard.hold, copy = Hold.GATE, self._copy()
+            ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            if _size_of(copy.items) * ranks_here < _FREEZE_SHARE * psutil.virtual_memory().available:
+                copy.detach()
+                self._frozen = copy
 
     def top(self, phase: pb.Phase) -> None:
         """Ends the tail. Whatever follows, up to the next gate, may be run again."""
@@ -109,7 +124,9 @@ class Ledger:
     def commit(self) -> None:
         guard = self._guard
         self._group.synchronize()
-        if self._group.collectives()[1] != self._collectives_at_gate:
+        communicated = self._group.collectives()[1] != self._collectives_at_gate
+        self._suspect_update = communicated and self._group.aborts_silently
+        if communicated:
             guard.check_unaborted()
             if self._slots and not self.cursor.update_communicates:
                 self.cursor.update_communicates = True
@@ -119,7 +136,7 @@ class Ledger:
         self._effect_digest = as_int64(effect_digest(self._effect))
         self._protected.commit()
         self._versions = self._protected.versions()
-        self.mark += 1
+        self.mark, self._frozen = self.mark + 1, None
         self._intact = True
         guard.page.mark, guard.page.phase = self.mark, pb.TAIL
         guard.hold = Hold.BRIEF
@@ -138,7 +155,7 @@ class Ledger:
 
     def copies(self) -> list[Copy]:
         """The whole copies of shared state that this rank has. That of the current mark views live objects."""
-        current = [self._copy()] if self._intact and self.mark else []
+        current = [self._frozen or self._copy()] if self._intact and self.mark else []
         return current + ([self._undo] if self._undo else [])
 
     def _poll(self, vote: Vote, digests: dict[str, int], compared: list[str]) -> tuple[list[Vote], Exception | None]:
@@ -179,7 +196,7 @@ class Ledger:
             digests={key: packed.digest() for key, packed in items.items()},
             compared=self._compared(items),
             effect=self._effect,
-            portable=not self.cursor.update_is_personal,
+            portable=not (self.cursor.update_is_personal or self._suspect_update),
             follows=self._follows,
         )
 
@@ -201,7 +218,7 @@ class Ledger:
 
     def _digests(self) -> tuple[dict[str, int], list[str]]:
         items = self._protected.shared(committed_only=False)
-        self._state_bytes = sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
+        self._state_bytes = _size_of(items)
         return {key: as_int64(items[key].digest()) for key in sorted(items)}, self._compared(items)
 
     def _find_differences(self, digests: dict[str, int], compared: Sequence[str]) -> None:
@@ -211,6 +228,10 @@ class Ledger:
         of_ranks = self._exchange(list(digests.values()))
         by_item = dict(zip(digests, zip(*of_ranks, strict=True), strict=True))
         rules.check_replicas(self._guard, by_item, compared, self.cursor.step)
+
+
+def _size_of(items: dict[str, Packed]) -> int:
+    return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
 
 
 def _digest_of(value: object) -> int:

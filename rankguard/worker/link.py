@@ -16,6 +16,7 @@ class Link:
         self._socket = socket.socket(fileno=os.dup(fd))
         self._socket.setblocking(True)  # whatever default timeout the script has set
         self._page = page
+        self._closed = False
         self._sending = threading.Lock()
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
@@ -30,4 +31,11 @@ class Link:
         try:
             return receive_frame(self._socket, pb.Order)[0]
         except (EOFError, ConnectionError):
-            os._exit(1)  # the agent is gone, and no process outlives its launcher
+            if not self._closed:
+                os._exit(1)  # the agent is gone, and no process outlives its launcher
+            return None
+
+    def close(self) -> None:
+        """Takes no more orders, and wakes the thread that waits for one."""
+        self._closed = True
+        self._socket.shutdown(socket.SHUT_RD)

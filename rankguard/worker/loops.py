@@ -85,6 +85,8 @@ class Loops:
         finally:
             if self.active == index:
                 self.active = None
+                if self._guard.page.phase == pb.STEP:  # left with `break`; nobody is to wait for this step
+                    self._guard.page.phase = pb.SETUP
 
     @contextlib.contextmanager
     def update(self, values: Sequence[object]) -> Iterator[None]:
@@ -146,6 +148,7 @@ class Loops:
         self._ledger.gate(pb.END_LOOP)
         self._cursor.ended = True
         self._ledger.commit()
+        self._ledger.freeze()
         self._ledger.top(pb.SETUP)
 
     def _step(self, feed: Feed | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:

@@ -1,5 +1,6 @@
 """Puts a mark's state back into the new objects, as the function is entered again."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +64,11 @@ class Repair:
             return
         began = time.monotonic()
         if source := self._source:
-            self._protected.restore(source.copy, keys)
+            # Code between the loops may have to reshape an item first, with add_param_group say. Then the
+            # load fails here, and is tried again at the struck loop, where a failure counts.
+            for key in keys:
+                with contextlib.suppress(ValueError, KeyError, RuntimeError):
+                    self._protected.restore(source.copy, [key])
             self._protected.load(source.leaves)
             self._objects.load(source.leaves)
         if not self._repaired:

@@ -195,8 +195,7 @@ class _Runtime(Generic[R]):
         sentry.page.phase = pb.RECOVERY
         self._call_back("on_stop")
         self._group.synchronize()  # an error here shows that the device is not usable
-        before, self._kept = self._kept, [] if distrust else self._copies()
-        views = [copy for copy in self._kept[:1] if all(copy is not old for old in before)]
+        self._kept = [] if distrust else self._copies()
         if self._entry:
             self._entry.close()
         if self._job:
@@ -204,7 +203,7 @@ class _Runtime(Generic[R]):
         self._entry = self._job = None
         self._group.leave()
         # Objects built outside the function live on, and wrapping them again overwrites them.
-        for copy in views:
+        for copy in self._kept:
             copy.detach()
         self._call_back("on_clean")
         sentry.rearm()

@@ -7,16 +7,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from rankguard.faults.classify import from_exception
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
 from rankguard.worker.framework import Group
 from rankguard.worker.guard import Guard, Hold, Interrupted
-from rankguard.worker.injection import strike
+from rankguard.worker.injection import Injector
 from rankguard.worker.interrupt import Interrupter
+from rankguard.worker.limits import Limits
 from rankguard.worker.link import Link
 from rankguard.worker.vote import PeerBadResult
 
@@ -28,22 +28,13 @@ _STUCK = 5.0  # before the process is given up
 _STUCK_IN_UPDATE = 60.0
 
 _IDLE_SECONDS = 0.25
-_WAITER_ALLOWANCE = 2.0  # a rank in a collective overruns because of another, which should report first
-
-
-@dataclass(eq=False)
-class _Limit:
-    name: str
-    seconds: float
-    began: float
-    overrun: bool = False
 
 
 class Sentry(Guard):
     def __init__(self, rank: int, page: Page, link: Link, injections: list[pb.Injection]) -> None:
         super().__init__(rank, page)
         self._link = link
-        self._injections = injections
+        self._injector = Injector(injections, link)
         self._orders: queue.SimpleQueue[pb.Order] = queue.SimpleQueue()
         self._lock = threading.Lock()  # orders a passed gate against a stop, and a hand-over against an exit
         self._stop_seen = threading.Event()
@@ -51,13 +42,14 @@ class Sentry(Guard):
         self._settle = pb.Settle()
         self._stopped_at = self._patience_from = 0.0
         self._aborted = self._doubting = self._abandoned = self._retired = False
-        self._limits: list[_Limit] = []
+        self._limits = Limits()
         self._has_stepped = False
 
     def start(self, group: Group, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
         self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
-        threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True)
+        self._thread.start()
 
     # The main thread's side
 
@@ -82,11 +74,9 @@ class Sentry(Guard):
             raise Interrupted
 
     def reached(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
-        hold, self.hold = self.hold, Hold.GATE if self.hold is Hold.NONE else self.hold
         with self._lock:  # after a stop, the report would carry the next generation's number
             if stage == pb.STOP or not self.stopping:
                 self._link.send(reached=pb.Reached(stage=stage, setup_seconds=setup_seconds))
-        self.hold = hold
 
     def report(self, error: BaseException, always: bool = False, sticky: bool = False) -> pb.Fault | None:
         """Returns the fault, if the error is one. After a stop order, errors are mostly its echoes."""
@@ -101,12 +91,7 @@ class Sentry(Guard):
         return fault
 
     def step_begins(self, step: int) -> None:
-        for injection in self._injections:
-            if injection.step == step:
-                self.hold = Hold.GATE  # once reported, it has to strike
-                self._injections.remove(injection)
-                self._link.send(injected=injection)
-                strike(injection.kind)
+        self._injector.strike_at(step)
 
     def step_committed(self) -> None:
         if not self._has_stepped:
@@ -114,16 +99,8 @@ class Sentry(Guard):
             if not self.rank:
                 self._link.send(imported=pb.Modules(names=list(sys.modules)))
 
-    @contextlib.contextmanager
-    def limit(self, name: str, seconds: float | None) -> Iterator[None]:
-        if seconds is None:
-            yield
-            return
-        self._limits.append(limit := _Limit(name, seconds, time.monotonic()))
-        try:
-            yield
-        finally:
-            self._limits = [other for other in self._limits if other is not limit]
+    def limit(self, name: str, seconds: float | None) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if seconds is None else self._limits.watch(name, seconds)
 
     def next_order(self) -> pb.Order:
         """Form or Release; or Stop, which the side thread has acted on already."""
@@ -133,6 +110,7 @@ class Sentry(Guard):
         """The main thread has left the function. Never returns if this process was given up meanwhile."""
         with self._lock:
             self.hold = Hold.OUT
+        self._limits.clear()
         if self._abandoned:
             threading.Event().wait()
 
@@ -151,17 +129,18 @@ class Sentry(Guard):
         with self._lock:
             self.stopping = self._aborted = False
         self._stop_seen.clear()
-        self._limits = []
 
     def retire(self) -> None:
         self._retired = True
+        self._link.close()
+        self._thread.join()
 
     def _publish_advice(self, text: str) -> None:
         self._link.send(advice=pb.Advice(text=text))
 
     def _may_interrupt(self) -> bool:
         if self.hold is Hold.OUT:  # in a callback
-            return any(limit.overrun for limit in self._limits)
+            return self._limits.any_overrun()
         waited = time.monotonic() - self._patience_from
         return self.stopping and (self.hold is Hold.NONE or (self.hold is Hold.BRIEF and waited > _BRIEF_GRACE))
 
@@ -177,8 +156,8 @@ class Sentry(Guard):
                     self._obey(order)
                 elif self.stopping:
                     self._sweep()
-                elif self.page.phase == pb.STEP:
-                    self.page.collectives = self._group.collectives()[0] - self.collectives_at_top
+                else:
+                    self._watch_work()
                 self._check_limits()
         except BaseException:
             traceback.print_exc()
@@ -190,7 +169,6 @@ class Sentry(Guard):
             self._settled.set()
             return
         if order.HasField("stop"):
-            self._settled.clear()
             with self._lock:
                 self._stopped_at = self._patience_from = time.monotonic()
                 self.stopping = True
@@ -201,6 +179,7 @@ class Sentry(Guard):
             self._stop_seen.set()
             return
         if order.HasField("form"):
+            self._settled.clear()  # not at the next stop: a vote may be cut before that order arrives
             self.page.passed = order.form.mark
         self._orders.put(order)
 
@@ -228,18 +207,19 @@ class Sentry(Guard):
         finally:
             self._link.send(stuck=pb.Stuck(stack=stack))
 
+    def _watch_work(self) -> None:
+        if self.page.phase == pb.STEP:
+            self.page.collectives = self._group.collectives()[0] - self.collectives_at_top
+        if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
+            self._link.send(fault=pb.Fault(kind="communication", step=self.page.step, message=failure))
+
     def _check_limits(self) -> None:
-        for limit in self._limits:
-            if limit.overrun:
-                if self.hold is Hold.OUT:
-                    self._interrupter.poke(insist=True)
-                continue
-            late = time.monotonic() - limit.began - limit.seconds
-            if late < 0 or (self.stopping and self.hold is not Hold.OUT):
-                continue
-            waits = self.page.phase == pb.GATE or self._group.waits_for_peers(self._interrupter.main_frame())
-            if late > _WAITER_ALLOWANCE or not waits:
-                limit.overrun = True
-                message = f"{limit.name} took more than its limit of {limit.seconds:g} s"
+        def waits_for_peers() -> bool:
+            return self.page.phase == pb.GATE or self._group.waits_for_peers(self._interrupter.main_frame())
+
+        if self.hold is Hold.OUT or not self.stopping:
+            for message in self._limits.new_overruns(waits_for_peers):
                 stack = self._interrupter.main_stack()
                 self._link.send(fault=pb.Fault(kind="hang", step=self.page.step, message=message, details=stack))
+        if self.hold is Hold.OUT and self._limits.any_overrun():  # a callback, which no stop order interrupts
+            self._interrupter.poke(insist=True)

@@ -82,8 +82,14 @@ class Player:
         for rank in self.ranks:
             self.health(rank, steps=done)
 
-    def wait(self, seconds):
+    def wait(self, seconds, silent="", agent="running"):
         self.now += float(seconds.removesuffix("s"))
+        for number, rank in self.core.ranks.items() if agent == "running" else ():
+            health = pb.Health()
+            health.CopyFrom(rank.health)
+            health.rank, health.beat = number, health.beat + (number not in numbers(silent))
+            del health.steps[:]
+            self.send(health=pb.HealthBatch(ranks=[health]))
         self.orders += self.core.tick(self.now)
 
     def recover(self):

@@ -405,6 +405,8 @@ def phases(job):
     job.protect(model=model, optimizer=warm)
     made_up = ((step, (torch.randn(4, 8), torch.tensor([0, 1, 2, 0]))) for step in job.steps(4))
     simple_steps(job, made_up, model, warm)
+    warm.param_groups[0]["lr"] *= 0.5  # both run again, on state that has been through them
+    warm.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
     at("between")
     train, _ = random_split(Noisy(32), [16, 16])
     optimizer = torch.optim.Adam(model.parameters())
@@ -422,8 +424,9 @@ def phases(job):
 
     job.every(check, epochs=1)
     simple_steps(job, job.batches(DataLoader(train, batch_size=4, shuffle=True), epochs=100), model, optimizer)
+    model.module.head.bias.data += 1
     at("end")
-    return {"model": model, "optimizer": optimizer, "plateau": plateau, "steps": job.step}
+    return {"model": model, "optimizer": optimizer, "warm": warm, "plateau": plateau, "steps": job.step}
 
 
 class Stream(IterableDataset):

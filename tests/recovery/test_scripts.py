@@ -9,6 +9,7 @@ HEAD = f"""
 import os, sys, time, weakref
 sys.path.append({str(JOBS)!r})
 import torch, torch.distributed as dist, rankguard
+import faults
 from faults import at, trace
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -176,3 +177,35 @@ def test_a_fresh_interpreter_replaces_a_rank_too(run_body):
     run = run_body(body, "--no_preload", "--worker_num=2", "--inject=exit:0:2", "--inject=exit:1:99").assert_finished()
     assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(2, "replica")]
     assert run.warnings() == ["--inject exit:1:99 never struck: no such step ran"]
+
+
+def test_a_rank_may_work_on_after_all_have_left_a_step_with_break(run_body):
+    run = run_body("""
+        for number in job.steps(9):
+            if number == 3:
+                break
+            step(job, model, optimizer)
+        if job.rank == 0:
+            time.sleep(4)  # saving, say: longer than the controller takes to confirm a deadlock
+    """)
+    assert (run.code, run.blamed()) == (0, [])
+
+
+def test_a_survivor_whose_native_call_fails_late_keeps_its_process(run_body):
+    """The interrupt is pending when the call raises, and must not strike the recovery loop itself."""
+    body = """
+        import ctypes
+        for number in job.steps(3):
+            if (job.generation, number) == (0, 1):
+                if job.rank == 1:
+                    trace("busy")
+                    system = ctypes.CDLL(None).system
+                    system.errcheck = divmod  # raises, with no Python frame in between
+                    system(b"sleep 3")
+                while not (faults.OUT / "trace.jsonl").exists():
+                    time.sleep(0.01)
+                at("top")
+            step(job, model, optimizer)
+    """
+    run = run_body(body, faults=[("exit", 2, "top", None)]).assert_finished()
+    assert (run.blamed(), run.started()[3:]) == ([("exit", 2)], [2])

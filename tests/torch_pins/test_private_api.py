@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from rankguard import UsageError
-from rankguard.worker.torch import group, private
+from rankguard.worker.torch import nccl, private
 from rankguard.worker.torch.ddp import Wrapper
 
 
@@ -34,8 +34,13 @@ def test_groups_are_listed_world_first_and_count_their_collectives(world):
 
 def test_the_abort_for_nccl_takes_all_groups_and_unregisters_them(world):
     dist.new_group([0])
-    private.abort_nccl_groups()
+    nccl.start_abort().join()
     assert (private.all_groups(), dist.is_initialized()) == ([], False)
+
+
+def test_a_backend_can_be_asked_for_its_error(world):
+    assert "SUCCESS" in torch._C._distributed_c10d.ErrorType.__members__
+    assert [private.backend_error(world, torch.device(name)) for name in ("cpu", "xpu")] == [None, None]
 
 
 def test_gloo_groups_are_made_in_the_function_that_we_look_for():
@@ -44,13 +49,13 @@ def test_gloo_groups_are_made_in_the_function_that_we_look_for():
 
 def test_nccl_settings(monkeypatch):
     monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
-    group.configure_nccl()
+    nccl.configure()
     assert os.environ == dict.fromkeys(
         ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS", "NCCL_NVLS_ENABLE"], "0"
     )
     os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
     with pytest.raises(UsageError, match="DETAIL"):
-        group.configure_nccl()
+        nccl.configure()
 
 
 class Backwards(nn.Sequential):

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from rankguard.worker.feeds import Feed
 from rankguard.worker.framework import Group, Objects
 from rankguard.worker.generators import Generator, Generators
-from rankguard.worker.torch.generators import any_generator, torch_generator
+from rankguard.worker.torch.generators import any_generator, cuda_generator, torch_generator
 from rankguard.worker.torch.group import TorchGroup
 from rankguard.worker.torch.loader import LoaderFeed
 from rankguard.worker.torch.objects import TorchObjects
@@ -24,10 +24,10 @@ class Torch:
 
     def global_generators(self) -> dict[str, Generator]:
         generators = {"torch": torch_generator(torch.default_generator)}
-        device = self.group.device
-        if device.type == "cuda":
+        if self.group.device.type == "cuda":
             torch.cuda.init()
-            generators["torch.cuda"] = torch_generator(torch.cuda.default_generators[device.index])
+        if torch.cuda.is_available():
+            generators["torch.cuda"] = cuda_generator()
         return generators
 
     def generator(self, value: object) -> Generator | None:

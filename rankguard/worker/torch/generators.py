@@ -12,5 +12,18 @@ def torch_generator(generator: torch.Generator) -> Generator:
     return Generator(lambda: generator.get_state().numpy().tobytes(), put)
 
 
+def cuda_generator() -> Generator:
+    """That of the current device. A job that never starts CUDA is not made to."""
+
+    def get() -> bytes:
+        return torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else b""
+
+    def put(data: bytes) -> None:
+        if data:
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    return Generator(get, put)
+
+
 def any_generator(value: object) -> Generator | None:
     return torch_generator(value) if isinstance(value, torch.Generator) else standard_generator(value)

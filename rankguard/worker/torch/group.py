@@ -16,23 +16,20 @@ import torch.distributed as dist
 from rankguard.errors import UsageError
 from rankguard.worker import native
 from rankguard.worker.framework import Rendezvous
-from rankguard.worker.torch import private
+from rankguard.worker.torch import nccl, private
 from rankguard.worker.torch.gloo import GlooStopper
 
 _TIMEOUT = timedelta(minutes=30)
-
-# torch must neither kill the process nor act on a timeout by itself: the controller decides.
-_NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
-# An abort in the middle of an NVLS collective has been seen to fault healthy GPUs.
-_NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0"}
 
 
 class TorchGroup:
     def __init__(self, backend: str | None) -> None:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
-        self._backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
-        self.device = _claim_device() if "nccl" in self._backend else torch.device("cpu")
+        self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        self.uses_nccl = self.aborts_silently = "nccl" in self._backend
+        self._nccl_abort: threading.Thread | None = None
+        self.device = _claim_device() if self.uses_nccl else torch.device("cpu")
         self._lock = threading.Lock()  # the side thread must never hold the last reference to a group
         self._store: dist.Store | None = None
         self._store_endpoint = ("", 0)
@@ -53,14 +50,16 @@ class TorchGroup:
             self._stopper = GlooStopper(self._size)
             with self._lock:
                 self._held += private.all_groups()
-            if self.device.type == "cuda" and dist.is_initialized():
-                private.abort_nccl_groups()
+            if self.uses_nccl and dist.is_initialized():
+                self._nccl_abort = nccl.start_abort()
         forming = not first and _is_forming(sys._current_frames()[threading.main_thread().ident or 0])
         self._stopper.sweep(forming)
         for fd, inode in native.sockets():
             native.on_socket(fd, inode, self._cut_if_store_client)
 
     def leave(self) -> None:
+        if self._nccl_abort:
+            self._nccl_abort.join()
         # A group's destructor waits for gloo's threads, which may need the GIL. Freed by DDP's reducer,
         # it would hold the GIL meanwhile and freeze the process; freed from Python, it lets go of it.
         with self._lock:
@@ -86,8 +85,15 @@ class TorchGroup:
         return counts[0] if counts else 0, sum(counts)  # the world group comes first
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if torch.cuda.is_initialized():  # a job may use gloo and a GPU
+            torch.cuda.synchronize()
+
+    def silent_failure(self) -> str | None:
+        if not self.uses_nccl:
+            return None
+        with self._lock:
+            errors = [private.backend_error(group, self.device) for group in private.all_groups()]
+        return next((f"NCCL reports {error} on one of this rank's groups" for error in errors if error), None)
 
     def waits_for_peers(self, frame: FrameType) -> bool:
         places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
@@ -99,8 +105,8 @@ class TorchGroup:
             self._joined_before = True
             if dist.is_initialized():
                 raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
-            if self.device.type == "cuda":
-                configure_nccl()
+            if self.uses_nccl:
+                nccl.configure()
             atexit.register(self.leave)
         listener = rendezvous.listener
         if listener:
@@ -137,15 +143,6 @@ def _claim_device() -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
-
-
-def configure_nccl() -> None:
-    if os.environ.get("TORCH_NCCL_DESYNC_DEBUG") == "1" or os.environ.get("TORCH_DISTRIBUTED_DEBUG") == "DETAIL":
-        raise UsageError(
-            "TORCH_NCCL_DESYNC_DEBUG=1 and TORCH_DISTRIBUTED_DEBUG=DETAIL make torch end the process on an NCCL "
-            "error, so no rank would survive a fault; unset them"
-        )
-    os.environ.update(_NCCL_DEFAULTS | dict(os.environ) | _NCCL_SETTINGS)
 
 
 def _is_forming(frame: FrameType) -> bool:

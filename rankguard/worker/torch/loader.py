@@ -24,16 +24,13 @@ _WORKER_GRACE_SECONDS = 0.05
 
 class LoaderFeed(Feed):
     def __init__(self, loader: DataLoader[Any], key: str, generators: Generators, arrays: Arrays) -> None:
-        super().__init__(loader, key, generators)
         self._workers = loader.num_workers
         self._persistent = bool(loader.persistent_workers and self._workers)
         self._indexed = not isinstance(loader.dataset, IterableDataset) and not is_stateful(loader)
-        self._bookmark = None
-        if is_stateful(loader):
-            self._bookmark = Bookmark(loader, f"{key}/state", arrays)
-        elif not self._indexed and not self._workers and is_stateful(loader.dataset):
-            self._bookmark = Bookmark(loader.dataset, f"{key}/state", arrays)
-        self.replays = not (self._indexed or self._bookmark)
+        # With workers, a dataset's state moves in their copies of it, not in ours.
+        candidates = [loader] if self._indexed or self._workers else [loader, loader.dataset]
+        source = next(filter(is_stateful, candidates), None)
+        super().__init__(loader, key, generators, None if source is None else Bookmark(source, key, arrays))
         self._running: Any = None  # torch's iterator
         self._seeder = b""  # the generator that seeded the running workers, as it was then
         self._birth = b""  # the same, once persistent workers have outlived their first epoch
@@ -47,8 +44,12 @@ class LoaderFeed(Feed):
         return None
 
     @property
+    def replays(self) -> bool:
+        return super().replays and not self._indexed
+
+    @property
     def has_memory(self) -> bool:
-        return super().has_memory or self._persistent or self._bookmark is not None
+        return super().has_memory or self._persistent
 
     def end_epoch(self) -> None:
         super().end_epoch()
@@ -58,10 +59,7 @@ class LoaderFeed(Feed):
         self._restart_from = dict(self._latest)
 
     def take(self, epoch: int, count: int) -> list[Any]:
-        was_exhausted = self._exhausted
         batches = super().take(epoch, count)
-        if self._bookmark and not was_exhausted:
-            self._bookmark.note()
         if self._exhausted:
             self._restart_from = dict(self._latest)
         return batches
@@ -70,8 +68,6 @@ class LoaderFeed(Feed):
         super().save(leaves)
         leaves[f"{self._key}/birth"], leaves[f"{self._key}/seeder"] = self._birth, self._seeder
         leaves.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
-        if self._bookmark:
-            self._bookmark.save(leaves)
 
     def load(self, leaves: Leaves) -> None:
         super().load(leaves)
@@ -79,8 +75,6 @@ class LoaderFeed(Feed):
         found = ((worker, leaves.get(f"{self._key}/worker {worker}")) for worker in range(self._workers))
         self._restart_from = {worker: states for worker, states in found if states}
         self._latest = dict(self._restart_from)
-        if self._bookmark:
-            self._bookmark.load(leaves)
 
     def close(self) -> None:
         super().close()
@@ -95,7 +89,7 @@ class LoaderFeed(Feed):
             self._restart_from = dict(self._latest)
 
     def _open(self) -> Iterator[Any]:
-        done = self.position if self._bookmark or self._indexed else 0
+        done = 0 if self.replays else self.position
         if self._indexed and self._workers:
             done -= done % self._workers
         if self._bookmark and self._bookmark.put_back() and not self.position and is_stateful(self.loader):

@@ -23,8 +23,11 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(distributed_c10d._world.pg_map)
 
 
-def default_store() -> dist.Store:
-    return distributed_c10d._get_default_store()
+def backend_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """The error or timeout that NCCL's watchdog has noted, by name."""
+    backend: Any = group._get_backend(device) if torch.device(device.type) in group._device_types else None
+    name: str = backend.get_error().name if hasattr(backend, "get_error") else "SUCCESS"  # gloo keeps none
+    return None if name == "SUCCESS" else name
 
 
 def collectives_begun(group: Any) -> int:
