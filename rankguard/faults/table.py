@@ -69,6 +69,8 @@ ROWS = (
         final=True),  # a new wrapper would hide it, and the replicas have drifted apart already
     Row("user", ("The server socket has failed to listen on any local network address", "EADDRINUSE"),
         "the port is taken"),
+    Row("user", ("trying to initialize the default process group twice",),
+        "remove init_process_group(): in a resilient function the group is up already", final=True),
     Row("user", ("No space left on device",), "a disk is full"),
     Row("user", ("PytorchStreamWriter failed writing file", "unexpected pos"),
         "a file could not be written; the disk may be full"),

@@ -44,6 +44,12 @@ def by_rank(phrases: Mapping[int, str]) -> str:
 def disagreement(ballots: Mapping[int, int], step: int) -> str:
     """Why ranks that stand at the same mark cannot go on together."""
     doing = {rank: _DOING[ballot].format(step=step, steps=count(step, "step")) for rank, ballot in ballots.items()}
+    if set(ballots.values()) == {pb.END_WORK, pb.NO_BALLOT}:
+        waiting = rank_list(rank for rank, ballot in ballots.items() if ballot == pb.NO_BALLOT)
+        return (
+            f"only {waiting} ran a collective in job.every work after {count(step, 'step')}, and would wait for ever. "
+            "A DDP wrapper runs one to share its buffers: to evaluate on one rank, call its .module."
+        )
     if pb.END_EPOCH in ballots.values():
         return f"ranks have different numbers of batches: {by_rank(doing)}. Give every rank the same number."
     if pb.SKIP_STEP in ballots.values():

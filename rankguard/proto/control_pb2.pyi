@@ -110,7 +110,7 @@ class HealthBatch(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ...) -> None: ...
 
 class Health(_message.Message):
-    __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "beat", "steps")
+    __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "waiting_in", "beat", "steps")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,7 @@ class Health(_message.Message):
     PHASE_FIELD_NUMBER: _ClassVar[int]
     BALLOT_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_IN_FIELD_NUMBER: _ClassVar[int]
     BEAT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     rank: int
@@ -127,9 +128,10 @@ class Health(_message.Message):
     phase: Phase
     ballot: Ballot
     collectives: int
+    waiting_in: int
     beat: int
     steps: _containers.RepeatedCompositeFieldContainer[StepReport]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., ballot: _Optional[_Union[Ballot, str]] = ..., collectives: _Optional[int] = ..., beat: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., ballot: _Optional[_Union[Ballot, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., beat: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("step", "seconds", "value")

@@ -28,6 +28,7 @@ class Page(ctypes.Structure):
         ("phase", ctypes.c_int64),
         ("ballot", ctypes.c_int64),
         ("collectives", ctypes.c_int64),
+        ("waiting_in", ctypes.c_int64),
         ("beat", ctypes.c_int64),
         ("recorded", ctypes.c_int64),
         ("ring", _StepRecord * _RING_STEPS),
@@ -54,6 +55,7 @@ class Page(ctypes.Structure):
             phase=self.phase,
             ballot=self.ballot,
             collectives=self.collectives,
+            waiting_in=self.waiting_in,
             beat=self.beat,
             steps=[pb.StepReport(step=r.step, seconds=r.seconds, value=r.value) for r in records],
         )

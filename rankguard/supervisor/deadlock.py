@@ -16,6 +16,7 @@ from rankguard.supervisor.ranks import Rank
 # A page is read while it is written, so one look proves nothing.
 _CONFIRM_SECONDS = 2.0
 _OUT_OF_STEPS = (pb.START_LOOP, pb.END_EPOCH, pb.END_LOOP, pb.RETURN)
+_WITHOUT_UPDATE = (pb.SKIP_STEP, pb.END_WORK)
 
 
 @dataclass
@@ -41,9 +42,10 @@ class DeadlockWatch:
 
 
 def _contradict(healths: Collection[pb.Health]) -> bool:
-    furthest = max((health.collectives for health in healths if health.phase == pb.STEP), default=None)
-    return furthest is not None and any(
-        health.ballot in _OUT_OF_STEPS or (health.ballot == pb.SKIP_STEP and health.collectives < furthest)
-        for health in healths
-        if health.phase == pb.GATE
-    )
+    voters = [health for health in healths if health.phase == pb.GATE]
+    others = [health for health in healths if health.phase != pb.GATE]
+    if any(other.phase == pb.STEP for other in others) and any(voter.ballot in _OUT_OF_STEPS for voter in voters):
+        return True
+    # All the others wait in a collective that a voter has not begun, and never will.
+    awaited = min((other.waiting_in if other.phase in (pb.STEP, pb.WORK) else 0 for other in others), default=0)
+    return any(voter.ballot in _WITHOUT_UPDATE and voter.collectives < awaited for voter in voters)

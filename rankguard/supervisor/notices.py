@@ -97,7 +97,7 @@ def restarted_whole(number: int, limit: int) -> pb.Notice:
 
 
 def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks: Iterable[Rank]) -> pb.Notice:
-    share = "" if goodput is None else f"; goodput {goodput:.1%}"
+    share = "" if goodput is None or exit_code else f"; goodput {goodput:.1%}"
     return _notice(
         "job_ended",
         f"job ended with exit code {exit_code}: {why}{share}",

@@ -89,4 +89,5 @@ class Entry:
         generators = Generators(
             self.process.generators.members | find_generators(loader, key, self.process.framework.generator)
         )
-        return self.process.framework.feed(loader, key, generators) or plain_feed(loader, key, generators, self.objects)
+        feed = self.process.framework.feed(loader, key, generators, self.protected.generator_objects())
+        return feed or plain_feed(loader, key, generators, self.objects)

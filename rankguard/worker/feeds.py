@@ -50,6 +50,7 @@ class Feed:
         """`generators` are the global ones and the loader's own."""
         self.loader = loader
         self.position = 0  # batches taken in this epoch
+        self.caveat = ""  # why a recovery would not be exact, once that is seen
         self._key = key
         self._bookmark = bookmark
         self._generators = generators

@@ -1,7 +1,7 @@
 """All that the worker needs from a framework. Nothing outside an adapter imports one."""
 
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
@@ -71,8 +71,8 @@ class Objects(Arrays, Part, Protocol):
     def version(self, value: object) -> object:
         """Something cheap that changes when an optimizer or a schedule steps."""
 
-    def before_vote(self) -> None:
-        """All ranks come here before they save their state for a vote, so it may communicate."""
+    def before_save(self) -> None:
+        """All ranks come here before they save their state at a vote or a commit, so it may communicate."""
 
     def note_step(self, updated: bool) -> None:
         """A step has run its update, or was skipped."""
@@ -100,8 +100,8 @@ class Framework(Protocol):
     def generator(self, value: object) -> Generator | None:
         """Recognises a generator object: the framework's, numpy's or Python's."""
 
-    def feed(self, loader: object, key: str, generators: Generators) -> Feed | None:
-        """For the framework's own kind of loader."""
+    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> Feed | None:
+        """For the framework's own kind of loader. `named` are the generator objects that the script protects."""
 
 
 def load_framework(name: str, backend: str | None) -> Framework:

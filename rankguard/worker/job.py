@@ -63,6 +63,8 @@ class Job:
         entry = self._entry
         epochs = _count("job.batches(epochs=)", epochs, least=0)
         per_step = _count("job.batches(per_step=)", per_step)
+        if epochs > 1 and isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools"):
+            raise UsageError(f"job.batches() cannot run {epochs} epochs over a {type(loader).__name__}: one uses it up")
         loop = entry.loops.run(epochs, lambda: entry.feed_for(loader), per_step)
         return ((step, batches if per_step > 1 else batches[0]) for step, batches in loop)
 

@@ -88,20 +88,20 @@ class Ledger:
         if guard.page.phase == pb.TAIL:
             rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
         guard.collectives_at_top = self._group.collectives()[0]
-        guard.page.collectives, guard.page.step, guard.page.phase = 0, self.cursor.step, phase
+        guard.page.waiting_in, guard.page.step, guard.page.phase = 0, self.cursor.step, phase
         guard.hold = Hold.NONE
         guard.check()
 
-    def gate(self, ballot: pb.Ballot, length: int = NO_LENGTH, bad_value: int = 0) -> None:
+    def gate(self, ballot: pb.Ballot, length: int = NO_LENGTH, works: int = 0, bad_value: int = 0) -> None:
         """Returns once all ranks go on to the next mark, and the caller must then commit."""
         guard, group = self._guard, self._group
         if self._slots:
-            self._objects.before_vote()
+            self._objects.before_save()
         group.synchronize()
         if ballot != pb.START_LOOP:
             rules.note_changes_outside(guard, self._versions, self._protected.versions())
         digests, compared = self._digests() if self._compares_state(ballot) else ({}, [])
-        vote = Vote(ballot, length, bad_value, self._effect_digest, as_int64(_digest_of(digests)))
+        vote = Vote(ballot, length, works, bad_value, self._effect_digest, as_int64(_digest_of(digests)))
         self._saved = self._save(self.mark + 1, Moment.VOTE)
         guard.hold = Hold.GATE
         guard.check()
@@ -123,6 +123,8 @@ class Ledger:
 
     def commit(self) -> None:
         guard = self._guard
+        if self._slots:
+            self._objects.before_save()
         self._group.synchronize()
         communicated = self._group.collectives()[1] != self._collectives_at_gate
         self._suspect_update = communicated and self._group.aborts_silently
@@ -194,7 +196,7 @@ class Ledger:
             step=self.cursor.step,
             items=items,
             digests={key: packed.digest() for key, packed in items.items()},
-            compared=self._compared(items),
+            compared=self._protected.objects_among(items),
             effect=self._effect,
             portable=not (self.cursor.update_is_personal or self._suspect_update),
             follows=self._follows,
@@ -213,13 +215,13 @@ class Ledger:
             return self._protected.has_new_items()
         return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1
 
-    def _compared(self, items: dict[str, Packed]) -> list[str]:
-        return [key for key, packed in items.items() if self._protected.is_compared(key, packed)]
-
     def _digests(self) -> tuple[dict[str, int], list[str]]:
         items = self._protected.shared(committed_only=False)
         self._state_bytes = _size_of(items)
-        return {key: as_int64(items[key].digest()) for key in sorted(items)}, self._compared(items)
+        # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
+        early = self.cursor.step <= _TRIAL_STEPS
+        strict = self._protected.objects_among(items) + [key for key in items if early and items[key].buffers]
+        return {key: as_int64(items[key].digest()) for key in sorted(items)}, strict
 
     def _find_differences(self, digests: dict[str, int], compared: Sequence[str]) -> None:
         names = as_int64(_digest_of(list(digests)))

@@ -137,7 +137,7 @@ class Loops:
     def _start(self, index: int, count: int, feed: Feed | None) -> None:
         cursor = self._cursor
         length = feed.length if feed else count
-        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length)
+        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works))
         cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
         cursor.stop_at = (cursor.epoch if feed else cursor.step) + count
         self._ledger.commit()
@@ -155,6 +155,8 @@ class Loops:
         cursor, began = self._cursor, time.monotonic()
         self._ledger.top(pb.LOAD)
         batches = feed.take(cursor.epoch, per_step) if feed else []
+        if feed and feed.caveat:
+            self._guard.advise(feed.caveat)
         if feed and not batches:
             feed.end_epoch()
             self._ledger.gate(pb.END_EPOCH)

@@ -1,7 +1,7 @@
 """The items that a script passes to `job.protect()`: reading them, and writing state back into them."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,9 +102,12 @@ class Protected:
         items = list(self._items.values())[: self._committed if committed_only else None]
         return {item.key: self._pack(item) for item in items if not item.own}
 
-    def is_compared(self, key: str, packed: Packed) -> bool:
-        """Plain values count as equal on all ranks; everything else has to show it."""
-        return bool(packed.buffers) or is_stateful(self._items[key].value)
+    def objects_among(self, keys: Iterable[str]) -> list[str]:
+        """Those that are not data. Data counts as equal on all ranks; an object has to show it."""
+        return [key for key in keys if is_stateful(self._items[key].value)]
+
+    def generator_objects(self) -> dict[str, object]:
+        return {item.leaf: item.value for item in self._items.values() if item.generator}
 
     def versions(self) -> dict[str, object]:
         """For each shared item, something cheap that shows many of its changes."""

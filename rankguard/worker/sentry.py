@@ -208,8 +208,10 @@ class Sentry(Guard):
             self._link.send(stuck=pb.Stuck(stack=stack))
 
     def _watch_work(self) -> None:
-        if self.page.phase == pb.STEP:
-            self.page.collectives = self._group.collectives()[0] - self.collectives_at_top
+        if self.page.phase in (pb.STEP, pb.WORK):
+            waits = self._group.waits_for_peers(self._interrupter.main_frame())
+            begun = self._group.collectives()[0] - self.collectives_at_top
+            self.page.waiting_in = begun if waits else 0
         if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
             self._link.send(fault=pb.Fault(kind="communication", step=self.page.step, message=failure))
 

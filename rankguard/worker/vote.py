@@ -20,6 +20,7 @@ Exchange = Callable[[Sequence[int], float], list[list[int]]]
 class Vote(NamedTuple):
     ballot: int
     length: int = NO_LENGTH  # of the loop that starts
+    works: int = 0  # how many job.every() calls came before it
     bad_value: int = 0  # the first argument of update() that is not finite, counted from 1
     last_effect: int = 0  # digest of what the commit before did to rank-local state
     state: int = 0  # digest of the shared state, when that is compared
@@ -41,6 +42,12 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int) -> None:
         lengths = by_rank({number: f"with {vote.length}" for number, vote in enumerate(votes)})
         raise UsageError(
             f"ranks have different numbers of batches or steps: {lengths}. Give every rank the same number."
+        )
+    if len({vote.works for vote in votes}) > 1:
+        calls = by_rank({number: f"with {vote.works}" for number, vote in enumerate(votes)})
+        raise UsageError(
+            f"ranks make different numbers of job.every() calls: {calls}. Call it on all ranks, and test job.rank "
+            "inside its function."
         )
     # A loss is passed before a gradient norm, which a bad loss on one rank spoils on all.
     if bad := [(vote.bad_value, number) for number, vote in enumerate(votes) if vote.bad_value]:

@@ -144,7 +144,7 @@ class Player:
         self.report(rank, stuck=pb.Stuck())
 
     def on_show(self, rank, phase, ballot="NO_BALLOT", collectives="0", **_):
-        self.health(rank, phase=phase, ballot=ballot, collectives=int(collectives))
+        self.health(rank, phase=phase, ballot=ballot, collectives=int(collectives), waiting_in=int(collectives))
 
 
 def describe(order):

@@ -366,6 +366,50 @@ def averaged_buffers(job):
     return {"model": model, "average": average}
 
 
+@recipe
+def adversarial(job):
+    """Two wrappers, one of which runs its backward pass inside the update, and a layer that no optimizer owns."""
+    seed_all(job.rank)
+    maker, critic = wrap(Net()), wrap(nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 1)))
+    maker_optimizer = torch.optim.Adam(maker.parameters())
+    critic_optimizer = torch.optim.Adam(critic.module[2].parameters())
+    job.protect(maker=maker, critic=critic, maker_optimizer=maker_optimizer, critic_optimizer=critic_optimizer)
+    for step in job.steps(8):
+        made = maker(torch.randn(4, 8), step)
+        critic_optimizer.zero_grad()
+        critic(made.detach()).square().mean().backward()
+        at("gate", step)
+        with job.update():
+            critic_optimizer.step()
+            (made - critic.module[2].bias.detach()).square().mean().backward()
+            at("update", step)
+            maker_optimizer.step()
+            maker_optimizer.zero_grad()
+    return {"maker": maker, "critic": critic, "moments": maker_optimizer, "piled up": critic.module[0].weight.grad}
+
+
+@recipe
+def outer_epoch_loop(job):
+    """A loop for each epoch, a schedule that steps between them, and a generator that loader workers inherit."""
+    seed_all(job.rank)
+    model, jitter = wrap(Net()), np.random.default_rng(job.rank)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    state = job.protect(model=model, optimizer=optimizer, schedule=schedule, jitter=jitter, history=[])
+
+    def collate(samples):
+        inputs, labels = torch.utils.data.default_collate(samples)
+        return inputs + jitter.random(), labels
+
+    loader = sharded_loader(Noisy(16 * job.world_size), collate, num_workers=1)
+    for epoch in range(3):
+        simple_steps(job, job.batches(loader), model, optimizer)
+        schedule.step()
+        state.history.append(epoch)
+        at("between", epoch)
+    return {"model": model, "schedule": schedule, "history": state.history}
+
+
 def build_outside():
     seed_all(faults.RANK)
     model = Net()

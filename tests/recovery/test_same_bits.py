@@ -114,6 +114,15 @@ def test_an_update_that_no_peer_can_finish_is_undone(train, name):
     assert any("first copies the protected state" in warning for warning in run.warnings())
 
 
+def test_two_models_and_a_backward_pass_inside_the_update(train):
+    train("adversarial", ("exit", 1, "gate", 1), ("exit", 0, "update", 3), ("user", 2, "gate", 6))
+
+
+def test_a_loop_for_each_epoch(train):
+    faults = [("exit", 1, "between", 0), ("exit", 0, "gate", 6), ("user", 2, "between", 1), ("exit", 3, "between", 2)]
+    assert_no_step_done_twice(train("outer_epoch_loop", *faults))
+
+
 def test_objects_built_outside_the_function(train):
     faults = [("user", 1, "gate", 0), ("device", 0, "top", 3), ("exit", 0, "update", 5), ("exit", 2, "tail", 8)]
     run = train("built_outside", *faults)

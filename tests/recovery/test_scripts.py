@@ -69,6 +69,23 @@ MISTAKES = {
         """,
         "only some ranks skipped a step: rank 2 skipped step 4; ranks 0, 1 reached job.update() in step 4",
     ),
+    "work on one rank only": (
+        """
+        if job.rank == 0:
+            job.every(print, steps=2)
+        for _ in job.steps(9):
+            step(job, model, optimizer)
+        """,
+        "different numbers of job.every() calls: rank 0 with 1; ranks 1, 2 with 0",
+    ),
+    "a collective in one rank's work": (
+        """
+        job.every(lambda: job.rank or dist.barrier(), steps=2)
+        for _ in job.steps(9):
+            step(job, model, optimizer)
+        """,
+        "only rank 0 ran a collective in job.every work after 2 steps",
+    ),
     "loaders of different lengths": (
         "for _ in job.batches(DataLoader(range(5 if job.rank == 1 else 7))): step(job, model, optimizer)",
         "different numbers of batches or steps: rank 1 with 5; ranks 0, 2 with 7",
@@ -143,7 +160,8 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
         job.protect(schedule=schedule, mine=job.rank)
         forgotten = DistributedDataParallel(torch.nn.Bilinear(1, 1, 1))
-        for number in job.steps(9):
+        sampler = (torch.randint(5, ()).item() for _ in range(9))
+        for number, _ in job.batches(DataLoader(range(5), sampler=sampler, num_workers=1)):
             step(job, model, optimizer)
             schedule.step()
             torch.rand(1)
@@ -151,8 +169,9 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
                 break
     """).assert_finished()
     expected = ["'schedule' changes outside", "from torch after", "'mine' differs", "a model (Bilinear)", "with break"]
-    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 5
-    assert len(run.warnings()) == 5
+    expected.append("sampler draws from a global")
+    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 6
+    assert len(run.warnings()) == 6
 
 
 def test_an_overrun_is_blamed_on_the_rank_that_the_others_wait_for(run_body):

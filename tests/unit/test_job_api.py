@@ -121,6 +121,7 @@ def swallow(job):
         (lambda job: job.steps(1e3), "whole number"),
         (lambda job: job.batches(5), "something to iterate"),
         (lambda job: job.batches([], per_step=0), "per_step"),
+        (lambda job: job.batches(iter([1]), epochs=2), "one uses it up"),
         (lambda job: job.every(print), "either steps= or epochs="),
         (lambda job: job.every(print, steps=1, timeout="long"), "timeout"),
         (lambda job: job.once(3), "takes a function"),

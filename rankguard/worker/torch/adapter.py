@@ -1,5 +1,6 @@
 """PyTorch behind the worker's framework interface."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -33,9 +34,9 @@ class Torch:
     def generator(self, value: object) -> Generator | None:
         return any_generator(value)
 
-    def feed(self, loader: Any, key: str, generators: Generators) -> Feed | None:
+    def feed(self, loader: Any, key: str, generators: Generators, named: Mapping[str, object]) -> Feed | None:
         # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
         known = ("torch.utils.data.", "torchdata.")
         if isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(known):
-            return LoaderFeed(loader, key, generators, Tensors(self.group.device))
+            return LoaderFeed(loader, key, generators, named, Tensors(self.group.device))
         return None

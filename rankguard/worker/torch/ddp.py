@@ -44,7 +44,7 @@ class Wrapper:
             self._loaded = leaves[f"{self.leaf}/buckets"]
 
     def note_layout(self) -> None:
-        """Call it on all ranks, before a vote."""
+        """Call it on all ranks, at a vote or a commit."""
         if self._settled:
             return
         self._between_passes()

@@ -5,7 +5,7 @@ states, and the sampler skips the indices that are done.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from rankguard.checkpoint.tree import Arrays, Packed, pack, unpack
 from rankguard.worker.feeds import Bookmark, Feed, discard, is_stateful
-from rankguard.worker.generators import Generators, find_generators, global_generators
+from rankguard.worker.generators import GLOBAL, Generators, find_generators, global_generators
 from rankguard.worker.leaves import Leaves
 from rankguard.worker.torch import private
 from rankguard.worker.torch.generators import any_generator, torch_generator
@@ -23,7 +23,10 @@ _WORKER_GRACE_SECONDS = 0.05
 
 
 class LoaderFeed(Feed):
-    def __init__(self, loader: DataLoader[Any], key: str, generators: Generators, arrays: Arrays) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], key: str, generators: Generators, named: Mapping[str, object], arrays: Arrays
+    ) -> None:
+        self._named = named
         self._workers = loader.num_workers
         self._persistent = bool(loader.persistent_workers and self._workers)
         self._indexed = not isinstance(loader.dataset, IterableDataset) and not is_stateful(loader)
@@ -59,7 +62,14 @@ class LoaderFeed(Feed):
         self._restart_from = dict(self._latest)
 
     def take(self, epoch: int, count: int) -> list[Any]:
+        # With workers, only the sampler runs in this process, and it runs ahead of the position.
+        before = self._shared_draws() if self._workers and 0 < self.position <= 2 * count else None
         batches = super().take(epoch, count)
+        if before and before != self._shared_draws():
+            self.caveat = (
+                "the loader's sampler draws from a global random generator as it goes, so a recovery cannot repeat "
+                "the indices that were prefetched; give the sampler a generator of its own"
+            )
         if self._exhausted:
             self._restart_from = dict(self._latest)
         return batches
@@ -82,6 +92,9 @@ class LoaderFeed(Feed):
         if self._running is not None and vars(self.loader).get(private.PERSISTENT_ITERATOR) is self._running:
             vars(self.loader)[private.PERSISTENT_ITERATOR] = None
         self._running = None
+
+    def _shared_draws(self) -> Leaves:
+        return {name: state for name, state in self._generators.states().items() if name.startswith(GLOBAL)}
 
     def _took_batch(self) -> None:
         # Batches go to the workers in turn, so only at the end of a round can new ones take over.
@@ -116,8 +129,8 @@ class LoaderFeed(Feed):
         if skip or (reborn and self._indexed):
             changes[source] = skipping
         if self._workers:
-            changes["collate_fn"] = _CollateWithStates(loader.collate_fn)
-            changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._restart_from)
+            changes["collate_fn"] = _CollateWithStates(loader.collate_fn, self._named)
+            changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._named, self._restart_from)
         if self._persistent and not is_stateful(loader):
             changes[private.PERSISTENT_ITERATOR] = self._running
         if reborn:  # the unbroken run draws the workers' seed in its first epoch only
@@ -166,33 +179,37 @@ class _Skipping:
         yield from self._indices
 
 
-def _worker_generators() -> Generators:
+def _worker_generators(named: Mapping[str, object]) -> Generators:
+    """In a forked worker, the objects in `named` are its own copies."""
     info = get_worker_info()
     assert info is not None
     generators = global_generators({"torch": torch_generator(torch.default_generator)})
     generators.members |= find_generators(info.dataset, "dataset", any_generator)
+    generators.members |= find_generators(named, "named", any_generator)
     return generators
 
 
 @dataclass
 class _CollateWithStates:
     collate: Callable[[Any], Any]
+    named: Mapping[str, object]
     generators: Generators | None = None
 
     def __call__(self, samples: Any) -> list[Any]:
         batch, info = self.collate(samples), get_worker_info()
         assert info is not None
-        self.generators = self.generators or _worker_generators()
+        self.generators = self.generators or _worker_generators(self.named)
         return [batch, info.id, pack(self.generators.states()).to_bytes()]
 
 
 @dataclass
 class _InitWithStates:
     initialize: Callable[[int], None] | None
+    named: Mapping[str, object]
     states: dict[int, bytes]
 
     def __call__(self, worker: int) -> None:
         if self.initialize:
             self.initialize(worker)
         if worker in self.states:
-            _worker_generators().load(unpack(Packed.from_bytes(self.states[worker])))
+            _worker_generators(self.named).load(unpack(Packed.from_bytes(self.states[worker])))

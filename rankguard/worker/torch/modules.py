@@ -1,6 +1,6 @@
 """What is rank-local in a module and its parameters: buffers, modes and gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import nn
@@ -49,7 +49,7 @@ class Gradients:
     """Gradients are dropped at a fault, unless the script carries them from one step into the next."""
 
     def __init__(self, tensors: Tensors) -> None:
-        self.carried = False
+        self._carried: set[int] = set()
         self._tensors = tensors
         self._parameters: dict[int, torch.Tensor] = {}
 
@@ -59,13 +59,12 @@ class Gradients:
     def save(self, leaves: Leaves) -> None:
         parameters = self._parameters.values()
         leaves[_FLAGS] = bytes(_TRAINS * p.requires_grad + _HAS_GRADIENT * (p.grad is not None) for p in parameters)
-        if self.carried:
-            leaves["gradients carried"] = b""
-            for index, parameter in enumerate(parameters):
+        for index, parameter in enumerate(parameters if self._carried else ()):
+            if index in self._carried:
                 leaves[f"gradient {index}"] = self._tensors.to_leaf(parameter.grad)
 
     def load(self, leaves: Leaves) -> None:
-        self.carried = "gradients carried" in leaves
+        self._carried = {index for index in range(len(self._parameters)) if f"gradient {index}" in leaves}
         for index, (parameter, flags) in enumerate(zip(self._parameters.values(), leaves[_FLAGS], strict=False)):
             parameter.requires_grad_(bool(flags & _TRAINS))
             if not flags & _HAS_GRADIENT:
@@ -74,6 +73,11 @@ class Gradients:
                 parameter.grad = saved
             else:  # an optimizer decays a parameter whose gradient is zero, and leaves one whose is None
                 parameter.grad = torch.zeros_like(parameter)
+
+    def note_step(self, spent: Container[int] | None) -> None:
+        """`spent` has the ids of the parameters that an optimizer has just stepped; None stands for all."""
+        parameters = enumerate(() if spent is None else self._parameters.values())
+        self._carried = {index for index, p in parameters if p.grad is not None and id(p) not in (spent or ())}
 
     def drop(self) -> None:
         for parameter in self._parameters.values():

@@ -38,7 +38,7 @@ class TorchObjects(Tensors):
         self._new_wrappers: list[DistributedDataParallel] = []
         self._wrappers: list[Wrapper] = []
         self._optimizer_steps: Counter[int] = Counter()
-        self._stepped = False
+        self._stepped: set[int] = set()  # ids of parameters, since the last step's end
         self._oversights: list[str] = []
         self._grad_enabled = torch.is_grad_enabled()
         self._hooks = [
@@ -92,7 +92,7 @@ class TorchObjects(Tensors):
         for part in self._parts():
             part.load(leaves)
 
-    def before_vote(self) -> None:
+    def before_save(self) -> None:
         self._find_wrappers()
         for wrapper in self._wrappers:
             wrapper.note_layout()
@@ -104,8 +104,8 @@ class TorchObjects(Tensors):
 
     def note_step(self, updated: bool) -> None:
         has_optimizer = any(isinstance(value, Optimizer) for value in self._adopted)
-        self._gradients.carried = not (self._stepped if has_optimizer else updated)
-        self._stepped = False
+        self._gradients.note_step(None if updated and not has_optimizer else self._stepped)
+        self._stepped = set()
 
     def oversights(self) -> Iterator[str]:
         while self._oversights:
@@ -115,7 +115,7 @@ class TorchObjects(Tensors):
         self._gradients.drop()
         for wrapper in self._wrappers:
             wrapper.resume()
-        self.before_vote()
+        self.before_save()
 
     def unhook(self) -> None:
         for hook in self._hooks:
@@ -152,7 +152,8 @@ class TorchObjects(Tensors):
                 self._wrappers.append(Wrapper(ddp, f"wrapper {len(self._wrappers)}"))
 
     def _optimizer_stepped(self, optimizer: Optimizer, *_: object) -> None:
-        self._stepped = True
+        for group in optimizer.param_groups:
+            self._stepped.update(map(id, group["params"]))
         self._optimizer_steps[id(optimizer)] += 1
         if self._optimizer_steps[id(optimizer)] == 1 and optimizer.state and not self._is_protected(optimizer):
             self._overlook(f"an optimizer ({type(optimizer).__name__})")
