@@ -9,13 +9,14 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
 
 test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
+	$(BIN)/python benchmarks/growth.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from mlp import build
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 
@@ -28,13 +28,6 @@ parser.add_argument("--kill_at", type=int)
 args = parser.parse_args()
 rank = int(os.environ["RANK"])
 log = (args.out / f"steps_{rank}.jsonl").open("a", buffering=1)
-
-
-def build():
-    torch.manual_seed(0)
-    layers = [nn.Linear(256, 768), nn.GELU(), nn.Linear(768, 768), nn.GELU(), nn.Linear(768, 256)]
-    model = DistributedDataParallel(nn.Sequential(*layers))
-    return model, torch.optim.AdamW(model.parameters())
 
 
 def backward(model, step):

@@ -58,7 +58,7 @@ def train(job):
                 job.finish()
         if first:
             first, me = False, psutil.Process()
-            usage = {"fds": me.num_fds(), "threads": me.num_threads(), "rss": me.memory_info().rss}
+            usage = {"fds": me.num_fds(), "threads": me.num_threads()}
             faults.trace("usage", generation=job.generation, **usage)
     faults.trace("end", steps=job.step)
     return model, optimizer

@@ -228,3 +228,24 @@ def test_a_survivor_whose_native_call_fails_late_keeps_its_process(run_body):
     """
     run = run_body(body, faults=[("exit", 2, "top", None)]).assert_finished()
     assert (run.blamed(), run.started()[3:]) == ([("exit", 2)], [2])
+
+
+@pytest.mark.parametrize("dead", [0, 2])
+def test_a_rank_dies_while_the_group_forms(run_body, dead):
+    """The others come late, so they call a store that is gone, or wait in one for a peer that is."""
+    body = """
+        def late_store(*args, store=dist.TCPStore, **options):
+            dist.TCPStore = store
+            at("store")
+            while not (faults.OUT / "struck_0").exists():
+                time.sleep(0.001)
+            return store(*args, **options)
+
+        if job.generation == 0:
+            dist.TCPStore = late_store
+        for _ in job.steps(4):
+            step(job, model, optimizer)
+    """
+    run = run_body(body, "--inject=link:1:2", faults=[("exit", dead, "store", None)]).assert_finished()
+    assert (run.blamed(), run.started()[3:]) == ([("communication", 1), ("exit", dead)], [dead])
+    assert all(line.startswith("rankguard: ") for line in run.console.splitlines())

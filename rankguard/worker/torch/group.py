@@ -3,7 +3,6 @@
 import atexit
 import gc
 import os
-import socket
 import sys
 import threading
 from collections.abc import Sequence
@@ -14,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from rankguard.errors import UsageError
-from rankguard.worker import native
 from rankguard.worker.framework import Rendezvous
 from rankguard.worker.torch import nccl, private
 from rankguard.worker.torch.gloo import GlooStopper
+from rankguard.worker.torch.store import cut_store, open_store
 
 _TIMEOUT = timedelta(minutes=30)
 
@@ -27,15 +26,14 @@ class TorchGroup:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
         self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        self.uses_nccl = self.aborts_silently = "nccl" in self._backend
+        self._uses_nccl = self.aborts_silently = "nccl" in self._backend
         self._nccl_abort: threading.Thread | None = None
-        self.device = _claim_device() if self.uses_nccl else torch.device("cpu")
+        self.device = _claim_device() if self._uses_nccl else torch.device("cpu")
         self._lock = threading.Lock()  # the side thread must never hold the last reference to a group
         self._store: dist.Store | None = None
-        self._store_endpoint = ("", 0)
+        self._rendezvous: Rendezvous | None = None
         self._held: list[dist.ProcessGroup] = []
         self._stopper: GlooStopper | None = None
-        self._joined_before = False
 
     def join(self, rendezvous: Rendezvous | None) -> None:
         if rendezvous is not None:
@@ -50,12 +48,12 @@ class TorchGroup:
             self._stopper = GlooStopper(self._size)
             with self._lock:
                 self._held += private.all_groups()
-            if self.uses_nccl and dist.is_initialized():
+            if self._uses_nccl and dist.is_initialized():
                 self._nccl_abort = nccl.start_abort()
         forming = not first and _is_forming(sys._current_frames()[threading.main_thread().ident or 0])
         self._stopper.sweep(forming)
-        for fd, inode in native.sockets():
-            native.on_socket(fd, inode, self._cut_if_store_client)
+        if self._rendezvous:
+            cut_store(self._rendezvous)
 
     def leave(self) -> None:
         if self._nccl_abort:
@@ -89,7 +87,7 @@ class TorchGroup:
             torch.cuda.synchronize()
 
     def silent_failure(self) -> str | None:
-        if not self.uses_nccl:
+        if not self._uses_nccl:
             return None
         with self._lock:
             errors = [private.backend_error(group, self.device) for group in private.all_groups()]
@@ -100,25 +98,14 @@ class TorchGroup:
         return any(place in frame.f_code.co_filename for place in places)
 
     def _join_supervised(self, rendezvous: Rendezvous) -> None:
-        self._store_endpoint = (rendezvous.address, rendezvous.port)
-        if not self._joined_before:
-            self._joined_before = True
+        first, self._rendezvous = self._rendezvous is None, rendezvous
+        if first:
             if dist.is_initialized():
                 raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
-            if self.uses_nccl:
+            if self._uses_nccl:
                 nccl.configure()
             atexit.register(self.leave)
-        listener = rendezvous.listener
-        if listener:
-            listener.setblocking(False)
-        self._store = dist.TCPStore(
-            rendezvous.address,
-            rendezvous.port,
-            is_master=listener is not None,
-            timeout=_TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach() if listener else None,  # or it would listen on all interfaces
-        )
+        self._store = open_store(rendezvous, _TIMEOUT)
         excepthook = sys.excepthook  # torch wraps it anew for each world group
         try:
             dist.init_process_group(
@@ -126,12 +113,6 @@ class TorchGroup:
             )
         finally:
             sys.excepthook = excepthook
-
-    def _cut_if_store_client(self, sock: socket.socket) -> None:
-        if sock.family in (socket.AF_INET, socket.AF_INET6):
-            address, port, *_ = sock.getpeername()
-            if (address.removeprefix("::ffff:"), port) == self._store_endpoint:
-                sock.shutdown(socket.SHUT_RDWR)
 
 
 def _claim_device() -> torch.device:
