@@ -51,7 +51,7 @@ class Loops:
     @property
     def step(self) -> int:
         """In a step, its number, also after the commit; elsewhere, the number of steps done."""
-        unit = self._unit
+        unit = self._unit if self.active is not None else None
         return self._cursor.step - bool(unit and unit.is_step and unit.committed)
 
     def run(

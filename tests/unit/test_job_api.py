@@ -55,6 +55,17 @@ def test_counts():
     )  # fmt: skip
 
 
+def test_after_a_break_the_step_is_the_number_done():
+    def train(job):
+        for _ in job.steps(5):
+            with job.update():
+                pass
+            break
+        return job.step
+
+    assert run(train) == 1
+
+
 def test_once_tells_functions_apart_and_calls_each_once():
     calls = []
 
