@@ -10,7 +10,7 @@ from rankguard.errors import UsageError
 from rankguard.faults.table import ROWS, Row
 from rankguard.proto import control_pb2 as pb
 
-_PACKAGE = str(Path(__file__).parent.parent) + "/"
+PACKAGE_PATH = str(Path(__file__).parent.parent) + "/"
 _MESSAGE_CHARACTERS = 600
 _TEXT_CHARACTERS = 20_000
 _UNKNOWN = Row("user", ())
@@ -126,7 +126,7 @@ def _uncaught_exception(lines: Sequence[str]) -> tuple[str, str] | None:
 
 
 def _user_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
-    return traceback.StackSummary.from_list([f for f in stack if not f.filename.startswith(_PACKAGE)])
+    return traceback.StackSummary.from_list([f for f in stack if not f.filename.startswith(PACKAGE_PATH)])
 
 
 def _user_stack(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from rankguard.errors import UsageError
 from rankguard.modes import Modes, modes_from
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import family_of
 
 MAX_LOCAL_WORKERS = 1024
 _INJECTABLE = ("exit", "device", "communication", "memory", "user", "result")
@@ -32,7 +33,7 @@ class Options:
 
     @property
     def family(self) -> socket.AddressFamily:
-        return socket.AF_INET6 if ":" in self.address else socket.AF_INET
+        return family_of(self.address)
 
     def endpoint(self, port: int) -> str:
         return f"[{self.address}]:{port}" if self.family == socket.AF_INET6 else f"{self.address}:{port}"

@@ -6,9 +6,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 
+from rankguard.faults.classify import PACKAGE_PATH
 from rankguard.worker.guard import Interrupted
 
 # A real-time signal: no script or scheduler uses it, and it wakes a sleeping thread.
@@ -23,7 +23,6 @@ _DELICATE = (
     ("/dataloader.py", "_shutdown_workers"),
     ("", "__del__"),
 )
-_PACKAGE = str(Path(__file__).parent.parent) + "/"
 
 
 class Interrupter:
@@ -46,12 +45,12 @@ class Interrupter:
     def main_stack(self) -> str:
         """The script's part of it."""
         frames = traceback.extract_stack(self.main_frame())
-        return "".join(traceback.format_list([f for f in frames if not f.filename.startswith((_PACKAGE, "<"))]))
+        return "".join(traceback.format_list([f for f in frames if not f.filename.startswith((PACKAGE_PATH, "<"))]))
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
         codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
         # Our own code looks for a stop where it is safe to. In contextlib, a `with` block would lose its exit.
-        if codes[0].co_filename.startswith((_PACKAGE, contextlib.__file__)):
+        if codes[0].co_filename.startswith((PACKAGE_PATH, contextlib.__file__)):
             return
         if not self._wanted() or any(code.co_filename.startswith(_IMPORTING) for code in codes):
             return

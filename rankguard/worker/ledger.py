@@ -173,10 +173,9 @@ class Ledger:
 
     def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         try:
-            of_ranks = self._exchange_numbers(numbers, self.patience)
+            return self._exchange_numbers(numbers, self.patience)
         except Exception as error:
             raise _VoteCut(error) from None
-        return of_ranks
 
     def _save(self, mark: int, moment: Moment, unless: Leaves | None = None) -> Leaves:
         leaves: Leaves = {}

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from rankguard.checkpoint.tree import Raw
 from rankguard.errors import PeerError
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import family_of
 
 _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<I?32s")  # the caller's rank, whether it calls to vote, and its proof
@@ -79,7 +80,7 @@ class Peers:
     def _call(self, rank: int, to_vote: bool) -> socket.socket:
         endpoint = self._endpoints[rank]
         with _as_peer_error():
-            sock = self._own(socket.socket(_family(endpoint.address)))
+            sock = self._own(socket.socket(family_of(endpoint.address)))
             sock.connect((endpoint.address, endpoint.port))
             sock.sendall(_HELLO.pack(self._rank, to_vote, self._proof(self._rank, rank)))
         return sock
@@ -128,11 +129,7 @@ class Stream:
 
 
 def listen_on(address: str) -> socket.socket:
-    return socket.create_server((address, 0), family=_family(address), backlog=socket.SOMAXCONN)
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
 
 
 @contextlib.contextmanager
