@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo test test-kills bench lint proto proto-check
+.PHONY: demo test test-kills test-ecosystem bench docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -14,9 +14,17 @@ test: .venv/installed
 test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)
 
+test-ecosystem: .venv/installed
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[ecosystem]'
+	$(BIN)/python -m pytest -m ecosystem $(ARGS)
+
 bench: .venv/installed
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 	$(BIN)/python benchmarks/growth.py
+
+docs: .venv/installed
+	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md
 
 lint: .venv/installed
 	$(BIN)/ruff check .

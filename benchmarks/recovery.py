@@ -3,11 +3,12 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
+
+from comparison import alternate
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 RANKS = 4
@@ -34,7 +35,7 @@ def run(launcher, folder, *arguments):
     return {step: max(times[step] for times in ranks) for step in ranks[0]}
 
 
-def kill_seconds(launcher, folder, _):
+def kill_seconds(launcher, folder):
     finished = run(launcher, folder, f"--steps={KILL_AT + 5}", f"--kill_at={KILL_AT}")
     return finished[KILL_AT] - float((folder / "killed").read_text())
 
@@ -42,22 +43,6 @@ def kill_seconds(launcher, folder, _):
 def step_seconds(launcher, folder, steps):
     finished = run(launcher, folder, f"--steps={WARM_UP_STEPS + steps + 1}")
     return (finished[WARM_UP_STEPS + steps] - finished[WARM_UP_STEPS]) / steps
-
-
-def compare(title, measure, args, target):
-    seconds = {launcher: [] for launcher in LAUNCHERS}
-    for round_ in range(args.rounds):
-        for launcher in sorted(LAUNCHERS, reverse=bool(round_ % 2)):
-            with tempfile.TemporaryDirectory() as folder:
-                seconds[launcher].append(measure(launcher, Path(folder), args.steps))
-    print(title)
-    for launcher, values in seconds.items():
-        low, median, high = (1000 * pick(values) for pick in (min, statistics.median, max))
-        print(f"  {launcher:10} {median:9.1f} ms  ({low:.1f} to {high:.1f})")
-    ratio = statistics.median(seconds["rankguard"]) / statistics.median(seconds["torchrun"])
-    print(
-        f"  ratio      {ratio:9.3f}     target: at most {target}, {'met' if ratio <= target else 'MISSED'}", flush=True
-    )
 
 
 def main():
@@ -68,9 +53,9 @@ def main():
     args = parser.parse_args()
     print(f"{RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds} runs each")
     if args.only != "step":
-        compare("From SIGKILL until every rank has finished the struck step", kill_seconds, args, target=0.1)
+        alternate("From SIGKILL until every rank has finished the struck step", kill_seconds, args.rounds, target=0.1)
     if args.only != "kill":
-        compare("A step with no fault", step_seconds, args, target=1.1)
+        alternate("A step with no fault", partial(step_seconds, steps=args.steps), args.rounds, target=1.1)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 JOBS = Path(__file__).parent / "jobs"
 RANKGUARD = [sys.executable, "-m", "rankguard"]
 DEADLINE_SECONDS = 240
@@ -28,6 +30,7 @@ def json_lines(path):
 
 def environment_for(folder, **variables):
     inherited = {k: v for k, v in os.environ.items() if k not in ("RANKGUARD_MODES", "MS_ENABLE_TFT")}
+    inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     return inherited | {"TEST_OUT": str(folder), "RANKGUARD_TOKEN": "test-token"} | variables
 
 
@@ -67,6 +70,16 @@ class Run:
     def verdict(self):
         return "\n".join(self.console.splitlines()[-25:])
 
+    def verdict_line(self, label):
+        (line,) = [line for line in self.verdict.splitlines() if line.startswith(f"  {label}:")]
+        return line.partition(":")[2].strip()
+
+    def log(self, rank):
+        return (self.folder / f"logs/worker_{rank}.log").read_text(errors="replace")
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
     def events(self, name=None):
         return [event for event in json_lines(self.folder / "logs/events.jsonl") if name in (None, event["event"])]
 
@@ -93,17 +106,25 @@ class Run:
         return self
 
 
-def start(folder, *arguments, faults=(), **variables):
-    """Each fault is (kind, rank, point, step), for jobs/faults.py."""
+def alive(processes):
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(runs, processes))
+
+
+def start(folder, *arguments, faults=(), launcher=RANKGUARD, popen=None, **variables):
+    """Each fault is (kind, rank, point, step), for jobs/faults.py. `popen` overrides the launcher's streams."""
     folder.mkdir(exist_ok=True)
     with (folder / "console.txt").open("wb") as console:
         process = subprocess.Popen(
-            [*RANKGUARD, "run", "--log_dir=logs", *map(str, arguments)],
+            [*launcher, "run", "--log_dir=logs", *map(str, arguments)],
             cwd=folder,
             env=environment_for(folder, TEST_FAULTS=json.dumps(faults), **variables),
-            stdin=subprocess.DEVNULL,
-            stdout=console,
-            stderr=subprocess.STDOUT,
+            **{"stdin": subprocess.DEVNULL, "stdout": console, "stderr": subprocess.STDOUT} | (popen or {}),
         )
     return Run(folder, process, list(faults))
 

@@ -15,6 +15,7 @@ class Row:
     sticky: bool = False  # the process cannot go on
     final: bool = False  # trying again cannot help
     echo: bool = False  # the usual consequence of a fault somewhere else
+    waited: bool = False  # a wait for a peer ran out
     mistake_at_start: bool = False  # before the first step it is the user's, and final
     vague: bool = False  # counts only if nothing else in the exception chain matches
 
@@ -23,6 +24,8 @@ class Row:
         choices = (".{0,200}?".join(map(re.escape, text.split("..."))) for text in self.fragments)
         return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)")
 
+
+UNKNOWN = Row("user", ())
 
 # fmt: off
 ROWS = (
@@ -84,7 +87,7 @@ ROWS = (
                           "Timed out waiting ...ms for recv operation to complete",
                           "Timed out waiting ...ms for send operation to complete",
                           "Timed out after ...ms: Rank ... waiting for"),
-        "this rank waited too long for another, which is slow or stuck"),
+        "this rank waited too long for another, which is slow or stuck", waited=True),
     Row("communication", ("Gloo connectFullMesh failed", "Connect timeout",
                           "Gloo context initialization failed"),
         "a group could not be formed: a peer died, or GLOO_SOCKET_IFNAME names the wrong interface"),
@@ -95,8 +98,9 @@ ROWS = (
                           "ARF FINISH", "PeerError"),
         "the link to a peer broke", echo=True),
     Row("communication", ("The client socket has timed out after", "seconds waiting for clients",
-                          "wait timeout after", "Socket Timeout", "Failed to recv, got 0 bytes"),
-        "the store's host is gone, or a rank never arrived", echo=True),
+                          "wait timeout after", "Socket Timeout"),
+        "the store's host is gone, or a rank never arrived", echo=True, waited=True),
+    Row("communication", ("Failed to recv, got 0 bytes",), "the store's host is gone", echo=True),
     Row("communication", ("heartbeat timeout", "stopped sending heartbeats", "Barrier timed out",
                           "Shutdown barrier has failed", "Failed to send RPC to coordination service",
                           "Terminating process because the JAX distributed service detected fatal errors",

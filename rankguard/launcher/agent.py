@@ -1,61 +1,62 @@
 """The agent of one host: carries out the controller's orders, and tells it what the local ranks do."""
 
 import asyncio
-import resource
+import os
 import signal
 import socket
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
 
 from rankguard.errors import UsageError
-from rankguard.faults.wording import count
+from rankguard.faults.classify import signal_name
+from rankguard.faults.wording import count, rank_list
 from rankguard.launcher.controller_link import ControllerLink, ControllerLost, start_controller
-from rankguard.launcher.journal import Journal
+from rankguard.launcher.error_file import write_record
+from rankguard.launcher.lifeline import Lifeline
 from rankguard.launcher.linux import adopt_orphans
 from rankguard.launcher.local_rank import LocalRank
-from rankguard.launcher.options import Options
-from rankguard.launcher.processes import Family, kill_descendants
-from rankguard.launcher.spawner import Spawner
+from rankguard.launcher.lookout import look_at
+from rankguard.launcher.oom import OomWatch
+from rankguard.launcher.options.resolve import Options
+from rankguard.launcher.output.console import STDERR
+from rankguard.launcher.output.journal import Journal, printable
+from rankguard.launcher.processes import Family, descendants, kill_for_good, reap_all
+from rankguard.launcher.start.spawner import Spawner
+from rankguard.launcher.worker_process import end_processes
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.token import peer_secret
 
 _HEALTH_SECONDS = 0.25
 _GRACE_SECONDS = 1.0
-_GRACE_AFTER_SIGNAL_SECONDS = 10.0
-_DESCRIPTORS_PER_RANK = 10
+_GRACE_AFTER_SIGNAL_SECONDS = 30.0
+_SIGNAL_SPREAD_SECONDS = 0.2  # a scheduler signals every process of a job, and a worker may die before we hear it
+_SIGNALLED = 128
 
 
-def run_job(options: Options, uses_api: bool, token: str) -> int:
+class _Abandoned(Exception):
+    """The process that the user started is gone."""
+
+
+def run_job(options: Options, token: str, journal: Journal, lifeline: int) -> int:
     """Runs the job to its end, and returns the exit code."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 256 + _DESCRIPTORS_PER_RANK * options.world_size
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
-    journal = Journal(options.log_dir, range(options.world_size))
+
+    async def supervise() -> int:
+        try:
+            return await Agent(options, token, journal, lifeline).run()
+        finally:
+            kill_for_good(descendants)  # before asyncio waits for threads that are looking at those processes
+
     adopt_orphans()
     try:
-        end = asyncio.run(_supervise(options, uses_api, token, journal))
+        return asyncio.run(supervise())
     finally:
-        kill_descendants()
-    for line in end.verdict:
-        journal.say(line)
-    return end.exit_code
-
-
-async def _supervise(options: Options, uses_api: bool, token: str, journal: Journal) -> pb.End:
-    agent = Agent(options, token, journal)
-    try:
-        end = await agent.serve(uses_api)
-    except (UsageError, ControllerLost) as error:
-        end = pb.End(exit_code=2 if isinstance(error, UsageError) else 1)
-        if isinstance(error, ControllerLost):
-            end.verdict.append(f"  log:     {options.log_dir / 'scheduler.log'}")
-        sentence = f"job ended with exit code {end.exit_code}: {error}"
-        journal.event("job_ended", sentence, exit_code=end.exit_code, reason=str(error), goodput=None)
-    await agent.end_workers(end.exit_code)
-    return end
+        reap_all()
+        journal.remove_empty_folders()
+        journal.close()
 
 
 class Agent:
-    def __init__(self, options: Options, token: str, journal: Journal) -> None:
+    def __init__(self, options: Options, token: str, journal: Journal, lifeline: int) -> None:
         self._token = token
         self._options = options
         self._journal = journal
@@ -63,114 +64,224 @@ class Agent:
         self._controller = ControllerLink()
         self._tasks: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[pb.End] = asyncio.get_running_loop().create_future()
+        self._lifeline = Lifeline(lifeline, options.signals, self._signalled, lambda: self._fail(_Abandoned()))
+        self._announce_job()
         self._spawner = Spawner(options, self._family, journal, self._background)
+        self._oom = OomWatch()
         self._store_ports: dict[int, int] = {}
-        self._ranks = {
-            number: LocalRank(number, [i for i in options.injections if i.rank == number], journal, self._report)
-            for number in range(options.world_size)
-        }
+        self._supervised = options.uses_api
+        self._ended = pb.Order()  # the job_ended notice, which waits for its moment
+        self._ranks = {n: LocalRank(n, options, journal, self._oom, self._report) for n in options.layout.ranks}
 
-    async def serve(self, uses_api: bool) -> pb.End:
-        options = self._options
-        self._journal.event(
-            "job_started",
-            f"running {options.script} on {count(options.world_size, 'rank')}; fault modes: {options.modes}; "
-            f"logs in {options.log_dir}",
-            script=options.script,
-            world_size=options.world_size,
-            modes=options.modes.enabled,
-        )
-        job = pb.JobSpec(
-            world_size=options.world_size,
-            max_restarts=options.max_restarts,
-            modes=options.modes.enabled,
-            uses_api=uses_api,
-        )
-        hello = pb.Hello(
-            host=socket.gethostname(),
-            address=options.address,
-            ranks=self._ranks,
-            log_dir=str(options.log_dir),
-            job=job,
-        )
-        self._controller.send(pb.AgentMessage(hello=hello))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                message = pb.AgentMessage(signalled=pb.Signalled(signal=number))
-                asyncio.get_running_loop().add_signal_handler(number, self._controller.send, message)
+    async def run(self) -> int:
+        self._controller.send(pb.AgentMessage(hello=self._hello()))
         self._background(self._follow_orders())
         self._background(self._watch_health())
-        return await self._outcome
+        try:
+            end = await self._outcome
+        except (UsageError, ControllerLost, _Abandoned) as error:
+            return await self._end_unordered(error)
+        if end.exit_code > _SIGNALLED:  # the workers may have something to say, and to save
+            number, grace = end.exit_code - _SIGNALLED, self._grace(_GRACE_AFTER_SIGNAL_SECONDS)
+            self._journal.say(f"rankguard: passing on {signal_name(number)}; the workers have {grace:g} s to end")
+            self._journal.show_workers = True
+            await self._end_job(grace, number)
+            self._give_verdict(end)
+        else:
+            self._give_verdict(end)
+            await self._end_job(self._grace(_GRACE_SECONDS))
+        return end.exit_code
 
-    async def end_workers(self, exit_code: int) -> None:
-        for task in self._tasks:
-            task.cancel()
-        self._journal.show_workers = False
-        grace = _GRACE_AFTER_SIGNAL_SECONDS if exit_code > 128 else _GRACE_SECONDS
-        await asyncio.gather(*(rank.end_process(grace) for rank in self._ranks.values()))
+    # The start
+
+    def _announce_job(self) -> None:
+        options, layout = self._options, self._options.layout
+        if layout.sim_level is None:
+            what = f"running {options.task.name} on {count(layout.world_size, 'rank')}; fault modes: {options.modes}"
+        else:
+            what = f"dry run of {options.task.name} as {rank_list(layout.ranks)} of {layout.world_size}, with no peers"
+        self._journal.event(
+            "job_started",
+            f"{what}; logs in {self._journal.folder}",
+            script=options.task.name,
+            world_size=layout.world_size,
+            modes=options.modes.enabled,
+        )
+        for warning in options.warnings:
+            self._journal.warn(warning)
+
+    def _hello(self) -> pb.Hello:
+        options = self._options
+        job = pb.JobSpec(
+            world_size=len(self._ranks),
+            max_restarts=options.max_restarts,
+            modes=options.modes.enabled,
+            uses_api=options.uses_api,
+            arrival_seconds=options.rendezvous.arrival_seconds,
+            dry_run=options.layout.sim_level is not None,
+        )
+        return pb.Hello(
+            host=socket.gethostname(),
+            address=options.rendezvous.address,
+            ranks=self._ranks,
+            log_dir=printable(str(self._journal.folder)),
+            log_stem=options.output.log_stem,
+            job=job,
+        )
+
+    # Orders
 
     async def _follow_orders(self) -> None:
         endpoint = await start_controller(self._options, self._token, self._family, self._journal)
-        end = pb.End()
         async for order in self._controller.orders(endpoint, self._token):
             ranks = [self._ranks[number] for number in order.ranks or self._ranks if number in self._ranks]
             match order.WhichOneof("body"):
+                case "notice" if order.notice.event == "job_ended":
+                    self._ended = order
                 case "notice":
-                    if order.notice.event == "job_ended":
-                        self._note_unstruck_injections()
-                        self._journal.show_workers = False
                     self._journal.record(order.notice, order.generation)
                 case "start":
-                    for rank in ranks:
-                        self._background(self._start(rank, order))
+                    self._background(self._start(ranks, order))
+                case "look":
+                    self._background(self._look(order.look))
                 case "end":
-                    end = order.end
+                    self._outcome.set_result(order.end)
                 case _:
                     for rank in ranks:
                         rank.send(order)
-        self._outcome.set_result(end)
 
-    async def _start(self, rank: LocalRank, order: pb.Order) -> None:
-        await rank.end_process()
-        variables = {
-            "MASTER_PORT": self._store_port(order.start.restart_count),
-            "TORCHELASTIC_RESTART_COUNT": order.start.restart_count,
-            "TORCHELASTIC_MAX_RESTARTS": order.start.max_restarts,
-        }
-        assignment = pb.Assignment(
-            generation=order.generation, address=self._options.address, peer_secret=peer_secret(self._token)
-        )
-        rank.seat(await self._spawner.take(), assignment, variables)
+    async def _start(self, ranks: Sequence[LocalRank], order: pb.Order) -> None:
+        """No new process starts until the old ones are gone: it might connect to their store."""
+        whole_restart = order.start.restart_count not in self._store_ports
+        old = [process for rank in ranks if (process := rank.dismiss())]
+        await end_processes(old, lambda: self._grace(_GRACE_SECONDS) if whole_restart else 0.0)
+        if whole_restart:
+            if self._store_ports:
+                await self._spawner.kill_strays()
+            rendezvous = self._options.rendezvous
+            self._store_ports[order.start.restart_count] = rendezvous.store_port or rendezvous.claim_port()
+        self._journal.show_workers = True
+        blanks = [await self._spawner.take() for _ in ranks]
+        for rank, blank in zip(ranks, blanks, strict=True):  # all at once, so that none fails before all have started
+            assignment = pb.Assignment(
+                generation=order.generation,
+                address=self._options.rendezvous.address,
+                peer_secret=peer_secret(self._token),
+            )
+            rank.seat(blank, assignment, order.start, self._store_port)
 
-    def _store_port(self, restart_count: int) -> int:
-        """For a script that forms its own group: a free port, and a new one for each restart."""
-        if restart_count not in self._store_ports:
-            with socket.create_server((self._options.address, 0), family=self._options.family) as probe:
-                self._store_ports[restart_count] = probe.getsockname()[1]
-        return self._store_ports[restart_count]
+    @property
+    def _store_port(self) -> int:
+        """For a script that forms its own group. Unless the user chose it, each restart has a new one."""
+        return self._store_ports[max(self._store_ports)] if self._store_ports else 0
+
+    async def _look(self, look: pb.Look) -> None:
+        children = {number: rank.child for number, rank in self._ranks.items() if rank.child}
+        leaders = {number: child.pid for number, child in children.items()}
+        seen = await asyncio.to_thread(look_at, leaders, self._store_port, look.all_stacks)
+        current = [sighting for sighting in seen if self._ranks[sighting.rank].child is children[sighting.rank]]
+        for sighting in current:
+            if fault := self._ranks[sighting.rank].failing():
+                sighting.failing.CopyFrom(fault)
+        self._controller.send(pb.AgentMessage(sightings=pb.Sightings(ranks=current)))
+
+    # Reports
 
     def _report(self, report: pb.Report) -> None:
-        if report.HasField("imported"):
-            self._background(self._spawner.learn(report.imported.names))
-            return
-        if report.WhichOneof("body") in ("fault", "exited", "finished", "ready"):
-            self._send_health()  # the controller judges these by how far the job had come
-        self._controller.send(pb.AgentMessage(report=report))
+        match report.WhichOneof("body"):
+            case "imported":
+                return self._background(self._spawner.learn(report.imported.names))
+            case "cold":
+                return self._spawner.go_cold(report.cold.text)
+            case "exited" if report.exited.code:
+                return self._report_failure(report)
+            case "ready":
+                self._supervised = True
+                self._send_health()
+            case "fault" | "exited" | "finished":
+                self._send_health()  # the controller judges these by how far the job had come
+        return self._controller.send(pb.AgentMessage(report=report))
+
+    def _report_failure(self, report: pb.Report) -> None:
+        self._send_health()
+        if not (self._supervised or self._lifeline.first):
+            self._journal.show_workers = False  # a verdict or a restart follows, and the rest is echoes
+            self._report_earlier_records(self._ranks[report.rank], report.exited.code)
+
+        def send() -> None:
+            if not self._ranks[report.rank].child:  # else the rank has been restarted meanwhile
+                self._controller.send(pb.AgentMessage(report=report))
+
+        if -report.exited.code in self._options.signals:
+            asyncio.get_running_loop().call_later(_SIGNAL_SPREAD_SECONDS, send)
+        else:
+            send()
+
+    def _report_earlier_records(self, dead: LocalRank, code: int) -> None:
+        """The first rank to raise need not be the first to exit."""
+        own = dead.record()
+        records = [(record, rank.number) for rank in self._ranks.values() if rank.child and (record := rank.record())]
+        for record, number in sorted(records, key=lambda pair: pair[0].written):
+            if (record.written < own.written if own else code > 0) and not record.fault.echo:
+                self._controller.send(pb.AgentMessage(report=pb.Report(rank=number, fault=record.fault)))
+
+    def _signalled(self, number: int) -> None:
+        self._controller.send(pb.AgentMessage(signalled=pb.Signalled(signal=number)))
 
     async def _watch_health(self) -> None:
         while True:
             await asyncio.sleep(_HEALTH_SECONDS)
             self._send_health()
             self._family.reap_orphans()
+            self._oom.sample()
+            for rank in self._ranks.values():
+                rank.show_unfinished_lines()
 
     def _send_health(self) -> None:
         batch = pb.HealthBatch(ranks=[rank.health() for rank in self._ranks.values()])
         self._controller.send(pb.AgentMessage(health=batch))
 
-    def _note_unstruck_injections(self) -> None:
-        for rank in self._ranks.values():
+    # The end
+
+    def _give_verdict(self, end: pb.End) -> None:
+        journal = self._journal
+        journal.show_workers = False
+        if end.verdict:
+            journal.console.outlets[STDERR].make_way()
+        for rank in self._ranks.values() if not end.exit_code else ():
             for left in rank.injections:
-                self._journal.warn(f"--inject {left.kind}:{left.rank}:{left.step} never struck: no such step ran")
+                journal.warn(f"--inject {left.kind}:{left.rank}:{left.step} never struck: no such step ran")
+        if end.HasField("cause") and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+            try:
+                write_record(Path(path), end.cause, end.cause_exit_code or end.exit_code)
+            except OSError as error:
+                journal.warn(f"cannot write TORCHELASTIC_ERROR_FILE={path}: {error.strerror}")
+        journal.record(self._ended.notice, self._ended.generation)
+        for line in end.verdict:
+            journal.say(line)
+
+    async def _end_unordered(self, error: Exception) -> int:
+        self._journal.show_workers = False
+        if isinstance(error, _Abandoned):
+            code, reason = _SIGNALLED + signal.SIGKILL, "the launcher was killed"
+        elif number := self._lifeline.first:  # it reached the controller too, as that was starting
+            code, reason = _SIGNALLED + number, f"the launcher got {signal_name(number)}"
+        else:
+            code, reason = 2 if isinstance(error, UsageError) else 1, str(error)
+        self._journal.job_ended(code, reason)
+        if code == 1:
+            self._journal.say(f"  log:     {self._journal.folder / 'scheduler.log'}")
+        await self._end_job(self._grace(_GRACE_SECONDS))
+        return code
+
+    async def _end_job(self, grace: float, number: int = signal.SIGTERM) -> None:
+        for task in self._tasks:
+            task.cancel()
+        processes = [process for rank in self._ranks.values() if (process := rank.dismiss())]
+        await end_processes(processes, lambda: 0.0 if self._lifeline.out_of_patience else grace, number)
+
+    def _grace(self, default: float) -> float:
+        return default if self._options.shutdown_seconds is None else self._options.shutdown_seconds
 
     def _background(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
@@ -179,5 +290,9 @@ class Agent:
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not self._outcome.done():
+        if not task.cancelled() and (error := task.exception()):
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._outcome.done():
             self._outcome.set_exception(error)

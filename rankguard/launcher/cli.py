@@ -1,6 +1,10 @@
 """The `rankguard` command."""
 
 import argparse
+import contextlib
+import os
+import resource
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -8,9 +12,13 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from rankguard.errors import UsageError
-from rankguard.launcher import options
-from rankguard.launcher.script import names_the_api
+from rankguard.launcher import keeper
+from rankguard.launcher.options import command_line, manual
+from rankguard.launcher.options.resolve import Options, resolve
+from rankguard.launcher.output.journal import Journal, printable
 from rankguard.proto.token import load_token
+
+_DESCRIPTORS_PER_RANK = 12
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,33 +27,55 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="rankguard", description="A fault-tolerant supervisor for distributed training.")
     parser.add_argument("--version", action="version", version=f"rankguard {version('rankguard')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser(
-        "run",
-        help="run a script on several ranks, and mend their faults",
-        usage="rankguard run [options] SCRIPT [its arguments]",
-        epilog="RANKGUARD_MODES or MS_ENABLE_TFT names the fault modes, as in '{ARF:1,UCE:1}'. Unset, all are on.",
-    )
-    options.add_arguments(run)
+    commands.add_parser("run", help="run a task on several ranks, and mend their faults")
     try:
-        args, unknown = parser.parse_known_args(argv)
-        if unknown:
-            run.error(f"unknown option {unknown[0]}")
-        return _run(options.resolve(args))
+        parser.parse_args(words[:1])
+        return _run(command_line.parse(words[1:]))
     except UsageError as error:
-        print(f"rankguard: error: {error}", file=sys.stderr)
+        print(f"rankguard: error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
-def _run(chosen: options.Options) -> int:
+def _run(line: command_line.CommandLine) -> int:
+    if line.wants_help:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(1, manual.help_text().encode())
+        return 0
+    _fill_closed_streams()
     try:
-        uses_api = names_the_api(chosen.script)
+        options = resolve(line, os.environ)
     except SyntaxError as error:
         where = "".join(traceback.format_exception_only(error))
         print(f"rankguard: error: the script does not compile\n{where}", end="", file=sys.stderr)
         return 1
-    from rankguard.launcher.agent import run_job  # gRPC is slow to load, and --help has no use for it
+    token = load_token()
+    _allow_descriptors(options)
+    journal = Journal(options.output, options.layout.ranks, options.rendezvous.run_id)
+    if not options.join:
+        keeper.detach(journal)
 
-    return run_job(chosen, uses_api, load_token())
+    def run_agent(lifeline: int) -> int:
+        from rankguard.launcher.agent import run_job  # gRPC must not be loaded before a fork, and is slow to load
+
+        return run_job(options, token, journal, lifeline)
+
+    return keeper.keep(run_agent, options.signals, journal)
+
+
+def _fill_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would become the console."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _allow_descriptors(options: Options) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 256 + _DESCRIPTORS_PER_RANK * len(options.layout.ranks)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))

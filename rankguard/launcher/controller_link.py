@@ -2,13 +2,18 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import psutil
 
-from rankguard.launcher.journal import Journal
-from rankguard.launcher.options import Options
-from rankguard.launcher.processes import Family
+from rankguard.launcher.binding.plan import SCHEDULER
+from rankguard.launcher.linux import bind_memory
+from rankguard.launcher.options.resolve import Options
+from rankguard.launcher.output.journal import Journal
+from rankguard.launcher.processes import Family, spawn
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
 from rankguard.proto.token import TOKEN_VARIABLE, authorization
@@ -25,15 +30,23 @@ async def start_controller(options: Options, token: str, family: Family, journal
     lifeline, _kept_open_until_we_exit = os.pipe()
     port_reader, port_writer = os.pipe()
     fds = {0: lifeline, 1: port_writer, 2: journal.scheduler_fd}
-    arguments = ["rankguard.supervisor", options.endpoint(options.port)]
-    family.start_python(arguments, {**os.environ, TOKEN_VARIABLE: token}, fds)
+    rendezvous = options.rendezvous
+    # -P keeps the working folder off its import path.
+    command = [sys.executable, "-P", "-m", "rankguard.supervisor", rendezvous.endpoint(rendezvous.controller_port)]
+    with ThreadPoolExecutor(1) as starter:  # a memory policy belongs to one thread, and passes to its children
+        if nodes := options.bindings.memory.get(SCHEDULER):
+            starter.submit(bind_memory, nodes)
+        pid = starter.submit(spawn, command, {**os.environ, TOKEN_VARIABLE: token}, fds).result()
+    family.adopt(pid)
+    if cpus := options.bindings.cpus.get(SCHEDULER):
+        psutil.Process(pid).cpu_affinity(sorted(cpus))
     os.close(lifeline)
     os.close(port_writer)
     lines = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(lines)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, os.fdopen(port_reader, "rb"))
     try:
-        return options.endpoint(int(await asyncio.wait_for(lines.readline(), _START_SECONDS)))
+        return rendezvous.endpoint(int(await asyncio.wait_for(lines.readline(), _START_SECONDS)))
     except (TimeoutError, ValueError):
         raise ControllerLost("the controller did not start") from None
 

@@ -1,84 +1,115 @@
 """One rank on this host: the memory that outlives its processes, and its current process."""
 
-import asyncio
 import contextlib
 import os
-import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from pathlib import Path
 
-from rankguard.faults.classify import from_exit
-from rankguard.launcher.journal import STDERR, STDOUT, Journal
-from rankguard.launcher.spawner import Blank
-from rankguard.launcher.streams import OutputPipe, Reader
+import psutil
+
+from rankguard.faults import exits
+from rankguard.launcher.error_file import Record, read_record
+from rankguard.launcher.oom import OomWatch
+from rankguard.launcher.options.resolve import Options
+from rankguard.launcher.output.console import STDERR, STDOUT
+from rankguard.launcher.output.journal import Journal
+from rankguard.launcher.output.pipe import OutputPipe
+from rankguard.launcher.processes import Child
+from rankguard.launcher.start.spawner import Blank
+from rankguard.launcher.start.variables import own_variables
+from rankguard.launcher.worker_process import WorkerProcess
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.frames import FrameBuffer, send_frame
 from rankguard.proto.page import Page
 
-# When a stop cuts a forming group short, torch logs a C++ stack beside the exception that it raises. That is
-# a bystander's echo: it stays in the rank's log, and off the console.
-_STORE_ECHO = re.compile(
-    rb"^(\[rank\d+\]:)?\[[WE]\d+ [\d:.]+ (TCPStore|socket|ProcessGroupGloo)\.cpp:\d+\].*\n"
-    rb"(((Exception raised from|frame #|<omitting).*\n)+\n?)?",
-    re.MULTILINE,
-)
+_LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
 
 
 class LocalRank:
     def __init__(
-        self,
-        number: int,
-        injections: list[pb.Injection],
-        journal: Journal,
-        report: Callable[[pb.Report], None],
+        self, number: int, options: Options, journal: Journal, oom: OomWatch, report: Callable[[pb.Report], None]
     ) -> None:
         self.number = number
-        self.injections = injections  # those that have not struck yet
+        self.injections = [i for i in options.injections if i.rank == number]  # those that have not struck yet
+        self._options = options
         self._journal = journal
+        self._oom = oom
         self._report = report
         # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
         self._memory = [os.memfd_create(f"rankguard-{name}") for name in ("page", "slots", "handover")]
         self._page = Page.mapped(self._memory[0])
         self._steps_reported = 0
-        self._uses_api = False
-        self._process: _Process | None = None
+        self._error_file = Path()
+        self._process: WorkerProcess | None = None
+
+    @property
+    def child(self) -> Child | None:
+        return self._process.child if self._process else None
+
+    @property
+    def supervised(self) -> bool:
+        """Whether its current or last process has called a resilient function."""
+        return bool(self._page.claimed)
 
     def health(self) -> pb.Health:
         health, self._steps_reported = self._page.health(self.number, self._steps_reported)
         return health
 
-    def seat(self, blank: Blank, assignment: pb.Assignment, variables: Mapping[str, object]) -> None:
-        number = self.number
-        environment = {
-            "RANK": number,
-            "LOCAL_RANK": number,
-            "RANK_ID": number,
-            "DEVICE_ID": number,
-            **variables,
-        }
-        assignment.environment.update({name: str(value) for name, value in environment.items()})
+    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start, store_port: int) -> None:
+        options, number = self._options, self.number
+        assignment.local_rank = options.layout.local_rank(number)
+        assignment.runs_in_our_python = bool(options.task.python_arguments)
+        assignment.dry_run = options.layout.sim_level is not None
+        folder = self._journal.attempt_folder(start.restart_count, assignment.local_rank)
+        self._error_file = folder / "error.json"
+        with contextlib.suppress(OSError):
+            self._error_file.unlink()
+        variables = own_variables(options, number, start, store_port, self._error_file)
+        assignment.environment.update({name: os.fsencode(value) for name, value in variables.items()})
         assignment.injections.extend(self.injections)
-        self._page.phase = pb.SETUP
+        cpus, assignment.memory_nodes[:] = options.bindings.of(assignment.local_rank)
+        if cpus:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(blank.child.pid).cpu_affinity(cpus)
+        self._page.phase, self._page.claimed = pb.SETUP, 0
         self._report(pb.Report(rank=number, started=pb.Started(pid=blank.child.pid, passed=self._page.passed)))
-        self._uses_api = False
-        self._process = _Process(blank, assignment, self._memory, self._printed, self._heard, self._exited)
+        stdout, stderr = (
+            OutputPipe(stream, number, folder, options, self._journal, lambda: self.supervised)
+            for stream in (STDOUT, STDERR)
+        )
+        self._process = WorkerProcess(blank, stdout, stderr, self._heard, self._exited)
+        self._process.begin(assignment, self._memory)
 
     def send(self, order: pb.Order) -> None:
         if self._process:
             self._process.send(order)
 
-    async def end_process(self, grace_seconds: float = 0.0) -> None:
-        """Ends the process on the controller's order, so its exit is not reported."""
-        if process := self._process:
-            self._process = None
-            await process.end(grace_seconds)
+    def show_unfinished_lines(self) -> None:
+        if self._process:
+            self._process.stdout.show_unfinished()
+            self._process.stderr.show_unfinished()
 
-    def _printed(self, data: bytes, console: int) -> None:
-        self._journal.log_worker(self.number, data)
-        self._journal.show_worker(console, _STORE_ECHO.sub(b"", data) if self._uses_api and console == STDERR else data)
+    def record(self) -> Record | None:
+        return read_record(self._error_file)
+
+    def failing(self) -> pb.Fault | None:
+        """The exception that a living process has just recorded or printed, as it would on its way out."""
+        if record := self.record():
+            return record.fault
+        if not self._process:
+            return None
+        self._process.drain()
+        return exits.from_output(*self._process.last_lines(_LAST_WORDS_SECONDS))
+
+    def dismiss(self) -> WorkerProcess | None:
+        """The process is to end on the controller's order, so its exit is not reported."""
+        process, self._process = self._process, None
+        if process:
+            process.dismissed = True
+        return process
 
     def _heard(self, report: pb.Report) -> None:
-        report.rank, self._uses_api = self.number, True
+        report.rank = self.number
         if report.HasField("injected"):
             self.injections.remove(report.injected)
             return
@@ -89,64 +120,21 @@ class LocalRank:
             self._log(f"the main thread did not stop; it is at\n{report.stuck.stack}")
         self._report(report)
 
-    def _exited(self, code: int, stderr: list[str]) -> None:
+    def _exited(self, process: WorkerProcess, code: int) -> None:
         self._process = None
-        fault = from_exit(code, stderr)
+        stderr, stdout = process.last_lines(_LAST_WORDS_SECONDS)
+        if code > 0 and not (stderr or stdout):  # it may have been slow to leave
+            stderr, stdout = process.last_lines()
+        if exits.fatal_signal(code) == signal.SIGKILL and self._oom.confirms_kill():
+            fault = exits.out_of_memory()
+        elif code and (record := self.record()):
+            fault = record.fault
+        else:
+            fault = exits.from_exit(code, stderr, stdout)
         fault.step = self._page.step
         if code and not fault.error_type:
             self._log(f"the process {fault.message}")
         self._report(pb.Report(rank=self.number, exited=pb.Exited(code=code, passed=self._page.passed, fault=fault)))
 
     def _log(self, text: str) -> None:
-        self._journal.log_worker(self.number, f"rankguard: {text.rstrip()}\n".encode())
-
-
-class _Process:
-    def __init__(
-        self,
-        blank: Blank,
-        assignment: pb.Assignment,
-        memory: list[int],
-        output: Callable[[bytes, int], None],
-        heard: Callable[[pb.Report], None],
-        exited: Callable[[int, list[str]], None],
-    ) -> None:
-        self._child, self._link = blank.child, blank.link
-        self._heard, self._exited = heard, exited
-        self._dismissed = False
-        self._stdout = OutputPipe(lambda data: output(data, STDOUT))
-        self._stderr = OutputPipe(lambda data: output(data, STDERR))
-        writers = [self._stdout.writer_fd, self._stderr.writer_fd]
-        self.send(assignment, writers + memory)
-        for fd in writers:
-            os.close(fd)
-        self._frames = FrameBuffer(pb.Report)
-        self._reader = Reader(self._link.fileno(), self._received)
-        self._child.exit.add_done_callback(self._close)
-
-    def send(self, message: pb.Order | pb.Assignment, fds: list[int] | None = None) -> None:
-        with contextlib.suppress(OSError):  # it is dead or frozen, and the controller will learn either
-            send_frame(self._link, message, fds or ())
-
-    async def end(self, grace_seconds: float) -> None:
-        self._dismissed = True
-        if grace_seconds:
-            self._child.send_signal(signal.SIGTERM)
-            await asyncio.wait([self._child.exit], timeout=grace_seconds)
-        self._child.send_signal(signal.SIGKILL)
-        await self._child.wait()
-
-    def _received(self, data: bytes) -> None:
-        # What the worker printed before it reported must reach the console first.
-        self._stdout.drain()
-        self._stderr.drain()
-        for report in self._frames.feed(data):
-            self._heard(report)
-
-    def _close(self, exit: asyncio.Future[int]) -> None:
-        self._reader.stop()
-        self._link.close()
-        self._stdout.close()
-        self._stderr.close()
-        if not self._dismissed:
-            self._exited(exit.result(), self._stderr.last_lines())
+        self._journal.log(self._journal.worker_fds[self.number], f"rankguard: {text.rstrip()}\n".encode())

@@ -4,14 +4,20 @@ import asyncio
 import contextlib
 import os
 import signal
-import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import psutil
 
+# These outlive a worker on purpose, to unlink the shared memory that it left. Then they exit.
+_JANITORS = ("resource_tracker import main", "torch_shm_manager")
+_JANITOR_SECONDS = 3.0  # torch's waits 2 s for new clients first
+_KILL_SECONDS = 5.0
+_POLL_SECONDS = 0.01
+
 
 class Child:
-    """A child that leads a process group. When it exits, the rest of its group is killed."""
+    """A child that leads a session, which holds whatever it starts."""
 
     def __init__(self, pid: int, family: "Family") -> None:
         self.pid = pid
@@ -21,19 +27,13 @@ class Child:
         self.exit: asyncio.Future[int] = loop.create_future()  # the code, negative for a signal
         loop.add_reader(self._pidfd, self._reap)
 
-    def send_signal(self, number: int) -> None:
-        # Until we reap the child, its id and its group's id cannot pass to another process.
+    def kill(self) -> None:
         if not self.exit.done():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, number)
-
-    async def wait(self) -> int:
-        return await asyncio.shield(self.exit)
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def _reap(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         os.close(self._pidfd)
-        self.send_signal(signal.SIGKILL)
         self.exit.set_result(os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]))
         self._family.forget(self)
 
@@ -52,15 +52,6 @@ class Family:
     def forget(self, child: Child) -> None:
         del self._children[child.pid]
 
-    def start_python(self, args: Sequence[str], environment: Mapping[str, str], fds: Mapping[int, int]) -> Child:
-        """`fds` maps the child's descriptors to ours. -P keeps the working folder off its import path."""
-        actions: list[tuple[int, int, int] | tuple[int, int, str, int, int]] = [
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            *((os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in fds.items()),
-        ]
-        command = [sys.executable, "-P", "-u", "-m", *args]
-        return self.adopt(os.posix_spawn(sys.executable, command, environment, file_actions=actions, setsid=True))
-
     def reap_orphans(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while not self.expecting and (zombie := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
@@ -68,13 +59,73 @@ class Family:
                     return
                 os.waitpid(zombie.si_pid, 0)
 
+    def kill_strays(self) -> None:
+        """Ends what former workers left behind in sessions of their own. No worker or fork may be under way."""
+        spared = {os.getpid(), *self._children}  # by session
+        kill_all(lambda: [p for p in descendants() if session_of(p) not in spared and not _is_janitor(p)])
 
-def kill_descendants(deadline_seconds: float = 5.0) -> None:
-    """For the very end, when the event loop has stopped. Goes again for any that forked meanwhile."""
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        gone, _ = psutil.wait_procs(descendants, timeout=deadline_seconds)
-        if not gone:
-            return
+
+def spawn(command: Sequence[str], environment: Mapping[str, str], fds: Mapping[int, int]) -> int:
+    """`fds` maps the child's descriptors to ours."""
+    actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in fds.items()]
+    return os.posix_spawn(command[0], list(command), environment, file_actions=actions, setsid=True)
+
+
+def descendants() -> list[psutil.Process]:
+    return [process for process in psutil.Process().children(recursive=True) if _runs(process)]
+
+
+def members(leaders: Iterable[Child]) -> list[psutil.Process]:
+    """The processes in these children's sessions. A session's id is not used again while it has members."""
+    sessions = {leader.pid for leader in leaders}
+    return [process for process in descendants() if session_of(process) in sessions and not _is_janitor(process)]
+
+
+def session_of(process: psutil.Process) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(process.pid)
+    return None
+
+
+def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # psutil checks that the id has not passed to another process
+            process.send_signal(number)
+
+
+def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
+    """Goes again for any that forked meanwhile. One that is stuck in the kernel dies when it comes out."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    while (doomed := find()) and time.monotonic() < deadline:
+        send_signal(doomed, signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
+
+
+def kill_for_good(find: Callable[[], list[psutil.Process]]) -> None:
+    """For the very end. The janitors go last, so that nothing stays in shared memory."""
+    kill_all(lambda: [process for process in find() if not _is_janitor(process)])
+    send_signal(find(), signal.SIGCONT)
+    deadline = time.monotonic() + _JANITOR_SECONDS
+    while find() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    kill_all(find)
+
+
+def reap_all() -> None:
+    """A container's first process may not reap what we leave it."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _runs(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
+def _is_janitor(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return any(sign in command for sign in _JANITORS)
+    return False

@@ -60,48 +60,82 @@ REPAIR: Stage
 RESUME: Stage
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled")
+    __slots__ = ("hello", "report", "health", "signalled", "sightings")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     SIGNALLED_FIELD_NUMBER: _ClassVar[int]
+    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
     signalled: Signalled
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ...) -> None: ...
+    sightings: Sightings
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("host", "address", "ranks", "log_dir", "job")
+    __slots__ = ("host", "address", "ranks", "log_dir", "job", "log_stem")
     HOST_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     LOG_DIR_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    LOG_STEM_FIELD_NUMBER: _ClassVar[int]
     host: str
     address: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
     log_dir: str
     job: JobSpec
-    def __init__(self, host: _Optional[str] = ..., address: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ...) -> None: ...
+    log_stem: str
+    def __init__(self, host: _Optional[str] = ..., address: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "dry_run")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     USES_API_FIELD_NUMBER: _ClassVar[int]
+    ARRIVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     max_restarts: int
     modes: _containers.RepeatedScalarFieldContainer[str]
     uses_api: bool
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ...) -> None: ...
+    arrival_seconds: float
+    dry_run: bool
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., dry_run: bool = ...) -> None: ...
 
 class Signalled(_message.Message):
     __slots__ = ("signal",)
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
     signal: int
     def __init__(self, signal: _Optional[int] = ...) -> None: ...
+
+class Sightings(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[Sighting]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ...) -> None: ...
+
+class Sighting(_message.Message):
+    __slots__ = ("rank", "connected", "joining", "in_collective", "busy", "place", "stack", "failing")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    JOINING_FIELD_NUMBER: _ClassVar[int]
+    IN_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    FAILING_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    connected: bool
+    joining: bool
+    in_collective: bool
+    busy: bool
+    place: str
+    stack: str
+    failing: Fault
+    def __init__(self, rank: _Optional[int] = ..., connected: bool = ..., joining: bool = ..., in_collective: bool = ..., busy: bool = ..., place: _Optional[str] = ..., stack: _Optional[str] = ..., failing: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
 
 class HealthBatch(_message.Message):
     __slots__ = ("ranks",)
@@ -144,7 +178,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "injected", "imported")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "injected", "imported", "cold")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +192,7 @@ class Report(_message.Message):
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     INJECTED_FIELD_NUMBER: _ClassVar[int]
     IMPORTED_FIELD_NUMBER: _ClassVar[int]
+    COLD_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
     started: Started
@@ -171,7 +206,8 @@ class Report(_message.Message):
     advice: Advice
     injected: Injection
     imported: Modules
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ...) -> None: ...
+    cold: Advice
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -192,7 +228,7 @@ class Exited(_message.Message):
     def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
 
 class Fault(_message.Message):
-    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start")
+    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start", "waited")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +239,7 @@ class Fault(_message.Message):
     ECHO_FIELD_NUMBER: _ClassVar[int]
     ERROR_TYPE_FIELD_NUMBER: _ClassVar[int]
     MISTAKE_AT_START_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
     kind: str
     step: int
     message: str
@@ -213,7 +250,8 @@ class Fault(_message.Message):
     echo: bool
     error_type: str
     mistake_at_start: bool
-    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ...) -> None: ...
+    waited: bool
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., waited: bool = ...) -> None: ...
 
 class Halted(_message.Message):
     __slots__ = ("passed",)
@@ -281,7 +319,7 @@ class Advice(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "generation", "start", "stop", "settle", "form", "release", "notice", "end")
+    __slots__ = ("ranks", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +329,7 @@ class Order(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    LOOK_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedScalarFieldContainer[int]
     generation: int
     start: Start
@@ -300,7 +339,8 @@ class Order(_message.Message):
     release: Release
     notice: Notice
     end: End
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+    look: Look
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("restart_count", "max_restarts")
@@ -372,6 +412,12 @@ class Release(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Look(_message.Message):
+    __slots__ = ("all_stacks",)
+    ALL_STACKS_FIELD_NUMBER: _ClassVar[int]
+    all_stacks: bool
+    def __init__(self, all_stacks: bool = ...) -> None: ...
+
 class Notice(_message.Message):
     __slots__ = ("event", "fields_json", "sentence")
     EVENT_FIELD_NUMBER: _ClassVar[int]
@@ -383,33 +429,45 @@ class Notice(_message.Message):
     def __init__(self, event: _Optional[str] = ..., fields_json: _Optional[str] = ..., sentence: _Optional[str] = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("exit_code", "verdict")
+    __slots__ = ("exit_code", "verdict", "cause", "cause_exit_code")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     exit_code: int
     verdict: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ...) -> None: ...
+    cause: Fault
+    cause_exit_code: int
+    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., cause_exit_code: _Optional[int] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("generation", "environment", "injections", "address", "peer_secret")
+    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     INJECTIONS_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PEER_SECRET_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_NODES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_IN_OUR_PYTHON_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     generation: int
-    environment: _containers.ScalarMap[str, str]
+    environment: _containers.ScalarMap[str, bytes]
     injections: _containers.RepeatedCompositeFieldContainer[Injection]
     address: str
     peer_secret: bytes
-    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, str]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ...) -> None: ...
+    local_rank: int
+    memory_nodes: _containers.RepeatedScalarFieldContainer[int]
+    runs_in_our_python: bool
+    dry_run: bool
+    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ...) -> None: ...
 
 class Injection(_message.Message):
     __slots__ = ("kind", "rank", "step")
@@ -426,6 +484,23 @@ class Modules(_message.Message):
     NAMES_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Preload(_message.Message):
+    __slots__ = ("modules", "compiler", "presets")
+    class PresetsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODULES_FIELD_NUMBER: _ClassVar[int]
+    COMPILER_FIELD_NUMBER: _ClassVar[int]
+    PRESETS_FIELD_NUMBER: _ClassVar[int]
+    modules: _containers.RepeatedScalarFieldContainer[str]
+    compiler: bool
+    presets: _containers.ScalarMap[str, str]
+    def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class TemplateRequest(_message.Message):
     __slots__ = ("learn", "fork")

@@ -18,7 +18,7 @@ class _StepRecord(ctypes.Structure):
 
 
 class Page(ctypes.Structure):
-    """The fields mean what they do in the Health and Halted messages."""
+    """The fields mean what they do in the Health and Halted messages. `claimed` is for `seat.claim`."""
 
     _fields_ = (
         ("generation", ctypes.c_int64),
@@ -30,6 +30,7 @@ class Page(ctypes.Structure):
         ("collectives", ctypes.c_int64),
         ("waiting_in", ctypes.c_int64),
         ("beat", ctypes.c_int64),
+        ("claimed", ctypes.c_int64),
         ("recorded", ctypes.c_int64),
         ("ring", _StepRecord * _RING_STEPS),
     )

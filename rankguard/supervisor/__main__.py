@@ -4,6 +4,7 @@ It prints its port, and lives until its standard input closes, so it never outli
 """
 
 import asyncio
+import signal
 import sys
 
 from rankguard.proto.token import load_token
@@ -21,4 +22,6 @@ async def serve(endpoint: str) -> None:
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process, and the job's end needs this one
     asyncio.run(serve(sys.argv[1]))

@@ -1,5 +1,6 @@
 """Tells the culprits of an incident from its bystanders."""
 
+import re
 from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
@@ -14,6 +15,7 @@ class Symptom:
     rank: Rank
     fault: pb.Fault
     dead: bool = False
+    why_final: str = ""  # the reason that the job ends with, if not even a restart of all ranks may follow
 
     @property
     def needs_new_process(self) -> bool:
@@ -34,6 +36,7 @@ class Inquiry:
     """The symptoms seen between one group and the next."""
 
     culprits: list[Symptom] = field(default_factory=list)
+    heard: dict[int, pb.Fault] = field(default_factory=dict)  # each rank's first fault
     _suspects: list[Symptom] = field(default_factory=list)
     _kinds: set[str] = field(default_factory=set)
     _ranks: set[int] = field(default_factory=set)
@@ -45,6 +48,7 @@ class Inquiry:
     def accuse(self, symptom: Symptom) -> bool:
         """Takes a symptom down, and says whether it makes its rank a culprit at once."""
         fault = symptom.fault
+        self.heard.setdefault(symptom.rank.number, fault)
         relapse = self.is_relapse(symptom)
         if (fault.kind == "communication" or fault.echo) and not relapse:
             self._suspects.append(symptom)
@@ -62,5 +66,15 @@ class Inquiry:
         """Once every rank is heard from: the culprit, if only communication errors were seen."""
         if self.culprits or not self._suspects:
             return None
-        self.culprits.append(min(self._suspects, key=lambda symptom: symptom.fault.echo))
+        self.culprits.append(min(self._suspects, key=_innocence))
         return self.culprits[0]
+
+
+def gist(fault: pb.Fault) -> str:
+    """Sizes, addresses, ranks and process ids vary between two strikes of one error."""
+    return re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
+
+
+def _innocence(symptom: Symptom) -> tuple[bool, bool]:
+    """An abort that gave no reason is more suspect than an error that says a peer is gone."""
+    return symptom.fault.echo, symptom.fault.kind == "communication"

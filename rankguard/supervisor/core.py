@@ -16,16 +16,16 @@ from typing import Any
 from rankguard.faults.classify import signal_name
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
+from rankguard.supervisor.arrivals import DEFAULT_ARRIVAL_SECONDS, Arrivals, Reminder
 from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.deadlock import DeadlockWatch
+from rankguard.supervisor.inquest import Inquest
 from rankguard.supervisor.plan import Plan, plan_repair
 from rankguard.supervisor.policy import DEFAULT_MAX_RESTARTS, Budget, GiveUp, Remedy, remedy_for
 from rankguard.supervisor.ranks import Rank, Status
 from rankguard.supervisor.recovery import Goodput, Round
 
 CLEAN_SECONDS = 600.0  # a stopping rank is alive, but never gets Ready
-ARRIVAL_SECONDS = 1800.0  # a new process does not reach the function while others wait there
-SUSPECT_SECONDS = 1.0  # without the API there is no roll call: a bystander's exit waits for the culprit's
 FAREWELL_SECONDS = 60.0  # after the function, the others may be saving the result when one rank fails
 
 _AFTER_RELEASE = GiveUp("a rank failed after the resilient function had returned")
@@ -57,6 +57,9 @@ class Core:
         self._budget = Budget()
         self._goodput = Goodput()
         self._deadlock = DeadlockWatch()
+        self._arrivals = Arrivals(DEFAULT_ARRIVAL_SECONDS, 0.0)
+        self._inquest: Inquest | None = None
+        self._look_pending = False
         self._returned: set[int] = set()
         self._exited: set[int] = set()
         self._advice_given: set[str] = set()
@@ -70,6 +73,8 @@ class Core:
                 self._note_health(message.health.ranks)
             case "report":
                 self._note_report(self.ranks[message.report.rank], message.report)
+            case "sightings":
+                self._note_sightings(message.sightings.ranks)
             case "signalled":
                 number = message.signalled.signal
                 self._end(128 + number, f"the launcher got {signal_name(number)}")
@@ -85,10 +90,11 @@ class Core:
         elif self.state is State.RELEASED:
             if waited > FAREWELL_SECONDS:
                 self._end_after_release()
-        elif self.state is State.GATHERING and self._job.uses_api:
-            self._chase_latecomers()
-        elif self.state is State.GATHERING and waited > SUSPECT_SECONDS:
-            self._conclude()
+        elif self.state is State.GATHERING and self._inquest:
+            self._pursue(self._inquest)
+        elif self.state is State.GATHERING:
+            self._chase_stoppers()
+            self._await_arrivals()
         return self._advance()
 
     # What agents and workers say
@@ -96,7 +102,7 @@ class Core:
     def _admit(self, hello: pb.Hello) -> None:
         self._job.CopyFrom(hello.job)
         for number in hello.ranks:
-            log = PurePosixPath(hello.log_dir, f"worker_{number}.log")
+            log = PurePosixPath(hello.log_dir, f"{hello.log_stem or 'worker'}_{number}.log")
             self.ranks[number] = Rank(number, hello.host, hello.address, str(log))
         if self.state is State.JOINING and len(self.ranks) == self._job.world_size:
             self.ranks = dict(sorted(self.ranks.items()))
@@ -110,6 +116,16 @@ class Core:
             self._budget.note_mark(health.mark)
             if health.steps:
                 self._committed_steps = max(self._committed_steps, health.steps[-1].step + 1)
+
+    def _note_sightings(self, sightings: Iterable[pb.Sighting]) -> None:
+        self._look_pending = False
+        for sighting in sightings:
+            if self.ranks[sighting.rank].status is Status.BOOTING:
+                self.ranks[sighting.rank].note_sighting(sighting, self._now)
+        if self._inquest:
+            self._pursue(self._inquest)
+        elif self.state is State.GATHERING:
+            self._await_arrivals()
 
     def _note_report(self, rank: Rank, report: pb.Report) -> None:
         body = report.WhichOneof("body")
@@ -136,6 +152,8 @@ class Core:
                 self._halted(rank, report.halted.passed)
             case "stuck" if rank.status is Status.STOPPING:
                 self._replace_bystander(rank, "did not come out of its step in time")
+            case "ready" if self._inquest:  # a rank failed before the job was known to use the API
+                self._conclude()
             case "ready" if rank.status in (Status.BOOTING, Status.STOPPING):
                 self._job.uses_api = True
                 rank.become(Status.READY, self._now)
@@ -152,6 +170,7 @@ class Core:
         never_entered = rank.status is Status.BOOTING and not self.generation
         expected = self.state is State.RELEASED or not self._job.uses_api or never_entered
         rank.become(Status.EXITED, self._now)
+        rank.exit_code = exited.code
         self._exited.add(rank.number)
         if exited.code or not expected:
             self._note_symptom(Symptom(rank, exited.fault, dead=True))
@@ -182,6 +201,8 @@ class Core:
             self._blame(symptom)
         elif self._job.uses_api and self.state is State.GATHERING and symptom.needs_new_process:
             self._start([symptom.rank])
+        elif not self._job.uses_api and not self._inquest:
+            self._inquest = Inquest(symptom, self._now)
 
     def _stop_all(self) -> None:
         self.state = State.GATHERING
@@ -196,7 +217,7 @@ class Core:
         self._order(stop=pb.Stop())
 
     def _blame(self, symptom: Symptom, replaced: bool = False) -> None:
-        self._incident = symptom.incident()
+        self._incident, self._inquest = symptom.incident(), None
         remedy = self._remedy_for(symptom)
         fatal = isinstance(remedy, GiveUp)
         self._announce(notices.fault(symptom, self._goodput.begun, fatal), self._round.struck_generation)
@@ -214,7 +235,8 @@ class Core:
         if self.state is State.RELEASED:
             return _AFTER_RELEASE
         if not self._job.uses_api:
-            return self._budget.spend(self._max_restarts) or Remedy.RESTART_ALL
+            spent = self._budget.spend(self._max_restarts)
+            return GiveUp(symptom.why_final) if symptom.why_final else spent or Remedy.RESTART_ALL
         remedy = remedy_for(symptom, self._job.modes)
         if isinstance(remedy, GiveUp):
             return remedy
@@ -224,6 +246,14 @@ class Core:
         if symptom := self._round.inquiry.conclude():
             self._blame(symptom, replaced=symptom.needs_new_process)
 
+    def _pursue(self, inquest: Inquest) -> None:
+        if symptom := inquest.culprit(self.ranks.values(), self._round.inquiry.heard):
+            self._blame(symptom)
+        elif inquest.is_over(self.ranks.values(), self._now):
+            self._conclude()
+        elif not self._look_pending and inquest.wants_look(self._now):
+            self._look(all_stacks=inquest.first.fault.waited)
+
     def _restart_whole(self) -> None:
         self.generation += 1
         self._restarts += 1
@@ -232,23 +262,27 @@ class Core:
         self._announce(notices.restarted_whole(self._restarts, self._max_restarts))
         self._start(self.ranks.values())
 
-    def _chase_latecomers(self) -> None:
-        first_ready = min((r.since for r in self.ranks.values() if r.status is Status.READY), default=self._now)
+    def _chase_stoppers(self) -> None:
         # A silent rank may only be holding the GIL. If it has the last copy, it is worth the longer wait.
         donor_left = not self._trained or any(rank.may_donate and not rank.silent for rank in self.ranks.values())
         for rank in self.ranks.values():
-            if rank.status is Status.STOPPING:
-                if (rank.silent and donor_left) or rank.looked - rank.since > CLEAN_SECONDS:
-                    self._replace_bystander(rank, "did not answer the order to stop")
-            elif rank.status is Status.EXITED and first_ready < self._now:
-                return self._refuse(rank, "user", "exited without calling the resilient function")
-            elif rank.status is Status.BOOTING and self._now - max(rank.since, first_ready) > ARRIVAL_SECONDS:
-                return self._refuse(rank, "hang", f"did not call the resilient function in {ARRIVAL_SECONDS:.0f} s")
-        return None
+            overdue = (rank.silent and donor_left) or rank.looked - rank.since > CLEAN_SECONDS
+            if rank.status is Status.STOPPING and overdue:
+                self._replace_bystander(rank, "did not answer the order to stop")
 
-    def _refuse(self, rank: Rank, kind: str, what: str) -> None:
-        message = f"rank {rank.number} {what}, while other ranks waited there"
-        self._blame(Symptom(rank, pb.Fault(kind=kind, step=rank.health.step, message=message, final=True)))
+    def _await_arrivals(self) -> None:
+        ranks = self.ranks.values()
+        match self._arrivals.judge(ranks, self._now):
+            case Symptom() as symptom:
+                return self._blame(symptom)
+            case Reminder(text, rank):
+                self._announce(notices.warning(text, rank=rank))
+        some_ready = any(rank.status is Status.READY for rank in ranks)
+        if not (self._job.dry_run or self._look_pending) and self._arrivals.wants_look(ranks, self._now):
+            self._look(all_stacks=some_ready)
+        if self._arrivals.complete and not (self.generation or some_ready):
+            self._job.uses_api = False  # the script names the API, but has formed a group of its own
+        return None
 
     def _replace_bystander(self, rank: Rank, why: str) -> None:
         self._announce(notices.replaced_bystander(rank, why))
@@ -317,7 +351,10 @@ class Core:
         self._incident_began = self._incident = None
 
     def _all_exited(self) -> None:
-        self._conclude()
+        if self._inquest:
+            self._pursue(self._inquest)
+        else:
+            self._conclude()
         if self.state is State.RELEASED and self._round.inquiry.culprits:
             self._end_after_release()
         elif self.state is not State.ENDED and self._exited:
@@ -344,14 +381,26 @@ class Core:
                 self._round.fall_back(rank.number)
                 numbers.append(rank.number)
         if numbers:
+            limit = self._job.arrival_seconds if self._job.HasField("arrival_seconds") else DEFAULT_ARRIVAL_SECONDS
+            self._arrivals = Arrivals(limit, self._now)
             self._order(ranks=numbers, start=pb.Start(restart_count=self._restarts, max_restarts=self._max_restarts))
 
     def _end(self, exit_code: int, why: str, culprit: Symptom | None = None) -> None:
         self.state = State.ENDED
         cause = f"rank {culprit.rank.number}: {culprit.fault.message}" if culprit else ""
         self._announce(notices.job_ended(exit_code, why, cause, self._goodput.share(self._now), self.ranks.values()))
-        verdict = notices.verdict(culprit, self._goodput.begun) if culprit else []
-        self._order(end=pb.End(exit_code=exit_code, verdict=verdict))
+        end = pb.End(exit_code=exit_code)
+        if culprit:
+            end.verdict[:] = notices.verdict(
+                culprit, self._goodput.begun, self.ranks.values(), self._round.inquiry.heard
+            )
+            end.cause.CopyFrom(culprit.fault)
+            end.cause_exit_code = culprit.rank.exit_code if culprit.dead else 0
+        self._order(end=end)
+
+    def _look(self, all_stacks: bool) -> None:
+        self._look_pending = True
+        self._order(look=pb.Look(all_stacks=all_stacks))
 
     def _announce(self, notice: pb.Notice, generation: int | None = None) -> None:
         self._orders.append(pb.Order(generation=self.generation if generation is None else generation, notice=notice))

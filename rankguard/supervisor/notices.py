@@ -1,15 +1,16 @@
 """Every event's fields and its plain sentence, and the verdict of a failed job."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rankguard.faults.wording import by_rank, count, rank_list
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.blame import Symptom, gist
 from rankguard.supervisor.plan import Plan
-from rankguard.supervisor.ranks import Rank
+from rankguard.supervisor.ranks import Rank, Status
 
 _DETAIL_LINES = 16
+_BYSTANDER = "only stood by"
 _HAD = {
     "communication": "had a communication error",
     "device": "had a device error",
@@ -108,8 +109,9 @@ def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks
     )
 
 
-def verdict(symptom: Symptom, begun: bool) -> list[str]:
+def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
     rank, fault = symptom.rank, symptom.fault
+    others = {r.number: _part_of(r, heard.get(r.number, r.sighting.failing), fault) for r in ranks if r is not rank}
     details = fault.details.splitlines()
     if len(details) > _DETAIL_LINES:
         details[1 : 2 - _DETAIL_LINES] = ["  ..."]
@@ -119,4 +121,13 @@ def verdict(symptom: Symptom, begun: bool) -> list[str]:
         f"  cause:   {fault.message}",
         *([f"  hint:    {fault.hint}"] if fault.hint else []),
         f"  log:     {rank.log}",
+        *([f"  others:  {by_rank(others)}"] if others else []),
     ]
+
+
+def _part_of(rank: Rank, own: pb.Fault, cause: pb.Fault) -> str:
+    if not own.kind:
+        return "had finished" if rank.status is Status.EXITED else _BYSTANDER
+    if gist(own) == gist(cause):
+        return "then failed in the same way"
+    return _BYSTANDER if own.echo or own.kind == "communication" else "then failed too"

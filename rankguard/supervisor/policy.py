@@ -1,12 +1,11 @@
 """Whether and how a fault is mended: the modes, and the retry budget."""
 
 import enum
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.blame import Symptom, gist
 
 DEFAULT_MAX_RESTARTS = 3
 _MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
@@ -29,7 +28,7 @@ class GiveUp:
 def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
     fault = symptom.fault
     if fault.final:
-        return GiveUp("trying again cannot mend this error")
+        return GiveUp(symptom.why_final or "trying again cannot mend this error")
     mode = "ARF" if symptom.dead else _MODE_FOR.get(fault.kind)
     if mode is None or mode in modes:
         return Remedy.REPLACE if symptom.needs_new_process else Remedy.IN_PLACE
@@ -62,8 +61,7 @@ class Budget:
         fault, health = symptom.fault, symptom.rank.health
         if fault.kind not in _ONE_RETRY:
             return None
-        # Sizes, addresses and process ids vary between two strikes of one error.
-        failure = re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
+        failure = gist(fault)
         if (failure, fault.step, health.mark) in self._failures:
             return GiveUp("the same error struck twice at the same step")
         self._failures.add((failure, fault.step, health.mark))

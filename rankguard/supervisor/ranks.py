@@ -31,9 +31,19 @@ class Rank:
     health: pb.Health = field(default_factory=pb.Health)
     ready: pb.Ready = field(default_factory=pb.Ready)
     steps_reported: int = 0
+    exit_code: int = 0
+    sighting: pb.Sighting = field(default_factory=pb.Sighting)  # of its current process
+    sighted: float = 0.0
+    placed: float = 0.0  # when it was first seen at the sighting's place
 
     def become(self, status: Status, now: float) -> None:
         self.status, self.since, self.heard = status, now, now
+        self.sighting = pb.Sighting()
+
+    def note_sighting(self, sighting: pb.Sighting, now: float) -> None:
+        if sighting.place != self.sighting.place:
+            self.placed = now
+        self.sighting, self.sighted = sighting, now
 
     @property
     def silent(self) -> bool:

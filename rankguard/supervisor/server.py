@@ -14,6 +14,7 @@ from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
 
 _TICK_SECONDS = 0.25
+_LONGEST_GAP_SECONDS = 2.0
 
 Context = grpc.aio.ServicerContext[pb.AgentMessage, pb.Order]
 
@@ -43,9 +44,12 @@ class Controller:
     async def run(self) -> None:
         """Decides until cancelled. An error in the core ends the process, which agents notice."""
         self._tick()
+        now = last = time.monotonic()
         try:
             while True:
-                message, now = await self._inbox.get(), time.monotonic()
+                message = await self._inbox.get()
+                # A longer gap means that the job was suspended, which no deadline should count.
+                now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
                 self._route(self._core.tick(now) if message is None else self._core.handle(message, now))
         finally:
             await self._server.stop(grace=None)

@@ -50,8 +50,8 @@ def resilient(
             def body(job: Job) -> R:
                 return function(job, *args, **kwargs)
 
-            if seat.current and seat.current.pid == os.getpid():
-                return run_supervised(seat.current, load, callbacks, body)
+            if place := seat.claim():
+                return run_supervised(place, load, callbacks, body)
             return _run_alone(load(), body)
 
         return run

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from rankguard.faults.classify import from_exception, from_exit
+from rankguard.faults.classify import from_exception
+from rankguard.faults.exits import from_exit
 from rankguard.modes import modes_from
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.core import Core
@@ -54,7 +55,7 @@ class Player:
 
     # Inputs about the whole job
 
-    def launch(self, ranks, modes="", max_restarts=None, api="yes"):
+    def launch(self, ranks, modes="", max_restarts=None, api="yes", time_out="600"):
         self.__init__()
         self.ranks = range(int(ranks))
         job = pb.JobSpec(
@@ -62,6 +63,7 @@ class Player:
             modes=modes_from({"RANKGUARD_MODES": modes}).enabled,
             max_restarts=max_restarts and int(max_restarts),
             uses_api=api == "yes",
+            arrival_seconds=float(time_out),
         )
         self.send(hello=pb.Hello(host="host", address="127.0.0.1", ranks=self.ranks, log_dir="logs", job=job))
         for rank in self.ranks:
@@ -101,6 +103,18 @@ class Player:
         self.orders = [
             order for order in self.orders if order.notice.event in ("fault", "job_ended") or order.end.verdict
         ]
+
+    def see(self, **states):
+        """The answer to a look. `r1=idle` is rank 1, in a function of that name; `+` joins states."""
+        sightings = []
+        for name, text in states.items():
+            state = text.split("+")
+            for rank in map(int, name[1:].split("_")):
+                flags = dict.fromkeys({"connected", "joining", "in_collective", "busy"}.intersection(state), True)
+                stack = "" if "blind" in state else f"Stack\n  in {state[0]}"
+                failing = from_exception(KeyError("label")) if "failing" in state else None
+                sightings.append(pb.Sighting(rank=rank, place=f"in {state[0]}", stack=stack, failing=failing, **flags))
+        self.send(sightings=pb.Sightings(ranks=sightings))
 
     def signal(self, name):
         self.send(signalled=pb.Signalled(signal=signal.Signals[name]))
@@ -163,6 +177,8 @@ def describe(order):
         case "form":
             transfers = "".join(f", {transfer.donor} repairs {transfer.receiver}" for transfer in order.form.transfers)
             return [f"order  {to}: form generation {order.generation} at mark {order.form.mark}{transfers}"]
+        case "look":
+            return [f"order  {to}: look{' at every stack' * order.look.all_stacks}"]
         case "release":
             return [f"order  {to}: return from the function"]
     return [f"order  end with code {order.end.exit_code}", *(f"verdict{line}" for line in order.end.verdict)]

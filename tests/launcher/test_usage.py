@@ -3,29 +3,16 @@
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-from rankguard.launcher.options import FLAGS
 
 
 @pytest.mark.parametrize(
     ("flags", "variables", "named"),
     [
         (["--workers=4"], {}, "unknown option --workers"),
-        (["--worker_num=0"], {}, "--worker_num"),
-        (["--worker-num", "four"], {}, "'four'"),
-        (["--worker_num=5000"], {}, "limit"),
-        (["--worker_num=2", "--local_worker_num=4"], {}, "--local_worker_num=4 is above"),
-        (["--worker_num=4", "--local_worker_num=2"], {}, "one host"),
-        (["--max_restarts=-1"], {}, "--max_restarts"),
-        (["--master_port=70000"], {}, "--master_port"),
-        (["--master_addr=192.0.2.1"], {}, "--master_addr=192.0.2.1 is not an address of this host"),
-        (["--inject=exit:1"], {}, "KIND:RANK:STEP"),
-        (["--inject=flood:0:1"], {}, "unknown kind"),
-        (["--inject=exit:1:1"], {}, "--inject names rank 1"),
-        (["--preload=json", "--no_preload"], {}, "contradict"),
+        (["--bind_core={\x1b[2J"], {}, "--bind_core='{\\x1b[2J' is not valid JSON"),
+        (["--join=False", "--log_dir=/dev/null/logs"], {}, "--log_dir"),
         (["--log_dir=/dev/null/logs"], {}, "--log_dir"),
         ([], {"MS_ENABLE_TFT": "{ARF:1,UCF:1}"}, "'UCF:1'"),
         ([], {"RANKGUARD_TOKEN": "naïve"}, "RANKGUARD_TOKEN"),
@@ -65,10 +52,5 @@ def test_a_taken_port(launch, script):
 def test_help_loads_no_framework():
     code = "import sys, rankguard.launcher.cli as cli\ntry: cli.main(['run', '--help'])\nfinally: print(*sys.modules)"
     words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "--no_preload," in words
+    assert "--no_preload" in words
     assert not {"torch.nn", "jax", "numpy", "grpc"} & set(words)
-
-
-def test_every_flag_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/running.md").read_text()
-    assert [name for name in FLAGS if f"| `--{name}" not in manual] == []

@@ -6,7 +6,8 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from rankguard import ResultError
-from rankguard.faults.classify import from_exception, from_exit
+from rankguard.faults.classify import from_exception
+from rankguard.faults.exits import from_exit
 
 
 def raised(error, cause=None):

@@ -23,6 +23,17 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(distributed_c10d._world.pg_map)
 
 
+def fake_backend() -> str:
+    """The name of the backend that communicates with nobody. The import registers it."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    return "fake"
+
+
+def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
+
+
 def backend_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
     """The error or timeout that NCCL's watchdog has noted, by name."""
     backend: Any = group._get_backend(device) if torch.device(device.type) in group._device_types else None
@@ -31,7 +42,8 @@ def backend_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
 
 
 def collectives_begun(group: Any) -> int:
-    return int(group._get_sequence_number_for_group())
+    counts = group.name() != "custom"  # a dry run's does not
+    return int(group._get_sequence_number_for_group()) if counts else 0
 
 
 def abort_nccl_groups() -> None:

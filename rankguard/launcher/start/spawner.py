@@ -1,21 +1,21 @@
 """Makes blank worker processes, which wait for their rank: forked from the template, or fresh."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 
 from rankguard.errors import UsageError
-from rankguard.launcher.journal import Journal
-from rankguard.launcher.options import Options
-from rankguard.launcher.processes import Child, Family
+from rankguard.launcher.options.resolve import Options
+from rankguard.launcher.output.journal import Journal
+from rankguard.launcher.processes import Child, Family, spawn
+from rankguard.launcher.start import bootstrap
+from rankguard.launcher.start.runner import entering
+from rankguard.launcher.start.variables import shared_variables
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
-from rankguard.proto.token import TOKEN_VARIABLE
 
 _RESTOCK_SECONDS = 0.5  # a fork would take a core from the recovery that has just used the spare
-_SOCKET_FD = 3
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class Spawner:
         self._family = family
         self._journal = journal
         self._background = background
-        self._environment = _shared_environment(options)
+        self._environment = shared_variables(options)
         self._turn = asyncio.Lock()
         self._spare: Blank | None = None
         self._learnt: set[str] = set()
         self._template: socket.socket | None = None
-        if options.preload is not None:
-            self._template = self._start("rankguard.launcher.template", " ".join(options.preload)).link
-            self._template.setblocking(False)
+        self._cold = not self._template_would_serve()
+        if not self._cold:
+            self._start_template()
 
     async def take(self) -> Blank:
         spare, self._spare = self._spare, None
@@ -59,12 +59,49 @@ class Spawner:
                 await self._ask(pb.TemplateRequest(learn=pb.Modules(names=new)))
             self._stock(await self._make())
 
+    async def kill_strays(self) -> None:
+        async with self._turn:  # a worker that is being forked would look like one
+            await asyncio.to_thread(self._family.kill_strays)
+
+    def go_cold(self, reason: str) -> None:
+        """From now on, every worker is a fresh interpreter."""
+        if not self._cold:
+            self._cold = True
+            self._stock(None)
+            self._warn_of_cold(reason)
+
+    def _template_would_serve(self) -> bool:
+        options, reading = self._options, self._options.reading
+        if options.preload is None or not options.task.python_arguments:
+            return False
+        if not (reading.needs_framework or options.preload):
+            return False
+        if reading.unforeseeable:
+            self._warn_of_cold(reading.unforeseeable)
+            return False
+        # Left to itself, OpenMP sizes its pool by the CPUs that it has when it loads.
+        return "OMP_NUM_THREADS" in self._environment or not options.bindings.cpus
+
+    def _warn_of_cold(self, reason: str) -> None:
+        self._journal.warn(f"workers start as fresh interpreters, which is slower: {reason}")
+
+    def _start_template(self) -> None:
+        options = self._options
+        self._template = self._start("template").link
+        preload = pb.Preload(
+            modules=options.preload,
+            compiler=not options.reading.tunes_compiler,
+            presets=options.reading.presets,
+        )
+        send_frame(self._template, preload)
+        self._template.setblocking(False)
+
     async def _restock(self) -> None:
         await asyncio.sleep(_RESTOCK_SECONDS)
         if self._spare is None and not self._turn.locked():
             self._stock(await self._make())
 
-    def _stock(self, blank: Blank) -> None:
+    def _stock(self, blank: Blank | None) -> None:
         if self._spare:
             self._spare.link.close()  # it exits
         self._spare = blank
@@ -81,7 +118,7 @@ class Spawner:
             ours.close()
             if reply:
                 raise UsageError(reply.error)
-            return self._start("rankguard.launcher.bootstrap")
+            return self._start("bootstrap")
 
     async def _ask(self, request: pb.TemplateRequest, *fds: int) -> pb.TemplateReply | None:
         """None if there is no template."""
@@ -89,37 +126,22 @@ class Spawner:
             return None
         frames = FrameBuffer(pb.TemplateReply)
         try:
-            send_frame(self._template, request, fds)
-            while data := await asyncio.get_running_loop().sock_recv(self._template, 4096):
-                for reply in frames.feed(data):
-                    return reply
+            if not self._cold:
+                send_frame(self._template, request, fds)
+                while data := await asyncio.get_running_loop().sock_recv(self._template, 4096):
+                    for reply in frames.feed(data):
+                        return reply
         except OSError:
             pass
         self._template.close()
         self._template = None
-        self._journal.warn("the warm template is gone; new workers start as fresh interpreters, which is slower")
+        self.go_cold("the warm template is gone")
         return None
 
-    def _start(self, module: str, *args: str) -> Blank:
+    def _start(self, module: str) -> Blank:
         ours, theirs = socket.socketpair()
         log = self._journal.scheduler_fd
         with theirs:
-            command = [module, *args, str(_SOCKET_FD), self._options.script, *self._options.script_args]
-            fds = {1: log, 2: log, _SOCKET_FD: theirs.fileno()}
-            return Blank(self._family.start_python(command, self._environment, fds), ours)
-
-
-def _shared_environment(options: Options) -> dict[str, str]:
-    """What is the same for all ranks. Libraries read some of it on import, so the template has it too."""
-    size = str(options.world_size)
-    defaults = {"GLOO_SOCKET_IFNAME": "lo"}
-    if options.world_size > 1:
-        defaults["OMP_NUM_THREADS"] = "1"  # as torchrun does; the thread count changes the bits of sums
-    ours = {
-        "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": size,
-        "RANK_SIZE": size,
-        "GROUP_RANK": "0",
-        "MASTER_ADDR": options.address,
-    }
-    return {name: value for name, value in {**defaults, **os.environ, **ours}.items() if name != TOKEN_VARIABLE}
+            command = entering(module, self._options.task.command)
+            fds = {1: log, 2: log, bootstrap.AGENT_FD: theirs.fileno()}
+            return Blank(self._family.adopt(spawn(command, self._environment, fds)), ours)

@@ -1,7 +1,4 @@
-"""The warm template: imports the framework once, never touches a device, and forks workers.
-
-python -m rankguard.launcher.template MODULES SOCKET_FD SCRIPT [ARGS...]
-"""
+"""The warm template: imports the framework once, never touches a device, and forks workers."""
 
 import contextlib
 import gc
@@ -10,22 +7,36 @@ import importlib.util
 import os
 import socket
 import sys
+from collections.abc import Iterable
 
-from rankguard.launcher.bootstrap import become_worker, pose_as_script
 from rankguard.launcher.linux import die_with_parent
+from rankguard.launcher.start.bootstrap import AGENT_FD, become_worker
+from rankguard.launcher.start.runner import pose_as
+from rankguard.launcher.start.warmth import Warmth
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import receive_frame, send_frame
 
-# The first optimizer imports torch._dynamo, which takes as long as torch itself.
-_TORCH_MODULES = ("torch", "torch._dynamo", "rankguard.worker.torch.adapter")
+_AUTHKEY_BYTES = 32
 
 
-def serve(agent: socket.socket, listed: list[str]) -> int | None:
+def main() -> None:
+    die_with_parent()
+    command = sys.argv[1:]
+    os.set_inheritable(AGENT_FD, False)
+    with socket.socket(fileno=AGENT_FD) as agent:
+        preload, _ = receive_frame(agent, pb.Preload)
+        pose_as(command)
+        warmth = Warmth(preload.presets)
+        worker_socket = _serve(agent, preload, warmth)
+    if worker_socket is not None:
+        become_worker(worker_socket, command, warmth)
+
+
+def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | None:
     """Returns a new worker's socket in that worker, and None in the template once the agent is done."""
-    modules = [*(_TORCH_MODULES if importlib.util.find_spec("torch") else ()), *listed]
-    problem = _preload(modules)
+    problem = _preload(preload, warmth)
     # Other packages may read RANK when they are imported, so only these are ever learnt.
-    packages = {"numpy", *(name.partition(".")[0] for name in modules)}
+    packages = {"numpy", *(name.partition(".")[0] for name in preload.modules), *["torch"] * preload.compiler}
     while True:
         gc.freeze()  # keeps the workers' collections cheap, and these pages shared
         try:
@@ -33,7 +44,7 @@ def serve(agent: socket.socket, listed: list[str]) -> int | None:
         except EOFError:
             return None
         if request.HasField("learn"):
-            _learn([name for name in request.learn.names if name.partition(".")[0] in packages])
+            _try_importing((name for name in request.learn.names if name.partition(".")[0] in packages), warmth)
             send_frame(agent, pb.TemplateReply())
         elif problem:
             send_frame(agent, pb.TemplateReply(error=problem))
@@ -42,23 +53,27 @@ def serve(agent: socket.socket, listed: list[str]) -> int | None:
             send_frame(agent, pb.TemplateReply(pid=pid))
         else:
             _reseed()
-            os.set_inheritable(fds[0], False)
             return fds[0]
 
 
-def _preload(modules: list[str]) -> str:
-    for name in modules:
+def _preload(preload: pb.Preload, warmth: Warmth) -> str:
+    framework = ["numpy", "torch"] if importlib.util.find_spec("torch") else []
+    for name in [*framework, *preload.modules]:
         try:
-            importlib.import_module(name)
+            warmth.preload(name)
         except Exception as error:
             return f"cannot preload {name}: {type(error).__name__}: {error} (see --preload and --no_preload)"
+    if framework:
+        # The first optimizer imports torch._dynamo, which takes as long as torch itself.
+        _try_importing(["rankguard.worker.torch.adapter", *["torch._dynamo"] * preload.compiler], warmth)
     return ""
 
 
-def _learn(modules: list[str]) -> None:
-    for name in modules:
-        with contextlib.suppress(Exception):  # some are made at run time and cannot be imported by name
-            importlib.import_module(name)
+def _try_importing(modules: Iterable[str], warmth: Warmth) -> None:
+    with warmth.as_the_script_has_it():
+        for name in modules:
+            with contextlib.suppress(Exception):  # some are made at run time and cannot be imported by name
+                importlib.import_module(name)
 
 
 def _fork_orphan() -> int:
@@ -84,12 +99,5 @@ def _reseed() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-
-
-if __name__ == "__main__":
-    die_with_parent()
-    listed = sys.argv.pop(1).split()
-    with socket.socket(fileno=pose_as_script()) as agent:
-        worker_socket = serve(agent, listed)
-    if worker_socket is not None:
-        become_worker(worker_socket)
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        multiprocessing.current_process().authkey = os.urandom(_AUTHKEY_BYTES)

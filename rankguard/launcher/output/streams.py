@@ -1,14 +1,21 @@
 """Reads what a worker writes, on its pipes and its socket, without blocking the agent."""
 
 import asyncio
+import math
 import os
+import re
+import time
 from collections import deque
 from collections.abc import Callable
 
+from rankguard.launcher.output.lines import as_last_drawn
+
 _CHUNK_BYTES = 1 << 16
 _DRAIN_CHUNKS = 32  # more than a pipe or socket holds; a descendant may write on for ever
-_TAIL_LINES = 60
+_TAIL_BYTES = 4 * _CHUNK_BYTES
+_TAIL_CHUNKS = 4000
 _TAIL_LINE_BYTES = 2000
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
 
 class Reader:
@@ -43,32 +50,22 @@ class Reader:
         return bool(data)
 
 
-class OutputPipe:
-    """A worker's stdout or stderr, passed on in whole lines so that ranks do not cut into each other's."""
+class Tail:
+    """The last things that a stream said."""
 
-    def __init__(self, deliver: Callable[[bytes], None]) -> None:
-        self._fd, self.writer_fd = os.pipe()
-        self._deliver = deliver
-        self._partial = b""
-        self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
-        self._reader = Reader(self._fd, self._feed)
+    def __init__(self) -> None:
+        self._chunks: deque[tuple[float, bytes]] = deque()
+        self._size = 0
 
-    def drain(self) -> None:
-        self._reader.drain()
+    def add(self, data: bytes) -> None:
+        self._chunks.append((time.monotonic(), data))
+        self._size += len(data)
+        while self._size > _TAIL_BYTES or len(self._chunks) > _TAIL_CHUNKS:
+            self._size -= len(self._chunks.popleft()[1])
 
-    def close(self) -> None:
-        self._reader.stop()
-        os.close(self._fd)
-        if self._partial:
-            self._feed(b"\n")
-
-    def last_lines(self) -> list[str]:
-        return [line.decode(errors="replace") for line in self._tail if line.strip()]
-
-    def _feed(self, data: bytes) -> None:
-        data = self._partial + data
-        end = len(data) if len(data) > 2 * _CHUNK_BYTES else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        whole, self._partial = data[:end], data[end:]
-        self._tail.extend(line[:_TAIL_LINE_BYTES] for line in whole.splitlines()[-_TAIL_LINES:])
-        if whole:
-            self._deliver(whole)
+    def lines(self, within_seconds: float = math.inf) -> list[str]:
+        """Without blank lines, colours, or what a carriage return has overwritten."""
+        now = time.monotonic()
+        data = b"".join(chunk for when, chunk in self._chunks if now - when <= within_seconds)
+        lines = (as_last_drawn(line) for line in _COLOUR.sub(b"", data).split(b"\n"))
+        return [line[:_TAIL_LINE_BYTES].decode(errors="replace") for line in lines if line.strip()]

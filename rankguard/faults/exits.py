@@ -1,0 +1,125 @@
+"""Reads why a process ended, from its exit code and its last lines."""
+
+import re
+import signal
+from collections.abc import Sequence
+from itertools import dropwhile, takewhile
+
+from rankguard.faults.classify import PACKAGE_PATH, fault_from, match, signal_name, without_loader_frames
+from rankguard.faults.table import UNKNOWN, Row
+from rankguard.proto import control_pb2 as pb
+
+_EXIT = Row("exit", ())
+_ABORT = Row("exit", (), echo=True)  # libraries abort when a peer is lost
+_OUT_OF_MEMORY = Row("memory", (), "raise the job's memory limit, or use a smaller batch or fewer loader workers")
+_SIGNAL_HINTS: dict[int, str] = {
+    signal.SIGKILL: "if nobody killed it, look for the out-of-memory killer in the kernel log",
+    signal.SIGBUS: "shared memory may be full, or a mapped file was truncated",
+}
+_THROUGH_A_SHELL = {128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)}
+_LAST_LINES = 10
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # added by torch's excepthook
+_GROUP_MARGIN = re.compile(r"^  [|+] ")  # of an ExceptionGroup
+_NOISE = re.compile(r"(\[rank\d+\]:)?\[[WI]\d+ |\S+:\d+: \w*Warning: |  warnings\.warn\(|\S+: line \d+: +\d+ [A-Z]")
+_CRASH_DUMP = "Fatal Python error: "
+_PYTEST_TOTALS = re.compile(r"\b\d+ (failed|errors?)\b.* in [\d.]+s")
+_PYTEST_TEST = re.compile(r"(?:FAILED|ERROR) (.+?)(?: - (.*))?$")
+
+
+def fatal_signal(code: int) -> int | None:
+    return -code if code < 0 else _THROUGH_A_SHELL.get(code)
+
+
+def out_of_memory() -> pb.Fault:
+    return fault_from(
+        _OUT_OF_MEMORY, "was killed by SIGKILL from the out-of-memory (OOM) killer, as its cgroup confirms"
+    )
+
+
+def from_record(message: str, stack: str) -> pb.Fault:
+    """What torch's `@record` wrote."""
+    return _raised(message, stack, f"{message}\n{_exception_lines(stack.splitlines())}")
+
+
+def from_output(stderr: Sequence[str], stdout: Sequence[str] = ()) -> pb.Fault | None:
+    """The failed test or the uncaught exception with which the output ends, if it does."""
+    return _from_pytest(stdout) or _from_traceback(stderr)
+
+
+def from_exit(code: int, stderr: Sequence[str], stdout: Sequence[str] = ()) -> pb.Fault:
+    """`code` is negative for a signal."""
+    said = [line for line in stderr if not _NOISE.match(line)]
+    if number := fatal_signal(code):
+        shell = f" (exit code {code})" if code > 0 else ""
+        return _from_signal(number, f"was killed by {signal_name(number)}{shell}", said)
+    if code and (fault := from_output(said, stdout)):
+        return fault
+    last = list(said or stdout)[-_LAST_LINES:]
+    if not (code and last):
+        return fault_from(_EXIT, f"exited with code {code}", "\n".join(last))
+    known = match(reversed(said[-3:]))
+    row = Row("exit", (), known.hint, echo=known.echo) if known else _EXIT
+    return fault_from(row, f"exited with code {code}, after printing: {last[-1]}", "\n".join(last))
+
+
+def _from_signal(number: int, message: str, stderr: list[str]) -> pb.Fault:
+    if number == signal.SIGKILL:
+        return fault_from(Row("exit", (), _SIGNAL_HINTS[number]), message)
+    dumps = [index for index, line in enumerate(stderr) if line.startswith(_CRASH_DUMP)]
+    before, dump = (stderr[: dumps[-1]], stderr[dumps[-1] :]) if dumps else (stderr, [])
+    current = list(dropwhile(lambda line: not line.startswith(("Current thread", "Stack (")), dump))
+    frames = takewhile(lambda line: line.startswith(" ") and f"{PACKAGE_PATH}launcher/" not in line, current[1:])
+    stack = current[:1] + list(frames)[:_LAST_LINES]
+    details = "\n".join(before[-4:] + stack if stack else before[-_LAST_LINES:])
+    if number != signal.SIGABRT:
+        return fault_from(Row("exit", (), _SIGNAL_HINTS.get(number, "")), message, details)
+    thrown = [index for index, line in enumerate(before) if "what():" in line]
+    words = "\n".join(before[thrown[-1] :]).partition("what():")[2] if thrown else "".join(before[-1:])
+    row = match([words, *reversed(before[-_LAST_LINES:])])
+    words = words.partition("\nException raised from")[0].strip()
+    return fault_from(row or (_EXIT if thrown else _ABORT), f"{message}: {words}" if words else message, details)
+
+
+def _from_traceback(stderr: Sequence[str]) -> pb.Fault | None:
+    marked = [index for index, line in enumerate(stderr) if _RANK_PREFIX.match(line) and "Traceback (" in line]
+    if marked:  # then other lines are no part of it
+        stderr = [line for line in stderr[marked[0] :] if _RANK_PREFIX.match(line)]
+    lines = [_GROUP_MARGIN.sub("", _RANK_PREFIX.sub("", line)) for line in stderr if not _NOISE.match(line)]
+    # What goes wrong in the interpreter's shutdown is printed after the cause.
+    lines = list(takewhile(lambda line: not line.startswith("Exception ignored "), lines)) or lines
+    starts = [index for index, line in enumerate(lines) if line.startswith(("Traceback (", "Exception Group Trace"))]
+    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
+    if not frames:
+        return None
+    block = lines[starts[-1] if starts else frames[0] :]
+    text = "\n".join(dropwhile(lambda line: line.startswith(" "), block[1:]))
+    if not text.strip():
+        return None
+    # The links of a chain, whose causes come first.
+    first = len(starts) - 1
+    while first > 0 and lines[starts[first] - 1].startswith(("During handling of", "The above exception was")):
+        first -= 1
+    chain = _exception_lines(lines[starts[first] :]) if starts else text
+    return _raised(text, "\n".join(block), chain)
+
+
+def _from_pytest(stdout: Sequence[str]) -> pb.Fault | None:
+    if not any(map(_PYTEST_TOTALS.search, stdout[-3:])):
+        return None
+    summary = dropwhile(lambda line: "short test summary" not in line, stdout)
+    test = next(filter(None, map(_PYTEST_TEST.match, summary)), None)
+    start = next((index for index, line in enumerate(stdout) if line.startswith("E  ")), len(stdout))
+    errors = list(takewhile(lambda line: line.startswith("E"), stdout[start:]))
+    text = "\n".join(line[1:].strip() for line in errors) or (test and test[2]) or stdout[-1].strip("= ")
+    details = "\n".join([*stdout[max(start - 5, 0) : start], *errors] if errors else stdout[-_LAST_LINES:])
+    return fault_from(match([text]) or UNKNOWN, f"{test[1]}: {text}" if test else text, details, "pytest")
+
+
+def _raised(text: str, details: str, chain: str) -> pb.Fault:
+    row = match([chain]) or UNKNOWN
+    return fault_from(row, without_loader_frames(text), details, re.split(r"[:\s]", text.strip())[0])
+
+
+def _exception_lines(lines: Sequence[str]) -> str:
+    """Frames quote source lines, which must not be matched."""
+    return "\n".join(line for line in lines if not line.startswith(" "))

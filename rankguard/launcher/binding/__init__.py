@@ -1,0 +1,1 @@
+"""Binds workers to CPUs and NUMA nodes."""

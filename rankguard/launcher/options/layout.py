@@ -1,0 +1,106 @@
+"""Which ranks the job has, and which of them this host starts."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rankguard.errors import UsageError
+from rankguard.launcher.binding.accelerators import find_accelerators
+from rankguard.launcher.options.settings import Settings, Source, read_setting
+from rankguard.launcher.options.table import FLAGS, MSRUN
+
+MAX_LOCAL_WORKERS = 1024
+_MAX_DRY_WORKERS = 128
+
+
+@dataclass(frozen=True)
+class Layout:
+    world_size: int
+    local_size: int
+    ranks: range  # those that start here
+    sim_level: int | None  # None unless this is a dry run
+
+    def local_rank(self, rank: int) -> int:
+        return rank % self.local_size
+
+
+def resolve_layout(settings: Settings, environment: Mapping[str, str]) -> Layout:
+    settings.choose_between(("worker_num", "local_worker_num"), ("nproc_per_node", "nnodes"))
+    level = None if settings["sim_level"] in (None, -1) else settings["sim_level"]
+    world, local = _counts(settings)
+    if level is not None:
+        return Layout(world, local, _dry_ranks(settings, environment, world, local), level)
+    if settings["sim_rank_id"] not in (None, -1):
+        raise settings.refusal("sim_rank_id", "needs --sim_level")
+    if local < world:
+        several = "nnodes" if settings["nnodes"] else "worker_num"
+        raise settings.refusal(
+            several, f"with {local} of {world} ranks here needs several hosts; a job runs on one host"
+        )
+    if local > MAX_LOCAL_WORKERS:
+        name = next(name for name in ("local_worker_num", "nproc_per_node", "worker_num") if settings[name])
+        raise settings.refusal(name, f"is above the limit of {MAX_LOCAL_WORKERS} ranks on a host")
+    if settings["node_rank"] > 0:
+        _check_lone_node(settings)
+    return Layout(world, local, range(world), None)
+
+
+def _counts(settings: Settings) -> tuple[int, int]:
+    world, nodes = settings["worker_num"], settings["nnodes"]
+    local, local_name = settings["local_worker_num"], "local_worker_num"
+    if settings["nproc_per_node"]:
+        processes = _process_count(settings)
+        if local not in (None, processes):
+            raise settings.refusal("nproc_per_node", f"contradicts {settings.said('local_worker_num')}")
+        local, local_name = processes, "nproc_per_node"
+    if not (world or local or nodes):
+        _note_default_count(settings)
+    local = local or max((world or 1) // (nodes or 1), 1)
+    if world and local > world:
+        raise settings.refusal(local_name, f"is above {settings.said('worker_num')}")
+    if world and nodes and nodes * local != world:
+        raise settings.refusal("nnodes", f"with {local} on each contradicts {settings.said('worker_num')}")
+    return world or local * (nodes or 1), local
+
+
+def _process_count(settings: Settings) -> int:
+    wanted = settings["nproc_per_node"]
+    if isinstance(wanted, int):
+        return wanted
+    if wanted != "cpu":
+        accelerators = find_accelerators()
+        if accelerators.count and accelerators.kind == {"gpu": "cuda", "xpu": "xpu"}.get(wanted, accelerators.kind):
+            return accelerators.count
+        if wanted != "auto":
+            raise settings.refusal("nproc_per_node", f"counts {wanted.upper()}s, but torch finds none")
+    return len(os.sched_getaffinity(0))
+
+
+def _note_default_count(settings: Settings) -> None:
+    if any(flag.origins == MSRUN and settings.source(name) for name, flag in FLAGS.items()):
+        settings.warnings.append("no --worker_num is given, so 1 rank starts, where msrun would start 8")
+
+
+def _check_lone_node(settings: Settings) -> None:
+    """msrun and c10d pass over the index of a job's only host. A static rendezvous would wait for ever."""
+    if settings.source("nproc_per_node", "nnodes") and settings["rdzv_backend"] == "static":
+        raise settings.refusal("node_rank", "contradicts a job of one host")
+    settings.warnings.append(f"{settings.said('node_rank')} has no effect: all ranks are on this host")
+
+
+def _dry_ranks(settings: Settings, environment: Mapping[str, str], world: int, local: int) -> range:
+    posed, said = settings["sim_rank_id"], settings.said("sim_rank_id")
+    if posed in (None, -1) and environment.get("RANK_ID"):
+        inherited = read_setting(FLAGS["sim_rank_id"], environment["RANK_ID"], Source.ENVIRONMENT, "RANK_ID")
+        posed, said = inherited.value, inherited.said
+    if posed not in (None, -1):
+        if posed >= world:
+            raise UsageError(f"{said} is no rank of this job: the last is {world - 1}")
+        return range(posed, posed + 1)
+    if local > _MAX_DRY_WORKERS:
+        settings.warnings.append(f"a dry run of over {_MAX_DRY_WORKERS} local ranks starts only rank 0")
+        return range(1)
+    first = max(settings["node_rank"], 0) * local if local < world else 0
+    if first >= world:
+        raise settings.refusal("node_rank", f"would start at rank {first}, but the last is {world - 1}")
+    return range(first, min(first + local, world))

@@ -1,0 +1,156 @@
+"""Turns a command line into the Options of a job, or refuses it."""
+
+import signal
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankguard.errors import UsageError
+from rankguard.launcher.binding.plan import Bindings, plan_bindings
+from rankguard.launcher.options.command_line import CommandLine
+from rankguard.launcher.options.config import read_config
+from rankguard.launcher.options.layout import Layout, resolve_layout
+from rankguard.launcher.options.rank_table import check_rank_table
+from rankguard.launcher.options.rendezvous import Rendezvous, resolve_rendezvous
+from rankguard.launcher.options.settings import Settings
+from rankguard.launcher.options.values import Streams
+from rankguard.launcher.start.script import Reading, read_task
+from rankguard.launcher.start.task import Task, resolve_task
+from rankguard.launcher.start.variables import thread_default
+from rankguard.modes import Modes, modes_from
+from rankguard.proto import control_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Output:
+    log_dir: Path
+    log_stem: str
+    shown: frozenset[int]  # the ranks that reach the console
+    redirects: Streams
+    tee: Streams
+    filters: Mapping[int, list[str]]  # by descriptor
+    prefix_template: str
+
+
+@dataclass(frozen=True)
+class Options:
+    task: Task
+    reading: Reading
+    layout: Layout
+    rendezvous: Rendezvous
+    output: Output
+    bindings: Bindings
+    modes: Modes
+    max_restarts: int | None
+    injections: tuple[pb.Injection, ...]
+    preload: tuple[str, ...] | None  # beside the framework; None for no template at all
+    join: bool
+    signals: tuple[signal.Signals, ...]
+    shutdown_seconds: float | None
+    role: str
+    rank_table: Path | None
+    visible_devices: tuple[str, ...] | None  # by local rank, for --virtual_local_rank
+    warnings: tuple[str, ...]
+
+    @property
+    def uses_api(self) -> bool:
+        return self.reading.names_the_api and self.layout.sim_level is None
+
+
+def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
+    """Raises UsageError, or SyntaxError for a script that does not compile."""
+    config = line.typed["config"].value if "config" in line.typed else None
+    settings = Settings(line.typed, environment, read_config(config) if config else {})
+    modes = modes_from(environment)
+    layout = resolve_layout(settings, environment)
+    if settings["rank_table_file"]:
+        try:
+            check_rank_table(settings["rank_table_file"], layout)
+        except ValueError as problem:
+            raise settings.refusal("rank_table_file", problem) from None
+    settings.choose_between(("preload",), ("no_preload",))
+    if settings["preload"] and settings["no_preload"]:
+        raise UsageError("--preload and --no_preload contradict each other")
+    task = resolve_task(line.task, _task_form(settings), environment)
+    if settings["preload"] and not task.python_arguments:
+        raise settings.refusal("preload", f"needs a script or module that this Python runs, which {task.name} is not")
+    given = {**environment, **thread_default(layout.local_size)}
+    reading = read_task(task, given.keys(), settings["preload"] or [])
+    rendezvous = resolve_rendezvous(settings, reading.names_the_api, dry=layout.sim_level is not None)
+    return Options(
+        task=task,
+        reading=reading,
+        layout=layout,
+        rendezvous=rendezvous,
+        output=_output(settings, layout, rendezvous, environment),
+        bindings=plan_bindings(settings, layout.local_size, environment),
+        modes=modes,
+        max_restarts=settings["max_restarts"],
+        injections=_injections(settings, layout),
+        preload=None if settings["no_preload"] else tuple(settings["preload"] or ()),
+        join=settings["join"],
+        signals=settings["signals_to_handle"],
+        shutdown_seconds=settings["shutdown_timeout"],
+        role=settings["role"],
+        rank_table=settings["rank_table_file"],
+        visible_devices=_visible_devices(settings, layout, environment),
+        warnings=tuple(settings.warnings),
+    )
+
+
+def _task_form(settings: Settings) -> str | None:
+    settings.choose_between(("module",), ("no_python",), ("run_path",))
+    if settings["module"] and settings["no_python"]:
+        raise UsageError("--module and --no_python contradict each other")
+    return next((form for form in ("run_path", "module", "no_python") if settings[form]), None)
+
+
+def _output(settings: Settings, layout: Layout, rendezvous: Rendezvous, environment: Mapping[str, str]) -> Output:
+    settings.choose_between(("tail_worker_log",), ("local_ranks_filter",))
+    tailed, filtered = settings["tail_worker_log"], settings["local_ranks_filter"]
+    for option, named, size in (
+        ("tail_worker_log", tailed, layout.world_size),
+        ("local_ranks_filter", filtered, layout.local_size),
+        *((option, dict(settings[option].by_rank), layout.local_size) for option in ("redirects", "tee")),
+    ):
+        if named and max(named) >= size:
+            settings.warnings.append(f"{settings.said(option)} names rank {max(named)}, but the last is {size - 1}")
+    stem = settings["worker_log_name"].replace("{hostname}", socket.gethostname())
+    return Output(
+        log_dir=settings["log_dir"] or Path.cwd(),
+        log_stem=stem.replace("{ip}", rendezvous.named_address),
+        shown=frozenset(
+            rank
+            for rank in layout.ranks
+            if (tailed is None or rank in tailed) and (filtered is None or layout.local_rank(rank) in filtered)
+        ),
+        redirects=settings["redirects"],
+        tee=settings["tee"],
+        filters={1: settings["duplicate_stdout_filters"] or [], 2: settings["duplicate_stderr_filters"] or []},
+        prefix_template=environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}${local_rank}]:",
+    )
+
+
+def _injections(settings: Settings, layout: Layout) -> tuple[pb.Injection, ...]:
+    injections = tuple(settings["inject"] or ())
+    if injections and layout.sim_level is not None:
+        raise UsageError("--inject cannot strike in a dry run, which has no recovery")
+    for injection in injections:
+        if injection.rank >= layout.world_size:
+            raise UsageError(f"--inject names rank {injection.rank}, but the last rank is {layout.world_size - 1}")
+    return injections
+
+
+def _visible_devices(settings: Settings, layout: Layout, environment: Mapping[str, str]) -> tuple[str, ...] | None:
+    if not settings["virtual_local_rank"]:
+        return None
+    if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        return tuple(map(str, range(layout.local_size)))
+    devices = tuple(listed.replace(",", " ").split())
+    if len(devices) < layout.local_size:
+        raise UsageError(
+            f"--virtual_local_rank needs a GPU for each of {layout.local_size} ranks, "
+            f"but CUDA_VISIBLE_DEVICES names {len(devices)}"
+        )
+    return devices

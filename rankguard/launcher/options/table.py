@@ -1,0 +1,144 @@
+"""Every option, once. The command line, the environment, the config file, --help and the manual all read this."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankguard.launcher.options import values as v
+
+MSRUN, TORCHRUN, BOTH, OURS = ("msrun",), ("torchrun",), ("msrun", "torchrun"), ()
+_WITHOUT_PET = ("logs_specs", "numa_binding")
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    origins: tuple[str, ...]  # the launchers that have it too
+    metavar: str  # empty for a switch
+    parse: Callable[[str], object]
+    help: str
+    default: str | None = None  # as it would be typed
+    otherwise: str = ""  # what holds where there is no such default, in words
+    short: str = ""
+    variable: str = ""
+    repeats: bool = False  # its values add up
+
+    @property
+    def variables(self) -> list[str]:
+        pet = "torchrun" in self.origins and self.name not in _WITHOUT_PET
+        return [f"PET_{self.name.upper()}"] * pet + [self.variable] * bool(self.variable)
+
+
+# fmt: off
+SECTIONS: dict[str, tuple[Flag, ...]] = {
+    "Ranks": (
+        Flag("worker_num", MSRUN, "N", v.whole_number(1),
+             "Ranks in the job.", otherwise="--local_worker_num, else 1"),
+        Flag("local_worker_num", MSRUN, "N", v.whole_number(1),
+             "Ranks on this host, up to 1,024. Outside a dry run that must be all of them.", otherwise="--worker_num"),
+        Flag("nproc_per_node", TORCHRUN, "N", v.process_count,
+             "Ranks on this host: a number, or one for each cpu, gpu or xpu; auto counts accelerators, else CPUs."),
+        Flag("nnodes", TORCHRUN, "N", v.node_count,
+             "Hosts. Outside a dry run that must be 1. A range MIN:MAX is refused unless both are equal."),
+        Flag("node_rank", BOTH, "N", v.whole_number(-1),
+             "This host's index. Its first rank is that times --local_worker_num.", "-1"),
+        Flag("rank_table_file", MSRUN, "FILE", v.path,
+             "A rank table. It is checked against the counts, and exported as RANK_TABLE_FILE."),
+        Flag("role", TORCHRUN, "NAME", v.word, "Exported as ROLE_NAME, and part of --tee's prefix.", "default"),
+        Flag("virtual_local_rank", TORCHRUN, "", v.switch,
+             "Gives each worker LOCAL_RANK=0, and only its own GPU in CUDA_VISIBLE_DEVICES."),
+    ),
+    "Rendezvous": (
+        Flag("master_addr", BOTH, "HOST", v.word,
+             "The first host, which must be this one. Workers get a loopback address.", "127.0.0.1"),
+        Flag("master_port", BOTH, "PORT", v.whole_number(0, 65535),
+             "The script's MASTER_PORT or, if the script uses rankguard's API, the controller's port.",
+             otherwise="a free one"),
+        Flag("rdzv_backend", TORCHRUN, "NAME",
+             v.one_of("static", "c10d", otherwise="is not supported (no etcd rendezvous or plug-in is); "),
+             "static or c10d.", "static"),
+        Flag("rdzv_endpoint", TORCHRUN, "HOST[:PORT]", v.endpoint,
+             "Replaces --master_addr and --master_port. With c10d the port is the controller's."),
+        Flag("rdzv_id", TORCHRUN, "ID", v.word, "Exported as TORCHELASTIC_RUN_ID.", otherwise="a random one"),
+        Flag("rdzv_conf", TORCHRUN, "KEY=VALUE,...", v.rendezvous_wait,
+             "timeout or join_timeout stands in for --cluster_time_out. c10d's other waits never begin on one host."),
+        Flag("standalone", TORCHRUN, "", v.switch, "Free ports and a random id, whatever the other flags here say."),
+        Flag("local_addr", TORCHRUN, "HOST", v.word, "This host's address. It is checked, and picks IPv4 or IPv6."),
+        Flag("cluster_time_out", MSRUN, "SECONDS", v.signed_seconds,
+             "How long ranks wait for one that has not arrived. Negative means for ever.", "600"),
+    ),
+    "The task": (
+        Flag("module", TORCHRUN, "", v.switch, "TASK is a module, as for python -m.", short="m"),
+        Flag("no_python", TORCHRUN, "", v.switch, "TASK is a program, whatever it looks like."),
+        Flag("run_path", TORCHRUN, "", v.switch, "TASK is a Python script, whatever it looks like."),
+        Flag("preload", OURS, "MODULES", v.names,
+             "Modules for the warm template to import beside torch. They must not start a device.", repeats=True),
+        Flag("no_preload", OURS, "", v.switch, "Starts each worker as a fresh interpreter."),
+        Flag("start_method", TORCHRUN, "METHOD", v.one_of("spawn", "fork", "forkserver"),
+             "spawn, fork or forkserver. A script starts the same way under each, as it does in torchrun.", "spawn"),
+        Flag("sim_level", MSRUN, "LEVEL", v.whole_number(-1, 3),
+             "0 to 3 make it a dry run, on torch's fake process group. The levels act alike.",
+             otherwise="off", variable="MS_SIMULATION_LEVEL"),
+        Flag("sim_rank_id", MSRUN, "RANK", v.whole_number(-1),
+             "In a dry run, starts only this rank.", otherwise="RANK_ID, else all"),
+    ),
+    "Faults and the end": (
+        Flag("max_restarts", TORCHRUN, "N", v.whole_number(0),
+             "Recoveries allowed without progress; without the API, restarts of all ranks.",
+             otherwise="3, or 0 without the API"),
+        Flag("inject", OURS, "KIND:RANK:STEP", v.injections,
+             "Strikes once, at the top of that step, with exit (SIGKILL; also kill), device, communication "
+             "(also link), memory, user or result.", repeats=True),
+        Flag("monitor_interval", TORCHRUN, "SECONDS", v.seconds,
+             "Any interval is met: a worker's exit is noticed at once, with no polling."),
+        Flag("signals_to_handle", TORCHRUN, "SIGNALS", v.signals,
+             "Signals that are passed on to the workers, and end the job.", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
+        Flag("shutdown_timeout", TORCHRUN, "SECONDS", v.seconds, "Time for workers to end before SIGKILL.",
+             otherwise="30 after a signal, 1 after a failure", variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
+        Flag("join", MSRUN, "BOOL", v.truth, "False returns at once, and leaves the job in the background.", "True"),
+    ),
+    "Output": (
+        Flag("log_dir", BOTH, "DIR", v.path, "Where the logs go. Its files are appended to.", "rankguard_logs"),
+        Flag("worker_log_name", MSRUN, "STEM", v.file_stem,
+             "A rank's log is STEM_RANK.log. {ip} and {hostname} are filled in.", "worker"),
+        Flag("tail_worker_log", MSRUN, "RANKS", v.ranks, "The ranks that reach the console, as in 0,3.",
+             otherwise="all"),
+        Flag("local_ranks_filter", TORCHRUN, "RANKS", v.ranks, "The same, by local rank.", otherwise="all"),
+        Flag("redirects", TORCHRUN, "STREAMS", v.streams,
+             "Streams that go to files only: 1 stdout, 2 stderr, 3 both; or by local rank, as in 0:1,1:2.",
+             "0", short="r"),
+        Flag("tee", TORCHRUN, "STREAMS", v.streams,
+             "Streams that go to files and, behind a prefix, to the console.", "0", short="t"),
+        Flag("duplicate_stdout_filters", TORCHRUN, "TEXTS", v.phrases,
+             "Lines of stdout that hold one of these are copied to filtered_stdout.log. Two commas stand for one."),
+        Flag("duplicate_stderr_filters", TORCHRUN, "TEXTS", v.phrases, "The same, for stderr and filtered_stderr.log."),
+        Flag("logs_specs", TORCHRUN, "NAME", v.one_of("default", otherwise="is a plug-in, which is not supported; "),
+             "Only default. Plug-ins are refused.", "default"),
+        Flag("event_log_handler", TORCHRUN, "NAME",
+             v.one_of("null", "console", otherwise="is a plug-in, which is not supported; "),
+             "null or console; under both, events go to the console and events.jsonl. Plug-ins are refused.", "null"),
+    ),
+    "Binding": (
+        Flag("bind_core", MSRUN, "BOOL|JSON", v.device_map,
+             "Binds each worker to CPUs: its share of them, or those that the JSON names.", "False"),
+        Flag("bind_numa", MSRUN, "BOOL|JSON|FILE", v.device_map_or_file,
+             "Binds each worker's memory and CPUs to NUMA nodes.", "False"),
+        Flag("numa_binding", TORCHRUN, "MODE", v.one_of("node", "socket", "exclusive", "core-complex"),
+             "Binds each worker to CPUs near its GPU: node, socket, exclusive or core-complex."),
+    ),
+    "Options from a file": (
+        Flag("config", OURS, "FILE", v.path, "A YAML file whose keys are these options' names."),
+    ),
+}
+# fmt: on
+
+FLAGS = {flag.name: flag for flags in SECTIONS.values() for flag in flags}
+
+
+def canonical(spelling: str) -> str:
+    return spelling.lstrip("-").replace("-", "_")
+
+
+def suggestion(name: str, dashes: str) -> str:
+    close = difflib.get_close_matches(name.lower()[:60], FLAGS, n=1)
+    return f"did you mean {dashes}{close[0]}?" if close else "`rankguard run --help` lists them"
