@@ -288,12 +288,13 @@ def test_a_config_holds_json_values_as_yaml():
         ("role: a\n---\nrole: b", "more than one document"),
         ("role: é".encode("latin-1"), "save it as UTF-8"),
         ("role: !!python/object/apply:os.getpid []", "means nothing here"),
+        ("role:\xa0a\njoin: 1", "no-break spaces"),
         ("config: other.yaml", "cannot name another"),
         ("preload: " + "[" * 9, "nested deeper"),
         ("preload: &a [x]\ninject: [*a, *a]", "alias"),
         ("#" * (MAX_BYTES + 1), "over the limit"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_wrong_config(text, named):
     with pytest.raises(UsageError) as caught:

@@ -24,12 +24,14 @@ _NULL = "tag:yaml.org,2002:null"
 
 def read_config(path: Path) -> dict[str, Setting]:
     try:
-        documents = yaml.compose_all(values.read_file(path, MAX_BYTES), _Loader)  # type: ignore[arg-type]
+        data = values.read_file(path, MAX_BYTES)
+        documents = yaml.compose_all(data, _Loader)  # type: ignore[arg-type]
         roots = [document for document in documents if document.tag != _NULL]
     except ValueError as problem:
         raise UsageError(f"--config={path} {problem}") from None
     except yaml.YAMLError as error:
-        raise UsageError(f"--config={path} is not valid YAML: {_in_one_line(error)}") from None
+        pasted = "; it holds no-break spaces, as text from a web page does" if "\xa0".encode() in data else ""
+        raise UsageError(f"--config={path} is not valid YAML: {_in_one_line(error)}{pasted}") from None
     if len(roots) > 1:
         raise UsageError(f"--config={path} holds more than one document, parted by ---")
     if not roots:

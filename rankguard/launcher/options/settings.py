@@ -1,6 +1,7 @@
 """Each option's value, from the strongest source that has one: flag, environment, file, default."""
 
 import enum
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,7 +32,10 @@ def read_setting(flag: Flag, text: str, source: Source, place: str = "") -> Sett
     shown = shlex.quote(text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "...")
     said = f"--{flag.name}={shown}" + (f" (from {place})" if place else "")
     try:
+        os.fsencode(text)  # a file's text must fit into an environment too
         return Setting(flag.parse(text), source, said)
+    except UnicodeEncodeError:
+        raise UsageError(f"{said} cannot be written in this locale's encoding") from None
     except ValueError as problem:
         raise UsageError(f"{said} {problem}") from None
 
