@@ -18,6 +18,9 @@ _SIGNAL_HINTS: dict[int, str] = {
 }
 _THROUGH_A_SHELL = {128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)}
 _LAST_LINES = 10
+_MESSAGE_LINES = 8  # beyond that, what follows an exception may be other output
+_OUTERMOST = re.compile(r", in (<module>|_run_module_as_main)$")
+_LOADER_DIED = Row("user", (), "a loader's worker process has probably died, most often for lack of host memory")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # added by torch's excepthook
 _GROUP_MARGIN = re.compile(r"^  [|+] ")  # of an ExceptionGroup
 _NOISE = re.compile(r"(\[rank\d+\]:)?\[[WI]\d+ |\S+:\d+: \w*Warning: |  warnings\.warn\(|\S+: line \d+: +\d+ [A-Z]")
@@ -41,9 +44,9 @@ def from_record(message: str, stack: str) -> pb.Fault:
     return _raised(message, stack, f"{message}\n{_exception_lines(stack.splitlines())}")
 
 
-def from_output(stderr: Sequence[str], stdout: Sequence[str] = ()) -> pb.Fault | None:
-    """The failed test or the uncaught exception with which the output ends, if it does."""
-    return _from_pytest(stdout) or _from_traceback(stderr)
+def from_last_words(stderr: Sequence[str], stdout: Sequence[str]) -> pb.Fault | None:
+    """What a living process is dying of. It may also print a traceback and go on, so only an uncaught one counts."""
+    return _from_pytest(stdout) or _from_traceback([line for line in stderr if _RANK_PREFIX.match(line)])
 
 
 def from_exit(code: int, stderr: Sequence[str], stdout: Sequence[str] = ()) -> pb.Fault:
@@ -52,13 +55,14 @@ def from_exit(code: int, stderr: Sequence[str], stdout: Sequence[str] = ()) -> p
     if number := fatal_signal(code):
         shell = f" (exit code {code})" if code > 0 else ""
         return _from_signal(number, f"was killed by {signal_name(number)}{shell}", said)
-    if code and (fault := from_output(said, stdout)):
+    if code and (fault := _from_pytest(stdout) or _from_traceback(said)):
         return fault
     last = list(said or stdout)[-_LAST_LINES:]
     if not (code and last):
         return fault_from(_EXIT, f"exited with code {code}", "\n".join(last))
-    known = match(reversed(said[-3:]))
-    row = Row("exit", (), known.hint, echo=known.echo) if known else _EXIT
+    # A script may catch its errors, print them and exit.
+    known = match([*reversed(said[-3:]), *reversed(stdout[-3:])])
+    row = known if known and known.kind == "communication" else Row("exit", (), known.hint if known else "")
     return fault_from(row, f"exited with code {code}, after printing: {last[-1]}", "\n".join(last))
 
 
@@ -92,9 +96,12 @@ def _from_traceback(stderr: Sequence[str]) -> pb.Fault | None:
     if not frames:
         return None
     block = lines[starts[-1] if starts else frames[0] :]
-    text = "\n".join(dropwhile(lambda line: line.startswith(" "), block[1:]))
-    if not text.strip():
+    after = list(dropwhile(lambda line: line.startswith(" "), block[1:]))
+    # A traceback that was logged begins where it was caught. If more was said since, it is not the cause.
+    uncaught = marked or not starts or _OUTERMOST.search("".join(block[1:2]))
+    if not after or (len(after) > 1 and not uncaught):
         return None
+    text = "\n".join(after if marked or len(after) <= _MESSAGE_LINES else [after[0], "...", after[-1]])
     # The links of a chain, whose causes come first.
     first = len(starts) - 1
     while first > 0 and lines[starts[first] - 1].startswith(("During handling of", "The above exception was")):
@@ -116,7 +123,8 @@ def _from_pytest(stdout: Sequence[str]) -> pb.Fault | None:
 
 
 def _raised(text: str, details: str, chain: str) -> pb.Fault:
-    row = match([chain]) or UNKNOWN
+    lost_loader = "/torch/utils/data/dataloader.py" in details and "/multiprocessing/connection.py" in details
+    row = match([chain]) or (_LOADER_DIED if lost_loader else UNKNOWN)
     return fault_from(row, without_loader_frames(text), details, re.split(r"[:\s]", text.strip())[0])
 
 

@@ -1,5 +1,6 @@
 """Phrases that both the controller and the workers use."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -21,6 +22,11 @@ _DOING: dict[int, str] = {
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def gist(fault: pb.Fault) -> str:
+    """Sizes, addresses, ranks and process ids vary between two strikes of one error."""
+    return re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
 
 
 def rank_list(ranks: Iterable[int]) -> str:

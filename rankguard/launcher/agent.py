@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import select
 import signal
 import socket
+import traceback
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
 
@@ -29,7 +31,7 @@ from rankguard.proto.token import peer_secret
 _HEALTH_SECONDS = 0.25
 _GRACE_SECONDS = 1.0
 _GRACE_AFTER_SIGNAL_SECONDS = 30.0
-_SIGNAL_SPREAD_SECONDS = 0.2  # a scheduler signals every process of a job, and a worker may die before we hear it
+_CONTROLLER_SECONDS = 10.0  # to act on a signal
 _SIGNALLED = 128
 
 
@@ -52,7 +54,7 @@ def run_job(options: Options, token: str, journal: Journal, lifeline: int) -> in
     finally:
         reap_all()
         journal.remove_empty_folders()
-        journal.close()
+        journal.close(lambda: bool(select.select([lifeline], [], [], 0)[0]))  # a signal, or the keeper's death
 
 
 class Agent:
@@ -79,7 +81,7 @@ class Agent:
         self._background(self._watch_health())
         try:
             end = await self._outcome
-        except (UsageError, ControllerLost, _Abandoned) as error:
+        except Exception as error:
             return await self._end_unordered(error)
         if end.exit_code > _SIGNALLED:  # the workers may have something to say, and to save
             number, grace = end.exit_code - _SIGNALLED, self._grace(_GRACE_AFTER_SIGNAL_SECONDS)
@@ -124,7 +126,7 @@ class Agent:
             host=socket.gethostname(),
             address=options.rendezvous.address,
             ranks=self._ranks,
-            log_dir=printable(str(self._journal.folder)),
+            log_dir=printable(str(self._journal.folder)) if self._journal.keeps_logs else "",
             log_stem=options.output.log_stem,
             job=job,
         )
@@ -169,6 +171,7 @@ class Agent:
                 peer_secret=peer_secret(self._token),
             )
             rank.seat(blank, assignment, order.start, self._store_port)
+            self._background(rank.follow(lambda: self._lifeline.first is not None))
 
     @property
     def _store_port(self) -> int:
@@ -178,7 +181,11 @@ class Agent:
     async def _look(self, look: pb.Look) -> None:
         children = {number: rank.child for number, rank in self._ranks.items() if rank.child}
         leaders = {number: child.pid for number, child in children.items()}
-        seen = await asyncio.to_thread(look_at, leaders, self._store_port, look.all_stacks)
+        try:
+            seen = await asyncio.to_thread(look_at, leaders, self._store_port, look.all_stacks)
+        except Exception as error:  # a host that is short of threads or descriptors may still train
+            seen = []
+            self._journal.warn(f"cannot look at the ranks: {error}", once=True)
         current = [sighting for sighting in seen if self._ranks[sighting.rank].child is children[sighting.rank]]
         for sighting in current:
             if fault := self._ranks[sighting.rank].failing():
@@ -204,18 +211,12 @@ class Agent:
 
     def _report_failure(self, report: pb.Report) -> None:
         self._send_health()
-        if not (self._supervised or self._lifeline.first):
+        if self._journal.show_workers and not (self._supervised or self._lifeline.first):
+            report.exited.alike.extend(n for n, rank in self._ranks.items() if rank.is_failing_like(report.exited))
             self._journal.show_workers = False  # a verdict or a restart follows, and the rest is echoes
+        if not self._supervised:
             self._report_earlier_records(self._ranks[report.rank], report.exited.code)
-
-        def send() -> None:
-            if not self._ranks[report.rank].child:  # else the rank has been restarted meanwhile
-                self._controller.send(pb.AgentMessage(report=report))
-
-        if -report.exited.code in self._options.signals:
-            asyncio.get_running_loop().call_later(_SIGNAL_SPREAD_SECONDS, send)
-        else:
-            send()
+        self._controller.send(pb.AgentMessage(report=report))
 
     def _report_earlier_records(self, dead: LocalRank, code: int) -> None:
         """The first rank to raise need not be the first to exit."""
@@ -227,6 +228,7 @@ class Agent:
 
     def _signalled(self, number: int) -> None:
         self._controller.send(pb.AgentMessage(signalled=pb.Signalled(signal=number)))
+        asyncio.get_running_loop().call_later(_CONTROLLER_SECONDS, self._fail, ControllerLost("it does not answer"))
 
     async def _watch_health(self) -> None:
         while True:
@@ -235,7 +237,7 @@ class Agent:
             self._family.reap_orphans()
             self._oom.sample()
             for rank in self._ranks.values():
-                rank.show_unfinished_lines()
+                rank.tick()
 
     def _send_health(self) -> None:
         batch = pb.HealthBatch(ranks=[rank.health() for rank in self._ranks.values()])
@@ -264,10 +266,13 @@ class Agent:
         self._journal.show_workers = False
         if isinstance(error, _Abandoned):
             code, reason = _SIGNALLED + signal.SIGKILL, "the launcher was killed"
-        elif number := self._lifeline.first:  # it reached the controller too, as that was starting
+        elif number := self._lifeline.first:  # the controller did not live to act on it
             code, reason = _SIGNALLED + number, f"the launcher got {signal_name(number)}"
-        else:
+        elif isinstance(error, UsageError | ControllerLost):
             code, reason = 2 if isinstance(error, UsageError) else 1, str(error)
+        else:
+            code, reason = 1, f"rankguard's agent failed: {error!r}"
+            self._journal.log(self._journal.scheduler_fd, "".join(traceback.format_exception(error)).encode())
         self._journal.job_ended(code, reason)
         if code == 1:
             self._journal.say(f"  log:     {self._journal.folder / 'scheduler.log'}")

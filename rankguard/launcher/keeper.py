@@ -4,10 +4,12 @@ The agent has a session of its own, so a SIGKILL for the command's process group
 as bytes on a pipe, the lifeline, whose end tells it that this process is gone.
 """
 
+import contextlib
 import os
 import signal
 import traceback
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -16,6 +18,8 @@ from rankguard.faults.classify import signal_name
 from rankguard.launcher import linux
 from rankguard.launcher.output.journal import Journal
 from rankguard.launcher.processes import descendants, kill_for_good, reap_all, send_signal, session_of
+
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "fish", "busybox")
 
 
 def handled(signals: Collection[signal.Signals]) -> list[signal.Signals]:
@@ -44,7 +48,11 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
         signal.signal(number, lambda *_: _suspend(psutil.Process(agent)))
     while (ended := os.wait())[0] != agent:
         pass
-    if (code := os.waitstatus_to_exitcode(ended[1])) >= 0:
+    if (code := os.waitstatus_to_exitcode(ended[1])) == 128 + signal.SIGINT and _parent_is_a_shell():
+        # It shows the same code for this, and only this makes it leave a loop.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    if code >= 0:
         return code
     kill_for_good(lambda: [p for p in descendants() if p not in strangers and session_of(p) != os.getsid(0)])
     reap_all()
@@ -76,6 +84,12 @@ def _be_the_agent(run_agent: Callable[[int], int], lifeline: int) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def _parent_is_a_shell() -> bool:
+    with contextlib.suppress(psutil.Error):
+        return Path(psutil.Process(os.getppid()).exe()).name in _SHELLS
+    return False
 
 
 def _suspend(agent: psutil.Process) -> None:

@@ -1,5 +1,6 @@
 """One rank on this host: the memory that outlives its processes, and its current process."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -9,13 +10,14 @@ from pathlib import Path
 import psutil
 
 from rankguard.faults import exits
+from rankguard.faults.wording import gist
 from rankguard.launcher.error_file import Record, read_record
 from rankguard.launcher.oom import OomWatch
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.output.console import STDERR, STDOUT
 from rankguard.launcher.output.journal import Journal
 from rankguard.launcher.output.pipe import OutputPipe
-from rankguard.launcher.processes import Child
+from rankguard.launcher.processes import Child, kill_all, members
 from rankguard.launcher.start.spawner import Blank
 from rankguard.launcher.start.variables import own_variables
 from rankguard.launcher.worker_process import WorkerProcess
@@ -23,6 +25,9 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
 
 _LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
+_LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death
+_SIGNAL_SPREAD_SECONDS = 0.2
+_LINGER_SECONDS = 10.0
 
 
 class LocalRank:
@@ -40,6 +45,7 @@ class LocalRank:
         self._page = Page.mapped(self._memory[0])
         self._steps_reported = 0
         self._error_file = Path()
+        self._warned_of_lingering = False
         self._process: WorkerProcess | None = None
 
     @property
@@ -77,17 +83,49 @@ class LocalRank:
             OutputPipe(stream, number, folder, options, self._journal, lambda: self.supervised)
             for stream in (STDOUT, STDERR)
         )
-        self._process = WorkerProcess(blank, stdout, stderr, self._heard, self._exited)
+        self._process = WorkerProcess(blank, stdout, stderr, self._heard)
         self._process.begin(assignment, self._memory)
+        self._warned_of_lingering = False
 
     def send(self, order: pb.Order) -> None:
         if self._process:
             self._process.send(order)
 
-    def show_unfinished_lines(self) -> None:
-        if self._process:
-            self._process.stdout.show_unfinished()
-            self._process.stderr.show_unfinished()
+    async def follow(self, job_signalled: Callable[[], bool]) -> None:
+        """Waits for the process that was just seated to end, unless it is dismissed first."""
+        process = self._process
+        if process is None:
+            return
+        code = await asyncio.shield(process.child.exit)
+        if code and (-code in self._options.signals or code - 128 in self._options.signals):
+            # A scheduler signals every process. A shell script dies of that at once, and its Python may want to save.
+            await asyncio.sleep(_SIGNAL_SPREAD_SECONDS)
+            if job_signalled():
+                return
+        if not process.dismissed:
+            process.close()
+            self._exited(process, code)
+            await asyncio.sleep(_LEFTOVER_SECONDS)
+            await asyncio.to_thread(kill_all, lambda: members([process.child]))
+
+    def tick(self) -> None:
+        """Call it a few times a second."""
+        if process := self._process:
+            process.stdout.show_unfinished()
+            process.stderr.show_unfinished()
+            if process.stderr.crashed_for() > _LINGER_SECONDS and not self._warned_of_lingering:
+                self._warned_of_lingering = True
+                fault = exits.from_last_words(*process.last_lines())
+                self._journal.warn(
+                    f"rank {self.number} has not exited {_LINGER_SECONDS:.0f} s after an uncaught exception; a thread "
+                    f"or an exit handler may be keeping it: {fault.message if fault else 'see its log'}"
+                )
+
+    def is_failing_like(self, exited: pb.Exited) -> bool:
+        if not (self._process and exited.code > 0 and exited.fault.details):
+            return False
+        self._process.drain()
+        return gist(exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))) == gist(exited.fault)
 
     def record(self) -> Record | None:
         return read_record(self._error_file)
@@ -99,7 +137,7 @@ class LocalRank:
         if not self._process:
             return None
         self._process.drain()
-        return exits.from_output(*self._process.last_lines(_LAST_WORDS_SECONDS))
+        return exits.from_last_words(*self._process.last_lines(_LAST_WORDS_SECONDS))
 
     def dismiss(self) -> WorkerProcess | None:
         """The process is to end on the controller's order, so its exit is not reported."""

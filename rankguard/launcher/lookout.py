@@ -42,17 +42,14 @@ def look_at(leaders: Mapping[int, int], store_port: int, all_stacks: bool) -> li
     """`leaders` maps ranks to process ids. This takes a while, so call it in a thread."""
     trees = {rank: tree for rank, pid in leaders.items() if (tree := _tree(pid))}
     connected, at_store = _connections(trees, store_port)
-    sightings = {
-        rank: pb.Sighting(rank=rank, connected=rank in connected, busy=any(map(_is_busy, tree)))
-        for rank, tree in trees.items()
-    }
+    sightings = {rank: pb.Sighting(rank=rank, connected=rank in connected) for rank in trees}
 
     def read(rank: int) -> None:
         _describe(sightings[rank], trees[rank], rank in at_store)
 
     if all_stacks or len(connected) < len(trees):
         # While nobody waits, ranks that are at work need not be looked into.
-        first = [rank for rank, seen in sightings.items() if all_stacks or not seen.busy]
+        first = [rank for rank, tree in trees.items() if all_stacks or not any(map(_is_busy, tree))]
         with ThreadPoolExecutor(_SPIES) as spies:
             list(spies.map(read, first))
             if any(seen.joining for seen in sightings.values()):

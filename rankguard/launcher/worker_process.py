@@ -14,7 +14,6 @@ from rankguard.launcher.start.spawner import Blank
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
 
-_LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death
 _POLL_SECONDS = 0.02
 
 
@@ -25,11 +24,10 @@ class WorkerProcess:
         stdout: OutputPipe,
         stderr: OutputPipe,
         heard: Callable[[pb.Report], None],
-        exited: Callable[["WorkerProcess", int], None],
     ) -> None:
         self.child, self._link = blank.child, blank.link
         self.stdout, self.stderr = stdout, stderr
-        self._heard, self._exited = heard, exited
+        self._heard = heard
         self._frames = FrameBuffer(pb.Report)
         self.dismissed = False
 
@@ -39,7 +37,6 @@ class WorkerProcess:
         for fd in writers:
             os.close(fd)
         self._reader = Reader(self._link.fileno(), self._received)
-        self.child.exit.add_done_callback(self._child_exited)
 
     def send(self, message: pb.Order | pb.Assignment, fds: list[int] | None = None) -> None:
         with contextlib.suppress(OSError):  # it is dead or frozen, and the controller will learn either
@@ -63,16 +60,9 @@ class WorkerProcess:
         for report in self._frames.feed(data):
             self._heard(report)
 
-    def _child_exited(self, exit: asyncio.Future[int]) -> None:
-        if not self.dismissed:  # else the rest of its session may still have time to end, and things to say
-            self.close()
-            self._exited(self, exit.result())
-            loop = asyncio.get_running_loop()
-            loop.call_later(_LEFTOVER_SECONDS, loop.run_in_executor, None, kill_all, lambda: members([self.child]))
-
 
 async def end_processes(
-    processes: Sequence[WorkerProcess], grace: Callable[[], float] = float, number: int = signal.SIGTERM
+    processes: Sequence[WorkerProcess], grace: Callable[[], float], number: int = signal.SIGTERM
 ) -> None:
     """Ends dismissed processes and their sessions: by that signal, then by SIGKILL after `grace()` seconds.
 

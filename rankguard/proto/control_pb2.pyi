@@ -118,12 +118,11 @@ class Sightings(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ...) -> None: ...
 
 class Sighting(_message.Message):
-    __slots__ = ("rank", "connected", "joining", "in_collective", "busy", "place", "stack", "failing")
+    __slots__ = ("rank", "connected", "joining", "in_collective", "place", "stack", "failing")
     RANK_FIELD_NUMBER: _ClassVar[int]
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
     JOINING_FIELD_NUMBER: _ClassVar[int]
     IN_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
-    BUSY_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
     FAILING_FIELD_NUMBER: _ClassVar[int]
@@ -131,11 +130,10 @@ class Sighting(_message.Message):
     connected: bool
     joining: bool
     in_collective: bool
-    busy: bool
     place: str
     stack: str
     failing: Fault
-    def __init__(self, rank: _Optional[int] = ..., connected: bool = ..., joining: bool = ..., in_collective: bool = ..., busy: bool = ..., place: _Optional[str] = ..., stack: _Optional[str] = ..., failing: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., connected: bool = ..., joining: bool = ..., in_collective: bool = ..., place: _Optional[str] = ..., stack: _Optional[str] = ..., failing: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
 
 class HealthBatch(_message.Message):
     __slots__ = ("ranks",)
@@ -218,14 +216,16 @@ class Started(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., passed: _Optional[int] = ...) -> None: ...
 
 class Exited(_message.Message):
-    __slots__ = ("code", "passed", "fault")
+    __slots__ = ("code", "passed", "fault", "alike")
     CODE_FIELD_NUMBER: _ClassVar[int]
     PASSED_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
+    ALIKE_FIELD_NUMBER: _ClassVar[int]
     code: int
     passed: int
     fault: Fault
-    def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
+    alike: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., alike: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start", "waited")

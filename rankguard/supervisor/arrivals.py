@@ -32,9 +32,8 @@ class Arrivals:
     _since: float | None = None  # that somebody waits
     _reminded: float = 0.0  # how long they had waited at the last reminder
 
-    def wants_look(self, ranks: Collection[Rank], now: float) -> bool:
+    def take_turn_to_look(self, ranks: Collection[Rank], now: float) -> bool:
         booting = [rank.since for rank in ranks if rank.status is Status.BOOTING]
-        self.complete |= all(rank.sighting.connected for rank in ranks)
         if len(ranks) < 2 or not booting or self.complete:
             return False
         shortest, longest = _LOOK_SECONDS
@@ -47,6 +46,7 @@ class Arrivals:
         return now >= due
 
     def judge(self, ranks: Collection[Rank], now: float) -> Symptom | Reminder | None:
+        self.complete |= all(rank.sighting.connected for rank in ranks)
         ready = [rank for rank in ranks if rank.status is Status.READY]
         booting = [rank for rank in ranks if rank.status is Status.BOOTING]
         joining = [rank for rank in booting if rank.sighting.joining and not self.complete]

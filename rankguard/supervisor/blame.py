@@ -1,6 +1,5 @@
 """Tells the culprits of an incident from its bystanders."""
 
-import re
 from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
@@ -68,11 +67,6 @@ class Inquiry:
             return None
         self.culprits.append(min(self._suspects, key=_innocence))
         return self.culprits[0]
-
-
-def gist(fault: pb.Fault) -> str:
-    """Sizes, addresses, ranks and process ids vary between two strikes of one error."""
-    return re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
 
 
 def _innocence(symptom: Symptom) -> tuple[bool, bool]:

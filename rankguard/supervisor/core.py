@@ -103,7 +103,7 @@ class Core:
         self._job.CopyFrom(hello.job)
         for number in hello.ranks:
             log = PurePosixPath(hello.log_dir, f"{hello.log_stem or 'worker'}_{number}.log")
-            self.ranks[number] = Rank(number, hello.host, hello.address, str(log))
+            self.ranks[number] = Rank(number, hello.host, hello.address, str(log) if hello.log_dir else "not kept")
         if self.state is State.JOINING and len(self.ranks) == self._job.world_size:
             self.ranks = dict(sorted(self.ranks.items()))
             self.state = State.GATHERING
@@ -172,6 +172,8 @@ class Core:
         rank.become(Status.EXITED, self._now)
         rank.exit_code = exited.code
         self._exited.add(rank.number)
+        for number in exited.alike:
+            self._round.inquiry.heard.setdefault(number, exited.fault)
         if exited.code or not expected:
             self._note_symptom(Symptom(rank, exited.fault, dead=True))
         self._halted(rank, exited.passed)
@@ -251,7 +253,7 @@ class Core:
             self._blame(symptom)
         elif inquest.is_over(self.ranks.values(), self._now):
             self._conclude()
-        elif not self._look_pending and inquest.wants_look(self._now):
+        elif not self._look_pending and inquest.take_turn_to_look(self._now):
             self._look(all_stacks=inquest.first.fault.waited)
 
     def _restart_whole(self) -> None:
@@ -278,8 +280,8 @@ class Core:
             case Reminder(text, rank):
                 self._announce(notices.warning(text, rank=rank))
         some_ready = any(rank.status is Status.READY for rank in ranks)
-        if not (self._job.dry_run or self._look_pending) and self._arrivals.wants_look(ranks, self._now):
-            self._look(all_stacks=some_ready)
+        if not (self._job.dry_run or self._look_pending) and self._arrivals.take_turn_to_look(ranks, self._now):
+            self._look(all_stacks=some_ready or bool(self._exited))
         if self._arrivals.complete and not (self.generation or some_ready):
             self._job.uses_api = False  # the script names the API, but has formed a group of its own
         return None

@@ -13,7 +13,7 @@ from rankguard.supervisor.ranks import Rank, Status
 
 _LOOK_SECONDS = 0.4
 _PATIENCE_SECONDS = 1.0
-_BUSY_PATIENCE_SECONDS = 6.0  # on a loaded host, many interpreters take that long to shut down
+_LONG_PATIENCE_SECONDS = 6.0  # a culprit can take that long to shut down
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Inquest:
     began: float
     _looked: float | None = None
 
-    def wants_look(self, now: float) -> bool:
+    def take_turn_to_look(self, now: float) -> bool:
         if now - (self._looked or self.began) < _LOOK_SECONDS:
             return False
         self._looked = now
@@ -58,8 +58,6 @@ class Inquest:
         living = [rank for rank in ranks if rank.status is Status.BOOTING]
         unseen = any(rank.sighted <= self.began for rank in living)
         first = self.first.fault
-        # A lost link has a cause elsewhere, and a rank that is at work may be on its way out.
-        hopeful = first.kind == "communication" and (
-            (unseen and (first.echo or first.waited)) or (first.echo and any(rank.sighting.busy for rank in living))
-        )
-        return not living or now - self.began > (_BUSY_PATIENCE_SECONDS if hopeful else _PATIENCE_SECONDS)
+        # A lost link always has its cause elsewhere, so the culprit's exit is still to come.
+        hopeful = first.kind == "communication" and (unseen if first.waited else first.echo)
+        return not living or now - self.began > (_LONG_PATIENCE_SECONDS if hopeful else _PATIENCE_SECONDS)

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable, Mapping
 
-from rankguard.faults.wording import by_rank, count, rank_list
+from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.blame import Symptom, gist
+from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.plan import Plan
 from rankguard.supervisor.ranks import Rank, Status
 
@@ -129,5 +129,5 @@ def _part_of(rank: Rank, own: pb.Fault, cause: pb.Fault) -> str:
     if not own.kind:
         return "had finished" if rank.status is Status.EXITED else _BYSTANDER
     if gist(own) == gist(cause):
-        return "then failed in the same way"
+        return "failed in the same way"
     return _BYSTANDER if own.echo or own.kind == "communication" else "then failed too"

@@ -4,8 +4,9 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from rankguard.faults.wording import gist
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.blame import Symptom, gist
+from rankguard.supervisor.blame import Symptom
 
 DEFAULT_MAX_RESTARTS = 3
 _MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}

@@ -110,7 +110,7 @@ class Player:
         for name, text in states.items():
             state = text.split("+")
             for rank in map(int, name[1:].split("_")):
-                flags = dict.fromkeys({"connected", "joining", "in_collective", "busy"}.intersection(state), True)
+                flags = dict.fromkeys({"connected", "joining", "in_collective"}.intersection(state), True)
                 stack = "" if "blind" in state else f"Stack\n  in {state[0]}"
                 failing = from_exception(KeyError("label")) if "failing" in state else None
                 sightings.append(pb.Sighting(rank=rank, place=f"in {state[0]}", stack=stack, failing=failing, **flags))

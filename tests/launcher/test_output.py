@@ -129,6 +129,11 @@ def test_the_verdict_does_not_wait_behind_a_backlog(start, script):
     assert console.count("x" * 127) * 128 + left_out >= 40 << 20
 
 
+def test_logs_can_be_turned_off(launch, script):
+    run = launch("--log_dir=/dev/null", "--rdzv_id=", "-t3", script(BOTH)).assert_finished()
+    assert (len(workers_lines(run)), [path.name for path in run.folder.iterdir()]) == (2, ["console.txt"])
+
+
 def test_a_full_disk_is_reported_once(start, script, tmp_path):
     (logs := tmp_path / "run0/logs").mkdir(parents=True)
     for name in ("worker_0.log", "worker_1.log", "scheduler.log"):
@@ -140,7 +145,7 @@ def test_a_full_disk_is_reported_once(start, script, tmp_path):
 
 @pytest.mark.parametrize("ending", ["\n", "x", "\r"], ids=["lines", "one line", "a bar"])
 def test_the_launcher_holds_only_a_bounded_backlog(start, script, tmp_path, ending):
-    """The limit makes any growth an error. benchmarks/startup.py measures it."""
+    """The limit is a quarter of what is printed. benchmarks/startup.py measures it."""
     (logs := tmp_path / "run0/logs").mkdir(parents=True)
     (logs / "worker_0.log").symlink_to(os.devnull)
     path = script("import os, time\nwhile not os.path.exists('limited'): time.sleep(0.01)\nif True:" + FLOOD)

@@ -1,5 +1,6 @@
 """Signals, and what is left after a job."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -138,11 +139,24 @@ def test_a_signal_reaches_the_workers_who_get_time_to_save(job, number, flags, s
 
 
 def test_a_signal_to_every_process_blames_nobody(job):
-    run = job("--max_restarts=1")
-    for process in [*reversed(run.family), run.process]:
-        if process is run.process or alive([process]):
+    run = job("--max_restarts=1", handle=True, shell=True)
+    for process in [
+        *(psutil.Process(pid) for pid in run.pids().values()),
+        psutil.Process(run.process.pid),
+        *run.family,
+    ]:
+        with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
+    wait_for(lambda: "passing on" in run.console)
+    (run.folder / "saved").touch()
     assert (run.wait().code, run.blamed(), run.started()) == (143, [], [0, 1])
+    assert "saved on 0" in run.console and "saved on 1" in run.console
+
+
+def test_ctrl_c_ends_a_shells_loop(job):
+    run = job(launcher=["bash", "-c", 'for turn in 1 2; do "$@"; done', "bash", *RANKGUARD])
+    os.killpg(run.process.pid, signal.SIGINT)
+    assert (run.wait().code, len(run.events("job_started"))) == (-signal.SIGINT, 1)
 
 
 def test_the_grace_period_ends(job):

@@ -180,8 +180,8 @@ def test_a_rank_that_never_arrives(launch, ddp, late):
     run = launch(
         "--worker_num=4", "--cluster_time_out=3", "--max_restarts=2", ddp(before=f"RANK == {late} and read_shard()")
     )
-    waiting = f"3 of 4 ranks are waiting for rank {late}, which has been in read_shard (script.py:10) for "
-    assert_blames(run, "hang", waiting, late)
+    assert_blames(run, "hang", f"3 of 4 ranks are waiting for rank {late}, which ", late)
+    assert "in read_shard (script.py:10)" in run.verdict_line("cause")
     assert f"waiting for rank {late}" in run.warnings()[0]
     assert "--cluster_time_out" in run.events("job_ended")[0]["reason"]
 
@@ -191,7 +191,7 @@ def test_a_stopped_rank_below_a_shell_with_a_port_of_its_own(launch, ddp, script
         port = probe.getsockname()[1]
     path = ddp(before="RANK == 1 and os.kill(os.getpid(), 19)")
     run = launch("--worker_num=2", "--cluster_time_out=5", script(f"MASTER_PORT={port} python {path}; true", "run.sh"))
-    assert_blames(run, "hang", "waiting for rank 1, which has been stopped by a signal in main (script.py:13)")
+    assert_blames(run, "hang", "stopped by a signal in main (script.py:13)")
 
 
 def test_a_rank_that_never_calls_the_resilient_function(launch, script):
@@ -203,4 +203,22 @@ def test_a_rank_that_never_calls_the_resilient_function(launch, script):
         rankguard.resilient(print)()
     """)
     run = launch("--worker_num=3", "--cluster_time_out=3", path)
-    assert_blames(run, "hang", "2 of 3 ranks are waiting for rank 1, which has been in download (script.py:4)")
+    assert_blames(run, "hang", "2 of 3 ranks are waiting for rank 1, which ")
+    assert "in download (script.py:4)" in run.verdict_line("cause")
+
+
+def test_a_rank_that_exits_without_joining(launch, ddp):
+    run = launch("--worker_num=2", ddp(before="RANK == 1 and sys.exit()"))
+    assert_blames(run, "user", "rank 1 exited without joining the process group")
+
+
+def test_ranks_that_fail_alike_are_not_called_bystanders(launch, script):
+    path = script("""
+        import os, sys, time
+        print("train.py: error: --lr is required", file=sys.stderr)
+        open("said_" + os.environ["RANK"], "w")
+        while os.environ["RANK"] != "1" or not (os.path.exists("said_0") and os.path.exists("said_2")):
+            time.sleep(0.01)
+        sys.exit(2)
+    """)
+    assert launch("--worker_num=3", path).verdict_line("others") == "ranks 0, 2 failed in the same way"

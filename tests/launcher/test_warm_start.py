@@ -29,6 +29,7 @@ PROBE = """
             "main": [__file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__, __cached__],
             "signals": [str(signal.getsignal(number)) for number in signal.valid_signals()],
             "mask": [sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])), signal.set_wakeup_fd(-1)],
+            "streams": [(s.seekable(), s.reconfigure(encoding="utf-8")) for s in (sys.stdout, sys.stderr)],
             "threads": threading.active_count(),
             "import": repr(__import__),
             "process": [multiprocessing.current_process().name, multiprocessing.get_start_method(allow_none=True)],

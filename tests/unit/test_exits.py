@@ -5,11 +5,12 @@ import signal
 
 import pytest
 
-from rankguard.faults.exits import from_exit
+from rankguard.faults.exits import from_exit, from_last_words
 from rankguard.launcher import oom
 from rankguard.launcher.error_file import read_record
 
 TRACEBACK = ["Traceback (most recent call last):", '  File "t.py", line 1, in <module>', "    retry_on(UCEError)"]
+LOGGED = "exited with code 1, after printing: loss is NaN"
 DUMP = ["Fatal Python error: Aborted", "Thread 0x1 (most recent call first):", '  File "other.py", line 9 in wait']
 DUMP += ["Current thread 0x2 (most recent call first):", '  File "t.py", line 3 in step', "Extension modules: a, b"]
 
@@ -34,6 +35,8 @@ DUMP += ["Current thread 0x2 (most recent call first):", '  File "t.py", line 3 
             "device",
             "was killed by SIGABRT: CUDA error: misaligned address",
         ),
+        (1, [TRACEBACK[0], '  File "t.py", line 5, in load', "KeyError: 'a'", "loss is NaN"], "exit", LOGGED),
+        (1, [*TRACEBACK, "KeyError: 'a'", *["shard"] * 40, "no data"], "user", "KeyError: 'a' ... no data"),
         (137, ["run.sh: line 2:  41 Killed  python t.py"], "exit", "was killed by SIGKILL (exit code 137)"),
         (
             2,
@@ -46,6 +49,17 @@ DUMP += ["Current thread 0x2 (most recent call first):", '  File "t.py", line 3 
 def test_the_cause(code, stderr, kind, message):
     fault = from_exit(code, stderr)
     assert (fault.kind, fault.message) == (kind, message)
+
+
+def test_a_living_process_is_failing_only_of_an_uncaught_exception():
+    lines = [*TRACEBACK, "KeyError: 'a'"]
+    assert from_last_words(lines, []) is None
+    assert from_last_words([f"[rank2]: {line}" for line in lines], []).message == "KeyError: 'a'"
+
+
+def test_a_caught_and_printed_lost_link_is_an_echo():
+    fault = from_exit(1, [], ["training failed: Connection closed by peer"])
+    assert (fault.kind, fault.echo) == ("communication", True)
 
 
 def test_a_crash_shows_the_thread_that_crashed():

@@ -59,7 +59,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              "static or c10d.", "static"),
         Flag("rdzv_endpoint", TORCHRUN, "HOST[:PORT]", v.endpoint,
              "Replaces --master_addr and --master_port. With c10d the port is the controller's."),
-        Flag("rdzv_id", TORCHRUN, "ID", v.word, "Exported as TORCHELASTIC_RUN_ID.", otherwise="a random one"),
+        Flag("rdzv_id", TORCHRUN, "ID", v.word_if_any, "Exported as TORCHELASTIC_RUN_ID.", otherwise="a random one"),
         Flag("rdzv_conf", TORCHRUN, "KEY=VALUE,...", v.rendezvous_wait,
              "timeout or join_timeout stands in for --cluster_time_out. c10d's other waits never begin on one host."),
         Flag("standalone", TORCHRUN, "", v.switch, "Free ports and a random id, whatever the other flags here say."),
@@ -98,7 +98,8 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("join", MSRUN, "BOOL", v.truth, "False returns at once, and leaves the job in the background.", "True"),
     ),
     "Output": (
-        Flag("log_dir", BOTH, "DIR", v.path, "Where the logs go. Its files are appended to.", "rankguard_logs"),
+        Flag("log_dir", BOTH, "DIR", v.path, "Where the logs go. Its files are appended to. /dev/null keeps none.",
+             "rankguard_logs"),
         Flag("worker_log_name", MSRUN, "STEM", v.file_stem,
              "A rank's log is STEM_RANK.log. {ip} and {hostname} are filled in.", "worker"),
         Flag("tail_worker_log", MSRUN, "RANKS", v.ranks, "The ranks that reach the console, as in 0,3.",

@@ -68,6 +68,10 @@ def word(text: str) -> str:
     return text.strip()
 
 
+def word_if_any(text: str) -> str | None:
+    return word(text) if text else None
+
+
 def path(text: str) -> Path | None:
     if "\0" in text:
         raise ValueError("holds a null character")

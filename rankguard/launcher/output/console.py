@@ -4,7 +4,9 @@ import contextlib
 import os
 import select
 import threading
+import time
 from collections import deque
+from collections.abc import Callable
 
 STDOUT, STDERR = 1, 2
 BACKLOG_BYTES = 8 << 20
@@ -13,6 +15,7 @@ _WRITE_BYTES = 1 << 16
 _KEEPING_UP_BYTES, _KEEPING_UP_SECONDS = 1 << 20, 0.25
 _BACKLOG_BEFORE_VERDICT = 1 << 16
 _STALLED_SECONDS = 3.0
+_POLL_SECONDS = 0.1
 _ERASE_LINE = b"\r\x1b[K"
 
 
@@ -22,9 +25,9 @@ class Console:
         stdout = Outlet(STDOUT)
         self.outlets = {STDOUT: stdout, STDERR: stdout if shared else Outlet(STDERR)}
 
-    def close(self) -> None:
+    def close(self, interrupted: Callable[[], bool]) -> None:
         for fd in (STDERR, STDOUT):
-            self.outlets[fd].flush()
+            self.outlets[fd].flush(interrupted)
 
 
 class Outlet:
@@ -32,7 +35,7 @@ class Outlet:
         self._fd = fd
         self._changed = threading.Condition()
         self._queue: deque[tuple[bytes, bool]] = deque()  # the flag marks workers' output
-        self._backlog = self._written = self._left_out = 0
+        self._backlog = self._written = self._written_fast = self._left_out = 0
         self._drawn = b""  # the unfinished line that a terminal shows
         self._writer: threading.Thread | None = None
         self._broken = False
@@ -76,13 +79,16 @@ class Outlet:
                 self._backlog, self._left_out = self._backlog - dropped, self._left_out + dropped
             self._own_up()
 
-    def flush(self) -> None:
+    def flush(self, interrupted: Callable[[], bool]) -> None:
         """Waits for as long as the reader goes on reading."""
         with self._changed:
             self._own_up()
+            written, since = self._written, time.monotonic()
             while self._backlog:
-                before = self._written
-                if not self._changed.wait(_STALLED_SECONDS) and self._written == before:
+                self._changed.wait(_POLL_SECONDS)
+                if self._written != written:
+                    written, since = self._written, time.monotonic()
+                if self._backlog and (interrupted() or time.monotonic() - since > _STALLED_SECONDS):
                     self._broken, self._backlog = True, 0
 
     def _keeps_up(self) -> bool:
@@ -126,12 +132,15 @@ class Outlet:
 
     def _write(self, data: memoryview) -> None:
         while data:
+            # Progress shows only when a write returns, so a reader that has not proved fast gets small ones.
+            size, began = _WRITE_BYTES if self._written_fast > _KEEPING_UP_BYTES else select.PIPE_BUF, time.monotonic()
             try:
-                count = os.write(self._fd, data[:_WRITE_BYTES])
+                count = os.write(self._fd, data[:size])
             except BlockingIOError:  # another program has made the shared descriptor non-blocking
                 select.select([], [self._fd], [])
                 continue
             data = data[count:]
+            self._written_fast = self._written_fast + count if time.monotonic() - began < _POLL_SECONDS else 0
             with self._changed:
                 self._backlog, self._written = max(self._backlog - count, 0), self._written + count
                 self._changed.notify_all()

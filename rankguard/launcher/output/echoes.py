@@ -11,14 +11,14 @@ _STORE_ECHO = re.compile(
     re.MULTILINE,
 )
 # torch's excepthook marks every line, and writes them all at once.
-_TRACEBACK = re.compile(rb"^\[rank\d+\]: Traceback \(.*\n(?:\[rank\d+\]:.*\n)+", re.MULTILINE)
+UNCAUGHT = re.compile(rb"^\[rank\d+\]: Traceback \(.*\n(?:\[rank\d+\]:.*\n)+", re.MULTILINE)
 _EXCEPTION_LINE = re.compile(rb"^\[rank\d+\]: (\S.*)", re.MULTILINE)
 
 
 def without_echoes(stderr: bytes, supervised: bool) -> bytes:
     if supervised and b".cpp:" in stderr:
         stderr = _STORE_ECHO.sub(b"", stderr)
-    return _TRACEBACK.sub(_unless_echo, stderr) if b": Traceback (" in stderr else stderr
+    return UNCAUGHT.sub(_unless_echo, stderr) if b": Traceback (" in stderr else stderr
 
 
 def _unless_echo(found: re.Match[bytes]) -> bytes:

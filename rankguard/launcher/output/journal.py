@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from rankguard.errors import UsageError
@@ -16,27 +17,32 @@ from rankguard.proto import control_pb2 as pb
 
 def printable(line: str) -> str:
     """A worker's or a user's words are part of our lines, and must not drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.expandtabs(4))
 
 
 class Journal:
     def __init__(self, output: Output, ranks: range, run_id: str) -> None:
         self.folder = output.log_dir
+        self.keeps_logs = self.folder != Path(os.devnull)
+
+        def open_log(name: str) -> int:
+            return _append_to(self.folder / name if self.keeps_logs else self.folder)
+
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.scheduler_fd = _append_to(self.folder / "scheduler.log")
-            self._events_fd = _append_to(self.folder / "events.jsonl")
-            self.worker_fds = {rank: _append_to(self.folder / f"{output.log_stem}_{rank}.log") for rank in ranks}
+            if self.keeps_logs:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.scheduler_fd, self._events_fd = open_log("scheduler.log"), open_log("events.jsonl")
+            self.worker_fds = {rank: open_log(f"{output.log_stem}_{rank}.log") for rank in ranks}
             # torchrun's layout, for what is kept by attempt: error files, redirected streams and filtered lines.
-            self._run_folder = Path(
-                tempfile.mkdtemp(prefix=re.sub(r"[^\w.-]", "_", run_id)[:100] + "_", dir=self.folder)
-            )
+            prefix = re.sub(r"[^\w.-]", "_", run_id)[:100] + "_"
+            self._run_folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder if self.keeps_logs else None))
         except OSError as error:
             raise UsageError(f"--log_dir: cannot write {error.filename}: {error.strerror}") from None
         self.console = Console()
         self.generation = 0
         self.show_workers = True  # off once the verdict is due, which must be the last lines
         self._log_failed = False
+        self._warned: set[str] = set()
 
     def record(self, notice: pb.Notice, generation: int) -> None:
         self.generation = max(self.generation, generation)
@@ -52,8 +58,10 @@ class Journal:
         notice = pb.Notice(event=event, sentence=printable(sentence), fields_json=json.dumps(fields))
         self.record(notice, self.generation)
 
-    def warn(self, text: str) -> None:
-        self.event("warning", f"warning: {text}", message=text)
+    def warn(self, text: str, once: bool = False) -> None:
+        if not (once and text in self._warned):
+            self._warned.update([text] * once)
+            self.event("warning", f"warning: {text}", message=text)
 
     def job_ended(self, exit_code: int, reason: str) -> None:
         """For an end that the controller did not order."""
@@ -85,13 +93,13 @@ class Journal:
 
     def open_log(self, path: Path) -> int:
         try:
-            return _append_to(path)
+            return _append_to(path if self.keeps_logs else self.folder)
         except OSError as error:
             self._report_once(error)
             return os.open(os.devnull, os.O_WRONLY)
 
-    def close(self) -> None:
-        self.console.close()
+    def close(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+        self.console.close(interrupted)
 
     def remove_empty_folders(self) -> None:
         for folder, _, _ in os.walk(self._run_folder, topdown=False):

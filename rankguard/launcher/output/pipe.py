@@ -1,5 +1,6 @@
 """One worker process's stdout or stderr: where its bytes go."""
 
+import math
 import os
 import string
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.output.console import STDERR, STDOUT
-from rankguard.launcher.output.echoes import without_echoes
+from rankguard.launcher.output.echoes import UNCAUGHT, without_echoes
 from rankguard.launcher.output.journal import Journal
 from rankguard.launcher.output.lines import Lines
 from rankguard.launcher.output.streams import Reader, Tail
@@ -41,12 +42,17 @@ class OutputPipe:
         self._lines = Lines()
         self._last_drawn, self._drawn_at = b"", time.monotonic()
         self._ends_a_line = True
+        self._crashed_at = math.inf
         self.tail = Tail()
         self._fd, self.writer_fd = os.pipe()
         self._reader = Reader(self._fd, self._feed)
 
     def drain(self) -> None:
         self._reader.drain()
+
+    def crashed_for(self) -> float:
+        """Seconds since an uncaught exception was printed, or a negative number."""
+        return time.monotonic() - self._crashed_at
 
     def show_unfinished(self) -> None:
         """Call it a few times a second. A terminal shows bars and prompts; anything else gets a rare line of a bar."""
@@ -73,6 +79,8 @@ class OutputPipe:
     def _feed(self, data: bytes) -> None:
         self._ends_a_line = data.endswith(b"\n")
         self.tail.add(data)
+        if b"]: Traceback (" in data and UNCAUGHT.search(data):
+            self._crashed_at = time.monotonic()
         for fd in (self._rank_log, self._own_log):
             if fd is not None:
                 self._journal.log(fd, data)

@@ -16,7 +16,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto import seat
 from rankguard.proto.frames import receive_frame, send_frame
 
-AGENT_FD = 3
+AGENT_FD, LOG_FD = 3, 4
 _CANNOT_EXECUTE = 126  # as a shell has it
 _LOCAL_RANK_MACRO = "${local_rank}"  # torchrun fills it in too
 

@@ -1,6 +1,8 @@
 """Makes blank worker processes, which wait for their rank: forked from the template, or fresh."""
 
 import asyncio
+import contextlib
+import os
 import socket
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
@@ -57,7 +59,7 @@ class Spawner:
             self._learnt.update(new)
             async with self._turn:
                 await self._ask(pb.TemplateRequest(learn=pb.Modules(names=new)))
-            self._stock(await self._make())
+            await self._make_spare()
 
     async def kill_strays(self) -> None:
         async with self._turn:  # a worker that is being forked would look like one
@@ -87,7 +89,13 @@ class Spawner:
 
     def _start_template(self) -> None:
         options = self._options
-        self._template = self._start("template").link
+        # Python notes at its start whether its streams can seek, and a worker's are pipes.
+        reader, writer = os.pipe()
+        self._template = self._start(
+            "template", {1: writer, 2: writer, bootstrap.LOG_FD: self._journal.scheduler_fd}
+        ).link
+        os.close(reader)
+        os.close(writer)
         preload = pb.Preload(
             modules=options.preload,
             compiler=not options.reading.tunes_compiler,
@@ -99,6 +107,10 @@ class Spawner:
     async def _restock(self) -> None:
         await asyncio.sleep(_RESTOCK_SECONDS)
         if self._spare is None and not self._turn.locked():
+            await self._make_spare()
+
+    async def _make_spare(self) -> None:
+        with contextlib.suppress(OSError):  # the job can do without
             self._stock(await self._make())
 
     def _stock(self, blank: Blank | None) -> None:
@@ -118,7 +130,7 @@ class Spawner:
             ours.close()
             if reply:
                 raise UsageError(reply.error)
-            return self._start("bootstrap")
+            return self._start("bootstrap", dict.fromkeys((1, 2), self._journal.scheduler_fd))
 
     async def _ask(self, request: pb.TemplateRequest, *fds: int) -> pb.TemplateReply | None:
         """None if there is no template."""
@@ -138,10 +150,8 @@ class Spawner:
         self.go_cold("the warm template is gone")
         return None
 
-    def _start(self, module: str) -> Blank:
+    def _start(self, module: str, fds: dict[int, int]) -> Blank:
         ours, theirs = socket.socketpair()
-        log = self._journal.scheduler_fd
         with theirs:
-            command = entering(module, self._options.task.command)
-            fds = {1: log, 2: log, bootstrap.AGENT_FD: theirs.fileno()}
+            command, fds = entering(module, self._options.task.command), fds | {bootstrap.AGENT_FD: theirs.fileno()}
             return Blank(self._family.adopt(spawn(command, self._environment, fds)), ours)

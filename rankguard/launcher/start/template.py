@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 
 from rankguard.launcher.linux import die_with_parent
-from rankguard.launcher.start.bootstrap import AGENT_FD, become_worker
+from rankguard.launcher.start.bootstrap import AGENT_FD, LOG_FD, become_worker
 from rankguard.launcher.start.runner import pose_as
 from rankguard.launcher.start.warmth import Warmth
 from rankguard.proto import control_pb2 as pb
@@ -21,6 +21,9 @@ _AUTHKEY_BYTES = 32
 
 def main() -> None:
     die_with_parent()
+    for standard in (1, 2):
+        os.dup2(LOG_FD, standard)
+    os.close(LOG_FD)
     command = sys.argv[1:]
     os.set_inheritable(AGENT_FD, False)
     with socket.socket(fileno=AGENT_FD) as agent:
