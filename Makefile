@@ -3,13 +3,16 @@ BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo test test-kills test-ecosystem bench docs lint proto proto-check
+.PHONY: demo test test-long test-kills test-ecosystem bench docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+
+test-long: .venv/installed
+	$(BIN)/python -m pytest --numprocesses=2 -m long $(ARGS)
 
 test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)
@@ -22,6 +25,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/saving.py
 
 docs: .venv/installed
 	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md

@@ -2,12 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from rankguard.errors import ResultError, UsageError
+from rankguard.errors import CheckpointError, ResultError, UsageError
 
 if TYPE_CHECKING:
-    from rankguard.worker import Callback, Incident, Job, State, per_rank, resilient
+    from rankguard.worker import Callback, Incident, Job, State, load, per_rank, resilient
 
-__all__ = ["Callback", "Incident", "Job", "ResultError", "State", "UsageError", "per_rank", "resilient"]
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "Incident",
+    "Job",
+    "ResultError",
+    "State",
+    "UsageError",
+    "load",
+    "per_rank",
+    "resilient",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -9,5 +9,21 @@ class ResultError(Exception):
     """A step gave a bad result. Raise it before `job.update()` to have all ranks redo the step."""
 
 
+class CheckpointError(Exception):
+    """A checkpoint, or a folder of them, cannot be used."""
+
+
+class Spike(ResultError):
+    """A value passed to `job.update()` is far above its recent ones."""
+
+
+class Corruption(ResultError):
+    """Replicas differ. If they are `anonymous`, no majority says which is wrong."""
+
+    def __init__(self, message: str, anonymous: bool) -> None:
+        super().__init__(message)
+        self.anonymous = anonymous
+
+
 class PeerError(Exception):
     """rankguard's own connection to another rank broke."""

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankguard.errors import UsageError
 
@@ -25,6 +25,7 @@ _VALUES = {
 class Modes:
     enabled: tuple[str, ...]
     origin: str
+    items: Mapping[str, str] = field(default_factory=dict)  # as the variable has them
 
     def __str__(self) -> str:
         return f"{', '.join(self.enabled) or 'none'} ({self.origin})"
@@ -40,7 +41,7 @@ def modes_from(environment: Mapping[str, str]) -> Modes:
                 raise UsageError(f"{variable}: {problem}") from None
             named = {mode for mode in MODES if settings.get(mode, "0") != "0"}
             implied = {other for mode in named for other in _IMPLIED.get(mode, ())}
-            return Modes(tuple(mode for mode in MODES if mode in named | implied), f"from {variable}")
+            return Modes(tuple(mode for mode in MODES if mode in named | implied), f"from {variable}", settings)
     return Modes(MODES, "the default")
 
 

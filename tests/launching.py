@@ -80,6 +80,24 @@ class Run:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def command(self, *words, **variables):
+        """Starts `rankguard pause` or the like, in the job's folder."""
+        environment = environment_for(self.folder, **variables)
+        return subprocess.Popen(
+            [*RANKGUARD, *words],
+            cwd=self.folder,
+            env=environment,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+
+    def saved_steps(self):
+        return [event["step"] for event in self.events("checkpoint_saved")]
+
+    def recoveries(self):
+        return [(event["source"], event["step"]) for event in self.events("recovered")]
+
     def events(self, name=None):
         return [event for event in json_lines(self.folder / "logs/events.jsonl") if name in (None, event["event"])]
 

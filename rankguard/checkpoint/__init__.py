@@ -1,1 +1,1 @@
-"""State as bytes. Reading it back never runs code."""
+"""Training state as bytes: in the agent's memory, between ranks, and on disk. Nothing here imports a framework."""

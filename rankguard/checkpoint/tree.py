@@ -3,7 +3,7 @@
 import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
 from typing import Any, Protocol
@@ -68,6 +68,10 @@ class Packed:
             buffers.append(np.frombuffer(data, np.uint8, size, offset).copy())
             offset += size
         return cls(skeleton, buffers)
+
+
+def size_of(items: Mapping[str, Packed]) -> int:
+    return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
 
 
 def pack(value: object, arrays: Arrays | None = None) -> Packed:

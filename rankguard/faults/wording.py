@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from rankguard.proto import control_pb2 as pb
@@ -45,6 +45,14 @@ def by_rank(phrases: Mapping[int, str]) -> str:
         groups[phrase].append(rank)
     ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
     return "; ".join(f"{rank_list(ranks)} {phrase}" for phrase, ranks in ordered)
+
+
+def divergence(items: Sequence[str], odd: Sequence[int], step: int) -> str:
+    """What an audit found. `odd` are the ranks that differ from the majority, if there is one."""
+    found = f"an audit after {count(step, 'step')} found that {', '.join(map(repr, items[:5]))}"
+    if odd:
+        return f"{found} on {rank_list(odd)} differs from the majority's"
+    return f"{found} differs between the replicas, with no majority, so no culprit is known"
 
 
 def disagreement(ballots: Mapping[int, int], step: int) -> str:

@@ -6,33 +6,39 @@ import select
 import signal
 import socket
 import traceback
-from collections.abc import Coroutine, Sequence
-from pathlib import Path
+from collections.abc import Callable, Coroutine, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import count, rank_list
+from rankguard.launcher.address import publish_address
 from rankguard.launcher.controller_link import ControllerLink, ControllerLost, start_controller
-from rankguard.launcher.error_file import write_record
 from rankguard.launcher.lifeline import Lifeline
 from rankguard.launcher.linux import adopt_orphans
 from rankguard.launcher.local_rank import LocalRank
 from rankguard.launcher.lookout import look_at
 from rankguard.launcher.oom import OomWatch
 from rankguard.launcher.options.resolve import Options
-from rankguard.launcher.output.console import STDERR
 from rankguard.launcher.output.journal import Journal, printable
+from rankguard.launcher.output.verdict import give_verdict
 from rankguard.launcher.processes import Family, descendants, kill_for_good, reap_all
+from rankguard.launcher.saving.history import write_history
 from rankguard.launcher.start.spawner import Spawner
 from rankguard.launcher.worker_process import end_processes
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.token import peer_secret
+
+if TYPE_CHECKING:
+    from rankguard.launcher.saving.vault import Vault
 
 _HEALTH_SECONDS = 0.25
 _GRACE_SECONDS = 1.0
 _GRACE_AFTER_SIGNAL_SECONDS = 30.0
 _CONTROLLER_SECONDS = 10.0  # to act on a signal
 _SIGNALLED = 128
+_LOADER_SECONDS = 0.2  # a loader's worker may die of a scheduler's signal before we hear that signal
 
 
 class _Abandoned(Exception):
@@ -70,8 +76,10 @@ class Agent:
         self._announce_job()
         self._spawner = Spawner(options, self._family, journal, self._background)
         self._oom = OomWatch()
+        self._arena_fd = os.memfd_create("rankguard-snapshots")
         self._store_ports: dict[int, int] = {}
         self._supervised = options.uses_api
+        self._withdraw_address: Callable[[], None] = lambda: None
         self._ended = pb.Order()  # the job_ended notice, which waits for its moment
         self._ranks = {n: LocalRank(n, options, journal, self._oom, self._report) for n in options.layout.ranks}
 
@@ -83,7 +91,7 @@ class Agent:
             end = await self._outcome
         except Exception as error:
             return await self._end_unordered(error)
-        if end.exit_code > _SIGNALLED:  # the workers may have something to say, and to save
+        if end.exit_code > _SIGNALLED and not end.out_of_time:  # the workers may have something to say, and to save
             number, grace = end.exit_code - _SIGNALLED, self._grace(_GRACE_AFTER_SIGNAL_SECONDS)
             self._journal.say(f"rankguard: passing on {signal_name(number)}; the workers have {grace:g} s to end")
             self._journal.show_workers = True
@@ -93,6 +101,12 @@ class Agent:
             self._give_verdict(end)
             await self._end_job(self._grace(_GRACE_SECONDS))
         return end.exit_code
+
+    @cached_property
+    def _vault(self) -> "Vault":
+        from rankguard.launcher.saving.vault import Vault  # numpy is slow to load, and other jobs have no use for it
+
+        return Vault(self._options, self._journal, self._arena_fd, self._ranks, self._controller.send, self._background)
 
     # The start
 
@@ -122,6 +136,7 @@ class Agent:
             arrival_seconds=options.rendezvous.arrival_seconds,
             dry_run=options.layout.sim_level is not None,
         )
+        job.MergeFrom(options.protection.job)
         return pb.Hello(
             host=socket.gethostname(),
             address=options.rendezvous.address,
@@ -134,7 +149,10 @@ class Agent:
     # Orders
 
     async def _follow_orders(self) -> None:
+        if self._options.protection.named_folder:
+            await self._vault.open()
         endpoint = await start_controller(self._options, self._token, self._family, self._journal)
+        self._withdraw_address = publish_address(self._journal, endpoint)
         async for order in self._controller.orders(endpoint, self._token):
             ranks = [self._ranks[number] for number in order.ranks or self._ranks if number in self._ranks]
             match order.WhichOneof("body"):
@@ -146,6 +164,14 @@ class Agent:
                     self._background(self._start(ranks, order))
                 case "look":
                     self._background(self._look(order.look))
+                case "errands":
+                    self._ranks[0].page.ask(order.errands.orders)
+                case "recall" | "stand_in" | "persist":
+                    self._background(self._vault.carry_out(order))
+                case "form":
+                    self._vault.complete_form(order)
+                    for rank in ranks:
+                        rank.send(order)
                 case "end":
                     self._outcome.set_result(order.end)
                 case _:
@@ -170,7 +196,7 @@ class Agent:
                 address=self._options.rendezvous.address,
                 peer_secret=peer_secret(self._token),
             )
-            rank.seat(blank, assignment, order.start, self._store_port)
+            rank.seat(blank, assignment, order.start, self._store_port, self._arena_fd)
             self._background(rank.follow(lambda: self._lifeline.first is not None))
 
     @property
@@ -200,12 +226,20 @@ class Agent:
                 return self._background(self._spawner.learn(report.imported.names))
             case "cold":
                 return self._spawner.go_cold(report.cold.text)
+            case "ask" | "snapped" | "handed":
+                return self._vault.hear(report)
+            case "fault" if "DataLoader worker (pid" in report.fault.message:
+                self._send_health()
+                asyncio.get_running_loop().call_later(
+                    _LOADER_SECONDS, self._controller.send, pb.AgentMessage(report=report)
+                )
+                return None
             case "exited" if report.exited.code:
                 return self._report_failure(report)
             case "ready":
                 self._supervised = True
                 self._send_health()
-            case "fault" | "exited" | "finished":
+            case "fault" | "exited" | "finished" | "paused":
                 self._send_health()  # the controller judges these by how far the job had come
         return self._controller.send(pb.AgentMessage(report=report))
 
@@ -227,8 +261,15 @@ class Agent:
                 self._controller.send(pb.AgentMessage(report=pb.Report(rank=number, fault=record.fault)))
 
     def _signalled(self, number: int) -> None:
-        self._controller.send(pb.AgentMessage(signalled=pb.Signalled(signal=number)))
-        asyncio.get_running_loop().call_later(_CONTROLLER_SECONDS, self._fail, ControllerLost("it does not answer"))
+        signalled = pb.Signalled(signal=number)
+        if number in self._options.stop_signals:
+            signalled.save_seconds = self._grace(_GRACE_AFTER_SIGNAL_SECONDS)
+            for rank in self._ranks.values():
+                rank.page.warned = 1
+        self._controller.send(pb.AgentMessage(signalled=signalled))
+        asyncio.get_running_loop().call_later(
+            signalled.save_seconds + _CONTROLLER_SECONDS, self._fail, ControllerLost("it does not answer")
+        )
 
     async def _watch_health(self) -> None:
         while True:
@@ -246,21 +287,17 @@ class Agent:
     # The end
 
     def _give_verdict(self, end: pb.End) -> None:
-        journal = self._journal
-        journal.show_workers = False
-        if end.verdict:
-            journal.console.outlets[STDERR].make_way()
+        journal, protection = self._journal, self._options.protection
         for rank in self._ranks.values() if not end.exit_code else ():
             for left in rank.injections:
                 journal.warn(f"--inject {left.kind}:{left.rank}:{left.step} never struck: no such step ran")
-        if end.HasField("cause") and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
-            try:
-                write_record(Path(path), end.cause, end.cause_exit_code or end.exit_code)
-            except OSError as error:
-                journal.warn(f"cannot write TORCHELASTIC_ERROR_FILE={path}: {error.strerror}")
-        journal.record(self._ended.notice, self._ended.generation)
-        for line in end.verdict:
-            journal.say(line)
+        if protection.asked_for and not (end.exit_code or self._supervised):
+            journal.warn(f"{protection.asked_for} had no effect: the task called no resilient function")
+        if protection.history_file and self._supervised:
+            write_history(protection.history_file, end.history, journal.warn)
+        give_verdict(
+            journal, self._ended, end, self._vault.archive.how_to_resume(end.exit_code) if self._supervised else ""
+        )
 
     async def _end_unordered(self, error: Exception) -> int:
         self._journal.show_workers = False
@@ -280,6 +317,7 @@ class Agent:
         return code
 
     async def _end_job(self, grace: float, number: int = signal.SIGTERM) -> None:
+        self._withdraw_address()
         for task in self._tasks:
             task.cancel()
         processes = [process for rank in self._ranks.values() if (process := rank.dismiss())]

@@ -9,10 +9,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
-from rankguard.errors import UsageError
-from rankguard.launcher import keeper
+from rankguard.checkpoint.folder import Folder
+from rankguard.errors import CheckpointError, UsageError
+from rankguard.launcher import keeper, operate
 from rankguard.launcher.options import command_line, manual
 from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.output.journal import Journal, printable
@@ -32,9 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rankguard {version('rankguard')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run a task on several ranks, and mend their faults")
+    operate.add_commands(commands.add_parser)
     try:
-        parser.parse_args(words[:1])
-        return _run(command_line.parse(words[1:]))
+        if words[:1] == ["run"]:
+            return _run(command_line.parse(words[1:]))
+        return operate.run(parser.parse_args(words))
     except UsageError as error:
         print(f"rankguard: error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -56,6 +60,8 @@ def _run(line: command_line.CommandLine) -> int:
         return 1
     token = load_token()
     _allow_descriptors(options)
+    if folder := options.protection.named_folder:
+        _lock(folder)
     journal = Journal(options.output, options.layout.ranks, options.rendezvous.run_id)
     if not options.join:
         keeper.detach(journal)
@@ -73,6 +79,15 @@ def _fill_closed_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
+
+
+def _lock(folder: Path) -> None:
+    try:
+        Folder(folder).lock()
+    except OSError as error:
+        raise UsageError(f"--checkpoint_dir: cannot write {error.filename or folder}: {error.strerror}") from None
+    except CheckpointError as error:
+        raise UsageError(f"--checkpoint_dir: {error}") from None
 
 
 def _allow_descriptors(options: Options) -> None:

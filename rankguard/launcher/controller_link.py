@@ -16,6 +16,7 @@ from rankguard.launcher.output.journal import Journal
 from rankguard.launcher.processes import Family, spawn
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
+from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.token import TOKEN_VARIABLE, authorization
 
 _START_SECONDS = 60.0
@@ -33,6 +34,7 @@ async def start_controller(options: Options, token: str, family: Family, journal
     rendezvous = options.rendezvous
     # -P keeps the working folder off its import path.
     command = [sys.executable, "-P", "-m", "rankguard.supervisor", rendezvous.endpoint(rendezvous.controller_port)]
+    command += [str(int(number)) for number in options.signals]
     with ThreadPoolExecutor(1) as starter:  # a memory policy belongs to one thread, and passes to its children
         if nodes := options.bindings.memory.get(SCHEDULER):
             starter.submit(bind_memory, nodes)
@@ -60,8 +62,7 @@ class ControllerLink:
 
     async def orders(self, endpoint: str, token: str) -> AsyncIterator[pb.Order]:
         """The controller's orders, up to its End."""
-        # A proxy named in the environment is for the internet, not for the job's own traffic.
-        async with grpc.aio.insecure_channel(endpoint, options=[("grpc.enable_http_proxy", 0)]) as channel:
+        async with grpc.aio.insecure_channel(endpoint, options=CHANNEL_OPTIONS) as channel:
             call = control_pb2_grpc.ControllerStub(channel).Attach(self._messages(), metadata=[authorization(token)])
             try:
                 async for order in call:

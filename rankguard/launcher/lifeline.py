@@ -41,3 +41,4 @@ class Lifeline:
             self._signalled(number)
         elif number == signal.SIGINT and time.monotonic() - self._first_at > _REPEAT_SECONDS:
             self.out_of_patience = True
+            self._signalled(number)  # a save may be under way

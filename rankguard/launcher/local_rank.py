@@ -42,7 +42,8 @@ class LocalRank:
         self._report = report
         # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
         self._memory = [os.memfd_create(f"rankguard-{name}") for name in ("page", "slots", "handover")]
-        self._page = Page.mapped(self._memory[0])
+        page_fd, self.slots_fd, self.handover_fd = self._memory
+        self.page = Page.mapped(page_fd)
         self._steps_reported = 0
         self._error_file = Path()
         self._warned_of_lingering = False
@@ -55,17 +56,19 @@ class LocalRank:
     @property
     def supervised(self) -> bool:
         """Whether its current or last process has called a resilient function."""
-        return bool(self._page.claimed)
+        return bool(self.page.claimed)
 
     def health(self) -> pb.Health:
-        health, self._steps_reported = self._page.health(self.number, self._steps_reported)
+        health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         return health
 
-    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start, store_port: int) -> None:
+    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start, store_port: int, arena_fd: int) -> None:
         options, number = self._options, self.number
         assignment.local_rank = options.layout.local_rank(number)
         assignment.runs_in_our_python = bool(options.task.python_arguments)
         assignment.dry_run = options.layout.sim_level is not None
+        assignment.schedule.CopyFrom(options.protection.schedule)
+        assignment.stop_signals[:] = options.stop_signals
         folder = self._journal.attempt_folder(start.restart_count, assignment.local_rank)
         self._error_file = folder / "error.json"
         with contextlib.suppress(OSError):
@@ -77,14 +80,15 @@ class LocalRank:
         if cpus:
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(blank.child.pid).cpu_affinity(cpus)
-        self._page.phase, self._page.claimed = pb.SETUP, 0
-        self._report(pb.Report(rank=number, started=pb.Started(pid=blank.child.pid, passed=self._page.passed)))
+        self.page.phase = pb.SETUP
+        self.page.claimed = self.page.dismissed = self.page.allowance = 0
+        self._report(pb.Report(rank=number, started=pb.Started(pid=blank.child.pid, passed=self.page.passed)))
         stdout, stderr = (
             OutputPipe(stream, number, folder, options, self._journal, lambda: self.supervised)
             for stream in (STDOUT, STDERR)
         )
         self._process = WorkerProcess(blank, stdout, stderr, self._heard)
-        self._process.begin(assignment, self._memory)
+        self._process.begin(assignment, [*self._memory, arena_fd])
         self._warned_of_lingering = False
 
     def send(self, order: pb.Order) -> None:
@@ -143,7 +147,7 @@ class LocalRank:
         """The process is to end on the controller's order, so its exit is not reported."""
         process, self._process = self._process, None
         if process:
-            process.dismissed = True
+            process.dismissed = self.page.dismissed = True
         return process
 
     def _heard(self, report: pb.Report) -> None:
@@ -169,10 +173,10 @@ class LocalRank:
             fault = record.fault
         else:
             fault = exits.from_exit(code, stderr, stdout)
-        fault.step = self._page.step
+        fault.step = self.page.step
         if code and not fault.error_type:
             self._log(f"the process {fault.message}")
-        self._report(pb.Report(rank=self.number, exited=pb.Exited(code=code, passed=self._page.passed, fault=fault)))
+        self._report(pb.Report(rank=self.number, exited=pb.Exited(code=code, passed=self.page.passed, fault=fault)))
 
     def _log(self, text: str) -> None:
-        self._journal.log(self._journal.worker_fds[self.number], f"rankguard: {text.rstrip()}\n".encode())
+        self._journal.tell_rank_log(self.number, text)

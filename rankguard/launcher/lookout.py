@@ -24,7 +24,7 @@ _SPY_SECONDS = 10.0
 _SPIES = 4
 _STACK_FRAMES = 40
 _JOINS = (("/torch/distributed/", "init_process_group"), ("/jax/_src/distributed.py", "initialize"))
-_WAITS_FOR_PEERS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
+_WAITS_FOR_PEERS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", f"{PACKAGE_PATH}worker/peers.py")
 
 
 @dataclass(frozen=True)
@@ -89,19 +89,20 @@ def _is_busy(process: psutil.Process) -> bool:
 def _describe(sighting: pb.Sighting, tree: list[psutil.Process], at_store: bool) -> None:
     with contextlib.suppress(psutil.Error):
         process = next((p for p in tree if "python" in PurePath(p.exe()).name), tree[-1])
-        if frames := _main_stack(process.pid):
+        stack = _main_stack(process.pid)
+        if frames := [frame for frame in stack if not frame.file.startswith((PACKAGE_PATH, "<string>"))]:
             frame = next((frame for frame in reversed(frames) if frame.is_users), frames[-1])
             place = f"in {frame.function} ({PurePath(frame.file).name}:{frame.line})"
             lines = (f'  File "{f.file}", line {f.line}, in {f.function}' for f in frames[-_STACK_FRAMES:])
             sighting.stack = clip("\n".join(["Stack (most recent call last):", *lines]), 20_000)
             sighting.joining = any(file in f.file and f.function == name for f in frames for file, name in _JOINS)
-            sighting.in_collective = any(folder in frames[-1].file for folder in _WAITS_FOR_PEERS)
+            sighting.in_collective = any(folder in stack[-1].file for folder in _WAITS_FOR_PEERS)
         else:
             place = f"in process {process.pid} ({process.name()})"
             sighting.joining = at_store
         if process.status() == psutil.STATUS_STOPPED:
             place, sighting.joining, sighting.in_collective = f"stopped by a signal {place}", False, False
-            sighting.connected = False  # as good as absent
+            sighting.connected, sighting.stopped = False, True  # as good as absent
         sighting.place = clip(place, 300)
 
 
@@ -118,5 +119,4 @@ def _main_stack(pid: int) -> list[_Frame]:
     main: dict[str, Any] = next(
         (t for t in threads if t["thread_name"] == "MainThread"), threads[-1] if threads else {"frames": []}
     )
-    frames = [_Frame(frame["filename"], frame["line"], frame["name"]) for frame in reversed(main["frames"])]
-    return [frame for frame in frames if not frame.file.startswith((PACKAGE_PATH, "<string>"))]
+    return [_Frame(frame["filename"], frame["line"], frame["name"]) for frame in reversed(main["frames"])]

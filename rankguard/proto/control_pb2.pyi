@@ -16,6 +16,16 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     UPDATE: _ClassVar[Phase]
     TAIL: _ClassVar[Phase]
     RECOVERY: _ClassVar[Phase]
+    SAVING: _ClassVar[Phase]
+    PAUSED: _ClassVar[Phase]
+
+class Errand(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NO_ERRAND: _ClassVar[Errand]
+    SNAPSHOT: _ClassVar[Errand]
+    SAVE: _ClassVar[Errand]
+    PAUSE: _ClassVar[Errand]
+    HOLD: _ClassVar[Errand]
 
 class Ballot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -44,6 +54,13 @@ GATE: Phase
 UPDATE: Phase
 TAIL: Phase
 RECOVERY: Phase
+SAVING: Phase
+PAUSED: Phase
+NO_ERRAND: Errand
+SNAPSHOT: Errand
+SAVE: Errand
+PAUSE: Errand
+HOLD: Errand
 NO_BALLOT: Ballot
 START_LOOP: Ballot
 APPLY_STEP: Ballot
@@ -59,19 +76,45 @@ REBUILD_GROUP: Stage
 REPAIR: Stage
 RESUME: Stage
 
+class Command(_message.Message):
+    __slots__ = ("verb", "id")
+    VERB_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    verb: str
+    id: int
+    def __init__(self, verb: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("ok", "text", "id")
+    OK_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ok: bool
+    text: str
+    id: int
+    def __init__(self, ok: bool = ..., text: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "sightings")
+    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     SIGNALLED_FIELD_NUMBER: _ClassVar[int]
     SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    RECALLED_FIELD_NUMBER: _ClassVar[int]
+    PERSISTED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
     signalled: Signalled
     sightings: Sightings
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ...) -> None: ...
+    command: Command
+    stored: Stored
+    recalled: Recalled
+    persisted: Persisted
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("host", "address", "ranks", "log_dir", "job", "log_stem")
@@ -90,26 +133,120 @@ class Hello(_message.Message):
     def __init__(self, host: _Optional[str] = ..., address: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "dry_run")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     USES_API_FIELD_NUMBER: _ClassVar[int]
     ARRIVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SKIPPED_BATCHES_FIELD_NUMBER: _ClassVar[int]
+    ROLL_BACK_TO_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     max_restarts: int
     modes: _containers.RepeatedScalarFieldContainer[str]
     uses_api: bool
     arrival_seconds: float
+    schedule: Schedule
+    patience: Patience
+    max_skipped_batches: int
+    roll_back_to_checkpoint: bool
+    history: History
     dry_run: bool
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., dry_run: bool = ...) -> None: ...
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ...) -> None: ...
+
+class Schedule(_message.Message):
+    __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "spike_factor")
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_AUTO_FIELD_NUMBER: _ClassVar[int]
+    FINAL_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    AUDIT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SPIKE_FACTOR_FIELD_NUMBER: _ClassVar[int]
+    snapshots: bool
+    snapshot_steps: int
+    snapshot_seconds: float
+    checkpoint_steps: int
+    checkpoint_seconds: float
+    checkpoint_auto: bool
+    final_checkpoint: bool
+    audit_steps: int
+    spike_factor: float
+    def __init__(self, snapshots: bool = ..., snapshot_steps: _Optional[int] = ..., snapshot_seconds: _Optional[float] = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., checkpoint_auto: bool = ..., final_checkpoint: bool = ..., audit_steps: _Optional[int] = ..., spike_factor: _Optional[float] = ...) -> None: ...
+
+class Patience(_message.Message):
+    __slots__ = ("step", "setup", "first_step")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SETUP_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    step: float
+    setup: float
+    first_step: float
+    def __init__(self, step: _Optional[float] = ..., setup: _Optional[float] = ..., first_step: _Optional[float] = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("faults", "steps", "threshold")
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    faults: int
+    steps: int
+    threshold: int
+    def __init__(self, faults: _Optional[int] = ..., steps: _Optional[int] = ..., threshold: _Optional[int] = ...) -> None: ...
 
 class Signalled(_message.Message):
-    __slots__ = ("signal",)
+    __slots__ = ("signal", "save_seconds")
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    SAVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     signal: int
-    def __init__(self, signal: _Optional[int] = ...) -> None: ...
+    save_seconds: float
+    def __init__(self, signal: _Optional[int] = ..., save_seconds: _Optional[float] = ...) -> None: ...
+
+class Stored(_message.Message):
+    __slots__ = ("mark", "step", "on_disk", "path", "error", "stall_seconds", "work_seconds")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ON_DISK_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
+    on_disk: bool
+    path: str
+    error: str
+    stall_seconds: float
+    work_seconds: float
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ...) -> None: ...
+
+class Recalled(_message.Message):
+    __slots__ = ("mark", "step", "loop", "source", "path")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOOP_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
+    loop: int
+    source: str
+    path: str
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., source: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class Persisted(_message.Message):
+    __slots__ = ("step", "failed")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    failed: bool
+    def __init__(self, step: _Optional[int] = ..., failed: bool = ...) -> None: ...
 
 class Sightings(_message.Message):
     __slots__ = ("ranks",)
@@ -118,7 +255,7 @@ class Sightings(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ...) -> None: ...
 
 class Sighting(_message.Message):
-    __slots__ = ("rank", "connected", "joining", "in_collective", "place", "stack", "failing")
+    __slots__ = ("rank", "connected", "joining", "in_collective", "place", "stack", "failing", "stopped")
     RANK_FIELD_NUMBER: _ClassVar[int]
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
     JOINING_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +263,7 @@ class Sighting(_message.Message):
     PLACE_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
     FAILING_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
     rank: int
     connected: bool
     joining: bool
@@ -133,7 +271,8 @@ class Sighting(_message.Message):
     place: str
     stack: str
     failing: Fault
-    def __init__(self, rank: _Optional[int] = ..., connected: bool = ..., joining: bool = ..., in_collective: bool = ..., place: _Optional[str] = ..., stack: _Optional[str] = ..., failing: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
+    stopped: bool
+    def __init__(self, rank: _Optional[int] = ..., connected: bool = ..., joining: bool = ..., in_collective: bool = ..., place: _Optional[str] = ..., stack: _Optional[str] = ..., failing: _Optional[_Union[Fault, _Mapping]] = ..., stopped: bool = ...) -> None: ...
 
 class HealthBatch(_message.Message):
     __slots__ = ("ranks",)
@@ -142,7 +281,7 @@ class HealthBatch(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ...) -> None: ...
 
 class Health(_message.Message):
-    __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "waiting_in", "beat", "steps")
+    __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "waiting_in", "beat", "strides", "allowance", "warm_steps", "before_update", "samples", "working_samples", "steps")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +291,12 @@ class Health(_message.Message):
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
     WAITING_IN_FIELD_NUMBER: _ClassVar[int]
     BEAT_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
+    WARM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WORKING_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
@@ -162,8 +307,14 @@ class Health(_message.Message):
     collectives: int
     waiting_in: int
     beat: int
+    strides: int
+    allowance: int
+    warm_steps: int
+    before_update: bool
+    samples: int
+    working_samples: int
     steps: _containers.RepeatedCompositeFieldContainer[StepReport]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., ballot: _Optional[_Union[Ballot, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., beat: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., ballot: _Optional[_Union[Ballot, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., beat: _Optional[int] = ..., strides: _Optional[int] = ..., allowance: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("step", "seconds", "value")
@@ -176,7 +327,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "injected", "imported", "cold")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "paused", "spoilt", "ask", "snapped", "handed", "injected", "imported", "cold")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +339,11 @@ class Report(_message.Message):
     REACHED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    SPOILT_FIELD_NUMBER: _ClassVar[int]
+    ASK_FIELD_NUMBER: _ClassVar[int]
+    SNAPPED_FIELD_NUMBER: _ClassVar[int]
+    HANDED_FIELD_NUMBER: _ClassVar[int]
     INJECTED_FIELD_NUMBER: _ClassVar[int]
     IMPORTED_FIELD_NUMBER: _ClassVar[int]
     COLD_FIELD_NUMBER: _ClassVar[int]
@@ -202,10 +358,15 @@ class Report(_message.Message):
     reached: Reached
     finished: Finished
     advice: Advice
+    paused: Paused
+    spoilt: Fault
+    ask: Ask
+    snapped: Snapped
+    handed: Handed
     injected: Injection
     imported: Modules
     cold: Advice
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., spoilt: _Optional[_Union[Fault, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., snapped: _Optional[_Union[Snapped, _Mapping]] = ..., handed: _Optional[_Union[Handed, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -228,7 +389,7 @@ class Exited(_message.Message):
     def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., alike: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Fault(_message.Message):
-    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start", "waited")
+    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start", "waited", "spoilt", "anonymous")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +401,8 @@ class Fault(_message.Message):
     ERROR_TYPE_FIELD_NUMBER: _ClassVar[int]
     MISTAKE_AT_START_FIELD_NUMBER: _ClassVar[int]
     WAITED_FIELD_NUMBER: _ClassVar[int]
+    SPOILT_FIELD_NUMBER: _ClassVar[int]
+    ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     step: int
     message: str
@@ -251,7 +414,9 @@ class Fault(_message.Message):
     error_type: str
     mistake_at_start: bool
     waited: bool
-    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., waited: bool = ...) -> None: ...
+    spoilt: bool
+    anonymous: bool
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., waited: bool = ..., spoilt: bool = ..., anonymous: bool = ...) -> None: ...
 
 class Halted(_message.Message):
     __slots__ = ("passed",)
@@ -260,20 +425,24 @@ class Halted(_message.Message):
     def __init__(self, passed: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "peer_port", "pristine")
+    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "peer_port", "pristine", "loops_begun", "stand_in")
     COPIES_FIELD_NUMBER: _ClassVar[int]
     OWN_MARKS_FIELD_NUMBER: _ClassVar[int]
     VOTED_MARKS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
     PRISTINE_FIELD_NUMBER: _ClassVar[int]
+    LOOPS_BEGUN_FIELD_NUMBER: _ClassVar[int]
+    STAND_IN_FIELD_NUMBER: _ClassVar[int]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     own_marks: _containers.RepeatedScalarFieldContainer[int]
     voted_marks: _containers.RepeatedScalarFieldContainer[int]
     store_port: int
     peer_port: int
     pristine: bool
-    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ...) -> None: ...
+    loops_begun: int
+    stand_in: bool
+    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ..., loops_begun: _Optional[int] = ..., stand_in: bool = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("mark", "step", "digests", "effect")
@@ -312,6 +481,14 @@ class Finished(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Paused(_message.Message):
+    __slots__ = ("step", "saved")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    saved: bool
+    def __init__(self, step: _Optional[int] = ..., saved: bool = ...) -> None: ...
+
 class Advice(_message.Message):
     __slots__ = ("text",)
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -319,7 +496,7 @@ class Advice(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look")
+    __slots__ = ("ranks", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look", "errands", "proceed", "recall", "stand_in", "persist", "answer", "grant", "hand")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +507,14 @@ class Order(_message.Message):
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     LOOK_FIELD_NUMBER: _ClassVar[int]
+    ERRANDS_FIELD_NUMBER: _ClassVar[int]
+    PROCEED_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    PERSIST_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    GRANT_FIELD_NUMBER: _ClassVar[int]
+    HAND_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedScalarFieldContainer[int]
     generation: int
     start: Start
@@ -340,7 +525,15 @@ class Order(_message.Message):
     notice: Notice
     end: End
     look: Look
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ...) -> None: ...
+    errands: Errands
+    proceed: Errands
+    recall: Recall
+    stand_in: StandIn
+    persist: Persist
+    answer: Answer
+    grant: Grant
+    hand: Hand
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ..., errands: _Optional[_Union[Errands, _Mapping]] = ..., proceed: _Optional[_Union[Errands, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., stand_in: _Optional[_Union[StandIn, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., hand: _Optional[_Union[Hand, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("restart_count", "max_restarts")
@@ -377,20 +570,68 @@ class Incident(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident")
+    __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident", "skipped_steps", "from_saved", "saved", "snapshot_step", "checkpoint_step", "checkpoint_mark")
     PEERS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     STORE_RANK_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    FROM_SAVED_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_MARK_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedCompositeFieldContainer[Endpoint]
     store_port: int
     store_rank: int
     mark: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     incident: Incident
-    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
+    skipped_steps: _containers.RepeatedScalarFieldContainer[int]
+    from_saved: bool
+    saved: Place
+    snapshot_step: int
+    checkpoint_step: int
+    checkpoint_mark: int
+    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., from_saved: bool = ..., saved: _Optional[_Union[Place, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_mark: _Optional[int] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("slot", "sizes", "user_folder")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    user_folder: bytes
+    def __init__(self, slot: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., user_folder: _Optional[bytes] = ...) -> None: ...
+
+class Errands(_message.Message):
+    __slots__ = ("orders",)
+    ORDERS_FIELD_NUMBER: _ClassVar[int]
+    orders: int
+    def __init__(self, orders: _Optional[int] = ...) -> None: ...
+
+class Recall(_message.Message):
+    __slots__ = ("prefer_checkpoint",)
+    PREFER_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    prefer_checkpoint: bool
+    def __init__(self, prefer_checkpoint: bool = ...) -> None: ...
+
+class StandIn(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Persist(_message.Message):
+    __slots__ = ("newest", "mark", "donor")
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    DONOR_FIELD_NUMBER: _ClassVar[int]
+    newest: bool
+    mark: int
+    donor: int
+    def __init__(self, newest: bool = ..., mark: _Optional[int] = ..., donor: _Optional[int] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("address", "port")
@@ -419,29 +660,42 @@ class Look(_message.Message):
     def __init__(self, all_stacks: bool = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("event", "fields_json", "sentence")
+    __slots__ = ("event", "fields_json", "sentence", "for_rank_log")
+    class ForRankLogEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     EVENT_FIELD_NUMBER: _ClassVar[int]
     FIELDS_JSON_FIELD_NUMBER: _ClassVar[int]
     SENTENCE_FIELD_NUMBER: _ClassVar[int]
+    FOR_RANK_LOG_FIELD_NUMBER: _ClassVar[int]
     event: str
     fields_json: str
     sentence: str
-    def __init__(self, event: _Optional[str] = ..., fields_json: _Optional[str] = ..., sentence: _Optional[str] = ...) -> None: ...
+    for_rank_log: _containers.ScalarMap[int, str]
+    def __init__(self, event: _Optional[str] = ..., fields_json: _Optional[str] = ..., sentence: _Optional[str] = ..., for_rank_log: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("exit_code", "verdict", "cause", "cause_exit_code")
+    __slots__ = ("exit_code", "verdict", "cause", "cause_exit_code", "history", "out_of_time")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     CAUSE_EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_TIME_FIELD_NUMBER: _ClassVar[int]
     exit_code: int
     verdict: _containers.RepeatedScalarFieldContainer[str]
     cause: Fault
     cause_exit_code: int
-    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., cause_exit_code: _Optional[int] = ...) -> None: ...
+    history: History
+    out_of_time: bool
+    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run")
+    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -458,6 +712,8 @@ class Assignment(_message.Message):
     MEMORY_NODES_FIELD_NUMBER: _ClassVar[int]
     RUNS_IN_OUR_PYTHON_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    STOP_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     generation: int
     environment: _containers.ScalarMap[str, bytes]
     injections: _containers.RepeatedCompositeFieldContainer[Injection]
@@ -467,7 +723,55 @@ class Assignment(_message.Message):
     memory_nodes: _containers.RepeatedScalarFieldContainer[int]
     runs_in_our_python: bool
     dry_run: bool
-    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ...) -> None: ...
+    schedule: Schedule
+    stop_signals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ask(_message.Message):
+    __slots__ = ("mark", "step", "to_disk", "size", "whole_size")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TO_DISK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
+    to_disk: bool
+    size: int
+    whole_size: int
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., whole_size: _Optional[int] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("slot", "held", "user_folder")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    held: int
+    user_folder: bytes
+    def __init__(self, slot: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ...) -> None: ...
+
+class Snapped(_message.Message):
+    __slots__ = ("mark", "seconds", "error")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    seconds: float
+    error: str
+    def __init__(self, mark: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Hand(_message.Message):
+    __slots__ = ("mark", "user_folder")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    user_folder: bytes
+    def __init__(self, mark: _Optional[int] = ..., user_folder: _Optional[bytes] = ...) -> None: ...
+
+class Handed(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Injection(_message.Message):
     __slots__ = ("kind", "rank", "step")

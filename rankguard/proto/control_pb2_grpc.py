@@ -19,6 +19,11 @@ class ControllerStub(object):
                 request_serializer=rankguard_dot_proto_dot_control__pb2.AgentMessage.SerializeToString,
                 response_deserializer=rankguard_dot_proto_dot_control__pb2.Order.FromString,
                 )
+        self.Operate = channel.unary_unary(
+                '/rankguard.v1.Controller/Operate',
+                request_serializer=rankguard_dot_proto_dot_control__pb2.Command.SerializeToString,
+                response_deserializer=rankguard_dot_proto_dot_control__pb2.Answer.FromString,
+                )
 
 
 class ControllerServicer(object):
@@ -31,6 +36,13 @@ class ControllerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Operate(self, request, context):
+        """Needs the same metadata. Returns once the command has taken effect, or cannot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -38,6 +50,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=rankguard_dot_proto_dot_control__pb2.AgentMessage.FromString,
                     response_serializer=rankguard_dot_proto_dot_control__pb2.Order.SerializeToString,
+            ),
+            'Operate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Operate,
+                    request_deserializer=rankguard_dot_proto_dot_control__pb2.Command.FromString,
+                    response_serializer=rankguard_dot_proto_dot_control__pb2.Answer.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -63,5 +80,22 @@ class Controller(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/rankguard.v1.Controller/Attach',
             rankguard_dot_proto_dot_control__pb2.AgentMessage.SerializeToString,
             rankguard_dot_proto_dot_control__pb2.Order.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Operate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rankguard.v1.Controller/Operate',
+            rankguard_dot_proto_dot_control__pb2.Command.SerializeToString,
+            rankguard_dot_proto_dot_control__pb2.Answer.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

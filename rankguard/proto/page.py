@@ -11,6 +11,7 @@ from typing import Self
 from rankguard.proto import control_pb2 as pb
 
 _RING_STEPS = 8192
+_ERRANDS = (pb.SNAPSHOT, pb.SAVE, pb.PAUSE, pb.HOLD)
 
 
 class _StepRecord(ctypes.Structure):
@@ -18,7 +19,7 @@ class _StepRecord(ctypes.Structure):
 
 
 class Page(ctypes.Structure):
-    """The fields mean what they do in the Health and Halted messages. `claimed` is for `seat.claim`."""
+    """Fields with no comment mean what they do in the Health and Halted messages."""
 
     _fields_ = (
         ("generation", ctypes.c_int64),
@@ -30,7 +31,18 @@ class Page(ctypes.Structure):
         ("collectives", ctypes.c_int64),
         ("waiting_in", ctypes.c_int64),
         ("beat", ctypes.c_int64),
-        ("claimed", ctypes.c_int64),
+        ("strides", ctypes.c_int64),
+        ("allowance", ctypes.c_int64),
+        ("warm_steps", ctypes.c_int64),
+        ("before_update", ctypes.c_int64),
+        ("samples", ctypes.c_int64),
+        ("working_samples", ctypes.c_int64),
+        ("claimed", ctypes.c_int64),  # a process of this rank has called a resilient function
+        ("warned", ctypes.c_int64),  # the launcher has had a signal to save and stop
+        ("dismissed", ctypes.c_int64),  # the agent is ending this process
+        # Counts for each errand. The agent writes one, and the worker the other, so neither loses a change.
+        ("asked", ctypes.c_int64 * len(_ERRANDS)),
+        ("taken", ctypes.c_int64 * len(_ERRANDS)),
         ("recorded", ctypes.c_int64),
         ("ring", _StepRecord * _RING_STEPS),
     )
@@ -39,6 +51,16 @@ class Page(ctypes.Structure):
     def mapped(cls, fd: int) -> Self:
         os.ftruncate(fd, ctypes.sizeof(cls))
         return cls.from_buffer(mmap.mmap(fd, ctypes.sizeof(cls)))
+
+    def ask(self, orders: int) -> None:
+        for index, errand in enumerate(_ERRANDS):
+            self.asked[index] += bool(orders & errand)
+
+    def take_orders(self) -> int:
+        if (asked := self.asked[:]) == (taken := self.taken[:]):
+            return 0
+        self.taken[:] = asked
+        return sum(errand for errand, new, old in zip(_ERRANDS, asked, taken, strict=True) if new != old)
 
     def record_step(self, step: int, seconds: float, value: float) -> None:
         self.ring[self.recorded % _RING_STEPS] = (step, seconds, value)
@@ -58,6 +80,12 @@ class Page(ctypes.Structure):
             collectives=self.collectives,
             waiting_in=self.waiting_in,
             beat=self.beat,
+            strides=self.strides,
+            allowance=self.allowance,
+            warm_steps=self.warm_steps,
+            before_update=bool(self.before_update),
+            samples=self.samples,
+            working_samples=self.working_samples,
             steps=[pb.StepReport(step=r.step, seconds=r.seconds, value=r.value) for r in records],
         )
         return health, recorded

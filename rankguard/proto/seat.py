@@ -21,6 +21,7 @@ class Seat:
     page_fd: int
     slots_fd: int
     handover_fd: int
+    arena_fd: int
 
 
 _claimed: dict[int, Seat] = {}  # by process id: a process that the script forks inherits this, but not the seat

@@ -1,4 +1,4 @@
-"""The controller's process: `python -m rankguard.supervisor HOST:PORT`.
+"""The controller's process: `python -m rankguard.supervisor HOST:PORT [SIGNALS TO IGNORE]`.
 
 It prints its port, and lives until its standard input closes, so it never outlives its launcher.
 """
@@ -22,6 +22,6 @@ async def serve(endpoint: str) -> None:
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+    for number in map(int, sys.argv[2:]):
         signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process, and the job's end needs this one
     asyncio.run(serve(sys.argv[1]))

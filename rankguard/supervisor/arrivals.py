@@ -75,7 +75,8 @@ class Arrivals:
             late = absent[0]
             fault = pb.Fault(kind="hang", message=text, details=late.sighting.stack, hint=_HINT, final=True)
             fault.step = late.health.step
-            return Symptom(late, fault, why_final=f"a rank did not arrive in {self.limit:g} s (--cluster_time_out)")
+            reason = f"a rank did not arrive in {self.limit:g} s (--cluster_time_out)"
+            return Symptom(late, fault, seen_from_outside=True, why_final=reason)
         self._reminded = waited
         return Reminder(text, absent[0].number)
 

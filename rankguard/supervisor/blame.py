@@ -14,6 +14,7 @@ class Symptom:
     rank: Rank
     fault: pb.Fault
     dead: bool = False
+    seen_from_outside: bool = False  # so the rank's log has no word of it
     why_final: str = ""  # the reason that the job ends with, if not even a restart of all ranks may follow
 
     @property
@@ -23,7 +24,7 @@ class Symptom:
     def incident(self) -> pb.Incident:
         return pb.Incident(
             kind=self.fault.kind,
-            rank=self.rank.number,
+            rank=-1 if self.fault.anonymous else self.rank.number,
             host=self.rank.host,
             step=self.fault.step,
             message=self.fault.message,

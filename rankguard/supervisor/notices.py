@@ -8,6 +8,8 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.plan import Plan
 from rankguard.supervisor.ranks import Rank, Status
+from rankguard.supervisor.stragglers import Straggler
+from rankguard.supervisor.timetable import Interval
 
 _DETAIL_LINES = 16
 _BYSTANDER = "only stood by"
@@ -36,22 +38,27 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
     rank, fault = symptom.rank, symptom.fault
     who = f"rank {rank.number} on {rank.host}"
     when = f" in step {fault.step}" if begun else ""
-    if fatal:
+    if fault.anonymous:
+        sentence = f"the job's state is bad: {fault.message}"
+    elif fatal:
         sentence = f"{who} {_HAD[fault.kind]}{when}"
     elif fault.kind == "exit":
         how, comma, words = fault.message.partition(",")
         sentence = f"{who} {how}{when}{comma}{words} (log: {rank.log})"
     else:
         sentence = f"{who} {_HAD[fault.kind]}{when}: {fault.message} (log: {rank.log})"
-    return _notice(
+    notice = _notice(
         "fault",
         sentence,
         kind=fault.kind,
-        rank=rank.number,
-        host=rank.host,
+        rank=None if fault.anonymous else rank.number,
+        host=None if fault.anonymous else rank.host,
         step=fault.step,
         message=fault.message,
     )
+    if symptom.seen_from_outside:
+        notice.for_rank_log[rank.number] = f"{fault.kind} fault{when}: {fault.message}\n{fault.details}"
+    return notice
 
 
 def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
@@ -65,6 +72,8 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float)
         how = by_rank({receiver: f"got the state of rank {donor}" for donor, receiver in plan.transfers[:8]})
     elif plan.source == "own":
         how = "every rank kept its own state"
+    elif plan.recalled:
+        how = f"all ranks went back to a {plan.recalled}"
     else:
         how = "no rank had whole state, so TRAINING STARTS OVER" if steps_lost else "training had not begun"
     return _notice(
@@ -75,6 +84,62 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float)
         steps_lost=steps_lost,
         seconds=round(seconds, 6),
         setup_seconds=round(setup_seconds, 6),
+    )
+
+
+def requested(verb: str, by: str) -> pb.Notice:
+    return _notice("requested", f"asked to {verb} by {by}", command=verb, by=by)
+
+
+def paused(step: int) -> pb.Notice:
+    return _notice("paused", f"paused before step {step}", step=step)
+
+
+def resumed(step: int) -> pb.Notice:
+    return _notice("resumed", f"going on at step {step}", step=step, source="pause")
+
+
+def resumed_from(recalled: pb.Recalled) -> pb.Notice:
+    sentence = f"resumed at step {recalled.step} from {recalled.path}"
+    return _notice("resumed", sentence, step=recalled.step, source="checkpoint", path=recalled.path)
+
+
+def spike(symptom: Symptom) -> pb.Notice:
+    rank, fault = symptom.rank, symptom.fault
+    sentence = f"the spike guard held back step {fault.step}"
+    return _notice("spike", sentence, rank=rank.number, step=fault.step, message=fault.message)
+
+
+def batch_skipped(step: int) -> pb.Notice:
+    return _notice("batch_skipped", f"step {step} fails every time, so its batch is skipped", step=step)
+
+
+def straggler(found: Straggler) -> pb.Notice:
+    rank, ratio = found.rank, found.own_seconds / found.usual_seconds
+    return _notice(
+        "straggler",
+        f"rank {rank.number} on {rank.host} is a straggler: its own work takes about {found.own_seconds * 1000:.0f} ms "
+        f"a step, {ratio:.1f} times the others' {found.usual_seconds * 1000:.0f} ms",
+        rank=rank.number,
+        host=rank.host,
+        step=rank.health.step,
+        slowdown=round(ratio, 2),
+        own_seconds=round(found.own_seconds, 6),
+        usual_seconds=round(found.usual_seconds, 6),
+    )
+
+
+def advice(interval: Interval, history: pb.History) -> pb.Notice:
+    return _notice(
+        "advice",
+        f"advice: with {count(history.faults, 'fault')} in {count(history.steps, 'step')}, and saves that hold "
+        f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
+        f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto",
+        checkpoint_every=interval.steps,
+        seconds=round(interval.seconds, 6),
+        save_seconds=round(interval.save_seconds, 6),
+        faults=history.faults,
+        steps=history.steps,
     )
 
 
@@ -97,6 +162,10 @@ def restarted_whole(number: int, limit: int) -> pb.Notice:
     return warning(f"the script does not use rankguard's API, so all ranks start again ({number} of {limit})")
 
 
+def cause(culprit: Symptom) -> str:
+    return culprit.fault.message if culprit.fault.anonymous else f"rank {culprit.rank.number}: {culprit.fault.message}"
+
+
 def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks: Iterable[Rank]) -> pb.Notice:
     share = "" if goodput is None or exit_code else f"; goodput {goodput:.1%}"
     return _notice(
@@ -112,16 +181,17 @@ def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks
 def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
     rank, fault = symptom.rank, symptom.fault
     others = {r.number: _part_of(r, heard.get(r.number, r.sighting.failing), fault) for r in ranks if r is not rank}
+    who = "not known" if fault.anonymous else f"rank {rank.number} on {rank.host}"
     details = fault.details.splitlines()
     if len(details) > _DETAIL_LINES:
         details[1 : 2 - _DETAIL_LINES] = ["  ..."]
     return [
         *(f"    {line[:300]}" for line in details),
-        f"  culprit: rank {rank.number} on {rank.host}" + (f", in step {fault.step}" if begun else ""),
+        f"  culprit: {who}" + (f", in step {fault.step}" if begun else ""),
         f"  cause:   {fault.message}",
         *([f"  hint:    {fault.hint}"] if fault.hint else []),
         f"  log:     {rank.log}",
-        *([f"  others:  {by_rank(others)}"] if others else []),
+        *([f"  others:  {by_rank(others)}"] if others and not fault.anonymous else []),
     ]
 
 

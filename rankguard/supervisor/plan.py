@@ -15,12 +15,15 @@ class Plan:
     transfers: tuple[tuple[int, int], ...] = ()  # donor, receiver
     outvoted: tuple[int, ...] = ()  # hold the mark, but not the same bytes as most
     disputed: tuple[str, ...] = ()  # the items that differ there
+    donor: int = 0  # one rank that has the state
+    witnesses: int = 0  # ranks whose copies agree
+    recalled: str = ""  # the source, if the state comes from a snapshot or a checkpoint
 
     @property
     def source(self) -> str:
         if not self.mark:
             return "scratch"
-        return "replica" if self.transfers else "own"
+        return self.recalled or ("replica" if self.transfers else "own")
 
 
 def plan_repair(ready: Mapping[int, pb.Ready]) -> Plan:
@@ -48,6 +51,8 @@ def _plan_from(mark: int, copies: Mapping[int, pb.Copy], ready: Mapping[int, pb.
         mark=mark,
         step=copies[donors[0]].step,
         transfers=tuple(zip(cycle(donors), receivers)),
+        donor=donors[0],
+        witnesses=len(donors),
         outvoted=tuple(rank for rank in receivers if rank in copies),
         disputed=tuple(sorted({name for digests in camps for name, _ in digests ^ agreed})),
     )

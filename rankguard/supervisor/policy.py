@@ -1,6 +1,7 @@
 """Whether and how a fault is mended: the modes, and the retry budget."""
 
 import enum
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 
 DEFAULT_MAX_RESTARTS = 3
+# If these keep coming back, the cause may sit in a process that is not blamed for them.
+_MAY_LIE_IN_ANY_PROCESS = ("communication", "device", "hang")
 _MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
 _ONE_RETRY = ("memory", "user", "result")
 _STEPS_IN_A_ROW = 3
@@ -19,11 +22,14 @@ class Remedy(enum.Enum):
     IN_PLACE = enum.auto()
     REPLACE = enum.auto()
     RESTART_ALL = enum.auto()
+    ROLL_BACK = enum.auto()
+    SKIP = enum.auto()
 
 
 @dataclass(frozen=True)
 class GiveUp:
     reason: str
+    resumable: bool = False  # nothing is wrong with the job itself
 
 
 def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
@@ -37,7 +43,7 @@ def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
         return Remedy.REPLACE
     if "RSC" in modes and fault.kind != "result":
         return Remedy.RESTART_ALL
-    return GiveUp(f"recovery from this fault needs mode {mode}, which is off")
+    return GiveUp(f"recovery from this fault needs mode {mode}, which is off", resumable=fault.kind != "result")
 
 
 @dataclass
@@ -45,25 +51,57 @@ class Budget:
     """Counts recoveries since the job last passed its highest mark."""
 
     highest_mark: int = 0
+    skipped_steps: list[int] = field(default_factory=list)
     _spent: int = 0
+    _kinds: list[str] = field(default_factory=list)  # of the faults since the highest mark
     _failures: set[tuple[str, int, int]] = field(default_factory=set)
     _unretried: dict[str, list[int]] = field(default_factory=dict)  # the steps that each failure struck
+    _bad_results: Counter[int] = field(default_factory=Counter)  # by step
+    _good_mark: int = 0
+    _spoilt_after: int | None = None  # the good mark at the last roll-back for bad state
 
     def note_mark(self, mark: int) -> None:
         if mark > self.highest_mark:
             self.highest_mark, self._spent = mark, 0
             self._failures.clear()
+            self._kinds.clear()
 
     def spend(self, limit: int) -> GiveUp | None:
         self._spent += 1
         return GiveUp(f"no retry is left (--max_restarts is {limit})") if self._spent > limit else None
 
-    def check_repeat(self, symptom: Symptom) -> GiveUp | None:
+    def note_good_snapshot(self, mark: int) -> None:
+        self._good_mark = max(self._good_mark, mark)
+
+    def escalate(self, symptom: Symptom, remedy: Remedy, job: pb.JobSpec, limit: int) -> Remedy | GiveUp:
+        """What a fault calls for, given those before it."""
+        if reason := self._check_repeat(symptom):
+            return reason
+        if symptom.fault.kind == "result" and remedy is Remedy.IN_PLACE:
+            return self._after_bad_result(symptom, job.max_skipped_batches)
+        self._kinds.append(kind := symptom.fault.kind)
+        last_try = self._spent == limit and kind in _MAY_LIE_IN_ANY_PROCESS and self._kinds.count(kind) >= max(limit, 2)
+        return Remedy.RESTART_ALL if last_try and "RSC" in job.modes else remedy
+
+    def _after_bad_result(self, symptom: Symptom, max_skipped: int) -> Remedy | GiveUp:
+        """Redo the step, then roll back, then skip the batch or stop."""
+        if symptom.fault.spoilt:
+            again, self._spoilt_after = self._spoilt_after == self._good_mark, self._good_mark
+            return GiveUp("the state went bad again after a roll-back") if again else Remedy.ROLL_BACK
+        step = symptom.fault.step
+        self._bad_results[step] += 1
+        may_skip = len(self.skipped_steps) < max_skipped and symptom.rank.health.before_update
+        remedies = [Remedy.IN_PLACE, Remedy.ROLL_BACK, *[Remedy.SKIP] * may_skip]
+        if self._bad_results[step] > len(remedies):
+            return GiveUp("the bad result came back after a redo and a roll-back")
+        return remedies[self._bad_results[step] - 1]
+
+    def _check_repeat(self, symptom: Symptom) -> GiveUp | None:
         fault, health = symptom.fault, symptom.rank.health
-        if fault.kind not in _ONE_RETRY:
+        if fault.kind not in _ONE_RETRY or fault.spoilt:
             return None
         failure = gist(fault)
-        if (failure, fault.step, health.mark) in self._failures:
+        if (failure, fault.step, health.mark) in self._failures and fault.kind != "result":
             return GiveUp("the same error struck twice at the same step")
         self._failures.add((failure, fault.step, health.mark))
         if health.phase in (pb.UPDATE, pb.TAIL):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from rankguard.proto import control_pb2 as pb
 
 SILENCE_SECONDS = 10.0
+_AWAY_SECONDS = 2.0
 
 
 class Status(enum.Enum):
-    VACANT = enum.auto()
+    VACANT = enum.auto()  # has no process; at the job's end, its agent is about to report for it
     ORDERED = enum.auto()  # a new process was ordered; whatever the old one still says is void
     BOOTING = enum.auto()  # runs the script, and has not called the resilient function
     READY = enum.auto()  # has no group, and waits for one
@@ -31,13 +32,14 @@ class Rank:
     health: pb.Health = field(default_factory=pb.Health)
     ready: pb.Ready = field(default_factory=pb.Ready)
     steps_reported: int = 0
+    moved: float = 0.0  # when it was last seen to get on, or its agent came back from a suspension
     exit_code: int = 0
     sighting: pb.Sighting = field(default_factory=pb.Sighting)  # of its current process
     sighted: float = 0.0
     placed: float = 0.0  # when it was first seen at the sighting's place
 
     def become(self, status: Status, now: float) -> None:
-        self.status, self.since, self.heard = status, now, now
+        self.status, self.since, self.heard, self.moved = status, now, now, now
         self.sighting = pb.Sighting()
 
     def note_sighting(self, sighting: pb.Sighting, now: float) -> None:
@@ -56,5 +58,11 @@ class Rank:
     def note_health(self, health: pb.Health, now: float) -> None:
         if health.beat != self.health.beat:
             self.heard = now
+        if _position(health) != _position(self.health) or now - self.looked > _AWAY_SECONDS:
+            self.moved = now
         self.health, self.looked = health, now
         self.steps_reported += len(health.steps)
+
+
+def _position(health: pb.Health) -> tuple[int, ...]:
+    return health.generation, health.mark, health.phase, health.strides

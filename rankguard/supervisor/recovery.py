@@ -59,6 +59,7 @@ class Round:
 class Goodput:
     """The share of the time since training began that went into steps which still count."""
 
+    steps: int = 0  # of this launch, that still count
     _began: float | None = None
     _ended: float | None = None
     _running_since: float | None = None
@@ -68,11 +69,15 @@ class Goodput:
     def begun(self) -> bool:
         return self._began is not None
 
-    def resume(self, now: float, from_scratch: bool) -> None:
+    @property
+    def step_seconds(self) -> float:
+        return self._useful / self.steps if self.steps else 0.0
+
+    def resume(self, now: float, steps_lost: int = 0) -> None:
         self._began = now if self._began is None else self._began
         self._running_since = now
-        if from_scratch:
-            self._useful = 0.0
+        steps_lost = min(steps_lost, self.steps)
+        self._useful, self.steps = self._useful - steps_lost * self.step_seconds, self.steps - steps_lost
 
     def halt(self, now: float) -> None:
         if self._running_since is not None:
@@ -81,7 +86,7 @@ class Goodput:
 
     def finish(self, now: float) -> None:
         self.halt(now)
-        self._ended = now
+        self._ended = now if self._ended is None else self._ended
 
     def share(self, now: float) -> float | None:
         if self._began is None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import hmac
+import itertools
 import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 
@@ -12,11 +14,12 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
 from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
+from rankguard.supervisor.desk import VERBS
 
 _TICK_SECONDS = 0.25
-_LONGEST_GAP_SECONDS = 2.0
+_LONGEST_GAP_SECONDS = 0.5
 
-Context = grpc.aio.ServicerContext[pb.AgentMessage, pb.Order]
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class Controller:
         self._key, self._secret = authorization(token)
         self._core = Core()
         self._agents: list[_Agent] = []
+        self._command_ids = itertools.count()
+        self._answers: dict[int, asyncio.Future[pb.Answer]] = {}
         self._inbox: asyncio.Queue[pb.AgentMessage | None] = asyncio.Queue()  # None is a tick
         # Without this option gRPC would share a port that another controller already listens on.
         self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
@@ -55,9 +60,7 @@ class Controller:
             await self._server.stop(grace=None)
 
     async def Attach(self, messages: AsyncIterator[pb.AgentMessage], context: Context) -> None:
-        offered = next((value for key, value in context.invocation_metadata() or () if key == self._key), "")
-        if not hmac.compare_digest(str(offered).encode(), self._secret.encode()):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+        await self._check_token(context)
         first = await anext(messages, pb.AgentMessage())
         agent = _Agent(frozenset(first.hello.ranks))
         if not agent.ranks or any(agent.ranks & other.ranks for other in self._agents):
@@ -71,6 +74,23 @@ class Controller:
         finally:
             writer.cancel()
 
+    async def Operate(self, command: pb.Command, context: Context) -> pb.Answer:
+        await self._check_token(context)
+        if command.verb not in VERBS:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the commands are {', '.join(VERBS)}")
+        command.id = next(self._command_ids)
+        self._answers[command.id] = asyncio.get_running_loop().create_future()
+        self._inbox.put_nowait(pb.AgentMessage(command=command))
+        try:
+            return await self._answers[command.id]
+        finally:
+            del self._answers[command.id]
+
+    async def _check_token(self, context: Context) -> None:
+        offered = next((value for key, value in context.invocation_metadata() or () if key == self._key), "")
+        if not hmac.compare_digest(str(offered).encode(), self._secret.encode()):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+
     @staticmethod
     async def _write(agent: _Agent, context: Context) -> None:
         while True:
@@ -82,6 +102,10 @@ class Controller:
 
     def _route(self, orders: Iterable[pb.Order]) -> None:
         for order in orders:
+            if order.HasField("answer"):
+                if (answer := self._answers.get(order.answer.id)) and not answer.done():
+                    answer.set_result(order.answer)
+                continue
             for agent in self._agents:
                 if not order.ranks or not agent.ranks.isdisjoint(order.ranks):
                     agent.outbox.put_nowait(order)

@@ -1,8 +1,10 @@
 """Hooks into the stages of a recovery."""
 
 import os
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.worker.guard import Guard
@@ -13,7 +15,7 @@ _LIMIT_SECONDS = "180"
 
 @dataclass(frozen=True)
 class Incident:
-    """The fault that is being mended, as in its `fault` event."""
+    """The fault that is being mended, as in its `fault` event; or a save, load or pause of this rank, by that kind."""
 
     kind: str
     rank: int
@@ -21,6 +23,7 @@ class Incident:
     step: int
     message: str
     generation: int  # the one that the recovery forms
+    path: Path | None = None  # for on_save and on_load: the checkpoint's folder for files of your own
 
 
 class Callback:
@@ -41,6 +44,15 @@ class Callback:
     def on_resume(self, incident: Incident) -> None:
         """The loop is about to go on."""
 
+    def on_save(self, incident: Incident) -> None:
+        """A checkpoint is being taken. Files written to `incident.path` become part of it."""
+
+    def on_load(self, incident: Incident) -> None:
+        """The first `job.protect()` has restored its items from a checkpoint, whose files are in `incident.path`."""
+
+    def on_pause(self, incident: Incident) -> None:
+        """The job pauses, with no work on the device."""
+
 
 class Hooks:
     def __init__(self, callbacks: Sequence[Callback], guard: Guard) -> None:
@@ -53,6 +65,23 @@ class Hooks:
         self._seconds = int(limit)
 
     def call(self, name: str) -> None:
-        for callback in self.callbacks if self.incident else ():
+        """About the fault that is being mended, if there is one."""
+        if self.incident:
+            self._call(name, self.incident)
+
+    def call_about(self, name: str, kind: str, step: int, path: Path | None = None) -> None:
+        if path and name == "on_save" and self.overridden(name):
+            path.mkdir(parents=True, exist_ok=True)
+        guard = self._guard
+        self._call(name, Incident(kind, guard.rank, socket.gethostname(), step, "", guard.page.generation, path))
+
+    def overridden(self, name: str) -> bool:
+        return any(
+            getattr(getattr(callback, name), "__func__", None) is not vars(Callback)[name]
+            for callback in self.callbacks
+        )
+
+    def _call(self, name: str, incident: Incident) -> None:
+        for callback in self.callbacks:
             with self._guard.limit(f"{type(callback).__name__}.{name}", self._seconds):
-                getattr(callback, name)(self.incident)
+                getattr(callback, name)(incident)

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from rankguard.worker.leaves import Leaves
+from rankguard.checkpoint.leaves import Leaves
 
 
 @dataclass
@@ -11,7 +11,9 @@ class Cursor:
     step: int = 0  # steps done, in all loops
     epoch: int = 0  # epochs done, in all loops
     loop: int = -1  # the last loop begun, counted from 0
-    stop_at: int = 0  # the step or epoch at which that loop ends
+    count: int = 0  # its steps or epochs
+    stop_at: int = 0  # the step or epoch at which it ends
+    changed_at: int = 0  # the last mark that an update led to
     finishing: bool = False  # job.finish() was called in it
     ended: bool = False
 

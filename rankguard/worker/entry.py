@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from inspect import isgenerator
 
+from rankguard.checkpoint.slots import Slots
 from rankguard.errors import UsageError
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.feeds import Feed, plain_feed
@@ -16,7 +17,6 @@ from rankguard.worker.loops import Loops
 from rankguard.worker.milestones import Milestones
 from rankguard.worker.protected import Protected
 from rankguard.worker.repair import Repair, Source
-from rankguard.worker.slots import Slots
 from rankguard.worker.vote import Exchange
 
 _REMEMBERED_FEEDS = 3

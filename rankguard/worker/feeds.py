@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.tree import Arrays, Packed, Unpackable, pack, unpack
 from rankguard.errors import UsageError
 from rankguard.worker.generators import Generators
-from rankguard.worker.leaves import Leaves
 
 
 class Bookmark:

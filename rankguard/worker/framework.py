@@ -1,16 +1,17 @@
 """All that the worker needs from a framework. Nothing outside an adapter imports one."""
 
+import contextlib
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
+from rankguard.checkpoint.leaves import Part
 from rankguard.checkpoint.tree import Arrays, Packed
 from rankguard.errors import UsageError
 from rankguard.worker.feeds import Feed
 from rankguard.worker.generators import Generator, Generators
-from rankguard.worker.leaves import Part
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Group(Protocol):
     def leave(self) -> None:
         """Frees all groups, and collects garbage first."""
 
-    def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank, over the world group. Only an unsupervised job votes so."""
 
     def collectives(self) -> tuple[int, int]:
@@ -61,6 +62,9 @@ class Objects(Arrays, Part, Protocol):
         """The state of an object that has `state_dict`, less what is rank-local."""
 
     def write(self, value: Any, state: Packed) -> None: ...
+
+    def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
+        """For a model: each key of its state dict, as it is without wrappers, and its leaf if it is rank-local."""
 
     def fill(self, target: object, source: object, nested: bool) -> bool:
         """Copies one array into another, if the target is the kind that others refer to."""
@@ -90,6 +94,10 @@ class Objects(Arrays, Part, Protocol):
         """Unhooks, and drops gradients and whatever else the broken step left on objects that live on."""
 
 
+class HostArrays(Arrays, Protocol):
+    def from_leaf(self, leaf: bytes, share: bool = False) -> object: ...
+
+
 class Framework(Protocol):
     group: Group
 
@@ -104,11 +112,24 @@ class Framework(Protocol):
         """For the framework's own kind of loader. `named` are the generator objects that the script protects."""
 
 
+def host_arrays() -> HostArrays:
+    """For reading a checkpoint with no job."""
+    with _needing("torch"):
+        from rankguard.worker.torch.tensors import host_tensors
+    return host_tensors()
+
+
 def load_framework(name: str, backend: str | None) -> Framework:
-    try:
+    with _needing(name):
         from rankguard.worker.torch.adapter import Torch
+    return Torch(backend)
+
+
+@contextlib.contextmanager
+def _needing(name: str) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
         raise UsageError("PyTorch is not installed; install rankguard with its [torch] extra") from None
-    return Torch(backend)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.tree import Packed, pack, unpack
-from rankguard.worker.leaves import Leaves
 
 GLOBAL = "random/"
 _MERSENNE = struct.Struct("<625I")

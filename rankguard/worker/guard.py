@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import sys
+from collections.abc import Container
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
@@ -24,6 +25,8 @@ class Hold(enum.Enum):
 
 class Guard:
     stopping = False
+    schedule = pb.Schedule()
+    skipped_steps: Container[int] = ()
 
     def __init__(self, rank: int, page: Page) -> None:
         self.rank = rank

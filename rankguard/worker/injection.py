@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 from rankguard.errors import ResultError
 from rankguard.proto import control_pb2 as pb
@@ -28,5 +29,7 @@ class Injector:
                 self._link.send(injected=injection)  # so that a replacement does not strike again
                 if injection.kind == "exit":
                     os.kill(os.getpid(), signal.SIGKILL)
+                if injection.kind == "hang":
+                    threading.Event().wait()
                 error, text = _ERRORS[injection.kind]
                 raise error(f"{text} (injected)")

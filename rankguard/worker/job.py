@@ -116,10 +116,8 @@ class Job:
         return self._entry.process.guard.limit(str(name), timeout)
 
     def _expect(self, what: str, timeout: float | None) -> None:
-        if timeout is not None:
-            if not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
-                raise UsageError(f"the timeout of {what} must be a number of seconds above 0, not {timeout!r}")
-            self._entry.ledger.patience = max(self._entry.ledger.patience, 2 * timeout)
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
+            raise UsageError(f"the timeout of {what} must be a number of seconds above 0, not {timeout!r}")
 
     def _outside_loops(self, method: str) -> Entry:
         if self._entry.loops.active is not None:

@@ -4,24 +4,23 @@ top of N --- load, forward, backward --- gate --- update --- commit --- tail ---
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 import xxhash
 
-from rankguard.checkpoint.tree import Packed
+from rankguard.checkpoint.copies import Copy
+from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
+from rankguard.checkpoint.slots import Moment, Slots
+from rankguard.checkpoint.tree import size_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker import rules
-from rankguard.worker.copies import Copy
 from rankguard.worker.cursor import Cursor
 from rankguard.worker.framework import Group, Objects
 from rankguard.worker.guard import Guard, Hold
-from rankguard.worker.leaves import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
 from rankguard.worker.protected import Protected
-from rankguard.worker.slots import Moment, Slots
-from rankguard.worker.vote import NO_LENGTH, Exchange, Vote, as_int64, check_agreement
+from rankguard.worker.vote import NO_LENGTH, Exchange, Spiked, Vote, as_int64, check_agreement
 
-_VOTE_SECONDS = 1800.0
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
 # Until its first updates have shown what they do, a small job is undone rather than started over.
 _TRIAL_STEPS = 2
@@ -47,13 +46,14 @@ class Ledger:
         self.cursor = Cursor()
         self.parts: list[Part] = [self.cursor, objects, protected]
         self.mark = 0
-        self.patience = _VOTE_SECONDS  # raised by declared phases, during which the others wait at the gate
+        self.exchange = exchange
+        self.run_errands: Callable[[int, bool], None] = lambda orders, loop_ended: None
+        self._orders = 0
         self._guard = guard
         self._group = group
         self._objects = objects
         self._protected = protected
         self._slots = slots
-        self._exchange_numbers = exchange
         self._intact = True
         self._undo: Copy | None = None  # of the mark before, while an update may have to be undone
         self._frozen: Copy | None = None  # of this mark, while code outside the loops may change live state
@@ -66,17 +66,29 @@ class Ledger:
         self._state_bytes = 0
         self._collectives_at_gate = 0
 
+    @property
+    def leaves(self) -> Leaves:
+        """This rank's own state, as last saved."""
+        return self._saved
+
+    @property
+    def live_mark(self) -> int:
+        """The mark whose state the script's objects hold, if they are known to hold one."""
+        return self.mark if self._intact and not self.cursor.ended else 0
+
     def resume(self, copy: Copy) -> None:
         self.mark, self._effect = copy.mark, copy.effect
         self._saved = self._save(self.mark, Moment.TOP)
         self._frozen = copy if self.cursor.ended else None
+        if self._frozen:
+            copy.detach()  # it may view a snapshot, whose memory will be used again
 
     def freeze(self) -> None:
         """At a loop's end. The code that follows runs again after a fault, so it must find the same state."""
         if self._slots:
             self._guard.hold, copy = Hold.GATE, self._copy()
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            if _size_of(copy.items) * ranks_here < _FREEZE_SHARE * psutil.virtual_memory().available:
+            if size_of(copy.items) * ranks_here < _FREEZE_SHARE * psutil.virtual_memory().available:
                 copy.detach()
                 self._frozen = copy
 
@@ -87,12 +99,21 @@ class Ledger:
         self._saved = self._save(self.mark, Moment.TOP, unless=before)
         if guard.page.phase == pb.TAIL:
             rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
+        guard.page.step, orders, self._orders = self.cursor.step, self._orders, 0
+        self.run_errands(orders, phase == pb.SETUP)
         guard.collectives_at_top = self._group.collectives()[0]
-        guard.page.waiting_in, guard.page.step, guard.page.phase = 0, self.cursor.step, phase
+        guard.page.waiting_in, guard.page.phase = 0, phase
         guard.hold = Hold.NONE
         guard.check()
 
-    def gate(self, ballot: pb.Ballot, length: int = NO_LENGTH, works: int = 0, bad_value: int = 0) -> None:
+    def gate(
+        self,
+        ballot: pb.Ballot,
+        length: int = NO_LENGTH,
+        works: int = 0,
+        bad_value: int = 0,
+        spike: Spiked | None = None,
+    ) -> None:
         """Returns once all ranks go on to the next mark, and the caller must then commit."""
         guard, group = self._guard, self._group
         if self._slots:
@@ -101,16 +122,25 @@ class Ledger:
         if ballot != pb.START_LOOP:
             rules.note_changes_outside(guard, self._versions, self._protected.versions())
         digests, compared = self._digests() if self._compares_state(ballot) else ({}, [])
-        vote = Vote(ballot, length, works, bad_value, self._effect_digest, as_int64(_digest_of(digests)))
+        vote = Vote(
+            ballot,
+            length,
+            works,
+            bad_value,
+            self._effect_digest,
+            as_int64(_digest_of(digests)),
+            spike.position if spike else 0,
+        )
         self._saved = self._save(self.mark + 1, Moment.VOTE)
         guard.hold = Hold.GATE
         guard.check()
         on_world, self._collectives_at_gate = group.collectives()
         guard.page.collectives = on_world - guard.collectives_at_top
         guard.page.ballot, guard.page.phase = ballot, pb.GATE
-        votes, error = self._poll(vote, digests, compared)
+        votes, error = self._poll(vote._replace(orders=guard.page.take_orders()), digests, compared, spike)
+        self._orders |= votes[0].orders if votes else 0
         guard.pass_gate(self.mark + 1, error)
-        guard.hold, guard.page.phase = Hold.UPDATE, pb.UPDATE
+        guard.hold, guard.page.phase, guard.page.before_update = Hold.UPDATE, pb.UPDATE, 0
         if len({vote.last_effect for vote in votes}) > 1 and not self.cursor.update_is_personal:
             self.cursor.update_is_personal = True
             rules.note_personal_effect(guard, self._effect)
@@ -151,20 +181,24 @@ class Ledger:
         if error := self._poll(Vote(pb.RETURN), {}, [])[1]:
             raise error
 
-    def longest(self, seconds: float) -> float:
-        """Waits for all ranks, and returns the most that one of them gave."""
-        return max(self._exchange_numbers([int(seconds * 1e6)], self.patience))[0] / 1e6
+    def muster(self, seconds: float) -> float:
+        """Waits for all ranks, and returns the most that one of them gave. A paused job stays so through this."""
+        rows = self.exchange([int(seconds * 1e6), self._guard.page.take_orders()])
+        self._orders |= rows[0][1]
+        return max(rows)[0] / 1e6
 
     def copies(self) -> list[Copy]:
         """The whole copies of shared state that this rank has. That of the current mark views live objects."""
         current = [self._frozen or self._copy()] if self._intact and self.mark else []
         return current + ([self._undo] if self._undo else [])
 
-    def _poll(self, vote: Vote, digests: dict[str, int], compared: list[str]) -> tuple[list[Vote], Exception | None]:
+    def _poll(
+        self, vote: Vote, digests: dict[str, int], compared: list[str], spike: Spiked | None = None
+    ) -> tuple[list[Vote], Exception | None]:
         """Raises what the votes show to be wrong. If the vote itself fails, others may still have passed."""
         try:
             votes = [Vote(*numbers) for numbers in self._exchange(vote)]
-            check_agreement(votes, self._guard.rank, self.cursor.step)
+            check_agreement(votes, self._guard.rank, self.cursor.step, spike)
             if len({vote.state for vote in votes}) > 1:
                 self._find_differences(digests, compared)
         except _VoteCut as cut:
@@ -173,7 +207,7 @@ class Ledger:
 
     def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         try:
-            return self._exchange_numbers(numbers, self.patience)
+            return self.exchange(numbers)
         except Exception as error:
             raise _VoteCut(error) from None
 
@@ -193,12 +227,14 @@ class Ledger:
         return Copy(
             mark=self.mark,
             step=self.cursor.step,
+            loop=self.cursor.loop,
             items=items,
             digests={key: packed.digest() for key, packed in items.items()},
             compared=self._protected.objects_among(items),
             effect=self._effect,
             portable=not (self.cursor.update_is_personal or self._suspect_update),
             follows=self._follows,
+            exports=self._protected.exports(),
         )
 
     def _needs_undo(self) -> bool:
@@ -212,11 +248,11 @@ class Ledger:
             return False
         if ballot == pb.START_LOOP:
             return self._protected.has_new_items()
-        return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1
+        return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not self._guard.schedule.audit_steps
 
     def _digests(self) -> tuple[dict[str, int], list[str]]:
         items = self._protected.shared(committed_only=False)
-        self._state_bytes = _size_of(items)
+        self._state_bytes = size_of(items)
         # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
         early = self.cursor.step <= _TRIAL_STEPS
         strict = self._protected.objects_among(items) + [key for key in items if early and items[key].buffers]
@@ -229,10 +265,6 @@ class Ledger:
         of_ranks = self._exchange(list(digests.values()))
         by_item = dict(zip(digests, zip(*of_ranks, strict=True), strict=True))
         rules.check_replicas(self._guard, by_item, compared, self.cursor.step)
-
-
-def _size_of(items: dict[str, Packed]) -> int:
-    return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
 
 
 def _digest_of(value: object) -> int:

@@ -15,6 +15,7 @@ from rankguard.worker.guard import Guard
 from rankguard.worker.ledger import Ledger
 from rankguard.worker.milestones import Milestones
 from rankguard.worker.repair import Repair
+from rankguard.worker.spikes import Spikes
 from rankguard.worker.vote import NO_LENGTH, inspect_values
 
 
@@ -47,6 +48,9 @@ class Loops:
         self._repair = repair
         self._milestones = milestones
         self._unit: _Unit | None = None
+        self._spikes = Spikes(guard.schedule.spike_factor) if guard.schedule.spike_factor else None
+        if self._spikes:
+            ledger.parts.append(self._spikes)
 
     @property
     def step(self) -> int:
@@ -68,8 +72,8 @@ class Loops:
             self._milestones.recall_loop_end(index)
             return
         if self._repair.pending:
-            self._resume(feed)
-        self.active = index
+            self._repair.resume(lambda: self._take_up(count, feed))
+        self.active, self._guard.page.warm_steps = index, 0
         try:
             if index > cursor.loop:
                 self._start(index, count, feed)
@@ -84,7 +88,7 @@ class Loops:
                         raise UsageError("the job's loops cannot be nested; run them one after the other")
         finally:
             if self.active == index:
-                self.active = None
+                self.active, self._guard.page.warm_steps = None, -1
                 if self._guard.page.phase == pb.STEP:  # left with `break`; nobody is to wait for this step
                     self._guard.page.phase = pb.SETUP
 
@@ -95,13 +99,15 @@ class Loops:
             raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
         if unit.passed:
             raise UsageError("job.update() was called twice in one step; put all changes into one block")
-        bad_value, value = inspect_values(values, self._objects)
-        self._ledger.gate(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value)
+        bad_value, scalars = inspect_values(values, self._objects)
+        spike = self._spikes.judge(scalars) if self._spikes and unit.is_step else None
+        self._ledger.gate(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
         unit.passed = True
         yield
         if unit.is_step:
             self._objects.note_step(updated=True)
-        self._commit(unit, value)
+        self._cursor.changed_at = self._ledger.mark + 1
+        self._commit(unit, scalars[0] if scalars else math.nan)
 
     def finish(self) -> None:
         if not (self._unit and self._unit.passed and not self._unit.committed):
@@ -113,18 +119,24 @@ class Loops:
         if self._repair.pending:
             if self._cursor.loop >= 0:
                 raise UsageError(
-                    f"the fault struck in the job's loop number {self._cursor.loop + 1}, but entered again the "
+                    f"the job resumes in its loop number {self._cursor.loop + 1}, but entered again the "
                     f"function ran only {self.begun}. It must start the same loops each time: those that are "
                     "finished yield nothing."
                 )
             self._repair.resume()
         self._ledger.roll_call()
 
-    def _resume(self, feed: Feed | None) -> None:
-        if feed and not self._cursor.ended:
-            self._repair.resume(lambda: self._seek(feed))
-        else:
-            self._repair.resume()
+    def _take_up(self, count: int, feed: Feed | None) -> None:
+        cursor = self._cursor
+        position = cursor.epoch if feed else cursor.step
+        # A script may also count from where it stands, as in job.steps(total - job.step).
+        if self._repair.from_checkpoint and count not in (cursor.count, cursor.stop_at - position):
+            unit = "epochs" if feed else "steps"
+            self._guard.advise(f"the loop had {cursor.count} {unit} when the checkpoint was saved, and now has {count}")
+            cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
+            cursor.ended &= cursor.finishing or position >= cursor.stop_at
+        if feed and not cursor.ended:
+            self._seek(feed)
 
     def _seek(self, feed: Feed) -> None:
         if feed.replays and feed.position:
@@ -139,7 +151,7 @@ class Loops:
         length = feed.length if feed else count
         self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works))
         cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
-        cursor.stop_at = (cursor.epoch if feed else cursor.step) + count
+        cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count
         self._ledger.commit()
 
     def _end(self, index: int) -> None:
@@ -152,8 +164,8 @@ class Loops:
         self._ledger.top(pb.SETUP)
 
     def _step(self, feed: Feed | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
-        cursor, began = self._cursor, time.monotonic()
         self._ledger.top(pb.LOAD)
+        cursor, began = self._cursor, time.monotonic()
         batches = feed.take(cursor.epoch, per_step) if feed else []
         if feed and feed.caveat:
             self._guard.advise(feed.caveat)
@@ -165,9 +177,10 @@ class Loops:
             self._ledger.commit()
             return
         unit = self._unit = _Unit(is_step=True, began=began)
-        self._guard.page.phase = pb.STEP
-        self._guard.step_begins(cursor.step)
-        yield cursor.step, batches
+        self._guard.page.phase, self._guard.page.before_update = pb.STEP, 1
+        if cursor.step not in self._guard.skipped_steps:
+            self._guard.step_begins(cursor.step)
+            yield cursor.step, batches
         if not unit.passed:
             self._objects.note_step(updated=False)
         self._close(unit, pb.SKIP_STEP)
@@ -198,6 +211,7 @@ class Loops:
         unit.committed = True
         if unit.is_step:
             self._guard.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
+            self._guard.page.warm_steps += 1
             self._guard.step_committed()
             for oversight in self._objects.oversights():
                 self._guard.advise(oversight)

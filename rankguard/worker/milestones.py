@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.slots import Slots
 from rankguard.worker.generators import Generators
-from rankguard.worker.leaves import Leaves
-from rankguard.worker.slots import Slots
 
 
 class Milestones:

@@ -20,7 +20,7 @@ from rankguard.proto.addresses import family_of
 _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<I?32s")  # the caller's rank, whether it calls to vote, and its proof
 _LENGTH = struct.Struct("<I")
-_WAIT_SECONDS = 1800.0
+_WAIT_SECONDS = 7 * 86400.0  # the controller finds hangs, and knows who is to blame
 _HELLO_SECONDS = 10.0
 
 
@@ -47,15 +47,15 @@ class Peers:
         children = range(len(endpoints))[self._rank * _FAN_OUT + 1 :][:_FAN_OUT]
         self._children = [self._answer(child, to_vote=True) for child in children]
 
-    def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank. All must give equally many."""
         rows = array("q", [self._rank, *numbers]).tobytes()
         with _as_peer_error():
             for child in self._children:
-                rows += _receive_frame(child, timeout)
+                rows += _receive_frame(child)
             if self._parent:
                 self._parent.sendall(_LENGTH.pack(len(rows)) + rows)
-                rows = _receive_frame(self._parent, timeout)
+                rows = _receive_frame(self._parent)
             for child in self._children:
                 child.sendall(_LENGTH.pack(len(rows)) + rows)
         flat, width = array("q", rows).tolist(), len(numbers) + 1
@@ -140,10 +140,8 @@ def _as_peer_error() -> Iterator[None]:
         raise PeerError(f"the connection to another rank failed: {error}") from None
 
 
-def _receive_frame(sock: socket.socket, timeout: float) -> bytes:
+def _receive_frame(sock: socket.socket) -> bytes:
     """No second frame follows before this one is answered, so it is safe to read ahead."""
-    if sock.gettimeout() != timeout:
-        sock.settimeout(timeout)
     data = b""
     while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
         if not (chunk := sock.recv(1 << 14)):

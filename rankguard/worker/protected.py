@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from rankguard.checkpoint.copies import Copy
+from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack
 from rankguard.errors import UsageError
-from rankguard.worker.copies import Copy
 from rankguard.worker.feeds import is_stateful
 from rankguard.worker.framework import Objects
 from rankguard.worker.generators import Generator, Recognizer
-from rankguard.worker.leaves import Leaves
 
 _SCALARS = (type(None), bool, int, float, str)
 _WHAT_CAN = (
@@ -38,6 +38,7 @@ class _Item:
     value: Any
     own: bool
     generator: Generator | None
+    audited: bool = False  # an object, or data that held arrays from the start; a history of losses is neither
 
     @property
     def leaf(self) -> str:
@@ -106,6 +107,19 @@ class Protected:
         """Those that are not data. Data counts as equal on all ranks; an object has to show it."""
         return [key for key in keys if is_stateful(self._items[key].value)]
 
+    def audited_among(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if self._items[key].audited]
+
+    def exports(self) -> dict[str, Any]:
+        """Where `rankguard.load` finds the parts of items that are rank-local."""
+        exports: dict[str, Any] = {}
+        for item in self._items.values():
+            if item.own and not item.generator:
+                exports[item.key] = {"own": item.leaf}
+            if keys := self._objects.export(item.value):
+                exports.setdefault(item.key, {})["keys"] = keys
+        return exports
+
     def generator_objects(self) -> dict[str, object]:
         return {item.leaf: item.value for item in self._items.values() if item.generator}
 
@@ -118,10 +132,14 @@ class Protected:
             if key in copy.items:
                 self._write(self._items[key], copy.items[key])
 
-    def verify(self, copy: Copy) -> None:
+    def verify(self, copy: Copy, complete: bool) -> None:
         """Code after protect() runs again too, and may have changed what was restored. The copy wins."""
         if missing := [key for key in copy.items if key not in self._items]:
-            raise UsageError(f"{missing[0]!r} was protected before the fault, but not after it")
+            raise UsageError(f"{missing[0]!r} is in the state that the job resumes from, but is not protected now")
+        if complete and (
+            new := [item.key for item in self._items.values() if not item.own and item.key not in copy.items]
+        ):
+            raise UsageError(f"{new[0]!r} is protected, but is not in the checkpoint that the job resumes from")
         if changed := self._differing(copy, list(copy.items)):
             self.restore(copy, changed)
             if wrong := self._differing(copy, list(copy.items)):
@@ -162,7 +180,7 @@ class Protected:
         except Unpackable as error:
             raise UsageError(f"cannot protect {item.key!r}: it is {error.what}") from None
         if not item.generator:
-            self._pack(item)
+            item.audited = bool(self._pack(item).buffers) or is_stateful(item.value)
 
     def _pack(self, item: _Item) -> Packed:
         stateful = is_stateful(item.value)

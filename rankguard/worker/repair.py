@@ -4,16 +4,16 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from rankguard.checkpoint.copies import Copy
+from rankguard.checkpoint.leaves import Leaves
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.callbacks import Hooks
-from rankguard.worker.copies import Copy
 from rankguard.worker.framework import Objects
 from rankguard.worker.guard import Guard, Hold
-from rankguard.worker.leaves import Leaves, apply_effect
 from rankguard.worker.ledger import Ledger
 from rankguard.worker.protected import Protected
-from rankguard.worker.slots import Moment, Slots
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,7 @@ class Source:
 
     copy: Copy
     leaves: Leaves
-
-    @classmethod
-    def assemble(cls, copy: Copy, slots: Slots) -> "Source":
-        moment, leaves = slots.read(copy.mark)
-        if moment is Moment.VOTE:
-            leaves = apply_effect(leaves, copy.effect)
-        return cls(copy, leaves if moment is Moment.TOP else leaves | copy.follows)
+    user_folder: Path | None = None  # if it was read from a checkpoint
 
 
 class Repair:
@@ -45,6 +39,7 @@ class Repair:
         release: Callable[[], None],
     ) -> None:
         self.pending = True
+        self.from_checkpoint = bool(source and source.user_folder)
         self._source = source
         self._guard = guard
         self._hooks = hooks
@@ -73,28 +68,30 @@ class Repair:
             self._objects.load(source.leaves)
         if not self._repaired:
             self._repaired = True
+            if source and source.user_folder:
+                self._hooks.call_about("on_load", "load", source.copy.step, source.user_folder)
             self._hooks.call("on_repair")
             self._guard.reached(pb.REPAIR)
         self._our_seconds += time.monotonic() - began
 
-    def resume(self, seek: Callable[[], None] = lambda: None) -> None:
-        """The function has come to the loop that the fault struck."""
+    def resume(self, adjust: Callable[[], None] = lambda: None) -> None:
+        """The function has come to the loop that the fault struck. `adjust` runs once all state is loaded."""
         setup_seconds = time.monotonic() - self._entered - self._our_seconds
         if not self._repaired:
             self.restore([])
         if source := self._source:
             self._objects.load(source.leaves)
             self._objects.resume()
-            self._protected.verify(source.copy)
+            self._protected.verify(source.copy, complete=self.from_checkpoint)
         self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
         if source:
             for part in self._ledger.parts:
                 part.load(source.leaves)
-            seek()
+            adjust()
             hold, self._guard.hold = self._guard.hold, Hold.GATE
             self._ledger.resume(source.copy)
             self._guard.hold = hold
         self.pending, self._source = False, None
         self._release()
         # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.
-        self._guard.reached(pb.RESUME, self._ledger.longest(setup_seconds))
+        self._guard.reached(pb.RESUME, self._ledger.muster(setup_seconds))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from rankguard.checkpoint.leaves import FOLLOWS_DONOR
 from rankguard.errors import UsageError
 from rankguard.faults.wording import by_rank, rank_list
 from rankguard.worker.generators import GLOBAL
 from rankguard.worker.guard import Guard
-from rankguard.worker.leaves import FOLLOWS_DONOR
 
 _UNDO_COST = "From now on each update first copies the protected state, so that a fault can undo it."
 

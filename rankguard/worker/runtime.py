@@ -4,16 +4,20 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
+from rankguard.checkpoint.arena import Arena
+from rankguard.checkpoint.copies import Copy, Handover, holdings
+from rankguard.checkpoint.slots import Slots
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
 from rankguard.proto.seat import Seat
 from rankguard.worker import native
 from rankguard.worker.callbacks import Callback, Hooks, Incident
-from rankguard.worker.copies import Copy, Handover
 from rankguard.worker.entry import Entry, Process
+from rankguard.worker.errands import Errands, Means
 from rankguard.worker.framework import Framework, Rendezvous
 from rankguard.worker.generators import global_generators
 from rankguard.worker.guard import Hold, Interrupted
@@ -23,7 +27,6 @@ from rankguard.worker.milestones import Milestones
 from rankguard.worker.peers import Peers, listen_on
 from rankguard.worker.repair import Source
 from rankguard.worker.sentry import Sentry
-from rankguard.worker.slots import Moment, Slots
 
 R = TypeVar("R")
 
@@ -35,7 +38,7 @@ def run_supervised(
 ) -> R:
     page = Page.mapped(seat.page_fd)
     link = Link(seat.socket_fd, page)
-    sentry = Sentry(int(os.environ["RANK"]), page, link, list(seat.assignment.injections))
+    sentry = Sentry(int(os.environ["RANK"]), page, link, seat.assignment)
     if not _called.acquire(blocking=False):
         _fail(sentry, UsageError("a script may call one resilient function, once; run several loops inside it"))
     page.generation = seat.assignment.generation
@@ -75,6 +78,10 @@ class _Runtime(Generic[R]):
         generators = global_generators(framework.global_generators())
         milestones = Milestones(generators, self._slots)
         self._process = Process(framework, sentry, self._hooks, generators, milestones, self._slots)
+        arena = Arena(seat.arena_fd, int(os.environ["LOCAL_WORLD_SIZE"]))
+        self._means = Means(sentry.schedule, sentry, link, arena, self._group, self._hooks, generators, self._slots)
+        self._loops_begun = 0
+        self._live_mark = 0  # whose state the script's objects have held, untouched, since the last stop
         self._handover = Handover(seat.handover_fd)
         self._kept = self._handover.get()  # out of the script's reach, until live objects hold the state
         self._entry: Entry | None = None
@@ -89,6 +96,8 @@ class _Runtime(Generic[R]):
             try:
                 outcome = self._attempt(order, rendezvous)
             except BaseException as error:
+                if sentry.page.dismissed:  # Ctrl-C, or its echo: no order to stop will come
+                    raise
                 sentry.come_out()
                 fault = sentry.report(error)
             else:
@@ -103,18 +112,13 @@ class _Runtime(Generic[R]):
     def _await_form(self) -> tuple[pb.Order, Rendezvous]:
         listener = listen_on(self._assignment.address)
         self._peers = Peers(self._sentry.rank, self._assignment.address, self._assignment.peer_secret)
-        moments = self._slots.scan()
-        ready = pb.Ready(
-            copies=[copy.summary() for copy in self._kept],
-            own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
-            voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
-            store_port=listener.getsockname()[1],
-            peer_port=self._peers.port,
-            pristine=self._pristine,
-        )
+        ready = holdings(self._kept, self._slots)
+        ready.store_port, ready.peer_port = listener.getsockname()[1], self._peers.port
+        ready.pristine, ready.loops_begun = self._pristine, self._loops_begun
         self._link.send(ready=ready)
         while not (order := self._sentry.next_order()).HasField("form"):
-            pass
+            if order.HasField("hand"):
+                self._hand_in(order.hand)
         hosts_store = order.form.store_rank == self._sentry.rank
         if not hosts_store:
             listener.close()
@@ -122,11 +126,24 @@ class _Runtime(Generic[R]):
             order.form.peers[order.form.store_rank].address, order.form.store_port, listener if hosts_store else None
         )
 
+    def _hand_in(self, hand: pb.Hand) -> None:
+        """The job is ending, and the agent saves this copy."""
+        self._handover.put([copy for copy in self._kept if copy.mark == hand.mark])
+        if hand.mark == self._live_mark:
+            try:
+                step = next(copy.step for copy in self._kept if copy.mark == hand.mark)
+                self._hooks.call_about("on_save", "save", step, Path(os.fsdecode(hand.user_folder)))
+            except Exception as error:
+                self._sentry.advise(f"on_save failed, so the last checkpoint may lack its files: {error!r}")
+        self._link.send(handed=pb.Handed())
+
     def _attempt(self, order: pb.Order, rendezvous: Rendezvous) -> Callable[[], R]:
         """Returns once every rank has come to the function's end. The result ends the call as the function did."""
         sentry, form = self._sentry, order.form
-        self._kept = [copy for copy in self._kept if copy.mark <= form.mark]
-        sentry.page.mark, sentry.page.phase = form.mark, pb.SETUP
+        self._kept = [copy for copy in self._kept if copy.mark <= form.mark and not form.from_saved]
+        sentry.page.mark, sentry.page.phase, sentry.skipped_steps = form.mark, pb.SETUP, set(form.skipped_steps)
+        self._live_mark = sentry.page.before_update = 0
+        sentry.page.warm_steps = -1
         if not form.mark:
             self._slots.forget_marks()
         self._hooks.incident = _incident(form.incident, order.generation) if form.HasField("incident") else None
@@ -135,7 +152,7 @@ class _Runtime(Generic[R]):
         self._peers.connect(order.generation, form.peers)
         sentry.reached(pb.REBUILD_GROUP)
         self._hooks.call("on_rebuild_group")
-        self._enter(form, order.generation)
+        errands = self._enter(form, order.generation)
         assert self._entry and self._job
         outcome: Callable[[], R]
         try:
@@ -146,6 +163,8 @@ class _Runtime(Generic[R]):
                 raise
             outcome = partial(_raise, exit_)
         self._entry.loops.function_returned()
+        errands.at_return()
+        sentry.page.phase = pb.GATE
         self._link.send(finished=pb.Finished(), generation=order.generation)
         if not sentry.next_order().HasField("release"):
             raise Interrupted
@@ -154,15 +173,18 @@ class _Runtime(Generic[R]):
         self._peers.close()
         return outcome
 
-    def _enter(self, form: pb.Form, generation: int) -> None:
-        source = self._gather_source(form) if form.mark else None
+    def _enter(self, form: pb.Form, generation: int) -> Errands:
+        source = self._recall(form) if form.from_saved else self._gather_source(form) if form.mark else None
         self._sentry.hold, self._pristine = Hold.GATE, False
         self._entry = Entry(self._process, source, self._peers.exchange, self._release)
+        errands = Errands(self._means, form, self._entry.ledger, self._entry.protected)
+        self._entry.ledger.run_errands = errands.at_top
         self._job = Job(self._entry, generation)
         self._process.milestones.enter()
         self._sentry.page.step = self._job.step
         self._sentry.hold = Hold.NONE
         self._sentry.check()
+        return errands
 
     def _gather_source(self, form: pb.Form) -> Source:
         copy = next((copy for copy in self._kept if copy.mark == form.mark), None)
@@ -174,7 +196,14 @@ class _Runtime(Generic[R]):
                 copy = Copy.read(self._peers.receiver_from(transfer.donor).receive)
                 self._kept = [copy, *(older for older in self._kept if older.mark < form.mark)]
         assert copy is not None
-        return Source.assemble(copy, self._slots)
+        return Source(copy, copy.own_state(self._slots))
+
+    def _recall(self, form: pb.Form) -> Source:
+        state = self._means.arena.state(form.saved.slot, form.saved.sizes)
+        self._slots.reset_to(form.mark, state.images[self._sentry.rank].leaves)
+        leaves = self._slots.read(form.mark)[1]
+        self._kept = [copy := Copy.of_saved(state, leaves)]
+        return Source(copy, leaves, Path(os.fsdecode(form.saved.user_folder)) if form.saved.user_folder else None)
 
     def _abort(self, first: bool) -> None:
         self._peers.abort()
@@ -197,6 +226,8 @@ class _Runtime(Generic[R]):
         self._group.synchronize()  # an error here shows that the device is not usable
         self._kept = [] if distrust else self._copies()
         if self._entry:
+            self._live_mark = 0 if distrust or self._entry.repair.pending else self._entry.ledger.live_mark
+            self._loops_begun = max(self._loops_begun, self._entry.loops.begun)
             self._entry.close()
         if self._job:
             self._job._retire()

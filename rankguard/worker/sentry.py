@@ -18,6 +18,8 @@ from rankguard.worker.injection import Injector
 from rankguard.worker.interrupt import Interrupter
 from rankguard.worker.limits import Limits
 from rankguard.worker.link import Link
+from rankguard.worker.pace import Pace
+from rankguard.worker.reprieve import Reprieve
 from rankguard.worker.vote import PeerBadResult
 
 # Seconds after a stop order.
@@ -27,27 +29,31 @@ _INSIST = 2.0  # before delicate code is
 _STUCK = 5.0  # before the process is given up
 _STUCK_IN_UPDATE = 60.0
 
-_IDLE_SECONDS = 0.25
+_WATCH_SECONDS = 0.25
 
 
 class Sentry(Guard):
-    def __init__(self, rank: int, page: Page, link: Link, injections: list[pb.Injection]) -> None:
+    def __init__(self, rank: int, page: Page, link: Link, assignment: pb.Assignment) -> None:
         super().__init__(rank, page)
         self._link = link
-        self._injector = Injector(injections, link)
+        self.schedule = assignment.schedule
+        self._stop_signals = assignment.stop_signals
+        self._injector = Injector(list(assignment.injections), link)
         self._orders: queue.SimpleQueue[pb.Order] = queue.SimpleQueue()
         self._lock = threading.Lock()  # orders a passed gate against a stop, and a hand-over against an exit
         self._stop_seen = threading.Event()
         self._settled = threading.Event()
         self._settle = pb.Settle()
-        self._stopped_at = self._patience_from = 0.0
+        self._stopped_at = self._patience_from = self._watched_at = 0.0
         self._aborted = self._doubting = self._abandoned = self._retired = False
-        self._limits = Limits()
+        self._limits = Limits(page)
         self._has_stepped = False
 
     def start(self, group: Group, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
         self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
+        self._reprieve = Reprieve(self.page, self._stop_signals)
+        self._pace = Pace(self.page, lambda: group.waits_for_peers(self._interrupter.main_frame()))
         self._thread = threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True)
         self._thread.start()
 
@@ -103,7 +109,7 @@ class Sentry(Guard):
         return contextlib.nullcontext() if seconds is None else self._limits.watch(name, seconds)
 
     def next_order(self) -> pb.Order:
-        """Form or Release; or Stop, which the side thread has acted on already."""
+        """One that the main thread waits for; or Stop, which the side thread has acted on already."""
         return self._orders.get()
 
     def come_out(self) -> None:
@@ -134,13 +140,12 @@ class Sentry(Guard):
         self._retired = True
         self._link.close()
         self._thread.join()
+        self._reprieve.end()
 
     def _publish_advice(self, text: str) -> None:
         self._link.send(advice=pb.Advice(text=text))
 
     def _may_interrupt(self) -> bool:
-        if self.hold is Hold.OUT:  # in a callback
-            return self._limits.any_overrun()
         waited = time.monotonic() - self._patience_from
         return self.stopping and (self.hold is Hold.NONE or (self.hold is Hold.BRIEF and waited > _BRIEF_GRACE))
 
@@ -150,15 +155,17 @@ class Sentry(Guard):
         try:
             while not self._retired:
                 # Sweeps come fast at first, when most stops end, and then leave the cores to the others.
-                pause = min(0.05, max(0.005, time.monotonic() - self._stopped_at)) if self.stopping else _IDLE_SECONDS
+                sweep_pause = min(0.05, max(0.005, time.monotonic() - self._stopped_at))
                 self.page.beat += 1
-                if order := self._link.receive(pause):
+                if order := self._link.receive(sweep_pause if self.stopping else self._pace.next_pause()):
                     self._obey(order)
                 elif self.stopping:
                     self._sweep()
                 else:
+                    self._pace.sample()
                     self._watch_work()
                 self._check_limits()
+                self._reprieve.check()
         except BaseException:
             traceback.print_exc()
             os._exit(1)  # without its side thread a rank cannot be stopped, so let it be replaced
@@ -196,7 +203,7 @@ class Sentry(Guard):
             self._abandoned |= stuck
         if stuck:
             threading.Thread(target=self._give_up, name="rankguard-handover", daemon=True).start()
-        elif self.hold is not Hold.OUT and self._may_interrupt():
+        elif self._may_interrupt():
             self._interrupter.poke(insist=waited > _INSIST)
 
     def _give_up(self) -> None:
@@ -208,6 +215,9 @@ class Sentry(Guard):
             self._link.send(stuck=pb.Stuck(stack=stack))
 
     def _watch_work(self) -> None:
+        if time.monotonic() - self._watched_at < _WATCH_SECONDS:
+            return
+        self._watched_at = time.monotonic()
         if self.page.phase in (pb.STEP, pb.WORK):
             waits = self._group.waits_for_peers(self._interrupter.main_frame())
             begun = self._group.collectives()[0] - self.collectives_at_top
@@ -222,6 +232,5 @@ class Sentry(Guard):
         if self.hold is Hold.OUT or not self.stopping:
             for message in self._limits.new_overruns(waits_for_peers):
                 stack = self._interrupter.main_stack()
-                self._link.send(fault=pb.Fault(kind="hang", step=self.page.step, message=message, details=stack))
-        if self.hold is Hold.OUT and self._limits.any_overrun():  # a callback, which no stop order interrupts
-            self._interrupter.poke(insist=True)
+                fault = pb.Fault(kind="hang", step=self.page.step, message=message, details=stack, sticky=True)
+                self._link.send(fault=fault)

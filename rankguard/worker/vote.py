@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankguard.errors import ResultError, UsageError
+from rankguard.errors import ResultError, Spike, UsageError
 from rankguard.faults.wording import by_rank, disagreement
 from rankguard.worker.framework import Objects
 
 NO_LENGTH = -1
 
-# Takes this rank's numbers and a timeout, and returns every rank's.
-Exchange = Callable[[Sequence[int], float], list[list[int]]]
+# Takes this rank's numbers, and returns every rank's.
+Exchange = Callable[[Sequence[int]], list[list[int]]]
 
 
 class Vote(NamedTuple):
@@ -24,6 +24,13 @@ class Vote(NamedTuple):
     bad_value: int = 0  # the first argument of update() that is not finite, counted from 1
     last_effect: int = 0  # digest of what the commit before did to rank-local state
     state: int = 0  # digest of the shared state, when that is compared
+    spike: int = 0  # the first scalar that is far above its recent ones, counted from 1
+    orders: int = 0  # errands; only rank 0 is given any
+
+
+class Spiked(NamedTuple):
+    position: int
+    message: str
 
 
 class PeerBadResult(ResultError):
@@ -34,8 +41,8 @@ def as_int64(digest: int) -> int:
     return digest >> 1
 
 
-def check_agreement(votes: Sequence[Vote], rank: int, step: int) -> None:
-    """Raises on every rank, or on none."""
+def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike: Spiked | None = None) -> None:
+    """Raises on every rank, or on none. `spike` is this rank's."""
     if len({vote.ballot for vote in votes}) > 1:
         raise UsageError(disagreement({number: vote.ballot for number, vote in enumerate(votes)}, step))
     if len({vote.length for vote in votes} - {NO_LENGTH}) > 1:
@@ -54,17 +61,21 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int) -> None:
         argument, culprit = min(bad)
         message = f"argument {argument} of job.update() is not finite on rank {culprit}"
         raise ResultError(message) if culprit == rank else PeerBadResult(message)
+    if spiked := [(vote.spike, number) for number, vote in enumerate(votes) if vote.spike]:
+        culprit = min(spiked)[1]
+        raise Spike(spike.message) if spike and culprit == rank else PeerBadResult(f"a value spiked on rank {culprit}")
 
 
-def inspect_values(values: Sequence[object], objects: Objects) -> tuple[int, float]:
-    """The `bad_value` of a vote, and the first scalar, for the health report."""
-    first: float | None = None
+def inspect_values(values: Sequence[object], objects: Objects) -> tuple[int, list[float]]:
+    """The `bad_value` of a vote, and the scalars among the values."""
+    scalars = []
     for position, value in enumerate(values, start=1):
         for finite, scalar in _inspect(value, objects):
-            first = scalar if first is None else first
             if not finite:
-                return position, math.nan
-    return 0, math.nan if first is None else first
+                return position, []
+            if scalar is not None:
+                scalars.append(scalar)
+    return 0, scalars
 
 
 def _inspect(value: object, objects: Objects) -> Iterator[tuple[bool, float | None]]:

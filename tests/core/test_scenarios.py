@@ -27,7 +27,7 @@ def numbers(text):
 class Player:
     def __init__(self):
         self.core, self.now, self.step, self.mark, self.beat = Core(), 0.0, 0, 0, 0
-        self.orders = []
+        self.orders, self.saved, self.disk_is = [], pb.Recalled(), "fine"
 
     def play(self, line):
         self.orders = []
@@ -39,10 +39,27 @@ class Player:
                 getattr(self, "on_" + words[2].removesuffix("s"))(rank, *words[3:], text=text, **settings)
         else:
             getattr(self, words[0])(*words[1:], **settings)
+        if self.brief and self.core._ending:  # the ranks do their part in the last save, and only its outcome is shown
+            for action in (self.on_halt, self.on_clean):
+                for rank in self.ranks:
+                    action(rank)
+            self.orders = [order for order in self.orders if order.WhichOneof("body") in ("notice", "end")]
         return [answer for order in self.orders for answer in describe(order)]
 
     def send(self, **body):
-        self.orders += self.core.handle(pb.AgentMessage(**body), self.now)
+        self.take(self.core.handle(pb.AgentMessage(**body), self.now))
+
+    def take(self, orders):
+        """Plays the agent's part in saved state. With `disk slow` it never finishes a write."""
+        self.orders += orders
+        for order in orders:
+            if order.HasField("recall"):
+                self.send(recalled=self.saved)
+            elif order.HasField("persist") and self.disk_is != "slow":
+                self.send(persisted=pb.Persisted(step=self.step, failed=self.disk_is == "full"))
+            for rank in order.ranks if order.HasField("stand_in") else ():
+                self.on_halt(rank)
+                self.report(rank, ready=pb.Ready(own_marks=[self.mark], stand_in=True))
 
     def report(self, rank, generation=None, **body):
         generation = self.core.generation if generation is None else int(generation)
@@ -51,19 +68,39 @@ class Player:
     def health(self, rank, **fields):
         self.beat += 1
         known = {"generation": self.core.generation, "mark": self.mark, "step": self.step, "phase": pb.STEP}
+        known |= {"warm_steps": self.step, "before_update": True}
         self.send(health=pb.HealthBatch(ranks=[pb.Health(rank=rank, beat=self.beat, **(known | fields))]))
 
     # Inputs about the whole job
 
-    def launch(self, ranks, modes="", max_restarts=None, api="yes", time_out="600"):
+    def launch(
+        self,
+        ranks,
+        modes="",
+        max_restarts=None,
+        api="yes",
+        time_out="600",
+        hang=None,
+        audit=0,
+        skips=0,
+        every=0,
+        ending="brief",
+    ):
         self.__init__()
-        self.ranks = range(int(ranks))
+        self.ranks, self.brief = range(int(ranks)), ending == "brief"
         job = pb.JobSpec(
             world_size=int(ranks),
             modes=modes_from({"RANKGUARD_MODES": modes}).enabled,
             max_restarts=max_restarts and int(max_restarts),
             uses_api=api == "yes",
             arrival_seconds=float(time_out),
+            patience=pb.Patience(step=hang and float(hang)),
+            schedule=pb.Schedule(
+                audit_steps=int(audit),
+                checkpoint_seconds=float(every) if every != "auto" else 0,
+                checkpoint_auto=every == "auto",
+            ),
+            max_skipped_batches=int(skips),
         )
         self.send(hello=pb.Hello(host="host", address="127.0.0.1", ranks=self.ranks, log_dir="logs", job=job))
         for rank in self.ranks:
@@ -92,7 +129,7 @@ class Player:
             health.rank, health.beat = number, health.beat + (number not in numbers(silent))
             del health.steps[:]
             self.send(health=pb.HealthBatch(ranks=[health]))
-        self.orders += self.core.tick(self.now)
+        self.take(self.core.tick(self.now))
 
     def recover(self):
         """Every rank does its part, and holds the last mark. Only the answers at the end are shown."""
@@ -110,14 +147,37 @@ class Player:
         for name, text in states.items():
             state = text.split("+")
             for rank in map(int, name[1:].split("_")):
-                flags = dict.fromkeys({"connected", "joining", "in_collective"}.intersection(state), True)
+                flags = dict.fromkeys({"connected", "joining", "in_collective", "stopped"}.intersection(state), True)
                 stack = "" if "blind" in state else f"Stack\n  in {state[0]}"
                 failing = from_exception(KeyError("label")) if "failing" in state else None
                 sightings.append(pb.Sighting(rank=rank, place=f"in {state[0]}", stack=stack, failing=failing, **flags))
         self.send(sightings=pb.Sightings(ranks=sightings))
 
-    def signal(self, name):
-        self.send(signalled=pb.Signalled(signal=signal.Signals[name]))
+    def idle(self, seconds, **settings):
+        """Like `wait`, second by second."""
+        for _ in range(int(seconds.removesuffix("s"))):
+            self.wait("1s", **settings)
+
+    def signal(self, name, grace=None):
+        self.send(signalled=pb.Signalled(signal=signal.Signals[name], save_seconds=grace and float(grace)))
+
+    def command(self, verb):
+        self.send(command=pb.Command(verb=verb, id=int(self.now * 1000) + len(verb)))
+
+    def disk(self, state):
+        self.disk_is = state
+
+    def snapshot(self, loop=0, on_disk=False, error=""):
+        self.saved = pb.Recalled(mark=self.mark, step=self.step, loop=int(loop), source="snapshot")
+        stored = pb.Stored(mark=self.mark, step=self.step, on_disk=on_disk, path="ckpt", error=error)
+        stored.stall_seconds = stored.work_seconds = 0.5
+        self.send(stored=stored)
+
+    def checkpoint(self, **settings):
+        self.snapshot(on_disk=True, **settings)
+
+    def spoilt(self):
+        self.report(0, spoilt=pb.Fault(kind="result", step=self.step, message="w is NaN", spoilt=True, anonymous=True))
 
     # Inputs about ranks
 
@@ -138,7 +198,9 @@ class Player:
     def on_halt(self, rank, passed=None, **_):
         self.report(rank, halted=pb.Halted(passed=int(passed or self.mark)))
 
-    def on_clean(self, rank, has=None, own=None, voted="", effect="1", digest="1", new="", generation=None, **_):
+    def on_clean(
+        self, rank, has=None, own=None, voted="", effect="1", digest="1", new="", loops=1, generation=None, **_
+    ):
         marks = [self.mark] if has is None else numbers(has.strip("-"))
         copies = [
             pb.Copy(mark=mark, step=mark - 1, digests={"model": int(digest)}, effect=int(effect) or None)
@@ -146,6 +208,7 @@ class Player:
         ]
         own_marks = [self.mark] if own is None else numbers(own.strip("-"))
         ready = pb.Ready(copies=copies, own_marks=own_marks, voted_marks=numbers(voted), pristine=bool(new))
+        ready.loops_begun = int(loops)
         self.report(rank, generation, ready=ready)
 
     def on_resume(self, rank, generation=None, **_):
@@ -154,11 +217,22 @@ class Player:
     def on_return(self, rank, generation=None, **_):
         self.report(rank, generation, finished=pb.Finished())
 
+    def on_pause(self, rank, saved="", **_):
+        self.health(rank, phase=pb.PAUSED)
+        self.report(rank, paused=pb.Paused(step=self.step, saved=bool(saved)))
+
     def on_stick(self, rank, **_):
         self.report(rank, stuck=pb.Stuck())
 
-    def on_show(self, rank, phase, ballot="NO_BALLOT", collectives="0", **_):
-        self.health(rank, phase=phase, ballot=ballot, collectives=int(collectives), waiting_in=int(collectives))
+    def on_show(self, rank, phase, ballot="NO_BALLOT", collectives="0", allowance=0, **_):
+        self.health(
+            rank,
+            phase=phase,
+            ballot=ballot,
+            allowance=int(allowance),
+            collectives=int(collectives),
+            waiting_in=int(collectives),
+        )
 
 
 def describe(order):
@@ -176,9 +250,25 @@ def describe(order):
             return [f"order  {to}: voters go on up to mark {order.settle.passed}"]
         case "form":
             transfers = "".join(f", {transfer.donor} repairs {transfer.receiver}" for transfer in order.form.transfers)
+            transfers += ", from saved state" * order.form.from_saved
+            transfers += "".join(f", skipping step {step}" for step in order.form.skipped_steps)
             return [f"order  {to}: form generation {order.generation} at mark {order.form.mark}{transfers}"]
         case "look":
             return [f"order  {to}: look{' at every stack' * order.look.all_stacks}"]
+        case "recall":
+            return []
+        case "stand_in":
+            return [f"order  {to}: the agent stands in"]
+        case "persist":
+            persist = order.persist
+            what = f"mark {persist.mark} of rank {persist.donor}" if persist.mark else "the newest snapshot"
+            return [f"order  write {what}"] if persist.newest else []
+        case "errands" | "proceed" as kind:
+            bits = getattr(order, kind).orders
+            errands = ", ".join(name.lower() for name, bit in pb.Errand.items() if bits & bit) or "go on"
+            return [f"order  {'at the next gate' if kind == 'errands' else 'paused ranks'}: {errands}"]
+        case "answer":
+            return [f"answer {'ok' if order.answer.ok else 'no'}: {order.answer.text}"]
         case "release":
             return [f"order  {to}: return from the function"]
     return [f"order  end with code {order.end.exit_code}", *(f"verdict{line}" for line in order.end.verdict)]

@@ -1,11 +1,13 @@
 """Strikes a test job at named points, each fault once, and records what each rank did."""
 
+import ctypes
 import hashlib
 import json
 import os
 import signal
 import socket
 import threading
+import time
 from pathlib import Path
 
 import torch
@@ -19,11 +21,13 @@ ERRORS = {
     "sticky": lambda: RuntimeError("CUDA error: an illegal memory access was encountered"),
     "communication": lambda: RuntimeError("HCCEError: retry failed"),
     "memory": lambda: torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    "result": lambda: RuntimeError("TREError: the gradient norm spiked"),
     "user": lambda: ValueError("a passing mistake"),
 }
 SIGNALS = {"exit": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
 
 spoil_on_device_error = []
+optimizers = []
 
 
 def due(point, step=None):
@@ -49,6 +53,19 @@ def at(point, step=None):
     elif kind == "deaf":
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         threading.Event().wait()
+    elif kind == "spin":
+        ctypes.PyDLL(None).sleep(3600)  # keeps the GIL
+    elif kind == "hold":
+        while not (OUT / "go").exists():
+            time.sleep(0.005)
+    elif kind == "dawdle":
+        time.sleep(float(os.environ["TEST_DAWDLE"]))
+    elif kind == "poison":
+        spoil_on_device_error[-1].data[0] = torch.nan
+    elif kind in ("flip", "flip_moment"):
+        weight = spoil_on_device_error[-1]
+        tensor = weight.data if kind == "flip" else optimizers[-1].state[weight]["exp_avg_sq"]
+        tensor.view(torch.int32)[0] ^= 1 << 12
     elif kind:
         if kind == "device":
             for tensor in spoil_on_device_error:

@@ -4,12 +4,22 @@ import sys
 
 import faults
 import recipes
+import torch
 
 import rankguard
 
 
 class Recorder(rankguard.Callback):
-    pass
+    def on_save(self, incident):
+        (incident.path / f"{incident.rank}.txt").write_text(f"step {incident.step}")
+        torch.rand(1)
+        faults.at("on_save", incident.step)
+
+    def on_load(self, incident):
+        faults.trace("load", files={path.name: path.read_text() for path in incident.path.iterdir()})
+
+    def on_pause(self, incident):
+        faults.trace("pause", step=incident.step)
 
 
 def record(stage):

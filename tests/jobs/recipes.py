@@ -108,6 +108,7 @@ def standard(job):
     model = wrap(Net())
     average = AveragedModel(model.module, multi_avg_fn=get_ema_multi_avg_fn(0.9))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    faults.optimizers[:] = [optimizer]
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=41)
     state = job.protect(
         model=model, average=average, optimizer=optimizer, schedule=schedule, seen=0, scores=[], mine=job.per_rank(0.0)
@@ -119,7 +120,8 @@ def standard(job):
         with torch.no_grad():
             score = sum(loss_of(model, batch) for batch in DataLoader(held_out, batch_size=8))
         at("every", job.step)
-        dist.all_reduce(score)
+        if not faults.due("skip_collective", job.step):
+            dist.all_reduce(score)
         model.train()
         with job.update(score):
             state.scores.append(score.item())
@@ -132,6 +134,8 @@ def standard(job):
         loss = loss_of(model, batch, step)
         if faults.due("nan", step):
             loss = loss * torch.nan
+        if faults.due("spike", step):
+            loss = loss * 1000
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         state.mine += loss.item()

@@ -24,3 +24,24 @@ def train(launch, reference):
         return run
 
     return run_recipe
+
+
+@pytest.fixture
+def begin(start):
+    """Starts the standard recipe, which has 40 steps, and does not wait for it."""
+
+    def start_standard(*flags, faults=(), **variables):
+        return start(f"--worker_num={RANKS}", *flags, JOBS / "protected.py", "standard", faults=faults, **variables)
+
+    return start_standard
+
+
+@pytest.fixture
+def resume(train):
+    """Goes on from a folder, asserts that the bits are torchrun's, and returns the step that it resumed at."""
+
+    def run_from(folder):
+        (event,) = train("standard", flags=[f"--checkpoint_dir={folder}"]).events("resumed")
+        return event["step"]
+
+    return run_from

@@ -130,8 +130,8 @@ def test_objects_built_outside_the_function(train):
     assert_no_step_done_twice(run)
 
 
-def test_with_no_replica_left_the_job_starts_over(train):
-    run = train("built_outside", *[("device", rank, "update", 4) for rank in range(4)])
+def test_with_no_replica_or_snapshot_the_job_starts_over(train):
+    run = train("built_outside", *[("device", rank, "update", 4) for rank in range(4)], flags=["--snapshot_every=off"])
     assert [(event["source"], event["step"], event["steps_lost"]) for event in run.events("recovered")] == [
         ("scratch", 0, 4)
     ]

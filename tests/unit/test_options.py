@@ -336,3 +336,34 @@ def test_a_task_that_cannot_run(flags, task, content, named):
     if content:
         Path(task).write_bytes(content)
     assert named in refusal(flags, task)
+
+
+@pytest.mark.parametrize(
+    ("flags", "modes", "expected"),
+    [
+        ("", "", {"snapshots": True}),
+        ("--snapshot_every=off --checkpoint_every=50", "", {"checkpoint_steps": 50, "final_checkpoint": True}),
+        ("--snapshot_every=0 --checkpoint_dir=c", "", {"checkpoint_seconds": 1800, "final_checkpoint": True}),
+        ("--snapshot_every=1h30m", "TRE:2,TRE_SNAPSHOT_STEPS:7", {"snapshots": True, "snapshot_seconds": 5400}),
+        ("", "TRE:2,TRE_SNAPSHOT_STEPS:7", {"snapshots": True, "snapshot_steps": 7}),
+    ],
+)
+def test_the_schedule(flags, modes, expected):
+    schedule = options(flags, RANKGUARD_MODES=modes).protection.schedule
+    assert {field.name: value for field, value in schedule.ListFields()} == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "modes", "named"),
+    [
+        *((f"--checkpoint_every={text}", "", "is not a number of steps") for text in ("1.5", "-3", "10x", "m", "1h30")),
+        ("--hang_timeout=soon", "", "--hang_timeout=soon is not a duration"),
+        ("--checkpoint_keep=0", "", "--checkpoint_keep=0"),
+        ("--spike_factor=1", "", "above 1"),
+        ("--audit_every=5", "ARF:1", "--audit_every=5 needs mode TRE"),
+        ("", "ATO:1,ATO_PATH:bad.json", "bad.json must hold whole numbers"),
+    ],
+)
+def test_wrong_protection(flags, modes, named):
+    Path("bad.json").write_text('{"failure_count": "many"}')
+    assert named in refusal(flags, RANKGUARD_MODES=modes)

@@ -4,10 +4,10 @@ import random
 import numpy as np
 import pytest
 
-from rankguard.worker import slots as slots_module
+from rankguard.checkpoint import slots as slots_module
+from rankguard.checkpoint.leaves import apply_effect, effect_between, effect_digest
+from rankguard.checkpoint.slots import Moment, Slots
 from rankguard.worker.generators import global_generators
-from rankguard.worker.leaves import apply_effect, effect_between, effect_digest
-from rankguard.worker.slots import Moment, Slots
 
 
 @pytest.fixture

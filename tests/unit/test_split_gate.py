@@ -19,7 +19,7 @@ from rankguard.worker.sentry import Sentry
 def test_a_voter_heeds_this_incidents_word_and_not_the_last_ones(earlier, now):
     agent, worker = socket.socketpair()
     page = Page()
-    sentry = Sentry(0, page, Link(worker.fileno(), page), [])
+    sentry = Sentry(0, page, Link(worker.fileno(), page), pb.Assignment())
     group = SimpleNamespace(silent_failure=lambda: None)
     sentry.start(group, abort=lambda first: None, hand_over=lambda: None)
     send_frame(agent, pb.Order(generation=1, settle=pb.Settle(passed=earlier)))

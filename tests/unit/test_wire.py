@@ -77,7 +77,7 @@ def connect():
 def test_every_rank_gets_every_vote(connect, size):
     ranks, pool = connect(size)
     for turn in range(3):
-        tallies = pool.map(lambda rank, turn=turn: ranks[rank].exchange([rank * 2**50, -turn], 60), range(size))
+        tallies = pool.map(lambda rank, turn=turn: ranks[rank].exchange([rank * 2**50, -turn]), range(size))
         assert list(tallies) == [[[rank * 2**50, -turn] for rank in range(size)]] * size
 
 
@@ -86,7 +86,7 @@ def test_a_caller_from_another_generation_or_job_is_not_let_in(connect):
     ranks, pool = connect(
         2, lambda endpoints: [peers.connect(index, endpoints) for index, peers in enumerate(strangers)]
     )
-    assert list(pool.map(lambda rank: ranks[rank].exchange([7], 60), range(2))) == [[[7], [7]]] * 2
+    assert list(pool.map(lambda rank: ranks[rank].exchange([7]), range(2))) == [[[7], [7]]] * 2
     for stranger in strangers:
         stranger.close()
 
@@ -97,6 +97,6 @@ def test_state_moves_and_an_abort_ends_a_wait(connect):
     pool.submit(lambda: ranks[1].sender_to(2).send([sent[:0], sent]))
     ranks[2].receiver_from(1).receive([received])
     assert np.array_equal(sent, received)
-    vote = pool.submit(ranks[1].exchange, [1], 600)
+    vote = pool.submit(ranks[1].exchange, [1])
     ranks[1].abort()
     assert isinstance(vote.exception(60), PeerError)

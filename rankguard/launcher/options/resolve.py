@@ -11,6 +11,7 @@ from rankguard.launcher.binding.plan import Bindings, plan_bindings
 from rankguard.launcher.options.command_line import CommandLine
 from rankguard.launcher.options.config import read_config
 from rankguard.launcher.options.layout import Layout, resolve_layout
+from rankguard.launcher.options.protection import Protection, resolve_protection
 from rankguard.launcher.options.rank_table import check_rank_table
 from rankguard.launcher.options.rendezvous import Rendezvous, resolve_rendezvous
 from rankguard.launcher.options.settings import Settings
@@ -42,11 +43,13 @@ class Options:
     output: Output
     bindings: Bindings
     modes: Modes
+    protection: Protection
     max_restarts: int | None
     injections: tuple[pb.Injection, ...]
     preload: tuple[str, ...] | None  # beside the framework; None for no template at all
     join: bool
     signals: tuple[signal.Signals, ...]
+    stop_signals: tuple[signal.Signals, ...]  # those of them on which the job saves
     shutdown_seconds: float | None
     role: str
     rank_table: Path | None
@@ -78,6 +81,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
     given = {**environment, **thread_default(layout.local_size)}
     reading = read_task(task, given.keys(), settings["preload"] or [])
     rendezvous = resolve_rendezvous(settings, reading.names_the_api, dry=layout.sim_level is not None)
+    stop_signals = (*{signal.SIGTERM}.intersection(settings["signals_to_handle"]), *(settings["stop_signal"] or ()))
     return Options(
         task=task,
         reading=reading,
@@ -86,11 +90,13 @@ def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
         output=_output(settings, layout, rendezvous, environment),
         bindings=plan_bindings(settings, layout.local_size, environment),
         modes=modes,
+        protection=resolve_protection(settings, modes, dry=layout.sim_level is not None),
         max_restarts=settings["max_restarts"],
         injections=_injections(settings, layout),
         preload=None if settings["no_preload"] else tuple(settings["preload"] or ()),
         join=settings["join"],
-        signals=settings["signals_to_handle"],
+        signals=tuple(dict.fromkeys([*settings["signals_to_handle"], *stop_signals])),
+        stop_signals=stop_signals,
         shutdown_seconds=settings["shutdown_timeout"],
         role=settings["role"],
         rank_table=settings["rank_table_file"],

@@ -1,5 +1,6 @@
 """The forms that values take. Each parser gets text, and raises ValueError with what is wrong."""
 
+import contextlib
 import json
 import math
 import re
@@ -11,10 +12,11 @@ from typing import Any
 
 from rankguard.proto import control_pb2 as pb
 
-INJECTABLE = ("exit", "device", "communication", "memory", "user", "result")
+INJECTABLE = ("exit", "device", "communication", "memory", "user", "result", "hang")
 MAX_JSON_BYTES = 32 << 20
 _INJECT_ALIASES = {"kill": "exit", "link": "communication"}
 _TRUTHS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _LARGEST = 2**31 - 1
 _MAX_ID = 1 << 16  # of a CPU or a NUMA node
 _WAITS = ("timeout", "join_timeout")
@@ -49,6 +51,45 @@ def signed_seconds(text: str) -> float:
     except ValueError:
         pass
     raise ValueError("is not a number of seconds")
+
+
+def duration(text: str) -> float:
+    """In seconds. A bare number is that too."""
+    parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*) *", compact := text.strip().lower())
+    bare = len(parts) == 1 and not parts[0][1]
+    if (
+        not parts
+        or "".join(map("".join, parts)) != compact.replace(" ", "")
+        or not (bare or all(u in _UNITS for _, u in parts))
+    ):
+        raise ValueError("is not a duration, as in 90s, 10m or 1h30m")
+    return sum(float(number) * _UNITS.get(unit, 1) for number, unit in parts)
+
+
+@dataclass(frozen=True)
+class Period:
+    """With all of these 0, never."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    auto: bool = False
+
+
+def period(text: str) -> Period:
+    lowered = text.strip().lower()
+    if lowered in ("auto", "off"):
+        return Period(auto=lowered == "auto")
+    try:
+        return Period(seconds=duration(text)) if lowered[-1:].isalpha() else Period(steps=whole_number(0)(text))
+    except ValueError:
+        raise ValueError("is not a number of steps, a duration such as 90s, 10m or 1h30m, auto or off") from None
+
+
+def factor(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1 < (number := float(text)) < math.inf:
+            return number
+    raise ValueError("is not a number above 1")
 
 
 def truth(text: str) -> bool:

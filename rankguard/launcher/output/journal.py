@@ -51,7 +51,12 @@ class Journal:
         if 0 < (written := self.log(self._events_fd, line)) < len(line):
             with contextlib.suppress(OSError):  # half a line would spoil the next one too
                 os.ftruncate(self._events_fd, os.fstat(self._events_fd).st_size - written)
+        for rank, text in notice.for_rank_log.items():
+            self.tell_rank_log(rank, text)
         self.say(f"rankguard: {notice.sentence}")
+
+    def tell_rank_log(self, rank: int, text: str) -> None:
+        self.log(self.worker_fds[rank], f"rankguard: {text.rstrip()}\n".encode())
 
     def event(self, event: str, sentence: str, **fields: object) -> None:
         """An event that the agent sees for itself."""

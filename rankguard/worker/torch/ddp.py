@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rankguard.worker.leaves import Leaves
+from rankguard.checkpoint.leaves import Leaves
 from rankguard.worker.torch import private
 
 

@@ -18,7 +18,7 @@ from rankguard.worker.torch import nccl, private
 from rankguard.worker.torch.gloo import GlooStopper
 from rankguard.worker.torch.store import cut_store, open_store
 
-_TIMEOUT = timedelta(minutes=30)
+_TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to blame
 
 
 class TorchGroup:
@@ -71,7 +71,7 @@ class TorchGroup:
         last.clear()
         self._store = None
 
-    def exchange(self, numbers: Sequence[int], timeout: float) -> list[list[int]]:
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         gathered = [torch.empty_like(mine) for _ in range(self._size)]
         dist.all_gather(gathered, mine)

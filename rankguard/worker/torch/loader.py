@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.tree import Arrays, Packed, pack, unpack
 from rankguard.worker.feeds import Bookmark, Feed, discard, is_stateful
 from rankguard.worker.generators import GLOBAL, Generators, find_generators, global_generators
-from rankguard.worker.leaves import Leaves
 from rankguard.worker.torch import private
 from rankguard.worker.torch.generators import any_generator, torch_generator
 

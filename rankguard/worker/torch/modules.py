@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 import torch
 from torch import nn
 
-from rankguard.worker.leaves import FOLLOWS_DONOR, Leaves
+from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Leaves
 from rankguard.worker.torch import private
 from rankguard.worker.torch.tensors import Tensors, copy_into
 
@@ -26,6 +26,14 @@ class Buffers:
 
     def __contains__(self, module: nn.Module) -> bool:
         return module in self._modules
+
+    def leaves_by_id(self) -> dict[int, str]:
+        return {
+            id(buffer): f"{path}.{name}"
+            for module, path in self._modules.items()
+            for name, buffer in private.own_buffers(module).items()
+            if buffer is not None
+        }
 
     def save(self, leaves: Leaves) -> None:
         leaves["training modes"] = bytes(module.training for module in self._modules)

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rankguard.checkpoint.leaves import Leaves, Part
 from rankguard.checkpoint.tree import Packed, Unpackable, unpack
-from rankguard.worker.leaves import Leaves, Part
 from rankguard.worker.torch import private
 from rankguard.worker.torch.ddp import Wrapper
 from rankguard.worker.torch.modules import Buffers, Gradients
@@ -63,6 +63,13 @@ class TorchObjects(Tensors):
             return value.state_dict()
         buffers = {id(buffer) for buffer in value.buffers()}
         return {key: item for key, item in value.state_dict(keep_vars=True).items() if id(item) not in buffers}
+
+    def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
+        if not isinstance(value, nn.Module):
+            return None
+        leaves, prefix = self._buffers.leaves_by_id(), private.wrapper_prefix(value)
+        state = value.state_dict(keep_vars=True)
+        return {key: (key.removeprefix(prefix), leaves.get(id(item))) for key, item in state.items()}
 
     def write(self, value: Any, state: Packed) -> None:
         if isinstance(value, nn.Module):

@@ -30,6 +30,13 @@ def fake_backend() -> str:
     return "fake"
 
 
+def wrapper_prefix(model: nn.Module) -> str:
+    """What DDP and torch.compile, around a model, put before each key of its state dict."""
+    if isinstance(model, DistributedDataParallel):
+        return "module." + wrapper_prefix(model.module)
+    return "_orig_mod." + wrapper_prefix(inner) if (inner := model._modules.get("_orig_mod")) is not None else ""
+
+
 def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
 

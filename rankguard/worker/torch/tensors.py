@@ -73,9 +73,9 @@ class Tensors:
             return b"\n".join([json.dumps(converted[0]).encode(), converted[1].data])
         return b""
 
-    def from_leaf(self, leaf: bytes) -> torch.Tensor | None:
+    def from_leaf(self, leaf: bytes, share: bool = False) -> torch.Tensor | None:
         description, _, data = leaf.partition(b"\n")
-        return self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), False) if leaf else None
+        return self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), share) if leaf else None
 
     def fill(self, target: object, source: object, nested: bool) -> bool:
         # A nested tensor may view something else, as a model's state_dict does. One that trains is an optimizer's.
@@ -97,6 +97,10 @@ class Tensors:
 
     def _place(self, kind: str) -> torch.device:
         return self._device if kind == self._device.type else torch.device(kind)
+
+
+def host_tensors() -> Tensors:
+    return Tensors(torch.device("cpu"))
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> bool:

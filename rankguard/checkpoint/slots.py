@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from rankguard.worker.leaves import Leaves
+from rankguard.checkpoint.leaves import Leaves
 
 _SLOTS = 4
 _ALL_SLOTS = frozenset(range(_SLOTS))
@@ -21,6 +21,7 @@ _SLOT_STRIDE = 1 << 38
 _MILESTONE_STRIDE = 1 << 20
 _HEADER = struct.Struct("<QQqqQQ")  # checksum, serial, mark, moment, bytes of the index, bytes of the leaves
 _CHECKSUM_BYTES = 8
+_MILESTONE = "milestone/"
 
 
 class Moment(enum.IntEnum):
@@ -75,6 +76,23 @@ class Slots:
     def read_milestone(self, index: int) -> Leaves | None:
         found = self._read(_SLOTS * _SLOT_STRIDE + index * _MILESTONE_STRIDE)
         return found and found[1]
+
+    def milestones(self, loop: int) -> Leaves:
+        """Those of the entry and of the loops up to this one, as leaves to save beside the rank's others."""
+        found = ((index, self.read_milestone(index) or {}) for index in range(loop + 2))
+        return {f"{_MILESTONE}{index}/{name}": data for index, leaves in found for name, data in leaves.items()}
+
+    def reset_to(self, mark: int, saved: Leaves) -> None:
+        """Forgets every mark for this one, from a saved state."""
+        milestones: dict[int, Leaves] = {}
+        for key, data in saved.items():
+            if key.startswith(_MILESTONE):
+                _, index, name = key.split("/", 2)
+                milestones.setdefault(int(index), {})[name] = data
+        for number, leaves in milestones.items():
+            self.write_milestone(number, leaves)
+        self.forget_marks()
+        self.write(mark, Moment.TOP, {key: data for key, data in saved.items() if not key.startswith(_MILESTONE)})
 
     def _note(self, slot: int, entry: _Entry) -> None:
         self._newest.pop(entry.mark, None)

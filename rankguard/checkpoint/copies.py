@@ -5,13 +5,15 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from rankguard.checkpoint.image import Contents, SavedState
+from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Effect, Leaves, apply_effect, effect_digest
+from rankguard.checkpoint.slots import Moment, Slots, read_at, write_at
 from rankguard.checkpoint.tree import Packed, Raw, pack, unpack
 from rankguard.proto import control_pb2 as pb
-from rankguard.worker.leaves import Effect, Leaves, effect_digest
-from rankguard.worker.slots import read_at, write_at
 
 _LENGTH = struct.Struct("<Q")
 
@@ -22,16 +24,45 @@ Mover = Callable[[Sequence[Raw]], None]
 class Copy:
     mark: int
     step: int
+    loop: int
     items: dict[str, Packed]
     digests: dict[str, int]
     compared: list[str]  # the items that must be equal on all ranks
     effect: Effect  # of the update that led to the mark, on this rank's own state
     portable: bool  # False if such effects are known to differ between ranks
     follows: Leaves
+    exports: dict[str, Any]  # as in Contents
+
+    @classmethod
+    def of_saved(cls, state: SavedState, leaves: Leaves) -> "Copy":
+        """It views the images, which stay as they are until all ranks have resumed."""
+        contents, items = state.contents, state.items()
+        return cls(
+            mark=contents.mark,
+            step=contents.step,
+            loop=contents.loop,
+            items=items,
+            digests={key: packed.digest() for key, packed in items.items()},
+            compared=contents.compared,
+            effect={},
+            portable=True,
+            follows={name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)},
+            exports=contents.exports,
+        )
+
+    def contents(self, world_size: int) -> Contents:
+        return Contents(self.mark, self.step, self.loop, world_size, self.compared, self.exports)
 
     def detach(self) -> None:
         for packed in self.items.values():
             packed.detach()
+
+    def own_state(self, slots: Slots) -> Leaves:
+        """A rank's own state at this mark, even if it missed the update."""
+        moment, leaves = slots.read(self.mark)
+        if moment is Moment.VOTE:
+            leaves = apply_effect(leaves, self.effect)
+        return leaves if moment is Moment.TOP else leaves | self.follows
 
     def summary(self) -> pb.Copy:
         return pb.Copy(
@@ -92,6 +123,15 @@ class Handover:
                 self._offset += len(buffer)
 
         return move
+
+
+def holdings(copies: Sequence[Copy], slots: Slots) -> pb.Ready:
+    moments = slots.scan()
+    return pb.Ready(
+        copies=[copy.summary() for copy in copies],
+        own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
+        voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
+    )
 
 
 def _raw(data: bytes) -> Raw:

@@ -1,0 +1,30 @@
+"""Finds NaN and infinity in a saved state, from the bits: numpy lacks some of the types."""
+
+from rankguard.checkpoint.image import SavedState, Tensor
+
+_CHUNK = 1 << 18
+# The width in bytes, and the smallest magnitude, as an integer, that is not finite.
+_FLOATS = {
+    "F64": (8, 0x7FF << 52),
+    "F32": (4, 0xFF << 23),
+    "C64": (4, 0xFF << 23),
+    "F16": (2, 0x1F << 10),
+    "BF16": (2, 0xFF << 7),
+    "F8_E5M2": (1, 0x7C),
+    "F8_E4M3": (1, 0x7F),
+}
+
+
+def not_finite(state: SavedState) -> list[str]:
+    """The objects' tensors that are not finite. A lone infinity passes: it may be a best score so far."""
+    names = (name for key in state.contents.compared for name in state.contents.tensors.get(key, ()))
+    return [name for name in names if not _is_finite(state.tensor(name))]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.dtype not in _FLOATS:
+        return True
+    width, infinity = _FLOATS[tensor.dtype]
+    words, magnitude = tensor.raw.view(f"<u{width}"), (1 << 8 * width - 1) - 1
+    limit = infinity + (len(words) == 1)
+    return all(int((words[at : at + _CHUNK] & magnitude).max()) < limit for at in range(0, len(words), _CHUNK))

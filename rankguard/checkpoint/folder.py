@@ -1,0 +1,135 @@
+"""A folder of checkpoints: publishing one, keeping the newest, and finding the newest whole one.
+
+Whenever the writer dies, the folder holds whole checkpoints and hidden leftovers, and nothing else.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from rankguard.errors import CheckpointError
+
+LATEST = "latest"
+_NAME = re.compile(r"step_([0-9]+)(?:\.([0-9]+))?")  # a step that is saved again gets a suffix
+_DRAFT, _TRASH = ".partial-", ".deleted-"
+_LOCK_SECONDS = 3.0  # a job that was just killed may still be cleaning up
+
+T = TypeVar("T")
+
+
+class Damaged(CheckpointError):
+    """Another checkpoint may do in its place."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first. The link is only a convenience, and may be stale or missing."""
+        found = [path for path in self.path.iterdir() if is_checkpoint(path)] if self.path.is_dir() else []
+        return sorted(found, key=_age, reverse=True)
+
+    def open_newest(self, read: Callable[[Path], T], skipped: Callable[[Path, Damaged], None]) -> T | None:
+        """None for a folder that has never held one. Raises CheckpointError if it has, and none is whole."""
+        damage = []
+        for path in self.checkpoints():
+            try:
+                whole = read(path)
+            except Damaged as error:
+                damage.append((path, error))
+                continue
+            for bad, reason in damage:
+                skipped(bad, reason)
+            return whole
+        if damage:
+            listed = "; ".join(f"{path.name}: {error}" for path, error in damage[:5])
+            raise CheckpointError(f"{self.path} holds only damaged checkpoints ({listed})")
+        if os.path.lexists(self.path / LATEST):
+            raise CheckpointError(f"{self.path} holds no checkpoint, though its `{LATEST}` shows that it did")
+        return None
+
+    def lock(self) -> None:
+        """Makes this process, and those it forks, the folder's only writer. Raises OSError or CheckpointError."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        fd = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    os.close(fd)
+                    raise CheckpointError(f"another job is writing its checkpoints to {self.path}") from None
+                time.sleep(0.05)
+
+    def sweep(self) -> list[str]:
+        """Removes what a killed writer left, and returns the names of the partial checkpoints."""
+        drafts = sorted(self.path.glob(f"{_DRAFT}*"))
+        for path in (*drafts, *self.path.glob(f"{_TRASH}*")):
+            discard(path)
+        return [path.name for path in drafts]
+
+    def draft(self, step: int) -> Path:
+        """A name to write under. Nothing is made."""
+        return self.path / f"{_DRAFT}step_{step:08}-{secrets.token_hex(4)}"
+
+    def publish(self, draft: Path, step: int) -> Path:
+        """The draft's files must be synced. Once it has its name it counts, whatever becomes of the link."""
+        for folder, _, _ in os.walk(draft, topdown=False):
+            sync(Path(folder))
+        taken = [_age(path)[1] for path in self.checkpoints() if _age(path)[0] == step]
+        final = draft.rename(self.path / (f"step_{step:08}" + (f".{max(taken) + 1}" if taken else "")))
+        try:
+            sync(self.path)
+        except OSError:
+            final.rename(draft)
+            raise
+        return final
+
+    def tidy(self, newest: Path, keep: int, damaged: Collection[Path] = ()) -> None:
+        """Moves the link to what was just published, and only then deletes older ones."""
+        link = self.path / f"{_TRASH}{LATEST}"
+        link.unlink(missing_ok=True)
+        link.symlink_to(newest.name)
+        link.replace(self.path / LATEST)
+        sync(self.path)
+        older = [path for path in self.checkpoints() if _age(path) < _age(newest) and path not in damaged]
+        replaced = [path for path in older if _age(path)[0] == _age(newest)[0]]  # of the same step, so they come first
+        for path in replaced + older[len(replaced) + keep - 1 :]:
+            discard(path.rename(self.path / f"{_TRASH}{path.name}"))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """By its name."""
+    return bool(_NAME.fullmatch(path.name))
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(fd)
+
+
+def discard(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _age(path: Path) -> tuple[int, int]:
+    step, _, suffix = path.name.removeprefix("step_").partition(".")
+    return int(step), int(suffix or 0)

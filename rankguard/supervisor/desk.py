@@ -1,0 +1,111 @@
+"""An operator's commands: pause, resume, save and stop. Each is answered when it has taken effect."""
+
+from collections import defaultdict
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor import notices
+from rankguard.supervisor.outbox import Outbox
+
+VERBS = ("pause", "resume", "save", "stop")
+
+
+class Desk:
+    def __init__(self, outbox: Outbox) -> None:
+        self.stopping = False
+        self.paused_at: int | None = None  # the step, once all ranks have paused there
+        self._order = outbox.order
+        self._pause_wanted = False
+        self._waiting: dict[str, dict[int, int]] = defaultdict(dict)  # for each verb, its callers' ids and marks
+        self._standing: dict[int, pb.Paused] = {}  # the ranks that wait for Proceed
+        self._last_save: pb.Stored | None = None
+
+    def take(self, command: pb.Command, mark: int) -> None:
+        self._waiting[command.verb][command.id] = mark
+        if command.verb in ("pause", "resume"):
+            self._pause_wanted = command.verb == "pause"
+            self._answer("resume" if self._pause_wanted else "pause", False, f"a later {command.verb} overruled it")
+        if command.verb == "resume" and self.paused_at is None:
+            self._answer("resume", True, "the job is not paused")
+        self._ask()
+
+    def refuse(self, command: pb.Command, why: str) -> None:
+        self._order(answer=pb.Answer(id=command.id, ok=False, text=why))
+
+    def stop(self) -> None:
+        self.stopping = True
+        self._ask()
+
+    def note_forming(self, step: int) -> None:
+        """A fault may have cut an errand short, or ended a pause that is no longer wanted."""
+        if not self._pause_wanted:
+            self._note_going_on(step)
+        self._ask()
+
+    def _ask(self) -> None:
+        orders = pb.SAVE * bool(self._waiting["save"]) | (pb.SAVE | pb.HOLD) * self.stopping
+        if orders := orders | pb.PAUSE * (self._pause_wanted and not self._standing):
+            self._order(errands=pb.Errands(orders=orders))
+
+    def note_paused(self, rank: int, paused: pb.Paused) -> None:
+        self._standing[rank] = paused
+
+    def note_broken(self) -> None:
+        self._standing.clear()
+        self._waiting["save"] = dict.fromkeys(self._waiting["save"], 0)  # the job may go back
+
+    def note_stored(self, stored: pb.Stored) -> None:
+        if stored.on_disk:
+            self._last_save = stored
+            self._answer_saves(stored)
+
+    def advance(self, world_size: int) -> bool:
+        """Acts once all ranks stand still. Says whether a stop has come that far, with its state handed in."""
+        if len(self._standing) < world_size:
+            return False
+        step, last = self._standing[0].step, self._last_save
+        if last and last.step == step and not last.error:
+            self._answer_saves(last)
+        retry = bool(self._waiting["save"] and last and last.step == step and last.error)
+        if retry or ((self.stopping or self._waiting["save"]) and not self._standing[0].saved):
+            self._last_save = None
+            self._proceed(pb.SAVE | pb.HOLD)
+        elif self.stopping:
+            return True
+        elif self._pause_wanted:
+            if self.paused_at is None:
+                self._order(notice=notices.paused(step))
+            self.paused_at = step
+            self._answer("pause", True, notices.paused(step).sentence)
+        else:
+            self._proceed(0)
+            self._note_going_on(step)
+        return False
+
+    def close(self, exit_code: int, text: str) -> None:
+        for verb in VERBS:
+            self._answer(verb, verb == "stop" and exit_code != 1, text)
+
+    def _note_going_on(self, step: int) -> None:
+        if self.paused_at is not None:
+            self._order(notice=notices.resumed(step))
+        self.paused_at = None
+        self._answer("resume", True, notices.resumed(step).sentence)
+
+    def _proceed(self, orders: int) -> None:
+        self._standing.clear()
+        self._order(proceed=pb.Errands(orders=orders))
+
+    def _answer_saves(self, stored: pb.Stored) -> None:
+        text = (
+            f"step {stored.step} was not saved: {stored.error}"
+            if stored.error
+            else f"saved step {stored.step} in {stored.path}"
+        )
+        for caller, mark in list(self._waiting["save"].items()):
+            if mark <= stored.mark:
+                del self._waiting["save"][caller]
+                self._order(answer=pb.Answer(id=caller, ok=not stored.error, text=text))
+
+    def _answer(self, verb: str, ok: bool, text: str) -> None:
+        for caller in self._waiting.pop(verb, {}):
+            self._order(answer=pb.Answer(id=caller, ok=ok, text=text))

@@ -1,0 +1,70 @@
+"""When snapshots and checkpoints that go by the clock are due, and what interval the job's faults call for."""
+
+import math
+from dataclasses import dataclass
+
+from rankguard.proto import control_pb2 as pb
+
+_SNAPSHOT_SHARE = 0.005  # of the time, at most
+_SHORTEST_SNAPSHOT_SECONDS = 2.0
+_WRITER_SHARE = 0.25  # of the time that the disk may be busy under `auto`
+
+
+@dataclass(frozen=True)
+class Interval:
+    steps: int
+    seconds: float
+    save_seconds: float
+
+
+@dataclass
+class Timetable:
+    schedule: pb.Schedule
+    faults: int = 0
+    _began: float | None = None
+    _snapshot_at: float = 0.0
+    _checkpoint_at: float = 0.0
+    _snapshot: pb.Stored | None = None  # the last of each, for its cost
+    _checkpoint: pb.Stored | None = None
+
+    def note_stored(self, stored: pb.Stored) -> None:
+        if not stored.error and stored.stall_seconds:
+            self._snapshot, self._checkpoint = (
+                (self._snapshot, stored) if stored.on_disk else (stored, self._checkpoint)
+            )
+
+    def due(self, now: float) -> int:
+        """Errands. Call it while the job trains."""
+        if self._began is None:
+            self._began = self._snapshot_at = self._checkpoint_at = now
+        if 0 < self._checkpoint_seconds(now - self._began) <= now - self._checkpoint_at:
+            self._snapshot_at = self._checkpoint_at = now
+            return pb.SAVE
+        if 0 < self._snapshot_seconds() <= now - self._snapshot_at:
+            self._snapshot_at = now
+            return pb.SNAPSHOT
+        return 0
+
+    def advice(self, history: pb.History, step_seconds: float) -> Interval | None:
+        """Young's interval: it makes the time spent on saves equal to the work that faults undo."""
+        cost = self._checkpoint or self._snapshot
+        if not (cost and history.steps and step_seconds and history.faults >= max(history.threshold, 1)):
+            return None
+        steps = max(round(math.sqrt(2 * cost.stall_seconds * history.steps / (history.faults * step_seconds))), 1)
+        return Interval(steps, steps * step_seconds, cost.stall_seconds)
+
+    def _snapshot_seconds(self) -> float:
+        schedule, last = self.schedule, self._snapshot or pb.Stored()
+        if schedule.snapshot_seconds or schedule.snapshot_steps or not schedule.snapshots:
+            return schedule.snapshot_seconds
+        return max(_SHORTEST_SNAPSHOT_SECONDS, (last.stall_seconds + last.work_seconds) / _SNAPSHOT_SHARE)
+
+    def _checkpoint_seconds(self, elapsed: float) -> float:
+        cost = self._checkpoint or self._snapshot
+        if not self.schedule.checkpoint_auto:
+            return self.schedule.checkpoint_seconds
+        if cost is None:
+            return _SHORTEST_SNAPSHOT_SECONDS  # the first one measures the cost
+        # With no fault so far, one is taken to be about to come.
+        between_faults = elapsed / max(self.faults, 1)
+        return max(math.sqrt(2 * cost.stall_seconds * between_faults), cost.work_seconds / _WRITER_SHARE)

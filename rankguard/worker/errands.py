@@ -1,0 +1,146 @@
+"""What all ranks do together between two commits: audit, snapshot, save and pause."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankguard.checkpoint.arena import Arena
+from rankguard.checkpoint.image import Contents, Image
+from rankguard.checkpoint.slots import Slots
+from rankguard.checkpoint.tree import Packed, size_of
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker.audit import audit
+from rankguard.worker.callbacks import Hooks
+from rankguard.worker.framework import Group
+from rankguard.worker.generators import Generators
+from rankguard.worker.guard import Hold, Interrupted
+from rankguard.worker.ledger import Ledger
+from rankguard.worker.link import Link
+from rankguard.worker.protected import Protected
+from rankguard.worker.sentry import Sentry
+
+
+@dataclass(frozen=True)
+class Means:
+    """The parts of a supervised process that errands use."""
+
+    schedule: pb.Schedule
+    sentry: Sentry
+    link: Link
+    arena: Arena
+    group: Group
+    hooks: Hooks
+    generators: Generators
+    slots: Slots
+
+
+class Errands:
+    """One an entry. Every rank reckons the same errands: from the step, the Form, and rank 0's votes."""
+
+    def __init__(self, means: Means, form: pb.Form, ledger: Ledger, protected: Protected) -> None:
+        self._means = means
+        self._ledger = ledger
+        self._protected = protected
+        self._world_size = len(form.peers)
+        self._snapshot_step, self._checkpoint_step = form.snapshot_step, form.checkpoint_step
+        self._audit_step = max(form.snapshot_step, 0)
+        self._checkpoint_mark = form.checkpoint_mark
+        self._saved_mark = -1  # by this entry
+
+    def at_top(self, orders: int, loop_ended: bool) -> None:
+        schedule, step = self._means.schedule, self._ledger.cursor.step
+        if _is_due(schedule.checkpoint_steps, max(self._checkpoint_step, 0), step):
+            orders |= pb.SAVE
+        if _is_due(schedule.snapshot_steps, self._snapshot_step, step) or (
+            schedule.snapshots and self._snapshot_step < 0
+        ):
+            orders |= pb.SNAPSHOT
+        if _is_due(schedule.audit_steps, self._audit_step, step):
+            orders |= pb.SNAPSHOT  # what has passed is where a later failure goes back to
+        if not (orders or (loop_ended and schedule.audit_steps)):
+            return
+        self._means.sentry.check()
+        self._means.group.synchronize()
+        if loop_ended and not orders & (pb.SNAPSHOT | pb.SAVE):
+            self._audit(self._protected.shared())
+        self._save(orders)
+        if orders & pb.PAUSE:
+            self._call_back("on_pause", "pause")
+        while orders & (pb.PAUSE | pb.HOLD):
+            self._means.sentry.page.phase = pb.PAUSED
+            self._means.link.send(paused=pb.Paused(step=step, saved=self._saved_mark == self._ledger.mark))
+            orders = self._await("proceed").proceed.orders
+            self._means.sentry.page.phase = pb.SAVING
+            if orders & pb.SAVE:
+                self._means.sentry.page.take_orders()  # the same request may have been left for the next gate
+            self._save(orders)
+
+    def at_return(self) -> None:
+        """The last checkpoint holds the last step. The script may have changed live objects since."""
+        cursor = self._ledger.cursor
+        is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_mark
+        if self._means.schedule.final_checkpoint and is_news and (copies := self._ledger.copies()):
+            # After a `break` there is no copy from the loop's end, and the ranks' objects may have parted since.
+            self._snapshot(copies[0].items, time.monotonic(), to_disk=True, share_out=cursor.ended)
+
+    def _save(self, orders: int) -> None:
+        if orders & (pb.SNAPSHOT | pb.SAVE):
+            began, items = time.monotonic(), self._protected.shared()
+            self._audit(items)
+            self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
+
+    def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
+        means, ledger, cursor = self._means, self._ledger, self._ledger.cursor
+        means.sentry.page.phase = pb.SAVING
+        contents = Contents(
+            mark=ledger.mark,
+            step=cursor.step,
+            loop=cursor.loop,
+            world_size=self._world_size,
+            compared=self._protected.objects_among(items),
+            exports=self._protected.exports() if not means.sentry.rank else {},
+        )
+        leaves = ledger.leaves | means.slots.milestones(cursor.loop)
+        pieces = Image.of_rank(means.sentry.rank, contents, items, leaves, share_out).pieces()
+        ask = pb.Ask(mark=ledger.mark, step=cursor.step, to_disk=to_disk, size=sum(map(len, pieces)))
+        ask.whole_size = size_of(items) + self._world_size * sum(map(len, leaves.values()))
+        means.link.send(ask=ask)
+        grant = self._await("grant").grant
+        snapped = pb.Snapped(mark=ledger.mark)
+        if grant.HasField("slot"):
+            try:
+                means.arena.write(grant.slot, means.sentry.rank, pieces, grant.held)
+            except OSError as error:
+                snapped.error = f"host memory: {error.strerror}"
+        if to_disk:
+            self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
+            self._checkpoint_step, self._checkpoint_mark, self._saved_mark = cursor.step, ledger.mark, ledger.mark
+        self._snapshot_step, snapped.seconds = cursor.step, time.monotonic() - began
+        means.link.send(snapped=snapped)
+
+    def _audit(self, items: dict[str, Packed]) -> None:
+        if self._means.schedule.audit_steps:
+            self._means.sentry.page.phase = pb.SAVING
+            audited = {key: items[key] for key in self._protected.audited_among(items)}
+            audit(audited, self._ledger.exchange, self._means.sentry.rank, self._ledger.cursor.step)
+            self._audit_step = self._ledger.cursor.step
+
+    def _call_back(self, name: str, kind: str, path: Path | None = None) -> None:
+        """These come at moments that differ from run to run, so they must not move the generators."""
+        means = self._means
+        if means.hooks.overridden(name):
+            states, means.sentry.hold = means.generators.states(), Hold.BRIEF
+            means.hooks.call_about(name, kind, self._ledger.cursor.step, path)
+            means.sentry.hold = Hold.GATE
+            means.generators.load(states)
+
+    def _await(self, body: str) -> pb.Order:
+        if (order := self._means.sentry.next_order()).WhichOneof("body") != body:
+            raise Interrupted
+        return order
+
+
+def _is_due(period: int, last: int, step: int) -> bool:
+    """A period's end that a fault cut short is made up for."""
+    return bool(period) and step // period > last // period

@@ -1,0 +1,51 @@
+"""`rankguard.load`: a checkpoint as plain state dicts."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rankguard.checkpoint import manifest
+from rankguard.checkpoint.disk import read_checkpoint
+from rankguard.checkpoint.folder import Damaged, Folder, is_checkpoint
+from rankguard.checkpoint.image import SavedState
+from rankguard.checkpoint.tree import Packed, unpack
+from rankguard.errors import CheckpointError
+from rankguard.worker.framework import host_arrays
+
+
+def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
+    """The items of `job.protect()` by name, on the CPU: a state dict for each object, and data as it was.
+
+    `path` is one checkpoint, or a folder of them, whose newest whole one is read. A model's keys are those of the
+    module inside any DDP wrapper. Its buffers, and `per_rank` items, are those of `rank`. No code runs from the files.
+    """
+    state = _open(Path(path).expanduser())
+    if not 0 <= rank < state.contents.world_size:
+        raise CheckpointError(f"{path} has no rank {rank}: its job had {state.contents.world_size}")
+    arrays, leaves, exports = host_arrays(), state.images[rank].leaves, state.contents.exports
+    items = {key: unpack(packed, arrays, share=True) for key, packed in state.items().items()}
+    for key, export in exports.items():
+        if (own := export.get("own")) in leaves:
+            items[key] = unpack(Packed.from_bytes(leaves[own]), arrays, share=True)
+        if key in items and "keys" in export:
+            items[key] = {
+                plain: arrays.from_leaf(leaves[leaf], share=True) if leaf else items[key][name]
+                for name, (plain, leaf) in export["keys"].items()
+            }
+    return items
+
+
+def _open(path: Path) -> SavedState:
+    if (path / manifest.NAME).exists() or (path.is_dir() and is_checkpoint(path.resolve())):
+        try:
+            return read_checkpoint(path)
+        except Damaged as error:
+            raise CheckpointError(f"{path} is damaged: {error}") from None
+
+    def skipped(checkpoint: Path, damage: Damaged) -> None:
+        warnings.warn(f"skipped the damaged checkpoint {checkpoint}: {damage}", stacklevel=5)
+
+    if state := Folder(path).open_newest(read_checkpoint, skipped):
+        return state
+    raise CheckpointError(f"{path} is not a checkpoint, nor a folder that holds one")
