@@ -58,7 +58,8 @@ def test_200_kills_at_random_moments(start, tmp_path):
     """One kill in four is followed by another, some way into its recovery."""
     seed = int(os.environ.get("SEED", random.randrange(10**6)))
     print(f"\nSEED={seed}")
-    run, chance, victims = start("--worker_num=4", JOB), random.Random(seed), []
+    saving = ["--snapshot_every=1", "--checkpoint_every=20", "--checkpoint_dir=saved"]
+    run, chance, victims = start("--worker_num=4", *saving, JOB), random.Random(seed), []
     while len(victims) < 200:
         wait_for(lambda: len(run.events("worker_started")) >= 4 + len(victims))
         wait_for_progress(run, 0)
@@ -76,4 +77,6 @@ def test_200_kills_at_random_moments(start, tmp_path):
     # A rank that waited for a timeout would have been replaced too, with a warning.
     assert Counter(run.started()[4:]) == Counter(victims)
     assert run.warnings() == []
+    last = run.traced("end")[0]["steps"]
+    assert sorted({*run.saved_steps()}) == [*range(20, last, 20), last]
     assert all(line.startswith("rankguard: ") for line in run.console.splitlines())
