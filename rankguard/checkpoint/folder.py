@@ -17,8 +17,8 @@ from typing import TypeVar
 
 from rankguard.errors import CheckpointError
 
-LATEST = "latest"
-_NAME = re.compile(r"step_([0-9]+)(?:\.([0-9]+))?")  # a step that is saved again gets a suffix
+LATEST, MANIFEST = "latest", "manifest.json"
+_NAME = re.compile(r"step_[0-9]{8,}(\.[0-9]+)?")  # a step that is saved again gets a suffix
 _DRAFT, _TRASH = ".partial-", ".deleted-"
 _LOCK_SECONDS = 3.0  # a job that was just killed may still be cleaning up
 
@@ -103,6 +103,7 @@ class Folder:
         link.replace(self.path / LATEST)
         sync(self.path)
         older = [path for path in self.checkpoints() if _age(path) < _age(newest) and path not in damaged]
+        older = [path for path in older if (path / MANIFEST).exists()]  # any other may be the user's own
         replaced = [path for path in older if _age(path)[0] == _age(newest)[0]]  # of the same step, so they come first
         for path in replaced + older[len(replaced) + keep - 1 :]:
             discard(path.rename(self.path / f"{_TRASH}{path.name}"))

@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 
 import xxhash
 
-from rankguard.checkpoint.folder import Damaged
+from rankguard.checkpoint.folder import MANIFEST, Damaged
 from rankguard.checkpoint.image import SavedState
 from rankguard.errors import CheckpointError
 
 FORMAT_VERSION = 1
-NAME = "manifest.json"
+NAME = MANIFEST
 CHUNK_BYTES = 4 << 20
 _MAX_BYTES = 256 << 20
 _SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{32})",')  # covers all that follows it

@@ -31,7 +31,6 @@ from rankguard.supervisor.sourcing import Sourcing
 from rankguard.supervisor.watch import Watch
 
 CLEAN_SECONDS = 600.0  # a stopping rank is alive, but never gets Ready
-LAST_CLEAN_SECONDS = 90.0  # the same, when the job is ending
 FAREWELL_SECONDS = 60.0  # after the function, the others may be saving the result when one rank fails
 
 _AFTER_RELEASE = GiveUp("a rank failed after the resilient function had returned")
@@ -242,7 +241,9 @@ class Core:
             self._save_and_end(self._stop)  # the signal that stops the job has reached a loader's worker, say
         if self._ending:
             self._round.inquiry.heard.setdefault(symptom.rank.number, symptom.fault)
-            self._sourcing.rolling_back |= symptom.fault.spoilt
+            if symptom.fault.spoilt and not self._sourcing.rolling_back:  # this decides what is saved, so it is told
+                self._sourcing.rolling_back = True
+                self._out.announce(notices.fault(symptom, begun=True, fatal=False))
             self._start([symptom.rank] if symptom.needs_new_process else [])
         else:
             self._look_into(symptom)
@@ -339,7 +340,7 @@ class Core:
     def _chase_stoppers(self) -> None:
         # A silent rank may only be holding the GIL. If it has the last copy, it is worth the longer wait.
         donor_left = not self._trained or any(rank.may_donate and not rank.silent for rank in self.ranks.values())
-        patience = LAST_CLEAN_SECONDS if self._ending else CLEAN_SECONDS
+        patience = self._ending.clean_seconds if self._ending else CLEAN_SECONDS
         for rank in self.ranks.values():
             overdue = (rank.silent and donor_left) or rank.looked - rank.since > patience
             if rank.status is Status.STOPPING and overdue:
@@ -481,6 +482,7 @@ class Core:
             self._end(stop.code_if_unsaved, stop.reason)
         elif self._ending:
             self._ending.deadline = min(self._ending.deadline, stop.deadline)
+            self._ending.clean_seconds = min(self._ending.clean_seconds, stop.clean_seconds)
         elif self.state is State.RELEASED:
             self._persist(Ending(stop.code_if_unsaved, stop.reason, deadline=stop.deadline))
         else:

@@ -17,10 +17,11 @@ class Desk:
         self._pause_wanted = False
         self._waiting: dict[str, dict[int, int]] = defaultdict(dict)  # for each verb, its callers' ids and marks
         self._standing: dict[int, pb.Paused] = {}  # the ranks that wait for Proceed
-        self._last_save: pb.Stored | None = None
+        self._save_again = False  # asked for in a pause, which may have seen a save already
 
     def take(self, command: pb.Command, mark: int) -> None:
         self._waiting[command.verb][command.id] = mark
+        self._save_again |= command.verb == "save" and bool(self._standing)
         if command.verb in ("pause", "resume"):
             self._pause_wanted = command.verb == "pause"
             self._answer("resume" if self._pause_wanted else "pause", False, f"a later {command.verb} overruled it")
@@ -55,19 +56,15 @@ class Desk:
 
     def note_stored(self, stored: pb.Stored) -> None:
         if stored.on_disk:
-            self._last_save = stored
             self._answer_saves(stored)
 
     def advance(self, world_size: int) -> bool:
         """Acts once all ranks stand still. Says whether a stop has come that far, with its state handed in."""
         if len(self._standing) < world_size:
             return False
-        step, last = self._standing[0].step, self._last_save
-        if last and last.step == step and not last.error:
-            self._answer_saves(last)
-        retry = bool(self._waiting["save"] and last and last.step == step and last.error)
-        if retry or ((self.stopping or self._waiting["save"]) and not self._standing[0].saved):
-            self._last_save = None
+        step, unsaved = self._standing[0].step, not self._standing[0].saved
+        if self._save_again or (unsaved and (self.stopping or self._waiting["save"])):
+            self._save_again = False
             self._proceed(pb.SAVE | pb.HOLD)
         elif self.stopping:
             return True

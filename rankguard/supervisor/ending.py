@@ -22,14 +22,17 @@ class Ending:
     code_if_unsaved: int = 1
     deadline: float = math.inf
     gate_deadline: float = math.inf  # until which a stop waits for the step to end
+    clean_seconds: float = 90.0  # for a rank to come out of its step; then the save goes ahead without it
 
     @classmethod
     def for_signal(cls, signalled: pb.Signalled, now: float) -> "Ending":
         reason, grace = f"the launcher got {signal_name(signalled.signal)}", signalled.save_seconds
-        return cls(RESUMABLE, reason, None, 128 + signalled.signal, now + grace, now + _STEP_SHARE_OF_GRACE * grace)
+        share = _STEP_SHARE_OF_GRACE * grace
+        return cls(RESUMABLE, reason, None, 128 + signalled.signal, now + grace, now + share, share)
 
     def step_is_overdue(self, ranks: Iterable[Rank], now: float) -> bool:
-        return now > self.gate_deadline and not all(rank.health.phase in (pb.SAVING, pb.PAUSED) for rank in ranks)
+        saving = all(rank.health.phase in (pb.SAVING, pb.PAUSED) and not rank.frozen for rank in ranks)
+        return now > self.gate_deadline and not saving
 
     def outcome(self, persisted: pb.Persisted | None) -> tuple[int, str]:
         """None stands for a save that ran out of time."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
-from rankguard.supervisor.ranks import Rank
+from rankguard.supervisor.ranks import SILENCE_SECONDS, Rank
 
 SETUP_SECONDS = FIRST_STEP_SECONDS = 1800.0
 _FLOOR_SECONDS = 60.0
@@ -14,7 +14,6 @@ _MARGIN = 10.0  # times the longest pause that the job has come out of by itself
 _BACK_OFF = 4.0  # a learnt limit that strikes twice at one place may just be too short
 _STEPS_TO_LEARN = 3
 _OWN_LIMIT_SECONDS = 3.0  # a rank that overruns a declared limit says so itself, if it can
-_SILENT_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class HangWatch:
         place = sighting.place or "at an unknown place"
         if _is_frozen(rank) and not sighting.stopped:
             doing = f"it is {place}, and holds the GIL"
-        elif _waits(rank):
+        elif _waits(rank) and not sighting.stopped:
             doing = f"it is {place}, and has not joined the collective that the others wait in"
         else:
             doing = f"it is {place}" + ", loading a batch" * (rank.health.phase == pb.LOAD)
@@ -108,7 +107,7 @@ class HangWatch:
 def _stretch(ranks: Collection[Rank]) -> str:
     phases = {rank.health.phase for rank in ranks}
     if phases == {pb.PAUSED}:
-        return "pause"
+        return "step" if any(rank.looked - rank.heard > SILENCE_SECONDS for rank in ranks) else "pause"
     if any(rank.health.allowance for rank in ranks):
         return "declared"
     if phases & {pb.SETUP, pb.RECOVERY, pb.SAVING} or any(rank.health.warm_steps < 0 for rank in ranks):
@@ -122,7 +121,7 @@ def _mark(ranks: Collection[Rank]) -> int:
 
 
 def _is_frozen(rank: Rank) -> bool:
-    return rank.sighting.stopped or rank.looked - rank.heard > _SILENT_SECONDS
+    return rank.sighting.stopped or rank.frozen
 
 
 def _waits(rank: Rank) -> bool:

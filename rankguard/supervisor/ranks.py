@@ -7,6 +7,7 @@ from rankguard.proto import control_pb2 as pb
 
 SILENCE_SECONDS = 10.0
 _AWAY_SECONDS = 2.0
+_FROZEN_SECONDS = 1.5
 
 
 class Status(enum.Enum):
@@ -50,6 +51,11 @@ class Rank:
     @property
     def silent(self) -> bool:
         return self.status is Status.STOPPING and self.looked - self.heard > SILENCE_SECONDS
+
+    @property
+    def frozen(self) -> bool:
+        """Its side thread has just missed many beats."""
+        return self.looked - self.heard > _FROZEN_SECONDS
 
     @property
     def may_donate(self) -> bool:

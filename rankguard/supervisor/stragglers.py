@@ -37,9 +37,8 @@ class _Window:
             taken = {number: total - self.start[number][0] for number, (total, _) in counts.items()}
             if min(taken.values()) < self.samples or step - self.step < _LEAST_STEPS:
                 return []
-            shares = {
-                number: (working - self.start[number][1]) / taken[number] for number, (_, working) in counts.items()
-            }
+            whole = max(taken.values())  # a rank takes no samples in declared work, while its peers wait
+            shares = {number: (working - self.start[number][1]) / whole for number, (_, working) in counts.items()}
             usual = max(statistics.median_low(shares.values()), 1 / self.samples)
             slow = [n for n, share in shares.items() if share > max(usual + self.difference, usual * _LEAST_RATIO)]
             self.streaks = Counter({number: self.streaks[number] + 1 for number in slow})

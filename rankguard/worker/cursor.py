@@ -12,6 +12,7 @@ class Cursor:
     epoch: int = 0  # epochs done, in all loops
     loop: int = -1  # the last loop begun, counted from 0
     count: int = 0  # its steps or epochs
+    length: int = 0  # batches in an epoch, where that is known
     stop_at: int = 0  # the step or epoch at which it ends
     changed_at: int = 0  # the last mark that an update led to
     finishing: bool = False  # job.finish() was called in it

@@ -50,11 +50,10 @@ class Errands:
 
     def at_top(self, orders: int, loop_ended: bool) -> None:
         schedule, step = self._means.schedule, self._ledger.cursor.step
+        keeps_state = schedule.snapshots or schedule.final_checkpoint  # the first snapshot shows what is normal
         if _is_due(schedule.checkpoint_steps, max(self._checkpoint_step, 0), step):
             orders |= pb.SAVE
-        if _is_due(schedule.snapshot_steps, self._snapshot_step, step) or (
-            schedule.snapshots and self._snapshot_step < 0
-        ):
+        if _is_due(schedule.snapshot_steps, self._snapshot_step, step) or (keeps_state and self._snapshot_step < 0):
             orders |= pb.SNAPSHOT
         if _is_due(schedule.audit_steps, self._audit_step, step):
             orders |= pb.SNAPSHOT  # what has passed is where a later failure goes back to

@@ -21,8 +21,8 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
     module inside any DDP wrapper. Its buffers, and `per_rank` items, are those of `rank`. No code runs from the files.
     """
     state = _open(Path(path).expanduser())
-    if not 0 <= rank < state.contents.world_size:
-        raise CheckpointError(f"{path} has no rank {rank}: its job had {state.contents.world_size}")
+    if rank not in range(state.contents.world_size):
+        raise CheckpointError(f"{path} has no rank {rank!r}: its job had {state.contents.world_size}")
     arrays, leaves, exports = host_arrays(), state.images[rank].leaves, state.contents.exports
     items = {key: unpack(packed, arrays, share=True) for key, packed in state.items().items()}
     for key, export in exports.items():

@@ -135,6 +135,10 @@ class Loops:
             self._guard.advise(f"the loop had {cursor.count} {unit} when the checkpoint was saved, and now has {count}")
             cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
             cursor.ended &= cursor.finishing or position >= cursor.stop_at
+        if feed and cursor.length not in (0, feed.length or cursor.length):
+            self._guard.advise(
+                f"an epoch had {cursor.length} batches when the state was saved, and now has {feed.length}"
+            )
         if feed and not cursor.ended:
             self._seek(feed)
 
@@ -151,6 +155,7 @@ class Loops:
         length = feed.length if feed else count
         self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works))
         cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
+        cursor.length = (feed and feed.length) or 0
         cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count
         self._ledger.commit()
 

@@ -28,7 +28,7 @@ class Pace:
         page = self._page
         if page.phase == pb.GATE and page.ballot in (pb.APPLY_STEP, pb.SKIP_STEP):
             page.samples += 1
-        elif page.phase in _IN_A_STEP:
+        elif page.phase in _IN_A_STEP and not page.allowance:
             page.samples += 1
             # A backward pass both computes and waits. The kernel knows which.
             page.working_samples += not (

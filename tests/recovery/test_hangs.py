@@ -16,6 +16,9 @@ PACED = """
         job.protect(model=model)
         for step in job.steps(10**9):
             time.sleep(0.08 if job.rank == 2 else 0.02)
+            if (job.rank, step % 10) == (0, 0):
+                with job.phase("upload", timeout=600):
+                    time.sleep(0.3)
             model(torch.ones(2)).sum().backward()
             torch.distributed.all_reduce(done := torch.tensor(int(os.path.exists("go"))))
             with job.update():

@@ -122,11 +122,12 @@ def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
 
 
 def test_retention_spares_what_was_just_written_and_what_is_not_ours(tmp_path):
-    (tmp_path / "notes").mkdir()
+    for name in ("step_1", "step_00000000"):
+        (tmp_path / name).mkdir()
     for step in (50, 1, 2, 3):
         save(tmp_path, step, keep=2)
     names = sorted(path.name for path in tmp_path.iterdir())
-    assert names == ["latest", "notes", "step_00000002", "step_00000003", "step_00000050"]
+    assert names == ["latest", "step_00000000", "step_00000002", "step_00000003", "step_00000050", "step_1"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -358,6 +358,7 @@ def test_the_schedule(flags, modes, expected):
     [
         *((f"--checkpoint_every={text}", "", "is not a number of steps") for text in ("1.5", "-3", "10x", "m", "1h30")),
         ("--hang_timeout=soon", "", "--hang_timeout=soon is not a duration"),
+        ("--checkpoint_dir=", "", "--checkpoint_dir='' is empty"),
         ("--checkpoint_keep=0", "", "--checkpoint_keep=0"),
         ("--spike_factor=1", "", "above 1"),
         ("--audit_every=5", "ARF:1", "--audit_every=5 needs mode TRE"),

@@ -32,6 +32,8 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
     for name in ("audit_every", "spike_factor", "max_skipped_batches"):
         if settings[name] and "TRE" not in modes.enabled:
             raise settings.refusal(name, f"needs mode TRE, which is off ({modes.origin})")
+    if settings.source("checkpoint_dir") and not settings["checkpoint_dir"]:
+        raise settings.refusal("checkpoint_dir", "is empty")
     folder = None if dry else settings["checkpoint_dir"]  # a dry run's numbers must not get among real ones
     checkpoints = settings["checkpoint_every"] or (_DEFAULT_CHECKPOINT_PERIOD if folder else Period())
     steps = int(modes.items.get("TRE_SNAPSHOT_STEPS", 0))

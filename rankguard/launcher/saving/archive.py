@@ -28,6 +28,7 @@ class Archive:
         self.newest: tuple[int, Path] | None = None  # its step, and where it is
         self._protection = protection
         self._journal = journal
+        self._has_written = False
         self._damaged: set[Path] = set()
 
     def sweep(self) -> None:
@@ -58,7 +59,7 @@ class Archive:
                 if pause == _RETRY_SECONDS[0]:
                     self._journal.warn(f"cannot write the checkpoint of step {step}: {problem}; trying again")
                 await asyncio.sleep(pause)
-        self.newest = step, path
+        self.newest, self._has_written = (step, path), True
         try:
             await in_background(partial(self.folder.tidy, path, self._protection.keep, self._damaged))
         except OSError as error:
@@ -78,6 +79,7 @@ class Archive:
         )
 
     def how_to_resume(self, exit_code: int) -> str:
+        resumable = exit_code and (self._has_written or exit_code != 1)
         if self.newest and not self._protection.named_folder:
             return f"step {self.newest[0]}; to go on from it, add --checkpoint_dir={shlex.quote(str(self.folder.path))}"
-        return f"step {self.newest[0]}; the same command goes on from it" if self.newest and exit_code else ""
+        return f"step {self.newest[0]}; the same command goes on from it" if self.newest and resumable else ""

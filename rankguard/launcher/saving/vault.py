@@ -244,6 +244,8 @@ class Vault:
     async def _persist(self, persist: pb.Persist) -> pb.Persisted:
         self._abandon_filling()
         self._expects_more = False
+        if self.archive.newest and not self.archive.newest[1].exists():  # somebody has moved it
+            self.archive.newest, self._written_mark = None, 0
         await self._until_empty(self._to_check)
         if persist.mark > (self._newest.mark if self._newest and self._newest.draft else self._written_mark):
             await self._salvage(persist.donor, persist.mark)
