@@ -6,6 +6,7 @@ hf_trainer.py OUTPUT_DIR [STEP_AFTER_WHICH_RANK_1_IS_KILLED]
 import os
 import signal
 import sys
+from pathlib import Path
 
 import faults
 from transformers import (
@@ -31,6 +32,7 @@ class Witness(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+Path(output).mkdir(exist_ok=True)  # the Trainer makes it on rank 0 only, and every rank lists it
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 tokenizer.pad_token = tokenizer.eos_token
