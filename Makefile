@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo test test-long test-kills test-ecosystem bench docs lint proto proto-check
+.PHONY: demo test test-long test-hosts test-kills test-ecosystem bench docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -13,6 +13,11 @@ test: .venv/installed
 
 test-long: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 -m long $(ARGS)
+
+test-hosts: .venv/installed
+	@unshare --net nft list tables && command -v ip >/dev/null \
+		|| { echo "make test-hosts needs root, iproute2 and nftables"; exit 1; }
+	$(BIN)/python -m pytest --numprocesses=2 -m hosts $(ARGS)
 
 test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)
@@ -26,6 +31,8 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/repair.py
+	$(BIN)/python benchmarks/host_loss.py
 
 docs: .venv/installed
 	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rankguard.errors import CheckpointError, ResultError, UsageError
 
 if TYPE_CHECKING:
-    from rankguard.worker import Callback, Incident, Job, State, load, per_rank, resilient
+    from rankguard.worker import Callback, Incident, Job, State, load, per_group, per_rank, resilient
 
 __all__ = [
     "Callback",
@@ -16,6 +16,7 @@ __all__ = [
     "State",
     "UsageError",
     "load",
+    "per_group",
     "per_rank",
     "resilient",
 ]

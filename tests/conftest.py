@@ -1,7 +1,15 @@
+import contextlib
 import textwrap
 
 import launching
 import pytest
+from cluster import Cluster
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with contextlib.closing(Cluster(tmp_path)) as hosts:
+        yield hosts
 
 
 @pytest.fixture

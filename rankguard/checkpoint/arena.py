@@ -1,4 +1,4 @@
-"""The memory that holds snapshots: one sparse file that the agent owns, with a region for each slot and rank.
+"""The memory that holds snapshots: one sparse file that the agent owns, with a region for each image.
 
 It is anonymous, so the size of /dev/shm is no limit. A region grows only by write(2), which reports a lack of
 memory as an error, where a store through a mapping would get SIGBUS.
@@ -10,61 +10,49 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rankguard.checkpoint.image import Image, SavedState
 from rankguard.checkpoint.slots import write_at
 from rankguard.checkpoint.tree import Raw
 
-_REGION_BYTES = 1 << 40
+REGION_BYTES = 1 << 40
 _SMALL_BYTES = 1 << 16
 
 
 class Arena:
-    def __init__(self, fd: int, ranks: int) -> None:
+    def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._ranks = ranks
-        self._mappings: dict[tuple[int, int], Raw] = {}
+        self._mappings: dict[int, Raw] = {}
 
-    def write(self, slot: int, rank: int, pieces: Sequence[Raw], held: int = 0) -> None:
+    def write(self, region: int, pieces: Sequence[Raw], held: int = 0) -> None:
         """`held` is how much of the region has memory already. That part takes a plain memory copy."""
-        mapped = self._mappings.get((slot, rank), np.empty(0, np.uint8))
+        mapped = self._mappings.get(region, np.empty(0, np.uint8))
         if not held:
-            self._mappings.pop((slot, rank), None)
+            self._mappings.pop(region, None)
         elif len(mapped) + _SMALL_BYTES < held or not len(mapped):  # faulting the pages in costs as much as a copy
-            mapped = self._mappings[slot, rank] = np.frombuffer(
-                self._map(slot, rank, held, mmap.MAP_POPULATE), np.uint8
-            )
+            mapped = self._mappings[region] = np.frombuffer(self._map(region, held, mmap.MAP_POPULATE), np.uint8)
         offset, limit = 0, min(held, len(mapped))
         for piece in pieces:
             direct = max(min(len(piece), limit - offset), 0)
             mapped[offset : offset + direct] = piece[:direct]
-            write_at(self._fd, piece[direct:].data, self._start(slot, rank) + offset + direct)
+            self.append(region, offset + direct, piece[direct:].data)
             offset += len(piece)
 
-    def append(self, slot: int, rank: int, offset: int, data: bytes) -> None:
-        write_at(self._fd, memoryview(data), self._start(slot, rank) + offset)
+    def append(self, region: int, offset: int, data: bytes | memoryview) -> None:
+        write_at(self._fd, memoryview(data), region * REGION_BYTES + offset)
 
-    def view(self, slot: int, rank: int, size: int) -> Raw:
-        return np.frombuffer(self._map(slot, rank, size), np.uint8)
+    def view(self, region: int, size: int) -> Raw:
+        return np.frombuffer(self._map(region, size), np.uint8)
 
-    def state(self, slot: int, sizes: Sequence[int]) -> SavedState:
-        return SavedState([Image.parse(self.view(slot, rank, size)) for rank, size in enumerate(sizes)])
+    def prepare(self, region: int, size: int) -> None:
+        """Gives the region its memory ahead of time, and changes no byte. Raises OSError if there is none."""
+        os.posix_fallocate(self._fd, region * REGION_BYTES, size)
+        self._map(region, size, mmap.MAP_POPULATE).close()
 
-    def prepare(self, slot: int, sizes: Sequence[int]) -> None:
-        """Gives the regions their memory ahead of time, and changes no byte. Raises OSError if there is none."""
-        for rank, size in enumerate(sizes):
-            os.posix_fallocate(self._fd, self._start(slot, rank), size)
-            self._map(slot, rank, size, mmap.MAP_POPULATE).close()
+    def release(self, region: int, size: int) -> None:
+        if size:
+            with self._map(region, size) as mapping:
+                mapping.madvise(mmap.MADV_REMOVE)
 
-    def release(self, slot: int, sizes: Sequence[int]) -> None:
-        for rank, size in enumerate(sizes):
-            if size:
-                with self._map(slot, rank, size) as region:
-                    region.madvise(mmap.MADV_REMOVE)
-
-    def _start(self, slot: int, rank: int) -> int:
-        return (slot * self._ranks + rank) * _REGION_BYTES
-
-    def _map(self, slot: int, rank: int, size: int, flags: int = 0) -> mmap.mmap:
-        region = mmap.mmap(self._fd, size, mmap.MAP_SHARED | flags, offset=self._start(slot, rank))
-        region.madvise(mmap.MADV_DONTFORK)  # loader workers have no use for it
-        return region
+    def _map(self, region: int, size: int, flags: int = 0) -> mmap.mmap:
+        mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED | flags, offset=region * REGION_BYTES)
+        mapping.madvise(mmap.MADV_DONTFORK)  # loader workers have no use for it
+        return mapping

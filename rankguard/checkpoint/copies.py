@@ -3,19 +3,20 @@
 import json
 import os
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rankguard.checkpoint.image import Contents, SavedState
-from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Effect, Leaves, apply_effect, effect_digest
+from rankguard.checkpoint.image import Contents, Notes
+from rankguard.checkpoint.leaves import FOLLOWS_DONOR, PARTS, Effect, Leaves, apply_effect, effect_digest
+from rankguard.checkpoint.shards import Ranks, Shard, common, part_name
 from rankguard.checkpoint.slots import Moment, Slots, read_at, write_at
 from rankguard.checkpoint.tree import Packed, Raw, pack, unpack
 from rankguard.proto import control_pb2 as pb
 
 _LENGTH = struct.Struct("<Q")
+_LEFT_OUT = np.empty(0, np.uint8)
 
 Mover = Callable[[Sequence[Raw]], None]
 
@@ -25,33 +26,62 @@ class Copy:
     mark: int
     step: int
     loop: int
-    items: dict[str, Packed]
-    digests: dict[str, int]
-    compared: list[str]  # the items that must be equal on all ranks
-    effect: Effect  # of the update that led to the mark, on this rank's own state
-    portable: bool  # False if such effects are known to differ between ranks
+    notes: Notes
     follows: Leaves
-    exports: dict[str, Any]  # as in Contents
+    effect: Effect = field(default_factory=dict)  # of the update that led to the mark, on this rank's own state
+    portable: bool = True  # False if such effects are known to differ between kin
+    items: dict[str, Packed] = field(default_factory=dict)
+    digests: dict[str, dict[Ranks, int]] = field(default_factory=dict)
 
     @classmethod
-    def of_saved(cls, state: SavedState, leaves: Leaves) -> "Copy":
-        """It views the images, which stay as they are until all ranks have resumed."""
-        contents, items = state.contents, state.items()
-        return cls(
-            mark=contents.mark,
-            step=contents.step,
-            loop=contents.loop,
-            items=items,
-            digests={key: packed.digest() for key, packed in items.items()},
-            compared=contents.compared,
-            effect={},
-            portable=True,
-            follows={name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)},
-            exports=contents.exports,
-        )
+    def of_saved(cls, contents: Contents, leaves: Leaves) -> "Copy":
+        """With no items yet."""
+        follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
+        return cls(contents.mark, contents.step, contents.loop, contents.notes, follows)
+
+    @classmethod
+    def merged(cls, kin: int, pieces: Mapping[int, "Copy"]) -> "Copy":
+        """`pieces` has a copy for each part that a rank needs. That of its kin has the rank's own structure."""
+        base = pieces[kin]
+        copy = replace(base, items={}, digests={})
+        for key, packed in base.items.items():
+            buffers: dict[int, Raw] = {}
+            shards: dict[int, Shard] = {}
+            digests: dict[Ranks, int] = {}
+            for name, piece in pieces.items():
+                theirs = piece.items[key]
+                digests |= {ranks: digest for ranks, digest in piece.digests[key].items() if part_name(ranks) == name}
+                for index in range(len(theirs.buffers)):
+                    if part_name(theirs.replicas(index)) == name:
+                        buffers[index] = theirs.buffers[index]
+                        shards |= {index: theirs.shards[index]} if index in theirs.shards else {}
+            if len(buffers) != len(packed.buffers):
+                raise ValueError(f"no rank has sent all of this rank's shards of {key!r}")
+            copy.items[key] = replace(packed, buffers=[buffers[at] for at in sorted(buffers)], shards=shards)
+            copy.digests[key] = digests
+        return copy
+
+    @property
+    def parts(self) -> set[int]:
+        kin = common(packed.holders for packed in self.items.values())
+        return set(map(part_name, {kin}.union(*self.digests.values())))
+
+    def add(self, key: str, packed: Packed) -> None:
+        self.items[key], self.digests[key] = packed, packed.digests()
+
+    def only(self, parts: Collection[int]) -> "Copy":
+        """Without the bytes of any other part."""
+
+        def thinned(packed: Packed) -> Packed:
+            kept = (part_name(packed.replicas(index)) in parts for index in range(len(packed.buffers)))
+            return replace(
+                packed, buffers=[raw if k else _LEFT_OUT for raw, k in zip(packed.buffers, kept, strict=True)]
+            )
+
+        return replace(self, items={key: thinned(packed) for key, packed in self.items.items()})
 
     def contents(self, world_size: int) -> Contents:
-        return Contents(self.mark, self.step, self.loop, world_size, self.compared, self.exports)
+        return Contents(self.mark, self.step, self.loop, world_size, self.notes)
 
     def detach(self) -> None:
         for packed in self.items.values():
@@ -65,33 +95,38 @@ class Copy:
         return leaves if moment is Moment.TOP else leaves | self.follows
 
     def summary(self) -> pb.Copy:
-        return pb.Copy(
-            mark=self.mark,
-            step=self.step,
-            digests={key: self.digests[key] for key in self.compared},
-            effect=effect_digest(self.effect) if self.portable else None,
-        )
+        parts = {name: pb.Part(name=name) for name in self.parts}
+        for key in self.notes.compared:
+            for ranks, digest in self.digests.get(key, {}).items():
+                parts[part_name(ranks)].digests[key] = digest
+                parts[part_name(ranks)].unvouched.extend([key] * (key in self.notes.unvouched))
+        effect = effect_digest(self.effect) if self.portable else None
+        return pb.Copy(mark=self.mark, step=self.step, parts=parts.values(), effect=effect)
 
     def write(self, move: Mover) -> None:
-        """Three parts, each of a size that the one before gave: a length, a manifest, the raw bytes."""
-        parts = [
-            pack({name: value for name, value in vars(self).items() if name != "items"}),
-            *self.items.values(),
-        ]
-        layout = [[part.skeleton, [len(buffer) for buffer in part.buffers]] for part in parts]
-        manifest = json.dumps([list(self.items), layout]).encode()
+        """Three pieces, each of a size that the one before gave: a length, a manifest, the raw bytes."""
+        fields = {name: value for name, value in vars(self).items() if name != "items"} | {"notes": vars(self.notes)}
+        places = {
+            key: (packed.holders, {index: tuple(shard) for index, shard in packed.shards.items()})
+            for key, packed in self.items.items()
+        }
+        trees = [pack((fields, places)), *self.items.values()]
+        manifest = json.dumps([[tree.skeleton, [len(buffer) for buffer in tree.buffers]] for tree in trees]).encode()
         move([_raw(_LENGTH.pack(len(manifest)))])
         move([_raw(manifest)])
-        move([buffer for part in parts for buffer in part.buffers])
+        move([buffer for tree in trees for buffer in tree.buffers])
 
     @classmethod
     def read(cls, move: Mover) -> "Copy":
         move([length := np.empty(_LENGTH.size, np.uint8)])
         move([manifest := np.empty(_LENGTH.unpack(length.tobytes())[0], np.uint8)])
-        keys, layout = json.loads(manifest.tobytes())
-        parts = [Packed(skeleton, [np.empty(size, np.uint8) for size in sizes]) for skeleton, sizes in layout]
-        move([buffer for part in parts for buffer in part.buffers])
-        return cls(items=dict(zip(keys, parts[1:], strict=True)), **unpack(parts[0]))
+        layout = json.loads(manifest.tobytes())
+        trees = [Packed(skeleton, [np.empty(size, np.uint8) for size in sizes]) for skeleton, sizes in layout]
+        move([buffer for tree in trees for buffer in tree.buffers])
+        fields, places = unpack(trees[0])
+        for tree, (holders, shards) in zip(trees[1:], places.values(), strict=True):
+            tree.holders, tree.shards = holders, {index: Shard(*shard) for index, shard in shards.items()}
+        return cls(**fields | {"notes": Notes(**fields["notes"]), "items": dict(zip(places, trees[1:], strict=True))})
 
 
 class Handover:
@@ -125,9 +160,23 @@ class Handover:
         return move
 
 
+def needs_at(slots: Slots, mark: int) -> list[int]:
+    """The names of a rank's parts, with that of its kin first."""
+    return list(json.loads(slots.read(mark)[1].get(PARTS, b"[0]")))
+
+
+def repaired(own: Copy | None, needs: Sequence[int], transfers: Sequence[tuple[Sequence[int], Copy]]) -> Copy:
+    """A rank's copy, from the parts that donors have sent and those that it has kept."""
+    pieces = dict.fromkeys(own.parts, own) if own else {}
+    for parts, copy in transfers:
+        pieces |= dict.fromkeys(parts, copy)
+    return Copy.merged(needs[0], pieces)
+
+
 def holdings(copies: Sequence[Copy], slots: Slots) -> pb.Ready:
     moments = slots.scan()
     return pb.Ready(
+        needs={mark: pb.Needs(parts=parts) for mark in moments if (parts := needs_at(slots, mark)) != [0]},
         copies=[copy.summary() for copy in copies],
         own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
         voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],

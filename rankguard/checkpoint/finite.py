@@ -1,6 +1,6 @@
 """Finds NaN and infinity in a saved state, from the bits: numpy lacks some of the types."""
 
-from rankguard.checkpoint.image import SavedState, Tensor
+from rankguard.checkpoint.image import Image, Tensor
 
 _CHUNK = 1 << 18
 # The width in bytes, and the smallest magnitude, as an integer, that is not finite.
@@ -15,13 +15,17 @@ _FLOATS = {
 }
 
 
-def not_finite(state: SavedState) -> list[str]:
-    """The objects' tensors that are not finite. A lone infinity passes: it may be a best score so far."""
-    names = (name for key in state.contents.compared for name in state.contents.tensors.get(key, ()))
-    return [name for name in names if not _is_finite(state.tensor(name))]
+def not_finite(image: Image) -> list[str]:
+    """Those of the objects' tensors in this image that have ceased to be finite."""
+    notes = image.contents.notes
+    names = {name for key in notes.compared for name in image.contents.tensors.get(key, ())}.difference(
+        notes.never_finite
+    )
+    return [name for name, tensor in image.tensors.items() if name in names and not is_finite(tensor)]
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
+    """A lone infinity passes: it may be a best score so far."""
     if tensor.dtype not in _FLOATS:
         return True
     width, infinity = _FLOATS[tensor.dtype]

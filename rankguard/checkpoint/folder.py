@@ -36,12 +36,16 @@ class Folder:
     def checkpoints(self) -> list[Path]:
         """Newest first. The link is only a convenience, and may be stale or missing."""
         found = [path for path in self.path.iterdir() if is_checkpoint(path)] if self.path.is_dir() else []
-        return sorted(found, key=_age, reverse=True)
+        return sorted(found, key=age, reverse=True)
 
-    def open_newest(self, read: Callable[[Path], T], skipped: Callable[[Path, Damaged], None]) -> T | None:
+    def open_newest(
+        self, read: Callable[[Path], T], skipped: Callable[[Path, Damaged], None], no_newer: str = ""
+    ) -> T | None:
         """None for a folder that has never held one. Raises CheckpointError if it has, and none is whole."""
         damage = []
         for path in self.checkpoints():
+            if no_newer and age(path) > age(Path(no_newer)):
+                continue
             try:
                 whole = read(path)
             except Damaged as error:
@@ -57,14 +61,14 @@ class Folder:
             raise CheckpointError(f"{self.path} holds no checkpoint, though its `{LATEST}` shows that it did")
         return None
 
-    def lock(self) -> None:
-        """Makes this process, and those it forks, the folder's only writer. Raises OSError or CheckpointError."""
+    def lock(self, shared: bool) -> None:
+        """For this process and those it forks. Hosts of one job share it. Raises OSError or CheckpointError."""
         self.path.mkdir(parents=True, exist_ok=True)
         fd = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
-                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     os.close(fd)
@@ -73,20 +77,27 @@ class Folder:
 
     def sweep(self) -> list[str]:
         """Removes what a killed writer left, and returns the names of the partial checkpoints."""
-        drafts = sorted(self.path.glob(f"{_DRAFT}*"))
-        for path in (*drafts, *self.path.glob(f"{_TRASH}*")):
+        left = sorted(self.path.glob(f"{_DRAFT}*"))
+        drafts = [path.name for path in left if path.is_dir()]
+        for path in (*left, *self.path.glob(f"{_TRASH}*")):
             discard(path)
-        return [path.name for path in drafts]
+        return drafts
 
-    def draft(self, step: int) -> Path:
-        """A name to write under. Nothing is made."""
-        return self.path / f"{_DRAFT}step_{step:08}-{secrets.token_hex(4)}"
+    def discard_drafts_before(self, origin: str) -> None:
+        """Hosts write in order, so once a checkpoint is published, the launch's earlier drafts never will be."""
+        for path in self.path.glob(f"{_DRAFT}*-{origin.partition('-')[0]}-*"):
+            if path.name[-len(origin) :] < origin and path.is_dir():
+                discard(path)
+
+    def draft(self, step: int, origin: str) -> Path:
+        """A name to write under, the same on all hosts. Nothing is made."""
+        return self.path / f"{_DRAFT}step_{step:08}-{origin}"
 
     def publish(self, draft: Path, step: int) -> Path:
         """The draft's files must be synced. Once it has its name it counts, whatever becomes of the link."""
         for folder, _, _ in os.walk(draft, topdown=False):
             sync(Path(folder))
-        taken = [_age(path)[1] for path in self.checkpoints() if _age(path)[0] == step]
+        taken = [age(path)[1] for path in self.checkpoints() if age(path)[0] == step]
         final = draft.rename(self.path / (f"step_{step:08}" + (f".{max(taken) + 1}" if taken else "")))
         try:
             sync(self.path)
@@ -96,17 +107,17 @@ class Folder:
         return final
 
     def tidy(self, newest: Path, keep: int, damaged: Collection[Path] = ()) -> None:
-        """Moves the link to what was just published, and only then deletes older ones."""
-        link = self.path / f"{_TRASH}{LATEST}"
-        link.unlink(missing_ok=True)
-        link.symlink_to(newest.name)
+        """Moves the link, and only then deletes those that are older than what was just published."""
+        ours = [path for path in self.checkpoints() if path not in damaged and (path / MANIFEST).exists()]
+        link = self.path / f"{_TRASH}{LATEST}-{secrets.token_hex(4)}"
+        link.symlink_to((ours or [newest])[0].name)  # the other side of a partition may have saved a later step
         link.replace(self.path / LATEST)
         sync(self.path)
-        older = [path for path in self.checkpoints() if _age(path) < _age(newest) and path not in damaged]
-        older = [path for path in older if (path / MANIFEST).exists()]  # any other may be the user's own
-        replaced = [path for path in older if _age(path)[0] == _age(newest)[0]]  # of the same step, so they come first
+        older = [path for path in ours if age(path) < age(newest)]
+        replaced = [path for path in older if age(path)[0] == age(newest)[0]]  # of the same step, so they come first
         for path in replaced + older[len(replaced) + keep - 1 :]:
-            discard(path.rename(self.path / f"{_TRASH}{path.name}"))
+            with contextlib.suppress(FileNotFoundError):
+                discard(path.rename(self.path / f"{_TRASH}{path.name}"))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -131,6 +142,6 @@ def discard(path: Path) -> None:
         path.unlink()
 
 
-def _age(path: Path) -> tuple[int, int]:
+def age(path: Path) -> tuple[int, int]:
     step, _, suffix = path.name.removeprefix("step_").partition(".")
     return int(step), int(suffix or 0)

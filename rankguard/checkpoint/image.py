@@ -6,13 +6,15 @@ The library is not used to write it, because the tensors must go from live objec
 import heapq
 import json
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
 from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.shards import Ranks, Spans, extent
 from rankguard.checkpoint.tree import Packed, Raw
 
 _LENGTH = struct.Struct("<Q")
@@ -31,75 +33,110 @@ _DTYPES = {
 }
 
 
+class Bytes(Protocol):
+    """An image in this host's memory, or in another's."""
+
+    def __getitem__(self, span: slice, /) -> Raw: ...
+
+
 @dataclass(frozen=True)
 class Tensor:
     dtype: str
     shape: list[int]
-    raw: Raw
+    source: Bytes
+    span: slice = field(default_factory=lambda: slice(None))
+
+    @property
+    def raw(self) -> Raw:
+        return self.source[self.span]
+
+
+@dataclass
+class Notes:
+    """What is known of the items, apart from their values."""
+
+    compared: list[str]  # the objects, which have shown that they are equal on their replicas
+    unvouched: list[str] = field(default_factory=list)  # models that are neither wrapped nor declared
+    never_finite: list[str] = field(default_factory=list)  # tensors that the script itself made so, such as masks
+    layouts: dict[str, str] = field(default_factory=dict)  # an item whose layout is another now is resharded
+    partitioned: list[str] = field(default_factory=list)  # each rank has other entries of these items' dicts
+    exports: dict[str, Any] = field(default_factory=dict)  # for `rankguard.load`, by item
 
 
 @dataclass
 class Contents:
-    """What a saved state is, apart from its bytes. Rank 0's image carries it."""
+    """What a rank's saved state is, apart from its bytes."""
 
     mark: int
     step: int
     loop: int
     world_size: int
-    compared: list[str]  # the objects, which have shown that they are equal on all ranks
-    exports: dict[str, Any] = field(default_factory=dict)  # for `rankguard.load`, by item
+    notes: Notes
     skeletons: dict[str, str] = field(default_factory=dict)
-    tensors: dict[str, list[str]] = field(default_factory=dict)  # the names of each item's buffers
+    holders: dict[str, Ranks] = field(default_factory=dict)  # of the items that not all ranks hold
+    tensors: dict[str, dict[str, int]] = field(default_factory=dict)  # each item's buffers, and who wrote them
+    shards: dict[str, tuple[Ranks, Ranks, Spans, list[int]]] = field(default_factory=dict)  # with the shape
 
 
 @dataclass(frozen=True)
 class Image:
     tensors: dict[str, Tensor]
-    contents: Contents | None
+    contents: Contents
 
     @classmethod
     def of_rank(
-        cls, rank: int, contents: Contents, items: Mapping[str, Packed], leaves: Leaves, share_out: bool = True
+        cls,
+        rank: int,
+        contents: Contents,
+        items: Mapping[str, Packed],
+        leaves: Leaves,
+        writer_of: Callable[[Ranks], int] | None = None,
     ) -> "Image":
-        """The ranks share out the objects' tensors, each reckoning the same shares. Rank 0 takes the rest."""
-        tensors, shared_out = {}, {}
+        """Unless the writers are given, the replicas share out the objects' tensors; the first takes the data."""
+        named = {key: named_tensors(key, packed) for key, packed in items.items()}
+        writers, shared_out = {}, defaultdict(list)
         for key, packed in items.items():
-            named = _named_tensors(key, packed)
-            contents.skeletons[key], contents.tensors[key] = packed.skeleton, list(named)
-            if share_out and key in contents.compared:
-                shared_out.update(named)
-            elif not rank:
-                tensors.update(named)
-        loads = [(0, number) for number in range(contents.world_size)]
-        for name, tensor in sorted(shared_out.items(), key=lambda item: (-len(item[1].raw), item[0])):
-            load, taker = loads[0]
-            heapq.heapreplace(loads, (load + len(tensor.raw), taker))
-            if taker == rank:
-                tensors[name] = tensor
+            for index, (name, tensor, whole_shape) in enumerate(named[key]):
+                replicas = packed.replicas(index)
+                writers[name] = writer_of(replicas) if writer_of else min(replicas, default=0)
+                if not writer_of and key in contents.notes.compared:
+                    shared_out[replicas].append((-len(tensor.raw), name))
+                if shard := packed.shards.get(index):
+                    contents.shards[name] = (*shard, whole_shape)
+        for replicas, sizes in shared_out.items():  # each of them reckons the same shares
+            loads = [(0, number) for number in replicas or range(contents.world_size)]
+            for negative_size, name in sorted(sizes):
+                load, writers[name] = loads[0]
+                heapq.heapreplace(loads, (load - negative_size, writers[name]))
+        for key, packed in items.items():
+            contents.skeletons[key] = packed.skeleton
+            contents.tensors[key] = {name: writers[name] for name, _, _ in named[key]}
+            contents.holders |= {key: packed.holders} if packed.holders else {}
+        tensors = {name: tensor for found in named.values() for name, tensor, _ in found if writers[name] == rank}
         for name, data in leaves.items():
             tensors[_OWN + name] = Tensor("U8", [len(data)], np.frombuffer(data, np.uint8))
-        return cls(tensors, None if rank else contents)
+        return cls(tensors, contents)
 
     @classmethod
-    def parse(cls, data: Raw) -> "Image":
-        """The tensors view `data`. Raises ValueError if it is no image."""
+    def parse(cls, data: Bytes) -> "Image":
+        """Reads only the header. Raises ValueError if it is no image."""
         try:
-            start = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
+            start = _LENGTH.size + _LENGTH.unpack(data[: _LENGTH.size].tobytes())[0]
             if start > _MAX_HEADER_BYTES:
                 raise ValueError("its header is over the limit")
             header = json.loads(data[_LENGTH.size : start].tobytes())
-            ours = header.pop(_METADATA, {}).get(_OURS)
+            ours = json.loads(header.pop(_METADATA)[_OURS])
             tensors = {
-                name: Tensor(entry["dtype"], entry["shape"], data[start:][slice(*entry["data_offsets"])])
+                name: Tensor(entry["dtype"], entry["shape"], data, slice(*(start + at for at in entry["data_offsets"])))
                 for name, entry in header.items()
             }
-            return cls(tensors, Contents(**json.loads(ours)) if ours else None)
+            return cls(tensors, Contents(**ours | {"notes": Notes(**ours["notes"])}))
         except (struct.error, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its header is malformed ({error!r})") from None
 
     def pieces(self) -> list[Raw]:
         """The file's bytes, in order. Wider types come first, so that each tensor is aligned with no gaps."""
-        header: dict[str, Any] = {_METADATA: {_OURS: json.dumps(asdict(self.contents))}} if self.contents else {}
+        header: dict[str, Any] = {_METADATA: {_OURS: json.dumps(self.contents, default=vars)}}
         ordered = sorted(self.tensors.items(), key=lambda item: -min(len(item[1].raw) & -len(item[1].raw), 16))
         offset = 0
         for name, tensor in ordered:
@@ -122,40 +159,20 @@ class Image:
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(_OWN)}
 
 
-class SavedState:
-    """Every rank's image. Raises ValueError if they do not make a whole."""
-
-    def __init__(self, images: Sequence[Image]) -> None:
-        if not (images and (contents := images[0].contents) and contents.world_size == len(images)):
-            raise ValueError("its files are not those of all ranks")
-        self.images = images
-        self.contents: Contents = contents
-        self.holders = {name: rank for rank, image in enumerate(images) for name in image.shared}
-        if lacking := {name for names in contents.tensors.values() for name in names} - self.holders.keys():
-            raise ValueError(f"no rank has written {min(lacking)}")
-
-    def tensor(self, name: str) -> Tensor:
-        return self.images[self.holders[name]].tensors[name]
-
-    def items(self) -> dict[str, Packed]:
-        """They view the images."""
-        return {
-            key: Packed(skeleton, [self.tensor(name).raw for name in self.contents.tensors[key]])
-            for key, skeleton in self.contents.skeletons.items()
-        }
-
-
-def _named_tensors(key: str, packed: Packed) -> dict[str, Tensor]:
-    """In the order of the buffers, under names such as `item/model/head.weight`."""
-    found: dict[int, tuple[str, Tensor]] = {}
+def named_tensors(key: str, packed: Packed) -> list[tuple[str, Tensor, list[int]]]:
+    """In the order of the buffers: a name such as `item/model/head.weight`, the tensor, and its global shape."""
+    found: dict[int, tuple[str, Tensor, list[int]]] = {}
     for path, index, kind, description in _arrays_in(json.loads(packed.skeleton), f"item/{key}"):
-        raw = packed.buffers[index]
+        raw, shard = packed.buffers[index], packed.shards.get(index)
         dtype, shape = _type_of(kind, description) or ("U8", [len(raw)])
-        found.setdefault(index, (path, Tensor(dtype, shape, raw)))
-    named: dict[str, Tensor] = {}
-    for index, (path, tensor) in sorted(found.items()):
-        named[f"{path}#{index}" if path in named else path] = tensor
-    return named
+        if shard and _type_of(kind, description):
+            shape = extent(shard.spans)
+        found.setdefault(index, (path, Tensor(dtype, shape, raw), description["shape"] if shard else shape))
+    named: dict[str, tuple[str, Tensor, list[int]]] = {}
+    for index, (path, tensor, whole_shape) in sorted(found.items()):
+        name = f"{path}#{index}" if path in named else path
+        named[name] = (name, tensor, whole_shape)
+    return list(named.values())
 
 
 def _arrays_in(node: Any, path: str) -> Iterator[tuple[str, int, str, Any]]:

@@ -9,7 +9,11 @@ Leaves = dict[str, bytes]
 # What an update did to each leaf that it changed: new bytes, a copy of the leaf of that name, or removal.
 Effect = dict[str, bytes | str | None]
 
-# Leaves that are equal on all ranks, and that the code after the update may change. A donor's are newest.
+PARTS = "parts"  # which of the shared state this rank holds; absent if it is all
+NEVER_FINITE = "never finite"
+BUFFER, MODES = "buffer/", "modes/"
+
+# Leaves that are equal among kin, and that the code after the update may change. A donor's are newest.
 FOLLOWS_DONOR = "follows/"
 _KEY_BYTES = 64
 
@@ -20,6 +24,11 @@ class Part(Protocol):
 
     def load(self, leaves: Leaves) -> None:
         """Takes those of its leaves that are there."""
+
+
+def for_another_size(leaves: Leaves) -> Leaves:
+    """What still means something in a job with another number of ranks."""
+    return {name: data for name, data in leaves.items() if name.startswith(("cursor", BUFFER, MODES, FOLLOWS_DONOR))}
 
 
 def effect_between(before: Leaves, after: Leaves) -> Effect:

@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import xxhash
 
 from rankguard.checkpoint.folder import MANIFEST, Damaged
-from rankguard.checkpoint.image import SavedState
+from rankguard.checkpoint.image import Image
 from rankguard.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -30,26 +33,35 @@ class Manifest:
     step: int
     world_size: int
     files: dict[str, Stamp]
+    origin: str  # the launch and the snapshot
 
 
 def image_name(rank: int) -> str:
     return f"rank_{rank}.safetensors"
 
 
-def manifest_bytes(state: SavedState, files: Mapping[str, Stamp]) -> bytes:
-    shards = {
-        name: {
-            "file": image_name(rank),
-            "dtype": (tensor := state.tensor(name)).dtype,
-            "global_shape": tensor.shape,
-            "offset": [0] * len(tensor.shape),
-        }
-        for name, rank in state.holders.items()
-    }
+def shard_entries(rank: int, image: Image) -> dict[str, dict[str, Any]]:
+    """Where each shared tensor in this image lies in its global one."""
+    entries = {}
+    for name, tensor in image.shared.items():
+        *_, spans, whole_shape = image.contents.shards.get(name, (None, tensor.shape))
+        offset = [runs[0][0] if runs else 0 for runs in spans] if spans else [0] * len(whole_shape)
+        entries[name] = {"file": image_name(rank), "dtype": tensor.dtype, "global_shape": whole_shape, "offset": offset}
+    return entries
+
+
+def manifest_bytes(
+    step: int, origin: str, files: Mapping[str, Stamp], entries: Sequence[Mapping[str, dict[str, Any]]]
+) -> bytes:
+    """`entries` are by rank."""
+    shards = defaultdict(list)
+    for name, entry in chain.from_iterable(of_rank.items() for of_rank in entries):
+        shards[name].append(entry)
     document = {
         "format_version": FORMAT_VERSION,
-        "step": state.contents.step,
-        "world_size": state.contents.world_size,
+        "step": step,
+        "world_size": len(entries),
+        "origin": origin,
         "files": {name: vars(stamp) for name, stamp in files.items()},
         "shards": shards,
     }
@@ -73,13 +85,15 @@ def read_manifest(folder: Path) -> Manifest:
         if not seal:
             raise Damaged(f"{NAME} has no checksum")
         files = {name: Stamp(**stamp) for name, stamp in document["files"].items()}
-        manifest = Manifest(int(document["step"]), int(document["world_size"]), files)
+        manifest = Manifest(int(document["step"]), int(document["world_size"]), files, str(document["origin"]))
     except OSError as error:
         raise Damaged(f"{NAME} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{NAME} is malformed") from None
     inside = all(not path.is_absolute() and ".." not in path.parts for path in map(PurePosixPath, files))
-    if not (inside and all(image_name(rank) in files for rank in range(manifest.world_size))):
+    if not (
+        inside and manifest.world_size > 0 and all(image_name(rank) in files for rank in range(manifest.world_size))
+    ):
         raise Damaged(f"{NAME} lists the wrong files")
     return manifest
 

@@ -4,11 +4,13 @@ A write never touches the newest slot of the last three marks, and a torn slot f
 The file is sparse: only what is written takes memory.
 """
 
+import contextlib
 import enum
 import functools
 import json
 import os
 import struct
+from itertools import chain
 from typing import NamedTuple
 
 import xxhash
@@ -20,6 +22,7 @@ _ALL_SLOTS = frozenset(range(_SLOTS))
 _SLOT_STRIDE = 1 << 38
 _MILESTONE_STRIDE = 1 << 20
 _HEADER = struct.Struct("<QQqqQQ")  # checksum, serial, mark, moment, bytes of the index, bytes of the leaves
+_PLACE = struct.Struct("<QQ")  # of an exported record: offset and size
 _CHECKSUM_BYTES = 8
 _MILESTONE = "milestone/"
 
@@ -94,6 +97,30 @@ class Slots:
         self.forget_marks()
         self.write(mark, Moment.TOP, {key: data for key, data in saved.items() if not key.startswith(_MILESTONE)})
 
+    def fingerprint(self) -> bytes:
+        """Changes with each write of a slot."""
+        return b"".join(os.pread(self._fd, _HEADER.size, slot * _SLOT_STRIDE) for slot in range(_SLOTS))
+
+    def export(self) -> bytes:
+        """All slots and milestones, for another host. A slot that is being written fails its checksum there."""
+        offsets = [slot * _SLOT_STRIDE for slot in range(_SLOTS)]
+        records = [(offset, self._record(offset)) for offset in offsets]
+        with contextlib.suppress(OSError):  # past the last milestone
+            offset = _SLOTS * _SLOT_STRIDE
+            while True:
+                offset = os.lseek(self._fd, offset, os.SEEK_DATA)
+                records.append((offset, self._record(offset)))
+                offset += _MILESTONE_STRIDE
+        return b"".join(chain.from_iterable((_PLACE.pack(offset, len(record)), record) for offset, record in records))
+
+    def take_over(self, exported: bytes) -> None:
+        rest = memoryview(exported)
+        while rest:
+            offset, size = _PLACE.unpack_from(rest)
+            write_at(self._fd, rest[_PLACE.size :][:size], offset)
+            rest = rest[_PLACE.size + size :]
+        self.scan()
+
     def _note(self, slot: int, entry: _Entry) -> None:
         self._newest.pop(entry.mark, None)
         self._newest[entry.mark] = (slot, entry)
@@ -107,11 +134,15 @@ class Slots:
         record[:_CHECKSUM_BYTES] = xxhash.xxh3_64_digest(record[_CHECKSUM_BYTES:])
         write_at(self._fd, record, offset)
 
-    def _read(self, offset: int) -> tuple[_Entry, Leaves] | None:
+    def _record(self, offset: int) -> memoryview:
         header = os.pread(self._fd, _HEADER.size, offset).ljust(_HEADER.size, b"\0")
-        _, serial, mark, moment, index_bytes, leaf_bytes = _HEADER.unpack(header)
+        *_, index_bytes, leaf_bytes = _HEADER.unpack(header)
         record = memoryview(bytearray(_HEADER.size + index_bytes + leaf_bytes))
         read_at(self._fd, record, offset)
+        return record
+
+    def _read(self, offset: int) -> tuple[_Entry, Leaves] | None:
+        _, serial, mark, moment, index_bytes, _ = _HEADER.unpack_from(record := self._record(offset))
         if xxhash.xxh3_64_digest(record[_CHECKSUM_BYTES:]) != record[:_CHECKSUM_BYTES]:
             return None
         leaves, start = {}, _HEADER.size + index_bytes

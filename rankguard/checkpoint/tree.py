@@ -4,13 +4,15 @@ import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
 from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+
+from rankguard.checkpoint.shards import EVERYONE, Ranks, Shard, replicas_within
 
 Raw = NDArray[np.uint8]
 
@@ -30,6 +32,9 @@ class Arrays(Protocol):
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
         """With `share`, the result may be a view of `raw`, and stays in host memory."""
 
+    def shard(self, value: object) -> Shard | None:
+        """For an array of which `to_raw` gives only this rank's piece."""
+
 
 class Unpackable(Exception):
     def __init__(self, what: str) -> None:
@@ -42,12 +47,22 @@ class Unpackable(Exception):
 class Packed:
     skeleton: str
     buffers: list[Raw]
+    holders: Ranks = EVERYONE  # the ranks with this skeleton, and with the buffers that are not shards
+    shards: dict[int, Shard] = field(default_factory=dict)  # by buffer
 
-    def digest(self) -> int:
-        digest = xxhash.xxh3_64(self.skeleton.encode())
-        for buffer in self.buffers:
-            digest.update(buffer.data)
-        return digest.intdigest()
+    def replicas(self, index: int) -> Ranks:
+        shard = self.shards.get(index)
+        return replicas_within(self.holders, shard.mesh, shard.replicas) if shard else self.holders
+
+    def parts(self) -> set[Ranks]:
+        return {self.holders, *map(self.replicas, self.shards)}
+
+    def digests(self) -> dict[Ranks, int]:
+        """By part."""
+        digests = defaultdict(xxhash.xxh3_64, {self.holders: xxhash.xxh3_64(self.skeleton.encode())})
+        for index, buffer in enumerate(self.buffers):
+            digests[self.replicas(index)].update(buffer.data)
+        return {ranks: digest.intdigest() for ranks, digest in digests.items()}
 
     def detach(self) -> None:
         """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""
@@ -78,12 +93,17 @@ def pack(value: object, arrays: Arrays | None = None) -> Packed:
     """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type."""
     packer = _Packer(arrays)
     try:
-        return Packed(json.dumps(packer.encode(value)), packer.buffers)
+        return Packed(json.dumps(packer.encode(value)), packer.buffers, shards=packer.shards)
     except RecursionError:
         raise Unpackable("a value that contains itself, or is nested too deeply") from None
 
 
 def unpack(packed: Packed, arrays: Arrays | None = None, share: bool = False) -> Any:
+    return rebuild(packed.skeleton, lambda at, kind, about: from_raw(kind, about, packed.buffers[at], arrays, share))
+
+
+def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any:
+    """`make_array` gets a buffer's index, its kind and its description."""
     made: dict[int, object] = {}
 
     def decode(node: Any) -> Any:
@@ -97,11 +117,11 @@ def unpack(packed: Packed, arrays: Arrays | None = None, share: bool = False) ->
         if tag == "array":
             index, kind, description = parts
             if index not in made:
-                made[index] = _from_raw(kind, description, packed.buffers[index], arrays, share)
+                made[index] = make_array(index, kind, description)
             return made[index]
         return _DECODERS[tag](*map(decode, parts))
 
-    return decode(json.loads(packed.skeleton))
+    return decode(json.loads(skeleton))
 
 
 _DECODERS: dict[str, Callable[..., object]] = {
@@ -114,7 +134,7 @@ _DECODERS: dict[str, Callable[..., object]] = {
 }
 
 
-def _from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share: bool) -> object:
+def from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share: bool) -> object:
     if kind == "bytes":
         return raw.tobytes()
     if kind == "numpy":
@@ -127,6 +147,7 @@ def _from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, shar
 class _Packer:
     def __init__(self, arrays: Arrays | None) -> None:
         self.buffers: list[Raw] = []
+        self.shards: dict[int, Shard] = {}
         self._arrays = arrays
         self._seen: dict[int, tuple[object, list[Any]]] = {}  # tied weights travel once
 
@@ -174,6 +195,8 @@ class _Packer:
             raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         elif self._arrays and (converted := self._arrays.to_raw(value)):
             kind, (description, raw) = "framework", converted
+            if shard := self._arrays.shard(value):
+                self.shards[len(self.buffers)] = shard
         else:
             raise Unpackable(f"an object of type {type(value).__qualname__}")
         node = ["array", len(self.buffers), kind, description]

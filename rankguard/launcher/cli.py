@@ -15,6 +15,7 @@ from typing import NoReturn
 from rankguard.checkpoint.folder import Folder
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.launcher import keeper, operate
+from rankguard.launcher.control import command as controller_command
 from rankguard.launcher.options import command_line, manual
 from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.output.journal import Journal, printable
@@ -34,11 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rankguard {version('rankguard')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run a task on several ranks, and mend their faults")
+    controller_command.add_command(commands.add_parser)
     operate.add_commands(commands.add_parser)
     try:
         if words[:1] == ["run"]:
             return _run(command_line.parse(words[1:]))
-        return operate.run(parser.parse_args(words))
+        args = parser.parse_args(words)
+        return controller_command.run(args) if args.command == "controller" else operate.run(args)
     except UsageError as error:
         print(f"rankguard: error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -61,8 +64,8 @@ def _run(line: command_line.CommandLine) -> int:
     token = load_token()
     _allow_descriptors(options)
     if folder := options.protection.named_folder:
-        _lock(folder)
-    journal = Journal(options.output, options.layout.ranks, options.rendezvous.run_id)
+        _lock(folder, shared=options.rendezvous.spread)
+    journal = Journal(options.output, options.rendezvous.run_id)
     if not options.join:
         keeper.detach(journal)
 
@@ -81,9 +84,9 @@ def _fill_closed_streams() -> None:
     os.close(fd)
 
 
-def _lock(folder: Path) -> None:
+def _lock(folder: Path, shared: bool) -> None:
     try:
-        Folder(folder).lock()
+        Folder(folder).lock(shared)
     except OSError as error:
         raise UsageError(f"--checkpoint_dir: cannot write {error.filename or folder}: {error.strerror}") from None
     except CheckpointError as error:

@@ -62,7 +62,7 @@ class LocalRank:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         return health
 
-    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start, store_port: int, arena_fd: int) -> None:
+    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start, arena_fd: int) -> None:
         options, number = self._options, self.number
         assignment.local_rank = options.layout.local_rank(number)
         assignment.runs_in_our_python = bool(options.task.python_arguments)
@@ -73,7 +73,7 @@ class LocalRank:
         self._error_file = folder / "error.json"
         with contextlib.suppress(OSError):
             self._error_file.unlink()
-        variables = own_variables(options, number, start, store_port, self._error_file)
+        variables = own_variables(options, number, start, self._error_file)
         assignment.environment.update({name: os.fsencode(value) for name, value in variables.items()})
         assignment.injections.extend(self.injections)
         cpus, assignment.memory_nodes[:] = options.bindings.of(assignment.local_rank)

@@ -2,9 +2,19 @@
 
 import socket
 
-# A proxy named in the environment is for the internet, not for the job's own traffic.
-CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
+from rankguard.proto.ids import MAX_MESSAGE_BYTES
+
+MESSAGE_LIMITS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+CHANNEL_OPTIONS = [
+    *MESSAGE_LIMITS,
+    ("grpc.enable_http_proxy", 0),  # a proxy named in the environment is for the internet, not for the job's traffic
+    ("grpc.use_local_subchannel_pool", 1),  # else a new channel inherits the last one's dead connection and back-off
+]
 
 
 def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def endpoint_of(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

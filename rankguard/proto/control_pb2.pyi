@@ -6,6 +6,15 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Standing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UNSTARTED: _ClassVar[Standing]
+    ORDERED: _ClassVar[Standing]
+    BOOTING: _ClassVar[Standing]
+    WORKING: _ClassVar[Standing]
+    STOPPING: _ClassVar[Standing]
+    GONE: _ClassVar[Standing]
+
 class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     SETUP: _ClassVar[Phase]
@@ -46,6 +55,12 @@ class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REBUILD_GROUP: _ClassVar[Stage]
     REPAIR: _ClassVar[Stage]
     RESUME: _ClassVar[Stage]
+UNSTARTED: Standing
+ORDERED: Standing
+BOOTING: Standing
+WORKING: Standing
+STOPPING: Standing
+GONE: Standing
 SETUP: Phase
 LOAD: Phase
 STEP: Phase
@@ -95,7 +110,7 @@ class Answer(_message.Message):
     def __init__(self, ok: bool = ..., text: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted")
+    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted", "left", "notice")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +120,8 @@ class AgentMessage(_message.Message):
     STORED_FIELD_NUMBER: _ClassVar[int]
     RECALLED_FIELD_NUMBER: _ClassVar[int]
     PERSISTED_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
@@ -114,26 +131,77 @@ class AgentMessage(_message.Message):
     stored: Stored
     recalled: Recalled
     persisted: Persisted
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ...) -> None: ...
+    left: Left
+    notice: Notice
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("host", "address", "ranks", "log_dir", "job", "log_stem")
+    __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "depot_port", "store_port", "log_identity", "runs_controller", "recollection")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    AGENT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     LOG_DIR_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     LOG_STEM_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    DEPOT_PORT_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    LOG_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    RUNS_CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    RECOLLECTION_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    agent: str
     host: str
     address: str
-    ranks: _containers.RepeatedScalarFieldContainer[int]
+    size: int
     log_dir: str
     job: JobSpec
     log_stem: str
-    def __init__(self, host: _Optional[str] = ..., address: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ...) -> None: ...
+    node: int
+    first_rank: int
+    depot_port: int
+    store_port: int
+    log_identity: str
+    runs_controller: bool
+    recollection: Recollection
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., agent: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., size: _Optional[int] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ..., node: _Optional[int] = ..., first_rank: _Optional[int] = ..., depot_port: _Optional[int] = ..., store_port: _Optional[int] = ..., log_identity: _Optional[str] = ..., runs_controller: bool = ..., recollection: _Optional[_Union[Recollection, _Mapping]] = ...) -> None: ...
+
+class Recollection(_message.Message):
+    __slots__ = ("roster", "memo", "memo_age_seconds", "generation", "formed", "ranks")
+    class RanksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Standing
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Standing, str]] = ...) -> None: ...
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    MEMO_FIELD_NUMBER: _ClassVar[int]
+    MEMO_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    FORMED_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    roster: Roster
+    memo: Memo
+    memo_age_seconds: float
+    generation: int
+    formed: int
+    ranks: _containers.ScalarMap[int, Standing]
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., memo_age_seconds: _Optional[float] = ..., generation: _Optional[int] = ..., formed: _Optional[int] = ..., ranks: _Optional[_Mapping[int, Standing]] = ...) -> None: ...
+
+class Left(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run", "spares", "host_seconds", "run_id", "named_folder")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +213,10 @@ class JobSpec(_message.Message):
     ROLL_BACK_TO_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    SPARES_FIELD_NUMBER: _ClassVar[int]
+    HOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    NAMED_FOLDER_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     max_restarts: int
     modes: _containers.RepeatedScalarFieldContainer[str]
@@ -156,7 +228,11 @@ class JobSpec(_message.Message):
     roll_back_to_checkpoint: bool
     history: History
     dry_run: bool
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ...) -> None: ...
+    spares: int
+    host_seconds: float
+    run_id: str
+    named_folder: bool
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "spike_factor")
@@ -227,26 +303,61 @@ class Stored(_message.Message):
     def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ...) -> None: ...
 
 class Recalled(_message.Message):
-    __slots__ = ("mark", "step", "loop", "source", "path")
+    __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_mark")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    WANTED_MARK_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    snapshots: _containers.RepeatedCompositeFieldContainer[Held]
+    loaded: str
+    error: str
+    written: Written
+    wanted_mark: int
+    def __init__(self, serial: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., loaded: _Optional[str] = ..., error: _Optional[str] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., wanted_mark: _Optional[int] = ...) -> None: ...
+
+class Held(_message.Message):
+    __slots__ = ("id", "mark", "step", "loop", "images", "path", "sizes")
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     LOOP_FIELD_NUMBER: _ClassVar[int]
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    id: int
     mark: int
     step: int
     loop: int
-    source: str
+    images: int
+    path: bytes
+    sizes: _containers.ScalarMap[int, int]
+    def __init__(self, id: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., images: _Optional[int] = ..., path: _Optional[bytes] = ..., sizes: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class Written(_message.Message):
+    __slots__ = ("mark", "step", "path")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
     path: str
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., source: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Persisted(_message.Message):
-    __slots__ = ("step", "failed")
-    STEP_FIELD_NUMBER: _ClassVar[int]
-    FAILED_FIELD_NUMBER: _ClassVar[int]
-    step: int
-    failed: bool
-    def __init__(self, step: _Optional[int] = ..., failed: bool = ...) -> None: ...
+    __slots__ = ("written",)
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    written: Written
+    def __init__(self, written: _Optional[_Union[Written, _Mapping]] = ...) -> None: ...
 
 class Sightings(_message.Message):
     __slots__ = ("ranks",)
@@ -275,10 +386,12 @@ class Sighting(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., connected: bool = ..., joining: bool = ..., in_collective: bool = ..., place: _Optional[str] = ..., stack: _Optional[str] = ..., failing: _Optional[_Union[Fault, _Mapping]] = ..., stopped: bool = ...) -> None: ...
 
 class HealthBatch(_message.Message):
-    __slots__ = ("ranks",)
+    __slots__ = ("ranks", "store_port")
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedCompositeFieldContainer[Health]
-    def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ...) -> None: ...
+    store_port: int
+    def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
 
 class Health(_message.Message):
     __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "waiting_in", "beat", "strides", "allowance", "warm_steps", "before_update", "samples", "working_samples", "steps")
@@ -425,7 +538,14 @@ class Halted(_message.Message):
     def __init__(self, passed: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "peer_port", "pristine", "loops_begun", "stand_in")
+    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "peer_port", "pristine", "loops_begun", "stand_in", "needs")
+    class NeedsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Needs
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Needs, _Mapping]] = ...) -> None: ...
     COPIES_FIELD_NUMBER: _ClassVar[int]
     OWN_MARKS_FIELD_NUMBER: _ClassVar[int]
     VOTED_MARKS_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +554,7 @@ class Ready(_message.Message):
     PRISTINE_FIELD_NUMBER: _ClassVar[int]
     LOOPS_BEGUN_FIELD_NUMBER: _ClassVar[int]
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_FIELD_NUMBER: _ClassVar[int]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     own_marks: _containers.RepeatedScalarFieldContainer[int]
     voted_marks: _containers.RepeatedScalarFieldContainer[int]
@@ -442,10 +563,23 @@ class Ready(_message.Message):
     pristine: bool
     loops_begun: int
     stand_in: bool
-    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ..., loops_begun: _Optional[int] = ..., stand_in: bool = ...) -> None: ...
+    needs: _containers.MessageMap[int, Needs]
+    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ..., loops_begun: _Optional[int] = ..., stand_in: bool = ..., needs: _Optional[_Mapping[int, Needs]] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("mark", "step", "digests", "effect")
+    __slots__ = ("mark", "step", "parts", "effect")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    EFFECT_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    effect: int
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., effect: _Optional[int] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("name", "digests", "unvouched")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -453,15 +587,19 @@ class Copy(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
-    MARK_FIELD_NUMBER: _ClassVar[int]
-    STEP_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
-    EFFECT_FIELD_NUMBER: _ClassVar[int]
-    mark: int
-    step: int
+    UNVOUCHED_FIELD_NUMBER: _ClassVar[int]
+    name: int
     digests: _containers.ScalarMap[str, int]
-    effect: int
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., effect: _Optional[int] = ...) -> None: ...
+    unvouched: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., unvouched: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Needs(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, parts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stuck(_message.Message):
     __slots__ = ("stack",)
@@ -496,8 +634,9 @@ class Advice(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look", "errands", "proceed", "recall", "stand_in", "persist", "answer", "grant", "hand")
+    __slots__ = ("ranks", "agents", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look", "errands", "proceed", "recall", "stand_in", "persist", "answer", "roster", "memo", "refusal", "retire", "grant", "hand")
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    AGENTS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
@@ -513,9 +652,14 @@ class Order(_message.Message):
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
     PERSIST_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    MEMO_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RETIRE_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     HAND_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedScalarFieldContainer[int]
+    agents: _containers.RepeatedScalarFieldContainer[str]
     generation: int
     start: Start
     stop: Stop
@@ -531,17 +675,129 @@ class Order(_message.Message):
     stand_in: StandIn
     persist: Persist
     answer: Answer
+    roster: Roster
+    memo: Memo
+    refusal: Refusal
+    retire: Retire
     grant: Grant
     hand: Hand
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ..., errands: _Optional[_Union[Errands, _Mapping]] = ..., proceed: _Optional[_Union[Errands, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., stand_in: _Optional[_Union[StandIn, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., hand: _Optional[_Union[Hand, _Mapping]] = ...) -> None: ...
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ..., errands: _Optional[_Union[Errands, _Mapping]] = ..., proceed: _Optional[_Union[Errands, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., stand_in: _Optional[_Union[StandIn, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., hand: _Optional[_Union[Hand, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("restart_count", "max_restarts")
+    __slots__ = ("restart_count", "max_restarts", "store", "hold")
     RESTART_COUNT_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     restart_count: int
     max_restarts: int
-    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ...) -> None: ...
+    store: Endpoint
+    hold: bool
+    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., hold: bool = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("job", "seats", "senior", "scribes", "one_log_folder", "fresh")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SEATS_FIELD_NUMBER: _ClassVar[int]
+    SENIOR_FIELD_NUMBER: _ClassVar[int]
+    SCRIBES_FIELD_NUMBER: _ClassVar[int]
+    ONE_LOG_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    FRESH_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    seats: _containers.RepeatedCompositeFieldContainer[Seat]
+    senior: str
+    scribes: _containers.RepeatedScalarFieldContainer[str]
+    one_log_folder: bool
+    fresh: bool
+    def __init__(self, job: _Optional[str] = ..., seats: _Optional[_Iterable[_Union[Seat, _Mapping]]] = ..., senior: _Optional[str] = ..., scribes: _Optional[_Iterable[str]] = ..., one_log_folder: bool = ..., fresh: bool = ...) -> None: ...
+
+class Seat(_message.Message):
+    __slots__ = ("agent", "host", "depot", "first_rank", "size", "vacant")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DEPOT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    VACANT_FIELD_NUMBER: _ClassVar[int]
+    agent: str
+    host: str
+    depot: Endpoint
+    first_rank: int
+    size: int
+    vacant: bool
+    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., depot: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
+
+class Memo(_message.Message):
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
+    INCIDENT_FIELD_NUMBER: _ClassVar[int]
+    GOING_BACK_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_WANTED_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    job: JobSpec
+    restarts: int
+    trained: bool
+    incident: Incident
+    going_back: bool
+    released: bool
+    pause_wanted: bool
+    tally: Tally
+    ending: Closure
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running")
+    HIGHEST_MARK_FIELD_NUMBER: _ClassVar[int]
+    SPENT_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    USEFUL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    highest_mark: int
+    spent: int
+    skipped_steps: _containers.RepeatedScalarFieldContainer[int]
+    faults: int
+    committed_steps: int
+    counted_steps: int
+    elapsed_seconds: float
+    useful_seconds: float
+    running: bool
+    def __init__(self, highest_mark: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ...) -> None: ...
+
+class Closure(_message.Message):
+    __slots__ = ("exit_code", "reason", "rank", "fault")
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    exit_code: int
+    reason: str
+    rank: int
+    fault: Fault
+    def __init__(self, exit_code: _Optional[int] = ..., reason: _Optional[str] = ..., rank: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason", "exit_code")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    exit_code: int
+    def __init__(self, reason: _Optional[str] = ..., exit_code: _Optional[int] = ...) -> None: ...
+
+class Retire(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ()
@@ -570,7 +826,7 @@ class Incident(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident", "skipped_steps", "from_saved", "saved", "snapshot_step", "checkpoint_step", "checkpoint_mark")
+    __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident", "skipped_steps", "saved", "snapshot_step", "checkpoint_step", "checkpoint_mark")
     PEERS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     STORE_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -578,7 +834,6 @@ class Form(_message.Message):
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
-    FROM_SAVED_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -590,22 +845,29 @@ class Form(_message.Message):
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     incident: Incident
     skipped_steps: _containers.RepeatedScalarFieldContainer[int]
-    from_saved: bool
-    saved: Place
+    saved: Saved
     snapshot_step: int
     checkpoint_step: int
     checkpoint_mark: int
-    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., from_saved: bool = ..., saved: _Optional[_Union[Place, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_mark: _Optional[int] = ...) -> None: ...
+    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_mark: _Optional[int] = ...) -> None: ...
+
+class Saved(_message.Message):
+    __slots__ = ("snapshot", "images")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    snapshot: Held
+    images: _containers.RepeatedCompositeFieldContainer[Place]
+    def __init__(self, snapshot: _Optional[_Union[Held, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
 
 class Place(_message.Message):
-    __slots__ = ("slot", "sizes", "user_folder")
-    SLOT_FIELD_NUMBER: _ClassVar[int]
-    SIZES_FIELD_NUMBER: _ClassVar[int]
-    USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
-    slot: int
-    sizes: _containers.RepeatedScalarFieldContainer[int]
-    user_folder: bytes
-    def __init__(self, slot: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., user_folder: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("depot", "size", "region")
+    DEPOT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    depot: Endpoint
+    size: int
+    region: int
+    def __init__(self, depot: _Optional[_Union[Endpoint, _Mapping]] = ..., size: _Optional[int] = ..., region: _Optional[int] = ...) -> None: ...
 
 class Errands(_message.Message):
     __slots__ = ("orders",)
@@ -614,24 +876,47 @@ class Errands(_message.Message):
     def __init__(self, orders: _Optional[int] = ...) -> None: ...
 
 class Recall(_message.Message):
-    __slots__ = ("prefer_checkpoint",)
-    PREFER_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
-    prefer_checkpoint: bool
-    def __init__(self, prefer_checkpoint: bool = ...) -> None: ...
+    __slots__ = ("serial", "from_disk", "no_newer", "closing", "salvage")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    FROM_DISK_FIELD_NUMBER: _ClassVar[int]
+    NO_NEWER_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    SALVAGE_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    from_disk: bool
+    no_newer: str
+    closing: bool
+    salvage: Salvage
+    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., closing: bool = ..., salvage: _Optional[_Union[Salvage, _Mapping]] = ...) -> None: ...
+
+class Salvage(_message.Message):
+    __slots__ = ("mark", "step", "transfers", "writers")
+    class WritersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    step: int
+    transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
+    writers: _containers.ScalarMap[int, int]
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., writers: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class StandIn(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Persist(_message.Message):
-    __slots__ = ("newest", "mark", "donor")
-    NEWEST_FIELD_NUMBER: _ClassVar[int]
-    MARK_FIELD_NUMBER: _ClassVar[int]
-    DONOR_FIELD_NUMBER: _ClassVar[int]
-    newest: bool
-    mark: int
-    donor: int
-    def __init__(self, newest: bool = ..., mark: _Optional[int] = ..., donor: _Optional[int] = ...) -> None: ...
+    __slots__ = ("saved",)
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    saved: Saved
+    def __init__(self, saved: _Optional[_Union[Saved, _Mapping]] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("address", "port")
@@ -642,12 +927,14 @@ class Endpoint(_message.Message):
     def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("donor", "receiver")
+    __slots__ = ("donor", "receiver", "parts")
     DONOR_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     donor: int
     receiver: int
-    def __init__(self, donor: _Optional[int] = ..., receiver: _Optional[int] = ...) -> None: ...
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, donor: _Optional[int] = ..., receiver: _Optional[int] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ()
@@ -679,20 +966,32 @@ class Notice(_message.Message):
     def __init__(self, event: _Optional[str] = ..., fields_json: _Optional[str] = ..., sentence: _Optional[str] = ..., for_rank_log: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("exit_code", "verdict", "cause", "cause_exit_code", "history", "out_of_time")
+    __slots__ = ("exit_code", "verdict", "cause", "saved", "cause_exit_code", "history", "out_of_time")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
     CAUSE_EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_TIME_FIELD_NUMBER: _ClassVar[int]
     exit_code: int
     verdict: _containers.RepeatedScalarFieldContainer[str]
     cause: Fault
+    saved: Written
     cause_exit_code: int
     history: History
     out_of_time: bool
-    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
+    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., saved: _Optional[_Union[Written, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("agent", "rank", "snapshot")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    agent: str
+    rank: int
+    snapshot: Held
+    def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals")
@@ -728,46 +1027,52 @@ class Assignment(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("mark", "step", "to_disk", "size", "whole_size")
+    __slots__ = ("mark", "step", "to_disk", "size", "id")
     MARK_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TO_DISK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
-    WHOLE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     mark: int
     step: int
     to_disk: bool
     size: int
-    whole_size: int
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., whole_size: _Optional[int] = ...) -> None: ...
+    id: int
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("slot", "held", "user_folder")
-    SLOT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("region", "held", "user_folder", "secured")
+    REGION_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
-    slot: int
+    SECURED_FIELD_NUMBER: _ClassVar[int]
+    region: int
     held: int
     user_folder: bytes
-    def __init__(self, slot: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ...) -> None: ...
+    secured: int
+    def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., secured: _Optional[int] = ...) -> None: ...
 
 class Snapped(_message.Message):
-    __slots__ = ("mark", "seconds", "error")
-    MARK_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("id", "common", "seconds", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    COMMON_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    id: int
+    common: int
     seconds: float
     error: str
-    def __init__(self, mark: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., common: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Hand(_message.Message):
-    __slots__ = ("mark", "user_folder")
+    __slots__ = ("mark", "user_folder", "parts")
     MARK_FIELD_NUMBER: _ClassVar[int]
     USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     mark: int
     user_folder: bytes
-    def __init__(self, mark: _Optional[int] = ..., user_folder: _Optional[bytes] = ...) -> None: ...
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, mark: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Handed(_message.Message):
     __slots__ = ()

@@ -10,6 +10,7 @@ from pathlib import Path
 from rankguard.errors import UsageError
 
 TOKEN_VARIABLE = "RANKGUARD_TOKEN"
+HOW_TO_SHARE = f"set {TOKEN_VARIABLE} to the same secret on all hosts, or copy ~/.rankguard/token from the controller's"
 
 
 def load_token() -> str:

@@ -6,7 +6,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.ranks import Rank
 
 # Two devices or two processes fail apart from each other. The same error on several ranks is one error.
-_BLAMED_ON_EACH_RANK = ("exit", "device")
+_BLAMED_ON_EACH_RANK = ("exit", "device", "host")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Inquiry:
 
     culprits: list[Symptom] = field(default_factory=list)
     heard: dict[int, pb.Fault] = field(default_factory=dict)  # each rank's first fault
+    is_solved: bool = False  # by an earlier controller
     _suspects: list[Symptom] = field(default_factory=list)
     _kinds: set[str] = field(default_factory=set)
     _ranks: set[int] = field(default_factory=set)
@@ -64,7 +65,7 @@ class Inquiry:
 
     def conclude(self) -> Symptom | None:
         """Once every rank is heard from: the culprit, if only communication errors were seen."""
-        if self.culprits or not self._suspects:
+        if self.culprits or self.is_solved or not self._suspects:
             return None
         self.culprits.append(min(self._suspects, key=_innocence))
         return self.culprits[0]

@@ -14,7 +14,7 @@ class Desk:
         self.stopping = False
         self.paused_at: int | None = None  # the step, once all ranks have paused there
         self._order = outbox.order
-        self._pause_wanted = False
+        self.pause_wanted = False
         self._waiting: dict[str, dict[int, int]] = defaultdict(dict)  # for each verb, its callers' ids and marks
         self._standing: dict[int, pb.Paused] = {}  # the ranks that wait for Proceed
         self._save_again = False  # asked for in a pause, which may have seen a save already
@@ -23,8 +23,8 @@ class Desk:
         self._waiting[command.verb][command.id] = mark
         self._save_again |= command.verb == "save" and bool(self._standing)
         if command.verb in ("pause", "resume"):
-            self._pause_wanted = command.verb == "pause"
-            self._answer("resume" if self._pause_wanted else "pause", False, f"a later {command.verb} overruled it")
+            self.pause_wanted = command.verb == "pause"
+            self._answer("resume" if self.pause_wanted else "pause", False, f"a later {command.verb} overruled it")
         if command.verb == "resume" and self.paused_at is None:
             self._answer("resume", True, "the job is not paused")
         self._ask()
@@ -38,13 +38,13 @@ class Desk:
 
     def note_forming(self, step: int) -> None:
         """A fault may have cut an errand short, or ended a pause that is no longer wanted."""
-        if not self._pause_wanted:
+        if not self.pause_wanted:
             self._note_going_on(step)
         self._ask()
 
     def _ask(self) -> None:
         orders = pb.SAVE * bool(self._waiting["save"]) | (pb.SAVE | pb.HOLD) * self.stopping
-        if orders := orders | pb.PAUSE * (self._pause_wanted and not self._standing):
+        if orders := orders | pb.PAUSE * (self.pause_wanted and not self._standing):
             self._order(errands=pb.Errands(orders=orders))
 
     def note_paused(self, rank: int, paused: pb.Paused) -> None:
@@ -68,7 +68,7 @@ class Desk:
             self._proceed(pb.SAVE | pb.HOLD)
         elif self.stopping:
             return True
-        elif self._pause_wanted:
+        elif self.pause_wanted:
             if self.paused_at is None:
                 self._order(notice=notices.paused(step))
             self.paused_at = step

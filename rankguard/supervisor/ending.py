@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from rankguard.faults.classify import signal_name
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.ids import RESUMABLE, SIGNALLED
 from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.ranks import Rank
 
-RESUMABLE = 75  # sysexits' EX_TEMPFAIL
 PERSIST_SECONDS = 3600.0
 _STEP_SHARE_OF_GRACE = 0.25  # a longer step is cut short, and the one before it is saved
 
@@ -28,17 +28,20 @@ class Ending:
     def for_signal(cls, signalled: pb.Signalled, now: float) -> "Ending":
         reason, grace = f"the launcher got {signal_name(signalled.signal)}", signalled.save_seconds
         share = _STEP_SHARE_OF_GRACE * grace
-        return cls(RESUMABLE, reason, None, 128 + signalled.signal, now + grace, now + share, share)
+        return cls(RESUMABLE, reason, None, SIGNALLED + signalled.signal, now + grace, now + share, share)
 
     def step_is_overdue(self, ranks: Iterable[Rank], now: float) -> bool:
         saving = all(rank.health.phase in (pb.SAVING, pb.PAUSED) and not rank.frozen for rank in ranks)
         return now > self.gate_deadline and not saving
 
-    def outcome(self, persisted: pb.Persisted | None) -> tuple[int, str]:
-        """None stands for a save that ran out of time."""
-        if not self.exit_code and (persisted is None or persisted.failed):
+    def outcome(self, written: pb.Written, failed: bool, in_time: bool) -> tuple[int, str]:
+        if not self.exit_code and (failed or not in_time):
             return 0, f"{self.reason}, but the last checkpoint was NOT saved"
-        if self.exit_code != RESUMABLE or (persisted and persisted.HasField("step") and not persisted.failed):
+        if self.exit_code != RESUMABLE or (written.mark and in_time and not failed):
             return self.exit_code, self.reason
-        problem = "failed" if persisted else "did not finish in time (--shutdown_timeout)"
+        problem = "failed" if in_time else "did not finish in time (--shutdown_timeout)"
         return self.code_if_unsaved, f"{self.reason}, and the last save {problem}"
+
+    def as_closure(self) -> pb.Closure:
+        rank, fault = (self.culprit.rank.number, self.culprit.fault) if self.culprit else (0, None)
+        return pb.Closure(exit_code=self.exit_code, reason=self.reason, rank=rank, fault=fault)

@@ -1,11 +1,14 @@
 """Every event's fields and its plain sentence, and the verdict of a failed job."""
 
 import json
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.hosts import Host, Seat
 from rankguard.supervisor.plan import Plan
 from rankguard.supervisor.ranks import Rank, Status
 from rankguard.supervisor.stragglers import Straggler
@@ -38,7 +41,9 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
     rank, fault = symptom.rank, symptom.fault
     who = f"rank {rank.number} on {rank.host}"
     when = f" in step {fault.step}" if begun else ""
-    if fault.anonymous:
+    if fault.kind == "host":
+        sentence = fault.message + (f" (step {fault.step})" if begun else "")
+    elif fault.anonymous:
         sentence = f"the job's state is bad: {fault.message}"
     elif fatal:
         sentence = f"{who} {_HAD[fault.kind]}{when}"
@@ -69,11 +74,16 @@ def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
 
 def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float) -> pb.Notice:
     if plan.source == "replica":
-        how = by_rank({receiver: f"got the state of rank {donor}" for donor, receiver in plan.transfers[:8]})
+        donors_of = defaultdict(list)
+        for transfer in plan.transfers[:8]:
+            donors_of[transfer.receiver].append(transfer.donor)
+        how = by_rank({receiver: f"got the state of {rank_list(donors)}" for receiver, donors in donors_of.items()})
     elif plan.source == "own":
         how = "every rank kept its own state"
-    elif plan.recalled:
-        how = f"all ranks went back to a {plan.recalled}"
+    elif plan.source == "buddy":
+        how = "all ranks went back to a snapshot, the lost part of which a buddy had kept"
+    elif plan.saved:
+        how = f"all ranks went back to a {plan.source}"
     else:
         how = "no rank had whole state, so TRAINING STARTS OVER" if steps_lost else "training had not begun"
     return _notice(
@@ -99,9 +109,11 @@ def resumed(step: int) -> pb.Notice:
     return _notice("resumed", f"going on at step {step}", step=step, source="pause")
 
 
-def resumed_from(recalled: pb.Recalled) -> pb.Notice:
-    sentence = f"resumed at step {recalled.step} from {recalled.path}"
-    return _notice("resumed", sentence, step=recalled.step, source="checkpoint", path=recalled.path)
+def resumed_from(plan: Plan) -> pb.Notice:
+    path = os.fsdecode(plan.saved.snapshot.path if plan.saved else b"").encode(errors="backslashreplace").decode()
+    return _notice(
+        "resumed", f"resumed at step {plan.step} from {path}", step=plan.step, source="checkpoint", path=path
+    )
 
 
 def spike(symptom: Symptom) -> pb.Notice:
@@ -158,6 +170,62 @@ def outvoted(plan: Plan) -> pb.Notice:
     )
 
 
+def unconfirmed(plan: Plan) -> pb.Notice:
+    return warning(
+        f"{_names(plan.unconfirmed)} is neither wrapped nor declared, and a repaired rank gets the only copy that is "
+        "left. If ranks have their own, or all the same, say so with rankguard.per_group()"
+    )
+
+
+def parted(plan: Plan) -> pb.Notice:
+    return warning(
+        f"{_names(plan.parted)} is neither wrapped nor declared, and differs between ranks, so none is given another's "
+        "and all go back to saved state. If ranks have their own, say so with rankguard.per_group()"
+    )
+
+
+def _names(keys: Iterable[str]) -> str:
+    return ", ".join(map(repr, keys))
+
+
+def host_joined(seat: Seat) -> pb.Notice:
+    hello, sentence = seat.host.hello, f"host {seat.host} takes {rank_list(seat.ranks)}"
+    return _notice(
+        "host_joined", sentence, host=hello.host, address=hello.address, node=seat.index, ranks=[*seat.ranks]
+    )
+
+
+def host_retired(seat: Seat, why: str) -> pb.Notice:
+    return _notice(
+        "host_retired", f"host {seat.host} is retired: {why}", host=seat.host.hello.host, node=seat.index, message=why
+    )
+
+
+def spare_waits(host: Host) -> pb.Notice:
+    return _notice("spare_joined", f"host {host} waits as a spare", host=host.hello.host, address=host.hello.address)
+
+
+def hosts_awaited(roll: str) -> pb.Notice:
+    return _notice("waiting", f"waiting for the other hosts; {roll}", message=roll)
+
+
+def host_awaited(seat: Seat, limit: float) -> pb.Notice:
+    text = f"waiting{f' up to {limit:g} s' * (limit >= 0)} for a host to take {rank_list(seat.ranks)}"
+    return _notice("waiting", text, message=text, node=seat.index, ranks=[*seat.ranks])
+
+
+def never_whole(limit: float, roll: str) -> str:
+    return f"not all hosts arrived in {limit:g} s (--cluster_time_out); {roll}"
+
+
+def controller_restarted(found: int, seats: int) -> pb.Notice:
+    return _notice(
+        "controller_restarted",
+        f"a new controller has learnt the job from {found} of {count(seats, 'host')}",
+        hosts=found,
+    )
+
+
 def restarted_whole(number: int, limit: int) -> pb.Notice:
     return warning(f"the script does not use rankguard's API, so all ranks start again ({number} of {limit})")
 
@@ -182,6 +250,8 @@ def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping
     rank, fault = symptom.rank, symptom.fault
     others = {r.number: _part_of(r, heard.get(r.number, r.sighting.failing), fault) for r in ranks if r is not rank}
     who = "not known" if fault.anonymous else f"rank {rank.number} on {rank.host}"
+    if fault.kind == "host":
+        return [f"  culprit: host {rank.host}" + f", in step {fault.step}" * begun, f"  cause:   {fault.message}"]
     details = fault.details.splitlines()
     if len(details) > _DETAIL_LINES:
         details[1 : 2 - _DETAIL_LINES] = ["  ..."]

@@ -1,14 +1,18 @@
 """The orders that one event gives rise to, each stamped with the generation."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
 
 from rankguard.proto import control_pb2 as pb
+
+T = TypeVar("T")
 
 
 class Outbox:
     def __init__(self) -> None:
         self.generation = 0
-        self.looking = False  # a Look has not been answered yet
+        self.seated: set[str] = set()  # the agents that have ranks
+        self.looking: set[str] = set()  # those that have yet to answer a Look
         self._orders: list[pb.Order] = []
 
     def order(self, **fields: Any) -> None:
@@ -18,9 +22,26 @@ class Outbox:
         self.order(notice=notice)
 
     def look(self, all_stacks: bool) -> None:
-        self.looking = True
+        self.looking = set(self.seated)
         self.order(look=pb.Look(all_stacks=all_stacks))
 
     def take(self) -> list[pb.Order]:
         orders, self._orders = self._orders, []
         return orders
+
+
+class Poll(Generic[T]):
+    """A question that every seated agent must answer."""
+
+    def __init__(self, agents: Iterable[str]) -> None:
+        self.answers: dict[str, T] = {}
+        self._waiting = set(agents)
+
+    def note(self, agent: str, answer: T) -> None:
+        if agent in self._waiting:
+            self._waiting.remove(agent)
+            self.answers[agent] = answer
+
+    @property
+    def complete(self) -> bool:
+        return not self._waiting

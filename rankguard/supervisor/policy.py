@@ -70,6 +70,12 @@ class Budget:
         self._spent += 1
         return GiveUp(f"no retry is left (--max_restarts is {limit})") if self._spent > limit else None
 
+    def write(self, tally: pb.Tally) -> None:
+        tally.highest_mark, tally.spent, tally.skipped_steps[:] = self.highest_mark, self._spent, self.skipped_steps
+
+    def read(self, tally: pb.Tally) -> None:
+        self.highest_mark, self._spent, self.skipped_steps = tally.highest_mark, tally.spent, list(tally.skipped_steps)
+
     def note_good_snapshot(self, mark: int) -> None:
         self._good_mark = max(self._good_mark, mark)
 

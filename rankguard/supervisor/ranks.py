@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from rankguard.proto import control_pb2 as pb
 
@@ -18,14 +19,25 @@ class Status(enum.Enum):
     WORKING = enum.auto()  # forms the group, or is in the function
     STOPPING = enum.auto()  # was told to stop, and has not reported Ready
     EXITED = enum.auto()
+    ABSENT = enum.auto()  # has no host
+
+
+STATUS_OF = {
+    pb.UNSTARTED: Status.VACANT,
+    pb.ORDERED: Status.ORDERED,
+    pb.BOOTING: Status.BOOTING,
+    pb.WORKING: Status.WORKING,
+    pb.STOPPING: Status.STOPPING,
+    pb.GONE: Status.EXITED,
+}
 
 
 @dataclass
 class Rank:
     number: int
-    host: str
-    address: str
-    log: str
+    host: str = ""
+    address: str = ""
+    log: str = ""
     status: Status = Status.VACANT
     since: float = 0.0  # of the status
     heard: float = 0.0  # when its side thread last showed life
@@ -38,6 +50,10 @@ class Rank:
     sighting: pb.Sighting = field(default_factory=pb.Sighting)  # of its current process
     sighted: float = 0.0
     placed: float = 0.0  # when it was first seen at the sighting's place
+
+    def move_to(self, hello: pb.Hello) -> None:
+        log = PurePosixPath(hello.log_dir, f"{hello.log_stem or 'worker'}_{self.number}.log")
+        self.host, self.address, self.log = hello.host, hello.address, str(log) if hello.log_dir else "not kept"
 
     def become(self, status: Status, now: float) -> None:
         self.status, self.since, self.heard, self.moved = status, now, now, now

@@ -37,6 +37,10 @@ class Round:
         for ranks in self._behind.values():
             ranks.clear()
 
+    def close(self) -> None:
+        """It was over before this controller's time."""
+        self._behind.clear()
+
     def fall_back(self, rank: int) -> None:
         """The rank's process is gone: it is out of the step, and its successor has yet to report."""
         self.reach(rank, pb.STOP)
@@ -87,6 +91,17 @@ class Goodput:
     def finish(self, now: float) -> None:
         self.halt(now)
         self._ended = now if self._ended is None else self._ended
+
+    def write(self, tally: pb.Tally, now: float) -> None:
+        if self._began is not None:
+            tally.elapsed_seconds, tally.running = now - self._began, self._running_since is not None
+            tally.useful_seconds = self._useful + (0.0 if self._running_since is None else now - self._running_since)
+        tally.counted_steps = self.steps
+
+    def read(self, tally: pb.Tally, written_at: float) -> None:
+        self._began = written_at - tally.elapsed_seconds if tally.HasField("elapsed_seconds") else None
+        self._running_since = written_at if tally.running else None
+        self._useful, self.steps = tally.useful_seconds, tally.counted_steps
 
     def share(self, now: float) -> float | None:
         if self._began is None:

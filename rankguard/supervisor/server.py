@@ -1,10 +1,10 @@
-"""The gRPC server around the core: checks the token, feeds the core, and routes its orders to agents."""
+"""The gRPC server around the core: checks the token and the limits, feeds the core, and routes its orders."""
 
 import asyncio
 import hmac
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,75 +12,117 @@ import grpc
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
+from rankguard.proto.addresses import MESSAGE_LIMITS
+from rankguard.proto.tls import Tls
 from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
+from rankguard.supervisor.course import State
 from rankguard.supervisor.desk import VERBS
 
 _TICK_SECONDS = 0.25
+_TICKS_A_PULSE = 4
 _LONGEST_GAP_SECONDS = 0.5
+_FAREWELL_SECONDS = 5.0
+MESSAGES_A_SECOND, COMMANDS_A_SECOND = 2000, 20
+_BURST_SECONDS = 10
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+class _Allowance:
+    def __init__(self, a_second: int) -> None:
+        self._rate, self._left, self._at = a_second, float(a_second * _BURST_SECONDS), time.monotonic()
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self._left, self._at = min(self._left + (now - self._at) * self._rate, self._rate * _BURST_SECONDS), now
+        allowed = self._left >= 1
+        self._left -= allowed
+        return allowed
+
+
 @dataclass(eq=False)
-class _Agent:
-    ranks: frozenset[int]
-    outbox: asyncio.Queue[pb.Order] = field(default_factory=asyncio.Queue)
+class _Stream:
+    outbox: asyncio.Queue[pb.Order | None] = field(default_factory=asyncio.Queue)  # None closes it
+    greeted: bool = False  # the core has had its Hello
 
 
 class Controller:
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, witness: Callable[[pb.Order], None] = lambda _: None) -> None:
+        """`witness` sees every order."""
         self._key, self._secret = authorization(token)
+        self._witness = witness
         self._core = Core()
-        self._agents: list[_Agent] = []
+        self._streams: dict[str, _Stream] = {}  # by agent
         self._command_ids = itertools.count()
+        self._commands = _Allowance(COMMANDS_A_SECOND)
         self._answers: dict[int, asyncio.Future[pb.Answer]] = {}
-        self._inbox: asyncio.Queue[pb.AgentMessage | None] = asyncio.Queue()  # None is a tick
+        self._inbox: asyncio.Queue[tuple[str, pb.AgentMessage] | None] = asyncio.Queue()  # None is a tick
         # Without this option gRPC would share a port that another controller already listens on.
-        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *MESSAGE_LIMITS])
         control_pb2_grpc.add_ControllerServicer_to_server(self, self._server)
 
-    async def listen(self, endpoint: str) -> int:
-        """Returns the port, which is a free one if the endpoint's is 0."""
-        port = self._server.add_insecure_port(endpoint)
+    async def listen(self, endpoint: str, tls: Tls) -> int:
+        """Returns the port, which is a free one if the endpoint's is 0. Raises RuntimeError if it is taken."""
+        if tls.certificate and tls.key:
+            credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
+            port = self._server.add_secure_port(endpoint, credentials)
+        else:
+            port = self._server.add_insecure_port(endpoint)
         await self._server.start()
         return port
 
     async def run(self) -> None:
-        """Decides until cancelled. An error in the core ends the process, which agents notice."""
-        self._tick()
+        """Decides until the job ends. An error in the core ends the process, and another takes over."""
+        self._tick(0)
         now = last = time.monotonic()
-        try:
-            while True:
-                message = await self._inbox.get()
-                # A longer gap means that the job was suspended, which no deadline should count.
-                now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
-                self._route(self._core.tick(now) if message is None else self._core.handle(message, now))
-        finally:
-            await self._server.stop(grace=None)
+        while self._core.course.state is not State.ENDED:
+            event = await self._inbox.get()
+            # A longer gap means that the job was suspended, which no deadline should count.
+            now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
+            if event is None:
+                self._route(self._core.tick(now))
+                continue
+            sender, message = event
+            if message.HasField("hello") and sender in self._streams:
+                self._streams[sender].greeted = True
+            self._route(self._core.handle(message, now, sender))
+
+    async def close(self) -> None:
+        """The last orders still reach the agents."""
+        for stream in self._streams.values():
+            stream.outbox.put_nowait(None)
+        await self._server.stop(grace=_FAREWELL_SECONDS)
 
     async def Attach(self, messages: AsyncIterator[pb.AgentMessage], context: Context) -> None:
         await self._check_token(context)
         first = await anext(messages, pb.AgentMessage())
-        agent = _Agent(frozenset(first.hello.ranks))
-        if not agent.ranks or any(agent.ranks & other.ranks for other in self._agents):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "start with a Hello that claims free ranks")
-        self._agents.append(agent)
-        self._inbox.put_nowait(first)
-        writer = asyncio.create_task(self._write(agent, context))
+        if not first.HasField("hello"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "start with a Hello")
+        self._drop(agent := first.hello.agent)
+        stream = self._streams[agent] = _Stream()
+        stream.outbox.put_nowait(pb.Order())
+        self._inbox.put_nowait((agent, first))
+        reader = asyncio.create_task(self._read(agent, stream, messages))
         try:
-            async for message in messages:
-                self._inbox.put_nowait(message)
+            while (order := await stream.outbox.get()) is not None:
+                await context.write(order)
         finally:
-            writer.cancel()
+            reader.cancel()
+            if self._streams.get(agent) is stream:
+                self._drop(agent)
 
     async def Operate(self, command: pb.Command, context: Context) -> pb.Answer:
         await self._check_token(context)
         if command.verb not in VERBS:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the commands are {', '.join(VERBS)}")
+        if not self._commands.take():
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {COMMANDS_A_SECOND} commands a second"
+            )
         command.id = next(self._command_ids)
         self._answers[command.id] = asyncio.get_running_loop().create_future()
-        self._inbox.put_nowait(pb.AgentMessage(command=command))
+        self._inbox.put_nowait(("", pb.AgentMessage(command=command)))
         try:
             return await self._answers[command.id]
         finally:
@@ -91,21 +133,39 @@ class Controller:
         if not hmac.compare_digest(str(offered).encode(), self._secret.encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
-    @staticmethod
-    async def _write(agent: _Agent, context: Context) -> None:
-        while True:
-            await context.write(await agent.outbox.get())
+    async def _read(self, agent: str, stream: _Stream, messages: AsyncIterator[pb.AgentMessage]) -> None:
+        allowance = _Allowance(MESSAGES_A_SECOND)
+        try:
+            async for message in messages:
+                if not allowance.take():
+                    reason = f"the controller refused this host: the limit is {MESSAGES_A_SECOND} messages a second"
+                    stream.outbox.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
+                    return
+                if self._streams.get(agent) is stream and message.WhichOneof("body") not in ("hello", "command"):
+                    self._inbox.put_nowait((agent, message))
+        finally:
+            stream.outbox.put_nowait(None)
 
-    def _tick(self) -> None:
+    def _drop(self, agent: str) -> None:
+        if stream := self._streams.pop(agent, None):
+            stream.outbox.put_nowait(None)
+            self._inbox.put_nowait((agent, pb.AgentMessage(left=pb.Left(reason="has closed its connection"))))
+
+    def _tick(self, count: int) -> None:
         self._inbox.put_nowait(None)
-        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        for stream in self._streams.values() if not count % _TICKS_A_PULSE else ():
+            stream.outbox.put_nowait(pb.Order())
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick, count + 1)
 
     def _route(self, orders: Iterable[pb.Order]) -> None:
         for order in orders:
+            self._witness(order)
             if order.HasField("answer"):
                 if (answer := self._answers.get(order.answer.id)) and not answer.done():
                     answer.set_result(order.answer)
                 continue
-            for agent in self._agents:
-                if not order.ranks or not agent.ranks.isdisjoint(order.ranks):
-                    agent.outbox.put_nowait(order)
+            for agent in order.agents or list(self._streams):
+                if (stream := self._streams.get(agent)) and stream.greeted:
+                    stream.outbox.put_nowait(order)
+                    if order.HasField("refusal"):
+                        self._streams.pop(agent).outbox.put_nowait(None)

@@ -1,48 +1,119 @@
 """Where the next generation's state comes from: the ranks themselves, else a snapshot or a checkpoint."""
 
-from collections.abc import Collection
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
 
+from rankguard.checkpoint.folder import age
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.outbox import Outbox
+from rankguard.supervisor import notices
+from rankguard.supervisor.hosts import Hosts
+from rankguard.supervisor.outbox import Outbox, Poll
 from rankguard.supervisor.plan import Plan, plan_repair
 from rankguard.supervisor.ranks import Rank
 
 
-class Sourcing:
-    def __init__(self, job: pb.JobSpec, outbox: Outbox) -> None:
-        self.rolling_back = False  # the ranks' own state is bad
-        self.recalled: pb.Recalled | None = None  # holds until all ranks have resumed from it
-        self._job = job
+class Recalling:
+    """Asks the agents what they have saved. Only answers to the last question count."""
+
+    def __init__(self, hosts: Hosts, outbox: Outbox) -> None:
+        self.question = pb.Recall()
+        self.poll: Poll[pb.Recalled] | None = None
+        self._serials = itertools.count(1)
+        self._hosts = hosts
         self._outbox = outbox
-        self._asked = False
+
+    def ask(self, **question: Any) -> None:
+        self.question, self.poll = pb.Recall(serial=next(self._serials), **question), Poll(self._outbox.seated)
+        self._outbox.order(recall=self.question)
+
+    def note(self, agent: str, recalled: pb.Recalled) -> None:
+        if self.poll and recalled.serial == self.question.serial:
+            self.poll.note(agent, recalled)
+
+    @property
+    def answers(self) -> Mapping[str, pb.Recalled] | None:
+        return self.poll.answers if self.poll and self.poll.complete else None
+
+    def newest(self) -> Plan:
+        """The newest snapshot of which every image is on some host. A rank's own host serves before its buddy."""
+        found: dict[tuple[int, bytes], dict[int, tuple[str, pb.Held]]] = defaultdict(dict)
+        for agent, answer in (self.answers or {}).items():
+            for held in answer.snapshots:
+                for image in held.sizes:
+                    if image not in found[held.id, held.path] or agent == self._hosts.speaker(image):
+                        found[held.id, held.path][image] = agent, held
+        for _, images in sorted(found.items(), key=lambda item: item[0], reverse=True):
+            if 0 in images and len(images) == images[0][1].images:
+                places = [
+                    pb.Place(depot=self._hosts.depot(agent), size=held.sizes[image])
+                    for image, (agent, held) in sorted(images.items())
+                ]
+                saved = pb.Saved(snapshot=images[0][1], images=places)
+                saved.snapshot.sizes.clear()
+                borrowed = any(agent != self._hosts.speaker(image) for image, (agent, _) in images.items())
+                return Plan(saved.snapshot.mark, saved.snapshot.step, saved=saved, from_buddy=borrowed)
+        return Plan()
+
+
+class Sourcing:
+    def __init__(self, job: pb.JobSpec, recalling: Recalling, outbox: Outbox) -> None:
+        self.rolling_back = False  # the ranks' own state is bad
+        self.going_back = False  # saved state was chosen, and some ranks may have dropped theirs
+        self.problem = ""  # why no checkpoint could be read
+        self._job = job
+        self._recalling = recalling
+        self._outbox = outbox
+        self._warned: set[str] = set()
 
     def from_ranks(self, ranks: Collection[Rank]) -> Plan:
-        if self.rolling_back or (self.recalled and self.recalled.mark):
+        if self.rolling_back or self.going_back:
             return Plan()
         plan = plan_repair({rank.number: rank.ready for rank in ranks})
-        # With audits on, state is handed on only if a second rank has the same.
-        doubtful = plan.outvoted or plan.witnesses < min(2, len(ranks))
-        return Plan() if doubtful and self._job.schedule.audit_steps else plan
+        if self._job.schedule.audit_steps:  # then state is handed on only if a second rank has the same
+            return Plan() if plan.outvoted or plan.unwitnessed else plan
+        if plan.parted:
+            self._warn_once(notices.parted(plan))
+        return Plan() if plan.parted else plan
 
     def plan(self, ranks: Collection[Rank]) -> Plan | None:
-        """None while the agent looks for saved state."""
-        if (plan := self.from_ranks(ranks)).mark:
-            return plan
-        if recalled := self.recalled:
-            return Plan(recalled.mark, recalled.step, recalled=recalled.source)
-        if not self._asked:
-            self._asked = True
-            self._outbox.order(
-                recall=pb.Recall(prefer_checkpoint=self.rolling_back and self._job.roll_back_to_checkpoint)
-            )
-        return None
+        """None while the agents look for saved state."""
+        recalling = self._recalling
+        if recalling.poll is None:
+            if (plan := self.from_ranks(ranks)).mark:
+                if plan.unconfirmed:
+                    self._warn_once(notices.unconfirmed(plan))
+                return plan
+            recalling.ask(from_disk=self.rolling_back and self._job.roll_back_to_checkpoint)
+        if (answers := recalling.answers) is None:
+            return None
+        self.problem = next((answer.error for answer in answers.values() if answer.error), "")
+        names = {answer.loaded for answer in answers.values()}
+        if len(names) > 1 and "" not in names:  # each host checks only its share of the files
+            recalling.ask(from_disk=True, no_newer=min(names, key=lambda name: age(Path(name))))
+            return None
+        if not ((plan := recalling.newest()).mark or recalling.question.from_disk):
+            recalling.ask(from_disk=True)
+            return None
+        self.going_back |= plan.mark > 0
+        return plan
 
     def too_far_ahead(self, ranks: Collection[Rank], plan: Plan) -> list[Rank]:
         """Those whose processes have trained objects, built outside the function, that the plan would not restore."""
-        if plan.mark and not plan.recalled:
+        if plan.mark and not plan.saved:
             return []
-        loops_restored = self.recalled.loop + 1 if self.recalled and plan.mark else -1
+        loops_restored = plan.saved.snapshot.loop + 1 if plan.saved else -1
         return [rank for rank in ranks if not rank.ready.pristine and rank.ready.loops_begun > loops_restored]
 
+    def forget_answers(self) -> None:
+        self._recalling.poll = None
+
     def note_resumed(self) -> None:
-        self.rolling_back, self.recalled, self._asked = False, None, False
+        self.rolling_back = self.going_back = False
+
+    def _warn_once(self, notice: pb.Notice) -> None:
+        if notice.sentence not in self._warned:
+            self._warned.add(notice.sentence)
+            self._outbox.announce(notice)

@@ -1,5 +1,6 @@
 """What all ranks do together between two commits: audit, snapshot, save and pause."""
 
+import itertools
 import os
 import time
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ from pathlib import Path
 from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.image import Contents, Image
 from rankguard.checkpoint.slots import Slots
-from rankguard.checkpoint.tree import Packed, size_of
+from rankguard.checkpoint.tree import Packed
 from rankguard.proto import control_pb2 as pb
-from rankguard.worker.audit import audit
+from rankguard.proto.ids import snapshot_id
+from rankguard.worker import rules
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.framework import Group
 from rankguard.worker.generators import Generators
@@ -18,6 +20,7 @@ from rankguard.worker.guard import Hold, Interrupted
 from rankguard.worker.ledger import Ledger
 from rankguard.worker.link import Link
 from rankguard.worker.protected import Protected
+from rankguard.worker.replicas import audit, compare
 from rankguard.worker.sentry import Sentry
 
 
@@ -38,14 +41,16 @@ class Means:
 class Errands:
     """One an entry. Every rank reckons the same errands: from the step, the Form, and rank 0's votes."""
 
-    def __init__(self, means: Means, form: pb.Form, ledger: Ledger, protected: Protected) -> None:
+    def __init__(self, means: Means, form: pb.Form, generation: int, ledger: Ledger, protected: Protected) -> None:
         self._means = means
         self._ledger = ledger
         self._protected = protected
         self._world_size = len(form.peers)
-        self._snapshot_step, self._checkpoint_step = form.snapshot_step, form.checkpoint_step
-        self._audit_step = max(form.snapshot_step, 0)
-        self._checkpoint_mark = form.checkpoint_mark
+        # What one host lacks is made up for by all.
+        rows = ledger.exchange([form.snapshot_step, form.checkpoint_step, form.checkpoint_mark])
+        self._snapshot_step, self._checkpoint_step, self._checkpoint_mark = map(min, zip(*rows, strict=True))
+        self._audit_step = max(self._snapshot_step, 0)
+        self._ids = itertools.count(snapshot_id(generation, 1))
         self._saved_mark = -1  # by this entry
 
     def at_top(self, orders: int, loop_ended: bool) -> None:
@@ -87,29 +92,27 @@ class Errands:
         if orders & (pb.SNAPSHOT | pb.SAVE):
             began, items = time.monotonic(), self._protected.shared()
             self._audit(items)
+            self._check_unvouched(items)
             self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
 
     def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
         means, ledger, cursor = self._means, self._ledger, self._ledger.cursor
         means.sentry.page.phase = pb.SAVING
-        contents = Contents(
-            mark=ledger.mark,
-            step=cursor.step,
-            loop=cursor.loop,
-            world_size=self._world_size,
-            compared=self._protected.objects_among(items),
-            exports=self._protected.exports() if not means.sentry.rank else {},
-        )
+        contents = Contents(ledger.mark, cursor.step, cursor.loop, self._world_size, self._protected.notes(items))
         leaves = ledger.leaves | means.slots.milestones(cursor.loop)
-        pieces = Image.of_rank(means.sentry.rank, contents, items, leaves, share_out).pieces()
-        ask = pb.Ask(mark=ledger.mark, step=cursor.step, to_disk=to_disk, size=sum(map(len, pieces)))
-        ask.whole_size = size_of(items) + self._world_size * sum(map(len, leaves.values()))
+        writer_of = None if share_out else lambda replicas: min(replicas, default=0)
+        pieces = Image.of_rank(means.sentry.rank, contents, items, leaves, writer_of).pieces()
+        ask = pb.Ask(
+            id=next(self._ids), mark=ledger.mark, step=cursor.step, to_disk=to_disk, size=sum(map(len, pieces))
+        )
         means.link.send(ask=ask)
         grant = self._await("grant").grant
-        snapped = pb.Snapped(mark=ledger.mark)
-        if grant.HasField("slot"):
+        snapped = pb.Snapped(id=ask.id)
+        if grant.HasField("secured") and len({row[0] for row in ledger.exchange([grant.secured])}) == 1:
+            snapped.common = grant.secured
+        if grant.HasField("region"):
             try:
-                means.arena.write(grant.slot, means.sentry.rank, pieces, grant.held)
+                means.arena.write(grant.region, pieces, grant.held)
             except OSError as error:
                 snapped.error = f"host memory: {error.strerror}"
         if to_disk:
@@ -121,9 +124,18 @@ class Errands:
     def _audit(self, items: dict[str, Packed]) -> None:
         if self._means.schedule.audit_steps:
             self._means.sentry.page.phase = pb.SAVING
-            audited = {key: items[key] for key in self._protected.audited_among(items)}
+            audited = {key: items[key].digests() for key in self._protected.audited_among(items)}
             audit(audited, self._ledger.exchange, self._means.sentry.rank, self._ledger.cursor.step)
             self._audit_step = self._ledger.cursor.step
+
+    def _check_unvouched(self, items: dict[str, Packed]) -> None:
+        """The replicas share out the writing, which would mix models that have come to differ."""
+        if self._world_size > 1 and not self._means.schedule.audit_steps:
+            self._means.sentry.page.phase, keys = pb.SAVING, self._protected.unvouched_among(items)
+            digests = {key: items[key].digests() if key in keys else {} for key in items}
+            rules.check_replicas(
+                self._means.sentry, compare(digests, self._ledger.exchange), digests, self._ledger.cursor.step
+            )
 
     def _call_back(self, name: str, kind: str, path: Path | None = None) -> None:
         """These come at moments that differ from run to run, so they must not move the generators."""

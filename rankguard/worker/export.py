@@ -8,7 +8,7 @@ from typing import Any
 from rankguard.checkpoint import manifest
 from rankguard.checkpoint.disk import read_checkpoint
 from rankguard.checkpoint.folder import Damaged, Folder, is_checkpoint
-from rankguard.checkpoint.image import SavedState
+from rankguard.checkpoint.saved import SavedState
 from rankguard.checkpoint.tree import Packed, unpack
 from rankguard.errors import CheckpointError
 from rankguard.worker.framework import host_arrays
@@ -18,13 +18,25 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
     """The items of `job.protect()` by name, on the CPU: a state dict for each object, and data as it was.
 
     `path` is one checkpoint, or a folder of them, whose newest whole one is read. A model's keys are those of the
-    module inside any DDP wrapper. Its buffers, and `per_rank` items, are those of `rank`. No code runs from the files.
+    module inside any DDP wrapper, and shards are put together. Buffers, and `per_rank` and `per_group` items, are
+    those of `rank`. No code runs from the files.
     """
     state = _open(Path(path).expanduser())
-    if rank not in range(state.contents.world_size):
-        raise CheckpointError(f"{path} has no rank {rank!r}: its job had {state.contents.world_size}")
-    arrays, leaves, exports = host_arrays(), state.images[rank].leaves, state.contents.exports
-    items = {key: unpack(packed, arrays, share=True) for key, packed in state.items().items()}
+    if rank not in range(state.size):
+        raise CheckpointError(f"{path} has no rank {rank!r}: its job had {state.size}")
+    try:
+        return _items(state, rank)
+    except ValueError as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None
+
+
+def _items(state: SavedState, rank: int) -> dict[str, Any]:
+    arrays, image = host_arrays(), state.image(rank)
+    leaves, exports = image.leaves, image.contents.notes.exports
+    items = {
+        key: state.whole(key, rank, lambda spread: arrays.from_raw(*spread.whole(), share=True))
+        for key in image.contents.skeletons
+    }
     for key, export in exports.items():
         if (own := export.get("own")) in leaves:
             items[key] = unpack(Packed.from_bytes(leaves[own]), arrays, share=True)

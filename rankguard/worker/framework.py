@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from rankguard.checkpoint.leaves import Part
+from rankguard.checkpoint.shards import Ranks
 from rankguard.checkpoint.tree import Arrays, Packed
 from rankguard.errors import UsageError
 from rankguard.worker.feeds import Feed
@@ -55,8 +56,28 @@ class Group(Protocol):
 class Objects(Arrays, Part, Protocol):
     """The framework's objects in one entry of the function. As a Part, their rank-local state."""
 
-    def adopt(self, key: str, value: object, replicated: bool) -> None:
+    def ranks_in(self, group: object) -> Ranks:
+        """Of what the script gave to `per_group`."""
+
+    def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         """Takes note of a protected item. Raises Unpackable if it cannot be protected."""
+
+    def holders(self, value: object) -> Ranks | None:
+        """The ranks that hold an object together, if its wrappers, meshes or parameters say so."""
+
+    def is_bare(self, value: object) -> bool:
+        """Whether it is a model that nothing is known to keep equal among the ranks."""
+
+    def is_partitioned(self, value: object) -> bool:
+        """Whether each rank of the job has other entries of the dicts in its state."""
+
+    def optimizer_communicates(self) -> bool: ...
+
+    def layout(self, value: object) -> str:
+        """Changes if the item is wrapped or sharded in another way."""
+
+    def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
+        """What `read` would give, cut from a tree of Spreads. Raises CheckpointError if that does not fit."""
 
     def read(self, value: Any) -> object:
         """The state of an object that has `state_dict`, less what is rank-local."""

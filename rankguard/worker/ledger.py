@@ -19,6 +19,7 @@ from rankguard.worker.cursor import Cursor
 from rankguard.worker.framework import Group, Objects
 from rankguard.worker.guard import Guard, Hold
 from rankguard.worker.protected import Protected
+from rankguard.worker.replicas import Digests, compare
 from rankguard.worker.vote import NO_LENGTH, Exchange, Spiked, Vote, as_int64, check_agreement
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
@@ -121,7 +122,7 @@ class Ledger:
         group.synchronize()
         if ballot != pb.START_LOOP:
             rules.note_changes_outside(guard, self._versions, self._protected.versions())
-        digests, compared = self._digests() if self._compares_state(ballot) else ({}, [])
+        digests, compared = self._digests(ballot) if self._compares_state(ballot) else ({}, [])
         vote = Vote(
             ballot,
             length,
@@ -130,6 +131,7 @@ class Ledger:
             self._effect_digest,
             as_int64(_digest_of(digests)),
             spike.position if spike else 0,
+            self._protected.kin,
         )
         self._saved = self._save(self.mark + 1, Moment.VOTE)
         guard.hold = Hold.GATE
@@ -141,7 +143,8 @@ class Ledger:
         self._orders |= votes[0].orders if votes else 0
         guard.pass_gate(self.mark + 1, error)
         guard.hold, guard.page.phase, guard.page.before_update = Hold.UPDATE, pb.UPDATE, 0
-        if len({vote.last_effect for vote in votes}) > 1 and not self.cursor.update_is_personal:
+        personal = len({(vote.kin, vote.last_effect) for vote in votes}) > len({vote.kin for vote in votes})
+        if personal and not self.cursor.update_is_personal:
             self.cursor.update_is_personal = True
             rules.note_personal_effect(guard, self._effect)
         self._undo = None
@@ -162,7 +165,8 @@ class Ledger:
             guard.check_unaborted()
             if self._slots and not self.cursor.update_communicates:
                 self.cursor.update_communicates = True
-                rules.note_collective(guard)
+                if not self._objects.optimizer_communicates():  # the script could not move that one
+                    rules.note_collective(guard)
         before, self._saved = self._saved, self._save(self.mark + 1, Moment.COMMIT)
         self._effect = effect_between(before, self._saved)
         self._effect_digest = as_int64(effect_digest(self._effect))
@@ -193,14 +197,14 @@ class Ledger:
         return current + ([self._undo] if self._undo else [])
 
     def _poll(
-        self, vote: Vote, digests: dict[str, int], compared: list[str], spike: Spiked | None = None
+        self, vote: Vote, digests: Digests, compared: list[str], spike: Spiked | None = None
     ) -> tuple[list[Vote], Exception | None]:
         """Raises what the votes show to be wrong. If the vote itself fails, others may still have passed."""
         try:
             votes = [Vote(*numbers) for numbers in self._exchange(vote)]
             check_agreement(votes, self._guard.rank, self.cursor.step, spike)
             if len({vote.state for vote in votes}) > 1:
-                self._find_differences(digests, compared)
+                rules.check_replicas(self._guard, compare(digests, self._exchange), compared, self.cursor.step)
         except _VoteCut as cut:
             return [], cut.error
         return votes, None
@@ -229,12 +233,11 @@ class Ledger:
             step=self.cursor.step,
             loop=self.cursor.loop,
             items=items,
-            digests={key: packed.digest() for key, packed in items.items()},
-            compared=self._protected.objects_among(items),
+            digests={key: packed.digests() for key, packed in items.items()},
+            notes=self._protected.notes(items),
             effect=self._effect,
             portable=not (self.cursor.update_is_personal or self._suspect_update),
             follows=self._follows,
-            exports=self._protected.exports(),
         )
 
     def _needs_undo(self) -> bool:
@@ -250,21 +253,15 @@ class Ledger:
             return self._protected.has_new_items()
         return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not self._guard.schedule.audit_steps
 
-    def _digests(self) -> tuple[dict[str, int], list[str]]:
+    def _digests(self, ballot: int) -> tuple[Digests, list[str]]:
         items = self._protected.shared(committed_only=False)
+        if ballot == pb.START_LOOP:
+            self._protected.note_never_finite(items)
         self._state_bytes = size_of(items)
         # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
         early = self.cursor.step <= _TRIAL_STEPS
         strict = self._protected.objects_among(items) + [key for key in items if early and items[key].buffers]
-        return {key: as_int64(items[key].digest()) for key in sorted(items)}, strict
-
-    def _find_differences(self, digests: dict[str, int], compared: Sequence[str]) -> None:
-        names = as_int64(_digest_of(list(digests)))
-        counts, all_names = zip(*self._exchange([len(digests), names]), strict=True)
-        rules.check_same_items(counts, all_names)
-        of_ranks = self._exchange(list(digests.values()))
-        by_item = dict(zip(digests, zip(*of_ranks, strict=True), strict=True))
-        rules.check_replicas(self._guard, by_item, compared, self.cursor.step)
+        return {key: items[key].digests() for key in sorted(items)}, strict
 
 
 def _digest_of(value: object) -> int:

@@ -12,6 +12,7 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 
+from rankguard.checkpoint.courier import Courier, fill
 from rankguard.checkpoint.tree import Raw
 from rankguard.errors import PeerError
 from rankguard.proto import control_pb2 as pb
@@ -39,6 +40,7 @@ class Peers:
         self._generation = 0
         self._parent: socket.socket | None = None
         self._children: list[socket.socket] = []
+        self._couriers: dict[tuple[str, int], Courier] = {}
 
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
         self._generation, self._endpoints = generation, endpoints
@@ -67,15 +69,22 @@ class Peers:
     def receiver_from(self, rank: int) -> "Stream":
         return Stream(self._answer(rank, to_vote=False))
 
+    def courier_to(self, depot: pb.Endpoint) -> Courier:
+        return self._couriers.setdefault((depot.address, depot.port), Courier(depot, self._secret, _WAIT_SECONDS))
+
     def abort(self) -> None:
         """From the side thread: wakes the main thread, whichever of these sockets it waits on."""
         for sock in self._sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
+        for courier in list(self._couriers.values()):
+            courier.abort()
 
     def close(self) -> None:
         while self._sockets:
             self._sockets.pop().close()
+        while self._couriers:
+            self._couriers.popitem()[1].close()
 
     def _call(self, rank: int, to_vote: bool) -> socket.socket:
         endpoint = self._endpoints[rank]
@@ -94,7 +103,7 @@ class Peers:
                 sock = self._own(self._listener.accept()[0])
                 with contextlib.suppress(OSError):  # a stranger, or a peer that has died since
                     sock.settimeout(_HELLO_SECONDS)
-                    _fill(sock, hello := memoryview(bytearray(_HELLO.size)))
+                    fill(sock, hello := memoryview(bytearray(_HELLO.size)))
                     caller, calls_to_vote, proof = _HELLO.unpack(hello)
                     if hmac.compare_digest(proof, self._proof(caller, self._rank)):
                         sock.settimeout(_WAIT_SECONDS)
@@ -125,7 +134,7 @@ class Stream:
     def receive(self, buffers: Sequence[Raw]) -> None:
         with _as_peer_error():
             for buffer in buffers:
-                _fill(self._socket, buffer.data)
+                fill(self._socket, buffer.data)
 
 
 def listen_on(address: str) -> socket.socket:
@@ -148,10 +157,3 @@ def _receive_frame(sock: socket.socket) -> bytes:
             raise ConnectionError("it was closed")
         data += chunk
     return data[_LENGTH.size :]
-
-
-def _fill(sock: socket.socket, view: memoryview) -> None:
-    while view:
-        if not (count := sock.recv_into(view)):
-            raise ConnectionError("it was closed")
-        view = view[count:]

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from rankguard.checkpoint.copies import Copy
+from rankguard.checkpoint.image import Notes
 from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.saved import SavedState
+from rankguard.checkpoint.shards import Ranks, common
 from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack
-from rankguard.errors import UsageError
+from rankguard.errors import CheckpointError, UsageError
 from rankguard.worker.feeds import is_stateful
 from rankguard.worker.framework import Objects
 from rankguard.worker.generators import Generator, Recognizer
+from rankguard.worker.holding import Holding
 
 _SCALARS = (type(None), bool, int, float, str)
 _WHAT_CAN = (
@@ -32,6 +36,20 @@ def per_rank(value: object) -> Any:
     return _PerRank(value)
 
 
+@dataclass(frozen=True)
+class _PerGroup:
+    value: object
+    group: object
+
+
+def per_group(value: object, group: object) -> Any:
+    """Marks an item of `job.protect()` as one that only the ranks of `group` share: a pipeline stage, or experts.
+
+    `group` is a process group, a device mesh or a list of ranks, and has this rank in it. Other ranks name theirs.
+    """
+    return _PerGroup(value, group)
+
+
 @dataclass
 class _Item:
     key: str  # its name, numbered if an earlier protect() used that too
@@ -39,6 +57,8 @@ class _Item:
     own: bool
     generator: Generator | None
     audited: bool = False  # an object, or data that held arrays from the start; a history of losses is neither
+    holders: Ranks | None = None  # None if only its shards can tell
+    layout: str = ""
 
     @property
     def leaf(self) -> str:
@@ -76,6 +96,7 @@ class Protected:
         self._recognize = recognize
         self._items: dict[str, _Item] = {}
         self._committed = 0  # items protected after the last commit belong to no mark yet
+        self._holding = Holding()
 
     def add(self, values: Mapping[str, object]) -> tuple[State, list[str]]:
         """Returns the new items, and their keys."""
@@ -85,12 +106,19 @@ class Protected:
             while key in self._items:
                 uses += 1
                 key = f"{name} (protect number {uses})"
-            value = given.value if isinstance(given, _PerRank) else given
+            value = given.value if isinstance(given, _PerRank | _PerGroup) else given
             generator = self._recognize(value)
-            item = _Item(key, value, own=value is not given or generator is not None, generator=generator)
+            item = _Item(key, value, own=isinstance(given, _PerRank) or generator is not None, generator=generator)
+            self._adopt(item, given.group if isinstance(given, _PerGroup) else None)
+            items[name] = item
+        for item in items.values():  # an optimizer may come before the model that says who holds its parameters
             self._vet(item)
-            items[name] = self._items[key] = item
+            self._items[item.key] = item
         return State(items, self._assign), [item.key for item in items.values()]
+
+    @property
+    def kin(self) -> int:
+        return self._holding.kin
 
     def commit(self) -> None:
         self._committed = len(self._items)
@@ -110,7 +138,27 @@ class Protected:
     def audited_among(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if self._items[key].audited]
 
-    def exports(self) -> dict[str, Any]:
+    def unvouched_among(self, keys: Iterable[str]) -> list[str]:
+        return [
+            key for key in keys if self._items[key].holders is None and self._objects.is_bare(self._items[key].value)
+        ]
+
+    def note_never_finite(self, items: Mapping[str, Packed]) -> None:
+        """Looks at the objects that are new."""
+        new = set(list(self._items)[self._committed :])
+        self._holding.note_never_finite({key: items[key] for key in self.objects_among(items) if key in new})
+
+    def notes(self, items: Mapping[str, Packed]) -> Notes:
+        return Notes(
+            compared=self.objects_among(items),
+            unvouched=self.unvouched_among(items),
+            never_finite=self._holding.never_finite,
+            layouts={key: self._items[key].layout for key in items},
+            partitioned=[key for key in items if self._objects.is_partitioned(self._items[key].value)],
+            exports=self._exports(),
+        )
+
+    def _exports(self) -> dict[str, Any]:
         """Where `rankguard.load` finds the parts of items that are rank-local."""
         exports: dict[str, Any] = {}
         for item in self._items.values():
@@ -127,6 +175,27 @@ class Protected:
         """For each shared item, something cheap that shows many of its changes."""
         return {item.key: self._version(item.value) for item in self._items.values() if not item.own}
 
+    def fetch(self, saved: SavedState, key: str, rank: int, world_size: int) -> Packed | None:
+        """An item of a saved state, in the layout that it has now. None if either side lacks it."""
+        item, resized = self._items.get(key), saved.size != world_size
+        contents = saved.image(source := 0 if resized else rank).contents
+        if item is None or item.own or key not in contents.skeletons:
+            return None
+        if not resized and contents.notes.layouts[key] == item.layout:
+            return saved.packed(key, rank)
+        if resized and key in contents.holders and key not in contents.notes.partitioned:
+            raise UsageError(
+                f"cannot load {key!r} on {world_size} ranks: each group of the {saved.size} that saved it had its own"
+            )
+        try:
+            state = self._objects.reshard(item.value, saved.whole(key, source), contents.notes.exports.get(key, {}))
+        except CheckpointError as error:
+            raise UsageError(f"cannot load {key!r}: {error}") from None
+        self._write(item, pack(state, self._objects))
+        (packed := self._pack(item)).detach()
+        self._holding.note_never_finite({key: packed})
+        return packed
+
     def restore(self, copy: Copy, keys: list[str]) -> None:
         for key in keys:
             if key in copy.items:
@@ -134,7 +203,7 @@ class Protected:
 
     def verify(self, copy: Copy, complete: bool) -> None:
         """Code after protect() runs again too, and may have changed what was restored. The copy wins."""
-        if missing := [key for key in copy.items if key not in self._items]:
+        if missing := [key for key in copy.notes.layouts if key not in self._items]:
             raise UsageError(f"{missing[0]!r} is in the state that the job resumes from, but is not protected now")
         if complete and (
             new := [item.key for item in self._items.values() if not item.own and item.key not in copy.items]
@@ -150,11 +219,13 @@ class Protected:
         self.commit()
 
     def save(self, leaves: Leaves) -> None:
+        self._holding.save(leaves)
         for item in self._items.values():
             if item.own:
                 leaves[item.leaf] = item.generator.get() if item.generator else self._pack(item).to_bytes()
 
     def load(self, leaves: Leaves) -> None:
+        self._holding.load(leaves)
         for item in self._items.values():
             if item.own and item.leaf in leaves:
                 if item.generator:
@@ -163,7 +234,7 @@ class Protected:
                     self._write(item, Packed.from_bytes(leaves[item.leaf]))
 
     def _differing(self, copy: Copy, keys: list[str]) -> list[str]:
-        return [key for key in keys if self._pack(self._items[key]).digest() != copy.digests[key]]
+        return [key for key in keys if self._pack(self._items[key]).digests() != copy.digests[key]]
 
     def _assign(self, item: _Item, value: object) -> None:
         if value is not item.value:
@@ -172,23 +243,35 @@ class Protected:
                     f"cannot replace the object in state.{item.key}: after a fault the function builds the old "
                     "one again. Pass the new one to another job.protect(), between two loops."
                 )
-            item.value = value.value if isinstance(value, _PerRank) else value
+            item.value = value.value if isinstance(value, _PerRank | _PerGroup) else value
 
-    def _vet(self, item: _Item) -> None:
+    def _adopt(self, item: _Item, group: object) -> None:
         try:
-            self._objects.adopt(item.key, item.value, replicated=not item.own)
+            item.holders = None if group is None else self._objects.ranks_in(group)
+            self._objects.adopt(item.key, item.value, item.holders)
         except Unpackable as error:
             raise UsageError(f"cannot protect {item.key!r}: it is {error.what}") from None
-        if not item.generator:
-            item.audited = bool(self._pack(item).buffers) or is_stateful(item.value)
+
+    def _vet(self, item: _Item) -> None:
+        if item.generator:
+            return
+        if item.holders is None:
+            item.holders = self._objects.holders(item.value)
+        packed = self._pack(item)
+        item.audited = bool(packed.buffers) or is_stateful(item.value)
+        item.layout = self._objects.layout(item.value)
+        if not item.own:
+            self._holding.add(packed)
 
     def _pack(self, item: _Item) -> Packed:
         stateful = is_stateful(item.value)
         try:
-            return pack(self._objects.read(item.value) if stateful else item.value, self._objects)
+            packed = pack(self._objects.read(item.value) if stateful else item.value, self._objects)
         except Unpackable as error:
             where = f"{item.key}{'.state_dict()' * stateful}{error.path}" if stateful or error.path else "it"
             raise UsageError(f"cannot protect {item.key!r}: {where} is {error.what}. {_WHAT_CAN}") from None
+        packed.holders = common(s.mesh for s in packed.shards.values()) if item.holders is None else item.holders
+        return packed
 
     def _write(self, item: _Item, packed: Packed) -> None:
         if is_stateful(item.value):

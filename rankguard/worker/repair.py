@@ -1,6 +1,7 @@
 """Puts a mark's state back into the new objects, as the function is entered again."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from rankguard.checkpoint.copies import Copy
 from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.saved import SavedState
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.framework import Objects
@@ -22,6 +24,7 @@ class Source:
 
     copy: Copy
     leaves: Leaves
+    saved: SavedState | None = None  # the copy's items are then taken from there, as they are protected
     user_folder: Path | None = None  # if it was read from a checkpoint
 
 
@@ -63,6 +66,7 @@ class Repair:
             # load fails here, and is tried again at the struck loop, where a failure counts.
             for key in keys:
                 with contextlib.suppress(ValueError, KeyError, RuntimeError):
+                    self._fetch(source, key)
                     self._protected.restore(source.copy, [key])
             self._protected.load(source.leaves)
             self._objects.load(source.leaves)
@@ -82,6 +86,8 @@ class Repair:
         if source := self._source:
             self._objects.load(source.leaves)
             self._objects.resume()
+            for key in source.copy.notes.layouts:
+                self._fetch(source, key)
             self._protected.verify(source.copy, complete=self.from_checkpoint)
         self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
         if source:
@@ -95,3 +101,9 @@ class Repair:
         self._release()
         # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.
         self._guard.reached(pb.RESUME, self._ledger.muster(setup_seconds))
+
+    def _fetch(self, source: Source, key: str) -> None:
+        if source.saved and key not in source.copy.items:
+            rank, world_size = self._guard.rank, int(os.environ["WORLD_SIZE"])
+            if packed := self._protected.fetch(source.saved, key, rank, world_size):
+                source.copy.add(key, packed)

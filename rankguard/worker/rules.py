@@ -1,12 +1,13 @@
 """Cheap checks of the rule for scripts: shared state changes inside update(), a rank's own before it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 
 from rankguard.checkpoint.leaves import FOLLOWS_DONOR
 from rankguard.errors import UsageError
-from rankguard.faults.wording import by_rank, rank_list
+from rankguard.faults.wording import rank_list
 from rankguard.worker.generators import GLOBAL
 from rankguard.worker.guard import Guard
+from rankguard.worker.replicas import Difference
 
 _UNDO_COST = "From now on each update first copies the protected state, so that a fault can undo it."
 
@@ -40,20 +41,15 @@ def note_personal_effect(guard: Guard, changed: Iterable[str]) -> None:
         guard.advise(f"the block of job.update() changes state that differs between ranks{shown}. {_UNDO_COST}")
 
 
-def check_replicas(guard: Guard, digests: Mapping[str, Sequence[int]], compared: Iterable[str], step: int) -> None:
-    """`digests` has each shared item's digest on every rank."""
-    for key, of_ranks in digests.items():
-        if odd := [rank for rank, digest in enumerate(of_ranks) if digest != of_ranks[0]]:
-            differs = f"on {rank_list(odd)} it differs from rank 0's" + (f" at step {step}" if step else "")
-            if key in compared:
-                raise UsageError(
-                    f"cannot protect {key!r}: {differs}, so no rank could repair another's. Wrap a model in "
-                    "DistributedDataParallel, or mark what is each rank's own with rankguard.per_rank()."
-                )
-            guard.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")
-
-
-def check_same_items(counts: Sequence[int], names: Sequence[int]) -> None:
-    if len(set(names)) > 1:
-        protects = by_rank({rank: f"with {count}" for rank, count in enumerate(counts)})
-        raise UsageError(f"ranks pass different items to job.protect() ({protects}). All must pass the same names.")
+def check_replicas(guard: Guard, differences: Iterable[Difference], compared: Container[str], step: int) -> None:
+    for difference in differences:
+        key, first = difference.key, min(difference.digests)
+        odd = [rank for rank, digest in difference.digests.items() if digest != difference.digests[first]]
+        differs = f"on {rank_list(odd)} it differs from rank {first}'s" + (f" at step {step}" if step else "")
+        if key in compared:
+            raise UsageError(
+                f"cannot protect {key!r}: {differs}, so no rank could repair another's. Wrap a model in "
+                "DistributedDataParallel, name the ranks that share it with rankguard.per_group(), or mark what is "
+                "each rank's own with rankguard.per_rank()."
+            )
+        guard.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")

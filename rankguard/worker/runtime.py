@@ -14,7 +14,7 @@ from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
 from rankguard.proto.seat import Seat
-from rankguard.worker import native
+from rankguard.worker import native, sources
 from rankguard.worker.callbacks import Callback, Hooks, Incident
 from rankguard.worker.entry import Entry, Process
 from rankguard.worker.errands import Errands, Means
@@ -78,7 +78,7 @@ class _Runtime(Generic[R]):
         generators = global_generators(framework.global_generators())
         milestones = Milestones(generators, self._slots)
         self._process = Process(framework, sentry, self._hooks, generators, milestones, self._slots)
-        arena = Arena(seat.arena_fd, int(os.environ["LOCAL_WORLD_SIZE"]))
+        arena = Arena(seat.arena_fd)
         self._means = Means(sentry.schedule, sentry, link, arena, self._group, self._hooks, generators, self._slots)
         self._loops_begun = 0
         self._live_mark = 0  # whose state the script's objects have held, untouched, since the last stop
@@ -128,8 +128,8 @@ class _Runtime(Generic[R]):
 
     def _hand_in(self, hand: pb.Hand) -> None:
         """The job is ending, and the agent saves this copy."""
-        self._handover.put([copy for copy in self._kept if copy.mark == hand.mark])
-        if hand.mark == self._live_mark:
+        self._handover.put([copy.only(hand.parts) for copy in self._kept if copy.mark == hand.mark])
+        if hand.user_folder and hand.mark == self._live_mark:
             try:
                 step = next(copy.step for copy in self._kept if copy.mark == hand.mark)
                 self._hooks.call_about("on_save", "save", step, Path(os.fsdecode(hand.user_folder)))
@@ -140,7 +140,7 @@ class _Runtime(Generic[R]):
     def _attempt(self, order: pb.Order, rendezvous: Rendezvous) -> Callable[[], R]:
         """Returns once every rank has come to the function's end. The result ends the call as the function did."""
         sentry, form = self._sentry, order.form
-        self._kept = [copy for copy in self._kept if copy.mark <= form.mark and not form.from_saved]
+        self._kept = [copy for copy in self._kept if copy.mark <= form.mark and not form.HasField("saved")]
         sentry.page.mark, sentry.page.phase, sentry.skipped_steps = form.mark, pb.SETUP, set(form.skipped_steps)
         self._live_mark = sentry.page.before_update = 0
         sentry.page.warm_steps = -1
@@ -174,10 +174,10 @@ class _Runtime(Generic[R]):
         return outcome
 
     def _enter(self, form: pb.Form, generation: int) -> Errands:
-        source = self._recall(form) if form.from_saved else self._gather_source(form) if form.mark else None
+        source = self._source(form)
         self._sentry.hold, self._pristine = Hold.GATE, False
         self._entry = Entry(self._process, source, self._peers.exchange, self._release)
-        errands = Errands(self._means, form, self._entry.ledger, self._entry.protected)
+        errands = Errands(self._means, form, generation, self._entry.ledger, self._entry.protected)
         self._entry.ledger.run_errands = errands.at_top
         self._job = Job(self._entry, generation)
         self._process.milestones.enter()
@@ -186,24 +186,15 @@ class _Runtime(Generic[R]):
         self._sentry.check()
         return errands
 
-    def _gather_source(self, form: pb.Form) -> Source:
-        copy = next((copy for copy in self._kept if copy.mark == form.mark), None)
-        for transfer in form.transfers:
-            if transfer.donor == self._sentry.rank:
-                assert copy is not None
-                copy.write(self._peers.sender_to(transfer.receiver).send)
-            elif transfer.receiver == self._sentry.rank:
-                copy = Copy.read(self._peers.receiver_from(transfer.donor).receive)
-                self._kept = [copy, *(older for older in self._kept if older.mark < form.mark)]
-        assert copy is not None
-        return Source(copy, copy.own_state(self._slots))
-
-    def _recall(self, form: pb.Form) -> Source:
-        state = self._means.arena.state(form.saved.slot, form.saved.sizes)
-        self._slots.reset_to(form.mark, state.images[self._sentry.rank].leaves)
-        leaves = self._slots.read(form.mark)[1]
-        self._kept = [copy := Copy.of_saved(state, leaves)]
-        return Source(copy, leaves, Path(os.fsdecode(form.saved.user_folder)) if form.saved.user_folder else None)
+    def _source(self, form: pb.Form) -> Source | None:
+        if form.HasField("saved"):
+            return sources.from_saved(form, self._sentry, self._means.arena, self._slots, self._peers)
+        if not form.mark:
+            return None
+        own = next((copy for copy in self._kept if copy.mark == form.mark), None)
+        source = sources.from_ranks(form, self._sentry.rank, own, self._slots, self._peers)
+        self._kept = [source.copy, *(older for older in self._kept if older.mark < form.mark)]
+        return source
 
     def _abort(self, first: bool) -> None:
         self._peers.abort()

@@ -187,7 +187,7 @@ class Sentry(Guard):
             return
         if order.HasField("form"):
             self._settled.clear()  # not at the next stop: a vote may be cut before that order arrives
-            self.page.passed = order.form.mark
+            self.page.passed, self.page.generation = order.form.mark, order.generation
         self._orders.put(order)
 
     def _sweep(self) -> None:

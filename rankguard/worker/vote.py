@@ -25,6 +25,7 @@ class Vote(NamedTuple):
     last_effect: int = 0  # digest of what the commit before did to rank-local state
     state: int = 0  # digest of the shared state, when that is compared
     spike: int = 0  # the first scalar that is far above its recent ones, counted from 1
+    kin: int = 0  # the name of the ranks whose effects may stand in for this one's
     orders: int = 0  # errands; only rank 0 is given any
 
 

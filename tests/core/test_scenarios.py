@@ -13,8 +13,10 @@ import pytest
 
 from rankguard.faults.classify import from_exception
 from rankguard.faults.exits import from_exit
+from rankguard.launcher.control.recollection import Recollection
 from rankguard.modes import modes_from
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.ids import PROTOCOL
 from rankguard.supervisor.core import Core
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
@@ -27,7 +29,9 @@ def numbers(text):
 class Player:
     def __init__(self):
         self.core, self.now, self.step, self.mark, self.beat = Core(), 0.0, 0, 0, 0
-        self.orders, self.saved, self.disk_is = [], pb.Recalled(), "fine"
+        self.orders, self.disk_is = [], "fine"
+        self.agents, self.homes, self.hellos = {}, {}, {}  # their recollections, each rank's agent, and their Hellos
+        self.held, self.mute = {}, set()  # by agent, its snapshots; and those that hear and say nothing
 
     def play(self, line):
         self.orders = []
@@ -37,39 +41,84 @@ class Player:
         if words[0] in ("rank", "ranks"):
             for rank in numbers(words[1]):
                 getattr(self, "on_" + words[2].removesuffix("s"))(rank, *words[3:], text=text, **settings)
+        elif words[0] == "host":
+            getattr(self, "host_" + words[2])(words[1], **settings)
         else:
             getattr(self, words[0])(*words[1:], **settings)
-        if self.brief and self.core._ending:  # the ranks do their part in the last save, and only its outcome is shown
+        if (
+            self.brief and self.core.course._ending
+        ):  # the ranks do their part in the last save, and only its outcome is shown
             for action in (self.on_halt, self.on_clean):
                 for rank in self.ranks:
                     action(rank)
             self.orders = [order for order in self.orders if order.WhichOneof("body") in ("notice", "end")]
         return [answer for order in self.orders for answer in describe(order)]
 
-    def send(self, **body):
-        self.take(self.core.handle(pb.AgentMessage(**body), self.now))
+    def send(self, agent="host", **body):
+        if agent not in self.mute:
+            self.take(self.core.handle(pb.AgentMessage(**body), self.now, agent))
 
     def take(self, orders):
-        """Plays the agent's part in saved state. With `disk slow` it never finishes a write."""
         self.orders += orders
-        for order in orders:
-            if order.HasField("recall"):
-                self.send(recalled=self.saved)
-            elif order.HasField("persist") and self.disk_is != "slow":
-                self.send(persisted=pb.Persisted(step=self.step, failed=self.disk_is == "full"))
-            for rank in order.ranks if order.HasField("stand_in") else ():
-                self.on_halt(rank)
-                self.report(rank, ready=pb.Ready(own_marks=[self.mark], stand_in=True))
+        heard = [(agent, order) for order in orders for agent in order.agents or self.agents if agent not in self.mute]
+        replies = [reply for agent, order in heard for reply in self.obey(agent, order)]
+        for agent, body in replies:
+            self.send(agent, **body)
+
+    def obey(self, agent, order):
+        """Plays an agent's part. With `disk slow` it never finishes a write."""
+        recollection, ranks = self.agents[agent], [rank for rank, home in self.homes.items() if home == agent]
+        idle = [rank for rank in ranks if not recollection.is_working(rank)]
+        recollection.note_order(order)
+        for seat in order.roster.seats:
+            if seat.agent == agent and not ranks:
+                recollection.note_seated(ranks := range(seat.first_rank, seat.first_rank + seat.size))
+                self.homes |= dict.fromkeys(ranks, agent)
+        if order.HasField("stop") and len(self.agents) > 1:
+            for rank in idle:
+                yield from ((agent, {"report": r}) for r in recollection.answer_to_stop(rank, self.mark))
+        elif order.HasField("recall"):
+            yield (
+                agent,
+                {
+                    "recalled": pb.Recalled(
+                        serial=order.recall.serial,
+                        snapshots=self.shelf(agent, order),
+                        wanted_mark=int(self.disk_is == "full"),
+                    )
+                },
+            )
+        elif order.HasField("persist") and self.disk_is != "slow":
+            written = pb.Written(mark=order.persist.saved.snapshot.mark) if self.disk_is == "fine" else None
+            yield agent, {"persisted": pb.Persisted(written=written)}
+        for rank in order.ranks if order.HasField("stand_in") else ():
+            for body in (
+                {"halted": pb.Halted(passed=self.mark)},
+                {"ready": pb.Ready(own_marks=[self.mark], stand_in=True)},
+            ):
+                yield agent, {"report": pb.Report(rank=rank, generation=order.generation, **body)}
+
+    def shelf(self, agent, order):
+        alone_at_the_end = order.recall.closing and len(self.agents) == 1  # it always has some snapshot
+        if mark := order.recall.salvage.mark or alone_at_the_end * max(self.mark, 1):
+            return [pb.Held(id=10**6, mark=mark, images=len(self.ranks), sizes=dict.fromkeys(self.ranks, 1))]
+        return self.held.get(agent, [])
 
     def report(self, rank, generation=None, **body):
-        generation = self.core.generation if generation is None else int(generation)
-        self.send(report=pb.Report(rank=rank, generation=generation, **body))
+        report = pb.Report(
+            rank=rank, generation=self.core.course.generation if generation is None else int(generation), **body
+        )
+        if generation is None:
+            self.agents[self.homes[rank]].note_report(report)
+        self.send(self.homes[rank], report=report)
 
     def health(self, rank, **fields):
         self.beat += 1
-        known = {"generation": self.core.generation, "mark": self.mark, "step": self.step, "phase": pb.STEP}
+        known = {"generation": self.core.course.generation, "mark": self.mark, "step": self.step, "phase": pb.STEP}
         known |= {"warm_steps": self.step, "before_update": True}
-        self.send(health=pb.HealthBatch(ranks=[pb.Health(rank=rank, beat=self.beat, **(known | fields))]))
+        self.send(
+            self.homes[rank], health=pb.HealthBatch(ranks=[pb.Health(rank=rank, beat=self.beat, **(known | fields))])
+        )
 
     # Inputs about the whole job
 
@@ -85,10 +134,13 @@ class Player:
         skips=0,
         every=0,
         ending="brief",
+        hosts=None,
+        spares=0,
     ):
+        """`hosts` names those that come at once, and share the ranks equally."""
         self.__init__()
         self.ranks, self.brief = range(int(ranks)), ending == "brief"
-        job = pb.JobSpec(
+        self.spec = pb.JobSpec(
             world_size=int(ranks),
             modes=modes_from({"RANKGUARD_MODES": modes}).enabled,
             max_restarts=max_restarts and int(max_restarts),
@@ -98,12 +150,17 @@ class Player:
             schedule=pb.Schedule(
                 audit_steps=int(audit),
                 checkpoint_seconds=float(every) if every != "auto" else 0,
+                final_checkpoint=True,
                 checkpoint_auto=every == "auto",
             ),
             max_skipped_batches=int(skips),
+            spares=int(spares),
+            host_seconds=2.5,
         )
-        self.send(hello=pb.Hello(host="host", address="127.0.0.1", ranks=self.ranks, log_dir="logs", job=job))
-        for rank in self.ranks:
+        names = ["host"] if hosts is None else hosts.strip("-").split(",") * (hosts != "-")
+        for name in names:
+            self.host_comes(name, size=int(ranks) // len(names))
+        for rank in self.homes:
             self.on_start(rank)
         self.orders = []
 
@@ -123,19 +180,21 @@ class Player:
 
     def wait(self, seconds, silent="", agent="running"):
         self.now += float(seconds.removesuffix("s"))
-        for number, rank in self.core.ranks.items() if agent == "running" else ():
+        for name in list(self.agents) if agent == "running" else ():
+            self.send(name)
+        for number, rank in self.core.course.ranks.items() if agent == "running" else ():
             health = pb.Health()
             health.CopyFrom(rank.health)
             health.rank, health.beat = number, health.beat + (number not in numbers(silent))
             del health.steps[:]
-            self.send(health=pb.HealthBatch(ranks=[health]))
+            self.send(self.homes[number], health=pb.HealthBatch(ranks=[health]))
         self.take(self.core.tick(self.now))
 
     def recover(self):
         """Every rank does its part, and holds the last mark. Only the answers at the end are shown."""
         for action in (self.on_start, self.on_halt, self.on_clean, self.on_resume):
             for rank in self.ranks:
-                if action != self.on_start or self.core.ranks[rank].status.name == "ORDERED":
+                if action != self.on_start or self.core.course.ranks[rank].status.name == "ORDERED":
                     action(rank)
         self.orders = [
             order for order in self.orders if order.notice.event in ("fault", "job_ended") or order.end.verdict
@@ -158,8 +217,8 @@ class Player:
         for _ in range(int(seconds.removesuffix("s"))):
             self.wait("1s", **settings)
 
-    def signal(self, name, grace=None):
-        self.send(signalled=pb.Signalled(signal=signal.Signals[name], save_seconds=grace and float(grace)))
+    def signal(self, name, grace=None, on="host"):
+        self.send(on, signalled=pb.Signalled(signal=signal.Signals[name], save_seconds=grace and float(grace)))
 
     def command(self, verb):
         self.send(command=pb.Command(verb=verb, id=int(self.now * 1000) + len(verb)))
@@ -167,17 +226,60 @@ class Player:
     def disk(self, state):
         self.disk_is = state
 
-    def snapshot(self, loop=0, on_disk=False, error=""):
-        self.saved = pb.Recalled(mark=self.mark, step=self.step, loop=int(loop), source="snapshot")
+    def snapshot(self, loop=0, on_disk=False, error="", unsent=""):
+        """Each host keeps its own images, and its buddy has them too unless the host is named in `unsent`."""
+        seated = list(dict.fromkeys(self.homes[rank] for rank in self.ranks))
+        for ward, agent in zip([seated[-1], *seated], seated, strict=False):
+            kept = {rank: 1 for rank, home in self.homes.items() if home == agent or home == ward != unsent}
+            held = pb.Held(
+                id=self.mark, mark=self.mark, step=self.step, loop=int(loop), images=len(self.ranks), sizes=kept
+            )
+            self.held.setdefault(agent, []).append(held)
         stored = pb.Stored(mark=self.mark, step=self.step, on_disk=on_disk, path="ckpt", error=error)
         stored.stall_seconds = stored.work_seconds = 0.5
-        self.send(stored=stored)
+        self.send(seated[0], stored=stored)
 
     def checkpoint(self, **settings):
         self.snapshot(on_disk=True, **settings)
 
     def spoilt(self):
         self.report(0, spoilt=pb.Fault(kind="result", step=self.step, message="w is NaN", spoilt=True, anonymous=True))
+
+    def controller(self, _restarts, missing=""):
+        """A new one, which the hosts call in turn."""
+        self.core, self.mute = Core(), set(self.agents)
+        for agent in self.agents:
+            if agent not in missing.split(","):
+                self.host_returns(agent)
+
+    def outage(self):
+        """The controller is gone: nothing reaches it."""
+        self.mute = set(self.agents)
+
+    # Inputs about hosts
+
+    def host_comes(self, name, size=2, node=None, total=None, protocol=PROTOCOL, modes=None):
+        hello = pb.Hello(agent=name, host=name, address="127.0.0.1", size=int(size), log_dir="logs", job=self.spec)
+        hello.MergeFrom(pb.Hello(protocol=int(protocol), version="9.9", node=node and int(node)))
+        hello.job.world_size, hello.job.modes[:] = int(total or len(self.ranks)), [modes] if modes else self.spec.modes
+        self.agents[name], self.hellos[name] = Recollection(), hello
+        self.send(name, hello=hello)
+
+    def host_closes(self, name):
+        self.send(name, left=pb.Left(reason="has closed its connection"))
+        self.mute.add(name)
+
+    def host_vanishes(self, name):
+        self.mute.add(name)
+
+    def host_returns(self, name):
+        self.mute.discard(name)
+        self.hellos[name].recollection.CopyFrom(self.agents[name].for_hello())
+        self.hellos[name].recollection.memo_age_seconds = 0
+        reports = self.agents[name].reports()
+        self.send(name, hello=self.hellos[name])
+        for report in reports:
+            self.send(name, report=report)
 
     # Inputs about ranks
 
@@ -199,16 +301,26 @@ class Player:
         self.report(rank, halted=pb.Halted(passed=int(passed or self.mark)))
 
     def on_clean(
-        self, rank, has=None, own=None, voted="", effect="1", digest="1", new="", loops=1, generation=None, **_
+        self,
+        rank,
+        has=None,
+        own=None,
+        voted="",
+        effect="1",
+        digest="1",
+        new="",
+        loops=1,
+        generation=None,
+        parts="0",
+        **_,
     ):
+        """`parts` names the parts of the state that the rank needs, with that of its kin first."""
+        held = [pb.Part(name=name, digests={"model": int(digest)}) for name in numbers(parts)]
         marks = [self.mark] if has is None else numbers(has.strip("-"))
-        copies = [
-            pb.Copy(mark=mark, step=mark - 1, digests={"model": int(digest)}, effect=int(effect) or None)
-            for mark in marks
-        ]
+        copies = [pb.Copy(mark=mark, step=mark - 1, parts=held, effect=int(effect) or None) for mark in marks]
         own_marks = [self.mark] if own is None else numbers(own.strip("-"))
         ready = pb.Ready(copies=copies, own_marks=own_marks, voted_marks=numbers(voted), pristine=bool(new))
-        ready.loops_begun = int(loops)
+        ready.MergeFrom(pb.Ready(loops_begun=int(loops), needs={m: pb.Needs(parts=numbers(parts)) for m in own_marks}))
         self.report(rank, generation, ready=ready)
 
     def on_resume(self, rank, generation=None, **_):
@@ -242,6 +354,12 @@ def describe(order):
             return []
         case "notice":
             return [f"log    {order.notice.sentence}"]
+        case "refusal":
+            return [f"order  {order.agents[0]}: leave with code {order.refusal.exit_code}: {order.refusal.reason}"]
+        case "retire":
+            return [f"order  {order.agents[0]}: retire"]
+        case "start" if order.start.hold:
+            return [f"order  {to}: end, and wait"]
         case "start":
             return [f"order  {to}: start anew, for generation {order.generation}"]
         case "stop":
@@ -250,19 +368,20 @@ def describe(order):
             return [f"order  {to}: voters go on up to mark {order.settle.passed}"]
         case "form":
             transfers = "".join(f", {transfer.donor} repairs {transfer.receiver}" for transfer in order.form.transfers)
-            transfers += ", from saved state" * order.form.from_saved
+            transfers += ", from saved state" * order.form.HasField("saved")
             transfers += "".join(f", skipping step {step}" for step in order.form.skipped_steps)
             return [f"order  {to}: form generation {order.generation} at mark {order.form.mark}{transfers}"]
         case "look":
             return [f"order  {to}: look{' at every stack' * order.look.all_stacks}"]
-        case "recall":
+        case "recall" if order.recall.HasField("salvage"):
+            writers = ",".join(map(str, sorted(set(order.recall.salvage.writers.values()))))
+            return [f"order  gather mark {order.recall.salvage.mark} of rank {writers}"]
+        case "recall" | "roster" | "memo":
             return []
         case "stand_in":
             return [f"order  {to}: the agent stands in"]
         case "persist":
-            persist = order.persist
-            what = f"mark {persist.mark} of rank {persist.donor}" if persist.mark else "the newest snapshot"
-            return [f"order  write {what}"] if persist.newest else []
+            return [f"order  write mark {order.persist.saved.snapshot.mark}"]
         case "errands" | "proceed" as kind:
             bits = getattr(order, kind).orders
             errands = ", ".join(name.lower() for name, bit in pb.Errand.items() if bits & bit) or "go on"

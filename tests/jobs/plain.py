@@ -24,6 +24,9 @@ class PlainJob:
     def per_rank(self, value):
         return value
 
+    def per_group(self, value, group):
+        return value
+
     def once(self, function):
         return function()
 
@@ -62,7 +65,7 @@ class PlainJob:
 
 dist.init_process_group("gloo")
 for name in sys.argv[1:] or recipes.RECIPES:
-    result = recipes.RECIPES[name](PlainJob(), *recipes.arguments(name))
+    result = recipes.named(name)(PlainJob(), *recipes.arguments(name))
     faults.save_result(name, result | {"draws": recipes.next_draws()})
 del result
 gc.collect()

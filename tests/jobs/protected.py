@@ -36,8 +36,8 @@ for stage in ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume
 
 @rankguard.resilient(callbacks=[Recorder()])
 def train(job, name, *arguments):
-    job.per_rank = rankguard.per_rank
-    return recipes.RECIPES[name](job, *arguments) | {"draws": recipes.next_draws()}
+    job.per_rank, job.per_group = rankguard.per_rank, rankguard.per_group
+    return recipes.named(name)(job, *arguments) | {"draws": recipes.next_draws()}
 
 
 faults.at("import")

@@ -532,5 +532,13 @@ loader_recipe("stateful_workers", lambda _: stateful(Noisy(28), shuffle=True, nu
 loader_recipe("list_of_batches", lambda _: [(torch.randn(4, 8), torch.arange(4) % 3) for _ in range(7)])
 
 
+def named(name):
+    if name in RECIPES:
+        return RECIPES[name]
+    from layouts import LAYOUTS  # slow to load
+
+    return LAYOUTS[name]
+
+
 def arguments(name):
     return build_outside() if name == "built_outside" else ()

@@ -3,6 +3,7 @@
 import grpc
 import psutil
 import pytest
+from cluster import controller_of
 from launching import alive, wait_for
 
 from rankguard.proto import control_pb2 as pb
@@ -36,12 +37,13 @@ def test_two_jobs_do_not_collide_and_leave_no_process(waiting_job):
         assert alive(processes) == []
 
 
-def test_a_dead_controller_ends_the_job(waiting_job):
+@pytest.mark.parametrize("strike", ["kill", pytest.param("suspend", marks=pytest.mark.long)])
+def test_a_dead_or_frozen_controller_is_replaced(waiting_job, strike):
     run, processes = waiting_job()
-    next(process for process in processes if "rankguard.supervisor" in process.cmdline()).kill()
-    assert run.wait().code == 1
-    assert "controller" in run.events("job_ended")[0]["reason"]
-    assert "Traceback" not in run.console
+    getattr(controller_of(run), strike)()
+    wait_for(lambda: run.events("controller_restarted"))
+    (run.folder / "go").touch()
+    assert run.wait().assert_finished().started() == [0, 1]
     assert alive(processes) == []
 
 
@@ -52,7 +54,7 @@ def test_the_controller_binds_loopback_and_refuses_a_call_without_the_token(wait
     (address,) = [c.laddr for c in controller.net_connections() if c.status == psutil.CONN_LISTEN]
     assert address.ip.endswith("127.0.0.1")
     assert "test-token" not in " ".join(controller.cmdline())
-    messages = [pb.AgentMessage(hello=pb.Hello(ranks=[5])), pb.AgentMessage(signalled=pb.Signalled(signal=15))]
+    messages = [pb.AgentMessage(hello=pb.Hello(agent="stranger")), pb.AgentMessage(signalled=pb.Signalled(signal=15))]
     options = [("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(f"127.0.0.1:{address.port}", options) as channel, pytest.raises(grpc.RpcError) as caught:
         next(control_pb2_grpc.ControllerStub(channel).Attach(iter(messages), metadata=metadata, timeout=60))

@@ -1,15 +1,28 @@
+import fcntl
+import os
+
 import pytest
 from launching import JOBS, results_in, torchrun
 
 RANKS = 4
+LAYOUTS = ("fsdp", "hsdp", "tensor_parallel", "fsdp_over_tensor_parallel", "zero", "experts", "pipeline", "ddp")
 
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
     """Each recipe's result on each rank, from plain loops under torchrun."""
-    folder = tmp_path_factory.mktemp("reference")
-    torchrun(folder, RANKS, JOBS / "plain.py")
-    return lambda name: results_in(folder, name)
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder) / "reference"  # one for all workers
+    folder.mkdir(exist_ok=True)
+
+    def results(name):
+        with (folder / f"{name in LAYOUTS}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not results_in(folder, name):
+                torchrun(folder, RANKS, JOBS / "plain.py", *LAYOUTS * (name in LAYOUTS))
+        return results_in(folder, name)
+
+    return results
 
 
 @pytest.fixture

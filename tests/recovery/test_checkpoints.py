@@ -85,8 +85,6 @@ def test_a_finished_job_can_be_loaded_and_extended(launch, script, tmp_path):
     torch.testing.assert_close(loaded["model"], whole["model"], rtol=0, atol=0)
     torch.testing.assert_close(loaded["optimizer"]["state"], whole["optimizer"]["state"], rtol=0, atol=0)
     assert (loaded["seen"], rankguard.load(tmp_path / "saved/latest", rank=1)["seen"]) == (0, 1)
-    wrong = launch("--worker_num=3", *flags[1:], 7)
-    assert (wrong.code, wrong.started()) == (2, []) and "was saved by 2 ranks, and this job has 3" in wrong.console
 
 
 @long

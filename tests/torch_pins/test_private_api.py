@@ -105,3 +105,19 @@ def test_loader_internals():
     assert vars(loader)[private.PERSISTENT_ITERATOR] is iterator
     private.stop_loader_workers(iterator, grace_seconds=0.05)
     assert [worker.is_alive() for worker in iterator._workers] == [False]
+
+
+def test_a_dtensors_piece_and_placements(world):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    tensor = distribute_tensor(torch.arange(3.0), init_device_mesh("cpu", (1,)), [Shard(0)])
+    private.local_tensor(tensor).add_(1)
+    assert tensor.full_tensor().tolist() == [1, 2, 3]
+    for placement in (Replicate(), Partial("max"), Shard(1), strided := _StridedShard(1, split_factor=2)):
+        assert private.make_placement(private.describe_placement(placement)) == placement
+    for placement, pieces in ((Shard(1), [[0, 1, 2, 3], [4, 5, 6]]), (strided, [[0, 1, 4, 5], [2, 3, 6]])):
+        assert [piece.tolist() for piece in private.split_indices(placement, torch.arange(7), 2)] == pieces
+    assert [len(piece) for piece in private.split_indices(Shard(0), torch.arange(2), 4)] == [1, 1, 0, 0]
+    assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import rankguard
 from rankguard.checkpoint.arena import Arena
-from rankguard.checkpoint.disk import read_checkpoint, write_checkpoint
+from rankguard.checkpoint.disk import clear_receipts, read_checkpoint, seal, write_images
 from rankguard.checkpoint.finite import not_finite
 from rankguard.checkpoint.folder import Folder
-from rankguard.checkpoint.image import Contents, Image, SavedState
+from rankguard.checkpoint.image import Contents, Image, Notes
 from rankguard.checkpoint.tree import pack
 from rankguard.worker.torch.tensors import host_tensors
 
@@ -29,18 +29,24 @@ def images_of(items, step=1, ranks=2):
     packed = {key: pack(value, host_tensors()) for key, value in items.items()}
 
     def image(rank):
-        contents = Contents(step + 1, step, 0, ranks, compared=[key for key in items if key != "history"])
+        contents = Contents(step + 1, step, 0, ranks, Notes([key for key in items if key != "history"]))
         return np.concatenate(Image.of_rank(rank, contents, packed, {"random": b"%d" % rank}).pieces())
 
     return [image(rank) for rank in range(ranks)]
 
 
+def write_checkpoint(draft, images, step):
+    write_images(draft, dict(enumerate(images)))
+    assert seal(draft, step, len(images), "launch-1")
+    clear_receipts(draft)
+
+
 def save(path, step, keep=3, items=None):
     folder = Folder(path)
-    draft = folder.draft(step)
+    draft = folder.draft(step, "launch-1")
     (draft / "user").mkdir(parents=True)
     (draft / "user/notes.txt").write_text("mine")
-    write_checkpoint(draft, images_of(items or {"w": torch.full([3], float(step))}, step))
+    write_checkpoint(draft, images_of(items or {"w": torch.full([3], float(step))}, step), step)
     folder.tidy(final := folder.publish(draft, step), keep)
     return final
 
@@ -61,7 +67,7 @@ def test_the_files_are_safetensors_that_hold_each_tensor_once(tmp_path):
     assert files[0].keys() & files[1].keys() == {"own/random"} and all(len(file) > 1 for file in files)
     tensors = files[0] | files[1]
     assert torch.equal(tensors["item/model/half"], weights["half"])
-    assert json.loads((path / "manifest.json").read_text())["shards"]["item/model/wide"]["global_shape"] == [7]
+    assert json.loads((path / "manifest.json").read_text())["shards"]["item/model/wide"][0]["global_shape"] == [7]
     loaded = rankguard.load(path)
     torch.testing.assert_close(loaded["model"], weights, rtol=0, atol=0, check_stride=True)
     assert repr(loaded["history"]) == repr(items["history"])
@@ -77,7 +83,7 @@ def test_every_byte_is_checksummed(tmp_path):
             with pytest.raises(rankguard.CheckpointError):
                 read_checkpoint(path)
         file.write_bytes(whole)
-    assert read_checkpoint(path).contents.step == 1
+    assert read_checkpoint(path).image(0).contents.step == 1
 
 
 @pytest.mark.parametrize("link", [None, "step_00000001", "nowhere"])
@@ -146,12 +152,12 @@ def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
 
             try:
                 sys.setprofile(strike)
-                write_checkpoint(draft := folder.draft(2), images)
+                write_checkpoint(draft := folder.draft(2, "launch-2"), images, 2)
                 folder.tidy(folder.publish(draft, 2), keep=1)
             finally:
                 os._exit(0)
         killed = os.waitpid(writer, 0)[1]
-        assert [read_checkpoint(path).contents.step for path in folder.checkpoints()] in ([1], [2, 1], [2])
+        assert [read_checkpoint(path).image(0).contents.step for path in folder.checkpoints()] in ([1], [2, 1], [2])
         assert rankguard.load(folder.path / "latest")["w"][0] in (1, 2)
         found.append(int(rankguard.load(folder.path)["w"][0]))
         folder.sweep()
@@ -167,20 +173,20 @@ def test_what_is_not_finite_is_found(dtype, value):
     tensor = torch.full([300_000], torch.finfo(dtype).min, dtype=torch.float64)
     tensor[-1] = value or 0
     items = {"best": torch.tensor(torch.inf), "history": [torch.tensor(torch.nan)], "model": {"w": tensor.to(dtype)}}
-    state = SavedState([Image.parse(image) for image in images_of(items)])
-    assert not_finite(state) == ["item/model/w"] * bool(value)
+    found = [name for image in images_of(items) for name in not_finite(Image.parse(image))]
+    assert found == ["item/model/w"] * bool(value)
 
 
 def test_a_region_holds_what_was_written_last_whatever_its_size():
     os.ftruncate(fd := os.memfd_create("test"), 1 << 50)
-    arena, held = Arena(fd, ranks=2), 0
+    arena, held = Arena(fd), 0
     for size in (10, 200_000, 5, 200_001, 900_000, 900_000, 0, 70_000):
         data = np.random.default_rng(size).integers(256, size=size + 1, dtype=np.uint8)
-        arena.write(3, 1, np.array_split(data, 3), held)
-        assert (arena.view(3, 1, len(data)) == data).all()
+        arena.write(3, np.array_split(data, 3), held)
+        assert (arena.view(3, len(data)) == data).all()
         held = max(held, len(data))
         if not size:
-            arena.release(3, [0, held])
+            arena.release(3, held)
             held = os.fstat(fd).st_blocks
             assert held == 0
     os.close(fd)

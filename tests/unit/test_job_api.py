@@ -150,21 +150,19 @@ def test_misuse_is_refused_by_name(train, message):
         run(train)
 
 
-def test_sharded_state_is_refused():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-    from torch.distributed.tensor import Shard, distribute_tensor
+def test_state_whose_holders_cannot_be_told_is_refused():
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.optim import PostLocalSGDOptimizer
 
     def train(job):
-        mesh = init_device_mesh("cpu", (1,))
+        model = torch.nn.Linear(2, 2)
         items = {
-            "FSDPModule": fully_shard(torch.nn.Linear(2, 2), mesh=mesh),
-            "ZeroRedundancyOptimizer": ZeroRedundancyOptimizer(torch.nn.Linear(2, 2).parameters(), torch.optim.Adam),
-            "DTensor": distribute_tensor(torch.ones(2), mesh, [Shard(0)]),
+            "PostLocalSGD": PostLocalSGDOptimizer(torch.optim.SGD(model.parameters()), PeriodicModelAverager(2)),
+            "must include 0 and be below 1": rankguard.per_group(model, [0, 1]),
+            "without this rank's process group": rankguard.per_group(model, "stage"),
         }
-        for name, item in items.items():
-            with pytest.raises(UsageError, match=f"cannot protect 'item'.*{name}"):
+        for words, item in items.items():
+            with pytest.raises(UsageError, match=f"cannot protect 'item'.*{words}"):
                 job.protect(item=item)
 
     run(train)

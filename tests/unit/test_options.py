@@ -96,10 +96,15 @@ def test_everything_after_the_task_is_the_tasks():
         ("--worker_num=0", {}, "--worker_num=0 is not a whole number from 1 up"),
         ("--worker_num=5000", {}, "--worker_num=5000 is above the limit"),
         ("--worker_num=2 --local_worker_num=4", {}, "--local_worker_num=4 is above --worker_num=2"),
-        ("--worker_num=4 --local_worker_num=2", {}, "--worker_num=4 with 2 of 4 ranks here needs several hosts"),
+        ("--nnodes=2 --node_rank=2", {}, "--node_rank=2 is no host of this job: the last can be 1"),
+        ("--nnodes=2 --host_timeout=0.2", {}, "--host_timeout=0.2 is below 1 s"),
+        ("", {"MS_TFT_IP": "127.0.0.1"}, "MS_TFT_IP and MS_TFT_PORT must be set together"),
+        ("", {"MS_TFT_IP": "127.0.0.1", "MS_TFT_PORT": "x"}, "MS_TFT_PORT=x are not a host and a port"),
+        ("--tls_key=t.py", {}, "--tls_key needs --tls_cert"),
+        ("--tls_ca=t.py", {}, "t.py is no readable PEM certificate"),
         ("--local_worker_num=2 --nproc_per_node=3", {}, "--nproc_per_node=3 contradicts --local_worker_num=2"),
         ("--worker_num=4 --nnodes=1 --nproc_per_node=2", {}, "contradicts --worker_num=4"),
-        ("--nnodes=2", {}, "--nnodes=2 with 1 of 2 ranks here"),
+        ("--nnodes=2 --standalone", {}, "contradicts a job on several hosts"),
         ("--nnodes=1:4", {}, "--nnodes=1:4 is an elastic range"),
         ("--nproc_per_node=2 --node_rank=1", {}, "--node_rank=1 contradicts"),
         ("", {"PET_NPROC_PER_NODE": "many"}, "--nproc_per_node=many (from PET_NPROC_PER_NODE) is not"),
@@ -368,3 +373,22 @@ def test_the_schedule(flags, modes, expected):
 def test_wrong_protection(flags, modes, named):
     Path("bad.json").write_text('{"failure_count": "many"}')
     assert named in refusal(flags, RANKGUARD_MODES=modes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        ("--worker_num=4 --local_worker_num=3 --master_addr=first", {}, ("first", 8118, None, False)),
+        ("--nnodes=2 --node_rank=1", {}, ("127.0.0.1", 29500, 1, False)),
+        ("--nnodes=2 --node_rank=1 --rdzv_backend=c10d --rdzv_endpoint=[::1]", {}, ("::1", 29400, None, False)),
+        ("--spares=1 --master_port=7000", {}, ("127.0.0.1", 7000, None, False)),
+        ("", {"MS_TFT_IP": "::1", "MS_TFT_PORT": " 30051 "}, ("::1", 30051, None, True)),
+        ("--controller=apart:7000", {"MS_TFT_IP": "other", "MS_TFT_PORT": "1"}, ("apart", 7000, None, True)),
+    ],
+)
+def test_where_several_hosts_meet(flags, variables, expected, monkeypatch):
+    monkeypatch.setattr("rankguard.launcher.options.rendezvous.own_address", lambda host: None)
+    resolved = options(flags, **variables)
+    rendezvous = resolved.rendezvous
+    assert rendezvous.spread
+    assert (rendezvous.host, rendezvous.controller_port, resolved.layout.node, rendezvous.apart) == expected

@@ -64,9 +64,9 @@ def test_memory_layout_and_ties_are_kept():
 def test_a_detached_copy_no_longer_follows_the_tensor():
     weight = torch.zeros(3)
     packed = pack(weight, TENSORS)
-    before = packed.digest()
+    before = packed.digests()
     weight += 1
-    assert packed.digest() != before
+    assert packed.digests() != before
     packed.detach()
     weight += 1
     assert unpack(packed, TENSORS).tolist() == [1, 1, 1]

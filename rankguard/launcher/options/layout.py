@@ -8,8 +8,8 @@ from rankguard.errors import UsageError
 from rankguard.launcher.binding.accelerators import find_accelerators
 from rankguard.launcher.options.settings import Settings, Source, read_setting
 from rankguard.launcher.options.table import FLAGS, MSRUN
+from rankguard.proto.ids import MAX_LOCAL_RANKS, MAX_RANKS
 
-MAX_LOCAL_WORKERS = 1024
 _MAX_DRY_WORKERS = 128
 
 
@@ -17,11 +17,13 @@ _MAX_DRY_WORKERS = 128
 class Layout:
     world_size: int
     local_size: int
-    ranks: range  # those that start here
+    ranks: range  # those that start here; on several hosts the controller has the last word
     sim_level: int | None  # None unless this is a dry run
+    node: int | None = None  # this host's index
+    nodes: int = 1
 
     def local_rank(self, rank: int) -> int:
-        return rank % self.local_size
+        return rank - self.ranks.start if self.sim_level is None else rank % self.local_size
 
 
 def resolve_layout(settings: Settings, environment: Mapping[str, str]) -> Layout:
@@ -29,20 +31,30 @@ def resolve_layout(settings: Settings, environment: Mapping[str, str]) -> Layout
     level = None if settings["sim_level"] in (None, -1) else settings["sim_level"]
     world, local = _counts(settings)
     if level is not None:
-        return Layout(world, local, _dry_ranks(settings, environment, world, local), level)
+        ranks = _dry_ranks(settings, environment, world, local)
+        return Layout(world, local, ranks, level, ranks.start // local, -(-world // local))
     if settings["sim_rank_id"] not in (None, -1):
         raise settings.refusal("sim_rank_id", "needs --sim_level")
-    if local < world:
-        several = "nnodes" if settings["nnodes"] else "worker_num"
-        raise settings.refusal(
-            several, f"with {local} of {world} ranks here needs several hosts; a job runs on one host"
-        )
-    if local > MAX_LOCAL_WORKERS:
+    if local > MAX_LOCAL_RANKS:
         name = next(name for name in ("local_worker_num", "nproc_per_node", "worker_num") if settings[name])
-        raise settings.refusal(name, f"is above the limit of {MAX_LOCAL_WORKERS} ranks on a host")
+        raise settings.refusal(name, f"is above the limit of {MAX_LOCAL_RANKS} ranks on a host")
+    if world > MAX_RANKS:
+        name = "worker_num" if settings["worker_num"] else "nnodes"
+        raise settings.refusal(name, f"is above the limit of {MAX_RANKS:,} ranks in a job")
+    if local < world or settings["spares"]:
+        return Layout(world, local, range(local), None, _node(settings, world, local), -(-world // local))
     if settings["node_rank"] > 0:
         _check_lone_node(settings)
     return Layout(world, local, range(world), None)
+
+
+def _node(settings: Settings, world: int, local: int) -> int | None:
+    if settings["node_rank"] < 0 or settings["rdzv_backend"] == "c10d":
+        return None
+    most = (settings["nnodes"] or world - local + 1) + settings["spares"]
+    if settings["node_rank"] >= most:
+        raise settings.refusal("node_rank", f"is no host of this job: the last can be {most - 1}")
+    return int(settings["node_rank"])
 
 
 def _counts(settings: Settings) -> tuple[int, int]:

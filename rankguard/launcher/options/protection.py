@@ -59,6 +59,7 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         patience=pb.Patience(
             step=settings["hang_timeout"], setup=settings["setup_timeout"], first_step=settings["first_step_timeout"]
         ),
+        named_folder=bool(folder),
         max_skipped_batches=settings["max_skipped_batches"],
         roll_back_to_checkpoint=modes.items.get("TRE") == "1",
         history=read_history(history_file) if history_file else None,

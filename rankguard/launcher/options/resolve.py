@@ -3,7 +3,7 @@
 import signal
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankguard.errors import UsageError
@@ -26,8 +26,9 @@ from rankguard.proto import control_pb2 as pb
 @dataclass(frozen=True)
 class Output:
     log_dir: Path
-    log_stem: str
-    shown: frozenset[int]  # the ranks that reach the console
+    log_stem: str  # may have {ip} in it
+    tailed: frozenset[int] | None  # the ranks that reach the console
+    filtered: frozenset[int] | None  # the same, by local rank
     redirects: Streams
     tee: Streams
     filters: Mapping[int, list[str]]  # by descriptor
@@ -54,11 +55,31 @@ class Options:
     role: str
     rank_table: Path | None
     visible_devices: tuple[str, ...] | None  # by local rank, for --virtual_local_rank
+    health_check: str | None
     warnings: tuple[str, ...]
 
     @property
     def uses_api(self) -> bool:
         return self.reading.names_the_api and self.layout.sim_level is None
+
+    @property
+    def log_stem(self) -> str:
+        return self.output.log_stem.replace("{ip}", self.rendezvous.named_address or self.rendezvous.address)
+
+    def grace(self, default: float) -> float:
+        return default if self.shutdown_seconds is None else self.shutdown_seconds
+
+    def shows(self, rank: int) -> bool:
+        tailed, filtered = self.output.tailed, self.output.filtered
+        return (tailed is None or rank in tailed) and (filtered is None or self.layout.local_rank(rank) in filtered)
+
+    def at(self, address: str) -> "Options":
+        return replace(self, rendezvous=replace(self.rendezvous, address=address))
+
+    def seated(self, ranks: range, node: int, nodes: int) -> "Options":
+        if self.layout.sim_level is not None:
+            return self
+        return replace(self, layout=replace(self.layout, ranks=ranks, node=node, nodes=nodes))
 
 
 def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
@@ -80,14 +101,14 @@ def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
         raise settings.refusal("preload", f"needs a script or module that this Python runs, which {task.name} is not")
     given = {**environment, **thread_default(layout.local_size)}
     reading = read_task(task, given.keys(), settings["preload"] or [])
-    rendezvous = resolve_rendezvous(settings, reading.names_the_api, dry=layout.sim_level is not None)
+    rendezvous = resolve_rendezvous(settings, layout, reading.names_the_api, environment)
     stop_signals = (*{signal.SIGTERM}.intersection(settings["signals_to_handle"]), *(settings["stop_signal"] or ()))
     return Options(
         task=task,
         reading=reading,
         layout=layout,
         rendezvous=rendezvous,
-        output=_output(settings, layout, rendezvous, environment),
+        output=_output(settings, layout, environment),
         bindings=plan_bindings(settings, layout.local_size, environment),
         modes=modes,
         protection=resolve_protection(settings, modes, dry=layout.sim_level is not None),
@@ -101,6 +122,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
         role=settings["role"],
         rank_table=settings["rank_table_file"],
         visible_devices=_visible_devices(settings, layout, environment),
+        health_check=settings["health_check"],
         warnings=tuple(settings.warnings),
     )
 
@@ -112,7 +134,7 @@ def _task_form(settings: Settings) -> str | None:
     return next((form for form in ("run_path", "module", "no_python") if settings[form]), None)
 
 
-def _output(settings: Settings, layout: Layout, rendezvous: Rendezvous, environment: Mapping[str, str]) -> Output:
+def _output(settings: Settings, layout: Layout, environment: Mapping[str, str]) -> Output:
     settings.choose_between(("tail_worker_log",), ("local_ranks_filter",))
     tailed, filtered = settings["tail_worker_log"], settings["local_ranks_filter"]
     for option, named, size in (
@@ -122,15 +144,11 @@ def _output(settings: Settings, layout: Layout, rendezvous: Rendezvous, environm
     ):
         if named and max(named) >= size:
             settings.warnings.append(f"{settings.said(option)} names rank {max(named)}, but the last is {size - 1}")
-    stem = settings["worker_log_name"].replace("{hostname}", socket.gethostname())
     return Output(
         log_dir=settings["log_dir"] or Path.cwd(),
-        log_stem=stem.replace("{ip}", rendezvous.named_address),
-        shown=frozenset(
-            rank
-            for rank in layout.ranks
-            if (tailed is None or rank in tailed) and (filtered is None or layout.local_rank(rank) in filtered)
-        ),
+        log_stem=settings["worker_log_name"].replace("{hostname}", socket.gethostname()),
+        tailed=tailed,
+        filtered=filtered,
         redirects=settings["redirects"],
         tee=settings["tee"],
         filters={1: settings["duplicate_stdout_filters"] or [], 2: settings["duplicate_stderr_filters"] or []},

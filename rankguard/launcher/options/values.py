@@ -20,7 +20,7 @@ _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 864
 _LARGEST = 2**31 - 1
 _MAX_ID = 1 << 16  # of a CPU or a NUMA node
 _WAITS = ("timeout", "join_timeout")
-# These tune a rendezvous between hosts, which is over at once when there is one host.
+# These tune torchrun's own rendezvous, for which the controller stands in.
 _IDLE_RENDEZVOUS_KEYS = (
     *("last_call_timeout", "close_timeout", "read_timeout", "heartbeat_timeout"),
     *("keep_alive_interval", "keep_alive_max_attempt", "is_host", "use_libuv"),
@@ -109,6 +109,12 @@ def word(text: str) -> str:
     return text.strip()
 
 
+def command(text: str) -> str | None:
+    if "\0" in text:
+        raise ValueError("holds a null character")
+    return text.strip() or None
+
+
 def word_if_any(text: str) -> str | None:
     return word(text) if text else None
 
@@ -182,7 +188,7 @@ def endpoint(text: str) -> tuple[str, int] | None:
 
 
 def rendezvous_wait(text: str) -> float | None:
-    """The one setting of --rdzv_conf that matters on one host: how long to wait for arrivals."""
+    """The one setting of --rdzv_conf that matters here: how long to wait for arrivals."""
     waits = []
     for item in filter(None, map(str.strip, text.split(","))):
         key, _, value = map(str.strip, item.partition("="))

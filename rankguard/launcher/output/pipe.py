@@ -28,8 +28,8 @@ class OutputPipe:
         template = string.Template(output.prefix_template)
         self._prefix = os.fsencode(template.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank))
         self._console_prefix = self._prefix if teed else b""
-        self._shown = rank in output.shown and (teed or not redirected)
-        self._hides_echoes = stream == STDERR and len(options.layout.ranks) > 1
+        self._shown = options.shows(rank) and (teed or not redirected)
+        self._hides_echoes = stream == STDERR and (len(options.layout.ranks) > 1 or options.rendezvous.spread)
         self._supervised = supervised
         self._journal = journal
         self._outlet = journal.console.outlets[stream]

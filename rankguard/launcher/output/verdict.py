@@ -21,4 +21,4 @@ def give_verdict(journal: Journal, ended: pb.Order, end: pb.End, saved: str) -> 
             journal.warn(f"cannot write TORCHELASTIC_ERROR_FILE={path}: {error.strerror}")
     journal.record(ended.notice, ended.generation)
     for line in [*end.verdict, *[f"  saved:   {saved}"] * bool(saved)]:
-        journal.say(line)
+        journal.say(line, logged=journal.is_scribe)

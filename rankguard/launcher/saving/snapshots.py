@@ -1,105 +1,88 @@
-"""The snapshots in this host's memory, and the slots that they take."""
+"""The snapshots in this host's memory: its own ranks' images, and those that it keeps for its ward."""
 
-import asyncio
-import contextlib
-import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
-import psutil
+from rankguard.launcher.saving.regions import Region
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.ids import generation_of
 
-from rankguard.checkpoint.arena import Arena
-from rankguard.checkpoint.image import SavedState
-from rankguard.checkpoint.tree import Raw
-
-_SHARE_OF_FREE_MEMORY, _URGENT_SHARE_OF_FREE_MEMORY = 0.5, 0.9
-_WORTH_PREPARING_BYTES = 4 << 20
-
-T = TypeVar("T")
+_UNCONFIRMED = 2  # hosts are at most one snapshot apart, so their newest two have one in common
 
 
 @dataclass(eq=False)
 class Snapshot:
-    slot: int | None  # None if there was no room
-    generation: int
+    """What one host has of it."""
+
+    id: int
     mark: int
     step: int
-    sizes: list[int]
-    draft: Path | None = None  # if it is to become a checkpoint
+    images: int  # in all
+    loop: int = 0
+    regions: dict[int, Region] = field(default_factory=dict)  # by image
+    to_disk: bool = False
     read_from: Path | None = None
-    ranks_done: set[int] = field(default_factory=set)
     stall_seconds: float = 0.0
     error: str = ""
 
+    @classmethod
+    def like(cls, held: pb.Held) -> "Snapshot":
+        return cls(held.id, held.mark, held.step, held.images, held.loop)
 
-class SlotPool:
-    """Memory that has been written once is kept for the next snapshot, which then costs only a copy."""
+    @property
+    def sizes(self) -> dict[int, int]:
+        return {image: region.size for image, region in self.regions.items()}
 
-    def __init__(self, arena: Arena, ranks: int, in_use: Callable[[], Iterable[Snapshot]]) -> None:
-        self.arena = arena
-        self._ranks = ranks
-        self._in_use = in_use
-        self._held: list[list[int]] = []  # bytes, by slot and rank
-
-    def take(self, expected_bytes: int = 0, urgent: bool = False) -> int | None:
-        """None if that many bytes would leave the host short of memory."""
-        if not self._free():
-            self._held.append([0] * self._ranks)
-        slot = self._free()[0]
-        share = _URGENT_SHARE_OF_FREE_MEMORY if urgent else _SHARE_OF_FREE_MEMORY
-        fits = expected_bytes - sum(self._held[slot]) < share * psutil.virtual_memory().available
-        return slot if fits else None
-
-    def note_size(self, slot: int, rank: int, size: int) -> int:
-        """Returns how much the region held before."""
-        held = self._held[slot][rank]
-        self._held[slot][rank] = max(held, size)
-        return held
-
-    def append(self, slot: int, rank: int, offset: int, data: bytes) -> None:
-        self.note_size(slot, rank, offset + len(data))
-        self.arena.append(slot, rank, offset, data)
-
-    async def prepare_next(self, sizes: list[int]) -> None:
-        """New memory is several times slower to fill, and training would wait for that."""
-        slot = self.take(sum(sizes))
-        if slot is not None and sum(sizes) - sum(self._held[slot]) > _WORTH_PREPARING_BYTES:
-            with contextlib.suppress(OSError):
-                await in_background(lambda: self.arena.prepare(slot, sizes))
-                self._held[slot] = list(map(max, self._held[slot], sizes))
-
-    def trim(self) -> None:
-        for slot in self._free()[1:]:
-            self.arena.release(slot, self._held[slot])
-            self._held[slot] = [0] * self._ranks
-
-    def images(self, snapshot: Snapshot) -> list[Raw]:
-        assert snapshot.slot is not None
-        return [self.arena.view(snapshot.slot, rank, size) for rank, size in enumerate(snapshot.sizes)]
-
-    def state(self, snapshot: Snapshot) -> SavedState:
-        assert snapshot.slot is not None
-        return self.arena.state(snapshot.slot, snapshot.sizes)
-
-    def _free(self) -> list[int]:
-        """The fullest first."""
-        free = set(range(len(self._held))) - {snapshot.slot for snapshot in self._in_use()}
-        return sorted(free, key=lambda slot: -sum(self._held[slot]))
+    def held(self) -> pb.Held:
+        path = os.fsencode(self.read_from or "")
+        return pb.Held(
+            id=self.id, mark=self.mark, step=self.step, loop=self.loop, images=self.images, path=path, sizes=self.sizes
+        )
 
 
-async def in_background(work: Callable[[], T]) -> T:
-    """In a thread that the agent's exit does not wait for: a write may be cut at any point."""
-    future: Future[T] = Future()
+class Shelf:
+    """Those that are checked."""
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+    def __init__(self) -> None:
+        self.own: dict[int, Snapshot] = {}  # by id
+        self.wards: dict[int, Snapshot] = {}
+        self._common = -1
 
-    threading.Thread(target=run, name="rankguard-saving", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    @property
+    def newest(self) -> Snapshot | None:
+        return self.own[max(self.own)] if self.own else None
+
+    def held(self) -> list[pb.Held]:
+        return [snapshot.held() for snapshot in (*self.own.values(), *self.wards.values())]
+
+    def regions_of(self, snapshot: int) -> dict[int, Region]:
+        found = (kept[snapshot].regions for kept in (self.wards, self.own) if snapshot in kept)
+        return {image: region for regions in found for image, region in regions.items()}
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.own[snapshot.id] = snapshot
+        self._thin_out()
+
+    def add_for_ward(self, held: pb.Held, image: int, region: Region) -> None:
+        self.wards.setdefault(held.id, Snapshot.like(held)).regions[image] = region
+        self._thin_out()
+
+    def note_common(self, snapshot: int) -> None:
+        """Every host has this one, and so has its buddy. No older one can be needed."""
+        self._common = max(self._common, snapshot)
+        self._thin_out()
+
+    def keep_only(self, snapshot: int | None) -> None:
+        """The job has gone back, and what came later is not its history."""
+        self.own, self.wards = (
+            {id_: s for id_, s in kept.items() if id_ == snapshot} for kept in (self.own, self.wards)
+        )
+        self._common = -1 if snapshot is None else snapshot
+
+    def _thin_out(self) -> None:
+        for kept in (self.own, self.wards):
+            current = generation_of(max(kept, default=0))
+            unconfirmed = sorted(id_ for id_ in kept if id_ > self._common and generation_of(id_) == current)
+            for id_ in [id_ for id_ in kept if id_ < self._common] + unconfirmed[:-_UNCONFIRMED]:
+                del kept[id_]

@@ -1,9 +1,12 @@
 """A worker's environment: torchrun's variables and msrun's."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import psutil
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.seat import SEAT_VARIABLE
@@ -24,14 +27,11 @@ def thread_default(local_size: int) -> dict[str, str]:
 def shared_variables(options: "Options") -> dict[str, str]:
     """What is the same for all ranks. Libraries read some of it on import, so the template has it too."""
     layout, rendezvous = options.layout, options.rendezvous
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **thread_default(layout.local_size)}
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **thread_default(layout.local_size)}
     ours: dict[str, object] = {
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE", "RANK_SIZE", "MS_WORKER_NUM"), layout.world_size),
         "LOCAL_WORLD_SIZE": layout.local_size,
-        "GROUP_RANK": layout.ranks[0] // layout.local_size,
-        "GROUP_WORLD_SIZE": -(-layout.world_size // layout.local_size),
         "ROLE_NAME": options.role,
-        "MASTER_ADDR": rendezvous.address,
         "TORCHELASTIC_RUN_ID": rendezvous.run_id,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in options.signals),
         "TORCHELASTIC_USE_AGENT_STORE": False,
@@ -41,7 +41,7 @@ def shared_variables(options: "Options") -> dict[str, str]:
     if options.rank_table:
         ours["RANK_TABLE_FILE"] = options.rank_table
     if layout.sim_level is None:
-        ours |= {"MS_ROLE": "MS_WORKER", "MS_SCHED_HOST": rendezvous.address}
+        ours |= {"MS_ROLE": "MS_WORKER", "MS_SCHED_HOST": rendezvous.host if rendezvous.spread else rendezvous.address}
         ours["MS_TOPO_TIMEOUT"] = round(rendezvous.arrival_seconds)
         withheld.append("MS_SIMULATION_LEVEL")
     else:
@@ -52,23 +52,34 @@ def shared_variables(options: "Options") -> dict[str, str]:
     return {name: value for name, value in merged.items() if name not in withheld}
 
 
-def own_variables(options: "Options", rank: int, start: pb.Start, store_port: int, error_file: Path) -> dict[str, str]:
+def own_variables(options: "Options", rank: int, start: pb.Start, error_file: Path) -> dict[str, str]:
     local_rank = options.layout.local_rank(rank)
     own: dict[str, object] = {
         **dict.fromkeys(("RANK", "ROLE_RANK", "RANK_ID", "MS_NODE_ID"), rank),
         **dict.fromkeys(("LOCAL_RANK", "DEVICE_ID"), local_rank),
-        "MASTER_PORT": store_port,
+        "GROUP_RANK": options.layout.node or 0,
+        "GROUP_WORLD_SIZE": options.layout.nodes,
+        "MASTER_ADDR": start.store.address,
+        "MASTER_PORT": start.store.port,
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or _interface_of(options.rendezvous.address),
         "TORCHELASTIC_RESTART_COUNT": start.restart_count,
         "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
         "TORCHELASTIC_ERROR_FILE": error_file,
     }
     if options.layout.sim_level is None:
-        own["MS_SCHED_PORT"] = options.rendezvous.controller_port or store_port
+        own["MS_SCHED_PORT"] = options.rendezvous.controller_port or start.store.port
     if options.visible_devices:
         own |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.visible_devices[local_rank]}
     if cpus := options.bindings.of(local_rank)[0]:
         own["MSRUN_CPU_LIST"] = ",".join(map(str, cpus))
     return _as_text(own)
+
+
+@functools.cache
+def _interface_of(address: str) -> str:
+    """Left to itself, gloo uses what the host's name resolves to, which other hosts may not reach."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(one.address == address for one in own)), "lo")
 
 
 def _as_text(variables: Mapping[str, object]) -> dict[str, str]:

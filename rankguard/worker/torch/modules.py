@@ -5,8 +5,10 @@ from collections.abc import Container, Iterable
 import torch
 from torch import nn
 
-from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Leaves
+from rankguard.checkpoint.leaves import BUFFER, FOLLOWS_DONOR, MODES, Leaves
+from rankguard.errors import UsageError
 from rankguard.worker.torch import private
+from rankguard.worker.torch.meshes import is_spread, local
 from rankguard.worker.torch.tensors import Tensors, copy_into
 
 _FLAGS = FOLLOWS_DONOR + "parameters"
@@ -19,38 +21,54 @@ class Buffers:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self._modules: dict[nn.Module, str] = {}
+        self._kinds: list[tuple[str, list[nn.Module]]] = []
 
     def watch(self, key: str, root: nn.Module) -> None:
-        for path, module in root.named_modules(prefix=key):
-            self._modules.setdefault(module, path)
+        """A buffer's leaf has the same name in any wrapper, so that it carries over to another."""
+        prefix = private.wrapper_prefix(root)
+        for path, module in root.named_modules():
+            self._modules.setdefault(module, f"{BUFFER}{key}/" + f"{path}.".lstrip(".").removeprefix(prefix))
 
     def __contains__(self, module: nn.Module) -> bool:
         return module in self._modules
 
     def leaves_by_id(self) -> dict[int, str]:
         return {
-            id(buffer): f"{path}.{name}"
+            id(buffer): path + name
             for module, path in self._modules.items()
             for name, buffer in private.own_buffers(module).items()
             if buffer is not None
         }
 
     def save(self, leaves: Leaves) -> None:
-        leaves["training modes"] = bytes(module.training for module in self._modules)
+        for leaf, modules in self._by_kind():
+            leaves[leaf] = bytes(module.training for module in modules)
         for module, path in self._modules.items():
             for name, buffer in private.own_buffers(module).items():
-                leaves[f"{path}.{name}"] = self._tensors.to_leaf(buffer)
+                leaves[path + name] = self._tensors.to_leaf(buffer if buffer is None else local(buffer))
 
     def load(self, leaves: Leaves) -> None:
-        for module, training in zip(self._modules, leaves["training modes"], strict=False):
-            module.training = bool(training)
+        for leaf, modules in self._by_kind():
+            for module, training in zip(modules, leaves.get(leaf, b""), strict=False):
+                module.training = bool(training)
         for module, path in self._modules.items():
             buffers = private.own_buffers(module)
             for name, buffer in buffers.items():
-                if (leaf := leaves.get(f"{path}.{name}")) is not None:
-                    saved = self._tensors.from_leaf(leaf)
-                    if buffer is None or saved is None or not copy_into(buffer, saved):
+                if (data := leaves.get(path + name)) is not None:
+                    saved = self._tensors.from_leaf(data)
+                    if buffer is None or saved is None or not copy_into(local(buffer), saved):
+                        if is_spread(buffer):
+                            raise UsageError(f"cannot load {path}{name}: a sharded buffer fits only its own layout")
                         buffers[name] = saved
+
+    def _by_kind(self) -> list[tuple[str, list[nn.Module]]]:
+        """Wrappers apart, because another launch may have none."""
+        if sum(len(modules) for _, modules in self._kinds) != len(self._modules):
+            self._kinds = [
+                (MODES + name, [module for module in self._modules if bool(private.wrapper_prefix(module)) == wraps])
+                for name, wraps in (("modules", False), ("wrappers", True))
+            ]
+        return self._kinds
 
 
 class Gradients:

@@ -1,13 +1,13 @@
 """torch's objects in one entry of the function."""
 
-import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -15,18 +15,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankguard.checkpoint.leaves import Leaves, Part
-from rankguard.checkpoint.tree import Packed, Unpackable, unpack
+from rankguard.checkpoint.shards import Ranks
+from rankguard.checkpoint.tree import Packed, unpack
+from rankguard.worker.feeds import is_stateful
 from rankguard.worker.torch import private
 from rankguard.worker.torch.ddp import Wrapper
+from rankguard.worker.torch.holders import Holders, is_zero, parameters_of, ranks_in, refuse_unknown_sharding
+from rankguard.worker.torch.meshes import is_spread
 from rankguard.worker.torch.modules import Buffers, Gradients
+from rankguard.worker.torch.optimizers import read_optimizer, write_optimizer
+from rankguard.worker.torch.reshard import cut_like, reshard_module, reshard_optimizer
 from rankguard.worker.torch.tensors import Tensors
-
-# Looked up only if the script has imported them.
-_SHARDING = {
-    "torch.distributed.optim": ("ZeroRedundancyOptimizer", "PostLocalSGDOptimizer"),
-    "torch.distributed.fsdp": ("FullyShardedDataParallel", "FSDPModule"),
-}
-_NOT_REPLICATED = "and only state that every rank holds whole can be repaired"
 
 
 class TorchObjects(Tensors):
@@ -35,6 +34,8 @@ class TorchObjects(Tensors):
         self._buffers = Buffers(self)
         self._gradients = Gradients(self)
         self._adopted: list[object] = []
+        self._holders = Holders()
+        self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._new_wrappers: list[DistributedDataParallel] = []
         self._wrappers: list[Wrapper] = []
         self._optimizer_steps: Counter[int] = Counter()
@@ -49,20 +50,55 @@ class TorchObjects(Tensors):
 
     # Shared state
 
-    def adopt(self, key: str, value: object, replicated: bool) -> None:
-        for part in value.modules() if isinstance(value, nn.Module) else [value]:
-            _refuse_sharded(part, replicated)
+    def ranks_in(self, group: object) -> Ranks:
+        return ranks_in(group)
+
+    def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
+        refuse_unknown_sharding(value)
         self._adopted.append(value)
+        if declared is not None:
+            self._holders.declare(value, declared)
         if isinstance(value, nn.Module):
             self._watch(key, value)
+            self._shards[value] = {name: p for name, p in value.state_dict(keep_vars=True).items() if is_spread(p)}
         elif isinstance(value, Optimizer):
-            self._gradients.watch(p for group in value.param_groups for p in group["params"])
+            self._gradients.watch(parameters_of(value))
 
-    def read(self, value: Any) -> object:
+    def holders(self, value: object) -> Ranks | None:
+        wrappers = chain(filter(private.has_reducer, self._new_wrappers), (wrapper.ddp for wrapper in self._wrappers))
+        return self._holders.of(value, wrappers) if isinstance(value, nn.Module | Optimizer) else None
+
+    def is_bare(self, value: object) -> bool:
+        return isinstance(value, nn.Module) and self.holders(value) is None and bool(parameters_of(value))
+
+    def is_partitioned(self, value: Any) -> bool:
+        return is_zero(value) and bool(value.process_group.size() == dist.get_world_size())
+
+    def optimizer_communicates(self) -> bool:
+        return any(map(is_zero, self._adopted))
+
+    def layout(self, value: Any) -> str:
+        arrays = parameters_of(value) or private.tree_leaves(value)
+        spread = [(tuple(array.device_mesh.shape), array.placements) for array in arrays if is_spread(array)]
+        wrapper = private.wrapper_prefix(value) if isinstance(value, nn.Module) else "ZeRO" * is_zero(value)
+        return wrapper + xxhash.xxh3_64_hexdigest(repr(spread).encode()) * bool(spread)
+
+    def read(self, value: Any) -> Any:
+        if isinstance(value, Optimizer):
+            return read_optimizer(value)
         if not isinstance(value, nn.Module):
             return value.state_dict()
-        buffers = {id(buffer) for buffer in value.buffers()}
-        return {key: item for key, item in value.state_dict(keep_vars=True).items() if id(item) not in buffers}
+        buffers, shards = {id(buffer) for buffer in value.buffers()}, self._shards.get(value, {})
+        # A stop may catch fully_shard while it swaps the gathered parameters in.
+        state = {key: item for key, item in value.state_dict(keep_vars=True).items() if id(item) not in buffers}
+        return {key: item if is_spread(item) else shards.get(key, item) for key, item in state.items()}
+
+    def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
+        if isinstance(value, nn.Module):
+            return reshard_module(value, self.read(value), whole, export.get("keys", {}), self)
+        if isinstance(value, Optimizer):
+            return reshard_optimizer(value, whole, self)
+        return cut_like(value.state_dict() if is_stateful(value) else value, whole, self)
 
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
         if not isinstance(value, nn.Module):
@@ -78,10 +114,10 @@ class TorchObjects(Tensors):
             whole.update(unpack(state, self, share=not extra_state))
             value.load_state_dict(whole)
             return
-        loaded = unpack(state, self)
-        value.load_state_dict(loaded)
         if isinstance(value, Optimizer):
-            _undo_casts(value, loaded)
+            write_optimizer(value, unpack(state, self))
+        else:
+            value.load_state_dict(unpack(state, self))
 
     def version(self, value: object) -> object:
         if isinstance(value, Optimizer):
@@ -172,24 +208,3 @@ class TorchObjects(Tensors):
 
     def _overlook(self, what: str) -> None:
         self._oversights.append(f"{what} was not passed to job.protect(), so a fault would reset it")
-
-
-def _refuse_sharded(value: object, replicated: bool) -> None:
-    for module, names in _SHARDING.items():
-        for name in names if module in sys.modules else ():
-            if isinstance(value, getattr(sys.modules[module], name)):
-                raise Unpackable(f"sharded or differs by rank ({name}), {_NOT_REPLICATED}")
-    if replicated and isinstance(value, DistributedDataParallel) and value.process_group.size() < dist.get_world_size():
-        raise Unpackable(f"replicated over a sub-group only, {_NOT_REPLICATED}")
-
-
-def _undo_casts(optimizer: Optimizer, loaded: dict[str, Any]) -> None:
-    """Loading casts an optimizer's tensors to their parameter's dtype, which would round fp32 moments."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    for index, parameter in enumerate(parameters):
-        for name, saved in loaded.get("state", {}).get(index, {}).items():
-            if (
-                isinstance(saved, torch.Tensor)
-                and getattr(optimizer.state[parameter].get(name), "dtype", None) != saved.dtype
-            ):
-                optimizer.state[parameter][name] = saved

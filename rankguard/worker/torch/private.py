@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
 # ---- Process groups ----
 
@@ -110,6 +111,43 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 def forget_unscaling(scaler: Any) -> None:
     """A GradScaler remembers, until its update(), which optimizers it has unscaled."""
     getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def tree_leaves(value: object) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
+# ---- DTensor ----
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """Unlike `to_local`, with no autograd around it."""
+    piece: torch.Tensor = tensor._local_tensor
+    return piece
+
+
+def describe_placement(placement: Any) -> list[Any]:
+    if placement.is_replicate():
+        return ["Replicate"]
+    if placement.is_partial():
+        return ["Partial", str(placement.reduce_op)]
+    strided = hasattr(placement, "split_factor")  # fully_shard over a dimension that tensor parallelism has split
+    return ["StridedShard", placement.dim, int(placement.split_factor)] if strided else ["Shard", placement.dim]
+
+
+def make_placement(description: list[Any]) -> Any:
+    from torch.distributed.tensor import placement_types as types
+
+    kind, *arguments = description
+    if kind == "StridedShard":
+        return types._StridedShard(arguments[0], split_factor=arguments[1])
+    return {"Replicate": types.Replicate, "Partial": types.Partial, "Shard": types.Shard}[kind](*arguments)
+
+
+def split_indices(placement: Any, indices: torch.Tensor, pieces: int) -> list[torch.Tensor]:
+    """Splits a vector as the placement splits its dimension of a tensor."""
+    kind, _, *rest = describe_placement(placement)
+    return list(make_placement([kind, 0, *rest])._split_tensor(indices, pieces, with_padding=False)[0])
 
 
 # ---- DistributedDataParallel ----

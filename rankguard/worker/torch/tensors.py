@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankguard.checkpoint.shards import Shard
 from rankguard.checkpoint.tree import Raw, Unpackable
 from rankguard.worker.torch import private
+from rankguard.worker.torch.meshes import Meshes, is_spread, local
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0, np.uint8)
@@ -17,6 +19,7 @@ _NOTHING = np.empty(0, np.uint8)
 class Tensors:
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.meshes = Meshes()
 
     def to_raw(self, value: object) -> tuple[Any, Raw] | None:
         if isinstance(value, torch.dtype):
@@ -27,8 +30,10 @@ class Tensors:
             return {"size": list(value)}, _NOTHING
         if not isinstance(value, torch.Tensor):
             return None
+        if is_spread(value) and (piece := self.to_raw(local(value).contiguous())):
+            return piece[0] | self.meshes.describe(value), piece[1]
         if type(value) not in _PLAIN:
-            raise Unpackable(f"a {type(value).__name__}, which is not a plain tensor that each rank holds whole")
+            raise Unpackable(f"a {type(value).__name__}, which is neither a plain tensor nor a DTensor")
         if value.is_meta or value.is_quantized or value.is_nested or value.layout not in _LAYOUTS:
             raise Unpackable("a tensor that is on the meta device, quantized, nested or compressed")
         tensor = value.detach().resolve_conj().resolve_neg()
@@ -46,7 +51,13 @@ class Tensors:
             tensor = tensor.permute(order)
         return description, _bytes_of(tensor)
 
+    def shard(self, value: object) -> Shard | None:
+        return self.meshes.shard(value) if is_spread(value) else None
+
     def from_raw(self, description: Any, raw: Raw, share: bool) -> Any:
+        if "mesh" in description:
+            piece = _view(raw, _DTYPES[description["dtype"]], self.meshes.local_shape(description))
+            return self.meshes.make(description, piece.to(self._place(description["device"]), copy=not share))
         if "size" in description:
             return torch.Size(description["size"])
         if "shape" not in description:
@@ -90,6 +101,7 @@ class Tensors:
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         if not isinstance(value, torch.Tensor):
             return None
+        value = local(value)
         if value.numel() == 1 and not value.is_complex():
             scalar = float(value.item())
             return math.isfinite(scalar), scalar
@@ -105,6 +117,9 @@ def host_tensors() -> Tensors:
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> bool:
     """False if it cannot."""
+    if is_spread(target) or is_spread(source):
+        alike = is_spread(target) and is_spread(source) and target.placements == source.placements
+        return alike and copy_into(local(target), local(source))
     if (target.shape, target.dtype, target.layout, target.device) != (
         source.shape,
         source.dtype,

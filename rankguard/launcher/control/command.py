@@ -1,0 +1,78 @@
+"""`rankguard controller`: the controller by itself, apart from any worker."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+
+from rankguard.errors import UsageError
+from rankguard.launcher.options import values
+from rankguard.launcher.options.rendezvous import controller_from, own_address
+from rankguard.launcher.output.journal import printable
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.tls import Tls
+from rankguard.proto.token import load_token
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "controller",
+        help="run a job's controller apart from its workers",
+        description="Serves one job, and exits with its code. Started again, it learns the job from the hosts.",
+    )
+    parser.add_argument("address", nargs="?", help="HOST:PORT to listen on (default: MS_TFT_IP and MS_TFT_PORT)")
+    for name, text in (("cert", "its certificate, in PEM, which turns TLS on"), ("key", "that certificate's key")):
+        variable = f"RANKGUARD_TLS_{name.upper()}"
+        parser.add_argument(
+            f"--tls_{name}",
+            f"--tls-{name}",
+            metavar="FILE",
+            type=values.path,
+            default=os.environ.get(variable),
+            help=f"{text} (default: {variable})",
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        host, port = values.endpoint(args.address or "") or controller_from(os.environ) or ("", 0)
+    except ValueError as problem:
+        raise UsageError(f"{args.address} {problem}") from None
+    if not port:
+        raise UsageError("name HOST:PORT to listen on, or set MS_TFT_IP and MS_TFT_PORT")
+    if not (address := own_address(host)):
+        raise UsageError(f"{host} is not an address of this host")
+    tls = Tls.checked(args.tls_cert, args.tls_key, None)
+    tls.check_can_serve()
+    return asyncio.run(_serve(endpoint_of(address, port), tls))
+
+
+async def _serve(endpoint: str, tls: Tls) -> int:
+    from rankguard.supervisor.server import Controller  # gRPC is slow to load
+
+    end = pb.End()
+
+    def witness(order: pb.Order) -> None:
+        end.MergeFrom(order.end)
+        for line in [f"rankguard: {order.notice.sentence}"] if order.HasField("notice") else order.end.verdict:
+            _say(line)
+
+    controller = Controller(load_token(), witness)
+    try:
+        await controller.listen(endpoint, tls)
+    except RuntimeError:
+        raise UsageError(f"cannot listen on {endpoint}: the port is taken, or needs privileges") from None
+    _say(f"rankguard: the controller listens on {endpoint}{' with TLS' * bool(tls.key)}")
+    try:
+        await controller.run()
+    finally:
+        await controller.close()
+    return end.exit_code
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # the job matters more than its console
+        print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,172 @@
+"""Keeps the agent in touch with the controller: calls until it answers, and starts one where that is our part."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable
+
+import grpc
+
+from rankguard.errors import UsageError
+from rankguard.launcher.control.line import Line, LineDown
+from rankguard.launcher.control.process import ControllerProcess
+from rankguard.launcher.options.rendezvous import is_loopback, own_address
+from rankguard.launcher.options.resolve import Options
+from rankguard.launcher.output.journal import Journal
+from rankguard.launcher.saving.background import in_background
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.token import HOW_TO_SHARE
+
+_RETRY_SECONDS = 0.2
+_CONNECT_SECONDS = 1.0
+_SILENT_SECONDS, _FIRST_SILENT_SECONDS = 10, 5
+_STAND_BY_SECONDS = 3.0  # before a host starts a controller that another was expected to
+_STRANGER_SECONDS = 3.0
+_NOTICE_SECONDS = 3.0
+
+
+class Uplink:
+    def __init__(self, options: Options, token: str, journal: Journal, process: ControllerProcess) -> None:
+        self.port = options.rendezvous.controller_port
+        self.has_answered = False
+        self.problem = "it was not called yet"
+        self._rendezvous, self._node = options.rendezvous, options.layout.node
+        self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
+        self._token, self._journal, self._process = token, journal, process
+        self._line: Line | None = None
+        self._away_since: float | None = time.monotonic()
+        self._stranger_since: float | None = None
+        self._said_waiting = False
+
+    @property
+    def endpoint(self) -> str:
+        return endpoint_of(self._host, self.port)
+
+    @property
+    def away_seconds(self) -> float:
+        """0 while the controller answers."""
+        return 0.0 if self._away_since is None else time.monotonic() - self._away_since
+
+    @property
+    def is_open(self) -> bool:
+        return self._line is not None
+
+    def send(self, message: pb.AgentMessage) -> None:
+        """With no line it is dropped: the next greeting has all that still holds."""
+        if self._line:
+            self._line.send(message)
+
+    def reply_later(self) -> Callable[[pb.AgentMessage], None]:
+        """An answer is only for the controller that asked."""
+        return self._line.send if self._line else lambda _: None
+
+    async def run(self, greet: Callable[[str], list[pb.AgentMessage]], obey: Callable[[pb.Order], bool]) -> None:
+        """`greet` gets our own address on the way there. Returns when `obey` says that no order follows."""
+        while True:
+            if way := await self._reach():
+                ours, theirs = way
+                channel = self._rendezvous.tls.channel(endpoint_of(theirs, self.port), self._rendezvous.host)
+                self._line = line = Line(channel, self._token, greet(ours))
+                try:
+                    return await self._serve(line, obey)
+                except LineDown as down:
+                    self._line = None
+                    line.close()
+                    await self._note_down(down)
+            self._say_waiting()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def leave(self, reason: str = "") -> None:
+        line, self._line = self._line, None
+        if line and reason:
+            line.send(pb.AgentMessage(left=pb.Left(reason=reason)))
+            await line.flush()
+        if line:
+            line.close()
+
+    async def _serve(self, line: Line, obey: Callable[[pb.Order], bool]) -> None:
+        order = await line.receive(
+            _SILENT_SECONDS if self.has_answered or self._process.runs else _FIRST_SILENT_SECONDS
+        )
+        self.has_answered, self._said_waiting, self._away_since = True, False, None
+        while obey(order):
+            order = await line.receive(_SILENT_SECONDS)
+
+    async def _reach(self) -> tuple[str, str] | None:
+        """Our address and the controller's, if something listens there."""
+        if self.port and (way := await self._probe()):
+            return way
+        self._stranger_since = None
+        if (
+            self._rendezvous.apart
+            or self._process.runs
+            or not (address := await in_background(lambda: own_address(self._host)))
+        ):
+            return None
+        if self._is_our_turn(address) and (port := await self._process.start(address, self.port)):
+            self.port = port
+            return await self._probe()
+        return None
+
+    def _is_our_turn(self, address: str) -> bool:
+        """Several agents may have this address, as on loopback."""
+        if self._process.has_run or not (self._rendezvous.spread and (self._node or self.has_answered)):
+            return True
+        can_serve = self._rendezvous.tls.key or not self._rendezvous.tls.authority
+        stands_by = can_serve if self.has_answered else not is_loopback(address)
+        return bool(stands_by) and self.away_seconds > _STAND_BY_SECONDS
+
+    async def _probe(self) -> tuple[str, str] | None:
+        def connect() -> tuple[str, str]:
+            with socket.create_connection((self._host, self.port), _CONNECT_SECONDS) as probe:
+                if probe.getsockname() == probe.getpeername():  # the kernel chose that very port for our end
+                    raise ConnectionRefusedError("Connection refused")
+                return probe.getsockname()[0], probe.getpeername()[0]
+
+        try:
+            return await in_background(connect)
+        except (OSError, UnicodeError) as error:
+            self.problem = getattr(error, "strerror", None) or str(error)
+            return None
+
+    async def _note_down(self, down: LineDown) -> None:
+        self.problem = str(down)
+        if down.code is grpc.StatusCode.UNAUTHENTICATED:
+            self.problem = f"it has another token; {HOW_TO_SHARE}"
+            if not self.has_answered:
+                raise UsageError(f"the controller at {self.endpoint} refused this host: {self.problem}")
+            self._journal.warn(f"the controller at {self.endpoint} refuses this host: {self.problem}", once=True)
+        elif self._away_since is None:
+            self._away_since, why = time.monotonic(), f" ({down})" * (down.code is grpc.StatusCode.DEADLINE_EXCEEDED)
+            self._journal.warn(f"lost touch with the controller at {self.endpoint}{why}; the ranks are left running")
+        elif not self.has_answered:
+            self._note_stranger(down)
+        if down.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            await self._process.kill()
+
+    def _note_stranger(self, down: LineDown) -> None:
+        self._stranger_since = self._stranger_since or time.monotonic()
+        if (
+            down.code is grpc.StatusCode.DEADLINE_EXCEEDED
+            or time.monotonic() - self._stranger_since > _STRANGER_SECONDS
+        ):
+            tls = (
+                f"with TLS, signed by {self._rendezvous.tls.authority}"
+                if self._rendezvous.tls.authority
+                else "without TLS"
+            )
+            raise UsageError(
+                f"what listens on {self.endpoint} is no rankguard controller {tls}. If the port is taken, choose "
+                f"another --{self._rendezvous.port_option}; else check the --tls options on all hosts. "
+                f"gRPC says: {down}"
+            )
+
+    def _say_waiting(self) -> None:
+        if self.away_seconds > _NOTICE_SECONDS and not (self._said_waiting or self._process.runs):
+            self._said_waiting, text = True, f"waiting for the controller at {self.endpoint}: {self.problem}"
+            if self._rendezvous.apart:
+                unset = ", or unset MS_TFT_IP and MS_TFT_PORT" * ("MS_TFT_IP" in os.environ and not self.has_answered)
+                text += f"; start it with `rankguard controller`{unset}"
+            self._journal.event("waiting", text, message=text)

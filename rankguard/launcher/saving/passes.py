@@ -1,0 +1,69 @@
+"""The files by which the hosts of a job know each other in its folder of checkpoints.
+
+A host publishes only while its pass is there. Removing it fences a host that no message can reach.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from rankguard.errors import CheckpointError
+from rankguard.proto import control_pb2 as pb
+
+_PREFIX = ".host-"
+_FRESH_SECONDS = 60.0  # a younger one may be about to be locked
+
+
+class Passes:
+    def __init__(self, folder: Path, agent: str) -> None:
+        self._folder, self._path = folder, folder / f"{_PREFIX}{agent}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+
+    @property
+    def is_valid(self) -> bool:
+        try:
+            os.close(os.open(self._path, os.O_RDONLY))  # NFS may answer a stat from its cache, but not an open
+        except FileNotFoundError:
+            return False
+        return True
+
+    def sign(self, job: str) -> None:
+        os.pwrite(self._fd, job.encode(), 0)
+        os.fsync(self._fd)
+
+    def check_shared(self, roster: pb.Roster) -> None:
+        for seat in roster.seats:
+            if not (seat.vacant or (self._folder / f"{_PREFIX}{seat.agent}").exists()):
+                raise CheckpointError(
+                    f"{self._folder} is not the folder that host {seat.host} sees; all hosts must share it"
+                )
+
+    def fence_others(self, roster: pb.Roster) -> None:
+        """Those that had a seat and have lost it. Raises CheckpointError if another job is at work here."""
+        seated = {f"{_PREFIX}{seat.agent}" for seat in roster.seats}
+        for path in self._folder.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.name not in seated:
+                    job, held = path.read_bytes().decode(errors="replace"), _is_held(path)
+                    if job and job != roster.job and held:
+                        raise CheckpointError(f"another job is writing its checkpoints to {self._folder}")
+                    if job or not (held or time.time() - path.stat().st_mtime < _FRESH_SECONDS):
+                        path.unlink()
+
+    def hand_back(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+            self._folder.rmdir()
+
+
+def _is_held(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -1,0 +1,40 @@
+"""What all parts of saving work with."""
+
+from dataclasses import dataclass, field
+
+from rankguard.launcher.control.uplink import Uplink
+from rankguard.launcher.crew import Crew
+from rankguard.launcher.lineup import Lineup
+from rankguard.launcher.options.protection import Protection
+from rankguard.launcher.output.journal import Journal, notice_of
+from rankguard.launcher.saving.background import Changes
+from rankguard.launcher.saving.regions import Regions
+from rankguard.launcher.saving.snapshots import Shelf, Snapshot
+from rankguard.launcher.tasks import Tasks
+from rankguard.proto import control_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Site:
+    protection: Protection
+    world_size: int
+    journal: Journal
+    lineup: Lineup
+    crew: Crew
+    uplink: Uplink
+    tasks: Tasks
+    regions: Regions
+    shelf: Shelf = field(default_factory=Shelf)
+    changes: Changes = field(default_factory=Changes)
+
+    def tell_stored(self, snapshot: Snapshot, seconds: float, path: str = "", error: str = "") -> None:
+        stored = pb.Stored(mark=snapshot.mark, step=snapshot.step, on_disk=bool(path or error), path=path, error=error)
+        stored.stall_seconds, stored.work_seconds = snapshot.stall_seconds, seconds
+        self.uplink.send(pb.AgentMessage(stored=stored))
+
+    def announce(self, event: str, sentence: str, **fields: object) -> None:
+        """To all hosts' logs, if they can be reached."""
+        if self.lineup.several and self.uplink.is_open:
+            self.uplink.send(pb.AgentMessage(notice=notice_of(event, sentence, **fields)))
+        else:
+            self.journal.event(event, sentence, **fields)
