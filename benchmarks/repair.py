@@ -73,7 +73,9 @@ def main():
         print(f"  {name:28} {statistics.median(values):6.2f} s  ({min(values):.2f} to {max(values):.2f})")
     for name in sends[0]:
         ratio = statistics.median(seconds[name]) / statistics.median(seconds["repair, less the set-up"])
-        print(f"  repair's speed to {name:26} {ratio:5.2f}   target: {TARGET}, {'met' if ratio >= TARGET else 'MISSED'}")
+        print(
+            f"  repair's speed to {name:26} {ratio:5.2f}   target: {TARGET}, {'met' if ratio >= TARGET else 'MISSED'}"
+        )
 
 
 if __name__ == "__main__":

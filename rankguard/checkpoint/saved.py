@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from rankguard.checkpoint.image import Bytes, Contents, Image, Tensor
 from rankguard.checkpoint.shards import Shard, Spans, extent
@@ -89,6 +90,20 @@ class SavedState:
                 if isinstance(entries, dict):
                     whole[name] = dict(sorted((whole[name] | entries).items()))
         return whole
+
+    def differs_by_group(self, key: str) -> bool:
+        """Whether the groups that hold an item had other values in it, outside the arrays that all ranks shard."""
+        first, *others = everyone = [self.image(rank).contents for rank in range(self.size)]
+        if any(other.skeletons[key] != first.skeletons[key] for other in others):
+            return True
+        for name in first.tensors[key]:
+            if name in first.shards and not _shard(first, name).mesh:
+                continue
+            places = {c.tensors[key][name]: name in c.shards and repr(_shard(c, name).spans) for c in everyone}
+            found = {(at, xxhash.xxh3_64_digest(self._tensor(name, writer).raw.data)) for writer, at in places.items()}
+            if len(found) > len(set(places.values())):
+                return True
+        return False
 
     def _tree(self, key: str, rank: int, make: Callable[[Spread], object]) -> Any:
         contents = self.image(rank).contents

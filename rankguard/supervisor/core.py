@@ -77,7 +77,9 @@ class Core:
         self.course.advance()
         orders = self._out.take()
         has_begun, self._begun = self.course.begun != self._begun, self.course.begun
-        if self._hosts.seats and (has_begun or any(order.WhichOneof("body") not in _CHANGE_NOTHING for order in orders)):
+        if self._hosts.seats and (
+            has_begun or any(order.WhichOneof("body") not in _CHANGE_NOTHING for order in orders)
+        ):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             self._memo_serial += 1
             memo = pb.Order(generation=self._out.generation, memo=self.course.memo(self._memo_serial))

@@ -10,6 +10,7 @@ from types import FrameType
 
 from rankguard.faults.classify import PACKAGE_PATH
 from rankguard.worker.guard import Interrupted
+from rankguard.worker.stacks import main_frame
 
 # A real-time signal: no script or scheduler uses it, and it wakes a sleeping thread.
 _SIGNAL = signal.SIGRTMIN + 7
@@ -39,12 +40,9 @@ class Interrupter:
         self._insist = insist
         signal.pthread_kill(self._main, _SIGNAL)
 
-    def main_frame(self) -> FrameType:
-        return sys._current_frames()[self._main]
-
     def main_stack(self) -> str:
         """The script's part of it."""
-        frames = traceback.extract_stack(self.main_frame())
+        frames = traceback.extract_stack(main_frame())
         return "".join(traceback.format_list([f for f in frames if not f.filename.startswith((PACKAGE_PATH, "<"))]))
 
     def _handle(self, _: int, frame: FrameType | None) -> None:

@@ -183,7 +183,12 @@ class Protected:
             return None
         if not resized and contents.notes.layouts[key] == item.layout:
             return saved.packed(key, rank)
-        if resized and key in contents.holders and key not in contents.notes.partitioned:
+        if (
+            resized
+            and key in contents.holders
+            and key not in contents.notes.partitioned
+            and saved.differs_by_group(key)
+        ):
             raise UsageError(
                 f"cannot load {key!r} on {world_size} ranks: each group of the {saved.size} that saved it had its own"
             )

@@ -20,6 +20,7 @@ from rankguard.worker.limits import Limits
 from rankguard.worker.link import Link
 from rankguard.worker.pace import Pace
 from rankguard.worker.reprieve import Reprieve
+from rankguard.worker.stacks import main_frame
 from rankguard.worker.vote import PeerBadResult
 
 # Seconds after a stop order.
@@ -53,7 +54,7 @@ class Sentry(Guard):
         self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
         self._reprieve = Reprieve(self.page, self._stop_signals)
-        self._pace = Pace(self.page, lambda: group.waits_for_peers(self._interrupter.main_frame()))
+        self._pace = Pace(self.page, lambda: group.waits_for_peers(main_frame()))
         self._thread = threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True)
         self._thread.start()
 
@@ -219,7 +220,7 @@ class Sentry(Guard):
             return
         self._watched_at = time.monotonic()
         if self.page.phase in (pb.STEP, pb.WORK):
-            waits = self._group.waits_for_peers(self._interrupter.main_frame())
+            waits = self._group.waits_for_peers(main_frame())
             begun = self._group.collectives()[0] - self.collectives_at_top
             self.page.waiting_in = begun if waits else 0
         if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
@@ -227,7 +228,7 @@ class Sentry(Guard):
 
     def _check_limits(self) -> None:
         def waits_for_peers() -> bool:
-            return self.page.phase == pb.GATE or self._group.waits_for_peers(self._interrupter.main_frame())
+            return self.page.phase == pb.GATE or self._group.waits_for_peers(main_frame())
 
         if self.hold is Hold.OUT or not self.stopping:
             for message in self._limits.new_overruns(waits_for_peers):

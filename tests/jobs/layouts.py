@@ -1,8 +1,10 @@
 """Recipes whose state is sharded, or differs between groups of ranks. Each has 12 steps, and needs 4 ranks."""
 
 import os
+import random
 
 import faults
+import numpy as np
 import torch
 import torch.distributed as dist
 from faults import at
@@ -57,7 +59,8 @@ def layout(build):
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.7)
         declared = job.per_group(model, options["group"]) if "group" in options else model
         state = job.protect(optimizer=optimizer, model=declared, schedule=schedule, seen=0)
-        torch.manual_seed(100 + seed)
+        for seed_with in (torch.manual_seed, np.random.seed, random.seed):
+            seed_with(100 + seed)
         for step in job.steps(STEPS):
             at("top", step)
             loss = options.get("backward", backward)(model, torch.randn(5, 7), step)
@@ -147,5 +150,9 @@ def pipeline(job):
 
 @layout
 def undeclared(job):
-    """The ranks' models start equal, and part at the first step."""
-    return net(), job.rank, {}
+    """The ranks' models are equal for 4 steps, and then part."""
+
+    def parting(model, inputs, step):
+        return backward(model, inputs + job.rank * (step >= 4), step)
+
+    return net(), 0, {"backward": parting}

@@ -38,14 +38,20 @@ def test_losing_both_replicas_of_a_shard_goes_back_to_the_snapshot(train):
 
 
 def test_a_model_that_is_neither_wrapped_nor_declared_is_never_given_anothers(launch):
-    def run_with(*flags):
-        return launch("--worker_num=3", *flags, JOBS / "protected.py", "undeclared", faults=[("exit", 1, "top", 4)])
-
-    run = run_with("--snapshot_every=2")
-    assert run.code == 1 and "rankguard.per_group()" in run.verdict_line("cause")
-    run = run_with("--snapshot_every=100").assert_finished()
+    flags = ["--worker_num=3", "--snapshot_every=100"]
+    run = launch(*flags, JOBS / "protected.py", "undeclared", faults=[("exit", 1, "top", 6)])
     assert run.recoveries() == [("snapshot", 0)]
-    assert "'model' is neither wrapped nor declared, and differs" in run.warnings()[0]
+    (warning,) = run.warnings()
+    assert "'model' is neither wrapped nor declared, and differs" in warning
+    assert run.code == 1 and "rankguard.per_group()" in run.verdict_line("cause")  # at the comparison of step 8
+
+
+@long
+def test_modules_that_differ_by_group_are_not_loaded_on_other_ranks(launch, tmp_path):
+    task = [f"--checkpoint_dir={tmp_path / 'saved'}", JOBS / "protected.py"]
+    launch("--worker_num=4", *task, "experts", TEST_STEPS="2").assert_finished()
+    run = launch("--worker_num=2", *task, "ddp")
+    assert run.code == 1 and "each group of the 4 that saved it had its own" in run.verdict_line("cause")
 
 
 @pytest.mark.parametrize("name", ["hsdp", pytest.param("pipeline", marks=long)])
@@ -72,7 +78,7 @@ def test_an_audit_compares_each_shard_with_its_own_replicas(train):
     ],
 )
 def test_a_checkpoint_loads_on_other_ranks_and_in_another_layout(launch, tmp_path, chain):
-    """Each launch loads the last one's state, and saves it again from its own shards after a step that changes nothing."""
+    """Each launch loads the last one's state, and saves it from its own shards after a step that changes nothing."""
     folder, before, last_size = tmp_path / "saved", None, None
     flags = [f"--checkpoint_dir={folder}", "--checkpoint_every=1", "--checkpoint_keep=99"]
     for index, (name, size) in enumerate(chain):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from rankguard.errors import UsageError
 from rankguard.worker.framework import Rendezvous
+from rankguard.worker.stacks import main_frame
 from rankguard.worker.torch import nccl, private
 from rankguard.worker.torch.gloo import GlooStopper
 from rankguard.worker.torch.store import cut_store, open_store
@@ -50,7 +51,7 @@ class TorchGroup:
                 self._held += private.all_groups()
             if self._uses_nccl and dist.is_initialized():
                 self._nccl_abort = nccl.start_abort()
-        forming = not first and _is_forming(sys._current_frames()[threading.main_thread().ident or 0])
+        forming = not first and _is_forming(main_frame())
         self._stopper.sweep(forming)
         if self._rendezvous:
             cut_store(self._rendezvous)
