@@ -144,6 +144,12 @@ class Namespaces(Cluster):
                 f"nft add rule inet cut {hook} {side} eth0 drop",
             )
 
+    def split(self, *runs):
+        """These hosts reach each other, and no others."""
+        self._run("switch", "ip link add name bridge1 type bridge", "ip link set bridge1 up")
+        for run in runs:
+            self._run("switch", f"ip link set port{list(self._holders).index(run.folder.name) + 1} master bridge1")
+
     def heal(self, run):
         self._run(run.folder.name, "nft delete table inet cut")
 

@@ -19,7 +19,7 @@ from rankguard.proto.addresses import family_of
 CHALLENGE_BYTES = 32
 REQUEST = struct.Struct("<?IQq")  # whether it delivers, bytes of the key, offset, size (negative for all)
 SIZE = struct.Struct("<q")
-_STALL_SECONDS = 30.0
+STALL_SECONDS = 30.0
 _CHUNK_BYTES = 4 << 20
 
 
@@ -42,7 +42,7 @@ def sketch_key(snapshot: int, rank: int) -> bytes:
 class Courier:
     """Blocks, and raises PeerError. It connects at its first use, and again after a failure."""
 
-    def __init__(self, depot: pb.Endpoint, secret: bytes, patience: float = _STALL_SECONDS) -> None:
+    def __init__(self, depot: pb.Endpoint, secret: bytes, patience: float = STALL_SECONDS) -> None:
         self.depot = depot
         self._secret = secret
         self._patience = patience

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
@@ -23,7 +23,7 @@ from rankguard.launcher.control.uplink import Uplink
 from rankguard.launcher.crew import GRACE_SECONDS, Crew
 from rankguard.launcher.health_check import check_health
 from rankguard.launcher.lifeline import Lifeline
-from rankguard.launcher.lineup import Lineup, ranks_of
+from rankguard.launcher.lineup import Lineup, ranks_on
 from rankguard.launcher.linux import adopt_orphans
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.output.journal import Journal, printable
@@ -91,7 +91,7 @@ class Agent:
         self._withdraw_address: Callable[[], None] = lambda: None
         self._ended = pb.Order()  # the job_ended notice, which waits for its moment
         self._last_signal: list[pb.AgentMessage] = []
-        self._was_spare = self._retired = False
+        self._was_spare = self._retired = self._saved_alone = False
 
     async def run(self) -> int:
         self._tasks.start(self._take_part())
@@ -143,7 +143,12 @@ class Agent:
     async def _take_part(self) -> None:
         await self._check_health()
         self._absence.begin()
-        await self._uplink.run(self._greet, self._obey)
+        try:
+            await self._uplink.run(self._greet, self._obey)
+        except Parting as parting:  # the controller keeps dying, or is of another version
+            if parting.exit_code not in (1, 2) or not any(self._crew.marks):
+                raise
+            await self._leave(Parting(RESUMABLE, str(parting)))
 
     async def _check_health(self) -> None:
         if command := self._options.health_check:
@@ -198,17 +203,17 @@ class Agent:
         self._journal.is_scribe = lineup.agent in roster.scribes
         self._was_spare |= lineup.index is None and bool(roster.seats)
         if lineup.index is not None and not self._crew.ranks:
-            self._options = self._options.seated(ranks_of(lineup.seat), lineup.index, len(roster.seats))
+            self._options = self._options.seated(ranks_on(lineup.seat), lineup.index, len(roster.seats))
             self._crew.take_seat(self._options, roster.fresh)
             self._tasks.start(self._prepare(roster.fresh))
         if self._options.rendezvous.spread:
             self._vault.note_roster()
 
     async def _prepare(self, fresh: bool) -> None:
-        if self._was_spare:
-            await self._check_health()
         if self._options.protection.named_folder or self._options.rendezvous.spread:
             await self._vault.open(fresh)
+        if self._was_spare:
+            await self._check_health()
         self._prepared.set()
 
     # Orders
@@ -254,7 +259,7 @@ class Agent:
             case "recall":
                 self._answer(self._vault.recall(order, self._prepared))
             case "persist":
-                self._answer(self._vault.persist(order.persist.saved))
+                self._answer(self._vault.persist(order.persist))
             case "stand_in":
                 crew.call_off_starts(order)
                 self._tasks.start(self._vault.stand_in(order))
@@ -302,9 +307,16 @@ class Agent:
             await asyncio.sleep(_HEALTH_SECONDS)
             self._crew.tick()
             self._family.reap_orphans()
-        if parting.exit_code == RESUMABLE and self._crew.ranks:
+        await self._leave(parting)
+
+    async def _leave(self, parting: Parting) -> NoReturn:
+        """With no controller to see to the job's state."""
+        self._saved_alone = parting.exit_code == RESUMABLE and bool(self._crew.ranks)
+        if self._saved_alone:
             await self._crew.end(lambda: 0.0)
             await self._vault.save_alone()
+        elif not parting.exit_code and self._crew.supervised:
+            await self._vault.finish_writes()
         raise parting
 
     # The end
@@ -335,7 +347,7 @@ class Agent:
         self._journal.job_ended(code, reason, only_here=self._options.rendezvous.spread)
         if code == 1:
             self._journal.say(f"  log:     {self._journal.folder / 'scheduler.log'}")
-        elif code == RESUMABLE and self._absence.gave_up and (saved := self._how_to_resume(pb.End(exit_code=code))):
+        elif self._saved_alone and (saved := self._how_to_resume(pb.End(exit_code=code))):
             self._journal.say(f"  saved:   {saved}")
         await self._end_job(self._options.grace(GRACE_SECONDS))
         if self._retired and self._controller.runs:

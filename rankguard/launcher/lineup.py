@@ -40,11 +40,11 @@ class Lineup:
         return self._next_by(-1) if self.several else pb.Seat()
 
     def seat_with(self, rank: int) -> pb.Seat:
-        return next(seat for seat in self.roster.seats if rank in ranks_of(seat))
+        return next(seat for seat in self.roster.seats if rank in ranks_on(seat))
 
     def _next_by(self, steps: int) -> pb.Seat:
         return pb.Seat() if self.index is None else self.roster.seats[(self.index + steps) % len(self.roster.seats)]
 
 
-def ranks_of(seat: pb.Seat) -> range:
+def ranks_on(seat: pb.Seat) -> range:
     return range(seat.first_rank, seat.first_rank + seat.size)

@@ -728,7 +728,7 @@ class Seat(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., depot: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
 class Memo(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending")
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -739,6 +739,7 @@ class Memo(_message.Message):
     PAUSE_WANTED_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
+    ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
     serial: int
     job: JobSpec
     restarts: int
@@ -749,7 +750,8 @@ class Memo(_message.Message):
     pause_wanted: bool
     tally: Tally
     ending: Closure
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ...) -> None: ...
+    rolling_back: bool
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running")

@@ -2,7 +2,7 @@
 
 PROTOCOL = 1  # rises when agents and controllers of two versions cannot work together
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_RANKS, MAX_LOCAL_RANKS = 1 << 20, 1024
+MAX_RANKS, MAX_LOCAL_RANKS = 1 << 18, 1024  # an order that names every rank must fit one message
 RESUMABLE = 75  # the exit code of a job that can go on from its checkpoint: sysexits' EX_TEMPFAIL
 SIGNALLED = 128  # plus the signal's number
 

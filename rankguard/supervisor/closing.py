@@ -42,10 +42,12 @@ class Closing:
         wanted, plan = max((answer.wanted_mark for answer in answers.values()), default=0), self._recalling.newest()
         if self._newest or (self._final and wanted > self.written.mark):
             self._owed_mark = max(wanted, plan.mark)
-        if not (self._owed_mark and plan.mark > self.written.mark):
+        whole = self._owed_mark and plan.mark > self.written.mark
+        in_part = any(held.mark > self.written.mark for answer in answers.values() for held in answer.snapshots)
+        if not (whole or (self._newest and in_part and self._recalling.lacks_hosts)):
             return True
         self._writing = Poll(self._outbox.seated)
-        self._outbox.order(persist=pb.Persist(saved=plan.saved))
+        self._outbox.order(persist=pb.Persist(saved=plan.saved if whole else None))
         return False
 
     def _note_written(self, written: pb.Written) -> None:

@@ -10,7 +10,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import RESUMABLE, SIGNALLED
 from rankguard.supervisor import notices
 from rankguard.supervisor.course import Course, State
-from rankguard.supervisor.hosts import Host, Hosts, Seat
+from rankguard.supervisor.hosts import Host, Hosts, Seat, incompatibility
 from rankguard.supervisor.outbox import Outbox
 from rankguard.supervisor.takeover import Takeover
 
@@ -92,7 +92,7 @@ class Core:
         hosts, known = self._hosts, hello.recollection.roster.job
         if self.course.state is State.ENDED:
             return self._refuse(hello, "the job has ended", RESUMABLE if known else _CALL_AGAIN)
-        if problem := hosts.contradiction(hello):
+        if problem := incompatibility(hello):
             return self._turn_away(hello, problem)
         if known and not hosts.seats and not self._takeover:
             self._takeover = Takeover(self.course.now)
@@ -100,6 +100,8 @@ class Core:
                 self._takeover.note(hosts.attached.pop(agent).hello)
         if self._takeover:
             return self._takeover.note(hello)
+        if problem := hosts.contradiction(hello):  # after that, since a running job outranks a newcomer's flags
+            return self._turn_away(hello, problem)
         if known and known != hosts.launch:
             return self._refuse(hello, "the controller now serves another launch", RESUMABLE)
         if hello.recollection.ranks and not any(seat.host.hello.agent == hello.agent for seat in hosts.vacancies):

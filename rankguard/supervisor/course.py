@@ -236,7 +236,8 @@ class Course:
             restarts=self._restarts,
             trained=self._trained,
             incident=self._incident,
-            going_back=self._sourcing.going_back or self._sourcing.rolling_back,
+            going_back=self._sourcing.going_back,
+            rolling_back=self._sourcing.rolling_back,
             released=self._released,
             pause_wanted=self._desk.pause_wanted,
             tally=tally,
@@ -249,7 +250,8 @@ class Course:
         self._out.generation = max(recollection.generation for recollection in (newest, *known))
         self._gather_ranks()
         self._restarts, self._trained, self._released = memo.restarts, memo.trained, memo.released
-        self._sourcing.going_back, self._desk.pause_wanted = memo.going_back, memo.pause_wanted
+        self._sourcing.going_back, self._sourcing.rolling_back = memo.going_back, memo.rolling_back
+        self._desk.pause_wanted = memo.pause_wanted
         self._watch.timetable.faults, self._committed_steps = memo.tally.faults, memo.tally.committed_steps
         self._budget.read(memo.tally)
         self._goodput.read(memo.tally, self.now - newest.memo_age_seconds)
@@ -550,7 +552,7 @@ class Course:
 
     def _form(self) -> None:
         if self._ending:
-            self._persist(self._ending, newest=True, last=self._sourcing.from_ranks(self.ranks.values()))
+            self._persist(self._ending, newest=True, last=self._sourcing.from_ranks(self.ranks.values(), quietly=True))
             return
         if (plan := self._sourcing.plan(self.ranks.values())) is None:
             return

@@ -91,15 +91,6 @@ class Hosts:
 
     def contradiction(self, hello: pb.Hello) -> str | None:
         """Why this agent is not of this job."""
-        if hello.protocol != PROTOCOL:
-            return (
-                f"its rankguard {hello.version or '(unknown)'} speaks protocol {hello.protocol}, and the controller's "
-                f"{_VERSION} speaks protocol {PROTOCOL}; install the same version on all hosts"
-            )
-        if not (0 < hello.size <= min(hello.job.world_size, MAX_LOCAL_RANKS) and hello.job.world_size <= MAX_RANKS):
-            return (
-                f"it has {hello.size} of {hello.job.world_size} ranks; the limits are {MAX_LOCAL_RANKS} of {MAX_RANKS}"
-            )
         if not (self.attached or self.seats):
             return None
         if hello.job.world_size != self._job.world_size:
@@ -235,3 +226,15 @@ class Hosts:
     def _fits(self, host: Host, seat: Seat) -> bool:
         own = self._seat_of.get(host.hello.agent, seat)
         return own is seat and host.hello.size == len(seat.ranks)
+
+
+def incompatibility(hello: pb.Hello) -> str | None:
+    """Why this controller can serve that agent in no job."""
+    if hello.protocol != PROTOCOL:
+        return (
+            f"its rankguard {hello.version or '(unknown)'} speaks protocol {hello.protocol}, and the controller's "
+            f"{_VERSION} speaks protocol {PROTOCOL}; install the same version on all hosts"
+        )
+    if not (0 < hello.size <= min(hello.job.world_size, MAX_LOCAL_RANKS) and hello.job.world_size <= MAX_RANKS):
+        return f"it has {hello.size} of {hello.job.world_size} ranks; the limits are {MAX_LOCAL_RANKS} of {MAX_RANKS}"
+    return None

@@ -37,14 +37,19 @@ class Recalling:
     def answers(self) -> Mapping[str, pb.Recalled] | None:
         return self.poll.answers if self.poll and self.poll.complete else None
 
+    @property
+    def lacks_hosts(self) -> bool:
+        return bool(self._hosts.vacancies)
+
     def newest(self) -> Plan:
         """The newest snapshot of which every image is on some host. A rank's own host serves before its buddy."""
         found: dict[tuple[int, bytes], dict[int, tuple[str, pb.Held]]] = defaultdict(dict)
         for agent, answer in (self.answers or {}).items():
             for held in answer.snapshots:
+                images = found[held.id, held.path.rpartition(b"/")[2]]  # hosts may reach the folder by other paths
                 for image in held.sizes:
-                    if image not in found[held.id, held.path] or agent == self._hosts.speaker(image):
-                        found[held.id, held.path][image] = agent, held
+                    if image not in images or agent == self._hosts.speaker(image):
+                        images[image] = agent, held
         for _, images in sorted(found.items(), key=lambda item: item[0], reverse=True):
             if 0 in images and len(images) == images[0][1].images:
                 places = [
@@ -68,13 +73,13 @@ class Sourcing:
         self._outbox = outbox
         self._warned: set[str] = set()
 
-    def from_ranks(self, ranks: Collection[Rank]) -> Plan:
+    def from_ranks(self, ranks: Collection[Rank], quietly: bool = False) -> Plan:
         if self.rolling_back or self.going_back:
             return Plan()
         plan = plan_repair({rank.number: rank.ready for rank in ranks})
         if self._job.schedule.audit_steps:  # then state is handed on only if a second rank has the same
             return Plan() if plan.outvoted or plan.unwitnessed else plan
-        if plan.parted:
+        if plan.parted and not quietly:
             self._warn_once(notices.parted(plan))
         return Plan() if plan.parted else plan
 
@@ -97,6 +102,8 @@ class Sourcing:
         if not ((plan := recalling.newest()).mark or recalling.question.from_disk):
             recalling.ask(from_disk=True)
             return None
+        if any(names) and not (plan.mark or self.problem):
+            self.problem = f"not all hosts find {max(names)} in their folder of checkpoints"
         self.going_back |= plan.mark > 0
         return plan
 

@@ -14,6 +14,8 @@ from rankguard.errors import UsageError
 from rankguard.worker.feeds import Feed
 from rankguard.worker.generators import Generator, Generators
 
+FIXED_LAYOUT = "fixed "  # opens the layout of an item whose pieces cannot be put together
+
 
 @dataclass(frozen=True)
 class Rendezvous:

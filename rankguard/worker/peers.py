@@ -6,6 +6,7 @@ goes round a ring and through three threads a rank, and a socket can be aborted 
 
 import contextlib
 import hmac
+import selectors
 import socket
 import struct
 import time
@@ -22,7 +23,7 @@ _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<I?32s")  # the caller's rank, whether it calls to vote, and its proof
 _LENGTH = struct.Struct("<I")
 _WAIT_SECONDS = 7 * 86400.0  # the controller finds hangs, and knows who is to blame
-_HELLO_SECONDS = 10.0
+_MAX_UNPROVEN = 256
 
 
 class Peers:
@@ -36,6 +37,7 @@ class Peers:
         self.port: int = self._listener.getsockname()[1]
         self._sockets = [self._listener]
         self._callers: dict[tuple[int, bool], socket.socket] = {}
+        self._unproven: dict[socket.socket, bytes] = {}  # with what each has sent
         self._endpoints: Sequence[pb.Endpoint] = ()
         self._generation = 0
         self._parent: socket.socket | None = None
@@ -100,15 +102,36 @@ class Peers:
             while (rank, to_vote) not in self._callers:
                 if time.monotonic() > deadline:
                     raise TimeoutError("timed out")
-                sock = self._own(self._listener.accept()[0])
-                with contextlib.suppress(OSError):  # a stranger, or a peer that has died since
-                    sock.settimeout(_HELLO_SECONDS)
-                    fill(sock, hello := memoryview(bytearray(_HELLO.size)))
-                    caller, calls_to_vote, proof = _HELLO.unpack(hello)
-                    if hmac.compare_digest(proof, self._proof(caller, self._rank)):
-                        sock.settimeout(_WAIT_SECONDS)
-                        self._callers[caller, calls_to_vote] = sock
+                with selectors.PollSelector() as selector:  # a silent stranger must not hold up a peer
+                    for sock in (self._listener, *self._unproven):
+                        selector.register(sock, selectors.EVENT_READ, sock)
+                    ready = [key.data for key, _ in selector.select(_WAIT_SECONDS)]
+                for sock in ready:
+                    self._accept() if sock is self._listener else self._hear(sock)
         return self._callers[rank, to_vote]
+
+    def _accept(self) -> None:
+        self._unproven[self._own(self._listener.accept()[0])] = b""
+        if len(self._unproven) > _MAX_UNPROVEN:
+            self._drop(next(iter(self._unproven)))
+
+    def _hear(self, sock: socket.socket) -> None:
+        piece = b""
+        with contextlib.suppress(OSError, KeyError):  # a peer that has died since, or one that was just dropped
+            piece = sock.recv(_HELLO.size - len(self._unproven[sock]))
+            self._unproven[sock] += piece
+        if piece and len(self._unproven[sock]) < _HELLO.size:
+            return
+        caller, calls_to_vote, proof = _HELLO.unpack(self._unproven.pop(sock, b"").ljust(_HELLO.size, b"\0"))
+        if hmac.compare_digest(proof, self._proof(caller, self._rank)):
+            self._callers[caller, calls_to_vote] = sock
+        else:
+            self._drop(sock)
+
+    def _drop(self, sock: socket.socket) -> None:
+        self._unproven.pop(sock, None)
+        self._sockets = [kept for kept in self._sockets if kept is not sock]
+        sock.close()
 
     def _own(self, sock: socket.socket) -> socket.socket:
         self._sockets.append(sock)

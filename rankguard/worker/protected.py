@@ -15,7 +15,7 @@ from rankguard.checkpoint.shards import Ranks, common
 from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.worker.feeds import is_stateful
-from rankguard.worker.framework import Objects
+from rankguard.worker.framework import FIXED_LAYOUT, Objects
 from rankguard.worker.generators import Generator, Recognizer
 from rankguard.worker.holding import Holding
 
@@ -183,6 +183,8 @@ class Protected:
             return None
         if not resized and contents.notes.layouts[key] == item.layout:
             return saved.packed(key, rank)
+        if contents.notes.layouts[key].startswith(FIXED_LAYOUT):
+            raise UsageError(f"cannot load {key!r}: it was split within sub-groups, so it fits only the same layout")
         if (
             resized
             and key in contents.holders

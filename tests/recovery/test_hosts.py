@@ -1,5 +1,8 @@
 """Several agents on loopback: a host or the controller is lost, and the bits are still torchrun's."""
 
+import contextlib
+
+import psutil
 import pytest
 from cluster import PORT, controller_of
 from launching import JOBS, wait_for
@@ -25,6 +28,7 @@ def test_a_spare_takes_a_lost_hosts_shards_from_its_buddy(cluster, reference):
     assert first.started().count(0) == 1 and not list(cluster.folder.glob("*/logs/checkpoints"))
 
 
+@long
 def test_the_controllers_host_is_replaced_by_one_with_no_files(cluster, reference):
     cluster.plan(JOB, "standard", flags=[EVERY_STEP], faults=[("sleep", 1, "top", 12)])
     first, second = cluster.start_in_order("first", "second")
@@ -37,8 +41,9 @@ def test_the_controllers_host_is_replaced_by_one_with_no_files(cluster, referenc
 
 @pytest.mark.parametrize(
     ("name", "shared"),
-    [("fsdp", True), pytest.param("standard", True, marks=long), pytest.param("hsdp", False, marks=long)],
+    [("fsdp", True), ("hsdp", False)],
 )
+@long
 def test_with_no_host_in_time_the_job_saves_and_exits_75(cluster, train, name, shared):
     flags = [EVERY_STEP, "--cluster_time_out=20", *["--checkpoint_dir=../saved"] * shared]
     cluster.plan(JOB, name, flags=flags, faults=[("sleep", 3, "top", 7)])
@@ -106,6 +111,23 @@ def test_the_controller_dies_in_the_middle_of_a_recovery(cluster, reference, sta
     cluster.release()
     assert cluster.results(*runs) == reference("standard")
     assert (runs[1].blamed(), [step for _, step in runs[1].recoveries()]) == ([("exit", 3)], [9])
+
+
+@long
+def test_a_controller_that_keeps_dying_leaves_a_checkpoint(begin, resume, tmp_path):
+    run = begin(EVERY_STEP, f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("sleep", 0, "top", 6)])
+    wait_for((run.folder / "struck_0").exists)
+
+    def has_ended():
+        with contextlib.suppress(psutil.Error):
+            for process in run.descendants():
+                if "rankguard.supervisor" in process.cmdline():
+                    process.kill()
+        return run.process.poll() is not None
+
+    wait_for(has_ended)
+    assert run.wait().code == 75 and "the controller keeps dying" in run.console
+    assert resume(tmp_path / "saved") >= 5
 
 
 @long

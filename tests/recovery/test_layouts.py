@@ -12,7 +12,7 @@ FAULTS = [("exit", 0, "top", 3), ("communication", 2, "gate", 5), ("device", 3, 
 BLAMED = [(kind, rank) for kind, rank, _, _ in FAULTS]
 
 
-@pytest.mark.parametrize("name", ["hsdp", "pipeline", pytest.param("experts", marks=long)])
+@pytest.mark.parametrize("name", ["hsdp", *(pytest.param(n, marks=long) for n in ("pipeline", "experts"))])
 def test_a_shard_with_a_live_replica_loses_no_step(train, name):
     run = train(name, *FAULTS, flags=["--snapshot_every=off"])
     assert run.blamed() == BLAMED
@@ -21,7 +21,7 @@ def test_a_shard_with_a_live_replica_loses_no_step(train, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["fsdp", "zero", *(pytest.param(n, marks=long) for n in ("tensor_parallel", "fsdp_over_tensor_parallel"))]
+    "name", ["fsdp", *(pytest.param(n, marks=long) for n in ("zero", "tensor_parallel", "fsdp_over_tensor_parallel"))]
 )
 def test_a_shard_with_none_loses_at_most_one_step_and_needs_no_disk(train, name):
     run = train(name, *FAULTS, flags=EVERY_STEP)
@@ -54,7 +54,8 @@ def test_modules_that_differ_by_group_are_not_loaded_on_other_ranks(launch, tmp_
     assert run.code == 1 and "each group of the 4 that saved it had its own" in run.verdict_line("cause")
 
 
-@pytest.mark.parametrize("name", ["hsdp", pytest.param("pipeline", marks=long)])
+@pytest.mark.parametrize("name", ["hsdp", "pipeline"])
+@long
 def test_a_last_gasp_save_takes_each_shard_from_a_rank_that_has_it(launch, train, tmp_path, name):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--snapshot_every=off"]
     faults = [("exit", 0, "top", 7)]

@@ -59,6 +59,17 @@ def test_a_partition_does_not_heal_and_both_sides_save(cluster, train):
     assert 4 <= run.events("resumed")[0]["step"] == newest and run.warnings() == []
 
 
+def test_two_halves_that_each_lack_a_hosts_state_make_one_checkpoint(cluster, train):
+    flags = [EVERY_STEP, "--cluster_time_out=30", "--checkpoint_dir=../saved"]
+    cluster.plan(JOB, "fsdp", flags=flags, faults=AT_STEP_6)
+    runs = [cluster.start(name, f"--node_rank={node}", size=1) for node, name in enumerate(["first", "b", "c", "d"])]
+    cluster.await_fault()
+    cluster.split(*runs[2:])
+    cluster.release()
+    assert [run.wait().code for run in runs[2:]] == [75, 75] and all(run.wait().code for run in runs[:2])
+    assert train("fsdp", flags=[f"--checkpoint_dir={cluster.folder / 'saved'}"]).events("resumed")[0]["step"] >= 4
+
+
 @pytest.mark.parametrize("returns", [True, False])
 def test_a_host_that_was_cut_off_and_replaced_is_fenced(cluster, reference, returns):
     flags = [EVERY_STEP, "--spares=1", "--cluster_time_out=25", "--checkpoint_dir=../saved"]

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import socket
 import stat
@@ -89,6 +90,18 @@ def test_a_caller_from_another_generation_or_job_is_not_let_in(connect):
     assert list(pool.map(lambda rank: ranks[rank].exchange([7]), range(2))) == [[[7], [7]]] * 2
     for stranger in strangers:
         stranger.close()
+
+
+def test_callers_that_say_nothing_hold_up_no_rank(connect):
+    with contextlib.ExitStack() as idle:
+
+        def crowd(endpoints):
+            for index in range(300):
+                sock = idle.enter_context(socket.create_connection((endpoints[0].address, endpoints[0].port)))
+                sock.sendall(b"x" * (index % 2))
+
+        ranks, pool = connect(2, crowd)
+        assert list(pool.map(lambda rank: ranks[rank].exchange([7]), range(2))) == [[[7], [7]]] * 2
 
 
 def test_state_moves_and_an_abort_ends_a_wait(connect):

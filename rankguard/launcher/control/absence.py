@@ -14,7 +14,6 @@ _FINISHED_SECONDS = 10.0
 
 class Absence:
     def __init__(self, options: Options, uplink: Uplink, crew: Crew, recollection: Recollection) -> None:
-        self.gave_up = False
         self._options, self._uplink = options, uplink
         self._crew, self._recollection = crew, recollection
         self._calling = False
@@ -27,9 +26,7 @@ class Absence:
     def judge(self, signal: int | None, now: float) -> Parting | None:
         if self._crew.marks != self._marks or not (self._calling and self._moved_at):
             self._marks, self._moved_at = self._crew.marks, now
-        parting = self._after_signal(signal) if signal else self._after_waiting(now)
-        self.gave_up = parting is not None
-        return parting
+        return self._after_signal(signal) if signal else self._after_waiting(now)
 
     def _after_signal(self, signal: int) -> Parting | None:
         if self._uplink.has_answered and self._uplink.away_seconds < _RESTART_SECONDS:

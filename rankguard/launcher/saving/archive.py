@@ -181,6 +181,13 @@ class Archive:
         if self.passes and not self.passes.is_valid:
             raise CheckpointError("this host is fenced off, since another has taken its ranks")
 
+    def has_reached(self, step: int) -> bool:
+        """Whether some host of this launch has published that step, or a later one."""
+        with contextlib.suppress(OSError, CheckpointError):
+            for path in self.folder.checkpoints()[:1]:
+                return age(path)[0] >= step and read_manifest(path).origin.startswith(self._site.lineup.roster.job)
+        return False
+
     def _published_as(self, step: int, origin: str) -> Path | None:
         for path in self.folder.checkpoints():
             with contextlib.suppress(CheckpointError):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from rankguard.checkpoint.courier import Courier, mirror_key
+from rankguard.checkpoint.courier import STALL_SECONDS, Courier, mirror_key
 from rankguard.checkpoint.slots import Slots
 from rankguard.errors import PeerError
 from rankguard.launcher.saving.background import in_background
@@ -48,9 +48,10 @@ class Buddy:
         for courier in self._calls:
             courier.abort()
 
-    async def call(self, seat: pb.Seat, work: Callable[[Courier], T]) -> T:
+    async def call(self, seat: pb.Seat, work: Callable[[Courier], T], patience: float = STALL_SECONDS) -> T:
         """Raises PeerError, at once if that host is found to be lost."""
-        courier = self._idle.pop() if self._idle and seat.agent == self._agent else Courier(seat.depot, self._secret)
+        reuse = self._idle and seat.agent == self._agent and patience == STALL_SECONDS
+        courier = self._idle.pop() if reuse else Courier(seat.depot, self._secret, patience)
         self._calls[courier] = seat.agent
         try:
             result = await in_background(lambda: work(courier))

@@ -9,7 +9,7 @@ import socket
 from google.protobuf.message import DecodeError
 
 from rankguard.checkpoint import courier
-from rankguard.launcher.lineup import ranks_of
+from rankguard.launcher.lineup import ranks_on
 from rankguard.launcher.saving.site import Site
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
@@ -87,7 +87,7 @@ class Depot:
 
         def is_from_ward() -> bool:
             ward = site.lineup.ward
-            return ward.agent == parcel.agent and not ward.vacant and parcel.rank in ranks_of(ward)
+            return ward.agent == parcel.agent and not ward.vacant and parcel.rank in ranks_on(ward)
 
         async with asyncio.timeout(_ROSTER_SECONDS):
             await site.changes.until(is_from_ward)

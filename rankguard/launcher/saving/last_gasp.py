@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from rankguard.checkpoint.copies import Copy, Handover, holdings, needs_at, repaired
-from rankguard.checkpoint.courier import Courier, sketch_key
+from rankguard.checkpoint.courier import STALL_SECONDS, Courier, sketch_key
 from rankguard.checkpoint.disk import USER_FOLDER
 from rankguard.checkpoint.image import Image
 from rankguard.checkpoint.shards import part_name
 from rankguard.checkpoint.slots import Slots
 from rankguard.checkpoint.tree import Raw
 from rankguard.errors import PeerError
-from rankguard.launcher.lineup import ranks_of
+from rankguard.launcher.lineup import ranks_on
 from rankguard.launcher.saving.archive import Archive
 from rankguard.launcher.saving.background import in_background
 from rankguard.launcher.saving.buddy import Buddy
@@ -46,7 +46,7 @@ class LastGasp:
         try:
             await self._have_copies_handed_in(salvage, snapshot)
             await self._offer_sketches(salvage, snapshot_id)
-            for rank in (*site.crew.ranks, *(ranks_of(ward) if ward.vacant else ())):
+            for rank in (*site.crew.ranks, *(ranks_on(ward) if ward.vacant else ())):
                 transfers = [transfer for transfer in salvage.transfers if transfer.receiver == rank]
                 received = [(t.parts, await self._sketch_of(t.donor, snapshot_id)) for t in transfers]
                 pieces = await in_background(partial(self._pieces, rank, salvage, received))
@@ -89,7 +89,8 @@ class LastGasp:
     async def _sketch_of(self, donor: int, snapshot_id: int) -> Copy:
         key = sketch_key(snapshot_id, donor)
         if key not in self._depot.sketches:
-            fetched = await self._buddy.call(self._site.lineup.seat_with(donor), partial(Courier.fetch, key=key))
+            seat = self._site.lineup.seat_with(donor)
+            fetched = await self._buddy.call(seat, partial(Courier.fetch, key=key), _HAND_IN_SECONDS + STALL_SECONDS)
             self._depot.sketches[key] = fetched.tobytes()
         if not self._depot.sketches[key]:
             raise LookupError(f"rank {donor} died before it had handed in its state")

@@ -31,8 +31,10 @@ class Passes:
             return False
         return True
 
-    def sign(self, job: str) -> None:
-        os.pwrite(self._fd, job.encode(), 0)
+    def enter(self, roster: pb.Roster) -> None:
+        """At once when the roster comes: by an old one, this host would fence its own successor."""
+        self._fence_others(roster)
+        os.pwrite(self._fd, roster.job.encode(), 0)
         os.fsync(self._fd)
 
     def check_shared(self, roster: pb.Roster) -> None:
@@ -42,7 +44,7 @@ class Passes:
                     f"{self._folder} is not the folder that host {seat.host} sees; all hosts must share it"
                 )
 
-    def fence_others(self, roster: pb.Roster) -> None:
+    def _fence_others(self, roster: pb.Roster) -> None:
         """Those that had a seat and have lost it. Raises CheckpointError if another job is at work here."""
         seated = {f"{_PREFIX}{seat.agent}" for seat in roster.seats}
         for path in self._folder.glob(f"{_PREFIX}*"):
@@ -54,10 +56,12 @@ class Passes:
                     if job or not (held or time.time() - path.stat().st_mtime < _FRESH_SECONDS):
                         path.unlink()
 
-    def hand_back(self) -> None:
+    def hand_back(self, with_empty_folders: bool) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
-            self._folder.rmdir()
+            if with_empty_folders:
+                self._folder.rmdir()
+                self._folder.parent.rmdir()
 
 
 def _is_held(path: Path) -> bool:

@@ -3,9 +3,11 @@
 import asyncio
 import os
 from functools import partial
+from pathlib import Path
 
 from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.courier import Courier, image_key
+from rankguard.checkpoint.disk import unseal
 from rankguard.errors import CheckpointError, PeerError, UsageError
 from rankguard.launcher.control.uplink import Uplink
 from rankguard.launcher.crew import Crew
@@ -65,7 +67,11 @@ class Vault:
             raise UsageError("checkpoints need a --checkpoint_dir, or a --log_dir, that all hosts share")
         try:
             if archive.passes:
-                await in_background(partial(_enter, archive.passes, roster))
+                await in_background(partial(archive.passes.check_shared, roster))
+            elif site.lineup.several and archive.is_shared:
+                archive.passes = Passes(archive.folder.path, site.lineup.agent)
+            if archive.passes:
+                await in_background(partial(archive.passes.enter, roster))
             if fresh and site.protection.named_folder:
                 if site.lineup.is_senior:
                     archive.sweep()
@@ -79,7 +85,7 @@ class Vault:
 
     def close(self) -> None:
         if self.archive.passes:
-            self.archive.passes.hand_back()
+            self.archive.passes.hand_back(with_empty_folders=not self._site.protection.named_folder)
 
     def note_roster(self) -> None:
         self._buddy.note_roster()
@@ -93,7 +99,8 @@ class Vault:
             self._depot.mirrors.clear()
         for image, region in site.shelf.regions_of(saved.snapshot.id).items() if saved.images else ():
             saved.images[image].region = region.number
-        if saved.snapshot.path:
+        if saved.snapshot.path:  # as another host sees it
+            saved.snapshot.path = os.fsencode(archive.folder.path / Path(os.fsdecode(saved.snapshot.path)).name)
             archive.note_read(saved.snapshot)
         ours = [s for s in (*self.intake.to_check, site.shelf.newest) if s and s.images == site.world_size]
         coming = [snapshot for snapshot in (*self.intake.to_check, *archive.queue) if snapshot.to_disk]
@@ -138,11 +145,34 @@ class Vault:
                     pb.AgentMessage(report=report(ready=await in_background(partial(self._last_gasp.left_by, number))))
                 )
 
-    async def persist(self, saved: pb.Saved) -> pb.AgentMessage:
+    async def persist(self, persist: pb.Persist) -> pb.AgentMessage:
+        if persist.HasField("saved"):
+            await self._write_share_of(persist.saved)
+        elif self.archive.is_shared:
+            await self._write_all_shares()
+        return pb.AgentMessage(persisted=pb.Persisted(written=self.archive.written))
+
+    async def finish_writes(self) -> None:
+        await self.intake.settle()
+        await self.archive.settle()
+
+    async def flush_to_buddy(self) -> None:
+        await self.finish_writes()
+        await self._buddy.mirror()
+
+    async def save_alone(self) -> None:
+        """With no controller to pick a snapshot."""
+        self._wind_up()
+        self._buddy.give_up()
+        await self.finish_writes()
+        await self._write_all_shares()
+
+    async def _write_share_of(self, saved: pb.Saved) -> None:
         """Each host writes the images that it has. With no folder in common, one host fetches them all."""
         site, snapshot = self._site, Snapshot.like(saved.snapshot)
         held, ours = site.shelf.regions_of(snapshot.id), site.lineup.seat.depot
         if self.archive.is_shared:
+            unseal(self.archive.draft_of(snapshot))  # a host may have died while it had that in hand
             snapshot.regions = {image: held[image] for image, place in enumerate(saved.images) if place.depot == ours}
         elif site.lineup.is_senior:
             snapshot.regions = held
@@ -152,22 +182,12 @@ class Vault:
         elif snapshot.regions:
             self.archive.submit(snapshot)
         await self.archive.settle()
-        return pb.AgentMessage(persisted=pb.Persisted(written=self.archive.written))
 
-    async def flush_to_buddy(self) -> None:
-        await self.intake.settle()
-        await self._buddy.mirror()
-        await self.archive.settle()
-
-    async def save_alone(self) -> None:
-        """With no controller to pick one, each host adds what it has to each snapshot, until one is whole."""
+    async def _write_all_shares(self) -> None:
+        """Each host adds what it has to each snapshot, until one is whole."""
         site, archive = self._site, self.archive
-        self._wind_up()
-        self._buddy.give_up()
-        await self.intake.settle()
-        await archive.settle()
         for _, held in sorted({held.id: held for held in site.shelf.held()}.items(), reverse=True):
-            if held.mark > archive.written.mark:
+            if held.mark > archive.written.mark and not await in_background(partial(archive.has_reached, held.step)):
                 (snapshot := Snapshot.like(held)).regions = site.shelf.regions_of(held.id)
                 archive.submit(snapshot)
                 await archive.settle()
@@ -194,9 +214,3 @@ class Vault:
                     await in_background(partial(snapshot.regions[image].write, 0, data.data))
         except (PeerError, OSError, MemoryError) as error:
             snapshot.error = f"the hosts share no folder, and this one cannot gather their state: {error}"
-
-
-def _enter(passes: Passes, roster: pb.Roster) -> None:
-    passes.check_shared(roster)
-    passes.fence_others(roster)
-    passes.sign(roster.job)

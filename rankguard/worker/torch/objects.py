@@ -18,6 +18,7 @@ from rankguard.checkpoint.leaves import Leaves, Part
 from rankguard.checkpoint.shards import Ranks
 from rankguard.checkpoint.tree import Packed, unpack
 from rankguard.worker.feeds import is_stateful
+from rankguard.worker.framework import FIXED_LAYOUT
 from rankguard.worker.torch import private
 from rankguard.worker.torch.ddp import Wrapper
 from rankguard.worker.torch.holders import Holders, is_zero, parameters_of, ranks_in, refuse_unknown_sharding
@@ -81,6 +82,7 @@ class TorchObjects(Tensors):
         arrays = parameters_of(value) or private.tree_leaves(value)
         spread = [(tuple(array.device_mesh.shape), array.placements) for array in arrays if is_spread(array)]
         wrapper = private.wrapper_prefix(value) if isinstance(value, nn.Module) else "ZeRO" * is_zero(value)
+        wrapper = FIXED_LAYOUT * (is_zero(value) and not self.is_partitioned(value)) + wrapper
         return wrapper + xxhash.xxh3_64_hexdigest(repr(spread).encode()) * bool(spread)
 
     def read(self, value: Any) -> Any:
