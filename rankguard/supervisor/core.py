@@ -1,7 +1,7 @@
 """The controller's decisions. Messages and the time go in, orders come out: no I/O, clock or randomness.
 
 This is the part about hosts: admitting them, seating them, losing them, and learning a running job from them.
-What becomes of the ranks is the Course's.
+Where the job stands is in `Run`. What becomes of the ranks is decided by the parts that `Course` puts together.
 """
 
 from rankguard.faults.classify import signal_name
@@ -9,9 +9,10 @@ from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import RESUMABLE, SIGNALLED
 from rankguard.supervisor import notices
-from rankguard.supervisor.course import Course, State
+from rankguard.supervisor.course import Course
 from rankguard.supervisor.hosts import Host, Hosts, Seat, incompatibility
 from rankguard.supervisor.outbox import Outbox
+from rankguard.supervisor.run import Run, State
 from rankguard.supervisor.takeover import Takeover
 
 _CALL_AGAIN, _WRONG_USAGE = 0, 2
@@ -24,7 +25,8 @@ class Core:
         self._job = pb.JobSpec()
         self._out = Outbox()
         self._hosts = Hosts(self._job)
-        self.course = Course(self._job, self._hosts, self._out)
+        self.run = Run(self._job, self._hosts, self._out)
+        self._course = Course(self.run)
         self._takeover: Takeover | None = None
         self._first_arrival = 0.0
         self._memo_serial = 0
@@ -32,21 +34,21 @@ class Core:
 
     def handle(self, message: pb.AgentMessage, now: float, sender: str = "") -> list[pb.Order]:
         """`sender` is the agent whose stream it came on. When that closes, the server says Left for it."""
-        self.course.now = now
+        self.run.now = now
         self._dispatch(message, sender)
         return self._orders()
 
     def tick(self, now: float) -> list[pb.Order]:
         """Acts on deadlines. Call it a few times a second."""
-        self.course.now = now
-        if not self._takeover and self.course.state is not State.ENDED:
+        self.run.now = now
+        if not self._takeover and self.run.state is not State.ENDED:
             for host in self._hosts.silent(now):
                 self._refuse(host.hello, "it was silent for too long", _CALL_AGAIN)
                 self._part_with(host, f"has not been heard from for {now - host.heard:.1f} s")
-            waited, limit = now - self._first_arrival, self.course.arrival_seconds
-            if self.course.state is State.JOINING and self._hosts.attached and 0 <= limit < waited:
-                self.course.end(1, notices.never_whole(limit, self._hosts.roll()))
-            self.course.tick()
+            waited, limit = now - self._first_arrival, self.run.arrival_seconds
+            if self.run.state is State.JOINING and self._hosts.attached and 0 <= limit < waited:
+                self._course.finale.end(1, notices.never_whole(limit, self._hosts.roll()))
+            self._course.tick()
         return self._orders()
 
     def _dispatch(self, message: pb.AgentMessage, sender: str) -> None:
@@ -58,9 +60,9 @@ class Core:
         elif self._takeover:
             self._takeover.held_back.append((sender, message))
         elif body == "command":
-            self.course.obey(message.command)
-        elif host and self.course.state is not State.ENDED:  # any other is fenced
-            host.heard, host.store_port = self.course.now, message.health.store_port or host.store_port
+            self._course.commands.obey(message.command)
+        elif host and self.run.state is not State.ENDED:  # any other is fenced
+            host.heard, host.store_port = self.run.now, message.health.store_port or host.store_port
             if body == "left":
                 self._part_with(host, message.left.reason)
             elif body == "signalled" and self._concerns_one_host(host, message.signalled):
@@ -68,21 +70,21 @@ class Core:
             elif body == "notice":
                 self._out.announce(message.notice)
             elif self._hosts.seat_of(sender) or body == "signalled":
-                self.course.handle(message, sender)
+                self._course.handle(message, sender)
 
     def _orders(self) -> list[pb.Order]:
-        if self._takeover and self._takeover.is_over(self.course.now):
+        if self._takeover and self._takeover.is_over(self.run.now):
             self._take_over(self._takeover)
         self._swap_bad_hosts()
-        self.course.advance()
+        self._course.progress.advance()
         orders = self._out.take()
-        has_begun, self._begun = self.course.begun != self._begun, self.course.begun
+        has_begun, self._begun = self.run.begun != self._begun, self.run.begun
         if self._hosts.seats and (
             has_begun or any(order.WhichOneof("body") not in _CHANGE_NOTHING for order in orders)
         ):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             self._memo_serial += 1
-            memo = pb.Order(generation=self._out.generation, memo=self.course.memo(self._memo_serial))
+            memo = pb.Order(generation=self._out.generation, memo=self._course.handover.memo(self._memo_serial))
             orders.insert(sum(order.HasField("roster") for order in orders[:1]), memo)
         return orders
 
@@ -90,12 +92,12 @@ class Core:
 
     def _admit(self, hello: pb.Hello) -> None:
         hosts, known = self._hosts, hello.recollection.roster.job
-        if self.course.state is State.ENDED:
+        if self.run.state is State.ENDED:
             return self._refuse(hello, "the job has ended", RESUMABLE if known else _CALL_AGAIN)
         if problem := incompatibility(hello):
             return self._turn_away(hello, problem)
         if known and not hosts.seats and not self._takeover:
-            self._takeover = Takeover(self.course.now)
+            self._takeover = Takeover(self.run.now)
             for agent in list(hosts.attached):
                 self._takeover.note(hosts.attached.pop(agent).hello)
         if self._takeover:
@@ -107,12 +109,12 @@ class Core:
         if hello.recollection.ranks and not any(seat.host.hello.agent == hello.agent for seat in hosts.vacancies):
             return self._refuse(hello, "it was cut off, and another host has taken its ranks", RESUMABLE)
         if not (hosts.attached or hosts.seats):
-            self.course.configure(hello.job)
-            self._first_arrival = self.course.now
+            self.run.configure(hello.job)
+            self._first_arrival = self.run.now
         if problem := hosts.lack_of_room(hello):
             return self._turn_away(hello, problem)
         self._out.generation = max(self._out.generation, hello.recollection.generation)
-        return self._place(hosts.attach(hello, self.course.now))
+        return self._place(hosts.attach(hello, self.run.now))
 
     def _place(self, host: Host) -> None:
         hosts = self._hosts
@@ -126,34 +128,34 @@ class Core:
                 self._out.announce(notices.host_joined(seat))
             for spare in hosts.waiting:
                 self._out.announce(notices.spare_waits(spare))
-            self.course.begin()
+            self._course.begin()
         else:
             self._publish_roster()
             self._out.announce(notices.hosts_awaited(hosts.roll()))
 
     def _fill_vacancies(self) -> None:
-        filled = [] if self.course.is_ending else list(self._hosts.fill_vacancies())
+        filled = [] if self.run.is_ending else list(self._hosts.fill_vacancies())
         self._publish_roster()
         for seat in filled:
             self._out.announce(notices.host_joined(seat))
-            self.course.note_seated(seat)
+            self._course.vacancies.note_seated(seat)
 
     def _take_over(self, takeover: Takeover) -> None:
         self._takeover, hosts, newest = None, self._hosts, takeover.newest
-        self.course.configure(newest.memo.job)
+        self.run.configure(newest.memo.job)
         self._memo_serial = newest.memo.serial
         for known in newest.roster.seats:
             if not known.vacant and (hello := takeover.hellos.pop(known.agent, None)):
-                hosts.attach(hello, self.course.now)
-        hosts.restore(newest.roster, self.course.now)
+                hosts.attach(hello, self.run.now)
+        hosts.restore(newest.roster, self.run.now)
         missing = [seat for seat in hosts.seats if not seat.vacant and seat.host.hello.agent not in hosts.attached]
         for seat in missing:
-            seat.vacant_since = self.course.now
+            seat.vacant_since = self.run.now
         self._publish_roster()
-        self.course.take_over(newest)
+        self._course.handover.take_over(newest)
         self._out.announce(notices.controller_restarted(len(hosts.attached), len(hosts.seats)))
         for seat in missing:
-            self.course.note_lost(seat, "did not come back to the new controller")
+            self._course.vacancies.note_lost(seat, "did not come back to the new controller")
         for sender, message in takeover.held_back:
             self._dispatch(message, sender)
         for hello in takeover.hellos.values():
@@ -165,7 +167,7 @@ class Core:
 
     def _concerns_one_host(self, host: Host, signalled: pb.Signalled) -> bool:
         """Only a job that trains is saved and stopped as a whole. Otherwise the launcher may be started again."""
-        saves = signalled.HasField("save_seconds") and self.course.begun and self._hosts.seat_of(host.hello.agent)
+        saves = signalled.HasField("save_seconds") and self.run.begun and self._hosts.seat_of(host.hello.agent)
         return not (saves or (len(self._hosts.seats) == 1 and not self._job.spares))
 
     def _let_go(self, host: Host, signalled: pb.Signalled) -> None:
@@ -175,31 +177,31 @@ class Core:
         self._part_with(host, f"has left: {reason}")
 
     def _part_with(self, host: Host, why: str) -> None:
-        seat = self._hosts.detach(host.hello.agent, self.course.now)
+        seat = self._hosts.detach(host.hello.agent, self.run.now)
         self._publish_roster()
         if not seat:
             self._out.announce(notices.warning(f"host {host}, which had no ranks, {why}"))
             return
-        self.course.note_lost(seat, why)
+        self._course.vacancies.note_lost(seat, why)
         self._fill_vacancies()
         self._say_who_is_awaited(seat)
 
     def _say_who_is_awaited(self, seat: Seat) -> None:
-        if seat.vacant and self.course.state is State.GATHERING and not self.course.is_ending:
-            self._out.announce(notices.host_awaited(seat, self.course.arrival_seconds))
+        if seat.vacant and self.run.state is State.GATHERING and not self.run.is_ending:
+            self._out.announce(notices.host_awaited(seat, self.run.arrival_seconds))
 
     def _swap_bad_hosts(self) -> None:
-        while self.course.device_faults:
-            seat = self._hosts.seat_with(self.course.device_faults.pop())
+        while self.run.device_faults:
+            seat = self._hosts.seat_with(self.run.device_faults.pop())
             assert seat
             (host := seat.host).device_faults += 1
-            may_swap = "ARF" in self._job.modes and self.course.state is State.GATHERING and not self.course.is_ending
+            may_swap = "ARF" in self._job.modes and self.run.state is State.GATHERING and not self.run.is_ending
             worn = host.device_faults >= _DEVICE_FAULTS_OF_A_BAD_HOST and not (host.retiring or seat.vacant)
             if may_swap and worn and self._job.uses_api and self._hosts.has_spare_for(seat):
                 host.retiring, reason = True, f"it has had {host.device_faults} device faults"
                 self._out.announce(notices.host_retired(seat, f"{reason}, so a spare takes {rank_list(seat.ranks)}"))
                 self._out.order(agents=[host.hello.agent], retire=pb.Retire(reason=reason))
-                self.course.note_absent(seat)
+                self._course.vacancies.note_absent(seat)
 
     def _turn_away(self, hello: pb.Hello, problem: str) -> None:
         self._refuse(hello, problem, _WRONG_USAGE)

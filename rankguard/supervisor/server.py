@@ -16,8 +16,8 @@ from rankguard.proto.addresses import MESSAGE_LIMITS
 from rankguard.proto.tls import Tls
 from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
-from rankguard.supervisor.course import State
 from rankguard.supervisor.desk import VERBS
+from rankguard.supervisor.run import State
 
 _TICK_SECONDS = 0.25
 _TICKS_A_PULSE = 4
@@ -76,7 +76,7 @@ class Controller:
         """Decides until the job ends. An error in the core ends the process, and another takes over."""
         self._tick(0)
         now = last = time.monotonic()
-        while self._core.course.state is not State.ENDED:
+        while self._core.run.state is not State.ENDED:
             event = await self._inbox.get()
             # A longer gap means that the job was suspended, which no deadline should count.
             now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()

@@ -46,7 +46,7 @@ class Player:
         else:
             getattr(self, words[0])(*words[1:], **settings)
         if (
-            self.brief and self.core.course._ending
+            self.brief and self.core.run.ending
         ):  # the ranks do their part in the last save, and only its outcome is shown
             for action in (self.on_halt, self.on_clean):
                 for rank in self.ranks:
@@ -106,7 +106,7 @@ class Player:
 
     def report(self, rank, generation=None, **body):
         report = pb.Report(
-            rank=rank, generation=self.core.course.generation if generation is None else int(generation), **body
+            rank=rank, generation=self.core.run.generation if generation is None else int(generation), **body
         )
         if generation is None:
             self.agents[self.homes[rank]].note_report(report)
@@ -114,7 +114,7 @@ class Player:
 
     def health(self, rank, **fields):
         self.beat += 1
-        known = {"generation": self.core.course.generation, "mark": self.mark, "step": self.step, "phase": pb.STEP}
+        known = {"generation": self.core.run.generation, "mark": self.mark, "step": self.step, "phase": pb.STEP}
         known |= {"warm_steps": self.step, "before_update": True}
         self.send(
             self.homes[rank], health=pb.HealthBatch(ranks=[pb.Health(rank=rank, beat=self.beat, **(known | fields))])
@@ -182,7 +182,7 @@ class Player:
         self.now += float(seconds.removesuffix("s"))
         for name in list(self.agents) if agent == "running" else ():
             self.send(name)
-        for number, rank in self.core.course.ranks.items() if agent == "running" else ():
+        for number, rank in self.core.run.ranks.items() if agent == "running" else ():
             health = pb.Health()
             health.CopyFrom(rank.health)
             health.rank, health.beat = number, health.beat + (number not in numbers(silent))
@@ -194,7 +194,7 @@ class Player:
         """Every rank does its part, and holds the last mark. Only the answers at the end are shown."""
         for action in (self.on_start, self.on_halt, self.on_clean, self.on_resume):
             for rank in self.ranks:
-                if action != self.on_start or self.core.course.ranks[rank].status.name == "ORDERED":
+                if action != self.on_start or self.core.run.ranks[rank].status.name == "ORDERED":
                     action(rank)
         self.orders = [
             order for order in self.orders if order.notice.event in ("fault", "job_ended") or order.end.verdict

@@ -1,0 +1,66 @@
+"""Decides what an operator's command or a launcher's signal means for the job as it stands."""
+
+from rankguard.faults.classify import signal_name
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.ids import RESUMABLE
+from rankguard.supervisor import notices
+from rankguard.supervisor.desk import Desk
+from rankguard.supervisor.ending import Ending
+from rankguard.supervisor.finale import Finale
+from rankguard.supervisor.run import Run, State
+
+
+class Commands:
+    def __init__(self, run: Run, finale: Finale, desk: Desk) -> None:
+        self._run = run
+        self._finale = finale
+        self._desk = desk
+
+    def obey(self, command: pb.Command) -> None:
+        run = self._run
+        if not run.job.uses_api:
+            self._desk.refuse(command, "the job has not called a resilient function; a signal ends it")
+        elif run.ending or run.state in (State.RELEASED, State.ENDED):
+            self._desk.refuse(command, "the job has ended its training")
+        elif command.verb == "pause" and "TSP" not in run.job.modes:
+            self._desk.refuse(command, "a pause needs mode TSP, which is off")
+        else:
+            self._desk.take(command, max((rank.health.mark for rank in run.ranks.values()), default=0))
+            if command.verb == "stop" and not run.stop:
+                self._ask_to_stop(Ending(RESUMABLE, "stopped on request"), "an operator")
+            else:
+                run.out.announce(notices.requested(command.verb, "an operator"))
+
+    def note_signal(self, signalled: pb.Signalled) -> None:
+        run = self._run
+        stop = Ending.for_signal(signalled, run.now)
+        if not (signalled.HasField("save_seconds") and run.job.uses_api):
+            self._finale.end(stop.code_if_unsaved, stop.reason)
+        elif run.ending:
+            run.ending.deadline = min(run.ending.deadline, stop.deadline)
+            run.ending.clean_seconds = min(run.ending.clean_seconds, stop.clean_seconds)
+        elif run.state is State.RELEASED:
+            self._finale.persist(Ending(stop.code_if_unsaved, stop.reason, deadline=stop.deadline))
+        else:
+            self._ask_to_stop(stop, signal_name(signalled.signal))
+
+    def serve_the_desk(self) -> None:
+        run = self._run
+        was_paused = self._desk.paused_at is not None
+        if self._desk.advance(len(run.ranks)) and run.stop:
+            self._finale.persist(run.stop, newest=True)
+        elif self._desk.paused_at is not None:
+            run.goodput.halt(run.now)
+        elif was_paused:
+            run.goodput.resume(run.now)
+
+    def _ask_to_stop(self, stop: Ending, by: str) -> None:
+        run = self._run
+        run.stop = stop
+        if at_the_gate := run.goodput.begun and run.state is State.WORKING and run.incident_began is None:
+            self._desk.stop()
+        run.out.announce(notices.requested("stop", by))
+        if not run.goodput.begun:
+            self._finale.end(RESUMABLE, f"{stop.reason}, before the first step")
+        elif not at_the_gate:
+            self._finale.save_and_end(stop)

@@ -1,0 +1,72 @@
+"""What becomes of the ranks of a host that is lost, until another takes them or the wait is over."""
+
+from rankguard.faults.wording import rank_list
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.crew import Crew
+from rankguard.supervisor.finale import Finale
+from rankguard.supervisor.hosts import Seat
+from rankguard.supervisor.policy import GiveUp
+from rankguard.supervisor.ranks import Status
+from rankguard.supervisor.run import Run, State
+from rankguard.supervisor.sourcing import Sourcing
+from rankguard.supervisor.triage import Triage
+
+
+class Vacancies:
+    def __init__(self, run: Run, crew: Crew, finale: Finale, triage: Triage, sourcing: Sourcing) -> None:
+        self._run = run
+        self._crew = crew
+        self._finale = finale
+        self._triage = triage
+        self._sourcing = sourcing
+
+    def note_seated(self, seat: Seat) -> None:
+        run = self._run
+        for rank in run.ranks_on(seat):
+            rank.move_to(seat.host.hello)
+            rank.become(Status.VACANT, run.now)
+        self._sourcing.forget_answers()
+        if run.job.uses_api:
+            self._crew.start(run.ranks_on(seat))
+        elif not run.hosts.vacancies:
+            self._crew.start(run.ranks.values())
+
+    def note_lost(self, seat: Seat, why: str) -> None:
+        run = self._run
+        ranks = run.ranks_on(seat)
+        finished = (run.state is State.RELEASED or not run.job.uses_api) and run.exited.issuperset(seat.ranks)
+        if self._finale.is_closing:
+            self._finale.close_again()
+        elif not (finished and not any(rank.exit_code for rank in ranks)):
+            for rank in ranks:
+                rank.become(Status.ABSENT, run.now)
+            if not seat.host.retiring:
+                self._triage.note_symptom(self._loss_of(seat, why))
+            self.note_absent(seat)
+
+    def note_absent(self, seat: Seat) -> None:
+        run = self._run
+        for rank in run.ranks_on(seat) if run.state in (State.GATHERING, State.RELEASED) else ():
+            if rank.status is not Status.VACANT or not run.ending:
+                rank.become(Status.ABSENT, run.now)
+                run.note_halted(rank, 0)
+                run.round.fall_back(rank.number)
+                (run.exited.add if run.state is State.RELEASED else run.exited.discard)(rank.number)
+        if run.state is State.GATHERING:
+            self._sourcing.forget_answers()
+            self._crew.stand_in_for_lost_hosts()
+
+    def await_hosts(self) -> None:
+        run = self._run
+        for seat in () if run.is_ending else run.hosts.vacancies:
+            overdue = seat.vacant_since is not None and 0 <= run.arrival_seconds < run.now - seat.vacant_since
+            if overdue and run.ranks[seat.ranks.start].status is Status.ABSENT:
+                why = f"no host took {rank_list(seat.ranks)} in {run.arrival_seconds:g} s (--cluster_time_out)"
+                return self._finale.give_up(GiveUp(why, resumable=True), self._loss_of(seat, "did not come back"))
+        return None
+
+    def _loss_of(self, seat: Seat, why: str) -> Symptom:
+        rank, message = self._run.ranks[seat.ranks.start], f"host {seat.host}, with {rank_list(seat.ranks)}, {why}"
+        step = max(rank.health.step, self._run.committed_steps)
+        return Symptom(rank, pb.Fault(kind="host", step=step, message=message), dead=True)
