@@ -23,6 +23,11 @@ class Takeover:
         self.hellos.pop(agent, None)
         self.held_back = [(sender, message) for sender, message in self.held_back if sender != agent]
 
+    def take_health(self) -> list[tuple[str, pb.AgentMessage]]:
+        batches = [(sender, message) for sender, message in self.held_back if message.HasField("health")]
+        self.held_back = [(sender, message) for sender, message in self.held_back if not message.HasField("health")]
+        return batches
+
     def is_over(self, now: float) -> bool:
         expected = (seat.agent for seat in self.newest.roster.seats if not seat.vacant)
         overdue = now - self.began > self.newest.memo.job.host_seconds + _RETRY_SECONDS
