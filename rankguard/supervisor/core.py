@@ -84,7 +84,7 @@ class Core:
         ):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             self._memo_serial += 1
-            memo = pb.Order(generation=self._out.generation, memo=self._course.handover.memo(self._memo_serial))
+            memo = pb.Order(generation=self._out.generation, memo=self._course.succession.memo(self._memo_serial))
             orders.insert(sum(order.HasField("roster") for order in orders[:1]), memo)
         return orders
 
@@ -152,7 +152,7 @@ class Core:
         for seat in missing:
             seat.vacant_since = self.run.now
         self._publish_roster()
-        self._course.handover.take_over(newest)
+        self._course.succession.take_over(newest)
         self._out.announce(notices.controller_restarted(len(hosts.attached), len(hosts.seats)))
         if missing:  # the memo's step is old, and only the others' health tells in which one the hosts were lost
             for sender, message in takeover.take_health():

@@ -9,11 +9,11 @@ from rankguard.supervisor.commands import Commands
 from rankguard.supervisor.crew import Crew
 from rankguard.supervisor.desk import Desk
 from rankguard.supervisor.finale import Finale
-from rankguard.supervisor.handover import Handover
 from rankguard.supervisor.progress import Progress
 from rankguard.supervisor.reports import Reports
 from rankguard.supervisor.run import Run, State
 from rankguard.supervisor.sourcing import Recalling, Sourcing
+from rankguard.supervisor.succession import Succession
 from rankguard.supervisor.triage import Triage
 from rankguard.supervisor.vacancies import Vacancies
 
@@ -31,7 +31,7 @@ class Course:
         self._triage = triage = Triage(run, crew, finale, sourcing)
         self._reports = Reports(run, crew, finale, triage, desk)
         self.vacancies = Vacancies(run, crew, finale, triage, sourcing)
-        self.handover = Handover(run, crew, finale, desk, sourcing)
+        self.succession = Succession(run, crew, finale, desk, sourcing)
         self.commands = Commands(run, finale, desk)
         self.progress = Progress(run, crew, finale, triage, self.commands, desk, sourcing)
 

@@ -12,7 +12,7 @@ from rankguard.supervisor.run import Run, State
 from rankguard.supervisor.sourcing import Sourcing
 
 
-class Handover:
+class Succession:
     def __init__(self, run: Run, crew: Crew, finale: Finale, desk: Desk, sourcing: Sourcing) -> None:
         self._run = run
         self._crew = crew
