@@ -3,16 +3,22 @@ BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo test test-long test-hosts test-kills test-ecosystem bench docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-hosts test-kills test-ecosystem bench docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
+
+demo-jax: .venv/installed
+	$(BIN)/python examples/demo.py --framework=jax $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
 
 test-long: .venv/installed
-	$(BIN)/python -m pytest --numprocesses=2 -m long $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 -m "long and not jax" $(ARGS)
+
+test-jax: .venv/installed
+	$(BIN)/python -m pytest --numprocesses=2 -m jax $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \
@@ -33,6 +39,8 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/host_loss.py
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[bench]'
+	$(BIN)/python benchmarks/jax_recovery.py
 
 docs: .venv/installed
 	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md

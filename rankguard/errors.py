@@ -17,6 +17,10 @@ class Spike(ResultError):
     """A value passed to `job.update()` is far above its recent ones."""
 
 
+class Unattributed(ResultError):
+    """All ranks have the same bad value, so it does not show which of them made it."""
+
+
 class Corruption(ResultError):
     """Replicas differ. If they are `anonymous`, no majority says which is wrong."""
 

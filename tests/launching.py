@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -9,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 JOBS = Path(__file__).parent / "jobs"
 RANKGUARD = [sys.executable, "-m", "rankguard"]
 DEADLINE_SECONDS = 240
+on_both = pytest.mark.parametrize("adapter", ["torch", pytest.param("jax", marks=pytest.mark.jax)])
 
 
 def wait_for(condition, seconds=120):
@@ -31,6 +34,7 @@ def json_lines(path):
 def environment_for(folder, **variables):
     inherited = {k: v for k, v in os.environ.items() if k not in ("RANKGUARD_MODES", "MS_ENABLE_TFT")}
     inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    inherited["JAX_PLATFORMS"] = "cpu"
     return inherited | {"TEST_OUT": str(folder), "RANKGUARD_TOKEN": "test-token"} | variables
 
 
@@ -145,6 +149,21 @@ def start(folder, *arguments, faults=(), launcher=RANKGUARD, popen=None, **varia
             **{"stdin": subprocess.DEVNULL, "stdout": console, "stderr": subprocess.STDOUT} | (popen or {}),
         )
     return Run(folder, process, list(faults))
+
+
+def plain_jax(folder, ranks, name, **variables):
+    """Runs a JAX recipe in processes that no launcher starts."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        command = [sys.executable, JOBS / "jax_plain.py", name, f"127.0.0.1:{probe.getsockname()[1]}", str(ranks)]
+    folder.mkdir(exist_ok=True)
+    with (folder / f"{name}.txt").open("wb") as console:
+        environments = (environment_for(folder, RANK=str(rank), **variables) for rank in range(ranks))
+        processes = [subprocess.Popen(command, env=env, stdout=console, stderr=console) for env in environments]
+    try:
+        assert not any(process.wait(DEADLINE_SECONDS) for process in processes), (folder / f"{name}.txt").read_text()
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def torchrun(folder, ranks, *arguments):

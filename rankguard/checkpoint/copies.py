@@ -175,9 +175,11 @@ def repaired(own: Copy | None, needs: Sequence[int], transfers: Sequence[tuple[S
 
 def holdings(copies: Sequence[Copy], slots: Slots) -> pb.Ready:
     moments = slots.scan()
+    needs = {mark: needs_at(slots, mark) for mark in moments}
     return pb.Ready(
-        needs={mark: pb.Needs(parts=parts) for mark in moments if (parts := needs_at(slots, mark)) != [0]},
-        copies=[copy.summary() for copy in copies],
+        needs={mark: pb.Needs(parts=parts) for mark, parts in needs.items() if parts != [0]},
+        # An update may shard state anew. Until the ranks have noted that, a dead one's needs are not known.
+        copies=[copy.summary() for copy in copies if copy.parts.issubset(needs.get(copy.mark, copy.parts))],
         own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
         voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
     )

@@ -61,6 +61,7 @@ class Notes:
     layouts: dict[str, str] = field(default_factory=dict)  # an item whose layout is another now is resharded
     partitioned: list[str] = field(default_factory=list)  # each rank has other entries of these items' dicts
     exports: dict[str, Any] = field(default_factory=dict)  # for `rankguard.load`, by item
+    framework: str = "torch"
 
 
 @dataclass
@@ -182,8 +183,8 @@ def _arrays_in(node: Any, path: str) -> Iterator[tuple[str, int, str, Any]]:
     if tag == "array":
         index, kind, description = parts
         yield path, index, kind, description
-    elif tag in ("dict", "OrderedDict", "Counter"):
-        for position, (key, value) in enumerate(parts):
+    elif tag in ("dict", "OrderedDict", "Counter", "node"):
+        for position, (key, value) in enumerate(parts[tag == "node" :]):
             yield from _arrays_in(key, f"{path}/key {position}")
             yield from _arrays_in(value, f"{path}/{position if isinstance(key, list) else key}")
     else:

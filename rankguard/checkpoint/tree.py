@@ -3,7 +3,7 @@
 import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from rankguard.checkpoint.shards import EVERYONE, Ranks, Shard, replicas_within
+from rankguard.errors import UsageError
 
 Raw = NDArray[np.uint8]
 
@@ -34,6 +35,21 @@ class Arrays(Protocol):
 
     def shard(self, value: object) -> Shard | None:
         """For an array of which `to_raw` gives only this rank's piece."""
+
+    def members(self, value: object) -> "Node | None":
+        """For a container of a type that the framework can make again."""
+
+
+class Node(dict[Any, Any]):
+    """What such a container holds, by name. The type's name is only compared, and never imported."""
+
+    def __init__(self, kind: str, members: Iterable[tuple[Any, Any]]) -> None:
+        super().__init__(members)
+        self.kind = kind
+
+
+class Gone(UsageError):
+    """An array has lost its values: it was donated, or the work that makes it has failed."""
 
 
 class Unpackable(Exception):
@@ -114,6 +130,8 @@ def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any
             return _SEQUENCES[tag](map(decode, parts))
         if tag in _MAPPINGS:
             return _MAPPINGS[tag]({decode(key): decode(value) for key, value in parts})
+        if tag == "node":
+            return Node(parts[0], ((decode(key), decode(value)) for key, value in parts[1:]))
         if tag == "array":
             index, kind, description = parts
             if index not in made:
@@ -122,6 +140,12 @@ def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any
         return _DECODERS[tag](*map(decode, parts))
 
     return decode(json.loads(skeleton))
+
+
+def without_nodes(value: Any) -> Any:
+    if type(value) in (Node, dict):
+        return {key: without_nodes(item) for key, item in value.items()}
+    return type(value)(map(without_nodes, value)) if type(value) in (list, tuple) else value
 
 
 _DECODERS: dict[str, Callable[..., object]] = {
@@ -174,6 +198,8 @@ class _Packer:
             return ["path", str(value)]
         if isinstance(value, np.generic) and _is_plain(value.dtype):
             return ["scalar", value.dtype.str, value.tobytes().hex()]
+        if (node := value if kind is Node else self._arrays.members(value) if self._arrays else None) is not None:
+            return ["node", node.kind, *self.encode(dict(node))[1:]]
         return self._encode_array(value)
 
     def _encode_at(self, key: object, value: object) -> Any:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rankguard.errors import Corruption, UsageError
+from rankguard.errors import Corruption, Unattributed, UsageError
 from rankguard.faults.table import ROWS, UNKNOWN, Row
 from rankguard.proto import control_pb2 as pb
 
@@ -29,6 +29,8 @@ def from_exception(error: BaseException) -> pb.Fault:
         return fault_from(Row("exit", (), sticky=True), f"exited with code {code}", _user_stack(error))
     if isinstance(error, Corruption):
         return pb.Fault(kind="result", message=clip(str(error), 2000), spoilt=True, anonymous=error.anonymous)
+    if isinstance(error, Unattributed):
+        return pb.Fault(kind="result", message=str(error), details=_user_stack(error), anonymous=True)
     links = list(_chain(error))[::-1]
     texts = [without_loader_frames(_describe(link)) for link in links]
     # Base classes count: a user's subclass of ResultError is a bad result.

@@ -20,6 +20,7 @@ from rankguard.launcher.control.line import Parting
 from rankguard.launcher.control.process import ControllerProcess
 from rankguard.launcher.control.recollection import Recollection
 from rankguard.launcher.control.uplink import Uplink
+from rankguard.launcher.coordination import Coordination
 from rankguard.launcher.crew import GRACE_SECONDS, Crew
 from rankguard.launcher.health_check import check_health
 from rankguard.launcher.lifeline import Lifeline
@@ -79,6 +80,7 @@ class Agent:
             options,
             journal,
             spawner,
+            Coordination(options, self._family, journal.scheduler_fd, self._tasks),
             self._uplink,
             self._recollection,
             self._tasks,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from rankguard.launcher.control.recollection import Recollection
 from rankguard.launcher.control.uplink import Uplink
+from rankguard.launcher.coordination import Coordination
 from rankguard.launcher.local_rank import LocalRank
 from rankguard.launcher.lookout import look_at
 from rankguard.launcher.oom import OomWatch
@@ -27,6 +28,7 @@ class Crew:
         options: Options,
         journal: Journal,
         spawner: Spawner,
+        coordination: Coordination,
         uplink: Uplink,
         recollection: Recollection,
         tasks: Tasks,
@@ -40,7 +42,7 @@ class Crew:
         self._options, self._journal, self._spawner = options, journal, spawner
         self._uplink, self._recollection, self._tasks = uplink, recollection, tasks
         self._signalled, self._for_vault = signalled, for_vault
-        self._oom = OomWatch()
+        self._coordination, self._oom = coordination, OomWatch()
         self._start = pb.Start(restart_count=-1)  # the last
         self._starting = asyncio.Lock()
         self._latest: dict[int, pb.Order] = {}  # the order that each rank's process is to come from
@@ -141,6 +143,8 @@ class Crew:
                 return self._tasks.start(self._spawner.learn(report.imported.names))
             case "cold":
                 return self._spawner.go_cold(report.cold.text)
+            case "coordinate":
+                return self._tasks.start(self._coordinate(report))
             case "ask" | "snapped" | "handed":
                 return self._for_vault(report)
             case "fault" if "DataLoader worker (pid" in report.fault.message:
@@ -155,6 +159,10 @@ class Crew:
             case "fault" | "exited" | "finished" | "paused":
                 self.send_health()  # the controller judges these by how far the job had come
         return self._pass_on(report)
+
+    async def _coordinate(self, report: pb.Report) -> None:
+        answer = await self._coordination.answer(report.coordinate, self._options.rendezvous.address)
+        self.ranks[report.rank].send(pb.Order(generation=report.generation, coordinator=answer))
 
     def _pass_on(self, report: pb.Report) -> None:
         self._recollection.note_report(report)

@@ -69,6 +69,7 @@ class LocalRank:
         assignment.dry_run = options.layout.sim_level is not None
         assignment.schedule.CopyFrom(options.protection.schedule)
         assignment.stop_signals[:] = options.stop_signals
+        assignment.log_folder = os.fsencode(self._journal.folder if self._journal.keeps_logs else "")
         folder = self._journal.attempt_folder(start.restart_count, assignment.local_rank)
         self._error_file = folder / "error.json"
         with contextlib.suppress(OSError):
@@ -158,7 +159,7 @@ class LocalRank:
         if report.HasField("fault"):
             fault = report.fault
             self._log(f"{fault.kind} fault in step {fault.step}: {fault.message}\n{fault.details}")
-        elif report.HasField("stuck"):
+        elif report.HasField("stuck") and not report.stuck.as_planned:
             self._log(f"the main thread did not stop; it is at\n{report.stuck.stack}")
         self._report(report)
 

@@ -440,7 +440,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "paused", "spoilt", "ask", "snapped", "handed", "injected", "imported", "cold")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "paused", "spoilt", "ask", "snapped", "handed", "coordinate", "injected", "imported", "cold")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -457,6 +457,7 @@ class Report(_message.Message):
     ASK_FIELD_NUMBER: _ClassVar[int]
     SNAPPED_FIELD_NUMBER: _ClassVar[int]
     HANDED_FIELD_NUMBER: _ClassVar[int]
+    COORDINATE_FIELD_NUMBER: _ClassVar[int]
     INJECTED_FIELD_NUMBER: _ClassVar[int]
     IMPORTED_FIELD_NUMBER: _ClassVar[int]
     COLD_FIELD_NUMBER: _ClassVar[int]
@@ -476,10 +477,11 @@ class Report(_message.Message):
     ask: Ask
     snapped: Snapped
     handed: Handed
+    coordinate: Coordinate
     injected: Injection
     imported: Modules
     cold: Advice
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., spoilt: _Optional[_Union[Fault, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., snapped: _Optional[_Union[Snapped, _Mapping]] = ..., handed: _Optional[_Union[Handed, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., spoilt: _Optional[_Union[Fault, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., snapped: _Optional[_Union[Snapped, _Mapping]] = ..., handed: _Optional[_Union[Handed, _Mapping]] = ..., coordinate: _Optional[_Union[Coordinate, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -602,10 +604,12 @@ class Needs(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stuck(_message.Message):
-    __slots__ = ("stack",)
+    __slots__ = ("stack", "as_planned")
     STACK_FIELD_NUMBER: _ClassVar[int]
+    AS_PLANNED_FIELD_NUMBER: _ClassVar[int]
     stack: str
-    def __init__(self, stack: _Optional[str] = ...) -> None: ...
+    as_planned: bool
+    def __init__(self, stack: _Optional[str] = ..., as_planned: bool = ...) -> None: ...
 
 class Reached(_message.Message):
     __slots__ = ("stage", "setup_seconds")
@@ -634,7 +638,7 @@ class Advice(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "agents", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look", "errands", "proceed", "recall", "stand_in", "persist", "answer", "roster", "memo", "refusal", "retire", "grant", "hand")
+    __slots__ = ("ranks", "agents", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look", "errands", "proceed", "recall", "stand_in", "persist", "answer", "roster", "memo", "refusal", "retire", "grant", "hand", "coordinator")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     AGENTS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -658,6 +662,7 @@ class Order(_message.Message):
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     HAND_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedScalarFieldContainer[int]
     agents: _containers.RepeatedScalarFieldContainer[str]
     generation: int
@@ -681,7 +686,8 @@ class Order(_message.Message):
     retire: Retire
     grant: Grant
     hand: Hand
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ..., errands: _Optional[_Union[Errands, _Mapping]] = ..., proceed: _Optional[_Union[Errands, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., stand_in: _Optional[_Union[StandIn, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., hand: _Optional[_Union[Hand, _Mapping]] = ...) -> None: ...
+    coordinator: Coordinator
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ..., errands: _Optional[_Union[Errands, _Mapping]] = ..., proceed: _Optional[_Union[Errands, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., stand_in: _Optional[_Union[StandIn, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., hand: _Optional[_Union[Hand, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("restart_count", "max_restarts", "store", "hold")
@@ -996,7 +1002,7 @@ class Parcel(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals")
+    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals", "log_folder")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1015,6 +1021,7 @@ class Assignment(_message.Message):
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     STOP_SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FOLDER_FIELD_NUMBER: _ClassVar[int]
     generation: int
     environment: _containers.ScalarMap[str, bytes]
     injections: _containers.RepeatedCompositeFieldContainer[Injection]
@@ -1026,7 +1033,8 @@ class Assignment(_message.Message):
     dry_run: bool
     schedule: Schedule
     stop_signals: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ...) -> None: ...
+    log_folder: bytes
+    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ..., log_folder: _Optional[bytes] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("mark", "step", "to_disk", "size", "id")
@@ -1080,6 +1088,20 @@ class Handed(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Coordinate(_message.Message):
+    __slots__ = ("service",)
+    SERVICE_FIELD_NUMBER: _ClassVar[int]
+    service: Endpoint
+    def __init__(self, service: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
+
+class Coordinator(_message.Message):
+    __slots__ = ("endpoint", "error")
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    endpoint: Endpoint
+    error: str
+    def __init__(self, endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
 class Injection(_message.Message):
     __slots__ = ("kind", "rank", "step")
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -1097,7 +1119,7 @@ class Modules(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Preload(_message.Message):
-    __slots__ = ("modules", "compiler", "presets")
+    __slots__ = ("modules", "compiler", "presets", "frameworks")
     class PresetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1108,10 +1130,12 @@ class Preload(_message.Message):
     MODULES_FIELD_NUMBER: _ClassVar[int]
     COMPILER_FIELD_NUMBER: _ClassVar[int]
     PRESETS_FIELD_NUMBER: _ClassVar[int]
+    FRAMEWORKS_FIELD_NUMBER: _ClassVar[int]
     modules: _containers.RepeatedScalarFieldContainer[str]
     compiler: bool
     presets: _containers.ScalarMap[str, str]
-    def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    frameworks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ..., frameworks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TemplateRequest(_message.Message):
     __slots__ = ("learn", "fork")

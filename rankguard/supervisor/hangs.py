@@ -125,5 +125,6 @@ def _is_frozen(rank: Rank) -> bool:
 
 
 def _waits(rank: Rank) -> bool:
-    seen = rank.sighting.in_collective or rank.sighting.joining if rank.sighting.stack else rank.health.waiting_in > 0
-    return seen or rank.health.phase in (pb.GATE, pb.PAUSED)
+    # A stack cannot show that a jitted call waits, but the rank itself can tell.
+    says_so = rank.health.waiting_in > 0 and rank.health.phase in (pb.STEP, pb.WORK)
+    return rank.sighting.in_collective or rank.sighting.joining or says_so or rank.health.phase in (pb.GATE, pb.PAUSED)

@@ -86,6 +86,8 @@ class Reports:
         match report.WhichOneof("body"):
             case "halted":
                 run.note_halted(rank, report.halted.passed)
+            case "stuck" if rank.status is Status.STOPPING and report.stuck.as_planned:
+                self._crew.start([rank])
             case "stuck" if rank.status is Status.STOPPING:
                 self._crew.replace_bystander(rank, "did not come out of its step in time")
             case "ready" if self._triage.inquest:  # a rank failed before the job was known to use the API

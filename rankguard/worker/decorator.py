@@ -10,7 +10,7 @@ from rankguard.proto import seat
 from rankguard.proto.page import Page
 from rankguard.worker.callbacks import Callback, Hooks
 from rankguard.worker.entry import Entry, Process
-from rankguard.worker.framework import Framework, load_framework
+from rankguard.worker.framework import FRAMEWORKS, Framework, load_framework
 from rankguard.worker.generators import global_generators
 from rankguard.worker.guard import Guard
 from rankguard.worker.job import Job
@@ -37,7 +37,7 @@ def resilient(
 ) -> Callable[P, R] | Callable[[Callable[Concatenate[Job, P], R]], Callable[P, R]]:
     """Gives a function a `Job` and a world group, and enters it again after each recovery.
 
-    `backend` is the process group's; by default NCCL where there is a CUDA device, else gloo.
+    `backend` is torch's process group's; by default NCCL where there is a CUDA device, else gloo.
     """
 
     def decorate(function: Callable[Concatenate[Job, P], R]) -> Callable[P, R]:
@@ -60,8 +60,8 @@ def resilient(
 
 
 def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
-    if framework != "torch":
-        raise UsageError(f"framework={framework!r} is not supported; only 'torch' is")
+    if framework not in FRAMEWORKS:
+        raise UsageError(f"framework={framework!r} is not supported; only 'torch' and 'jax' are")
     if not (isinstance(callbacks, Sequence) and all(isinstance(callback, Callback) for callback in callbacks)):
         raise UsageError("callbacks= takes a list of instances of rankguard.Callback")
 

@@ -91,6 +91,7 @@ class Errands:
     def _save(self, orders: int) -> None:
         if orders & (pb.SNAPSHOT | pb.SAVE):
             began, items = time.monotonic(), self._protected.shared()
+            self._protected.note_parts(items)
             self._audit(items)
             self._check_unvouched(items)
             self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))

@@ -9,7 +9,7 @@ from rankguard.checkpoint import manifest
 from rankguard.checkpoint.disk import read_checkpoint
 from rankguard.checkpoint.folder import Damaged, Folder, is_checkpoint
 from rankguard.checkpoint.saved import SavedState
-from rankguard.checkpoint.tree import Packed, unpack
+from rankguard.checkpoint.tree import Packed, unpack, without_nodes
 from rankguard.errors import CheckpointError
 from rankguard.worker.framework import host_arrays
 
@@ -19,7 +19,7 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
 
     `path` is one checkpoint, or a folder of them, whose newest whole one is read. A model's keys are those of the
     module inside any DDP wrapper, and shards are put together. Buffers, and `per_rank` and `per_group` items, are
-    those of `rank`. No code runs from the files.
+    those of `rank`. A JAX job's pytrees come as dicts, lists and tuples of numpy arrays. No code runs from the files.
     """
     state = _open(Path(path).expanduser())
     if rank not in range(state.size):
@@ -31,7 +31,8 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
 
 
 def _items(state: SavedState, rank: int) -> dict[str, Any]:
-    arrays, image = host_arrays(), state.image(rank)
+    image = state.image(rank)
+    arrays = host_arrays(image.contents.notes.framework)
     leaves, exports = image.leaves, image.contents.notes.exports
     items = {
         key: state.whole(key, rank, lambda spread: arrays.from_raw(*spread.whole(), share=True))
@@ -45,7 +46,7 @@ def _items(state: SavedState, rank: int) -> dict[str, Any]:
                 plain: arrays.from_leaf(leaves[leaf], share=True) if leaf else items[key][name]
                 for name, (plain, leaf) in export["keys"].items()
             }
-    return items
+    return {key: without_nodes(item) for key, item in items.items()}
 
 
 def _open(path: Path) -> SavedState:

@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 from rankguard.checkpoint.leaves import Leaves
@@ -21,6 +22,10 @@ class Bookmark:
         self._arrays = arrays
         self._state = b""
         self._pending = False
+
+    @property
+    def is_blank(self) -> bool:
+        return not self._state
 
     def note(self) -> None:
         try:
@@ -153,6 +158,46 @@ class SequenceFeed(Feed):
         return (self.loader[index] for index in range(self.position, len(self.loader)))
 
 
+class IteratorFeed(Feed):
+    """Serves an iterable whose iterators may have `get_state` and `set_state`, as Grain's do."""
+
+    def __init__(self, loader: Any, key: str, generators: Generators, arrays: Arrays) -> None:
+        super().__init__(loader, key, generators)
+        self._methods = SimpleNamespace()
+        self._place = Bookmark(self._methods, f"{key}/iterator", arrays)
+
+    @property
+    def replays(self) -> bool:
+        return self._place.is_blank
+
+    def take(self, epoch: int, count: int) -> list[Any]:
+        batches = super().take(epoch, count)
+        if vars(self._methods):
+            self._place.note()
+        return batches
+
+    def save(self, leaves: Leaves) -> None:
+        super().save(leaves)
+        self._place.save(leaves)
+
+    def load(self, leaves: Leaves) -> None:
+        super().load(leaves)
+        self._place.load(leaves)
+
+    def close(self) -> None:
+        super().close()
+        vars(self._methods).clear()
+
+    def _open(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self.loader)
+        if not (methods := _as_stateful(iterator)):
+            return discard(iterator, self.position)
+        vars(self._methods).update(vars(methods))
+        if self.position:
+            self._place.put_back()
+        return iterator
+
+
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
@@ -161,7 +206,18 @@ def is_stateful(value: object) -> bool:
 def plain_feed(loader: object, key: str, generators: Generators, arrays: Arrays) -> Feed:
     if is_stateful(loader):
         return Feed(loader, key, generators, Bookmark(loader, key, arrays))
-    return (SequenceFeed if isinstance(loader, Sequence) else Feed)(loader, key, generators)
+    if isinstance(loader, Iterator) and (methods := _as_stateful(loader)):
+        (bookmark := Bookmark(methods, key, arrays)).note()  # one made outside the function may have to go back here
+        return Feed(loader, key, generators, bookmark)
+    if isinstance(loader, Sequence):
+        return SequenceFeed(loader, key, generators)
+    return IteratorFeed(loader, key, generators, arrays)
+
+
+def _as_stateful(value: Any) -> SimpleNamespace | None:
+    if not all(callable(getattr(value, name, None)) for name in ("get_state", "set_state")):
+        return None
+    return SimpleNamespace(state_dict=value.get_state, load_state_dict=value.set_state)
 
 
 def discard(iterator: Iterator[Any], count: int) -> Iterator[Any]:

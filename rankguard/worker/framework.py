@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
@@ -11,9 +11,11 @@ from rankguard.checkpoint.leaves import Part
 from rankguard.checkpoint.shards import Ranks
 from rankguard.checkpoint.tree import Arrays, Packed
 from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
 from rankguard.worker.feeds import Feed
 from rankguard.worker.generators import Generator, Generators
 
+FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX"}
 FIXED_LAYOUT = "fixed "  # opens the layout of an item whose pieces cannot be put together
 
 
@@ -22,6 +24,11 @@ class Rendezvous:
     address: str
     port: int
     listener: socket.socket | None  # on the rank that hosts the store
+    own_address: str
+    log_folder: str  # empty if no logs are kept
+    exchange: Callable[[Sequence[int]], list[list[int]]]  # over rankguard's own connections, which are up by now
+    ask_agent: Callable[[pb.Coordinate], pb.Endpoint]
+    advise: Callable[[str], None]
 
 
 class Group(Protocol):
@@ -29,6 +36,11 @@ class Group(Protocol):
 
     device: Any
     aborts_silently: bool  # a peer's abort may leave garbage in this rank's results, and no error
+    rejoins: bool  # whether a process can go on into the next generation; if not, a stop replaces it
+
+    @property
+    def beyond_recall(self) -> bool:
+        """Whether the main thread is in a wait that no abort will end."""
 
     def join(self, rendezvous: Rendezvous | None) -> None:
         """Forms the world group. With no rendezvous, as the framework would without rankguard."""
@@ -48,11 +60,17 @@ class Group(Protocol):
     def synchronize(self) -> None:
         """Waits for the device, and raises the errors of its work."""
 
+    def drain(self) -> None:
+        """After an abort: waits for the device, and raises only if that is not usable."""
+
     def silent_failure(self) -> str | None:
         """A failed collective that the main thread waits on, and will get no exception for."""
 
     def waits_for_peers(self, frame: FrameType) -> bool:
         """Whether a thread whose innermost frame this is may be in a collective."""
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted."""
 
 
 class Objects(Arrays, Part, Protocol):
@@ -63,6 +81,12 @@ class Objects(Arrays, Part, Protocol):
 
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         """Takes note of a protected item. Raises Unpackable if it cannot be protected."""
+
+    def is_state(self, value: object) -> bool:
+        """Whether an item is such as a model or an optimizer, which must stay finite and equal on its replicas."""
+
+    def hold(self, value: object) -> Callable[[], object] | None:
+        """Gives an item back as it is now, whatever is done to it meanwhile. None if that would take a copy."""
 
     def holders(self, value: object) -> Ranks | None:
         """The ranks that hold an object together, if its wrappers, meshes or parameters say so."""
@@ -89,8 +113,8 @@ class Objects(Arrays, Part, Protocol):
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
         """For a model: each key of its state dict, as it is without wrappers, and its leaf if it is rank-local."""
 
-    def fill(self, target: object, source: object, nested: bool) -> bool:
-        """Copies one array into another, if the target is the kind that others refer to."""
+    def fill(self, target: object, source: object, nested: bool) -> object | None:
+        """What is to stand in the target's place, which may be itself. None leaves the matter to the caller."""
 
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         """Whether an array is finite, and its value if it has only one. None for another's type."""
@@ -122,6 +146,7 @@ class HostArrays(Arrays, Protocol):
 
 
 class Framework(Protocol):
+    name: str
     group: Group
 
     def enter(self) -> Objects: ...
@@ -135,15 +160,23 @@ class Framework(Protocol):
         """For the framework's own kind of loader. `named` are the generator objects that the script protects."""
 
 
-def host_arrays() -> HostArrays:
+def host_arrays(name: str) -> HostArrays:
     """For reading a checkpoint with no job."""
-    with _needing("torch"):
+    with _needing(name):
+        if name == "jax":
+            from rankguard.worker.jax.arrays import OnHost
+
+            return OnHost()
         from rankguard.worker.torch.tensors import host_tensors
     return host_tensors()
 
 
 def load_framework(name: str, backend: str | None) -> Framework:
     with _needing(name):
+        if name == "jax":
+            from rankguard.worker.jax.adapter import Jax
+
+            return Jax(backend)
         from rankguard.worker.torch.adapter import Torch
     return Torch(backend)
 
@@ -155,4 +188,4 @@ def _needing(name: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise UsageError("PyTorch is not installed; install rankguard with its [torch] extra") from None
+        raise UsageError(f"{FRAMEWORKS[name]} is not installed; install rankguard with its [{name}] extra") from None

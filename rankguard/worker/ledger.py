@@ -3,8 +3,10 @@
 top of N --- load, forward, backward --- gate --- update --- commit --- tail --- top of N+1
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import psutil
 import xxhash
@@ -12,7 +14,7 @@ import xxhash
 from rankguard.checkpoint.copies import Copy
 from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
 from rankguard.checkpoint.slots import Moment, Slots
-from rankguard.checkpoint.tree import size_of
+from rankguard.checkpoint.tree import Gone, Packed, size_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker import rules
 from rankguard.worker.cursor import Cursor
@@ -57,6 +59,7 @@ class Ledger:
         self._slots = slots
         self._intact = True
         self._undo: Copy | None = None  # of the mark before, while an update may have to be undone
+        self._held: Callable[[], Copy] | None = None  # the same for nothing, where the state is immutable
         self._frozen: Copy | None = None  # of this mark, while code outside the loops may change live state
         self._suspect_update = False  # counts only if every rank has committed it
         self._saved: Leaves = {}
@@ -149,9 +152,12 @@ class Ledger:
             rules.note_personal_effect(guard, self._effect)
         self._undo = None
         if ballot in _UPDATES and self._needs_undo():
-            undo = self._copy()
-            undo.detach()
-            self._undo = undo
+            with contextlib.suppress(Gone):
+                undo = self._copy()
+                undo.detach()
+                self._undo = undo
+        elif self._slots and (items := self._protected.hold()):
+            self._held = partial(self._copy_of, items, self.cursor.step, self.cursor.loop)
         self._intact = False
 
     def commit(self) -> None:
@@ -173,7 +179,7 @@ class Ledger:
         self._protected.commit()
         self._versions = self._protected.versions()
         self.mark, self._frozen = self.mark + 1, None
-        self._intact = True
+        self._intact, self._held = True, None
         guard.page.mark, guard.page.phase = self.mark, pb.TAIL
         guard.hold = Hold.BRIEF
         rules.note_draws(guard, self._effect, "inside")
@@ -193,7 +199,10 @@ class Ledger:
 
     def copies(self) -> list[Copy]:
         """The whole copies of shared state that this rank has. That of the current mark views live objects."""
-        current = [self._frozen or self._copy()] if self._intact and self.mark else []
+        current = []
+        with contextlib.suppress(Gone):
+            if self.mark and (make := self._copy if self._intact else self._held):
+                current = [(self._intact and self._frozen) or make()]
         return current + ([self._undo] if self._undo else [])
 
     def _poll(
@@ -227,11 +236,14 @@ class Ledger:
         return leaves
 
     def _copy(self) -> Copy:
-        items = self._protected.shared()
+        return self._copy_of(self._protected.shared, self.cursor.step, self.cursor.loop)
+
+    def _copy_of(self, read: Callable[[], dict[str, Packed]], step: int, loop: int) -> Copy:
+        items = read()
         return Copy(
             mark=self.mark,
-            step=self.cursor.step,
-            loop=self.cursor.loop,
+            step=step,
+            loop=loop,
             items=items,
             digests={key: packed.digests() for key, packed in items.items()},
             notes=self._protected.notes(items),
@@ -254,7 +266,12 @@ class Ledger:
         return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not self._guard.schedule.audit_steps
 
     def _digests(self, ballot: int) -> tuple[Digests, list[str]]:
-        items = self._protected.shared(committed_only=False)
+        try:
+            items = self._protected.shared(committed_only=False)
+        except Gone:
+            rules.note_donation(self._guard)
+            return {}, []
+        self._protected.note_parts(items)
         if ballot == pb.START_LOOP:
             self._protected.note_never_finite(items)
         self._state_bytes = size_of(items)

@@ -34,6 +34,11 @@ class Memory:
         """The address of a polymorphic object's type_info, which stands just before its vtable's entries."""
         return self.words(self.words(address, 1)[0] - WORD, 1)[0]
 
+    def type_name(self, address: int, length: int) -> bytes:
+        """The mangled name in that type_info, if it is shorter than `length`."""
+        text = self.words(self.words(self.type_of(address) + WORD, 1)[0], -(-length // WORD))
+        return struct.pack(f"{len(text)}Q", *text).partition(b"\0")[0]
+
 
 def descriptors(kind: str) -> Iterator[int]:
     """Those whose link in /proc starts with `kind`."""

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,17 @@ from rankguard.checkpoint.image import Notes
 from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.saved import SavedState
 from rankguard.checkpoint.shards import Ranks, common
-from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack
+from rankguard.checkpoint.tree import Gone, Packed, Unpackable, pack, unpack
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.worker.feeds import is_stateful
-from rankguard.worker.framework import FIXED_LAYOUT, Objects
-from rankguard.worker.generators import Generator, Recognizer
+from rankguard.worker.framework import FIXED_LAYOUT, FRAMEWORKS, Framework, Objects
+from rankguard.worker.generators import Generator
 from rankguard.worker.holding import Holding
 
 _SCALARS = (type(None), bool, int, float, str)
 _WHAT_CAN = (
     "An item is an object with state_dict() and load_state_dict(), a random generator, or data: "
-    "tensors, arrays, numbers and strings, alone or in lists and dicts."
+    "tensors, arrays, numbers and strings, alone or in lists, dicts and JAX's pytrees."
 )
 
 
@@ -56,6 +56,7 @@ class _Item:
     value: Any
     own: bool
     generator: Generator | None
+    is_state: bool = False  # an object, or a pytree that held JAX's arrays from the start
     audited: bool = False  # an object, or data that held arrays from the start; a history of losses is neither
     holders: Ranks | None = None  # None if only its shards can tell
     layout: str = ""
@@ -91,9 +92,9 @@ class State:
 class Protected:
     """All items of one entry of the function. As a Part, those that are rank-local."""
 
-    def __init__(self, objects: Objects, recognize: Recognizer) -> None:
+    def __init__(self, objects: Objects, framework: Framework) -> None:
         self._objects = objects
-        self._recognize = recognize
+        self._recognize, self._framework = framework.generator, framework.name
         self._items: dict[str, _Item] = {}
         self._committed = 0  # items protected after the last commit belong to no mark yet
         self._holding = Holding()
@@ -131,9 +132,24 @@ class Protected:
         items = list(self._items.values())[: self._committed if committed_only else None]
         return {item.key: self._pack(item) for item in items if not item.own}
 
+    def hold(self) -> Callable[[], dict[str, Packed]] | None:
+        """What `shared` gives now, for later. None unless all of it is immutable."""
+        held = []
+        for item in list(self._items.values())[: self._committed]:
+            if not item.own:
+                if (recall := self._objects.hold(item.value)) is None:
+                    return None
+                held.append((item, recall))
+        return lambda: {item.key: self._pack(replace(item, value=recall())) for item, recall in held}
+
+    def note_parts(self, items: Mapping[str, Packed]) -> None:
+        """Call it between a top and the next vote: in an update, it would count as a rank's own doing."""
+        for packed in items.values():
+            self._holding.add(packed)
+
     def objects_among(self, keys: Iterable[str]) -> list[str]:
         """Those that are not data. Data counts as equal on all ranks; an object has to show it."""
-        return [key for key in keys if is_stateful(self._items[key].value)]
+        return [key for key in keys if self._items[key].is_state]
 
     def audited_among(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if self._items[key].audited]
@@ -156,6 +172,7 @@ class Protected:
             layouts={key: self._items[key].layout for key in items},
             partitioned=[key for key in items if self._objects.is_partitioned(self._items[key].value)],
             exports=self._exports(),
+            framework=self._framework,
         )
 
     def _exports(self) -> dict[str, Any]:
@@ -173,7 +190,7 @@ class Protected:
 
     def versions(self) -> dict[str, object]:
         """For each shared item, something cheap that shows many of its changes."""
-        return {item.key: self._version(item.value) for item in self._items.values() if not item.own}
+        return {item.key: self._version(item) for item in self._items.values() if not item.own}
 
     def fetch(self, saved: SavedState, key: str, rank: int, world_size: int) -> Packed | None:
         """An item of a saved state, in the layout that it has now. None if either side lacks it."""
@@ -181,6 +198,8 @@ class Protected:
         contents = saved.image(source := 0 if resized else rank).contents
         if item is None or item.own or key not in contents.skeletons:
             return None
+        if contents.notes.framework != self._framework:
+            raise UsageError(f"cannot load {key!r}: a {FRAMEWORKS.get(contents.notes.framework)} job has saved it")
         if not resized and contents.notes.layouts[key] == item.layout:
             return saved.packed(key, rank)
         if contents.notes.layouts[key].startswith(FIXED_LAYOUT):
@@ -223,6 +242,7 @@ class Protected:
                     f"cannot restore {wrong[0]!r}: after loading its state, it holds other values. Check that its "
                     "load_state_dict() takes all that state_dict() gives, and that no two items share memory."
                 )
+        self.note_parts(copy.items)
         self.commit()
 
     def save(self, leaves: Leaves) -> None:
@@ -265,7 +285,8 @@ class Protected:
         if item.holders is None:
             item.holders = self._objects.holders(item.value)
         packed = self._pack(item)
-        item.audited = bool(packed.buffers) or is_stateful(item.value)
+        item.is_state = self._objects.is_state(item.value)
+        item.audited = bool(packed.buffers) or item.is_state
         item.layout = self._objects.layout(item.value)
         if not item.own:
             self._holding.add(packed)
@@ -277,6 +298,8 @@ class Protected:
         except Unpackable as error:
             where = f"{item.key}{'.state_dict()' * stateful}{error.path}" if stateful or error.path else "it"
             raise UsageError(f"cannot protect {item.key!r}: {where} is {error.what}. {_WHAT_CAN}") from None
+        except Gone as error:
+            raise Gone(f"cannot save {item.key!r}: {error}") from None
         packed.holders = common(s.mesh for s in packed.shards.values()) if item.holders is None else item.holders
         return packed
 
@@ -288,8 +311,8 @@ class Protected:
 
     def _fill(self, target: Any, source: Any, nested: bool) -> Any:
         """Writes in place where it can: the script may hold the item under another name too."""
-        if self._objects.fill(target, source, nested):
-            return target
+        if (filled := self._objects.fill(target, source, nested)) is not None:
+            return filled
         if type(target) is not type(source):
             return source
         if isinstance(target, np.ndarray):
@@ -301,10 +324,10 @@ class Protected:
                 return source
             target[...] = source
         elif isinstance(target, dict):
-            filled = {key: self._fill(target.get(key), value, nested=True) for key, value in source.items()}
+            members = {key: self._fill(target.get(key), value, nested=True) for key, value in source.items()}
             target = source if nested else target  # nested ones may be one object twice, as in [{}] * 2
             target.clear()
-            target.update(filled)
+            target.update(members)
         elif isinstance(target, list | tuple):
             merged = [self._fill(old, new, nested=True) for old, new in zip(target, source, strict=False)]
             merged += source[len(target) :]
@@ -318,7 +341,9 @@ class Protected:
             return source
         return target
 
-    def _version(self, value: object) -> object:
-        if isinstance(value, _SCALARS):
+    def _version(self, item: _Item) -> object:
+        if isinstance(value := item.value, _SCALARS):
             return repr(value)  # NaN equals itself as text
-        return len(value) if isinstance(value, list | dict | set) else self._objects.version(value)
+        return (
+            len(value) if isinstance(value, list | dict | set) and not item.is_state else self._objects.version(value)
+        )

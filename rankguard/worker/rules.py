@@ -34,6 +34,13 @@ def note_collective(guard: Guard) -> None:
     guard.advise(f"the block of job.update() runs a collective. {_UNDO_COST} Move it before the block to avoid that.")
 
 
+def note_donation(guard: Guard) -> None:
+    guard.advise(
+        "the step donates protected arrays, so a fault before job.update() takes the job back to its last snapshot; "
+        "set --snapshot_every=1 to lose at most one step, or do not donate them"
+    )
+
+
 def note_personal_effect(guard: Guard, changed: Iterable[str]) -> None:
     names = [leaf for leaf in changed if leaf != "cursor" and not leaf.startswith(FOLLOWS_DONOR)]
     shown = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""

@@ -96,7 +96,7 @@ class _Runtime(Generic[R]):
             try:
                 outcome = self._attempt(order, rendezvous)
             except BaseException as error:
-                if sentry.page.dismissed:  # Ctrl-C, or its echo: no order to stop will come
+                if sentry.page.dismissed and not sentry.stopping:  # Ctrl-C, or its echo: no order to stop will come
                     raise
                 sentry.come_out()
                 fault = sentry.report(error)
@@ -123,7 +123,14 @@ class _Runtime(Generic[R]):
         if not hosts_store:
             listener.close()
         return order, Rendezvous(
-            order.form.peers[order.form.store_rank].address, order.form.store_port, listener if hosts_store else None
+            order.form.peers[order.form.store_rank].address,
+            order.form.store_port,
+            listener if hosts_store else None,
+            self._assignment.address,
+            os.fsdecode(self._assignment.log_folder),
+            self._peers.exchange,
+            self._sentry.ask_agent,
+            self._sentry.advise,
         )
 
     def _hand_in(self, hand: pb.Hand) -> None:
@@ -148,8 +155,8 @@ class _Runtime(Generic[R]):
             self._slots.forget_marks()
         self._hooks.incident = _incident(form.incident, order.generation) if form.HasField("incident") else None
         sentry.hold = Hold.NONE
-        self._group.join(rendezvous)
         self._peers.connect(order.generation, form.peers)
+        self._group.join(rendezvous)
         sentry.reached(pb.REBUILD_GROUP)
         self._hooks.call("on_rebuild_group")
         errands = self._enter(form, order.generation)
@@ -206,7 +213,8 @@ class _Runtime(Generic[R]):
         native.trim_heap()
 
     def _copies(self) -> list[Copy]:
-        return self._entry.ledger.copies() if self._entry and not self._entry.repair.pending else self._kept
+        is_live = self._entry and not self._entry.repair.pending and self._group.rejoins  # else the device may hang
+        return self._entry.ledger.copies() if self._entry and is_live else self._kept
 
     def _clean(self, distrust: bool) -> None:
         sentry = self._sentry
@@ -214,7 +222,9 @@ class _Runtime(Generic[R]):
         sentry.reached(pb.STOP)
         sentry.page.phase = pb.RECOVERY
         self._call_back("on_stop")
-        self._group.synchronize()  # an error here shows that the device is not usable
+        if not self._group.rejoins:
+            sentry.stand_down()
+        self._group.drain()
         self._kept = [] if distrust else self._copies()
         if self._entry:
             self._live_mark = 0 if distrust or self._entry.repair.pending else self._entry.ledger.live_mark

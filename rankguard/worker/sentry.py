@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from typing import NoReturn
 
 from rankguard.faults.classify import from_exception
 from rankguard.proto import control_pb2 as pb
@@ -121,6 +122,20 @@ class Sentry(Guard):
         if self._abandoned:
             threading.Event().wait()
 
+    def stand_down(self) -> NoReturn:
+        """Has this process replaced, and waits for that."""
+        self._give_up()
+        while True:
+            threading.Event().wait()
+
+    def ask_agent(self, coordinate: pb.Coordinate) -> pb.Endpoint:
+        self._link.send(coordinate=coordinate)
+        if not (order := self.next_order()).HasField("coordinator"):
+            raise Interrupted
+        if order.coordinator.error:
+            raise RuntimeError(order.coordinator.error)
+        return order.coordinator.endpoint
+
     def await_stop(self) -> None:
         """Returns once the controller has ordered the stop, and collectives are aborted."""
         self._stop_seen.wait()
@@ -186,6 +201,8 @@ class Sentry(Guard):
             self._sweep()
             self._stop_seen.set()
             return
+        if order.HasField("coordinator") and (self.stopping or order.generation != self.page.generation):
+            return
         if order.HasField("form"):
             self._settled.clear()  # not at the next stop: a vote may be cut before that order arrives
             self.page.passed, self.page.generation = order.form.mark, order.generation
@@ -200,7 +217,8 @@ class Sentry(Guard):
                 first, self._aborted = not self._aborted, True
                 self._abort(first)
             excused = self._doubting or self._abandoned or self.hold is Hold.OUT
-            stuck = not excused and waited > (_STUCK_IN_UPDATE if self.hold is Hold.UPDATE else _STUCK)
+            overdue = waited > (_STUCK_IN_UPDATE if self.hold is Hold.UPDATE else _STUCK)
+            stuck = not excused and (overdue or self._group.beyond_recall or not self._group.rejoins)
             self._abandoned |= stuck
         if stuck:
             threading.Thread(target=self._give_up, name="rankguard-handover", daemon=True).start()
@@ -213,16 +231,14 @@ class Sentry(Guard):
         try:
             self._hand_over()
         finally:
-            self._link.send(stuck=pb.Stuck(stack=stack))
+            self._link.send(stuck=pb.Stuck(stack=stack, as_planned=not self._group.rejoins))
 
     def _watch_work(self) -> None:
         if time.monotonic() - self._watched_at < _WATCH_SECONDS:
             return
         self._watched_at = time.monotonic()
         if self.page.phase in (pb.STEP, pb.WORK):
-            waits = self._group.waits_for_peers(main_frame())
-            begun = self._group.collectives()[0] - self.collectives_at_top
-            self.page.waiting_in = begun if waits else 0
+            self.page.waiting_in = self._group.awaited(main_frame(), self.collectives_at_top)
         if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
             self._link.send(fault=pb.Fault(kind="communication", step=self.page.step, message=failure))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankguard.errors import ResultError, Spike, UsageError
+from rankguard.errors import ResultError, Spike, Unattributed, UsageError
 from rankguard.faults.wording import by_rank, disagreement
 from rankguard.worker.framework import Objects
 
@@ -60,8 +60,11 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike: Spiked |
     # A loss is passed before a gradient norm, which a bad loss on one rank spoils on all.
     if bad := [(vote.bad_value, number) for number, vote in enumerate(votes) if vote.bad_value]:
         argument, culprit = min(bad)
-        message = f"argument {argument} of job.update() is not finite on rank {culprit}"
-        raise ResultError(message) if culprit == rank else PeerBadResult(message)
+        everywhere = len(votes) > 1 and all(vote.bad_value == argument for vote in votes)  # as a mean over ranks is
+        message = (
+            f"argument {argument} of job.update() is not finite on {'any rank' if everywhere else f'rank {culprit}'}"
+        )
+        raise (Unattributed if everywhere else ResultError)(message) if culprit == rank else PeerBadResult(message)
     if spiked := [(vote.spike, number) for number, vote in enumerate(votes) if vote.spike]:
         culprit = min(spiked)[1]
         raise Spike(spike.message) if spike and culprit == rank else PeerBadResult(f"a value spiked on rank {culprit}")

@@ -6,11 +6,10 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
-
-import torch
 
 OUT = Path(os.environ["TEST_OUT"])
 RANK = int(os.environ.get("RANK", "0"))
@@ -20,7 +19,7 @@ ERRORS = {
     "device": lambda: RuntimeError("UCEError: device memory, error_code=507053"),
     "sticky": lambda: RuntimeError("CUDA error: an illegal memory access was encountered"),
     "communication": lambda: RuntimeError("HCCEError: retry failed"),
-    "memory": lambda: torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    "memory": lambda: RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"),
     "result": lambda: RuntimeError("TREError: the gradient norm spiked"),
     "user": lambda: ValueError("a passing mistake"),
 }
@@ -61,11 +60,11 @@ def at(point, step=None):
     elif kind == "dawdle":
         time.sleep(float(os.environ["TEST_DAWDLE"]))
     elif kind == "poison":
-        spoil_on_device_error[-1].data[0] = torch.nan
+        spoil_on_device_error[-1].data[0] = float("nan")
     elif kind in ("flip", "flip_moment"):
         weight = spoil_on_device_error[-1]
         tensor = weight.data if kind == "flip" else optimizers[-1].state[weight]["exp_avg_sq"]
-        tensor.view(torch.int32)[0] ^= 1 << 12
+        tensor.view(sys.modules["torch"].int32)[0] ^= 1 << 12
     elif kind:
         if kind == "device":
             for tensor in spoil_on_device_error:
@@ -89,9 +88,10 @@ def trace(what, **fields):
 
 
 def digest(value):
+    torch = sys.modules.get("torch")  # a JAX job has none
     if hasattr(value, "state_dict"):
         return digest(value.state_dict())
-    if isinstance(value, torch.Tensor):
+    if torch and isinstance(value, torch.Tensor):
         data = value.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     elif isinstance(value, dict):
         data = repr(sorted((str(key), digest(item)) for key, item in value.items())).encode()

@@ -2,23 +2,40 @@ import fcntl
 import os
 
 import pytest
-from launching import JOBS, results_in, torchrun
+from launching import JOBS, plain_jax, results_in, torchrun
 
 RANKS = 4
 LAYOUTS = ("fsdp", "hsdp", "tensor_parallel", "fsdp_over_tensor_parallel", "zero", "experts", "pipeline", "ddp")
 
 
-@pytest.fixture(scope="session")
-def reference(tmp_path_factory):
-    """Each recipe's result on each rank, from plain loops under torchrun."""
+def variables_of(name):
+    return {"JAX_NUM_CPU_DEVICES": "2"} if name == "grid" else {}
+
+
+@pytest.fixture
+def adapter():
+    """`on_both` overrides it."""
+    return "torch"
+
+
+@pytest.fixture
+def job(adapter):
+    return JOBS / ("jax_protected.py" if adapter == "jax" else "protected.py")
+
+
+@pytest.fixture
+def reference(tmp_path_factory, adapter):
+    """Each recipe's result on each rank, from plain loops under torchrun or in plain multi-process JAX."""
     folder = tmp_path_factory.getbasetemp()
-    folder = (folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder) / "reference"  # one for all workers
+    folder = (folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder) / adapter  # one for all workers
     folder.mkdir(exist_ok=True)
 
     def results(name):
-        with (folder / f"{name in LAYOUTS}.lock").open("w") as lock:
+        with (folder / f"{name if adapter == 'jax' else name in LAYOUTS}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not results_in(folder, name):
+            if adapter == "jax" and not results_in(folder, name):
+                plain_jax(folder, RANKS, name, **variables_of(name))
+            elif not results_in(folder, name):
                 torchrun(folder, RANKS, JOBS / "plain.py", *LAYOUTS * (name in LAYOUTS))
         return results_in(folder, name)
 
@@ -26,11 +43,11 @@ def reference(tmp_path_factory):
 
 
 @pytest.fixture
-def train(launch, reference):
-    """Runs a recipe through some faults, and asserts that they struck and that the bits are torchrun's."""
+def train(launch, reference, job):
+    """Runs a recipe through some faults, and asserts that they struck and that the bits are the reference's."""
 
     def run_recipe(name, *faults, flags=(), **variables):
-        run = launch(f"--worker_num={RANKS}", *flags, JOBS / "protected.py", name, faults=faults, **variables)
+        run = launch(f"--worker_num={RANKS}", *flags, job, name, faults=faults, **variables_of(name), **variables)
         run.assert_finished()
         assert len(reference(name)) == RANKS
         assert results_in(run.folder, name) == reference(name), run.console[-6000:]
@@ -40,18 +57,18 @@ def train(launch, reference):
 
 
 @pytest.fixture
-def begin(start):
+def begin(start, job):
     """Starts the standard recipe, which has 40 steps, and does not wait for it."""
 
     def start_standard(*flags, faults=(), **variables):
-        return start(f"--worker_num={RANKS}", *flags, JOBS / "protected.py", "standard", faults=faults, **variables)
+        return start(f"--worker_num={RANKS}", *flags, job, "standard", faults=faults, **variables)
 
     return start_standard
 
 
 @pytest.fixture
 def resume(train):
-    """Goes on from a folder, asserts that the bits are torchrun's, and returns the step that it resumed at."""
+    """Goes on from a folder, asserts that the bits are the reference's, and returns the step that it resumed at."""
 
     def run_from(folder):
         (event,) = train("standard", flags=[f"--checkpoint_dir={folder}"]).events("resumed")

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from launching import JOBS, RANKGUARD, results_in, wait_for
+from launching import JOBS, RANKGUARD, on_both, results_in, wait_for
 
 import rankguard
 
@@ -40,6 +40,7 @@ def everyone(kind, point, step):
     return [(kind, rank, point, step) for rank in range(4)]
 
 
+@on_both
 def test_the_same_command_resumes_past_a_damaged_and_a_partial_checkpoint(begin, train, tmp_path):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--checkpoint_every=6", "--checkpoint_keep=2"]
     first = begin(*flags, faults=[("hold", 0, "top", 21)])
@@ -100,6 +101,7 @@ def test_a_checkpoint_of_other_items_fails_loudly(launch, script, tmp_path, firs
 
 
 @pytest.mark.parametrize(("modes", "code"), [("{TTP:1}", 75), pytest.param("{TTP:0}", 1, marks=long)])
+@on_both
 def test_the_last_step_is_saved_with_rank_0_dead(begin, resume, tmp_path, modes, code):
     run = begin(
         f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("exit", 0, "update", 13)], MS_ENABLE_TFT=modes
@@ -117,6 +119,7 @@ def test_a_job_that_fails_every_time_stops_soon_with_its_traceback_and_its_state
     assert resume(shlex.split(run.verdict_line("saved"))[-1].partition("=")[2]) == 9
 
 
+@on_both
 def test_half_written_state_is_never_saved(begin, resume, tmp_path):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--snapshot_every=5", "--max_restarts=0"]
     run = begin(*flags, faults=everyone("exit", "update", 12)).wait()
@@ -133,6 +136,7 @@ def test_half_written_state_is_never_saved(begin, resume, tmp_path):
     ],
     ids=["all die", "repair is off", "repair has failed"],
 )
+@on_both
 def test_all_workers_restart_from_a_snapshot(train, faults, modes):
     run = train("standard", *faults, flags=["--snapshot_every=8"], RANKGUARD_MODES=modes)
     assert (run.recoveries()[-1], run.events("recovered")[-1]["steps_lost"]) == (("snapshot", 16), 2)
@@ -140,6 +144,7 @@ def test_all_workers_restart_from_a_snapshot(train, faults, modes):
 
 
 @long
+@on_both
 def test_a_job_that_is_preempted_again_and_again_finishes(begin, reference, tmp_path):
     for step in (5, 17, 31):
         run = begin(f"--checkpoint_dir={tmp_path / 'saved'}", "--max_restarts=0", faults=[("hold", 3, "top", step)])

@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from launching import JOBS, results_in, wait_for
+from launching import JOBS, on_both, results_in, wait_for
 
 long = pytest.mark.long
 
@@ -23,6 +23,7 @@ def answer(command):
     return command.communicate(timeout=120)[0].strip(), command.returncode
 
 
+@on_both
 def test_pause_save_and_resume(begin, reference):
     run = begin("--hang_timeout=20", faults=[("hold", 0, "top", 11)])
     assert answer(at_step(run, lambda: run.command("pause", "logs"))) == ("paused before step 12", 0)
@@ -41,6 +42,7 @@ def test_pause_save_and_resume(begin, reference):
 
 
 @long
+@on_both
 def test_save_and_stop(begin, resume, tmp_path):
     run = begin(f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("hold", 0, "top", 11)])
     said, code = answer(at_step(run, lambda: run.command("stop", "logs")))
@@ -68,6 +70,7 @@ def test_a_signal_to_every_process_saves_the_step(start, train, tmp_path, number
 
 
 @long
+@on_both
 def test_a_step_that_outlasts_its_share_of_the_grace_is_cut_short(begin, resume, tmp_path):
     run = begin(f"--checkpoint_dir={tmp_path / 'saved'}", "--shutdown_timeout=16", faults=[("sleep", 1, "forward", 7)])
     wait_for((run.folder / "struck_0").exists)

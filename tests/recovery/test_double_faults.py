@@ -3,11 +3,12 @@
 import os
 import signal
 
-from launching import JOBS, results_in, wait_for
+from launching import JOBS, on_both, results_in, wait_for
 
 STAGES = ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume")
 
 
+@on_both
 def test_ranks_that_die_together(train):
     run = train(
         "standard",
@@ -18,6 +19,7 @@ def test_ranks_that_die_together(train):
     assert [(event["step"], event["steps_lost"]) for event in run.events("recovered")] == [(6, 0), (10, 0)]
 
 
+@on_both
 def test_a_kill_in_every_stage_of_one_recovery(train):
     second = [("exit", rank, stage, None) for rank, stage in zip((0, 1, 2, 0, 3), STAGES, strict=True)]
     run = train("standard", ("exit", 2, "update", 11), *second, flags=["--max_restarts=6"])
@@ -35,6 +37,7 @@ def test_an_error_in_every_stage_of_one_recovery(train):
     assert run.started()[4:] == [2, 3]
 
 
+@on_both
 def test_callbacks_run_in_order_and_get_the_incident(train):
     run = train("standard", ("exit", 2, "gate", 7))
     calls = run.traced("callback")
@@ -51,6 +54,7 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
     assert "Recorder.on_clean" in run.events("fault")[1]["message"]
 
 
+@on_both
 def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(start, reference):
     run = start("--worker_num=4", JOBS / "protected.py", "standard", faults=[("deaf", 1, "gate", 13)])
     wait_for((run.folder / "struck_0").exists)
@@ -65,6 +69,7 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(start, referenc
     assert run.warnings() == ["rank 1 did not come out of its step in time, and is replaced without blame"]
 
 
+@on_both
 def test_a_frozen_bystander_is_replaced(train):
     run = train("standard", ("exit", 2, "gate", 7), ("freeze", 0, "on_stop", None))
     assert run.blamed() == [("exit", 2)]

@@ -4,7 +4,7 @@ import signal
 
 import psutil
 import pytest
-from launching import results_in, wait_for
+from launching import on_both, results_in, wait_for
 
 long = pytest.mark.long
 PACED = """
@@ -49,6 +49,7 @@ def test_the_rank_that_the_others_wait_for_is_named_and_replaced(train, fault, s
 
 
 @long
+@on_both
 def test_set_up_and_each_first_step_have_their_own_limits(train):
     slow = [
         ("dawdle", 1, "setup", None),

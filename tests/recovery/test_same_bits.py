@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from launching import JOBS, results_in, torchrun
+from launching import JOBS, on_both, results_in, torchrun
 
 POINTS = ("top", "load", "forward", "backward", "gate", "update", "tail")
 
@@ -26,6 +26,7 @@ def assert_no_step_done_twice(run):
     assert {event["steps_lost"] for event in run.events("recovered")} == {0}
 
 
+@on_both
 def test_no_fault(train):
     run = train("standard")
     assert [event["event"] for event in run.events()] == ["job_started", *["worker_started"] * 4, "job_ended"]
@@ -38,6 +39,7 @@ def test_the_same_script_under_torchrun(tmp_path, reference):
     assert results_in(tmp_path, "standard") == reference("standard")
 
 
+@on_both
 def test_kills(train):
     faults = at_every_point("exit")
     run = train("standard", *faults)
@@ -53,6 +55,7 @@ def test_kills(train):
 
 
 @pytest.mark.parametrize("kind", ["device", "communication", "memory", "user"])
+@on_both
 def test_raised_errors(train, kind):
     faults = at_every_point(kind)
     run = train("standard", *faults)
@@ -63,6 +66,7 @@ def test_raised_errors(train, kind):
     assert_no_step_done_twice(run)
 
 
+@on_both
 def test_faults_before_the_first_step(train):
     faults = [("exit", 1, "import", None), ("exit", 0, "setup", None), ("device", 2, "protected", None)]
     run = train("standard", *faults, ("exit", 0, "update", 0), ("exit", 0, "update", 1), ("exit", 3, "update", 39))

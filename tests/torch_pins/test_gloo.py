@@ -14,8 +14,8 @@ import torch.distributed as dist
 from launching import wait_for
 
 from rankguard.worker import native
+from rankguard.worker.gloo import GlooStopper
 from rankguard.worker.torch import private
-from rankguard.worker.torch.gloo import GlooStopper
 
 TIMEOUT = timedelta(seconds=200)
 SO_MAX_PACING_RATE = 47
@@ -34,14 +34,14 @@ def groups(pool):
     return list(pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2, TIMEOUT), range(2)))
 
 
-def gloo_sockets(symbol):
+def gloo_sockets(kind):
     with native.Memory() as memory:
         polled = native.polled_descriptors()
-        return [(fd, inode) for fd, inode, handler in polled if memory.type_of(handler) == private.gloo_type(symbol)]
+        return [(fd, inode) for fd, inode, handler in polled if private.gloo_kind(memory, handler) == kind]
 
 
 def sweep_until(done, forming=False):
-    stopper = GlooStopper(world_size=2)
+    stopper = GlooStopper(private, world_size=2)
     wait_for(lambda: stopper.sweep(forming) or done(), seconds=60)
 
 
@@ -49,7 +49,7 @@ def test_a_collective_fails_and_other_sockets_live(pool, groups):
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
         waiting = pool.submit(groups[0].allreduce([torch.ones(4)]).wait)
         groups[0].abort()  # does nothing
-        assert len(gloo_sockets(private.GLOO_PAIR)) == 2
+        assert len(gloo_sockets("pair")) == 2
         sweep_until(waiting.done)
         assert "Connection closed by peer" in str(waiting.exception())
         near.sendall(b"x")
@@ -65,7 +65,7 @@ def test_a_receive_from_any_rank_ends(pool, groups):
 
 def test_a_message_that_is_half_sent_and_half_received_ends(pool, groups):
     sent, received = torch.ones(1 << 28, dtype=torch.uint8), torch.zeros(1 << 28, dtype=torch.uint8)
-    for fd, inode in gloo_sockets(private.GLOO_PAIR):  # 1 MB/s, so that the message cannot finish
+    for fd, inode in gloo_sockets("pair"):  # 1 MB/s, so that the message cannot finish
         native.on_socket(
             fd, inode, lambda sock: sock.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, struct.pack("I", 10**6))
         )

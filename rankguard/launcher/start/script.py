@@ -17,14 +17,16 @@ from rankguard.launcher.start.task import Task
 from rankguard.launcher.start.warmth import READ_ON_LOAD
 
 _COMPILER_SETTING = re.compile(rb"TORCH_?(DYNAMO|INDUCTOR|COMPILE)_|TRITON_|AOT_?INDUCTOR_")
-_IMPORTS_BY_NAME = re.compile(rb"torch|import_module|__import__|runpy")
+_IMPORTS_BY_NAME = re.compile(rb"torch|jax|import_module|__import__|runpy")
 _ANY_VARIABLE = "variables"
+_JAX_LIBRARIES = ("jax", "optax", "flax")  # none of them reads a rank's variables when it is imported
 
 
 @dataclass
 class Reading:
     names_the_api: bool = False  # tells how to treat a death before any rank calls the function
     needs_framework: bool = True
+    frameworks: tuple[str, ...] = ("torch",)  # with their libraries, as the script and its modules import them
     tunes_compiler: bool = False  # torch._dynamo reads its variables on import, long after `import torch`
     presets: dict[str, str] = field(default_factory=dict)  # set before any import, so the template can have them too
     unforeseeable: str = ""  # why no template can be right for this script
@@ -34,13 +36,25 @@ def read_task(task: Task, variables_set: Collection[str], preloaded: list[str]) 
     """Raises UsageError if the script cannot be read, and SyntaxError if it cannot be compiled."""
     if not task.python_arguments:
         return Reading()
+    reading, packages = _read(task, variables_set, ("torch",), preloaded)
+    if packages.union(preloaded).isdisjoint(_JAX_LIBRARIES):
+        return reading
+    frameworks = tuple(name for name in ("torch", *_JAX_LIBRARIES) if name in packages or name == "jax")
+    return _read(task, variables_set, frameworks, preloaded)[0]
+
+
+def _read(
+    task: Task, variables_set: Collection[str], frameworks: tuple[str, ...], preloaded: list[str]
+) -> tuple[Reading, set[str]]:
+    """Also returns the packages that are imported anywhere."""
     is_module = task.python_arguments[0] == "-m"
     folder = Path.cwd() if is_module else Path(task.name).resolve().parent
-    reader = _Reader(folder, variables_set, {"torch", *(name.partition(".")[0] for name in preloaded)})
+    reader = _Reader(folder, variables_set, {*frameworks, *(name.partition(".")[0] for name in preloaded)})
+    reader.reading.frameworks = frameworks
     if is_module:
         files = list(reader.files_of(f"{task.name}.__main__"))
         if not files:
-            return Reading()
+            return Reading(), set()
     else:
         files = [Path(task.name)]
     trees = [reader.parse(file) for file in files]
@@ -50,7 +64,7 @@ def read_task(task: Task, variables_set: Collection[str], preloaded: list[str]) 
     nodes = list(ast.walk(trees[-1]))
     names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
     reader.reading.names_the_api = {"resilient", "rankguard"} <= names
-    return reader.reading
+    return reader.reading, reader.packages
 
 
 class _Reader:
@@ -58,6 +72,7 @@ class _Reader:
 
     def __init__(self, folder: Path, variables_set: Collection[str], preloaded: set[str]) -> None:
         self.reading = Reading(needs_framework=False)
+        self.packages: set[str] = set()
         self._folder = folder
         self._variables_set = variables_set
         self._preloaded, self._awaited = preloaded, set(preloaded)
@@ -92,6 +107,7 @@ class _Reader:
         for node in ast.walk(tree):  # whatever no call was seen to reach
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self.reading.needs_framework |= any(map(self._is_library, _imported(node)))
+                self.packages.update(module.partition(".")[0] for module in _imported(node))
 
     def _walk(self, node: ast.AST, file: Path, certain: bool) -> None:
         """`certain` says that the node runs exactly here, whatever the rank and the arguments."""

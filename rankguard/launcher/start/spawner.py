@@ -98,6 +98,7 @@ class Spawner:
         os.close(writer)
         preload = pb.Preload(
             modules=options.preload,
+            frameworks=options.reading.frameworks,
             compiler=not options.reading.tunes_compiler,
             presets=options.reading.presets,
         )

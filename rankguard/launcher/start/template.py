@@ -39,7 +39,8 @@ def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | N
     """Returns a new worker's socket in that worker, and None in the template once the agent is done."""
     problem = _preload(preload, warmth)
     # Other packages may read RANK when they are imported, so only these are ever learnt.
-    packages = {"numpy", *(name.partition(".")[0] for name in preload.modules), *["torch"] * preload.compiler}
+    packages = {"numpy", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
+    packages -= set() if preload.compiler or "torch" in preload.modules else {"torch"}
     while True:
         gc.freeze()  # keeps the workers' collections cheap, and these pages shared
         try:
@@ -60,13 +61,15 @@ def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | N
 
 
 def _preload(preload: pb.Preload, warmth: Warmth) -> str:
-    framework = ["numpy", "torch"] if importlib.util.find_spec("torch") else []
-    for name in [*framework, *preload.modules]:
+    frameworks = list(filter(importlib.util.find_spec, preload.frameworks))
+    for name in [*["numpy"] * bool(frameworks), *frameworks, *preload.modules]:
         try:
             warmth.preload(name)
         except Exception as error:
             return f"cannot preload {name}: {type(error).__name__}: {error} (see --preload and --no_preload)"
-    if framework:
+    if "jax" in frameworks:
+        _try_importing(["rankguard.worker.jax.adapter"], warmth)
+    if "torch" in frameworks:
         # The first optimizer imports torch._dynamo, which takes as long as torch itself.
         _try_importing(["rankguard.worker.torch.adapter", *["torch._dynamo"] * preload.compiler], warmth)
     return ""

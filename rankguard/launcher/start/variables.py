@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.seat import SEAT_VARIABLE
 from rankguard.proto.token import TOKEN_VARIABLE
 
@@ -68,11 +69,25 @@ def own_variables(options: "Options", rank: int, start: pb.Start, error_file: Pa
     }
     if options.layout.sim_level is None:
         own["MS_SCHED_PORT"] = options.rendezvous.controller_port or start.store.port
+    if "jax" in options.reading.frameworks and not options.reading.names_the_api and options.layout.sim_level is None:
+        own |= _for_jax(rank, 0 if options.visible_devices else local_rank, options.layout.world_size, start.store)
     if options.visible_devices:
         own |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.visible_devices[local_rank]}
     if cpus := options.bindings.of(local_rank)[0]:
         own["MSRUN_CPU_LIST"] = ",".join(map(str, cpus))
     return _as_text(own)
+
+
+def _for_jax(rank: int, local_rank: int, world_size: int, store: pb.Endpoint) -> dict[str, object]:
+    """`jax.distributed.initialize()` takes ranks only from a cluster that it knows, and asks for Open MPI first."""
+    endpoint = endpoint_of(store.address, store.port)
+    return {
+        **dict.fromkeys(("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"), endpoint),
+        "OMPI_MCA_orte_hnp_uri": f"0.0;tcp://{endpoint}",
+        "OMPI_COMM_WORLD_SIZE": world_size,
+        "OMPI_COMM_WORLD_RANK": rank,
+        "OMPI_COMM_WORLD_LOCAL_RANK": local_rank,
+    }
 
 
 @functools.cache

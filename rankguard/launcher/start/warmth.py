@@ -17,7 +17,7 @@ READ_ON_LOAD = re.compile(
     r"(G?OMP|KMP|MKL|OPENBLAS|GOTO|BLIS|NPY|NUMPY|ATEN|C10|CAFFE2|GLOG|DNNL|ONEDNN|KINETO|CUDA|HIP|ROCR|TQDM|JAX|XLA"
     r"|PROTOCOL_BUFFERS)_|(PY)?TORCH(?!ELASTIC)"
 )
-_ADAPTER = "rankguard.worker.torch"
+_ADAPTER = re.compile(r"rankguard\.worker\.(torch|jax)\b")
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class Warmth:
         self._environment |= {name: value for name, value in variables.items() if name not in self._presets}
 
         def watching(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-            package = "torch" if name.startswith(_ADAPTER) else name.partition(".")[0]
+            package = adapter[1] if (adapter := _ADAPTER.match(name)) else name.partition(".")[0]
             if not level and (record := awaited.pop(package, None)):
-                if package == "torch":
+                if package in ("torch", "jax"):
                     awaited.pop("numpy", None)
                 if not awaited and builtins.__import__ is watching:
                     builtins.__import__ = original

@@ -17,6 +17,8 @@ from rankguard.worker.torch.tensors import Tensors
 
 
 class Torch:
+    name = "torch"
+
     def __init__(self, backend: str | None) -> None:
         self.group: Group = TorchGroup(backend)
 

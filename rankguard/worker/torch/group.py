@@ -14,15 +14,17 @@ import torch.distributed as dist
 
 from rankguard.errors import UsageError
 from rankguard.worker.framework import Rendezvous
+from rankguard.worker.gloo import GlooStopper
 from rankguard.worker.stacks import main_frame
 from rankguard.worker.torch import nccl, private
-from rankguard.worker.torch.gloo import GlooStopper
 from rankguard.worker.torch.store import cut_store, open_store
 
 _TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to blame
 
 
 class TorchGroup:
+    rejoins, beyond_recall = True, False
+
     def __init__(self, backend: str | None) -> None:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -46,7 +48,7 @@ class TorchGroup:
 
     def abort(self, first: bool) -> None:
         if first or self._stopper is None:
-            self._stopper = GlooStopper(self._size)
+            self._stopper = GlooStopper(private, self._size)
             with self._lock:
                 self._held += private.all_groups()
             if self._uses_nccl and dist.is_initialized():
@@ -87,6 +89,9 @@ class TorchGroup:
         if torch.cuda.is_initialized():  # a job may use gloo and a GPU
             torch.cuda.synchronize()
 
+    def drain(self) -> None:
+        self.synchronize()
+
     def silent_failure(self) -> str | None:
         if not self._uses_nccl:
             return None
@@ -97,6 +102,9 @@ class TorchGroup:
     def waits_for_peers(self, frame: FrameType) -> bool:
         places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
         return any(place in frame.f_code.co_filename for place in places)
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
 
     def _join_supervised(self, rendezvous: Rendezvous) -> None:
         first, self._rendezvous = self._rendezvous is None, rendezvous

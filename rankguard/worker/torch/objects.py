@@ -54,6 +54,12 @@ class TorchObjects(Tensors):
     def ranks_in(self, group: object) -> Ranks:
         return ranks_in(group)
 
+    def is_state(self, value: object) -> bool:
+        return is_stateful(value)
+
+    def hold(self, value: object) -> None:
+        return None
+
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         refuse_unknown_sharding(value)
         self._adopted.append(value)

@@ -15,6 +15,9 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
+from rankguard.worker.gloo import Kind
+from rankguard.worker.native import Memory
+
 # ---- Process groups ----
 
 GROUP_MAKER = distributed_c10d._new_process_group_helper.__name__
@@ -66,10 +69,11 @@ def reset_group_names() -> None:
 
 # ---- gloo's C++ objects, by their names in libtorch_cpu ----
 
-GLOO_PAIR = "_ZTIN4gloo9transport3tcp4PairE"
-GLOO_LISTENER = "_ZTIN4gloo9transport3tcp8ListenerE"
-GLOO_BUFFER = "_ZTIN4gloo9transport3tcp13UnboundBufferE"
-GLOO_BUFFER_WORDS = 64  # an UnboundBuffer is smaller than this
+_GLOO_TYPES: dict[Kind, str] = {
+    "pair": "_ZTIN4gloo9transport3tcp4PairE",
+    "listener": "_ZTIN4gloo9transport3tcp8ListenerE",
+    "buffer": "_ZTIN4gloo9transport3tcp13UnboundBufferE",
+}
 _ABORT_WAITS = (
     "_ZN4gloo9transport3tcp13UnboundBuffer13abortWaitSendEv",
     "_ZN4gloo9transport3tcp13UnboundBuffer13abortWaitRecvEv",
@@ -82,12 +86,17 @@ def _libtorch() -> ctypes.CDLL:
 
 
 @functools.cache
-def gloo_type(symbol: str) -> int | None:
+def _gloo_type(symbol: str) -> int | None:
     """The address of a class's type_info, or None in a build that does not export it."""
     try:
         return ctypes.addressof(ctypes.c_char.in_dll(_libtorch(), symbol))
     except (OSError, ValueError):
         return None
+
+
+def gloo_kind(memory: Memory, address: int) -> Kind | None:
+    found = memory.type_of(address)
+    return next((kind for kind, symbol in _GLOO_TYPES.items() if _gloo_type(symbol) == found), None)
 
 
 def abort_gloo_waits(buffer: int) -> None:

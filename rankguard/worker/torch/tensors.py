@@ -88,15 +88,18 @@ class Tensors:
         description, _, data = leaf.partition(b"\n")
         return self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), share) if leaf else None
 
-    def fill(self, target: object, source: object, nested: bool) -> bool:
+    def members(self, value: object) -> None:
+        return None
+
+    def fill(self, target: object, source: object, nested: bool) -> object | None:
         # A nested tensor may view something else, as a model's state_dict does. One that trains is an optimizer's.
         if (
             isinstance(target, torch.Tensor)
             and isinstance(source, torch.Tensor)
             and (target.requires_grad or not nested)
         ):
-            return copy_into(target, source)
-        return False
+            return target if copy_into(target, source) else None
+        return None
 
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         if not isinstance(value, torch.Tensor):

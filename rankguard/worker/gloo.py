@@ -9,36 +9,48 @@ import contextlib
 import socket
 import struct
 import time
+from typing import Literal, Protocol
 
 from rankguard.worker import native
-from rankguard.worker.torch import private
 
 _DRAIN_SECONDS = 0.2  # for gloo to notice the cut, and close the sockets
 _SEQUENCE_NUMBER = struct.Struct("n")
+_BUFFER_WORDS = 64  # an UnboundBuffer is smaller than this
+
+Kind = Literal["pair", "listener", "buffer"]
+
+
+class Gloo(Protocol):
+    """The copy of gloo that a framework is linked with."""
+
+    def gloo_kind(self, memory: native.Memory, address: int) -> Kind | None:
+        """Of the C++ object at an address, which may be any number."""
+
+    def abort_gloo_waits(self, buffer: int) -> None: ...
 
 
 class GlooStopper:
     """One stop. Call `sweep` until the groups are gone: sockets and waits may appear while they form."""
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, gloo: Gloo, world_size: int) -> None:
+        self._gloo = gloo
         self._world_size = world_size
         self._cut: dict[int, float] = {}  # when, by inode
         self._waiting: set[int] = set()
         self._answered: set[int] = set()
 
     def sweep(self, forming: bool) -> None:
-        pair, listener = private.gloo_type(private.GLOO_PAIR), private.gloo_type(private.GLOO_LISTENER)
         now, drained = time.monotonic(), True
         with native.Memory() as memory:
             # A socket is gloo's exactly if its epoll handler is one of gloo's objects.
             for fd, inode, handler in native.polled_descriptors():
-                owner = memory.type_of(handler)
-                if owner == pair:
+                owner = self._gloo.gloo_kind(memory, handler)
+                if owner == "pair":
                     if inode not in self._cut:
                         self._cut[inode] = now
                         native.on_socket(fd, inode, lambda sock: sock.shutdown(socket.SHUT_RDWR))
                     drained &= now - self._cut[inode] > _DRAIN_SECONDS
-                elif owner == listener and forming and inode not in self._answered:
+                elif owner == "listener" and forming and inode not in self._answered:
                     self._answered.add(inode)
                     native.on_socket(fd, inode, self._connect_for_every_peer)
             # Once no socket can wake them, the sleepers' buffers cannot be freed under us.
@@ -48,9 +60,9 @@ class GlooStopper:
     def _wake_sleepers(self, memory: native.Memory) -> None:
         before, self._waiting = self._waiting, set(native.futex_waits())
         for futex in before & self._waiting:
-            if buffer := _buffer_around(memory, futex):
+            if buffer := _buffer_around(self._gloo, memory, futex):
                 self._waiting.remove(futex)
-                private.abort_gloo_waits(buffer)
+                self._gloo.abort_gloo_waits(buffer)
 
     def _connect_for_every_peer(self, listener: socket.socket) -> None:
         """A peer's connection opens with its rank. Ours then closes, which fails the pair."""
@@ -61,15 +73,20 @@ class GlooStopper:
                 stand_in.sendall(_SEQUENCE_NUMBER.pack(rank))
 
 
-def _buffer_around(memory: native.Memory, futex: int) -> int | None:
+def waits_in(gloo: Gloo) -> bool:
+    """Whether any thread waits for a message. It takes some milliseconds."""
+    with native.Memory() as memory:
+        return any(_buffer_around(gloo, memory, futex) for futex in native.futex_waits())
+
+
+def _buffer_around(gloo: Gloo, memory: native.Memory, futex: int) -> int | None:
     """The live UnboundBuffer that a condition variable lies in.
 
     It starts with its vtable pointer, and after its conditions comes a pointer to itself, which its
     destructor clears. Both together tell it from what a freed one has left in reused memory.
     """
-    size, wanted = private.GLOO_BUFFER_WORDS, private.gloo_type(private.GLOO_BUFFER)
     middle = futex - futex % native.WORD
-    for start in memory.words(middle, size // 2):
-        if 0 < middle - start < size * native.WORD and memory.type_of(start) == wanted:
+    for start in memory.words(middle, _BUFFER_WORDS // 2):
+        if 0 < middle - start < _BUFFER_WORDS * native.WORD and gloo.gloo_kind(memory, start) == "buffer":
             return start
     return None

@@ -1,0 +1,1 @@
+"""JAX behind the worker's framework interface."""

@@ -1,0 +1,189 @@
+"""jax.distributed and the backends of one generation: starting, aborting and freeing them."""
+
+import atexit
+import contextlib
+import gc
+import importlib.util
+import os
+import time
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
+from rankguard.worker import gloo
+from rankguard.worker.framework import Rendezvous
+from rankguard.worker.jax import private
+
+RECOVERY_VARIABLE = "RANKGUARD_JAX_RECOVERY"
+_CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
+_STALL_SECONDS = 1.0  # looking for gloo's waits is too slow for every step
+_WAITING_PLACES = ("/jax/_src/array.py", "/jax/_src/api.py", "/rankguard/worker/jax/")
+
+
+class JaxGroup:
+    aborts_silently = False
+
+    def __init__(self) -> None:
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._size = int(os.environ.get("WORLD_SIZE", "1"))
+        self._lacks = private.missing()
+        self.rejoins = _wants_to_rejoin() and not self._lacks
+        self.device: Any = None
+        self._client: Any = None
+        self._stopper = gloo.GlooStopper(private, self._size)
+        self._has_joined = self._connecting = False
+        self._synchronized_at = self._aborted_at = 0.0
+
+    @property
+    def beyond_recall(self) -> bool:
+        return self._connecting and 0 < self._aborted_at < time.monotonic() - _CONNECT_SECONDS
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        self._aborted_at = 0.0
+        if rendezvous is None:
+            self._join_alone()
+        else:
+            if rendezvous.listener:
+                rendezvous.listener.close()
+            if not self._has_joined:
+                self._prepare(rendezvous)
+            self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
+        self.device = jax.local_devices()[0]
+
+    def abort(self, first: bool) -> None:
+        if not self.rejoins:
+            return
+        if first:
+            self._stopper, self._aborted_at = gloo.GlooStopper(private, self._size), time.monotonic()
+        self._disconnect()
+        self._stopper.sweep(forming=not first)  # each set of devices connects at its first collective
+
+    def leave(self) -> None:
+        self._disconnect()
+        self.device = None
+        jax.set_mesh(None)
+        private.forget_backends()
+        gc.collect()
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        if jax.process_count() == 1:
+            return [list(numbers)]
+        from jax.experimental.multihost_utils import process_allgather
+
+        halves = process_allgather(np.array(numbers, np.int64).view(np.uint32))  # 64 bits may be switched off
+        return list(np.ascontiguousarray(halves).view(np.int64).tolist())
+
+    def collectives(self) -> tuple[int, int]:
+        return 0, 0
+
+    def synchronize(self) -> None:
+        jax.block_until_ready(jax.live_arrays())
+        self._synchronized_at = time.monotonic()
+
+    def drain(self) -> None:
+        for array in jax.live_arrays() if self.device else ():
+            with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # it was to come from aborted work
+                array.block_until_ready()
+
+    def silent_failure(self) -> None:
+        return None
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        return any(place in frame.f_code.co_filename for place in _WAITING_PLACES)
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        if self.device is not None and self.device.platform != "cpu":
+            return self.waits_for_peers(frame)
+        return time.monotonic() - self._synchronized_at > _STALL_SECONDS and gloo.waits_in(private)
+
+    def _prepare(self, rendezvous: Rendezvous) -> None:
+        if jax.distributed.is_initialized():
+            raise UsageError("the script calls jax.distributed.initialize() itself; remove that, rankguard does it")
+        if not self._lacks and private.backends_have_started():
+            raise UsageError(
+                "the script makes arrays, or asks JAX for its devices, before the resilient function; move that "
+                "into it, since devices belong to one generation"
+            )
+        self._has_joined = True
+        if self._lacks:
+            jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+            rendezvous.advise(
+                f"jax {jax.__version__} lacks {self._lacks}, so a fault replaces all processes, and the job goes on "
+                "from its last snapshot"
+            )
+        elif not _has_accelerator():
+            private.listen_on(rendezvous.own_address)
+            private.let_every_rank_write_the_cache()
+        atexit.register(self._disconnect)
+        _use_a_cache(rendezvous.log_folder)
+
+    def _join_service(self, rendezvous: Rendezvous) -> None:
+        port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0
+        service = pb.Endpoint(address=rendezvous.address, port=max(rendezvous.exchange([port]))[0])
+        relay = rendezvous.ask_agent(pb.Coordinate(service=service))
+        if devices := _own_devices():
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
+        self._connecting = True
+        self._client = private.connect(endpoint_of(relay.address, relay.port), self._rank, self._size)
+        self._connecting = False
+
+    def _join_alone(self) -> None:
+        has_peers = self._size > 1 and "MS_SIMULATION_LEVEL" not in os.environ
+        if has_peers and not jax.distributed.is_initialized():  # torchrun's own store has MASTER_PORT
+            self._initialize(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + 1)
+
+    def _initialize(self, address: str, port: int) -> None:
+        endpoint = endpoint_of(address, port)
+        jax.distributed.initialize(
+            endpoint,
+            self._size,
+            self._rank,
+            _own_devices(),
+            cluster_detection_method="deactivate",  # it would call cloud metadata hosts
+            coordinator_bind_address=endpoint,
+        )
+
+    def _disconnect(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                client.shutdown()
+
+
+def _wants_to_rejoin() -> bool:
+    choice = os.environ.get(RECOVERY_VARIABLE, "").strip()
+    if choice not in ("", "in_place", "replace"):
+        raise UsageError(f"{RECOVERY_VARIABLE} must be in_place or replace, not {choice!r}")
+    return choice == "in_place" if choice else not _has_accelerator()
+
+
+def _has_accelerator() -> bool:
+    """Without starting a backend."""
+    if platforms := jax.config.values["jax_platforms"]:
+        return bool(platforms != "cpu")
+    return bool(entry_points(group="jax_plugins")) or any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
+def _own_devices() -> list[int] | None:
+    """A host's only rank has all of its accelerators."""
+    if listed := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return list(map(int, listed.split(",")))
+    return [int(os.environ.get("LOCAL_RANK", "0"))] if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else None
+
+
+def _use_a_cache(log_folder: str) -> None:
+    """Each generation compiles anew, and without one that takes most of a recovery."""
+    if log_folder and not jax.config.values["jax_compilation_cache_dir"]:
+        with contextlib.suppress(OSError):
+            (folder := Path(log_folder, "jax_cache")).mkdir(mode=0o700, exist_ok=True)
+            if folder.stat().st_uid == os.getuid():  # what it holds is run
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

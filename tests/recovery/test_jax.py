@@ -1,0 +1,217 @@
+"""What is particular to JAX. The tests that are marked `on_both` run over this adapter too."""
+
+import os
+import random
+import signal
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from launching import JOBS, plain_jax, results_in, wait_for
+
+import rankguard
+
+more = pytest.mark.jax
+EVERY_STEP = "--snapshot_every=1"
+FAULTS = [("exit", 0, "top", 3), ("communication", 2, "gate", 5), ("device", 3, "gate", 7), ("exit", 1, "update", 9)]
+
+
+@pytest.fixture
+def adapter():
+    return "jax"
+
+
+def steps_lost(run):
+    return [event["steps_lost"] for event in run.events("recovered")]
+
+
+@pytest.mark.parametrize("name", ["grid", pytest.param("nnx_with_grain", marks=more)])
+def test_with_a_live_replica_no_step_is_lost_and_survivors_keep_their_process(train, name):
+    run = train(name, *FAULTS, flags=["--snapshot_every=off"])
+    assert (run.blamed(), run.started()[4:]) == ([(kind, rank) for kind, rank, _, _ in FAULTS], [0, 1])
+    assert run.recoveries() == [("replica", 3), ("own", 5), ("replica", 7), ("replica", 10)]
+    assert run.warnings() == []
+
+
+@more
+def test_fully_sharded_state_loses_at_most_one_step(train):
+    run = train("sharded", *FAULTS, flags=[EVERY_STEP])
+    assert [source for source, _ in run.recoveries()] == ["snapshot", "own", "snapshot", "snapshot"]
+    assert max(steps_lost(run)) <= 1 and run.started()[4:] == [0, 1]
+
+
+@more
+def test_state_that_the_step_shards_is_never_repaired_as_if_it_were_replicated(train):
+    run = train("sharded_by_the_step", ("exit", 1, "update", 0), ("exit", 2, "top", 1), *FAULTS, flags=[EVERY_STEP])
+    assert max(steps_lost(run)) <= 1 and run.recoveries()[3] == ("own", 5)
+
+
+@more
+def test_a_step_that_has_donated_its_inputs_goes_back_to_a_snapshot(train):
+    run = train("donating", ("exit", 1, "gate", 6), ("exit", 2, "update", 9), flags=["--snapshot_every=4"])
+    assert run.recoveries() == [("snapshot", 4), ("replica", 10)]
+    (warning,) = run.warnings()
+    assert "donates" in warning
+
+
+@more
+def test_work_that_fails_after_it_was_assigned_is_not_committed(train):
+    run = train(
+        "collective_in_update", ("exit", 0, "update", 1), ("exit", 2, "update", 7), flags=["--snapshot_every=off"]
+    )
+    assert run.recoveries() == [("replica", 1), ("replica", 7)]
+
+
+@more
+def test_replacing_processes_as_on_accelerators(train):
+    run = train("sharded", *FAULTS[:2], flags=[EVERY_STEP], RANKGUARD_JAX_RECOVERY="replace")
+    assert run.blamed() == [("exit", 0), ("communication", 2)]
+    assert (run.recoveries(), sorted(run.started())) == ([("snapshot", 3), ("snapshot", 5)], sorted([0, 1, 2, 3] * 3))
+    assert run.warnings() == [] and "Traceback" not in run.log(1)
+
+
+@more
+def test_a_version_that_lacks_private_api_replaces_processes_and_says_so_once(launch, script, reference):
+    path = script(f"""
+        import runpy, sys
+        import jax._src.api
+
+        del jax._src.api.clear_backends
+        sys.path.insert(0, "{JOBS}")
+        runpy.run_path("{JOBS / "jax_protected.py"}")
+    """)
+    run = launch("--worker_num=4", EVERY_STEP, path, "replicated", faults=FAULTS[:1]).assert_finished()
+    assert results_in(run.folder, "replicated") == reference("replicated")
+    assert (run.blamed(), run.recoveries()) == ([("exit", 0)], [("snapshot", 3)])
+    (warning,) = run.warnings()
+    assert "lacks jax._src.api:clear_backends" in warning
+
+
+@more
+@pytest.mark.parametrize("function", ["connect", "get_backend"])
+def test_a_death_while_the_group_forms(launch, script, reference, function):
+    path = script(f"""
+        import runpy, sys
+        import jax
+
+        sys.path.insert(0, "{JOBS}")
+        import faults
+
+        def strike(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "{function}" and "jax" in frame.f_code.co_filename:
+                (faults.OUT / "struck_0").exists() and faults.at("forming")
+
+        sys.setprofile(strike)
+        runpy.run_path("{JOBS / "jax_protected.py"}")
+    """)
+    faults = [("exit", 2, "gate", 5), ("exit", 2, "forming", None)]
+    run = launch("--worker_num=4", "--snapshot_every=off", path, "replicated", faults=faults).assert_finished()
+    assert results_in(run.folder, "replicated") == reference("replicated")
+    assert (run.blamed(), run.recoveries()) == ([("exit", 2)] * 2, [("replica", 5)])
+
+
+@more
+def test_the_coordination_service_may_die_too(begin, reference):
+    run = begin(faults=[("hold", 0, "top", 3), ("exit", 1, "gate", 5)])
+    wait_for((run.folder / "struck_0").exists)
+    (service,) = [process for process in run.descendants() if "rankguard.worker.jax.service" in process.cmdline()]
+    service.kill()
+    (run.folder / "go").touch()
+    assert results_in(run.wait().assert_finished().folder, "standard") == reference("standard")
+    assert (run.blamed(), run.started()[4:]) == ([("exit", 1)], [1])
+
+
+@more
+def test_a_bad_result_and_a_flipped_bit(train):
+    faults = [("nan", 2, "nan", 7), ("nan", 2, "nan", 7), ("flip", 1, "flip_top", 13)]
+    run = train("standard", *faults, flags=["--audit_every=5"])
+    assert run.blamed() == [("result", None), ("result", None), ("result", 1)]  # the loss is a mean over all ranks
+    assert run.recoveries() == [("own", 7), ("snapshot", 5), ("snapshot", 10)]
+
+
+@more
+@pytest.mark.parametrize("fault", [("sleep", 2, "forward", 12), ("freeze", 0, "forward", 12)], ids=["stuck", "stopped"])
+def test_a_hang(train, fault):
+    """A stuck process still sends JAX's heartbeats."""
+    run = train("standard", fault, flags=["--hang_timeout=5"])
+    assert (run.blamed(), run.started()[4:]) == ([("hang", fault[1])], [fault[1]])
+    assert "all may be stuck" not in run.events("fault")[0]["message"]
+
+
+@more
+def test_the_host_of_the_coordination_service_is_lost(cluster, reference, job):
+    cluster.plan(job, "sharded", flags=[EVERY_STEP], faults=[("sleep", 1, "top", 6)])
+    first, second = cluster.start_in_order("first", "second")
+    cluster.await_fault()
+    cluster.kill(first)
+    assert cluster.results(second, cluster.start("new", "--node_rank=0")) == reference("sharded")
+    assert second.blamed() == [("host", 0)] and second.started().count(2) == 1
+    assert second.recoveries()[0] in [("buddy", step) for step in (4, 5, 6)]
+
+
+@more
+def test_a_checkpoint_loads_as_numpy_and_into_other_shardings(launch, job, tmp_path):
+    """Each launch loads the last one's state, and saves it from its own shards after a step that changes nothing."""
+    folder, before = tmp_path / "saved", None
+    flags = [f"--checkpoint_dir={folder}", "--checkpoint_every=1", "--checkpoint_keep=99"]
+    for index, (name, size, devices) in enumerate([("sharded", 4, 1), ("grid", 2, 2), ("replicated", 1, 1)]):
+        variables = {"TEST_STEPS": 2 * index + 2, "TEST_STILL": 2 * index or -1, "JAX_NUM_CPU_DEVICES": devices}
+        launch(f"--worker_num={size}", *flags, job, name, **{k: str(v) for k, v in variables.items()}).assert_finished()
+        if before:
+            np.testing.assert_equal(rankguard.load(folder / f"step_{2 * index + 1:08}"), before)
+        before = rankguard.load(folder)
+        assert (before["model"]["weights"]["10"].shape, before["model"]["biases"][1].dtype) == ((16, 16), jnp.bfloat16)
+    assert before["optimizer"][1][0]["count"] == 4
+
+
+@more
+def test_an_unchanged_script_finds_its_cluster(launch, reference):
+    run = launch("--worker_num=4", "--max_restarts=1", JOBS / "jax_plain.py", "replicated", faults=FAULTS[:1])
+    assert results_in(run.assert_finished().folder, "replicated") == reference("replicated")
+    assert run.blamed() == [("exit", 0)]
+
+
+def test_a_job_needs_no_torch(launch, script, tmp_path):
+    script("raise ImportError('torch is not to be had')", "torch.py")
+    path = script("""
+        import jax.numpy as jnp, rankguard
+
+        @rankguard.resilient(framework="jax")
+        def train(job):
+            state = job.protect(total=jnp.zeros(()))
+            for step in job.steps(4):
+                with job.update():
+                    state.total += step
+
+        train()
+    """)
+    flags = ["--checkpoint_dir=saved", "--checkpoint_every=1", "--inject=exit:0:2"]
+    run = launch("--worker_num=2", *flags, path, PYTHONPATH=str(tmp_path)).assert_finished()
+    assert run.recoveries() == [("replica", 2)] and run.warnings() == []
+    assert rankguard.load(run.folder / "saved")["total"] == 6
+
+
+@more
+@pytest.mark.timeout(600)
+def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start, job, tmp_path):
+    run, chance = start("--worker_num=4", job, "endurance"), random.Random(0)
+    victims = [chance.choice((0, 2, 3)) for _ in range(40)]
+
+    def usage():
+        assert run.process.poll() is None, run.console[-4000:]
+        return [entry for entry in run.traced("usage") if entry["rank"] == 1]
+
+    for done, victim in enumerate(victims):
+        wait_for(lambda done=done: len(usage()) > done)
+        updates = len(run.traced("update")) + chance.randrange(4, 12)
+        wait_for(lambda updates=updates: len(run.traced("update")) >= updates)
+        os.kill(run.pids()[victim], signal.SIGKILL)
+    wait_for(lambda: len(usage()) > len(victims))
+    readings = usage()
+    (run.folder / "stop").touch()
+    run.wait().assert_finished()
+    plain_jax(tmp_path / "plain", 4, "endurance", TEST_STEPS=str(run.traced("end")[0]["steps"]))
+    assert results_in(run.folder, "endurance") == results_in(tmp_path / "plain", "endurance") != []
+    assert (run.blamed(), run.started()[4:]) == ([("exit", victim) for victim in victims], victims)
+    for resource in ("fds", "threads"):  # gRPC and the compiler keep pools, whose sizes vary by a few
+        assert min(entry[resource] for entry in readings[-5:]) - min(entry[resource] for entry in readings[:5]) < 4
