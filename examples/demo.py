@@ -1,4 +1,4 @@
-"""Trains gpt.py twice, through three faults and through none, and compares the results bit for bit."""
+"""Trains a small GPT twice, through three faults and through none, and compares the results bit for bit."""
 
 import argparse
 import json
@@ -9,22 +9,23 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from gpt import read_passages
+import numpy as np
+from passages import read_passages
 
 RANKS = 4
 # kind, rank, how far into the run
 FAULTS = (("exit", 2, 0.2), ("device", 0, 0.45), ("communication", 3, 0.7))
+SCRIPTS = {"torch": "gpt.py", "jax": "gpt_jax.py"}
 NAMES = {"exit": "killed", "device": "device error", "communication": "link error"}
 
 
-def train(title, folder, flags, script_args):
+def train(title, folder, flags, task):
     print(f"\n=== {title} ===", flush=True)
     command = [sys.executable, "-m", "rankguard", "run", f"--worker_num={RANKS}", f"--log_dir={folder}", *flags]
-    command += [os.path.relpath(Path(__file__).with_name("gpt.py")), f"--out={folder}", *script_args]
+    command += [*task, f"--out={folder}"]
     began = time.monotonic()
     # Four ranks share the CPU, which needs no GPUs and gives the same bits in every run.
-    if code := subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).returncode:
+    if code := subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}).returncode:
         sys.exit(code)
     return time.monotonic() - began
 
@@ -32,9 +33,8 @@ def train(title, folder, flags, script_args):
 def tensors_of(folder):
     """The bytes of each rank's weights and optimizer moments."""
     for rank in range(RANKS):
-        saved = torch.load(folder / f"rank_{rank}.pt", weights_only=True)
-        moments = [tensor for state in saved["optimizer"].values() for tensor in state.values()]
-        yield from (tensor.numpy().tobytes() for tensor in [*saved["model"].values(), *moments])
+        with np.load(folder / f"rank_{rank}.npz") as saved:
+            yield from (array.tobytes() for array in saved.values())
 
 
 def print_costs(folder):
@@ -52,6 +52,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own documentation topics)")
     parser.add_argument("--steps", type=int, default=320)
+    parser.add_argument("--framework", choices=SCRIPTS, default="torch")
     args = parser.parse_args()
     if args.steps < 10:
         parser.error("--steps must be 10 or more, to leave room for the faults")
@@ -59,13 +60,14 @@ def main():
         read_passages(args.text)
     except (OSError, ValueError) as error:
         parser.error(f"--text: {error}")
-    script_args = [f"--steps={args.steps}", *([f"--text={args.text}"] if args.text else [])]
+    script = os.path.relpath(Path(__file__).with_name(SCRIPTS[args.framework]))
+    task = [script, f"--steps={args.steps}", *([f"--text={args.text}"] if args.text else [])]
     injections = [f"--inject={kind}:{rank}:{int(share * args.steps)}" for kind, rank, share in FAULTS]
     Path("rankguard_logs").mkdir(exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="demo-", dir="rankguard_logs"))
 
-    struck = train("Training through three faults", logs / "faults", injections, script_args)
-    clean = train("The same job with no fault", logs / "clean", [], script_args)
+    struck = train("Training through three faults", logs / "faults", injections, task)
+    clean = train("The same job with no fault", logs / "clean", [], task)
 
     print("\n=== What each fault cost ===")
     print_costs(logs / "faults")

@@ -7,14 +7,16 @@ import argparse
 import math
 from pathlib import Path
 
+import numpy as np
 import torch
+from passages import CONTEXT, read_passages
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import rankguard
 
-CONTEXT, WIDTH, HEADS, LAYERS = 64, 96, 4, 2
+WIDTH, HEADS, LAYERS = 96, 4, 2
 BATCH_SIZE = 12
 
 
@@ -49,18 +51,6 @@ class GPT(nn.Module):
         return self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]])
 
 
-def read_passages(path):
-    if path:
-        text = path.read_bytes()
-    else:
-        from pydoc_data.topics import topics
-
-        text = "".join(topics.values()).encode()
-    if len(text) <= CONTEXT:
-        raise ValueError(f"the text has {len(text)} bytes, and training needs more than {CONTEXT}")
-    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
-
-
 @rankguard.resilient
 def train(job, args):
     torch.manual_seed(job.rank)
@@ -87,7 +77,8 @@ def train(job, args):
             optimizer.zero_grad()
             if step + 1 == args.steps:
                 job.finish()
-    return {"model": model.module.state_dict(), "optimizer": optimizer.state_dict()["state"], "rank": job.rank}
+    moments = [tensor for entries in optimizer.state.values() for tensor in entries.values()]
+    return job.rank, [tensor.cpu() for tensor in (*model.state_dict().values(), *moments)]
 
 
 def main():
@@ -96,9 +87,9 @@ def main():
     parser.add_argument("--steps", type=int, default=320)
     parser.add_argument("--out", type=Path, help="a folder for each rank's final state")
     args = parser.parse_args()
-    result = train(args)
+    rank, tensors = train(args)
     if args.out:
-        torch.save(result, args.out / f"rank_{result.pop('rank')}.pt")
+        np.savez(args.out / f"rank_{rank}.npz", *tensors)
 
 
 if __name__ == "__main__":

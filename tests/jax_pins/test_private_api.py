@@ -29,7 +29,7 @@ JOINED = """
 def run(source, folder):
     """In a process of its own, since a client ends its process over much."""
     command = [sys.executable, "-c", textwrap.dedent(JOINED) + textwrap.dedent(source)]
-    return subprocess.run(command, env=environment_for(folder), cwd=folder, capture_output=True, text=True)
+    return subprocess.run(command, env=environment_for(folder), cwd=folder, capture_output=True, text=True, timeout=120)
 
 
 def test_nothing_is_missing():
@@ -48,8 +48,15 @@ def test_a_shutdown_fails_every_wait_on_the_client(tmp_path):
     assert run(source, tmp_path).stdout.split() == ["CANCELLED"] * 2
 
 
-def test_a_client_ends_its_process_when_the_service_goes_which_is_why_there_is_a_relay(tmp_path):
-    done = run("service.shutdown(); del service; time.sleep(100)", tmp_path)
+def test_a_client_ends_its_process_when_its_connection_breaks_which_is_why_there_is_a_relay(tmp_path):
+    source = """
+        from rankguard.worker import native
+        while True:  # until its long poll is under way
+            for fd, inode in native.sockets():
+                native.on_socket(fd, inode, lambda sock: sock.shutdown(socket.SHUT_RDWR))
+            time.sleep(0.1)
+    """
+    done = run(source, tmp_path)
     assert done.returncode and "Terminating process" in done.stderr
 
 

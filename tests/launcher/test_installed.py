@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from launching import environment_for
+from launching import environment_for, on_both
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,9 +55,10 @@ def test_a_job_recovers(tmp_path, source):
     assert "step 4: loss" in console
 
 
-def test_the_demo_on_a_text_of_the_users(tmp_path):
+@on_both
+def test_the_demo_on_a_text_of_the_users(tmp_path, adapter):
     (text := tmp_path / "mine.txt").write_text("Grüße, world. " * 500)
-    demo = [sys.executable, ROOT / "examples/demo.py", "--steps=12", "--text", text]
+    demo = [sys.executable, ROOT / "examples/demo.py", "--steps=12", "--text", text, "--framework", adapter]
     console = call(*demo, cwd=tmp_path, env=environment_for(tmp_path))
     table = console.partition("What each fault cost")[2].splitlines()
     assert [line[:25].split() for line in table[2:5]] == [
