@@ -60,9 +60,8 @@ def run(args: argparse.Namespace) -> int:
             grpc.StatusCode.RESOURCE_EXHAUSTED: error.details(),
             grpc.StatusCode.DEADLINE_EXCEEDED: f"not done after {args.timeout:g} s; the request still stands",
         }
-        answer = pb.Answer(
-            text=problems.get(error.code(), f"no job answers at {endpoint}" + " over TLS" * bool(tls.authority))
-        )
+        how = "over TLS" if tls.authority else "without TLS; a job that uses it needs --tls_ca"
+        answer = pb.Answer(text=problems.get(error.code(), f"no job answers at {endpoint} {how}"))
     if answer.ok:
         print(printable(answer.text))
     else:

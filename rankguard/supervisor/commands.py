@@ -24,6 +24,8 @@ class Commands:
             self._desk.refuse(command, "the job has ended its training")
         elif command.verb == "pause" and "TSP" not in run.job.modes:
             self._desk.refuse(command, "a pause needs mode TSP, which is off")
+        elif command.verb == "save" and not (run.job.named_folder or run.hosts.roster().one_log_folder):
+            self._desk.refuse(command, "a save needs a --checkpoint_dir, or a --log_dir, that all hosts share")
         else:
             self._desk.take(command, max((rank.health.mark for rank in run.ranks.values()), default=0))
             if command.verb == "stop" and not run.stop:

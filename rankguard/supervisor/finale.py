@@ -74,6 +74,8 @@ class Finale:
         run = self._run
         if run.state is State.PERSISTING and (closing := self._closing) and closing.advance(self._published):
             assert run.ending
+            if run.hosts.vacancies and closing.written.mark and closing.written.step < run.committed_steps:
+                run.out.announce(notices.saved_less(closing.written.step, run.committed_steps))
             self.end(*run.ending.outcome(closing.written, closing.failed, in_time=True), run.ending.culprit)
 
     def end(self, exit_code: int, why: str, culprit: Symptom | None = None) -> None:

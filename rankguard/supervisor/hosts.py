@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate
+from operator import attrgetter
 
 from rankguard.faults.wording import count
 from rankguard.proto import control_pb2 as pb
@@ -15,8 +16,12 @@ _VERSION = version("rankguard")
 _AGREED = {
     "run_id": "--rdzv_id",
     "modes": "the fault modes",
-    "schedule": "the options for snapshots, checkpoints, audits or spikes",
     "named_folder": "whether there is a --checkpoint_dir",
+    **{f"schedule.snapshot{end}": "--snapshot_every" for end in ("s", "_steps", "_seconds")},
+    **{f"schedule.checkpoint_{end}": "--checkpoint_every" for end in ("steps", "seconds", "auto")},
+    "schedule.audit_steps": "--audit_every",
+    "schedule.spike_factor": "--spike_factor",
+    "schedule": "what is saved when",
     "max_restarts": "--max_restarts",
     "max_skipped_batches": "--max_skipped_batches",
 }
@@ -98,7 +103,9 @@ class Hosts:
                 f"it counts {hello.job.world_size} ranks in the job, and the hosts that came before it "
                 f"{self._job.world_size} (--worker_num, or --nnodes times --nproc_per_node)"
             )
-        differs = (words for name, words in _AGREED.items() if getattr(hello.job, name) != getattr(self._job, name))
+        differs = (
+            words for name, words in _AGREED.items() if attrgetter(name)(hello.job) != attrgetter(name)(self._job)
+        )
         return next((f"it differs from the hosts that came before it in {words}" for words in differs), None)
 
     def lack_of_room(self, hello: pb.Hello) -> str | None:
@@ -205,7 +212,9 @@ class Hosts:
         lacking = self._job.world_size - sum(host.hello.size for host in picked)
         nodes, sizes = {host.node for host in picked}, {host.hello.size for host in picked}
         missing = f"{count(lacking, 'rank')} of {self._job.world_size}"
-        if None not in nodes and len(sizes) == 1:
+        if (
+            None not in nodes and len(sizes) == 1 and (len(picked) > 1 or lacking <= min(sizes))
+        ):  # else sizes are unknown
             absent = [str(node) for node in range(-(-self._job.world_size // min(sizes))) if node not in nodes]
             missing = f"node {', '.join(absent[:12])}{', ...' * (len(absent) > 12)}" + f" ({missing})" * bool(lacking)
         return f"came: {came}; missing: {missing}"

@@ -177,6 +177,13 @@ def unconfirmed(plan: Plan) -> pb.Notice:
     )
 
 
+def saved_less(step: int, done: int) -> pb.Notice:
+    return warning(
+        f"the last save is of step {step}, and loses {count(done - step, 'step')}: the lost host alone had its ranks' "
+        "later state, such as their generators. A shorter --snapshot_every loses less"
+    )
+
+
 def parted(plan: Plan) -> pb.Notice:
     return warning(
         f"{_names(plan.parted)} is neither wrapped nor declared, and differs between ranks, so none is given another's "

@@ -5,7 +5,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.crew import Crew
 from rankguard.supervisor.finale import Finale
-from rankguard.supervisor.hosts import Seat
+from rankguard.supervisor.hosts import Host, Seat
 from rankguard.supervisor.policy import GiveUp
 from rankguard.supervisor.ranks import Status
 from rankguard.supervisor.run import Run, State
@@ -20,6 +20,7 @@ class Vacancies:
         self._finale = finale
         self._triage = triage
         self._sourcing = sourcing
+        self._first_lost: dict[int, tuple[float | None, Host]] = {}  # by seat, with the start of that incident
 
     def note_seated(self, seat: Seat) -> None:
         run = self._run
@@ -42,7 +43,8 @@ class Vacancies:
             for rank in ranks:
                 rank.become(Status.ABSENT, run.now)
             if not seat.host.retiring:
-                self._triage.note_symptom(self._loss_of(seat, why))
+                self._triage.note_symptom(self._loss_of(seat, seat.host, why))
+                self._first_lost[seat.index] = run.incident_began, self._first_to_leave(seat)
             self.note_absent(seat)
 
     def note_absent(self, seat: Seat) -> None:
@@ -63,10 +65,17 @@ class Vacancies:
             overdue = seat.vacant_since is not None and 0 <= run.arrival_seconds < run.now - seat.vacant_since
             if overdue and run.ranks[seat.ranks.start].status is Status.ABSENT:
                 why = f"no host took {rank_list(seat.ranks)} in {run.arrival_seconds:g} s (--cluster_time_out)"
-                return self._finale.give_up(GiveUp(why, resumable=True), self._loss_of(seat, "did not come back"))
+                for rank in run.ranks_on(seat):
+                    rank.move_to((host := self._first_to_leave(seat)).hello)
+                return self._finale.give_up(GiveUp(why, resumable=True), self._loss_of(seat, host, "did not come back"))
         return None
 
-    def _loss_of(self, seat: Seat, why: str) -> Symptom:
-        rank, message = self._run.ranks[seat.ranks.start], f"host {seat.host}, with {rank_list(seat.ranks)}, {why}"
+    def _first_to_leave(self, seat: Seat) -> Host:
+        """In this incident. A spare that fails before it has trained is not what broke the job."""
+        began, host = self._first_lost.get(seat.index, (None, seat.host))
+        return host if began == self._run.incident_began else seat.host
+
+    def _loss_of(self, seat: Seat, host: Host, why: str) -> Symptom:
+        rank, message = self._run.ranks[seat.ranks.start], f"host {host}, with {rank_list(seat.ranks)}, {why}"
         step = max(rank.health.step, self._run.committed_steps)
         return Symptom(rank, pb.Fault(kind="host", step=step, message=message), dead=True)

@@ -112,6 +112,7 @@ class Ledger:
         ballot: pb.Ballot,
         length: int = NO_LENGTH,
         works: int = 0,
+        rounds: int = 0,
         bad_value: int = 0,
         spike: Spiked | None = None,
     ) -> None:
@@ -127,6 +128,7 @@ class Ledger:
             ballot,
             length,
             works,
+            rounds,
             bad_value,
             self._effect_digest,
             as_int64(_digest_of(digests)),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankguard.errors import UsageError
+from rankguard.faults import wording
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.feeds import Feed
 from rankguard.worker.framework import Objects
@@ -131,14 +132,15 @@ class Loops:
         position = cursor.epoch if feed else cursor.step
         # A script may also count from where it stands, as in job.steps(total - job.step).
         if self._repair.from_checkpoint and count not in (cursor.count, cursor.stop_at - position):
-            unit = "epochs" if feed else "steps"
-            self._guard.advise(f"the loop had {cursor.count} {unit} when the checkpoint was saved, and now has {count}")
+            had = wording.count(cursor.count, "epoch" if feed else "step")
+            self._guard.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
             cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
             cursor.ended &= cursor.finishing or position >= cursor.stop_at
         if feed and cursor.length not in (0, feed.length or cursor.length):
             self._guard.advise(
                 f"an epoch had {cursor.length} batches when the state was saved, and now has {feed.length}"
             )
+            cursor.length = feed.length or 0
         if feed and not cursor.ended:
             self._seek(feed)
 
@@ -153,7 +155,7 @@ class Loops:
     def _start(self, index: int, count: int, feed: Feed | None) -> None:
         cursor = self._cursor
         length = feed.length if feed else count
-        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works))
+        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works), count)
         cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
         cursor.length = (feed and feed.length) or 0
         cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count

@@ -10,6 +10,7 @@ from pathlib import Path
 from rankguard.checkpoint.copies import Copy
 from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.saved import SavedState
+from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.framework import Objects
@@ -87,7 +88,10 @@ class Repair:
             self._objects.load(source.leaves)
             self._objects.resume()
             for key in source.copy.notes.layouts:
-                self._fetch(source, key)
+                try:
+                    self._fetch(source, key)
+                except ValueError as error:
+                    raise UsageError(f"cannot load {key!r}: {error}") from None
             self._protected.verify(source.copy, complete=self.from_checkpoint)
         self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
         if source:

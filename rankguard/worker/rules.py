@@ -1,5 +1,6 @@
 """Cheap checks of the rule for scripts: shared state changes inside update(), a rank's own before it."""
 
+import os
 from collections.abc import Container, Iterable, Mapping
 
 from rankguard.checkpoint.leaves import FOLLOWS_DONOR
@@ -46,6 +47,11 @@ def check_replicas(guard: Guard, differences: Iterable[Difference], compared: Co
         key, first = difference.key, min(difference.digests)
         odd = [rank for rank, digest in difference.digests.items() if digest != difference.digests[first]]
         differs = f"on {rank_list(odd)} it differs from rank {first}'s" + (f" at step {step}" if step else "")
+        if key in compared and len(difference.digests) < int(os.environ.get("WORLD_SIZE", "1")):
+            raise UsageError(
+                f"cannot protect {key!r}: {differs}, though its wrapper, mesh or rankguard.per_group() says that "
+                f"{rank_list(difference.digests)} hold the same. Check that group."
+            )
         if key in compared:
             raise UsageError(
                 f"cannot protect {key!r}: {differs}, so no rank could repair another's. Wrap a model in "

@@ -21,6 +21,7 @@ class Vote(NamedTuple):
     ballot: int
     length: int = NO_LENGTH  # of the loop that starts
     works: int = 0  # how many job.every() calls came before it
+    rounds: int = 0  # its epochs, or steps
     bad_value: int = 0  # the first argument of update() that is not finite, counted from 1
     last_effect: int = 0  # digest of what the commit before did to rank-local state
     state: int = 0  # digest of the shared state, when that is compared
@@ -51,6 +52,9 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike: Spiked |
         raise UsageError(
             f"ranks have different numbers of batches or steps: {lengths}. Give every rank the same number."
         )
+    if len({vote.rounds for vote in votes}) > 1:
+        epochs = by_rank({number: f"with {vote.rounds}" for number, vote in enumerate(votes)})
+        raise UsageError(f"ranks have different numbers of epochs: {epochs}. Give every rank the same number.")
     if len({vote.works for vote in votes}) > 1:
         calls = by_rank({number: f"with {vote.works}" for number, vote in enumerate(votes)})
         raise UsageError(

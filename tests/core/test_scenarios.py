@@ -89,7 +89,8 @@ class Player:
                 },
             )
         elif order.HasField("persist") and self.disk_is != "slow":
-            written = pb.Written(mark=order.persist.saved.snapshot.mark) if self.disk_is == "fine" else None
+            held = order.persist.saved.snapshot
+            written = pb.Written(mark=held.mark, step=held.step) if self.disk_is == "fine" else None
             yield agent, {"persisted": pb.Persisted(written=written)}
         for rank in order.ranks if order.HasField("stand_in") else ():
             for body in (
@@ -101,7 +102,9 @@ class Player:
     def shelf(self, agent, order):
         alone_at_the_end = order.recall.closing and len(self.agents) == 1  # it always has some snapshot
         if mark := order.recall.salvage.mark or alone_at_the_end * max(self.mark, 1):
-            return [pb.Held(id=10**6, mark=mark, images=len(self.ranks), sizes=dict.fromkeys(self.ranks, 1))]
+            return [
+                pb.Held(id=10**6, mark=mark, step=self.step, images=len(self.ranks), sizes=dict.fromkeys(self.ranks, 1))
+            ]
         return self.held.get(agent, [])
 
     def report(self, rank, generation=None, **body):

@@ -152,6 +152,11 @@ class Uplink:
             down.code is grpc.StatusCode.DEADLINE_EXCEEDED
             or time.monotonic() - self._stranger_since > _STRANGER_SECONDS
         ):
+            if self._process.runs and self._rendezvous.tls.key:
+                raise UsageError(
+                    f"--tls_cert must be for {self._rendezvous.host}, in date, and signed by "
+                    f"{self._rendezvous.tls.authority}. gRPC says: {down}"
+                )
             tls = (
                 f"with TLS, signed by {self._rendezvous.tls.authority}"
                 if self._rendezvous.tls.authority

@@ -42,6 +42,8 @@ def resolve_rendezvous(
     settings.choose_between(("cluster_time_out",), ("rdzv_conf",))
     host_option, port_option, dry = "master_addr", "master_port", layout.sim_level is not None
     host, port, run_id = settings["master_addr"], settings["master_port"] or 0, settings["rdzv_id"]
+    if host and host.count(":") == 1:
+        raise settings.refusal("master_addr", "takes a host alone; the port goes in --master_port")
     if settings["rdzv_endpoint"]:
         host_option = port_option = "rdzv_endpoint"
         host, port = settings["rdzv_endpoint"]
