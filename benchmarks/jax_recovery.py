@@ -44,7 +44,9 @@ def run(launcher, folder, *arguments):
             command = [sys.executable, "-m", "rankguard", "run", f"--worker_num={RANKS}", WORKLOAD, folder, *arguments]
             failed = subprocess.run(command, cwd=folder, env=environment, stdout=console, stderr=console).returncode
         else:
-            failed = all(run_plainly([sys.executable, WORKLOAD, folder, *arguments], environment, console) for _ in "12")
+            failed = all(
+                run_plainly([sys.executable, WORKLOAD, folder, *arguments], environment, console) for _ in "12"
+            )
     if failed:
         sys.exit(f"{launcher} failed:\n{(folder / 'console.txt').read_text()[-3000:]}")
     ranks = [dict(map(json.loads, path.read_text().splitlines())) for path in folder.glob("steps_*.jsonl")]

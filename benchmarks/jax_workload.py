@@ -34,7 +34,9 @@ log = (args.out / f"steps_{rank}.jsonl").open("a", buffering=1)
 
 
 def initial():
-    layers = [jax.random.normal(jax.random.key(n), shape) * shape[0] ** -0.5 for n, shape in enumerate(pairwise(WIDTHS))]
+    layers = [
+        jax.random.normal(jax.random.key(n), shape) * shape[0] ** -0.5 for n, shape in enumerate(pairwise(WIDTHS))
+    ]
     return layers, OPTIMIZER.init(layers)
 
 

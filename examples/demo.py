@@ -25,7 +25,9 @@ def train(title, folder, flags, task):
     command += [*task, f"--out={folder}"]
     began = time.monotonic()
     # Four ranks share the CPU, which needs no GPUs and gives the same bits in every run.
-    if code := subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}).returncode:
+    if code := subprocess.run(
+        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    ).returncode:
         sys.exit(code)
     return time.monotonic() - began
 

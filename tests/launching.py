@@ -158,6 +158,7 @@ def plain_jax(folder, ranks, name, **variables):
     folder.mkdir(exist_ok=True)
     with (folder / f"{name}.txt").open("wb") as console:
         environments = (environment_for(folder, RANK=str(rank), **variables) for rank in range(ranks))
+        environments = (environment | {"JAX_ENABLE_COMPILATION_CACHE": "0"} for environment in environments)
         processes = [subprocess.Popen(command, env=env, stdout=console, stderr=console) for env in environments]
     try:
         assert not any(process.wait(DEADLINE_SECONDS) for process in processes), (folder / f"{name}.txt").read_text()

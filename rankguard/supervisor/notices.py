@@ -44,7 +44,8 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
     if fault.kind == "host":
         sentence = fault.message + (f" (step {fault.step})" if begun else "")
     elif fault.anonymous:
-        sentence = f"the job's state is bad: {fault.message}"
+        what = "the job's state is bad" if fault.spoilt else f"a bad result{when}, of no known rank"
+        sentence = f"{what}: {fault.message}"
     elif fatal:
         sentence = f"{who} {_HAD[fault.kind]}{when}"
     elif fault.kind == "exit":

@@ -49,7 +49,7 @@ class Group(Protocol):
         """Makes every collective fail. The side thread calls it again and again until `leave` is done."""
 
     def leave(self) -> None:
-        """Frees all groups, and collects garbage first."""
+        """Frees all groups."""
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank, over the world group. Only an unsupervised job votes so."""
@@ -75,6 +75,8 @@ class Group(Protocol):
 
 class Objects(Arrays, Part, Protocol):
     """The framework's objects in one entry of the function. As a Part, their rank-local state."""
+
+    cold_steps: int  # how many of a loop's first steps may be slow
 
     def ranks_in(self, group: object) -> Ranks:
         """Of what the script gave to `per_group`."""

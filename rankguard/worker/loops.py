@@ -49,6 +49,7 @@ class Loops:
         self._repair = repair
         self._milestones = milestones
         self._unit: _Unit | None = None
+        self._steps_done = 0  # in this loop, in this entry
         self._spikes = Spikes(guard.schedule.spike_factor) if guard.schedule.spike_factor else None
         if self._spikes:
             ledger.parts.append(self._spikes)
@@ -74,7 +75,7 @@ class Loops:
             return
         if self._repair.pending:
             self._repair.resume(lambda: self._take_up(count, feed))
-        self.active, self._guard.page.warm_steps = index, 0
+        self.active, self._guard.page.warm_steps, self._steps_done = index, 0, 0
         try:
             if index > cursor.loop:
                 self._start(index, count, feed)
@@ -218,7 +219,8 @@ class Loops:
         unit.committed = True
         if unit.is_step:
             self._guard.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
-            self._guard.page.warm_steps += 1
+            self._steps_done += 1
+            self._guard.page.warm_steps = max(0, self._steps_done + 1 - self._objects.cold_steps)
             self._guard.step_committed()
             for oversight in self._objects.oversights():
                 self._guard.advise(oversight)

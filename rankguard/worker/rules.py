@@ -37,7 +37,7 @@ def note_collective(guard: Guard) -> None:
 
 def note_donation(guard: Guard) -> None:
     guard.advise(
-        "the step donates protected arrays, so a fault before job.update() takes the job back to its last snapshot; "
+        "the step donates protected arrays, so nearly every fault takes the job back to its last snapshot; "
         "set --snapshot_every=1 to lose at most one step, or do not donate them"
     )
 

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import jaxlib
+import pytest
 from launching import environment_for
 
 from rankguard.worker.jax import private
@@ -107,3 +108,16 @@ def test_the_slots_of_a_gloo_buffers_vtable():
         entries = memory.words(base + symbols["_ZTVN4gloo9transport3tcp13UnboundBufferE"] + 16, 8)
     for slot, method in private.ABORT_SLOTS.items():
         assert entries[slot] == base + symbols[f"_ZN4gloo9transport3tcp13UnboundBuffer13{method}Ev"]
+
+
+@pytest.mark.parametrize(("call", "count"), [("", 1), ("private.keep_all_reduces_apart()", 2)])
+def test_all_reduces_are_combined_unless_they_are_kept_apart(tmp_path, call, count):
+    source = f"""
+        {call}
+        jax.config.update("jax_num_cpu_devices", 2)
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x"))
+        sums = jax.jit(lambda a, b: (a.sum(0), b.sum(0)), in_shardings=rows)
+        print(sums.lower(jnp.ones((2, 3)), jnp.ones((2, 5))).compile().as_text().count(" all-reduce("))
+        client.shutdown()
+    """
+    assert run(source, tmp_path).stdout.split() == [str(count)]

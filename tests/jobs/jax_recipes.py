@@ -1,5 +1,6 @@
 """JAX jobs in the styles that users write. Each returns what must end in the same bits."""
 
+import importlib
 import os
 import random
 
@@ -25,6 +26,8 @@ def recipe(function):
 
 
 def run(name, job):
+    if name not in RECIPES:
+        importlib.import_module("jax_nnx_recipe")  # slow to load, and it draws random numbers
     np.random.seed(job.rank)
     random.seed(job.rank)
     return {key: described(value) for key, value in RECIPES[name](job).items()} | {"draws": random.random()}
@@ -225,36 +228,6 @@ def collective_in_update(job):
             at("update", step)
             state.model, state.optimizer, *_ = train_step(state.model, state.optimizer, jax.random.key(step), inputs)
     return {"model": state.model, "optimizer": state.optimizer}
-
-
-@recipe
-def nnx_with_grain(job):
-    """Explicit sharding, under a mesh that is set and never unset."""
-    import grain
-    from flax import nnx
-
-    layers = [nnx.Linear(WIDTH, WIDTH, rngs=(rngs := nnx.Rngs(0))), nnx.BatchNorm(WIDTH, rngs=rngs)]
-    net = nnx.Sequential(*layers, nnx.Dropout(0.1, rngs=rngs))
-    graph, first = nnx.split((net, nnx.Optimizer(net, OPTIMIZER, wrt=nnx.Param)))
-    jax.set_mesh(mesh := mesh_of(jax.device_count(), kind=AxisType.Explicit))
-
-    @jax.jit
-    def step_function(state, inputs):
-        net, optimizer = nnx.merge(graph, state, copy=True)
-        loss, gradients = nnx.value_and_grad(lambda net: jnp.mean((net(inputs) - inputs) ** 2))(net)
-        optimizer.update(net, gradients)
-        return nnx.state((net, optimizer)), loss
-
-    samples = grain.MapDataset.source(list(noise(4 * STEPS))).shuffle(seed=3).batch(4)
-    state = job.protect(all=first)
-    for step, rows in job.batches(iter(samples.to_iter_dataset(grain.ReadOptions(num_threads=0)))):
-        at("top", step)
-        result, loss = step_function(state.all, batch_on(mesh, rows))
-        at("gate", step)
-        with job.update(loss):
-            state.all = result
-            at("update", step)
-    return {"all": state.all}
 
 
 @recipe

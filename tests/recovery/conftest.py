@@ -8,6 +8,13 @@ RANKS = 4
 LAYOUTS = ("fsdp", "hsdp", "tensor_parallel", "fsdp_over_tensor_parallel", "zero", "experts", "pipeline", "ddp")
 
 
+def common_folder(tmp_path_factory, name):
+    """One for all of pytest's workers."""
+    folder = tmp_path_factory.getbasetemp()
+    (folder := (folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder) / name).mkdir(exist_ok=True)
+    return folder
+
+
 def variables_of(name):
     return {"JAX_NUM_CPU_DEVICES": "2"} if name == "grid" else {}
 
@@ -19,16 +26,16 @@ def adapter():
 
 
 @pytest.fixture
-def job(adapter):
+def job(adapter, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(common_folder(tmp_path_factory, "compiled")))  # saves minutes
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     return JOBS / ("jax_protected.py" if adapter == "jax" else "protected.py")
 
 
 @pytest.fixture
 def reference(tmp_path_factory, adapter):
     """Each recipe's result on each rank, from plain loops under torchrun or in plain multi-process JAX."""
-    folder = tmp_path_factory.getbasetemp()
-    folder = (folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder) / adapter  # one for all workers
-    folder.mkdir(exist_ok=True)
+    folder = common_folder(tmp_path_factory, adapter)
 
     def results(name):
         with (folder / f"{name if adapter == 'jax' else name in LAYOUTS}.lock").open("w") as lock:

@@ -48,8 +48,8 @@ def test_state_that_the_step_shards_is_never_repaired_as_if_it_were_replicated(t
 
 @more
 def test_a_step_that_has_donated_its_inputs_goes_back_to_a_snapshot(train):
-    run = train("donating", ("exit", 1, "gate", 6), ("exit", 2, "update", 9), flags=["--snapshot_every=4"])
-    assert run.recoveries() == [("snapshot", 4), ("replica", 10)]
+    run = train("donating", ("exit", 1, "gate", 6), ("user", 2, "gate", 9), flags=["--snapshot_every=4"])
+    assert run.recoveries() == [("snapshot", 4), ("snapshot", 8)]
     (warning,) = run.warnings()
     assert "donates" in warning
 
@@ -124,7 +124,7 @@ def test_the_coordination_service_may_die_too(begin, reference):
 @more
 def test_a_bad_result_and_a_flipped_bit(train):
     faults = [("nan", 2, "nan", 7), ("nan", 2, "nan", 7), ("flip", 1, "flip_top", 13)]
-    run = train("standard", *faults, flags=["--audit_every=5"])
+    run = train("standard", *faults, flags=["--audit_every=5", "--snapshot_every=5"])
     assert run.blamed() == [("result", None), ("result", None), ("result", 1)]  # the loss is a mean over all ranks
     assert run.recoveries() == [("own", 7), ("snapshot", 5), ("snapshot", 10)]
 

@@ -53,7 +53,9 @@ class JaxGroup:
         else:
             if rendezvous.listener:
                 rendezvous.listener.close()
-            if not self._has_joined:
+            if self._has_joined:
+                gc.collect()  # only now does no copy of the state view the last backend's arrays
+            else:
                 self._prepare(rendezvous)
             self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
         self.device = jax.local_devices()[0]
@@ -71,7 +73,6 @@ class JaxGroup:
         self.device = None
         jax.set_mesh(None)
         private.forget_backends()
-        gc.collect()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         if jax.process_count() == 1:
@@ -121,6 +122,7 @@ class JaxGroup:
             )
         elif not _has_accelerator():
             private.listen_on(rendezvous.own_address)
+            private.keep_all_reduces_apart()
             private.let_every_rank_write_the_cache()
         atexit.register(self._disconnect)
         _use_a_cache(rendezvous.log_folder)

@@ -23,6 +23,8 @@ _IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
 
 
 class JaxObjects(Arrays):
+    cold_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
+
     def __init__(self) -> None:
         super().__init__()
         self._trees = Trees()

@@ -5,6 +5,7 @@ Names are looked up when they are used, so that `missing` can tell what another 
 
 import ctypes
 import functools
+import os
 import pkgutil
 from typing import Any
 
@@ -71,6 +72,14 @@ def listen_on(address: str) -> None:
         return _get("cpu")(client and _get("gloo")(distributed_client=client, hostname=address))
 
     _get("register")("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def keep_all_reduces_apart() -> None:
+    """A combined one goes on to its next array after a failure, and a peer's late message then aborts the process.
+
+    On CPUs each array is reduced on its own either way, so the sums are the same.
+    """
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_disable_hlo_passes=cpu-all-reduce-combiner"
 
 
 def backends_have_started() -> bool:

@@ -30,6 +30,8 @@ from rankguard.worker.torch.tensors import Tensors
 
 
 class TorchObjects(Tensors):
+    cold_steps = 1
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._buffers = Buffers(self)

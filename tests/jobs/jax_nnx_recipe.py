@@ -1,0 +1,36 @@
+"""A JAX job with Flax's NNX and Grain."""
+
+import grain
+import jax
+import jax.numpy as jnp
+from faults import at
+from flax import nnx
+from jax.sharding import AxisType
+from jax_recipes import OPTIMIZER, STEPS, WIDTH, batch_on, mesh_of, noise, recipe
+
+
+@recipe
+def nnx_with_grain(job):
+    """Explicit sharding, under a mesh that is set and never unset."""
+    layers = [nnx.Linear(WIDTH, WIDTH, rngs=(rngs := nnx.Rngs(0))), nnx.BatchNorm(WIDTH, rngs=rngs)]
+    net = nnx.Sequential(*layers, nnx.Dropout(0.1, rngs=rngs))
+    graph, first = nnx.split((net, nnx.Optimizer(net, OPTIMIZER, wrt=nnx.Param)))
+    jax.set_mesh(mesh := mesh_of(jax.device_count(), kind=AxisType.Explicit))
+
+    @jax.jit
+    def step_function(state, inputs):
+        net, optimizer = nnx.merge(graph, state, copy=True)
+        loss, gradients = nnx.value_and_grad(lambda net: jnp.mean((net(inputs) - inputs) ** 2))(net)
+        optimizer.update(net, gradients)
+        return nnx.state((net, optimizer)), loss
+
+    samples = grain.MapDataset.source(list(noise(4 * STEPS))).shuffle(seed=3).batch(4)
+    state = job.protect(all=first)
+    for step, rows in job.batches(iter(samples.to_iter_dataset(grain.ReadOptions(num_threads=0)))):
+        at("top", step)
+        result, loss = step_function(state.all, batch_on(mesh, rows))
+        at("gate", step)
+        with job.update(loss):
+            state.all = result
+            at("update", step)
+    return {"all": state.all}
