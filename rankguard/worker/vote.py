@@ -65,7 +65,8 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike: Spiked |
     if bad := [(vote.bad_value, number) for number, vote in enumerate(votes) if vote.bad_value]:
         argument, culprit = min(bad)
         everywhere = len(votes) > 1 and all(vote.bad_value == argument for vote in votes)  # as a mean over ranks is
-        message = f"argument {argument} of job.update() is not finite on {'all ranks alike' if everywhere else f'rank {culprit}'}"
+        where = "all ranks alike" if everywhere else f"rank {culprit}"
+        message = f"argument {argument} of job.update() is not finite on {where}"
         raise (Unattributed if everywhere else ResultError)(message) if culprit == rank else PeerBadResult(message)
     if spiked := [(vote.spike, number) for number, vote in enumerate(votes) if vote.spike]:
         culprit = min(spiked)[1]

@@ -6,7 +6,8 @@ import gc
 import importlib.util
 import os
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import FrameType
@@ -24,6 +25,7 @@ from rankguard.worker.jax import private
 
 RECOVERY_VARIABLE = "RANKGUARD_JAX_RECOVERY"
 _CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
+_COLLECTIONS = 4
 _STALL_SECONDS = 1.0  # looking for gloo's waits is too slow for every step
 _WAITING_PLACES = ("/jax/_src/array.py", "/jax/_src/api.py", "/rankguard/worker/jax/")
 
@@ -38,6 +40,7 @@ class JaxGroup:
         self.rejoins = _wants_to_rejoin() and not self._lacks
         self.device: Any = None
         self._client: Any = None
+        self._backend: Callable[[], object] = lambda: None
         self._stopper = gloo.GlooStopper(private, self._size)
         self._has_joined = self._connecting = False
         self._synchronized_at = self._aborted_at = 0.0
@@ -54,11 +57,12 @@ class JaxGroup:
             if rendezvous.listener:
                 rendezvous.listener.close()
             if self._has_joined:
-                gc.collect()  # only now does no copy of the state view the last backend's arrays
+                self._free_last_backend(rendezvous.advise)
             else:
                 self._prepare(rendezvous)
             self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
         self.device = jax.local_devices()[0]
+        self._backend = weakref.ref(self.device.client)
 
     def abort(self, first: bool) -> None:
         if not self.rejoins:
@@ -126,6 +130,17 @@ class JaxGroup:
             private.let_every_rank_write_the_cache()
         atexit.register(self._disconnect)
         _use_a_cache(rendezvous.log_folder)
+
+    def _free_last_backend(self, advise: Callable[[str], None]) -> None:
+        """Not in `leave`, when copies of the state still view its arrays. JAX's weak caches take several passes."""
+        for _ in range(_COLLECTIONS):
+            if self._backend() is not None:
+                gc.collect()
+        if self._backend() is not None:
+            advise(
+                "the script keeps an array, mesh or device from before the fault, and with it that generation's "
+                "threads and memory; keep them out of globals and of job.once()"
+            )
 
     def _join_service(self, rendezvous: Rendezvous) -> None:
         port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0
