@@ -61,15 +61,13 @@ def test_a_client_ends_its_process_when_its_connection_breaks_which_is_why_there
     assert done.returncode and "Terminating process" in done.stderr
 
 
-def test_a_backend_is_freed_and_the_next_one_serves_the_same_function(tmp_path):
+def test_a_backend_is_freed_and_the_next_one_needs_no_new_trace(tmp_path):
     source = """
-        double = jax.jit(lambda x: 2 * x)
+        double = jax.jit(lambda x: print("traced") or 2 * x)
         assert not private.backends_have_started()
-        jax.set_mesh(jax.make_mesh((1,), ("x",)))
         print(double(jnp.ones(())), private.backends_have_started())
         backend = weakref.ref(jax.devices()[0].client)
         client.shutdown()
-        jax.set_mesh(None)
         private.forget_backends()
         gc.collect()
         print(backend())
@@ -78,7 +76,7 @@ def test_a_backend_is_freed_and_the_next_one_serves_the_same_function(tmp_path):
         client.shutdown()
     """
     done = run(source, tmp_path)
-    assert done.stdout.split() == ["2.0", "True", "None", "2.0", "True"], done.stderr
+    assert done.stdout.split() == ["traced", "2.0", "True", "None", "2.0", "True"], done.stderr
 
 
 def test_a_rank_other_than_0_writes_to_the_cache_only_when_it_is_let(tmp_path):

@@ -217,6 +217,25 @@ def sharded_by_the_step(job):
     return simple_steps(job, mesh, layers_on(mesh), step_function)
 
 
+CURRENT = {}
+
+
+@jax.jit
+def step_with_globals(*arguments):
+    model, *others = stepped(*arguments)
+    return jax.lax.with_sharding_constraint(model, CURRENT["sharding"]), *others
+
+
+@recipe
+def trace_with_devices(job):
+    """A function that outlives the generation, and whose trace has that generation's mesh in it."""
+    CURRENT["sharding"] = NamedSharding(mesh := mesh_of(jax.device_count()), P())
+    try:
+        return simple_steps(job, mesh, layers_on(mesh), step_with_globals)
+    finally:
+        CURRENT.clear()
+
+
 @recipe
 def collective_in_update(job):
     mesh = mesh_of(jax.device_count())

@@ -25,7 +25,9 @@ def steps_lost(run):
     return [event["steps_lost"] for event in run.events("recovered")]
 
 
-@pytest.mark.parametrize("name", ["grid", pytest.param("nnx_with_grain", marks=more)])
+@pytest.mark.parametrize(
+    "name", ["grid", *(pytest.param(n, marks=more) for n in ("nnx_with_grain", "trace_with_devices"))]
+)
 def test_with_a_live_replica_no_step_is_lost_and_survivors_keep_their_process(train, name):
     run = train(name, *FAULTS, flags=["--snapshot_every=off"])
     assert (run.blamed(), run.started()[4:]) == ([(kind, rank) for kind, rank, _, _ in FAULTS], [0, 1])

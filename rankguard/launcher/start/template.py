@@ -39,7 +39,7 @@ def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | N
     """Returns a new worker's socket in that worker, and None in the template once the agent is done."""
     problem = _preload(preload, warmth)
     # Other packages may read RANK when they are imported, so only these are ever learnt.
-    packages = {"numpy", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
+    packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
     packages -= set() if preload.compiler or "torch" in preload.modules else {"torch"}
     while True:
         gc.freeze()  # keeps the workers' collections cheap, and these pages shared

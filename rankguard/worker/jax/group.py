@@ -132,15 +132,20 @@ class JaxGroup:
         _use_a_cache(rendezvous.log_folder)
 
     def _free_last_backend(self, advise: Callable[[str], None]) -> None:
-        """Not in `leave`, when copies of the state still view its arrays. JAX's weak caches take several passes."""
-        for _ in range(_COLLECTIONS):
-            if self._backend() is not None:
-                gc.collect()
-        if self._backend() is not None:
+        """Not in `leave`, when copies of the state still view its arrays."""
+        if self._outlives_collection():
+            jax.clear_caches()  # a trace has one of its arrays or meshes, and must not be used again
+        if self._outlives_collection():
             advise(
                 "the script keeps an array, mesh or device from before the fault, and with it that generation's "
                 "threads and memory; keep them out of globals and of job.once()"
             )
+
+    def _outlives_collection(self) -> bool:
+        for _ in range(_COLLECTIONS):  # JAX's weak caches take several passes
+            if self._backend() is not None:
+                gc.collect()
+        return self._backend() is not None
 
     def _join_service(self, rendezvous: Rendezvous) -> None:
         port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0

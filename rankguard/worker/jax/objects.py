@@ -103,7 +103,7 @@ class JaxObjects(Arrays):
         return all(np.isfinite(np.asarray(shard.data)).all() for shard in value.addressable_shards), None
 
     def version(self, value: object) -> object:
-        return hash(tuple(id(leaf) for leaf in _flattened(value)[0] if isinstance(leaf, jax.Array)))
+        return hash(tuple(map(id, _flattened(value)[0])))
 
     def save(self, leaves: Leaves) -> None:
         pass

@@ -24,6 +24,8 @@ _NAMES = {
     "started": "jax._src.xla_bridge:backends_are_initialized",
     "clear": "jax._src.api:clear_backends",
     "tokens": "jax._src.dispatch:runtime_tokens",
+    "caches": "jax._src.util:_caches",
+    "trace": "jax._src.interpreters.partial_eval:trace_to_jaxpr",
     "convert": "jax._src.lax.lax:_convert_element_type",
     "write cache": "jax._src.compiler:_cache_write",
 }
@@ -87,10 +89,16 @@ def backends_have_started() -> bool:
 
 
 def forget_backends() -> None:
-    """Whatever refers to a device keeps its backend alive, with a dozen threads."""
+    """Traces are kept: making them again is much of a recovery's work, and few of them refer to a device."""
     _get("state").client = None
     _get("tokens").clear()  # those of failed work would raise again
-    _get("clear")()
+    caches, traces = _get("caches"), _get("trace")
+    label = caches.pop(traces, None)
+    try:
+        _get("clear")()
+    finally:
+        if label is not None:
+            caches[traces] = label
 
 
 @functools.cache
