@@ -3,21 +3,15 @@
 Both use a compilation cache. When a plain process dies, the others are killed at once and all start again.
 """
 
-import argparse
-import json
 import os
 import socket
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
-from comparison import alternate
+from kill_and_step import RANKS, main
 
 WORKLOAD = Path(__file__).with_name("jax_workload.py")
-RANKS = 4
-KILL_AT = 29
-WARM_UP_STEPS = 20
 
 
 def run_plainly(command, environment, console):
@@ -32,7 +26,6 @@ def run_plainly(command, environment, console):
 
 
 def run(launcher, folder, *arguments):
-    """When the last rank finished each step, the last time that it ran."""
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
@@ -49,33 +42,7 @@ def run(launcher, folder, *arguments):
             )
     if failed:
         sys.exit(f"{launcher} failed:\n{(folder / 'console.txt').read_text()[-3000:]}")
-    ranks = [dict(map(json.loads, path.read_text().splitlines())) for path in folder.glob("steps_*.jsonl")]
-    return {step: max(times[step] for times in ranks) for step in ranks[0]}
-
-
-def kill_seconds(launcher, folder):
-    finished = run(launcher, folder, f"--steps={KILL_AT + 5}", f"--kill_at={KILL_AT}")
-    return finished[KILL_AT] - float((folder / "killed").read_text())
-
-
-def step_seconds(launcher, folder, steps):
-    finished = run(launcher, folder, f"--steps={WARM_UP_STEPS + steps + 1}")
-    return (finished[WARM_UP_STEPS + steps] - finished[WARM_UP_STEPS]) / steps
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="runs of each launcher for each figure")
-    parser.add_argument("--steps", type=int, default=400, help="steps timed in a run with no fault")
-    parser.add_argument("--only", choices=["kill", "step"])
-    args = parser.parse_args()
-    print(f"{RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds} runs each")
-    if args.only != "step":
-        title = "From SIGKILL until every rank has finished the struck step"
-        alternate(title, kill_seconds, args.rounds, target=0.1, peer="plain JAX")
-    if args.only != "kill":
-        alternate("A step with no fault", partial(step_seconds, steps=args.steps), args.rounds, 1.05, peer="plain JAX")
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, run, "plain JAX", step_target=1.05)

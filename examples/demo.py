@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from passages import read_passages
+from inputs import read_passages
 
 RANKS = 4
 # kind, rank, how far into the run

@@ -3,15 +3,13 @@
 rankguard run --worker_num=4 examples/gpt_jax.py [--text FILE] [--steps N] [--out FOLDER]
 """
 
-import argparse
 import math
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from passages import CONTEXT, read_passages
+from inputs import CONTEXT, parse_arguments, read_passages
 
 import rankguard
 
@@ -81,16 +79,7 @@ def train(job, args):
     return job.rank, jax.tree.leaves((state.model, state.moments))
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Trains a small GPT.")
-    parser.add_argument("--text", type=Path, help="a text file (default: Python's own documentation topics)")
-    parser.add_argument("--steps", type=int, default=320)
-    parser.add_argument("--out", type=Path, help="a folder for each rank's final state")
-    args = parser.parse_args()
-    rank, arrays = train(args)
-    if args.out:
-        np.savez(args.out / f"rank_{rank}.npz", *arrays)
-
-
 if __name__ == "__main__":
-    main()
+    rank, arrays = train(arguments := parse_arguments())
+    if arguments.out:
+        np.savez(arguments.out / f"rank_{rank}.npz", *arrays)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 
 import jax.numpy as jnp
@@ -164,6 +165,13 @@ def test_a_checkpoint_loads_as_numpy_and_into_other_shardings(launch, job, tmp_p
         before = rankguard.load(folder)
         assert (before["model"]["weights"]["10"].shape, before["model"]["biases"][1].dtype) == ((16, 16), jnp.bfloat16)
     assert before["optimizer"][1][0]["count"] == 4
+
+
+def test_a_checkpoint_of_format_1_opens_and_resumes(launch, tmp_path):
+    folder = shutil.copytree(JOBS.with_name("fixtures") / "checkpoint_v1_jax", tmp_path / "saved")
+    np.testing.assert_equal(rankguard.load(folder), {"trace": {"trace": [0, 8, 16, 24]}, "key": [0, 7], "seen": 3})
+    launch("--worker_num=2", f"--checkpoint_dir={folder}", JOBS / "tiny_jax.py", 4).assert_finished()
+    np.testing.assert_equal(rankguard.load(folder), {"trace": {"trace": [0, 16, 32, 48]}, "key": [0, 7], "seen": 4})
 
 
 @more
