@@ -39,7 +39,6 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/host_loss.py
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[bench]'
 	$(BIN)/python benchmarks/jax_recovery.py
 
 docs: .venv/installed

@@ -1,9 +1,13 @@
 import contextlib
+import signal
 import textwrap
 
 import launching
 import pytest
 from cluster import Cluster
+
+# A shell starts a background job with SIGINT ignored, and every launcher would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

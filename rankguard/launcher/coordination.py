@@ -16,6 +16,8 @@ from rankguard.launcher.start.variables import shared_variables
 from rankguard.launcher.tasks import Tasks
 from rankguard.proto import control_pb2 as pb
 
+_LOOPBACK = "127.0.0.1"
+_START_SECONDS = 120.0
 _CHUNK_BYTES = 1 << 16
 
 
@@ -29,9 +31,10 @@ class Coordination:
     async def answer(self, request: pb.Coordinate, address: str) -> pb.Coordinator:
         try:
             async with self._turn:
-                port = await (self._relay_to(request.service, address) if request.service.port else self._open(address))
+                address = _LOOPBACK if request.service.port else address
+                port = await (self._relay_to(request.service) if request.service.port else self._open(address))
         except (OSError, ValueError) as error:
-            return pb.Coordinator(error=f"JAX's coordination service did not start ({error}); see scheduler.log")
+            return pb.Coordinator(error=f"JAX's coordination service did not start ({error!r}); see scheduler.log")
         return pb.Coordinator(endpoint=pb.Endpoint(address=address, port=port))
 
     async def _open(self, address: str) -> int:
@@ -40,7 +43,12 @@ class Coordination:
             self._service = self._spawn(address)
         loop, line = asyncio.get_running_loop(), self._service[1]
         await loop.sock_sendall(line, b"\n")
-        return int(await loop.sock_recv(line, _CHUNK_BYTES))
+        try:
+            return int(await asyncio.wait_for(loop.sock_recv(line, _CHUNK_BYTES), _START_SECONDS))
+        except (OSError, ValueError):
+            self._service[0].kill()
+            self._service = None
+            raise
 
     def _spawn(self, address: str) -> tuple[Child, socket.socket]:
         options, (ours, theirs) = self._options, socket.socketpair()
@@ -52,11 +60,11 @@ class Coordination:
         ours.setblocking(False)
         return self._family.adopt(pid), ours
 
-    async def _relay_to(self, service: pb.Endpoint, address: str) -> int:
+    async def _relay_to(self, service: pb.Endpoint) -> int:
         if not self._relay or self._relay[0] != service:
             if self._relay:
                 self._relay[1].close()
-            self._relay = service, await asyncio.start_server(partial(self._note_client, service), address, 0)
+            self._relay = service, await asyncio.start_server(partial(self._note_client, service), _LOOPBACK, 0)
         return int(self._relay[1].sockets[0].getsockname()[1])
 
     def _note_client(self, service: pb.Endpoint, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

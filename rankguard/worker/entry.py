@@ -43,7 +43,7 @@ class Entry:
         self.process = process
         guard = process.guard
         self.objects = process.framework.enter()
-        self.protected = Protected(self.objects, process.framework)
+        self.protected = Protected(self.objects, process.framework, guard.advise)
         self.ledger = Ledger(guard, process.framework.group, self.objects, self.protected, process.slots, exchange)
         self.ledger.parts.append(process.generators)
         self.repair = Repair(source, guard, process.hooks, self.objects, self.protected, self.ledger, release)

@@ -59,7 +59,7 @@ class Ledger:
         self._slots = slots
         self._intact = True
         self._undo: Copy | None = None  # of the mark before, while an update may have to be undone
-        self._held: Callable[[], Copy] | None = None  # the same for nothing, where the state is immutable
+        self._held: Callable[[], Copy] | None = None  # of this mark as at its top, for nothing, if state is immutable
         self._frozen: Copy | None = None  # of this mark, while code outside the loops may change live state
         self._suspect_update = False  # counts only if every rank has committed it
         self._saved: Leaves = {}
@@ -105,6 +105,8 @@ class Ledger:
             rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
         guard.page.step, orders, self._orders = self.cursor.step, self._orders, 0
         self.run_errands(orders, phase == pb.SETUP)
+        if self._slots and (items := self._protected.hold()):
+            self._held = partial(self._copy_of, items, self.cursor.step, self.cursor.loop)
         guard.collectives_at_top = self._group.collectives()[0]
         guard.page.waiting_in, guard.page.phase = 0, phase
         guard.hold = Hold.NONE
@@ -155,11 +157,9 @@ class Ledger:
         self._undo = None
         if ballot in _UPDATES and self._needs_undo():
             with contextlib.suppress(Gone):
-                undo = self._copy()
+                undo = (self._held or self._copy)()
                 undo.detach()
                 self._undo = undo
-        elif self._slots and (items := self._protected.hold()):
-            self._held = partial(self._copy_of, items, self.cursor.step, self.cursor.loop)
         self._intact = False
 
     def commit(self) -> None:
@@ -203,8 +203,8 @@ class Ledger:
         """The whole copies of shared state that this rank has. That of the current mark views live objects."""
         current = []
         with contextlib.suppress(Gone):
-            if self.mark and (make := self._copy if self._intact else self._held):
-                current = [(self._intact and self._frozen) or make()]
+            if self.mark and (self._intact or (self._held and not self._undo)):
+                current = [(self._intact and self._frozen) or (self._held or self._copy)()]
         return current + ([self._undo] if self._undo else [])
 
     def _poll(
@@ -271,7 +271,8 @@ class Ledger:
         try:
             items = self._protected.shared(committed_only=False)
         except Gone:
-            rules.note_donation(self._guard)
+            if self._guard.schedule.snapshot_steps != 1:
+                rules.note_donation(self._guard)
             return {}, []
         self._protected.note_parts(items)
         if ballot == pb.START_LOOP:

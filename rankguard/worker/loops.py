@@ -149,7 +149,7 @@ class Loops:
         if feed.replays and feed.position:
             self._guard.advise(
                 f"the loader ({type(feed.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
-                "batches to find its place; a map-style dataset or torchdata's StatefulDataLoader avoids that"
+                "batches to find its place; a map-style dataset, torchdata's StatefulDataLoader or Grain avoids that"
             )
         feed.seek(self._cursor.epoch)
 
@@ -178,6 +178,9 @@ class Loops:
         if feed and feed.caveat:
             self._guard.advise(feed.caveat)
         if feed and not batches:
+            is_later_epoch = cursor.epoch > cursor.stop_at - cursor.count
+            if is_later_epoch and not feed.position and isinstance(feed.loader, Iterator):
+                raise UsageError("job.batches() got an iterator, which its first epoch has used up; pass the dataset")
             feed.end_epoch()
             self._ledger.gate(pb.END_EPOCH)
             cursor.epoch += 1

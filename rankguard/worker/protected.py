@@ -57,6 +57,7 @@ class _Item:
     own: bool
     generator: Generator | None
     is_state: bool = False  # an object, or a pytree that held JAX's arrays from the start
+    was_read: bool = False  # through the State
     audited: bool = False  # an object, or data that held arrays from the start; a history of losses is neither
     holders: Ranks | None = None  # None if only its shards can tell
     layout: str = ""
@@ -78,6 +79,7 @@ class State:
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_items", ()):
             raise AttributeError(f"{name!r} was not passed to job.protect()")
+        self._items[name].was_read = True
         return self._items[name].value
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -92,7 +94,8 @@ class State:
 class Protected:
     """All items of one entry of the function. As a Part, those that are rank-local."""
 
-    def __init__(self, objects: Objects, framework: Framework) -> None:
+    def __init__(self, objects: Objects, framework: Framework, advise: Callable[[str], None]) -> None:
+        self._advise = advise
         self._objects = objects
         self._recognize, self._framework = framework.generator, framework.name
         self._items: dict[str, _Item] = {}
@@ -270,7 +273,19 @@ class Protected:
                     f"cannot replace the object in state.{item.key}: after a fault the function builds the old "
                     "one again. Pass the new one to another job.protect(), between two loops."
                 )
+            if item.is_state and not item.was_read:
+                self._note_unread(item)
             item.value = value.value if isinstance(value, _PerRank | _PerGroup) else value
+
+    def _note_unread(self, item: _Item) -> None:
+        """Immutable state is restored as a new value, which a script that trains on its own variables never sees."""
+        problem = (
+            f"state.{item.key} is assigned, but was not read after job.protect(). After a fault, the script's own "
+            f"variables have the set-up's values, so compute the new value from state.{item.key}"
+        )
+        if not any(other.was_read for other in self._items.values() if other.is_state):
+            raise UsageError(problem)
+        self._advise(problem)
 
     def _adopt(self, item: _Item, group: object) -> None:
         try:

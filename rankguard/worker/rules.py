@@ -61,8 +61,8 @@ def check_replicas(guard: Guard, differences: Iterable[Difference], compared: Co
             )
         if key in compared:
             raise UsageError(
-                f"cannot protect {key!r}: {differs}, so no rank could repair another's. Wrap a model in "
-                "DistributedDataParallel, name the ranks that share it with rankguard.per_group(), or mark what is "
-                "each rank's own with rankguard.per_rank()."
+                f"cannot protect {key!r}: {differs}, so no rank could repair another's. Mark what is each "
+                "rank's own with rankguard.per_rank(), name the ranks that share it with rankguard.per_group(), or, "
+                "with torch, wrap a model in DistributedDataParallel."
             )
         guard.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")

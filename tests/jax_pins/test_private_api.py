@@ -20,7 +20,9 @@ JOINED = """
     def join():
         with socket.create_server(("127.0.0.1", 0)) as probe:
             endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
-        return private.start_service(endpoint, 1), private.connect(endpoint, 0, 1)
+        service, client = private.start_service(endpoint, 1), private.new_client(endpoint, 0, 1)
+        client.connect()
+        return service, client
 
     private.listen_on("127.0.0.1")
     service, client = join()

@@ -238,7 +238,6 @@ def test_ctrl_c_ends_the_workers_and_saves_nothing(begin):
     run = begin(
         "--shutdown_timeout=3600",
         faults=[("hold", 0, "top", 5)],
-        popen={"preexec_fn": lambda: signal.signal(2, signal.SIG_DFL)},
     )
     wait_for((run.folder / "struck_0").exists)
     run.process.send_signal(signal.SIGINT)

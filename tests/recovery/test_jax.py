@@ -91,7 +91,7 @@ def test_a_version_that_lacks_private_api_replaces_processes_and_says_so_once(la
 
 
 @more
-@pytest.mark.parametrize("function", ["connect", "get_backend"])
+@pytest.mark.parametrize("function", ["new_client", "get_backend"])
 def test_a_death_while_the_group_forms(launch, script, reference, function):
     path = script(f"""
         import runpy, sys
@@ -165,6 +165,39 @@ def test_a_checkpoint_loads_as_numpy_and_into_other_shardings(launch, job, tmp_p
         before = rankguard.load(folder)
         assert (before["model"]["weights"]["10"].shape, before["model"]["biases"][1].dtype) == ((16, 16), jnp.bfloat16)
     assert before["optimizer"][1][0]["count"] == 4
+
+
+@more
+def test_a_script_that_saves_with_orbax_and_changes_nnx_state_in_place(launch, script):
+    path = script("""
+        import pathlib, jax, jax.numpy as jnp, orbax.checkpoint as ocp, rankguard
+        from flax import nnx
+
+        @rankguard.resilient(framework="jax")
+        def train(job):
+            everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P())
+            graph, first = nnx.split(nnx.Dict(count=nnx.Variable(jax.jit(lambda: 0, out_shardings=everywhere)())))
+            state, saver = job.protect(net=first), ocp.StandardCheckpointer()
+
+            def save():
+                saver.save(pathlib.Path(f"orbax{job.step}").absolute(), {"count": state.net["count"][...]}, force=True)
+                saver.wait_until_finished()
+
+            job.every(save, steps=4)
+            for step in job.steps(8):
+                net = nnx.merge(graph, state.net)
+                net["count"][...] += 1
+                if (step, job.generation, job.rank) == (5, 0, 1):
+                    raise rankguard.ResultError
+                with job.update():
+                    state.net = nnx.state(net)
+            print("count", state.net["count"][...])
+
+        train()
+    """)
+    run = launch("--worker_num=2", path).assert_finished()
+    assert (run.recoveries(), (run.folder / "orbax8").exists()) == ([("own", 5)], True)
+    assert "count 8" in run.log(0) and any("changes outside" in warning for warning in run.warnings())
 
 
 def test_a_checkpoint_of_format_1_opens_and_resumes(launch, tmp_path):

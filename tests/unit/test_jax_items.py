@@ -86,3 +86,31 @@ def test_an_assignment_before_the_block_gets_a_warning_and_a_bad_leaf_stops_the_
     with pytest.raises(rankguard.ResultError, match="argument 2"):
         train()
     assert "'weights' changes outside job.update()" in capsys.readouterr().err
+
+
+def test_training_on_the_scripts_own_variable_is_refused():
+    @rankguard.resilient(framework="jax")
+    def train(job):
+        state = job.protect(weights=(weights := jnp.ones(2)))
+        for _ in job.steps(3):
+            weights = weights * 2
+            with job.update():
+                state.weights = weights
+
+    with pytest.raises(rankguard.UsageError, match=r"state\.weights is assigned, but was not read"):
+        train()
+
+
+def test_a_changed_static_field_gets_a_warning():
+    pack(Carry(1, "same"), objects := adopted(Carry(0, "same")))
+    assert not objects.oversights()
+    pack(Carry(1, "other"), objects)
+    assert "static field of a Carry" in objects.oversights()[0]
+
+
+def test_an_iterator_cannot_serve_a_second_epoch():
+    import grain
+
+    batches = iter(grain.MapDataset.range(2))
+    with pytest.raises(rankguard.UsageError, match="used up; pass the dataset"):
+        rankguard.resilient(framework="jax")(lambda job: list(job.batches(batches, epochs=2)))()

@@ -3,13 +3,10 @@
 import atexit
 import contextlib
 import gc
-import importlib.util
 import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from importlib.metadata import entry_points
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -21,9 +18,8 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.worker import gloo
 from rankguard.worker.framework import Rendezvous
-from rankguard.worker.jax import private
+from rankguard.worker.jax import private, settings
 
-RECOVERY_VARIABLE = "RANKGUARD_JAX_RECOVERY"
 _CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
 _COLLECTIONS = 4
 _STALL_SECONDS = 1.0  # looking for gloo's waits is too slow for every step
@@ -37,7 +33,7 @@ class JaxGroup:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
         self._lacks = private.missing()
-        self.rejoins = _wants_to_rejoin() and not self._lacks
+        self.rejoins = settings.wants_to_rejoin() and not self._lacks
         self.device: Any = None
         self._client: Any = None
         self._backend: Callable[[], object] = lambda: None
@@ -124,12 +120,12 @@ class JaxGroup:
                 f"jax {jax.__version__} lacks {self._lacks}, so a fault replaces all processes, and the job goes on "
                 "from its last snapshot"
             )
-        elif not _has_accelerator():
+        elif not settings.has_accelerator():
             private.listen_on(rendezvous.own_address)
             private.keep_all_reduces_apart()
             private.let_every_rank_write_the_cache()
         atexit.register(self._disconnect)
-        _use_a_cache(rendezvous.log_folder)
+        settings.use_a_cache(rendezvous.log_folder)
 
     def _free_last_backend(self, advise: Callable[[str], None]) -> None:
         """Not in `leave`, when copies of the state still view its arrays."""
@@ -151,11 +147,12 @@ class JaxGroup:
         port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0
         service = pb.Endpoint(address=rendezvous.address, port=max(rendezvous.exchange([port]))[0])
         relay = rendezvous.ask_agent(pb.Coordinate(service=service))
-        if devices := _own_devices():
+        if devices := settings.own_devices():
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
+        client = private.new_client(endpoint_of(relay.address, relay.port), self._rank, self._size)
         self._connecting = True
-        self._client = private.connect(endpoint_of(relay.address, relay.port), self._rank, self._size)
-        self._connecting = False
+        client.connect()  # no interrupt is raised in our own frames, so the next line always runs
+        self._client, self._connecting = client, False
 
     def _join_alone(self) -> None:
         has_peers = self._size > 1 and "MS_SIMULATION_LEVEL" not in os.environ
@@ -168,7 +165,7 @@ class JaxGroup:
             endpoint,
             self._size,
             self._rank,
-            _own_devices(),
+            settings.own_devices(),
             cluster_detection_method="deactivate",  # it would call cloud metadata hosts
             coordinator_bind_address=endpoint,
         )
@@ -178,34 +175,3 @@ class JaxGroup:
         if client:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 client.shutdown()
-
-
-def _wants_to_rejoin() -> bool:
-    choice = os.environ.get(RECOVERY_VARIABLE, "").strip()
-    if choice not in ("", "in_place", "replace"):
-        raise UsageError(f"{RECOVERY_VARIABLE} must be in_place or replace, not {choice!r}")
-    return choice == "in_place" if choice else not _has_accelerator()
-
-
-def _has_accelerator() -> bool:
-    """Without starting a backend."""
-    if platforms := jax.config.values["jax_platforms"]:
-        return bool(platforms != "cpu")
-    return bool(entry_points(group="jax_plugins")) or any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-
-
-def _own_devices() -> list[int] | None:
-    """A host's only rank has all of its accelerators."""
-    if listed := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
-        return list(map(int, listed.split(",")))
-    return [int(os.environ.get("LOCAL_RANK", "0"))] if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else None
-
-
-def _use_a_cache(log_folder: str) -> None:
-    """Each generation compiles anew, and without one that takes most of a recovery."""
-    if log_folder and not jax.config.values["jax_compilation_cache_dir"]:
-        with contextlib.suppress(OSError):
-            (folder := Path(log_folder, "jax_cache")).mkdir(mode=0o700, exist_ok=True)
-            if folder.stat().st_uid == os.getuid():  # what it holds is run
-                jax.config.update("jax_compilation_cache_dir", str(folder))
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -118,7 +118,10 @@ class JaxObjects(Arrays):
         pass
 
     def oversights(self) -> Iterable[str]:
-        return ()
+        return [
+            f"a static field of a {kind} has changed, and a fault would reset it; make it a leaf of the pytree"
+            for kind in self._trees.changed
+        ]
 
     def resume(self) -> None:
         pass

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import pkgutil
+import sys
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ _NAMES = {
     "convert": "jax._src.lax.lax:_convert_element_type",
     "write cache": "jax._src.compiler:_cache_write",
 }
+ORBAX_SIGNALS = "orbax.checkpoint._src.futures.signaling_client"
 # The controller finds the dead and the hung, and a client would end its process over them.
 _FOREVER_SECONDS = 1_000_000
 
@@ -56,11 +58,10 @@ def start_service(endpoint: str, size: int) -> Any:
     return _get("service")(endpoint, size, recoverable=True, **patience)
 
 
-def connect(endpoint: str, rank: int, size: int) -> Any:
-    """Waits for all ranks, and nothing interrupts that. The client's `shutdown` then fails every wait on it."""
+def new_client(endpoint: str, rank: int, size: int) -> Any:
+    """Its `connect` waits for all ranks, and nothing interrupts that. Its `shutdown` then fails every wait on it."""
     patience = dict.fromkeys(("heartbeat_timeout", "init_timeout"), _FOREVER_SECONDS)
     client = _get("client")(endpoint, rank, shutdown_on_destruction=False, use_compression=True, **patience)
-    client.connect()
     state = _get("state")
     state.client, state.coordinator_address, state.process_id, state.num_processes = client, endpoint, rank, size
     return client
@@ -91,6 +92,8 @@ def backends_have_started() -> bool:
 def forget_backends() -> None:
     """Traces are kept: making them again is much of a recovery's work, and few of them refer to a device."""
     _get("state").client = None
+    if cached := getattr(sys.modules.get(ORBAX_SIGNALS), "get_signaling_client", None):
+        cached.cache_clear()  # it would go on using this generation's client
     _get("tokens").clear()  # those of failed work would raise again
     caches, traces = _get("caches"), _get("trace")
     label = caches.pop(traces, None)

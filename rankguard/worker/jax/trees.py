@@ -18,11 +18,12 @@ _MODULE = (
 
 class Trees:
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Any] = {}  # one level of structure, by a node's type and its members' names
+        self.changed: set[str] = set()  # the types of nodes whose static fields are not as they were learnt
+        self._known: dict[tuple[Any, ...], list[Any]] = {}  # one level of structure, by type and members' names
 
     def learn(self, value: object) -> None:
-        if opened := _open(value):
-            self._known.setdefault(_name(opened[0]), opened[1])
+        if (opened := _open(value)) and opened[1] not in (alike := self._known.setdefault(_name(opened[0]), [])):
+            alike.append(opened[1])
         for member in _members(opened[0] if opened else value).values():
             self.learn(member)
 
@@ -31,6 +32,8 @@ class Trees:
             return None
         if _name(opened[0]) not in self._known:
             raise Unpackable(f"a {opened[0].kind} with other members than any that job.protect() was given")
+        if opened[1] not in self._known[_name(opened[0])]:
+            self.changed.add(opened[0].kind)
         return opened[0]
 
     def shaped_like(self, live: object, saved: Any, leaf: Callable[[object, Any], object] = lambda _, it: it) -> Any:
@@ -39,10 +42,10 @@ class Trees:
         models = _members(opened[0] if opened else live)
         members = {key: self.shaped_like(models.get(key), member, leaf) for key, member in _members(saved).items()}
         if isinstance(saved, Node):
-            structure = opened[1] if opened and _name(opened[0]) == _name(saved) else self._known.get(_name(saved))
-            if structure is None:
+            fitting = [opened[1]] if opened and _name(opened[0]) == _name(saved) else self._known.get(_name(saved))
+            if not fitting:
                 raise UsageError(f"the saved state has a {saved.kind} of {list(saved)}, and no protected item has one")
-            return structure.unflatten(members.values())
+            return fitting[0].unflatten(members.values())
         if isinstance(saved, dict):
             saved.update(members)
             return saved
