@@ -3,7 +3,7 @@
 import os
 import signal
 
-from launching import JOBS, on_both, results_in, wait_for
+from launching import on_both, results_in, wait_for
 
 STAGES = ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume")
 
@@ -55,8 +55,8 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
 
 
 @on_both
-def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(start, reference):
-    run = start("--worker_num=4", JOBS / "protected.py", "standard", faults=[("deaf", 1, "gate", 13)])
+def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference):
+    run = begin(faults=[("deaf", 1, "gate", 13)])
     wait_for((run.folder / "struck_0").exists)
     pids = run.pids()
     for number in (signal.SIGSTOP, signal.SIGKILL):
