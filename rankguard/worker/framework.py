@@ -46,10 +46,13 @@ class Group(Protocol):
         """Forms the world group. With no rendezvous, as the framework would without rankguard."""
 
     def abort(self, first: bool) -> None:
-        """Makes every collective fail. The side thread calls it again and again until `leave` is done."""
+        """Makes every collective fail. The side thread calls it again and again until the group is left."""
 
     def leave(self) -> None:
         """Frees all groups."""
+
+    def finish_leaving(self) -> None:
+        """Frees what the copies of state have viewed until now. Aborts go on until it returns."""
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank, over the world group. Only an unsupervised job votes so."""

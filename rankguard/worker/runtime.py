@@ -237,6 +237,7 @@ class _Runtime(Generic[R]):
         # Objects built outside the function live on, and wrapping them again overwrites them.
         for copy in self._kept:
             copy.detach()
+        self._group.finish_leaving()
         self._call_back("on_clean")
         sentry.rearm()
         self._peers.close()

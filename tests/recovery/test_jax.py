@@ -66,6 +66,13 @@ def test_work_that_fails_after_it_was_assigned_is_not_committed(train):
 
 
 @more
+def test_errors_that_leave_dispatched_work_behind(train):
+    """Now and then that work is in a wait which cutting the sockets does not end."""
+    run = train("standard", *[("device", step % 4, "backward", step) for step in range(2, 40)])
+    assert (steps_lost(run), run.started(), run.warnings()) == ([0] * 38, [0, 1, 2, 3], [])
+
+
+@more
 def test_replacing_processes_as_on_accelerators(train):
     run = train("sharded", *FAULTS[:2], flags=[EVERY_STEP], RANKGUARD_JAX_RECOVERY="replace")
     assert run.blamed() == [("exit", 0), ("communication", 2)]

@@ -52,10 +52,13 @@ class JaxGroup:
         else:
             if rendezvous.listener:
                 rendezvous.listener.close()
-            if self._has_joined:
-                self._free_last_backend(rendezvous.advise)
-            else:
+            if not self._has_joined:
                 self._prepare(rendezvous)
+            elif self._backend() is not None:
+                rendezvous.advise(
+                    "the script or a library keeps an array, mesh or device from before the fault, and with it that "
+                    "generation's threads and memory; keep them out of globals and of job.once()"
+                )
             self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
         self.device = jax.local_devices()[0]
         self._backend = weakref.ref(self.device.client)
@@ -73,6 +76,12 @@ class JaxGroup:
         self.device = None
         jax.set_mesh(None)
         private.forget_backends()
+
+    def finish_leaving(self) -> None:
+        """A backend's destructor waits for work whose results were dropped, and only an abort may end that work."""
+        if self._outlives_collection():
+            jax.clear_caches()  # a trace has one of its arrays or meshes, and must not be used again
+            self._outlives_collection()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         if jax.process_count() == 1:
@@ -126,16 +135,6 @@ class JaxGroup:
             private.let_every_rank_write_the_cache()
         atexit.register(self._disconnect)
         settings.use_a_cache(rendezvous.log_folder)
-
-    def _free_last_backend(self, advise: Callable[[str], None]) -> None:
-        """Not in `leave`, when copies of the state still view its arrays."""
-        if self._outlives_collection():
-            jax.clear_caches()  # a trace has one of its arrays or meshes, and must not be used again
-        if self._outlives_collection():
-            advise(
-                "the script keeps an array, mesh or device from before the fault, and with it that generation's "
-                "threads and memory; keep them out of globals and of job.once()"
-            )
 
     def _outlives_collection(self) -> bool:
         for _ in range(_COLLECTIONS):  # JAX's weak caches take several passes

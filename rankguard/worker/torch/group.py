@@ -74,6 +74,9 @@ class TorchGroup:
         last.clear()
         self._store = None
 
+    def finish_leaving(self) -> None:
+        pass
+
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         gathered = [torch.empty_like(mine) for _ in range(self._size)]
