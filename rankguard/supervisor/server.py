@@ -45,6 +45,7 @@ class _Allowance:
 class _Stream:
     outbox: asyncio.Queue[pb.Order | None] = field(default_factory=asyncio.Queue)  # None closes it
     greeted: bool = False  # the core has had its Hello
+    over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Controller:
@@ -89,7 +90,9 @@ class Controller:
             self._route(self._core.handle(message, now, sender))
 
     async def close(self) -> None:
-        """The last orders still reach the agents."""
+        """Agents hang up first. One that is still sending when its call ends loses the orders that it has not read."""
+        if hang_ups := [asyncio.create_task(stream.over.wait()) for stream in self._streams.values() if stream.greeted]:
+            await asyncio.wait(hang_ups, timeout=_FAREWELL_SECONDS * (self._core.run.state is State.ENDED))
         for stream in self._streams.values():
             stream.outbox.put_nowait(None)
         await self._server.stop(grace=_FAREWELL_SECONDS)
@@ -109,6 +112,7 @@ class Controller:
                 await context.write(order)
         finally:
             reader.cancel()
+            stream.over.set()
             if self._streams.get(agent) is stream:
                 self._drop(agent)
 

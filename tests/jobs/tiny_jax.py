@@ -1,4 +1,4 @@
-"""Made the fixture checkpoint_v1_jax, on 2 ranks. With another number of steps it goes on from there."""
+"""Made the fixture jax_checkpoint_v1, on 2 ranks. With another number of steps it goes on from there."""
 
 import sys
 

@@ -50,6 +50,7 @@ def test_a_bad_result_is_redone_and_then_rolled_back(train, fault, flags, modes,
     assert run.recoveries() == [("own", 17), rolled_back_to]
 
 
+@long
 def test_a_batch_that_fails_every_time_stops_the_job_unless_it_may_be_skipped(launch, script):
     flags = ["--worker_num=2", "--snapshot_every=2"]
     stopped = launch(*flags, script(SKIPPER))

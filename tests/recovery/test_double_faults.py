@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from launching import on_both, results_in, wait_for
 
 STAGES = ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume")
@@ -70,6 +71,7 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, referenc
 
 
 @on_both
+@pytest.mark.long
 def test_a_frozen_bystander_is_replaced(train):
     run = train("standard", ("exit", 2, "gate", 7), ("freeze", 0, "on_stop", None))
     assert run.blamed() == [("exit", 2)]

@@ -33,7 +33,7 @@ PACED = """
     ("fault", "said"),
     [
         (("freeze", 2, "forward", 12), "it is stopped by a signal in at (faults.py"),
-        (("sleep", 0, "every", 16), "it is in at (faults.py"),
+        pytest.param(("sleep", 0, "every", 16), "it is in at (faults.py", marks=long),
         pytest.param(("spin", 1, "update", 12), "holds the GIL", marks=long),
         pytest.param(("sleep", 3, "load", 12), "loading a batch", marks=long),
         pytest.param(("sleep", 1, "backward", 12), "it is in at (faults.py", marks=long),

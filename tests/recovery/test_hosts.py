@@ -56,6 +56,7 @@ def test_with_no_host_in_time_the_job_saves_and_exits_75(cluster, train, name, s
     assert 5 <= train(name, flags=[f"--checkpoint_dir={folder}"]).events("resumed")[0]["step"] == saved["step"]
 
 
+@long
 def test_hosts_write_and_read_checkpoints_together(cluster, reference):
     flags = ["--checkpoint_dir=../saved", "--checkpoint_every=2", "--checkpoint_keep=2"]
     cluster.plan(JOB, "hsdp", flags=flags, faults=[("hold", 0, "top", 6)])

@@ -26,9 +26,8 @@ def steps_lost(run):
     return [event["steps_lost"] for event in run.events("recovered")]
 
 
-@pytest.mark.parametrize(
-    "name", ["grid", *(pytest.param(n, marks=more) for n in ("nnx_with_grain", "trace_with_devices"))]
-)
+@pytest.mark.parametrize("name", ["grid", "nnx_with_grain", "trace_with_devices"])
+@more
 def test_with_a_live_replica_no_step_is_lost_and_survivors_keep_their_process(train, name):
     run = train(name, *FAULTS, flags=["--snapshot_every=off"])
     assert (run.blamed(), run.started()[4:]) == ([(kind, rank) for kind, rank, _, _ in FAULTS], [0, 1])
@@ -208,7 +207,7 @@ def test_a_script_that_saves_with_orbax_and_changes_nnx_state_in_place(launch, s
 
 
 def test_a_checkpoint_of_format_1_opens_and_resumes(launch, tmp_path):
-    folder = shutil.copytree(JOBS.with_name("fixtures") / "checkpoint_v1_jax", tmp_path / "saved")
+    folder = shutil.copytree(JOBS.with_name("fixtures") / "jax_checkpoint_v1", tmp_path / "saved")
     np.testing.assert_equal(rankguard.load(folder), {"trace": {"trace": [0, 8, 16, 24]}, "key": [0, 7], "seen": 3})
     launch("--worker_num=2", f"--checkpoint_dir={folder}", JOBS / "tiny_jax.py", 4).assert_finished()
     np.testing.assert_equal(rankguard.load(folder), {"trace": {"trace": [0, 16, 32, 48]}, "key": [0, 7], "seen": 4})

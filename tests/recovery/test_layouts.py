@@ -75,9 +75,10 @@ def test_an_audit_compares_each_shard_with_its_own_replicas(train):
     "chain",
     [
         [("ddp", 2), ("fsdp", 3), ("ddp", 1)],
-        pytest.param([("fsdp_over_tensor_parallel", 4), ("zero", 2), ("hsdp", 4), ("fsdp", 4)], marks=long),
+        [("fsdp_over_tensor_parallel", 4), ("zero", 2), ("hsdp", 4), ("fsdp", 4)],
     ],
 )
+@long
 def test_a_checkpoint_loads_on_other_ranks_and_in_another_layout(launch, tmp_path, chain):
     """Each launch loads the last one's state, and saves it from its own shards after a step that changes nothing."""
     folder, before, last_size = tmp_path / "saved", None, None
