@@ -56,7 +56,7 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
 
 
 @on_both
-def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference):
+def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference, adapter):
     run = begin(faults=[("deaf", 1, "gate", 13)])
     wait_for((run.folder / "struck_0").exists)
     pids = run.pids()
@@ -67,7 +67,9 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, referenc
     assert results_in(run.folder, "standard") == reference("standard")
     assert sorted(run.blamed()) == [("exit", 0), ("exit", 2), ("exit", 3)]
     assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(13, "replica")]
-    assert run.warnings() == ["rank 1 did not come out of its step in time, and is replaced without blame"]
+    stuck, *unvouched = run.warnings()
+    assert stuck == "rank 1 did not come out of its step in time, and is replaced without blame"
+    assert [text.split()[0] for text in unvouched] == ["'weak'"] * (adapter == "jax")  # it is on a rank's own device
 
 
 @on_both
