@@ -40,9 +40,11 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/host_loss.py
 	$(BIN)/python benchmarks/jax_recovery.py
+	$(BIN)/python benchmarks/trainer.py
 
 docs: .venv/installed
 	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md
+	$(BIN)/python -m rankguard.trainer.manual > docs/trainer-keys.md
 
 lint: .venv/installed
 	$(BIN)/ruff check .

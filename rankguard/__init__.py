@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rankguard.errors import CheckpointError, ResultError, UsageError
+from rankguard.errors import CheckpointError, PeerFailed, ResultError, UsageError
 
 if TYPE_CHECKING:
     from rankguard.worker import Callback, Incident, Job, State, load, per_group, per_rank, resilient
@@ -12,6 +12,7 @@ __all__ = [
     "CheckpointError",
     "Incident",
     "Job",
+    "PeerFailed",
     "ResultError",
     "State",
     "UsageError",

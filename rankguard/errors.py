@@ -29,5 +29,9 @@ class Corruption(ResultError):
         self.anonymous = anonymous
 
 
+class PeerFailed(Exception):
+    """The function of a `job.broadcast()` has raised on rank 0. The other ranks get this, and are not blamed."""
+
+
 class PeerError(Exception):
     """rankguard's own connection to another rank broke."""

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from rankguard.checkpoint import manifest
-from rankguard.checkpoint.folder import discard, sync
-from rankguard.checkpoint.image import Image
+from rankguard.checkpoint.image import Contents, Image, Notes
 from rankguard.checkpoint.manifest import CHUNK_BYTES, Manifest, Stamp, image_name
+from rankguard.checkpoint.publishing import discard, sync
 from rankguard.checkpoint.saved import SavedState
-from rankguard.checkpoint.tree import Raw
+from rankguard.checkpoint.tree import Packed, Raw
 
 USER_FOLDER = "user"  # what `on_save` wrote
 _RECEIPTS, _SEALING = ".receipts", ".sealing"
@@ -56,6 +56,15 @@ def seal(draft: Path, step: int, world_size: int, origin: str) -> bool:
         unseal(draft)
         raise
     return True
+
+
+def write_alone(draft: Path, step: int, items: Mapping[str, Packed], framework: str) -> None:
+    """A whole checkpoint of one rank, with no job and no state of that rank's own."""
+    image = Image.of_rank(0, Contents(0, step, 0, 1, Notes([], framework=framework)), items, {})
+    write_images(draft, {0: np.concatenate(image.pieces())})
+    seal(draft, step, 1, origin="")
+    clear_receipts(draft)
+    (draft / USER_FOLDER).rmdir()
 
 
 def unseal(draft: Path) -> None:

@@ -3,23 +3,19 @@
 Whenever the writer dies, the folder holds whole checkpoints and hidden leftovers, and nothing else.
 """
 
-import contextlib
-import errno
 import fcntl
 import os
 import re
-import secrets
-import shutil
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
+from rankguard.checkpoint.publishing import DRAFT, discard, relink, retain, retire, sweep, sync, sync_tree
 from rankguard.errors import CheckpointError
 
 LATEST, MANIFEST = "latest", "manifest.json"
 _NAME = re.compile(r"step_[0-9]{8,}(\.[0-9]+)?")  # a step that is saved again gets a suffix
-_DRAFT, _TRASH = ".partial-", ".deleted-"
 _LOCK_SECONDS = 3.0  # a job that was just killed may still be cleaning up
 
 T = TypeVar("T")
@@ -77,26 +73,21 @@ class Folder:
 
     def sweep(self) -> list[str]:
         """Removes what a killed writer left, and returns the names of the partial checkpoints."""
-        left = sorted(self.path.glob(f"{_DRAFT}*"))
-        drafts = [path.name for path in left if path.is_dir()]
-        for path in (*left, *self.path.glob(f"{_TRASH}*")):
-            discard(path)
-        return drafts
+        return sweep(self.path)
 
     def discard_drafts_before(self, origin: str) -> None:
         """Hosts write in order, so once a checkpoint is published, the launch's earlier drafts never will be."""
-        for path in self.path.glob(f"{_DRAFT}*-{origin.partition('-')[0]}-*"):
+        for path in self.path.glob(f"{DRAFT}*-{origin.partition('-')[0]}-*"):
             if path.name[-len(origin) :] < origin and path.is_dir():
                 discard(path)
 
     def draft(self, step: int, origin: str) -> Path:
         """A name to write under, the same on all hosts. Nothing is made."""
-        return self.path / f"{_DRAFT}step_{step:08}-{origin}"
+        return self.path / f"{DRAFT}step_{step:08}-{origin}"
 
     def publish(self, draft: Path, step: int) -> Path:
         """The draft's files must be synced. Once it has its name it counts, whatever becomes of the link."""
-        for folder, _, _ in os.walk(draft, topdown=False):
-            sync(Path(folder))
+        sync_tree(draft)
         taken = [age(path)[1] for path in self.checkpoints() if age(path)[0] == step]
         final = draft.rename(self.path / (f"step_{step:08}" + (f".{max(taken) + 1}" if taken else "")))
         try:
@@ -109,37 +100,17 @@ class Folder:
     def tidy(self, newest: Path, keep: int, damaged: Collection[Path] = ()) -> None:
         """Moves the link, and only then deletes those that are older than what was just published."""
         ours = [path for path in self.checkpoints() if path not in damaged and (path / MANIFEST).exists()]
-        link = self.path / f"{_TRASH}{LATEST}-{secrets.token_hex(4)}"
-        link.symlink_to((ours or [newest])[0].name)  # the other side of a partition may have saved a later step
-        link.replace(self.path / LATEST)
-        sync(self.path)
+        relink(self.path / LATEST, (ours or [newest])[0])  # the other side of a partition may have saved a later step
         older = [path for path in ours if age(path) < age(newest)]
         replaced = [path for path in older if age(path)[0] == age(newest)[0]]  # of the same step, so they come first
-        for path in replaced + older[len(replaced) + keep - 1 :]:
-            with contextlib.suppress(FileNotFoundError):
-                discard(path.rename(self.path / f"{_TRASH}{path.name}"))
+        for path in replaced:
+            retire(path)
+        retain([newest, *older[len(replaced) :]], keep, newest)
 
 
 def is_checkpoint(path: Path) -> bool:
     """By its name."""
     return bool(_NAME.fullmatch(path.name))
-
-
-def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(fd)
-
-
-def discard(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        path.unlink()
 
 
 def age(path: Path) -> tuple[int, int]:

@@ -101,6 +101,10 @@ class Packed:
         return cls(skeleton, buffers)
 
 
+def bytes_of(array: NDArray[Any]) -> Raw:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def size_of(items: Mapping[str, Packed]) -> int:
     return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
 
@@ -218,7 +222,7 @@ class _Packer:
             return ["array", len(self.buffers) - 1, "bytes", None]
         if type(value) is np.ndarray and _is_plain(value.dtype):
             kind, description = "numpy", [value.dtype.str, value.shape]
-            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            raw = bytes_of(value)
         elif self._arrays and (converted := self._arrays.to_raw(value)):
             kind, (description, raw) = "framework", converted
             if shard := self._arrays.shard(value):

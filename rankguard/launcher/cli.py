@@ -14,11 +14,12 @@ from typing import NoReturn
 
 from rankguard.checkpoint.folder import Folder
 from rankguard.errors import CheckpointError, UsageError
-from rankguard.launcher import keeper, operate
+from rankguard.launcher import keeper, operate, train
 from rankguard.launcher.control import command as controller_command
 from rankguard.launcher.options import command_line, manual
 from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.output.journal import Journal, printable
+from rankguard.launcher.start.script import Reading
 from rankguard.proto.token import load_token
 
 _DESCRIPTORS_PER_RANK = 12
@@ -35,28 +36,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rankguard {version('rankguard')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run a task on several ranks, and mend their faults")
+    commands.add_parser("train", help="train the model that a config file describes, in the same way")
     controller_command.add_command(commands.add_parser)
     operate.add_commands(commands.add_parser)
     try:
         if words[:1] == ["run"]:
             return _run(command_line.parse(words[1:]))
+        if words[:1] == ["train"]:
+            return _run(*train.prepare(words[1:]))
         args = parser.parse_args(words)
         return controller_command.run(args) if args.command == "controller" else operate.run(args)
-    except UsageError as error:
+    except (UsageError, train.CheckFailed) as error:
         print(f"rankguard: error: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
 
-def _run(line: command_line.CommandLine) -> int:
+def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
     if line.wants_help:
         with contextlib.suppress(BrokenPipeError):
             os.write(1, manual.help_text().encode())
         return 0
     _fill_closed_streams()
     try:
-        options = resolve(line, os.environ)
+        options = resolve(line, os.environ, reading)
     except SyntaxError as error:
         where = "".join(traceback.format_exception_only(error))
         print(f"rankguard: error: the script does not compile\n{where}", end="", file=sys.stderr)

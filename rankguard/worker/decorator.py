@@ -16,6 +16,7 @@ from rankguard.worker.guard import Guard
 from rankguard.worker.job import Job
 from rankguard.worker.milestones import Milestones
 from rankguard.worker.runtime import run_supervised
+from rankguard.worker.sharing import share_over
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -61,7 +62,7 @@ def resilient(
 
 def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
     if framework not in FRAMEWORKS:
-        raise UsageError(f"framework={framework!r} is not supported; only 'torch' and 'jax' are")
+        raise UsageError(f"framework={framework!r} is not supported; only 'torch', 'jax' and 'numpy' are")
     if not (isinstance(callbacks, Sequence) and all(isinstance(callback, Callback) for callback in callbacks)):
         raise UsageError("callbacks= takes a list of instances of rankguard.Callback")
 
@@ -72,7 +73,7 @@ def _run_alone(framework: Framework, body: Callable[[Job], R]) -> R:
     generators = global_generators(framework.global_generators())
     framework.group.join(None)
     process = Process(framework, guard, Hooks((), guard), generators, Milestones(generators, None), None)
-    entry = Entry(process, None, framework.group.exchange, lambda: None)
+    entry = Entry(process, None, framework.group.exchange, share_over(framework.group.exchange), lambda: None)
     try:
         result = body(Job(entry, generation=0))
         entry.loops.function_returned()

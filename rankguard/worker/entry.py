@@ -17,6 +17,7 @@ from rankguard.worker.loops import Loops
 from rankguard.worker.milestones import Milestones
 from rankguard.worker.protected import Protected
 from rankguard.worker.repair import Repair, Source
+from rankguard.worker.sharing import Share, Sharing
 from rankguard.worker.vote import Exchange
 
 _REMEMBERED_FEEDS = 3
@@ -37,7 +38,7 @@ class Process:
 
 class Entry:
     def __init__(
-        self, process: Process, source: Source | None, exchange: Exchange, release: Callable[[], None]
+        self, process: Process, source: Source | None, exchange: Exchange, share: Share, release: Callable[[], None]
     ) -> None:
         """`release` is called when the source's copy is no longer needed."""
         self.process = process
@@ -48,6 +49,7 @@ class Entry:
         self.ledger.parts.append(process.generators)
         self.repair = Repair(source, guard, process.hooks, self.objects, self.protected, self.ledger, release)
         self.loops = Loops(guard, self.ledger, self.objects, self.repair, process.milestones)
+        self.sharing = Sharing(guard, self.objects, share)
         self._feeds: list[Feed] = []
         self._iterators: list[Iterator[object]] = []
 

@@ -15,7 +15,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.worker.feeds import Feed
 from rankguard.worker.generators import Generator, Generators
 
-FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX"}
+FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "numpy": "numpy"}
 FIXED_LAYOUT = "fixed "  # opens the layout of an item whose pieces cannot be put together
 
 
@@ -168,6 +168,10 @@ class Framework(Protocol):
 def host_arrays(name: str) -> HostArrays:
     """For reading a checkpoint with no job."""
     with _needing(name):
+        if name == "numpy":
+            from rankguard.worker.plain import NoArrays
+
+            return NoArrays()
         if name == "jax":
             from rankguard.worker.jax.arrays import OnHost
 
@@ -178,6 +182,10 @@ def host_arrays(name: str) -> HostArrays:
 
 def load_framework(name: str, backend: str | None) -> Framework:
     with _needing(name):
+        if name == "numpy":
+            from rankguard.worker.plain import Plain
+
+            return Plain(backend)
         if name == "jax":
             from rankguard.worker.jax.adapter import Jax
 

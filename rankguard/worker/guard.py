@@ -25,6 +25,7 @@ class Hold(enum.Enum):
 
 class Guard:
     stopping = False
+    sharing = False  # the main thread waits in job.gather() or job.broadcast()
     schedule = pb.Schedule()
     skipped_steps: Container[int] = ()
 

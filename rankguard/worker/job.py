@@ -78,10 +78,14 @@ class Job:
         steps: int | None = None,
         epochs: int | None = None,
         timeout: float | None = None,
+        when: Callable[[int], bool] | None = None,
     ) -> None:
-        """Calls `fn` on all ranks after every so many steps or epochs, and again if a fault cuts it short."""
-        if not callable(fn) or (steps is None) == (epochs is None):
-            raise UsageError("job.every() takes a function, and either steps= or epochs=")
+        """Calls `fn` on all ranks after every so many steps or epochs, and again if a fault cuts it short.
+
+        `when` picks the moments instead: it is asked with the number of steps done, from 0 on.
+        """
+        if not callable(fn) or [steps, epochs, when].count(None) != 2 or not (when is None or callable(when)):
+            raise UsageError("job.every() takes a function, and either steps= or epochs=, or a function as when=")
         name = f"job.every({getattr(fn, '__name__', type(fn).__name__)})"
         self._expect(name, timeout)
 
@@ -89,9 +93,9 @@ class Job:
             with self.phase(name, timeout):
                 fn()
 
-        steps = None if steps is None else _count("job.every(steps=)", steps)
-        epochs = None if epochs is None else _count("job.every(epochs=)", epochs)
-        self._outside_loops("every").loops.works.append(Work(run, steps, epochs))
+        after_step = when if steps is None else _at_multiples(_count("job.every(steps=)", steps))
+        after_epoch = None if epochs is None else _at_multiples(_count("job.every(epochs=)", epochs))
+        self._outside_loops("every").loops.works.append(Work(run, after_step, after_epoch))
 
     def finish(self) -> None:
         """Inside `update()`: ends the loop after this step. Unlike `break`, it is remembered."""
@@ -109,6 +113,16 @@ class Job:
         finally:
             process.guard.hold = hold
         return result
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank. All ranks must call it."""
+        return self._entry.sharing.gather(value)
+
+    def broadcast(self, fn: Callable[[], T]) -> T:
+        """Calls `fn` on rank 0 alone, and returns its result on all ranks. If it raises, all ranks do."""
+        if not callable(fn):
+            raise UsageError("job.broadcast() takes a function, as in job.broadcast(lambda: validate(model))")
+        return self._entry.sharing.broadcast(fn)
 
     def phase(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[None]:
         """Names a stretch of work. A rank that stays in it for more than `timeout` seconds has hung."""
@@ -133,6 +147,10 @@ class Job:
         if self._current is None:
             raise UsageError("this job object is from before a recovery; use the one that the function was given")
         return self._current
+
+
+def _at_multiples(period: int) -> Callable[[int], bool]:
+    return lambda done: done > 0 and done % period == 0
 
 
 def _count(what: str, value: Any, least: int = 1) -> int:

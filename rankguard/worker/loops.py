@@ -23,8 +23,8 @@ from rankguard.worker.vote import NO_LENGTH, inspect_values
 @dataclass(frozen=True)
 class Work:
     run: Callable[[], object]
-    steps: int | None
-    epochs: int | None
+    after_step: Callable[[int], bool] | None  # by the steps done
+    after_epoch: Callable[[int], bool] | None
 
 
 @dataclass
@@ -157,7 +157,8 @@ class Loops:
         cursor = self._cursor
         length = feed.length if feed else count
         self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works), count)
-        cursor.loop, cursor.finishing, cursor.ended, cursor.due = index, False, False, []
+        cursor.loop, cursor.finishing, cursor.ended = index, False, False
+        cursor.due = [] if index else self._due_after_step()
         cursor.length = (feed and feed.length) or 0
         cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count
         self._ledger.commit()
@@ -184,7 +185,7 @@ class Loops:
             feed.end_epoch()
             self._ledger.gate(pb.END_EPOCH)
             cursor.epoch += 1
-            cursor.due = [i for i, work in enumerate(self.works) if work.epochs and cursor.epoch % work.epochs == 0]
+            cursor.due = [i for i, work in enumerate(self.works) if work.after_epoch and work.after_epoch(cursor.epoch)]
             self._ledger.commit()
             return
         unit = self._unit = _Unit(is_step=True, began=began)
@@ -215,7 +216,7 @@ class Loops:
         cursor = self._cursor
         if unit.is_step:
             cursor.step += 1
-            cursor.due = [i for i, work in enumerate(self.works) if work.steps and cursor.step % work.steps == 0]
+            cursor.due = self._due_after_step()
         else:
             del cursor.due[0]
         self._ledger.commit()
@@ -227,6 +228,9 @@ class Loops:
             self._guard.step_committed()
             for oversight in self._objects.oversights():
                 self._guard.advise(oversight)
+
+    def _due_after_step(self) -> list[int]:
+        return [i for i, work in enumerate(self.works) if work.after_step and work.after_step(self._cursor.step)]
 
     def _require_whole(self, unit: _Unit) -> None:
         if unit.passed and not unit.committed:

@@ -22,6 +22,7 @@ from rankguard.proto.addresses import family_of
 _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<I?32s")  # the caller's rank, whether it calls to vote, and its proof
 _LENGTH = struct.Struct("<I")
+_PIECE = struct.Struct("<II")  # a rank, and how many bytes of its own follow
 _WAIT_SECONDS = 7 * 86400.0  # the controller finds hangs, and knows who is to blame
 _MAX_UNPROVEN = 256
 
@@ -53,17 +54,18 @@ class Peers:
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank. All must give equally many."""
-        rows = array("q", [self._rank, *numbers]).tobytes()
-        with _as_peer_error():
-            for child in self._children:
-                rows += _receive_frame(child)
-            if self._parent:
-                self._parent.sendall(_LENGTH.pack(len(rows)) + rows)
-                rows = _receive_frame(self._parent)
-            for child in self._children:
-                child.sendall(_LENGTH.pack(len(rows)) + rows)
+        rows = self._pool(array("q", [self._rank, *numbers]).tobytes())
         flat, width = array("q", rows).tolist(), len(numbers) + 1
         return [row[1:] for row in sorted(flat[start : start + width] for start in range(0, len(flat), width))]
+
+    def share(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes, by rank."""
+        pooled, pieces, offset = self._pool(_PIECE.pack(self._rank, len(data)) + data), {}, 0
+        while offset < len(pooled):
+            rank, size = _PIECE.unpack_from(pooled, offset)
+            offset += _PIECE.size + size
+            pieces[rank] = pooled[offset - size : offset]
+        return [pieces[rank] for rank in sorted(pieces)]
 
     def sender_to(self, rank: int) -> "Stream":
         return Stream(self._call(rank, to_vote=False))
@@ -87,6 +89,17 @@ class Peers:
             self._sockets.pop().close()
         while self._couriers:
             self._couriers.popitem()[1].close()
+
+    def _pool(self, data: bytes) -> bytes:
+        """All ranks' bytes in a row, in the tree's order."""
+        with _as_peer_error():
+            data += b"".join(map(_receive_frame, self._children))
+            if self._parent:
+                self._parent.sendall(_LENGTH.pack(len(data)) + data)
+                data = _receive_frame(self._parent)
+            for child in self._children:
+                child.sendall(_LENGTH.pack(len(data)) + data)
+        return data
 
     def _call(self, rank: int, to_vote: bool) -> socket.socket:
         endpoint = self._endpoints[rank]
@@ -174,9 +187,9 @@ def _as_peer_error() -> Iterator[None]:
 
 def _receive_frame(sock: socket.socket) -> bytes:
     """No second frame follows before this one is answered, so it is safe to read ahead."""
-    data = b""
+    data = bytearray()
     while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
         if not (chunk := sock.recv(1 << 14)):
             raise ConnectionError("it was closed")
         data += chunk
-    return data[_LENGTH.size :]
+    return bytes(data[_LENGTH.size :])

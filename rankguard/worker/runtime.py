@@ -26,7 +26,7 @@ from rankguard.worker.link import Link
 from rankguard.worker.milestones import Milestones
 from rankguard.worker.peers import Peers, listen_on
 from rankguard.worker.repair import Source
-from rankguard.worker.sentry import Sentry
+from rankguard.worker.sentry import Sentry, wait_to_be_ended
 
 R = TypeVar("R")
 
@@ -54,8 +54,7 @@ def run_supervised(
 def _fail(sentry: Sentry, error: Exception) -> NoReturn:
     """Reports an error that this process cannot get over, and waits to be ended."""
     sentry.report(error, always=True, sticky=True)
-    while True:
-        threading.Event().wait()
+    wait_to_be_ended()
 
 
 class _Runtime(Generic[R]):
@@ -183,7 +182,7 @@ class _Runtime(Generic[R]):
     def _enter(self, form: pb.Form, generation: int) -> Errands:
         source = self._source(form)
         self._sentry.hold, self._pristine = Hold.GATE, False
-        self._entry = Entry(self._process, source, self._peers.exchange, self._release)
+        self._entry = Entry(self._process, source, self._peers.exchange, self._peers.share, self._release)
         errands = Errands(self._means, form, generation, self._entry.ledger, self._entry.protected)
         self._entry.ledger.run_errands = errands.at_top
         self._job = Job(self._entry, generation)

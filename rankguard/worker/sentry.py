@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from rankguard.errors import PeerFailed
 from rankguard.faults.classify import from_exception
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
@@ -55,7 +56,7 @@ class Sentry(Guard):
         self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
         self._reprieve = Reprieve(self.page, self._stop_signals)
-        self._pace = Pace(self.page, lambda: group.waits_for_peers(main_frame()))
+        self._pace = Pace(self.page, self._may_wait)
         self._thread = threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True)
         self._thread.start()
 
@@ -88,7 +89,7 @@ class Sentry(Guard):
 
     def report(self, error: BaseException, always: bool = False, sticky: bool = False) -> pb.Fault | None:
         """Returns the fault, if the error is one. After a stop order, errors are mostly its echoes."""
-        if isinstance(error, Interrupted | PeerBadResult):
+        if isinstance(error, Interrupted | PeerBadResult | PeerFailed):
             return None
         fault = from_exception(error)
         if self.stopping and not always and fault.kind != "device" and not fault.sticky:
@@ -120,13 +121,12 @@ class Sentry(Guard):
             self.hold = Hold.OUT
         self._limits.clear()
         if self._abandoned:
-            threading.Event().wait()
+            wait_to_be_ended()
 
     def stand_down(self) -> NoReturn:
         """Has this process replaced, and waits for that."""
         self._give_up()
-        while True:
-            threading.Event().wait()
+        wait_to_be_ended()
 
     def ask_agent(self, coordinate: pb.Coordinate) -> pb.Endpoint:
         self._link.send(coordinate=coordinate)
@@ -233,21 +233,29 @@ class Sentry(Guard):
         finally:
             self._link.send(stuck=pb.Stuck(stack=stack, as_planned=not self._group.rejoins))
 
+    def _may_wait(self) -> bool:
+        return self.sharing or self._group.waits_for_peers(main_frame())
+
     def _watch_work(self) -> None:
         if time.monotonic() - self._watched_at < _WATCH_SECONDS:
             return
         self._watched_at = time.monotonic()
         if self.page.phase in (pb.STEP, pb.WORK):
-            self.page.waiting_in = self._group.awaited(main_frame(), self.collectives_at_top)
+            self.page.waiting_in = self.sharing or self._group.awaited(main_frame(), self.collectives_at_top)
         if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
             self._link.send(fault=pb.Fault(kind="communication", step=self.page.step, message=failure))
 
     def _check_limits(self) -> None:
         def waits_for_peers() -> bool:
-            return self.page.phase == pb.GATE or self._group.waits_for_peers(main_frame())
+            return self.page.phase == pb.GATE or self._may_wait()
 
         if self.hold is Hold.OUT or not self.stopping:
             for message in self._limits.new_overruns(waits_for_peers):
                 stack = self._interrupter.main_stack()
                 fault = pb.Fault(kind="hang", step=self.page.step, message=message, details=stack, sticky=True)
                 self._link.send(fault=fault)
+
+
+def wait_to_be_ended() -> NoReturn:
+    while True:
+        threading.Event().wait()

@@ -21,7 +21,7 @@ class CommandLine:
     wants_help: bool = False
 
 
-def parse(arguments: Sequence[str]) -> CommandLine:
+def parse(arguments: Sequence[str], missing: str = "no task is named (see `rankguard run --help`)") -> CommandLine:
     line, words = CommandLine(), deque(arguments)
     while words and words[0].startswith("-") and (word := words.popleft()) != "--":
         if word in ("-h", "--help"):
@@ -36,7 +36,7 @@ def parse(arguments: Sequence[str]) -> CommandLine:
             setting = replace(setting, value=line.typed[flag.name].value + setting.value)
         line.typed[flag.name] = setting
     if not words:
-        raise UsageError("no task is named (see `rankguard run --help`)")
+        raise UsageError(missing)
     line.task = list(words)
     return line
 

@@ -82,8 +82,8 @@ class Options:
         return replace(self, layout=replace(self.layout, ranks=ranks, node=node, nodes=nodes))
 
 
-def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
-    """Raises UsageError, or SyntaxError for a script that does not compile."""
+def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading | None = None) -> Options:
+    """Raises UsageError, or SyntaxError for a script that does not compile. A task of ours comes with its reading."""
     config = line.typed["config"].value if "config" in line.typed else None
     settings = Settings(line.typed, environment, read_config(config) if config else {})
     modes = modes_from(environment)
@@ -96,11 +96,11 @@ def resolve(line: CommandLine, environment: Mapping[str, str]) -> Options:
     settings.choose_between(("preload",), ("no_preload",))
     if settings["preload"] and settings["no_preload"]:
         raise UsageError("--preload and --no_preload contradict each other")
-    task = resolve_task(line.task, _task_form(settings), environment)
+    task = resolve_task(line.task, None if reading else _task_form(settings), environment)
     if settings["preload"] and not task.python_arguments:
         raise settings.refusal("preload", f"needs a script or module that this Python runs, which {task.name} is not")
     given = {**environment, **thread_default(layout.local_size)}
-    reading = read_task(task, given.keys(), settings["preload"] or [])
+    reading = reading or read_task(task, given.keys(), settings["preload"] or [])
     rendezvous = resolve_rendezvous(settings, layout, reading.names_the_api, environment)
     stop_signals = (*{signal.SIGTERM}.intersection(settings["signals_to_handle"]), *(settings["stop_signal"] or ()))
     return Options(

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from rankguard.checkpoint import disk
-from rankguard.checkpoint.folder import Damaged, Folder, age, discard
+from rankguard.checkpoint.folder import Damaged, Folder, age
 from rankguard.checkpoint.image import Image
 from rankguard.checkpoint.manifest import image_name, read_manifest
+from rankguard.checkpoint.publishing import discard
 from rankguard.errors import CheckpointError
 from rankguard.launcher.output.journal import printable
 from rankguard.launcher.saving.background import in_background

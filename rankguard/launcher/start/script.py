@@ -63,7 +63,12 @@ def _read(
             reader.walk_module(tree, file)
     nodes = list(ast.walk(trees[-1]))
     names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
-    reader.reading.names_the_api = {"resilient", "rankguard"} <= names
+    reader.reading.names_the_api = {"resilient", "rankguard"} <= names or any(
+        f"{module}.".startswith("rankguard.trainer.")
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for module in _imported(node)
+    )
     return reader.reading, reader.packages
 
 

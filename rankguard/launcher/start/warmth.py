@@ -18,6 +18,7 @@ READ_ON_LOAD = re.compile(
     r"|PROTOCOL_BUFFERS)_|(PY)?TORCH(?!ELASTIC)"
 )
 _ADAPTER = re.compile(r"rankguard\.worker\.(torch|jax)\b")
+_LAST_CHANCE = re.compile(r"rankguard\.worker\.(\w+\.adapter|plain)")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,11 @@ class Warmth:
 
         def watching(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
             package = adapter[1] if (adapter := _ADAPTER.match(name)) else name.partition(".")[0]
-            if not level and (record := awaited.pop(package, None)):
+            # A resilient function is about to run, and then it is too late to start afresh.
+            packages = list(awaited) if _LAST_CHANCE.fullmatch(name) else [package]
+            for package in () if level else packages:
+                if not (record := awaited.pop(package, None)):
+                    continue
                 if package in ("torch", "jax"):
                     awaited.pop("numpy", None)
                 if not awaited and builtins.__import__ is watching:

@@ -10,9 +10,10 @@ import numpy as np
 
 from rankguard.checkpoint.saved import Spread
 from rankguard.checkpoint.shards import Shard, extent
-from rankguard.checkpoint.tree import Gone, Raw, Unpackable
+from rankguard.checkpoint.tree import Gone, Raw, Unpackable, bytes_of
 from rankguard.errors import CheckpointError
 from rankguard.worker.jax import placement, private
+from rankguard.worker.plain import NoArrays
 
 
 class Arrays:
@@ -40,10 +41,12 @@ class Arrays:
             pieces = [(at, np.asarray(block)) for at, block in blocks]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise Gone(f"the work that makes one of its arrays has failed: {error}") from None
-        joined = pieces[0][1] if len(pieces) == 1 else np.empty(extent(share.spans), data.dtype)
-        for at, piece in pieces[: len(pieces) * (len(pieces) > 1)]:
-            joined[at] = piece
-        return description | ({"mesh": 0} if share.shard else {}), _bytes_of(joined)
+        joined = pieces[0][1]
+        if len(pieces) > 1:
+            joined = np.empty(extent(share.spans), data.dtype)
+            for at, piece in pieces:
+                joined[at] = piece
+        return description | ({"mesh": 0} if share.shard else {}), bytes_of(joined)
 
     def shard(self, value: Any) -> Shard | None:
         data = _data_of(value)
@@ -85,23 +88,17 @@ class Arrays:
         return self.from_raw(saved.description | place, saved.cut(spans)[1], share=False)
 
 
-class OnHost:
-    """Reads them as numpy's, with no backend. A typed key becomes its data."""
+class OnHost(NoArrays):
+    """As numpy's arrays, with no backend. A typed key becomes its data."""
 
-    def to_raw(self, value: object) -> None:
-        return None
-
-    def shard(self, value: object) -> None:
-        return None
-
-    def members(self, value: object) -> None:
-        return None
+    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
+        """For the types that numpy has only from JAX, such as bfloat16."""
+        if not (isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.number)):
+            return None
+        return {"dtype": value.dtype.name, "shape": list(value.shape)}, bytes_of(value)
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
         return _view(raw, description["dtype"], description["shape"])
-
-    def from_leaf(self, leaf: bytes, share: bool = False) -> object:
-        raise ValueError("a JAX job keeps no buffers")
 
 
 def _data_of(array: jax.Array) -> Any:
@@ -110,10 +107,6 @@ def _data_of(array: jax.Array) -> Any:
 
 def _alone(device: Any, sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
     return jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
-
-
-def _bytes_of(array: Any) -> Raw:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _view(raw: Raw, dtype: str, shape: list[int]) -> Any:

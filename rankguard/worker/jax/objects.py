@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.saved import Spread
-from rankguard.checkpoint.shards import Ranks, ranks_of
-from rankguard.checkpoint.tree import Node, Packed, Unpackable, unpack
+from rankguard.checkpoint.shards import Ranks
+from rankguard.checkpoint.tree import Node, Packed, unpack
 from rankguard.worker.feeds import is_stateful
 from rankguard.worker.jax.arrays import Arrays
 from rankguard.worker.jax.trees import Trees, holds_arrays
+from rankguard.worker.plain import PlainObjects
 
 _IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
 
 
-class JaxObjects(Arrays):
+class JaxObjects(Arrays, PlainObjects):
     cold_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
 
     def __init__(self) -> None:
@@ -35,12 +35,7 @@ class JaxObjects(Arrays):
     def ranks_in(self, group: Any) -> Ranks:
         if isinstance(group, jax.sharding.Mesh):
             group = [device.process_index for device in group.devices.flat]
-        size = jax.process_count()
-        if not (isinstance(group, list | tuple | range | set) and all(rank in range(size) for rank in group)):
-            raise Unpackable("in a group that is neither a mesh nor a list of this job's ranks")
-        if jax.process_index() not in group:
-            raise Unpackable("in a group that does not have this rank in it")
-        return ranks_of(group, size)
+        return super().ranks_in(group)
 
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         self._trees.learn(self._tree_of(value))
@@ -53,19 +48,10 @@ class JaxObjects(Arrays):
         is_immutable = all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, leaves)))
         return partial(structure.unflatten, leaves) if is_immutable else None
 
-    def holders(self, value: object) -> None:
-        return None
-
     def is_bare(self, value: object) -> bool:
         """Weights on a rank's own devices may be equal to its peers', but no sharding says so."""
         own = (array for array in self._arrays_in(value) if array.is_fully_addressable)
         return jax.process_count() > 1 and any(array.ndim and jnp.issubdtype(array.dtype, jnp.inexact) for array in own)
-
-    def is_partitioned(self, value: object) -> bool:
-        return False
-
-    def optimizer_communicates(self) -> bool:
-        return False
 
     def layout(self, value: object) -> str:
         places = [(array.shape, self.place_of(array)) for array in self._arrays_in(value)]
@@ -77,14 +63,8 @@ class JaxObjects(Arrays):
 
         return self._trees.shaped_like(self._tree_of(value), whole, cut)
 
-    def read(self, value: Any) -> object:
-        return value.state_dict()
-
     def write(self, value: Any, state: Packed) -> None:
         value.load_state_dict(self._trees.shaped_like(value.state_dict(), unpack(state, self)))
-
-    def export(self, value: Any) -> None:
-        return None
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         """Never in place: the script may keep the first tree for another use, as an unbroken run would."""
@@ -105,32 +85,11 @@ class JaxObjects(Arrays):
     def version(self, value: object) -> object:
         return hash(tuple(map(id, _flattened(value)[0])))
 
-    def save(self, leaves: Leaves) -> None:
-        pass
-
-    def load(self, leaves: Leaves) -> None:
-        pass
-
-    def before_save(self) -> None:
-        pass
-
-    def note_step(self, updated: bool) -> None:
-        pass
-
     def oversights(self) -> Iterable[str]:
         return [
             f"a static field of a {kind} has changed, and a fault would reset it; make it a leaf of the pytree"
             for kind in self._trees.changed
         ]
-
-    def resume(self) -> None:
-        pass
-
-    def unhook(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
     def _tree_of(self, value: Any) -> object:
         return value.state_dict() if is_stateful(value) else value

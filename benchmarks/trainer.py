@@ -1,0 +1,66 @@
+"""A step under the trainer, against the same step in a hand-written protected loop.
+
+Two runs of one job differ by more than the target, so both jobs are up at once and take turns of a few steps.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+WORKLOADS = {"torch": "trainer_workload.py", "jax": "trainer_jax_workload.py"}
+SIDES = ("trainer", "by hand")
+RANKS, TARGET = 2, 1.03
+
+
+def turns_of_both(backend, turns):
+    """For each side, the seconds that a step took in each of rank 0's turns."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for side in SIDES:
+            for rank in range(RANKS):
+                os.mkfifo(folder / f"{side} {rank}")
+        command = [sys.executable, "-m", "rankguard", "run", f"--worker_num={RANKS}"]
+        workload = Path(__file__).with_name(WORKLOADS[backend]).absolute()
+        with (folder / "console").open("wb") as console:
+            jobs = [
+                subprocess.Popen(
+                    [*command, f"--log_dir={side}", workload, side, str(turns)],
+                    cwd=folder,
+                    stdout=console,
+                    stderr=console,
+                )
+                for side in SIDES
+            ]
+        try:
+            if any(job.wait() for job in jobs):
+                sys.exit((folder / "console").read_text())
+        finally:
+            for job in jobs:
+                job.terminate()
+        return [json.loads((folder / f"{side}.json").read_text()) for side in SIDES]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=60)
+    parser.add_argument("--only", choices=WORKLOADS)
+    args = parser.parse_args()
+    for backend in [args.only] if args.only else WORKLOADS:
+        rounds = [list(map(statistics.mean, turns_of_both(backend, args.turns))) for _ in range(args.rounds)]
+        print(f"{backend}: {RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds}")
+        for side, seconds in zip(SIDES, zip(*rounds, strict=True), strict=True):
+            low, median, high = (1000 * pick(seconds) for pick in (min, statistics.median, max))
+            print(f"  {side:10} {median:9.1f} ms  ({low:.1f} to {high:.1f})")
+        ratios = [ours / theirs for ours, theirs in rounds]
+        verdict = f"target: at most {TARGET}, {'met' if statistics.median(ratios) <= TARGET else 'MISSED'}"
+        print(f"  ratio      {statistics.median(ratios):9.3f}     ({min(ratios):.3f} to {max(ratios):.3f}) {verdict}")
+
+
+if __name__ == "__main__":
+    main()

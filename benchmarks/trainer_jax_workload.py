@@ -1,0 +1,73 @@
+"""One side of trainer.py, in JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import turns
+from turns import CLASSES, WIDTH
+
+import rankguard
+from rankguard.trainer import train
+from rankguard.trainer.jax_backend import JaxBackend
+
+TURNS = turns.Turns()
+
+
+def layers(widths, activation):
+    def init(key):
+        keys = jax.random.split(key, len(widths))
+        return [
+            (jax.random.normal(k, (WIDTH, n)) * WIDTH**-0.5, jnp.zeros(n)) for k, n in zip(keys, widths, strict=True)
+        ]
+
+    def apply(params, x):
+        for weight, bias in params:
+            x = activation(x @ weight + bias)
+        return x
+
+    return init, apply
+
+
+BACKBONE, HEAD = layers([WIDTH] * 3, jax.nn.relu), layers([CLASSES], lambda x: x)
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+class TakingTurns(JaxBackend):
+    def compute(self, *arguments):
+        TURNS.step()
+        return super().compute(*arguments)
+
+
+@rankguard.resilient(framework="jax")
+def by_hand(job):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    whole, split = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+    optimizer, batch = optax.adamw(1e-3, weight_decay=0), turns.own_batches(job.world_size)
+    params = jax.jit(lambda: [init(jax.random.key(0)) for init, _ in (BACKBONE, HEAD)], out_shardings=whole)()
+    state = job.protect(params=params, moments=jax.jit(optimizer.init, out_shardings=whole)(params))
+
+    @jax.jit
+    def train_step(params, moments, inputs, labels):
+        loss, gradients = jax.value_and_grad(lambda p: cross_entropy(HEAD[1](p[1], BACKBONE[1](p[0], inputs)), labels))(
+            params
+        )
+        updates, moments = optimizer.update(gradients, moments, params)
+        return optax.apply_updates(params, updates), moments, loss
+
+    for step in job.steps(turns.STEPS):
+        arrays = batch(step)
+        TURNS.step()
+        arrays = [jax.make_array_from_process_local_data(split, array) for array in arrays]
+        params, moments, loss = train_step(state.params, state.moments, *arrays)
+        with job.update(loss):
+            state.params, state.moments = params, moments
+
+
+if turns.SIDE == "trainer":
+    train(turns.config(TakingTurns, lambda: BACKBONE, lambda: HEAD, lambda: cross_entropy))
+else:
+    by_hand()

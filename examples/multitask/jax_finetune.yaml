@@ -1,0 +1,28 @@
+# Adapts the head that predicts prose to source code. After jax.yaml:
+# rankguard train --worker_num=2 --finetune model.ckpt --output finetuned/out.json jax_finetune.yaml
+backend: jax
+
+model:
+  finetune_head: letters
+  backbone:
+    factory: jax_parts:backbone
+    args: {width: 128}
+    trainable: false
+  head:
+    factory: jax_parts:linear
+    args: {in_features: 128, out_features: 128}
+
+loss: jax_parts:classification
+
+learning_rate:
+  type: cosine
+  start_lr: 1e-2
+
+training:
+  numb_steps: 200
+  seed: 1
+  disp_freq: 50
+  disp_file: finetuned/lcurve.out
+  save_ckpt: finetuned/model.ckpt
+  training_data: {factory: "corpus:next_code", args: {split: train}, batch_size: 256}
+  validation_data: {factory: "corpus:next_code", args: {split: validation}, batch_size: 2048}

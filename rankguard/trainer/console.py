@@ -1,0 +1,61 @@
+"""What rank 0 prints: lines, and on a terminal a bar."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from tqdm import tqdm
+
+from rankguard.trainer.backend import Metrics
+
+_BAR_SECONDS = 0.2
+_BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {remaining} left"
+_ERASE = "\r\x1b[K"
+
+
+class Console:
+    """It lasts as long as the process, so its clock goes on through a recovery."""
+
+    def __init__(self, speaks: bool, columns: int = 0) -> None:
+        """`columns` is the terminal's width, or 0 for no bar."""
+        self._speaks, self._columns = speaks, columns * speaks
+        self._bar = ""
+        self._first_step, self._last_step = -1, 0
+        self._began = self._reported = self._drawn = 0.0
+
+    def say(self, line: str) -> None:
+        if self._speaks:
+            print(f"{_ERASE}{line}\n\r{self._bar}" if self._bar else f"{line}\n", end="", flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def start(self, step: int, last_step: int) -> None:
+        if not 0 <= self._first_step <= step:
+            self._first_step, self._last_step = step, last_step
+            self._began = self._reported = time.monotonic()
+
+    def advance(self, step: int) -> None:
+        if self._columns and ((now := time.monotonic()) - self._drawn > _BAR_SECONDS or step == self._last_step):
+            self._drawn, width = now, min(self._columns - 1, 100)
+            self._bar = tqdm.format_meter(
+                step, self._last_step, now - self._began, width, bar_format=_BAR, initial=self._first_step, ascii=True
+            )
+            print(f"\r{self._bar}", end="", flush=True)
+
+    def end_bar(self) -> None:
+        if self._bar:
+            self._bar = ""
+            print(_ERASE, end="", flush=True)
+
+    def report(self, step: int, splits: Mapping[str, Metrics], rate: float, timed: bool) -> None:
+        """`splits` are by names such as `trn` and `<task>_val`."""
+        for split, metrics in splits.items():
+            cells = [f"{name} = {metrics[name]:.2e}" for name in sorted(metrics)]
+            self.say(f"step {step}: {split}: " + ", ".join(cells + [f"lr = {rate:.2e}"] * split.endswith("trn")))
+        now = time.monotonic()
+        line, self._reported = f"step {step}: wall time = {now - self._reported:.2f} s", now
+        if timed and step > self._first_step:
+            pace = (now - self._began) / (step - self._first_step)
+            line += f", {pace:.4f} s/step, {timedelta(seconds=round(pace * (self._last_step - step)))} left"
+        self.say(line)

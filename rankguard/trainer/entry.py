@@ -1,0 +1,166 @@
+"""The way in: a resilient function that plans once, and then sets up and trains at each entry."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import rankguard
+from rankguard.trainer.backend import Backend
+from rankguard.trainer.checkpoints import by_task
+from rankguard.trainer.config import ROLES, branches, validated_tasks
+from rankguard.trainer.console import Console
+from rankguard.trainer.data import TRAINING, VALIDATION, Ranks, Sources
+from rankguard.trainer.driver import Driver
+from rankguard.trainer.errors import ConfigError
+from rankguard.trainer.plan import Plan, Request, flag
+from rankguard.trainer.planning import Order, Planner
+from rankguard.trainer.trees import leaves_of, misfit
+
+PathName = str | os.PathLike[str]
+
+
+def train(
+    config: PathName | Mapping[str, Any],
+    *,
+    restart: PathName | None = None,
+    init_model: PathName | None = None,
+    finetune: PathName | None = None,
+    model_branch: str = "",
+    use_pretrain_script: bool = False,
+    output: PathName = "out.json",
+    skip_neighbor_stat: bool = False,
+) -> Path:
+    """`rankguard train` from Python. Returns the link to the last checkpoint.
+
+    `config` is a file, or its contents, in which a function may stand for its name. Under `rankguard run` the job
+    recovers from faults; this is then the script's one resilient function.
+    """
+    restart, init_model, finetune = (None if p is None else os.fspath(p) for p in (restart, init_model, finetune))
+    request = Request(
+        restart, init_model, finetune, model_branch, use_pretrain_script, os.fspath(output), skip_neighbor_stat
+    )
+    given = config if isinstance(config, Mapping) else Path(config)
+    return run(given, request, columns=shutil.get_terminal_size().columns if sys.stdout.isatty() else 0)
+
+
+def run(given: Path | Mapping[str, Any], request: Request, columns: int, backend: str | None = None) -> Path:
+    with _naming(given):
+        order = Order(given, request, backend)
+    launch = _Launch(order, columns)
+    with order.backend.session():
+        return rankguard.resilient(framework=order.backend.framework, callbacks=[launch])(launch.enter)()
+
+
+def check(file: Path, request: Request) -> Order:
+    """Refuses what can be known to be wrong with no job, and changes no file."""
+    with _naming(file):
+        planner = Planner(order := Order(file, request), warn=lambda _: None)
+        plan = planner.draft()
+        if request.start and not planner.has_pre_pass:
+            sources = Sources(plan.config, order.backend, order.factories, {})
+            planner.load(order.backend(plan, order.factories, sources.example))
+    return order
+
+
+@contextlib.contextmanager
+def _naming(given: object) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if isinstance(given, Path):
+            error.args = (f"{given}: {error}",)
+        raise
+
+
+class _Launch(rankguard.Callback):
+    """What lasts as long as the process."""
+
+    def __init__(self, order: Order, columns: int) -> None:
+        self._order, self._columns = order, columns
+        self._made: dict[str, Any] = {}
+        self._driver: Driver | None = None
+        self._from_checkpoint_dir = False
+
+    def enter(self, job: rankguard.Job) -> Path:
+        try:
+            with _naming(self._order.file):
+                self._driver = self._set_up(job)
+                self._driver.run()
+            return self._driver.chief.series.link
+        finally:
+            self._driver = None  # it holds this generation's group and devices
+
+    def on_load(self, incident: rankguard.Incident) -> None:
+        self._from_checkpoint_dir = True
+
+    def on_save(self, incident: rankguard.Incident) -> None:
+        if self._driver:
+            self._driver.save_interim()
+
+    def _set_up(self, job: rankguard.Job) -> Driver:
+        order, console = self._order, job.once(lambda: Console(not job.rank, self._columns))
+        planner, kept = Planner(order, console.warn), job.protect(plan="")
+        is_new = not kept.plan
+        if is_new:
+            kept.plan = job.broadcast(lambda: self._plan(job, planner, console).to_json())
+        plan = Plan.from_json(kept.plan)
+        if self._from_checkpoint_dir and not job.generation:
+            self._check_resumption(plan, console)
+        sources = self._sources(job, plan)
+        backend = order.backend(plan, order.factories, sources.example, job.device)
+        for task in planner.load(backend) if is_new else ():
+            self._refit(job, backend, sources, task)
+        backend.join(job)
+        restored = planner.checkpoint.progress if is_new and plan.request.restart and planner.checkpoint else None
+        driver = Driver(job, backend, sources, console, restored)
+        if is_new and not driver.has_ranking:  # not as work: a roll-back to step 0 would take this run's for another's
+            job.broadcast(driver.chief.clear_podium)
+        return driver
+
+    def _sources(self, job: rankguard.Job, plan: Plan) -> Sources:
+        made = self._made.setdefault(str(plan.seed), {})  # a job that starts over may draw another seed
+        ranks = Ranks(job.rank, job.world_size, job.gather)
+        return Sources(plan.config, self._order.backend, self._order.factories, made, ranks)
+
+    def _plan(self, job: rankguard.Job, planner: Planner, console: Console) -> Plan:
+        plan = planner.draft()
+        plan = planner.complete(plan, sources := self._sources(job, plan))
+        config, tasks = plan.config, list(branches(plan.config.model))
+        start = f", from {getattr(plan.request, plan.request.start)}" if plan.request.start else ""
+        left = f"steps {plan.first_step + 1} to {config.training.numb_steps}"
+        left = left if plan.first_step < config.training.numb_steps else f"no step is left after {plan.first_step}"
+        console.say(f"training with {config.backend}, world size {job.world_size}, seed {plan.seed}{start}: {left}")
+        for task in tasks:
+            name, probability = (f" of {task}", plan.probabilities[task]) if config.model.model_dict else ("", None)
+            console.say(f"training data{name}: {sources.summary(task, TRAINING, probability)}")
+            if task in validated_tasks(config):
+                console.say(f"validation data{name}: {sources.summary(task, VALIDATION, None)}")
+        return plan
+
+    def _check_resumption(self, plan: Plan, console: Console) -> None:
+        if plan.origin != self._order.origin:
+            raise ConfigError(
+                "the config has changed since the job in --checkpoint_dir began. To go on with the new one, "
+                "use --restart, and another --checkpoint_dir."
+            )
+        if (start := self._order.request.start) and self._order.request != plan.request:
+            console.warn(f"the job resumes from --checkpoint_dir, so {flag(start)} is not used")
+
+    def _refit(self, job: rankguard.Job, backend: Backend, sources: Sources, task: str) -> None:
+        if not (hook := backend.config.hooks.refit_head):
+            return
+
+        def refitted() -> Any:
+            offered = dict(zip(ROLES, (backend.parts[name] for name in backend.tasks[task]), strict=True))
+            offered |= {"task": task, "data": sources.source(task, TRAINING)}
+            weights = by_task(backend, backend.weights())[task]
+            head = self._order.factories.call("hooks.refit_head", hook, {}, weights=weights, **offered)
+            if problem := misfit(leaves_of(weights["head"]), leaves_of(head)):
+                raise ConfigError(f"hooks.refit_head: it should return the head's weights, but {problem}")
+            return head
+
+        backend.load_weights(backend.weights() | {backend.tasks[task][1]: job.broadcast(refitted)})

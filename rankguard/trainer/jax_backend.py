@@ -1,0 +1,222 @@
+"""The trainer's JAX backend: parts are pairs of `init` and `apply`, replicated on all devices, under optax."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax  # type: ignore[import-untyped]
+
+import rankguard
+from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_targets, mean, named_metrics
+from rankguard.trainer.errors import ConfigError
+from rankguard.trainer.factories import taken_by
+from rankguard.trainer.seeds import derive
+from rankguard.trainer.trees import leaves_of
+from rankguard.worker.jax.arrays import OnHost
+
+_AXIS = "data"
+
+
+class JaxBackend(Backend):
+    framework, suffix = "jax", ".jax"
+    arrays = OnHost()
+    _seed: ClassVar[int] = 0  # JAX has no global generator, so this stands in for one
+
+    def build(self) -> None:
+        self._functions = {name: _init_and_apply(name, part) for name, part in self.parts.items()}
+        self._optimizer = self.make_optimizer()
+        params: Trees = {}
+        for task, names in self.tasks.items():
+            for place, name in enumerate(names):
+                if name not in params:
+                    params[name] = self._initial(name, task, {before: params[before] for before in names[:place]})
+            if not jax.tree.leaves([params[name] for name in names if name in self.trainable]):
+                raise ConfigError(f"{' and '.join(names)}: these have no parameter to train")
+        # A state for each part, so that an idle task's head neither drifts nor decays.
+        moments = jax.jit(lambda params: {name: self._optimizer.init(params[name]) for name in self.trainable})(params)
+        self.state: Any = SimpleNamespace(params=params, moments=moments)
+        self._evaluate = jax.jit(partial(self._forward, training=False), static_argnums=0)
+
+    def make_optimizer(self) -> optax.GradientTransformation:
+        """Its updates are multiplied by the negative learning rate."""
+        settings = self.config.optimizer
+        decay = optax.add_decayed_weights(settings.weight_decay)
+        if settings.type == "sgd":
+            return optax.chain(decay, optax.trace(settings.momentum))
+        adam = optax.scale_by_adam(*settings.betas, eps=settings.eps)
+        return optax.chain(adam, decay) if settings.type == "adamw" else optax.chain(decay, adam)
+
+    def join(self, job: rankguard.Job) -> None:
+        self._mesh = jax.sharding.Mesh(np.array(jax.devices()), (_AXIS,))
+        self._split, whole = (jax.NamedSharding(self._mesh, spec) for spec in (jax.P(_AXIS), jax.P()))
+        replicated = jax.tree.map(partial(_spread, whole), vars(self.state))
+        self.state = job.protect(**replicated)
+        self._accumulate = jax.jit(self._gradients, static_argnums=0, out_shardings=self._split)
+        self._step = jax.jit(self._updated, static_argnums=(0, 1), out_shardings=(whole, self._split))
+
+    def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
+        params = {name: self.state.params[name] for name in self.tasks[task]}
+        moments = {name: self.state.moments[name] for name in params if name in self.trainable}
+        seed, carried, results = self._seed, None, []
+        for index, batch in enumerate(batches[:-1]):
+            carried, metrics = self._accumulate(task, params, carried, _word(seed, index), self._spread_batch(batch))
+            results.append(metrics)
+        last = carried, _word(seed, len(results)), self._spread_batch(batches[-1])
+        (*self._next, norm), metrics = self._step(task, len(batches), params, moments, np.float32(rate), *last)
+        return mean([_own_means(each) for each in [*results, metrics]]), norm
+
+    def apply(self) -> None:
+        params, moments = self._next
+        self.state.params, self.state.moments = _merged(self.state.params, params), _merged(self.state.moments, moments)
+
+    def evaluate(self, task: str, batch: Any) -> Metrics:
+        params = {name: jax.tree.map(_own_copy, self.state.params[name]) for name in self.tasks[task]}
+        metrics = self._evaluate(task, params, _word(self._seed, 0), batch)
+        return {name: float(value) for name, value in metrics.items()}
+
+    def weights(self) -> Trees:
+        return {name: _plain(self.state.params[name]) for name in self.parts}
+
+    def load_weights(self, weights: Trees) -> None:
+        self.state.params = {name: _shaped_like(live, weights[name]) for name, live in self.state.params.items()}
+
+    def optimizer_state(self) -> Trees:
+        return {name: _plain(self.state.moments[name]) for name in self.trainable}
+
+    def load_optimizer_state(self, state: Trees) -> None:
+        self.state.moments |= {n: _shaped_like(self.state.moments[n], state[n]) for n in self.trainable if n in state}
+
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        super().seed(seed)
+        cls._seed = seed
+
+    @classmethod
+    def adopt(cls, source: Any) -> Any:
+        if isinstance(source, dict | tuple | list) and any(isinstance(x, jax.Array) for x in jax.tree.leaves(source)):
+            return jax.tree.map(np.array, source)
+        return source
+
+    def _initial(self, name: str, task: str, earlier: Trees) -> Any:
+        """`earlier` has the parameters of the parts that come before this one."""
+        init, key = self._functions[name][0], jax.random.key(np.uint32(derive(self.plan.seed, name)))
+        parameters = list(inspect.signature(init).parameters.values())
+        example = []
+        if len(parameters) > 1 and parameters[1].default is inspect.Parameter.empty:  # as Flax's modules have it
+            inputs = inputs_and_targets(self.example(task))[0]
+            for before, params in earlier.items():
+                inputs = self._run(before, params, inputs, key, training=False)
+            example.append(inputs)
+        self.seed(derive(self.plan.seed, name, "init"))
+        return jax.tree.map(lambda leaf: np.asarray(jnp.asarray(leaf)), init(key, *example))
+
+    def _run(self, name: str, params: Any, inputs: Any, key: jax.Array, training: bool) -> Any:
+        apply = self._functions[name][1]
+        return apply(params, inputs, **taken_by(apply, {"key": key, "training": training and name in self.trainable}))
+
+    def _forward(self, task: str, params: Trees, seed: Any, batch: Any, training: bool) -> dict[str, Any]:
+        values, targets = inputs_and_targets(batch)
+        for name, key in zip(self.tasks[task], jax.random.split(jax.random.key(seed)), strict=True):
+            values = self._run(name, params[name], values, key, training)
+        metrics = named_metrics(self.losses[task](values, targets))
+        return OrderedDict((name, jnp.reshape(value, ())) for name, value in metrics.items())  # a dict gets sorted
+
+    def _gradients(self, task: str, params: Trees, carried: Any, seed: Any, batch: Any) -> Any:
+        """Each device's own, so that accumulating needs no collective, and a NaN shows who made it."""
+
+        def on_device(params: Trees, seed: Any, batch: Any) -> Any:
+            def loss(trained: Trees) -> Any:
+                own_seed = seed + jax.lax.axis_index(_AXIS).astype(seed.dtype)
+                metrics = self._forward(task, params | trained, own_seed, batch, training=True)
+                return metrics[LOSS], metrics
+
+            trained = {name: tree for name, tree in params.items() if name in self.trainable}
+            return jax.tree.map(lambda leaf: leaf[None], jax.grad(loss, has_aux=True)(trained))
+
+        whole, split = jax.P(), jax.P(_AXIS)
+        mapped = jax.shard_map(
+            on_device, mesh=self._mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
+        )
+        gradients, metrics = mapped(params, seed, batch)
+        return gradients if carried is None else jax.tree.map(jnp.add, carried, gradients), metrics
+
+    def _updated(self, task: str, count: int, params: Trees, moments: Trees, rate: Any, *rest: Any) -> Any:
+        gradients, metrics = self._gradients(task, params, *rest)
+        gradients, norm = jax.tree.map(lambda leaf: leaf.mean(0) / count, gradients), None
+        if limit := self.config.training.gradient_max_norm:
+            norm = jnp.sqrt(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(gradients)))
+            gradients = jax.tree.map(lambda leaf: (leaf * jnp.minimum(1, limit / norm)).astype(leaf.dtype), gradients)
+        new_params, new_moments = {}, {}
+        for name, state in moments.items():
+            updates, new_moments[name] = self._optimizer.update(gradients[name], state, params[name])
+            new_params[name] = optax.apply_updates(params[name], jax.tree.map(lambda leaf: -rate * leaf, updates))
+        return (new_params, new_moments, norm), metrics
+
+    def _spread_batch(self, batch: Any) -> Any:
+        def spread(leaf: Any) -> Any:
+            if not np.ndim(leaf) or len(leaf) % jax.local_device_count():
+                raise ConfigError(
+                    f"a batch has an array of shape {list(np.shape(leaf))}, whose rows cannot be shared out "
+                    f"among this rank's devices ({jax.local_device_count()})"
+                )
+            return _spread(self._split, leaf)
+
+        return jax.tree.map(spread, batch)
+
+
+def _init_and_apply(name: str, part: Any) -> tuple[Any, Any]:
+    pair = part if isinstance(part, tuple | list) else [getattr(part, method, None) for method in ("init", "apply")]
+    if len(pair) != 2 or not all(map(callable, pair)):
+        raise ConfigError(f"{name}: its factory should return (init, apply), or an object with these two methods")
+    return pair[0], pair[1]
+
+
+def _word(seed: int, index: int) -> np.uint32:
+    return np.uint32(derive(seed, index))
+
+
+def _spread(sharding: jax.NamedSharding, leaf: Any) -> Any:
+    return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
+
+
+def _merged(old: Trees, new: Trees) -> Trees:
+    return {name: new.get(name, tree) for name, tree in old.items()}
+
+
+def _own_copy(leaf: Any) -> Any:
+    """Of a replicated array: work on it involves no other rank."""
+    return leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf
+
+
+def _own_means(metrics: dict[str, jax.Array]) -> Metrics:
+    return mean(
+        [
+            {name: np.asarray(values.addressable_data(index)).item() for name, values in metrics.items()}
+            for index in range(jax.local_device_count())
+        ]
+    )
+
+
+def _plain(tree: Any) -> Any:
+    """numpy's arrays in dicts, lists and tuples. Any other node becomes a dict by its members' names."""
+    if jax.tree_util.all_leaves([tree]) or tree is None:
+        return tree if tree is None else np.asarray(_own_copy(tree))
+    members = jax.tree.leaves_with_path(tree, is_leaf=lambda member: member is not tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(_plain(member) for _, member in members)
+    return {_key(path[0]): _plain(member) for path, member in members}
+
+
+def _shaped_like(live: Any, plain: Any) -> Any:
+    saved = leaves_of(plain)
+    return jax.tree.map_with_path(lambda path, _: saved[tuple(map(_key, path))], live)
+
+
+def _key(entry: Any) -> Any:
+    return next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))

@@ -1,0 +1,70 @@
+"""What a job was asked to do, and what rank 0 has made of that."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rankguard.trainer.errors import ConfigError
+from rankguard.trainer.schema import Config
+
+STARTS = ("restart", "init_model", "finetune")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `rankguard train`, apart from the launcher's."""
+
+    restart: str | None = None
+    init_model: str | None = None
+    finetune: str | None = None
+    model_branch: str = ""
+    use_pretrain_script: bool = False
+    output: str = "out.json"
+    skip_neighbor_stat: bool = False
+
+    def __post_init__(self) -> None:
+        given = [flag(name) for name in STARTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ConfigError(f"{' and '.join(given)} exclude each other")
+        if self.model_branch and self.finetune is None:
+            raise ConfigError("--model-branch needs --finetune")
+        if self.use_pretrain_script and not given:
+            raise ConfigError("--use-pretrain-script needs --finetune, --init-model or --restart")
+        for name in (*STARTS, "output"):
+            if getattr(self, name) == "":
+                raise ConfigError(f"{flag(name)} is empty")
+
+    @property
+    def start(self) -> str | None:
+        """The option that names a checkpoint."""
+        return next((name for name in STARTS if getattr(self, name) is not None), None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It is protected state. By the time of a fault, the config may be edited and the checkpoint deleted."""
+
+    config: Config  # the effective one
+    request: Request
+    probabilities: dict[str, float] = field(default_factory=dict)
+    pre_pass: dict[str, Any] | None = None  # what the hook returned, by task
+    first_step: int = 0  # steps done before this launch
+    unsettled: bool = False  # whether that step's display, validation and save may have yet to be done
+    origin: str = ""  # a digest of the config as it was given
+
+    @property
+    def seed(self) -> int:
+        return self.config.training.seed or 0
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self) | {"config": self.config.model_dump(), "request": asdict(self.request)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        members = json.loads(text)
+        config, request = Config.model_validate(members["config"]), Request(**members["request"])
+        return cls(**members | {"config": config, "request": request})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

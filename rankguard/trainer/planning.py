@@ -1,0 +1,197 @@
+"""From a config and the options to a Plan, and from a Plan to a model that is ready to train."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from rankguard.trainer import transfer
+from rankguard.trainer.backend import Backend
+from rankguard.trainer.checkpoints import Checkpoint, locate, open_checkpoint
+from rankguard.trainer.config import branches, data_of, loss_of, parts, validate
+from rankguard.trainer.data import OFFERED, TRAINING, VALIDATION, Sources
+from rankguard.trainer.errors import ConfigError, nearest
+from rankguard.trainer.factories import Factories
+from rankguard.trainer.finetune import Warn, rules_for, with_pretrained_settings
+from rankguard.trainer.plan import Plan, Request
+from rankguard.trainer.reading import read_config
+from rankguard.trainer.schema import Config
+from rankguard.trainer.tasks import Tasks
+
+_BACKENDS = {
+    "torch": "rankguard.trainer.torch_backend:TorchBackend",
+    "jax": "rankguard.trainer.jax_backend:JaxBackend",
+}
+_HOOK_ARGUMENTS = {
+    "pre_pass": ("task", "data", "model", "stat_file"),
+    "refit_head": ("task", "data", "backbone", "head", "weights"),
+    "label_axis": ("role", "path"),
+}
+
+
+class Order:
+    """What the user has handed in. The config is read only if a job has no plan yet."""
+
+    def __init__(self, given: Path | Mapping[str, Any], request: Request, backend: str | None = None) -> None:
+        self.file = given if isinstance(given, Path) else None
+        self.factories = Factories(self.file.absolute().parent if self.file else None)
+        self._given = given if self.file else self.factories.plain(given)
+        self.backend_name = backend or self.config.backend
+        self.backend = _backend_named(self.backend_name, self.factories)
+        if start := request.start:
+            request = replace(request, **{start: locate(getattr(request, start), self.backend.suffix)})  # type: ignore[arg-type]
+        self.request = request
+
+    @cached_property
+    def config(self) -> Config:
+        return validate(self.factories.plain(read_config(self.file)) if self.file else self._given)
+
+    @property
+    def origin(self) -> str:
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.config.model_dump()).encode())
+
+
+class Planner:
+    """One for each entry, so that the checkpoint is read once and then let go."""
+
+    def __init__(self, order: Order, warn: Warn) -> None:
+        self._order, self._warn = order, warn
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        return open_checkpoint(self._order.request, self._order.backend)
+
+    def draft(self) -> Plan:
+        """All that can be settled without data. It changes no file."""
+        order, config = self._order, self._order.config
+        _refuse_unsupported(config, order.backend)
+        _check_files(config, order)
+        checkpoint, seed = self.checkpoint, config.training.seed
+        if checkpoint:
+            rules = rules_for(config.model, checkpoint, order.request, self._warn)
+            if order.request.use_pretrain_script:
+                config = validate(with_pretrained_settings(config, checkpoint, rules, self._warn))
+        _check_factories(config, order.factories, model_args=not self.has_pre_pass)
+        first_step, unsettled = 0, False
+        if checkpoint and order.request.restart:
+            if checkpoint.progress is None:
+                raise ConfigError(f"{checkpoint.said}: it holds only weights, which --init-model takes")
+            first_step, unsettled = checkpoint.step, not checkpoint.progress.settled
+            seed = checkpoint.progress.seed if seed is None else seed
+        training = config.training.model_copy(update={"seed": secrets.randbits(31) if seed is None else seed})
+        config = config.model_copy(update={"training": training})
+        return Plan(config, order.request, first_step=first_step, unsettled=unsettled, origin=order.origin)
+
+    @property
+    def has_pre_pass(self) -> bool:
+        return bool(self._order.config.hooks.pre_pass) and not self._order.request.skip_neighbor_stat
+
+    def complete(self, plan: Plan, sources: Sources) -> Plan:
+        """Looks at the data, and writes the effective config."""
+        config, tasks = plan.config, list(branches(plan.config.model))
+        stat_files = {task: _created(data_of(config, task)[1].stat_file) for task in tasks}
+        if self.has_pre_pass:
+            plan = self._pre_pass(plan, sources, stat_files)
+        weights = config.training.model_prob or [sources.weight(task) if tasks[1:] else 1 for task in tasks]
+        output, file = Path(plan.request.output), self._order.file
+        if not (file and output.exists() and output.samefile(file)):
+            output.parent.mkdir(parents=True, exist_ok=True)
+            output.write_text(json.dumps(plan.config.model_dump(exclude_none=True), indent=2) + "\n")
+        return replace(plan, probabilities=Tasks(tasks, weights).probabilities)
+
+    def load(self, backend: Backend) -> list[str]:
+        """Gives the model the checkpoint's weights, and returns the tasks whose heads want refitting."""
+        if not self.checkpoint:
+            return []
+        if backend.plan.request.finetune is None:
+            transfer.load_whole(backend, self.checkpoint)
+            return []
+        rules = rules_for(backend.config.model, self.checkpoint, backend.plan.request, warn=lambda _: None)
+        transfer.load_by_rules(backend, self.checkpoint, rules, self._order.factories, self._warn)
+        return [task for task, rule in rules.items() if not rule.resume]
+
+    def _pre_pass(self, plan: Plan, sources: Sources, stat_files: Mapping[str, Path | None]) -> Plan:
+        changed, results, factories = plan.config.model_dump(), {}, self._order.factories
+        for task, stat_file in stat_files.items():
+            offered = {"task": task, "model": changed["model"], "stat_file": stat_file}
+            hook, data = plan.config.hooks.pre_pass or "", sources.source(task, TRAINING)
+            results[task] = factories.call("hooks.pre_pass", hook, {}, data=data, **offered)
+        try:
+            changed, results = json.loads(json.dumps([changed, results], default=lambda array: array.tolist()))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ConfigError(f"hooks.pre_pass: it may give only what JSON can hold, and arrays ({error})") from None
+        config = validate(changed)
+        _check_factories(config, factories, model_args=True)
+        return replace(plan, config=config, pre_pass=results)
+
+
+def _backend_named(name: str, factories: Factories) -> type[Backend]:
+    if ":" not in name and name not in _BACKENDS:
+        raise ConfigError(f"backend: unknown backend {name!r}; {nearest(name, _BACKENDS)}")
+    try:
+        backend = factories.find("backend", _BACKENDS.get(name, name))
+    except ConfigError as error:
+        if name in _BACKENDS and isinstance(cause := error.__cause__, ModuleNotFoundError):
+            raise ConfigError(f"backend: {cause}; install rankguard with its [{name}] extra") from None
+        raise
+    if not (isinstance(backend, type) and issubclass(backend, Backend)):
+        raise ConfigError(f"backend: {name} is not a subclass of rankguard.trainer.Backend")
+    if backend.__abstractmethods__:
+        raise ConfigError(f"backend: {name} lacks the methods {', '.join(sorted(backend.__abstractmethods__))}")
+    return backend
+
+
+def _refuse_unsupported(config: Config, backend: type[Backend]) -> None:
+    given: Any = config.model_dump(exclude_defaults=True)
+    for key in backend.unsupported:
+        if reduce(lambda section, name: (section or {}).get(name), key.split("."), given) is not None:
+            raise ConfigError(f"{key}: the backend {config.backend} does not support it")
+
+
+def _check_factories(config: Config, factories: Factories, model_args: bool) -> None:
+    """A pre-pass may yet supply the model's arguments."""
+    for key, part in parts(config.model).items():
+        factories.check(key, part.factory, part.args) if model_args else factories.find(key, part.factory)
+    for task in branches(config.model):
+        key, loss = loss_of(config, task)
+        factories.check(key, loss.factory, loss.args)
+        key, data = data_of(config, task)
+        for split in (TRAINING, VALIDATION):
+            if spec := getattr(data, split):
+                factories.check(f"{key}.{split}", spec.factory, spec.args, OFFERED)
+    for name, offered in _HOOK_ARGUMENTS.items():
+        if hook := getattr(config.hooks, name):
+            factories.check(f"hooks.{name}", hook, offered=offered)
+
+
+def _check_files(config: Config, order: Order) -> None:
+    """None may be written over another, and each must have a place."""
+    training, validating = config.training, config.validating
+    files = {"--output": order.request.output, "training.save_ckpt": f"{training.save_ckpt}-0"}
+    files |= {"training.disp_file": training.disp_file} if training.disp_training else {}
+    if validating.full_validation:
+        files["validating.full_val_file"] = validating.full_val_file
+        files["validating.save_best_dir"] = str(Path(validating.save_best_dir or ".", "best.ckpt-0"))
+    owners = {order.file.resolve(): "the config"} if order.file else {}
+    for key, name in files.items():
+        path = Path(name).resolve()
+        holder = next(parent for parent in path.parents if parent.exists())
+        if path.is_dir() or not holder.is_dir():
+            raise ConfigError(f"{key}: {name} is a folder" if path.is_dir() else f"{key}: {holder} is not a folder")
+        is_own_output = key == "--output" and path.suffix == ".json"  # an effective config that is run again
+        if owners.setdefault(path, key) != key and not is_own_output and not path.is_char_device():
+            raise ConfigError(f"{key}: {name} is also {owners[path]}")
+
+
+def _created(stat_file: str | None) -> Path | None:
+    if stat_file is None:
+        return None
+    if not (path := Path(stat_file)).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch() if path.suffix in (".h5", ".hdf5") else path.mkdir()
+    return path

@@ -1,0 +1,94 @@
+"""The learning curve and the log of full validation: text files with a row a step."""
+
+import math
+import os
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from rankguard.trainer.backend import Metrics
+
+_GAP = "   "
+
+
+class Table:
+    """A row replaces all from its step on, so one that a fault cut short, or a step done again, leaves no trace."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._last_step = math.inf  # in the file, once that is known
+        self._columns: list[str] = []
+
+    def keep_through(self, step: int) -> None:
+        """Drops later rows, each with its comments, and a line that was not finished."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.touch()
+        kept, heading = 0, list[bytes]()
+        with self.path.open("r+b") as file:
+            for line in file if self.path.is_file() else ():
+                first = (line.split() or [b""])[0]
+                if not line.endswith(b"\n") or (first.isdigit() and int(first) > step):
+                    break
+                kept += len(line)
+                heading += [line] * (len(heading) < 2)
+            if self.path.is_file():
+                file.truncate(kept if step and len(heading) == 2 else 0)
+        self._columns = heading[0].decode(errors="replace").split()[2:] if step and len(heading) == 2 else []
+        self._last_step = step
+
+    def columns(self, step: int) -> list[str]:
+        """Makes way for this step's row, and returns the header's names. A new file has none."""
+        if self._last_step >= step:
+            self.keep_through(step - 1)
+        return self._columns
+
+    def append(self, step: int, columns: Sequence[str], header: str, lines: str) -> None:
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(lines if self._columns else header + lines)
+        self._last_step, self._columns = step, list(columns)
+
+    def sync(self) -> None:
+        """Before a checkpoint is published: a restart counts on the rows up to its step."""
+        if self.path.is_file():
+            with self.path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+class Curve(Table):
+    def write(self, step: int, rate: float, trained: Mapping[str, Metrics], validated: Mapping[str, Metrics]) -> None:
+        """Both are by the end of the columns' names: nothing, or `_<task>`."""
+        values = {}
+        for task, metrics in trained.items():
+            for name, value in metrics.items():
+                if task in validated:
+                    values[f"{name}_val{task}"] = validated[task].get(name, math.nan)
+                values[f"{name}_trn{task}"] = value
+        columns = self.columns(step)[:-1] or list(values)
+        gaps = [" " if _are_a_pair(*names) else _GAP for names in pairwise(["", *columns])]
+        header = "".join(f"{gap}{name:>11}" for gap, name in zip(gaps, columns, strict=True))
+        row = "".join(f"{gap}{values.get(name, math.nan):11.2e}" for gap, name in zip(gaps, columns, strict=True))
+        header = f"# step {header}{_GAP}{'lr':8}\n# nan means that there is no value: a task was idle, or lacks it\n"
+        self.append(step, [*columns, "lr"], header, f"{step:7d}{row}{_GAP}{rate:8.1e}\n")
+
+
+class ValidationLog(Table):
+    def write(self, step: int, last_step: int, metrics: Metrics, about: str, remark: str) -> None:
+        columns = self.columns(step) or list(metrics)
+        widths = [max(4, len(str(last_step))), *(max(18, len(name)) for name in columns)]
+
+        def line(cells: Collection[object]) -> str:
+            return _GAP.join(f"{cell:^{width}}" for cell, width in zip(cells, widths, strict=True))
+
+        row = line([step, *(significant(metrics.get(name, math.nan)) for name in columns)])
+        lines = f"  {row}\n" + f"# {remark}\n" * bool(remark)
+        self.append(step, columns, f"# {line(['step', *columns])}\n# {about}\n", lines)
+
+
+def significant(value: float) -> str:
+    return f"{value:#.5g}".removesuffix(".") if value else "0"
+
+
+def _are_a_pair(first: str, second: str) -> bool:
+    return first.count("_val") > second.count("_val") and first.replace("_val", "_trn") == second.replace(
+        "_val", "_trn"
+    )

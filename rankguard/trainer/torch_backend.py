@@ -1,0 +1,188 @@
+"""The trainer's PyTorch backend: parts are modules, under one DistributedDataParallel."""
+
+import contextlib
+import gc
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import default_collate
+
+import rankguard
+from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_targets, mean, named_metrics
+from rankguard.trainer.errors import ConfigError
+from rankguard.trainer.trees import map_leaves
+
+_COMPILED = "_orig_mod."  # what torch.compile puts into a module's keys
+
+
+class _Model(nn.Module):
+    def __init__(self, parts: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts.values())
+        self._by_name = dict(parts)
+
+    def forward(self, names: Sequence[str], inputs: Any) -> Any:
+        for name in names:
+            inputs = self._by_name[name](inputs)
+        return inputs
+
+
+class TorchBackend(Backend):
+    framework, suffix = "torch", ".pt"
+
+    def build(self) -> None:
+        for name, part in self.parts.items():
+            if not isinstance(part, nn.Module):
+                raise ConfigError(f"{name}: its factory should return a torch.nn.Module, not a {type(part).__name__}")
+            if name not in self.trainable:
+                part.requires_grad_(False).eval()
+        for task, names in self.tasks.items():
+            if not any(p.requires_grad for name in names for p in self.parts[name].parameters()):
+                raise ConfigError(f"{' and '.join(names)}: these have no parameter to train")
+            loss = self.losses[task]
+            if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.to(self.device).parameters()):
+                raise ConfigError(f"the loss of {task} has parameters to train; those belong in its head")
+        self.model = _Model(self.parts).to(self.device)
+        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = self.make_optimizer(self._parameters)
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        settings = self.config.optimizer
+        if settings.type == "sgd":
+            return torch.optim.SGD(parameters, momentum=settings.momentum, weight_decay=settings.weight_decay)
+        kind, (first, second) = torch.optim.AdamW if settings.type == "adamw" else torch.optim.Adam, settings.betas
+        return kind(parameters, betas=(first, second), eps=settings.eps, weight_decay=settings.weight_decay)
+
+    def join(self, job: rankguard.Job) -> None:
+        # Idle tasks leave parameters unused. Such a wrapper also never regroups its buckets, which would
+        # give the first step after a restart other sums. After a fault, protect() makes the ranks equal.
+        self._wrapper = DistributedDataParallel(self.model, find_unused_parameters=True, init_sync=not job.step)
+        job.protect(model=self._wrapper, optimizer=self.optimizer)
+
+    def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
+        self._rate, results = rate, []
+        for count, batch in enumerate(batches, start=1):
+            with self._wrapper.no_sync() if count < len(batches) else contextlib.nullcontext():
+                metrics = self._forward(self._wrapper, task, batch)
+                (metrics[LOSS] / len(batches) if len(batches) > 1 else metrics[LOSS]).backward()
+            results.append(_numbers(metrics))
+        limit = self.config.training.gradient_max_norm
+        return mean(results), nn.utils.clip_grad_norm_(self._parameters, limit) if limit else None
+
+    def apply(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def evaluate(self, task: str, batch: Any) -> Metrics:
+        modes = [(module, module.training) for module in self.model.modules()]
+        try:
+            self.model.eval()
+            with torch.no_grad():
+                return _numbers(self._forward(self.model, task, batch))
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def weights(self) -> Trees:
+        return {
+            name: {key.replace(_COMPILED, ""): value for key, value in part.state_dict().items()}
+            for name, part in self.parts.items()
+        }
+
+    def load_weights(self, weights: Trees) -> None:
+        for name, part in self.parts.items():
+            state = part.state_dict()  # has the version marks that loading consults
+            state.update({key: _as_tensors(weights[name][key.replace(_COMPILED, "")]) for key in state})
+            part.load_state_dict(state)
+
+    def optimizer_state(self) -> Trees:
+        state = self.optimizer.state
+        return {name: {key: state[p] for key, p in self._named(name) if state.get(p)} for name in self.parts}
+
+    def load_optimizer_state(self, state: Trees) -> None:
+        saved = {p: own[key] for name, own in state.items() for key, p in self._named(name) if key in own}
+        ordered = (p for group in self.optimizer.param_groups for p in group["params"])
+        numbered = {index: saved[parameter] for index, parameter in enumerate(ordered) if parameter in saved}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": numbered})
+
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        super().seed(seed)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes 20 times as long
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+
+    @classmethod
+    def collate(cls, samples: Sequence[Any]) -> Any:
+        return default_collate(list(samples))
+
+    @classmethod
+    def write(cls, path: Path, checkpoint: dict[str, Any]) -> None:
+        with path.open("wb") as file:  # given a path, torch would record the draft's name
+            torch.save(_portable(checkpoint, {}), file)
+
+    @classmethod
+    def read(cls, path: Path) -> Any:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                damaged = archive.testzip()  # torch does not look at the checksums that it writes
+            if not damaged:
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            reason = "it holds more than weights and plain values" if "weights_only" in str(error) else error
+            raise rankguard.CheckpointError(f"{path} is damaged, or no checkpoint of torch's: {reason}") from None
+        raise rankguard.CheckpointError(f"{path} is damaged: {damaged} does not match its checksum")
+
+    @classmethod
+    @contextlib.contextmanager
+    def session(cls) -> Iterator[None]:
+        is_callers = dist.is_initialized()
+        try:
+            yield
+        finally:
+            if dist.is_initialized() and not is_callers:
+                gc.collect()  # a wrapper that outlived its group would free it with the GIL held
+                dist.destroy_process_group()
+
+    def _forward(self, model: nn.Module, task: str, batch: Any) -> dict[str, Any]:
+        inputs, targets = inputs_and_targets(_as_tensors(batch, self.device))
+        return named_metrics(self.losses[task](model(self.tasks[task], inputs), targets))
+
+    def _named(self, name: str) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((key.replace(_COMPILED, ""), parameter) for key, parameter in self.parts[name].named_parameters())
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Metrics:
+    return {name: float(value.item() if hasattr(value, "item") else value) for name, value in metrics.items()}
+
+
+def _as_tensors(tree: Any, device: torch.device | None = None) -> Any:
+    def convert(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+        return leaf.to(device) if device and hasattr(leaf, "to") else leaf
+
+    return map_leaves(convert, tree)
+
+
+def _portable(value: Any, on_host: dict[object, torch.Tensor]) -> Any:
+    """On the CPU, shared tensors once. Pickle notes which strings are one object, so equal ones are made so."""
+    if isinstance(value, dict):
+        return {_portable(key, on_host): _portable(member, on_host) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_portable(member, on_host) for member in value)
+    if isinstance(value, torch.Tensor):
+        if id(value) not in on_host:
+            on_host[id(value)] = value.cpu()
+        return on_host[id(value)]
+    return sys.intern(value) if type(value) is str else value
