@@ -138,12 +138,12 @@ def alive(processes):
     return list(filter(runs, processes))
 
 
-def start(folder, *arguments, faults=(), launcher=RANKGUARD, popen=None, **variables):
+def start(folder, *arguments, faults=(), launcher=RANKGUARD, popen=None, verb="run", **variables):
     """Each fault is (kind, rank, point, step), for jobs/faults.py. `popen` overrides the launcher's streams."""
     folder.mkdir(exist_ok=True)
     with (folder / "console.txt").open("wb") as console:
         process = subprocess.Popen(
-            [*launcher, "run", "--log_dir=logs", *map(str, arguments)],
+            [*launcher, verb, "--log_dir=logs", *map(str, arguments)],
             cwd=folder,
             env=environment_for(folder, TEST_FAULTS=json.dumps(faults), **variables),
             **{"stdin": subprocess.DEVNULL, "stdout": console, "stderr": subprocess.STDOUT} | (popen or {}),

@@ -28,7 +28,7 @@ class Backend(ABC):
     """One is made for each entry of the resilient function. Only `join` and `compute` may communicate."""
 
     framework: ClassVar[str] = "numpy"  # for rankguard.resilient
-    suffix: ClassVar[str] = ".ckpt"
+    suffix: ClassVar[str] = ".np"
     unsupported: ClassVar[tuple[str, ...]] = ()  # keys such as "model.shared_dict", which are then refused
     arrays: ClassVar[Arrays | None] = None  # writes the arrays that numpy alone cannot
 

@@ -56,7 +56,7 @@ class Sources:
             raise ConfigError(f"{key}: rank 0 alone validates, so the loader must not have a distributed sampler")
         if has_sampler or "rank" in taken_by(self._factories.find(key, spec.factory), {"rank": 0}):
             own_seed = derive(portion.seed, ranks.rank)
-            portion = replace(portion, seed=own_seed, anyone=lambda value: any(ranks.gather(value)))
+            portion = replace(portion, seed=own_seed, gather=ranks.gather)
         else:
             portion = replace(portion, rank=ranks.rank, ranks=ranks.world_size)
         if is_indexed(source) and (spec.batch_size or isinstance(source, list)):

@@ -27,7 +27,7 @@ class Portion:
     shuffle: bool = True
     rank: int = 0
     ranks: int = 1  # that share the source out; 1 if each has one of its own
-    anyone: Callable[[bool], bool] = bool  # asks all ranks whose sources are their own
+    gather: Callable[[bool], list[bool]] | None = None  # set if each has one of its own
 
     @property
     def size(self) -> int:
@@ -91,11 +91,14 @@ class Stream:
         wanted = portion.ranks * portion.size
         while True:
             found = list(islice(self._items, wanted - len(items)))
+            if portion.gather and any(portion.gather(len(found) < wanted)):
+                found = []  # the pass ends for all, or their positions would part
             items, taken = items + found, taken + len(found)
-            if not portion.anyone(len(items) < wanted):
+            if len(items) == wanted:
                 break
-            if portion.anyone(not taken):
-                raise ConfigError(f"{portion.key}: the data is empty" + " in its second pass" * bool(epoch))
+            if not taken:
+                problem = "some rank's data is less than a batch" if portion.gather else "the data is empty"
+                raise ConfigError(f"{portion.key}: {problem}" + " in its second pass" * bool(epoch))
             epoch, taken = epoch + 1, 0
             self._items = self._pass(epoch)
         self._position = epoch, taken

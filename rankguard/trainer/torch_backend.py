@@ -28,6 +28,7 @@ class _Model(nn.Module):
         super().__init__()
         self.parts = nn.ModuleList(parts.values())
         self._by_name = dict(parts)
+        self.unused = nn.Parameter(torch.zeros(()))  # or DDP advises the user to turn off what they cannot
 
     def forward(self, names: Sequence[str], inputs: Any) -> Any:
         for name in names:
@@ -51,7 +52,7 @@ class TorchBackend(Backend):
             if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.to(self.device).parameters()):
                 raise ConfigError(f"the loss of {task} has parameters to train; those belong in its head")
         self.model = _Model(self.parts).to(self.device)
-        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._parameters = [parameter for parameter in self.model.parts.parameters() if parameter.requires_grad]
         self.optimizer = self.make_optimizer(self._parameters)
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

@@ -172,3 +172,23 @@ def test_state_whose_holders_cannot_be_told_is_refused():
 def test_bad_options(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         rankguard.resilient(**options)(print)()
+
+
+def test_work_at_chosen_steps():
+    def train(job):
+        seen = []
+        job.every(lambda: seen.append(job.step), when=lambda done: done in (0, 2, 3))
+        return [*job.steps(2), *job.steps(2)], seen
+
+    assert run(train) == ([0, 1, 2, 3], [0, 2, 3])
+
+
+def test_values_pass_between_ranks():
+    def train(job):
+        with pytest.raises(UsageError, match="it\\['f'\\] is an object of type"):
+            job.gather({"f": print})
+        with pytest.raises(ZeroDivisionError):
+            job.broadcast(lambda: 1 / 0)
+        return job.gather(("é", 1)), job.broadcast(lambda: torch.ones(3)).tolist()
+
+    assert run(train) == ([("é", 1)], [1, 1, 1])

@@ -1,0 +1,73 @@
+"""Any backend, with the fault points of jobs/faults.py in it. TEST_BACKEND names the backend."""
+
+import itertools
+import os
+import pkgutil
+import signal
+import sys
+
+import faults
+
+_BACKENDS = {
+    "numpy": "numpy_backend:NumpyBackend",
+    "torch": "rankguard.trainer.torch_backend:TorchBackend",
+    "jax": "rankguard.trainer.jax_backend:JaxBackend",
+}
+_FILE_EVENTS = ("open", "os.rename", "os.remove", "os.symlink", "os.truncate", "os.mkdir", "os.rmdir")
+
+
+class Struck(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
+    """Steps count from 1, as the trainer shows them."""
+
+    def join(self, job):
+        self.own_job = job
+        faults.at("join")
+        super().join(job)
+
+    @property
+    def done(self):
+        return self.plan.first_step + self.own_job.step
+
+    def compute(self, task, batches, rate):
+        faults.trace("task", step=self.done + 1, task=task)
+        is_spoilt = faults.due("nan", self.done + 1) or os.environ.get("TEST_BAD_STEP") == str(self.done + 1)
+        faults.at("step", self.done + 1)
+        return super().compute(task, [(x, y * float("nan")) for x, y in batches] if is_spoilt else batches, rate)
+
+    def apply(self):
+        super().apply()
+        faults.at("update", self.done + 1)
+
+    def evaluate(self, task, batch):
+        faults.trace("evaluate")
+        faults.at("evaluate", self.done)
+        return super().evaluate(task, batch)
+
+    def learning_rate(self, step):
+        if step < self.done:
+            faults.at("display", self.done)
+        return super().learning_rate(step)
+
+    @classmethod
+    def write(cls, path, checkpoint):
+        faults.trace("write")
+        super().write(path, checkpoint)
+        faults.at("best" if "best" in path.name else "save", checkpoint["step"])
+
+
+def die_at_a_file_operation():
+    """Rank 0's first process dies at its first operation in the folder of results, the next at its second..."""
+    lives = faults.OUT / "lives"
+    with lives.open("a") as file:
+        file.write(".")
+    fatal, operations = 1 + lives.stat().st_size % int(os.environ["TEST_FILE_OPERATIONS"]), itertools.count(1)
+
+    def hear(event, arguments):
+        if event in _FILE_EVENTS and "out/" in f"{arguments[0]}/{arguments[1]}" and next(operations) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hear)
+
+
+if "TEST_FILE_OPERATIONS" in os.environ and "RANKGUARD_SEAT" in os.environ and not faults.RANK:
+    die_at_a_file_operation()

@@ -1,0 +1,164 @@
+"""Real jobs of three ranks: a fault or a stop leaves no trace in the results."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from kit import SUFFIX, eventful, names, results, steps
+from launching import torchrun, wait_for
+
+import rankguard
+
+ALL = ["numpy", "torch", pytest.param("jax", marks=pytest.mark.jax)]
+EVERYWHERE = [
+    ("exit", 0, "join", None),
+    ("exit", 0, "display", 1),
+    ("exit", 1, "step", 3),
+    ("exit", 0, "evaluate", 6),
+    ("exit", 0, "update", 8),
+    ("exit", 0, "best", 9),
+    ("exit", 0, "save", 12),
+    ("device", 0, "evaluate", 15),
+    ("exit", 2, "update", 16),
+    ("user", 0, "save", 20),
+    ("exit", 0, "save", 24),
+]
+
+
+@pytest.fixture
+def clean(begin):
+    def run(config, kind="numpy"):
+        done = begin("clean", config, kind=kind).wait().assert_finished()
+        assert (done.blamed(), done.warnings()) == ([], [])
+        return results(done.folder / "out")
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_faults_in_every_kind_of_work(begin, clean, kind):
+    run = begin("struck", eventful(kind), kind=kind, faults=EVERYWHERE).wait().assert_finished()
+    assert results(run.folder / "out") == clean(eventful(kind), kind)
+    assert run.blamed() == [fault[:2] for fault in EVERYWHERE]
+    assert steps(run.folder / "out/lcurve.out") == [1, *range(2, 25, 2)]
+    assert {entry["rank"] for what in ("evaluate", "write") for entry in run.traced(what)} == {0}
+    assert len({(entry["step"], entry["task"]) for entry in run.traced("task")}) == 24
+    assert len({(entry["step"], entry["rank"]) for entry in run.traced("task")}) == 3 * 24
+
+
+@pytest.mark.parametrize("kind", ["numpy", pytest.param("torch", marks=pytest.mark.long)])
+def test_rank_0_dies_at_one_file_operation_after_another(begin, clean, kind):
+    config = eventful(kind, disp_freq=1, validating__validation_freq=1, save_freq=1, numb_steps=12)
+    run = begin("struck", config, "--max_restarts=99", kind=kind, TEST_FILE_OPERATIONS="80").wait().assert_finished()
+    assert len(run.blamed()) > 25
+    assert set(run.blamed()) == {("exit", 0)}
+    assert results(run.folder / "out") == clean(config, kind)
+
+
+@pytest.mark.parametrize("snapshots", ["7", "100"])
+def test_steps_that_are_done_again_after_a_roll_back(begin, clean, snapshots):
+    faults = [("nan", 1, "nan", 20)] * 2
+    run = begin("struck", eventful(), f"--snapshot_every={snapshots}", faults=faults).wait().assert_finished()
+    assert run.recoveries()[-1] == ("snapshot", 14 if snapshots == "7" else 0)
+    assert results(run.folder / "out") == clean(eventful())
+
+
+def test_a_skipped_batch_is_left_behind(begin):
+    run = begin("struck", eventful(), "--max_skipped_batches=1", TEST_BAD_STEP="6").wait().assert_finished()
+    assert len(run.events("batch_skipped")) == 1
+    assert "the loss is not finite on all ranks alike, in training step 6" in run.console
+    positions = rankguard.load(run.folder / "out/model.ckpt.np")["trainer"]["positions"]
+    assert sum(taken for _, taken in positions.values()) == 24 * 2 * 3 * 4
+
+
+def stopped(begin, kind, point, step, *flags):
+    run = begin("stopped", eventful(kind), *flags, kind=kind, faults=[("hold", 0, point, step)])
+    wait_for((run.folder / "struck_0").exists)
+    run.process.send_signal(signal.SIGTERM)
+    wait_for(lambda: run.events("requested"))
+    (run.folder / "go").touch()
+    assert run.wait().code == 75, run.console
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "point", "step"),
+    [
+        ("numpy", "step", 2),
+        ("numpy", "display", 12),
+        ("numpy", "best", 12),
+        ("numpy", "save", 12),
+        ("torch", "step", 7),
+        pytest.param("jax", "step", 7, marks=pytest.mark.jax),
+    ],
+)
+def test_a_stop_and_a_restart(begin, clean, kind, point, step):
+    run = stopped(begin, kind, point, step)
+    (saved,) = run.saved_steps()
+    assert step <= saved < 24
+    assert (run.folder / f"out/model.ckpt{SUFFIX[kind]}").readlink().name.startswith(f"model.ckpt-{saved}.")
+    faults = [("exit", 0, "join", None), ("exit", 0, "step", 23)]  # by then, what it began from is deleted
+    (run.folder / "struck_0").unlink()
+    begin("stopped", eventful(kind), "--restart", "out/model.ckpt", kind=kind, faults=faults).wait().assert_finished()
+    assert results(run.folder / "out") == clean(eventful(kind), kind)
+
+
+def test_the_same_command_resumes_from_the_jobs_own_checkpoint(begin, clean):
+    run = stopped(begin, "numpy", "step", 7, "--checkpoint_dir=own")
+    other = begin("stopped", eventful(disp_freq=1), "--checkpoint_dir=own").wait()
+    assert other.code == 1
+    assert "the config has changed since" in other.verdict
+    begin("stopped", eventful(), "--checkpoint_dir=own").wait().assert_finished()
+    assert results(run.folder / "out") == clean(eventful())
+
+
+def test_a_job_outlives_its_config(begin, clean):
+    run = begin("struck", eventful(seed=...), faults=[("hold", 1, "step", 5), ("exit", 0, "step", 6)])
+    wait_for((run.folder / "struck_0").exists)
+    (run.folder / "job.json").unlink()
+    (run.folder / "go").touch()
+    run.wait().assert_finished()
+    seed = json.loads((run.folder / "out.json").read_text())["training"]["seed"]
+    assert results(run.folder / "out") == clean(eventful(seed=seed))
+
+
+@pytest.mark.parametrize(("point", "phase"), [("evaluate", "in evaluating"), ("best", "in saving the best")])
+def test_an_error_on_rank_0_ends_all_ranks(begin, point, phase):
+    run = begin("struck", eventful(), faults=[("user", 0, point, 3)] * 2).wait()
+    assert (run.code, run.blamed()) == (1, [("user", 0)] * 2)
+    assert f"full validation, {phase}, failed at step 3: ValueError: a passing mistake" in run.verdict
+    assert max(entry["step"] for entry in run.traced("task")) == 3
+
+
+def test_rank_0_is_blamed_if_its_validation_hangs(begin, clean):
+    run = begin("struck", eventful(work_timeout=2), faults=[("sleep", 0, "evaluate", 3)]).wait().assert_finished()
+    assert run.blamed() == [("hang", 0)]
+    assert results(run.folder / "out") == clean(eventful())
+
+
+SCRIPT = """
+import os, pathlib, kit, rankguard, torch.distributed as dist
+from rankguard.trainer import train
+try:
+    train(kit.single("torch", validating=kit.full(), validation_data=lambda: iter([kit.points(), None])))
+except Exception as error:
+    pathlib.Path("rank" + os.environ["RANK"]).write_text(f"{dist.is_initialized()} {type(error).__name__}: {error}")
+"""
+
+
+@pytest.mark.long
+def test_under_torchrun_too_an_error_on_rank_0_reaches_every_rank(tmp_path, script, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    torchrun(tmp_path, 2, script(SCRIPT))
+    first, second = (Path(name).read_text() for name in names("rank*"))
+    assert first.startswith("False TrainingError: full validation, in evaluating, failed at step 1")
+    assert second.startswith("False PeerFailed: rank 0 has failed: TrainingError: full validation")
+
+
+def test_a_script_that_calls_train_recovers(launch, script, clean):
+    path = script("import kit\nfrom rankguard.trainer import train\ntrain(kit.eventful(loss=lambda: kit.errors()))")
+    flags = ["--worker_num=3", "--no_preload", "--inject=exit:0:5"]
+    run = launch(*flags, path, PYTHONPATH=str(Path(__file__).parent)).assert_finished()
+    assert run.blamed() == [("exit", 0)]
+    assert results(run.folder / "out") == clean(eventful())
