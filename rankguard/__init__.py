@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rankguard.errors import CheckpointError, PeerFailed, ResultError, UsageError
 
 if TYPE_CHECKING:
-    from rankguard.worker import Callback, Incident, Job, State, load, per_group, per_rank, resilient
+    from rankguard.worker import Callback, Incident, Job, State, load, per_group, per_rank, resilient, save
 
 __all__ = [
     "Callback",
@@ -20,6 +20,7 @@ __all__ = [
     "per_group",
     "per_rank",
     "resilient",
+    "save",
 ]
 
 

@@ -1,6 +1,7 @@
 """What `rankguard train` starts: once to check the job, and then as each worker.
 
-`check FILE OPTIONS FD` answers on that descriptor. `work FILE OPTIONS BACKEND COLUMNS` trains. OPTIONS is JSON.
+`start FILE OPTIONS FD` checks a new job, and `resume` in its place one that goes on from --checkpoint_dir; both answer
+on that descriptor. `work FILE OPTIONS BACKEND COLUMNS` trains. OPTIONS is JSON.
 """
 
 import json
@@ -18,8 +19,8 @@ def main(action: str, file: str, options: str, *rest: str) -> None:
         entry.run(Path(file), Request(**json.loads(options)), int(rest[1]), backend=rest[0])
         return
     try:
-        order = entry.check(Path(file), Request(**json.loads(options)))
-        answer = {"backend": order.backend_name, "framework": order.backend.framework}
+        inputs = entry.check(Path(file), Request(**json.loads(options)), resumes=action == "resume")
+        answer = {"backend": inputs.backend_name, "framework": inputs.backend.framework}
     except UsageError as error:
         answer = {"error": str(error)}
     with open(int(rest[0]), "w") as channel:  # noqa: PTH123

@@ -9,8 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 import rankguard
-from rankguard.checkpoint.disk import write_alone
-from rankguard.checkpoint.tree import Arrays, pack
 from rankguard.trainer import schedule
 from rankguard.trainer.config import ROLES, branches, loss_of, part_of, parts
 from rankguard.trainer.errors import ConfigError
@@ -30,7 +28,6 @@ class Backend(ABC):
     framework: ClassVar[str] = "numpy"  # for rankguard.resilient
     suffix: ClassVar[str] = ".np"
     unsupported: ClassVar[tuple[str, ...]] = ()  # keys such as "model.shared_dict", which are then refused
-    arrays: ClassVar[Arrays | None] = None  # writes the arrays that numpy alone cannot
 
     def __init__(self, plan: Plan, factories: Factories, example: Callable[[str], Any], device: Any = None) -> None:
         """`example` gives a batch of a task, and moves nothing."""
@@ -80,6 +77,13 @@ class Backend(ABC):
     def load_optimizer_state(self, state: Trees) -> None:  # noqa: B027
         """Before `join`. A part that was frozen has none."""
 
+    def other_state(self) -> Any:
+        """Whatever else steps have changed, for a restart."""
+        return {}
+
+    def load_other_state(self, state: Any) -> None:  # noqa: B027
+        """Before `join`."""
+
     def evaluate(self, task: str, batch: Any) -> Metrics:
         """On this rank alone, in eval mode."""
         return {}
@@ -113,8 +117,7 @@ class Backend(ABC):
 
     @classmethod
     def write(cls, path: Path, checkpoint: dict[str, Any]) -> None:
-        items = {name: pack(value, cls.arrays) for name, value in checkpoint.items()}
-        write_alone(path, checkpoint["step"], items, cls.framework)
+        rankguard.save(path, checkpoint, cls.framework, checkpoint["step"])
 
     @classmethod
     def read(cls, path: Path) -> Any:

@@ -27,6 +27,7 @@ class Progress(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     seed: int
+    run: str
     optimizer: str
     settled: bool  # the step's display, validation and save are all done
     drawn: int = Field(ge=0)  # the steps whose batches the positions count
@@ -42,6 +43,7 @@ class Checkpoint:
     step: int
     weights: ByTask
     optimizer: ByTask
+    other: Any
     model: Model | None
     progress: Progress | None
 
@@ -57,6 +59,7 @@ def contents(backend: Backend, step: int, progress: Progress) -> dict[str, Any]:
         "config": backend.config.model.model_dump(),
         "model": by_task(backend, backend.weights()),
         "optimizer": by_task(backend, backend.optimizer_state()),
+        "other": backend.other_state(),
         "trainer": progress.model_dump(),
     }
 
@@ -100,6 +103,14 @@ def open_checkpoint(request: Request, backend: type[Backend]) -> Checkpoint | No
         raise ConfigError(f"{said}: {error}") from None
 
 
+def run_of(path: Path, backend: type[Backend]) -> str | None:
+    try:
+        progress = _parsed("", backend.read(path)).progress
+    except (CheckpointError, ConfigError):
+        return None
+    return progress.run if progress else None
+
+
 def _parsed(said: str, saved: Any) -> Checkpoint:
     if not (isinstance(saved, Mapping) and type(saved.get("format_version")) is int):
         raise CheckpointError("the trainer did not write it (a job's own checkpoints resume with --checkpoint_dir)")
@@ -114,7 +125,7 @@ def _parsed(said: str, saved: Any) -> Checkpoint:
     except ValidationError:
         raise CheckpointError("its trainer's state is malformed") from None
     model = parse(Model, saved["config"]) if "config" in saved else None
-    return Checkpoint(said, step, weights, optimizer, model, progress)
+    return Checkpoint(said, step, weights, optimizer, saved.get("other", {}), model, progress)
 
 
 def _is_by_task(trees: object) -> bool:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from rankguard.errors import ResultError
 from rankguard.trainer.backend import LOSS, Backend, Metrics
-from rankguard.trainer.checkpoints import Progress, contents
+from rankguard.trainer.checkpoints import Progress, contents, run_of
 from rankguard.trainer.console import Console
 from rankguard.trainer.data import Sources
 from rankguard.trainer.errors import TrainingError, listed
 from rankguard.trainer.evaluation import Evaluation
-from rankguard.trainer.shelves import Podium, Series
+from rankguard.trainer.shelves import INTERIM, Podium, Series
 from rankguard.trainer.tables import Curve, ValidationLog, significant
+from rankguard.trainer.tasks import DEFAULT
 from rankguard.trainer.trees import dotted, leaves_of
 
 
@@ -27,22 +28,39 @@ class Chief:
         self._evaluation = Evaluation(backend, sources)
         self._keeps_best = validating.full_validation and validating.save_best
 
-    def clear_podium(self) -> None:
-        if self._keeps_best and (folder := self._podium.set_aside()):
+    def make_room(self, has_ranking: bool) -> None:
+        """For a launch: what it might write over, and has not written itself, is kept."""
+        backend, plan = type(self._backend), self._backend.plan
+        source = plan.request.finetune or plan.request.init_model
+        if source and (kept := self.series.rescue(Path(source))):
+            self._console.warn(f"this run's checkpoints have the same names as {source}, so that is kept as {kept}")
+        for interim in () if plan.request.restart else self.series.steps(INTERIM):
+            self._console.warn(
+                f"without --restart, this run begins anew; {interim} is kept as {self.series.rescue(interim)}"
+            )
+
+        def is_ours(path: Path) -> bool:
+            return has_ranking and run_of(path, backend) == plan.run
+
+        if self._keeps_best and (folder := self._podium.set_aside(stays=is_ours)):
             self._console.warn(f"the best checkpoints of an earlier run are now in {folder}")
+
+    def try_validation(self) -> None:
+        """Or a typing error in the metric's name would show at half time."""
+        if self._config.validating.full_validation:
+            self._evaluation.chosen(self._evaluation.full(limit=1))
 
     def open_files(self, step: int, ranked: list[int]) -> None:
         """Makes them as they were after that step."""
         if self._config.validating.full_validation:
-            self._evaluation.chosen(self._evaluation.full(limit=1))  # or a typing error would show at half time
             self._log.keep_through(step)
         if self._config.training.disp_training:
             self._curve.keep_through(step)
         self.series.prepare()
         if later := [path.name for path, saved in self.series.steps().items() if saved > step]:
-            self._console.warn(f"later checkpoints are here, and count toward max_ckpt_keep: {listed(later, 3)}")
-        if self._keeps_best and (missing := self._podium.arrange(ranked)):
-            self._console.warn(f"the best checkpoints of steps {listed(map(str, missing))} are ranked, but not here")
+            hint = "" if self._backend.plan.request.restart else "; --restart would go on from them"
+            self._console.warn(f"later checkpoints are here, and count toward max_ckpt_keep: {listed(later, 3)}{hint}")
+        self._arrange(ranked)
 
     def display(self, step: int, last: dict[str, Metrics]) -> None:
         validated = {task: metrics for task in self._evaluation.tasks if (metrics := self._evaluation.sample(task))}
@@ -53,16 +71,11 @@ class Chief:
             task: last.get(task) or dict.fromkeys(validated.get(task, ()), math.nan) or self._evaluation.blank(task)
             for task in self._backend.tasks
         }
-        rate, is_multitask = self._backend.learning_rate(step - 1), self._config.model.model_dict is not None
-        by_ending = ({f"_{task}" * is_multitask: own for task, own in each.items()} for each in (trained, validated))
-        self._curve.write(step, rate, *by_ending)
-        splits = {
-            f"{task}_" * is_multitask + split: each[task]
-            for task in trained
-            for split, each in (("trn", trained), ("val", validated))
-            if task in each
-        }
-        self._console.report(step, splits, rate, self._config.training.time_training)
+        if self._config.model.model_dict is None:  # a lone task goes unnamed
+            trained, validated = ({"": each[DEFAULT]} if each else {} for each in (trained, validated))
+        rate = self._backend.learning_rate(step - 1)
+        self._curve.write(step, rate, trained, validated)
+        self._console.report(step, rate, trained, validated, self._config.training.time_training)
 
     def evaluate(self, step: int) -> tuple[Metrics, str]:
         """With the name of the one that ranks."""
@@ -74,9 +87,10 @@ class Chief:
     def keep_best(self, step: int, progress: Progress) -> str:
         """Returns the path, if this step was saved."""
         ranked = [ranked_step for ranked_step, _ in progress.ranking]
-        if self._keeps_best and step in ranked:
-            return str(self._podium.save(step, ranked, self._writer(step, progress)))
-        return ""
+        is_saved = self._keeps_best and step in ranked
+        path = str(self._podium.save(step, ranked, self._writer(step, progress))) if is_saved else ""
+        self._arrange(ranked)  # in any case: a roll-back may have left those of steps that no longer count
+        return path
 
     def log(self, step: int, metrics: Metrics, name: str, path: str) -> None:
         result = f"{name} = {significant(metrics[name])}"
@@ -87,7 +101,12 @@ class Chief:
 
     def save(self, step: int, progress: Progress) -> None:
         path = self.series.save(step, self._writer(step, progress), interim=not progress.settled)
-        self._console.say(f"step {step}: saved {path}")
+        hint = "" if progress.settled else f"; --restart {self.series.link} goes on from it"
+        self._console.say(f"step {step}: saved {path}{hint}")
+
+    def _arrange(self, ranked: list[int]) -> None:
+        if self._keeps_best and (missing := self._podium.arrange(ranked)):
+            self._console.warn(f"the best checkpoints of steps {listed(map(str, missing))} are ranked, but not here")
 
     def _writer(self, step: int, progress: Progress) -> Callable[[Path], None]:
         checkpoint = contents(self._backend, step, progress)

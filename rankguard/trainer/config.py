@@ -168,3 +168,4 @@ def _keys_by_section() -> Iterator[tuple[str, Mapping[str, object]]]:
         if isinstance(section := field.annotation, type) and issubclass(section, Section) and not get_args(section):
             yield name, {key: about for key, about in section.model_fields.items() if key != "type"}
     yield "training_data or validation_data", {"batch_size": None}
+    yield "learning_rate, as start_lr", {"lr": None}

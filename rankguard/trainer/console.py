@@ -48,14 +48,21 @@ class Console:
             self._bar = ""
             print(_ERASE, end="", flush=True)
 
-    def report(self, step: int, splits: Mapping[str, Metrics], rate: float, timed: bool) -> None:
-        """`splits` are by names such as `trn` and `<task>_val`."""
-        for split, metrics in splits.items():
-            cells = [f"{name} = {metrics[name]:.2e}" for name in sorted(metrics)]
-            self.say(f"step {step}: {split}: " + ", ".join(cells + [f"lr = {rate:.2e}"] * split.endswith("trn")))
+    def report(
+        self, step: int, rate: float, trained: Mapping[str, Metrics], validated: Mapping[str, Metrics], timed: bool
+    ) -> None:
+        for task, metrics in trained.items():
+            start = f"step {step}: {task}_" if task else f"step {step}: "
+            self.say(f"{start}trn: {_cells(metrics)}, lr = {rate:.2e}")
+            if task in validated:
+                self.say(f"{start}val: {_cells(validated[task])}")
         now = time.monotonic()
         line, self._reported = f"step {step}: wall time = {now - self._reported:.2f} s", now
         if timed and step > self._first_step:
             pace = (now - self._began) / (step - self._first_step)
             line += f", {pace:.4f} s/step, {timedelta(seconds=round(pace * (self._last_step - step)))} left"
         self.say(line)
+
+
+def _cells(metrics: Metrics) -> str:
+    return ", ".join(f"{name} = {metrics[name]:.2e}" for name in sorted(metrics))

@@ -105,6 +105,8 @@ def _check(key: str, spec: Data, source: Any) -> None:
             raise ConfigError(f"{gave} of arrays with different numbers of rows: {sorted(lengths)}")
     elif isinstance(source, str | Mapping) or not (is_indexed(source) or isinstance(source, Iterable)):
         raise ConfigError(f"{gave}, which is neither a tuple or dict of arrays, a dataset nor an iterable")
+    if isinstance(source, list) and 0 < len(source) < (spec.batch_size or 0) and hasattr(source[0], "shape"):
+        raise ConfigError(f"{gave} of {len(source)} arrays; if their rows are the samples, return a tuple")
     holds_samples = is_arrays(source) or hasattr(source, "shape") or not isinstance(source, Iterable)
     if holds_samples and not spec.batch_size:
         raise ConfigError(f"{gave} of samples, so batch_size is needed")

@@ -32,6 +32,7 @@ class Driver:
         self._tasks = Tasks(list(backend.tasks), self._plan.probabilities)
         self._feeds = [sources.feed(task, TRAINING) for task in self._tasks.names]
         self._metric = self._config.validating.validation_metric
+        self.in_step = False  # then buffers and metrics may be ahead of the weights
         self.chief = Chief(backend, sources, console)
         self.has_ranking = restored is not None and restored.metric.casefold() == self._metric.casefold()
         self._state = job.protect(
@@ -49,6 +50,9 @@ class Driver:
 
     def run(self) -> None:
         job, training = self._job, self._config.training
+        for feed, position in zip(self._feeds, self._state.positions, strict=True):
+            if position[1]:  # now, since a step's time limit does not allow for a replay
+                feed.seek(position)
         job.every(self.open_files, when=lambda done: not done, timeout=training.work_timeout)
         works = {self.display: schedule.displays, self.validate: schedule.validates, self.save: schedule.saves}
         for work, at_step in works.items():
@@ -56,6 +60,8 @@ class Driver:
         with contextlib.ExitStack() as stack:
             stack.callback(self._backend.end)
             stack.callback(self._console.end_bar)
+            for feed in self._feeds:
+                stack.callback(feed.close)
             self._backend.begin()
             self._console.start(self.step, training.numb_steps)
             for _ in job.steps(max(training.numb_steps - self._plan.first_step, 0)):
@@ -63,6 +69,7 @@ class Driver:
 
     def open_files(self) -> None:
         ranked = [step for step, _ in self._state.ranking]
+        self._on_chief("a trial of validation", self.chief.try_validation)
         self._on_chief("opening the files", lambda: self.chief.open_files(self.step, ranked))
 
     def display(self) -> None:
@@ -86,7 +93,7 @@ class Driver:
 
     def save_interim(self) -> None:
         """When the job is told to save or stop. It may be in the middle of a step's work."""
-        if not self._job.rank and self.step != self._state.saved:
+        if not (self._job.rank or self.in_step) and self.step != self._state.saved:
             self.chief.save(self.step, self._progress(settled=False))
 
     def _is_due(self, at_step: Callable[[Config, int], bool], done: int) -> bool:
@@ -94,6 +101,7 @@ class Driver:
 
     def _train(self, step: int) -> None:
         state, backend, positions = self._state, self._backend, list(self._state.positions)
+        self.in_step = True
         for number in range(state.drawn, step + 1):  # more than one only after steps that the job has skipped
             task, batches = self._draw(number, positions)
         backend.seed(derive(self._plan.seed, "step", step, self._job.rank))
@@ -108,6 +116,7 @@ class Driver:
             problem = problem.replace("argument 2 of job.update()", "the gradient")
             error.args = (f"{problem}, in training step {step + 1} (task {task})",)
             raise
+        self.in_step = False
         self._console.advance(step + 1)
 
     def _draw(self, step: int, positions: list[Position]) -> tuple[str, list[Any]]:
@@ -122,6 +131,7 @@ class Driver:
         state, names = self._state, self._tasks.names
         return Progress(
             seed=self._plan.seed,
+            run=self._plan.run,
             optimizer=self._config.optimizer.type,
             settled=settled,
             drawn=state.drawn,

@@ -17,7 +17,7 @@ from rankguard.trainer.data import TRAINING, VALIDATION, Ranks, Sources
 from rankguard.trainer.driver import Driver
 from rankguard.trainer.errors import ConfigError
 from rankguard.trainer.plan import Plan, Request, flag
-from rankguard.trainer.planning import Order, Planner
+from rankguard.trainer.planning import Inputs, Planner
 from rankguard.trainer.trees import leaves_of, misfit
 
 PathName = str | os.PathLike[str]
@@ -49,21 +49,23 @@ def train(
 
 def run(given: Path | Mapping[str, Any], request: Request, columns: int, backend: str | None = None) -> Path:
     with _naming(given):
-        order = Order(given, request, backend)
-    launch = _Launch(order, columns)
-    with order.backend.session():
-        return rankguard.resilient(framework=order.backend.framework, callbacks=[launch])(launch.enter)()
+        inputs = Inputs(given, request, backend)
+    launch = _Launch(inputs, columns)
+    with inputs.backend.session():
+        return rankguard.resilient(framework=inputs.backend.framework, callbacks=[launch])(launch.enter)()
 
 
-def check(file: Path, request: Request) -> Order:
-    """Refuses what can be known to be wrong with no job, and changes no file."""
+def check(file: Path, request: Request, resumes: bool) -> Inputs:
+    """Refuses what can be known to be wrong with no job, and changes no file. A job that `resumes` needs no start."""
     with _naming(file):
-        planner = Planner(order := Order(file, request), warn=lambda _: None)
+        planner = Planner(inputs := Inputs(file, request), warn=lambda _: None)
+        if resumes:
+            return inputs
         plan = planner.draft()
         if request.start and not planner.has_pre_pass:
-            sources = Sources(plan.config, order.backend, order.factories, {})
-            planner.load(order.backend(plan, order.factories, sources.example))
-    return order
+            sources = Sources(plan.config, inputs.backend, inputs.factories, {})
+            planner.load(inputs.backend(plan, inputs.factories, sources.example))
+    return inputs
 
 
 @contextlib.contextmanager
@@ -79,20 +81,23 @@ def _naming(given: object) -> Iterator[None]:
 class _Launch(rankguard.Callback):
     """What lasts as long as the process."""
 
-    def __init__(self, order: Order, columns: int) -> None:
-        self._order, self._columns = order, columns
+    def __init__(self, inputs: Inputs, columns: int) -> None:
+        self._inputs, self._columns = inputs, columns
         self._made: dict[str, Any] = {}
         self._driver: Driver | None = None
         self._from_checkpoint_dir = False
 
     def enter(self, job: rankguard.Job) -> Path:
-        try:
-            with _naming(self._order.file):
-                self._driver = self._set_up(job)
-                self._driver.run()
-            return self._driver.chief.series.link
-        finally:
-            self._driver = None  # it holds this generation's group and devices
+        with _naming(self._inputs.file):
+            self._driver = self._set_up(job)
+            self._driver.run()
+        link, self._driver = self._driver.chief.series.link, None
+        return link
+
+    def on_stop(self, incident: rankguard.Incident) -> None:
+        driver, self._driver = self._driver, None  # it holds this generation's group and devices
+        if driver and not incident.kind:  # no fault: the job is ending, and could not wait for the next step
+            driver.save_interim()
 
     def on_load(self, incident: rankguard.Incident) -> None:
         self._from_checkpoint_dir = True
@@ -102,8 +107,8 @@ class _Launch(rankguard.Callback):
             self._driver.save_interim()
 
     def _set_up(self, job: rankguard.Job) -> Driver:
-        order, console = self._order, job.once(lambda: Console(not job.rank, self._columns))
-        planner, kept = Planner(order, console.warn), job.protect(plan="")
+        inputs, console = self._inputs, job.once(lambda: Console(not job.rank, self._columns))
+        planner, kept = Planner(inputs, console.warn), job.protect(plan="")
         is_new = not kept.plan
         if is_new:
             kept.plan = job.broadcast(lambda: self._plan(job, planner, console).to_json())
@@ -111,20 +116,20 @@ class _Launch(rankguard.Callback):
         if self._from_checkpoint_dir and not job.generation:
             self._check_resumption(plan, console)
         sources = self._sources(job, plan)
-        backend = order.backend(plan, order.factories, sources.example, job.device)
+        backend = inputs.backend(plan, inputs.factories, sources.example, job.device)
         for task in planner.load(backend) if is_new else ():
             self._refit(job, backend, sources, task)
         backend.join(job)
         restored = planner.checkpoint.progress if is_new and plan.request.restart and planner.checkpoint else None
         driver = Driver(job, backend, sources, console, restored)
-        if is_new and not driver.has_ranking:  # not as work: a roll-back to step 0 would take this run's for another's
-            job.broadcast(driver.chief.clear_podium)
+        if is_new:  # not as work: a roll-back to step 0 would take this run's files for another's
+            job.broadcast(lambda: driver.chief.make_room(driver.has_ranking))
         return driver
 
     def _sources(self, job: rankguard.Job, plan: Plan) -> Sources:
         made = self._made.setdefault(str(plan.seed), {})  # a job that starts over may draw another seed
         ranks = Ranks(job.rank, job.world_size, job.gather)
-        return Sources(plan.config, self._order.backend, self._order.factories, made, ranks)
+        return Sources(plan.config, self._inputs.backend, self._inputs.factories, made, ranks)
 
     def _plan(self, job: rankguard.Job, planner: Planner, console: Console) -> Plan:
         plan = planner.draft()
@@ -142,12 +147,12 @@ class _Launch(rankguard.Callback):
         return plan
 
     def _check_resumption(self, plan: Plan, console: Console) -> None:
-        if plan.origin != self._order.origin:
+        if plan.origin != self._inputs.origin:
             raise ConfigError(
-                "the config has changed since the job in --checkpoint_dir began. To go on with the new one, "
-                "use --restart, and another --checkpoint_dir."
+                "the config has changed since the job in --checkpoint_dir began. Name another --checkpoint_dir, "
+                "and add --restart if there are steps to keep."
             )
-        if (start := self._order.request.start) and self._order.request != plan.request:
+        if (start := self._inputs.request.start) and self._inputs.request != plan.request:
             console.warn(f"the job resumes from --checkpoint_dir, so {flag(start)} is not used")
 
     def _refit(self, job: rankguard.Job, backend: Backend, sources: Sources, task: str) -> None:
@@ -158,7 +163,7 @@ class _Launch(rankguard.Callback):
             offered = dict(zip(ROLES, (backend.parts[name] for name in backend.tasks[task]), strict=True))
             offered |= {"task": task, "data": sources.source(task, TRAINING)}
             weights = by_task(backend, backend.weights())[task]
-            head = self._order.factories.call("hooks.refit_head", hook, {}, weights=weights, **offered)
+            head = self._inputs.factories.call("hooks.refit_head", hook, {}, weights=weights, **offered)
             if problem := misfit(leaves_of(weights["head"]), leaves_of(head)):
                 raise ConfigError(f"hooks.refit_head: it should return the head's weights, but {problem}")
             return head

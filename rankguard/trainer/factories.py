@@ -66,7 +66,11 @@ class Factories:
                 raise ConfigError(f"{key}.args: {name} takes no {argument!r}; {nearest(argument, named)}")
         for p in parameters:
             if p.name in named and p.default is p.empty and p.name not in args and p.name not in offered:
-                others = f"; it can be given {', '.join(offered)}" * bool(offered)
+                others = (
+                    f"; it can be given {', '.join(offered)}"
+                    if offered
+                    else "; a factory gets only its args, and returns the module or function to use"
+                )
                 raise ConfigError(f"{key}: {name} needs the argument {p.name!r}{others}")
 
     def call(self, key: str, name: str, args: Mapping[str, object], /, **offered: object) -> Any:

@@ -1,9 +1,8 @@
 """Batches from a source. A rank's batch follows from a position that is the same on all ranks."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice, pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -61,6 +60,12 @@ class Indexed:
         order, size = self._order_in(0), self._portion.size
         return (self._batch(order[first : first + size], first) for first in range(0, self._length, size))
 
+    def seek(self, position: Position) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
     def _order_in(self, epoch: int) -> Any:
         if self._order[0] != epoch:
             generator = np.random.default_rng(derive(self._portion.seed, "order", epoch))
@@ -83,14 +88,11 @@ class Stream:
         self._position: Position | None = None
 
     def take(self, position: Position) -> tuple[Any, Position]:
-        portion, (epoch, taken) = self._portion, position
-        if position != self._position:
-            self._items = self._pass(epoch)
-            deque(islice(self._items, taken), maxlen=0)
-        items: list[Any] = []
+        self.seek(position)
+        portion, (epoch, taken), items = self._portion, position, list[Any]()
         wanted = portion.ranks * portion.size
         while True:
-            found = list(islice(self._items, wanted - len(items)))
+            found = self._next(self._items, (epoch, taken), wanted - len(items))
             if portion.gather and any(portion.gather(len(found) < wanted)):
                 found = []  # the pass ends for all, or their positions would part
             items, taken = items + found, taken + len(found)
@@ -105,25 +107,35 @@ class Stream:
         return portion.batch_of(items[portion.rank * portion.size :][: portion.size]), self._position
 
     def one_pass(self) -> Iterator[Any]:
-        items = self._pass(0)
-        return map(self._portion.batch_of, iter(lambda: list(islice(items, self._portion.size)), []))
+        items, size = self._pass(0), self._portion.size
+        return map(self._portion.batch_of, takewhile(bool, (self._next(items, (0, at), size) for at in count(0, size))))
+
+    def seek(self, position: Position) -> None:
+        if position != self._position:
+            (epoch, taken), wanted = position, self._portion.ranks * self._portion.size
+            self._items, self._position = self._pass(epoch), position
+            # A pass's first items may have filled up the last batch of the pass before.
+            for start, stop in pairwise(chain([0], range(taken % wanted or wanted, taken + 1, wanted))):
+                self._next(self._items, (epoch, start), stop - start)
+
+    def close(self) -> None:
+        """Left to the collector, a loader would wait 5 s for its workers."""
+        self._items, self._position = iter(()), None
+
+    def _next(self, items: Iterator[Any], position: Position, wanted: int) -> list[Any]:
+        """Steps draw random numbers in between, and a replay does not, so each take has a seed of its own."""
+        self._portion.backend.seed(derive(self._portion.seed, *position))
+        return list(islice(items, wanted))
 
     def _pass(self, epoch: int) -> Iterator[Any]:
-        """Steps draw random numbers between two items, and a replay does not, so each item has a seed of its own."""
-        portion, end = self._portion, object()
-        portion.backend.seed(seed := derive(portion.seed, "pass", epoch))
+        self._portion.backend.seed(seed := derive(self._portion.seed, "pass", epoch))
         source = self._begin()
         for holder in holders_in(source):
             if set_epoch := getattr(holder, "set_epoch", None):
                 set_epoch(epoch)
             if manual_seed := getattr(getattr(holder, "generator", None), "manual_seed", None):
                 manual_seed(seed)
-        items = iter(source)
-        for index in count():
-            portion.backend.seed(derive(seed, index))
-            if (item := next(items, end)) is end:
-                return
-            yield item
+        return iter(source)
 
 
 def holders_in(source: object) -> list[Any]:

@@ -66,12 +66,16 @@ def with_pretrained_settings(config: Config, checkpoint: Checkpoint, rules: dict
                     f"{key}: the checkpoint's {role} was made by {theirs.factory!r}, not {ours.factory!r}. A "
                     "checkpoint may not choose the code that runs, so name that factory here if you trust it."
                 )
-            changed = [name for name, value in ours.args.items() if theirs.args.get(name, [value]) != value]
-            if changed:
-                values = (f"{name}: {ours.args[name]!r} -> {theirs.args.get(name, 'unset')!r}" for name in changed)
-                warn(f"the checkpoint's settings replace those of {key}: {listed(values)}")
+            shown = ({name: repr(value) for name, value in part.args.items()} for part in (ours, theirs))
+            if changes := _changes(*shown):
+                warn(f"the checkpoint's settings replace those of {key}: {', '.join(changes)}")
             _part_in(result["model"], task, role)["args"] = theirs.model_dump()["args"]
     return result
+
+
+def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    names = (name for name in old | new if old.get(name) != new.get(name))
+    return [f"{name}: {old.get(name, 'unset')} -> {new.get(name, 'unset')}" for name in names]
 
 
 def _part_in(model: dict[str, Any], task: str, role: str) -> Any:

@@ -1,6 +1,7 @@
 """The trainer's JAX backend: parts are pairs of `init` and `apply`, replicated on all devices, under optax."""
 
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -18,14 +19,12 @@ from rankguard.trainer.errors import ConfigError
 from rankguard.trainer.factories import taken_by
 from rankguard.trainer.seeds import derive
 from rankguard.trainer.trees import leaves_of
-from rankguard.worker.jax.arrays import OnHost
 
 _AXIS = "data"
 
 
 class JaxBackend(Backend):
     framework, suffix = "jax", ".jax"
-    arrays = OnHost()
     _seed: ClassVar[int] = 0  # JAX has no global generator, so this stands in for one
 
     def build(self) -> None:
@@ -77,7 +76,7 @@ class JaxBackend(Backend):
 
     def evaluate(self, task: str, batch: Any) -> Metrics:
         params = {name: jax.tree.map(_own_copy, self.state.params[name]) for name in self.tasks[task]}
-        metrics = self._evaluate(task, params, _word(self._seed, 0), batch)
+        metrics = self._evaluate(task, params, _word(self._seed, 0), _numeric(batch))
         return {name: float(value) for name, value in metrics.items()}
 
     def weights(self) -> Trees:
@@ -109,7 +108,7 @@ class JaxBackend(Backend):
         parameters = list(inspect.signature(init).parameters.values())
         example = []
         if len(parameters) > 1 and parameters[1].default is inspect.Parameter.empty:  # as Flax's modules have it
-            inputs = inputs_and_targets(self.example(task))[0]
+            inputs = inputs_and_targets(_numeric(self.example(task)))[0]
             for before, params in earlier.items():
                 inputs = self._run(before, params, inputs, key, training=False)
             example.append(inputs)
@@ -167,14 +166,41 @@ class JaxBackend(Backend):
                 )
             return _spread(self._split, leaf)
 
-        return jax.tree.map(spread, batch)
+        return jax.tree.map(spread, _numeric(batch))
 
 
 def _init_and_apply(name: str, part: Any) -> tuple[Any, Any]:
+    if isinstance(part, getattr(sys.modules.get("flax.linen"), "Module", ())):
+        return _of_flax(part)
     pair = part if isinstance(part, tuple | list) else [getattr(part, method, None) for method in ("init", "apply")]
     if len(pair) != 2 or not all(map(callable, pair)):
         raise ConfigError(f"{name}: its factory should return (init, apply), or an object with these two methods")
     return pair[0], pair[1]
+
+
+def _of_flax(module: Any) -> tuple[Any, Any]:
+    def mode(training: bool) -> dict[str, object]:
+        return taken_by(module.__call__, {"training": training, "train": training, "deterministic": not training})
+
+    def init(key: jax.Array, inputs: Any) -> Any:
+        variables = module.init(key, inputs, **mode(False))
+        if others := [name for name in variables if name != "params"]:
+            raise ConfigError(
+                f"{type(module).__name__} has {others[0]}; with JAX, all state must be trained parameters"
+            )
+        return variables
+
+    def apply(params: Any, inputs: Any, key: jax.Array, training: bool) -> Any:
+        return module.apply(params, inputs, rngs={"dropout": key}, **mode(training))
+
+    return init, apply
+
+
+def _numeric(batch: Any) -> Any:
+    arrays = jax.tree.map(np.asarray, batch)
+    if any(array.dtype.kind in "OSU" for array in jax.tree.leaves(arrays)):
+        raise ConfigError("a batch holds text or objects, and JAX takes only arrays of numbers")
+    return arrays
 
 
 def _word(seed: int, index: int) -> np.uint32:

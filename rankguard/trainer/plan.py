@@ -50,6 +50,7 @@ class Plan:
     pre_pass: dict[str, Any] | None = None  # what the hook returned, by task
     first_step: int = 0  # steps done before this launch
     unsettled: bool = False  # whether that step's display, validation and save may have yet to be done
+    run: str = ""  # tells this run's checkpoints from another's, through all its restarts
     origin: str = ""  # a digest of the config as it was given
 
     @property

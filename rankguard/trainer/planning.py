@@ -34,7 +34,7 @@ _HOOK_ARGUMENTS = {
 }
 
 
-class Order:
+class Inputs:
     """What the user has handed in. The config is read only if a job has no plan yet."""
 
     def __init__(self, given: Path | Mapping[str, Any], request: Request, backend: str | None = None) -> None:
@@ -53,43 +53,44 @@ class Order:
 
     @property
     def origin(self) -> str:
-        return xxhash.xxh3_64_hexdigest(json.dumps(self.config.model_dump()).encode())
+        return _digest(self.config.model_dump())
 
 
 class Planner:
     """One for each entry, so that the checkpoint is read once and then let go."""
 
-    def __init__(self, order: Order, warn: Warn) -> None:
-        self._order, self._warn = order, warn
+    def __init__(self, inputs: Inputs, warn: Warn) -> None:
+        self._inputs, self._warn = inputs, warn
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        return open_checkpoint(self._order.request, self._order.backend)
+        return open_checkpoint(self._inputs.request, self._inputs.backend)
 
     def draft(self) -> Plan:
         """All that can be settled without data. It changes no file."""
-        order, config = self._order, self._order.config
-        _refuse_unsupported(config, order.backend)
-        _check_files(config, order)
+        inputs, config = self._inputs, self._inputs.config
+        _refuse_unsupported(config, inputs.backend)
+        _check_files(config, inputs)
         checkpoint, seed = self.checkpoint, config.training.seed
         if checkpoint:
-            rules = rules_for(config.model, checkpoint, order.request, self._warn)
-            if order.request.use_pretrain_script:
+            rules = rules_for(config.model, checkpoint, inputs.request, self._warn)
+            if inputs.request.use_pretrain_script:
                 config = validate(with_pretrained_settings(config, checkpoint, rules, self._warn))
-        _check_factories(config, order.factories, model_args=not self.has_pre_pass)
-        first_step, unsettled = 0, False
-        if checkpoint and order.request.restart:
+        _check_factories(config, inputs.factories, model_args=not self.has_pre_pass)
+        first_step, unsettled, run = 0, False, ""
+        if checkpoint and inputs.request.restart:
             if checkpoint.progress is None:
                 raise ConfigError(f"{checkpoint.said}: it holds only weights, which --init-model takes")
-            first_step, unsettled = checkpoint.step, not checkpoint.progress.settled
+            first_step, unsettled, run = checkpoint.step, not checkpoint.progress.settled, checkpoint.progress.run
             seed = checkpoint.progress.seed if seed is None else seed
         training = config.training.model_copy(update={"seed": secrets.randbits(31) if seed is None else seed})
         config = config.model_copy(update={"training": training})
-        return Plan(config, order.request, first_step=first_step, unsettled=unsettled, origin=order.origin)
+        run = run or _digest(config.model_dump(include={"model", "training", "optimizer", "learning_rate"}))
+        return Plan(config, inputs.request, first_step=first_step, unsettled=unsettled, run=run, origin=inputs.origin)
 
     @property
     def has_pre_pass(self) -> bool:
-        return bool(self._order.config.hooks.pre_pass) and not self._order.request.skip_neighbor_stat
+        return bool(self._inputs.config.hooks.pre_pass) and not self._inputs.request.skip_neighbor_stat
 
     def complete(self, plan: Plan, sources: Sources) -> Plan:
         """Looks at the data, and writes the effective config."""
@@ -98,7 +99,7 @@ class Planner:
         if self.has_pre_pass:
             plan = self._pre_pass(plan, sources, stat_files)
         weights = config.training.model_prob or [sources.weight(task) if tasks[1:] else 1 for task in tasks]
-        output, file = Path(plan.request.output), self._order.file
+        output, file = Path(plan.request.output), self._inputs.file
         if not (file and output.exists() and output.samefile(file)):
             output.parent.mkdir(parents=True, exist_ok=True)
             output.write_text(json.dumps(plan.config.model_dump(exclude_none=True), indent=2) + "\n")
@@ -112,11 +113,11 @@ class Planner:
             transfer.load_whole(backend, self.checkpoint)
             return []
         rules = rules_for(backend.config.model, self.checkpoint, backend.plan.request, warn=lambda _: None)
-        transfer.load_by_rules(backend, self.checkpoint, rules, self._order.factories, self._warn)
+        transfer.load_by_rules(backend, self.checkpoint, rules, self._inputs.factories, self._warn)
         return [task for task, rule in rules.items() if not rule.resume]
 
     def _pre_pass(self, plan: Plan, sources: Sources, stat_files: Mapping[str, Path | None]) -> Plan:
-        changed, results, factories = plan.config.model_dump(), {}, self._order.factories
+        changed, results, factories = plan.config.model_dump(), {}, self._inputs.factories
         for task, stat_file in stat_files.items():
             offered = {"task": task, "model": changed["model"], "stat_file": stat_file}
             hook, data = plan.config.hooks.pre_pass or "", sources.source(task, TRAINING)
@@ -128,6 +129,10 @@ class Planner:
         config = validate(changed)
         _check_factories(config, factories, model_args=True)
         return replace(plan, config=config, pre_pass=results)
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
 
 
 def _backend_named(name: str, factories: Factories) -> type[Backend]:
@@ -169,15 +174,15 @@ def _check_factories(config: Config, factories: Factories, model_args: bool) -> 
             factories.check(f"hooks.{name}", hook, offered=offered)
 
 
-def _check_files(config: Config, order: Order) -> None:
+def _check_files(config: Config, inputs: Inputs) -> None:
     """None may be written over another, and each must have a place."""
     training, validating = config.training, config.validating
-    files = {"--output": order.request.output, "training.save_ckpt": f"{training.save_ckpt}-0"}
+    files = {"--output": inputs.request.output, "training.save_ckpt": f"{training.save_ckpt}-0"}
     files |= {"training.disp_file": training.disp_file} if training.disp_training else {}
     if validating.full_validation:
         files["validating.full_val_file"] = validating.full_val_file
         files["validating.save_best_dir"] = str(Path(validating.save_best_dir or ".", "best.ckpt-0"))
-    owners = {order.file.resolve(): "the config"} if order.file else {}
+    owners = {inputs.file.resolve(): "the config"} if inputs.file else {}
     for key, name in files.items():
         path = Path(name).resolve()
         holder = next(parent for parent in path.parents if parent.exists())

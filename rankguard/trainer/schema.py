@@ -180,9 +180,11 @@ class Optimizer(Section):
 class LearningRate(Section):
     type: Literal["constant", "exp", "cosine", "linear"] = key("constant", about="The way from one rate to the other.")
     start_lr: Size = key(1e-3, about="The rate after the warm-up.")
-    stop_lr: Size | None = key(None, about="The rate at `numb_steps`. If unset, 0; exp needs one above 0.")
+    stop_lr: Size | None = key(
+        None, about="The rate that it falls toward, by `numb_steps`. If unset, 0; exp needs one above 0."
+    )
     warmup_steps: Annotated[Whole, Field(ge=0)] = key(0, about="Steps in which the rate rises evenly to `start_lr`.")
-    decay_steps: Count = key(1, about="The rate falls once in this many steps.")
+    decay_steps: Count = key(1, about="The rate falls once in this many steps, and stays in between.")
 
 
 class Hooks(Section):

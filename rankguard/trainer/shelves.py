@@ -1,6 +1,7 @@
 """Where the trainer's checkpoints lie: the numbered ones with their link, and the best ones."""
 
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
@@ -9,7 +10,7 @@ from rankguard.checkpoint import publishing
 from rankguard.checkpoint.folder import MANIFEST
 
 POINTER = Path("checkpoint")
-_BEST = "best.ckpt"
+_BEST, INTERIM = "best.ckpt", ".interim"
 
 Write = Callable[[Path], None]
 
@@ -32,16 +33,25 @@ class Series:
     def save(self, step: int, write: Write, interim: bool = False) -> Path:
         """An interim one is outside the count, and lasts until the next save."""
         self.prepare()
-        path = _publish(self._named(f"-{step}{'.interim' * interim}{self._suffix}"), write)
+        path = _publish(self._named(f"-{step}{INTERIM if interim else ''}{self._suffix}"), write)
         if (self.link / MANIFEST).exists() and not self.link.is_symlink():  # a copy, from a disk without links
             publishing.retire(self.link)
         publishing.relink(self.link, path)
         if not POINTER.is_dir():
             _publish(POINTER, lambda draft: draft.write_bytes(bytes(self.link)))
-        publishing.retain(list(self.steps(".interim")), 0, path)
+        publishing.retain(list(self.steps(INTERIM)), 0, path)
         if self._keep > 0 and not interim:
             publishing.retain(list(self.steps()), self._keep, path)
         return path
+
+    def rescue(self, source: Path) -> Path | None:
+        """If saving could replace or delete that checkpoint, copies it into a new folder, and returns the copy."""
+        ours = [path for path in (self.link, *self.steps(), *self.steps(INTERIM)) if not path.is_symlink()]
+        if (source := source.resolve()) not in map(Path.resolve, ours):
+            return None
+        kept = _new_folder(self._prefix.parent, "kept") / source.name
+        shutil.copytree(source, kept) if source.is_dir() else shutil.copy(source, kept)
+        return kept
 
     def _named(self, ending: str) -> Path:
         return self._prefix.with_name(self._prefix.name + ending)
@@ -55,9 +65,7 @@ class Podium:
 
     def save(self, step: int, ranked: Sequence[int], write: Write) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
-        path = _publish(self._path(step, ranked), write)
-        self.arrange(ranked)
-        return path
+        return _publish(self._path(step, ranked), write)
 
     def arrange(self, ranked: Sequence[int]) -> list[int]:
         """Makes the folder match these steps, the best first. Returns those that it lacks."""
@@ -70,12 +78,11 @@ class Podium:
                 publishing.retire(path)
         return [step for step in ranked if step not in found.values()]
 
-    def set_aside(self) -> Path | None:
+    def set_aside(self, stays: Callable[[Path], bool]) -> Path | None:
         """Moves another run's best into a new folder, and returns that."""
-        if not (found := self._found()):
+        if not (found := [path for path in self._found() if not stays(path)]):
             return None
-        folder = next(path for n in count(1) if not (path := self._folder / f"earlier-best-{n}").exists())
-        folder.mkdir()
+        folder = _new_folder(self._folder, "earlier-best")
         for path in found:
             path.rename(folder / path.name)
         return folder
@@ -91,6 +98,11 @@ def _matching(folder: Path, pattern: str) -> dict[Path, int]:
     """Each with the number in its name. Links are left alone."""
     matches = {path: re.fullmatch(pattern, path.name) for path in sorted(folder.glob("*")) if not path.is_symlink()}
     return {path: int(match[1]) for path, match in matches.items() if match}
+
+
+def _new_folder(parent: Path, stem: str) -> Path:
+    (folder := next(path for n in count(1) if not (path := parent / f"{stem}-{n}").exists())).mkdir()
+    return folder
 
 
 def _publish(path: Path, write: Callable[[Path], object]) -> Path:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from rankguard.trainer.backend import Metrics
@@ -23,18 +23,16 @@ class Table:
         """Drops later rows, each with its comments, and a line that was not finished."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
-        kept, heading = 0, list[bytes]()
+        self._last_step, self._columns = step, []
+        if self.path.is_char_device():  # such as /dev/null
+            return
         with self.path.open("r+b") as file:
-            for line in file if self.path.is_file() else ():
-                first = (line.split() or [b""])[0]
-                if not line.endswith(b"\n") or (first.isdigit() and int(first) > step):
-                    break
-                kept += len(line)
-                heading += [line] * (len(heading) < 2)
-            if self.path.is_file():
-                file.truncate(kept if step and len(heading) == 2 else 0)
-        self._columns = heading[0].decode(errors="replace").split()[2:] if step and len(heading) == 2 else []
-        self._last_step = step
+            header, comment = file.readline(), file.readline()
+            kept = 0
+            if step and comment.endswith(b"\n"):
+                self._columns = header.decode(errors="replace").split()[2:]
+                kept = file.tell() + sum(map(len, takewhile(lambda line: _stays(line, step), file)))
+            file.truncate(kept)
 
     def columns(self, step: int) -> list[str]:
         """Makes way for this step's row, and returns the header's names. A new file has none."""
@@ -56,13 +54,14 @@ class Table:
 
 class Curve(Table):
     def write(self, step: int, rate: float, trained: Mapping[str, Metrics], validated: Mapping[str, Metrics]) -> None:
-        """Both are by the end of the columns' names: nothing, or `_<task>`."""
+        """Both are by task. A lone one's name is empty."""
         values = {}
         for task, metrics in trained.items():
+            ending = f"_{task}" if task else ""
             for name, value in metrics.items():
                 if task in validated:
-                    values[f"{name}_val{task}"] = validated[task].get(name, math.nan)
-                values[f"{name}_trn{task}"] = value
+                    values[f"{name}_val{ending}"] = validated[task].get(name, math.nan)
+                values[f"{name}_trn{ending}"] = value
         columns = self.columns(step)[:-1] or list(values)
         gaps = [" " if _are_a_pair(*names) else _GAP for names in pairwise(["", *columns])]
         header = "".join(f"{gap}{name:>11}" for gap, name in zip(gaps, columns, strict=True))
@@ -92,3 +91,8 @@ def _are_a_pair(first: str, second: str) -> bool:
     return first.count("_val") > second.count("_val") and first.replace("_val", "_trn") == second.replace(
         "_val", "_trn"
     )
+
+
+def _stays(line: bytes, last_step: int) -> bool:
+    first = line.lstrip().partition(b" ")[0]
+    return line.endswith(b"\n") and not (first.isdigit() and int(first) > last_step)

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +20,25 @@ from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_
 from rankguard.trainer.errors import ConfigError
 from rankguard.trainer.trees import map_leaves
 
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, torch.Size)
 _COMPILED = "_orig_mod."  # what torch.compile puts into a module's keys
 
 
 class _Model(nn.Module):
-    def __init__(self, parts: Mapping[str, nn.Module]) -> None:
+    def __init__(self, parts: Mapping[str, nn.Module], losses: Mapping[str, object]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(parts.values())
+        self.losses = nn.ModuleList(
+            loss for loss in losses.values() if isinstance(loss, nn.Module)
+        )  # for their buffers
         self._by_name = dict(parts)
         self.unused = nn.Parameter(torch.zeros(()))  # or DDP advises the user to turn off what they cannot
 
-    def forward(self, names: Sequence[str], inputs: Any) -> Any:
+    def forward(self, names: Sequence[str], loss: Callable[[Any], Any], inputs: Any) -> Any:
+        """DDP must find what is trained from the result, which it could not from a distribution, say."""
         for name in names:
             inputs = self._by_name[name](inputs)
-        return inputs
+        return loss(inputs)
 
 
 class TorchBackend(Backend):
@@ -43,15 +48,18 @@ class TorchBackend(Backend):
         for name, part in self.parts.items():
             if not isinstance(part, nn.Module):
                 raise ConfigError(f"{name}: its factory should return a torch.nn.Module, not a {type(part).__name__}")
+            if any(map(nn.parameter.is_lazy, part.parameters())):
+                raise ConfigError(f"{name}: it has a lazy module; give that its sizes, or call it once in the factory")
             if name not in self.trainable:
                 part.requires_grad_(False).eval()
         for task, names in self.tasks.items():
             if not any(p.requires_grad for name in names for p in self.parts[name].parameters()):
                 raise ConfigError(f"{' and '.join(names)}: these have no parameter to train")
             loss = self.losses[task]
-            if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.to(self.device).parameters()):
+            if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
                 raise ConfigError(f"the loss of {task} has parameters to train; those belong in its head")
-        self.model = _Model(self.parts).to(self.device)
+        self.model = _Model(self.parts, self.losses).to(self.device)
+        self._as_built = {name: buffer.clone() for name, buffer in self._unsaved_buffers().items()}
         self._parameters = [parameter for parameter in self.model.parts.parameters() if parameter.requires_grad]
         self.optimizer = self.make_optimizer(self._parameters)
 
@@ -73,6 +81,8 @@ class TorchBackend(Backend):
         for count, batch in enumerate(batches, start=1):
             with self._wrapper.no_sync() if count < len(batches) else contextlib.nullcontext():
                 metrics = self._forward(self._wrapper, task, batch)
+                if not getattr(metrics[LOSS], "requires_grad", False):
+                    raise ConfigError(f"the loss of {task} has no gradient; return the tensor, not its item()")
                 (metrics[LOSS] / len(batches) if len(batches) > 1 else metrics[LOSS]).backward()
             results.append(_numbers(metrics))
         limit = self.config.training.gradient_max_norm
@@ -91,8 +101,9 @@ class TorchBackend(Backend):
             with torch.no_grad():
                 return _numbers(self._forward(self.model, task, batch))
         finally:
-            for module, training in modes:
-                module.training = training
+            for module, training in modes:  # parents come first
+                if module.training != training:
+                    module.train(training)
 
     def weights(self) -> Trees:
         return {
@@ -115,6 +126,16 @@ class TorchBackend(Backend):
         ordered = (p for group in self.optimizer.param_groups for p in group["params"])
         numbered = {index: saved[parameter] for index, parameter in enumerate(ordered) if parameter in saved}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": numbered})
+
+    def other_state(self) -> Any:
+        """Not those that never change: a restart may be meant to change them, as with the weights of classes."""
+        now = self._unsaved_buffers()
+        return {name: b for name, b in now.items() if name not in self._as_built or not b.equal(self._as_built[name])}
+
+    def load_other_state(self, state: Any) -> None:
+        for name in state.keys() & self._unsaved_buffers().keys():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, state[name].to(self.device))
 
     @classmethod
     def seed(cls, seed: int) -> None:
@@ -157,7 +178,19 @@ class TorchBackend(Backend):
 
     def _forward(self, model: nn.Module, task: str, batch: Any) -> dict[str, Any]:
         inputs, targets = inputs_and_targets(_as_tensors(batch, self.device))
-        return named_metrics(self.losses[task](model(self.tasks[task], inputs), targets))
+        metrics = {}
+
+        def loss(outputs: Any) -> Any:
+            metrics.update(named_metrics(self.losses[task](outputs, targets)))
+            return metrics[LOSS]
+
+        metrics[LOSS] = model(self.tasks[task], loss, inputs)
+        return metrics
+
+    def _unsaved_buffers(self) -> dict[str, torch.Tensor]:
+        """Those of losses, and those that are not persistent."""
+        saved = {f"parts.{key}" for key in self.model.parts.state_dict()}
+        return {name: buffer for name, buffer in self.model.named_buffers() if name not in saved}
 
     def _named(self, name: str) -> Iterator[tuple[str, nn.Parameter]]:
         return ((key.replace(_COMPILED, ""), parameter) for key, parameter in self.parts[name].named_parameters())
@@ -173,7 +206,7 @@ def _as_tensors(tree: Any, device: torch.device | None = None) -> Any:
             leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
         return leaf.to(device) if device and hasattr(leaf, "to") else leaf
 
-    return map_leaves(convert, tree)
+    return map_leaves(convert, tree, is_leaf=lambda member: hasattr(member, "to"))  # a PackedSequence is a tuple
 
 
 def _portable(value: Any, on_host: dict[object, torch.Tensor]) -> Any:
@@ -186,4 +219,8 @@ def _portable(value: Any, on_host: dict[object, torch.Tensor]) -> Any:
         if id(value) not in on_host:
             on_host[id(value)] = value.cpu()
         return on_host[id(value)]
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) not in _PLAIN:
+        raise ConfigError(f"the model's state has a {type(value).__name__}, which could not be loaded safely again")
     return sys.intern(value) if type(value) is str else value

@@ -9,7 +9,7 @@ from rankguard.trainer.config import ROLES, branches, labels_of, part_of
 from rankguard.trainer.errors import ConfigError, listed
 from rankguard.trainer.factories import Factories
 from rankguard.trainer.finetune import Rule, Warn
-from rankguard.trainer.trees import Path, dotted, form, leaves_of, map_leaves, misfit
+from rankguard.trainer.trees import KeyPath, dotted, form, leaves_of, map_leaves, misfit
 
 _SHOWN = 4
 
@@ -33,6 +33,7 @@ def load_whole(backend: Backend, checkpoint: Checkpoint) -> None:
         if saved != kind:
             raise ConfigError(f"optimizer.type: {checkpoint.said} has the state of {saved}; --init-model drops it")
         backend.load_optimizer_state(by_part(backend, checkpoint.optimizer))
+        backend.load_other_state(checkpoint.other)
 
 
 def load_by_rules(
@@ -53,7 +54,7 @@ def load_by_rules(
         for role, name in zip(rule.roles, backend.tasks[task], strict=False):
             if name not in taken:
 
-                def axis_of(path: Path, role: str = role, hook: str | None = hook if rows else None) -> Any:
+                def axis_of(path: KeyPath, role: str = role, hook: str | None = hook if rows else None) -> Any:
                     return factories.call("hooks.label_axis", hook, {}, role=role, path=dotted(path)) if hook else None
 
                 taken[name] = _copy_leaves(weights, name, checkpoint.weights[rule.source][role], axis_of, rows, warn)
@@ -65,12 +66,12 @@ def load_by_rules(
 
 
 def _copy_leaves(
-    weights: Trees, name: str, tree: Any, axis_of: Callable[[Path], Any], rows: "_Rows | None", warn: Warn
+    weights: Trees, name: str, tree: Any, axis_of: Callable[[KeyPath], Any], rows: "_Rows | None", warn: Warn
 ) -> int:
-    """Returns how many were copied."""
+    """Returns how many were copied, not counting scalars."""
     saved, left = leaves_of(tree), []
 
-    def choose(path: Path, fresh: Any) -> Any:
+    def choose(path: KeyPath, fresh: Any) -> Any:
         if path in saved:
             axis = axis_of(path)
             leaf = rows.merge(dotted(path), fresh, saved[path], axis) if rows and axis is not None else saved[path]
@@ -82,7 +83,8 @@ def _copy_leaves(
     weights[name] = map_leaves(choose, weights[name])
     if left:
         warn(f"the checkpoint has nothing of the same shape and type for {listed(left, _SHOWN)} of {name}")
-    return len(leaves_of(weights[name])) - len(left)
+    arrays = (dotted(path) for path, leaf in leaves_of(weights[name]).items() if getattr(leaf, "shape", ()))
+    return len(set(arrays) - set(left))
 
 
 class _Rows:
@@ -102,7 +104,8 @@ class _Rows:
         merged, theirs = (fresh * 1).swapaxes(0, axis), saved.swapaxes(0, axis)  # a copy, in any library
         if form(merged[0]) != form(theirs[0]):
             return None
-        merged[self._ours] = theirs[self._theirs]
+        for to, source in zip(self._ours, self._theirs, strict=True):  # as slices, which may lie on another device
+            merged[to : to + 1] = theirs[source : source + 1]
         return merged.swapaxes(0, axis)
 
 

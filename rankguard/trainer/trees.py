@@ -3,20 +3,25 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
-def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, member, (*path, key)) for key, member in tree.items()}
-    if isinstance(tree, list | tuple):
-        members = [map_leaves(function, member, (*path, index)) for index, member in enumerate(tree)]
-        return getattr(type(tree), "_make", type(tree))(members)
-    return function(path, tree)
+def map_leaves(
+    function: Callable[[KeyPath, Any], Any], tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False
+) -> Any:
+    def visit(node: Any, path: KeyPath) -> Any:
+        if not isinstance(node, dict | list | tuple) or is_leaf(node):
+            return function(path, node)
+        if isinstance(node, dict):
+            return {key: visit(member, (*path, key)) for key, member in node.items()}
+        members = [visit(member, (*path, index)) for index, member in enumerate(node)]
+        return getattr(type(node), "_make", type(node))(members)
+
+    return visit(tree, ())
 
 
-def leaves_of(tree: Any) -> dict[Path, Any]:
-    leaves: dict[Path, Any] = {}
+def leaves_of(tree: Any) -> dict[KeyPath, Any]:
+    leaves: dict[KeyPath, Any] = {}
     map_leaves(leaves.__setitem__, tree)
     return leaves
 
@@ -28,11 +33,11 @@ def form(leaf: Any) -> str:
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
 
-def dotted(path: Path) -> str:
+def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def misfit(ours: Mapping[Path, Any], saved: Mapping[Path, Any]) -> str:
+def misfit(ours: Mapping[KeyPath, Any], saved: Mapping[KeyPath, Any]) -> str:
     """The first way in which the saved leaves differ from ours, or nothing."""
     for path, leaf in ours.items():
         if path not in saved:

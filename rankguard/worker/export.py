@@ -1,16 +1,17 @@
-"""`rankguard.load`: a checkpoint as plain state dicts."""
+"""`rankguard.load` and `rankguard.save`: a checkpoint as plain state dicts, with no job."""
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rankguard.checkpoint import manifest
-from rankguard.checkpoint.disk import read_checkpoint
+from rankguard.checkpoint.disk import read_checkpoint, write_alone
 from rankguard.checkpoint.folder import Damaged, Folder, is_checkpoint
 from rankguard.checkpoint.saved import SavedState
-from rankguard.checkpoint.tree import Packed, unpack, without_nodes
-from rankguard.errors import CheckpointError
+from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack, without_nodes
+from rankguard.errors import CheckpointError, UsageError
 from rankguard.worker.framework import host_arrays
 
 
@@ -28,6 +29,16 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
         return _items(state, rank)
     except ValueError as error:
         raise CheckpointError(f"{path} is damaged: {error}") from None
+
+
+def save(path: str | os.PathLike[str], items: Mapping[str, object], framework: str = "numpy", step: int = 0) -> None:
+    """Writes a new folder that `load` reads back. `framework` says whose arrays it holds; JAX's come as numpy's."""
+    try:
+        packed = {name: pack(value, host_arrays(framework)) for name, value in items.items()}
+    except Unpackable as error:
+        raise UsageError(f"cannot save {error.what}, at {error.path or 'the top of an item'}") from None
+    (folder := Path(path).expanduser()).mkdir(parents=True)
+    write_alone(folder, step, packed, framework)
 
 
 def _items(state: SavedState, rank: int) -> dict[str, Any]:

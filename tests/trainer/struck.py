@@ -7,6 +7,7 @@ import signal
 import sys
 
 import faults
+import kit
 
 _BACKENDS = {
     "numpy": "numpy_backend:NumpyBackend",
@@ -53,6 +54,12 @@ class Struck(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
         faults.trace("write")
         super().write(path, checkpoint)
         faults.at("best" if "best" in path.name else "save", checkpoint["step"])
+
+
+def stream():
+    for seed in itertools.count():
+        faults.trace("load")
+        yield kit.points(4, seed)
 
 
 def die_at_a_file_operation():

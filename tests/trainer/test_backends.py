@@ -134,9 +134,56 @@ def test_a_plain_model_loads_what_a_compiled_one_has_saved():
 def test_training_mode_comes_back_after_an_error():
     backbone = torch_kit.backbone(4, 6)
     backbone[1].eval()
+    backbone[3].train = lambda mode: (modes.append(mode), setattr(backbone[3], "training", mode))
+    modes = []
     with pytest.raises(TrainingError, match="the display failed at step 1"):
         train(single("torch", model__backbone=lambda: backbone, validation_data=lambda: [(torch.ones(2, 9), None)]))
     assert [module.training for module in backbone] == [True, False, True, True]
+    assert modes == [False, True]
+
+
+def test_a_head_may_return_any_object_and_a_loss_has_modes():
+    class Head(torch.nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1)
+
+    class Loss(torch.nn.Module):
+        def forward(self, normal, y):
+            return {"loss": -normal.log_prob(y).mean(), "training": float(self.training)}
+
+    train(single("torch", model__head=lambda: Head(6, 2), loss=Loss))
+    assert rows()[0][3:5] == ["0.00e+00", "1.00e+00"]
+
+
+def test_buffers_that_a_state_dict_lacks_come_back_at_a_restart():
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.ones(()), persistent=False)
+
+        def forward(self, outputs, targets=None):
+            self.calls = self.calls + self.training
+            return outputs / self.calls if targets is None else (outputs - targets).square().mean() * self.calls
+
+    backbone = lambda: torch.nn.Sequential(torch.nn.Linear(4, 6), Scaled())  # noqa: E731
+    config = single("torch", model__backbone=backbone, loss=Scaled, save_freq=2, save_ckpt="out/m")
+    assert [buffer.item() for buffer in load(train(config))["other"].values()] == [4, 4]
+    expected = results()
+    train(config, restart="out/m-2")
+    assert results() == expected
+
+
+def test_state_that_could_not_be_loaded_is_not_saved():
+    class Head(torch.nn.Linear):
+        def get_extra_state(self):
+            return [np.float64(1), np.ones(2)]
+
+        def set_extra_state(self, state):
+            pass
+
+    with pytest.raises(ConfigError, match="has a ndarray, which could not be loaded"):
+        train(single("torch", model__head=lambda: Head(6, 2)))
+    assert names("*model*") == []
 
 
 def test_a_callers_group_is_left_alone():
@@ -195,3 +242,18 @@ def test_flax_modules_in_bfloat16():
     expected = results()
     train(config, restart="out/m-2")
     assert results() == expected
+
+
+@pytest.mark.jax
+def test_a_flax_module_has_its_dropout():
+    from flax import linen
+
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x, train):
+            return linen.Dropout(0.5, deterministic=not train)(linen.Dense(6)(x))
+
+    batch = {"factory": lambda: [points(8)]}
+    config = single("jax", learning_rate={"start_lr": 0}, training_data=batch, validation_data=batch, disp_freq=1)
+    train(changed(config, model__backbone=lambda: Net()))
+    assert [len({row[column] for row in rows()}) for column in (1, 2)] == [1, 3]

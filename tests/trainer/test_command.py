@@ -21,7 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples/multitask"
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "no config file is named"),
+        ([], "no config is named"),
         (["job.json", "other.json"], "one config file, not both"),
         (["--restrat=a", "job.json"], "unknown option --restrat; did you mean --restart?"),
         (["job.json", "--worker_nun=2"], "did you mean --worker_num?"),

@@ -314,8 +314,8 @@ def test_the_form_of_the_curve():
 
 
 def test_the_form_of_the_curve_with_several_tasks():
-    trained = {"_z": {"a_long_name": 1}, "_none": {}, "_val": {"e": 2, "f": 3}}
-    Curve(Path("curve")).write(20, 0.1, trained, {"_z": {"a_long_name": 4}})
+    trained = {"z": {"a_long_name": 1}, "none": {}, "val": {"e": 2, "f": 3}}
+    Curve(Path("curve")).write(20, 0.1, trained, {"z": {"a_long_name": 4}})
     first, _, row = Path("curve").read_text().splitlines()
     assert first == "# step    a_long_name_val_z a_long_name_trn_z     e_trn_val     f_trn_val   lr      "
     assert row == "     20      4.00e+00    1.00e+00      2.00e+00      3.00e+00    1.0e-01"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from kit import SUFFIX, eventful, names, results, steps
-from launching import torchrun, wait_for
+from launching import json_lines, torchrun, wait_for
 
 import rankguard
 
@@ -104,12 +104,31 @@ def test_a_stop_and_a_restart(begin, clean, kind, point, step):
     assert results(run.folder / "out") == clean(eventful(kind), kind)
 
 
+@pytest.mark.parametrize("kind", ["numpy", pytest.param("jax", marks=pytest.mark.jax)])
+def test_a_stop_that_cannot_wait_for_validation(begin, clean, kind):
+    run = begin("stopped", eventful(kind), "--shutdown_timeout=12", kind=kind, faults=[("sleep", 0, "evaluate", 3)])
+    wait_for((run.folder / "struck_0").exists)
+    run.process.send_signal(signal.SIGTERM)
+    assert run.wait().code == 75, run.console
+    assert f"model.ckpt-3.interim{SUFFIX[kind]}" in names("*", run.folder / "out")
+    begin("stopped", eventful(kind), "--restart", "out/model.ckpt", kind=kind).wait().assert_finished()
+    assert results(run.folder / "out") == clean(eventful(kind), kind)
+
+
+def test_streams_find_their_place_before_the_next_step(begin, clean):
+    stream = {f"training__data_dict__{task}__training_data": "struck:stream" for task in "ab"}
+    run = begin("struck", eventful(**stream), faults=[("exit", 1, "step", 17)]).wait().assert_finished()
+    assert results(run.folder / "out") == clean(eventful(**stream))
+    own = [entry["what"] for entry in json_lines(run.folder / "trace.jsonl") if entry["pid"] == run.pids()[1]]
+    assert own.index("task") == 17 * 2 * 3
+
+
 def test_the_same_command_resumes_from_the_jobs_own_checkpoint(begin, clean):
     run = stopped(begin, "numpy", "step", 7, "--checkpoint_dir=own")
     other = begin("stopped", eventful(disp_freq=1), "--checkpoint_dir=own").wait()
     assert other.code == 1
     assert "the config has changed since" in other.verdict
-    begin("stopped", eventful(), "--checkpoint_dir=own").wait().assert_finished()
+    begin("stopped", eventful(), "--checkpoint_dir=own", "--restart=gone").wait().assert_finished()
     assert results(run.folder / "out") == clean(eventful())
 
 
@@ -134,7 +153,7 @@ def test_an_error_on_rank_0_ends_all_ranks(begin, point, phase):
 def test_rank_0_is_blamed_if_its_validation_hangs(begin, clean):
     run = begin("struck", eventful(work_timeout=2), faults=[("sleep", 0, "evaluate", 3)]).wait().assert_finished()
     assert run.blamed() == [("hang", 0)]
-    assert results(run.folder / "out") == clean(eventful())
+    assert results(run.folder / "out") == clean(eventful(work_timeout=2))
 
 
 SCRIPT = """

@@ -82,6 +82,11 @@ def test_a_batch_may_be_larger_than_the_data(kind):
     assert sorted(map(int, batch)) == sorted(2 * list(range(12)))
 
 
+def test_a_position_is_found_again_after_a_batch_that_spans_two_passes():
+    whole = take(feed(Endless, 5, ranks=1), 8)
+    assert all(take(feed(Endless, 5, ranks=1), 8 - done, whole[done - 1][1]) == whole[done:] for done in range(1, 8))
+
+
 def test_a_pass_ends_when_another_rank_runs_out():
     answers = iter([False, True, False, False])
     source = feed(lambda rank: ((pair,) for pair in NUMBERS.split(2)), None, gather=lambda own: [own, next(answers)])

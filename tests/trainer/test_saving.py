@@ -179,6 +179,7 @@ def test_the_podium_renames_and_deletes_and_leaves_links(writes):
     Path("best.ckpt-9.t-1.x").symlink_to("elsewhere")
     for step, ranked in ((1, [1]), (2, [2, 1]), (3, [3, 2])):
         podium.save(step, ranked, writes(str(step)))
+        podium.arrange(ranked)
     assert names("*") == ["best.ckpt-2.t-2.x", "best.ckpt-3.t-1.x", "best.ckpt-9.t-1.x"]
 
 
@@ -200,6 +201,20 @@ def test_earlier_best_checkpoints_are_moved_aside(options, capsys):
     assert names("best*") == [f"best.ckpt-{3 if options else 1}.t-1.np"]
     assert "are now in earlier-best-1" in capsys.readouterr().out
     assert steps("val.log") == [1, 2, 3]
+
+
+def test_a_new_run_keeps_what_a_stopped_one_has_saved(capsys):
+    Path("model.ckpt-7.interim.np").write_text("seven")
+    train(single())
+    assert Path("kept-1/model.ckpt-7.interim.np").read_text() == "seven"
+    assert "without --restart" in capsys.readouterr().out
+
+
+def test_a_restart_keeps_the_best_of_another_run():
+    train(scored(5, 4, save_ckpt="a"))
+    train(scored(3, 2, 1, save_ckpt="b"))
+    train(scored(5, 4, 9, save_ckpt="a"), restart="a")
+    assert names("*", "earlier-best-2") == ["best.ckpt-2.t-2.np", "best.ckpt-3.t-1.np"]
 
 
 @pytest.mark.parametrize(

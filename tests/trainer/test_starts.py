@@ -125,6 +125,12 @@ def test_only_what_fits_is_copied(one, capsys):
     assert "nothing of the same shape and type for matrix of model.head" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("option", ["init_model", "finetune"])
+def test_the_checkpoint_to_start_from_is_not_lost(one, option):
+    train(single(save_ckpt="one", seed=2), **{option: "one"})
+    np.testing.assert_equal(rankguard.load("kept-1/one-3.np")["model"], one)
+
+
 def test_a_frozen_part_stays(one):
     tuned = rankguard.load(train(single(model__backbone__trainable=False), finetune="one"))["model"]["Default"]
     assert [np.array_equal(tuned[role]["matrix"], one["Default"][role]["matrix"]) for role in tuned] == [True, False]
@@ -133,7 +139,9 @@ def test_a_frozen_part_stays(one):
 def test_the_pretrained_settings(one, capsys):
     config = single(model__backbone=part("kit:matrix", 4, 99, trainable=False), model__head="kit:matrix")
     assert origins(one, config, finetune="one", use_pretrain_script=True) == {"Default": ("Default", "Default")}
-    assert "replace those of model.backbone: columns: 99 -> 6" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "replace those of model.backbone: columns: 99 -> 6" in said
+    assert "replace those of model.head: rows: unset -> 6, columns: unset -> 2" in said
     assert json.loads(Path("out.json").read_text())["model"]["backbone"] == part("kit:matrix", 4, 6, trainable=False)
     assert origins(one, config, init_model="one", use_pretrain_script=True) == {"Default": ("Default", "Default")}
     with pytest.raises(ConfigError, match=r"model.head: kit:matrix needs the argument 'rows'"):
