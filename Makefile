@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-hosts test-kills test-ecosystem bench docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-hosts test-kills test-ecosystem soak bench docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -31,6 +31,9 @@ test-kills: .venv/installed
 test-ecosystem: .venv/installed
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[ecosystem]'
 	$(BIN)/python -m pytest -m ecosystem $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python -m pytest -m soak -s $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/startup.py

@@ -85,7 +85,10 @@ def read_manifest(folder: Path) -> Manifest:
         if not seal:
             raise Damaged(f"{NAME} has no checksum")
         files = {name: Stamp(**stamp) for name, stamp in document["files"].items()}
-        manifest = Manifest(int(document["step"]), int(document["world_size"]), files, str(document["origin"]))
+        manifest = Manifest(document["step"], document["world_size"], files, str(document["origin"]))
+        counts = (manifest.step, manifest.world_size, *(stamp.bytes for stamp in files.values()))
+        if not all(type(count) is int and count >= 0 for count in counts) or "\0" in "".join(files):
+            raise ValueError
     except OSError as error:
         raise Damaged(f"{NAME} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

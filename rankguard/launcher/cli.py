@@ -16,6 +16,7 @@ from rankguard.checkpoint.folder import Folder
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.launcher import keeper, operate, train
 from rankguard.launcher.control import command as controller_command
+from rankguard.launcher.drill import command as drill
 from rankguard.launcher.options import command_line, manual
 from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.output.journal import Journal, printable
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run a task on several ranks, and mend their faults")
     commands.add_parser("train", help="train the model that a config file describes, in the same way")
+    commands.add_parser("drill", help="show that a job of yours ends in the same bits through many faults")
     controller_command.add_command(commands.add_parser)
     operate.add_commands(commands.add_parser)
     try:
@@ -44,11 +46,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(command_line.parse(words[1:]))
         if words[:1] == ["train"]:
             return _run(*train.prepare(words[1:]))
+        if words[:1] == ["drill"]:
+            return drill.run(words[1:])
         args = parser.parse_args(words)
         return controller_command.run(args) if args.command == "controller" else operate.run(args)
     except (UsageError, train.CheckFailed) as error:
         print(f"rankguard: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except SyntaxError as error:
+        where = "".join(traceback.format_exception_only(error))
+        print(f"rankguard: error: the script does not compile\n{where}", end="", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
@@ -59,12 +67,7 @@ def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
             os.write(1, manual.help_text().encode())
         return 0
     _fill_closed_streams()
-    try:
-        options = resolve(line, os.environ, reading)
-    except SyntaxError as error:
-        where = "".join(traceback.format_exception_only(error))
-        print(f"rankguard: error: the script does not compile\n{where}", end="", file=sys.stderr)
-        return 1
+    options = resolve(line, os.environ, reading)
     token = load_token()
     _allow_descriptors(options)
     if folder := options.protection.named_folder:

@@ -11,10 +11,12 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from rankguard.checkpoint.folder import Folder
 from rankguard.errors import UsageError
 from rankguard.launcher.linux import die_with_parent
 from rankguard.launcher.options import command_line
 from rankguard.launcher.options.command_line import CommandLine
+from rankguard.launcher.options.resolve import resolve
 from rankguard.launcher.options.table import FLAGS, canonical
 from rankguard.launcher.start.script import Reading
 
@@ -50,11 +52,13 @@ def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
         raise UsageError("--init-frz-model is not supported; --init-model and --finetune start from a checkpoint")
     line = _launcher_flags(others)
     arguments = [line.task[0], json.dumps({name: value for name, value in vars(options).items() if value is not None})]
-    answer = _check(arguments)
+    line.task = [sys.executable, "-m", _TRAINER]
+    folder = resolve(line, os.environ, Reading(names_the_api=True)).protection.named_folder
+    answer = _check("resume" if folder and Folder(folder).checkpoints() else "start", arguments)
     if "error" in answer:
         raise UsageError(answer["error"])
     columns = shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else 0
-    line.task = [sys.executable, "-m", _TRAINER, "work", *arguments, answer["backend"], str(columns)]
+    line.task += ["work", *arguments, answer["backend"], str(columns)]
     return line, Reading(names_the_api=True, frameworks=(*_LIBRARIES.get(answer["framework"], ()), _TRAINER))
 
 
@@ -82,9 +86,8 @@ def _launcher_flags(words: list[str]) -> CommandLine:
         close = difflib.get_close_matches(name[:60], [*ours, *FLAGS], n=1)
         if close and close[0] in ours and not any(flag.startswith(name) for flag in FLAGS):
             raise UsageError(f"unknown option --{name}; did you mean --{close[0].replace('_', '-')}?")
-    missing = "no config file is named (see `rankguard train --help`)"
-    file, *after = command_line.parse(words, missing).task
-    line = command_line.parse([*words[: -len(after) - 1], *after, file], missing)
+    file, *after = command_line.parse(words, "train").task
+    line = command_line.parse([*words[: -len(after) - 1], *after, file], "train")
     if len(line.task) > 1:
         raise UsageError(f"rankguard train takes one config file, not both {file} and {line.task[0]}")
     if flags := [name for name in _OF_A_TASK if name in line.typed]:
@@ -92,11 +95,11 @@ def _launcher_flags(words: list[str]) -> CommandLine:
     return line
 
 
-def _check(arguments: list[str]) -> Any:
+def _check(action: str, arguments: list[str]) -> Any:
     """It imports the user's modules, and the launcher must stay free of frameworks."""
     with tempfile.TemporaryFile() as answer:
         code = subprocess.call(
-            [sys.executable, "-m", _TRAINER, "check", *arguments, str(answer.fileno())],
+            [sys.executable, "-m", _TRAINER, action, *arguments, str(answer.fileno())],
             pass_fds=[answer.fileno()],
             env=os.environ | _ALONE,
             stdin=subprocess.DEVNULL,

@@ -69,7 +69,11 @@ class HangWatch:
         if stretch == "declared":
             return Limit(max(rank.health.allowance for rank in ranks) + _OWN_LIMIT_SECONDS, "a declared timeout")
         step = self._step_limit(ranks)
-        if stretch == "setup":
+        # A save may be slow, but a rank that is saving still shows life.
+        has_silent = any(rank.looked - rank.heard > max(step.seconds, SILENCE_SECONDS) for rank in ranks)
+        if stretch == "save" and has_silent:
+            return step
+        if stretch in ("setup", "save"):
             seconds = patience.setup if patience.HasField("setup") else max(SETUP_SECONDS, step.seconds)
             return Limit(seconds, "--setup_timeout")
         if stretch == "step" or (stretch == "early step" and patience.HasField("step")):
@@ -110,8 +114,10 @@ def _stretch(ranks: Collection[Rank]) -> str:
         return "step" if any(rank.looked - rank.heard > SILENCE_SECONDS for rank in ranks) else "pause"
     if any(rank.health.allowance for rank in ranks):
         return "declared"
-    if phases & {pb.SETUP, pb.RECOVERY, pb.SAVING} or any(rank.health.warm_steps < 0 for rank in ranks):
+    if phases & {pb.SETUP, pb.RECOVERY} or any(rank.health.warm_steps < 0 for rank in ranks):
         return "setup"
+    if pb.SAVING in phases:
+        return "save"
     warm = min(rank.health.warm_steps for rank in ranks)
     return "step" if warm >= _STEPS_TO_LEARN else "early step" if warm else "first step"
 

@@ -4,9 +4,13 @@ import contextlib
 import enum
 import sys
 from collections.abc import Container
+from typing import TYPE_CHECKING
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
+
+if TYPE_CHECKING:
+    from rankguard.worker.drill import Drill
 
 
 class Interrupted(BaseException):
@@ -26,6 +30,7 @@ class Hold(enum.Enum):
 class Guard:
     stopping = False
     sharing = False  # the main thread waits in job.gather() or job.broadcast()
+    drill: "Drill | None" = None
     schedule = pb.Schedule()
     skipped_steps: Container[int] = ()
 

@@ -27,9 +27,13 @@ class Injector:
             if injection.step == step:
                 self._injections.remove(injection)
                 self._link.send(injected=injection)  # so that a replacement does not strike again
-                if injection.kind == "exit":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                if injection.kind == "hang":
-                    threading.Event().wait()
-                error, text = _ERRORS[injection.kind]
-                raise error(f"{text} (injected)")
+                strike_with(injection.kind)
+
+
+def strike_with(kind: str) -> None:
+    if kind == "exit":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if kind == "hang":
+        threading.Event().wait()
+    error, text = _ERRORS[kind]
+    raise error(f"{text} (injected)")

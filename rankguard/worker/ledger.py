@@ -105,6 +105,8 @@ class Ledger:
             rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
         guard.page.step, orders, self._orders = self.cursor.step, self._orders, 0
         self.run_errands(orders, phase == pb.SETUP)
+        if guard.drill:
+            guard.drill.record(self, self._protected)
         if self._slots and (items := self._protected.hold()):
             self._held = partial(self._copy_of, items, self.cursor.step, self.cursor.loop)
         guard.collectives_at_top = self._group.collectives()[0]
@@ -164,6 +166,8 @@ class Ledger:
 
     def commit(self) -> None:
         guard = self._guard
+        if guard.drill and guard.page.ballot == pb.APPLY_STEP:
+            guard.drill.after_update(self._protected)
         if self._slots:
             self._objects.before_save()
         self._group.synchronize()

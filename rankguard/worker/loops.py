@@ -101,6 +101,8 @@ class Loops:
             raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
         if unit.passed:
             raise UsageError("job.update() was called twice in one step; put all changes into one block")
+        if self._guard.drill and unit.is_step and self._guard.drill.before_update():
+            values = (math.nan, *values[1:])
         bad_value, scalars = inspect_values(values, self._objects)
         spike = self._spikes.judge(scalars) if self._spikes and unit.is_step else None
         self._ledger.gate(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)

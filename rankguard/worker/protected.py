@@ -230,6 +230,9 @@ class Protected:
             if key in copy.items:
                 self._write(self._items[key], copy.items[key])
 
+    def overwrite(self, key: str, packed: Packed) -> None:
+        self._write(self._items[key], packed)
+
     def verify(self, copy: Copy, complete: bool) -> None:
         """Code after protect() runs again too, and may have changed what was restored. The copy wins."""
         if missing := [key for key in copy.notes.layouts if key not in self._items]:

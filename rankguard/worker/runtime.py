@@ -12,10 +12,12 @@ from rankguard.checkpoint.copies import Copy, Handover, holdings
 from rankguard.checkpoint.slots import Slots
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto import drill
 from rankguard.proto.page import Page
 from rankguard.proto.seat import Seat
 from rankguard.worker import native, sources
 from rankguard.worker.callbacks import Callback, Hooks, Incident
+from rankguard.worker.drill import Drill
 from rankguard.worker.entry import Entry, Process
 from rankguard.worker.errands import Errands, Means
 from rankguard.worker.framework import Framework, Rendezvous
@@ -42,6 +44,8 @@ def run_supervised(
     if not _called.acquire(blocking=False):
         _fail(sentry, UsageError("a script may call one resilient function, once; run several loops inside it"))
     page.generation = seat.assignment.generation
+    if folder := os.environ.get(drill.VARIABLE):
+        sentry.drill = Drill(drill.DrillFolder(Path(folder)), sentry.rank, page)
     try:
         if threading.current_thread() is not threading.main_thread():
             raise UsageError("a resilient function must be called from the main thread")

@@ -86,6 +86,8 @@ class Sentry(Guard):
         with self._lock:  # after a stop, the report would carry the next generation's number
             if stage == pb.STOP or not self.stopping:
                 self._link.send(reached=pb.Reached(stage=stage, setup_seconds=setup_seconds))
+        if self.drill:
+            self.drill.stage_ends(stage)
 
     def report(self, error: BaseException, always: bool = False, sticky: bool = False) -> pb.Fault | None:
         """Returns the fault, if the error is one. After a stop order, errors are mostly its echoes."""
@@ -101,6 +103,8 @@ class Sentry(Guard):
 
     def step_begins(self, step: int) -> None:
         self._injector.strike_at(step)
+        if self.drill:
+            self.drill.step_begins()
 
     def step_committed(self) -> None:
         if not self._has_stepped:

@@ -4,7 +4,7 @@ Not argparse: it takes a task's argument such as `--n` for a prefix of our flags
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rankguard.errors import UsageError
@@ -17,35 +17,38 @@ _BY_SHORT_NAME = {flag.short: flag for flag in FLAGS.values() if flag.short}
 @dataclass
 class CommandLine:
     typed: dict[str, Setting] = field(default_factory=dict)
+    spelt: list[tuple[str, str]] = field(default_factory=list)  # each flag's name and text, to hand them on
     task: list[str] = field(default_factory=list)
     wants_help: bool = False
 
 
-def parse(arguments: Sequence[str], missing: str = "no task is named (see `rankguard run --help`)") -> CommandLine:
+def parse(arguments: Sequence[str], command: str = "run", own: Sequence[Flag] = ()) -> CommandLine:
+    """`own` are a command's further flags, which have no short forms."""
     line, words = CommandLine(), deque(arguments)
     while words and words[0].startswith("-") and (word := words.popleft()) != "--":
         if word in ("-h", "--help"):
             return CommandLine(wants_help=True)
-        flag, text = _split(word)
+        flag, text = _split(word, {flag.name: flag for flag in own})
         if text is None and flag.metavar:
             if not words or words[0].startswith("--"):
                 raise UsageError(f"--{flag.name} needs a value: --{flag.name}={flag.metavar}")
             text = words.popleft()
-        setting = read_setting(flag, "True" if text is None else text, Source.FLAG)
+        line.spelt.append((flag.name, "True" if text is None else text))
+        setting = read_setting(flag, line.spelt[-1][1], Source.FLAG)
         if flag.repeats and flag.name in line.typed:
             setting = replace(setting, value=line.typed[flag.name].value + setting.value)
         line.typed[flag.name] = setting
     if not words:
-        raise UsageError(missing)
+        raise UsageError(f"no {'config' if command == 'train' else 'task'} is named (see `rankguard {command} --help`)")
     line.task = list(words)
     return line
 
 
-def _split(word: str) -> tuple[Flag, str | None]:
+def _split(word: str, own: Mapping[str, Flag]) -> tuple[Flag, str | None]:
     """The flag, and the value if the same word holds it."""
     spelling, equals, text = word.partition("=")
     if word.startswith("--"):
-        return _named(spelling), text if equals else None
+        return own.get(canonical(spelling)) or _named(spelling), text if equals else None
     flag = _BY_SHORT_NAME.get(word[1:2])
     if flag is None or word[2:3].isalpha():
         raise UsageError(f"unknown option {spelling}; {suggestion(canonical(spelling), '--')}")
