@@ -1,0 +1,204 @@
+"""The controller of a large job: the real one over gRPC on loopback, and its pure core alone."""
+
+import argparse
+import asyncio
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+import time
+
+import grpc
+import psutil
+
+from rankguard.modes import MODES
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import CHANNEL_OPTIONS
+from rankguard.proto.control_pb2_grpc import ControllerStub
+from rankguard.proto.ids import PROTOCOL, health_seconds
+from rankguard.proto.token import authorization
+from rankguard.supervisor.core import Core
+
+VICTIM = 1
+KILLED = pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="killed by SIGKILL"))
+
+
+def hello(node, size, hosts):
+    job = pb.JobSpec(world_size=size * hosts, modes=MODES, uses_api=True, host_seconds=2.5)
+    names = {"agent": f"agent{node}", "host": f"host{node}", "address": "127.0.0.1"}
+    return pb.AgentMessage(hello=pb.Hello(protocol=PROTOCOL, node=node, size=size, job=job, **names))
+
+
+def ready(mark, has_copy):
+    copies = [pb.Copy(mark=mark, step=mark - 1, effect=1, parts=[pb.Part(digests={"model": 1, "optimizer": 2})])]
+    return pb.Ready(copies=copies * bool(mark and has_copy), own_marks=[mark] * bool(mark), pristine=not has_copy)
+
+
+def answers(order, ranks, mark):
+    """What the agent of these ranks says to an order."""
+
+    def report(rank, **body):
+        return pb.AgentMessage(report=pb.Report(rank=rank, generation=order.generation, **body))
+
+    match order.WhichOneof("body"):
+        case "start":
+            for rank in ranks if len(order.ranks) > 1 else set(order.ranks).intersection(ranks):
+                yield from (report(rank, started=pb.Started(pid=1)), report(rank, ready=ready(mark, False)))
+        case "stop":
+            for rank in set(ranks) - {VICTIM}:
+                yield report(rank, halted=pb.Halted(passed=mark))
+                yield from (report(rank, reached=pb.Reached(stage=pb.STOP)), report(rank, ready=ready(mark, True)))
+        case "form":
+            for rank in ranks:
+                yield from (report(rank, reached=pb.Reached(stage=s)) for s in (pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME))
+        case "recall":
+            yield pb.AgentMessage(recalled=pb.Recalled(serial=order.recall.serial))
+
+
+def core_alone(ranks, size=128):
+    """The seconds for all messages from a kill to the order to form, and for the last one, which makes the plan."""
+    core, hosts = Core(), ranks // size
+
+    def play(messages, mark):
+        """Goes on until a group forms."""
+        spent = 0.0
+        while True:
+            orders = []
+            for node, message in messages:
+                began = time.perf_counter()
+                given = core.handle(message, 0.0, f"agent{node}")
+                spent += (last := time.perf_counter() - began)
+                orders += [order for order in given if order.WhichOneof("body") not in ("notice", "memo", "roster")]
+            messages = [
+                (node, answer)
+                for order in orders
+                for node in range(hosts)
+                for answer in answers(order, range(node * size, (node + 1) * size), mark)
+            ]
+            if forms := [order.form for order in orders if order.HasField("form")]:
+                for node, message in messages:
+                    core.handle(message, 0.0, f"agent{node}")
+                assert len(forms[0].transfers) == bool(mark)
+                return spent, last
+
+    play([(node, hello(node, size, hosts)) for node in range(hosts)], mark=0)
+    return play([(0, pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))], mark=5)
+
+
+class Agent:
+    """Says what a real one would, with one step a second."""
+
+    def __init__(self, node, size, hosts, port, token):
+        self.ranks, self._hosts = range(node * size, (node + 1) * size), hosts
+        self._channel = grpc.aio.insecure_channel(f"127.0.0.1:{port}", options=CHANNEL_OPTIONS)
+        self.outbox, self.heard, self._began, self._generation = asyncio.Queue(), {}, None, 0
+        self.outbox.put_nowait(hello(node, size, hosts))
+        self._call = ControllerStub(self._channel).Attach(metadata=[authorization(token)])
+        self._tasks = [asyncio.create_task(work) for work in (self._send(), self._listen(), self._report_health())]
+
+    @property
+    def steps(self):
+        return int(time.monotonic() - self._began) if self._began else 0
+
+    async def close(self):
+        for task in self._tasks:
+            task.cancel()
+        await self._channel.close()
+
+    async def _send(self):
+        while True:
+            await self._call.write(await self.outbox.get())
+
+    async def _listen(self):
+        mark = 0
+        async for order in self._call:
+            self.heard[order.notice.event or order.WhichOneof("body")] = time.monotonic()
+            self._began = self._began or (time.monotonic() if order.HasField("form") else None)
+            mark, self._generation = mark or 5 * order.HasField("stop"), max(self._generation, order.generation)
+            for answer in answers(order, self.ranks, mark):
+                self.outbox.put_nowait(answer)
+            if order.HasField("refusal"):
+                sys.exit(order.refusal.reason)
+
+    async def _report_health(self):
+        period, beat, reported = health_seconds(self._hosts), 0, 0
+        await asyncio.sleep(period * self.ranks.start / (len(self.ranks) * self._hosts))
+        while True:
+            beat, done, reported = beat + 1, [pb.StepReport(step=n) for n in range(reported, self.steps)], self.steps
+            health = {"generation": self._generation, "step": reported, "mark": reported + 1, "warm_steps": reported}
+            healths = [pb.Health(rank=r, beat=beat, phase=pb.STEP, steps=done, **health) for r in self.ranks]
+            self.outbox.put_nowait(pb.AgentMessage(health=pb.HealthBatch(ranks=healths if self._began else [])))
+            await asyncio.sleep(period)
+
+
+async def until_all_have_heard(agents, what, since):
+    while not all(agent.heard.get(what, 0) > since for agent in agents):
+        if time.monotonic() - since > 300:
+            sys.exit(f"not all agents have heard {what!r} after 300 s")
+        await asyncio.sleep(0.05)
+    return max(agent.heard[what] for agent in agents) - since
+
+
+async def over_grpc(hosts, seconds, size=8):
+    token, cores = secrets.token_hex(), sorted(os.sched_getaffinity(0))
+    command = [sys.executable, "-m", "rankguard.supervisor", "127.0.0.1:0", "", ""]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"RANKGUARD_TOKEN": token},
+        preexec_fn=lambda: os.sched_setaffinity(0, cores[:1]),
+    ) as process:
+        os.sched_setaffinity(0, cores[1:] or cores)
+        controller, port, began, agents = (
+            psutil.Process(process.pid),
+            int(process.stdout.readline()),
+            time.monotonic(),
+            [],
+        )
+        try:
+            for node in range(hosts):
+                agents.append(Agent(node, size, hosts, port, token))
+                await asyncio.sleep(0.002)
+            print(f"{hosts:,} agents with {hosts * size:,} ranks; the controller has one core")
+            print(
+                f"  from the first call until a group forms  {await until_all_have_heard(agents, 'form', began):.1f} s"
+            )
+            await asyncio.sleep(10)
+            memory, cpu = [controller.memory_info().rss >> 20], sum(controller.cpu_times()[:2])
+            for _ in range(2):
+                await asyncio.sleep(seconds / 2)
+                memory.append(controller.memory_info().rss >> 20)
+            print(f"  at one step a second, share of the core  {(sum(controller.cpu_times()[:2]) - cpu) / seconds:.0%}")
+            print(f"  memory, over {seconds} s                        {', '.join(map(str, memory))} MiB")
+            assert not any("fault" in agent.heard for agent in agents), "a false alarm"
+            agents[0].outbox.put_nowait(pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))
+            began = time.monotonic()
+            stop = await until_all_have_heard(agents, "stop", began)
+            print(f"  from a kill until all have the stop      {stop:.2f} s  (target: at most 1)")
+            mended = await until_all_have_heard(agents, "recovered", began)
+            print(f"  until all know that it is mended         {mended:.1f} s")
+        finally:
+            process.kill()
+            await asyncio.gather(*(agent.close() for agent in agents))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=1024)
+    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--only", choices=["core", "grpc"])
+    args = parser.parse_args()
+    for ranks in () if args.only == "grpc" else (8192, 32768, 131072):
+        spent, plan = map(statistics.median, zip(*(core_alone(ranks) for _ in range(3)), strict=True))
+        print(
+            f"the core, {ranks:7,} ranks: the plan {plan:.3f} s, all messages before it {spent - plan:.2f} s",
+            flush=True,
+        )
+    if args.only != "core":
+        asyncio.run(over_grpc(args.hosts, args.seconds))
+
+
+if __name__ == "__main__":
+    main()
