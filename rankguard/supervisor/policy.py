@@ -53,7 +53,7 @@ class Budget:
     highest_mark: int = 0
     skipped_steps: list[int] = field(default_factory=list)
     _spent: int = 0
-    _kinds: list[str] = field(default_factory=list)  # of the faults since the highest mark
+    _tries: dict[str, set[int]] = field(default_factory=dict)  # that each kind of fault has cost since that mark
     _failures: set[tuple[str, int, int]] = field(default_factory=set)
     _unretried: dict[str, list[int]] = field(default_factory=dict)  # the steps that each failure struck
     _bad_results: Counter[int] = field(default_factory=Counter)  # by step
@@ -64,7 +64,7 @@ class Budget:
         if mark > self.highest_mark:
             self.highest_mark, self._spent = mark, 0
             self._failures.clear()
-            self._kinds.clear()
+            self._tries.clear()
 
     def spend(self, limit: int) -> GiveUp | None:
         self._spent += 1
@@ -85,8 +85,8 @@ class Budget:
             return reason
         if symptom.fault.kind == "result" and remedy is Remedy.IN_PLACE:
             return self._after_bad_result(symptom, job.max_skipped_batches)
-        self._kinds.append(kind := symptom.fault.kind)
-        last_try = self._spent == limit and kind in _MAY_LIE_IN_ANY_PROCESS and self._kinds.count(kind) >= max(limit, 2)
+        (tries := self._tries.setdefault(kind := symptom.fault.kind, set())).add(self._spent)
+        last_try = self._spent == limit and kind in _MAY_LIE_IN_ANY_PROCESS and len(tries) >= max(limit, 2)
         return Remedy.RESTART_ALL if last_try and "RSC" in job.modes else remedy
 
     def _after_bad_result(self, symptom: Symptom, max_skipped: int) -> Remedy | GiveUp:
