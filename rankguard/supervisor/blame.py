@@ -38,6 +38,7 @@ class Inquiry:
     culprits: list[Symptom] = field(default_factory=list)
     heard: dict[int, pb.Fault] = field(default_factory=dict)  # each rank's first fault
     is_solved: bool = False  # by an earlier controller
+    stop_came_first: bool = False  # no fault led to it, so it is itself what breaks the links
     _suspects: list[Symptom] = field(default_factory=list)
     _kinds: set[str] = field(default_factory=set)
     _ranks: set[int] = field(default_factory=set)
@@ -52,11 +53,13 @@ class Inquiry:
         self.heard.setdefault(symptom.rank.number, fault)
         relapse = self.is_relapse(symptom)
         if (fault.kind == "communication" or fault.echo) and not relapse:
-            self._suspects.append(symptom)
+            if symptom.dead or not (fault.echo and self.stop_came_first):
+                self._suspects.append(symptom)
             if symptom.dead:
                 self._ranks.add(symptom.rank.number)
             return False
-        self._ranks.add(symptom.rank.number)
+        if not fault.anonymous:
+            self._ranks.add(symptom.rank.number)
         if fault.kind in self._kinds and fault.kind not in _BLAMED_ON_EACH_RANK and not relapse:
             return False
         self._kinds.add(fault.kind)

@@ -154,9 +154,12 @@ class Core:
         self._publish_roster()
         self._course.succession.take_over(newest)
         self._out.announce(notices.controller_restarted(len(hosts.attached), len(hosts.seats)))
-        if missing:  # the memo's step is old, and only the others' health tells in which one the hosts were lost
+        if hosts.vacancies:  # the memo's step is old, and only the others' health tells in which one they were lost
             for sender, message in takeover.take_health():
                 self._dispatch(message, sender)
+        for seat in hosts.vacancies:
+            if seat not in missing:
+                self._course.vacancies.note_found_vacant(seat)
         for seat in missing:
             self._course.vacancies.note_lost(seat, "did not come back to the new controller")
         for sender, message in takeover.held_back:

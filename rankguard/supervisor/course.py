@@ -29,7 +29,7 @@ class Course:
         self._crew = crew = Crew(run, desk, sourcing)
         self.finale = finale = Finale(run, crew, desk, self._recalling)
         self._triage = triage = Triage(run, crew, finale, sourcing)
-        self._reports = Reports(run, crew, finale, triage, desk)
+        self._reports = Reports(run, crew, finale, triage, desk, sourcing)
         self.vacancies = Vacancies(run, crew, finale, triage, sourcing)
         self.succession = Succession(run, crew, finale, desk, sourcing)
         self.commands = Commands(run, finale, desk)

@@ -71,6 +71,7 @@ class Progress:
             return
         run.trained = plan.mark > 0
         run.state, self._plan = State.WORKING, plan
+        self._sourcing.note_formed(run.generation)
         for rank in run.ranks.values():
             rank.become(Status.WORKING, run.now)
         if plan.source == "checkpoint" and not run.begun:
@@ -104,7 +105,6 @@ class Progress:
         run.goodput.resume(run.now, lost)
         run.committed_steps = self._plan.step
         run.incident_began = run.incident = None
-        self._sourcing.note_resumed()
 
     def _all_exited(self) -> None:
         run = self._run

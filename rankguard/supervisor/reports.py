@@ -11,16 +11,18 @@ from rankguard.supervisor.ending import Ending
 from rankguard.supervisor.finale import Finale
 from rankguard.supervisor.ranks import Rank, Status
 from rankguard.supervisor.run import Run, State
+from rankguard.supervisor.sourcing import Sourcing
 from rankguard.supervisor.triage import Triage
 
 
 class Reports:
-    def __init__(self, run: Run, crew: Crew, finale: Finale, triage: Triage, desk: Desk) -> None:
+    def __init__(self, run: Run, crew: Crew, finale: Finale, triage: Triage, desk: Desk, sourcing: Sourcing) -> None:
         self._run = run
         self._crew = crew
         self._finale = finale
         self._triage = triage
         self._desk = desk
+        self._sourcing = sourcing
         self._advice_given: set[str] = set()
 
     def note_health(self, healths: Iterable[pb.Health]) -> None:
@@ -30,6 +32,8 @@ class Reports:
                 run.committed_steps = max(run.committed_steps, health.step * run.begun)
             run.ranks[health.rank].note_health(health, run.now)
             run.budget.note_mark(health.mark)
+            if health.phase not in (pb.SETUP, pb.RECOVERY):  # the report of that may have gone to the last controller
+                self._sourcing.note_resumed(health.generation)
             if health.steps and (new := health.steps[-1].step + 1 - run.committed_steps) > 0:
                 run.committed_steps += new
                 run.goodput.steps += min(new, len(health.steps))
@@ -64,6 +68,8 @@ class Reports:
             return
         if rank.status is Status.VACANT and not (body == "halted" or report.ready.stand_in):
             return
+        if report.reached.stage == pb.RESUME:
+            self._sourcing.note_resumed(report.generation)
         # These are about the process, so they hold whatever its generation.
         if body == "started":
             rank.become(Status.BOOTING, run.now)

@@ -54,11 +54,15 @@ class Succession:
         run.goodput.read(memo.tally, run.now - newest.memo_age_seconds)
         run.arrivals = Arrivals(run.arrival_seconds, run.now)
         standings = {number: standing for recollection in known for number, standing in recollection.ranks.items()}
-        for rank in run.ranks.values():
-            rank.become(STATUS_OF[standings[rank.number]] if rank.number in standings else Status.ABSENT, run.now)
+        for seat in run.hosts.seats:
+            for rank in run.ranks_on(seat):  # a host may not have heard that it has the seat
+                standing = standings.get(rank.number, pb.UNSTARTED)
+                rank.become(Status.ABSENT if seat.vacant else STATUS_OF[standing], run.now)
         if memo.HasField("incident"):
             run.incident, run.incident_began = memo.incident, run.now - newest.memo_age_seconds
         formed = {recollection.formed if recollection.HasField("formed") else None for recollection in known}
+        if formed == {run.generation} and not memo.released:
+            self._sourcing.note_formed(run.generation)
         if memo.released:
             run.state = State.RELEASED
             run.out.order(release=pb.Release())
@@ -70,9 +74,13 @@ class Succession:
             self._crew.stop_all()
             run.round.unhalted &= standings.keys()
             run.round.inquiry.is_solved = run.incident is not None
+            run.round.inquiry.stop_came_first = True
         if memo.HasField("ending") and not memo.released:
             closure = memo.ending
             culprit = Symptom(run.ranks[closure.rank], closure.fault) if closure.HasField("fault") else None
+            for rank in run.ranks.values():
+                if rank.status is Status.VACANT:  # its agent stood in for the last controller, and must again
+                    rank.become(Status.EXITED, run.now)
             self._finale.save_and_end(Ending(closure.exit_code, closure.reason, culprit))
         elif run.state is State.GATHERING and (run.job.uses_api or not run.hosts.vacancies):
             # A script without the API starts whole; the same goes if only some hosts have had that order.

@@ -18,6 +18,8 @@ class Takeover:
         self.hellos[hello.agent] = hello
         if hello.recollection.memo.serial > self.newest.memo.serial:
             self.newest = hello.recollection
+        elif hello.recollection.roster.seats and not self.newest.roster.seats:  # cut off before its first memo
+            self.newest = pb.Recollection(roster=hello.recollection.roster, memo=pb.Memo(job=hello.job))
 
     def forget(self, agent: str) -> None:
         self.hellos.pop(agent, None)

@@ -30,7 +30,7 @@ class Triage:
         if run.ending:
             run.round.inquiry.heard.setdefault(symptom.rank.number, symptom.fault)
             if symptom.fault.spoilt and not self._sourcing.rolling_back:  # this decides what is saved, so it is told
-                self._sourcing.rolling_back = True
+                self._sourcing.note_bad_state()
                 run.out.announce(notices.fault(symptom, begun=True, fatal=False))
             self._crew.start([symptom.rank] if symptom.needs_new_process else [])
         else:
@@ -99,7 +99,8 @@ class Triage:
         run.out.order(notice=notices.fault(symptom, run.goodput.begun, fatal), generation=run.round.struck_generation)
         run.watch.timetable.faults += 1
         run.device_faults += [symptom.rank.number] * (symptom.fault.kind == "device")
-        self._sourcing.rolling_back |= symptom.fault.spoilt or remedy is Remedy.ROLL_BACK
+        if symptom.fault.spoilt or remedy is Remedy.ROLL_BACK:
+            self._sourcing.note_bad_state()
         if symptom.fault.error_type == "Spike":
             run.out.announce(notices.spike(symptom))
         if isinstance(remedy, GiveUp):

@@ -47,6 +47,14 @@ class Vacancies:
                 self._first_lost[seat.index] = run.incident_began, self._first_to_leave(seat)
             self.note_absent(seat)
 
+    def note_found_vacant(self, seat: Seat) -> None:
+        """By a new controller. The last one may have died after its roster, and before it had acted on the loss."""
+        run = self._run
+        if run.state is State.WORKING or (run.state is State.RELEASED and run.incident):
+            self.note_lost(seat, "was lost before the controller was")
+        elif run.state is State.RELEASED:
+            self.note_absent(seat)
+
     def note_absent(self, seat: Seat) -> None:
         run = self._run
         for rank in run.ranks_on(seat) if run.state in (State.GATHERING, State.RELEASED) else ():

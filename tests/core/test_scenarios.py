@@ -32,6 +32,7 @@ class Player:
         self.orders, self.disk_is = [], "fine"
         self.agents, self.homes, self.hellos = {}, {}, {}  # their recollections, each rank's agent, and their Hellos
         self.held, self.mute = {}, set()  # by agent, its snapshots; and those that hear and say nothing
+        self.cut_after = {}  # by agent, how many more orders reach it
 
     def play(self, line):
         self.orders = []
@@ -67,6 +68,10 @@ class Player:
 
     def obey(self, agent, order):
         """Plays an agent's part. With `disk slow` it never finishes a write."""
+        if agent in self.cut_after:
+            self.cut_after[agent] -= 1
+            if self.cut_after[agent] < 0:
+                return
         recollection, ranks = self.agents[agent], [rank for rank, home in self.homes.items() if home == agent]
         idle = [rank for rank in ranks if not recollection.is_working(rank)]
         recollection.note_order(order)
@@ -275,8 +280,13 @@ class Player:
     def host_vanishes(self, name):
         self.mute.add(name)
 
+    def host_hears(self, name, orders):
+        """That many more, and then its stream is cut off."""
+        self.cut_after[name] = int(orders)
+
     def host_returns(self, name):
         self.mute.discard(name)
+        self.cut_after.pop(name, None)
         self.hellos[name].recollection.CopyFrom(self.agents[name].for_hello())
         self.hellos[name].recollection.memo_age_seconds = 0
         reports = self.agents[name].reports()
@@ -339,9 +349,10 @@ class Player:
     def on_stick(self, rank, **_):
         self.report(rank, stuck=pb.Stuck())
 
-    def on_show(self, rank, phase, ballot="NO_BALLOT", collectives="0", allowance=0, **_):
+    def on_show(self, rank, phase, ballot="NO_BALLOT", collectives="0", allowance=0, generation=None, **_):
         self.health(
             rank,
+            generation=int(generation or self.core.run.generation),
             phase=phase,
             ballot=ballot,
             allowance=int(allowance),
