@@ -1,0 +1,64 @@
+"""What kind of job a seed runs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rankguard.modes import MODES
+from rankguard.proto import control_pb2 as pb
+
+AMPLE_RESTARTS = 50
+
+
+@dataclass
+class Setup:
+    hosts: int
+    host_size: int
+    spares: int
+    sharded: bool
+    personal_updates: bool  # no peer can finish them, so ranks keep an undo copy
+    steps: int
+    snapshot_steps: int
+    checkpoint_steps: int
+    max_restarts: int
+    latency: float
+    host_seconds: float = 2.5
+    arrival_seconds: float = 12.0
+
+    @classmethod
+    def draw(cls, random):
+        hosts, host_size = random.choice(((1, 2), (1, 3), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1)))
+        return cls(
+            hosts,
+            host_size,
+            spares=random.choice((0, 1, 1)) if hosts > 1 else 0,
+            sharded=hosts * host_size > 2 and random.random() < 0.25,
+            personal_updates=random.random() < 0.2,
+            steps=random.randint(4, 8),
+            snapshot_steps=random.choice((0, 1, 2, 3)),
+            checkpoint_steps=random.choice((0, 2, 4)),
+            max_restarts=random.randint(0, 1) if random.random() < 0.15 else AMPLE_RESTARTS,
+            latency=random.choice((0.002, 0.02, 0.15)),
+        )
+
+    @cached_property
+    def world_size(self):
+        return self.hosts * self.host_size
+
+    def part_of(self, rank):
+        return 1 + rank % 2 if self.sharded else 0
+
+    @cached_property
+    def spec(self):
+        schedule = pb.Schedule(snapshot_steps=self.snapshot_steps, checkpoint_steps=self.checkpoint_steps)
+        schedule.snapshots, schedule.final_checkpoint = bool(self.snapshot_steps), bool(self.checkpoint_steps)
+        return pb.JobSpec(
+            world_size=self.world_size,
+            max_restarts=self.max_restarts,
+            modes=MODES,
+            uses_api=True,
+            arrival_seconds=self.arrival_seconds,
+            host_seconds=self.host_seconds,
+            spares=self.spares,
+            schedule=schedule,
+            named_folder=True,
+        )

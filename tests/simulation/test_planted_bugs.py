@@ -1,0 +1,98 @@
+"""The simulation can fail: each bug is patched into the core alone, and the invariant that it breaks must say so."""
+
+from dataclasses import replace
+
+import pytest
+from simulation.job import Job
+from simulation.referee import ENDS, NO_BYSTANDER, NO_LOST_STEP, ONE_GENERATION, SOUND_STATE, Violation
+from simulation.replay import story_of
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor import sourcing
+from rankguard.supervisor.blame import Inquiry
+from rankguard.supervisor.crew import Crew
+from rankguard.supervisor.plan import plan_repair
+from rankguard.supervisor.run import Run
+from rankguard.supervisor.vacancies import Vacancies
+
+SEEDS = range(500)
+
+
+def a_stop_keeps_the_generation(patch):
+    stop_all = Crew.stop_all
+
+    def buggy(crew):
+        crew._run.out.generation -= 1
+        stop_all(crew)
+
+    patch.setattr(Crew, "stop_all", buggy)
+
+
+def the_next_rank_donates_whatever_it_has(patch):
+    def buggy(ready):
+        plan = plan_repair(ready)
+        receivers = [transfer.receiver for transfer in plan.transfers]
+        return replace(
+            plan, transfers=[pb.Transfer(donor=(rank + 1) % len(ready), receiver=rank) for rank in receivers]
+        )
+
+    patch.setattr(sourcing, "plan_repair", buggy)
+
+
+def bad_state_is_not_rolled_back(patch):
+    patch.setattr(sourcing.Sourcing, "note_bad_state", lambda _: None)
+
+
+def the_last_rank_to_halt_settles_the_gate(patch):
+    note_halted = Run.note_halted
+
+    def buggy(run, rank, passed):
+        if rank.number in run.round.unhalted:
+            run.round.passed = 0
+        note_halted(run, rank, passed)
+
+    patch.setattr(Run, "note_halted", buggy)
+
+
+def the_first_to_complain_is_blamed(patch):
+    accuse = Inquiry.accuse
+
+    def buggy(inquiry, symptom):
+        is_first = not inquiry.heard
+        return accuse(inquiry, symptom) or is_first
+
+    patch.setattr(Inquiry, "accuse", buggy)
+
+
+def a_new_host_starts_no_ranks(patch):
+    patch.setattr(Vacancies, "note_seated", lambda *_: None)
+
+
+BUGS = {
+    a_stop_keeps_the_generation: ONE_GENERATION,
+    the_next_rank_donates_whatever_it_has: SOUND_STATE,
+    bad_state_is_not_rolled_back: SOUND_STATE,
+    the_last_rank_to_halt_settles_the_gate: NO_LOST_STEP,
+    the_first_to_complain_is_blamed: NO_BYSTANDER,
+    a_new_host_starts_no_ranks: ENDS,
+}
+
+
+def first_violation():
+    for seed in SEEDS:
+        try:
+            Job(seed).run()
+        except Violation as violation:
+            return seed, violation
+    pytest.fail("no seed caught the bug")
+
+
+@pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    seed, violation = first_violation()
+    print(f"seed {seed}: {violation}")
+    assert violation.invariant == BUGS[plant]
+    assert str(violation) in story_of(seed)
+    monkeypatch.undo()
+    Job(seed).run()
