@@ -16,7 +16,7 @@ from rankguard.modes import MODES
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.control_pb2_grpc import ControllerStub
-from rankguard.proto.ids import PROTOCOL, health_seconds
+from rankguard.proto.ids import HEALTH_SECONDS, PROTOCOL
 from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
 
@@ -122,7 +122,7 @@ class Agent:
                 sys.exit(order.refusal.reason)
 
     async def _report_health(self):
-        period, beat, reported = health_seconds(self._hosts), 0, 0
+        period, beat, reported = HEALTH_SECONDS, 0, 0
         await asyncio.sleep(period * self.ranks.start / (len(self.ranks) * self._hosts))
         while True:
             beat, done, reported = beat + 1, [pb.StepReport(step=n) for n in range(reported, self.steps)], self.steps

@@ -35,13 +35,12 @@ from rankguard.launcher.start.spawner import Spawner
 from rankguard.launcher.store_port import StorePort
 from rankguard.launcher.tasks import Tasks
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import PROTOCOL, RESUMABLE, SIGNALLED
+from rankguard.proto.ids import HEALTH_SECONDS, PROTOCOL, RESUMABLE, SIGNALLED
 from rankguard.proto.token import peer_secret
 
 if TYPE_CHECKING:
     from rankguard.launcher.saving.vault import Vault
 
-_HEALTH_SECONDS = 0.25
 _GRACE_AFTER_SIGNAL_SECONDS = 30.0
 _CONTROLLER_SECONDS = 10.0  # to act on a signal, or to tell all hosts of the end
 
@@ -306,7 +305,7 @@ class Agent:
 
     async def _keep_watch(self) -> None:
         while not (parting := self._absence.judge(self._lifeline.first, time.monotonic())):
-            await asyncio.sleep(_HEALTH_SECONDS)
+            await asyncio.sleep(HEALTH_SECONDS)
             self._crew.tick()
             self._family.reap_orphans()
         await self._leave(parting)
@@ -355,7 +354,7 @@ class Agent:
         if self._retired and self._controller.runs:
             self._journal.say("rankguard: this host runs the controller, so it stays until the job ends")
             while self._controller.runs and not (self._lifeline.first or self._lifeline.out_of_patience):
-                await self._controller.ended(_HEALTH_SECONDS)
+                await self._controller.ended(HEALTH_SECONDS)
         return code
 
     async def _end_job(self, grace: float, number: int = signal.SIGTERM) -> None:

@@ -17,6 +17,7 @@ from rankguard.supervisor.takeover import Takeover
 
 _CALL_AGAIN, _WRONG_USAGE = 0, 2
 _DEVICE_FAULTS_OF_A_BAD_HOST = 3
+_CROWD = 64  # hosts
 _CHANGE_NOTHING = ("look", "errands", "answer", "refusal")
 
 
@@ -36,7 +37,7 @@ class Core:
         """`sender` is the agent whose stream it came on. When that closes, the server says Left for it."""
         self.run.now = now
         self._dispatch(message, sender)
-        return self._orders()
+        return self._orders(sender)
 
     def tick(self, now: float) -> list[pb.Order]:
         """Acts on deadlines. Call it a few times a second."""
@@ -72,21 +73,33 @@ class Core:
             elif self._hosts.seat_of(sender) or body == "signalled":
                 self._course.handle(message, sender)
 
-    def _orders(self) -> list[pb.Order]:
+    def _orders(self, sender: str = "") -> list[pb.Order]:
         if self._takeover and self._takeover.is_over(self.run.now):
             self._take_over(self._takeover)
         self._swap_bad_hosts()
         self._course.progress.advance()
         orders = self._out.take()
         has_begun, self._begun = self.run.begun != self._begun, self.run.begun
+        decisions = [order for order in orders if not self._narrow(order, sender)]
         if self._hosts.seats and (
-            has_begun or any(order.WhichOneof("body") not in _CHANGE_NOTHING for order in orders)
+            has_begun or any(order.WhichOneof("body") not in _CHANGE_NOTHING for order in decisions)
         ):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             self._memo_serial += 1
             memo = pb.Order(generation=self._out.generation, memo=self._course.succession.memo(self._memo_serial))
             orders.insert(sum(order.HasField("roster") for order in orders[:1]), memo)
         return orders
+
+    def _narrow(self, order: pb.Order, sender: str) -> bool:
+        """If every host heard of every other's start, a large job would never begin."""
+        hosts = self._hosts
+        if len(hosts.attached) <= _CROWD or sender not in hosts.attached:
+            return False
+        is_arrival = not hosts.seats and (order.HasField("roster") or order.notice.event == "waiting")
+        if narrowed := is_arrival or order.notice.event in ("worker_started", "host_joined"):
+            first = next(filter(hosts.seat_of, hosts.attached) if hosts.seats else iter(hosts.attached), sender)
+            order.agents.extend(dict.fromkeys([first, sender]))
+        return narrowed
 
     # Arrivals
 

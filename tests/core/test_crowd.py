@@ -1,0 +1,33 @@
+"""What a large job's controller sends must not grow with the square of its hosts."""
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.ids import PROTOCOL
+from rankguard.supervisor.core import Core
+
+
+def start(hosts):
+    """The orders of a job's start, each with the agents that get it."""
+    core, job, sent = Core(), pb.JobSpec(world_size=hosts, uses_api=True, host_seconds=2.5), []
+    hellos = (pb.Hello(protocol=PROTOCOL, agent=str(node), node=node, size=1, job=job) for node in range(hosts))
+    for node, hello in enumerate(hellos):
+        orders = core.handle(pb.AgentMessage(hello=hello), 0, str(node))
+        sent += [(order, list(order.agents) or list(map(str, range(node + 1)))) for order in orders]
+    for node in range(hosts):
+        orders = core.handle(pb.AgentMessage(report=pb.Report(rank=node, started=pb.Started())), 0, str(node))
+        sent += [(order, list(order.agents) or list(map(str, range(hosts)))) for order in orders]
+    return sent
+
+
+def test_each_further_host_costs_a_few_messages():
+    small, large = (sum(len(agents) for _, agents in start(hosts)) for hosts in (100, 200))
+    assert large - small < 100 * 15
+
+
+def test_all_get_their_seats_and_the_first_hears_of_every_rank():
+    sent = start(100)
+    for body in ("memo", "start"):
+        assert [len(agents) for order, agents in sent if order.HasField(body)] == [100]
+    assert [len(agents) for order, agents in sent if order.roster.seats] == [100]
+    assert [agents for order, agents in sent if order.notice.event == "worker_started"][1:] == [
+        ["0", str(node)] for node in range(1, 100)
+    ]
