@@ -9,6 +9,7 @@ from rankguard.proto import control_pb2 as pb
 SILENCE_SECONDS = 10.0
 _AWAY_SECONDS = 2.0
 _FROZEN_SECONDS = 1.5
+_UNSEEN = pb.Sighting()
 
 
 class Status(enum.Enum):
@@ -57,7 +58,7 @@ class Rank:
 
     def become(self, status: Status, now: float) -> None:
         self.status, self.since, self.heard, self.moved = status, now, now, now
-        self.sighting = pb.Sighting()
+        self.sighting = _UNSEEN
 
     def note_sighting(self, sighting: pb.Sighting, now: float) -> None:
         if sighting.place != self.sighting.place:

@@ -1,6 +1,7 @@
 """A worker's part in `rankguard drill`: it records its state after each commit, and suffers the planned faults."""
 
 import ctypes
+import json
 import os
 import resource
 import signal
@@ -39,7 +40,9 @@ class Drill:
     def record(self, ledger: Ledger, protected: Protected) -> None:
         items, hashes = protected.shared(), defaultdict[str, xxhash.xxh3_64](xxhash.xxh3_64)
         for key, packed in items.items():
-            hashes[key].update(repr(sorted(packed.digests().values())).encode())
+            hashes[key].update(json.dumps(json.loads(packed.skeleton, object_hook=_without_placement)).encode())
+            for buffer in packed.buffers:
+                hashes[key].update(buffer.data)
         generators = {}
         for leaf, data in ledger.leaves.items():
             if leaf.startswith(GLOBAL):
@@ -126,3 +129,8 @@ class Drill:
             if len(buffer) > _SMALLEST_TARGET
         )
         return max(arrays, key=lambda array: array[:2], default=(0, 0, "", 0))
+
+
+def _without_placement(description: dict[str, object]) -> list[object]:
+    """JAX has several ways to say one sharding, and the step after a recovery may give another."""
+    return [description.get("dtype"), description.get("shape")]

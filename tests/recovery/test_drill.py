@@ -103,6 +103,12 @@ def test_a_plan_follows_from_its_seed_and_fits_the_job(steps, ranks):
     assert all(0 < fault.step < steps - 2 and fault.rank < ranks for fault in plan)
 
 
+@pytest.mark.jax
+def test_a_jax_job_with_a_typed_key(launch):
+    run = launch("--worker_num=3", "--kinds=nan,flip", "--faults=2", JOBS / "soak_jax.py", "jax", 20, verb="drill")
+    assert len(table_of(run.assert_finished())) == 2
+
+
 def lasting_usage(run):
     """The descriptors and memory of the launcher's processes that last as long as a job."""
     with contextlib.suppress(psutil.Error):
