@@ -56,7 +56,7 @@ def answers(order, ranks, mark):
             yield pb.AgentMessage(recalled=pb.Recalled(serial=order.recall.serial))
 
 
-def core_alone(ranks, size=128):
+def core_alone(ranks, size=256):
     """The seconds for all messages from a kill to the order to form, and for the last one, which makes the plan."""
     core, hosts = Core(), ranks // size
 
@@ -188,10 +188,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=1024)
     parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["core", "grpc"])
     args = parser.parse_args()
     for ranks in () if args.only == "grpc" else (8192, 32768, 131072):
-        spent, plan = map(statistics.median, zip(*(core_alone(ranks) for _ in range(3)), strict=True))
+        spent, plan = map(statistics.median, zip(*(core_alone(ranks) for _ in range(args.rounds)), strict=True))
         print(
             f"the core, {ranks:7,} ranks: the plan {plan:.3f} s, all messages before it {spent - plan:.2f} s",
             flush=True,

@@ -34,53 +34,61 @@ class Plan:
 class _Holders:
     """Of one part at one mark."""
 
-    def __init__(self, parts: Mapping[int, pb.Part]) -> None:
-        camps = defaultdict(list)
-        for rank, part in parts.items():
-            camps[frozenset(part.digests.items())].append(rank)
+    def __init__(self, parts: Sequence[tuple[list[int], pb.Part]]) -> None:
+        camps: dict[frozenset[tuple[str, int]], list[int]] = defaultdict(list)
+        for ranks, part in parts:
+            camps[frozenset(part.digests.items())] += ranks
         agreed, self.donors = max(camps.items(), key=lambda camp: len(camp[1]))
+        self.donors.sort()
         self.agreeing = set(self.donors)
         self.turns: Iterator[int] = cycle(self.donors)
-        self.outvoted = parts.keys() - self.agreeing
+        self.outvoted = {rank for digests, ranks in camps.items() if digests != agreed for rank in ranks}
         self.disputed = {name for digests in camps for name, _ in digests ^ agreed}
-        self.unvouched = set(parts[self.donors[0]].unvouched)
+        self.unvouched = set(next(part for ranks, part in parts if ranks[0] in self.agreeing).unvouched)
 
 
 def plan_repair(ready: Mapping[int, pb.Ready]) -> Plan:
-    """Resumes at the highest mark for which every part of the state exists."""
-    copies: dict[int, dict[int, pb.Copy]] = defaultdict(dict)
+    """Resumes at the highest mark for which every part of the state exists. Ranks may share one report."""
+    ranks_of = defaultdict(list)
     for rank, report in ready.items():
+        ranks_of[id(report)].append(rank)
+    reports = [(ranks, ready[ranks[0]]) for ranks in ranks_of.values()]
+    copies: dict[int, dict[int, tuple[list[int], pb.Copy]]] = defaultdict(dict)
+    for ranks, report in reports:
         for copy in report.copies:
-            copies[copy.mark][rank] = copy
-    plans = (_plan_at(mark, copies[mark], ready) for mark in sorted(copies, reverse=True))
+            copies[copy.mark][ranks[0]] = ranks, copy
+    plans = (_plan_at(mark, list(copies[mark].values()), reports) for mark in sorted(copies, reverse=True))
     return next(filter(None, plans), Plan())
 
 
-def _plan_at(mark: int, copies: Mapping[int, pb.Copy], ready: Mapping[int, pb.Ready]) -> Plan | None:
-    found: dict[int, dict[int, pb.Part]] = defaultdict(dict)
-    effects = defaultdict(set)
-    for rank, copy in copies.items():
+def _plan_at(
+    mark: int, copies: Sequence[tuple[list[int], pb.Copy]], reports: Sequence[tuple[list[int], pb.Ready]]
+) -> Plan | None:
+    found, effects = defaultdict(list), defaultdict(set)
+    for ranks, copy in copies:
         for part in copy.parts:
-            found[part.name][rank] = part
+            found[part.name].append((ranks, part))
             effects[part.name].add(copy.effect if copy.HasField("effect") else None)
     holders = {name: _Holders(parts) for name, parts in found.items()}
-    transfers, lone = [], set()
-    for rank, report in ready.items():
+    lacking: dict[int, list[int]] = {}
+    for ranks, report in reports:
         needs = report.needs[mark].parts if mark in report.needs else _ALL_OF_IT
         # A rank that missed the update takes its effect from its kin, if that is the same for all of them.
         portable = len(effects[needs[0]]) == 1 and None not in effects[needs[0]]
         if not (mark in report.own_marks or (portable and mark in report.voted_marks)) or set(needs) - holders.keys():
             return None
+        if names := [name for name in needs if ranks[0] not in holders[name].agreeing]:
+            lacking |= dict.fromkeys(ranks, names)
+    transfers, lone = [], {name for names in lacking.values() for name in names if len(holders[name].donors) == 1}
+    for rank in sorted(lacking):
         by_donor: dict[int, list[int]] = {}
-        for name in needs:
-            if rank not in (part_holders := holders[name]).agreeing:
-                donor = next((donor for donor in by_donor if donor in part_holders.agreeing), None)
-                by_donor.setdefault(next(part_holders.turns) if donor is None else donor, []).append(name)
-                lone |= {name} if len(part_holders.donors) == 1 else set()
+        for name in lacking[rank]:
+            donor = next((donor for donor in by_donor if donor in holders[name].agreeing), None)
+            by_donor.setdefault(next(holders[name].turns) if donor is None else donor, []).append(name)
         transfers += [pb.Transfer(donor=donor, receiver=rank, parts=names) for donor, names in by_donor.items()]
     return Plan(
         mark=mark,
-        step=next(iter(copies.values())).step,
+        step=copies[0][1].step,
         transfers=transfers,
         outvoted=tuple(sorted({rank for part in holders.values() for rank in part.outvoted})),
         disputed=tuple(sorted({name for part in holders.values() for name in part.disputed})),

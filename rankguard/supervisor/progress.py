@@ -80,8 +80,8 @@ class Progress:
             run.out.announce(notices.outvoted(plan))
         host = run.ranks[0]
         form = pb.Form(
-            peers=[pb.Endpoint(address=rank.address, port=rank.ready.peer_port) for rank in run.ranks.values()],
-            store_port=host.ready.store_port,
+            peers=[rank.endpoint for rank in run.ranks.values()],
+            store_port=host.store_port,
             store_rank=host.number,
             mark=plan.mark,
             transfers=plan.transfers,

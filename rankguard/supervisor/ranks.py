@@ -45,6 +45,8 @@ class Rank:
     looked: float = 0.0  # when its agent last looked; an agent that is held up says nothing about its ranks
     health: pb.Health = field(default_factory=pb.Health)
     ready: pb.Ready = field(default_factory=pb.Ready)
+    endpoint: pb.Endpoint = field(default_factory=pb.Endpoint)  # where its peers reach it, as of that report
+    store_port: int = 0
     steps_reported: int = 0
     moved: float = 0.0  # when it was last seen to get on, or its agent came back from a suspension
     exit_code: int = 0

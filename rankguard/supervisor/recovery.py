@@ -24,6 +24,13 @@ class Round:
         everyone = set(ranks)
         self._behind = {stage: set(everyone) for stage in STAGES}
         self._stage_began = now
+        self._holdings: dict[bytes, pb.Ready] = {}
+
+    def shared(self, ready: pb.Ready) -> pb.Ready:
+        """Without its ports, and one object for all replicas that say the same, so that the plan reads it once."""
+        (holdings := pb.Ready()).CopyFrom(ready)
+        holdings.store_port = holdings.peer_port = 0
+        return self._holdings.setdefault(holdings.SerializeToString(deterministic=True), holdings)
 
     def restart_clock(self, now: float) -> None:
         self._stage_began = now

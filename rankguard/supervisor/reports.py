@@ -107,7 +107,8 @@ class Reports:
             case "ready" if rank.status in (Status.BOOTING, Status.STOPPING, Status.VACANT):
                 run.job.uses_api = True
                 rank.become(Status.READY, run.now)
-                rank.ready = report.ready
+                rank.ready, rank.store_port = run.round.shared(report.ready), report.ready.store_port
+                rank.endpoint = pb.Endpoint(address=rank.address, port=report.ready.peer_port)
                 run.round.reach(rank.number, pb.CLEAN)
             case "reached" if report.reached.stage == pb.RESUME:
                 run.round.resumed(report.reached.setup_seconds)
