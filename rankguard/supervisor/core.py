@@ -113,7 +113,9 @@ class Core:
             self._first_arrival = self.run.now
         if problem := hosts.lack_of_room(hello):
             return self._turn_away(hello, problem)
-        self._out.generation = max(self._out.generation, hello.recollection.generation)
+        self._out.highest_heard = max(self._out.highest_heard, hello.recollection.generation)
+        if self.run.state is not State.WORKING:  # a group at work keeps its number, or its reports would be dropped
+            self._out.generation = max(self._out.generation, self._out.highest_heard)
         return self._place(hosts.attach(hello, self.run.now))
 
     def _place(self, host: Host) -> None:

@@ -44,7 +44,7 @@ class Crew:
         run.state = State.GATHERING
         run.round = Round(run.ranks, run.generation, run.now)
         run.round.unhalted.update(run.ranks)
-        run.out.generation += 1
+        run.out.generation = max(run.generation, run.out.highest_heard) + 1
         run.goodput.halt(run.now)
         run.returned.clear()
         self._desk.note_broken()

@@ -11,6 +11,7 @@ T = TypeVar("T")
 class Outbox:
     def __init__(self) -> None:
         self.generation = 0
+        self.highest_heard = 0  # by any agent, perhaps from an earlier controller
         self.seated: set[str] = set()  # the agents that have ranks
         self.looking: set[str] = set()  # those that have yet to answer a Look
         self._orders: list[pb.Order] = []
