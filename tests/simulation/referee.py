@@ -144,7 +144,8 @@ class Referee:
         if salvage.mark and sum(copy.mark == salvage.mark and not copy.flaw for copy in copies) == len(salvage.writers):
             self._owed = salvage.mark, job.clock.now
         if not self._released:
-            self._require_mark(max(salvage.mark, truth.newest_checkpoint(job)), self._newest_in_ranks(), "the ranks")
+            to_hand = max(salvage.mark, truth.newest_snapshot(job, self._seats), truth.newest_checkpoint(job))
+            self._require_mark(to_hand, self._newest_in_ranks(), "the ranks")
 
     def _judge_holders(self, ranks, mark):
         for rank in ranks if self._state_is_doubted else ():

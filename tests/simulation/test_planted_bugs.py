@@ -22,8 +22,9 @@ def a_stop_keeps_the_generation(patch):
     stop_all = Crew.stop_all
 
     def buggy(crew):
-        crew._run.out.generation -= 1
+        out, generation = crew._run.out, crew._run.generation
         stop_all(crew)
+        out.generation = out._orders[-1].generation = generation
 
     patch.setattr(Crew, "stop_all", buggy)
 
