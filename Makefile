@@ -44,6 +44,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/host_loss.py
 	$(BIN)/python benchmarks/jax_recovery.py
 	$(BIN)/python benchmarks/trainer.py
+	$(BIN)/python benchmarks/scale.py
 
 docs: .venv/installed
 	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md

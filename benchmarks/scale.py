@@ -16,16 +16,16 @@ from rankguard.modes import MODES
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.control_pb2_grpc import ControllerStub
-from rankguard.proto.ids import HEALTH_SECONDS, PROTOCOL
+from rankguard.proto.ids import PROTOCOL, health_seconds
 from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
 
-VICTIM = 1
+VICTIM, HOST_TIMEOUT = 1, 2.5
 KILLED = pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="killed by SIGKILL"))
 
 
 def hello(node, size, hosts):
-    job = pb.JobSpec(world_size=size * hosts, modes=MODES, uses_api=True, host_seconds=2.5)
+    job = pb.JobSpec(world_size=size * hosts, modes=MODES, uses_api=True, host_seconds=HOST_TIMEOUT)
     names = {"agent": f"agent{node}", "host": f"host{node}", "address": "127.0.0.1"}
     return pb.AgentMessage(hello=pb.Hello(protocol=PROTOCOL, node=node, size=size, job=job, **names))
 
@@ -122,7 +122,7 @@ class Agent:
                 sys.exit(order.refusal.reason)
 
     async def _report_health(self):
-        period, beat, reported = HEALTH_SECONDS, 0, 0
+        period, beat, reported = health_seconds(self._hosts, HOST_TIMEOUT), 0, 0
         await asyncio.sleep(period * self.ranks.start / (len(self.ranks) * self._hosts))
         while True:
             beat, done, reported = beat + 1, [pb.StepReport(step=n) for n in range(reported, self.steps)], self.steps

@@ -35,7 +35,7 @@ from rankguard.launcher.start.spawner import Spawner
 from rankguard.launcher.store_port import StorePort
 from rankguard.launcher.tasks import Tasks
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import HEALTH_SECONDS, PROTOCOL, RESUMABLE, SIGNALLED
+from rankguard.proto.ids import PROTOCOL, RESUMABLE, SIGNALLED
 from rankguard.proto.token import peer_secret
 
 if TYPE_CHECKING:
@@ -201,6 +201,7 @@ class Agent:
     def _note_roster(self, roster: pb.Roster) -> None:
         lineup = self._lineup
         lineup.update(roster)
+        self._uplink.hosts = len(roster.seats)
         self._journal.is_scribe = lineup.agent in roster.scribes
         self._was_spare |= lineup.index is None and bool(roster.seats)
         if lineup.index is not None and not self._crew.ranks:
@@ -305,7 +306,7 @@ class Agent:
 
     async def _keep_watch(self) -> None:
         while not (parting := self._absence.judge(self._lifeline.first, time.monotonic())):
-            await asyncio.sleep(HEALTH_SECONDS)
+            await asyncio.sleep(self._uplink.report_seconds)
             self._crew.tick()
             self._family.reap_orphans()
         await self._leave(parting)
@@ -354,7 +355,7 @@ class Agent:
         if self._retired and self._controller.runs:
             self._journal.say("rankguard: this host runs the controller, so it stays until the job ends")
             while self._controller.runs and not (self._lifeline.first or self._lifeline.out_of_patience):
-                await self._controller.ended(HEALTH_SECONDS)
+                await self._controller.ended(self._uplink.report_seconds)
         return code
 
     async def _end_job(self, grace: float, number: int = signal.SIGTERM) -> None:

@@ -7,7 +7,7 @@ Where the job stands is in `Run`. What becomes of the ranks is decided by the pa
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import RESUMABLE, SIGNALLED
+from rankguard.proto.ids import CROWD, RESUMABLE, SIGNALLED
 from rankguard.supervisor import notices
 from rankguard.supervisor.course import Course
 from rankguard.supervisor.hosts import Host, Hosts, Seat, incompatibility
@@ -17,7 +17,6 @@ from rankguard.supervisor.takeover import Takeover
 
 _CALL_AGAIN, _WRONG_USAGE = 0, 2
 _DEVICE_FAULTS_OF_A_BAD_HOST = 3
-_CROWD = 64  # hosts
 _CHANGE_NOTHING = ("look", "errands", "answer", "refusal")
 
 
@@ -93,7 +92,7 @@ class Core:
     def _narrow(self, order: pb.Order, sender: str) -> bool:
         """If every host heard of every other's start, a large job would never begin."""
         hosts = self._hosts
-        if len(hosts.attached) <= _CROWD or sender not in hosts.attached:
+        if len(hosts.attached) <= CROWD or sender not in hosts.attached:
             return False
         is_arrival = not hosts.seats and (order.HasField("roster") or order.notice.event == "waiting")
         if narrowed := is_arrival or order.notice.event in ("worker_started", "host_joined"):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
@@ -12,7 +12,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.control_pb2_grpc import ControllerStub
 from rankguard.proto.token import authorization
 
-_BEAT_SECONDS = 0.3
+_BEAT_AFTER = 1.2  # times the pause between two reports
 _FLUSH_SECONDS = 1.0
 
 
@@ -31,7 +31,10 @@ class LineDown(Exception):
 
 
 class Line:
-    def __init__(self, channel: grpc.Channel, token: str, greeting: list[pb.AgentMessage]) -> None:
+    def __init__(
+        self, channel: grpc.Channel, token: str, greeting: list[pb.AgentMessage], pause: Callable[[], float]
+    ) -> None:
+        self._pause = pause
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[pb.Order | LineDown] = asyncio.Queue()
@@ -67,7 +70,7 @@ class Line:
         yield from greeting
         while True:
             try:
-                if (message := self._outbox.get(timeout=_BEAT_SECONDS)) is None:
+                if (message := self._outbox.get(timeout=_BEAT_AFTER * self._pause())) is None:
                     return
             except queue.Empty:
                 message = pb.AgentMessage()

@@ -17,6 +17,7 @@ from rankguard.launcher.output.journal import Journal
 from rankguard.launcher.saving.background import in_background
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.ids import health_seconds
 from rankguard.proto.token import HOW_TO_SHARE
 
 _RETRY_SECONDS = 0.2
@@ -31,6 +32,7 @@ class Uplink:
     def __init__(self, options: Options, token: str, journal: Journal, process: ControllerProcess) -> None:
         self.port = options.rendezvous.controller_port
         self.has_answered = False
+        self.hosts = 0  # that have seats
         self.problem = "it was not called yet"
         self._rendezvous, self._node = options.rendezvous, options.layout.node
         self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
@@ -48,6 +50,10 @@ class Uplink:
     def away_seconds(self) -> float:
         """0 while the controller answers."""
         return 0.0 if self._away_since is None else time.monotonic() - self._away_since
+
+    @property
+    def report_seconds(self) -> float:
+        return health_seconds(self.hosts, self._rendezvous.host_seconds)
 
     @property
     def is_open(self) -> bool:
@@ -68,7 +74,7 @@ class Uplink:
             if way := await self._reach():
                 ours, theirs = way
                 channel = self._rendezvous.tls.channel(endpoint_of(theirs, self.port), self._rendezvous.host)
-                self._line = line = Line(channel, self._token, greet(ours))
+                self._line = line = Line(channel, self._token, greet(ours), lambda: self.report_seconds)
                 try:
                     return await self._serve(line, obey)
                 except LineDown as down:
