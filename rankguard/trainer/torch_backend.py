@@ -1,10 +1,9 @@
-"""The trainer's PyTorch backend: parts are modules, under one DistributedDataParallel."""
+"""The trainer's PyTorch backend: parts are modules, replicated on all ranks."""
 
 import contextlib
-import gc
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +11,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
 import rankguard
 from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_targets, mean, named_metrics
 from rankguard.trainer.errors import ConfigError
+from rankguard.trainer.torch_replicas import Averager, take_rank_0s
 from rankguard.trainer.trees import map_leaves
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, torch.Size)
 _COMPILED = "_orig_mod."  # what torch.compile puts into a module's keys
-
-
-class _Model(nn.Module):
-    def __init__(self, parts: Mapping[str, nn.Module], losses: Mapping[str, object]) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(parts.values())
-        self.losses = nn.ModuleList(
-            loss for loss in losses.values() if isinstance(loss, nn.Module)
-        )  # for their buffers
-        self._by_name = dict(parts)
-        self.unused = nn.Parameter(torch.zeros(()))  # or DDP advises the user to turn off what they cannot
-
-    def forward(self, names: Sequence[str], loss: Callable[[Any], Any], inputs: Any) -> Any:
-        """DDP must find what is trained from the result, which it could not from a distribution, say."""
-        for name in names:
-            inputs = self._by_name[name](inputs)
-        return loss(inputs)
 
 
 class TorchBackend(Backend):
@@ -58,9 +40,11 @@ class TorchBackend(Backend):
             loss = self.losses[task]
             if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
                 raise ConfigError(f"the loss of {task} has parameters to train; those belong in its head")
-        self.model = _Model(self.parts, self.losses).to(self.device)
+        losses = (loss for loss in self.losses.values() if isinstance(loss, nn.Module))  # for their buffers and modes
+        members = {"parts": nn.ModuleList(self.parts.values()), "losses": nn.ModuleList(losses)}
+        self.model = nn.ModuleDict(members).to(self.device)
         self._as_built = {name: buffer.clone() for name, buffer in self._unsaved_buffers().items()}
-        self._parameters = [parameter for parameter in self.model.parts.parameters() if parameter.requires_grad]
+        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = self.make_optimizer(self._parameters)
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -71,19 +55,24 @@ class TorchBackend(Backend):
         return kind(parameters, betas=(first, second), eps=settings.eps, weight_decay=settings.weight_decay)
 
     def join(self, job: rankguard.Job) -> None:
-        # Idle tasks leave parameters unused. Such a wrapper also never regroups its buckets, which would
-        # give the first step after a restart other sums. After a fault, protect() makes the ranks equal.
-        self._wrapper = DistributedDataParallel(self.model, find_unused_parameters=True, init_sync=not job.step)
-        job.protect(model=self._wrapper, optimizer=self.optimizer)
+        if not job.step:  # later, protect() makes the ranks equal
+            take_rank_0s(self.model.parameters())
+        job.protect(model=rankguard.per_group(self.model, list(range(job.world_size))), optimizer=self.optimizer)
+        self._in_use = {task: nn.ModuleList(self._modules_of(task)) for task in self.tasks}
+        self._averagers = {
+            task: Averager([parameter for parameter in modules.parameters() if parameter.requires_grad])
+            for task, modules in self._in_use.items()
+        }
 
     def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
         self._rate, results = rate, []
+        take_rank_0s(self._in_use[task].buffers())  # as DDP does; a checkpoint has only those
         for count, batch in enumerate(batches, start=1):
-            with self._wrapper.no_sync() if count < len(batches) else contextlib.nullcontext():
-                metrics = self._forward(self._wrapper, task, batch)
-                if not getattr(metrics[LOSS], "requires_grad", False):
-                    raise ConfigError(f"the loss of {task} has no gradient; return the tensor, not its item()")
-                (metrics[LOSS] / len(batches) if len(batches) > 1 else metrics[LOSS]).backward()
+            metrics = self._forward(task, batch)
+            if not getattr(metrics[LOSS], "requires_grad", False):
+                raise ConfigError(f"the loss of {task} has no gradient; return the tensor, not its item()")
+            loss = metrics[LOSS] / len(batches) if len(batches) > 1 else metrics[LOSS]
+            loss.backward() if count < len(batches) else self._averagers[task].during(loss.backward)
             results.append(_numbers(metrics))
         limit = self.config.training.gradient_max_norm
         return mean(results), nn.utils.clip_grad_norm_(self._parameters, limit) if limit else None
@@ -99,7 +88,7 @@ class TorchBackend(Backend):
         try:
             self.model.eval()
             with torch.no_grad():
-                return _numbers(self._forward(self.model, task, batch))
+                return _numbers(self._forward(task, batch))
         finally:
             for module, training in modes:  # parents come first
                 if module.training != training:
@@ -173,23 +162,21 @@ class TorchBackend(Backend):
             yield
         finally:
             if dist.is_initialized() and not is_callers:
-                gc.collect()  # a wrapper that outlived its group would free it with the GIL held
                 dist.destroy_process_group()
 
-    def _forward(self, model: nn.Module, task: str, batch: Any) -> dict[str, Any]:
-        inputs, targets = inputs_and_targets(_as_tensors(batch, self.device))
-        metrics = {}
+    def _forward(self, task: str, batch: Any) -> dict[str, Any]:
+        values, targets = inputs_and_targets(_as_tensors(batch, self.device))
+        for name in self.tasks[task]:
+            values = self.parts[name](values)
+        return named_metrics(self.losses[task](values, targets))
 
-        def loss(outputs: Any) -> Any:
-            metrics.update(named_metrics(self.losses[task](outputs, targets)))
-            return metrics[LOSS]
-
-        metrics[LOSS] = model(self.tasks[task], loss, inputs)
-        return metrics
+    def _modules_of(self, task: str) -> list[nn.Module]:
+        members = [*(self.parts[name] for name in self.tasks[task]), self.losses[task]]
+        return [member for member in members if isinstance(member, nn.Module)]
 
     def _unsaved_buffers(self) -> dict[str, torch.Tensor]:
         """Those of losses, and those that are not persistent."""
-        saved = {f"parts.{key}" for key in self.model.parts.state_dict()}
+        saved = {f"parts.{key}" for key in self.model["parts"].state_dict()}
         return {name: buffer for name, buffer in self.model.named_buffers() if name not in saved}
 
     def _named(self, name: str) -> Iterator[tuple[str, nn.Parameter]]:

@@ -2,13 +2,18 @@
 
 import json
 import signal
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
-from kit import SUFFIX, eventful, names, results, steps
+import torch
+from kit import SUFFIX, changed, eventful, names, results, single, steps
 from launching import json_lines, torchrun, wait_for
 
 import rankguard
+from rankguard.trainer import torch_replicas, train
+from rankguard.trainer.trees import leaves_of
 
 ALL = ["numpy", "torch", pytest.param("jax", marks=pytest.mark.jax)]
 EVERYWHERE = [
@@ -62,6 +67,19 @@ def test_steps_that_are_done_again_after_a_roll_back(begin, clean, snapshots):
     run = begin("struck", eventful(), f"--snapshot_every={snapshots}", faults=faults).wait().assert_finished()
     assert run.recoveries()[-1] == ("snapshot", 14 if snapshots == "7" else 0)
     assert results(run.folder / "out") == clean(eventful())
+
+
+@pytest.mark.parametrize("kind", ["torch", pytest.param("jax", marks=pytest.mark.jax)])
+def test_three_ranks_train_as_one_does_with_their_batches_together(begin, kind, monkeypatch):
+    backbone = "torch_kit:Experts" if kind == "torch" else "jax_kit:head"
+    config = single(kind, numb_steps=12, model__backbone__factory=backbone, accumulation_steps=2)
+    run = begin("three", config, kind=kind, faults=[("exit", 1, "step", 5)]).wait().assert_finished()
+    monkeypatch.setattr(torch_replicas, "_BUCKET_BYTES", 1)  # so that it is put back
+    alone = train(changed(config, training__training_data__batch_size=12))
+    read = partial(torch.load, weights_only=True) if kind == "torch" else rankguard.load
+    ours, theirs = (leaves_of(read(path)["model"]) for path in (run.folder / alone, alone))
+    for path, leaf in theirs.items():
+        np.testing.assert_allclose(ours[path], leaf, atol=1e-5)
 
 
 def test_a_skipped_batch_is_left_behind(begin):
