@@ -12,18 +12,18 @@ demo-jax: .venv/installed
 	$(BIN)/python examples/demo.py --framework=jax $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-long: .venv/installed
-	$(BIN)/python -m pytest --numprocesses=2 -m "long and not jax" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "long and not jax" $(ARGS)
 
 test-jax: .venv/installed
-	$(BIN)/python -m pytest --numprocesses=2 -m jax $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m jax $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \
 		|| { echo "make test-hosts needs root, iproute2 and nftables"; exit 1; }
-	$(BIN)/python -m pytest --numprocesses=2 -m hosts $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m hosts $(ARGS)
 
 test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)

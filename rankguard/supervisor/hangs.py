@@ -13,6 +13,7 @@ _FLOOR_SECONDS = 60.0
 _MARGIN = 10.0  # times the longest pause that the job has come out of by itself
 _BACK_OFF = 4.0  # a learnt limit that strikes twice at one place may just be too short
 _STEPS_TO_LEARN = 3
+_DOUBT_SECONDS = 3.0
 _OWN_LIMIT_SECONDS = 3.0  # a rank that overruns a declared limit says so itself, if it can
 
 
@@ -41,7 +42,9 @@ class HangWatch:
             self._longest = max(self._longest, self._stalled)
         self._moved, self._stalled, self._stalled_in = moved, min(rank.looked for rank in ranks) - moved, stretch
         limit = self._limit(stretch, ranks)
-        return limit if 0 < limit.seconds < self._stalled else None
+        # Under a short limit, a rank that holds the GIL has not been silent for long enough to be known by that.
+        in_doubt = self._stalled < _DOUBT_SECONDS and any(r.looked > r.heard and not r.frozen for r in ranks)
+        return limit if 0 < limit.seconds < self._stalled and not in_doubt else None
 
     def forget_stall(self) -> None:
         """It ended in a fault, and teaches nothing."""

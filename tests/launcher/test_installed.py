@@ -19,7 +19,7 @@ def call(*command, **options):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_a_job_recovers(tmp_path, source):
     clone, home = tmp_path / "clone", tmp_path / "venv"
     shutil.copytree(ROOT / "rankguard", clone / "rankguard", ignore=shutil.ignore_patterns("__pycache__"))
@@ -55,6 +55,7 @@ def test_a_job_recovers(tmp_path, source):
     assert "step 4: loss" in console
 
 
+@pytest.mark.long
 @on_both
 def test_the_demo_on_a_text_of_the_users(tmp_path, adapter):
     (text := tmp_path / "mine.txt").write_text("Grüße, world. " * 500)

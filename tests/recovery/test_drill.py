@@ -36,6 +36,7 @@ def test_a_sound_job_gets_through_every_kind(launch):
     assert [source for kind, *_, source in rows if kind == "flip"] == ["snapshot"]
 
 
+@pytest.mark.long
 def test_state_that_is_not_protected(launch):
     run = launch("--worker_num=2", "--kinds=link", "--faults=1", "--seed=1", JOB, 40, "unprotected", verb="drill")
     step = re.search(r"^link +\d +(\d+)", run.console, re.MULTILINE)[1]
@@ -44,6 +45,7 @@ def test_state_that_is_not_protected(launch):
     assert "NOT PROTECTED" in run.console
 
 
+@pytest.mark.long
 def test_a_script_that_is_not_deterministic(launch):
     run = launch("--kinds=nan", JOB, 12, "unseeded", verb="drill")
     assert run.code == 1

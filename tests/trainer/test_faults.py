@@ -103,11 +103,11 @@ def stopped(begin, kind, point, step, *flags):
 @pytest.mark.parametrize(
     ("kind", "point", "step"),
     [
-        ("numpy", "step", 2),
-        ("numpy", "display", 12),
+        pytest.param("numpy", "step", 2, marks=pytest.mark.long),
+        pytest.param("numpy", "display", 12, marks=pytest.mark.long),
         ("numpy", "best", 12),
-        ("numpy", "save", 12),
-        ("torch", "step", 7),
+        pytest.param("numpy", "save", 12, marks=pytest.mark.long),
+        pytest.param("torch", "step", 7, marks=pytest.mark.long),
         pytest.param("jax", "step", 7, marks=pytest.mark.jax),
     ],
 )
@@ -122,6 +122,7 @@ def test_a_stop_and_a_restart(begin, clean, kind, point, step):
     assert results(run.folder / "out") == clean(eventful(kind), kind)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["numpy", pytest.param("jax", marks=pytest.mark.jax)])
 def test_a_stop_that_cannot_wait_for_validation(begin, clean, kind):
     run = begin("stopped", eventful(kind), "--shutdown_timeout=12", kind=kind, faults=[("sleep", 0, "evaluate", 3)])
@@ -133,6 +134,7 @@ def test_a_stop_that_cannot_wait_for_validation(begin, clean, kind):
     assert results(run.folder / "out") == clean(eventful(kind), kind)
 
 
+@pytest.mark.long
 def test_streams_find_their_place_before_the_next_step(begin, clean):
     stream = {f"training__data_dict__{task}__training_data": "struck:stream" for task in "ab"}
     run = begin("struck", eventful(**stream), faults=[("exit", 1, "step", 17)]).wait().assert_finished()
@@ -141,6 +143,7 @@ def test_streams_find_their_place_before_the_next_step(begin, clean):
     assert own.index("task") == 17 * 2 * 3
 
 
+@pytest.mark.long
 def test_the_same_command_resumes_from_the_jobs_own_checkpoint(begin, clean):
     run = stopped(begin, "numpy", "step", 7, "--checkpoint_dir=own")
     other = begin("stopped", eventful(disp_freq=1), "--checkpoint_dir=own").wait()
@@ -150,6 +153,7 @@ def test_the_same_command_resumes_from_the_jobs_own_checkpoint(begin, clean):
     assert results(run.folder / "out") == clean(eventful())
 
 
+@pytest.mark.long
 def test_a_job_outlives_its_config(begin, clean):
     run = begin("struck", eventful(seed=...), faults=[("hold", 1, "step", 5), ("exit", 0, "step", 6)])
     wait_for((run.folder / "struck_0").exists)
@@ -168,6 +172,7 @@ def test_an_error_on_rank_0_ends_all_ranks(begin, point, phase):
     assert max(entry["step"] for entry in run.traced("task")) == 3
 
 
+@pytest.mark.long
 def test_rank_0_is_blamed_if_its_validation_hangs(begin, clean):
     run = begin("struck", eventful(work_timeout=2), faults=[("sleep", 0, "evaluate", 3)]).wait().assert_finished()
     assert run.blamed() == [("hang", 0)]
@@ -193,6 +198,7 @@ def test_under_torchrun_too_an_error_on_rank_0_reaches_every_rank(tmp_path, scri
     assert second.startswith("False PeerFailed: rank 0 has failed: TrainingError: full validation")
 
 
+@pytest.mark.long
 def test_a_script_that_calls_train_recovers(launch, script, clean):
     path = script("import kit\nfrom rankguard.trainer import train\ntrain(kit.eventful(loss=lambda: kit.errors()))")
     flags = ["--worker_num=3", "--no_preload", "--inject=exit:0:5"]
