@@ -1,17 +1,20 @@
 """The job's hosts: who may join, which ranks each gets, who waits as a spare, and who has fallen silent."""
 
 import bisect
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate
 from operator import attrgetter
 
 from rankguard.faults.wording import count
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL
+from rankguard.proto.ids import CROWD, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, health_seconds
 
 _VERSION = version("rankguard")
+_LONGEST_LAG_SECONDS = 30.0
 # What all hosts must agree on, and the user's word for it.
 _AGREED = {
     "run_id": "--rdzv_id",
@@ -35,7 +38,7 @@ class Host:
     device_faults: int = 0
     retiring: bool = False
 
-    @property
+    @cached_property
     def node(self) -> int | None:
         return self.hello.node if self.hello.HasField("node") else None
 
@@ -92,7 +95,12 @@ class Hosts:
     def silent(self, now: float) -> list[Host]:
         """A job's only host is never given up: no other is there to go on."""
         alone = len(self.seats) == 1 and len(self.attached) == 1
-        return [host for host in self.attached.values() if now - host.heard > self._job.host_seconds and not alone]
+        limit = self._job.host_seconds
+        if len(self.attached) > CROWD:
+            # When most of a crowd seems late, it is the controller that is behind with its reading.
+            lag = now - statistics.median_low(host.heard for host in self.attached.values())
+            limit += min(max(0.0, lag - health_seconds(len(self.attached), limit)), _LONGEST_LAG_SECONDS)
+        return [host for host in self.attached.values() if now - host.heard > limit and not alone]
 
     def contradiction(self, hello: pb.Hello) -> str | None:
         """Why this agent is not of this job."""

@@ -1,13 +1,13 @@
-"""What a large job's controller sends must not grow with the square of its hosts."""
+"""A large job's controller: what it sends must not grow with the square of its hosts, and it may fall behind."""
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import PROTOCOL
 from rankguard.supervisor.core import Core
 
 
-def start(hosts):
+def start(hosts, core=None):
     """The orders of a job's start, each with the agents that get it."""
-    core, job, sent = Core(), pb.JobSpec(world_size=hosts, uses_api=True, host_seconds=2.5), []
+    core, job, sent = core or Core(), pb.JobSpec(world_size=hosts, uses_api=True, host_seconds=2.5), []
     hellos = (pb.Hello(protocol=PROTOCOL, agent=str(node), node=node, size=1, job=job) for node in range(hosts))
     for node, hello in enumerate(hellos):
         orders = core.handle(pb.AgentMessage(hello=hello), 0, str(node))
@@ -31,3 +31,24 @@ def test_all_get_their_seats_and_the_first_hears_of_every_rank():
     assert [agents for order, agents in sent if order.notice.event == "worker_started"][1:] == [
         ["0", str(node)] for node in range(1, 100)
     ]
+
+
+def lost_at(now, heard):
+    """The hosts of a hundred that are given up, if these were last heard at these times and the rest at 0."""
+    start(100, core := Core())
+    for node, time in heard.items():
+        core.handle(pb.AgentMessage(health=pb.HealthBatch()), time, str(node))
+    return [int(order.agents[0]) for order in core.tick(now) if order.HasField("refusal")]
+
+
+def test_hosts_that_are_silent_while_most_speak_are_lost_on_time():
+    heard = dict.fromkeys(range(3, 100), 2.0)
+    assert (lost_at(2.4, heard), lost_at(2.6, heard)) == ([], [0, 1, 2])
+
+
+def test_a_controller_that_has_read_few_hosts_lately_gives_none_up_yet():
+    assert lost_at(8, dict.fromkeys(range(20), 7.9)) == []
+
+
+def test_most_hosts_can_be_lost_at_once_all_the_same():
+    assert lost_at(33, dict.fromkeys(range(20), 32.9)) == list(range(20, 100))
