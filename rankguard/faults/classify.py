@@ -15,6 +15,11 @@ _TEXT_CHARACTERS = 20_000
 _NEVER_RETRIED = ("SyntaxError", "IndentationError", "TabError", "ModuleNotFoundError")
 
 
+def prepare() -> None:
+    """Spares the first fault the compiling of the table's patterns."""
+    match([""])
+
+
 def match(texts: Iterable[str]) -> Row | None:
     """The row for an exception chain's texts, innermost first."""
     rows = [row for text in texts for row in ROWS if row.pattern.search(text[:_TEXT_CHARACTERS])]
@@ -31,13 +36,25 @@ def from_exception(error: BaseException) -> pb.Fault:
         return pb.Fault(kind="result", message=clip(str(error), 2000), spoilt=True, anonymous=error.anonymous)
     if isinstance(error, Unattributed):
         return pb.Fault(kind="result", message=str(error), details=_user_stack(error), anonymous=True)
+    row, texts = _row_of(error)
+    telling = next((text for text in texts if row.fragments and row.pattern.search(text)), texts[-1])
+    return fault_from(row, telling, _user_traceback(error), type(error).__name__)
+
+
+def harms_process(error: BaseException) -> bool:
+    """Whether its fault is sticky or the device's. Much cheaper than making the fault, with its traceback."""
+    if isinstance(error, UsageError | SystemExit | Corruption | Unattributed):
+        return isinstance(error, SystemExit)
+    row, _ = _row_of(error)
+    return row.sticky or row.kind == "device"
+
+
+def _row_of(error: BaseException) -> tuple[Row, list[str]]:
     links = list(_chain(error))[::-1]
     texts = [without_loader_frames(_describe(link)) for link in links]
     # Base classes count: a user's subclass of ResultError is a bad result.
     ancestries = (" ".join(base.__name__ for base in type(link).__mro__) for link in links)
-    row = match(map("\n".join, zip(texts, ancestries, strict=True))) or UNKNOWN
-    telling = next((text for text in texts if row.fragments and row.pattern.search(text)), texts[-1])
-    return fault_from(row, telling, _user_traceback(error), type(error).__name__)
+    return match(map("\n".join, zip(texts, ancestries, strict=True))) or UNKNOWN, texts
 
 
 def signal_name(number: int) -> str:

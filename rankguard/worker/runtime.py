@@ -33,6 +33,7 @@ from rankguard.worker.sentry import Sentry, wait_to_be_ended
 R = TypeVar("R")
 
 _called = threading.Lock()
+_GENERATIONS_A_TRIM = 4  # the step after a trim has to fault its pages in again
 
 
 def run_supervised(
@@ -213,7 +214,8 @@ class _Runtime(Generic[R]):
     def _release(self) -> None:
         self._kept = []
         self._handover.clear()
-        native.trim_heap()
+        if not self._sentry.page.generation % _GENERATIONS_A_TRIM:
+            native.trim_heap()
 
     def _copies(self) -> list[Copy]:
         is_live = self._entry and not self._entry.repair.pending and self._group.rejoins  # else the device may hang

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from rankguard.errors import PeerFailed
-from rankguard.faults.classify import from_exception
+from rankguard.faults.classify import from_exception, harms_process
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
 from rankguard.worker.framework import Group
@@ -93,9 +93,9 @@ class Sentry(Guard):
         """Returns the fault, if the error is one. After a stop order, errors are mostly its echoes."""
         if isinstance(error, Interrupted | PeerBadResult | PeerFailed):
             return None
-        fault = from_exception(error)
-        if self.stopping and not always and fault.kind != "device" and not fault.sticky:
+        if self.stopping and not always and not harms_process(error):
             return None
+        fault = from_exception(error)
         fault.step = self.page.step
         fault.sticky |= sticky
         self._link.send(fault=fault)

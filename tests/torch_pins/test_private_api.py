@@ -87,6 +87,20 @@ def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph)
     assert all(parameter.grad is None for parameter in new.ddp.parameters())
 
 
+def test_a_reducer_can_sum_without_its_group_for_a_while(world):
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+
+    def collectives_of_a_pass():
+        before = private.collectives_begun(dist.group.WORLD)
+        with private.backward_without_forward(ddp):
+            ddp.module(torch.ones(2)).sum().backward()
+        return private.collectives_begun(dist.group.WORLD) - before
+
+    with private.summing_nothing(ddp):
+        assert collectives_of_a_pass() == 0
+    assert collectives_of_a_pass() == 1
+
+
 def test_a_scaler_can_unscale_again_after_a_broken_step():
     weight = nn.Parameter(torch.ones(1))
     optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu")

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from rankguard import ResultError
-from rankguard.faults.classify import from_exception
+from rankguard.faults.classify import from_exception, harms_process
 from rankguard.faults.exits import from_exit
 
 
@@ -14,7 +14,9 @@ def raised(error, cause=None):
     try:
         raise error from cause
     except BaseException as caught:
-        return from_exception(caught)
+        fault = from_exception(caught)
+        assert harms_process(caught) == (fault.sticky or fault.kind == "device")
+        return fault
 
 
 @pytest.mark.parametrize(

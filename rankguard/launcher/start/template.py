@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Iterable
 
+from rankguard.faults import classify
 from rankguard.launcher.linux import die_with_parent
 from rankguard.launcher.start.bootstrap import AGENT_FD, LOG_FD, become_worker
 from rankguard.launcher.start.runner import pose_as
@@ -38,6 +39,7 @@ def main() -> None:
 def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | None:
     """Returns a new worker's socket in that worker, and None in the template once the agent is done."""
     problem = _preload(preload, warmth)
+    classify.prepare()
     # Other packages may read RANK when they are imported, so only these are ever learnt.
     packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
     packages -= set() if preload.compiler or "torch" in preload.modules else {"torch"}

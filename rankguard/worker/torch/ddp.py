@@ -26,6 +26,7 @@ class Wrapper:
         self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
         self._arrivals: Counter[int] = Counter()  # with static_graph, the first pass fixes how often each comes
         self._settled = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
+        self._learns_from_peers = ddp.static_graph  # which parameters no rank uses
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, index))
             for index, (parameter, _) in enumerate(() if self._settled else self._parameters)
@@ -60,8 +61,11 @@ class Wrapper:
         counts = Counter(dict(arrivals) if arrivals else order)
         if arrivals:
             self._throw_away_pass(list(counts.elements()))
-        if order:
+        if order and self._learns_from_peers:
             self._throw_away_pass([index for index in order for _ in range(counts[index])])
+        elif order:
+            with private.summing_nothing(self.ddp):
+                self._throw_away_pass(order)
 
     def unhook(self) -> None:
         while self._hooks:

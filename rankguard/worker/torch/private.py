@@ -196,6 +196,24 @@ def backward_without_forward(ddp: DistributedDataParallel) -> Iterator[None]:
         ddp.reducer._delay_all_reduce()  # type: ignore[attr-defined]
 
 
+class _Nobody(dist.ProcessGroup):
+    def allreduce(self, tensors: list[torch.Tensor], options: object = None) -> Any:  # type: ignore[override]
+        done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        done.set_result(tensors)
+        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def summing_nothing(ddp: DistributedDataParallel) -> Iterator[None]:
+    """In the block, the reducer's own sums reach no other rank. Those of a communication hook still do."""
+    nobody = _Nobody(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg]
+    ddp.reducer._update_process_group(nobody)
+    try:
+        yield
+    finally:
+        ddp.reducer._update_process_group(ddp.process_group)
+
+
 def detach_reducer(ddp: DistributedDataParallel) -> None:
     """The script may keep a wrapper, or its parameters, beyond the group."""
     ddp.reducer._remove_autograd_hooks()
