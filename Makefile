@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
+PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-hosts test-kills test-ecosystem soak bench docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-hosts test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -35,9 +36,17 @@ test-ecosystem: .venv/installed
 soak: .venv/installed
 	$(BIN)/python -m pytest -m soak -s $(ARGS)
 
-bench: .venv/installed
+bench: .venv-peers/installed
+	@unshare --map-root-user --net ip link set lo up \
+		|| { echo "make bench needs iproute2, and leave to make user and network namespaces"; exit 1; }
+	mkdir -p build
+	$(PEERS)/recovery.py --json=build/downtimes.json $(ARGS)
+	$(PEERS)/chart.py build/downtimes.json build/downtimes.svg
+	$(PEERS)/goodput.py
+	$(PEERS)/stages.py
+
+bench-parts: .venv/installed
 	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/recovery.py $(ARGS)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/repair.py
@@ -69,6 +78,11 @@ proto-check: .venv-proto/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+.venv-peers/installed: pyproject.toml benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers/requirements.txt --editable .
 	touch $@
 
 # Stubs from the oldest versions that we declare load under every newer one; the reverse is not true.

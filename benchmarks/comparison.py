@@ -5,6 +5,17 @@ import tempfile
 from pathlib import Path
 
 
+def spread(values, scale=1, digits=1):
+    """The median and the range."""
+    low, median, high = (scale * pick(values) for pick in (min, statistics.median, max))
+    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def against(value, target, at_most=True):
+    met = value <= target if at_most else value >= target
+    return f"{value:.3f}; target: at {'most' if at_most else 'least'} {target:.3g}, {'met' if met else 'MISSED'}"
+
+
 def alternate(title, measure, rounds, target=None, peer="torchrun"):
     """`measure` takes the launcher's name and an empty folder, and returns seconds."""
     seconds = {peer: [], "rankguard": []}
@@ -14,8 +25,6 @@ def alternate(title, measure, rounds, target=None, peer="torchrun"):
                 seconds[launcher].append(measure(launcher, Path(folder)))
     print(title)
     for launcher, values in seconds.items():
-        low, median, high = (1000 * pick(values) for pick in (min, statistics.median, max))
-        print(f"  {launcher:10} {median:9.1f} ms  ({low:.1f} to {high:.1f})")
+        print(f"  {launcher:10} {spread(values, 1000)} ms")
     ratio = statistics.median(seconds["rankguard"]) / statistics.median(seconds[peer])
-    verdict = f"     target: at most {target}, {'met' if ratio <= target else 'MISSED'}" if target else ""
-    print(f"  ratio      {ratio:9.3f}{verdict}", flush=True)
+    print(f"  ratio      {against(ratio, target) if target else f'{ratio:.3f}'}", flush=True)

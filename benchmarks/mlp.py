@@ -5,8 +5,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def build():
+def layers(width=768):
     torch.manual_seed(0)
-    layers = [nn.Linear(256, 768), nn.GELU(), nn.Linear(768, 768), nn.GELU(), nn.Linear(768, 256)]
-    model = DistributedDataParallel(nn.Sequential(*layers))
+    return nn.Sequential(nn.Linear(256, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 256))
+
+
+def build(width=768):
+    model = DistributedDataParallel(layers(width))
     return model, torch.optim.AdamW(model.parameters())

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from comparison import against, spread
+
 WORKLOADS = {"torch": "trainer_workload.py", "jax": "trainer_jax_workload.py"}
 SIDES = ("trainer", "by hand")
 RANKS, TARGET = 2, 1.03
@@ -55,11 +57,9 @@ def main():
         rounds = [list(map(statistics.mean, turns_of_both(backend, args.turns))) for _ in range(args.rounds)]
         print(f"{backend}: {RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds}")
         for side, seconds in zip(SIDES, zip(*rounds, strict=True), strict=True):
-            low, median, high = (1000 * pick(seconds) for pick in (min, statistics.median, max))
-            print(f"  {side:10} {median:9.1f} ms  ({low:.1f} to {high:.1f})")
+            print(f"  {side:10} {spread(seconds, 1000)} ms")
         ratios = [ours / theirs for ours, theirs in rounds]
-        verdict = f"target: at most {TARGET}, {'met' if statistics.median(ratios) <= TARGET else 'MISSED'}"
-        print(f"  ratio      {statistics.median(ratios):9.3f}     ({min(ratios):.3f} to {max(ratios):.3f}) {verdict}")
+        print(f"  ratio      {against(statistics.median(ratios), TARGET)}; rounds: {spread(ratios, digits=3)}")
 
 
 if __name__ == "__main__":
