@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("run", help="run a task on several ranks, and mend their faults")
     commands.add_parser("train", help="train the model that a config file describes, in the same way")
     commands.add_parser("drill", help="show that a job of yours ends in the same bits through many faults")
+    commands.add_parser("status", help="show what a job is doing, or how it ended")
+    commands.add_parser("report", help="write a page on a job's faults and what they cost")
     controller_command.add_command(commands.add_parser)
     operate.add_commands(commands.add_parser)
     try:
@@ -48,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(*train.prepare(words[1:]))
         if words[:1] == ["drill"]:
             return drill.run(words[1:])
+        if words[:1] in (["status"], ["report"]):  # a launch should not wait for their libraries to load
+            return int(import_module(f"rankguard.launcher.{words[0]}.command").run(words[1:]))
         args = parser.parse_args(words)
         return controller_command.run(args) if args.command == "controller" else operate.run(args)
     except (UsageError, train.CheckFailed) as error:
