@@ -20,6 +20,10 @@ _DEVICE_FAULTS_OF_A_BAD_HOST = 3
 _CHANGE_NOTHING = ("look", "errands", "answer", "refusal")
 
 
+def _changes_something(order: pb.Order) -> bool:
+    return order.WhichOneof("body") not in _CHANGE_NOTHING and order.notice.event != "progress"
+
+
 class Core:
     def __init__(self) -> None:
         self._job = pb.JobSpec()
@@ -80,9 +84,7 @@ class Core:
         orders = self._out.take()
         has_begun, self._begun = self.run.begun != self._begun, self.run.begun
         decisions = [order for order in orders if not self._narrow(order, sender)]
-        if self._hosts.seats and (
-            has_begun or any(order.WhichOneof("body") not in _CHANGE_NOTHING for order in decisions)
-        ):
+        if self._hosts.seats and (has_begun or any(map(_changes_something, decisions))):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             self._memo_serial += 1
             memo = pb.Order(generation=self._out.generation, memo=self._course.succession.memo(self._memo_serial))
@@ -92,7 +94,11 @@ class Core:
     def _narrow(self, order: pb.Order, sender: str) -> bool:
         """If every host heard of every other's start, a large job would never begin."""
         hosts = self._hosts
-        if len(hosts.attached) <= CROWD or sender not in hosts.attached:
+        if len(hosts.attached) <= CROWD:
+            return False
+        if order.notice.event == "progress":
+            order.agents.append(next(filter(hosts.seat_of, hosts.attached), sender))
+        if sender not in hosts.attached:
             return False
         is_arrival = not hosts.seats and (order.HasField("roster") or order.notice.event == "waiting")
         if narrowed := is_arrival or order.notice.event in ("worker_started", "host_joined"):

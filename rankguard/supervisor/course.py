@@ -8,7 +8,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.commands import Commands
 from rankguard.supervisor.crew import Crew
 from rankguard.supervisor.desk import Desk
-from rankguard.supervisor.finale import Finale
+from rankguard.supervisor.finale import Finale, announce_progress
 from rankguard.supervisor.progress import Progress
 from rankguard.supervisor.reports import Reports
 from rankguard.supervisor.run import Run, State
@@ -67,6 +67,8 @@ class Course:
 
     def tick(self) -> None:
         run, now = self._run, self._run.now
+        if run.state is not State.WORKING or run.pace.is_due(now, run.account.elapsed_seconds):
+            announce_progress(run)
         waited = 0.0 if run.incident_began is None else now - run.incident_began
         ending = run.ending or run.stop
         if ending and run.state is not State.ENDED and now > ending.deadline:

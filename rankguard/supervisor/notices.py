@@ -9,6 +9,7 @@ from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.hosts import Host, Seat
+from rankguard.supervisor.pace import Stretch
 from rankguard.supervisor.plan import Plan
 from rankguard.supervisor.ranks import Rank, Status
 from rankguard.supervisor.stragglers import Straggler
@@ -96,6 +97,11 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float)
         seconds=round(seconds, 6),
         setup_seconds=round(setup_seconds, 6),
     )
+
+
+def progress(stretch: Stretch) -> pb.Notice:
+    """With no sentence, it is for events.jsonl alone."""
+    return _notice("progress", "", step=stretch.step, step_seconds=round(stretch.step_seconds, 6), loss=stretch.loss)
 
 
 def requested(verb: str, by: str) -> pb.Notice:

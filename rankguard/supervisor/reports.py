@@ -37,6 +37,7 @@ class Reports:
             if health.steps and (new := health.steps[-1].step + 1 - run.committed_steps) > 0:
                 run.committed_steps += new
                 run.goodput.steps += min(new, len(health.steps))
+                run.pace.note(health.steps[-new:])
 
     def note_sightings(self, sightings: Iterable[pb.Sighting]) -> None:
         run = self._run

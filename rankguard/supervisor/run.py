@@ -16,6 +16,7 @@ from rankguard.supervisor.arrivals import DEFAULT_ARRIVAL_SECONDS, Arrivals
 from rankguard.supervisor.ending import Ending
 from rankguard.supervisor.hosts import Hosts, Seat
 from rankguard.supervisor.outbox import Outbox
+from rankguard.supervisor.pace import Pace
 from rankguard.supervisor.policy import DEFAULT_MAX_RESTARTS, Budget
 from rankguard.supervisor.ranks import Rank
 from rankguard.supervisor.recovery import Goodput, Round
@@ -54,6 +55,7 @@ class Run:
         self.committed_steps = 0
         self.trained = False  # whether objects built outside the function may have changed
         self.goodput = Goodput()
+        self.pace = Pace()
 
         self.released = False
         self.stop: Ending | None = None  # asked for, and waiting for the gate
@@ -80,6 +82,12 @@ class Run:
         if self.job.HasField("max_restarts"):
             return self.job.max_restarts
         return DEFAULT_MAX_RESTARTS if self.job.uses_api else 0
+
+    @property
+    def account(self) -> pb.Tally:
+        """Of the time so far."""
+        self.goodput.write(tally := pb.Tally(), self.now)
+        return tally
 
     def configure(self, job: pb.JobSpec) -> None:
         self.job.CopyFrom(job)

@@ -364,7 +364,7 @@ class Player:
 def describe(order):
     to = f"rank{'s' * (len(order.ranks) > 1)} {','.join(map(str, order.ranks))}" if order.ranks else "all"
     match order.WhichOneof("body"):
-        case "notice" if order.notice.event in ("stage", "worker_started"):
+        case "notice" if order.notice.event in ("stage", "worker_started", "progress"):
             return []
         case "notice":
             return [f"log    {order.notice.sentence}"]

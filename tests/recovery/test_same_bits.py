@@ -29,7 +29,8 @@ def assert_no_step_done_twice(run):
 @on_both
 def test_no_fault(train):
     run = train("standard")
-    assert [event["event"] for event in run.events()] == ["job_started", *["worker_started"] * 4, "job_ended"]
+    events = [event["event"] for event in run.events() if event["event"] != "progress"]
+    assert events == ["job_started", *["worker_started"] * 4, "job_ended"]
     assert run.events("job_ended")[0]["steps_reported"] == 4 * 40
     assert run.traced("callback") == []
 

@@ -57,7 +57,7 @@ async def _serve(endpoint: str, tls: Tls) -> int:
 
     def witness(order: pb.Order) -> None:
         end.MergeFrom(order.end)
-        for line in [f"rankguard: {order.notice.sentence}"] if order.HasField("notice") else order.end.verdict:
+        for line in [f"rankguard: {order.notice.sentence}"] if order.notice.sentence else order.end.verdict:
             _say(line)
 
     controller = Controller(load_token(), witness)

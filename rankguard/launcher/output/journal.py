@@ -76,7 +76,8 @@ class Journal:
             self.tell_rank_log(rank, notice.for_rank_log[rank])
         if self.is_scribe:
             self._write_event(notice, generation)
-        self.say(f"rankguard: {notice.sentence}", logged=self.is_scribe)
+        if notice.sentence:
+            self.say(f"rankguard: {notice.sentence}", logged=self.is_scribe)
 
     def _write_event(self, notice: pb.Notice, generation: int) -> None:
         event = {"time": time.time(), "event": notice.event, "generation": generation}
