@@ -1,0 +1,1 @@
+"""What the log folders of a job say happened to it."""
