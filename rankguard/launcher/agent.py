@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import count, rank_list
-from rankguard.launcher.address import publish_address
+from rankguard.launcher.address import AddressFile
 from rankguard.launcher.control.absence import Absence
 from rankguard.launcher.control.line import Parting
 from rankguard.launcher.control.process import ControllerProcess
@@ -26,6 +26,7 @@ from rankguard.launcher.health_check import check_health
 from rankguard.launcher.lifeline import Lifeline
 from rankguard.launcher.lineup import Lineup, ranks_on
 from rankguard.launcher.linux import adopt_orphans
+from rankguard.launcher.lookout import group_by_stack
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.output.journal import Journal, printable
 from rankguard.launcher.output.verdict import give_verdict
@@ -41,6 +42,7 @@ from rankguard.proto.token import peer_secret
 if TYPE_CHECKING:
     from rankguard.launcher.saving.vault import Vault
 
+_TASK_CHARACTERS = 200
 _GRACE_AFTER_SIGNAL_SECONDS = 30.0
 _CONTROLLER_SECONDS = 10.0  # to act on a signal, or to tell all hosts of the end
 
@@ -50,21 +52,25 @@ def run_job(options: Options, token: str, journal: Journal, lifeline: int) -> in
 
     async def supervise() -> int:
         try:
-            return await Agent(options, token, journal, lifeline).run()
+            return await Agent(options, token, journal, lifeline, address_file).run()
         finally:
             kill_for_good(descendants)  # before asyncio waits for threads that are looking at those processes
 
     adopt_orphans()
+    address_file = AddressFile(journal)
     try:
         return asyncio.run(supervise())
     finally:
         reap_all()
+        address_file.remove()
         journal.remove_empty_folders()
         journal.close(lambda: bool(select.select([lifeline], [], [], 0)[0]))  # a signal, or the keeper's death
 
 
 class Agent:
-    def __init__(self, options: Options, token: str, journal: Journal, lifeline: int) -> None:
+    def __init__(
+        self, options: Options, token: str, journal: Journal, lifeline: int, address_file: AddressFile
+    ) -> None:
         self._options, self._journal, self._secret = options, journal, peer_secret(token)
         self._family, self._lineup, self._recollection = Family(), Lineup(), Recollection()
         self._tasks = Tasks(self._fail)
@@ -89,7 +95,7 @@ class Agent:
         self._absence = Absence(options, self._uplink, self._crew, self._recollection)
         self._prepared = asyncio.Event()  # for its ranks to start
         self._store_port: StorePort | None = None
-        self._withdraw_address: Callable[[], None] = lambda: None
+        self._address_file = address_file
         self._ended = pb.Order()  # the job_ended notice, which waits for its moment
         self._last_signal: list[pb.AgentMessage] = []
         self._was_spare = self._retired = self._saved_alone = False
@@ -161,7 +167,7 @@ class Agent:
             rendezvous = self._options.rendezvous
             self._store_port = StorePort(rendezvous.address, rendezvous.store_port)
             self._crew.next_store_port = self._store_port.number
-            self._withdraw_address = publish_address(self._journal, self._uplink.endpoint, rendezvous.tls.authority)
+            self._address_file.publish(self._uplink.endpoint, rendezvous.tls.authority)
         reports = (pb.AgentMessage(report=report) for report in self._recollection.reports())
         return [pb.AgentMessage(hello=self._hello()), self._crew.health(), *reports, *self._last_signal]
 
@@ -177,6 +183,7 @@ class Agent:
             spares=rendezvous.spares,
             host_seconds=rendezvous.host_seconds,
             run_id=rendezvous.run_id,
+            task=printable(options.task.name)[-_TASK_CHARACTERS:],
         )
         job.MergeFrom(options.protection.job)
         return pb.Hello(
@@ -253,6 +260,8 @@ class Agent:
                     crew.start(order, self._secret, self._prepared)
             case "stop":
                 crew.stop(order, working)
+            case "look" if order.look.survey:
+                self._answer(self._survey(order.look))
             case "look":
                 self._answer(crew.look(order.look))
             case "errands":
@@ -284,6 +293,10 @@ class Agent:
             send(await answer)
 
         self._tasks.start(reply(self._uplink.reply_later()))
+
+    async def _survey(self, look: pb.Look) -> pb.AgentMessage:
+        groups = group_by_stack((await self._crew.look(look)).sightings.ranks)
+        return pb.AgentMessage(stacks=pb.Stacks(survey=look.survey, groups=groups))
 
     async def _retire(self, reason: str) -> None:
         self._retired = True
@@ -359,7 +372,7 @@ class Agent:
         return code
 
     async def _end_job(self, grace: float, number: int = signal.SIGTERM) -> None:
-        self._withdraw_address()
+        self._address_file.withdraw()
         self._tasks.cancel()
         if self._store_port and self._options.rendezvous.spread:
             self._vault.close()

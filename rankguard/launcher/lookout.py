@@ -9,7 +9,8 @@ import os
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -55,6 +56,13 @@ def look_at(leaders: Mapping[int, int], store_port: int, all_stacks: bool) -> li
             if any(seen.joining for seen in sightings.values()):
                 list(spies.map(read, sightings.keys() - first))
     return list(sightings.values())
+
+
+def group_by_stack(sightings: Iterable[pb.Sighting]) -> list[pb.StackGroup]:
+    ranks_at = defaultdict(list)
+    for sighting in sightings:
+        ranks_at[sighting.place, sighting.stack].append(sighting.rank)
+    return [pb.StackGroup(ranks=ranks, place=place, stack=stack) for (place, stack), ranks in ranks_at.items()]
 
 
 def _tree(pid: int) -> list[psutil.Process]:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.launcher.address import running_jobs
@@ -22,46 +23,44 @@ _COMMANDS = {
 }
 
 
+class NoAnswer(Exception):
+    pass
+
+
+class TooSlow(NoAnswer):
+    pass
+
+
 def add_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     for verb, text in _COMMANDS.items():
         parser = add_parser(verb, help=text, description=f"{text.capitalize()}. Returns once that is done.")
-        where = parser.add_mutually_exclusive_group()
-        where.add_argument(
-            "job", nargs="?", help="its log folder, or its controller's HOST:PORT (default: rankguard_logs)"
-        )
-        where.add_argument("--log_dir", "--log-dir", metavar="DIR", help="its log folder")
-        parser.add_argument("--timeout", type=values.duration, default=3600.0, help="how long to wait (default: 1h)")
-        parser.add_argument(
-            "--tls_ca",
-            "--tls-ca",
-            metavar="FILE",
-            type=values.path,
-            default=os.environ.get("RANKGUARD_TLS_CA"),
-            help="who signed the controller's certificate (default: RANKGUARD_TLS_CA, or what the job uses)",
-        )
+        add_job_arguments(parser, timeout="1h")
+
+
+def add_job_arguments(parser: argparse.ArgumentParser, timeout: str) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("job", nargs="?", help="its log folder, or its controller's HOST:PORT (default: rankguard_logs)")
+    where.add_argument("--log_dir", "--log-dir", metavar="DIR", help="its log folder")
+    parser.add_argument(
+        "--timeout", type=values.duration, default=timeout, help=f"how long to wait (default: {timeout})"
+    )
+    parser.add_argument(
+        "--tls_ca",
+        "--tls-ca",
+        metavar="FILE",
+        type=values.path,
+        default=os.environ.get("RANKGUARD_TLS_CA"),
+        help="who signed the controller's certificate (default: RANKGUARD_TLS_CA, or what the job uses)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    import grpc  # slow to load, and --help has no use for it
-
-    from rankguard.proto.control_pb2_grpc import ControllerStub
-
     try:
-        endpoint, authority = _find(args.job or args.log_dir or "rankguard_logs")
-        tls = Tls.checked(None, None, args.tls_ca or authority)
-        with tls.channel(endpoint, endpoint.rpartition(":")[0].strip("[]")) as channel:
-            call, metadata = ControllerStub(channel).Operate, [authorization(load_token())]
-            answer = call(pb.Command(verb=args.command), metadata=metadata, timeout=args.timeout)
-    except LookupError as error:
-        answer = pb.Answer(text=printable(str(error)))
-    except grpc.RpcError as error:
-        problems = {
-            grpc.StatusCode.UNAUTHENTICATED: f"the job has another token; {HOW_TO_SHARE}",
-            grpc.StatusCode.RESOURCE_EXHAUSTED: error.details(),
-            grpc.StatusCode.DEADLINE_EXCEEDED: f"not done after {args.timeout:g} s; the request still stands",
-        }
-        how = "over TLS" if tls.authority else "without TLS; a job that uses it needs --tls_ca"
-        answer = pb.Answer(text=problems.get(error.code(), f"no job answers at {endpoint} {how}"))
+        answer = call(args, "Operate", pb.Command(verb=args.command), args.timeout)
+    except TooSlow:
+        answer = pb.Answer(text=f"not done after {args.timeout:g} s; the request still stands")
+    except NoAnswer as problem:
+        answer = pb.Answer(text=printable(str(problem)))
     if answer.ok:
         print(printable(answer.text))
     else:
@@ -69,8 +68,42 @@ def run(args: argparse.Namespace) -> int:
     return 0 if answer.ok else 1
 
 
-def _find(job: str) -> tuple[str, Path | None]:
-    if not (folder := Path(job).expanduser()).is_dir():
+def job_named(args: argparse.Namespace) -> str:
+    return str(args.job or args.log_dir or "rankguard_logs")
+
+
+def log_folder(args: argparse.Namespace) -> Path | None:
+    """None if the job is named in another way."""
+    folder = os.path.expanduser(job_named(args))  # noqa: PTH111 (Path's raises for an unknown user)
+    return Path(folder) if os.path.isdir(folder) else None  # noqa: PTH112 (and for a name that is too long)
+
+
+def call(args: argparse.Namespace, method: str, request: pb.Command | pb.Question, seconds: float) -> Any:
+    """The answer of the controller that the arguments name."""
+    import grpc  # slow to load, and --help has no use for it
+
+    from rankguard.proto.control_pb2_grpc import ControllerStub
+
+    endpoint, authority = _find(job_named(args), log_folder(args))
+    tls = Tls.checked(None, None, args.tls_ca or authority)
+    try:
+        with tls.channel(endpoint, endpoint.rpartition(":")[0].strip("[]")) as channel:
+            metadata = [authorization(load_token())]
+            return getattr(ControllerStub(channel), method)(request, metadata=metadata, timeout=seconds)
+    except grpc.RpcError as error:
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TooSlow(f"the controller at {endpoint} has not answered in {seconds:g} s") from None
+        problems = {
+            grpc.StatusCode.UNAUTHENTICATED: f"the job has another token; {HOW_TO_SHARE}",
+            grpc.StatusCode.RESOURCE_EXHAUSTED: error.details(),
+            grpc.StatusCode.UNIMPLEMENTED: f"what listens at {endpoint} is an older rankguard, or none",
+        }
+        how = "over TLS" if tls.authority else "without TLS; a job that uses it needs --tls_ca"
+        raise NoAnswer(problems.get(error.code(), f"no job answers at {endpoint} {how}")) from None
+
+
+def _find(job: str, folder: Path | None) -> tuple[str, Path | None]:
+    if not folder:
         try:
             host, port = values.endpoint(job) or ("", 0)
         except ValueError:
@@ -82,5 +115,5 @@ def _find(job: str) -> tuple[str, Path | None]:
     if len(endpoints) > 1:
         raise UsageError(f"several jobs log to {folder}; name one by its address: {', '.join(endpoints)}")
     if not endpoints:
-        raise LookupError(f"no running job logs to {folder}")
+        raise NoAnswer(f"no running job logs to {folder}")
     return endpoints.popitem()

@@ -4,6 +4,7 @@ import socket
 
 from rankguard.proto.ids import MAX_MESSAGE_BYTES
 
+METRICS_ADDR, METRICS_PORT = "RANKGUARD_METRICS_ADDR", "RANKGUARD_METRICS_PORT"  # variables
 MESSAGE_LIMITS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 CHANNEL_OPTIONS = [
     *MESSAGE_LIMITS,

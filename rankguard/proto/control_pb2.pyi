@@ -109,8 +109,228 @@ class Answer(_message.Message):
     id: int
     def __init__(self, ok: bool = ..., text: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
+class Question(_message.Message):
+    __slots__ = ("most_ranks", "stacks")
+    MOST_RANKS_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    most_ranks: int
+    stacks: bool
+    def __init__(self, most_ranks: _Optional[int] = ..., stacks: bool = ...) -> None: ...
+
+class Overview(_message.Message):
+    __slots__ = ("time", "state", "detail", "job", "working_hosts", "spare_hosts", "missing_hosts", "annals", "generation", "step", "elapsed_seconds", "lost_seconds", "goodput", "pace", "cohorts", "ranks", "stragglers", "stacks")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    WORKING_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    SPARE_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    ANNALS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GOODPUT_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    COHORTS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    STRAGGLERS_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    time: float
+    state: str
+    detail: str
+    job: JobSpec
+    working_hosts: int
+    spare_hosts: int
+    missing_hosts: int
+    annals: Annals
+    generation: int
+    step: int
+    elapsed_seconds: float
+    lost_seconds: float
+    goodput: float
+    pace: Pace
+    cohorts: _containers.RepeatedCompositeFieldContainer[Cohort]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankRow]
+    stragglers: _containers.RepeatedCompositeFieldContainer[Straggler]
+    stacks: _containers.RepeatedCompositeFieldContainer[StackGroup]
+    def __init__(self, time: _Optional[float] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., working_hosts: _Optional[int] = ..., spare_hosts: _Optional[int] = ..., missing_hosts: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., lost_seconds: _Optional[float] = ..., goodput: _Optional[float] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., cohorts: _Optional[_Iterable[_Union[Cohort, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[RankRow, _Mapping]]] = ..., stragglers: _Optional[_Iterable[_Union[Straggler, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[StackGroup, _Mapping]]] = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("step_seconds", "loss", "time", "steps", "seconds")
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    step_seconds: float
+    loss: float
+    time: float
+    steps: int
+    seconds: float
+    def __init__(self, step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., time: _Optional[float] = ..., steps: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Cohort(_message.Message):
+    __slots__ = ("state", "oddity", "ranks")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ODDITY_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    oddity: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, state: _Optional[str] = ..., oddity: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RankRow(_message.Message):
+    __slots__ = ("rank", "host", "step", "phase", "busy")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host: str
+    step: int
+    phase: Phase
+    busy: float
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., busy: _Optional[float] = ...) -> None: ...
+
+class Straggler(_message.Message):
+    __slots__ = ("rank", "host", "slowdown")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    SLOWDOWN_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host: str
+    slowdown: float
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., slowdown: _Optional[float] = ...) -> None: ...
+
+class StackGroup(_message.Message):
+    __slots__ = ("ranks", "place", "stack")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    place: str
+    stack: str
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., place: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
+
+class Annals(_message.Message):
+    __slots__ = ("faults", "host_faults", "rank_faults", "episodes", "recoveries", "recoveries_by_bound", "recovery_seconds", "stage_seconds", "steps_lost", "skipped_batches", "controller_restarts", "checkpoint", "snapshot", "checkpoints", "failed_checkpoints", "failed_step")
+    class FaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class HostFaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class RankFaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class RecoveriesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class RecoveriesByBoundEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class StageSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FAULTS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FAULTS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    RECOVERIES_FIELD_NUMBER: _ClassVar[int]
+    RECOVERIES_BY_BOUND_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_LOST_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_BATCHES_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_STEP_FIELD_NUMBER: _ClassVar[int]
+    faults: _containers.ScalarMap[str, int]
+    host_faults: _containers.ScalarMap[str, int]
+    rank_faults: _containers.ScalarMap[int, int]
+    episodes: _containers.RepeatedCompositeFieldContainer[Episode]
+    recoveries: _containers.ScalarMap[str, int]
+    recoveries_by_bound: _containers.ScalarMap[int, int]
+    recovery_seconds: float
+    stage_seconds: _containers.ScalarMap[str, float]
+    steps_lost: int
+    skipped_batches: int
+    controller_restarts: int
+    checkpoint: Save
+    snapshot: Save
+    checkpoints: int
+    failed_checkpoints: int
+    failed_step: int
+    def __init__(self, faults: _Optional[_Mapping[str, int]] = ..., host_faults: _Optional[_Mapping[str, int]] = ..., rank_faults: _Optional[_Mapping[int, int]] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., recoveries: _Optional[_Mapping[str, int]] = ..., recoveries_by_bound: _Optional[_Mapping[int, int]] = ..., recovery_seconds: _Optional[float] = ..., stage_seconds: _Optional[_Mapping[str, float]] = ..., steps_lost: _Optional[int] = ..., skipped_batches: _Optional[int] = ..., controller_restarts: _Optional[int] = ..., checkpoint: _Optional[_Union[Save, _Mapping]] = ..., snapshot: _Optional[_Union[Save, _Mapping]] = ..., checkpoints: _Optional[int] = ..., failed_checkpoints: _Optional[int] = ..., failed_step: _Optional[int] = ...) -> None: ...
+
+class Episode(_message.Message):
+    __slots__ = ("time", "kind", "rank", "host", "step", "message", "faults", "source", "seconds", "steps_lost")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_LOST_FIELD_NUMBER: _ClassVar[int]
+    time: float
+    kind: str
+    rank: int
+    host: str
+    step: int
+    message: str
+    faults: int
+    source: str
+    seconds: float
+    steps_lost: int
+    def __init__(self, time: _Optional[float] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., faults: _Optional[int] = ..., source: _Optional[str] = ..., seconds: _Optional[float] = ..., steps_lost: _Optional[int] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("step", "path", "time", "seconds")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    path: str
+    time: float
+    seconds: float
+    def __init__(self, step: _Optional[int] = ..., path: _Optional[str] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted", "left", "notice")
+    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted", "left", "notice", "stacks")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +342,7 @@ class AgentMessage(_message.Message):
     PERSISTED_FIELD_NUMBER: _ClassVar[int]
     LEFT_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
@@ -133,7 +354,8 @@ class AgentMessage(_message.Message):
     persisted: Persisted
     left: Left
     notice: Notice
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ...) -> None: ...
+    stacks: Stacks
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "depot_port", "store_port", "log_identity", "runs_controller", "recollection")
@@ -201,7 +423,7 @@ class Left(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run", "spares", "host_seconds", "run_id", "named_folder")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +439,7 @@ class JobSpec(_message.Message):
     HOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     NAMED_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     max_restarts: int
     modes: _containers.RepeatedScalarFieldContainer[str]
@@ -232,7 +455,8 @@ class JobSpec(_message.Message):
     host_seconds: float
     run_id: str
     named_folder: bool
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ...) -> None: ...
+    task: str
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "spike_factor")
@@ -364,6 +588,14 @@ class Sightings(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedCompositeFieldContainer[Sighting]
     def __init__(self, ranks: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ...) -> None: ...
+
+class Stacks(_message.Message):
+    __slots__ = ("survey", "groups")
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    survey: int
+    groups: _containers.RepeatedCompositeFieldContainer[StackGroup]
+    def __init__(self, survey: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[StackGroup, _Mapping]]] = ...) -> None: ...
 
 class Sighting(_message.Message):
     __slots__ = ("rank", "connected", "joining", "in_collective", "place", "stack", "failing", "stopped")
@@ -734,7 +966,7 @@ class Seat(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., depot: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
 class Memo(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back")
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back", "annals")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -746,6 +978,7 @@ class Memo(_message.Message):
     TALLY_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
+    ANNALS_FIELD_NUMBER: _ClassVar[int]
     serial: int
     job: JobSpec
     restarts: int
@@ -757,7 +990,8 @@ class Memo(_message.Message):
     tally: Tally
     ending: Closure
     rolling_back: bool
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ...) -> None: ...
+    annals: Annals
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., annals: _Optional[_Union[Annals, _Mapping]] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running")
@@ -949,10 +1183,12 @@ class Release(_message.Message):
     def __init__(self) -> None: ...
 
 class Look(_message.Message):
-    __slots__ = ("all_stacks",)
+    __slots__ = ("all_stacks", "survey")
     ALL_STACKS_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
     all_stacks: bool
-    def __init__(self, all_stacks: bool = ...) -> None: ...
+    survey: int
+    def __init__(self, all_stacks: bool = ..., survey: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("event", "fields_json", "sentence", "for_rank_log")

@@ -24,6 +24,11 @@ class ControllerStub(object):
                 request_serializer=rankguard_dot_proto_dot_control__pb2.Command.SerializeToString,
                 response_deserializer=rankguard_dot_proto_dot_control__pb2.Answer.FromString,
                 )
+        self.Describe = channel.unary_unary(
+                '/rankguard.v1.Controller/Describe',
+                request_serializer=rankguard_dot_proto_dot_control__pb2.Question.SerializeToString,
+                response_deserializer=rankguard_dot_proto_dot_control__pb2.Overview.FromString,
+                )
 
 
 class ControllerServicer(object):
@@ -43,6 +48,13 @@ class ControllerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Describe(self, request, context):
+        """Needs the same metadata, and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -55,6 +67,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Operate,
                     request_deserializer=rankguard_dot_proto_dot_control__pb2.Command.FromString,
                     response_serializer=rankguard_dot_proto_dot_control__pb2.Answer.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=rankguard_dot_proto_dot_control__pb2.Question.FromString,
+                    response_serializer=rankguard_dot_proto_dot_control__pb2.Overview.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -97,5 +114,22 @@ class Controller(object):
         return grpc.experimental.unary_unary(request, target, '/rankguard.v1.Controller/Operate',
             rankguard_dot_proto_dot_control__pb2.Command.SerializeToString,
             rankguard_dot_proto_dot_control__pb2.Answer.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rankguard.v1.Controller/Describe',
+            rankguard_dot_proto_dot_control__pb2.Question.SerializeToString,
+            rankguard_dot_proto_dot_control__pb2.Overview.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

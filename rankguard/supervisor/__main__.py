@@ -1,13 +1,17 @@
 """The controller's process, as an agent starts it. Its arguments: HOST:PORT CERT KEY [SIGNALS TO IGNORE].
 
-It prints its port. It ends with the job, or when its standard input closes, so it never outlives its launcher.
+It prints its port and, on the same line, why it cannot serve metrics, if it cannot. It ends with the job, or when its
+standard input closes, so it never outlives its launcher.
 """
 
 import asyncio
+import os
 import signal
 import sys
 from pathlib import Path
 
+from rankguard.errors import UsageError
+from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
 from rankguard.proto.tls import Tls
 from rankguard.proto.token import load_token
 from rankguard.supervisor.server import Controller
@@ -16,9 +20,15 @@ from rankguard.supervisor.server import Controller
 async def serve(endpoint: str, tls: Tls) -> None:
     controller = Controller(load_token())
     try:
-        print(await controller.listen(endpoint, tls), flush=True)
+        port = await controller.listen(endpoint, tls)
     except RuntimeError:  # another host's agent was quicker
         return
+    try:
+        if metrics_port := os.environ.get(METRICS_PORT):
+            controller.serve_metrics(os.environ[METRICS_ADDR], int(metrics_port))
+        print(port, flush=True)
+    except UsageError as problem:
+        print(port, problem, flush=True)
     deciding = asyncio.create_task(controller.run())
     asyncio.get_running_loop().add_reader(sys.stdin, deciding.cancel)
     await asyncio.wait([deciding])

@@ -12,6 +12,7 @@ from rankguard.supervisor import notices
 from rankguard.supervisor.course import Course
 from rankguard.supervisor.hosts import Host, Hosts, Seat, incompatibility
 from rankguard.supervisor.outbox import Outbox
+from rankguard.supervisor.overview import describe
 from rankguard.supervisor.run import Run, State
 from rankguard.supervisor.takeover import Takeover
 
@@ -55,6 +56,10 @@ class Core:
             self._course.tick()
         return self._orders()
 
+    def describe(self, epoch: float, most_ranks: int = 0) -> pb.Overview:
+        """`epoch` turns the core's time into Unix time."""
+        return describe(self.run, epoch, most_ranks, self._course.is_paused, self._takeover is not None)
+
     def _dispatch(self, message: pb.AgentMessage, sender: str) -> None:
         body, host = message.WhichOneof("body"), self._hosts.attached.get(sender)
         if body == "hello":
@@ -83,8 +88,13 @@ class Core:
         self._course.progress.advance()
         orders = self._out.take()
         has_begun, self._begun = self.run.begun != self._begun, self.run.begun
+        if not (orders or has_begun or self.run.annals.unsent):
+            return orders
+        for order in orders:
+            self.run.annals.note_order(order, self.run.now)
+        has_news, self.run.annals.unsent = has_begun or self.run.annals.unsent, False
         decisions = [order for order in orders if not self._narrow(order, sender)]
-        if self._hosts.seats and (has_begun or any(map(_changes_something, decisions))):
+        if self._hosts.seats and (has_news or any(map(_changes_something, decisions))):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             self._memo_serial += 1
             memo = pb.Order(generation=self._out.generation, memo=self._course.succession.memo(self._memo_serial))

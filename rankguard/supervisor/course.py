@@ -8,7 +8,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.commands import Commands
 from rankguard.supervisor.crew import Crew
 from rankguard.supervisor.desk import Desk
-from rankguard.supervisor.finale import Finale, announce_progress
+from rankguard.supervisor.finale import Finale
 from rankguard.supervisor.progress import Progress
 from rankguard.supervisor.reports import Reports
 from rankguard.supervisor.run import Run, State
@@ -34,6 +34,10 @@ class Course:
         self.succession = Succession(run, crew, finale, desk, sourcing)
         self.commands = Commands(run, finale, desk)
         self.progress = Progress(run, crew, finale, triage, self.commands, desk, sourcing)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._desk.paused_at is not None
 
     def begin(self) -> None:
         """Every rank has a host."""
@@ -68,7 +72,7 @@ class Course:
     def tick(self) -> None:
         run, now = self._run, self._run.now
         if run.state is not State.WORKING or run.pace.is_due(now, run.account.elapsed_seconds):
-            announce_progress(run)
+            run.pace.announce(now)
         waited = 0.0 if run.incident_began is None else now - run.incident_began
         ending = run.ending or run.stop
         if ending and run.state is not State.ENDED and now > ending.deadline:
@@ -76,7 +80,7 @@ class Course:
         elif run.state is State.WORKING and run.stop and run.stop.step_is_overdue(run.ranks.values(), now):
             self.finale.save_and_end(run.stop)
         elif run.state is State.WORKING:
-            training = run.goodput.begun and run.incident_began is None and self._desk.paused_at is None
+            training = run.goodput.begun and run.incident_began is None and not self.is_paused
             for symptom in run.watch.tick(run.ranks.values(), now, training):
                 self._triage.note_symptom(symptom)
         elif run.state is State.RELEASED:

@@ -41,6 +41,7 @@ class Crew:
 
     def stop_all(self) -> None:
         run = self._run
+        run.pace.announce(run.now)
         run.state = State.GATHERING
         run.round = Round(run.ranks, run.generation, run.now)
         run.round.unhalted.update(run.ranks)

@@ -15,11 +15,6 @@ from rankguard.supervisor.run import Run, State
 from rankguard.supervisor.sourcing import Recalling
 
 
-def announce_progress(run: Run) -> None:
-    if stretch := run.pace.close(run.now):
-        run.out.announce(notices.progress(stretch))
-
-
 class Finale:
     def __init__(self, run: Run, crew: Crew, desk: Desk, recalling: Recalling) -> None:
         self._run = run
@@ -86,7 +81,7 @@ class Finale:
     def end(self, exit_code: int, why: str, culprit: Symptom | None = None) -> None:
         run = self._run
         run.state = State.ENDED
-        announce_progress(run)
+        run.pace.announce(run.now)
         cause, timetable = notices.cause(culprit) if culprit else "", run.watch.timetable
         ended = notices.job_ended(exit_code, why, cause, run.goodput.share(run.now), run.ranks.values())
         end = pb.End(exit_code=exit_code, history=run.job.history)

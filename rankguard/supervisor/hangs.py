@@ -135,5 +135,8 @@ def _is_frozen(rank: Rank) -> bool:
 
 def _waits(rank: Rank) -> bool:
     # A stack cannot show that a jitted call waits, but the rank itself can tell.
-    says_so = rank.health.waiting_in > 0 and rank.health.phase in (pb.STEP, pb.WORK)
-    return rank.sighting.in_collective or rank.sighting.joining or says_so or rank.health.phase in (pb.GATE, pb.PAUSED)
+    return rank.sighting.in_collective or rank.sighting.joining or says_it_waits(rank.health)
+
+
+def says_it_waits(health: pb.Health) -> bool:
+    return health.phase in (pb.GATE, pb.PAUSED) or (health.waiting_in > 0 and health.phase in (pb.STEP, pb.WORK))

@@ -9,7 +9,6 @@ from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 from rankguard.supervisor.hosts import Host, Seat
-from rankguard.supervisor.pace import Stretch
 from rankguard.supervisor.plan import Plan
 from rankguard.supervisor.ranks import Rank, Status
 from rankguard.supervisor.stragglers import Straggler
@@ -99,9 +98,9 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float)
     )
 
 
-def progress(stretch: Stretch) -> pb.Notice:
+def progress(step: int, step_seconds: float, loss: float | None) -> pb.Notice:
     """With no sentence, it is for events.jsonl alone."""
-    return _notice("progress", "", step=stretch.step, step_seconds=round(stretch.step_seconds, 6), loss=stretch.loss)
+    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss)
 
 
 def requested(verb: str, by: str) -> pb.Notice:
@@ -134,7 +133,7 @@ def batch_skipped(step: int) -> pb.Notice:
 
 
 def straggler(found: Straggler) -> pb.Notice:
-    rank, ratio = found.rank, found.own_seconds / found.usual_seconds
+    rank, ratio = found.rank, found.slowdown
     return _notice(
         "straggler",
         f"rank {rank.number} on {rank.host} is a straggler: its own work takes about {found.own_seconds * 1000:.0f} ms "

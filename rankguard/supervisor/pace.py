@@ -1,46 +1,60 @@
 """Step time and loss as the job goes, and when they are written down."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from statistics import fmean
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor import notices
+from rankguard.supervisor.outbox import Outbox
 
 # The interval is a share of the job's age, so a short job gets a curve and a long one a small log.
 _SHARE_OF_AGE = 0.02
 _LONGEST_INTERVAL_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """The means over some steps in a row."""
-
-    step: int  # how many are done
-    step_seconds: float
-    loss: float | None
+_RECENT_STEPS = 20
 
 
 class Pace:
-    def __init__(self) -> None:
-        self._closed_at = -math.inf
-        self._step = self._steps = 0
-        self._seconds = self._loss = 0.0
+    def __init__(self, outbox: Outbox) -> None:
+        self._out = outbox
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)  # seconds and loss
+        self._step, self._stepped_at = 0, 0.0
+        self._all_steps, self._all_seconds = 0, 0.0
+        self._announced_at = -math.inf
+        self._steps, self._seconds, self._loss = 0, 0.0, 0.0  # since then
 
-    def note(self, reports: Iterable[pb.StepReport]) -> None:
+    def note(self, reports: Iterable[pb.StepReport], now: float) -> None:
         """Each step once, from the rank that tells of it first."""
         for report in reports:
-            self._step, self._steps = report.step + 1, self._steps + 1
+            self._step, self._stepped_at = report.step + 1, now
+            self._recent.append((report.seconds, report.value))
+            self._steps += 1
             self._seconds += report.seconds
             self._loss += report.value
+            self._all_steps += 1
+            self._all_seconds += report.seconds
 
     def is_due(self, now: float, age: float) -> bool:
-        return now - self._closed_at >= min(age * _SHARE_OF_AGE, _LONGEST_INTERVAL_SECONDS)
+        return now - self._announced_at >= min(age * _SHARE_OF_AGE, _LONGEST_INTERVAL_SECONDS)
 
-    def close(self, now: float) -> Stretch | None:
-        """The steps since the last call, if there were any."""
-        if not self._steps:
+    def announce(self, now: float) -> None:
+        """The means since the last time, if there were any steps."""
+        if steps := self._steps:
+            self._out.announce(notices.progress(self._step, self._seconds / steps, _finite(self._loss / steps)))
+            self._announced_at, self._steps, self._seconds, self._loss = now, 0, 0.0, 0.0
+
+    def lately(self, epoch: float) -> pb.Pace | None:
+        if not self._recent:
             return None
-        loss = self._loss / self._steps
-        stretch = Stretch(self._step, self._seconds / self._steps, loss if math.isfinite(loss) else None)
-        self._closed_at, self._steps, self._seconds, self._loss = now, 0, 0.0, 0.0
-        return stretch
+        return pb.Pace(
+            step_seconds=fmean(seconds for seconds, _ in self._recent),
+            loss=_finite(sum(loss for _, loss in self._recent) / len(self._recent)),
+            time=epoch + self._stepped_at,
+            steps=self._all_steps,
+            seconds=self._all_seconds,
+        )
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

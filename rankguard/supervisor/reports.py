@@ -37,7 +37,7 @@ class Reports:
             if health.steps and (new := health.steps[-1].step + 1 - run.committed_steps) > 0:
                 run.committed_steps += new
                 run.goodput.steps += min(new, len(health.steps))
-                run.pace.note(health.steps[-new:])
+                run.pace.note(health.steps[-new:], run.now)
 
     def note_sightings(self, sightings: Iterable[pb.Sighting]) -> None:
         run = self._run
@@ -52,12 +52,14 @@ class Reports:
             self._triage.await_arrivals()
         elif run.state is State.WORKING:
             for symptom in run.watch.after_look(run.ranks.values()):
+                run.goodput.halt(max(rank.moved for rank in run.ranks.values()))  # no step was made since
                 self._triage.note_symptom(symptom)
 
     def note_stored(self, stored: pb.Stored, sender: str) -> None:
         if stored.on_disk and not stored.error:
             self._finale.note_published(sender, pb.Written(mark=stored.mark, step=stored.step, path=stored.path))
         self._run.watch.timetable.note_stored(stored)
+        self._run.annals.note_stored(stored, self._run.now)
         self._desk.note_stored(stored)
         if not stored.error:
             self._run.budget.note_good_snapshot(stored.mark)

@@ -12,6 +12,7 @@ A job that cannot go on gathers once more, to save what its ranks hold, and PERS
 import enum
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.annals import Annals
 from rankguard.supervisor.arrivals import DEFAULT_ARRIVAL_SECONDS, Arrivals
 from rankguard.supervisor.ending import Ending
 from rankguard.supervisor.hosts import Hosts, Seat
@@ -55,7 +56,8 @@ class Run:
         self.committed_steps = 0
         self.trained = False  # whether objects built outside the function may have changed
         self.goodput = Goodput()
-        self.pace = Pace()
+        self.pace = Pace(outbox)
+        self.annals = Annals()
 
         self.released = False
         self.stop: Ending | None = None  # asked for, and waiting for the gate

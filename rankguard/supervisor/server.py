@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
@@ -18,13 +19,15 @@ from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
 from rankguard.supervisor.desk import VERBS
 from rankguard.supervisor.run import State
+from rankguard.supervisor.survey import Survey
 
 _TICK_SECONDS = 0.25
 _TICKS_A_PULSE = 4
 _LONGEST_GAP_SECONDS = 0.5
 _FAREWELL_SECONDS = 5.0
-MESSAGES_A_SECOND, COMMANDS_A_SECOND = 2000, 20
+MESSAGES_A_SECOND, COMMANDS_A_SECOND, QUESTIONS_A_SECOND = 2000, 20, 10
 _BURST_SECONDS = 10
+_SERVING = health_pb2.HealthCheckResponse.SERVING
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -57,11 +60,17 @@ class Controller:
         self._streams: dict[str, _Stream] = {}  # by agent
         self._command_ids = itertools.count()
         self._commands = _Allowance(COMMANDS_A_SECOND)
+        self._questions = _Allowance(QUESTIONS_A_SECOND)
+        self._survey = Survey(lambda order: self._route([order]))
+        self._epoch = time.time()  # Unix time less the core's
+        self._overview: pb.Overview | None = None
         self._answers: dict[int, asyncio.Future[pb.Answer]] = {}
         self._inbox: asyncio.Queue[tuple[str, pb.AgentMessage] | None] = asyncio.Queue()  # None is a tick
         # Without this option gRPC would share a port that another controller already listens on.
         self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *MESSAGE_LIMITS])
         control_pb2_grpc.add_ControllerServicer_to_server(self, self._server)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     async def listen(self, endpoint: str, tls: Tls) -> int:
         """Returns the port, which is a free one if the endpoint's is 0. Raises RuntimeError if it is taken."""
@@ -70,6 +79,7 @@ class Controller:
             port = self._server.add_secure_port(endpoint, credentials)
         else:
             port = self._server.add_insecure_port(endpoint)
+        await self._health.set(pb.DESCRIPTOR.services_by_name["Controller"].full_name, _SERVING)
         await self._server.start()
         return port
 
@@ -82,6 +92,7 @@ class Controller:
             # A longer gap means that the job was suspended, which no deadline should count.
             now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
             if event is None:
+                self._epoch, self._overview = time.time() - now, None
                 self._route(self._core.tick(now))
                 continue
             sender, message = event
@@ -91,6 +102,7 @@ class Controller:
 
     async def close(self) -> None:
         """Agents hang up first. One that is still sending when its call ends loses the orders that it has not read."""
+        await self._health.enter_graceful_shutdown()
         if hang_ups := [asyncio.create_task(stream.over.wait()) for stream in self._streams.values() if stream.greeted]:
             await asyncio.wait(hang_ups, timeout=_FAREWELL_SECONDS * (self._core.run.state is State.ENDED))
         for stream in self._streams.values():
@@ -132,6 +144,28 @@ class Controller:
         finally:
             del self._answers[command.id]
 
+    async def Describe(self, question: pb.Question, context: Context) -> pb.Overview:
+        await self._check_token(context)
+        if not self._questions.take():
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {QUESTIONS_A_SECOND} questions a second"
+            )
+        stacks = await self._survey.take(self._core.run.out.seated) if question.stacks else []
+        overview = self._core.describe(self._epoch, question.most_ranks)
+        overview.stacks.extend(stacks)
+        return overview
+
+    def serve_metrics(self, address: str, port: int) -> None:
+        """Raises UsageError if it cannot."""
+        from rankguard.supervisor.metrics import serve_metrics  # slow to load, and most jobs have no use for it
+
+        serve_metrics(address, port, self._recent_overview)
+
+    def _recent_overview(self) -> pb.Overview:
+        """Made at most once a tick, however many ask."""
+        self._overview = self._overview or self._core.describe(self._epoch)
+        return self._overview
+
     async def _check_token(self, context: Context) -> None:
         offered = next((value for key, value in context.invocation_metadata() or () if key == self._key), "")
         if not hmac.compare_digest(str(offered).encode(), self._secret.encode()):
@@ -145,7 +179,9 @@ class Controller:
                     reason = f"the controller refused this host: the limit is {MESSAGES_A_SECOND} messages a second"
                     stream.outbox.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
                     return
-                if self._streams.get(agent) is stream and message.WhichOneof("body") not in ("hello", "command"):
+                if (body := message.WhichOneof("body")) == "stacks":
+                    self._survey.note(agent, message.stacks)
+                elif self._streams.get(agent) is stream and body not in ("hello", "command"):
                     self._inbox.put_nowait((agent, message))
         finally:
             stream.outbox.put_nowait(None)

@@ -20,6 +20,10 @@ class Straggler:
     own_seconds: float  # in a step
     usual_seconds: float
 
+    @property
+    def slowdown(self) -> float:
+        return self.own_seconds / self.usual_seconds
+
 
 @dataclass
 class _Window:
@@ -29,6 +33,7 @@ class _Window:
     step: int = 0
     start: dict[int, tuple[int, int]] = field(default_factory=dict)
     streaks: Counter[int] = field(default_factory=Counter)
+    found: list[Straggler] = field(default_factory=list)  # when it last closed
 
     def close_if_full(self, ranks: Collection[Rank], now: float) -> list[Straggler]:
         counts = {rank.number: (rank.health.samples, rank.health.working_samples) for rank in ranks}
@@ -44,7 +49,7 @@ class _Window:
             self.streaks = Counter({number: self.streaks[number] + 1 for number in slow})
             seconds = (now - self.began) / (step - self.step)
             steady = (rank for rank in ranks if self.streaks[rank.number] >= _WINDOWS_IN_A_ROW)
-            found = [Straggler(rank, shares[rank.number] * seconds, usual * seconds) for rank in steady]
+            self.found = found = [Straggler(rank, shares[rank.number] * seconds, usual * seconds) for rank in steady]
         self.start, self.step, self.began = counts, step, now
         return found
 
@@ -57,6 +62,10 @@ class StragglerWatch:
     def restart(self) -> None:
         for window in self._windows:
             window.start = {}
+
+    def slowdowns(self) -> dict[int, float]:
+        """Of the ranks that are stragglers now."""
+        return {found.rank.number: found.slowdown for window in reversed(self._windows) for found in window.found}
 
     def look(self, ranks: Collection[Rank], now: float) -> Iterator[Straggler]:
         """Each is named once, and again if it gets twice as slow."""

@@ -37,6 +37,7 @@ class Succession:
             released=run.released,
             pause_wanted=self._desk.pause_wanted,
             tally=tally,
+            annals=run.annals.moved_by(-run.now),
             ending=ending.as_closure() if ending and ending.exit_code else None,
         )
 
@@ -52,6 +53,7 @@ class Succession:
         run.watch.timetable.faults, run.committed_steps = memo.tally.faults, memo.tally.committed_steps
         run.budget.read(memo.tally)
         run.goodput.read(memo.tally, run.now - newest.memo_age_seconds)
+        run.annals.inherit(memo.annals, run.now - newest.memo_age_seconds)
         run.arrivals = Arrivals(run.arrival_seconds, run.now)
         standings = {number: standing for recollection in known for number, standing in recollection.ranks.items()}
         for seat in run.hosts.seats:

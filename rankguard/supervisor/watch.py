@@ -40,6 +40,9 @@ class Watch:
         limit = self._hangs.overdue(ranks)
         return self._hangs.culprits(ranks, limit) if limit else []
 
+    def slowdowns(self) -> dict[int, float]:
+        return self._stragglers.slowdowns()
+
     def note_broken(self) -> None:
         self._hangs.forget_stall()
         self._stragglers.restart()

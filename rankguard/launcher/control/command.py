@@ -9,7 +9,10 @@ from collections.abc import Callable
 
 from rankguard.errors import UsageError
 from rankguard.launcher.options import values
+from rankguard.launcher.options.metrics import resolve_metrics
 from rankguard.launcher.options.rendezvous import controller_from, own_address
+from rankguard.launcher.options.settings import Settings, Source, read_setting
+from rankguard.launcher.options.table import SECTIONS
 from rankguard.launcher.output.journal import printable
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
@@ -34,6 +37,10 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
             default=os.environ.get(variable),
             help=f"{text} (default: {variable})",
         )
+    for flag in SECTIONS["Monitoring"]:
+        spellings = (f"--{flag.name}", f"--{flag.name.replace('_', '-')}")
+        default = f"{flag.variable}, else {flag.default or flag.otherwise}"
+        parser.add_argument(*spellings, metavar=flag.metavar, help=f"{flag.help} (default: {default})")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,10 +54,17 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{host} is not an address of this host")
     tls = Tls.checked(args.tls_cert, args.tls_key, None)
     tls.check_can_serve()
-    return asyncio.run(_serve(endpoint_of(address, port), tls))
+    return asyncio.run(_serve(endpoint_of(address, port), tls, _metrics(args)))
 
 
-async def _serve(endpoint: str, tls: Tls) -> int:
+def _metrics(args: argparse.Namespace) -> tuple[str, int] | None:
+    flags = SECTIONS["Monitoring"]
+    texts = {flag: text for flag in flags if (text := getattr(args, flag.name)) is not None}
+    typed = {flag.name: read_setting(flag, text, Source.FLAG) for flag, text in texts.items()}
+    return resolve_metrics(Settings(typed, {flag.variable: os.environ.get(flag.variable, "") for flag in flags}, {}))
+
+
+async def _serve(endpoint: str, tls: Tls, metrics: tuple[str, int] | None) -> int:
     from rankguard.supervisor.server import Controller  # gRPC is slow to load
 
     end = pb.End()
@@ -65,8 +79,10 @@ async def _serve(endpoint: str, tls: Tls) -> int:
         await controller.listen(endpoint, tls)
     except RuntimeError:
         raise UsageError(f"cannot listen on {endpoint}: the port is taken, or needs privileges") from None
-    _say(f"rankguard: the controller listens on {endpoint}{' with TLS' * bool(tls.key)}")
     try:
+        if metrics:
+            controller.serve_metrics(*metrics)
+        _say(f"rankguard: the controller listens on {endpoint}{' with TLS' * bool(tls.key)}")
         await controller.run()
     finally:
         await controller.close()

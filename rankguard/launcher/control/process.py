@@ -14,7 +14,7 @@ from rankguard.launcher.control.line import Parting
 from rankguard.launcher.linux import bind_memory
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.processes import Child, Family, spawn
-from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT, endpoint_of
 from rankguard.proto.token import TOKEN_VARIABLE
 
 _START_SECONDS = 60.0
@@ -24,6 +24,7 @@ _MOST_STARTS, _WITHIN_SECONDS = 10, 30.0
 class ControllerProcess:
     def __init__(self, options: Options, token: str, family: Family, log_fd: int) -> None:
         self.has_run = False
+        self.metrics_problem = ""  # of the last that was started
         self._options, self._token = options, token
         self._family, self._log_fd = family, log_fd
         self._child: Child | None = None
@@ -48,7 +49,9 @@ class ControllerProcess:
         protocol = asyncio.StreamReaderProtocol(lines)
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, os.fdopen(port_reader, "rb"))
         try:
-            port = int(await asyncio.wait_for(lines.readline(), _START_SECONDS))
+            line = await asyncio.wait_for(lines.readline(), _START_SECONDS)
+            number, _, self.metrics_problem = os.fsdecode(line).strip().partition(" ")
+            port = int(number)
         except (TimeoutError, ValueError):
             await self.kill()
             return None
@@ -71,10 +74,12 @@ class ControllerProcess:
         command = [sys.executable, "-P", "-m", "rankguard.supervisor"]  # -P keeps the working folder off its path
         command += [endpoint, str(tls.certificate or ""), str(tls.key or ""), *(str(int(n)) for n in options.signals)]
         fds = {0: self._lifeline, 1: port_writer, 2: self._log_fd}
+        address, port = options.metrics or ("", "")
+        variables = {**os.environ, TOKEN_VARIABLE: self._token, METRICS_ADDR: address, METRICS_PORT: str(port)}
         with ThreadPoolExecutor(1) as starter:  # a memory policy belongs to one thread, and passes to its children
             if nodes := options.bindings.memory.get(SCHEDULER):
                 starter.submit(bind_memory, nodes)
-            pid = starter.submit(spawn, command, {**os.environ, TOKEN_VARIABLE: self._token}, fds).result()
+            pid = starter.submit(spawn, command, variables, fds).result()
         child = self._family.adopt(pid)
         if cpus := options.bindings.cpus.get(SCHEDULER):
             psutil.Process(pid).cpu_affinity(sorted(cpus))

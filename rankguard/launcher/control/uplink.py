@@ -113,6 +113,10 @@ class Uplink:
             return None
         if self._is_our_turn(address) and (port := await self._process.start(address, self.port)):
             self.port = port
+            if (problem := self._process.metrics_problem) and not self.has_answered:
+                raise UsageError(problem)
+            if problem:
+                self._journal.warn(f"{problem}; the job goes on")
             return await self._probe()
         return None
 

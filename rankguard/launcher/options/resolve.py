@@ -11,6 +11,7 @@ from rankguard.launcher.binding.plan import Bindings, plan_bindings
 from rankguard.launcher.options.command_line import CommandLine
 from rankguard.launcher.options.config import read_config
 from rankguard.launcher.options.layout import Layout, resolve_layout
+from rankguard.launcher.options.metrics import resolve_metrics
 from rankguard.launcher.options.protection import Protection, resolve_protection
 from rankguard.launcher.options.rank_table import check_rank_table
 from rankguard.launcher.options.rendezvous import Rendezvous, resolve_rendezvous
@@ -41,6 +42,7 @@ class Options:
     reading: Reading
     layout: Layout
     rendezvous: Rendezvous
+    metrics: tuple[str, int] | None
     output: Output
     bindings: Bindings
     modes: Modes
@@ -108,6 +110,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
         reading=reading,
         layout=layout,
         rendezvous=rendezvous,
+        metrics=resolve_metrics(settings, rendezvous),
         output=_output(settings, layout, environment),
         bindings=plan_bindings(settings, layout.local_size, environment),
         modes=modes,

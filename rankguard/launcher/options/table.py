@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rankguard.launcher.options import values as v
+from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
 
 MSRUN, TORCHRUN, BOTH, OURS = ("msrun",), ("torchrun",), ("msrun", "torchrun"), ()
 _WITHOUT_PET = ("logs_specs", "numa_binding")
@@ -166,6 +167,14 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("event_log_handler", TORCHRUN, "NAME",
              v.one_of("null", "console", otherwise="is a plug-in, which is not supported; "),
              "null or console; under both, events go to the console and events.jsonl. Plug-ins are refused.", "null"),
+    ),
+    "Monitoring": (
+        Flag("metrics_port", OURS, "PORT", v.whole_number(0, 65535),
+             "The controller serves Prometheus metrics there. 0 turns them off.",
+             otherwise="off", variable=METRICS_PORT),
+        Flag("metrics_addr", OURS, "HOST", v.word,
+             "The address for them; 0.0.0.0 is all of the host's. They need no token.",
+             "127.0.0.1", variable=METRICS_ADDR),
     ),
     "Binding": (
         Flag("bind_core", MSRUN, "BOOL|JSON", v.device_map,

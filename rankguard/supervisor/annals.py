@@ -1,0 +1,107 @@
+"""What has happened to the job, in a bounded record. It rides in the memo, so that it outlives a controller."""
+
+import json
+from bisect import bisect_left
+from collections.abc import MutableMapping
+from typing import Any, TypeVar
+
+from rankguard.faults.classify import clip
+from rankguard.proto import control_pb2 as pb
+
+RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)  # seconds
+MOST_CULPRITS = 32
+_EPISODES, _MESSAGE_CHARACTERS = 8, 200
+_RESTART = "restart"  # of all ranks, which is how a script without the API recovers
+_TOLD = ("fault", "stage", "recovered", "resumed", "batch_skipped", "controller_restarted")
+
+Key = TypeVar("Key", int, str)
+
+
+class Annals:
+    def __init__(self) -> None:
+        self._record = pb.Annals()
+        self.unsent = False  # it has changed, and no order shows that
+
+    def moved_by(self, seconds: float) -> pb.Annals:
+        """A copy, for a clock that is that far ahead of this controller's."""
+        return _moved(self._record, seconds)
+
+    def inherit(self, annals: pb.Annals, written_at: float) -> None:
+        """The times in a memo count from its writing."""
+        self._record = _moved(annals, written_at)
+
+    def note_order(self, order: pb.Order, now: float) -> None:
+        if order.notice.event in _TOLD:
+            self._note_event(order.notice.event, json.loads(order.notice.fields_json), now)
+        elif order.start.restart_count > self._record.recoveries.get(_RESTART, 0):
+            self._note_recovery(pb.Episode(source=_RESTART))
+
+    def note_stored(self, stored: pb.Stored, now: float) -> None:
+        record = self._record
+        if not stored.on_disk:
+            record.snapshot.CopyFrom(pb.Save(step=stored.step, time=now))
+        elif not stored.error:
+            record.checkpoint.CopyFrom(
+                pb.Save(step=stored.step, path=stored.path, time=now, seconds=stored.work_seconds)
+            )
+            record.checkpoints += 1
+            record.ClearField("failed_step")
+            self.unsent = True
+        elif not record.HasField("failed_step") or record.failed_step != stored.step:  # each host may tell of it
+            record.failed_step = stored.step
+            record.failed_checkpoints += 1
+            self.unsent = True
+
+    def _note_event(self, event: str, fields: dict[str, Any], now: float) -> None:
+        record = self._record
+        match event:
+            case "fault":
+                self._note_fault(fields, now)
+            case "stage":
+                record.stage_seconds[fields["name"]] += fields["seconds"]
+            case "recovered":
+                outcome = pb.Episode(**{key: fields[key] for key in ("source", "seconds", "steps_lost")})
+                self._note_recovery(outcome)
+                record.steps_lost += outcome.steps_lost
+                record.recovery_seconds += outcome.seconds
+                record.recoveries_by_bound[bisect_left(RECOVERY_BOUNDS, outcome.seconds)] += 1
+            case "resumed" if "path" in fields:
+                record.checkpoint.CopyFrom(pb.Save(step=fields["step"], path=fields["path"]))
+            case "batch_skipped":
+                record.skipped_batches += 1
+            case "controller_restarted":
+                record.controller_restarts += 1
+
+    def _note_fault(self, fault: dict[str, Any], now: float) -> None:
+        record = self._record
+        record.faults[fault["kind"]] += 1
+        if fault["rank"] is not None:
+            _count(record.host_faults, fault["host"])
+            if fault["kind"] != "host":
+                _count(record.rank_faults, fault["rank"])
+        if not record.episodes or record.episodes[-1].source:
+            record.episodes.add(**fault | {"time": now, "message": clip(fault["message"], _MESSAGE_CHARACTERS)})
+            del record.episodes[:-_EPISODES]
+        record.episodes[-1].faults += 1
+
+    def _note_recovery(self, outcome: pb.Episode) -> None:
+        self._record.recoveries[outcome.source] += 1
+        if (episodes := self._record.episodes) and not episodes[-1].source:
+            episodes[-1].MergeFrom(outcome)
+
+
+def _count(counts: MutableMapping[Key, int], key: Key) -> None:
+    """A newcomer to a full table takes the place of one with the fewest."""
+    if key not in counts and len(counts) >= MOST_CULPRITS:
+        del counts[min(counts, key=lambda known: (counts[known], known))]
+    counts[key] += 1
+
+
+def _moved(annals: pb.Annals, seconds: float) -> pb.Annals:
+    (moved := pb.Annals()).CopyFrom(annals)
+    for episode in moved.episodes:
+        episode.time += seconds
+    for save in (moved.checkpoint, moved.snapshot):
+        if save.HasField("time"):
+            save.time += seconds
+    return moved
