@@ -33,6 +33,7 @@ class Incident:
     stages: dict[str, float] = field(default_factory=dict)  # seconds, summed over the attempts
     recovery: Recovery | None = None  # None with `ended` set: a script without the API was started again
     restarted: set[int] = field(default_factory=set)  # the ranks that got a new process
+    waits: list[tuple[float, float | None]] = field(default_factory=list)  # from when to when a host was missing
 
     def note(self, event: Event, world_size: int) -> None:
         match event.name:
@@ -45,9 +46,13 @@ class Incident:
                 self.restarted.add(rank)
                 if len(self.restarted) == world_size and not self.stages:  # a recovery would have had its stop by now
                     self.ended = event.time
+            case "waiting":
+                self.waits.append((event.time, None))
+            case "host_joined" if missing := [index for index, (_, until) in enumerate(self.waits) if until is None]:
+                self.waits[missing[0]] = self.waits[missing[0]][0], event.time
             case "recovered":
                 step, lost = event.integer("step"), max(0, event.integer("steps_lost") or 0)
-                seconds, setup = event.seconds(), event.seconds("setup_seconds")
+                seconds, setup = min(event.seconds(), event.time), event.seconds("setup_seconds")
                 self.recovery = Recovery(step, event.text("source"), lost, seconds, setup)
                 self.began, self.ended = event.time - seconds, event.time  # a culprit is named only after the stop
 

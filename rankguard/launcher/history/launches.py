@@ -57,6 +57,11 @@ class Launch:
         return incidents_in(self.events, self.world_size)
 
     @cached_property
+    def resumed_at(self) -> int | None:
+        """The step of the checkpoint that it began with."""
+        return next((e.integer("step") for e in self.named("resumed") if e.text("source") == "checkpoint"), None)
+
+    @cached_property
     def checkpoint(self) -> Checkpoint | None:
         """The last that was saved, else the one that the launch resumed from."""
         found = self.named("checkpoint_saved") or [event for event in self.named("resumed") if event.text("path")]

@@ -1,0 +1,1 @@
+"""`rankguard report`: one page on a job's faults and what they cost."""
