@@ -61,7 +61,8 @@ def look_at(leaders: Mapping[int, int], store_port: int, all_stacks: bool) -> li
 def group_by_stack(sightings: Iterable[pb.Sighting]) -> list[pb.StackGroup]:
     ranks_at = defaultdict(list)
     for sighting in sightings:
-        ranks_at[sighting.place, sighting.stack].append(sighting.rank)
+        unread = f"{'stopped by a signal, ' * sighting.stopped}with no Python stack that py-spy can read"
+        ranks_at[sighting.place if sighting.stack else unread, sighting.stack].append(sighting.rank)
     return [pb.StackGroup(ranks=ranks, place=place, stack=stack) for (place, stack), ranks in ranks_at.items()]
 
 

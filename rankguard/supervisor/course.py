@@ -71,7 +71,7 @@ class Course:
 
     def tick(self) -> None:
         run, now = self._run, self._run.now
-        if run.state is not State.WORKING or run.pace.is_due(now, run.account.elapsed_seconds):
+        if run.state is not State.WORKING or run.pace.is_due(now):
             run.pace.announce(now)
         waited = 0.0 if run.incident_began is None else now - run.incident_began
         ending = run.ending or run.stop

@@ -98,9 +98,9 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float)
     )
 
 
-def progress(step: int, step_seconds: float, loss: float | None) -> pb.Notice:
+def progress(step: int, step_seconds: float, loss: float | None, goodput: float) -> pb.Notice:
     """With no sentence, it is for events.jsonl alone."""
-    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss)
+    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss, goodput=round(goodput, 6))
 
 
 def requested(verb: str, by: str) -> pb.Notice:

@@ -32,7 +32,7 @@ _STEPS_OF_A_STALL = 3
 
 def describe(run: Run, epoch: float, most_ranks: int, paused: bool, taking_over: bool) -> pb.Overview:
     """`epoch` turns the core's time into Unix time."""
-    hosts, account = run.hosts, run.account
+    hosts = run.hosts
     state, detail = ("taking_over", "") if taking_over else _state_of(run, paused)
     overview = pb.Overview(state=state, detail=detail, time=epoch + run.now, job=run.job)
     overview.missing_hosts = len(hosts.vacancies)
@@ -43,9 +43,10 @@ def describe(run: Run, epoch: float, most_ranks: int, paused: bool, taking_over:
     overview.MergeFrom(pb.Overview(annals=run.annals.moved_by(epoch), pace=run.pace.lately(epoch)))
     overview.generation = run.generation
     if run.begun:
-        overview.step, overview.elapsed_seconds = run.committed_steps, account.elapsed_seconds
-        overview.lost_seconds = round(max(account.elapsed_seconds - account.useful_seconds, 0.0), 3)
-        overview.goodput = account.useful_seconds / account.elapsed_seconds if account.elapsed_seconds else 1.0
+        overview.step = run.committed_steps
+        overview.elapsed_seconds, overview.goodput = run.pace.account(run.now)
+        # Rounded, since Prometheus takes the least fall of a counter for a reset.
+        overview.lost_seconds = round(overview.elapsed_seconds * (1 - overview.goodput), 3)
     slowdowns = run.watch.slowdowns() if state == "training" else {}
     for number in sorted(slowdowns, key=lambda number: -slowdowns[number])[:MOST_STRAGGLERS]:
         overview.stragglers.add(rank=number, host=run.ranks[number].host, slowdown=slowdowns[number])

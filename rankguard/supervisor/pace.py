@@ -8,6 +8,7 @@ from statistics import fmean
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
 from rankguard.supervisor.outbox import Outbox
+from rankguard.supervisor.recovery import Goodput
 
 # The interval is a share of the job's age, so a short job gets a curve and a long one a small log.
 _SHARE_OF_AGE = 0.02
@@ -16,8 +17,8 @@ _RECENT_STEPS = 20
 
 
 class Pace:
-    def __init__(self, outbox: Outbox) -> None:
-        self._out = outbox
+    def __init__(self, outbox: Outbox, goodput: Goodput) -> None:
+        self._out, self._goodput = outbox, goodput
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)  # seconds and loss
         self._step, self._stepped_at = 0, 0.0
         self._all_steps, self._all_seconds = 0, 0.0
@@ -35,13 +36,21 @@ class Pace:
             self._all_steps += 1
             self._all_seconds += report.seconds
 
-    def is_due(self, now: float, age: float) -> bool:
+    def account(self, now: float) -> tuple[float, float]:
+        """The seconds since training began, and the goodput so far."""
+        self._goodput.write(tally := pb.Tally(), now)
+        elapsed = tally.elapsed_seconds
+        return elapsed, min(max(tally.useful_seconds / elapsed, 0.0), 1.0) if elapsed else 1.0
+
+    def is_due(self, now: float) -> bool:
+        age, _ = self.account(now)
         return now - self._announced_at >= min(age * _SHARE_OF_AGE, _LONGEST_INTERVAL_SECONDS)
 
     def announce(self, now: float) -> None:
         """The means since the last time, if there were any steps."""
         if steps := self._steps:
-            self._out.announce(notices.progress(self._step, self._seconds / steps, _finite(self._loss / steps)))
+            loss, (_, goodput) = _finite(self._loss / steps), self.account(now)
+            self._out.announce(notices.progress(self._step, self._seconds / steps, loss, goodput))
             self._announced_at, self._steps, self._seconds, self._loss = now, 0, 0.0, 0.0
 
     def lately(self, epoch: float) -> pb.Pace | None:

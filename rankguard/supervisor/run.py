@@ -56,7 +56,7 @@ class Run:
         self.committed_steps = 0
         self.trained = False  # whether objects built outside the function may have changed
         self.goodput = Goodput()
-        self.pace = Pace(outbox)
+        self.pace = Pace(outbox, self.goodput)
         self.annals = Annals()
 
         self.released = False
@@ -84,12 +84,6 @@ class Run:
         if self.job.HasField("max_restarts"):
             return self.job.max_restarts
         return DEFAULT_MAX_RESTARTS if self.job.uses_api else 0
-
-    @property
-    def account(self) -> pb.Tally:
-        """Of the time so far."""
-        self.goodput.write(tally := pb.Tally(), self.now)
-        return tally
 
     def configure(self, job: pb.JobSpec) -> None:
         self.job.CopyFrom(job)

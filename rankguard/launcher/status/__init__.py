@@ -1,0 +1,1 @@
+"""`rankguard status`: how a job stands, from its controller or else from its log."""
