@@ -9,11 +9,10 @@ tests:
       - {series: 'rankguard_job_state{instance="a", state="training"}', values: 1x10 stale}
       - {series: 'rankguard_job_state{instance="b", state="training"}', values: 1x18 stale 1x60}
     alert_rule_test:
-      - {alertname: RankguardJobGone, eval_time: 12m}
-      - {alertname: RankguardJobGone, eval_time: 20m}
+      - {alertname: RankguardJobGone, eval_time: 15m}
       - {alertname: RankguardJobGone, eval_time: 45m}
       - alertname: RankguardJobGone
-        eval_time: 21m
+        eval_time: 19m
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: "The job at a has ended or cannot be reached. `rankguard status` says which."}

@@ -1,4 +1,4 @@
-"""A light job to look at, which runs until it is stopped. While the file `hold` is there, rank 1 stands in `linger`."""
+"""A light job to look at, which runs until it is stopped. Rank 1 lingers while the file `hold` or `slow` is there."""
 
 import os
 import time
@@ -12,8 +12,9 @@ OUT = Path(os.environ.get("TEST_OUT", "."))
 
 
 def linger():
+    time.sleep(0.1 * (OUT / "slow").exists())
     while (OUT / "hold").exists():
-        time.sleep(0.01)
+        time.sleep(0.1)
 
 
 @rankguard.resilient(framework="numpy")
