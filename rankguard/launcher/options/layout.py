@@ -27,7 +27,7 @@ class Layout:
 
 
 def resolve_layout(settings: Settings, environment: Mapping[str, str]) -> Layout:
-    settings.choose_between(("worker_num", "local_worker_num"), ("nproc_per_node", "nnodes"))
+    choose_counts(settings)
     level = None if settings["sim_level"] in (None, -1) else settings["sim_level"]
     world, local = _counts(settings)
     if level is not None:
@@ -48,6 +48,20 @@ def resolve_layout(settings: Settings, environment: Mapping[str, str]) -> Layout
     return Layout(world, local, range(world), None)
 
 
+def choose_counts(settings: Settings) -> None:
+    settings.choose_between(("worker_num", "local_worker_num"), ("nproc_per_node", "nnodes"))
+
+
+def ranks_on_a_host(settings: Settings) -> int | None:
+    """If an option says so outright."""
+    local: int | None = settings["local_worker_num"]
+    if not settings["nproc_per_node"]:
+        return local
+    if local not in (None, processes := _process_count(settings)):
+        raise settings.refusal("nproc_per_node", f"contradicts {settings.said('local_worker_num')}")
+    return processes
+
+
 def _node(settings: Settings, world: int, local: int) -> int | None:
     if settings["node_rank"] < 0 or settings["rdzv_backend"] == "c10d":
         return None
@@ -58,13 +72,8 @@ def _node(settings: Settings, world: int, local: int) -> int | None:
 
 
 def _counts(settings: Settings) -> tuple[int, int]:
-    world, nodes = settings["worker_num"], settings["nnodes"]
-    local, local_name = settings["local_worker_num"], "local_worker_num"
-    if settings["nproc_per_node"]:
-        processes = _process_count(settings)
-        if local not in (None, processes):
-            raise settings.refusal("nproc_per_node", f"contradicts {settings.said('local_worker_num')}")
-        local, local_name = processes, "nproc_per_node"
+    world, nodes, local = settings["worker_num"], settings["nnodes"], ranks_on_a_host(settings)
+    local_name = "nproc_per_node" if settings["nproc_per_node"] else "local_worker_num"
     if not (world or local or nodes):
         _note_default_count(settings)
     local = local or max((world or 1) // (nodes or 1), 1)

@@ -16,6 +16,7 @@ from rankguard.launcher.options.protection import Protection, resolve_protection
 from rankguard.launcher.options.rank_table import check_rank_table
 from rankguard.launcher.options.rendezvous import Rendezvous, resolve_rendezvous
 from rankguard.launcher.options.settings import Settings
+from rankguard.launcher.options.slurm import fill_from_slurm
 from rankguard.launcher.options.values import Streams
 from rankguard.launcher.start.script import Reading, read_task
 from rankguard.launcher.start.task import Task, resolve_task
@@ -34,6 +35,7 @@ class Output:
     tee: Streams
     filters: Mapping[int, list[str]]  # by descriptor
     prefix_template: str
+    shared_console: bool  # all hosts' consoles end in one place
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
     config = line.typed["config"].value if "config" in line.typed else None
     settings = Settings(line.typed, environment, read_config(config) if config else {})
     modes = modes_from(environment)
+    under_srun = fill_from_slurm(settings, environment)
     layout = resolve_layout(settings, environment)
     if settings["rank_table_file"]:
         try:
@@ -111,7 +114,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
         layout=layout,
         rendezvous=rendezvous,
         metrics=resolve_metrics(settings, rendezvous),
-        output=_output(settings, layout, environment),
+        output=_output(settings, layout, environment, under_srun),
         bindings=plan_bindings(settings, layout.local_size, environment),
         modes=modes,
         protection=resolve_protection(settings, modes, dry=layout.sim_level is not None),
@@ -137,7 +140,7 @@ def _task_form(settings: Settings) -> str | None:
     return next((form for form in ("run_path", "module", "no_python") if settings[form]), None)
 
 
-def _output(settings: Settings, layout: Layout, environment: Mapping[str, str]) -> Output:
+def _output(settings: Settings, layout: Layout, environment: Mapping[str, str], under_srun: bool) -> Output:
     settings.choose_between(("tail_worker_log",), ("local_ranks_filter",))
     tailed, filtered = settings["tail_worker_log"], settings["local_ranks_filter"]
     for option, named, size in (
@@ -156,6 +159,7 @@ def _output(settings: Settings, layout: Layout, environment: Mapping[str, str]) 
         tee=settings["tee"],
         filters={1: settings["duplicate_stdout_filters"] or [], 2: settings["duplicate_stderr_filters"] or []},
         prefix_template=environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}${local_rank}]:",
+        shared_console=under_srun,
     )
 
 

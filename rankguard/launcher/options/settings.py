@@ -1,4 +1,4 @@
-"""Each option's value, from the strongest source that has one: flag, environment, file, default."""
+"""Each option's value, from the strongest source that has one: flag, environment, file, Slurm, default."""
 
 import enum
 import os
@@ -15,9 +15,10 @@ _QUOTED_CHARACTERS = 120
 
 class Source(enum.IntEnum):
     DEFAULT = 0
-    FILE = 1
-    ENVIRONMENT = 2
-    FLAG = 3
+    SLURM = 1
+    FILE = 2
+    ENVIRONMENT = 3
+    FLAG = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class Settings:
     def source(self, *names: str) -> Source:
         """The strongest among these options'."""
         return max(self._chosen[name].source for name in names)
+
+    def offer(self, name: str, value: object) -> None:
+        """Slurm's value, which holds unless the user gave one."""
+        if not self.source(name):
+            self._chosen[name] = read_setting(FLAGS[name], str(value), Source.SLURM, "Slurm")
 
     def choose_between(self, *groups: tuple[str, ...]) -> None:
         """The groups say one thing in different words, so a stronger source's group silences the others."""

@@ -43,7 +43,7 @@ class Journal:
             self._run_folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder if self.keeps_logs else None))
         except OSError as error:
             raise UsageError(f"--log_dir: cannot write {error.filename}: {error.strerror}") from None
-        self.console = Console()
+        self.console, self._shared_console = Console(), output.shared_console
         self.worker_fds: dict[int, int] = {}
         self.generation = 0
         self.is_scribe = True  # of the hosts that share this folder, one writes down what all of them are told
@@ -112,7 +112,8 @@ class Journal:
         text = printable(line).encode() + b"\n"
         if logged:
             self.log(self.scheduler_fd, time.strftime("%Y-%m-%d %H:%M:%S ").encode() + text)
-        self.console.outlets[STDERR].say(text)
+        if logged or not self._shared_console:
+            self.console.outlets[STDERR].say(text)
 
     def log(self, fd: int, data: bytes) -> int:
         """Returns how much was written."""

@@ -1,0 +1,63 @@
+#!/bin/bash
+# sbatch [its options] deploy/slurm/train.sbatch [rankguard's options] train.py [its arguments]
+#
+# Trains on all nodes but one, with a rank for each GPU. It saves five minutes before the time limit, goes back into the
+# queue, and resumes from there. docs/slurm.md has the rest.
+#
+#SBATCH --job-name=train
+#SBATCH --nodes=3
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=4:00:00
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --no-kill
+set -u
+
+: "${RUN_DIR:=runs/$SLURM_JOB_ID}" # all nodes must see it; a requeued job keeps its id
+: "${SPARES:=1}" "${SAVE_SECONDS:=280}" "${MAX_REQUEUES:=100}" "${VERB:=run}"
+
+# On each node. If the first is lost, so is the rest of this script, and Slurm would leave the job idle to its time limit.
+launch() {
+    trap : USR1 TERM
+    rankguard "$@"
+    local code=$? nodes
+    if ((code)) && nodes=$(squeue --noheader --states=RUNNING --job="$SLURM_JOB_ID" --format=%N) && [[ $nodes ]] &&
+        ! scontrol show hostnames "$nodes" | grep -qxF "$FIRST_NODE"; then
+        trap '' USR1
+        sleep "$SAVE_SECONDS" && scontrol requeue "$SLURM_JOB_ID" # other nodes may still be saving
+    fi
+    return "$code"
+}
+export -f launch
+export FIRST_NODE=$SLURMD_NODENAME SAVE_SECONDS
+
+last_end() { grep -s '"event": "job_ended"' "$RUN_DIR/logs/events.jsonl" | tail -n 1; }
+earlier_end=$(last_end)
+
+# From scancel, or from Slurm when it ends or requeues the job itself. The trap keeps this script alive for the save.
+ended_by_slurm=
+trap 'ended_by_slurm=yes' TERM
+
+# The first three options keep srun from ending the other nodes' tasks when one is lost.
+srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL bash -c 'launch "$@"' launch \
+    "$VERB" --spares="$SPARES" --stop_signal=SIGUSR1 --shutdown_timeout="$SAVE_SECONDS" \
+    --checkpoint_dir="$RUN_DIR/checkpoints" --log_dir="$RUN_DIR/logs" "$@"
+code=$?
+
+# srun gives the worst code of any node, also of one that the spare has replaced. The log has the job's own.
+end=$(last_end)
+[[ $end == "$earlier_end" ]] && end=
+[[ $end =~ \"exit_code\":\ ([0-9]+) ]] && code=${BASH_REMATCH[1]}
+
+if ((code != 75)) || [[ $ended_by_slurm ]]; then
+    exit "$code"
+elif [[ $end == *'"reason": "stopped on request'* ]] || ((${SLURM_RESTART_COUNT:-0} >= MAX_REQUEUES)); then
+    echo "The job is saved and held. To go on: scontrol release $SLURM_JOB_ID"
+    scontrol requeuehold "$SLURM_JOB_ID"
+else
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit 75

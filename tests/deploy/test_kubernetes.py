@@ -1,0 +1,107 @@
+"""deploy/kubernetes: the schemas, how the manifests fit together, and their own command as several agents."""
+
+import contextlib
+import re
+import signal
+
+import kubernetes_validate
+import psutil
+import pytest
+from launching import JOBS, wait_for
+from pods import CONTAINER, JOB, MANIFESTS, POD, ROOT, Pods, PodsInNamespaces, action_on, command_of, name_of
+
+from rankguard.launcher.options import command_line
+from rankguard.launcher.options.resolve import resolve
+from rankguard.proto.ids import RESUMABLE
+
+long, hosts = pytest.mark.long, pytest.mark.hosts
+DOCKERFILE = (ROOT / "deploy/kubernetes/Dockerfile").read_text()
+LONGEST_BACK_OFF_SECONDS = 600
+
+
+@pytest.fixture
+def pods(request, tmp_path):
+    with contextlib.closing(getattr(request, "param", Pods)(tmp_path)) as pods:
+        pods.plan(JOBS / "scheduled.py", flags=["--no_preload"])
+        yield pods
+
+
+def launcher_of(pod):
+    process = psutil.Process(pod.process.pid)
+    return process.children()[0] if process.name() == "unshare" else process
+
+
+@pytest.mark.parametrize("version", ["1.31", pytest.param(kubernetes_validate.latest_version(), marks=long)])
+def test_the_manifests_follow_the_schemas(version):
+    assert set(MANIFESTS) == {"Job", "Service", "NetworkPolicy", "PersistentVolumeClaim"}
+    for manifest in MANIFESTS.values():
+        assert kubernetes_validate.validate(manifest, version, strict=True) == version
+    misspelt = JOB | {"spec": JOB["spec"] | {"backoffLimitByIndex": 3}}
+    with pytest.raises(kubernetes_validate.ValidationError, match="backoffLimitByIndex"):
+        kubernetes_validate.validate(misspelt, version, strict=True)
+
+
+def test_the_manifests_fit_each_other_and_the_command(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    options, spec, service = resolve(command_line.parse(command_of(1)[2:]), {}), JOB["spec"], MANIFESTS["Service"]
+    assert options.layout.nodes == spec["completions"] == spec["parallelism"] and options.layout.node == 1
+    assert options.rendezvous.host == name_of(0) and POD["subdomain"] == service["metadata"]["name"]
+    assert options.rendezvous.controller_port == service["spec"]["ports"][0]["port"]
+    assert options.shutdown_seconds < POD["terminationGracePeriodSeconds"]
+    assert options.rendezvous.arrival_seconds > LONGEST_BACK_OFF_SECONDS
+    policy = MANIFESTS["NetworkPolicy"]["spec"]
+    selectors = [policy["podSelector"]["matchLabels"], policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"]]
+    assert [service["spec"]["selector"], *selectors] == [spec["template"]["metadata"]["labels"]] * 3
+    assert [action_on(code) for code in (RESUMABLE, 1, 137)] == ["Ignore", "Count", "Count"]
+    assert spec["podFailurePolicy"]["rules"][0]["onExitCodes"]["containerName"] == CONTAINER["name"]
+    volumes = {volume["name"]: volume for volume in POD["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in CONTAINER["volumeMounts"]}
+    assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    claim = mounted[f"/{options.protection.named_folder.parts[1]}"]["persistentVolumeClaim"]["claimName"]
+    assert claim == MANIFESTS["PersistentVolumeClaim"]["metadata"]["name"]
+
+
+def test_the_image_has_what_the_pod_needs():
+    copied = [source for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.MULTILINE) for source in line.split()]
+    assert all((ROOT / source).exists() for source in copied) and CONTAINER["args"][-1].split("/")[0] in copied
+    assert f"\nUSER {POD['securityContext']['runAsUser']}\n" in DOCKERFILE
+    assert re.search(r"torch==\S+", DOCKERFILE)[0] in (ROOT / "Makefile").read_text()
+
+
+@long
+def test_the_example_trains_as_it_is_given(pods):
+    pods.plan(CONTAINER["args"][-1], "--steps=8")
+    assert [pod.wait().code for pod in pods.start_pods()] == [0, 0]
+    assert [event["step"] for event in pods.events("checkpoint_saved")] == [8]
+
+
+@pytest.mark.parametrize("pods", [Pods, pytest.param(PodsInNamespaces, marks=hosts)], indirect=True)
+def test_after_an_eviction_all_pods_exit_75_and_new_ones_resume(pods, undisturbed):
+    old = pods.start_pods()
+    wait_for((pods.folder / "training").exists)
+    launcher_of(old[1]).send_signal(signal.SIGTERM)
+    assert [(pod.wait().code, action_on(pod.code)) for pod in old] == [(75, "Ignore")] * 2
+    pods.release()
+    assert pods.results(*pods.start_pods(), name="scheduled") == undisturbed
+    assert pods.events("resumed")[0]["step"] == pods.events("checkpoint_saved")[0]["step"] >= 5
+
+
+@pytest.mark.parametrize(
+    ("pods", "lost"),
+    [
+        pytest.param(Pods, 1, marks=long),
+        pytest.param(Pods, 0, marks=long),
+        pytest.param(PodsInNamespaces, 0, marks=hosts),
+    ],
+    indirect=["pods"],
+)
+def test_a_killed_pod_is_replaced_while_the_other_waits(pods, lost, undisturbed):
+    pods.flags.append("--snapshot_every=1")
+    old = pods.start_pods()
+    wait_for((pods.folder / "training").exists)
+    pods.kill(old[lost])
+    pods.release()
+    assert pods.results(old[1 - lost], pods.start_pod(lost), name="scheduled") == undisturbed
+    assert [(event["kind"], event["rank"]) for event in pods.events("fault")] == [("host", 2 * lost)]
+    assert pods.events("recovered")[0]["step"] >= 3
+    assert [event["rank"] // 2 for event in pods.events("worker_started")].count(1 - lost) == 2

@@ -1,0 +1,179 @@
+"""`srun rankguard run` and deploy/slurm/train.sbatch, on a real Slurm with three nodes of two make-believe GPUs."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from launching import JOBS, json_lines, results_in, wait_for
+from slurm_cluster import NODES, Slurm
+
+pytestmark = pytest.mark.slurm
+SCRIPT = Path(__file__).parents[2] / "deploy/slurm/train.sbatch"
+JOB = JOBS / "scheduled.py"
+COLD = "--no_preload"  # the template would spend seconds on importing torch
+SAY_PLACE = ["sh", "-c", "echo place: $(hostname) $RANK/$WORLD_SIZE $TORCHELASTIC_RUN_ID"]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with contextlib.closing(Slurm(tmp_path_factory.mktemp("slurm"))) as slurm:
+        slurm.boot()
+        yield slurm
+
+
+@pytest.fixture
+def slurm(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    site.mend()
+    yield site
+    site.ask("scancel", "--partition=all")
+    print(*(path.read_text()[-8000:] for path in tmp_path.glob("slurm-*.out")))  # shown if the test fails
+
+
+class Batch:
+    """A job of the batch script, as the docs submit it."""
+
+    def __init__(self, slurm, *arguments, faults=(), **variables):
+        self._slurm, self.folder = slurm, Path.cwd()
+        variables |= {"TEST_OUT": str(self.folder), "TEST_FAULTS": json.dumps(faults)}
+        self.id = slurm.ask("sbatch", "--parsable", "--gpus-per-node=2", SCRIPT, *arguments, **variables).strip()
+        assert self.id.isdigit()
+        self.logs = self.folder / "runs" / self.id / "logs"
+
+    def events(self, name):
+        return [event for event in json_lines(self.logs / "events.jsonl") if event["event"] == name]
+
+    def await_training(self):
+        wait_for(lambda: (self.folder / "training").exists() and self.events("spare_joined"))
+
+    def hurry(self):
+        (self.folder / "go").touch()
+
+    def outcome(self):
+        def settled():
+            job = self._slurm.job(self.id)
+            over = job["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+            held = job["JobState"] == "PENDING" and job["Priority"] == "0"
+            return (over or held) and ("HELD" if held else job["JobState"], job["ExitCode"], int(job["Restarts"]))
+
+        return wait_for(settled)
+
+    def results(self):
+        return results_in(self.folder, "scheduled")
+
+
+def places(output):
+    return sorted(re.findall(r"place: (.*?)\r?$", output, re.MULTILINE))
+
+
+def test_the_command_needs_no_flags(slurm):
+    said = slurm.ask("srun", "--nodes=2", "--gpus-per-node=2", "rankguard", "run", *SAY_PLACE)
+    run_id = re.search(r"slurm-\d+\.0", said)[0]
+    assert places(said) == [f"{NODES[rank // 2]} {rank}/4 {run_id}" for rank in range(4)]
+
+
+def test_two_jobs_share_their_nodes(slurm, tmp_path):
+    meet = "touch here-$SLURM_JOB_ID-$RANK; until [ $(ls here-* | wc -l) = 4 ]; do sleep 0.05; done"
+    jobs = [slurm.start("srun", "--nodelist=node[08-09]", "rankguard", "run", "sh", "-c", meet) for _ in range(2)]
+    for job in jobs:
+        assert "job ended with exit code 0" in job.communicate()[0] and job.returncode == 0
+
+
+def test_several_tasks_on_a_node_are_refused(slurm):
+    job = slurm.start("srun", "--nodes=2", "--ntasks-per-node=2", "rankguard", "run", *SAY_PLACE)
+    assert "give srun --ntasks-per-node=1" in job.communicate()[0] and not list(Path.cwd().iterdir())
+
+
+def test_a_batch_script_without_srun_keeps_to_its_node_though_it_was_submitted_from_a_step(slurm):
+    submit = ["sbatch", "--wait", "--nodes=2", "--wrap", shlex.join(["rankguard", "run", *SAY_PLACE])]
+    slurm.ask("srun", "--nodes=1", "--ntasks=2", "sh", "-c", f"[ $SLURM_PROCID = 1 ] || {shlex.join(submit)}")
+    (output,) = Path.cwd().glob("slurm-*.out")
+    assert [place.split()[1] for place in places(output.read_text())] == ["0/1"]
+    assert "Slurm gave this job 2 nodes, but only this one is used" in output.read_text()
+
+
+def test_a_command_in_an_interactive_shell_keeps_to_its_node(slurm):
+    typed = f"[ $SLURM_PROCID = 1 ] || {shlex.join(['rankguard', 'run', *SAY_PLACE])}; true"
+    ours, theirs = pty.openpty()
+    shell = slurm.start(
+        "srun", "--nodes=2", "--wait=0", "--pty", "sh", "-c", typed, popen={"stdin": theirs, "stdout": theirs}
+    )
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
+        while more := terminal.read(4096):
+            shown += more
+    assert shell.wait() == 0 and [place.split()[1] for place in places(shown.decode())] == ["0/1"]
+
+
+def test_a_job_saves_on_the_warning_and_resumes_to_the_same_bits_after_its_requeue(slurm, undisturbed):
+    job = Batch(slurm, JOB)
+    job.await_training()
+    slurm.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")  # so Slurm itself sends the warning
+    wait_for(lambda: job.events("job_ended"))
+    slurm.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    job.hurry()
+    assert job.outcome() == ("COMPLETED", "0:0", 1)
+    assert job.results() == undisturbed
+    assert {event["by"] for event in job.events("requested")} == {"SIGUSR1"} and not job.events("fault")
+    assert job.events("resumed")[0]["step"] == job.events("checkpoint_saved")[0]["step"] >= 5
+
+
+def test_the_spare_takes_over_from_a_node_that_dies(slurm, undisturbed):
+    job = Batch(slurm, COLD, "--snapshot_every=1", JOB)
+    job.await_training()
+    victim = next(event["host"] for event in job.events("host_joined") if event["host"] != NODES[0])
+    slurm.crash(victim)
+    slurm.ask("scontrol", "update", f"NodeName={victim}", "State=DOWN", "Reason=dead")  # as after SlurmdTimeout
+    job.hurry()
+    assert job.outcome() == ("COMPLETED", "0:0", 0)
+    assert job.results() == undisturbed
+    assert [(event["kind"], event["host"]) for event in job.events("fault")] == [("host", victim)]
+    assert job.events("host_joined")[-1]["host"] == job.events("spare_joined")[0]["host"]
+
+
+def test_the_spare_stands_in_for_a_node_that_fails_its_health_check(slurm, undisturbed):
+    job = Batch(slurm, COLD, f"--health_check=test $(hostname) != {NODES[1]}", JOB)
+    job.hurry()
+    assert job.outcome() == ("COMPLETED", "0:0", 0)
+    assert job.results() == undisturbed
+    assert [event["host"] for event in job.events("host_joined")] == [NODES[0], NODES[2]]
+
+
+def test_a_job_that_loses_its_first_node_is_saved_and_requeued_by_the_others(slurm, undisturbed):
+    job = Batch(slurm, COLD, "--snapshot_every=1", "--cluster_time_out=10", JOB, SAVE_SECONDS="3")
+    job.await_training()
+    slurm.crash(NODES[0])
+    slurm.ask("scontrol", "update", f"NodeName={NODES[0]}", "State=DOWN", "Reason=dead")
+    wait_for(lambda: slurm.job(job.id)["JobState"] == "PENDING")
+    job.hurry()
+    slurm.mend(idle=False)
+    assert job.outcome() == ("COMPLETED", "0:0", 1)
+    assert job.results() == undisturbed and job.events("resumed")[0]["step"] >= 2
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(slurm):
+    job = Batch(slurm, COLD, JOB)
+    job.await_training()
+    slurm.ask("scancel", job.id)
+    state, _, restarts = job.outcome()
+    assert (state, restarts) == ("CANCELLED", 0)
+    assert job.events("job_ended")[0]["exit_code"] == 75 and job.events("checkpoint_saved")[0]["step"] >= 5
+
+
+def test_a_job_that_an_operator_stops_is_held(slurm):
+    job = Batch(slurm, COLD, JOB)
+    job.await_training()
+    assert "stopped on request" in slurm.ask("rankguard", "stop", job.logs)
+    state, _, restarts = job.outcome()
+    assert (state, restarts) == ("HELD", 1)
+
+
+def test_a_job_that_fails_is_not_requeued(slurm):
+    job = Batch(slurm, COLD, "--max_restarts=0", JOB, faults=[("user", 3, "top", 2)])
+    assert job.outcome() == ("FAILED", "1:0", 0)
