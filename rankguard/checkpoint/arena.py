@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rankguard.checkpoint.afar import Afar, in_host_memory
 from rankguard.checkpoint.slots import write_at
 from rankguard.checkpoint.tree import Raw
 
@@ -22,7 +23,7 @@ class Arena:
         self._fd = fd
         self._mappings: dict[int, Raw] = {}
 
-    def write(self, region: int, pieces: Sequence[Raw], held: int = 0) -> None:
+    def write(self, region: int, pieces: Sequence[Raw | Afar], held: int = 0) -> None:
         """`held` is how much of the region has memory already. That part takes a plain memory copy."""
         mapped = self._mappings.get(region, np.empty(0, np.uint8))
         if not held:
@@ -30,7 +31,7 @@ class Arena:
         elif len(mapped) + _SMALL_BYTES < held or not len(mapped):  # faulting the pages in costs as much as a copy
             mapped = self._mappings[region] = np.frombuffer(self._map(region, held, mmap.MAP_POPULATE), np.uint8)
         offset, limit = 0, min(held, len(mapped))
-        for piece in pieces:
+        for piece in in_host_memory(pieces):
             direct = max(min(len(piece), limit - offset), 0)
             mapped[offset : offset + direct] = piece[:direct]
             self.append(region, offset + direct, piece[direct:].data)

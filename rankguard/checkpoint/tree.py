@@ -6,16 +6,16 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from rankguard.checkpoint.afar import Afar, fetched, in_host_memory
+from rankguard.checkpoint.afar import Raw as Raw
 from rankguard.checkpoint.shards import EVERYONE, Ranks, Shard, replicas_within
 from rankguard.errors import UsageError
-
-Raw = NDArray[np.uint8]
 
 _AS_JSON = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -27,8 +27,8 @@ _LENGTH = struct.Struct("<Q")
 class Arrays(Protocol):
     """A framework's own types."""
 
-    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
-        """A JSON description and the bytes in host memory, which may be a view; None for another's type."""
+    def to_raw(self, value: object) -> tuple[Any, Raw | Afar] | None:
+        """A JSON description and the bytes, which may be a view; None for another's type."""
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
         """With `share`, the result may be a view of `raw`, and stays in host memory."""
@@ -77,7 +77,9 @@ class Packed:
         """By part."""
         digests = defaultdict(xxhash.xxh3_64, {self.holders: xxhash.xxh3_64(self.skeleton.encode())})
         for index, buffer in enumerate(self.buffers):
-            digests[self.replicas(index)].update(buffer.data)
+            digest = digests[self.replicas(index)]
+            for chunk in (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer]):
+                digest.update(chunk.data)
         return {ranks: digest.intdigest() for ranks, digest in digests.items()}
 
     def detach(self) -> None:
@@ -109,9 +111,12 @@ def size_of(items: Mapping[str, Packed]) -> int:
     return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
 
 
-def pack(value: object, arrays: Arrays | None = None) -> Packed:
-    """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type."""
-    packer = _Packer(arrays)
+def pack(value: object, arrays: Arrays | None = None, fetch: bool = True) -> Packed:
+    """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type.
+
+    Without `fetch` they may be Afar. That serves for digests, and for an image that goes to the arena.
+    """
+    packer = _Packer(arrays, fetch)
     try:
         return Packed(json.dumps(packer.encode(value)), packer.buffers, shards=packer.shards)
     except RecursionError:
@@ -173,10 +178,10 @@ def from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share
 
 
 class _Packer:
-    def __init__(self, arrays: Arrays | None) -> None:
+    def __init__(self, arrays: Arrays | None, fetch: bool) -> None:
         self.buffers: list[Raw] = []
         self.shards: dict[int, Shard] = {}
-        self._arrays = arrays
+        self._arrays, self._fetch = arrays, fetch
         self._seen: dict[int, tuple[object, list[Any]]] = {}  # tied weights travel once
 
     def encode(self, value: Any) -> Any:
@@ -224,7 +229,8 @@ class _Packer:
             kind, description = "numpy", [value.dtype.str, value.shape]
             raw = bytes_of(value)
         elif self._arrays and (converted := self._arrays.to_raw(value)):
-            kind, (description, raw) = "framework", converted
+            kind, (description, data) = "framework", converted
+            raw = fetched(data) if self._fetch else cast(Raw, data)
             if shard := self._arrays.shard(value):
                 self.shards[len(self.buffers)] = shard
         else:

@@ -89,8 +89,10 @@ class Agent:
             self._uplink,
             self._recollection,
             self._tasks,
+            self._family,
             signalled=lambda: self._lifeline.first is not None,
             for_vault=lambda report: self._vault.intake.hear(report),
+            drop_out=self._drop_out,
         )
         self._absence = Absence(options, self._uplink, self._crew, self._recollection)
         self._prepared = asyncio.Event()  # for its ranks to start
@@ -158,6 +160,7 @@ class Agent:
             await self._leave(Parting(RESUMABLE, str(parting)))
 
     async def _check_health(self) -> None:
+        await self._crew.gpus.admit()
         if command := self._options.health_check:
             await check_health(command, self._options.rendezvous.arrival_seconds, self._family, self._journal)
 
@@ -303,6 +306,13 @@ class Agent:
         await self._crew.end(lambda: 0.0)
         await self._vault.flush_to_buddy()
         raise Parting(RESUMABLE, f"this host is retired: {reason}")
+
+    async def _drop_out(self, reason: str) -> None:
+        """With no buddy to keep its state, the host saves that itself."""
+        if self._lineup.buddy:
+            await self._retire(reason)
+        self._retired = self._options.rendezvous.spread
+        await self._leave(Parting(RESUMABLE, f"this host is retired: {reason}"))
 
     # Watching
 

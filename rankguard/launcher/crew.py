@@ -3,16 +3,18 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 
 from rankguard.launcher.control.recollection import Recollection
 from rankguard.launcher.control.uplink import Uplink
 from rankguard.launcher.coordination import Coordination
+from rankguard.launcher.gpus.watch import GpuWatch
 from rankguard.launcher.local_rank import LocalRank
 from rankguard.launcher.lookout import look_at
 from rankguard.launcher.oom import OomWatch
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.output.journal import Journal
+from rankguard.launcher.processes import Family
 from rankguard.launcher.start.spawner import Spawner
 from rankguard.launcher.tasks import Tasks
 from rankguard.launcher.worker_process import end_processes
@@ -32,13 +34,16 @@ class Crew:
         uplink: Uplink,
         recollection: Recollection,
         tasks: Tasks,
+        family: Family,
         signalled: Callable[[], bool],
         for_vault: Callable[[pb.Report], None],
+        drop_out: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
         self.ranks: dict[int, LocalRank] = {}  # empty until this host has a seat
         self.supervised = options.uses_api
         self.arena_fd = os.memfd_create("rankguard-snapshots")
         self.next_store_port = 0
+        self.gpus = GpuWatch(options, journal, family, tasks, self.ranks, self.report, drop_out)
         self._options, self._journal, self._spawner = options, journal, spawner
         self._uplink, self._recollection, self._tasks = uplink, recollection, tasks
         self._signalled, self._for_vault = signalled, for_vault
@@ -106,6 +111,7 @@ class Crew:
             if order.start.hold:
                 return
             await prepared.wait()
+            await self.gpus.check()
             self._journal.show_workers = True
             blanks = [await self._spawner.take() for _ in ranks]
             for rank, blank in zip(ranks, blanks, strict=True):  # all at once, so that none fails before all are there
@@ -116,6 +122,7 @@ class Crew:
                 assignment = pb.Assignment(generation=order.generation, address=address, peer_secret=secret)
                 rank.seat(blank, assignment, order.start, self.arena_fd)
                 self._tasks.start(rank.follow(self._signalled))
+                self.gpus.note_started(rank.number)
 
     async def look(self, look: pb.Look) -> pb.AgentMessage:
         children = {number: rank.child for number, rank in self.ranks.items() if rank.child}
@@ -138,6 +145,8 @@ class Crew:
     # Reports
 
     def report(self, report: pb.Report) -> None:
+        if report.fault.kind == "device":
+            self._tasks.start(self.gpus.check())
         match report.WhichOneof("body"):
             case "imported":
                 return self._tasks.start(self._spawner.learn(report.imported.names))

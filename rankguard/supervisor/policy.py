@@ -35,7 +35,8 @@ class GiveUp:
 def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
     fault = symptom.fault
     if fault.final:
-        return GiveUp(symptom.why_final or "trying again cannot mend this error")
+        # Only a lost device is final, and the job can go on elsewhere.
+        return GiveUp(symptom.why_final or "trying again cannot mend this error", resumable=fault.kind == "device")
     mode = "ARF" if symptom.dead else _MODE_FOR.get(fault.kind)
     if mode is None or mode in modes:
         return Remedy.REPLACE if symptom.needs_new_process else Remedy.IN_PLACE

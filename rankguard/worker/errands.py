@@ -90,7 +90,7 @@ class Errands:
 
     def _save(self, orders: int) -> None:
         if orders & (pb.SNAPSHOT | pb.SAVE):
-            began, items = time.monotonic(), self._protected.shared()
+            began, items = time.monotonic(), self._protected.shared(fetch=False)
             self._protected.note_parts(items)
             self._audit(items)
             self._check_unvouched(items)

@@ -130,10 +130,10 @@ class Protected:
     def has_new_items(self) -> bool:
         return self._committed < len(self._items)
 
-    def shared(self, committed_only: bool = True) -> dict[str, Packed]:
-        """Views of the items that are the same on all ranks."""
+    def shared(self, committed_only: bool = True, fetch: bool = True) -> dict[str, Packed]:
+        """Views of the items that are the same on all ranks. `fetch` is as for `pack`."""
         items = list(self._items.values())[: self._committed if committed_only else None]
-        return {item.key: self._pack(item) for item in items if not item.own}
+        return {item.key: self._pack(item, fetch) for item in items if not item.own}
 
     def hold(self) -> Callable[[], dict[str, Packed]] | None:
         """What `shared` gives now, for later. None unless all of it is immutable."""
@@ -309,10 +309,10 @@ class Protected:
         if not item.own:
             self._holding.add(packed)
 
-    def _pack(self, item: _Item) -> Packed:
+    def _pack(self, item: _Item, fetch: bool = True) -> Packed:
         stateful = is_stateful(item.value)
         try:
-            packed = pack(self._objects.read(item.value) if stateful else item.value, self._objects)
+            packed = pack(self._objects.read(item.value) if stateful else item.value, self._objects, fetch)
         except Unpackable as error:
             where = f"{item.key}{'.state_dict()' * stateful}{error.path}" if stateful or error.path else "it"
             raise UsageError(f"cannot protect {item.key!r}: {where} is {error.what}. {_WHAT_CAN}") from None

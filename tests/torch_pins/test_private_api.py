@@ -50,9 +50,8 @@ def test_gloo_groups_are_made_in_the_function_that_we_look_for():
 def test_nccl_settings(monkeypatch):
     monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
     nccl.configure()
-    assert os.environ == dict.fromkeys(
-        ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS", "NCCL_NVLS_ENABLE"], "0"
-    )
+    ours = ["ASYNC_ERROR_HANDLING", "RETHROW_CUDA_ERRORS", "WAIT_TIMEOUT_DUMP_MILSEC", "DUMP_ON_TIMEOUT"]
+    assert os.environ == dict.fromkeys(["NCCL_NVLS_ENABLE", *(f"TORCH_NCCL_{name}" for name in ours)], "0")
     os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
     with pytest.raises(UsageError, match="DETAIL"):
         nccl.configure()

@@ -60,6 +60,7 @@ class Options:
     rank_table: Path | None
     visible_devices: tuple[str, ...] | None  # by local rank, for --virtual_local_rank
     health_check: str | None
+    gpu_check_seconds: float  # 0 leaves the GPUs unwatched
     warnings: tuple[str, ...]
 
     @property
@@ -129,6 +130,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
         rank_table=settings["rank_table_file"],
         visible_devices=_visible_devices(settings, layout, environment),
         health_check=settings["health_check"],
+        gpu_check_seconds=settings["gpu_check_timeout"],
         warnings=tuple(settings.warnings),
     )
 

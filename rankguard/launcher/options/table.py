@@ -75,6 +75,8 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("spares", OURS, "N", v.whole_number(0), "How many more hosts may wait, to take a lost one's ranks.", "0"),
         Flag("health_check", OURS, "COMMAND", v.command,
              "A shell command that must succeed before this host joins, and again before a spare takes ranks."),
+        Flag("gpu_check_timeout", OURS, "DURATION", v.duration,
+             "How long NVML may take over [a check of the GPUs](gpus.md). 0 leaves them unchecked.", "60s"),
         Flag("host_timeout", OURS, "DURATION", v.duration, "Silence after which a host counts as lost.", "2.5s"),
         Flag("controller", OURS, "HOST:PORT", v.endpoint,
              "Where `rankguard controller` runs. No host then starts one.", otherwise="MS_TFT_IP and MS_TFT_PORT"),

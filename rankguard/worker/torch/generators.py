@@ -20,7 +20,10 @@ def cuda_generator() -> Generator:
 
     def put(data: bytes) -> None:
         if data:
+            torch.cuda.init()  # or torch would put this off, and then let an earlier manual_seed() overrule it
             torch.cuda.set_rng_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        elif torch.cuda.is_initialized():  # nothing had been drawn then
+            torch.cuda.manual_seed(torch.cuda.initial_seed())
 
     return Generator(get, put)
 

@@ -75,7 +75,8 @@ class TorchGroup:
         self._store = None
 
     def finish_leaving(self) -> None:
-        pass
+        if self._uses_nccl:  # it allocates outside torch's cache, which has all memory after running out of it
+            torch.cuda.empty_cache()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
@@ -104,7 +105,7 @@ class TorchGroup:
 
     def waits_for_peers(self, frame: FrameType) -> bool:
         places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
-        return any(place in frame.f_code.co_filename for place in places)
+        return any(place in frame.f_code.co_filename for place in places) or (self._uses_nccl and nccl.waits_in(frame))
 
     def awaited(self, frame: FrameType, since: int) -> int:
         return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
@@ -116,6 +117,8 @@ class TorchGroup:
                 raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
             if self._uses_nccl:
                 nccl.configure()
+                if doubt := nccl.doubt_about(torch.cuda.nccl.version()):
+                    rendezvous.advise(doubt)
             atexit.register(self.leave)
         self._store = open_store(rendezvous, _TIMEOUT)
         excepthook = sys.excepthook  # torch wraps it anew for each world group

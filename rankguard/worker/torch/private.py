@@ -53,8 +53,12 @@ def backend_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
 
 
 def collectives_begun(group: Any) -> int:
-    counts = group.name() != "custom"  # a dry run's does not
-    return int(group._get_sequence_number_for_group()) if counts else 0
+    if (name := group.name()) == "custom":  # a dry run's does not count
+        return 0
+    begun: int = group._get_sequence_number_for_group()  # on its default backend alone
+    if name == "nccl" and (cpu := torch.device("cpu")) in group._device_types:
+        begun += group._get_backend(cpu)._get_sequence_number_for_group()
+    return begun
 
 
 def abort_nccl_groups() -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankguard.checkpoint.afar import Afar, fetched
 from rankguard.checkpoint.shards import Shard
 from rankguard.checkpoint.tree import Raw, Unpackable
-from rankguard.worker.torch import private
+from rankguard.worker.torch import private, staging
 from rankguard.worker.torch.meshes import Meshes, is_spread, local
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -21,7 +22,7 @@ class Tensors:
         self._device = device
         self.meshes = Meshes()
 
-    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
+    def to_raw(self, value: object) -> tuple[Any, Raw | Afar] | None:
         if isinstance(value, torch.dtype):
             return {"dtype": _name(value)}, _NOTHING
         if isinstance(value, torch.device):
@@ -49,6 +50,8 @@ class Tensors:
         if not tensor.is_contiguous():  # channels-last kernels sum in another order, so the layout counts
             description["order"] = order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
             tensor = tensor.permute(order)
+        if description["device"] in staging.DEVICE_TYPES and tensor.is_contiguous():
+            return description, staging.OnDevice(_flat(tensor)) if tensor.numel() else _NOTHING
         return description, _bytes_of(tensor)
 
     def shard(self, value: object) -> Shard | None:
@@ -81,7 +84,7 @@ class Tensors:
 
     def to_leaf(self, tensor: torch.Tensor | None) -> bytes:
         if converted := self.to_raw(tensor):
-            return b"\n".join([json.dumps(converted[0]).encode(), converted[1].data])
+            return b"\n".join([json.dumps(converted[0]).encode(), fetched(converted[1]).data])
         return b""
 
     def from_leaf(self, leaf: bytes, share: bool = False) -> torch.Tensor | None:
@@ -140,7 +143,11 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> bool:
 def _bytes_of(tensor: torch.Tensor) -> Raw:
     if not tensor.numel():
         return _NOTHING
-    return tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+    return _flat(tensor.cpu().contiguous()).numpy()
+
+
+def _flat(contiguous: torch.Tensor) -> torch.Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def _view(raw: Raw, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:

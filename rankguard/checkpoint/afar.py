@@ -1,0 +1,42 @@
+"""Bytes that stay in a device's memory until they are read, since a snapshot needs only this rank's share of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Raw = NDArray[np.uint8]
+Reader = Callable[[Iterable[Any]], Iterator[Raw]]
+
+
+class Afar(ABC):
+    """It stands in for a Raw as far as its length and slices go. `in_host_memory` reads it."""
+
+    reader: Reader  # takes a run of those that have the same one
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, span: slice, /) -> Self: ...
+
+    @abstractmethod
+    def fetch(self) -> Raw:
+        """A copy that lasts."""
+
+
+def fetched(data: Raw | Afar) -> Raw:
+    return data if isinstance(data, np.ndarray) else data.fetch()
+
+
+def in_host_memory(pieces: Sequence[Raw | Afar]) -> Iterator[Raw]:
+    """The same bytes in the same order, perhaps cut elsewhere. Each chunk holds only until the next is asked for."""
+    for reader, run in groupby(pieces, lambda piece: getattr(piece, "reader", None)):
+        yield from (reader or _as_they_are)(run)
+
+
+def _as_they_are(pieces: Iterable[Any]) -> Iterator[Raw]:
+    return iter(pieces)

@@ -1,0 +1,1 @@
+"""The health of this host's NVIDIA GPUs, as NVML reports it."""
