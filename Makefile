@@ -4,7 +4,7 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto ra
 PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-hosts test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -25,6 +25,20 @@ test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \
 		|| { echo "make test-hosts needs root, iproute2 and nftables"; exit 1; }
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m hosts $(ARGS)
+
+test-tools: .venv/installed
+	@for tool in chromium prometheus promtool; do command -v $$tool >/dev/null \
+		|| { echo "make test-tools needs $$tool; Debian's packages are chromium and prometheus"; exit 1; }; done
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m tools $(ARGS)
+
+test-slurm: .venv/installed
+	@unshare --net nft list tables && command -v ip >/dev/null && command -v slurmctld >/dev/null \
+		|| { echo "make test-slurm needs root, iproute2, nftables, slurm-wlm and munge"; exit 1; }
+	$(BIN)/python -m pytest -m slurm $(ARGS)
+
+# In the environment that is active, since it needs the torch that fits this machine's driver.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
 
 test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)

@@ -5,6 +5,7 @@ and each calls only those that are built before it.
 """
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.ids import CROWD, health_seconds
 from rankguard.supervisor.commands import Commands
 from rankguard.supervisor.crew import Crew
 from rankguard.supervisor.desk import Desk
@@ -23,6 +24,7 @@ FAREWELL_SECONDS = 60.0  # after the function, the others may be saving the resu
 class Course:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._watched_at = 0.0
         self._recalling = Recalling(run.hosts, run.out)
         self._desk = desk = Desk(run.out)
         sourcing = Sourcing(run.job, self._recalling, run.out)
@@ -80,9 +82,7 @@ class Course:
         elif run.state is State.WORKING and run.stop and run.stop.step_is_overdue(run.ranks.values(), now):
             self.finale.save_and_end(run.stop)
         elif run.state is State.WORKING:
-            training = run.goodput.begun and run.incident_began is None and not self.is_paused
-            for symptom in run.watch.tick(run.ranks.values(), now, training):
-                self._triage.note_symptom(symptom)
+            self._watch()
         elif run.state is State.RELEASED:
             if waited > FAREWELL_SECONDS:
                 self._triage.end_after_release()
@@ -92,3 +92,13 @@ class Course:
             self._crew.chase_stoppers()
             self._triage.await_arrivals()
             self.vacancies.await_hosts()
+
+    def _watch(self) -> None:
+        """It reads every rank, so in a crowd it waits until all have had time to report anew."""
+        run, hosts = self._run, len(self._run.hosts.seats)
+        if hosts > CROWD and run.now - self._watched_at < health_seconds(hosts, run.job.host_seconds):
+            return
+        self._watched_at = run.now
+        training = run.goodput.begun and run.incident_began is None and not self.is_paused
+        for symptom in run.watch.tick(run.ranks.values(), run.now, training):
+            self._triage.note_symptom(symptom)

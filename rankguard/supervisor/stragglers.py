@@ -36,13 +36,13 @@ class _Window:
     found: list[Straggler] = field(default_factory=list)  # when it last closed
 
     def close_if_full(self, ranks: Collection[Rank], now: float) -> list[Straggler]:
+        if self.start and not all(map(self._is_full_for, ranks)):
+            return []
         counts = {rank.number: (rank.health.samples, rank.health.working_samples) for rank in ranks}
         step, found = min(rank.health.step for rank in ranks), []
         if self.start:
-            taken = {number: total - self.start[number][0] for number, (total, _) in counts.items()}
-            if min(taken.values()) < self.samples or step - self.step < _LEAST_STEPS:
-                return []
-            whole = max(taken.values())  # a rank takes no samples in declared work, while its peers wait
+            # A rank takes no samples in declared work, while its peers wait.
+            whole = max(total - self.start[number][0] for number, (total, _) in counts.items())
             shares = {number: (working - self.start[number][1]) / whole for number, (_, working) in counts.items()}
             usual = max(statistics.median_low(shares.values()), 1 / self.samples)
             slow = [n for n, share in shares.items() if share > max(usual + self.difference, usual * _LEAST_RATIO)]
@@ -52,6 +52,10 @@ class _Window:
             self.found = found = [Straggler(rank, shares[rank.number] * seconds, usual * seconds) for rank in steady]
         self.start, self.step, self.began = counts, step, now
         return found
+
+    def _is_full_for(self, rank: Rank) -> bool:
+        health = rank.health
+        return health.samples - self.start[rank.number][0] >= self.samples and health.step - self.step >= _LEAST_STEPS
 
 
 class StragglerWatch:
