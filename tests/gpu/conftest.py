@@ -9,7 +9,9 @@ def cuda():
     return "cuda"
 
 
-@pytest.fixture(scope="session", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.long)])
+@pytest.fixture(
+    scope="session", params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.long)]
+)
 def device(request):
     """On a CPU a test shows only that it and its job have no plain bugs."""
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"

@@ -74,7 +74,9 @@ def test_a_staged_snapshot_has_the_same_bytes_and_moves_only_the_ranks_share(mon
     assert pack(state(), host_tensors()).to_bytes() == plain.to_bytes()
 
 
-@pytest.mark.parametrize("setting", ["TORCH_NCCL_DESYNC_DEBUG=True", "NCCL_DESYNC_DEBUG=y", "TORCH_DISTRIBUTED_DEBUG=detail"])
+@pytest.mark.parametrize(
+    "setting", ["TORCH_NCCL_DESYNC_DEBUG=True", "NCCL_DESYNC_DEBUG=y", "TORCH_DISTRIBUTED_DEBUG=detail"]
+)
 def test_every_spelling_that_would_let_torch_end_the_process_is_refused(monkeypatch, setting):
     monkeypatch.setattr(os, "environ", dict([setting.split("=")]))
     with pytest.raises(UsageError, match=setting):
