@@ -75,7 +75,7 @@ class Pods(Cluster):
 
 
 class PodsInNamespaces(Pods, Namespaces):
-    """Each new pod has a new address, to which its name then moves. The launcher is process 1, as in a plain container."""
+    """Each new pod has a new address, to which its name then moves. The launcher is process 1."""
 
     def __init__(self, folder):
         super().__init__(folder)

@@ -1,4 +1,4 @@
-"""A Slurm cluster of the tests' own. Each node has its own network, name and processes, and all is kept in one folder."""
+"""A Slurm cluster of the tests' own, in one folder. Each node has its own network, name and processes."""
 
 import os
 import re

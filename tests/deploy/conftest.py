@@ -8,5 +8,6 @@ def undisturbed(tmp_path_factory):
     """What jobs/scheduled.py ends in, on four ranks of one host."""
     (folder := tmp_path_factory.mktemp("undisturbed")).joinpath("go").touch()
     launching.start(folder, "--worker_num=4", "--no_preload", JOBS / "scheduled.py").wait().assert_finished()
-    assert len(results := results_in(folder, "scheduled")) == 4
+    results = results_in(folder, "scheduled")
+    assert len(results) == 4
     return results

@@ -35,7 +35,7 @@ def launcher_of(pod):
 def test_the_manifests_follow_the_schemas(version):
     assert set(MANIFESTS) == {"Job", "Service", "NetworkPolicy", "PersistentVolumeClaim"}
     for manifest in MANIFESTS.values():
-        assert kubernetes_validate.validate(manifest, version, strict=True) == version
+        assert kubernetes_validate.validate(manifest, version, strict=True) == version.removesuffix(".0")
     misspelt = JOB | {"spec": JOB["spec"] | {"backoffLimitByIndex": 3}}
     with pytest.raises(kubernetes_validate.ValidationError, match="backoffLimitByIndex"):
         kubernetes_validate.validate(misspelt, version, strict=True)

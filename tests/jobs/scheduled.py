@@ -1,4 +1,4 @@
-"""A job with no framework, which starts fast. From step 5 on it says `training`, and is slow until the test says `go`."""
+"""A job that starts fast. From step 5 on it says `training`, and is slow until the test says `go`."""
 
 import time
 

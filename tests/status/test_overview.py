@@ -69,7 +69,7 @@ def test_progress_comes_at_every_tick_at_first_and_once_a_minute_in_the_end():
 
 
 def test_progress_is_written_before_a_fault_and_the_end_and_counts_each_step_once():
-    player = played("job ranks=4", "train to step 5", "rank 1 exits SIGKILL")
+    player = played("job ranks=4", "wait 1s", "train to step 5", "rank 1 exits SIGKILL")
     assert [event["step"] for event in progress_in(player.orders)] == [5]
     played("recover", "train to step 9", "signal SIGINT", player=player)
     assert [event["step"] for event in progress_in(player.orders)] == [9]
@@ -77,7 +77,8 @@ def test_progress_is_written_before_a_fault_and_the_end_and_counts_each_step_onc
 
 
 def test_in_a_crowd_progress_goes_to_one_host_and_with_no_memo():
-    player = played(f"job ranks=70 hosts={','.join(f'h{n}' for n in range(70))}", "train to step 5", "wait 1s")
+    hosts = ",".join(f"h{n}" for n in range(70))
+    player = played(f"job ranks=70 hosts={hosts}", "wait 1s", "train to step 5", "wait 1s")
     assert [(order.notice.event, order.agents) for order in player.orders if not order.HasField("errands")] == [
         ("progress", ["h0"])
     ]
@@ -196,7 +197,8 @@ def test_8192_ranks_fit_one_screen_and_add_no_series():
         player, spec = Player(), pb.JobSpec(world_size=8 * hosts, uses_api=True, modes=["ARF"], host_seconds=2.5)
 
         def report(rank, **body):
-            player.core.handle(pb.AgentMessage(report=pb.Report(rank=rank, **body)), 0, str(rank // 8))
+            said = pb.Report(rank=rank, generation=player.core.run.generation, **body)
+            player.core.handle(pb.AgentMessage(report=said), 0, str(rank // 8))
 
         for node in range(hosts):
             hello = pb.Hello(protocol=PROTOCOL, agent=str(node), host=f"node{node}", node=node, size=8, job=spec)
