@@ -52,7 +52,7 @@ spec:
             - --checkpoint_dir=/data/$(JOB_NAME)/checkpoints
             - --log_dir=/data/$(JOB_NAME)/logs
             - --shutdown_timeout=100
-            - --cluster_time_out=1800 # a new pod may be held back for 10 minutes, and must then pull the image
+            - --cluster_time_out=1800 # a new pod may be held back for minutes, and must then pull the image
             - examples/gpt.py
           env:
             - name: JOB_NAME
