@@ -1,6 +1,5 @@
 """The `rankguard` command."""
 
-import argparse
 import contextlib
 import os
 import resource
@@ -11,7 +10,6 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
 
 from rankguard.checkpoint.folder import Folder
 from rankguard.errors import CheckpointError, UsageError
@@ -22,19 +20,15 @@ from rankguard.launcher.options import command_line, manual
 from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.output.journal import Journal, printable
 from rankguard.launcher.start.script import Reading
+from rankguard.launcher.usage import Parser
 from rankguard.proto.token import load_token
 
 _DESCRIPTORS_PER_RANK = 12
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="rankguard", description="A fault-tolerant supervisor for distributed training.")
+    parser = Parser(prog="rankguard", description="A fault-tolerant supervisor for distributed training.")
     parser.add_argument("--version", action="version", version=f"rankguard {version('rankguard')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run a task on several ranks, and mend their faults")

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from rankguard.checkpoint.folder import Folder
 from rankguard.errors import UsageError
@@ -19,6 +19,7 @@ from rankguard.launcher.options.command_line import CommandLine
 from rankguard.launcher.options.resolve import resolve
 from rankguard.launcher.options.table import FLAGS, canonical
 from rankguard.launcher.start.script import Reading
+from rankguard.launcher.usage import Parser
 
 _TRAINER = "rankguard.trainer"
 _LIBRARIES = {"torch": ("torch", f"{_TRAINER}.torch_backend"), "jax": ("jax", "optax", f"{_TRAINER}.jax_backend")}
@@ -41,11 +42,6 @@ class CheckFailed(Exception):
     """The user's code has ended the check, and has said why."""
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `rankguard train --help`)")
-
-
 def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
     options, others = _parser().parse_known_args(words)
     if options.__dict__.pop("init_frz_model") is not None:
@@ -63,7 +59,7 @@ def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="rankguard train",
         usage="rankguard train [options] CONFIG",
         description="Trains the model that CONFIG describes, in YAML or JSON, and mends the faults of its ranks.",

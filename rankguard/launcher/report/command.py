@@ -1,6 +1,5 @@
 """The command: which launches it tells of, and where the page goes."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from rankguard.launcher.history.events import read_log
 from rankguard.launcher.history.launches import Launch, launches_in
 from rankguard.launcher.output.journal import printable
 from rankguard.launcher.report.page import render
+from rankguard.launcher.usage import Parser
 
 
 def run(words: Sequence[str]) -> int:
@@ -30,8 +30,8 @@ def run(words: Sequence[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         "rankguard report",
         description="Writes one HTML page on a job's faults and what they cost, and prints its path.",
     )

@@ -8,13 +8,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from rankguard.errors import UsageError
 from rankguard.launcher import operate
 from rankguard.launcher.address import has_launcher, running_jobs
 from rankguard.launcher.history.events import read_log
@@ -25,17 +23,13 @@ from rankguard.launcher.status.live import from_overview
 from rankguard.launcher.status.logged import UNDECIDED, from_launch
 from rankguard.launcher.status.picture import Picture
 from rankguard.launcher.status.screen import lines_of
+from rankguard.launcher.usage import Parser
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import MAX_RANKS
 
 _ROWS = 12
 _STACK_SECONDS = 20.0  # that the controller may wait for the hosts
 _SHORTEST_INTERVAL_SECONDS = 0.2
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
 def run(words: Sequence[str]) -> int:
@@ -61,7 +55,7 @@ def run(words: Sequence[str]) -> int:
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="rankguard status", description="Show what a job is doing, or how it ended.")
+    parser = Parser(prog="rankguard status", description="Show what a job is doing, or how it ended.")
     operate.add_job_arguments(parser, timeout="10s")
     parser.add_argument("--watch", action="store_true", help="follow the job until it ends")
     parser.add_argument("--interval", type=values.duration, default="1s", help="between two looks (default: 1s)")
