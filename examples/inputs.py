@@ -13,7 +13,10 @@ def parse_arguments():
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own documentation topics)")
     parser.add_argument("--steps", type=int, default=320)
     parser.add_argument("--out", type=Path, help="a folder for each rank's final state")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    return arguments
 
 
 def read_passages(path):
