@@ -52,6 +52,9 @@ end=$(last_end)
 [[ $end == "$earlier_end" ]] && end=
 [[ $end =~ \"exit_code\":\ ([0-9]+) ]] && code=${BASH_REMATCH[1]}
 
+# The warning came, and nothing was saved on it. An earlier checkpoint will do.
+((code == 128 + $(kill -l USR1))) && compgen -G "$RUN_DIR/checkpoints/*" >/dev/null && code=75
+
 if ((code != 75)) || [[ $ended_by_slurm ]]; then
     exit "$code"
 elif [[ $end == *'"reason": "stopped on request'* ]] || ((${SLURM_RESTART_COUNT:-0} >= MAX_REQUEUES)); then

@@ -100,6 +100,7 @@ class Agent:
         self._address_file = address_file
         self._ended = pb.Order()  # the job_ended notice, which waits for its moment
         self._last_signal: list[pb.AgentMessage] = []
+        self._unfit: Parting | None = None
         self._was_spare = self._retired = self._saved_alone = False
 
     async def run(self) -> int:
@@ -150,7 +151,12 @@ class Agent:
             self._journal.warn(warning)
 
     async def _take_part(self) -> None:
-        await self._check_health()
+        try:
+            await self._check_health()
+        except Parting as unfit:
+            if not (self._options.rendezvous.spares and await self._uplink.is_relied_on()):
+                raise
+            self._unfit, self._retired = unfit, True  # it calls once, so that the controller starts and knows the job
         self._absence.begin()
         try:
             await self._uplink.run(self._greet, self._obey)
@@ -232,6 +238,8 @@ class Agent:
 
     def _obey(self, order: pb.Order) -> bool:
         """Says whether more may follow."""
+        if self._unfit:
+            raise self._unfit
         if self._outcome.done():
             return False
         working = list(filter(self._recollection.is_working, self._crew.ranks)) if order.HasField("stop") else []
@@ -379,6 +387,8 @@ class Agent:
             self._journal.say("rankguard: this host runs the controller, so it stays until the job ends")
             while self._controller.runs and not (self._lifeline.first or self._lifeline.out_of_patience):
                 await self._controller.ended(self._uplink.report_seconds)
+            if self._lifeline.first in self._options.stop_signals:  # the other hosts need it for their last save
+                await self._controller.ended(self._options.grace(_GRACE_AFTER_SIGNAL_SECONDS))
         return code
 
     async def _end_job(self, grace: float, number: int = signal.SIGTERM) -> None:

@@ -34,6 +34,7 @@ class Core:
         self._course = Course(self.run)
         self._takeover: Takeover | None = None
         self._first_arrival = 0.0
+        self._keeps_a_launcher = False  # which waits for it even after it has left the job
         self._memo_serial = 0
         self._begun = False  # as the last memo has it
 
@@ -51,7 +52,8 @@ class Core:
                 self._refuse(host.hello, "it was silent for too long", _CALL_AGAIN)
                 self._part_with(host, f"has not been heard from for {now - host.heard:.1f} s")
             waited, limit = now - self._first_arrival, self.run.arrival_seconds
-            if self.run.state is State.JOINING and self._hosts.attached and 0 <= limit < waited:
+            awaited = self._hosts.attached or self._keeps_a_launcher
+            if self.run.state is State.JOINING and awaited and 0 <= limit < waited:
                 self._course.finale.end(1, notices.never_whole(limit, self._hosts.roll()))
             self._course.tick()
         return self._orders()
@@ -139,6 +141,7 @@ class Core:
         if not (hosts.attached or hosts.seats):
             self.run.configure(hello.job)
             self._first_arrival = self.run.now
+        self._keeps_a_launcher |= hello.runs_controller
         if problem := hosts.lack_of_room(hello):
             return self._turn_away(hello, problem)
         self._out.highest_heard = max(self._out.highest_heard, hello.recollection.generation)

@@ -122,7 +122,7 @@ class NoGroup:
 
     def join(self, rendezvous: Rendezvous | None) -> None:
         if rendezvous is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise UsageError("with framework='numpy', several ranks need rankguard as their launcher")
+            raise UsageError("with framework='numpy', several ranks need rankguard as their launcher, and no dry run")
         if rendezvous and rendezvous.listener:
             rendezvous.listener.close()
 

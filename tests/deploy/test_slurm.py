@@ -137,12 +137,22 @@ def test_the_spare_takes_over_from_a_node_that_dies(slurm, undisturbed):
     assert job.events("host_joined")[-1]["host"] == job.events("spare_joined")[0]["host"]
 
 
-def test_the_spare_stands_in_for_a_node_that_fails_its_health_check(slurm, undisturbed):
-    job = Batch(slurm, COLD, f"--health_check=test $(hostname) != {NODES[1]}", JOB)
+@pytest.mark.parametrize("unfit", NODES[:2])
+def test_the_spare_stands_in_for_a_node_that_fails_its_health_check(slurm, undisturbed, unfit):
+    job = Batch(slurm, COLD, f"--health_check=test $(hostname) != {unfit}", JOB)
     job.hurry()
     assert job.outcome() == ("COMPLETED", "0:0", 0)
     assert job.results() == undisturbed
-    assert [event["host"] for event in job.events("host_joined")] == [NODES[0], NODES[2]]
+    assert {event["host"] for event in job.events("worker_started")} == set(NODES) - {unfit}
+
+
+@pytest.mark.parametrize(("first_run", "outcome"), [("touch $RUN_DIR/checkpoints/own", "COMPLETED"), (":", "FAILED")])
+def test_a_job_that_cannot_save_on_the_warning_is_requeued_if_it_has_a_checkpoint(slurm, first_run, outcome):
+    task = f'[ "$SLURM_RESTART_COUNT" ] || {{ {first_run}; touch training; exec sleep 1000; }}'
+    job = Batch(slurm, "sh", "-c", task, RUN_DIR="run")
+    wait_for((job.folder / "training").exists)
+    slurm.ask("scancel", "--signal=USR1", job.id)
+    assert job.outcome()[0] == outcome
 
 
 def test_a_job_that_loses_its_first_node_is_saved_and_requeued_by_the_others(slurm, undisturbed):

@@ -118,6 +118,19 @@ def test_a_script_without_the_api_starts_over_on_a_spare(hosts):
     assert first.blamed() == [("host", 2)] and (spare.folder / "checks").read_text() == "\n\n"
 
 
+def test_a_first_host_that_is_unfit_runs_the_controller_for_the_others(hosts):
+    hosts.flags = ["--spares=1"]
+    unfit = hosts.start("first", "--node_rank=0", "--health_check=false")
+    wait_for(lambda: "so it stays until the job ends" in unfit.console)
+    assert len(seen(hosts, [hosts.start("second", "--node_rank=1"), hosts.start("spare")], "RANK")) == 4
+    assert unfit.wait().code == 1 and not unfit.started()
+
+
+def test_an_unfit_first_host_does_not_wait_for_ever_for_the_others(hosts):
+    run = hosts.start("first", "--node_rank=0", "--spares=1", "--health_check=false", "--cluster_time_out=2").wait()
+    assert run.code == 1 and "failed its --health_check" in run.console
+
+
 def test_tls(hosts):
     def certificate(name):
         files = hosts.folder / f"{name}.pem", hosts.folder / f"{name}.key"

@@ -109,6 +109,7 @@ def test_a_host_with_an_unfit_gpu_does_not_join(launch, gpus, state, listed, wor
     [
         ({"2.error": NVML_ERROR_GPU_IS_LOST}, None, None),
         ({"0.error": NVML_ERROR_GPU_IS_LOST}, "3,1", None),
+        ({"2.error": NVML_ERROR_GPU_IS_LOST}, "3,1,2", None),
         ({"init": HANG}, "", None),
         ({"init": NVML_ERROR_DRIVER_NOT_LOADED}, None, None),
         ({"init": NVML_ERROR_DRIVER_NOT_LOADED}, "0", "NVML does not start: Driver Not Loaded"),

@@ -125,7 +125,7 @@ def test_the_page_tells_of_the_last_job_unless_all_are_asked_for(tmp_path, capsy
         (["missing"], "cannot read missing/events.jsonl: No such file"),
         (["empty"], "no event can be read from empty"),
         (["logs", "-o", "missing/page.html"], "cannot write missing/page.html: No such file"),
-        (["logs", "-o", "logs/events.jsonl"], "has the name of a log"),
+        (["logs", "-o", "logs/events.jsonl"], "would replace logs/events.jsonl"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, monkeypatch, capsys, words, problem):

@@ -1,5 +1,6 @@
 """`rankguard status` on the log of a job that no longer runs."""
 
+import fcntl
 import json
 
 import pytest
@@ -113,3 +114,11 @@ def test_wrong_input_is_named(tmp_path, monkeypatch, capsys, words, code, cause)
     Logbook().write(tmp_path / "empty")
     assert main(["status", *words]) == code
     assert cause in capsys.readouterr().err
+
+
+def test_a_launcher_that_has_written_no_event_yet_is_joining(tmp_path, capsys):
+    Logbook().write(tmp_path)
+    with (tmp_path / ".node1.address").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert main(["status", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.startswith("JOINING")

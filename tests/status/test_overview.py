@@ -198,14 +198,19 @@ def test_8192_ranks_fit_one_screen_and_add_no_series():
 
         def report(rank, **body):
             said = pb.Report(rank=rank, generation=player.core.run.generation, **body)
-            player.core.handle(pb.AgentMessage(report=said), 0, str(rank // 8))
+            return player.core.handle(pb.AgentMessage(report=said), 0, str(rank // 8))
 
         for node in range(hosts):
             hello = pb.Hello(protocol=PROTOCOL, agent=str(node), host=f"node{node}", node=node, size=8, job=spec)
             player.core.handle(pb.AgentMessage(hello=hello), 0, str(node))
-        for body in ({"started": {}}, {"ready": {}}, {"reached": {"stage": pb.RESUME}}):
-            for rank in range(8 * hosts):
-                report(rank, **body)
+        for rank in range(8 * hosts):
+            report(rank, started={})
+            orders = report(rank, ready={})
+        while recall := next((order.recall for order in orders if order.HasField("recall")), None):
+            for node in range(hosts):
+                orders = player.core.handle(pb.AgentMessage(recalled={"serial": recall.serial}), 0, str(node))
+        for rank in range(8 * hosts):
+            report(rank, reached={"stage": pb.RESUME})
         report(8 * hosts - 5, exited=pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="was killed")))
         return player
 

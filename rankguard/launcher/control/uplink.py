@@ -59,6 +59,12 @@ class Uplink:
     def is_open(self) -> bool:
         return self._line is not None
 
+    async def is_relied_on(self) -> bool:
+        """By the other hosts, to run the controller."""
+        if self._rendezvous.apart or not (address := await in_background(lambda: own_address(self._host))):
+            return False
+        return self._node == 0 or not is_loopback(address)
+
     def send(self, message: pb.AgentMessage) -> None:
         """With no line it is dropped: the next greeting has all that still holds."""
         if self._line:

@@ -75,6 +75,7 @@ def _used_gpus(named: list[str] | None, most: int | None, in_bus_order: bool, no
         raise Unwatchable("CUDA numbers GPUs of different models in its own way; set CUDA_DEVICE_ORDER=PCI_BUS_ID")
     if named is None:
         return gpus[:most]
+    named = named[:most]
     used = [gpus[place] for place in visible.choose(named, [gpu.uuid for gpu in gpus])]
     if missing := named[len(used) :]:
         if not missing[0].isdecimal() and (nameless := [gpu for gpu in gpus if not gpu.uuid]):

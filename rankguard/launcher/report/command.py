@@ -15,8 +15,8 @@ def run(words: Sequence[str]) -> int:
     args = _parser().parse_args(words)
     folders = [Path(name).expanduser() for name in args.folders]
     output = Path(args.output or (folders[0] if folders[0].is_dir() else folders[0].parent) / "report.html")
-    if output.suffix in (".jsonl", ".log"):
-        raise UsageError(f"--output: {output} has the name of a log, and the page would replace it")
+    if output.suffix.lower() not in (".html", ".htm") and output.expanduser().is_file():
+        raise UsageError(f"--output: the page would replace {output}, which is not named as a page is")
     log = read_log(folders)
     if not (launches := launches_in(log.events)):
         raise UsageError(f"no event can be read from {', '.join(args.folders)}")

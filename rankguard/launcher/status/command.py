@@ -86,6 +86,8 @@ def _look(args: argparse.Namespace) -> Picture:
             unanswered = str(problem)
     # In this order: a launcher writes its last line before it lets go.
     alive, launches = has_launcher(folder), launches_in(read_log([folder]).events)
+    if alive and not launches:
+        return Picture(state="joining", detail="", live=False, time=time.time(), task="", world_size=0, generation=0)
     if not launches:
         raise operate.NoAnswer(f"{folder / 'events.jsonl'} has no events")
     return from_launch(launches[-1], args.ranks, unanswered if alive else None)
