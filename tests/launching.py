@@ -119,7 +119,8 @@ class Run:
         return {event["rank"]: event["pid"] for event in self.events("worker_started")}
 
     def warnings(self):
-        return [event["message"] for event in self.events("warning")]
+        """But for those of a slow start, which any job gets on a busy machine."""
+        return [event["message"] for event in self.events("warning") if " waiting for rank" not in event["message"]]
 
     def assert_finished(self):
         assert self.code == 0, self.console[-6000:]

@@ -189,6 +189,7 @@ def test_what_a_caller_gets_from_the_controller(hosts):
     assert len(seen(hosts, [first, hosts.start("second")], "RANK")) == 4
 
 
+@long
 def test_a_plain_torch_script_forms_its_group_across_hosts_and_restarts(cluster, script):
     source = """
         import json, os, sys, torch, torch.distributed as dist

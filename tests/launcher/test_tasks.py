@@ -150,6 +150,7 @@ def test_a_plain_ddp_script_is_restarted_whole_on_the_port_that_it_names(launch,
     assert "Traceback" not in run.console
 
 
+@pytest.mark.long
 def test_pytest_with_collectives_on_8_ranks(launch, script):
     path = script(
         """
@@ -184,6 +185,7 @@ def test_a_dry_run_of_a_resilient_function(launch):
     assert run.started() == [0, 1] and "step 4: loss" in run.log(0)
 
 
+@pytest.mark.long
 def test_a_resilient_function_below_a_shell_script_recovers(launch, script):
     wrapper = script(f'exec 3>&1\npython {JOBS / "protected.py"} "$@"\n', "train.sh")
     run = launch("--worker_num=2", "--inject=exit:1:3", wrapper, "standard").assert_finished()

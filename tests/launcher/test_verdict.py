@@ -91,6 +91,7 @@ def test_peers_that_fail_or_abort_after_a_kill_are_bystanders(launch, ddp):
     assert "OOM" not in run.verdict and "Traceback" not in run.console
 
 
+@pytest.mark.long
 def test_a_culprit_that_outlives_its_bystanders(launch, ddp):
     path = ddp(
         "atexit.register(read_shard); raise ValueError('bad batch')", cleanup="finally: cut()", call=CUT + "main()"
@@ -107,15 +108,18 @@ CUT = """import psutil, socket
     """
 
 
+@pytest.mark.long
 def test_a_rank_that_leaves_early_without_an_error(launch, ddp):
     assert_blames(launch("--worker_num=3", ddp("os._exit(0)")), "exit", "exited with code 0 while rank")
 
 
+@pytest.mark.long
 def test_a_timeout_blames_the_rank_that_did_not_report_it(launch, ddp):
     run = launch("--worker_num=2", ddp("read_shard()", timeout=3))
     assert_blames(run, "hang", "is in read_shard (script.py:10), and rank 0 gave up waiting")
 
 
+@pytest.mark.long
 def test_the_earliest_error_file_wins_and_is_passed_up(launch, ddp, tmp_path):
     follow = "while RANK != 1 and not os.path.exists('raised'): time.sleep(0.01)"
     first = "atexit.register(read_shard); atexit.register(open, 'raised', 'w'); raise KeyError('first')"
@@ -182,10 +186,11 @@ def test_a_rank_that_never_arrives(launch, ddp, late):
     )
     assert_blames(run, "hang", f"3 of 4 ranks are waiting for rank {late}, which ", late)
     assert "in read_shard (script.py:10)" in run.verdict_line("cause")
-    assert f"waiting for rank {late}" in run.warnings()[0]
+    assert f"waiting for rank {late}" in run.events("warning")[0]["message"]
     assert "--cluster_time_out" in run.events("job_ended")[0]["reason"]
 
 
+@pytest.mark.long
 def test_a_stopped_rank_below_a_shell_with_a_port_of_its_own(launch, ddp, script):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -194,6 +199,7 @@ def test_a_stopped_rank_below_a_shell_with_a_port_of_its_own(launch, ddp, script
     assert_blames(run, "hang", "stopped by a signal in main (script.py:13)")
 
 
+@pytest.mark.long
 def test_a_rank_that_never_calls_the_resilient_function(launch, script):
     path = script("""
         import os, time, rankguard
@@ -207,6 +213,7 @@ def test_a_rank_that_never_calls_the_resilient_function(launch, script):
     assert "in download (script.py:4)" in run.verdict_line("cause")
 
 
+@pytest.mark.long
 def test_a_rank_that_exits_without_joining(launch, ddp):
     run = launch("--worker_num=2", ddp(before="RANK == 1 and sys.exit()"))
     assert_blames(run, "user", "rank 1 exited without joining the process group")

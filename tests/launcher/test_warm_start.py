@@ -44,6 +44,7 @@ PROBE = """
 BY_LAUNCH = ("MASTER_PORT", "MS_SCHED_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", [["./probe.py"], ["-m", "probe"]], ids=["script", "module"])
 def test_a_forked_worker_is_like_a_fresh_one(launch, script, tmp_path, task):
     script(PROBE, "probe.py")
@@ -96,6 +97,7 @@ def test_every_way_to_end(launch, script):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setting", "warm", "warning"),
     [
@@ -119,6 +121,7 @@ def test_a_variable_set_before_the_imports_counts(launch, script, setting, warm,
     assert [warning in said for said in run.warnings()] == [True] * bool(warning)
 
 
+@pytest.mark.long
 def test_the_compilers_variables_count_after_the_import(launch, script):
     path = script("""
         import os, torch
@@ -141,6 +144,7 @@ def test_a_preloaded_module_sees_what_the_script_sets(launch, script):
     assert launch("--preload=library", path).assert_finished().log(0) == "True 1 None set\n"
 
 
+@pytest.mark.long
 def test_a_preloaded_module_that_reads_the_rank_is_imported_afresh(launch, script):
     script("import os; RANK = os.environ.get('RANK')", "library.py")
     run = launch("--worker_num=2", "--preload=library", script("print('once'); import library; print(library.RANK)"))

@@ -67,6 +67,7 @@ def test_a_spike(train):
     assert (run.blamed(), run.recoveries()) == ([("result", 3)], [("own", 20)])
 
 
+@long
 def test_weights_that_turn_nan_before_a_save_are_never_saved(train, tmp_path):
     flags = [
         f"--checkpoint_dir={tmp_path / 'saved'}",

@@ -66,6 +66,7 @@ def test_the_same_command_resumes_past_a_damaged_and_a_partial_checkpoint(begin,
     assert [entry["files"] for entry in run.traced("load")] == [{f"{rank}.txt": "step 12" for rank in range(4)}] * 4
 
 
+@long
 def test_a_rank_killed_in_a_save_does_not_cost_that_checkpoint(train):
     run = train("standard", ("exit", 2, "on_save", 10), flags=["--checkpoint_every=10"])
     assert (run.saved_steps(), run.recoveries()) == ([10, 20, 30, 40, 40], [("replica", 10)])
@@ -75,6 +76,7 @@ def test_a_rank_killed_in_a_save_does_not_cost_that_checkpoint(train):
     assert not list(folder.glob(".partial*"))
 
 
+@long
 def test_a_finished_job_can_be_loaded_and_extended(launch, script, tmp_path):
     flags = ["--worker_num=2", f"--checkpoint_dir={tmp_path / 'saved'}", script(LINEAR)]
     assert launch(*flags, 3).assert_finished().saved_steps() == [3]
@@ -170,6 +172,7 @@ FAILING_DISK = """
 """
 
 
+@long
 def test_a_failed_save_is_retried_reported_and_displaces_nothing(begin, script, tmp_path):
     (tmp_path / "run0").mkdir()
     for name in ("full", "full at 20"):
@@ -259,6 +262,7 @@ def test_a_folder_of_damaged_checkpoints_is_no_fresh_start(launch, tmp_path):
     assert (run.code, run.started()) == (2, []) and "only damaged checkpoints (step_00000005: " in run.console
 
 
+@long
 def test_a_job_with_infinities_that_breaks_out_and_then_takes_its_time(launch, script):
     path = script("""
         import time, torch, rankguard

@@ -28,6 +28,7 @@ def test_a_kill_in_every_stage_of_one_recovery(train):
     assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(12, "replica")]
 
 
+@pytest.mark.long
 def test_an_error_in_every_stage_of_one_recovery(train):
     kinds = ("user", "memory", "communication", "device", "sticky")
     second = [(kind, rank, stage, None) for kind, rank, stage in zip(kinds, (0, 1, 2, 0, 3), STAGES, strict=True)]
@@ -48,6 +49,7 @@ def test_callbacks_run_in_order_and_get_the_incident(train):
     assert [event["name"] for event in run.events("stage")] == ["stop", "clean", "rebuild_group", "repair", "resume"]
 
 
+@pytest.mark.long
 def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
     faults = [("exit", 2, "gate", 7), ("sleep", 1, "on_clean", None), ("sleep", 3, "on_repair", None)]
     run = train("standard", *faults, TTP_NORMAL_ACTION_TIME_LIMIT="2")
@@ -55,6 +57,7 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
     assert "Recorder.on_clean" in run.events("fault")[1]["message"]
 
 
+@pytest.mark.long
 @on_both
 def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference, adapter):
     run = begin(faults=[("deaf", 1, "gate", 13)])

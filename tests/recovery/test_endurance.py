@@ -32,6 +32,7 @@ def wait_for_progress(run, recoveries):
     wait_for(lambda: running(len(run.traced("update")) >= updates + 8))
 
 
+@pytest.mark.long
 def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start, tmp_path):
     """The job also talks over a socket of its own at every step."""
     run, chance = start("--worker_num=4", JOB), random.Random(0)

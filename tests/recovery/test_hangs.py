@@ -103,6 +103,7 @@ def test_a_suspended_job_has_not_hung(begin, reference):
     assert (run.wait().assert_finished().blamed(), results_in(run.folder, "standard")) == ([], reference("standard"))
 
 
+@long
 def test_a_straggler_is_reported_with_by_how_much(start, script):
     run = start("--worker_num=3", script(PACED))
     wait_for(lambda: run.events("straggler"))

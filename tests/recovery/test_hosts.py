@@ -88,6 +88,7 @@ def test_hosts_that_do_not_share_their_folder_are_told(cluster):
         assert run.wait().code == 2 and "all hosts must share it" in run.console
 
 
+@long
 def test_training_goes_on_without_the_controller_and_a_new_one_mends_what_broke(cluster, reference):
     faults = [("hold", 0, "top", 3), ("exit", 2, "top", 20)]
     cluster.plan(JOB, "standard", faults=faults, MS_TFT_IP=cluster.address, MS_TFT_PORT=str(PORT))

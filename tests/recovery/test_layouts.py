@@ -12,6 +12,7 @@ FAULTS = [("exit", 0, "top", 3), ("communication", 2, "gate", 5), ("device", 3, 
 BLAMED = [(kind, rank) for kind, rank, _, _ in FAULTS]
 
 
+@long
 @pytest.mark.parametrize("name", ["hsdp", *(pytest.param(n, marks=long) for n in ("pipeline", "experts"))])
 def test_a_shard_with_a_live_replica_loses_no_step(train, name):
     run = train(name, *FAULTS, flags=["--snapshot_every=off"])

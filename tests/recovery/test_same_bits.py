@@ -86,17 +86,20 @@ def test_bad_results_sticky_errors_crashes_and_cut_links(train):
     assert_no_step_done_twice(run)
 
 
+@pytest.mark.long
 def test_accumulation_and_loss_scaling(train):
     faults = [("exit", 1, "window", 1), ("exit", 0, "update", 2), ("exit", 2, "tail", 3), ("user", 3, "gate", 7)]
     run = train("accumulation", *faults, ("device", 0, "window", 9), ("exit", 3, "backward", 12))
     assert_no_step_done_twice(run)
 
 
+@pytest.mark.long
 def test_gradients_carried_through_skipped_steps(train):
     run = train("carried_gradients", ("exit", 1, "gate", 1), ("exit", 0, "update", 5), ("user", 2, "gate", 8))
     assert [event["step"] for event in run.events("recovered")] == [1, 6, 8]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["unused_parameters", "static_graph", "communication_hook", "awkward_tensors"])
 def test_wrapper_options(train, name):
     run = train(name, *[("exit", step % 4, "gate", step) for step in (0, 1, 2, 3)], ("exit", 0, "update", 6))
@@ -111,6 +114,7 @@ def test_sub_groups_and_collectives_of_the_script(train):
     assert_no_step_done_twice(run)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["collective_in_update", "averaged_buffers"])
 def test_an_update_that_no_peer_can_finish_is_undone(train, name):
     run = train(name, ("exit", 0, "update", 1), ("exit", 2, "update", 7))
@@ -119,15 +123,18 @@ def test_an_update_that_no_peer_can_finish_is_undone(train, name):
     assert any("first copies the protected state" in warning for warning in run.warnings())
 
 
+@pytest.mark.long
 def test_two_models_and_a_backward_pass_inside_the_update(train):
     train("adversarial", ("exit", 1, "gate", 1), ("exit", 0, "update", 3), ("user", 2, "gate", 6))
 
 
+@pytest.mark.long
 def test_a_loop_for_each_epoch(train):
     faults = [("exit", 1, "between", 0), ("exit", 0, "gate", 6), ("user", 2, "between", 1), ("exit", 3, "between", 2)]
     assert_no_step_done_twice(train("outer_epoch_loop", *faults))
 
 
+@pytest.mark.long
 def test_objects_built_outside_the_function(train):
     faults = [("user", 1, "gate", 0), ("device", 0, "top", 3), ("exit", 0, "update", 5), ("exit", 2, "tail", 8)]
     run = train("built_outside", *faults)
@@ -135,6 +142,7 @@ def test_objects_built_outside_the_function(train):
     assert_no_step_done_twice(run)
 
 
+@pytest.mark.long
 def test_with_no_replica_or_snapshot_the_job_starts_over(train):
     run = train("built_outside", *[("device", rank, "update", 4) for rank in range(4)], flags=["--snapshot_every=off"])
     assert [(event["source"], event["step"], event["steps_lost"]) for event in run.events("recovered")] == [
@@ -143,6 +151,7 @@ def test_with_no_replica_or_snapshot_the_job_starts_over(train):
     assert "STARTS OVER" in run.console
 
 
+@pytest.mark.long
 def test_loops_in_a_row_and_early_stopping(train):
     faults = [("exit", 1, "update", 3), ("exit", 2, "between", None), ("exit", 0, "top", 6), ("user", 3, "gate", 9)]
     run = train("phases", *faults, ("exit", 1, "every_update", 12), ("exit", 3, "end", None))
@@ -153,12 +162,14 @@ def test_loops_in_a_row_and_early_stopping(train):
 LOADER_FAULTS = [("exit", 1, "top", 3), ("user", 2, "update", 6), ("exit", 0, "gate", 11), ("exit", 3, "top", 14)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["workers", "persistent_workers", "stateful_workers", "list_of_batches"])
 def test_loaders(train, name):
     run = train(name, *LOADER_FAULTS, ("exit", 2, "gate", 19))
     assert run.warnings() == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["stream_with_state", "stateful_loader"])
 def test_a_stream_with_state_is_not_replayed(train, name):
     run = train(name, *LOADER_FAULTS)
@@ -166,6 +177,7 @@ def test_a_stream_with_state_is_not_replayed(train, name):
     assert len(run.traced("sample")) <= 4 * (3 * 28 + 4 * len(LOADER_FAULTS))
 
 
+@pytest.mark.long
 def test_a_stream_without_state_is_replayed_with_a_warning(train):
     (warning,) = train("replayed_stream", *LOADER_FAULTS).warnings()
     assert "replays" in warning

@@ -97,6 +97,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_gets_one_message_and_no_retry(run_body, mistake):
     body, message = MISTAKES[mistake]
@@ -126,6 +127,7 @@ def test_a_fault_whose_mode_is_off_ends_the_job(run_body):
     assert "needs mode ARF" in run.verdict
 
 
+@pytest.mark.long
 def test_the_failed_attempts_tensors_are_freed_before_the_next(run_body):
     body = """
         trace("entry", alive=sum(reference() is not None for reference in outside[1::2]))
@@ -143,6 +145,7 @@ def test_the_failed_attempts_tensors_are_freed_before_the_next(run_body):
     assert [entry["alive"] for entry in run.traced("entry")] == [0] * 6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_recovery_late_in_the_epoch_loads_no_earlier_batches(run_body, workers):
     body = f"""
@@ -155,6 +158,7 @@ def test_a_recovery_late_in_the_epoch_loads_no_earlier_batches(run_body, workers
     assert 0 < len(run.traced("load")) - 3 * 203 <= 3 * (1 + 3 * workers)
 
 
+@pytest.mark.long
 def test_broken_rules_are_warned_of_once_and_by_name(run_body):
     run = run_body("""
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
@@ -174,6 +178,7 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
     assert len(run.warnings()) == 6
 
 
+@pytest.mark.long
 def test_an_overrun_is_blamed_on_the_rank_that_the_others_wait_for(run_body):
     body = """
         job.every(lambda: (at("every"), dist.barrier(), trace("validated")), steps=3, timeout=2)
@@ -186,6 +191,7 @@ def test_an_overrun_is_blamed_on_the_rank_that_the_others_wait_for(run_body):
     assert "threading.Event().wait()" in (run.folder / "logs/worker_2.log").read_text()
 
 
+@pytest.mark.long
 def test_a_fresh_interpreter_replaces_a_rank_too(run_body):
     body = """
         for _ in job.steps(4):
@@ -198,6 +204,7 @@ def test_a_fresh_interpreter_replaces_a_rank_too(run_body):
     assert run.warnings() == ["--inject exit:1:99 never struck: no such step ran"]
 
 
+@pytest.mark.long
 def test_a_rank_may_work_on_after_all_have_left_a_step_with_break(run_body):
     run = run_body("""
         for number in job.steps(9):
@@ -210,6 +217,7 @@ def test_a_rank_may_work_on_after_all_have_left_a_step_with_break(run_body):
     assert (run.code, run.blamed()) == (0, [])
 
 
+@pytest.mark.long
 def test_a_survivor_whose_native_call_fails_late_keeps_its_process(run_body):
     """The interrupt is pending when the call raises, and must not strike the recovery loop itself."""
     body = """
@@ -230,6 +238,7 @@ def test_a_survivor_whose_native_call_fails_late_keeps_its_process(run_body):
     assert (run.blamed(), run.started()[3:]) == ([("exit", 2)], [2])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dead", [0, 2])
 def test_a_rank_dies_while_the_group_forms(run_body, dead):
     """The others come late, so they call a store that is gone, or wait in one for a peer that is."""

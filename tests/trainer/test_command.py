@@ -47,6 +47,7 @@ def test_refusals_come_before_any_worker(words, message, capsys, monkeypatch):
     assert not Path("rankguard_logs").exists()
 
 
+@pytest.mark.long
 def test_a_bar_on_a_terminal_and_plain_lines_elsewhere(begin):
     screen, terminal = pty.openpty()
     run = begin("bar", eventful(), popen={"stdout": terminal, "stderr": terminal}, faults=[("hold", 0, "step", 5)])
