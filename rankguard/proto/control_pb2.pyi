@@ -394,7 +394,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., agent: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., size: _Optional[int] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ..., node: _Optional[int] = ..., first_rank: _Optional[int] = ..., depot_port: _Optional[int] = ..., store_port: _Optional[int] = ..., log_identity: _Optional[str] = ..., runs_controller: bool = ..., recollection: _Optional[_Union[Recollection, _Mapping]] = ...) -> None: ...
 
 class Recollection(_message.Message):
-    __slots__ = ("roster", "memo", "memo_age_seconds", "generation", "formed", "ranks")
+    __slots__ = ("roster", "memo", "memo_age_seconds", "generation", "formed", "ranks", "resumed")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -408,13 +408,15 @@ class Recollection(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     roster: Roster
     memo: Memo
     memo_age_seconds: float
     generation: int
     formed: int
     ranks: _containers.ScalarMap[int, Standing]
-    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., memo_age_seconds: _Optional[float] = ..., generation: _Optional[int] = ..., formed: _Optional[int] = ..., ranks: _Optional[_Mapping[int, Standing]] = ...) -> None: ...
+    resumed: int
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., memo_age_seconds: _Optional[float] = ..., generation: _Optional[int] = ..., formed: _Optional[int] = ..., ranks: _Optional[_Mapping[int, Standing]] = ..., resumed: _Optional[int] = ...) -> None: ...
 
 class Left(_message.Message):
     __slots__ = ("reason",)
@@ -966,7 +968,7 @@ class Seat(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., depot: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
 class Memo(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back", "annals")
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back", "formed", "annals")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -978,6 +980,7 @@ class Memo(_message.Message):
     TALLY_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
+    FORMED_FIELD_NUMBER: _ClassVar[int]
     ANNALS_FIELD_NUMBER: _ClassVar[int]
     serial: int
     job: JobSpec
@@ -990,8 +993,9 @@ class Memo(_message.Message):
     tally: Tally
     ending: Closure
     rolling_back: bool
+    formed: int
     annals: Annals
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., annals: _Optional[_Union[Annals, _Mapping]] = ...) -> None: ...
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running")

@@ -71,7 +71,7 @@ class Progress:
             return
         run.trained = plan.mark > 0
         run.state, self._plan = State.WORKING, plan
-        self._sourcing.note_formed(run.generation)
+        self._sourcing.formed = run.generation
         for rank in run.ranks.values():
             rank.become(Status.WORKING, run.now)
         if plan.source == "checkpoint" and not run.begun:

@@ -68,7 +68,7 @@ class Sourcing:
         self.rolling_back = False  # the ranks' own state is bad
         self.going_back = False  # saved state was chosen, and some ranks may have dropped theirs
         self.problem = ""  # why no checkpoint could be read
-        self._formed: int | None = None  # the last generation, unless its state was found bad
+        self.formed: int | None = None  # the last generation, unless its state was found bad
         self._job = job
         self._recalling = recalling
         self._outbox = outbox
@@ -119,14 +119,11 @@ class Sourcing:
         self._recalling.poll = None
 
     def note_bad_state(self) -> None:
-        self.rolling_back, self._formed = True, None
-
-    def note_formed(self, generation: int) -> None:
-        self._formed = generation
+        self.rolling_back, self.formed = True, None
 
     def note_resumed(self, generation: int) -> None:
         """This may be heard only after the next stop. The steps since must not be thrown away then."""
-        if generation == self._formed:
+        if generation == self.formed:
             self.rolling_back = self.going_back = False
 
     def _warn_once(self, notice: pb.Notice) -> None:

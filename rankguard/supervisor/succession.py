@@ -34,6 +34,7 @@ class Succession:
             incident=run.incident,
             going_back=self._sourcing.going_back,
             rolling_back=self._sourcing.rolling_back,
+            formed=self._sourcing.formed,
             released=run.released,
             pause_wanted=self._desk.pause_wanted,
             tally=tally,
@@ -49,6 +50,9 @@ class Succession:
         run.gather_ranks()
         run.restarts, run.trained, run.released = memo.restarts, memo.trained, memo.released
         self._sourcing.going_back, self._sourcing.rolling_back = memo.going_back, memo.rolling_back
+        self._sourcing.formed = memo.formed if memo.HasField("formed") else None
+        for generation in {recollection.resumed for recollection in known if recollection.HasField("resumed")}:
+            self._sourcing.note_resumed(generation)
         self._desk.pause_wanted = memo.pause_wanted
         run.watch.timetable.faults, run.committed_steps = memo.tally.faults, memo.tally.committed_steps
         run.budget.read(memo.tally)
@@ -63,8 +67,6 @@ class Succession:
         if memo.HasField("incident"):
             run.incident, run.incident_began = memo.incident, run.now - newest.memo_age_seconds
         formed = {recollection.formed if recollection.HasField("formed") else None for recollection in known}
-        if formed == {run.generation} and not memo.released:
-            self._sourcing.note_formed(run.generation)
         if memo.released:
             run.state = State.RELEASED
             run.out.order(release=pb.Release())

@@ -91,7 +91,9 @@ def test_several_tasks_on_a_node_are_refused(slurm):
 
 def test_a_batch_script_without_srun_keeps_to_its_node_though_it_was_submitted_from_a_step(slurm):
     submit = ["sbatch", "--wait", "--nodes=2", "--wrap", shlex.join(["rankguard", "run", *SAY_PLACE])]
-    slurm.ask("srun", "--nodes=1", "--ntasks=2", "sh", "-c", f"[ $SLURM_PROCID = 1 ] || {shlex.join(submit)}")
+    slurm.ask(
+        "srun", "--nodes=1", "--ntasks=2", "--wait=0", "sh", "-c", f"[ $SLURM_PROCID = 1 ] || {shlex.join(submit)}"
+    )
     (output,) = Path.cwd().glob("slurm-*.out")
     assert [place.split()[1] for place in places(output.read_text())] == ["0/1"]
     assert "Slurm gave this job 2 nodes, but only this one is used" in output.read_text()

@@ -66,6 +66,8 @@ class Recollection:
         elif body == "exited":
             rank.standing = pb.GONE
             rank.forget(*_OF_A_STOP, "finished", "paused")
+        elif report.reached.stage == pb.RESUME:
+            self._known.resumed = report.generation
         elif body in _OF_A_STOP and rank.standing != pb.WORKING:
             report.generation = self._known.generation
         if body in _HOLD_UNTIL_THE_NEXT_FORM:
