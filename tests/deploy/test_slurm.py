@@ -19,19 +19,13 @@ COLD = "--no_preload"  # the template would spend seconds on importing torch
 SAY_PLACE = ["sh", "-c", "echo place: $(hostname) $RANK/$WORLD_SIZE $TORCHELASTIC_RUN_ID"]
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with contextlib.closing(Slurm(tmp_path_factory.mktemp("slurm"))) as slurm:
-        slurm.boot()
-        yield slurm
-
-
 @pytest.fixture
-def slurm(site, tmp_path, monkeypatch):
+def slurm(tmp_path_factory, tmp_path, monkeypatch):
+    """A new cluster for each test: once a job has lost a node, Slurm 22.05 may leave later ones pending."""
     monkeypatch.chdir(tmp_path)
-    site.mend()
-    yield site
-    site.ask("scancel", "--partition=all")
+    with contextlib.closing(Slurm(tmp_path_factory.mktemp("slurm"))) as cluster:
+        cluster.boot()
+        yield cluster
     print(*(path.read_text()[-8000:] for path in tmp_path.glob("slurm-*.out")))  # shown if the test fails
 
 
