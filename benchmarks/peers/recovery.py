@@ -33,15 +33,13 @@ def judge(fault, runs):
     medians = {name: statistics.median(figures["downtime"] for figures in runs[name]) for name in runs}
     ours, step = medians.pop("rankguard"), statistics.median(figures["step"] for figures in runs["rankguard"])
     best = min(medians, key=medians.get)
-    beyond = HANG_SECONDS * (fault == "freeze")
-    print(
-        f"  rankguard takes {f'{beyond} s and ' * bool(beyond)}{(ours - beyond) / step:.1f} steps of {1000 * step:.0f} ms"
-    )
+    steps = (ours - HANG_SECONDS * (fault == "freeze")) / step
+    print(f"  rankguard takes {steps:.1f} steps of {1000 * step:.0f} ms", "beyond the timeout" * (fault == "freeze"))
     print(f"  to the best peer, {best}: {against(ours / medians[best], 1 / 8 if fault == 'kill' else 1)}")
     if fault == "kill" and "torchrun" in medians:
         print(f"  to torchrun: {against(ours / medians['torchrun'], 1 / 30)}")
     if fault == "freeze":
-        print(f"  steps beyond the timeout: {against((ours - HANG_SECONDS) / step, 5)}")
+        print(f"  steps beyond the timeout: {against(steps, 5)}")
 
 
 def main():
