@@ -9,7 +9,9 @@ from matplotlib import pyplot
 
 faults = json.loads(Path(sys.argv[1]).read_text())
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-figure, panels = pyplot.subplots(1, len(faults), figsize=(10, 3.1), sharey=True, layout="constrained", squeeze=False)
+figure, panels = pyplot.subplots(
+    1, len(faults), figsize=(4 + 3 * len(faults), 3.1), sharey=True, layout="constrained", squeeze=False
+)
 for panel, (fault, runs) in zip(panels[0], faults.items(), strict=True):
     medians = [statistics.median(seconds) for seconds in runs.values()]
     bars = panel.barh(list(runs), medians, color=["#1a7f37" if name == "rankguard" else "#9aa4ae" for name in runs])
@@ -19,5 +21,5 @@ for panel, (fault, runs) in zip(panels[0], faults.items(), strict=True):
     panel.tick_params(length=0)
     panel.spines[["top", "right", "bottom"]].set_visible(False)
 panels[0][0].invert_yaxis()
-figure.suptitle("From a fault until every rank has finished the struck step (4 ranks, 2 cores)", fontsize="medium")
+figure.suptitle("Until every rank has finished the struck step (4 ranks, 2 cores)", fontsize="medium")
 figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None})
