@@ -67,6 +67,7 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/host_loss.py
 	$(BIN)/python benchmarks/jax_recovery.py
 	$(BIN)/python benchmarks/trainer.py
+	$(BIN)/python benchmarks/scale_core.py
 	$(BIN)/python benchmarks/scale.py
 
 docs: .venv/installed

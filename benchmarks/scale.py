@@ -1,89 +1,22 @@
-"""The controller of a large job: the real one over gRPC on loopback, and its pure core alone."""
+"""The real controller of a large job, over gRPC on loopback."""
 
 import argparse
 import asyncio
 import os
 import secrets
-import statistics
 import subprocess
 import sys
 import time
 
 import grpc
 import psutil
+from scale_messages import HOST_TIMEOUT, KILLED, VICTIM, answers, hello
 
-from rankguard.modes import MODES
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.control_pb2_grpc import ControllerStub
-from rankguard.proto.ids import PROTOCOL, health_seconds
+from rankguard.proto.ids import health_seconds
 from rankguard.proto.token import authorization
-from rankguard.supervisor.core import Core
-
-VICTIM, HOST_TIMEOUT = 1, 2.5
-KILLED = pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="killed by SIGKILL"))
-
-
-def hello(node, size, hosts):
-    job = pb.JobSpec(world_size=size * hosts, modes=MODES, uses_api=True, host_seconds=HOST_TIMEOUT)
-    names = {"agent": f"agent{node}", "host": f"host{node}", "address": "127.0.0.1"}
-    return pb.AgentMessage(hello=pb.Hello(protocol=PROTOCOL, node=node, size=size, job=job, **names))
-
-
-def ready(mark, has_copy):
-    copies = [pb.Copy(mark=mark, step=mark - 1, effect=1, parts=[pb.Part(digests={"model": 1, "optimizer": 2})])]
-    return pb.Ready(copies=copies * bool(mark and has_copy), own_marks=[mark] * bool(mark), pristine=not has_copy)
-
-
-def answers(order, ranks, mark):
-    """What the agent of these ranks says to an order."""
-
-    def report(rank, **body):
-        return pb.AgentMessage(report=pb.Report(rank=rank, generation=order.generation, **body))
-
-    match order.WhichOneof("body"):
-        case "start":
-            for rank in ranks if len(order.ranks) > 1 else set(order.ranks).intersection(ranks):
-                yield from (report(rank, started=pb.Started(pid=1)), report(rank, ready=ready(mark, False)))
-        case "stop":
-            for rank in set(ranks) - {VICTIM}:
-                yield report(rank, halted=pb.Halted(passed=mark))
-                yield from (report(rank, reached=pb.Reached(stage=pb.STOP)), report(rank, ready=ready(mark, True)))
-        case "form":
-            for rank in ranks:
-                yield from (report(rank, reached=pb.Reached(stage=s)) for s in (pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME))
-        case "recall":
-            yield pb.AgentMessage(recalled=pb.Recalled(serial=order.recall.serial))
-
-
-def core_alone(ranks, size=256):
-    """The seconds for all messages from a kill to the order to form, and for the last one, which makes the plan."""
-    core, hosts = Core(), ranks // size
-
-    def play(messages, mark):
-        """Goes on until a group forms."""
-        spent = 0.0
-        while True:
-            orders = []
-            for node, message in messages:
-                began = time.perf_counter()
-                given = core.handle(message, 0.0, f"agent{node}")
-                spent += (last := time.perf_counter() - began)
-                orders += [order for order in given if order.WhichOneof("body") not in ("notice", "memo", "roster")]
-            messages = [
-                (node, answer)
-                for order in orders
-                for node in range(hosts)
-                for answer in answers(order, range(node * size, (node + 1) * size), mark)
-            ]
-            if forms := [order.form for order in orders if order.HasField("form")]:
-                for node, message in messages:
-                    core.handle(message, 0.0, f"agent{node}")
-                assert len(forms[0].transfers) == bool(mark)
-                return spent, last
-
-    play([(node, hello(node, size, hosts)) for node in range(hosts)], mark=0)
-    return play([(0, pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))], mark=5)
 
 
 class Agent:
@@ -188,17 +121,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=1024)
     parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["core", "grpc"])
     args = parser.parse_args()
-    for ranks in () if args.only == "grpc" else (8192, 32768, 131072):
-        spent, plan = map(statistics.median, zip(*(core_alone(ranks) for _ in range(args.rounds)), strict=True))
-        print(
-            f"the core, {ranks:7,} ranks: the plan {plan:.3f} s, all messages before it {spent - plan:.2f} s",
-            flush=True,
-        )
-    if args.only != "core":
-        asyncio.run(over_grpc(args.hosts, args.seconds))
+    asyncio.run(over_grpc(args.hosts, args.seconds))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from matplotlib import pyplot
 faults = json.loads(Path(sys.argv[1]).read_text())
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
 figure, panels = pyplot.subplots(
-    1, len(faults), figsize=(4 + 3 * len(faults), 3.1), sharey=True, layout="constrained", squeeze=False
+    1, len(faults), figsize=(4 + 2.2 * len(faults), 3.4), sharey=True, layout="constrained", squeeze=False
 )
 for panel, (fault, runs) in zip(panels[0], faults.items(), strict=True):
     medians = [statistics.median(seconds) for seconds in runs.values()]

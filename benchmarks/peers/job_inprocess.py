@@ -11,7 +11,7 @@ from mlp import build
 from nvidia_resiliency_ext import inprocess
 from nvidia_resiliency_ext.inprocess.abort import Abort
 from nvidia_resiliency_ext.inprocess.rank_assignment import FillGaps, MaxActiveWorldSize
-from workload import HANG_TIMEOUT, train_with_checkpoints
+from workload import HANG_TIMEOUT, args, train_with_checkpoints
 
 OFTEN = timedelta(seconds=0.05)
 
@@ -42,7 +42,7 @@ def train(call: inprocess.CallWrapper = None):
     rank = int(os.environ["RANK"])
     attempt = dist.PrefixStore(str(call.iteration), store)
     dist.init_process_group("gloo", store=attempt, rank=rank, world_size=RANKS, timeout=timedelta(seconds=1))
-    train_with_checkpoints(*build(), rank)
+    train_with_checkpoints(*build(args.width), rank)
     dist.barrier()
     dist.destroy_process_group()
 

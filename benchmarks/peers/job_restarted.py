@@ -18,9 +18,9 @@ if "FT_RANK_MONITOR_IPC_SOCKET" in os.environ:
 
     monitor = RankMonitorClient()
     monitor.init_workload_monitoring()
-    train_with_checkpoints(*build(), rank, monitor.send_heartbeat)
+    train_with_checkpoints(*build(args.width), rank, monitor.send_heartbeat)
     monitor.shutdown_workload_monitoring()
 else:
-    train_with_checkpoints(*build(), rank)
+    train_with_checkpoints(*build(args.width), rank)
 dist.barrier()
 dist.destroy_process_group()

@@ -11,8 +11,7 @@ from torchft.checkpointing.pg_transport import PGTransport
 from workload import args, backward, finished, loss_of
 
 TIMEOUT = timedelta(seconds=60)
-rank = int(os.environ["RANK"])
-model = layers()
+model = layers(args.width)
 optimizer = torch.optim.AdamW(model.parameters())
 sizes = [parameter.numel() for parameter in model.parameters()]
 gradients = torch.zeros(sum(sizes))
@@ -25,6 +24,7 @@ def load(state):
     optimizer.load_state_dict(state["optimizer"])
 
 
+rank = int(os.environ["RANK"] or input())  # the spare waits here, with its set-up done
 store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 group = ProcessGroupGloo(timeout=timedelta(seconds=1))
 manager = Manager(

@@ -9,20 +9,22 @@ from collections import defaultdict
 from pathlib import Path
 
 from comparison import against, spread
-from contenders import CONTENDERS, HANG_SECONDS, RANKS, STRUCK_RANK, STRUCK_STEP, downtimes, run, steps_of
+from contenders import CONTENDERS, HANG_SECONDS, RANKS, STRUCK_RANK, STRUCK_STEP
+from logs import downtimes, steps_of
+from running import run
 
 FAULTS = {"kill": "SIGKILL", "raise": "A raised error", "freeze": "SIGSTOP"}
 WARM_UP_STEPS = 10
 OUR_RUNS_A_ROUND = 3  # they are short, and the noisiest
 
 
-def measure(name, *arguments):
+def measure(name, width, fault=None):
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
-        run([*CONTENDERS[name], *arguments], folder)
+        run([*CONTENDERS[name].words, f"--width={width}", *[f"--fault={fault}"] * bool(fault)], folder)
         times = [time for _, time in steps_of(folder, 0)[WARM_UP_STEPS:STRUCK_STEP]]
         figures = {"step": (times[-1] - times[0]) / (len(times) - 1), "weights": (folder / "weights_0").read_text()}
-        if arguments:
+        if fault:
             seconds = downtimes(folder)
             figures["downtime"] = max(seconds)
             figures["survivors"] = max(value for rank, value in enumerate(seconds) if rank != STRUCK_RANK)
@@ -47,11 +49,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
     parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
+    parser.add_argument("--width", type=int, default=768, help="of the MLP; 2912 gives 10M parameters")
     parser.add_argument("--json", type=Path, help="a file for the downtimes, which chart.py draws")
     args = parser.parse_args()
     print(f"{RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds} rounds")
-    # torchft sums in its own order, so it has its own bits to keep.
-    clean = {name: measure(name)["weights"] for name in ("torchrun", "torchft")}
+    clean_runs = {CONTENDERS[name].clean_run for name in ("rankguard", *args.peers)} - {None}
+    clean = {name: measure(name, args.width)["weights"] for name in clean_runs}
     seconds = {}
     for fault in args.faults:
         runs, order = defaultdict(list), list(args.peers)
@@ -59,16 +62,18 @@ def main():
             order.insert(turn * len(args.peers) // OUR_RUNS_A_ROUND, "rankguard")
         for round_ in range(args.rounds):
             for name in order[:: -1 if round_ % 2 else 1]:
-                runs[name].append(measure(name, f"--fault={fault}"))
+                runs[name].append(measure(name, args.width, fault))
         print(f"{FAULTS[fault]}, until every rank has finished the struck step")
-        seconds[FAULTS[fault]] = {name: [figures["downtime"] for figures in runs[name]] for name in runs}
-        for name, values in seconds[FAULTS[fault]].items():
-            if "suffice" in name:
-                remark = f"its survivors go on after {spread([each['survivors'] for each in runs[name]], digits=2)} s"
+        rows = seconds[FAULTS[fault]] = {}
+        for name in filter(runs.__contains__, CONTENDERS):
+            rows[name] = [figures["downtime"] for figures in runs[name]]
+            if clean_run := CONTENDERS[name].clean_run:
+                same = sum(figures["weights"] == clean[clean_run] for figures in runs[name])
+                remark = f"the bits of a run with no fault in {same} of {len(runs[name])}"
             else:
-                same = sum(figures["weights"] == clean.get(name, clean["torchrun"]) for figures in runs[name])
-                remark = f"the bits of a run with no fault in {same} of {len(values)}"
-            print(f"  {name:28} {spread(values, digits=2):>24} s   {remark}", flush=True)
+                survivors = rows[f"{name}: the survivors alone"] = [figures["survivors"] for figures in runs[name]]
+                remark = f"its survivors go on after {spread(survivors, digits=2)} s"
+            print(f"  {name:28} {spread(rows[name], digits=2):>24} s   {remark}", flush=True)
         judge(fault, runs)
     if args.json:
         args.json.write_text(json.dumps(seconds))

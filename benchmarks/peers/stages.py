@@ -1,14 +1,15 @@
 """Where the time after a SIGKILL goes, as the state grows, and with a pretrained model's set-up."""
 
 import argparse
-import json
 import os
 import statistics
 import tempfile
 from pathlib import Path
 
-from contenders import downtimes, rankguard, run, steps_of
+from contenders import rankguard
 from huggingface_hub import snapshot_download
+from logs import downtimes, events_of, steps_of
+from running import run
 
 RANKS, STRUCK_STEP = 3, 6
 JOBS = {
@@ -24,10 +25,9 @@ def measure(job, *arguments):
         folder = Path(path)
         fault = ["--fault=kill", f"--struck_step={STRUCK_STEP}", f"--steps={STRUCK_STEP + 1}"]
         run([*rankguard(ranks=RANKS, job=job), *fault, *arguments], folder)
-        events = list(map(json.loads, (folder / "rankguard_logs" / "events.jsonl").read_text().splitlines()))
-        (recovered,) = (event for event in events if event["event"] == "recovered")
+        (recovered,), stages = events_of(folder, "recovered"), events_of(folder, "stage")
         whole, times = max(downtimes(folder, RANKS, STRUCK_STEP)), [time for _, time in steps_of(folder, 0)]
-    return {event["name"]: event["seconds"] for event in events if event["event"] == "stage"} | {
+    return {event["name"]: event["seconds"] for event in stages} | {
         "the script's set-up, in these": recovered["setup_seconds"],
         "noticing, and the step again": whole - recovered["seconds"],
         "all": whole,

@@ -14,7 +14,9 @@ peer, *arguments = sys.argv[1:]
 
 def start(rank, **variables):
     environment = os.environ | {"RANK": str(rank)} | variables
-    return subprocess.Popen([sys.executable, HERE / f"job_{peer}.py", *arguments], env=environment)
+    return subprocess.Popen(
+        [sys.executable, HERE / f"job_{peer}.py", *arguments], env=environment, stdin=subprocess.PIPE
+    )
 
 
 def inprocess():
@@ -24,7 +26,7 @@ def inprocess():
 
 
 def torchft():
-    """Replaces a dead replica at once, and kills a frozen one after the hang timeout."""
+    """Gives a dead replica's rank to a waiting spare at once, and kills a frozen one after the hang timeout."""
     needed = next(word for word in arguments if word.startswith("--replicas_needed")).partition("=")[2]
     timing = ["--heartbeat_timeout_ms=300", "--join_timeout_ms=500", "--quorum_tick_ms=10"]
     lighthouse = Path(sys.executable).with_name("torchft_lighthouse")
@@ -35,14 +37,15 @@ def torchft():
         "OTEL_SDK_DISABLED": "true",
     }
     ranks = {start(rank, **variables).pid: rank for rank in range(RANKS)}
+    spare = start("", **variables)
     while ranks:
         pid, status = os.waitpid(-1, os.WUNTRACED)
         if os.WIFSTOPPED(status):
             time.sleep(float(Path("struck").read_text()) + HANG_SECONDS - time.monotonic())
             os.kill(pid, signal.SIGKILL)
         elif os.WIFSIGNALED(status) and not Path(f"weights_{ranks[pid]}").exists():
-            rank = ranks.pop(pid)
-            ranks[start(rank, **variables).pid] = rank
+            ranks[spare.pid] = ranks.pop(pid)
+            os.write(spare.stdin.fileno(), b"%d\n" % ranks[spare.pid])
         elif os.WIFEXITED(status) and status:
             return 1
         else:

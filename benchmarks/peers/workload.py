@@ -10,11 +10,10 @@ from pathlib import Path
 
 import torch
 import xxhash
-from contenders import HANG_SECONDS, RANKS, STRUCK_RANK, STRUCK_STEP
+from contenders import CHECKPOINT_EVERY, HANG_SECONDS, RANKS, STRUCK_RANK, STRUCK_STEP
 from torch import nn
 
 HANG_TIMEOUT = timedelta(seconds=HANG_SECONDS)
-CHECKPOINT_EVERY = 10
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=STRUCK_STEP + 5)
