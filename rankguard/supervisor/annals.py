@@ -37,7 +37,7 @@ class Annals:
             self._note_recovery(pb.Episode(source=_RESTART))
 
     def note_stored(self, stored: pb.Stored, now: float) -> None:
-        record = self._record
+        record = self._renewed()
         if not stored.on_disk:
             record.snapshot.CopyFrom(pb.Save(step=stored.step, time=now))
         elif not stored.error:
@@ -52,8 +52,13 @@ class Annals:
             record.failed_checkpoints += 1
             self.unsent = True
 
+    def _renewed(self) -> pb.Annals:
+        """protobuf keeps every value that a message has had, until the message goes."""
+        self._record = self.moved_by(0.0)
+        return self._record
+
     def _note_event(self, event: str, fields: dict[str, Any], now: float) -> None:
-        record = self._record
+        record = self._renewed()
         match event:
             case "fault":
                 self._note_fault(fields, now)

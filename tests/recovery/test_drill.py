@@ -153,3 +153,4 @@ def test_a_thousand_faults(start, layout, faults):
     print(f"  {sum('recovery' in row[2] for row in rows)} in recoveries; median {statistics.median(seconds):.2f} s")
     print(f"  launcher: {early_fds} -> {late_fds} descriptors, {early_bytes >> 20} -> {late_bytes >> 20} MiB")
     assert late_fds <= early_fds + 4
+    assert late_bytes <= early_bytes + (4 << 20)

@@ -23,6 +23,9 @@ class _Rank:
 class Recollection:
     def __init__(self) -> None:
         self._known = pb.Recollection()
+        # Not fields of that message: protobuf would keep every value that they ever had.
+        self._roster: pb.Roster | None = None
+        self._memo: pb.Memo | None = None
         self._memo_at = 0.0
         self._ranks: dict[int, _Rank] = {}
 
@@ -36,10 +39,9 @@ class Recollection:
         known, body = self._known, order.WhichOneof("body")
         known.generation = max(known.generation, order.generation)
         if body == "roster":
-            known.roster.CopyFrom(order.roster)
+            self._roster = order.roster
         elif body == "memo":
-            known.memo.CopyFrom(order.memo)
-            self._memo_at = time.monotonic()
+            self._memo, self._memo_at = order.memo, time.monotonic()
         elif body == "form" and self._ranks:
             known.formed = order.generation
         for number in self._ranks.keys() & (order.ranks or self._ranks):
@@ -84,7 +86,8 @@ class Recollection:
             yield again
 
     def for_hello(self) -> pb.Recollection:
-        known = pb.Recollection(ranks={number: rank.standing for number, rank in self._ranks.items()})
+        standings = {number: rank.standing for number, rank in self._ranks.items()}
+        known = pb.Recollection(roster=self._roster, memo=self._memo, ranks=standings)
         known.MergeFrom(self._known)
         known.memo_age_seconds = time.monotonic() - self._memo_at
         return known
