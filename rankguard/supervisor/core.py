@@ -177,6 +177,7 @@ class Core:
         self._takeover, hosts, newest = None, self._hosts, takeover.newest
         self.run.configure(newest.memo.job)
         self._memo_serial = newest.memo.serial
+        self._out.highest_heard = max((hello.recollection.generation for hello in takeover.hellos.values()), default=0)
         for known in newest.roster.seats:
             if not known.vacant and (hello := takeover.hellos.pop(known.agent, None)):
                 hosts.attach(hello, self.run.now)

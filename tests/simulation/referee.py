@@ -43,6 +43,7 @@ class Referee:
     def note_new_controller(self):
         self._heard_at, self._blamed = {}, Counter()
         self._generation = None  # that it has formed and not stopped
+        self._last_formed, self._told_of = -1, {}  # generations: its own, and by agent
         self._owed = None  # the mark of the last save, and since when
         self._state_is_doubted = self._has_roster = self._is_closing = False
 
@@ -57,6 +58,10 @@ class Referee:
     def note_message(self, sender, message):
         body = message.WhichOneof("body")
         self._heard_at[sender] = None if body == "left" else self._job.clock.now
+        if body == "hello":
+            self._told_of[sender] = message.hello.recollection.generation
+        elif body == "left" and not self._has_roster:
+            self._told_of.pop(sender, None)
         if body == "hello" and not self._has_roster:
             self._state_is_doubted |= sender in self._heard_of_bad_state
         elif body == "report" and message.report.HasField("spoilt"):
@@ -121,8 +126,12 @@ class Referee:
         job, form, newest = self._job, order.form, self._newest_group
         self._generation = order.generation
         self._lost_hosts.clear()
-        is_new = not newest or order.generation > newest.generation
+        # If all that knew the last number are gone, so is every member of that group.
+        highest_known, self._last_formed = max([self._last_formed, *self._told_of.values()]), order.generation
+        is_new = not newest or order.generation > min(newest.generation, highest_known)
         _require(is_new, ONE_GENERATION, f"generation {order.generation} is not above the last")
+        if newest and order.generation <= newest.generation:
+            self._newest_group = None
         for seat in self._seats:
             _require(not seat.vacant, ONE_GENERATION, f"{seat.agent} is counted as lost, and may be in the last group")
             for rank, worker in job.agents[seat.agent].workers.items():
