@@ -27,15 +27,6 @@ def torchrun(*flags, ranks=RANKS, module="torch.distributed.run"):
 _RESTART = ["--max_restarts=3", "--monitor_interval=0.05"]
 
 
-def ft_launcher():
-    return torchrun(
-        *_RESTART,
-        f"--ft-rank-heartbeat-timeout={HANG_SECONDS}",
-        *("--ft-workload-check-interval=0.1", "--workers-stop-timeout=0.1", "--ft-enable-nic-monitor=false"),
-        module="nvidia_resiliency_ext.fault_tolerance.launcher",
-    )
-
-
 def torchft(needed, *arguments):
     return [HERE / "unmanaged.py", "torchft", f"--replicas_needed={needed}", *arguments]
 
@@ -47,6 +38,13 @@ CONTENDERS = {
     "torchft": Contender(torchft(RANKS), clean_run="torchft"),  # it sums in its own order
     # The job must last until the replacement has joined the survivors.
     "torchft, 3 replicas suffice": Contender(torchft(RANKS - 1, "--steps=160"), clean_run=None),
-    "NVRx ft_launcher": Contender(ft_launcher()),
+    "NVRx ft_launcher": Contender(
+        torchrun(
+            *_RESTART,
+            f"--ft-rank-heartbeat-timeout={HANG_SECONDS}",
+            *("--ft-workload-check-interval=0.1", "--workers-stop-timeout=0.1", "--ft-enable-nic-monitor=false"),
+            module="nvidia_resiliency_ext.fault_tolerance.launcher",
+        )
+    ),
     "NVRx in-process": Contender([HERE / "unmanaged.py", "inprocess"]),
 }
