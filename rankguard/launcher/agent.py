@@ -228,8 +228,14 @@ class Agent:
             self._vault.note_roster()
 
     async def _prepare(self, fresh: bool) -> None:
-        if self._options.protection.named_folder or self._options.rendezvous.spread:
-            await self._vault.open(fresh)
+        try:
+            if self._options.protection.named_folder or self._options.rendezvous.spread:
+                await self._vault.open(fresh)
+        except UsageError as error:
+            if fresh and self._options.rendezvous.spread:  # if it just left, the others would wait for a new host
+                self._uplink.send(pb.AgentMessage(veto=pb.Veto(reason=printable(str(error)))))
+                await asyncio.sleep(_CONTROLLER_SECONDS)  # the order to end cuts this short
+            raise
         if self._was_spare:
             await self._check_health()
         self._prepared.set()
@@ -366,7 +372,8 @@ class Agent:
         give_verdict(journal, self._ended, end, self._how_to_resume(end))
 
     def _how_to_resume(self, end: pb.End) -> str:
-        return self._vault.archive.how_to_resume(end) if self._crew.supervised and self._lineup.roster.job else ""
+        has_run = self._crew.supervised and self._lineup.roster.job and end.exit_code != 2
+        return self._vault.archive.how_to_resume(end) if has_run else ""
 
     async def _end_unordered(self, error: Exception) -> int:
         self._journal.show_workers = False

@@ -330,7 +330,7 @@ class Save(_message.Message):
     def __init__(self, step: _Optional[int] = ..., path: _Optional[str] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted", "left", "notice", "stacks")
+    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted", "left", "notice", "stacks", "veto")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +343,7 @@ class AgentMessage(_message.Message):
     LEFT_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
+    VETO_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
@@ -355,7 +356,8 @@ class AgentMessage(_message.Message):
     left: Left
     notice: Notice
     stacks: Stacks
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ...) -> None: ...
+    veto: Veto
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., veto: _Optional[_Union[Veto, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "depot_port", "store_port", "log_identity", "runs_controller", "recollection")
@@ -417,6 +419,12 @@ class Recollection(_message.Message):
     ranks: _containers.ScalarMap[int, Standing]
     resumed: int
     def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., memo_age_seconds: _Optional[float] = ..., generation: _Optional[int] = ..., formed: _Optional[int] = ..., ranks: _Optional[_Mapping[int, Standing]] = ..., resumed: _Optional[int] = ...) -> None: ...
+
+class Veto(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Left(_message.Message):
     __slots__ = ("reason",)

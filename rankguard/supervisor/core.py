@@ -78,6 +78,8 @@ class Core:
                 self._part_with(host, message.left.reason)
             elif body == "signalled" and self._concerns_one_host(host, message.signalled):
                 self._let_go(host, message.signalled)
+            elif body == "veto" and self._hosts.seat_of(sender) and not self.run.begun:
+                self._course.finale.end(_WRONG_USAGE, f"host {host} cannot start: {message.veto.reason}")
             elif body == "notice":
                 self._out.announce(message.notice)
             elif self._hosts.seat_of(sender) or body == "signalled":

@@ -277,6 +277,9 @@ class Player:
         self.send(name, left=pb.Left(reason="has closed its connection"))
         self.mute.add(name)
 
+    def host_vetoes(self, name):
+        self.send(name, veto=pb.Veto(reason="its folder is not the others'"))
+
     def host_vanishes(self, name):
         self.mute.add(name)
 

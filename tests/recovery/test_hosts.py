@@ -80,6 +80,11 @@ def test_hosts_write_and_read_checkpoints_together(cluster, reference):
     assert cluster.results(*runs) == reference("hsdp")
     assert runs[0].events("resumed")[0]["path"].endswith(older.name)
     assert "skipped the damaged checkpoint" in runs[1].warnings()[0]
+    for shard in cluster.folder.glob("saved/step_*/rank_3.safetensors"):
+        shard.write_bytes(b"none is left, and the first host finds nothing wrong")
+    for run in cluster.start_in_order("fifth", "sixth"):
+        assert run.wait().code == 2 and "rank_3.safetensors" in run.events("job_ended")[0]["reason"]
+        assert "goes on from it" not in run.console
 
 
 def test_hosts_that_do_not_share_their_folder_are_told(cluster):
