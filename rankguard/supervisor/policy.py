@@ -10,9 +10,9 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.blame import Symptom
 
 DEFAULT_MAX_RESTARTS = 3
+MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
 # If these keep coming back, the cause may sit in a process that is not blamed for them.
 _MAY_LIE_IN_ANY_PROCESS = ("communication", "device", "hang")
-_MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
 _ONE_RETRY = ("memory", "user", "result")
 _STEPS_IN_A_ROW = 3
 _STRIKES_IN_ALL = 5
@@ -37,7 +37,7 @@ def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
     if fault.final:
         # Only a lost device is final, and the job can go on elsewhere.
         return GiveUp(symptom.why_final or "trying again cannot mend this error", resumable=fault.kind == "device")
-    mode = "ARF" if symptom.dead else _MODE_FOR.get(fault.kind)
+    mode = "ARF" if symptom.dead else MODE_FOR.get(fault.kind)
     if mode is None or mode in modes:
         return Remedy.REPLACE if symptom.needs_new_process else Remedy.IN_PLACE
     if fault.kind == "device" and "ARF" in modes:

@@ -17,12 +17,12 @@ from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.options.table import OURS, Flag
 from rankguard.launcher.output.journal import printable
 from rankguard.proto.drill import KINDS, DrillFolder, Planned
+from rankguard.supervisor.policy import MODE_FOR
 
 _DEFAULT_FAULTS = 12
 _MAJORITY = 3  # replicas that it takes to name the one with a flipped bit
 _SHORTEST_HANG_SECONDS, _MARGIN = 3, 5
 _SHOWN_LINES = 25
-_MODE_FOR = {"exit": "ARF", "hang": "ARF", "device": "UCE", "communication": "HCCE", "result": "TRE"}
 
 
 def _kinds(text: str) -> list[str]:
@@ -121,9 +121,9 @@ class _Drill:
     def _usable_kinds(self, clean: Trial) -> list[str]:
         patience, kinds = self._options.protection.job.patience, self._own.get("kinds", list(KINDS))
         reasons = {
-            kind: f"mode {_MODE_FOR[KINDS[kind]]} is off"
+            kind: f"mode {MODE_FOR[KINDS[kind]]} is off"
             for kind in kinds
-            if _MODE_FOR[KINDS[kind]] not in self._options.modes.enabled
+            if MODE_FOR[KINDS[kind]] not in self._options.modes.enabled
         }
         if patience.HasField("step") and not patience.step:
             reasons |= {kind: "--hang_timeout is 0" for kind in kinds if KINDS[kind] == "hang"}
