@@ -23,6 +23,7 @@ from rankguard.launcher.start.variables import own_variables
 from rankguard.launcher.worker_process import WorkerProcess
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
+from rankguard.supervisor.blame import may_come_from_elsewhere
 
 _LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
 _LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death
@@ -156,8 +157,10 @@ class LocalRank:
         if report.HasField("injected"):
             self.injections.remove(report.injected)
             return
-        if report.HasField("fault"):
-            fault = report.fault
+        fault = report.fault
+        if may_come_from_elsewhere(fault):  # the controller adds the traceback, if it blames this rank
+            self._log(f"step {fault.step} was cut short: {fault.message}")
+        elif report.HasField("fault"):
             self._log(f"{fault.kind} fault in step {fault.step}: {fault.message}\n{fault.details}")
         elif report.HasField("stuck") and not report.stuck.as_planned:
             self._log(f"the main thread did not stop; it is at\n{report.stuck.stack}")

@@ -9,6 +9,10 @@ from rankguard.supervisor.ranks import Rank
 _BLAMED_ON_EACH_RANK = ("exit", "device", "host")
 
 
+def may_come_from_elsewhere(fault: pb.Fault) -> bool:
+    return fault.kind == "communication" or fault.echo
+
+
 @dataclass(frozen=True)
 class Symptom:
     rank: Rank
@@ -20,6 +24,11 @@ class Symptom:
     @property
     def needs_new_process(self) -> bool:
         return self.dead or self.fault.sticky
+
+    @property
+    def is_missing_from_log(self) -> bool:
+        """An agent writes down only the gist of what may be a bystander's error."""
+        return self.seen_from_outside or (may_come_from_elsewhere(self.fault) and not self.dead)
 
     def incident(self) -> pb.Incident:
         return pb.Incident(
@@ -52,7 +61,7 @@ class Inquiry:
         fault = symptom.fault
         self.heard.setdefault(symptom.rank.number, fault)
         relapse = self.is_relapse(symptom)
-        if (fault.kind == "communication" or fault.echo) and not relapse:
+        if may_come_from_elsewhere(fault) and not relapse:
             if symptom.dead or not (fault.echo and self.stop_came_first):
                 self._suspects.append(symptom)
             if symptom.dead:

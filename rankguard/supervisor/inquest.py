@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.blame import Symptom, may_come_from_elsewhere
 from rankguard.supervisor.ranks import Rank, Status
 
 _LOOK_SECONDS = 0.4
@@ -37,7 +37,7 @@ class Inquest:
             return None
         for rank in living:
             failing = rank.sighting.failing
-            if failing.kind and failing.kind != "communication" and not failing.echo:
+            if failing.kind and not may_come_from_elsewhere(failing):
                 return Symptom(rank, failing)
         if first.waited:
             idle = [

@@ -62,7 +62,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
         step=fault.step,
         message=fault.message,
     )
-    if symptom.seen_from_outside:
+    if symptom.is_missing_from_log:
         notice.for_rank_log[rank.number] = f"{fault.kind} fault{when}: {fault.message}\n{fault.details}"
     return notice
 

@@ -57,7 +57,9 @@ def test_a_batch_that_fails_every_time_stops_the_job_unless_it_may_be_skipped(la
     assert (stopped.code, stopped.blamed(), stopped.saved_steps()) == (1, [("result", 1)] * 3, [3])
     skipped = launch(*flags, "--max_skipped_batches=1", script(SKIPPER), "raise").assert_finished()
     assert [event["step"] for event in skipped.events("batch_skipped")] == [3]
-    assert skipped.log(0) == launch(*flags, script(SKIPPER), "by hand").assert_finished().log(0)
+    *cut_short, weight = skipped.log(0).splitlines(keepends=True)
+    assert all(line.startswith("rankguard: step 3 was cut short: ") for line in cut_short)
+    assert weight == launch(*flags, script(SKIPPER), "by hand").assert_finished().log(0)
 
 
 @long

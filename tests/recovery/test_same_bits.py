@@ -82,7 +82,10 @@ def test_bad_results_sticky_errors_crashes_and_cut_links(train):
     assert run.blamed()[:3] == [("result", 2), ("device", 1), ("exit", 3)]
     assert [kind for kind, _ in run.blamed()[3:]] == ["communication"]
     assert run.started()[4:] == [1, 3]
-    assert "Segmentation fault" in (run.folder / "logs/worker_3.log").read_text()
+    assert "Segmentation fault" in run.log(3)
+    culprit = run.blamed()[3][1]
+    assert [rank for rank in range(4) if "communication fault in step" in run.log(rank)] == [culprit]
+    assert "was cut short" in run.log(culprit) and "Traceback" in run.log(culprit).split("communication fault")[1]
     assert_no_step_done_twice(run)
 
 
