@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.blame import Symptom
+from rankguard.supervisor.blame import Symptom, may_come_from_elsewhere
 from rankguard.supervisor.hosts import Host, Seat
 from rankguard.supervisor.plan import Plan
 from rankguard.supervisor.ranks import Rank, Status
@@ -283,4 +283,4 @@ def _part_of(rank: Rank, own: pb.Fault, cause: pb.Fault) -> str:
         return "had finished" if rank.status is Status.EXITED else _BYSTANDER
     if gist(own) == gist(cause):
         return "failed in the same way"
-    return _BYSTANDER if own.echo or own.kind == "communication" else "then failed too"
+    return _BYSTANDER if may_come_from_elsewhere(own) else "then failed too"
