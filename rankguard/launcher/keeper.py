@@ -48,6 +48,8 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
         signal.signal(number, lambda *_: _suspend(psutil.Process(agent)))
     while (ended := os.wait())[0] != agent:
         pass
+    for number in signals:  # Python drops our handlers as it exits, and a late signal would replace the job's code
+        signal.signal(number, signal.SIG_IGN)
     if (code := os.waitstatus_to_exitcode(ended[1])) == 128 + signal.SIGINT and _parent_is_a_shell():
         # It shows the same code for this, and only this makes it leave a loop.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -172,6 +173,25 @@ def test_the_grace_period_can_be_cut_short(job, then):
     wait_for(lambda: list(run.folder.glob("got_*")))
     wait_for(lambda: run.process.send_signal(then) or not alive(run.family))
     assert (run.wait().code, left_by(run)) == (130 if then == signal.SIGINT else -9, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_launcher_exits_leaves_the_exit_code(job, number):
+    late = f"""if True:
+        import os, sys
+        from rankguard.launcher.cli import main
+
+        class Late:
+            def __del__(self, write=os.write, kill=os.kill, pid=os.getpid()):  # as Python clears its modules
+                write(2, b"signalled late")
+                kill(pid, {number:d})
+
+        late = Late()
+        sys.exit(main())
+    """
+    run = job(launcher=[sys.executable, "-c", late])
+    (run.folder / "go").touch()
+    assert (run.wait().code, "signalled late" in run.console) == (0, True)
 
 
 def test_under_nohup_a_hangup_is_ignored(job):
