@@ -61,6 +61,8 @@ def run_job(options: Options, token: str, journal: Journal, lifeline: int) -> in
     try:
         return asyncio.run(supervise())
     finally:
+        for number in options.signals:  # asyncio has put the defaults back, which would replace the job's code
+            signal.signal(number, signal.SIG_IGN)
         reap_all()
         address_file.remove()
         journal.remove_empty_folders()

@@ -194,6 +194,25 @@ def test_a_signal_while_the_launcher_exits_leaves_the_exit_code(job, number):
     assert (run.wait().code, "signalled late" in run.console) == (0, True)
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_agent_tidies_up_leaves_the_exit_code(job, number):
+    late = f"""if True:
+        import os, sys
+        from rankguard.launcher.cli import main
+        from rankguard.launcher.output.journal import Journal
+
+        def signal_the_agent(journal):  # as Slurm does, which signals every process of a job
+            os.write(2, b"signalled late")
+            os.kill(os.getpid(), {number:d})
+
+        Journal.remove_empty_folders = signal_the_agent
+        sys.exit(main())
+    """
+    run = job(launcher=[sys.executable, "-c", late])
+    (run.folder / "go").touch()
+    assert (run.wait().code, "signalled late" in run.console) == (0, True)
+
+
 def test_under_nohup_a_hangup_is_ignored(job):
     run = job(launcher=["nohup", *RANKGUARD])
     run.process.send_signal(signal.SIGHUP)
