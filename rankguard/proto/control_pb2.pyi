@@ -433,7 +433,7 @@ class Left(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task", "resume_from")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
@@ -450,6 +450,7 @@ class JobSpec(_message.Message):
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     NAMED_FOLDER_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FROM_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     max_restarts: int
     modes: _containers.RepeatedScalarFieldContainer[str]
@@ -466,10 +467,11 @@ class JobSpec(_message.Message):
     run_id: str
     named_folder: bool
     task: str
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ...) -> None: ...
+    resume_from: bool
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ..., resume_from: bool = ...) -> None: ...
 
 class Schedule(_message.Message):
-    __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "spike_factor")
+    __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "spike_factor", "skip_steps", "restart_epoch")
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEPS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -479,6 +481,8 @@ class Schedule(_message.Message):
     FINAL_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     AUDIT_STEPS_FIELD_NUMBER: _ClassVar[int]
     SPIKE_FACTOR_FIELD_NUMBER: _ClassVar[int]
+    SKIP_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RESTART_EPOCH_FIELD_NUMBER: _ClassVar[int]
     snapshots: bool
     snapshot_steps: int
     snapshot_seconds: float
@@ -488,7 +492,17 @@ class Schedule(_message.Message):
     final_checkpoint: bool
     audit_steps: int
     spike_factor: float
-    def __init__(self, snapshots: bool = ..., snapshot_steps: _Optional[int] = ..., snapshot_seconds: _Optional[float] = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., checkpoint_auto: bool = ..., final_checkpoint: bool = ..., audit_steps: _Optional[int] = ..., spike_factor: _Optional[float] = ...) -> None: ...
+    skip_steps: _containers.RepeatedCompositeFieldContainer[StepRange]
+    restart_epoch: bool
+    def __init__(self, snapshots: bool = ..., snapshot_steps: _Optional[int] = ..., snapshot_seconds: _Optional[float] = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., checkpoint_auto: bool = ..., final_checkpoint: bool = ..., audit_steps: _Optional[int] = ..., spike_factor: _Optional[float] = ..., skip_steps: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., restart_epoch: bool = ...) -> None: ...
+
+class StepRange(_message.Message):
+    __slots__ = ("start", "stop")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class Patience(_message.Message):
     __slots__ = ("step", "setup", "first_step")
@@ -866,12 +880,14 @@ class Finished(_message.Message):
     def __init__(self) -> None: ...
 
 class Paused(_message.Message):
-    __slots__ = ("step", "saved")
+    __slots__ = ("step", "saved", "mark")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
     step: int
     saved: bool
-    def __init__(self, step: _Optional[int] = ..., saved: bool = ...) -> None: ...
+    mark: int
+    def __init__(self, step: _Optional[int] = ..., saved: bool = ..., mark: _Optional[int] = ...) -> None: ...
 
 class Advice(_message.Message):
     __slots__ = ("text",)
@@ -976,7 +992,14 @@ class Seat(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., depot: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
 class Memo(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back", "formed", "annals")
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back", "formed", "annals", "device_faults")
+    class DeviceFaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -990,6 +1013,7 @@ class Memo(_message.Message):
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
     ANNALS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FAULTS_FIELD_NUMBER: _ClassVar[int]
     serial: int
     job: JobSpec
     restarts: int
@@ -1003,7 +1027,8 @@ class Memo(_message.Message):
     rolling_back: bool
     formed: int
     annals: Annals
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ...) -> None: ...
+    device_faults: _containers.ScalarMap[str, int]
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running")
@@ -1167,10 +1192,12 @@ class StandIn(_message.Message):
     def __init__(self) -> None: ...
 
 class Persist(_message.Message):
-    __slots__ = ("saved",)
+    __slots__ = ("saved", "fallback")
     SAVED_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
     saved: Saved
-    def __init__(self, saved: _Optional[_Union[Saved, _Mapping]] = ...) -> None: ...
+    fallback: bool
+    def __init__(self, saved: _Optional[_Union[Saved, _Mapping]] = ..., fallback: bool = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("address", "port")

@@ -19,6 +19,7 @@ _NEED_THE_API = [flag.name for title in ("Saved state", "Bad results and hangs")
 class Protection:
     job: pb.JobSpec  # only the fields about this
     named_folder: Path | None
+    resume_from: Path | None
     keep: int
     history_file: Path | None
     asked_for: str  # one of these options, if the user gave any
@@ -32,8 +33,9 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
     for name in ("audit_every", "spike_factor", "max_skipped_batches"):
         if settings[name] and "TRE" not in modes.enabled:
             raise settings.refusal(name, f"needs mode TRE, which is off ({modes.origin})")
-    if settings.source("checkpoint_dir") and not settings["checkpoint_dir"]:
-        raise settings.refusal("checkpoint_dir", "is empty")
+    for name in ("checkpoint_dir", "resume_from"):
+        if settings.source(name) and not settings[name]:
+            raise settings.refusal(name, "is empty")
     folder = None if dry else settings["checkpoint_dir"]  # a dry run's numbers must not get among real ones
     checkpoints = settings["checkpoint_every"] or (_DEFAULT_CHECKPOINT_PERIOD if folder else Period())
     steps = int(modes.items.get("TRE_SNAPSHOT_STEPS", 0))
@@ -50,6 +52,8 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         final_checkpoint=bool(folder) or checkpoints != Period(),
         audit_steps=settings["audit_every"],
         spike_factor=settings["spike_factor"],
+        skip_steps=_merged(settings["skip_steps"] or []),
+        restart_epoch=settings["restart_epoch"],
     )
     history_file = None
     if modes.items.get("ATO") == "1" and not dry:
@@ -60,10 +64,22 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
             step=settings["hang_timeout"], setup=settings["setup_timeout"], first_step=settings["first_step_timeout"]
         ),
         named_folder=bool(folder),
+        resume_from=bool(settings["resume_from"]) and not dry,
         max_skipped_batches=settings["max_skipped_batches"],
         roll_back_to_checkpoint=modes.items.get("TRE") == "1",
         history=read_history(history_file) if history_file else None,
     )
     job.history.threshold = min(int(modes.items.get("ATO_THRESHOLD", 1)), 2**31)
     asked_for = next((settings.said(name) for name in _NEED_THE_API if settings.source(name) and not dry), "")
-    return Protection(job, folder, settings["checkpoint_keep"], history_file, asked_for)
+    resume_from = None if dry else settings["resume_from"]
+    return Protection(job, folder, resume_from, settings["checkpoint_keep"], history_file, asked_for)
+
+
+def _merged(ranges: list[range]) -> list[pb.StepRange]:
+    merged: list[pb.StepRange] = []
+    for steps in sorted(ranges, key=lambda steps: steps.start):
+        if merged and steps.start <= merged[-1].stop:
+            merged[-1].stop = max(merged[-1].stop, steps.stop)
+        else:
+            merged.append(pb.StepRange(start=steps.start, stop=steps.stop))
+    return merged

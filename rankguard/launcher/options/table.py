@@ -124,6 +124,13 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("checkpoint_dir", OURS, "DIR", v.path,
              "Where checkpoints go. The job resumes from the newest whole one there.",
              otherwise="a new folder in --log_dir, which no launch resumes from by itself"),
+        Flag("resume_from", OURS, "PATH", v.path,
+             "A checkpoint, or a folder of them, to start from, unless --checkpoint_dir has one that descends from it. "
+             "It is never changed."),
+        Flag("restart_epoch", OURS, "", v.switch,
+             "Starts the epoch again if the loader cannot find its place on another number of ranks."),
+        Flag("skip_steps", OURS, "A:B", v.step_ranges,
+             "Passes over the batches of steps A to B-1, as `continue` would.", repeats=True),
         Flag("checkpoint_every", OURS, "PERIOD", v.period,
              "Steps, a duration such as 10m, off, or auto, which follows the cost of a save and the rate of faults.",
              otherwise="30m with --checkpoint_dir, else off"),

@@ -161,6 +161,19 @@ def ranks(text: str) -> frozenset[int] | None:
     return frozenset(map(int, names(text)))
 
 
+def step_ranges(text: str) -> list[range]:
+    found = []
+    for item in names(text) or [text]:
+        try:
+            start, stop = map(whole_number(0), item.split(":"))
+        except ValueError:
+            raise ValueError("is not a range of steps, as in 200:250") from None
+        if stop <= start:
+            raise ValueError(f"is empty, since A:B ends before B; for step {start} alone, give {start}:{start + 1}")
+        found.append(range(start, stop))
+    return found
+
+
 def node_count(text: str) -> int:
     low, colon, high = text.partition(":")
     bounds = sorted({whole_number(1)(bound) for bound in ([low, high] if colon else [low])})
