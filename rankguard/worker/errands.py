@@ -73,7 +73,8 @@ class Errands:
             self._call_back("on_pause", "pause")
         while orders & (pb.PAUSE | pb.HOLD):
             self._means.sentry.page.phase = pb.PAUSED
-            self._means.link.send(paused=pb.Paused(step=step, saved=self._saved_mark == self._ledger.mark))
+            mark = self._ledger.mark
+            self._means.link.send(paused=pb.Paused(step=step, saved=self._saved_mark == mark, mark=mark))
             orders = self._await("proceed").proceed.orders
             self._means.sentry.page.phase = pb.SAVING
             if orders & pb.SAVE:
