@@ -2,24 +2,26 @@
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xxhash
 
-from rankguard.checkpoint.folder import MANIFEST, Damaged
-from rankguard.checkpoint.image import Image
 from rankguard.errors import CheckpointError
 
 FORMAT_VERSION = 1
-NAME = MANIFEST
+MANIFEST = "manifest.json"
 CHUNK_BYTES = 4 << 20
-_MAX_BYTES = 256 << 20
-_SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{32})",')  # covers all that follows it
+_MAX_HEAD_BYTES = 256 << 20  # of all that comes before the table of shards, which has no limit
+_CHECKSUM = re.compile(rb'\{"checksum": "([0-9a-f]{32})",')  # covers all that follows it
+_SHARDS = b', "shards": {'  # no JSON string holds a bare quotation mark, so this is the last member's key
+
+
+class Damaged(CheckpointError):
+    """Another checkpoint may do in its place."""
 
 
 @dataclass(frozen=True)
@@ -29,79 +31,139 @@ class Stamp:
 
 
 @dataclass(frozen=True)
+class Source:
+    """A checkpoint that `--resume_from` started a run from."""
+
+    path: str  # as the flag named it
+    origin: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How a run came to a checkpoint, over all its launches."""
+
+    sources: tuple[Source, ...] = ()  # the oldest first
+    skipped_steps: tuple[range, ...] = ()  # by `--skip_steps`
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     world_size: int
     files: dict[str, Stamp]
     origin: str  # the launch and the snapshot
+    lineage: Lineage = Lineage()
+
+    @property
+    def launch(self) -> str:
+        return self.origin.partition("-")[0]
+
+
+class ShardTable:
+    """Where each piece of each shared tensor lies. It is kept as text, since a large job has millions of pieces."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, bytearray] = {}
+
+    def add(self, name: str, piece: Mapping[str, Any]) -> None:
+        row = self._rows.setdefault(name, bytearray())
+        if row:
+            row += b", "
+        row += json.dumps(piece).encode()
+
+    def as_json_members(self) -> bytes:
+        return b", ".join(b"%s: [%s]" % (json.dumps(name).encode(), row) for name, row in self._rows.items())
 
 
 def image_name(rank: int) -> str:
     return f"rank_{rank}.safetensors"
 
 
-def shard_entries(rank: int, image: Image) -> dict[str, dict[str, Any]]:
-    """Where each shared tensor in this image lies in its global one."""
-    entries = {}
-    for name, tensor in image.shared.items():
-        *_, spans, whole_shape = image.contents.shards.get(name, (None, tensor.shape))
-        offset = [runs[0][0] if runs else 0 for runs in spans] if spans else [0] * len(whole_shape)
-        entries[name] = {"file": image_name(rank), "dtype": tensor.dtype, "global_shape": whole_shape, "offset": offset}
-    return entries
-
-
-def manifest_bytes(
-    step: int, origin: str, files: Mapping[str, Stamp], entries: Sequence[Mapping[str, dict[str, Any]]]
-) -> bytes:
-    """`entries` are by rank."""
-    shards = defaultdict(list)
-    for name, entry in chain.from_iterable(of_rank.items() for of_rank in entries):
-        shards[name].append(entry)
+def manifest_bytes(manifest: Manifest, shards: ShardTable) -> bytes:
+    lineage = manifest.lineage
     document = {
         "format_version": FORMAT_VERSION,
-        "step": step,
-        "world_size": len(entries),
-        "origin": origin,
-        "files": {name: vars(stamp) for name, stamp in files.items()},
-        "shards": shards,
+        "step": manifest.step,
+        "world_size": manifest.world_size,
+        "origin": manifest.origin,
+        "sources": [{"path": source.path, "origin": source.origin, "step": source.step} for source in lineage.sources],
+        "skipped_steps": [[steps.start, steps.stop] for steps in lineage.skipped_steps],
+        "files": {name: {"bytes": stamp.bytes, "xxh3_128": stamp.xxh3_128} for name, stamp in manifest.files.items()},
     }
-    rest = json.dumps(document).encode()[1:] + b"\n"
+    members = json.dumps(document).encode()[1:-1]
+    rest = b"".join([members, _SHARDS, shards.as_json_members(), b"}}\n"])
     return b'{"checksum": "%s",%s' % (xxhash.xxh3_128_hexdigest(rest).encode(), rest)
 
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        with (folder / NAME).open("rb") as file:
-            data = file.read(_MAX_BYTES)
-        document = json.loads(data)
-        version, seal = document["format_version"], _SEAL.match(data)
-        if seal and seal[1].decode() != xxhash.xxh3_128_hexdigest(data[seal.end() :]):
-            claim = f", and claims format version {version}" * (version != FORMAT_VERSION)
-            raise Damaged(f"{NAME} does not match its checksum{claim}")
-        if version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{folder} has format version {version}, and this rankguard reads up to {FORMAT_VERSION}; upgrade it"
-            )
-        if not seal:
-            raise Damaged(f"{NAME} has no checksum")
-        files = {name: Stamp(**stamp) for name, stamp in document["files"].items()}
-        manifest = Manifest(document["step"], document["world_size"], files, str(document["origin"]))
-        counts = (manifest.step, manifest.world_size, *(stamp.bytes for stamp in files.values()))
-        if not all(type(count) is int and count >= 0 for count in counts) or "\0" in "".join(files):
-            raise ValueError
+        with (folder / MANIFEST).open("rb") as file:
+            head, checksum_holds = _read_head(iter(partial(file.read, CHUNK_BYTES), b""))
+        document = json.loads(head)
+        _check_version(folder, document["format_version"], checksum_holds)
+        manifest = _parse(document)
     except OSError as error:
-        raise Damaged(f"{NAME} cannot be read: {error.strerror}") from None
+        raise Damaged(f"{MANIFEST} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Damaged(f"{NAME} is malformed") from None
-    inside = all(not path.is_absolute() and ".." not in path.parts for path in map(PurePosixPath, files))
-    if not (
-        inside and manifest.world_size > 0 and all(image_name(rank) in files for rank in range(manifest.world_size))
-    ):
-        raise Damaged(f"{NAME} lists the wrong files")
+        raise Damaged(f"{MANIFEST} is malformed") from None
+    inside = all(not path.is_absolute() and ".." not in path.parts for path in map(PurePosixPath, manifest.files))
+    has_images = all(image_name(rank) in manifest.files for rank in range(manifest.world_size))
+    if not (inside and has_images and manifest.world_size > 0):
+        raise Damaged(f"{MANIFEST} lists the wrong files")
     return manifest
 
 
-def stamp_of(chunks: Iterator[bytes] | Iterator[memoryview]) -> Stamp:
+def _read_head(chunks: Iterator[bytes]) -> tuple[bytearray, bool | None]:
+    """The document without its table of shards, and whether the whole matches its checksum, if it has one."""
+    head = bytearray()
+    for chunk in chunks:
+        searched = max(len(head) - len(_SHARDS), 0)
+        head += chunk
+        if (end := head.find(_SHARDS, searched)) >= 0:
+            break
+        if len(head) > _MAX_HEAD_BYTES:
+            raise Damaged(f"{MANIFEST} lists more files than fit in {_MAX_HEAD_BYTES >> 20} MiB")
+    else:
+        end = None
+    holds = None
+    if checksum := _CHECKSUM.match(head):
+        digest = xxhash.xxh3_128(head[checksum.end() :])
+        for chunk in chunks:
+            digest.update(chunk)
+        holds = digest.hexdigest() == checksum[1].decode()
+    return (head if end is None else head[:end] + b"}"), holds
+
+
+def _check_version(folder: Path, version: int, checksum_holds: bool | None) -> None:
+    if checksum_holds is False:
+        claim = "" if version == FORMAT_VERSION else f", and claims format version {version}"
+        raise Damaged(f"{MANIFEST} does not match its checksum{claim}")
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this rankguard reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    if checksum_holds is None:
+        raise Damaged(f"{MANIFEST} has no checksum")
+
+
+def _parse(document: Any) -> Manifest:
+    files = {name: Stamp(_count(stamp["bytes"]), stamp["xxh3_128"]) for name, stamp in document["files"].items()}
+    if "\0" in "".join(files):
+        raise ValueError
+    sources = [Source(str(s["path"]), str(s["origin"]), _count(s["step"])) for s in document.get("sources", ())]
+    skipped = [range(_count(start), _count(stop)) for start, stop in document.get("skipped_steps", ())]
+    lineage = Lineage(tuple(sources), tuple(skipped))
+    return Manifest(_count(document["step"]), _count(document["world_size"]), files, str(document["origin"]), lineage)
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError
+    return value
+
+
+def stamp_of(chunks: Iterable[bytes] | Iterable[memoryview]) -> Stamp:
     digest, size = xxhash.xxh3_128(), 0
     for chunk in chunks:
         digest.update(chunk)
@@ -109,7 +171,7 @@ def stamp_of(chunks: Iterator[bytes] | Iterator[memoryview]) -> Stamp:
     return Stamp(size, digest.hexdigest())
 
 
-def read_checked(folder: Path, name: str, stamp: Stamp, take: Callable[[int, bytes], None]) -> None:
+def read_checked(folder: Path, name: str, stamp: Stamp, take: Callable[[int, bytes], None] = lambda *_: None) -> None:
     """Hands the file to `take` in pieces, each with its offset. They count only if this returns."""
     path = folder / name
 

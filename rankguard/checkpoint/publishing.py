@@ -22,7 +22,7 @@ def draft_for(final: Path) -> Path:
 def publish(draft: Path, final: Path) -> None:
     """Gives a file or a folder its name, in place of an older one. A file never displaces a folder."""
     sync_tree(draft)
-    if _is_folder(draft) and os.path.lexists(final):
+    if is_real_folder(draft) and os.path.lexists(final):
         _exchange(draft, final)
         discard(draft)
     else:
@@ -32,8 +32,12 @@ def publish(draft: Path, final: Path) -> None:
 
 def relink(link: Path, target: Path) -> None:
     """The target lies beside the link, and is named so: the folder may be moved."""
-    (draft := draft_for(link)).symlink_to(target.name)
-    publish(draft, link)
+    draft = draft_for(link)
+    try:
+        draft.symlink_to(target.name)
+        publish(draft, link)
+    finally:
+        discard(draft)
 
 
 def retain(ranked: Sequence[Path], keep: int, newest: Path) -> None:
@@ -52,7 +56,7 @@ def retire(path: Path) -> None:
 def sweep(folder: Path, prefix: str = "") -> list[str]:
     """Removes what a killed writer left of names that begin so, and returns those of the partial folders."""
     drafts, trash = (sorted(folder.glob(f"{kind}{glob.escape(prefix)}*")) for kind in (DRAFT, TRASH))
-    partial = [path.name for path in drafts if _is_folder(path)]
+    partial = [path.name for path in drafts if is_real_folder(path)]
     for path in drafts + trash:
         discard(path)
     return partial
@@ -60,7 +64,7 @@ def sweep(folder: Path, prefix: str = "") -> list[str]:
 
 def sync_tree(path: Path) -> None:
     """A file; or a folder, whose files must be synced already."""
-    if _is_folder(path):
+    if is_real_folder(path):
         for folder, _, _ in os.walk(path, topdown=False):
             sync(Path(folder))
     elif not path.is_symlink():
@@ -84,7 +88,7 @@ def discard(path: Path) -> None:
         path.unlink()
 
 
-def _is_folder(path: Path) -> bool:
+def is_real_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 

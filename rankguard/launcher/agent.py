@@ -11,6 +11,7 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
+from rankguard.checkpoint.lock import FolderLock
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import count, rank_list
@@ -47,12 +48,12 @@ _GRACE_AFTER_SIGNAL_SECONDS = 30.0
 _CONTROLLER_SECONDS = 10.0  # to act on a signal, or to tell all hosts of the end
 
 
-def run_job(options: Options, token: str, journal: Journal, lifeline: int) -> int:
+def run_job(options: Options, token: str, journal: Journal, lifeline: int, lock: FolderLock | None) -> int:
     """Runs the job to its end, and returns the exit code."""
 
     async def supervise() -> int:
         try:
-            return await Agent(options, token, journal, lifeline, address_file).run()
+            return await Agent(options, token, journal, lifeline, address_file, lock).run()
         finally:
             kill_for_good(descendants)  # before asyncio waits for threads that are looking at those processes
 
@@ -71,8 +72,15 @@ def run_job(options: Options, token: str, journal: Journal, lifeline: int) -> in
 
 class Agent:
     def __init__(
-        self, options: Options, token: str, journal: Journal, lifeline: int, address_file: AddressFile
+        self,
+        options: Options,
+        token: str,
+        journal: Journal,
+        lifeline: int,
+        address_file: AddressFile,
+        lock: FolderLock | None,
     ) -> None:
+        self._folder_lock = lock
         self._options, self._journal, self._secret = options, journal, peer_secret(token)
         self._family, self._lineup, self._recollection = Family(), Lineup(), Recollection()
         self._tasks = Tasks(self._fail)
@@ -129,7 +137,16 @@ class Agent:
     def _vault(self) -> "Vault":
         from rankguard.launcher.saving.vault import Vault  # numpy is slow to load, and other jobs have no use for it
 
-        return Vault(self._options, self._journal, self._lineup, self._crew, self._uplink, self._tasks, self._secret)
+        return Vault(
+            self._options,
+            self._journal,
+            self._lineup,
+            self._crew,
+            self._uplink,
+            self._tasks,
+            self._secret,
+            self._folder_lock,
+        )
 
     # Joining
 
@@ -230,8 +247,9 @@ class Agent:
             self._vault.note_roster()
 
     async def _prepare(self, fresh: bool) -> None:
+        protection = self._options.protection
         try:
-            if self._options.protection.named_folder or self._options.rendezvous.spread:
+            if protection.named_folder or protection.resume_from or self._options.rendezvous.spread:
                 await self._vault.open(fresh)
         except UsageError as error:
             if fresh and self._options.rendezvous.spread:  # if it just left, the others would wait for a new host

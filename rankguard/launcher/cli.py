@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import shlex
 import signal
 import sys
 import traceback
@@ -11,7 +12,8 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from rankguard.checkpoint.folder import Folder
+from rankguard.checkpoint.folder import enclosing_checkpoint
+from rankguard.checkpoint.lock import FolderLock
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.launcher import keeper, operate, train
 from rankguard.launcher.control import command as controller_command
@@ -69,8 +71,8 @@ def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
     options = resolve(line, os.environ, reading)
     token = load_token()
     _allow_descriptors(options)
-    if folder := options.protection.named_folder:
-        _lock(folder, shared=options.rendezvous.spread)
+    folder = options.protection.named_folder
+    lock = _lock(folder, shared=options.rendezvous.spread) if folder else None
     journal = Journal(options.output, options.rendezvous.run_id)
     if not options.join:
         keeper.detach(journal)
@@ -78,7 +80,7 @@ def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
     def run_agent(lifeline: int) -> int:
         from rankguard.launcher.agent import run_job  # gRPC must not be loaded before a fork, and is slow to load
 
-        return run_job(options, token, journal, lifeline)
+        return run_job(options, token, journal, lifeline, lock)
 
     return keeper.keep(run_agent, options.signals, journal)
 
@@ -90,13 +92,21 @@ def _fill_closed_streams() -> None:
     os.close(fd)
 
 
-def _lock(folder: Path, shared: bool) -> None:
+def _lock(folder: Path, shared: bool) -> FolderLock:
+    lock = FolderLock(folder, shared)
     try:
-        Folder(folder).lock(shared)
+        if checkpoint := enclosing_checkpoint(folder):
+            relation = "is one checkpoint" if checkpoint in (folder, folder.resolve()) else "lies in a checkpoint"
+            raise CheckpointError(
+                f"{folder} {relation}, and this flag takes a job's folder of them. To start from that checkpoint, give "
+                f"--resume_from={shlex.quote(str(checkpoint))} --checkpoint_dir={shlex.quote(str(checkpoint.parent))}"
+            )
+        lock.acquire()
     except OSError as error:
         raise UsageError(f"--checkpoint_dir: cannot write {error.filename or folder}: {error.strerror}") from None
     except CheckpointError as error:
         raise UsageError(f"--checkpoint_dir: {error}") from None
+    return lock
 
 
 def _allow_descriptors(options: Options) -> None:

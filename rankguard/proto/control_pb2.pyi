@@ -55,6 +55,12 @@ class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REBUILD_GROUP: _ClassVar[Stage]
     REPAIR: _ClassVar[Stage]
     RESUME: _ClassVar[Stage]
+
+class Destination(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CHECKPOINT_FOLDER: _ClassVar[Destination]
+    LOG_FOLDER: _ClassVar[Destination]
+    TEMPORARY_FOLDER: _ClassVar[Destination]
 UNSTARTED: Standing
 ORDERED: Standing
 BOOTING: Standing
@@ -90,6 +96,9 @@ CLEAN: Stage
 REBUILD_GROUP: Stage
 REPAIR: Stage
 RESUME: Stage
+CHECKPOINT_FOLDER: Destination
+LOG_FOLDER: Destination
+TEMPORARY_FOLDER: Destination
 
 class Command(_message.Message):
     __slots__ = ("verb", "id")
@@ -533,7 +542,7 @@ class Signalled(_message.Message):
     def __init__(self, signal: _Optional[int] = ..., save_seconds: _Optional[float] = ...) -> None: ...
 
 class Stored(_message.Message):
-    __slots__ = ("mark", "step", "on_disk", "path", "error", "stall_seconds", "work_seconds")
+    __slots__ = ("mark", "step", "on_disk", "path", "error", "stall_seconds", "work_seconds", "destination")
     MARK_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     ON_DISK_FIELD_NUMBER: _ClassVar[int]
@@ -541,6 +550,7 @@ class Stored(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
     mark: int
     step: int
     on_disk: bool
@@ -548,7 +558,8 @@ class Stored(_message.Message):
     error: str
     stall_seconds: float
     work_seconds: float
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ...) -> None: ...
+    destination: Destination
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
 class Recalled(_message.Message):
     __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_mark")
@@ -592,14 +603,16 @@ class Held(_message.Message):
     def __init__(self, id: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., images: _Optional[int] = ..., path: _Optional[bytes] = ..., sizes: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Written(_message.Message):
-    __slots__ = ("mark", "step", "path")
+    __slots__ = ("mark", "step", "path", "destination")
     MARK_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
     mark: int
     step: int
     path: str
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., path: _Optional[str] = ...) -> None: ...
+    destination: Destination
+    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., path: _Optional[str] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
 class Persisted(_message.Message):
     __slots__ = ("written",)
@@ -1192,12 +1205,12 @@ class StandIn(_message.Message):
     def __init__(self) -> None: ...
 
 class Persist(_message.Message):
-    __slots__ = ("saved", "fallback")
+    __slots__ = ("saved", "destination")
     SAVED_FIELD_NUMBER: _ClassVar[int]
-    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
     saved: Saved
-    fallback: bool
-    def __init__(self, saved: _Optional[_Union[Saved, _Mapping]] = ..., fallback: bool = ...) -> None: ...
+    destination: Destination
+    def __init__(self, saved: _Optional[_Union[Saved, _Mapping]] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("address", "port")
@@ -1338,16 +1351,18 @@ class Grant(_message.Message):
     def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., secured: _Optional[int] = ...) -> None: ...
 
 class Snapped(_message.Message):
-    __slots__ = ("id", "common", "seconds", "error")
+    __slots__ = ("id", "common", "seconds", "error", "disk_error")
     ID_FIELD_NUMBER: _ClassVar[int]
     COMMON_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
     id: int
     common: int
     seconds: float
     error: str
-    def __init__(self, id: _Optional[int] = ..., common: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+    disk_error: str
+    def __init__(self, id: _Optional[int] = ..., common: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
 
 class Hand(_message.Message):
     __slots__ = ("mark", "user_folder", "parts")

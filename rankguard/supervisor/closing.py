@@ -6,6 +6,8 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.outbox import Outbox, Poll
 from rankguard.supervisor.sourcing import Recalling
 
+_NEXT_DESTINATION = {pb.CHECKPOINT_FOLDER: pb.LOG_FOLDER, pb.LOG_FOLDER: pb.TEMPORARY_FOLDER}
+
 
 class Closing:
     def __init__(self, recalling: Recalling, outbox: Outbox, newest: bool, final: bool) -> None:
@@ -16,6 +18,7 @@ class Closing:
         self._newest, self._final = newest, final
         self._owed_mark = 0
         self._writing: Poll[pb.Persisted] | None = None
+        self._asked = pb.Persist()
 
     @property
     def failed(self) -> bool:
@@ -34,7 +37,7 @@ class Closing:
     def advance(self, published: Mapping[str, pb.Written]) -> bool:
         """Says whether it is over. `published` has the last checkpoint of each agent, lost ones too."""
         if self._writing:
-            return self._writing.complete
+            return self._writing.complete and not self._try_elsewhere()
         if (answers := self._recalling.answers) is None:
             return False
         for written in (*(a.written for a in answers.values()), *(w for a, w in published.items() if a not in answers)):
@@ -46,9 +49,20 @@ class Closing:
         in_part = any(held.mark > self.written.mark for answer in answers.values() for held in answer.snapshots)
         if not (whole or (self._newest and in_part and self._recalling.lacks_hosts)):
             return True
-        self._writing = Poll(self._outbox.seated)
-        self._outbox.order(persist=pb.Persist(saved=plan.saved if whole else None))
+        self._write(pb.Persist(saved=plan.saved if whole else None))
         return False
+
+    def _try_elsewhere(self) -> bool:
+        """Says whether the write has failed, and there was another place to ask for."""
+        if self.written.mark >= self._asked.saved.snapshot.mark or self._asked.destination not in _NEXT_DESTINATION:
+            return False
+        self._write(pb.Persist(saved=self._asked.saved, destination=_NEXT_DESTINATION[self._asked.destination]))
+        return True
+
+    def _write(self, persist: pb.Persist) -> None:
+        self._asked = persist
+        self._writing = Poll(self._outbox.seated)
+        self._outbox.order(persist=persist)
 
     def _note_written(self, written: pb.Written) -> None:
         self.written = max(self.written, written, key=lambda candidate: candidate.mark)

@@ -24,12 +24,12 @@ class Commands:
             self._desk.refuse(command, "the job has ended its training")
         elif command.verb == "pause" and "TSP" not in run.job.modes:
             self._desk.refuse(command, "a pause needs mode TSP, which is off")
-        elif command.verb == "save" and not (run.job.named_folder or run.hosts.roster().one_log_folder):
+        elif command.verb == "save" and not self._has_shared_folder():
             self._desk.refuse(command, "a save needs a --checkpoint_dir, or a --log_dir, that all hosts share")
         else:
             self._desk.take(command, max((rank.health.mark for rank in run.ranks.values()), default=0))
-            if command.verb == "stop" and not run.stop:
-                self._ask_to_stop(Ending(RESUMABLE, "stopped on request"), "an operator")
+            if command.verb == "stop" and not (run.stop or self._could_go_on()):
+                self._ask_to_stop(_on_request(), "an operator")
             else:
                 run.out.announce(notices.requested(command.verb, "an operator"))
 
@@ -49,12 +49,25 @@ class Commands:
     def serve_the_desk(self) -> None:
         run = self._run
         was_paused = self._desk.paused_at is not None
-        if self._desk.advance(len(run.ranks)) and run.stop:
-            self._finale.persist(run.stop, newest=True)
+        if self._desk.advance(len(run.ranks)):
+            self._finale.persist(run.stop or _on_request(), newest=True)
         elif self._desk.paused_at is not None:
             run.goodput.halt(run.now)
         elif was_paused:
             run.goodput.resume(run.now)
+
+    def stop_if_host_is_missing(self) -> None:
+        """A stop waits for a recovery to end, but not for a host that may never come."""
+        run = self._run
+        if self._desk.stop_wanted and run.hosts.vacancies and not run.ending:
+            self._finale.save_and_end(run.stop or _on_request())
+
+    def _could_go_on(self) -> bool:
+        """Then a stop writes an ordinary checkpoint first, and is called off if that fails."""
+        return self._run.begun and not self._run.hosts.vacancies and self._has_shared_folder()
+
+    def _has_shared_folder(self) -> bool:
+        return self._run.job.named_folder or self._run.hosts.roster().one_log_folder
 
     def _ask_to_stop(self, stop: Ending, by: str) -> None:
         run = self._run
@@ -66,3 +79,7 @@ class Commands:
             self._finale.end(RESUMABLE, f"{stop.reason}, before the first step")
         elif not at_the_gate:
             self._finale.save_and_end(stop)
+
+
+def _on_request() -> Ending:
+    return Ending(RESUMABLE, "stopped on request")

@@ -91,6 +91,7 @@ class Course:
         elif run.state is State.GATHERING:
             self._crew.chase_stoppers()
             self._triage.await_arrivals()
+            self.commands.stop_if_host_is_missing()
             self.vacancies.await_hosts()
 
     def _watch(self) -> None:

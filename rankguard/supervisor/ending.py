@@ -35,8 +35,11 @@ class Ending:
         return now > self.gate_deadline and not saving
 
     def outcome(self, written: pb.Written, failed: bool, in_time: bool) -> tuple[int, str]:
+        if written.destination and not failed:  # the same command would not find it, so it is no success
+            code = self.code_if_unsaved if self.exit_code in (0, RESUMABLE) else self.exit_code
+            return code, f"{self.reason}, but the folder of checkpoints has failed, so the last is in {written.path}"
         if not self.exit_code and (failed or not in_time):
-            return 0, f"{self.reason}, but the last checkpoint was NOT saved"
+            return 1, f"{self.reason}, but the last checkpoint was NOT saved"
         if self.exit_code != RESUMABLE or (written.mark and in_time and not failed):
             return self.exit_code, self.reason
         problem = "failed" if in_time else "did not finish in time (--shutdown_timeout)"

@@ -57,7 +57,8 @@ class Reports:
 
     def note_stored(self, stored: pb.Stored, sender: str) -> None:
         if stored.on_disk and not stored.error:
-            self._finale.note_published(sender, pb.Written(mark=stored.mark, step=stored.step, path=stored.path))
+            written = pb.Written(mark=stored.mark, step=stored.step, path=stored.path, destination=stored.destination)
+            self._finale.note_published(sender, written)
         self._run.watch.timetable.note_stored(stored)
         self._run.annals.note_stored(stored, self._run.now)
         self._desk.note_stored(stored)

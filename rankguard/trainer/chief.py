@@ -115,4 +115,9 @@ class Chief:
                 raise ResultError(f"{dotted(path)} holds NaN at step {step}")
         self._curve.sync()
         self._log.sync()
-        return lambda path: self._backend.write(path, checkpoint)
+
+        def write(path: Path) -> None:
+            self._backend.write(path, checkpoint)
+            self._backend.read(path)  # before it displaces an older one
+
+        return write

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from rankguard.checkpoint import publishing
-from rankguard.checkpoint.folder import MANIFEST
+from rankguard.checkpoint.manifest import MANIFEST
 
 POINTER = Path("checkpoint")
 _BEST, INTERIM = "best.ckpt", ".interim"

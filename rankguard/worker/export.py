@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankguard.checkpoint import manifest
 from rankguard.checkpoint.disk import read_checkpoint, write_alone
-from rankguard.checkpoint.folder import Damaged, Folder, is_checkpoint
+from rankguard.checkpoint.folder import Folder, checkpoints_at, is_one_checkpoint, open_newest
+from rankguard.checkpoint.manifest import Damaged
 from rankguard.checkpoint.saved import SavedState
 from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack, without_nodes
 from rankguard.errors import CheckpointError, UsageError
@@ -61,7 +61,7 @@ def _items(state: SavedState, rank: int) -> dict[str, Any]:
 
 
 def _open(path: Path) -> SavedState:
-    if (path / manifest.NAME).exists() or (path.is_dir() and is_checkpoint(path.resolve())):
+    if is_one_checkpoint(path):
         try:
             return read_checkpoint(path)
         except Damaged as error:
@@ -70,6 +70,7 @@ def _open(path: Path) -> SavedState:
     def skipped(checkpoint: Path, damage: Damaged) -> None:
         warnings.warn(f"skipped the damaged checkpoint {checkpoint}: {damage}", stacklevel=5)
 
-    if state := Folder(path).open_newest(read_checkpoint, skipped):
+    if state := open_newest(checkpoints_at(path), read_checkpoint, skipped):
         return state
+    Folder(path).check_never_used()
     raise CheckpointError(f"{path} is not a checkpoint, nor a folder that holds one")

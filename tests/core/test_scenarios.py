@@ -67,7 +67,7 @@ class Player:
             self.send(agent, **body)
 
     def obey(self, agent, order):
-        """Plays an agent's part. With `disk slow` it never finishes a write."""
+        """Plays an agent's part. With `disk slow` it never finishes a write; `read-only` spares the log folder."""
         if agent in self.cut_after:
             self.cut_after[agent] -= 1
             if self.cut_after[agent] < 0:
@@ -89,13 +89,16 @@ class Player:
                     "recalled": pb.Recalled(
                         serial=order.recall.serial,
                         snapshots=self.shelf(agent, order),
-                        wanted_mark=int(self.disk_is == "full"),
+                        wanted_mark=int(self.disk_is in ("full", "read-only")),
                     )
                 },
             )
         elif order.HasField("persist") and self.disk_is != "slow":
             held = order.persist.saved.snapshot
-            written = pb.Written(mark=held.mark, step=held.step) if self.disk_is == "fine" else None
+            destination = order.persist.destination
+            works = self.disk_is == "fine" or (self.disk_is == "read-only" and destination == pb.LOG_FOLDER)
+            path = "logs/ckpt" if destination else ""
+            written = pb.Written(mark=held.mark, step=held.step, path=path, destination=destination) if works else None
             yield agent, {"persisted": pb.Persisted(written=written)}
         for rank in order.ranks if order.HasField("stand_in") else ():
             for body in (
@@ -144,6 +147,7 @@ class Player:
         ending="brief",
         hosts=None,
         spares=0,
+        folder="",
     ):
         """`hosts` names those that come at once, and share the ranks equally."""
         self.__init__()
@@ -163,6 +167,7 @@ class Player:
             ),
             max_skipped_batches=int(skips),
             spares=int(spares),
+            named_folder=bool(folder),
             host_seconds=2.5,
         )
         names = ["host"] if hosts is None else hosts.strip("-").split(",") * (hosts != "-")
@@ -347,7 +352,7 @@ class Player:
 
     def on_pause(self, rank, saved="", **_):
         self.health(rank, phase=pb.PAUSED)
-        self.report(rank, paused=pb.Paused(step=self.step, saved=bool(saved)))
+        self.report(rank, paused=pb.Paused(step=self.step, saved=bool(saved), mark=self.mark))
 
     def on_stick(self, rank, **_):
         self.report(rank, stuck=pb.Stuck())
@@ -398,7 +403,8 @@ def describe(order):
         case "stand_in":
             return [f"order  {to}: the agent stands in"]
         case "persist":
-            return [f"order  write mark {order.persist.saved.snapshot.mark}"]
+            where = {pb.LOG_FOLDER: " to the log folder", pb.TEMPORARY_FOLDER: " to a temporary folder"}
+            return [f"order  write mark {order.persist.saved.snapshot.mark}{where.get(order.persist.destination, '')}"]
         case "errands" | "proceed" as kind:
             bits = getattr(order, kind).orders
             errands = ", ".join(name.lower() for name, bit in pb.Errand.items() if bits & bit) or "go on"

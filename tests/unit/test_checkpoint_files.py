@@ -19,6 +19,7 @@ from rankguard.checkpoint.disk import clear_receipts, read_checkpoint, seal, wri
 from rankguard.checkpoint.finite import not_finite
 from rankguard.checkpoint.folder import Folder
 from rankguard.checkpoint.image import Contents, Image, Notes
+from rankguard.checkpoint.manifest import Lineage
 from rankguard.checkpoint.tree import pack
 from rankguard.worker.torch.tensors import host_tensors
 
@@ -37,7 +38,7 @@ def images_of(items, step=1, ranks=2):
 
 def write_checkpoint(draft, images, step):
     write_images(draft, dict(enumerate(images)))
-    assert seal(draft, step, len(images), "launch-1")
+    assert seal(draft, step, len(images), "launch-1", Lineage())
     clear_receipts(draft)
 
 
@@ -47,7 +48,13 @@ def save(path, step, keep=3, items=None):
     (draft / "user").mkdir(parents=True)
     (draft / "user/notes.txt").write_text("mine")
     write_checkpoint(draft, images_of(items or {"w": torch.full([3], float(step))}, step), step)
-    folder.tidy(final := folder.publish(draft, step), keep)
+    return publish(folder, draft, step, keep)
+
+
+def publish(folder, draft, step, keep):
+    final = folder.publish(draft, step)
+    folder.move_link()
+    folder.rotate(final, keep)
     return final
 
 
@@ -153,7 +160,7 @@ def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
             try:
                 sys.setprofile(strike)
                 write_checkpoint(draft := folder.draft(2, "launch-2"), images, 2)
-                folder.tidy(folder.publish(draft, 2), keep=1)
+                publish(folder, draft, 2, keep=1)
             finally:
                 os._exit(0)
         killed = os.waitpid(writer, 0)[1]

@@ -12,7 +12,15 @@ import xxhash
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rankguard.checkpoint.manifest import NAME, Manifest, Stamp, image_name, manifest_bytes, read_manifest
+from rankguard.checkpoint.manifest import (
+    MANIFEST,
+    Manifest,
+    ShardTable,
+    Stamp,
+    image_name,
+    manifest_bytes,
+    read_manifest,
+)
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.modes import MODES, modes_from
 from rankguard.proto import control_pb2 as pb
@@ -49,7 +57,7 @@ def test_any_text_is_refused_or_means_what_its_items_do(text):
 
 def read(data):
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / NAME).write_bytes(data)
+        (Path(folder) / MANIFEST).write_bytes(data)
         return read_manifest(Path(folder))
 
 
@@ -63,7 +71,7 @@ manifests = st.builds(
 
 
 def written(manifest):
-    return manifest_bytes(manifest.step, manifest.origin, manifest.files, [{}] * manifest.world_size)
+    return manifest_bytes(manifest, ShardTable())
 
 
 @seeded

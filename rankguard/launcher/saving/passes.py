@@ -19,9 +19,22 @@ _FRESH_SECONDS = 60.0  # a younger one may be about to be locked
 class Passes:
     def __init__(self, folder: Path, agent: str) -> None:
         self._folder, self._path = folder, folder / f"{_PREFIX}{agent}"
-        folder.mkdir(parents=True, exist_ok=True)
-        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        self._fd = self._create()
+
+    def _create(self) -> int:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        return fd
+
+    def renew(self, roster: pb.Roster) -> None:
+        """After the folder was removed. This host's roster may be old, so it fences nobody."""
+        for path in self._folder.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(FileNotFoundError):
+                self._refuse_other_job(path, roster)
+        removed, self._fd = self._fd, self._create()
+        os.close(removed)
+        os.pwrite(self._fd, roster.job.encode(), 0)
 
     @property
     def is_valid(self) -> bool:
@@ -50,11 +63,14 @@ class Passes:
         for path in self._folder.glob(f"{_PREFIX}*"):
             with contextlib.suppress(FileNotFoundError):
                 if path.name not in seated:
-                    job, held = path.read_bytes().decode(errors="replace"), _is_held(path)
-                    if job and job != roster.job and held:
-                        raise CheckpointError(f"another job is writing its checkpoints to {self._folder}")
-                    if job or not (held or time.time() - path.stat().st_mtime < _FRESH_SECONDS):
+                    found = path.stat()
+                    self._refuse_other_job(path, roster)
+                    if found.st_size or not (_is_held(path) or time.time() - found.st_mtime < _FRESH_SECONDS):
                         path.unlink()
+
+    def _refuse_other_job(self, path: Path, roster: pb.Roster) -> None:
+        if path.read_bytes() not in (b"", roster.job.encode()) and _is_held(path):
+            raise CheckpointError(f"another job is writing its checkpoints to {self._folder}")
 
     def hand_back(self, with_empty_folders: bool) -> None:
         with contextlib.suppress(OSError):

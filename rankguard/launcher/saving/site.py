@@ -1,7 +1,11 @@
 """What all parts of saving work with."""
 
+import secrets
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from rankguard.checkpoint.folder import Folder
 from rankguard.launcher.control.uplink import Uplink
 from rankguard.launcher.crew import Crew
 from rankguard.launcher.lineup import Lineup
@@ -27,9 +31,34 @@ class Site:
     shelf: Shelf = field(default_factory=Shelf)
     changes: Changes = field(default_factory=Changes)
 
-    def tell_stored(self, snapshot: Snapshot, seconds: float, path: str = "", error: str = "") -> None:
+    @property
+    def folder(self) -> Folder:
+        """Of the job's checkpoints."""
+        named = self.protection.named_folder
+        return Folder(named) if named else self.fallback_folder(pb.LOG_FOLDER)
+
+    @property
+    def shares_folder(self) -> bool:
+        return bool(self.protection.named_folder) or self.lineup.roster.one_log_folder
+
+    def fallback_folder(self, destination: "pb.Destination") -> Folder:
+        launch = self.lineup.roster.job
+        if destination == pb.LOG_FOLDER:
+            return Folder(self.journal.folder / "checkpoints" / launch)
+        return Folder(Path(tempfile.gettempdir(), f"rankguard_checkpoints_{secrets.token_hex(8)}"))
+
+    def tell_stored(
+        self,
+        snapshot: Snapshot,
+        seconds: float,
+        path: str = "",
+        error: str = "",
+        destination: "pb.Destination" = pb.CHECKPOINT_FOLDER,
+    ) -> None:
         stored = pb.Stored(mark=snapshot.mark, step=snapshot.step, on_disk=bool(path or error), path=path, error=error)
-        stored.stall_seconds, stored.work_seconds = snapshot.stall_seconds, seconds
+        stored.stall_seconds = snapshot.stall_seconds
+        stored.work_seconds = seconds
+        stored.destination = destination
         self.uplink.send(pb.AgentMessage(stored=stored))
 
     def announce(self, event: str, sentence: str, **fields: object) -> None:

@@ -25,6 +25,7 @@ class Snapshot:
     read_from: Path | None = None
     stall_seconds: float = 0.0
     error: str = ""
+    disk_error: str = ""  # on_save could not write its files
 
     @classmethod
     def like(cls, held: pb.Held) -> "Snapshot":

@@ -1,6 +1,7 @@
 """The agent's answers to the controller about saved state."""
 
 import asyncio
+import contextlib
 import os
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.courier import Courier, image_key
 from rankguard.checkpoint.disk import unseal
+from rankguard.checkpoint.folder import standard_name
+from rankguard.checkpoint.lineage import BadSource
+from rankguard.checkpoint.lock import FolderLock
 from rankguard.errors import CheckpointError, PeerError, UsageError
 from rankguard.launcher.control.uplink import Uplink
 from rankguard.launcher.crew import Crew
@@ -17,13 +21,14 @@ from rankguard.launcher.output.journal import Journal, printable
 from rankguard.launcher.saving.archive import Archive
 from rankguard.launcher.saving.background import in_background
 from rankguard.launcher.saving.buddy import Buddy
+from rankguard.launcher.saving.checkpoint_reader import CheckpointReader
 from rankguard.launcher.saving.depot import Depot
 from rankguard.launcher.saving.intake import Intake
 from rankguard.launcher.saving.last_gasp import LastGasp
-from rankguard.launcher.saving.passes import Passes
 from rankguard.launcher.saving.regions import Regions
 from rankguard.launcher.saving.site import Site
 from rankguard.launcher.saving.snapshots import Snapshot
+from rankguard.launcher.saving.write_access import WriteAccess
 from rankguard.launcher.tasks import Tasks
 from rankguard.launcher.worker_process import end_processes
 from rankguard.proto import control_pb2 as pb
@@ -43,6 +48,7 @@ class Vault:
         uplink: Uplink,
         tasks: Tasks,
         secret: bytes,
+        lock: FolderLock | None,
     ) -> None:
         try:
             os.ftruncate(crew.arena_fd, _ARENA_BYTES)
@@ -52,40 +58,38 @@ class Vault:
         site = self._site = Site(
             options.protection, options.layout.world_size, journal, lineup, crew, uplink, tasks, regions
         )
-        self.archive, self._buddy, self._depot = Archive(site), Buddy(site, secret), Depot(site, secret)
+        self._reader = CheckpointReader(site)
+        self._access = WriteAccess(site, lock, rendezvous.spread)
+        self.archive = Archive(site, self._reader, self._access)
+        self._buddy, self._depot = Buddy(site, secret), Depot(site, secret)
         self.intake = Intake(site, self.archive, self._buddy)
         self._last_gasp = LastGasp(site, self.archive, self.intake, self._buddy, self._depot)
         self._answering = asyncio.Lock()
         self.depot_port = self._depot.listen(rendezvous.address) if rendezvous.spread else 0
-        if rendezvous.spread and (folder := options.protection.named_folder):
-            self.archive.passes = Passes(folder, lineup.agent)
 
     async def open(self, fresh: bool) -> None:
         """Once this host has a seat, and before its ranks start. `fresh` is false if it comes to a running job."""
-        site, archive, roster = self._site, self.archive, self._site.lineup.roster
-        if site.protection.schedule.final_checkpoint and not archive.is_shared:
+        site = self._site
+        if site.protection.schedule.final_checkpoint and not site.shares_folder:
             raise UsageError("checkpoints need a --checkpoint_dir, or a --log_dir, that all hosts share")
         try:
-            if archive.passes:
-                await in_background(partial(archive.passes.check_shared, roster))
-            elif site.lineup.several and archive.is_shared:
-                archive.passes = Passes(archive.folder.path, site.lineup.agent)
-            if archive.passes:
-                await in_background(partial(archive.passes.enter, roster))
-            if fresh and site.protection.named_folder:
-                if site.lineup.is_senior:
-                    archive.sweep()
-                await self._load(snapshot_id(0, 0))
+            await self._access.open()
+            if site.protection.named_folder or site.protection.resume_from:
+                await (self._load_first() if fresh else in_background(self._reader.learn_lineage))
+        except BadSource as error:
+            if fresh:
+                raise UsageError(f"--resume_from: {error}") from None
         except CheckpointError as error:
             raise UsageError(f"--checkpoint_dir: {error}") from None
+        except OSError as error:
+            raise UsageError(f"cannot open the checkpoints in {error.filename}: {error.strerror}") from None
         if not fresh:
             await self._buddy.fetch_mirrors()
         if site.lineup.several:
             site.tasks.start(self._buddy.keep_mirroring())
 
     def close(self) -> None:
-        if self.archive.passes:
-            self.archive.passes.hand_back(with_empty_folders=not self._site.protection.named_folder)
+        self._access.close()
 
     def note_roster(self) -> None:
         self._buddy.note_roster()
@@ -100,8 +104,10 @@ class Vault:
         for image, region in site.shelf.regions_of(saved.snapshot.id).items() if saved.images else ():
             saved.images[image].region = region.number
         if saved.snapshot.path:  # as another host sees it
-            saved.snapshot.path = os.fsencode(archive.folder.path / Path(os.fsdecode(saved.snapshot.path)).name)
+            saved.snapshot.path = os.fsencode(self._path_here(saved.snapshot))
             archive.note_read(saved.snapshot)
+            if site.lineup.is_senior:
+                site.tasks.start(self._set_aside_displaced())
         ours = [s for s in (*self.intake.to_check, site.shelf.newest) if s and s.images == site.world_size]
         coming = [snapshot for snapshot in (*self.intake.to_check, *archive.queue) if snapshot.to_disk]
         form.snapshot_step = max((snapshot.step for snapshot in ours), default=-1)
@@ -146,6 +152,8 @@ class Vault:
                 )
 
     async def persist(self, persist: pb.Persist) -> pb.AgentMessage:
+        await self.archive.settle()
+        self.archive.write_to(persist.destination)
         if persist.HasField("saved"):
             await self._write_share_of(persist.saved)
         elif self.archive.is_shared:
@@ -166,6 +174,11 @@ class Vault:
         self._buddy.give_up()
         await self.finish_writes()
         await self._write_all_shares()
+        for destination in (pb.LOG_FOLDER, pb.TEMPORARY_FOLDER):
+            if self.archive.last_write_failed and not self._access.is_fenced:
+                self.archive.write_to(destination)
+                if self.archive.is_shared or not self._site.lineup.several:
+                    await self._write_all_shares()
 
     async def _write_share_of(self, saved: pb.Saved) -> None:
         """Each host writes the images that it has. With no folder in common, one host fetches them all."""
@@ -198,10 +211,28 @@ class Vault:
 
     async def _load(self, new_id: int, no_newer: str = "") -> str:
         """Returns the checkpoint's name, or nothing."""
-        if not (snapshot := await self.archive.load(new_id, no_newer)) or not snapshot.read_from:
+        if not (snapshot := await self._reader.load(new_id, no_newer)) or not snapshot.read_from:
             return ""
+        self.archive.note_read(snapshot.held())
         self._site.shelf.add(snapshot)
-        return snapshot.read_from.name
+        return await in_background(partial(standard_name, snapshot.read_from))
+
+    async def _load_first(self) -> None:
+        site = self._site
+        await in_background(site.folder.restore_link)
+        for name in await in_background(site.folder.sweep) if site.lineup.is_senior else ():
+            site.journal.warn(f"skipped and removed the partial checkpoint {site.folder.path / name}")
+        await self._load(snapshot_id(0, 0))
+
+    def _path_here(self, held: pb.Held) -> Path:
+        """Of the checkpoint that a snapshot was read from."""
+        own = self._site.shelf.own.get(held.id)
+        return own.read_from if own and own.read_from else self._reader.local_path(Path(os.fsdecode(held.path)))
+
+    async def _set_aside_displaced(self) -> None:
+        """Only now have all hosts found their shares whole."""
+        with contextlib.suppress(OSError, CheckpointError):  # the first write tries again, and reports it
+            await self.archive.set_aside_displaced()
 
     async def _fetch_the_rest(self, snapshot: Snapshot, saved: pb.Saved) -> None:
         site = self._site

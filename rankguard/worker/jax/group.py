@@ -18,7 +18,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.worker import gloo
 from rankguard.worker.framework import Rendezvous
-from rankguard.worker.jax import private, settings
+from rankguard.worker.jax import private, processes, settings
 
 _CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
 _COLLECTIONS = 4
@@ -62,6 +62,8 @@ class JaxGroup:
             self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
         self.device = jax.local_devices()[0]
         self._backend = weakref.ref(self.device.client)
+        if rendezvous:
+            processes.learn([row[0] for row in rendezvous.exchange([jax.process_index()])])
 
     def abort(self, first: bool) -> None:
         if not self.rejoins:
@@ -88,8 +90,9 @@ class JaxGroup:
             return [list(numbers)]
         from jax.experimental.multihost_utils import process_allgather
 
-        halves = process_allgather(np.array(numbers, np.int64).view(np.uint32))  # 64 bits may be switched off
-        return list(np.ascontiguousarray(halves).view(np.int64).tolist())
+        row = np.array([self._rank, *numbers], np.int64)  # rows come in the order of the processes
+        halves = process_allgather(row.view(np.uint32))  # 64 bits may be switched off
+        return [row[1:] for row in sorted(np.ascontiguousarray(halves).view(np.int64).tolist())]
 
     def collectives(self) -> tuple[int, int]:
         return 0, 0

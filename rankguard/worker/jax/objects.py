@@ -15,6 +15,7 @@ from rankguard.checkpoint.saved import Spread
 from rankguard.checkpoint.shards import Ranks
 from rankguard.checkpoint.tree import Node, Packed, unpack
 from rankguard.worker.feeds import is_stateful
+from rankguard.worker.jax import processes
 from rankguard.worker.jax.arrays import Arrays
 from rankguard.worker.jax.trees import Trees, holds_arrays
 from rankguard.worker.plain import PlainObjects
@@ -34,7 +35,7 @@ class JaxObjects(Arrays, PlainObjects):
 
     def ranks_in(self, group: Any) -> Ranks:
         if isinstance(group, jax.sharding.Mesh):
-            group = [device.process_index for device in group.devices.flat]
+            group = [processes.rank_of(device.process_index) for device in group.devices.flat]
         return super().ranks_in(group)
 
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
@@ -55,7 +56,7 @@ class JaxObjects(Arrays, PlainObjects):
 
     def layout(self, value: object) -> str:
         places = [(array.shape, self.place_of(array)) for array in self._arrays_in(value)]
-        return xxhash.xxh3_64_hexdigest(repr([jax.device_count(), places]).encode())
+        return xxhash.xxh3_64_hexdigest(repr([jax.device_count(), places, *processes.differences()]).encode())
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
         def cut(live: object, saved: object) -> object:

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding,
 
 from rankguard.checkpoint.shards import Shard, Spans, ranks_of
 from rankguard.checkpoint.tree import Unpackable
+from rankguard.worker.jax.processes import rank_of
 
 Block = tuple[tuple[int, int], ...]  # a start and a stop in each dimension
 
@@ -59,14 +60,16 @@ def sharding_of(description: dict[str, Any]) -> Sharding:
 def share_of(sharding: Any, shape: tuple[int, ...]) -> Share:
     blocks: dict[int, dict[Any, Block]] = defaultdict(dict)
     for device, index in sharding.devices_indices_map(shape).items():
-        blocks[device.process_index][device] = tuple(c.indices(n)[:2] for c, n in zip(index, shape, strict=True))
+        block = tuple(cut.indices(length)[:2] for cut, length in zip(index, shape, strict=True))
+        blocks[rank_of(device.process_index)][device] = block
     spans = {rank: _spans(set(own.values())) for rank, own in blocks.items()}
-    ours, size = spans[jax.process_index()], jax.process_count()
+    own_rank = rank_of(jax.process_index())
+    ours, size = spans[own_rank], jax.process_count()
     places = {
         device: tuple(
             slice(at := _offset(runs, run[0]), at + run[1] - run[0]) for run, runs in zip(b, ours, strict=True)
         )
-        for device, b in blocks[jax.process_index()].items()
+        for device, b in blocks[own_rank].items()
     }
     replicas = ranks_of((rank for rank in spans if spans[rank] == ours), size)
     if sharding.is_fully_addressable or not replicas:
