@@ -1,7 +1,7 @@
 """Picks the mark to resume from, and who gives which part of the state to whom."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -15,12 +15,13 @@ class Plan:
     mark: int = 0
     step: int = 0
     transfers: Sequence[pb.Transfer] = ()
-    outvoted: tuple[int, ...] = ()  # hold the mark, but not the same bytes as most
+    outvoted: tuple[int, ...] = ()  # hold the mark, but not the same bytes as most, and get theirs
     disputed: tuple[str, ...] = ()  # the items that differ there
     writers: Mapping[int, int] = field(default_factory=dict)  # for each part, one rank that has it
-    unwitnessed: bool = False  # some part is handed on that no second rank has
-    unconfirmed: tuple[str, ...] = ()  # the models in such parts that are neither wrapped nor declared
-    parted: tuple[str, ...] = ()  # such models that are disputed
+    diverged: tuple[str, ...] = ()  # items whose arrays differ between replicas, and not only their settings
+    odd: tuple[int, ...] = ()  # the ranks on which those differ from a majority's
+    unconfirmed: tuple[str, ...] = ()  # models that are neither wrapped nor declared, and come from a lone holder
+    parted: tuple[str, ...] = ()  # models that are neither wrapped nor declared, and differ
     saved: pb.Saved | None = None  # if the state comes from a snapshot or a checkpoint
     from_buddy: bool = False
 
@@ -34,21 +35,40 @@ class Plan:
 class _Holders:
     """Of one part at one mark."""
 
-    def __init__(self, parts: Sequence[tuple[list[int], pb.Part]]) -> None:
-        camps: dict[frozenset[tuple[str, int]], list[int]] = defaultdict(list)
-        for ranks, part in parts:
-            camps[frozenset(part.digests.items())] += ranks
-        agreed, self.donors = max(camps.items(), key=lambda camp: len(camp[1]))
-        self.donors.sort()
-        self.agreeing = set(self.donors)
+    def __init__(self, parts: Sequence[tuple[list[int], pb.Part]], culprits: set[int], audited: bool) -> None:
+        camps = _camps((ranks, part.digests) for ranks, part in parts)
+        # A culprit may have stopped at any line of the step, so it never outvotes a healthy rank, or gives to one.
+        agreed, donors = max(camps.items(), key=lambda camp: (not culprits.issuperset(camp[1]), len(camp[1])))
+        everyone = {rank for ranks, _ in parts for rank in ranks}
+        self.agreeing = set(donors)
+        self.donors = sorted((len(camps) > 1 and self.agreeing - culprits) or donors)
         self.turns: Iterator[int] = cycle(self.donors)
-        self.outvoted = {rank for digests, ranks in camps.items() if digests != agreed for rank in ranks}
+        self.keeping = everyone if audited else self.agreeing
+        self.outvoted = everyone - self.keeping
         self.disputed = {name for digests in camps for name, _ in digests ^ agreed}
         self.unvouched = set(next(part for ranks, part in parts if ranks[0] in self.agreeing).unvouched)
+        by_arrays = _camps((ranks, part.arrays) for ranks, part in parts)
+        usual, most = max(by_arrays.items(), key=lambda camp: len(camp[1]))
+        self.diverged = {
+            name for digests in by_arrays for name, digest in digests if dict(usual).get(name, digest) != digest
+        }
+        self.odd = everyone.difference(most) if self.diverged and 2 * len(most) > len(everyone) else set()
+        self.parted = (self.diverged if audited else self.disputed) & self.unvouched
 
 
-def plan_repair(ready: Mapping[int, pb.Ready]) -> Plan:
-    """Resumes at the highest mark for which every part of the state exists. Ranks may share one report."""
+def _camps(holdings: Iterable[tuple[list[int], Mapping[str, int]]]) -> dict[frozenset[tuple[str, int]], list[int]]:
+    camps: dict[frozenset[tuple[str, int]], list[int]] = defaultdict(list)
+    for ranks, digests in holdings:
+        camps[frozenset(digests.items())] += ranks
+    return camps
+
+
+def plan_repair(ready: Mapping[int, pb.Ready], culprits: Collection[int] = (), audited: bool = False) -> Plan:
+    """Resumes at the highest mark for which every part of the state exists. Ranks may share one report.
+
+    In a job that is `audited`, a rank keeps its copy even if that differs, as it does if the rank has set a learning
+    rate for the broken step and others have not. The ranks compare again once they have redone that step.
+    """
     ranks_of = defaultdict(list)
     for rank, report in ready.items():
         ranks_of[id(report)].append(rank)
@@ -57,19 +77,26 @@ def plan_repair(ready: Mapping[int, pb.Ready]) -> Plan:
     for ranks, report in reports:
         for copy in report.copies:
             copies[copy.mark][ranks[0]] = ranks, copy
-    plans = (_plan_at(mark, list(copies[mark].values()), reports) for mark in sorted(copies, reverse=True))
+    plans = (
+        _plan_at(mark, list(copies[mark].values()), reports, set(culprits), audited)
+        for mark in sorted(copies, reverse=True)
+    )
     return next(filter(None, plans), Plan())
 
 
 def _plan_at(
-    mark: int, copies: Sequence[tuple[list[int], pb.Copy]], reports: Sequence[tuple[list[int], pb.Ready]]
+    mark: int,
+    copies: Sequence[tuple[list[int], pb.Copy]],
+    reports: Sequence[tuple[list[int], pb.Ready]],
+    culprits: set[int],
+    audited: bool,
 ) -> Plan | None:
     found, effects = defaultdict(list), defaultdict(set)
     for ranks, copy in copies:
         for part in copy.parts:
             found[part.name].append((ranks, part))
             effects[part.name].add(copy.effect if copy.HasField("effect") else None)
-    holders = {name: _Holders(parts) for name, parts in found.items()}
+    holders = {name: _Holders(parts, culprits, audited) for name, parts in found.items()}
     lacking: dict[int, list[int]] = {}
     for ranks, report in reports:
         needs = report.needs[mark].parts if mark in report.needs else _ALL_OF_IT
@@ -77,9 +104,9 @@ def _plan_at(
         portable = len(effects[needs[0]]) == 1 and None not in effects[needs[0]]
         if not (mark in report.own_marks or (portable and mark in report.voted_marks)) or set(needs) - holders.keys():
             return None
-        if names := [name for name in needs if ranks[0] not in holders[name].agreeing]:
+        if names := [name for name in needs if ranks[0] not in holders[name].keeping]:
             lacking |= dict.fromkeys(ranks, names)
-    transfers, lone = [], {name for names in lacking.values() for name in names if len(holders[name].donors) == 1}
+    transfers, lone = [], {name for names in lacking.values() for name in names if len(holders[name].agreeing) == 1}
     for rank in sorted(lacking):
         by_donor: dict[int, list[int]] = {}
         for name in lacking[rank]:
@@ -93,7 +120,8 @@ def _plan_at(
         outvoted=tuple(sorted({rank for part in holders.values() for rank in part.outvoted})),
         disputed=tuple(sorted({name for part in holders.values() for name in part.disputed})),
         writers={name: part.donors[0] for name, part in holders.items()},
-        unwitnessed=bool(lone),
+        diverged=tuple(sorted({name for part in holders.values() for name in part.diverged})),
+        odd=tuple(sorted({rank for part in holders.values() for rank in part.odd})),
         unconfirmed=tuple(sorted({key for name in lone for key in holders[name].unvouched})),
-        parted=tuple(sorted({key for part in holders.values() for key in part.disputed & part.unvouched})),
+        parted=tuple(sorted({key for part in holders.values() for key in part.parted})),
     )

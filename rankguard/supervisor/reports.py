@@ -60,7 +60,8 @@ class Reports:
             written = pb.Written(mark=stored.mark, step=stored.step, path=stored.path, destination=stored.destination)
             self._finale.note_published(sender, written)
         self._run.watch.timetable.note_stored(stored)
-        self._run.annals.note_stored(stored, self._run.now)
+        if stored.on_disk or not stored.error:
+            self._run.annals.note_stored(stored, self._run.now)
         self._desk.note_stored(stored)
         if not stored.error:
             self._run.budget.note_good_snapshot(stored.mark)

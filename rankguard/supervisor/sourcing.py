@@ -8,6 +8,7 @@ from typing import Any
 
 from rankguard.checkpoint.folder import age
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.schedule import has_audits
 from rankguard.supervisor import notices
 from rankguard.supervisor.hosts import Hosts
 from rankguard.supervisor.outbox import Outbox, Poll
@@ -74,21 +75,20 @@ class Sourcing:
         self._outbox = outbox
         self._warned: set[str] = set()
 
-    def from_ranks(self, ranks: Collection[Rank], quietly: bool = False) -> Plan:
-        if self.rolling_back or self.going_back:
-            return Plan()
-        plan = plan_repair({rank.number: rank.ready for rank in ranks})
-        if self._job.schedule.audit_steps:  # then state is handed on only if a second rank has the same
-            return Plan() if plan.outvoted or plan.unwitnessed else plan
-        if plan.parted and not quietly:
-            self._warn_once(notices.parted(plan))
-        return Plan() if plan.parted else plan
+    def to_save(self, ranks: Collection[Rank], culprits: Collection[int]) -> Plan:
+        """What the stopped ranks of a job that is ending hold, if it is fit for a checkpoint."""
+        plan = self._from_ranks(ranks, culprits)
+        return Plan() if plan.parted or self._fails_audit(plan) else plan
 
-    def plan(self, ranks: Collection[Rank]) -> Plan | None:
+    def plan(self, ranks: Collection[Rank], culprits: Collection[int]) -> Plan | None:
         """None while the agents look for saved state."""
         recalling = self._recalling
         if recalling.poll is None:
-            if (plan := self.from_ranks(ranks)).mark:
+            plan = self._from_ranks(ranks, culprits)
+            if plan.parted:
+                self._warn_once(notices.parted(plan))
+            # If no rank needs a copy, the ranks' own audit decides. A copy that is handed on would sway its majority.
+            elif plan.mark and not (plan.transfers and self._fails_audit(plan)):
                 if plan.unconfirmed:
                     self._warn_once(notices.unconfirmed(plan))
                 return plan
@@ -125,6 +125,16 @@ class Sourcing:
         """This may be heard only after the next stop. The steps since must not be thrown away then."""
         if generation == self.formed:
             self.rolling_back = self.going_back = False
+
+    def _from_ranks(self, ranks: Collection[Rank], culprits: Collection[int]) -> Plan:
+        if self.rolling_back or self.going_back:
+            return Plan()
+        return plan_repair({rank.number: rank.ready for rank in ranks}, culprits, has_audits(self._job.schedule))
+
+    def _fails_audit(self, plan: Plan) -> bool:
+        if failed := bool(plan.diverged) and has_audits(self._job.schedule):
+            self._warn_once(notices.diverged(plan))
+        return failed
 
     def _warn_once(self, notice: pb.Notice) -> None:
         if notice.sentence not in self._warned:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rankguard.proto import control_pb2 as pb
 
-_SNAPSHOT_SHARE = 0.005  # of the time, at most
+_SNAPSHOT_SHARE = 0.005  # of the time, at most, with the audit that comes before each
 _SHORTEST_SNAPSHOT_SECONDS = 2.0
 _WRITER_SHARE = 0.25  # of the time that the disk may be busy under `auto`
 
@@ -28,7 +28,7 @@ class Timetable:
     _checkpoint: pb.Stored | None = None
 
     def note_stored(self, stored: pb.Stored) -> None:
-        if not stored.error and stored.stall_seconds:
+        if stored.stall_seconds and not (stored.error and stored.on_disk):
             self._snapshot, self._checkpoint = (
                 (self._snapshot, stored) if stored.on_disk else (stored, self._checkpoint)
             )

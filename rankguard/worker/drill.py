@@ -38,6 +38,9 @@ class Drill:
         self._timer: threading.Timer | None = None
 
     def record(self, ledger: Ledger, protected: Protected) -> None:
+        # A resumed state may hold what the broken step had set, such as its learning rate. The next shows any loss.
+        if ledger.mark == ledger.resumed_mark:
+            return
         items, hashes = protected.shared(), defaultdict[str, xxhash.xxh3_64](xxhash.xxh3_64)
         for key, packed in items.items():
             hashes[key].update(json.dumps(json.loads(packed.skeleton, object_hook=_without_placement)).encode())

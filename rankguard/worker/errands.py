@@ -14,13 +14,14 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import snapshot_id
 from rankguard.worker import rules
 from rankguard.worker.callbacks import Hooks
+from rankguard.worker.corruption import Trust
 from rankguard.worker.framework import Group
 from rankguard.worker.generators import Generators
 from rankguard.worker.guard import Hold, Interrupted
 from rankguard.worker.ledger import Ledger
 from rankguard.worker.link import Link
 from rankguard.worker.protected import Protected
-from rankguard.worker.replicas import audit, compare
+from rankguard.worker.replicas import Digests, compare
 from rankguard.worker.sentry import Sentry
 
 
@@ -50,6 +51,10 @@ class Errands:
         rows = ledger.exchange([form.snapshot_step, form.checkpoint_step, form.checkpoint_mark])
         self._snapshot_step, self._checkpoint_step, self._checkpoint_mark = map(min, zip(*rows, strict=True))
         self._audit_step = max(self._snapshot_step, 0)
+        self._audits = ledger.audits
+        self._postponed = 0
+        self._audits.note_form(form)
+        self._redo_pending = self._audits.redo_until >= 0
         self._ids = itertools.count(snapshot_id(generation, 1))
         self._saved_mark = -1  # by this entry
 
@@ -62,12 +67,26 @@ class Errands:
             orders |= pb.SNAPSHOT
         if _is_due(schedule.audit_steps, self._audit_step, step):
             orders |= pb.SNAPSHOT  # what has passed is where a later failure goes back to
-        if not (orders or (loop_ended and schedule.audit_steps)):
+        if self._redo_pending and step >= self._audits.redo_until:
+            # This shows whether the difference comes back. If not, a later fault need not go back as far.
+            orders |= pb.SNAPSHOT if schedule.snapshots else pb.AUDIT
+            self._redo_pending = False
+        orders, self._postponed = orders | self._postponed, 0
+        if self._awaits_redo:
+            self._postponed = pb.AUDIT
+            if not orders & (pb.PAUSE | pb.HOLD):
+                self._postponed |= orders
+                return
+        if not (orders or (loop_ended and self._audits.enabled)):
             return
         self._means.sentry.check()
         self._means.group.synchronize()
-        if loop_ended and not orders & (pb.SNAPSHOT | pb.SAVE):
-            self._audit(self._protected.shared())
+        if (loop_ended or orders & pb.AUDIT) and not orders & (pb.SNAPSHOT | pb.SAVE):
+            began = time.monotonic()
+            if loop_ended and (frozen := self._ledger.frozen):
+                self._audit(frozen.items, began, frozen.digests)
+            else:
+                self._audit(self._protected.shared(fetch=False), began)
         self._save(orders)
         if orders & pb.PAUSE:
             self._call_back("on_pause", "pause")
@@ -87,13 +106,20 @@ class Errands:
         is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_mark
         if self._means.schedule.final_checkpoint and is_news and (copies := self._ledger.copies()):
             # After a `break` there is no copy from the loop's end, and the ranks' objects may have parted since.
-            self._snapshot(copies[0].items, time.monotonic(), to_disk=True, share_out=cursor.ended)
+            began = time.monotonic()
+            self._audit(copies[0].items, began, trust=Trust.PASSING)
+            self._snapshot(copies[0].items, began, to_disk=True, share_out=cursor.ended)
+
+    @property
+    def _awaits_redo(self) -> bool:
+        """The replicas differ, and the broken step has yet to set again on all ranks what it had set on some."""
+        return bool(self._audits.disputed) and self._ledger.mark == self._ledger.resumed_mark
 
     def _save(self, orders: int) -> None:
         if orders & (pb.SNAPSHOT | pb.SAVE):
             began, items = time.monotonic(), self._protected.shared(fetch=False)
             self._protected.note_parts(items)
-            self._audit(items)
+            self._audit(items, began)
             self._check_unvouched(items)
             self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
 
@@ -102,6 +128,8 @@ class Errands:
         means.sentry.page.phase = pb.SAVING
         contents = Contents(ledger.mark, cursor.step, cursor.loop, self._world_size, self._protected.notes(items))
         leaves = ledger.leaves | means.slots.milestones(cursor.loop)
+        # Shares of objects that differ would make a state that no rank has had.
+        share_out &= not self._audits.differing.intersection(contents.notes.compared)
         writer_of = None if share_out else lambda replicas: min(replicas, default=0)
         pieces = Image.of_rank(means.sentry.rank, contents, items, leaves, writer_of).pieces()
         ask = pb.Ask(
@@ -123,17 +151,23 @@ class Errands:
         self._snapshot_step, snapped.seconds = cursor.step, time.monotonic() - began
         means.link.send(snapped=snapped)
 
-    def _audit(self, items: dict[str, Packed]) -> None:
-        if self._means.schedule.audit_steps:
+    def _audit(
+        self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
+    ) -> None:
+        if self._audits.enabled:
             self._means.sentry.page.phase = pb.SAVING
-            audited = {key: items[key].digests() for key in self._protected.audited_among(items)}
-            audit(audited, self._ledger.exchange, self._means.sentry.rank, self._ledger.cursor.step)
             self._audit_step = self._ledger.cursor.step
+            if self._world_size > 1:
+                digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
+                self._audits.run(items, digests, self._audit_step, Trust.PASSING if self._awaits_redo else trust)
+            self._audits.note_cost(time.monotonic() - began)
 
     def _check_unvouched(self, items: dict[str, Packed]) -> None:
         """The replicas share out the writing, which would mix models that have come to differ."""
-        if self._world_size > 1 and not self._means.schedule.audit_steps:
+        if self._world_size > 1 and (self._audits.differing or not self._audits.enabled):
             self._means.sentry.page.phase, keys = pb.SAVING, self._protected.unvouched_among(items)
+            if self._audits.enabled:
+                keys = [key for key in keys if key in self._audits.differing]
             digests = {key: items[key].digests() if key in keys else {} for key in items}
             rules.check_replicas(
                 self._means.sentry, compare(digests, self._ledger.exchange), digests, self._ledger.cursor.step

@@ -17,11 +17,13 @@ from rankguard.checkpoint.slots import Moment, Slots
 from rankguard.checkpoint.tree import Gone, Packed, size_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker import rules
+from rankguard.worker.audits import Audits
+from rankguard.worker.corruption import Trust
 from rankguard.worker.cursor import Cursor
 from rankguard.worker.framework import Group, Objects
 from rankguard.worker.guard import Guard, Hold
 from rankguard.worker.protected import Protected
-from rankguard.worker.replicas import Digests, compare
+from rankguard.worker.replicas import Difference, Digests, compare
 from rankguard.worker.vote import NO_LENGTH, Exchange, Spiked, Vote, as_int64, check_agreement
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
@@ -47,8 +49,10 @@ class Ledger:
         exchange: Exchange,
     ) -> None:
         self.cursor = Cursor()
-        self.parts: list[Part] = [self.cursor, objects, protected]
+        self.audits = Audits(guard, protected, exchange)
+        self.parts: list[Part] = [self.cursor, objects, protected, self.audits]
         self.mark = 0
+        self.resumed_mark = 0
         self.exchange = exchange
         self.run_errands: Callable[[int, bool], None] = lambda orders, loop_ended: None
         self._orders = 0
@@ -80,9 +84,16 @@ class Ledger:
         """The mark whose state the script's objects hold, if they are known to hold one."""
         return self.mark if self._intact and not self.cursor.ended else 0
 
+    @property
+    def frozen(self) -> Copy | None:
+        """The copy from the last loop's end, if there was room for it."""
+        return self._frozen
+
     def resume(self, copy: Copy) -> None:
         self.mark, self._effect = copy.mark, copy.effect
+        self.resumed_mark = copy.mark
         self._saved = self._save(self.mark, Moment.TOP)
+        self.audits.resume(copy.digests)
         self._frozen = copy if self.cursor.ended else None
         if self._frozen:
             copy.detach()  # it may view a snapshot, whose memory will be used again
@@ -100,6 +111,7 @@ class Ledger:
         """Ends the tail. Whatever follows, up to the next gate, may be run again."""
         guard, before = self._guard, self._saved
         guard.hold = Hold.GATE
+        self.audits.settle()
         self._saved = self._save(self.mark, Moment.TOP, unless=before)
         if guard.page.phase == pb.TAIL:
             rules.note_draws(guard, (name for name, data in before.items() if self._saved.get(name) != data), "after")
@@ -130,7 +142,8 @@ class Ledger:
         group.synchronize()
         if ballot != pb.START_LOOP:
             rules.note_changes_outside(guard, self._versions, self._protected.versions())
-        digests, compared = self._digests(ballot) if self._compares_state(ballot) else ({}, [])
+        items = self._items_to_compare(ballot)
+        digests = {key: items[key].digests(replicated_only=True) for key in sorted(items)}
         vote = Vote(
             ballot,
             length,
@@ -148,7 +161,8 @@ class Ledger:
         on_world, self._collectives_at_gate = group.collectives()
         guard.page.collectives = on_world - guard.collectives_at_top
         guard.page.ballot, guard.page.phase = ballot, pb.GATE
-        votes, error = self._poll(vote._replace(orders=guard.page.take_orders()), digests, compared, spike)
+        vote = vote._replace(orders=guard.page.take_orders() | self.audits.orders())
+        votes, error = self._poll(vote, items, digests, spike)
         self._orders |= votes[0].orders if votes else 0
         guard.pass_gate(self.mark + 1, error)
         guard.hold, guard.page.phase, guard.page.before_update = Hold.UPDATE, pb.UPDATE, 0
@@ -194,7 +208,7 @@ class Ledger:
         """A vote that commits nothing: has every rank returned from the function?"""
         self._guard.hold = Hold.GATE
         self._guard.page.ballot, self._guard.page.phase = pb.RETURN, pb.GATE
-        if error := self._poll(Vote(pb.RETURN), {}, [])[1]:
+        if error := self._poll(Vote(pb.RETURN), {}, {})[1]:
             raise error
 
     def muster(self, seconds: float) -> float:
@@ -212,17 +226,29 @@ class Ledger:
         return current + ([self._undo] if self._undo else [])
 
     def _poll(
-        self, vote: Vote, digests: Digests, compared: list[str], spike: Spiked | None = None
+        self, vote: Vote, items: dict[str, Packed], digests: Digests, spike: Spiked | None = None
     ) -> tuple[list[Vote], Exception | None]:
         """Raises what the votes show to be wrong. If the vote itself fails, others may still have passed."""
         try:
             votes = [Vote(*numbers) for numbers in self._exchange(vote)]
             check_agreement(votes, self._guard.rank, self.cursor.step, spike)
-            if len({vote.state for vote in votes}) > 1:
-                rules.check_replicas(self._guard, compare(digests, self._exchange), compared, self.cursor.step)
+            differences = compare(digests, self._exchange) if len({vote.state for vote in votes}) > 1 else []
+            if items or differences:
+                self._check_replicas(vote.ballot, items, digests, differences)
         except _VoteCut as cut:
             return [], cut.error
         return votes, None
+
+    def _check_replicas(
+        self, ballot: int, items: dict[str, Packed], digests: Digests, differences: list[Difference]
+    ) -> None:
+        step = self.cursor.step
+        if self._guard.schedule.audit_auto and (self.mark or not differences):
+            trust = Trust.NEW if ballot == pb.START_LOOP or step <= _TRIAL_STEPS else Trust.FULL
+            self.audits.judge(items, digests, differences, step, self._exchange, trust)
+        # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
+        tensors = [key for key in items if step <= _TRIAL_STEPS and items[key].buffers]
+        rules.check_replicas(self._guard, differences, self._protected.objects_among(items) + tensors, step)
 
     def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         try:
@@ -256,6 +282,7 @@ class Ledger:
             effect=self._effect,
             portable=not (self.cursor.update_is_personal or self._suspect_update),
             follows=self._follows,
+            audited=self.audits.covered_among(items),
         )
 
     def _needs_undo(self) -> bool:
@@ -269,23 +296,23 @@ class Ledger:
             return False
         if ballot == pb.START_LOOP:
             return self._protected.has_new_items()
-        return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not self._guard.schedule.audit_steps
+        has_fixed_audits = self.audits.enabled and not self._guard.schedule.audit_auto
+        return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not has_fixed_audits
 
-    def _digests(self, ballot: int) -> tuple[Digests, list[str]]:
+    def _items_to_compare(self, ballot: int) -> dict[str, Packed]:
+        if not self._compares_state(ballot):
+            return {}
         try:
             items = self._protected.shared(committed_only=False)
         except Gone:
             if self._guard.schedule.snapshot_steps != 1:
                 rules.note_donation(self._guard)
-            return {}, []
+            return {}
         self._protected.note_parts(items)
         if ballot == pb.START_LOOP:
             self._protected.note_never_finite(items)
         self._state_bytes = size_of(items)
-        # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
-        early = self.cursor.step <= _TRIAL_STEPS
-        strict = self._protected.objects_among(items) + [key for key in items if early and items[key].buffers]
-        return {key: items[key].digests() for key in sorted(items)}, strict
+        return items
 
 
 def _digest_of(value: object) -> int:

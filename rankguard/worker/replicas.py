@@ -7,17 +7,19 @@ from dataclasses import dataclass
 import xxhash
 
 from rankguard.checkpoint.shards import Ranks, part_name
-from rankguard.errors import Corruption, UsageError
-from rankguard.faults.wording import by_rank, divergence, rank_list
-from rankguard.worker.vote import Exchange, PeerBadResult, as_int64
+from rankguard.checkpoint.tree import Digest
+from rankguard.errors import UsageError
+from rankguard.faults.wording import by_rank, rank_list
+from rankguard.worker.vote import Exchange, as_int64
 
-Digests = Mapping[str, Mapping[Ranks, int]]  # by item and part
+Digests = Mapping[str, Mapping[Ranks, Digest]]  # by item and part
 _WIDTH = 4  # item, part, the part's number of ranks, digest
 
 
 @dataclass(frozen=True)
 class Difference:
     key: str
+    part: int  # its name
     digests: dict[int, int]  # by rank, within one part
 
     @property
@@ -33,8 +35,9 @@ def compare(digests: Digests, exchange: Exchange) -> list[Difference]:
     row = [
         number
         for index, key in enumerate(keys)
-        for ranks, digest in digests[key].items()
-        for number in (index, part_name(ranks), len(ranks), as_int64(digest))
+        for ranks, (settings, arrays) in digests[key].items()
+        if len(ranks) != 1
+        for number in (index, part_name(ranks), len(ranks), as_int64(settings ^ arrays))
     ]
     names = as_int64(xxhash.xxh3_64_intdigest(repr(keys).encode()))
     counts, all_names, lengths = zip(*exchange([len(keys), names, len(row)]), strict=True)
@@ -54,12 +57,4 @@ def compare(digests: Digests, exchange: Exchange) -> list[Difference]:
                 f"cannot protect {keys[index]!r}: on {rank_list(found)} it counts as held by {size or len(counts)} "
                 "ranks, but not on all of those. Each rank of a group must name the same group."
             )
-    return [Difference(keys[part[0]], found) for part, found in parts.items() if len(set(found.values())) > 1]
-
-
-def audit(digests: Digests, exchange: Exchange, rank: int, step: int) -> None:
-    """Finds a change that nothing reported. Raises on every rank, or on none."""
-    if differences := compare(digests, exchange):
-        odd = sorted({number for difference in differences for number in difference.odd})
-        message = divergence(list(dict.fromkeys(difference.key for difference in differences)), odd, step)
-        raise Corruption(message, anonymous=not odd) if rank == min(odd, default=0) else PeerBadResult(message)
+    return [Difference(keys[at], name, found) for (at, name, _), found in parts.items() if len(set(found.values())) > 1]

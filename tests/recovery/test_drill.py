@@ -45,6 +45,19 @@ def test_state_that_is_not_protected(launch):
     assert "NOT PROTECTED" in run.console
 
 
+def test_a_script_that_sets_its_learning_rate_from_the_step(launch):
+    flags = ["--worker_num=2", "--kinds=kill,link,nan", "--faults=3", "--seed=1"]
+    run = launch(*flags, JOBS / "set_rate.py", 14, verb="drill")
+    assert len(table_of(run.assert_finished())) == 3
+    assert "The bits are the same through 3 faults" in run.console
+
+
+@pytest.mark.long
+def test_a_learning_rate_that_decays_outside_the_update_is_not_protected(launch):
+    run = launch("--worker_num=2", "--kinds=link", "--faults=1", JOBS / "audited.py", "decay", verb="drill")
+    assert (run.code, "NOT PROTECTED" in run.console) == (1, True)
+
+
 @pytest.mark.long
 def test_a_script_that_is_not_deterministic(launch):
     run = launch("--kinds=nan", JOB, 12, "unseeded", verb="drill")

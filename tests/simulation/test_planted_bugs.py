@@ -30,8 +30,8 @@ def a_stop_keeps_the_generation(patch):
 
 
 def the_next_rank_donates_whatever_it_has(patch):
-    def buggy(ready):
-        plan = plan_repair(ready)
+    def buggy(ready, *settings):
+        plan = plan_repair(ready, *settings)
         receivers = [transfer.receiver for transfer in plan.transfers]
         return replace(
             plan, transfers=[pb.Transfer(donor=(rank + 1) % len(ready), receiver=rank) for rank in receivers]

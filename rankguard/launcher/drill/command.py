@@ -17,6 +17,7 @@ from rankguard.launcher.options.resolve import Options, resolve
 from rankguard.launcher.options.table import OURS, Flag
 from rankguard.launcher.output.journal import printable
 from rankguard.proto.drill import KINDS, DrillFolder, Planned
+from rankguard.proto.schedule import has_audits
 from rankguard.supervisor.policy import MODE_FOR
 
 _DEFAULT_FAULTS = 12
@@ -127,7 +128,9 @@ class _Drill:
         }
         if patience.HasField("step") and not patience.step:
             reasons |= {kind: "--hang_timeout is 0" for kind in kinds if KINDS[kind] == "hang"}
-        if "flip" in kinds and min(own[max(own)].replicas for own in clean.readings) < _MAJORITY:
+        if "flip" in kinds and not has_audits(self._options.protection.schedule):
+            reasons.setdefault("flip", "--audit_every is off")
+        elif "flip" in kinds and min(own[max(own)].replicas for own in clean.readings) < _MAJORITY:
             reasons["flip"] = f"no weights have the {_MAJORITY} replicas that it takes to outvote one"
         said = [f"{kind} is left out: {reason}" for kind, reason in reasons.items()]
         if said and ("kinds" in self._own or len(reasons) == len(KINDS)):

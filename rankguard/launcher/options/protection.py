@@ -31,7 +31,7 @@ class Protection:
 
 def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protection:
     for name in ("audit_every", "spike_factor", "max_skipped_batches"):
-        if settings[name] and "TRE" not in modes.enabled:
+        if settings[name] and settings[name] != Period() and "TRE" not in modes.enabled:
             raise settings.refusal(name, f"needs mode TRE, which is off ({modes.origin})")
     for name in ("checkpoint_dir", "resume_from"):
         if settings.source(name) and not settings[name]:
@@ -42,6 +42,7 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
     if steps > 2**31:
         raise UsageError("TRE_SNAPSHOT_STEPS is too large")
     snapshots = settings["snapshot_every"] or Period(steps, auto=not steps)
+    audits = settings["audit_every"] or Period(auto="TRE" in modes.enabled and not dry)
     schedule = pb.Schedule(
         snapshots=snapshots != Period(),
         snapshot_steps=snapshots.steps,
@@ -50,7 +51,9 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         checkpoint_seconds=checkpoints.seconds,
         checkpoint_auto=checkpoints.auto,
         final_checkpoint=bool(folder) or checkpoints != Period(),
-        audit_steps=settings["audit_every"],
+        audit_steps=audits.steps,
+        audit_seconds=audits.seconds,
+        audit_auto=audits.auto,
         spike_factor=settings["spike_factor"],
         skip_steps=_merged(settings["skip_steps"] or []),
         restart_epoch=settings["restart_epoch"],

@@ -116,6 +116,9 @@ class Intake:
                 self._archive.give_up(snapshot, snapshot.error)
             elif not bad:
                 site.journal.warn(f"a snapshot failed: {snapshot.error}", once=True)
+                # Training has waited for its audit all the same, and the interval must follow that.
+                failed = pb.Stored(error=snapshot.error, stall_seconds=snapshot.stall_seconds)
+                site.uplink.send(pb.AgentMessage(stored=failed))
             return
         site.shelf.add(snapshot)
         if not site.lineup.several:
