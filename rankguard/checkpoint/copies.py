@@ -12,7 +12,7 @@ from rankguard.checkpoint.image import Contents, Notes
 from rankguard.checkpoint.leaves import FOLLOWS_DONOR, PARTS, Effect, Leaves, apply_effect, effect_digest
 from rankguard.checkpoint.shards import Ranks, Shard, common, part_name
 from rankguard.checkpoint.slots import Moment, Slots, read_at, write_at
-from rankguard.checkpoint.tree import Packed, Raw, pack, unpack
+from rankguard.checkpoint.tree import Digest, Packed, Raw, pack, unpack
 from rankguard.proto import control_pb2 as pb
 
 _LENGTH = struct.Struct("<Q")
@@ -31,7 +31,8 @@ class Copy:
     effect: Effect = field(default_factory=dict)  # of the update that led to the mark, on this rank's own state
     portable: bool = True  # False if such effects are known to differ between kin
     items: dict[str, Packed] = field(default_factory=dict)
-    digests: dict[str, dict[Ranks, int]] = field(default_factory=dict)
+    digests: dict[str, dict[Ranks, Digest]] = field(default_factory=dict)
+    audited: list[str] = field(default_factory=list)  # items whose arrays differ between replicas only if corrupt
 
     @classmethod
     def of_saved(cls, contents: Contents, leaves: Leaves) -> "Copy":
@@ -47,7 +48,7 @@ class Copy:
         for key, packed in base.items.items():
             buffers: dict[int, Raw] = {}
             shards: dict[int, Shard] = {}
-            digests: dict[Ranks, int] = {}
+            digests: dict[Ranks, Digest] = {}
             for name, piece in pieces.items():
                 theirs = piece.items[key]
                 digests |= {ranks: digest for ranks, digest in piece.digests[key].items() if part_name(ranks) == name}
@@ -97,9 +98,12 @@ class Copy:
     def summary(self) -> pb.Copy:
         parts = {name: pb.Part(name=name) for name in self.parts}
         for key in self.notes.compared:
-            for ranks, digest in self.digests.get(key, {}).items():
-                parts[part_name(ranks)].digests[key] = digest
+            for ranks, (settings, arrays) in self.digests.get(key, {}).items():
+                parts[part_name(ranks)].digests[key] = settings ^ arrays
                 parts[part_name(ranks)].unvouched.extend([key] * (key in self.notes.unvouched))
+        for key in self.audited:
+            for ranks, (_, arrays) in self.digests[key].items():
+                parts[part_name(ranks)].arrays[key] = arrays
         effect = effect_digest(self.effect) if self.portable else None
         return pb.Copy(mark=self.mark, step=self.step, parts=parts.values(), effect=effect)
 

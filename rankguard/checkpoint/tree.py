@@ -22,6 +22,10 @@ _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set,
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 _LENGTH = struct.Struct("<Q")
+_SCALAR_BYTES = 8
+
+# Of the settings, which are the plain values and the arrays no larger than a scalar; and of the other arrays.
+Digest = tuple[int, int]
 
 
 class Arrays(Protocol):
@@ -73,14 +77,17 @@ class Packed:
     def parts(self) -> set[Ranks]:
         return {self.holders, *map(self.replicas, self.shards)}
 
-    def digests(self) -> dict[Ranks, int]:
+    def digests(self, replicated_only: bool = False) -> dict[Ranks, Digest]:
         """By part."""
-        digests = defaultdict(xxhash.xxh3_64, {self.holders: xxhash.xxh3_64(self.skeleton.encode())})
+        hashes = defaultdict[Ranks, tuple[xxhash.xxh3_64, xxhash.xxh3_64]](lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
+        hashes[self.holders][0].update(self.skeleton.encode())
         for index, buffer in enumerate(self.buffers):
-            digest = digests[self.replicas(index)]
-            for chunk in (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer]):
-                digest.update(chunk.data)
-        return {ranks: digest.intdigest() for ranks, digest in digests.items()}
+            replicas = self.replicas(index)
+            if len(replicas) != 1 or not replicated_only:
+                settings, arrays = hashes[replicas]
+                for chunk in (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer]):
+                    (arrays if len(buffer) > _SCALAR_BYTES else settings).update(chunk.data)
+        return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in hashes.items()}
 
     def detach(self) -> None:
         """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""

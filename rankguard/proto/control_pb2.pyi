@@ -35,6 +35,7 @@ class Errand(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SAVE: _ClassVar[Errand]
     PAUSE: _ClassVar[Errand]
     HOLD: _ClassVar[Errand]
+    AUDIT: _ClassVar[Errand]
 
 class Ballot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -82,6 +83,7 @@ SNAPSHOT: Errand
 SAVE: Errand
 PAUSE: Errand
 HOLD: Errand
+AUDIT: Errand
 NO_BALLOT: Ballot
 START_LOOP: Ballot
 APPLY_STEP: Ballot
@@ -480,7 +482,7 @@ class JobSpec(_message.Message):
     def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ..., resume_from: bool = ...) -> None: ...
 
 class Schedule(_message.Message):
-    __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "spike_factor", "skip_steps", "restart_epoch")
+    __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "audit_seconds", "audit_auto", "spike_factor", "skip_steps", "restart_epoch")
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEPS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -489,6 +491,8 @@ class Schedule(_message.Message):
     CHECKPOINT_AUTO_FIELD_NUMBER: _ClassVar[int]
     FINAL_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     AUDIT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    AUDIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AUDIT_AUTO_FIELD_NUMBER: _ClassVar[int]
     SPIKE_FACTOR_FIELD_NUMBER: _ClassVar[int]
     SKIP_STEPS_FIELD_NUMBER: _ClassVar[int]
     RESTART_EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -500,10 +504,12 @@ class Schedule(_message.Message):
     checkpoint_auto: bool
     final_checkpoint: bool
     audit_steps: int
+    audit_seconds: float
+    audit_auto: bool
     spike_factor: float
     skip_steps: _containers.RepeatedCompositeFieldContainer[StepRange]
     restart_epoch: bool
-    def __init__(self, snapshots: bool = ..., snapshot_steps: _Optional[int] = ..., snapshot_seconds: _Optional[float] = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., checkpoint_auto: bool = ..., final_checkpoint: bool = ..., audit_steps: _Optional[int] = ..., spike_factor: _Optional[float] = ..., skip_steps: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., restart_epoch: bool = ...) -> None: ...
+    def __init__(self, snapshots: bool = ..., snapshot_steps: _Optional[int] = ..., snapshot_seconds: _Optional[float] = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., checkpoint_auto: bool = ..., final_checkpoint: bool = ..., audit_steps: _Optional[int] = ..., audit_seconds: _Optional[float] = ..., audit_auto: bool = ..., spike_factor: _Optional[float] = ..., skip_steps: _Optional[_Iterable[_Union[StepRange, _Mapping]]] = ..., restart_epoch: bool = ...) -> None: ...
 
 class StepRange(_message.Message):
     __slots__ = ("start", "stop")
@@ -850,8 +856,15 @@ class Copy(_message.Message):
     def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., effect: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("name", "digests", "unvouched")
+    __slots__ = ("name", "digests", "unvouched", "arrays")
     class DigestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ArraysEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -861,10 +874,12 @@ class Part(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     UNVOUCHED_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
     name: int
     digests: _containers.ScalarMap[str, int]
     unvouched: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., unvouched: _Optional[_Iterable[str]] = ...) -> None: ...
+    arrays: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., unvouched: _Optional[_Iterable[str]] = ..., arrays: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("parts",)
@@ -1104,18 +1119,20 @@ class Settle(_message.Message):
     def __init__(self, passed: _Optional[int] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
 
 class Incident(_message.Message):
-    __slots__ = ("kind", "rank", "host", "step", "message")
+    __slots__ = ("kind", "rank", "host", "step", "message", "spoilt")
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    SPOILT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     rank: int
     host: str
     step: int
     message: str
-    def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    spoilt: bool
+    def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., spoilt: bool = ...) -> None: ...
 
 class Form(_message.Message):
     __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident", "skipped_steps", "saved", "snapshot_step", "checkpoint_step", "checkpoint_mark")

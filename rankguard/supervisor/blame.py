@@ -37,6 +37,7 @@ class Symptom:
             host=self.rank.host,
             step=self.fault.step,
             message=self.fault.message,
+            spoilt=self.fault.spoilt,
         )
 
 

@@ -25,7 +25,7 @@ _AGREED = {
     "resume_from": "whether there is a --resume_from",
     "schedule.skip_steps": "--skip_steps",
     "schedule.restart_epoch": "--restart_epoch",
-    "schedule.audit_steps": "--audit_every",
+    **{f"schedule.audit_{end}": "--audit_every" for end in ("steps", "seconds", "auto")},
     "schedule.spike_factor": "--spike_factor",
     "schedule": "what is saved when",
     "max_restarts": "--max_restarts",

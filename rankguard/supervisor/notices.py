@@ -176,6 +176,11 @@ def outvoted(plan: Plan) -> pb.Notice:
     )
 
 
+def diverged(plan: Plan) -> pb.Notice:
+    where = f"on {rank_list(plan.odd)} differs from the majority's" if plan.odd else "differs between the replicas"
+    return warning(f"{_names(plan.diverged)} {where}, so the state may be corrupt, and the last audited one is used")
+
+
 def unconfirmed(plan: Plan) -> pb.Notice:
     return warning(
         f"{_names(plan.unconfirmed)} is neither wrapped nor declared, and a repaired rank gets the only copy that is "

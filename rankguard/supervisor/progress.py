@@ -54,12 +54,12 @@ class Progress:
 
     def _form(self) -> None:
         run = self._run
+        culprits = {symptom.incident().rank for symptom in run.round.inquiry.culprits}
+        culprits.update([run.incident.rank] if run.incident else [])  # which an earlier controller may have found
         if run.ending:
-            self._finale.persist(
-                run.ending, newest=True, last=self._sourcing.from_ranks(run.ranks.values(), quietly=True)
-            )
+            self._finale.persist(run.ending, newest=True, last=self._sourcing.to_save(run.ranks.values(), culprits))
             return
-        if (plan := self._sourcing.plan(run.ranks.values())) is None:
+        if (plan := self._sourcing.plan(run.ranks.values(), culprits)) is None:
             return
         if problem := self._sourcing.problem:
             if not run.begun:

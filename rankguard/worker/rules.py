@@ -27,7 +27,7 @@ def note_changes_outside(guard: Guard, before: Mapping[str, object], now: Mappin
         if now[key] != version:
             guard.advise(
                 f"{key!r} changes outside job.update(); after a fault that change may be made twice or not at "
-                "all, so move it into the block"
+                "all, so move it into the block, unless it is set from the step's number before the block"
             )
 
 
@@ -39,6 +39,13 @@ def note_donation(guard: Guard) -> None:
     guard.advise(
         "the step donates protected arrays, so nearly every fault takes the job back to its last snapshot; "
         "set --snapshot_every=1 to lose at most one step, or do not donate them"
+    )
+
+
+def note_unequal_object(guard: Guard, key: str) -> None:
+    guard.advise(
+        f"{key!r} has come to differ between ranks, so audits leave it out, and a repaired rank gets a peer's; "
+        "use rankguard.per_rank() or rankguard.per_group()"
     )
 
 

@@ -160,7 +160,8 @@ class Player:
             arrival_seconds=float(time_out),
             patience=pb.Patience(step=hang and float(hang)),
             schedule=pb.Schedule(
-                audit_steps=int(audit),
+                audit_steps=int(audit) if audit != "auto" else 0,
+                audit_auto=audit == "auto",
                 checkpoint_seconds=float(every) if every != "auto" else 0,
                 final_checkpoint=True,
                 checkpoint_auto=every == "auto",
@@ -329,6 +330,7 @@ class Player:
         voted="",
         effect="1",
         digest="1",
+        arrays="1",
         new="",
         loops=1,
         generation=None,
@@ -336,7 +338,9 @@ class Player:
         **_,
     ):
         """`parts` names the parts of the state that the rank needs, with that of its kin first."""
-        held = [pb.Part(name=name, digests={"model": int(digest)}) for name in numbers(parts)]
+        held = [
+            pb.Part(name=name, digests={"model": int(digest)}, arrays={"model": int(arrays)}) for name in numbers(parts)
+        ]
         marks = [self.mark] if has is None else numbers(has.strip("-"))
         copies = [pb.Copy(mark=mark, step=mark - 1, parts=held, effect=int(effect) or None) for mark in marks]
         own_marks = [self.mark] if own is None else numbers(own.strip("-"))

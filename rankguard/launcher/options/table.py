@@ -140,8 +140,9 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              otherwise="TRE_SNAPSHOT_STEPS, else auto"),
     ),
     "Bad results and hangs": (
-        Flag("audit_every", OURS, "STEPS", v.whole_number(0),
-             "Compares the replicas this often, and rolls back if they differ.", otherwise="off"),
+        Flag("audit_every", OURS, "PERIOD", v.period,
+             "Compares the replicas this often and before each save, and rolls back if one is corrupt. auto keeps the "
+             "cost under 0.5% of the time.", otherwise="auto with mode TRE, else off"),
         Flag("spike_factor", OURS, "FACTOR", v.factor,
              "A scalar passed to update() is a bad result if it is this many times its recent median.",
              otherwise="off"),
