@@ -16,18 +16,21 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.control_pb2_grpc import ControllerStub
 from rankguard.proto.ids import health_seconds
+from rankguard.proto.keys import KEYS_VARIABLE, NAME, derive_keys
 from rankguard.proto.token import authorization
 
 
 class Agent:
     """Says what a real one would, with one step a second."""
 
-    def __init__(self, node, size, hosts, port, token):
+    def __init__(self, node, size, hosts, port, keys):
         self.ranks, self._hosts = range(node * size, (node + 1) * size), hosts
-        self._channel = grpc.aio.insecure_channel(f"127.0.0.1:{port}", options=CHANNEL_OPTIONS)
+        credentials = grpc.ssl_channel_credentials(keys.controller.authority.encode())
+        options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", NAME)]
+        self._channel = grpc.aio.secure_channel(f"127.0.0.1:{port}", credentials, options)
         self.outbox, self.heard, self._began, self._generation = asyncio.Queue(), {}, None, 0
         self.outbox.put_nowait(hello(node, size, hosts))
-        self._call = ControllerStub(self._channel).Attach(metadata=[authorization(token)])
+        self._call = ControllerStub(self._channel).Attach(metadata=[authorization(keys.call_key)])
         self._tasks = [asyncio.create_task(work) for work in (self._send(), self._listen(), self._report_health())]
 
     @property
@@ -75,12 +78,13 @@ async def until_all_have_heard(agents, what, since):
 
 async def over_grpc(hosts, seconds, size=8):
     token, cores = secrets.token_hex(), sorted(os.sched_getaffinity(0))
+    keys = derive_keys(token)
     command = [sys.executable, "-m", "rankguard.supervisor", "127.0.0.1:0", "", ""]
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"RANKGUARD_TOKEN": token},
+        env=os.environ | {"RANKGUARD_TOKEN": token, KEYS_VARIABLE: keys.to_json()},
         preexec_fn=lambda: os.sched_setaffinity(0, cores[:1]),
     ) as process:
         os.sched_setaffinity(0, cores[1:] or cores)
@@ -92,7 +96,7 @@ async def over_grpc(hosts, seconds, size=8):
         )
         try:
             for node in range(hosts):
-                agents.append(Agent(node, size, hosts, port, token))
+                agents.append(Agent(node, size, hosts, port, keys))
                 await asyncio.sleep(0.002)
             print(f"{hosts:,} agents with {hosts * size:,} ranks; the controller has one core")
             print(

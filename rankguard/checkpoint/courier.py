@@ -1,11 +1,10 @@
 """The client of a host's depot, where its agent serves the saved state that it holds, and takes in its ward's.
 
-A connection opens with a challenge, which the client answers with the job's secret. Then come requests: a header, a
-key, and for a delivery the bytes. Each answer opens with a size, which is negative for a refusal.
+A connection is a `Session`, so both ends have proved themselves. A request is a header, a key, and for a delivery the
+bytes. Each answer opens with a size, which is negative for a refusal.
 """
 
 import contextlib
-import hmac
 import socket
 import struct
 
@@ -15,16 +14,11 @@ from rankguard.checkpoint.tree import Raw
 from rankguard.errors import PeerError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
+from rankguard.proto.session import Session, perform
 
-CHALLENGE_BYTES = 32
 REQUEST = struct.Struct("<?IQq")  # whether it delivers, bytes of the key, offset, size (negative for all)
 SIZE = struct.Struct("<q")
 STALL_SECONDS = 30.0
-_CHUNK_BYTES = 4 << 20
-
-
-def proof(secret: bytes, challenge: bytes) -> bytes:
-    return hmac.digest(secret, b"depot" + challenge, "sha256")
 
 
 def image_key(snapshot: int, image: int) -> bytes:
@@ -47,6 +41,7 @@ class Courier:
         self._secret = secret
         self._patience = patience
         self._socket: socket.socket | None = None
+        self._session: Session | None = None
         self._aborted = False
 
     def fetch(self, key: bytes, offset: int = 0, size: int = -1) -> Raw:
@@ -63,32 +58,36 @@ class Courier:
                 sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        sock, self._socket = self._socket, None
+        sock, self._socket, self._session = self._socket, None, None
         if sock:
             sock.close()
 
     def _call(self, request: bytes, data: memoryview) -> Raw:
         try:
-            sock = self._socket or self._connect()
-            sock.sendall(request)
-            for start in range(0, len(data), _CHUNK_BYTES):  # the timeout is for each call
-                sock.sendall(data[start : start + _CHUNK_BYTES])
-            if (size := SIZE.unpack(_receive(sock, SIZE.size).tobytes())[0]) < 0:
+            sock, session = (self._socket, self._session) if self._socket and self._session else self._connect()
+            perform(sock, session.send(request))
+            perform(sock, session.send_state(data))
+            perform(sock, session.receive(header := memoryview(bytearray(SIZE.size))))
+            if (size := SIZE.unpack(header)[0]) < 0:
                 raise ConnectionError("it refused")
-            return _receive(sock, size)
+            answer = np.empty(size, np.uint8)
+            perform(sock, session.receive_state(answer.data))
+            return answer
         except OSError as error:
             self.close()
             raise PeerError(f"the connection to the agent at {self.depot.address} failed: {error}") from None
 
-    def _connect(self) -> socket.socket:
+    def _connect(self) -> tuple[socket.socket, Session]:
         sock = self._socket = socket.socket(family_of(self.depot.address))
         if self._aborted:
             raise ConnectionError("it was given up")
         sock.settimeout(self._patience)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         sock.connect((self.depot.address, self.depot.port))
-        sock.sendall(proof(self._secret, _receive(sock, CHALLENGE_BYTES).tobytes()))
-        return sock
+        session = Session(self._secret, accepts=False)
+        perform(sock, session.handshake())
+        self._session = session
+        return sock, session
 
 
 class RemoteImage:
@@ -98,15 +97,3 @@ class RemoteImage:
     def __getitem__(self, span: slice) -> Raw:
         start = span.start or 0
         return self._courier.fetch(self._key, start, -1 if span.stop is None else span.stop - start)
-
-
-def fill(sock: socket.socket, view: memoryview) -> None:
-    while view:
-        if not (count := sock.recv_into(view)):
-            raise ConnectionError("it was closed")
-        view = view[count:]
-
-
-def _receive(sock: socket.socket, size: int) -> Raw:
-    fill(sock, (data := np.empty(size, np.uint8)).data)
-    return data

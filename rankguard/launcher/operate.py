@@ -12,7 +12,8 @@ from rankguard.launcher.address import running_jobs
 from rankguard.launcher.options import values
 from rankguard.launcher.output.journal import printable
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.tls import Tls
+from rankguard.proto.keys import derive_keys
+from rankguard.proto.tls import Mismatch, Tls, find_mismatch
 from rankguard.proto.token import HOW_TO_SHARE, authorization, load_token
 
 _COMMANDS = {
@@ -50,7 +51,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, timeout: str) -> None:
         metavar="FILE",
         type=values.path,
         default=os.environ.get("RANKGUARD_TLS_CA"),
-        help="who signed the controller's certificate (default: RANKGUARD_TLS_CA, or what the job uses)",
+        help="who signed the controller's --tls_cert, if it has one (default: RANKGUARD_TLS_CA, or what the job uses)",
     )
 
 
@@ -86,20 +87,28 @@ def call(args: argparse.Namespace, method: str, request: pb.Command | pb.Questio
 
     endpoint, authority = _find(job_named(args), log_folder(args))
     tls = Tls.checked(None, None, args.tls_ca or authority)
+    keys = derive_keys(load_token())
+    host, _, port = endpoint.rpartition(":")
+    host = host.strip("[]")
     try:
-        with tls.channel(endpoint, endpoint.rpartition(":")[0].strip("[]")) as channel:
-            metadata = [authorization(load_token())]
+        with tls.channel(endpoint, host, keys) as channel:
+            metadata = [authorization(keys.call_key)]
             return getattr(ControllerStub(channel), method)(request, metadata=metadata, timeout=seconds)
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             raise TooSlow(f"the controller at {endpoint} has not answered in {seconds:g} s") from None
+        mismatch = find_mismatch(host, int(port), keys) if error.code() is grpc.StatusCode.UNAVAILABLE else None
+        if error.code() is grpc.StatusCode.UNAUTHENTICATED or mismatch is Mismatch.ANOTHER_TOKEN:
+            raise NoAnswer(f"the job has another token; {HOW_TO_SHARE}") from None
+        if mismatch is Mismatch.OWN_CERTIFICATE:
+            why = f"is not for {host}, in date, and signed by {tls.authority}" if tls.authority else "needs --tls_ca"
+            raise NoAnswer(f"what listens at {endpoint} has a certificate of its own, which {why}") from None
         problems = {
-            grpc.StatusCode.UNAUTHENTICATED: f"the job has another token; {HOW_TO_SHARE}",
             grpc.StatusCode.RESOURCE_EXHAUSTED: error.details(),
             grpc.StatusCode.UNIMPLEMENTED: f"what listens at {endpoint} is an older rankguard, or none",
         }
-        how = "over TLS" if tls.authority else "without TLS; a job that uses it needs --tls_ca"
-        raise NoAnswer(problems.get(error.code(), f"no job answers at {endpoint} {how}")) from None
+        how = f" with a certificate signed by {tls.authority}" if tls.authority else ""
+        raise NoAnswer(problems.get(error.code(), f"no job answers at {endpoint}{how}")) from None
 
 
 def _find(job: str, folder: Path | None) -> tuple[str, Path | None]:

@@ -1,7 +1,6 @@
-"""The secret that every call to the controller carries."""
+"""The secret that a job's hosts and its operator share. It is never sent: `keys.py` has what follows from it."""
 
 import contextlib
-import hmac
 import os
 import secrets
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from rankguard.errors import UsageError
 
 TOKEN_VARIABLE = "RANKGUARD_TOKEN"
+SHORT_TOKEN = 20  # characters; one with fewer is likely to be a password that can be guessed
 HOW_TO_SHARE = f"set {TOKEN_VARIABLE} to the same secret on all hosts, or copy ~/.rankguard/token from the controller's"
 
 
@@ -29,14 +29,9 @@ def load_token() -> str:
     return token
 
 
-def authorization(token: str) -> tuple[str, str]:
-    """The gRPC metadata entry for a token."""
-    return "authorization", f"Bearer {token}"
-
-
-def peer_secret(token: str) -> bytes:
-    """What workers get in place of the token. It opens no call to the controller."""
-    return hmac.digest(token.encode(), b"peers", "sha256")
+def authorization(key: str) -> tuple[str, str]:
+    """The gRPC metadata entry that opens a call."""
+    return "authorization", f"Bearer {key}"
 
 
 def _create(path: Path) -> None:

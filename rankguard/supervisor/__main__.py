@@ -1,7 +1,8 @@
 """The controller's process, as an agent starts it. Its arguments: HOST:PORT CERT KEY [SIGNALS TO IGNORE].
 
-It prints its port and, on the same line, why it cannot serve metrics, if it cannot. It ends with the job, or when its
-standard input closes, so it never outlives its launcher.
+Its keys are in its environment, so that it need not derive them again. It prints its port and, on the same line, why
+it cannot serve metrics, if it cannot. It ends with the job, or when its standard input closes, so it never outlives its
+launcher.
 """
 
 import asyncio
@@ -12,15 +13,17 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
+from rankguard.proto.keys import KEYS_VARIABLE, Keys
 from rankguard.proto.tls import Tls
 from rankguard.proto.token import load_token
 from rankguard.supervisor.server import Controller
 
 
 async def serve(endpoint: str, tls: Tls) -> None:
-    controller = Controller(load_token())
+    keys = Keys.from_json(os.environ[KEYS_VARIABLE])
+    controller = Controller(tls.accepted_keys(keys, load_token()))
     try:
-        port = await controller.listen(endpoint, tls)
+        port = await controller.listen(endpoint, tls.server_credentials(keys))
     except RuntimeError:  # another host's agent was quicker
         return
     try:

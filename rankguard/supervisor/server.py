@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
 from rankguard.proto.addresses import MESSAGE_LIMITS
-from rankguard.proto.tls import Tls
 from rankguard.proto.token import authorization
 from rankguard.supervisor.core import Core
 from rankguard.supervisor.desk import VERBS
@@ -52,9 +51,9 @@ class _Stream:
 
 
 class Controller:
-    def __init__(self, token: str, witness: Callable[[pb.Order], None] = lambda _: None) -> None:
-        """`witness` sees every order."""
-        self._key, self._secret = authorization(token)
+    def __init__(self, accepted_keys: Sequence[str], witness: Callable[[pb.Order], None] = lambda _: None) -> None:
+        """A call must carry one of the keys. `witness` sees every order."""
+        self._accepted = list(map(authorization, accepted_keys))
         self._witness = witness
         self._core = Core()
         self._streams: dict[str, _Stream] = {}  # by agent
@@ -72,13 +71,9 @@ class Controller:
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
-    async def listen(self, endpoint: str, tls: Tls) -> int:
+    async def listen(self, endpoint: str, credentials: grpc.ServerCredentials) -> int:
         """Returns the port, which is a free one if the endpoint's is 0. Raises RuntimeError if it is taken."""
-        if tls.certificate and tls.key:
-            credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
-            port = self._server.add_secure_port(endpoint, credentials)
-        else:
-            port = self._server.add_insecure_port(endpoint)
+        port = self._server.add_secure_port(endpoint, credentials)
         await self._health.set(pb.DESCRIPTOR.services_by_name["Controller"].full_name, _SERVING)
         await self._server.start()
         return port
@@ -167,8 +162,8 @@ class Controller:
         return self._overview
 
     async def _check_token(self, context: Context) -> None:
-        offered = next((value for key, value in context.invocation_metadata() or () if key == self._key), "")
-        if not hmac.compare_digest(str(offered).encode(), self._secret.encode()):
+        offered = {name: str(value).encode() for name, value in context.invocation_metadata() or ()}
+        if not any(hmac.compare_digest(offered.get(name, b""), value.encode()) for name, value in self._accepted):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
     async def _read(self, agent: str, stream: _Stream, messages: AsyncIterator[pb.AgentMessage]) -> None:

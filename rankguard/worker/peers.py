@@ -1,11 +1,10 @@
 """Our own connections between the ranks of one generation, for votes and for state.
 
-They are plain sockets, whatever the framework. A vote through gloo costs several times as much, since it
+They are sockets with TLS, whatever the framework. A vote through gloo costs several times as much, since it
 goes round a ring and through three threads a rank, and a socket can be aborted at once.
 """
 
 import contextlib
-import hmac
 import selectors
 import socket
 import struct
@@ -13,14 +12,16 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 
-from rankguard.checkpoint.courier import Courier, fill
+from rankguard.checkpoint.courier import Courier
 from rankguard.checkpoint.tree import Raw
 from rankguard.errors import PeerError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
+from rankguard.proto.session import Send, Session, Steps, after, perform
 
 _FAN_OUT = 32  # votes go up a tree and come back down
-_HELLO = struct.Struct("<I?32s")  # the caller's rank, whether it calls to vote, and its proof
+_HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee's, and whether it calls to vote
+_WELCOME = b"\1"
 _LENGTH = struct.Struct("<I")
 _PIECE = struct.Struct("<II")  # a rank, and how many bytes of its own follow
 _WAIT_SECONDS = 7 * 86400.0  # the controller finds hangs, and knows who is to blame
@@ -37,12 +38,12 @@ class Peers:
         self._listener.settimeout(_WAIT_SECONDS)
         self.port: int = self._listener.getsockname()[1]
         self._sockets = [self._listener]
-        self._callers: dict[tuple[int, bool], socket.socket] = {}
-        self._unproven: dict[socket.socket, bytes] = {}  # with what each has sent
+        self._callers: dict[tuple[int, bool], Stream] = {}
+        self._unproven: dict[socket.socket, _Caller] = {}
         self._endpoints: Sequence[pb.Endpoint] = ()
         self._generation = 0
-        self._parent: socket.socket | None = None
-        self._children: list[socket.socket] = []
+        self._parent: Stream | None = None
+        self._children: list[Stream] = []
         self._couriers: dict[tuple[str, int], Courier] = {}
 
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
@@ -68,10 +69,10 @@ class Peers:
         return [pieces[rank] for rank in sorted(pieces)]
 
     def sender_to(self, rank: int) -> "Stream":
-        return Stream(self._call(rank, to_vote=False))
+        return self._call(rank, to_vote=False)
 
     def receiver_from(self, rank: int) -> "Stream":
-        return Stream(self._answer(rank, to_vote=False))
+        return self._answer(rank, to_vote=False)
 
     def courier_to(self, depot: pb.Endpoint) -> Courier:
         return self._couriers.setdefault((depot.address, depot.port), Courier(depot, self._secret, _WAIT_SECONDS))
@@ -93,23 +94,26 @@ class Peers:
     def _pool(self, data: bytes) -> bytes:
         """All ranks' bytes in a row, in the tree's order."""
         with _as_peer_error():
-            data += b"".join(map(_receive_frame, self._children))
+            data += b"".join(child.receive_frame() for child in self._children)
             if self._parent:
-                self._parent.sendall(_LENGTH.pack(len(data)) + data)
-                data = _receive_frame(self._parent)
+                self._parent.send_frame(data)
+                data = self._parent.receive_frame()
             for child in self._children:
-                child.sendall(_LENGTH.pack(len(data)) + data)
+                child.send_frame(data)
         return data
 
-    def _call(self, rank: int, to_vote: bool) -> socket.socket:
+    def _call(self, rank: int, to_vote: bool) -> "Stream":
         endpoint = self._endpoints[rank]
         with _as_peer_error():
             sock = self._own(socket.socket(family_of(endpoint.address)))
             sock.connect((endpoint.address, endpoint.port))
-            sock.sendall(_HELLO.pack(self._rank, to_vote, self._proof(self._rank, rank)))
-        return sock
+            session = Session(self._secret, accepts=False)
+            perform(sock, session.handshake())
+            perform(sock, session.send(_HELLO.pack(self._generation, self._rank, rank, to_vote)))
+            perform(sock, session.receive(memoryview(bytearray(len(_WELCOME)))))
+        return Stream(sock, session)
 
-    def _answer(self, rank: int, to_vote: bool) -> socket.socket:
+    def _answer(self, rank: int, to_vote: bool) -> "Stream":
         deadline = time.monotonic() + _WAIT_SECONDS
         with _as_peer_error():
             while (rank, to_vote) not in self._callers:
@@ -124,21 +128,26 @@ class Peers:
         return self._callers[rank, to_vote]
 
     def _accept(self) -> None:
-        self._unproven[self._own(self._listener.accept()[0])] = b""
+        sock = self._own(self._listener.accept()[0])
+        self._unproven[sock] = _Caller(sock, self._admit(sock))
         if len(self._unproven) > _MAX_UNPROVEN:
             self._drop(next(iter(self._unproven)))
 
+    def _admit(self, sock: socket.socket) -> Steps:
+        session = Session(self._secret, accepts=True)
+        yield from session.handshake()
+        yield from session.receive(hello := memoryview(bytearray(_HELLO.size)))
+        generation, caller, callee, to_vote = _HELLO.unpack(hello)
+        if (generation, callee) != (self._generation, self._rank):
+            raise ConnectionError("it has called another rank, which once had this port")
+        yield from session.send(_WELCOME)
+        self._callers[caller, to_vote] = Stream(sock, session)
+
     def _hear(self, sock: socket.socket) -> None:
-        piece = b""
-        with contextlib.suppress(OSError, KeyError):  # a peer that has died since, or one that was just dropped
-            piece = sock.recv(_HELLO.size - len(self._unproven[sock]))
-            self._unproven[sock] += piece
-        if piece and len(self._unproven[sock]) < _HELLO.size:
-            return
-        caller, calls_to_vote, proof = _HELLO.unpack(self._unproven.pop(sock, b"").ljust(_HELLO.size, b"\0"))
-        if hmac.compare_digest(proof, self._proof(caller, self._rank)):
-            self._callers[caller, calls_to_vote] = sock
-        else:
+        try:
+            if sock in self._unproven and self._unproven[sock].advance():  # it may just have been dropped
+                del self._unproven[sock]
+        except OSError:  # a stranger, or a peer that has died since
             self._drop(sock)
 
     def _drop(self, sock: socket.socket) -> None:
@@ -152,25 +161,51 @@ class Peers:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         return sock
 
-    def _proof(self, caller: int, callee: int) -> bytes:
-        return hmac.digest(self._secret, f"{self._generation} {caller} {callee}".encode(), "sha256")
+
+class _Caller:
+    """Takes the steps of an admission as the bytes come, so that it never waits for them."""
+
+    def __init__(self, sock: socket.socket, steps: Steps) -> None:
+        self._socket, self._steps = sock, steps
+        self._wanted = memoryview(b"")
+
+    def advance(self) -> bool:
+        """Call it when the socket can be read. Says whether all steps are taken."""
+        if self._wanted:
+            self._wanted = after(self._wanted, self._socket.recv_into(self._wanted))
+        while not self._wanted:
+            if (step := next(self._steps, None)) is None:
+                return True
+            if isinstance(step, Send):
+                self._socket.sendall(step.data)  # a handshake fits the socket's buffer
+            else:
+                self._wanted = step.view
+        return False
 
 
 class Stream:
-    """Raw bytes from a donor to a receiver, straight between the socket and the buffers."""
+    """To one other rank: frames for votes, or raw state from a donor's buffers to a receiver's of the same sizes."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
+    def __init__(self, sock: socket.socket, session: Session) -> None:
+        self._socket, self._session = sock, session
 
     def send(self, buffers: Sequence[Raw]) -> None:
         with _as_peer_error():
             for buffer in buffers:
-                self._socket.sendall(buffer.data)
+                perform(self._socket, self._session.send_state(buffer.data))
 
     def receive(self, buffers: Sequence[Raw]) -> None:
         with _as_peer_error():
             for buffer in buffers:
-                fill(self._socket, buffer.data)
+                perform(self._socket, self._session.receive_state(buffer.data))
+
+    def send_frame(self, data: bytes) -> None:
+        perform(self._socket, self._session.send(_LENGTH.pack(len(data)) + data))
+
+    def receive_frame(self) -> bytes:
+        perform(self._socket, self._session.receive(length := memoryview(bytearray(_LENGTH.size))))
+        perform(self._socket, self._session.receive(data := memoryview(bytearray(_LENGTH.unpack(length)[0]))))
+        return data.tobytes()
 
 
 def listen_on(address: str) -> socket.socket:
@@ -183,13 +218,3 @@ def _as_peer_error() -> Iterator[None]:
         yield
     except OSError as error:
         raise PeerError(f"the connection to another rank failed: {error}") from None
-
-
-def _receive_frame(sock: socket.socket) -> bytes:
-    """No second frame follows before this one is answered, so it is safe to read ahead."""
-    data = bytearray()
-    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
-        if not (chunk := sock.recv(1 << 14)):
-            raise ConnectionError("it was closed")
-        data += chunk
-    return bytes(data[_LENGTH.size :])

@@ -8,6 +8,8 @@ from launching import alive, wait_for
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
+from rankguard.proto.keys import derive_keys
+from rankguard.proto.tls import Tls
 
 WAITER = """
     import os, pathlib, subprocess, sys, time
@@ -55,8 +57,8 @@ def test_the_controller_binds_loopback_and_refuses_a_call_without_the_token(wait
     assert address.ip.endswith("127.0.0.1")
     assert "test-token" not in " ".join(controller.cmdline())
     messages = [pb.AgentMessage(hello=pb.Hello(agent="stranger")), pb.AgentMessage(signalled=pb.Signalled(signal=15))]
-    options = [("grpc.enable_http_proxy", 0)]
-    with grpc.insecure_channel(f"127.0.0.1:{address.port}", options) as channel, pytest.raises(grpc.RpcError) as caught:
+    channel = Tls().channel(f"127.0.0.1:{address.port}", "127.0.0.1", derive_keys("test-token"))
+    with channel, pytest.raises(grpc.RpcError) as caught:
         next(control_pb2_grpc.ControllerStub(channel).Attach(iter(messages), metadata=metadata, timeout=60))
     assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
     (run.folder / "go").touch()

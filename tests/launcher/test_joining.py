@@ -14,6 +14,8 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
 from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.ids import MAX_MESSAGE_BYTES, PROTOCOL
+from rankguard.proto.keys import derive_keys
+from rankguard.proto.tls import Tls
 from rankguard.proto.token import authorization
 
 long = pytest.mark.long
@@ -145,8 +147,15 @@ def test_tls(hosts):
     wait_for(lambda: first.events("waiting"))
     for run in (hosts.start("plain", "--node_rank=1"), hosts.start("misled", "--node_rank=1", f"--tls_ca={other}")):
         assert run.wait().code == 2 and "--tls" in run.console
+    foreign = hosts.start("foreign", "--node_rank=1", f"--tls_ca={cert}", RANKGUARD_TOKEN="other")
+    assert foreign.wait().code == 2 and "another token" in foreign.console
     second = hosts.start("second", "--node_rank=1", f"--tls_ca={cert}")
     wait_for(second.started)
+    endpoint = f"{hosts.address}:{PORT}"
+    assert "needs --tls_ca" in second.command("pause", endpoint).communicate()[0]
+    with grpc.secure_channel(endpoint, grpc.ssl_channel_credentials(cert.read_bytes()), CHANNEL_OPTIONS) as channel:
+        describe = control_pb2_grpc.ControllerStub(channel).Describe
+        assert describe(pb.Question(), metadata=[authorization("test-token")]).job.world_size == 4
     assert "has not called a resilient function" in second.command("pause", "logs").communicate()[0]
     hosts.release()
     assert len(seen(hosts, [first, second], "RANK")) == 4
@@ -156,8 +165,9 @@ def test_what_a_caller_gets_from_the_controller(hosts):
     first = hosts.start("first", "--node_rank=0")
     wait_for(lambda: first.events("waiting"))
     assert "test-token" not in " ".join(controller_of(first).cmdline())
-    ours = [authorization("test-token")]
-    with grpc.insecure_channel(f"{hosts.address}:{PORT}", CHANNEL_OPTIONS) as channel:
+    keys = derive_keys("test-token")
+    ours = [authorization(keys.call_key)]
+    with Tls().channel(f"{hosts.address}:{PORT}", hosts.address, keys) as channel:
         stub = control_pb2_grpc.ControllerStub(channel)
 
         def failure(call):

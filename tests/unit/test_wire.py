@@ -10,7 +10,9 @@ import pytest
 from rankguard.errors import PeerError, UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, receive_frame, send_frame
+from rankguard.proto.keys import derive_keys
 from rankguard.proto.page import Page
+from rankguard.proto.session import peer_secret
 from rankguard.proto.token import load_token
 from rankguard.worker.peers import Peers
 
@@ -56,12 +58,16 @@ def test_the_token_file_is_private_and_reads_the_same_however_it_was_saved(tmp_p
         load_token()
 
 
+def secret(token="secret"):
+    return peer_secret(derive_keys(token).peer, encrypts_state=False)
+
+
 @pytest.fixture
 def connect():
     made = []
 
     def connect_ranks(size, before=lambda endpoints: None):
-        made.extend(Peers(rank, "127.0.0.1", b"secret") for rank in range(size))
+        made.extend(Peers(rank, "127.0.0.1", secret()) for rank in range(size))
         endpoints = [pb.Endpoint(address="127.0.0.1", port=peers.port) for peers in made]
         before(endpoints)
         list(pool.map(lambda peers: peers.connect(1, endpoints), made))
@@ -82,14 +88,25 @@ def test_every_rank_gets_every_vote(connect, size):
         assert list(tallies) == [[[rank * 2**50, -turn] for rank in range(size)]] * size
 
 
-def test_a_caller_from_another_generation_or_job_is_not_let_in(connect):
-    strangers = [Peers(1, "127.0.0.1", b"secret"), Peers(1, "127.0.0.1", b"other")]
-    ranks, pool = connect(
-        2, lambda endpoints: [peers.connect(index, endpoints) for index, peers in enumerate(strangers)]
-    )
-    assert list(pool.map(lambda rank: ranks[rank].exchange([7]), range(2))) == [[[7], [7]]] * 2
-    for stranger in strangers:
-        stranger.close()
+def test_a_caller_from_another_generation_or_job_is_not_let_in():
+    strangers = [Peers(1, "127.0.0.1", secret()), Peers(1, "127.0.0.1", secret("other"))]
+
+    def call(endpoints):
+        for generation, peers in enumerate(strangers):
+            with pytest.raises(PeerError), contextlib.closing(peers):
+                peers.connect(generation, endpoints)
+
+    host, guest = Peers(0, "127.0.0.1", secret()), Peers(1, "127.0.0.1", secret())
+    endpoints = [pb.Endpoint(address="127.0.0.1", port=peers.port) for peers in (host, guest)]
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(host), contextlib.closing(guest):
+        pool.submit(host.connect, 1, endpoints)
+        vote = pool.submit(host.exchange, [7])
+        try:
+            call(endpoints)
+            guest.connect(1, endpoints)
+            assert guest.exchange([8]) == vote.result() == [[7], [8]]
+        finally:
+            host.abort()
 
 
 def test_callers_that_say_nothing_hold_up_no_rank(connect):

@@ -16,6 +16,7 @@ from rankguard.launcher.options.table import SECTIONS
 from rankguard.launcher.output.journal import printable
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.keys import derive_keys
 from rankguard.proto.tls import Tls
 from rankguard.proto.token import load_token
 
@@ -27,7 +28,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         description="Serves one job, and exits with its code. Started again, it learns the job from the hosts.",
     )
     parser.add_argument("address", nargs="?", help="HOST:PORT to listen on (default: MS_TFT_IP and MS_TFT_PORT)")
-    for name, text in (("cert", "its certificate, in PEM, which turns TLS on"), ("key", "that certificate's key")):
+    for name, text in (("cert", "a certificate in PEM, to use in place of the token's"), ("key", "its key")):
         variable = f"RANKGUARD_TLS_{name.upper()}"
         parser.add_argument(
             f"--tls_{name}",
@@ -74,15 +75,16 @@ async def _serve(endpoint: str, tls: Tls, metrics: tuple[str, int] | None) -> in
         for line in [f"rankguard: {order.notice.sentence}"] if order.notice.sentence else order.end.verdict:
             _say(line)
 
-    controller = Controller(load_token(), witness)
+    keys = derive_keys(token := load_token())
+    controller = Controller(tls.accepted_keys(keys, token), witness)
     try:
-        await controller.listen(endpoint, tls)
+        await controller.listen(endpoint, tls.server_credentials(keys))
     except RuntimeError:
         raise UsageError(f"cannot listen on {endpoint}: the port is taken, or needs privileges") from None
     try:
         if metrics:
             controller.serve_metrics(*metrics)
-        _say(f"rankguard: the controller listens on {endpoint}{' with TLS' * bool(tls.key)}")
+        _say(f"rankguard: the controller listens on {endpoint}")
         await controller.run()
     finally:
         await controller.close()

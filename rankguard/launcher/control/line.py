@@ -32,7 +32,7 @@ class LineDown(Exception):
 
 class Line:
     def __init__(
-        self, channel: grpc.Channel, token: str, greeting: list[pb.AgentMessage], pause: Callable[[], float]
+        self, channel: grpc.Channel, call_key: str, greeting: list[pb.AgentMessage], pause: Callable[[], float]
     ) -> None:
         self._pause = pause
         self._channel = channel
@@ -40,7 +40,7 @@ class Line:
         self._inbox: asyncio.Queue[pb.Order | LineDown] = asyncio.Queue()
         self._outbox: queue.SimpleQueue[pb.AgentMessage | None] = queue.SimpleQueue()
         self._over = asyncio.Event()
-        self._call = ControllerStub(channel).Attach(self._messages(greeting), metadata=[authorization(token)])
+        self._call = ControllerStub(channel).Attach(self._messages(greeting), metadata=[authorization(call_key)])
         threading.Thread(target=self._listen, name="rankguard-line", daemon=True).start()
 
     def send(self, message: pb.AgentMessage) -> None:

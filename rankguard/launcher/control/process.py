@@ -15,6 +15,7 @@ from rankguard.launcher.linux import bind_memory
 from rankguard.launcher.options.resolve import Options
 from rankguard.launcher.processes import Child, Family, spawn
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT, endpoint_of
+from rankguard.proto.keys import KEYS_VARIABLE, Keys
 from rankguard.proto.token import TOKEN_VARIABLE
 
 _START_SECONDS = 60.0
@@ -22,10 +23,10 @@ _MOST_STARTS, _WITHIN_SECONDS = 10, 30.0
 
 
 class ControllerProcess:
-    def __init__(self, options: Options, token: str, family: Family, log_fd: int) -> None:
+    def __init__(self, options: Options, token: str, keys: Keys, family: Family, log_fd: int) -> None:
         self.has_run = False
         self.metrics_problem = ""  # of the last that was started
-        self._options, self._token = options, token
+        self._options, self._token, self._keys = options, token, keys
         self._family, self._log_fd = family, log_fd
         self._child: Child | None = None
         self._lifeline, self._kept_open_until_we_exit = os.pipe()
@@ -76,6 +77,7 @@ class ControllerProcess:
         fds = {0: self._lifeline, 1: port_writer, 2: self._log_fd}
         address, port = options.metrics or ("", "")
         variables = {**os.environ, TOKEN_VARIABLE: self._token, METRICS_ADDR: address, METRICS_PORT: str(port)}
+        variables[KEYS_VARIABLE] = self._keys.to_json()
         with ThreadPoolExecutor(1) as starter:  # a memory policy belongs to one thread, and passes to its children
             if nodes := options.bindings.memory.get(SCHEDULER):
                 starter.submit(bind_memory, nodes)

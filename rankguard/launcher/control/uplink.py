@@ -18,7 +18,9 @@ from rankguard.launcher.saving.background import in_background
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.ids import health_seconds
-from rankguard.proto.token import HOW_TO_SHARE
+from rankguard.proto.keys import Keys
+from rankguard.proto.tls import Mismatch, find_mismatch
+from rankguard.proto.token import HOW_TO_SHARE, SHORT_TOKEN
 
 _RETRY_SECONDS = 0.2
 _CONNECT_SECONDS = 1.0
@@ -29,14 +31,15 @@ _NOTICE_SECONDS = 3.0
 
 
 class Uplink:
-    def __init__(self, options: Options, token: str, journal: Journal, process: ControllerProcess) -> None:
+    def __init__(self, options: Options, token: str, keys: Keys, journal: Journal, process: ControllerProcess) -> None:
         self.port = options.rendezvous.controller_port
         self.has_answered = False
         self.hosts = 0  # that have seats
         self.problem = "it was not called yet"
         self._rendezvous, self._node = options.rendezvous, options.layout.node
         self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
-        self._token, self._journal, self._process = token, journal, process
+        self._keys, self._journal, self._process = keys, journal, process
+        self._token_is_short = len(token) < SHORT_TOKEN
         self._line: Line | None = None
         self._away_since: float | None = time.monotonic()
         self._stranger_since: float | None = None
@@ -79,14 +82,17 @@ class Uplink:
         while True:
             if way := await self._reach():
                 ours, theirs = way
-                channel = self._rendezvous.tls.channel(endpoint_of(theirs, self.port), self._rendezvous.host)
-                self._line = line = Line(channel, self._token, greet(ours), lambda: self.report_seconds)
+                self._warn_of_short_token(theirs)
+                channel = self._rendezvous.tls.channel(
+                    endpoint_of(theirs, self.port), self._rendezvous.host, self._keys
+                )
+                self._line = line = Line(channel, self._keys.call_key, greet(ours), lambda: self.report_seconds)
                 try:
                     return await self._serve(line, obey)
                 except LineDown as down:
                     self._line = None
                     line.close()
-                    await self._note_down(down)
+                    await self._note_down(down, theirs)
             self._say_waiting()
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -147,9 +153,11 @@ class Uplink:
             self.problem = getattr(error, "strerror", None) or str(error)
             return None
 
-    async def _note_down(self, down: LineDown) -> None:
-        self.problem = str(down)
-        if down.code is grpc.StatusCode.UNAUTHENTICATED:
+    async def _note_down(self, down: LineDown, address: str) -> None:
+        self.problem, mismatch = str(down), None
+        if down.code is grpc.StatusCode.UNAVAILABLE and self._away_since is not None:
+            mismatch = await in_background(lambda: find_mismatch(address, self.port, self._keys))
+        if down.code is grpc.StatusCode.UNAUTHENTICATED or mismatch is Mismatch.ANOTHER_TOKEN:
             self.problem = f"it has another token; {HOW_TO_SHARE}"
             if not self.has_answered:
                 raise UsageError(f"the controller at {self.endpoint} refused this host: {self.problem}")
@@ -157,6 +165,13 @@ class Uplink:
         elif self._away_since is None:
             self._away_since, why = time.monotonic(), f" ({down})" * (down.code is grpc.StatusCode.DEADLINE_EXCEEDED)
             self._journal.warn(f"lost touch with the controller at {self.endpoint}{why}; the ranks are left running")
+        elif mismatch is Mismatch.OWN_CERTIFICATE and not self._rendezvous.tls.authority:
+            self.problem = (
+                "it shows a certificate that was not made from a token. If it is a controller with --tls_cert, give "
+                f"this host --tls_ca; else choose another --{self._rendezvous.port_option}"
+            )
+            if not self.has_answered:
+                raise UsageError(f"cannot trust what listens on {self.endpoint}: {self.problem}")
         elif not self.has_answered:
             self._note_stranger(down)
         if down.code is grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -173,15 +188,20 @@ class Uplink:
                     f"--tls_cert must be for {self._rendezvous.host}, in date, and signed by "
                     f"{self._rendezvous.tls.authority}. gRPC says: {down}"
                 )
-            tls = (
-                f"with TLS, signed by {self._rendezvous.tls.authority}"
-                if self._rendezvous.tls.authority
-                else "without TLS"
-            )
+            authority = self._rendezvous.tls.authority
+            kind = f"with a certificate signed by {authority}" if authority else "of this version"
             raise UsageError(
-                f"what listens on {self.endpoint} is no rankguard controller {tls}. If the port is taken, choose "
-                f"another --{self._rendezvous.port_option}; else check the --tls options on all hosts. "
+                f"what listens on {self.endpoint} is no rankguard controller {kind}. If the port is taken, choose "
+                f"another --{self._rendezvous.port_option}; else check the version and the --tls options on all hosts. "
                 f"gRPC says: {down}"
+            )
+
+    def _warn_of_short_token(self, address: str) -> None:
+        if self._token_is_short and not is_loopback(address):
+            self._journal.warn(
+                f"the token has fewer than {SHORT_TOKEN} characters, and whoever reaches the job can test guesses at "
+                "it; make one with `openssl rand -hex 32`",
+                once=True,
             )
 
     def _say_waiting(self) -> None:

@@ -20,7 +20,7 @@ _LEAST_HOST_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Rendezvous:
-    host: str  # the controller's, as its certificate must name it
+    host: str  # the controller's, as --tls_cert must name it
     controller_port: int  # 0 for any free one
     port_option: str
     run_id: str
@@ -31,6 +31,7 @@ class Rendezvous:
     named_address: str = ""  # for a log's name, if that is another
     store_port: int = 0  # of a script that forms its own group; 0 for any free one
     spares: int = 0
+    encrypts_state: bool = False
     spread: bool = False  # the job is open to other hosts
     apart: bool = False  # `rankguard controller` serves it
 
@@ -61,6 +62,7 @@ def resolve_rendezvous(
         arrival_seconds=settings["cluster_time_out"] if wait is None else wait,
         host_seconds=settings["host_timeout"],
         tls=Tls() if dry else Tls.checked(settings["tls_cert"], settings["tls_key"], settings["tls_ca"]),
+        encrypts_state=bool(settings["encrypt_state"]),
         address=_checked_address(settings, "local_addr", settings["local_addr"])
         if settings["local_addr"] and not dry
         else "",

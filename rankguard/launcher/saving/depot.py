@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
-import secrets
 import socket
 
 from google.protobuf.message import DecodeError
@@ -13,12 +11,45 @@ from rankguard.launcher.lineup import ranks_on
 from rankguard.launcher.saving.site import Site
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
+from rankguard.proto.session import PIECE_BYTES, Send, Session, Steps, after
 
 _PROOF_SECONDS = 10.0
 _ROSTER_SECONDS = 10.0  # a ward may hear of its new buddy before that does
 _MAX_KEY_BYTES = 1 << 16
-_CHUNK_BYTES = 1 << 20
 _MAX_STRANGERS = 128  # connections that have yet to prove themselves
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket, secret: bytes) -> None:
+        self._socket, self._session = sock, Session(secret, accepts=True)
+
+    async def handshake(self) -> None:
+        await self._perform(self._session.handshake())
+
+    async def read(self, size: int) -> bytes:
+        await self._perform(self._session.receive(data := memoryview(bytearray(size))))
+        return data.tobytes()
+
+    async def read_state(self, size: int) -> memoryview:
+        await self._perform(self._session.receive_state(data := memoryview(bytearray(size))))
+        return data
+
+    async def answer(self, state: memoryview | None) -> None:
+        """None is a refusal."""
+        await self._perform(self._session.send(courier.SIZE.pack(-1 if state is None else len(state))))
+        if state:
+            await self._perform(self._session.send_state(state))
+
+    async def _perform(self, steps: Steps) -> None:
+        loop = asyncio.get_running_loop()
+        for step in steps:
+            if isinstance(step, Send):
+                await loop.sock_sendall(self._socket, step.data)
+            else:
+                view = step.view
+                while view:
+                    view = after(view, await loop.sock_recv_into(self._socket, view))
+            await asyncio.sleep(0)  # a socket that is always ready would keep the agent's other tasks waiting
 
 
 class Depot:
@@ -50,22 +81,20 @@ class Depot:
             try:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+                connection = _Connection(sock, self._secret)
                 async with asyncio.timeout(_PROOF_SECONDS):
-                    await self._loop.sock_sendall(sock, challenge := secrets.token_bytes(courier.CHALLENGE_BYTES))
-                    expected = courier.proof(self._secret, challenge)
-                    proven = hmac.compare_digest(await self._read(sock, len(expected)), expected)
+                    await connection.handshake()
             finally:
                 self._strangers.release()
-            while proven:
-                delivers, key_bytes, offset, size = courier.REQUEST.unpack(await self._read(sock, courier.REQUEST.size))
-                key = bytes(await self._read(sock, min(key_bytes, _MAX_KEY_BYTES)))
-                await (
-                    self._take(sock, pb.Parcel.FromString(key), size)
-                    if delivers
-                    else self._give(sock, key, offset, size)
-                )
+            while True:
+                delivers, key_bytes, offset, size = courier.REQUEST.unpack(await connection.read(courier.REQUEST.size))
+                key = await connection.read(min(key_bytes, _MAX_KEY_BYTES))
+                if delivers:
+                    await self._take(connection, pb.Parcel.FromString(key), size)
+                else:
+                    await self._give(connection, key, offset, size)
 
-    async def _give(self, sock: socket.socket, key: bytes, offset: int, size: int) -> None:
+    async def _give(self, connection: _Connection, key: bytes, offset: int, size: int) -> None:
         kind, *numbers = key.split()
         data: memoryview | None = None
         if kind == b"image":
@@ -77,12 +106,9 @@ class Depot:
         elif kind == b"sketch":
             await self._site.changes.until(lambda: key in self.sketches)
             data = memoryview(self.sketches[key])
-        data = data if data is None else data[offset:][: size if size >= 0 else None]
-        await self._loop.sock_sendall(sock, courier.SIZE.pack(-1 if data is None else len(data)))
-        if data:
-            await self._loop.sock_sendall(sock, data)
+        await connection.answer(data if data is None else data[offset:][: size if size >= 0 else None])
 
-    async def _take(self, sock: socket.socket, parcel: pb.Parcel, size: int) -> None:
+    async def _take(self, connection: _Connection, parcel: pb.Parcel, size: int) -> None:
         site = self._site
 
         def is_from_ward() -> bool:
@@ -94,21 +120,12 @@ class Depot:
         if not site.regions.fits(parcel.rank, size, 1):
             raise ConnectionError
         if not parcel.HasField("snapshot"):
-            mirror = bytes(await self._read(sock, size))
+            mirror = bytes(await connection.read_state(size))
             self.mirrors |= {parcel.rank: mirror} if is_from_ward() else {}
         else:
             region = site.regions.take(parcel.rank, size)
-            for offset in range(0, size, _CHUNK_BYTES):
-                region.write(offset, memoryview(await self._read(sock, min(size - offset, _CHUNK_BYTES))))
-                await asyncio.sleep(0)
+            for offset in range(0, size, PIECE_BYTES):
+                region.write(offset, await connection.read_state(min(size - offset, PIECE_BYTES)))
             if is_from_ward():
                 site.shelf.add_for_ward(parcel.snapshot, parcel.rank, region)
-        await self._loop.sock_sendall(sock, courier.SIZE.pack(0))
-
-    async def _read(self, sock: socket.socket, size: int) -> bytearray:
-        rest = memoryview(data := bytearray(size))
-        while rest:
-            if not (count := await self._loop.sock_recv_into(sock, rest)):
-                raise ConnectionError
-            rest = rest[count:]
-        return data
+        await connection.answer(memoryview(b""))
