@@ -1,9 +1,13 @@
 """How fast a rank gets 1 GB of state from a replica, beside torch.distributed's send of the same tensors.
 
-Both are measured in turn in one job of two ranks. With no arguments, this starts that job.
+Both are measured in turn in one job of two ranks. With no arguments, this runs that job without and with
+--encrypt_state, and then times the delivery of as much state to a buddy's depot, both ways in turn.
 """
 
+import argparse
+import asyncio
 import json
+import multiprocessing
 import os
 import signal
 import statistics
@@ -12,13 +16,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-TENSORS, TENSOR_FLOATS = 60, 1 << 22
-ROUNDS = 7
+TENSOR_FLOATS = 1 << 22
+TENSOR_BYTES = 4 * TENSOR_FLOATS
 TARGET = 0.7
+ENCRYPTION_LIMIT = 0.8  # of the repair's speed; with less, state is not encrypted by default
+REPAIR = "repair, less the set-up"
 
 
-def job_of_two():
+def job_of_two(rounds, count):
     import torch
     import torch.distributed as dist
 
@@ -34,10 +41,10 @@ def job_of_two():
 
     @rankguard.resilient
     def train(job):
-        model = torch.nn.ParameterList(torch.full([TENSOR_FLOATS], float(index)) for index in range(TENSORS))
+        model = torch.nn.ParameterList(torch.full([TENSOR_FLOATS], float(index)) for index in range(count))
         job.protect(model=rankguard.per_group(model, [0, 1]))
         tensors = [parameter.data for parameter in model]
-        for step in job.steps(2 * ROUNDS + 2):
+        for step in job.steps(2 * rounds + 2):
             if step >= 2 and step % 2 == 0:
                 seconds = {
                     "send, into new tensors": send(job.rank, tensors, lambda: list(map(torch.empty_like, tensors))),
@@ -54,29 +61,94 @@ def job_of_two():
     train()
 
 
-def main():
+def time_repairs(rounds, count, *flags):
     with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "rankguard", "run", "--worker_num=2", "--snapshot_every=off", __file__, "job"]
+        command = [sys.executable, "-m", "rankguard", "run", "--worker_num=2", "--snapshot_every=off", *flags]
+        command += [__file__, "--job", f"--rounds={rounds}", f"--tensors={count}"]
         done = subprocess.run(command, cwd=name, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr[-3000:])
         events = list(map(json.loads, Path(name, "rankguard_logs/events.jsonl").read_text().splitlines()))
         sends = [json.loads(path.read_text()) for path in Path(name).glob("sent_*.json")]
     recoveries = [event for event in events if event["event"] == "recovered"]
-    assert [event["source"] for event in recoveries] == ["replica"] * ROUNDS
+    assert [event["source"] for event in recoveries] == ["replica"] * rounds
     stages = [event["seconds"] for event in events if event.get("name") == "repair"]
     seconds = {name: [send[name] for send in sends] for name in sends[0]}
-    seconds["repair, less the set-up"] = [s - e["setup_seconds"] for s, e in zip(stages, recoveries, strict=True)]
+    seconds[REPAIR] = [s - e["setup_seconds"] for s, e in zip(stages, recoveries, strict=True)]
     seconds["the whole recovery"] = [event["seconds"] for event in recoveries]
-    print(f"{4 * TENSORS * TENSOR_FLOATS / 1e6:.0f} MB of state, as medians and ranges of {ROUNDS}")
-    for name, values in seconds.items():
-        print(f"  {name:28} {statistics.median(values):6.2f} s  ({min(values):.2f} to {max(values):.2f})")
-    for name in sends[0]:
-        ratio = statistics.median(seconds[name]) / statistics.median(seconds["repair, less the set-up"])
-        print(
-            f"  repair's speed to {name:26} {ratio:5.2f}   target: {TARGET}, {'met' if ratio >= TARGET else 'MISSED'}"
+    return seconds
+
+
+def serve_depots(secrets, ports):
+    """Real depots and real memory, around which there is no job."""
+    from rankguard.checkpoint.arena import REGION_BYTES, Arena
+    from rankguard.launcher.saving.background import Changes
+    from rankguard.launcher.saving.depot import Depot
+    from rankguard.launcher.saving.regions import Regions
+    from rankguard.proto import control_pb2 as pb
+
+    async def serve():
+        os.ftruncate(memory := os.memfd_create("arena"), 4 * REGION_BYTES)
+        tasks = []
+        site = SimpleNamespace(
+            tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
+            lineup=SimpleNamespace(ward=pb.Seat(agent="ward", size=1)),
+            regions=Regions(Arena(memory)),
+            shelf=SimpleNamespace(add_for_ward=lambda *_: None),
+            changes=Changes(),
         )
+        ports.send([Depot(site, secret).listen("127.0.0.1") for secret in secrets])
+        await asyncio.gather(*tasks)
+
+    asyncio.run(serve())
+
+
+def time_deliveries(rounds, count):
+    from rankguard.checkpoint.courier import Courier
+    from rankguard.proto import control_pb2 as pb
+    from rankguard.proto.keys import derive_keys
+    from rankguard.proto.session import peer_secret
+
+    identity = derive_keys(os.urandom(32).hex()).peer
+    secrets = {"to a buddy": peer_secret(identity, False), "to a buddy, encrypted": peer_secret(identity, True)}
+    ours, theirs = multiprocessing.Pipe()
+    buddy = multiprocessing.Process(target=serve_depots, args=[list(secrets.values()), theirs], daemon=True)
+    buddy.start()
+    depots = [pb.Endpoint(address="127.0.0.1", port=port) for port in ours.recv()]
+    couriers = {name: Courier(depot, secrets[name]) for name, depot in zip(secrets, depots, strict=True)}
+    parcel = pb.Parcel(agent="ward", snapshot=pb.Held()).SerializeToString()
+    state, seconds = memoryview(b"\1" * (count * TENSOR_BYTES)), {name: [] for name in couriers}
+    for _ in range(rounds + 1):
+        for name, courier in couriers.items():
+            began = time.perf_counter()
+            courier.deliver(parcel, state)
+            seconds[name].append(time.perf_counter() - began)
+    buddy.kill()
+    return {name: values[1:] for name, values in seconds.items()}  # the first gives the buddy's memory its pages
+
+
+def main(rounds, count):
+    seconds, encrypted = time_repairs(rounds, count), time_repairs(rounds, count, "--encrypt_state")
+    seconds |= {"repair, encrypted": encrypted[REPAIR], "recovery, encrypted": encrypted["the whole recovery"]}
+    seconds |= time_deliveries(rounds, count)
+    medians = {name: statistics.median(values) for name, values in seconds.items()}
+    print(f"{count * TENSOR_BYTES / 1e6:.0f} MB of state, as medians and ranges of {rounds}")
+    for name, values in seconds.items():
+        print(f"  {name:28} {medians[name]:6.2f} s  ({min(values):.2f} to {max(values):.2f})")
+    for name in ("send, into new tensors", "send, into tensors in use"):
+        ratio = medians[name] / medians[REPAIR]
+        verdict = "met" if ratio >= TARGET else "MISSED"
+        print(f"  repair's speed to {name:26} {ratio:5.2f}   target: {TARGET}, {verdict}")
+    ratio = medians[REPAIR] / medians["repair, encrypted"]
+    print(f"  speed with encryption to without, a repair   {ratio:5.2f}   on by default from {ENCRYPTION_LIMIT}")
+    ratio = medians["to a buddy"] / medians["to a buddy, encrypted"]
+    print(f"  speed with encryption to without, a buddy    {ratio:5.2f}")
 
 
 if __name__ == "__main__":
-    job_of_two() if sys.argv[1:] else main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tensors", type=int, default=60, help="of 16 MiB each")
+    parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    job_of_two(args.rounds, args.tensors) if args.job else main(args.rounds, args.tensors)

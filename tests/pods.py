@@ -18,7 +18,7 @@ JOB = MANIFESTS["Job"]
 POD = JOB["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
 _FIELDS = {"metadata.labels['batch.kubernetes.io/job-name']": JOB["metadata"]["name"]}
-_SECRETS = {("rankguard-token", "token"): "what-the-docs-make"}
+_SECRETS = {("rankguard-token", "token"): "0123456789abcdef" * 4}  # as long as the docs make it
 
 
 def name_of(index):

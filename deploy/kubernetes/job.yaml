@@ -53,6 +53,7 @@ spec:
             - --log_dir=/data/$(JOB_NAME)/logs
             - --shutdown_timeout=100
             - --cluster_time_out=1800 # a new pod may be held back for minutes, and must then pull the image
+            # - --encrypt_state # for a network that others can read; docs/hosts.md has its cost
             - examples/gpt.py
           env:
             - name: JOB_NAME
@@ -64,6 +65,7 @@ spec:
                 secretKeyRef:
                   name: rankguard-token
                   key: token
+          # No grpc probe: the kubelet's has no TLS, and only pod 0 runs the controller, which its launcher restarts.
           resources:
             requests:
               cpu: "2"

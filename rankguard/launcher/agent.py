@@ -38,7 +38,8 @@ from rankguard.launcher.store_port import StorePort
 from rankguard.launcher.tasks import Tasks
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import PROTOCOL, RESUMABLE, SIGNALLED
-from rankguard.proto.token import peer_secret
+from rankguard.proto.keys import derive_keys
+from rankguard.proto.session import peer_secret
 
 if TYPE_CHECKING:
     from rankguard.launcher.saving.vault import Vault
@@ -81,7 +82,7 @@ class Agent:
         lock: FolderLock | None,
     ) -> None:
         self._folder_lock = lock
-        self._options, self._journal, self._secret = options, journal, peer_secret(token)
+        self._options, self._journal = options, journal
         self._family, self._lineup, self._recollection = Family(), Lineup(), Recollection()
         self._tasks = Tasks(self._fail)
         self._outcome: asyncio.Future[pb.End] = asyncio.get_running_loop().create_future()
@@ -89,8 +90,10 @@ class Agent:
         self._lifeline = Lifeline(lifeline, options.signals, self._signalled, lambda: self._fail(killed))
         self._announce_job()
         spawner = Spawner(options, self._family, journal, self._tasks.start)
-        self._controller = ControllerProcess(options, token, self._family, journal.scheduler_fd)
-        self._uplink = Uplink(options, token, journal, self._controller)
+        keys = derive_keys(token)  # while the template imports the framework
+        self._secret = peer_secret(keys.peer, options.rendezvous.encrypts_state)
+        self._controller = ControllerProcess(options, token, keys, self._family, journal.scheduler_fd)
+        self._uplink = Uplink(options, token, keys, journal, self._controller)
         self._crew = Crew(
             options,
             journal,

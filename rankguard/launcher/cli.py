@@ -17,6 +17,7 @@ from rankguard.checkpoint.lock import FolderLock
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.launcher import keeper, operate, train
 from rankguard.launcher.control import command as controller_command
+from rankguard.launcher.control import credentials
 from rankguard.launcher.drill import command as drill
 from rankguard.launcher.options import command_line, manual
 from rankguard.launcher.options.resolve import Options, resolve
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("status", help="show what a job is doing, or how it ended")
     commands.add_parser("report", help="write a page on a job's faults and what they cost")
     controller_command.add_command(commands.add_parser)
+    commands.add_parser("credentials", help=credentials.HELP, description=credentials.HELP)
     operate.add_commands(commands.add_parser)
     try:
         if words[:1] == ["run"]:
@@ -50,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] in (["status"], ["report"]):  # a launch should not wait for their libraries to load
             return int(import_module(f"rankguard.launcher.{words[0]}.command").run(words[1:]))
         args = parser.parse_args(words)
+        if args.command == "credentials":
+            return credentials.run()
         return controller_command.run(args) if args.command == "controller" else operate.run(args)
     except (UsageError, train.CheckFailed) as error:
         print(f"rankguard: error: {printable(str(error))}", file=sys.stderr)

@@ -25,7 +25,13 @@ _SPY_SECONDS = 10.0
 _SPIES = 4
 _STACK_FRAMES = 40
 _JOINS = (("/torch/distributed/", "init_process_group"), ("/jax/_src/distributed.py", "initialize"))
-_WAITS_FOR_PEERS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", f"{PACKAGE_PATH}worker/peers.py")
+_WAITS_FOR_PEERS = (
+    "/torch/distributed/",
+    "/torch/autograd/",
+    "/torch/nn/parallel/",
+    f"{PACKAGE_PATH}worker/peers.py",
+    f"{PACKAGE_PATH}proto/session.py",
+)
 
 
 @dataclass(frozen=True)

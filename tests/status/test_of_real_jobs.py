@@ -16,8 +16,9 @@ from watching import WATCHED, await_metrics, free_port, status
 
 from rankguard.launcher.address import running_jobs
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.control_pb2_grpc import ControllerStub
+from rankguard.proto.keys import derive_keys
+from rankguard.proto.tls import Tls
 from rankguard.proto.token import authorization
 
 
@@ -157,15 +158,16 @@ def test_the_health_check_needs_no_token_and_a_question_does(start):
     assert len(listeners(controller_of(run))) == 1  # no metrics unless they are asked for
     said = status(run, "logs", code=1, RANKGUARD_TOKEN="another")
     assert said.startswith("UNREACHABLE: the job has another token")
-    with grpc.insecure_channel(endpoint, CHANNEL_OPTIONS) as channel:
+    keys = derive_keys("test-token")
+    with Tls().channel(endpoint, "", keys) as channel:
         health, describe = health_pb2_grpc.HealthStub(channel), ControllerStub(channel).Describe
         for service in ("", "rankguard.v1.Controller"):
             answer = health.Check(health_pb2.HealthCheckRequest(service=service))
             assert answer.status == answer.SERVING
-        assert describe(pb.Question(), metadata=[authorization("test-token")]).state == "running"
+        assert describe(pb.Question(), metadata=[authorization(keys.call_key)]).state == "running"
         with pytest.raises(grpc.RpcError, match="the limit is 10 questions a second"):
             for _ in range(100_000):
-                describe(pb.Question(), metadata=[authorization("test-token")])
+                describe(pb.Question(), metadata=[authorization(keys.call_key)])
         changes = health.Watch(health_pb2.HealthCheckRequest())
         assert next(changes).status == answer.SERVING
         run.process.terminate()
