@@ -13,6 +13,14 @@ PARTS = "parts"  # which of the shared state this rank holds; absent if it is al
 NEVER_FINITE = "never finite"
 BUFFER, MODES = "buffer/", "modes/"
 
+# Leaves from a checkpoint have these until their rank has resumed. A fault may come when only some ranks have.
+SAVED_RANKS = "saved ranks"  # how many saved it
+RESIZED = "resized"  # the leaves are rank 0's, and only those that fit any number of ranks
+
+# A loader's leaves are named LOADER, its number and an ending. These tell where all ranks stood in the data.
+LOADER = "loader "
+POSITION, BATCHING, LOADER_STATE = "/position", "/batching", "/state"
+
 # Leaves that are equal among kin, and that the code after the update may change. A donor's are newest.
 FOLLOWS_DONOR = "follows/"
 _KEY_BYTES = 64
@@ -28,7 +36,12 @@ class Part(Protocol):
 
 def for_another_size(leaves: Leaves) -> Leaves:
     """What still means something in a job with another number of ranks."""
-    return {name: data for name, data in leaves.items() if name.startswith(("cursor", BUFFER, MODES, FOLLOWS_DONOR))}
+    return {RESIZED: b""} | {
+        name: data
+        for name, data in leaves.items()
+        if name.startswith(("cursor", SAVED_RANKS, BUFFER, MODES, FOLLOWS_DONOR))
+        or (name.startswith(LOADER) and name.endswith((POSITION, BATCHING, LOADER_STATE)))
+    }
 
 
 def effect_between(before: Leaves, after: Leaves) -> Effect:

@@ -32,6 +32,7 @@ class Progress(BaseModel):
     settled: bool  # the step's display, validation and save are all done
     drawn: int = Field(ge=0)  # the steps whose batches the positions count
     positions: dict[str, tuple[int, int]]
+    divisions: dict[str, str] = {}  # how each task's data was divided among the ranks; older files do not say
     last: dict[str, Metrics]  # each task's training metrics, on rank 0
     metric: str
     ranking: list[tuple[int, float]]  # steps and values, the best first

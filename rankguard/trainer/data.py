@@ -6,6 +6,7 @@ from typing import Any
 
 from rankguard.trainer.backend import Backend
 from rankguard.trainer.config import data_of, loss_of
+from rankguard.trainer.division import Division, batching_in
 from rankguard.trainer.errors import ConfigError
 from rankguard.trainer.factories import Factories, taken_by
 from rankguard.trainer.feeds import Indexed, Portion, Stream, holders_in, is_arrays, is_indexed, length_of
@@ -59,9 +60,12 @@ class Sources:
             portion = replace(portion, seed=own_seed, gather=ranks.gather)
         else:
             portion = replace(portion, rank=ranks.rank, ranks=ranks.world_size)
+        is_own = portion.gather is not None
+        batching = batching_in(source, is_own, self._config.training.accumulation_steps)
+        division = Division(ranks.world_size, is_own, portion.ranks * portion.size, batching)
         if is_indexed(source) and (spec.batch_size or isinstance(source, list)):
-            return Indexed(source, portion)
-        return Stream(lambda: self._make(task, split) if isinstance(source, Iterator) else source, portion)
+            return Indexed(source, portion, division)
+        return Stream(lambda: self._make(task, split) if isinstance(source, Iterator) else source, portion, division)
 
     def example(self, task: str) -> Any:
         """A training batch. No position moves."""

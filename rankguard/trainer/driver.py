@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,11 +14,13 @@ from rankguard.trainer.checkpoints import Progress
 from rankguard.trainer.chief import Chief
 from rankguard.trainer.console import Console
 from rankguard.trainer.data import TRAINING, Sources
+from rankguard.trainer.division import CannotGoOn, Division, Position
 from rankguard.trainer.errors import TrainingError
-from rankguard.trainer.feeds import Position
+from rankguard.trainer.feeds import Indexed, Stream
 from rankguard.trainer.schema import Config
 from rankguard.trainer.seeds import derive
 from rankguard.trainer.tasks import Tasks
+from rankguard.worker.batching import Batching
 
 T = TypeVar("T")
 
@@ -37,11 +40,16 @@ class Driver:
         self.has_ranking = restored is not None and restored.metric.casefold() == self._metric.casefold()
         self._state = job.protect(
             drawn=restored.drawn if restored else 0,
-            positions=[restored.positions.get(task, (0, 0)) if restored else (0, 0) for task in self._tasks.names],
+            positions=[_saved_position(restored, task) for task in self._tasks.names],
             ranking=restored.ranking[: self._config.validating.max_best_ckpt] if restored and self.has_ranking else [],
             saved=self._plan.first_step,
             last=rankguard.per_rank(restored.last if restored else {}),
         )
+        job._number_skips_from(self._plan.first_step)
+        self._agree_on_divisions()
+        saved = zip(self._tasks.names, self._feeds, self._state.positions, strict=True)
+        self._positions = [self._carry_over(task, feed, *position) for task, feed, position in saved]
+        self._divisions = [feed.division.to_json() for feed in self._feeds]
 
     @property
     def step(self) -> int:
@@ -50,7 +58,7 @@ class Driver:
 
     def run(self) -> None:
         job, training = self._job, self._config.training
-        for feed, position in zip(self._feeds, self._state.positions, strict=True):
+        for feed, position in zip(self._feeds, self._positions, strict=True):
             if position[1]:  # now, since a step's time limit does not allow for a replay
                 feed.seek(position)
         job.every(self.open_files, when=lambda done: not done, timeout=training.work_timeout)
@@ -96,27 +104,56 @@ class Driver:
         if not (self._job.rank or self.in_step) and self.step != self._state.saved:
             self.chief.save(self.step, self._progress(settled=False))
 
+    def _agree_on_divisions(self) -> None:
+        """Where the ranks' loaders differ, in length say, their batches count as of unknown size."""
+        for feed in self._feeds:
+            if feed.division.is_own and len(set(self._job.gather(feed.division.to_json()))) > 1:
+                feed.division = replace(feed.division, batching=Batching(0))
+
+    def _carry_over(self, task: str, feed: Indexed | Stream, epoch: int, taken: int, division: str = "") -> Position:
+        """The protected positions stay as they are until a step commits, so each entry comes to the same result."""
+        carry_over = self._job._carry_over
+        try:
+            if division:
+                return feed.carry_over(Division.from_json(division), (epoch, taken))
+            if taken and feed.division.is_own:
+                unknown = "the checkpoint does not record how its ranks divided the data"
+                if carry_over.resized:
+                    raise CannotGoOn(unknown)
+                self._console.warn(f"{unknown} of task {task}, so its position holds only on as many ranks as then")
+        except CannotGoOn as problem:
+            if self.step < self._config.training.numb_steps:
+                carry_over.give_up(
+                    f"the training data of task {task} is split by rank or makes its own batches, and cannot find its "
+                    f"place with other ranks or another batch size than the checkpoint's: {problem}"
+                )
+            return epoch, 0
+        return epoch, taken
+
     def _is_due(self, at_step: Callable[[Config, int], bool], done: int) -> bool:
         return bool(done or self._plan.unsettled) and at_step(self._config, self._plan.first_step + done)
 
     def _train(self, step: int) -> None:
-        state, backend, positions = self._state, self._backend, list(self._state.positions)
+        state, backend, positions = self._state, self._backend, list(self._positions)
         self.in_step = True
-        for number in range(state.drawn, step + 1):  # more than one only after steps that the job has skipped
-            task, batches = self._draw(number, positions)
+        for skipped in range(state.drawn, step):
+            with self._job.phase("passing over a skipped step's batches", self._config.training.work_timeout):
+                self._draw(skipped, positions)
+        task, batches = self._draw(step, positions)
         backend.seed(derive(self._plan.seed, "step", step, self._job.rank))
         metrics, others = backend.compute(task, batches, backend.learning_rate(step))
         state.last = state.last | {task: {name: float(value) for name, value in metrics.items()}}
         try:
             with self._job.update(metrics.get(LOSS), others):
                 backend.apply()
-                state.drawn, state.positions = step + 1, positions
+                state.drawn = step + 1
+                state.positions = [(*at, division) for at, division in zip(positions, self._divisions, strict=True)]
         except ResultError as error:
             problem = str(error).replace("argument 1 of job.update()", "the loss")
             problem = problem.replace("argument 2 of job.update()", "the gradient")
             error.args = (f"{problem}, in training step {step + 1} (task {task})",)
             raise
-        self.in_step = False
+        self.in_step, self._positions = False, positions
         self._console.advance(step + 1)
 
     def _draw(self, step: int, positions: list[Position]) -> tuple[str, list[Any]]:
@@ -135,7 +172,8 @@ class Driver:
             optimizer=self._config.optimizer.type,
             settled=settled,
             drawn=state.drawn,
-            positions=dict(zip(names, state.positions, strict=True)),
+            positions={task: saved[:2] for task, saved in zip(names, state.positions, strict=True)},
+            divisions={task: saved[2] for task, saved in zip(names, state.positions, strict=True) if saved[2:]},
             last={task: state.last[task] for task in names if task in state.last},
             metric=self._metric,
             ranking=state.ranking,
@@ -152,3 +190,11 @@ class Driver:
                 raise TrainingError(f"{phase} failed at step {self.step}: {cause}") from error
 
         return self._job.broadcast(run)
+
+
+def _saved_position(restored: Progress | None, task: str) -> tuple[Any, ...]:
+    """A position, and then its division if that is known."""
+    if restored is None or task not in restored.positions:
+        return 0, 0
+    division = [restored.divisions[task]] if task in restored.divisions else []
+    return *restored.positions[task], *division

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, islice, pairwise, takewhile
+from itertools import count, islice, pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
 from rankguard.trainer.backend import Backend
+from rankguard.trainer.division import Division, Position, rest_of
 from rankguard.trainer.errors import ConfigError
 from rankguard.trainer.seeds import derive
 from rankguard.trainer.trees import leaves_of, map_leaves
-
-Position = tuple[int, int]  # a stream's passes that are over, and the items taken since
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,8 @@ class Portion:
 class Indexed:
     """Arrays of one length, or a dataset. Epochs follow each other with no gap, so every batch is full."""
 
-    def __init__(self, source: Any, portion: Portion) -> None:
+    def __init__(self, source: Any, portion: Portion, division: Division) -> None:
+        self.division = division
         self._source, self._portion = source, portion
         self._length = length_of(source) or 0
         self._order = (-1, np.arange(0))
@@ -59,6 +59,10 @@ class Indexed:
     def one_pass(self) -> Iterator[Any]:
         order, size = self._order_in(0), self._portion.size
         return (self._batch(order[first : first + size], first) for first in range(0, self._length, size))
+
+    def carry_over(self, then: Division, position: Position) -> Position:
+        """The position here of one that was reached with `then`. Reads have no effect, so their sizes do not matter."""
+        return self.division.carried(then, position)[1]
 
     def seek(self, position: Position) -> None:
         pass
@@ -82,7 +86,8 @@ class Indexed:
 class Stream:
     """Any other iterable. It finds its position again by going through the pass once more."""
 
-    def __init__(self, begin: Callable[[], Iterable[Any]], portion: Portion) -> None:
+    def __init__(self, begin: Callable[[], Iterable[Any]], portion: Portion, division: Division) -> None:
+        self.division = division
         self._begin, self._portion = begin, portion
         self._items: Iterator[Any] = iter(())
         self._position: Position | None = None
@@ -110,12 +115,16 @@ class Stream:
         items, size = self._pass(0), self._portion.size
         return map(self._portion.batch_of, takewhile(bool, (self._next(items, (0, at), size) for at in count(0, size))))
 
+    def carry_over(self, then: Division, position: Position) -> Position:
+        """The position here of one that was reached with `then`."""
+        self.division, position = self.division.carried(then, position)
+        return position
+
     def seek(self, position: Position) -> None:
         if position != self._position:
-            (epoch, taken), wanted = position, self._portion.ranks * self._portion.size
+            epoch, taken = position
             self._items, self._position = self._pass(epoch), position
-            # A pass's first items may have filled up the last batch of the pass before.
-            for start, stop in pairwise(chain([0], range(taken % wanted or wanted, taken + 1, wanted))):
+            for start, stop in pairwise([*self.division.in_pass(epoch).takes(taken), taken]):
                 self._next(self._items, (epoch, start), stop - start)
 
     def close(self) -> None:
@@ -135,7 +144,8 @@ class Stream:
                 set_epoch(epoch)
             if manual_seed := getattr(getattr(holder, "generator", None), "manual_seed", None):
                 manual_seed(seed)
-        return iter(source)
+        batching = self.division.in_pass(epoch).batching
+        return iter(rest_of(source, batching) if batching.start else source)
 
 
 def holders_in(source: object) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from inspect import isgenerator
 
+from rankguard.checkpoint.leaves import LOADER
 from rankguard.checkpoint.slots import Slots
 from rankguard.errors import UsageError
 from rankguard.worker.callbacks import Hooks
@@ -48,7 +49,7 @@ class Entry:
         self.ledger = Ledger(guard, process.framework.group, self.objects, self.protected, process.slots, exchange)
         self.ledger.parts.append(process.generators)
         self.repair = Repair(source, guard, process.hooks, self.objects, self.protected, self.ledger, release)
-        self.loops = Loops(guard, self.ledger, self.objects, self.repair, process.milestones)
+        self.loops = Loops(guard, self.ledger, self.objects, self.protected, self.repair, process.milestones)
         self.sharing = Sharing(guard, self.objects, share)
         self._feeds: list[Feed] = []
         self._iterators: list[Iterator[object]] = []
@@ -87,7 +88,7 @@ class Entry:
                     "job.batches() got a generator that was used before the fault; make it inside the function"
                 )
             self._iterators.append(loader)
-        key = f"loader {self.loops.begun}"
+        key = f"{LOADER}{self.loops.begun}"
         generators = Generators(
             self.process.generators.members | find_generators(loader, key, self.process.framework.generator)
         )

@@ -7,9 +7,10 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.leaves import BATCHING, LOADER_STATE, POSITION, RESIZED, Leaves
 from rankguard.checkpoint.tree import Arrays, Packed, Unpackable, pack, unpack
 from rankguard.errors import UsageError
+from rankguard.worker.batching import Batching, batch_size_of
 from rankguard.worker.generators import Generators
 
 
@@ -18,20 +19,27 @@ class Bookmark:
 
     def __init__(self, source: Any, key: str, arrays: Arrays) -> None:
         self._source = source
-        self._leaf = f"{key}/state"
+        self._leaf = key + LOADER_STATE
         self._arrays = arrays
         self._state = b""
         self._pending = False
+        self._loaded = b""
+        self._before_load = b""
 
     @property
     def is_blank(self) -> bool:
         return not self._state
 
     def note(self) -> None:
-        try:
-            self._state = pack(self._source.state_dict(), self._arrays).to_bytes()
-        except Unpackable as error:
-            raise UsageError(f"cannot protect the loader: its state_dict(){error.path} is {error.what}") from None
+        self._state = self._read()
+
+    def had_moved(self) -> bool:
+        """Whether the loaded state is another than the source has from the set-up."""
+        return bool(self._loaded) and self._loaded != self._read()
+
+    def forget(self) -> None:
+        """Undoes `load`."""
+        self._state, self._pending = self._before_load, False
 
     def put_back(self) -> bool:
         """Hands a loaded state to the source, once."""
@@ -44,8 +52,15 @@ class Bookmark:
         leaves[self._leaf] = self._state
 
     def load(self, leaves: Leaves) -> None:
-        self._state = leaves.get(self._leaf, b"")
-        self._pending = bool(self._state)
+        self._before_load, self._loaded = self._state, leaves.get(self._leaf, b"")
+        if RESIZED not in leaves:
+            self._state, self._pending = self._loaded, bool(self._loaded)
+
+    def _read(self) -> bytes:
+        try:
+            return pack(self._source.state_dict(), self._arrays).to_bytes()
+        except Unpackable as error:
+            raise UsageError(f"cannot protect the loader: its state_dict(){error.path} is {error.what}") from None
 
 
 class Feed:
@@ -54,14 +69,15 @@ class Feed:
     def __init__(self, loader: Any, key: str, generators: Generators, bookmark: Bookmark | None = None) -> None:
         """`generators` are the global ones and the loader's own."""
         self.loader = loader
-        self.position = 0  # batches taken in this epoch
+        self.position = 0  # batches taken in this epoch, since its batching's start
+        self.batching: Batching | None = None  # once the epoch has begun; older checkpoints have none
+        self.exhausted = False
         self.caveat = ""  # why a recovery would not be exact, once that is seen
         self._key = key
         self._bookmark = bookmark
         self._generators = generators
         self._own_generators = Generators({n: g for n, g in generators.members.items() if n.startswith(key)})
         self._epoch_start = b""
-        self._exhausted = False
         self._iterator: Iterator[Any] | None = None
 
     @property
@@ -78,12 +94,26 @@ class Feed:
         """Whether a later loop over this loader depends on this one."""
         return bool(self._own_generators.members or self._bookmark)
 
+    @property
+    def start(self) -> int:
+        """Samples of this epoch that were taken on another number of ranks, or with another batch size."""
+        return self.batching.start if self.batching else 0
+
+    def describe(self, per_step: int) -> Batching:
+        """How the loader cuts a whole epoch now."""
+        return Batching(batch_size_of(self.loader))
+
+    def state_outlasts_epoch(self) -> bool:
+        """After `load`: whether later epochs may depend on the state that the loader had."""
+        return bool(self._bookmark and not self._epoch_setters() and self._bookmark.had_moved())
+
     def take(self, epoch: int, count: int) -> list[Any]:
         """The next batches: fewer at the end of the epoch, and then none."""
-        if self._exhausted:
+        if self.exhausted:
             return []
         if self._iterator is None:
-            self._set_epoch(epoch)
+            self.set_epoch(epoch)
+            self.batching = self.describe(count)
             self._epoch_start = pack(self._generators.states()).to_bytes()
             self._iterator = self._open()
         batches = []
@@ -91,37 +121,62 @@ class Feed:
             self.position += 1
             batches.append(batch)
             self._took_batch()
-        self._exhausted = len(batches) < count
+        self.exhausted = len(batches) < count
         if self._bookmark:
             self._bookmark.note()
         return batches
 
     def end_epoch(self) -> None:
-        self.position, self._exhausted, self._epoch_start, self._iterator = 0, False, b"", None
+        self.position, self.exhausted, self._epoch_start, self._iterator = 0, False, b"", None
+        self.batching = None
+
+    def restart_epoch(self) -> None:
+        """After `load`: forgets the position."""
+        self.end_epoch()
+        if self._bookmark:
+            self._bookmark.forget()
+
+    def pass_epoch(self) -> None:
+        """After `load`: the epoch has no batch left, however the loader cuts it now."""
+        self.exhausted = True
+        if self._bookmark:
+            self._bookmark.forget()
+
+    def go_on_with(self, batching: Batching) -> None:
+        """After `load`: the rest of the epoch is cut in this way."""
+        self.position, self.batching = 0, batching
+        self._epoch_start = self._epoch_start or pack(self._generators.states()).to_bytes()
 
     def seek(self, epoch: int) -> None:
         """After `load`: goes to the position. Opening a loader draws seeds, as it did at the epoch's start."""
-        if self.position and not self._exhausted:
+        if (self.position or self.start) and not self.exhausted:
             now = self._generators.states()
-            self._set_epoch(epoch)
+            self.set_epoch(epoch)
             self._generators.load(unpack(Packed.from_bytes(self._epoch_start)))
             self._iterator = self._open()
             self._generators.load(now)
 
     def save(self, leaves: Leaves) -> None:
-        leaves[f"{self._key}/position"] = json.dumps([self.position, self._exhausted]).encode()
+        leaves[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
+        leaves[self._key + BATCHING] = self.batching.json.encode() if self.batching else b""
         leaves[f"{self._key}/epoch start"] = self._epoch_start
         self._own_generators.save(leaves)
         if self._bookmark:
             self._bookmark.save(leaves)
 
     def load(self, leaves: Leaves) -> None:
-        if position := leaves.get(f"{self._key}/position"):
-            self.position, self._exhausted = json.loads(position)
-            self._epoch_start = leaves[f"{self._key}/epoch start"]
+        if position := leaves.get(self._key + POSITION):
+            self.position, self.exhausted = json.loads(position)
+            batching = leaves.get(self._key + BATCHING)
+            self.batching = Batching.from_json(batching) if batching else None
+            self._epoch_start = leaves.get(f"{self._key}/epoch start", b"")
             self._own_generators.load(leaves)
             if self._bookmark:
                 self._bookmark.load(leaves)
+
+    def set_epoch(self, epoch: int) -> None:
+        for holder in self._epoch_setters():
+            holder.set_epoch(epoch)
 
     def close(self) -> None:
         """Drops prefetched batches and loader workers."""
@@ -136,13 +191,12 @@ class Feed:
     def _took_batch(self) -> None:
         pass
 
-    def _set_epoch(self, epoch: int) -> None:
+    def _epoch_setters(self) -> list[Any]:
         batch_sampler = getattr(self.loader, "batch_sampler", None)
         holders = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
         holders += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
-        for holder in {id(holder): holder for holder in holders}.values():
-            if set_epoch := getattr(holder, "set_epoch", None):
-                set_epoch(epoch)
+        distinct = {id(holder): holder for holder in holders}.values()
+        return [holder for holder in distinct if getattr(holder, "set_epoch", None)]
 
 
 class SequenceFeed(Feed):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rankguard.errors import UsageError
+from rankguard.worker.carry_over import CarryOver
 from rankguard.worker.entry import Entry
 from rankguard.worker.guard import Hold
 from rankguard.worker.loops import Work
@@ -128,6 +129,16 @@ class Job:
         """Names a stretch of work. A rank that stays in it for more than `timeout` seconds has hung."""
         self._expect(f"job.phase({name!r})", timeout)
         return self._entry.process.guard.limit(str(name), timeout)
+
+    def _number_skips_from(self, first_step: int) -> None:
+        """For the trainer, whose steps go on from those of the checkpoint that it restarts from."""
+        self._entry.loops.skips.first_step = first_step
+        self._entry.loops.skips.note_resumption(0)
+
+    @property
+    def _carry_over(self) -> CarryOver:
+        """For the trainer, which keeps its own positions."""
+        return self._entry.loops.carry_over
 
     def _expect(self, what: str, timeout: float | None) -> None:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):

@@ -10,12 +10,15 @@ from typing import Any
 from rankguard.errors import UsageError
 from rankguard.faults import wording
 from rankguard.proto import control_pb2 as pb
+from rankguard.worker.carry_over import CarryOver
 from rankguard.worker.feeds import Feed
 from rankguard.worker.framework import Objects
 from rankguard.worker.guard import Guard
 from rankguard.worker.ledger import Ledger
 from rankguard.worker.milestones import Milestones
+from rankguard.worker.protected import Protected
 from rankguard.worker.repair import Repair
+from rankguard.worker.skips import Skips
 from rankguard.worker.spikes import Spikes
 from rankguard.worker.vote import NO_LENGTH, inspect_values
 
@@ -35,17 +38,29 @@ class _Unit:
     began: float
     passed: bool = False
     committed: bool = False
+    ran: bool = False  # a step that the script was given, and the job did not skip
 
 
 class Loops:
-    def __init__(self, guard: Guard, ledger: Ledger, objects: Objects, repair: Repair, milestones: Milestones) -> None:
+    def __init__(
+        self,
+        guard: Guard,
+        ledger: Ledger,
+        objects: Objects,
+        protected: Protected,
+        repair: Repair,
+        milestones: Milestones,
+    ) -> None:
         self.works: list[Work] = []
         self.begun = 0
         self.active: int | None = None  # the loop that the script is in
+        self.skips = Skips(guard)
+        self.carry_over = CarryOver(guard, ledger.cursor, repair.saved_ranks, repair.resized)
         self._guard = guard
         self._ledger = ledger
         self._cursor = ledger.cursor
         self._objects = objects
+        self._protected = protected
         self._repair = repair
         self._milestones = milestones
         self._unit: _Unit | None = None
@@ -74,7 +89,7 @@ class Loops:
             self._milestones.recall_loop_end(index)
             return
         if self._repair.pending:
-            self._repair.resume(lambda: self._take_up(count, feed))
+            self._repair.resume(lambda: self._take_up(count, feed, per_step))
         self.active, self._guard.page.warm_steps, self._steps_done = index, 0, 0
         try:
             if index > cursor.loop:
@@ -128,17 +143,23 @@ class Loops:
                     "finished yield nothing."
                 )
             self._repair.resume()
+        self.skips.note_end(self._cursor.step)
         self._ledger.roll_call()
 
-    def _take_up(self, count: int, feed: Feed | None) -> None:
+    def _take_up(self, count: int, feed: Feed | None, per_step: int) -> None:
         cursor = self._cursor
         position = cursor.epoch if feed else cursor.step
         # A script may also count from where it stands, as in job.steps(total - job.step).
-        if self._repair.from_checkpoint and count not in (cursor.count, cursor.stop_at - position):
+        if self._repair.saved_ranks and count not in (cursor.count, cursor.stop_at - position):
             had = wording.count(cursor.count, "epoch" if feed else "step")
             self._guard.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
             cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
             cursor.ended &= cursor.finishing or position >= cursor.stop_at
+        if self._repair.saved_ranks:
+            self.skips.note_resumption(cursor.step)
+            self.carry_over.check_items(self._protected.own_loaders())
+            if feed:
+                self.carry_over.move(feed, per_step)
         if feed and cursor.length not in (0, feed.length or cursor.length):
             self._guard.advise(
                 f"an epoch had {cursor.length} batches when the state was saved, and now has {feed.length}"
@@ -194,6 +215,8 @@ class Loops:
         self._guard.page.phase, self._guard.page.before_update = pb.STEP, 1
         if cursor.step not in self._guard.skipped_steps:
             self._guard.step_begins(cursor.step)
+            unit.ran = not self.skips.passes_over(cursor.step)
+        if unit.ran:
             yield cursor.step, batches
         if not unit.passed:
             self._objects.note_step(updated=False)
@@ -225,7 +248,7 @@ class Loops:
         unit.committed = True
         if unit.is_step:
             self._guard.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
-            self._steps_done += 1
+            self._steps_done += unit.ran  # the first step that runs is the slow one
             self._guard.page.warm_steps = max(0, self._steps_done + 1 - self._objects.cold_steps)
             self._guard.step_committed()
             for oversight in self._objects.oversights():

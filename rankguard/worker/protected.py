@@ -191,6 +191,17 @@ class Protected:
     def generator_objects(self) -> dict[str, object]:
         return {item.leaf: item.value for item in self._items.values() if item.generator}
 
+    def own_loaders(self) -> list[str]:
+        """The rank-local items that give data and keep their place in it. Containers, as of modules, do not."""
+        return [
+            item.key
+            for item in self._items.values()
+            if item.own
+            and is_stateful(item.value)
+            and isinstance(item.value, Iterable)
+            and not hasattr(type(item.value), "__setitem__")
+        ]
+
     def versions(self) -> dict[str, object]:
         """For each shared item, something cheap that shows many of its changes."""
         return {item.key: self._version(item) for item in self._items.values() if not item.own}

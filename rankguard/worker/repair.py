@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.checkpoint.copies import Copy
-from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.leaves import RESIZED, SAVED_RANKS, Leaves
 from rankguard.checkpoint.saved import SavedState
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
@@ -43,7 +43,8 @@ class Repair:
         release: Callable[[], None],
     ) -> None:
         self.pending = True
-        self.from_checkpoint = bool(source and source.user_folder)
+        self.saved_ranks = int(source.leaves.get(SAVED_RANKS, 0)) if source else 0  # 0 unless from a checkpoint
+        self.resized = bool(source and RESIZED in source.leaves)
         self._source = source
         self._guard = guard
         self._hooks = hooks
@@ -92,7 +93,7 @@ class Repair:
                     self._fetch(source, key)
                 except ValueError as error:
                     raise UsageError(f"cannot load {key!r}: {error}") from None
-            self._protected.verify(source.copy, complete=self.from_checkpoint)
+            self._protected.verify(source.copy, complete=bool(source.user_folder))
         self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
         if source:
             for part in self._ledger.parts:

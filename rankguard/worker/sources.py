@@ -7,7 +7,7 @@ from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.copies import Copy, needs_at, repaired
 from rankguard.checkpoint.courier import RemoteImage, image_key
 from rankguard.checkpoint.disk import USER_FOLDER
-from rankguard.checkpoint.leaves import for_another_size
+from rankguard.checkpoint.leaves import SAVED_RANKS, for_another_size
 from rankguard.checkpoint.saved import SavedState
 from rankguard.checkpoint.slots import Slots
 from rankguard.proto import control_pb2 as pb
@@ -41,12 +41,13 @@ def from_saved(form: pb.Form, guard: Guard, arena: Arena, slots: Slots, peers: P
     )
     resized = saved.size != len(form.peers)
     image = saved.image(0 if resized else guard.rank)
-    slots.reset_to(form.mark, for_another_size(image.leaves) if resized else image.leaves)
+    origin = {SAVED_RANKS: str(saved.size).encode()} if resized or snapshot.path else {}
+    slots.reset_to(form.mark, origin | (for_another_size(image.leaves) if resized else image.leaves))
     if resized and not guard.rank:
         guard.advise(
             f"the checkpoint was saved by {saved.size} ranks, and this job has {len(form.peers)}. What was each rank's "
-            "own cannot carry over: generators and per_rank items are as the set-up leaves them, the data starts at "
-            "the beginning of its epoch, and all ranks get rank 0's buffers"
+            "own cannot carry over: generators and per_rank items are as the set-up leaves them, so data that is drawn "
+            "with them may repeat, and all ranks get rank 0's buffers"
         )
     leaves = slots.read(form.mark)[1]
     user_folder = Path(os.fsdecode(snapshot.path), USER_FOLDER) if snapshot.path else None

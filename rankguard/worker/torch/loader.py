@@ -5,6 +5,7 @@ states, and the sampler skips the indices that are done.
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from rankguard.checkpoint.leaves import Leaves
 from rankguard.checkpoint.tree import Arrays, Packed, pack, unpack
+from rankguard.worker.batching import Batching
 from rankguard.worker.feeds import Bookmark, Feed, discard, is_stateful
 from rankguard.worker.generators import GLOBAL, Generators, find_generators, global_generators
 from rankguard.worker.torch import private
 from rankguard.worker.torch.generators import any_generator, torch_generator
+from rankguard.worker.torch.samplers import batching_of, rest_of_epoch
 
 _WORKER_GRACE_SECONDS = 0.05
 
@@ -54,6 +57,13 @@ class LoaderFeed(Feed):
     def has_memory(self) -> bool:
         return super().has_memory or self._persistent
 
+    def describe(self, per_step: int) -> Batching:
+        return batching_of(self.loader, per_step, is_whole=os.environ.get("WORLD_SIZE", "1") == "1")
+
+    def state_outlasts_epoch(self) -> bool:
+        # A StatefulDataLoader's own state is only its place in the epoch.
+        return is_stateful(self.loader.dataset) and super().state_outlasts_epoch()
+
     def end_epoch(self) -> None:
         super().end_epoch()
         if not self._persistent:
@@ -70,7 +80,7 @@ class LoaderFeed(Feed):
                 "the loader's sampler draws from a global random generator as it goes, so a recovery cannot repeat "
                 "the indices that were prefetched; give the sampler a generator of its own"
             )
-        if self._exhausted:
+        if self.exhausted:
             self._restart_from = dict(self._latest)
         return batches
 
@@ -125,7 +135,10 @@ class LoaderFeed(Feed):
         changes: dict[str, object] = {}
         reborn = self._persistent and self._running is None and bool(self._birth)
         source = private.index_source(loader)
-        skipping = _Skipping(getattr(loader, source), skip, idle_first=reborn)
+        sampler = resumed = getattr(loader, source)
+        if self.batching and self.start:
+            resumed, skip = rest_of_epoch(loader, self.batching), skip + 1
+        skipping = _Skipping(sampler, resumed, skip, idle_first=reborn)
         if skip or (reborn and self._indexed):
             changes[source] = skipping
         if self._workers:
@@ -157,22 +170,24 @@ class LoaderFeed(Feed):
 class _Skipping:
     """Leaves out a sampler's first indices, in the epoch that is resumed."""
 
-    def __init__(self, sampler: Iterable[Any], skip: int, idle_first: bool) -> None:
+    def __init__(self, sampler: Iterable[Any], resumed: Iterable[Any], skip: int, idle_first: bool) -> None:
+        """`resumed` stands for the sampler in that epoch. Persistent workers keep this object for later ones."""
         self._sampler = sampler
+        self._current = resumed
         self._skip = skip
         self._idle_first = idle_first  # a new iterator opens its sampler twice, a persistent one only once
         self._indices: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
         if not self._idle_first:
-            self._indices = iter(self._sampler)
+            self._indices = iter(self._current)
         self._idle_first = False
         return self._rest()
 
     def catch_up(self) -> None:
         """A sampler may draw its seed at the first index, which must come while the epoch's generators are set."""
         discard(self._indices, self._skip)
-        self._skip = 0
+        self._skip, self._current = 0, self._sampler
 
     def _rest(self) -> Iterator[Any]:
         self.catch_up()
