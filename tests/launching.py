@@ -31,6 +31,13 @@ def json_lines(path):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
+def events_in(folder):
+    """With what hosts have so far written only to their own files, but for their starts."""
+    events = json_lines(folder / "events.jsonl")
+    others = [event for path in sorted(folder.glob("hosts/events.*.jsonl")) for event in json_lines(path)]
+    return events + [event for event in others if event not in events and event["event"] != "job_started"]
+
+
 def environment_for(folder, **variables):
     inherited = {k: v for k, v in os.environ.items() if k not in ("RANKGUARD_MODES", "MS_ENABLE_TFT")}
     inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -103,7 +110,7 @@ class Run:
         return [(event["source"], event["step"]) for event in self.events("recovered")]
 
     def events(self, name=None):
-        return [event for event in json_lines(self.folder / "logs/events.jsonl") if name in (None, event["event"])]
+        return [event for event in events_in(self.folder / "logs") if name in (None, event["event"])]
 
     def traced(self, what):
         return [entry for entry in json_lines(self.folder / "trace.jsonl") if entry["what"] == what]

@@ -34,8 +34,8 @@ launch() {
 export -f launch
 export FIRST_NODE=$SLURMD_NODENAME SAVE_SECONDS
 
-last_end() { grep -s '"event": "job_ended"' "$RUN_DIR/logs/events.jsonl" | tail -n 1; }
-earlier_end=$(last_end)
+ends() { grep -hs '"event": "job_ended"' "$RUN_DIR"/logs/hosts/events.*.jsonl "$RUN_DIR/logs/events.jsonl"; }
+earlier_ends=$(ends)
 
 # From scancel, or from Slurm when it ends or requeues the job itself. The trap keeps this script alive for the save.
 ended_by_slurm=
@@ -48,8 +48,7 @@ srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL bash -c 'launch "$@"' 
 code=$?
 
 # srun gives the worst code of any node, also of one that the spare has replaced. The log has the job's own.
-end=$(last_end)
-[[ $end == "$earlier_end" ]] && end=
+end=$(ends | grep -vxFf <(echo "$earlier_ends") | tail -n 1)
 [[ $end =~ \"exit_code\":\ ([0-9]+) ]] && code=${BASH_REMATCH[1]}
 
 # The warning came, and nothing was saved on it. An earlier checkpoint will do.

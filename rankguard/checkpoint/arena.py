@@ -1,26 +1,26 @@
-"""The memory that holds snapshots: one sparse file that the agent owns, with a region for each image.
+"""The memory that holds snapshots: sparse files that the agent owns, with a region for each image.
 
-It is anonymous, so the size of /dev/shm is no limit. A region grows only by write(2), which reports a lack of
+They are anonymous, so the size of /dev/shm is no limit. A region grows only by write(2), which reports a lack of
 memory as an error, where a store through a mapping would get SIGBUS.
 """
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rankguard.checkpoint.afar import Afar, in_host_memory
+from rankguard.checkpoint.memory_files import Location
 from rankguard.checkpoint.slots import write_at
 from rankguard.checkpoint.tree import Raw
 
-REGION_BYTES = 1 << 40
 _SMALL_BYTES = 1 << 16
 
 
 class Arena:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    def __init__(self, locate: Callable[[int], Location]) -> None:
+        self._locate = locate
         self._mappings: dict[int, Raw] = {}
 
     def write(self, region: int, pieces: Sequence[Raw | Afar], held: int = 0) -> None:
@@ -38,14 +38,16 @@ class Arena:
             offset += len(piece)
 
     def append(self, region: int, offset: int, data: bytes | memoryview) -> None:
-        write_at(self._fd, memoryview(data), region * REGION_BYTES + offset)
+        fd, start = self._locate(region)
+        write_at(fd, memoryview(data), start + offset)
 
     def view(self, region: int, size: int) -> Raw:
         return np.frombuffer(self._map(region, size), np.uint8)
 
     def prepare(self, region: int, size: int) -> None:
         """Gives the region its memory ahead of time, and changes no byte. Raises OSError if there is none."""
-        os.posix_fallocate(self._fd, region * REGION_BYTES, size)
+        fd, start = self._locate(region)
+        os.posix_fallocate(fd, start, size)
         self._map(region, size, mmap.MAP_POPULATE).close()
 
     def release(self, region: int, size: int) -> None:
@@ -54,6 +56,7 @@ class Arena:
                 mapping.madvise(mmap.MADV_REMOVE)
 
     def _map(self, region: int, size: int, flags: int = 0) -> mmap.mmap:
-        mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED | flags, offset=region * REGION_BYTES)
+        fd, start = self._locate(region)
+        mapping = mmap.mmap(fd, size, mmap.MAP_SHARED | flags, offset=start)
         mapping.madvise(mmap.MADV_DONTFORK)  # loader workers have no use for it
         return mapping

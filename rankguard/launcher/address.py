@@ -5,11 +5,13 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from rankguard.launcher.output.journal import Journal
 
 _SUFFIX = ".address"
+_EVENTS_SECONDS = 1.0
 
 
 class AddressFile:
@@ -18,21 +20,36 @@ class AddressFile:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._path = journal.folder / f".{socket.gethostname()}-{os.getpid()}{_SUFFIX}"
-        self._fd = journal.open_log(self._path)
-        with contextlib.suppress(OSError):
-            os.ftruncate(self._fd, 0)
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
+        self._fd: int | None = None
+        if journal.keeps_logs:
+            journal.disk.change(self._create)
 
     def publish(self, endpoint: str, authority: Path | None) -> None:
-        self._journal.log(self._fd, endpoint.encode() + b"\n" + os.fsencode(authority or ""))
+        self._journal.disk.change(partial(self._set, endpoint.encode() + b"\n" + os.fsencode(authority or "")))
 
     def withdraw(self) -> None:
-        with contextlib.suppress(OSError):
-            os.ftruncate(self._fd, 0)
+        # A command that finds no controller reads the log, which should have the job's end by then.
+        self._journal.disk.change(partial(self._journal.event_log.wait, _EVENTS_SECONDS))
+        self._journal.disk.change(partial(self._set, b""))
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
+        self._journal.disk.change(self._path.unlink)
+
+    def _create(self) -> None:
+        try:
+            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        except OSError as error:
+            self._journal.note_failure(error)
+        else:
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+
+    def _set(self, text: bytes) -> None:
+        if self._fd is not None:
+            try:
+                os.ftruncate(self._fd, 0)
+                os.pwrite(self._fd, text, 0)
+            except OSError as error:
+                self._journal.note_failure(error)
 
 
 def running_jobs(log_dir: Path) -> dict[str, Path | None]:

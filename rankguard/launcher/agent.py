@@ -58,6 +58,9 @@ def run_job(options: Options, token: str, journal: Journal, lifeline: int, lock:
         finally:
             kill_for_good(descendants)  # before asyncio waits for threads that are looking at those processes
 
+    def interrupted() -> bool:
+        return bool(select.select([lifeline], [], [], 0)[0])  # a signal, or the keeper's death
+
     adopt_orphans()
     address_file = AddressFile(journal)
     try:
@@ -66,9 +69,10 @@ def run_job(options: Options, token: str, journal: Journal, lifeline: int, lock:
         for number in options.signals:  # asyncio has put the defaults back, which would replace the job's code
             signal.signal(number, signal.SIG_IGN)
         reap_all()
+        journal.flush(interrupted)
         address_file.remove()
         journal.remove_empty_folders()
-        journal.close(lambda: bool(select.select([lifeline], [], [], 0)[0]))  # a signal, or the keeper's death
+        journal.close(interrupted)
 
 
 class Agent:
@@ -228,7 +232,7 @@ class Agent:
             first_rank=layout.ranks.start if layout.sim_level is not None else 0,
             log_dir=printable(str(self._journal.folder)) if self._journal.keeps_logs else "",
             log_stem=options.log_stem,
-            log_identity=self._journal.identity() if rendezvous.spread else "",
+            log_identity=self._journal.identity,
             depot_port=self._vault.depot_port if rendezvous.spread else 0,
             store_port=self._crew.next_store_port,
             runs_controller=self._controller.runs,
@@ -240,7 +244,7 @@ class Agent:
         lineup = self._lineup
         lineup.update(roster)
         self._uplink.hosts = len(roster.seats)
-        self._journal.is_scribe = lineup.agent in roster.scribes
+        self._journal.note_scribe(lineup.agent in roster.scribes)
         self._was_spare |= lineup.index is None and bool(roster.seats)
         if lineup.index is not None and not self._crew.ranks:
             self._options = self._options.seated(ranks_on(lineup.seat), lineup.index, len(roster.seats))
@@ -404,7 +408,7 @@ class Agent:
             code, reason = error.exit_code if isinstance(error, Parting) else 2, str(error)
         else:
             code, reason = 1, f"rankguard's agent failed: {error!r}"
-            self._journal.log(self._journal.scheduler_fd, "".join(traceback.format_exception(error)).encode())
+            self._journal.scheduler_log.write("".join(traceback.format_exception(error)).encode())
         self._tasks.cancel()
         await self._uplink.leave(f"has left: {printable(reason)}")
         self._journal.job_ended(code, reason, only_here=self._options.rendezvous.spread)

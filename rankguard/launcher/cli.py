@@ -26,7 +26,7 @@ from rankguard.launcher.start.script import Reading
 from rankguard.launcher.usage import Parser
 from rankguard.proto.token import load_token
 
-_DESCRIPTORS_PER_RANK = 12
+_DESCRIPTORS_PER_RANK = 32
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,7 +77,7 @@ def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
     _allow_descriptors(options)
     folder = options.protection.named_folder
     lock = _lock(folder, shared=options.rendezvous.spread) if folder else None
-    journal = Journal(options.output, options.rendezvous.run_id)
+    journal = Journal(options.output, options.rendezvous.run_id, options.rendezvous.spread)
     if not options.join:
         keeper.detach(journal)
 

@@ -1,10 +1,10 @@
 """The ranks of this host: starting and ending their processes, and passing on what they report."""
 
 import asyncio
-import os
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 
+from rankguard.checkpoint.memory_files import ArenaFiles
 from rankguard.launcher.control.recollection import Recollection
 from rankguard.launcher.control.uplink import Uplink
 from rankguard.launcher.coordination import Coordination
@@ -41,7 +41,7 @@ class Crew:
     ) -> None:
         self.ranks: dict[int, LocalRank] = {}  # empty until this host has a seat
         self.supervised = options.uses_api
-        self.arena_fd = os.memfd_create("rankguard-snapshots")
+        self.arena_files = ArenaFiles()
         self.next_store_port = 0
         self.gpus = GpuWatch(options, journal, family, tasks, self.ranks, self.report, drop_out)
         self._options, self._journal, self._spawner = options, journal, spawner
@@ -57,7 +57,7 @@ class Crew:
         self._journal.open_rank_logs(options.log_stem, numbers)
         self._recollection.note_seated(numbers)
         for number in numbers:
-            self.ranks[number] = LocalRank(number, options, self._journal, self._oom, self.report)
+            self.ranks[number] = LocalRank(number, options, self._journal, self._oom, self.arena_files, self.report)
             if not fresh:  # they were meant for the host that had the rank
                 self.ranks[number].injections.clear()
 
@@ -120,7 +120,7 @@ class Crew:
                     continue
                 address = self._options.rendezvous.address
                 assignment = pb.Assignment(generation=order.generation, address=address, peer_secret=secret)
-                rank.seat(blank, assignment, order.start, self.arena_fd)
+                rank.seat(blank, assignment, order.start)
                 self._tasks.start(rank.follow(self._signalled))
                 self.gpus.note_started(rank.number)
 

@@ -23,7 +23,7 @@ async def check_health(command: str, limit: float, family: Family, journal: Jour
     finally:
         os.close(output)
         os.close(nothing)
-    journal.log(journal.scheduler_fd, said)
+    journal.scheduler_log.write(said)
     if not child.exit.done():
         how = f"did not end in {limit:g} s (--cluster_time_out)"
     elif code := child.exit.result():

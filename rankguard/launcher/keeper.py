@@ -65,11 +65,15 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
 
 def detach(journal: Journal) -> None:
     """For --join=False. Returns in a process that has no terminal; the one that the user started exits."""
+    gone, held_until_exit = os.pipe()
     if pid := os.fork():
         journal.say(f"rankguard: the job goes on as process {pid}, which `kill {pid}` ends; logs in {journal.folder}")
         journal.close()
         os._exit(0)
     os.setsid()
+    os.close(held_until_exit)
+    os.read(gone, 1)  # the logs have one writer at a time
+    os.close(gone)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
         os.dup2(nowhere, fd)

@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import signal
+import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from rankguard.checkpoint.memory_files import ArenaFiles, FileLimitError, file_limit, new_slot_files
+from rankguard.errors import UsageError
 from rankguard.faults import exits
 from rankguard.faults.wording import gist
 from rankguard.launcher.error_file import Record, read_record
@@ -33,7 +38,13 @@ _LINGER_SECONDS = 10.0
 
 class LocalRank:
     def __init__(
-        self, number: int, options: Options, journal: Journal, oom: OomWatch, report: Callable[[pb.Report], None]
+        self,
+        number: int,
+        options: Options,
+        journal: Journal,
+        oom: OomWatch,
+        arena_files: ArenaFiles,
+        report: Callable[[pb.Report], None],
     ) -> None:
         self.number = number
         self.injections = [i for i in options.injections if i.rank == number]  # those that have not struck yet
@@ -42,9 +53,15 @@ class LocalRank:
         self._oom = oom
         self._report = report
         # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
-        self._memory = [os.memfd_create(f"rankguard-{name}") for name in ("page", "slots", "handover")]
-        page_fd, self.slots_fd, self.handover_fd = self._memory
-        self.page = Page.mapped(page_fd)
+        self._page_fd = os.memfd_create("rankguard-page")
+        self.handover_fd = os.memfd_create("rankguard-handover")
+        self.slot_fds = new_slot_files()
+        if ctypes.sizeof(Page) > file_limit():
+            raise UsageError(str(FileLimitError(ctypes.sizeof(Page))))
+        self.page = Page.mapped(self._page_fd)
+        agents_end, self._arena_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        agents_end.setblocking(False)
+        asyncio.get_running_loop().add_reader(agents_end, arena_files.answer, agents_end)
         self._steps_reported = 0
         self._error_file = Path()
         self._warned_of_lingering = False
@@ -63,7 +80,7 @@ class LocalRank:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         return health
 
-    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start, arena_fd: int) -> None:
+    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start) -> None:
         options, number = self._options, self.number
         assignment.local_rank = options.layout.local_rank(number)
         assignment.runs_in_our_python = bool(options.task.python_arguments)
@@ -73,8 +90,7 @@ class LocalRank:
         assignment.log_folder = os.fsencode(self._journal.folder if self._journal.keeps_logs else "")
         folder = self._journal.attempt_folder(start.restart_count, assignment.local_rank)
         self._error_file = folder / "error.json"
-        with contextlib.suppress(OSError):
-            self._error_file.unlink()
+        self._journal.disk.change(self._error_file.unlink)
         variables = own_variables(options, number, start, self._error_file)
         assignment.environment.update({name: os.fsencode(value) for name, value in variables.items()})
         assignment.injections.extend(self.injections)
@@ -90,7 +106,7 @@ class LocalRank:
             for stream in (STDOUT, STDERR)
         )
         self._process = WorkerProcess(blank, stdout, stderr, self._heard)
-        self._process.begin(assignment, [*self._memory, arena_fd])
+        self._process.begin(assignment, [self._page_fd, self.handover_fd, self._arena_link.fileno(), *self.slot_fds])
         self._warned_of_lingering = False
 
     def send(self, order: pb.Order) -> None:
@@ -134,7 +150,7 @@ class LocalRank:
         return gist(exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))) == gist(exited.fault)
 
     def record(self) -> Record | None:
-        return read_record(self._error_file)
+        return self._journal.disk.read(partial(read_record, self._error_file))
 
     def failing(self) -> pb.Fault | None:
         """The exception that a living process has just recorded or printed, as it would on its way out."""

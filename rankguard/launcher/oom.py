@@ -6,12 +6,14 @@ import time
 from collections import deque
 from pathlib import Path
 
+from rankguard.memory import OWN_PROCESS, memory_cgroups
+
 _MEMORY_SECONDS = 10.0  # a large process takes seconds to die
 _COUNT = re.compile(r"^oom_kill (\d+)", re.MULTILINE)
 
 
 class OomWatch:
-    def __init__(self, proc: Path = Path("/proc/self")) -> None:
+    def __init__(self, proc: Path = OWN_PROCESS) -> None:
         self._file = _counter_file(proc)
         self._explained = self._count()  # kills that are too old to matter, or were put down to a worker
         self._samples: deque[tuple[float, int]] = deque()
@@ -36,16 +38,8 @@ class OomWatch:
 
 
 def _counter_file(proc: Path) -> Path | None:
-    """cgroup v1's memory controller if the host has one, else v2's nearest group that counts memory."""
+    """That of the nearest group that counts memory, in cgroup v1 or v2."""
+    files = (folder / name for folder in memory_cgroups(proc) for name in ("memory.oom_control", "memory.events"))
     with contextlib.suppress(OSError):
-        groups = [line.split(":", 2) for line in (proc / "cgroup").read_text(errors="replace").splitlines()]
-        mounts = [line.split() for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]
-        for controller, kind, name in (("memory", "cgroup", "memory.oom_control"), ("", "cgroup2", "memory.events")):
-            paths = [Path(path) for _, controllers, path in groups if controller in controllers.split(",")]
-            for _, _, _, root, point, *_, mounted, _, flags in mounts if paths else ():
-                if mounted == kind and controller in ("", *flags.split(",")) and paths[0].is_relative_to(root):
-                    inside = paths[0].relative_to(root)
-                    for folder in (inside, *inside.parents):
-                        if (file := Path(point, folder, name)).exists():
-                            return file
+        return next((file for file in files if file.exists()), None)
     return None

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 MAX_FRAME_BYTES = 16 << 20
-_MAX_DESCRIPTORS = 8
+_MAX_DESCRIPTORS = 16
 _LENGTH = struct.Struct("<I")
 
 M = TypeVar("M", bound=Message)

@@ -3,8 +3,10 @@
 import fcntl
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.page import Page
@@ -19,9 +21,14 @@ class Seat:
     assignment: pb.Assignment
     socket_fd: int
     page_fd: int
-    slots_fd: int
     handover_fd: int
-    arena_fd: int
+    arena_fd: int  # a socket, on which the agent hands out the arena's files
+    slot_fds: Sequence[int]
+
+    @classmethod
+    def of(cls, assignment: pb.Assignment, fds: Sequence[int]) -> Self:
+        socket_fd, page_fd, handover_fd, arena_fd, *slot_fds = fds
+        return cls(assignment, socket_fd, page_fd, handover_fd, arena_fd, slot_fds)
 
 
 _claimed: dict[int, Seat] = {}  # by process id: a process that the script forks inherits this, but not the seat
@@ -36,7 +43,7 @@ def offer(assignment: pb.Assignment, *fds: int) -> Seat:
         moved.append(fcntl.fcntl(fd, fcntl.F_DUPFD, FIRST_FD))
         os.close(fd)
     os.environ[SEAT_VARIABLE] = ",".join(map(str, moved))
-    return Seat(assignment, *moved[1:])
+    return Seat.of(assignment, moved[1:])
 
 
 def claim() -> Seat | None:
@@ -48,7 +55,7 @@ def claim() -> Seat | None:
             _warn("the program that started it closed the descriptors that rankguard passed down")
             return None
         data = os.pread(assignment_fd, os.fstat(assignment_fd).st_size, 0)
-        seat = Seat(pb.Assignment.FromString(data), *fds)
+        seat = Seat.of(pb.Assignment.FromString(data), fds)
         page = Page.mapped(seat.page_fd)
         if page.claimed:
             _warn("an earlier process of this rank has called one already")

@@ -36,7 +36,7 @@ class Core:
         self._first_arrival = 0.0
         self._keeps_a_launcher = False  # which waits for it even after it has left the job
         self._memo_serial = 0
-        self._begun = False  # as the last memo has it
+        self._unordered = self._unordered_facts()  # as the last memo has them
 
     def handle(self, message: pb.AgentMessage, now: float, sender: str = "") -> list[pb.Order]:
         """`sender` is the agent whose stream it came on. When that closes, the server says Left for it."""
@@ -91,12 +91,13 @@ class Core:
         self._swap_bad_hosts()
         self._course.progress.advance()
         orders = self._out.take()
-        has_begun, self._begun = self.run.begun != self._begun, self.run.begun
-        if not (orders or has_begun or self.run.annals.unsent):
+        before, self._unordered = self._unordered, self._unordered_facts()
+        has_changed = self._unordered != before
+        if not (orders or has_changed or self.run.annals.unsent):
             return orders
         for order in orders:
             self.run.annals.note_order(order, self.run.now)
-        has_news, self.run.annals.unsent = has_begun or self.run.annals.unsent, False
+        has_news, self.run.annals.unsent = has_changed or self.run.annals.unsent, False
         decisions = [order for order in orders if not self._narrow(order, sender)]
         if self._hosts.seats and (has_news or any(map(_changes_something, decisions))):
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
@@ -104,6 +105,10 @@ class Core:
             memo = pb.Order(generation=self._out.generation, memo=self._course.succession.memo(self._memo_serial))
             orders.insert(sum(order.HasField("roster") for order in orders[:1]), memo)
         return orders
+
+    def _unordered_facts(self) -> tuple[bool, bool]:
+        """The next controller needs these, and they change with no order that would bring a memo."""
+        return self.run.begun, self.run.budget.lacks_good_snapshot
 
     def _narrow(self, order: pb.Order, sender: str) -> bool:
         """If every host heard of every other's start, a large job would never begin."""
@@ -236,11 +241,13 @@ class Core:
         while self.run.device_faults:
             seat = self._hosts.seat_with(self.run.device_faults.pop())
             assert seat
-            (host := seat.host).device_faults += 1
+            host = seat.host
+            self._hosts.device_faults[host.hello.agent] += 1
+            faults = self._hosts.device_faults[host.hello.agent]
             may_swap = "ARF" in self._job.modes and self.run.state is State.GATHERING and not self.run.is_ending
-            worn = host.device_faults >= _DEVICE_FAULTS_OF_A_BAD_HOST and not (host.retiring or seat.vacant)
+            worn = faults >= _DEVICE_FAULTS_OF_A_BAD_HOST and not (host.retiring or seat.vacant)
             if may_swap and worn and self._job.uses_api and self._hosts.has_spare_for(seat):
-                host.retiring, reason = True, f"it has had {host.device_faults} device faults"
+                host.retiring, reason = True, f"it has had {faults} device faults"
                 self._out.announce(notices.host_retired(seat, f"{reason}, so a spare takes {rank_list(seat.ranks)}"))
                 self._out.order(agents=[host.hello.agent], retire=pb.Retire(reason=reason))
                 self._course.vacancies.note_absent(seat)

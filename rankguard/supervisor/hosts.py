@@ -2,6 +2,7 @@
 
 import bisect
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,7 +39,6 @@ class Host:
     hello: pb.Hello
     heard: float
     store_port: int
-    device_faults: int = 0
     retiring: bool = False
 
     @cached_property
@@ -64,8 +64,9 @@ class Seat:
 class Hosts:
     def __init__(self, job: pb.JobSpec) -> None:
         self.seats: list[Seat] = []
-        self.attached: dict[str, Host] = {}  # by agent, in the order of their arrival
+        self.attached: dict[str, Host] = {}  # by agent, in the order of their arrival or of their taking a vacant seat
         self.launch = ""
+        self.device_faults: Counter[str] = Counter()  # by agent, since a host that calls again is a new Host
         self._job = job
         self._seat_of: dict[str, Seat] = {}  # also of an agent that is lost, until another takes it
 
@@ -184,7 +185,11 @@ class Hosts:
                 last = seat.host.hello.agent
                 host = min(fitting, key=lambda host: (host.hello.agent != last, host.node != seat.index))
                 del self._seat_of[last]
+                if host.hello.agent != last:
+                    del self.device_faults[last]
                 seat.host, seat.vacant_since, self._seat_of[host.hello.agent] = host, None, seat
+                # The first that has a seat writes the shared logs, which should not change hands again.
+                self.attached[host.hello.agent] = self.attached.pop(host.hello.agent)
                 yield seat
 
     def has_spare_for(self, seat: Seat) -> bool:

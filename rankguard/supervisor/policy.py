@@ -16,6 +16,7 @@ _MAY_LIE_IN_ANY_PROCESS = ("communication", "device", "hang")
 _ONE_RETRY = ("memory", "user", "result")
 _STEPS_IN_A_ROW = 3
 _STRIKES_IN_ALL = 5
+_MEMO_ENTRIES = 64  # of each table that grows with the job's age
 
 
 class Remedy(enum.Enum):
@@ -73,9 +74,33 @@ class Budget:
 
     def write(self, tally: pb.Tally) -> None:
         tally.highest_mark, tally.spent, tally.skipped_steps[:] = self.highest_mark, self._spent, self.skipped_steps
+        unretried = sorted(self._unretried.items(), key=lambda item: item[1][-1])[-_MEMO_ENTRIES:]
+        repeats = pb.Repeats(
+            tries={kind: pb.Repeats.Numbers(numbers=sorted(tries)) for kind, tries in self._tries.items()},
+            failures=[
+                pb.Repeats.Failure(gist=text, step=step, mark=mark) for text, step, mark in sorted(self._failures)
+            ],
+            unretried={text: pb.Repeats.Numbers(numbers=steps[-_STRIKES_IN_ALL:]) for text, steps in unretried},
+            bad_results=dict(sorted(self._bad_results.items())[-_MEMO_ENTRIES:]),
+            good_mark=self._good_mark,
+            spoilt_after=self._spoilt_after,
+        )
+        tally.repeats.CopyFrom(repeats)
 
     def read(self, tally: pb.Tally) -> None:
         self.highest_mark, self._spent, self.skipped_steps = tally.highest_mark, tally.spent, list(tally.skipped_steps)
+        repeats = tally.repeats
+        self._tries = {kind: set(tries.numbers) for kind, tries in repeats.tries.items()}
+        self._failures = {(failure.gist, failure.step, failure.mark) for failure in repeats.failures}
+        self._unretried = {text: list(steps.numbers) for text, steps in repeats.unretried.items()}
+        self._bad_results = Counter(dict(repeats.bad_results))
+        self._good_mark = repeats.good_mark
+        self._spoilt_after = repeats.spoilt_after if repeats.HasField("spoilt_after") else None
+
+    @property
+    def lacks_good_snapshot(self) -> bool:
+        """Since the last roll-back for bad state."""
+        return self._spoilt_after == self._good_mark
 
     def note_good_snapshot(self, mark: int) -> None:
         self._good_mark = max(self._good_mark, mark)

@@ -38,6 +38,7 @@ class Succession:
             released=run.released,
             pause_wanted=self._desk.pause_wanted,
             tally=tally,
+            device_faults=run.hosts.device_faults,
             annals=run.annals.moved_by(-run.now),
             ending=ending.as_closure() if ending and ending.exit_code else None,
         )
@@ -56,6 +57,7 @@ class Succession:
         self._desk.pause_wanted = memo.pause_wanted
         run.watch.timetable.faults, run.committed_steps = memo.tally.faults, memo.tally.committed_steps
         run.budget.read(memo.tally)
+        run.hosts.device_faults.update(dict(memo.device_faults))
         run.goodput.read(memo.tally, run.now - newest.memo_age_seconds)
         run.annals.inherit(memo.annals, run.now - newest.memo_age_seconds)
         run.arrivals = Arrivals(run.arrival_seconds, run.now)

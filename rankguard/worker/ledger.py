@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import psutil
 import xxhash
 
 from rankguard.checkpoint.copies import Copy
 from rankguard.checkpoint.leaves import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
 from rankguard.checkpoint.slots import Moment, Slots
 from rankguard.checkpoint.tree import Gone, Packed, size_of
+from rankguard.memory import available_memory
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker import rules
 from rankguard.worker.audits import Audits
@@ -103,7 +103,7 @@ class Ledger:
         if self._slots:
             self._guard.hold, copy = Hold.GATE, self._copy()
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            if size_of(copy.items) * ranks_here < _FREEZE_SHARE * psutil.virtual_memory().available:
+            if size_of(copy.items) * ranks_here < _FREEZE_SHARE * available_memory():
                 copy.detach()
                 self._frozen = copy
 

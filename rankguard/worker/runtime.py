@@ -9,6 +9,7 @@ from typing import Generic, NoReturn, TypeVar
 
 from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.copies import Copy, Handover, holdings
+from rankguard.checkpoint.memory_files import ArenaLink
 from rankguard.checkpoint.slots import Slots
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
@@ -77,12 +78,12 @@ class _Runtime(Generic[R]):
         self._sentry = sentry
         self._group = framework.group
         self._body = body
-        self._slots = Slots(seat.slots_fd)
+        self._slots = Slots(seat.slot_fds)
         self._hooks = Hooks(callbacks, sentry)
         generators = global_generators(framework.global_generators())
         milestones = Milestones(generators, self._slots)
         self._process = Process(framework, sentry, self._hooks, generators, milestones, self._slots)
-        arena = Arena(seat.arena_fd)
+        arena = Arena(ArenaLink(seat.arena_fd).locate)
         self._means = Means(sentry.schedule, sentry, link, arena, self._group, self._hooks, generators, self._slots)
         self._loops_begun = 0
         self._live_mark = 0  # whose state the script's objects have held, untouched, since the last stop

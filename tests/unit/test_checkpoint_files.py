@@ -20,6 +20,7 @@ from rankguard.checkpoint.finite import not_finite
 from rankguard.checkpoint.folder import Folder
 from rankguard.checkpoint.image import Contents, Image, Notes
 from rankguard.checkpoint.manifest import Lineage
+from rankguard.checkpoint.memory_files import Location
 from rankguard.checkpoint.tree import pack
 from rankguard.worker.torch.tensors import host_tensors
 
@@ -186,7 +187,7 @@ def test_what_is_not_finite_is_found(dtype, value):
 
 def test_a_region_holds_what_was_written_last_whatever_its_size():
     os.ftruncate(fd := os.memfd_create("test"), 1 << 50)
-    arena, held = Arena(fd), 0
+    arena, held = Arena(lambda region: Location(fd, region << 40)), 0
     for size in (10, 200_000, 5, 200_001, 900_000, 900_000, 0, 70_000):
         data = np.random.default_rng(size).integers(256, size=size + 1, dtype=np.uint8)
         arena.write(3, np.array_split(data, 3), held)

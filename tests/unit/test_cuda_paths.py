@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rankguard import UsageError
 from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.image import Contents, Image, Notes
+from rankguard.checkpoint.memory_files import Location
 from rankguard.checkpoint.tree import pack
 from rankguard.worker.torch import nccl, private, staging
 from rankguard.worker.torch.generators import cuda_generator
@@ -64,7 +65,7 @@ def test_a_staged_snapshot_has_the_same_bytes_and_moves_only_the_ranks_share(mon
     monkeypatch.setattr(torch.cpu, "Event", device.event)
     os.ftruncate(fd := os.memfd_create("test"), 1 << 50)
     with device, contextlib.closing(os.fdopen(fd)):
-        staged, arena = pack(state(), host_tensors(), fetch=False), Arena(fd)
+        staged, arena = pack(state(), host_tensors(), fetch=False), Arena(lambda region: Location(fd, region << 40))
         for rank in range(ranks):
             expected = np.concatenate(pieces_of(plain, rank, ranks))
             arena.write(rank, pieces_of(staged, rank, ranks))

@@ -6,15 +6,17 @@ import pytest
 
 from rankguard.checkpoint import slots as slots_module
 from rankguard.checkpoint.leaves import apply_effect, effect_between, effect_digest
+from rankguard.checkpoint.memory_files import new_slot_files
 from rankguard.checkpoint.slots import Moment, Slots
 from rankguard.worker.generators import global_generators
 
 
 @pytest.fixture
 def memory():
-    fd = os.memfd_create("slots")
-    yield fd
-    os.close(fd)
+    fds = new_slot_files()
+    yield fds
+    for fd in fds:
+        os.close(fd)
 
 
 def leaves_at(mark, moment):

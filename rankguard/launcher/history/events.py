@@ -1,4 +1,4 @@
-"""Reads events.jsonl, and merges the files of several hosts."""
+"""Reads events.jsonl with the hosts' own files beside it, and merges the folders of several hosts."""
 
 import heapq
 import json
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.errors import UsageError
+from rankguard.launcher.history.files import EVENTS_FILE, host_files
 
 _LARGEST = 2.0**63  # sums of such numbers stay finite
 _LAST_TIME = 2.0**37  # within the calendar
@@ -50,21 +51,36 @@ class Log:
 
 def read_log(folders: Iterable[Path]) -> Log:
     """All events once, by the clock of the first folder. A folder's events.jsonl may stand for it."""
-    files = {path.resolve(): path for path in (f if f.is_file() else f / "events.jsonl" for f in folders)}
+    files = {path.resolve(): path for path in (f if f.is_file() else f / EVENTS_FILE for f in folders)}
     known: dict[str, list[float]] = defaultdict(list)
     news, unreadable = [], 0
     for path in files.values():
-        lines = list(_read(path))
-        events = [event for event in lines if event]
-        unreadable += len(lines) - len(events)
+        log = _read_with_host_files(path)
+        events = log.events
+        unreadable += log.unreadable_lines
         news.append(_not_yet_known(events, known) if len(files) > 1 else events)
     return Log(list(heapq.merge(*news, key=lambda event: event.time)), unreadable)
 
 
-def _read(path: Path) -> Iterator[Event | None]:
+def _read_with_host_files(path: Path) -> Log:
+    """The log's writer adds the hosts' lines to it, but not those that come when there is no writer."""
+    lines = list(_lines(path))
+    seen = set(lines)
+    others = [line for file in host_files(path) for line in _lines(file) if line not in seen]
+    events = list(filter(None, map(_parse, lines)))
+    late = sorted(filter(None, map(_parse, others)), key=lambda event: event.time)
+    unreadable = len(lines) + len(others) - len(events) - len(late)
+    # A further host's start is no new launch, unless it came after all else and its log never got a writer.
+    has_ended = bool(events) and events[-1].name in ("job_ended", "host_left")
+    last = events[-1].time if events else 0.0
+    late = [e for e in late if e.name != "job_started" or (e.time > last and not has_ended)]
+    return Log(list(heapq.merge(events, late, key=lambda event: event.time)), unreadable)
+
+
+def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            yield from (_parse(line) for line in lines if line.strip())
+            yield from filter(None, map(str.strip, lines))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 

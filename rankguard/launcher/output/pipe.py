@@ -34,10 +34,11 @@ class OutputPipe:
         self._journal = journal
         self._outlet = journal.console.outlets[stream]
         self._filters = [os.fsencode(text) for text in output.filters[stream]]
-        self._rank_log = journal.worker_fds[rank]
-        self._own_log = journal.open_log(folder / f"{_NAMES[stream]}.log") if redirected else None
+        self._logs = [journal.rank_logs[rank]]
+        if redirected:
+            self._logs.append(journal.attempt_log(folder / f"{_NAMES[stream]}.log"))
         self._filtered_log = (
-            journal.open_log(folder.parent / f"filtered_{_NAMES[stream]}.log") if self._filters else None
+            journal.attempt_log(folder.parent / f"filtered_{_NAMES[stream]}.log") if self._filters else None
         )
         self._lines = Lines()
         self._last_drawn, self._drawn_at = b"", time.monotonic()
@@ -45,7 +46,7 @@ class OutputPipe:
         self._crashed_at = math.inf
         self.tail = Tail()
         self._fd, self.writer_fd = os.pipe()
-        self._reader = Reader(self._fd, self._feed)
+        self._reader = Reader(self._fd, self._feed, self._is_ahead_of_the_disk)
 
     def drain(self) -> None:
         self._reader.drain()
@@ -72,18 +73,18 @@ class OutputPipe:
         if not self._ends_a_line:
             self._feed(b"\n")
         self._pass_on(self._lines.close())
-        for fd in (self._fd, self._own_log, self._filtered_log):
-            if fd is not None:
-                os.close(fd)
+        os.close(self._fd)
+
+    def _is_ahead_of_the_disk(self) -> bool:
+        return any(log and log.is_catching_up() for log in (*self._logs, self._filtered_log))
 
     def _feed(self, data: bytes) -> None:
         self._ends_a_line = data.endswith(b"\n")
         self.tail.add(data)
         if b"]: Traceback (" in data and UNCAUGHT.search(data):
             self._crashed_at = time.monotonic()
-        for fd in (self._rank_log, self._own_log):
-            if fd is not None:
-                self._journal.log(fd, data)
+        for log in self._logs:
+            log.write(data)
         if self._shown or self._filters:
             self._pass_on(self._lines.feed(data))
 
@@ -93,7 +94,7 @@ class OutputPipe:
         self._last_drawn = b""
         if self._filtered_log is not None:
             kept = (line for line in lines.splitlines(keepends=True) if any(text in line for text in self._filters))
-            self._journal.log(self._filtered_log, b"".join(self._prefix + line for line in kept))
+            self._filtered_log.write(b"".join(self._prefix + line for line in kept))
         if self._shown and self._journal.show_workers:
             self._show(without_echoes(lines, self._supervised()) if self._hides_echoes else lines)
 

@@ -12,6 +12,7 @@ from rankguard.launcher.output.lines import as_last_drawn
 
 _CHUNK_BYTES = 1 << 16
 _DRAIN_CHUNKS = 32  # more than a pipe or socket holds; a descendant may write on for ever
+_PAUSE_SECONDS = 0.005
 _TAIL_BYTES = 4 * _CHUNK_BYTES
 _TAIL_CHUNKS = 4000
 _TAIL_LINE_BYTES = 2000
@@ -19,13 +20,17 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
 
 class Reader:
-    """Hands a descriptor's bytes to `deliver` as they come."""
+    """Hands a descriptor's bytes to `deliver` as they come. While `must_wait`, only `drain` and `stop` read."""
 
-    def __init__(self, fd: int, deliver: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, fd: int, deliver: Callable[[bytes], None], must_wait: Callable[[], bool] = lambda: False
+    ) -> None:
         self._fd = fd
+        self._must_wait = must_wait
+        self._pause: asyncio.TimerHandle | None = None
         self._deliver = deliver
         os.set_blocking(fd, False)
-        asyncio.get_running_loop().add_reader(fd, self._read)
+        self._listen()
 
     def drain(self) -> None:
         for _ in range(_DRAIN_CHUNKS):
@@ -35,6 +40,18 @@ class Reader:
     def stop(self) -> None:
         self.drain()
         asyncio.get_running_loop().remove_reader(self._fd)
+        if self._pause:
+            self._pause.cancel()
+
+    def _listen(self) -> None:
+        asyncio.get_running_loop().add_reader(self._fd, self._read_or_pause)
+
+    def _read_or_pause(self) -> None:
+        if self._must_wait():
+            asyncio.get_running_loop().remove_reader(self._fd)
+            self._pause = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._listen)
+        else:
+            self._read()
 
     def _read(self) -> bool:
         try:

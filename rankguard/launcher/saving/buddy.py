@@ -81,7 +81,7 @@ class Buddy:
         """With it, and a live replica of the rest, a rank of a lost host loses no step."""
         if not self._site.crew.supervised:
             return
-        self._slots = self._slots or {number: Slots(rank.slots_fd) for number, rank in self._site.crew.ranks.items()}
+        self._slots = self._slots or {number: Slots(rank.slot_fds) for number, rank in self._site.crew.ranks.items()}
         mirrored, now = self._mirrored, {number: slots.fingerprint() for number, slots in self._slots.items()}
         changed = {number: fingerprint for number, fingerprint in now.items() if fingerprint != mirrored.get(number)}
 
@@ -97,7 +97,7 @@ class Buddy:
 
         def fetch(courier: Courier) -> None:
             for number, rank in self._site.crew.ranks.items():
-                Slots(rank.slots_fd).take_over(courier.fetch(mirror_key(number)).tobytes())
+                Slots(rank.slot_fds).take_over(courier.fetch(mirror_key(number)).tobytes())
 
         if buddy := self._site.lineup.buddy:
             with contextlib.suppress(PeerError):  # then the job goes back to a snapshot

@@ -7,6 +7,7 @@ from collections import defaultdict
 from rankguard.checkpoint.disk import USER_FOLDER
 from rankguard.checkpoint.finite import not_finite
 from rankguard.checkpoint.image import Image
+from rankguard.checkpoint.memory_files import FileLimitError, file_limit
 from rankguard.faults.wording import count
 from rankguard.launcher.output.journal import printable
 from rankguard.launcher.saving.archive import Archive
@@ -35,7 +36,9 @@ class Intake:
         self._generation, self._spoilt = generation, False
         self._ranks_done.clear()
         while self._filling:
-            self._archive.abandon(self._filling.popitem()[1])
+            _, snapshot = self._filling.popitem()
+            if snapshot.to_disk:  # else a recovery has no need to wait for a disk
+                self._archive.abandon(snapshot)
         self._site.changes.notify()
 
     def hear(self, report: pb.Report) -> None:
@@ -90,11 +93,13 @@ class Intake:
         if ask.to_disk:
             self._archive.wanted_mark = ask.mark
             grant.user_folder = os.fsencode(self._archive.draft_of(snapshot) / USER_FOLDER)
+        if ask.size > file_limit():
+            snapshot.error = snapshot.error or str(FileLimitError(ask.size))
         if not snapshot.error and site.regions.fits(rank, ask.size, len(site.crew.ranks), urgent=ask.to_disk):
             region = snapshot.regions[rank] = site.regions.take(rank, ask.size)
             grant.region, grant.held = region.number, region.held
         else:
-            snapshot.error = snapshot.error or "the host has too little free memory"
+            snapshot.error = snapshot.error or "the host has too little free memory for this job"
         site.crew.ranks[rank].send(pb.Order(grant=grant))
 
     async def _work_off(self) -> None:

@@ -11,6 +11,7 @@ from rankguard.checkpoint.copies import Copy, Handover, holdings, needs_at, repa
 from rankguard.checkpoint.courier import STALL_SECONDS, Courier, sketch_key
 from rankguard.checkpoint.disk import USER_FOLDER
 from rankguard.checkpoint.image import Image
+from rankguard.checkpoint.memory_files import new_slot_files
 from rankguard.checkpoint.shards import part_name
 from rankguard.checkpoint.slots import Slots
 from rankguard.checkpoint.tree import Raw
@@ -122,8 +123,8 @@ class LastGasp:
 
     def _slots_of(self, rank: int) -> Slots:
         if rank in self._site.crew.ranks:
-            return Slots(self._site.crew.ranks[rank].slots_fd)
+            return Slots(self._site.crew.ranks[rank].slot_fds)
         if rank not in self._ward_slots:
-            self._ward_slots[rank] = Slots(os.memfd_create("rankguard-slots"))
+            self._ward_slots[rank] = Slots(new_slot_files())
             self._ward_slots[rank].take_over(self._depot.mirrors.get(rank, b""))
         return self._ward_slots[rank]

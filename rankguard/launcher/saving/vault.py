@@ -6,7 +6,6 @@ import os
 from functools import partial
 from pathlib import Path
 
-from rankguard.checkpoint.arena import Arena
 from rankguard.checkpoint.courier import Courier, image_key
 from rankguard.checkpoint.disk import unseal
 from rankguard.checkpoint.folder import standard_name
@@ -34,7 +33,6 @@ from rankguard.launcher.worker_process import end_processes
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.ids import snapshot_id
 
-_ARENA_BYTES = 1 << 60
 _NO_MORE_GENERATIONS = -1
 
 
@@ -50,11 +48,7 @@ class Vault:
         secret: bytes,
         lock: FolderLock | None,
     ) -> None:
-        try:
-            os.ftruncate(crew.arena_fd, _ARENA_BYTES)
-        except OSError as error:
-            raise UsageError(f"rankguard's sparse memory files need `ulimit -f unlimited`: {error.strerror}") from None
-        regions, rendezvous = Regions(Arena(crew.arena_fd)), options.rendezvous
+        regions, rendezvous = Regions(crew.arena_files), options.rendezvous
         site = self._site = Site(
             options.protection, options.layout.world_size, journal, lineup, crew, uplink, tasks, regions
         )
