@@ -1,11 +1,14 @@
 """Fault modes, from RANKGUARD_MODES or MindSpore's MS_ENABLE_TFT."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rankguard.errors import UsageError
+from rankguard.paths import refuse_url
+from rankguard.quantities import parse_count
 
 VARIABLES = ("RANKGUARD_MODES", "MS_ENABLE_TFT")
 MODES = ("TTP", "UCE", "HCCE", "ARF", "TRE", "TSP", "RSC", "ATO")
@@ -19,13 +22,14 @@ _VALUES = {
     "ATO_THRESHOLD": (r"[1-9][0-9]+", "a whole number from 10 up"),
     "ATO_PATH": (r".+\.json", "a path that ends in .json"),
 }
+_COUNTS = ("TRE_SNAPSHOT_STEPS", "ATO_THRESHOLD")
 
 
 @dataclass(frozen=True)
 class Modes:
     enabled: tuple[str, ...]
     origin: str
-    items: Mapping[str, str] = field(default_factory=dict)  # as the variable has them
+    items: Mapping[str, str] = field(default_factory=dict)  # as the variable has them, with counts written out
 
     def __str__(self) -> str:
         return f"{', '.join(self.enabled) or 'none'} ({self.origin})"
@@ -57,6 +61,11 @@ def _parse(text: str) -> dict[str, str]:
             close = difflib.get_close_matches(key.upper(), _VALUES, n=1)
             advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_VALUES)}"
             raise ValueError(f"unknown key in {item!r}; {advice}")
+        if key == "ATO_PATH":
+            refuse_url(value, item)
+        if key in _COUNTS:
+            with contextlib.suppress(ValueError):  # the pattern refuses it
+                value = str(parse_count(value))
         pattern, wanted = _VALUES[key]
         if not re.fullmatch(pattern, value):
             raise ValueError(f"bad value in {item!r}; {key} takes {wanted}")

@@ -213,6 +213,8 @@ class Agent:
             max_restarts=options.max_restarts,
             modes=options.modes.enabled,
             uses_api=options.uses_api,
+            injects=bool(options.injections),
+            imports_api=options.imports_api,
             arrival_seconds=rendezvous.arrival_seconds,
             dry_run=layout.sim_level is not None,
             spares=rendezvous.spares,

@@ -174,10 +174,11 @@ class LocalRank:
             self.injections.remove(report.injected)
             return
         fault = report.fault
+        where = f"step {fault.step}" if self.page.mark else "the resilient function"
         if may_come_from_elsewhere(fault):  # the controller adds the traceback, if it blames this rank
-            self._log(f"step {fault.step} was cut short: {fault.message}")
+            self._log(f"{where} was cut short: {fault.message}")
         elif report.HasField("fault"):
-            self._log(f"{fault.kind} fault in step {fault.step}: {fault.message}\n{fault.details}")
+            self._log(f"{fault.kind} fault in {where}: {fault.message}\n{fault.details}")
         elif report.HasField("stuck") and not report.stuck.as_planned:
             self._log(f"the main thread did not stop; it is at\n{report.stuck.stack}")
         self._report(report)

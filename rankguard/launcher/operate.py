@@ -11,6 +11,7 @@ from rankguard.errors import UsageError
 from rankguard.launcher.address import running_jobs
 from rankguard.launcher.options import values
 from rankguard.launcher.output.journal import printable
+from rankguard.paths import refuse_url
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.keys import derive_keys
 from rankguard.proto.tls import Mismatch, Tls, find_mismatch
@@ -75,6 +76,7 @@ def job_named(args: argparse.Namespace) -> str:
 
 def log_folder(args: argparse.Namespace) -> Path | None:
     """None if the job is named in another way."""
+    refuse_url(job_named(args), f"--log_dir={args.log_dir}" if args.log_dir else f"the log folder {args.job}")
     folder = os.path.expanduser(job_named(args))  # noqa: PTH111 (Path's raises for an unknown user)
     return Path(folder) if os.path.isdir(folder) else None  # noqa: PTH112 (and for a name that is too long)
 

@@ -20,6 +20,7 @@ from rankguard.launcher.options.resolve import resolve
 from rankguard.launcher.options.table import FLAGS, canonical
 from rankguard.launcher.start.script import Reading
 from rankguard.launcher.usage import Parser
+from rankguard.paths import refuse_url
 
 _TRAINER = "rankguard.trainer"
 _LIBRARIES = {"torch": ("torch", f"{_TRAINER}.torch_backend"), "jax": ("jax", "optax", f"{_TRAINER}.jax_backend")}
@@ -47,6 +48,10 @@ def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
     if options.__dict__.pop("init_frz_model") is not None:
         raise UsageError("--init-frz-model is not supported; --init-model and --finetune start from a checkpoint")
     line = _launcher_flags(others)
+    refuse_url(line.task[0], f"the config {line.task[0]}")
+    for name, _, metavar, _ in _OPTIONS:
+        if metavar in ("CHECKPOINT", "FILE") and (path := getattr(options, name)):
+            refuse_url(path, f"--{name.replace('_', '-')}={path}")
     arguments = [line.task[0], json.dumps({name: value for name, value in vars(options).items() if value is not None})]
     line.task = [sys.executable, "-m", _TRAINER]
     folder = resolve(line, os.environ, Reading(names_the_api=True)).protection.named_folder

@@ -1,11 +1,29 @@
 """The parser of the subcommands, whose complaints read like every other wrong usage."""
 
 import argparse
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from rankguard.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        if parse := settings.get("type"):
+            settings["type"] = _keeping_its_message(parse)
+        return super().add_argument(*names, **settings)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _keeping_its_message(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Of a ValueError, argparse says only that the value is invalid."""
+
+    def parse_argument(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as problem:
+            raise argparse.ArgumentTypeError(f"{text!r} {problem}") from None
+
+    return parse_argument

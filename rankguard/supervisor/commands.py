@@ -76,7 +76,7 @@ class Commands:
             self._desk.stop()
         run.out.announce(notices.requested("stop", by))
         if not run.goodput.begun:
-            self._finale.end(RESUMABLE, f"{stop.reason}, before the first step")
+            self._finale.end(RESUMABLE, f"{stop.reason} before any loop of the job, so nothing is saved")
         elif not at_the_gate:
             self._finale.save_and_end(stop)
 

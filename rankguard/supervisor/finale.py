@@ -94,7 +94,7 @@ class Finale:
         run.out.announce(ended)
         self._desk.close(exit_code, ended.sentence)
         if culprit:
-            end.verdict[:] = notices.verdict(culprit, run.goodput.begun, run.ranks.values(), run.round.inquiry.heard)
+            end.verdict[:] = notices.verdict(culprit, run.knows_step, run.ranks.values(), run.round.inquiry.heard)
             end.cause.CopyFrom(culprit.fault)
             end.cause_exit_code = culprit.rank.exit_code if culprit.dead else 0
         run.out.order(end=end)

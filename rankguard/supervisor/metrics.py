@@ -78,8 +78,10 @@ def _progress(overview: pb.Overview) -> Iterator[Metric]:
     yield _gauge("step", "Steps done. It falls when the job goes back to saved state.", overview.step)
     yield SummaryMetricFamily("rankguard_step_duration_seconds", "Time of a step.", pace.steps, pace.seconds)
     yield _counter("training_seconds", "Time since the first step began.", elapsed)
-    yield _counter("lost_seconds", "Of that, the time in recoveries, hangs, pauses and steps that were undone.", lost)
-    yield _gauge("goodput_ratio", "The share of the training time that was not lost.", overview.goodput)
+    if overview.HasField("goodput"):
+        yield _counter("lost_seconds", "Of that, the time in recoveries, hangs, pauses and undone steps.", lost)
+        yield _gauge("goodput_ratio", "The share of the training time that was not lost.", overview.goodput)
+        yield _counter("lost_steps", "Steps that were undone by going back to saved state.", overview.annals.steps_lost)
     if pace.HasField("loss"):
         yield _gauge("loss", "The first scalar passed to update(), as a mean of the last steps.", pace.loss)
 
@@ -114,7 +116,6 @@ def _faults(annals: pb.Annals) -> Iterator[Metric]:
         buckets=list(zip(bounds, counts, strict=True)),
         sum_value=annals.recovery_seconds,
     )
-    yield _counter("lost_steps", "Steps that were undone by going back to saved state.", annals.steps_lost)
     yield _counter("skipped_batches", "Batches skipped for giving a bad result every time.", annals.skipped_batches)
     yield _counter("controller_restarts", "Times that a new controller took over.", annals.controller_restarts)
 

@@ -16,6 +16,7 @@ from rankguard.supervisor.timetable import Interval
 
 _DETAIL_LINES = 16
 _BYSTANDER = "only stood by"
+_UNPROTECTED = "nothing was passed to job.protect(), so NO MODEL OR OPTIMIZER IS RESTORED"
 _HAD = {
     "communication": "had a communication error",
     "device": "had a device error",
@@ -37,7 +38,7 @@ def worker_started(rank: Rank, pid: int) -> pb.Notice:
 
 
 def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
-    """The sentence for a fatal fault leaves the cause to the verdict."""
+    """The sentence for a fatal fault leaves the cause to the verdict. Until a loop has `begun`, no step is known."""
     rank, fault = symptom.rank, symptom.fault
     who = f"rank {rank.number} on {rank.host}"
     when = f" in step {fault.step}" if begun else ""
@@ -59,7 +60,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
         kind=fault.kind,
         rank=None if fault.anonymous else rank.number,
         host=None if fault.anonymous else rank.host,
-        step=fault.step,
+        step=fault.step if begun else None,
         message=fault.message,
     )
     if symptom.is_missing_from_log:
@@ -73,7 +74,8 @@ def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
     return _notice("stage", sentence, name=name, seconds=round(seconds, 6))
 
 
-def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float) -> pb.Notice:
+def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float, redone_seconds: float) -> pb.Notice:
+    """`redone_seconds` is how long the function had been between or after its loops, where nothing is committed."""
     if plan.source == "replica":
         donors_of = defaultdict(list)
         for transfer in plan.transfers[:8]:
@@ -86,21 +88,47 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float)
     elif plan.saved:
         how = f"all ranks went back to a {plan.source}"
     else:
-        how = "no rank had whole state, so TRAINING STARTS OVER" if steps_lost else "training had not begun"
+        how = "no rank had whole state, so TRAINING STARTS OVER" if steps_lost else "the first step was not yet done"
+    outcome = f"{how}; going on at step {plan.step}, {count(steps_lost, 'step')} lost"
+    if redone_seconds:
+        outcome += f" in the job's loops; {redone_seconds:.0f} s of work outside them is done again"
+    return _recovered(outcome, plan.step, plan.source, steps_lost, seconds, setup_seconds)
+
+
+def recovered_unprotected(plan: Plan, seconds: float, setup_seconds: float) -> pb.Notice:
+    outcome = f"going on at step {plan.step}, but {_UNPROTECTED}; how much training is lost is not known"
+    return _recovered(outcome, plan.step, plan.source, None, seconds, setup_seconds)
+
+
+def recovered_before_loops(seconds: float, had_entered: bool) -> pb.Notice:
+    """The function may be setting up, or training in a loop of its own, with or without checkpoints of its own."""
+    if not had_entered:
+        return _recovered("no rank had entered the resilient function yet", None, "scratch", 0, seconds, 0.0)
+    outcome = (
+        "the resilient function STARTS OVER, since it had begun no loop over job.steps() or job.batches(); "
+        "how many steps it had done, if any, is not known"
+    )
+    return _recovered(outcome, None, "scratch", None, seconds, 0.0)
+
+
+def _recovered(
+    outcome: str, step: int | None, source: str, steps_lost: int | None, seconds: float, setup_seconds: float
+) -> pb.Notice:
     return _notice(
         "recovered",
-        f"recovered in {seconds:.2f} s: {how}; going on at step {plan.step}, {count(steps_lost, 'step')} lost",
-        step=plan.step,
-        source=plan.source,
+        f"recovered in {seconds:.2f} s: {outcome}",
+        step=step,
+        source=source,
         steps_lost=steps_lost,
         seconds=round(seconds, 6),
         setup_seconds=round(setup_seconds, 6),
     )
 
 
-def progress(step: int, step_seconds: float, loss: float | None, goodput: float) -> pb.Notice:
+def progress(step: int, step_seconds: float, loss: float | None, goodput: float | None) -> pb.Notice:
     """With no sentence, it is for events.jsonl alone."""
-    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss, goodput=round(goodput, 6))
+    goodput = None if goodput is None else round(goodput, 6)
+    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss, goodput=goodput)
 
 
 def requested(verb: str, by: str) -> pb.Notice:
@@ -246,6 +274,18 @@ def controller_restarted(found: int, seats: int) -> pb.Notice:
 
 def restarted_whole(number: int, limit: int) -> pb.Notice:
     return warning(f"the script does not use rankguard's API, so all ranks start again ({number} of {limit})")
+
+
+def entered_again() -> pb.Notice:
+    return warning("the resilient function STARTS OVER, since it had begun no loop of the job")
+
+
+def nothing_saved() -> pb.Notice:
+    return warning("the resilient function ran no loop over job.steps() or job.batches(), so no checkpoint was written")
+
+
+def resumed_unprotected(step: int) -> pb.Notice:
+    return warning(f"the loop goes on at step {step}, but {_UNPROTECTED}")
 
 
 def cause(culprit: Symptom) -> str:

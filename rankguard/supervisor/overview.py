@@ -42,11 +42,13 @@ def describe(run: Run, epoch: float, most_ranks: int, paused: bool, taking_over:
         return overview
     overview.MergeFrom(pb.Overview(annals=run.annals.moved_by(epoch), pace=run.pace.lately(epoch)))
     overview.generation = run.generation
-    if run.begun:
+    if run.knows_step:
         overview.step = run.committed_steps
-        overview.elapsed_seconds, overview.goodput = run.pace.account(run.now)
-        # Rounded, since Prometheus takes the least fall of a counter for a reset.
-        overview.lost_seconds = round(overview.elapsed_seconds * (1 - overview.goodput), 3)
+        overview.elapsed_seconds, goodput = run.pace.account(run.now)
+        if goodput is not None:
+            overview.goodput = goodput
+            # Rounded, since Prometheus takes the least fall of a counter for a reset.
+            overview.lost_seconds = round(overview.elapsed_seconds * (1 - goodput), 3)
     slowdowns = run.watch.slowdowns() if state == "training" else {}
     for number in sorted(slowdowns, key=lambda number: -slowdowns[number])[:MOST_STRAGGLERS]:
         overview.stragglers.add(rank=number, host=run.ranks[number].host, slowdown=slowdowns[number])
@@ -74,6 +76,8 @@ def _state_of(run: Run, paused: bool) -> tuple[str, str]:
         return "recovering", f"for {run.now - run.incident_began:.0f} s"
     if not run.job.uses_api:
         return "running", "the script does not use rankguard's API, so its steps are not known"
+    if run.state is State.WORKING and not (run.begun or run.has_looped):
+        return "running", "the resilient function has begun no loop of the job, so its steps are not known"
     return ("paused" if paused else "training" if run.begun else "starting"), ""
 
 
@@ -108,6 +112,8 @@ def _judge(run: Run, overview: pb.Overview, slowdowns: dict[int, float]) -> Call
 def _add_row(overview: pb.Overview, rank: Rank) -> None:
     row, health = overview.ranks.add(rank=rank.number, host=rank.host), rank.health
     if rank.status in (Status.WORKING, Status.STOPPING):
-        row.step, row.phase = health.step, health.phase
+        row.phase = health.phase
+        if overview.HasField("step"):
+            row.step = health.step
     if health.samples:
         row.busy = health.working_samples / health.samples

@@ -36,10 +36,12 @@ class Pace:
             self._all_steps += 1
             self._all_seconds += report.seconds
 
-    def account(self, now: float) -> tuple[float, float]:
-        """The seconds since training began, and the goodput so far."""
+    def account(self, now: float) -> tuple[float, float | None]:
+        """The seconds since training began, and the goodput so far if that is known."""
         self._goodput.write(tally := pb.Tally(), now)
         elapsed = tally.elapsed_seconds
+        if not self._goodput.known:
+            return elapsed, None
         return elapsed, min(max(tally.useful_seconds / elapsed, 0.0), 1.0) if elapsed else 1.0
 
     def is_due(self, now: float) -> bool:

@@ -134,7 +134,7 @@ class Budget:
             return None
         failure = gist(fault)
         if (failure, fault.step, health.mark) in self._failures and fault.kind != "result":
-            return GiveUp("the same error struck twice at the same step")
+            return GiveUp(f"the same error struck twice {'at the same step' if health.mark else 'before any loop'}")
         self._failures.add((failure, fault.step, health.mark))
         if health.phase in (pb.UPDATE, pb.TAIL):
             # Such code is not run again, so a bug in it would let the job limp on, a recovery a step.

@@ -1,5 +1,6 @@
 """Moves the job on once all ranks have done their part: settles, forms the group, resumes and releases."""
 
+from rankguard.faults.injecting import cannot_inject
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
 from rankguard.supervisor.commands import Commands
@@ -14,6 +15,9 @@ from rankguard.supervisor.run import Run, State
 from rankguard.supervisor.sourcing import Sourcing
 from rankguard.supervisor.triage import Triage
 
+_WRONG_USAGE = 2
+_NOTICEABLE_SECONDS = 1.0  # health reports lag, so a shorter stay outside the loops proves nothing
+
 
 class Progress:
     def __init__(
@@ -27,6 +31,8 @@ class Progress:
         self._desk = desk
         self._sourcing = sourcing
         self._plan = Plan()
+        self._left_loops_at: float | None = None
+        self._seconds_outside_loops = 0.0  # since then, until the fault if one has struck
 
     def advance(self) -> None:
         run, round_ = self._run, self._run.round
@@ -43,14 +49,40 @@ class Progress:
                 self._stage_finished(stage, seconds)
         if run.state is State.WORKING:
             self._commands.serve_the_desk()
+            self._time_work_outside_loops()
+        if run.state is State.GATHERING and run.job.injects and self._forms_its_own_group():
+            why = "the task has formed a process group of its own, so it does not use rankguard's API"
+            self._finale.end(_WRONG_USAGE, cannot_inject(why))
         if run.state is State.WORKING and len(run.returned) == len(run.ranks):
-            run.state, run.released = State.RELEASED, True
-            run.round = Round(run.ranks, run.generation, run.now)
-            run.goodput.finish(run.now)
-            run.out.order(release=pb.Release())
+            self._release()
         if run.state is not State.ENDED and not run.ending and run.ranks and len(run.exited) == len(run.ranks):
             self._all_exited()
         self._finale.end_if_saved()
+
+    def _forms_its_own_group(self) -> bool:
+        """A script that imports the API may yet destroy that group, and call a resilient function."""
+        run = self._run
+        return run.arrivals.complete and not (run.job.uses_api or run.job.imports_api or run.ending)
+
+    def _time_work_outside_loops(self) -> None:
+        run, rank = self._run, self._run.ranks[0]
+        if run.incident_began is not None:
+            return
+        if not run.begun or rank.health.warm_steps >= 0 or rank.health.generation != run.generation:
+            self._left_loops_at = None
+        elif self._left_loops_at is None:
+            self._left_loops_at = run.now
+        self._seconds_outside_loops = 0.0 if self._left_loops_at is None else rank.looked - self._left_loops_at
+
+    def _release(self) -> None:
+        run = self._run
+        run.state, run.released = State.RELEASED, True
+        run.round = Round(run.ranks, run.generation, run.now)
+        run.goodput.finish(run.now)
+        run.goodput.known &= run.has_looped
+        if run.job.named_folder and not run.has_looped:
+            run.out.announce(notices.nothing_saved())
+        run.out.order(release=pb.Release())
 
     def _form(self) -> None:
         run = self._run
@@ -63,7 +95,7 @@ class Progress:
             return
         if problem := self._sourcing.problem:
             if not run.begun:
-                self._finale.end(2, f"--checkpoint_dir: {problem}")
+                self._finale.end(_WRONG_USAGE, f"--checkpoint_dir: {problem}")
                 return
             run.out.announce(notices.warning(problem))
         if run.trained and (ahead := self._sourcing.too_far_ahead(run.ranks.values(), plan)):
@@ -96,15 +128,41 @@ class Progress:
         run = self._run
         if run.incident_began is not None:
             run.out.announce(notices.stage(stage, seconds))
-        if stage != pb.RESUME:
-            return
-        lost = max(0, run.committed_steps - self._plan.step)
+        # A function with no loop resumes only as it returns, which may be days later.
+        if stage == pb.REBUILD_GROUP and not (run.has_looped or self._plan.mark):
+            self._note_entered_afresh()
+        elif stage == pb.RESUME:
+            self._note_resumed()
+
+    def _note_entered_afresh(self) -> None:
+        run = self._run
         if run.incident_began is not None:
-            seconds = run.now - run.incident_began
-            run.out.announce(notices.recovered(self._plan, lost, seconds, run.round.setup_seconds))
-        run.goodput.resume(run.now, lost)
-        run.committed_steps = self._plan.step
+            run.out.announce(notices.recovered_before_loops(run.now - run.incident_began, run.generation > 0))
+        elif run.generation and any(not rank.ready.pristine for rank in run.ranks.values()):
+            run.out.announce(notices.entered_again())
         run.incident_began = run.incident = None
+
+    def _note_resumed(self) -> None:
+        run, plan = self._run, self._plan
+        lost = max(0, run.committed_steps - plan.step)
+        redone = self._seconds_outside_loops
+        if redone < _NOTICEABLE_SECONDS or (run.incident and run.incident.kind == "hang"):
+            redone = 0.0  # a hang's time counts as lost already, and was no work
+        unprotected = run.round.unprotected and plan.step > 0
+        if run.incident_began is not None:
+            seconds, setup_seconds = run.now - run.incident_began, run.round.setup_seconds
+            if unprotected:
+                run.out.announce(notices.recovered_unprotected(plan, seconds, setup_seconds))
+            else:
+                run.out.announce(notices.recovered(plan, lost, seconds, setup_seconds, redone))
+            run.goodput.known &= not unprotected
+        elif unprotected:
+            run.out.announce(notices.resumed_unprotected(plan.step))
+        run.goodput.discard(redone)
+        run.goodput.resume(run.now, lost)
+        run.committed_steps = plan.step
+        run.incident_began = run.incident = None
+        self._left_loops_at, self._seconds_outside_loops = None, 0.0
 
     def _all_exited(self) -> None:
         run = self._run
@@ -115,4 +173,15 @@ class Progress:
         if run.state is State.RELEASED and run.round.inquiry.culprits:
             self._triage.end_after_release()
         elif run.state is not State.ENDED and run.exited and not run.ending:
-            self._finale.persist(Ending(0, "all ranks finished"))
+            self._finale.persist(self._ending_when_finished())
+
+    def _ending_when_finished(self) -> Ending:
+        run = self._run
+        if not run.job.injects or run.has_looped:
+            return Ending(0, "all ranks finished")
+        why = (
+            "the function has returned with no such loop"
+            if run.released
+            else "the task has ended without calling a resilient function"
+        )
+        return Ending(_WRONG_USAGE, cannot_inject(why))

@@ -21,6 +21,7 @@ class Round:
         self.settled = False
         self.passed = 0
         self.setup_seconds = 0.0
+        self.unprotected = False  # a rank has come to its loop with nothing passed to protect()
         everyone = set(ranks)
         self._behind = {stage: set(everyone) for stage in STAGES}
         self._stage_began = now
@@ -71,6 +72,7 @@ class Goodput:
     """The share of the time since training began that went into steps which still count."""
 
     steps: int = 0  # of this launch, that still count
+    known: bool = True  # not if the job has lost work that it cannot count
     _began: float | None = None
     _ended: float | None = None
     _running_since: float | None = None
@@ -90,6 +92,10 @@ class Goodput:
         steps_lost = min(steps_lost, self.steps)
         self._useful, self.steps = self._useful - steps_lost * self.step_seconds, self.steps - steps_lost
 
+    def discard(self, seconds: float) -> None:
+        """That much of the useful time is spent again."""
+        self._useful = max(0.0, self._useful - seconds)
+
     def halt(self, now: float) -> None:
         if self._running_since is not None:
             self._useful += now - self._running_since
@@ -103,15 +109,16 @@ class Goodput:
         if self._began is not None:
             tally.elapsed_seconds, tally.running = now - self._began, self._running_since is not None
             tally.useful_seconds = self._useful + (0.0 if self._running_since is None else now - self._running_since)
-        tally.counted_steps = self.steps
+        tally.counted_steps, tally.losses_unknown = self.steps, not self.known
 
     def read(self, tally: pb.Tally, written_at: float) -> None:
         self._began = written_at - tally.elapsed_seconds if tally.HasField("elapsed_seconds") else None
         self._running_since = written_at if tally.running else None
         self._useful, self.steps = tally.useful_seconds, tally.counted_steps
+        self.known = not tally.losses_unknown
 
     def share(self, now: float) -> float | None:
-        if self._began is None:
+        if self._began is None or not self.known:
             return None
         self.halt(now)
         elapsed = (now if self._ended is None else self._ended) - self._began

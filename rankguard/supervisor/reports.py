@@ -118,6 +118,7 @@ class Reports:
             case "reached" if report.reached.stage == pb.RESUME:
                 run.round.resumed(report.reached.setup_seconds)
             case "reached":
+                run.round.unprotected |= report.reached.unprotected
                 run.round.reach(rank.number, report.reached.stage)
             case "finished":
                 run.returned.add(rank.number)

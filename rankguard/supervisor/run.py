@@ -72,6 +72,16 @@ class Run:
         return self.goodput.begun
 
     @property
+    def has_looped(self) -> bool:
+        """Whether a loop of the job was seen, or its saved state. Until then, nothing is known of steps."""
+        return self.budget.highest_mark > 0 or self.committed_steps > 0
+
+    @property
+    def knows_step(self) -> bool:
+        """`begun` alone also holds once a function has returned without any loop."""
+        return self.begun and (self.has_looped or not self.released)
+
+    @property
     def is_ending(self) -> bool:
         return self.ending is not None or self.state in (State.RELEASED, State.ENDED)
 

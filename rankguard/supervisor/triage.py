@@ -96,7 +96,7 @@ class Triage:
         run.incident, self.inquest = symptom.incident(), None
         remedy = self._remedy_for(symptom)
         fatal = isinstance(remedy, GiveUp)
-        run.out.order(notice=notices.fault(symptom, run.goodput.begun, fatal), generation=run.round.struck_generation)
+        run.out.order(notice=notices.fault(symptom, run.knows_step, fatal), generation=run.round.struck_generation)
         run.watch.timetable.faults += 1
         run.device_faults += [symptom.rank.number] * (symptom.fault.kind == "device")
         if symptom.fault.spoilt or remedy is Remedy.ROLL_BACK:

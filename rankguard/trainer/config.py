@@ -1,11 +1,13 @@
 """Checks a config against the schema and against itself, and finds a task's sections in it."""
 
+import os
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
+from rankguard.paths import UrlError, refuse_url
 from rankguard.trainer import schema
 from rankguard.trainer.errors import ConfigError, nearest
 from rankguard.trainer.schema import Branch, Config, Factory, Model, Part, Section, TaskData
@@ -23,7 +25,15 @@ def validate(given: object) -> Config:
     _check_model(config.model)
     _check_tasks(config)
     _check_settings(config)
+    _check_paths(config)
     return config
+
+
+def check_local(key: str, path: str | os.PathLike[str]) -> None:
+    try:
+        refuse_url(path, f"{key}: {os.fspath(path)}")
+    except UrlError as error:
+        raise ConfigError(str(error)) from None
 
 
 def parse(section: type[S], given: object) -> S:
@@ -144,6 +154,21 @@ def _check_settings(config: Config) -> None:
     for name in ("betas", "eps") if optimizer.type == "sgd" else ("momentum",):
         if getattr(optimizer, name) != schema.Optimizer.model_fields[name].default:
             raise ConfigError(f"optimizer.{name}: has no effect with type {optimizer.type}")
+
+
+def _check_paths(config: Config) -> None:
+    """A factory's args are its own affair, and may well be URLs."""
+    paths = {
+        "training.disp_file": config.training.disp_file,
+        "training.save_ckpt": config.training.save_ckpt,
+        "validating.save_best_dir": config.validating.save_best_dir,
+        "validating.full_val_file": config.validating.full_val_file,
+    }
+    for task in branches(config.model):
+        key, data = data_of(config, task)
+        paths[f"{key}.stat_file"] = data.stat_file
+    for key, path in paths.items():
+        check_local(key, path or "")
 
 
 def _described(error: Mapping[str, Any]) -> str:

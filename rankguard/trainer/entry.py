@@ -11,7 +11,7 @@ from typing import Any
 import rankguard
 from rankguard.trainer.backend import Backend
 from rankguard.trainer.checkpoints import by_task
-from rankguard.trainer.config import ROLES, branches, validated_tasks
+from rankguard.trainer.config import ROLES, branches, check_local, validated_tasks
 from rankguard.trainer.console import Console
 from rankguard.trainer.data import TRAINING, VALIDATION, Ranks, Sources
 from rankguard.trainer.driver import Driver
@@ -39,6 +39,10 @@ def train(
     `config` is a file, or its contents, in which a function may stand for its name. Under `rankguard run` the job
     recovers from faults; this is then the script's one resilient function.
     """
+    paths = {"config": config, "restart": restart, "init_model": init_model, "finetune": finetune, "output": output}
+    for name, path in paths.items():
+        if isinstance(path, str | os.PathLike):
+            check_local(name, path)
     restart, init_model, finetune = (None if p is None else os.fspath(p) for p in (restart, init_model, finetune))
     request = Request(
         restart, init_model, finetune, model_branch, use_pretrain_script, os.fspath(output), skip_neighbor_stat

@@ -1,5 +1,6 @@
 """Every key of a config, once. Validation and the manual's table both come from here."""
 
+import contextlib
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -14,11 +15,28 @@ from pydantic import (
     model_validator,
 )
 
+from rankguard.quantities import parse_count, parse_duration
 from rankguard.trainer.errors import nearest
 
 
 def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if isinstance(value, float) and value.is_integer() else _thousands(value)
+
+
+def _thousands(value: object) -> object:
+    if isinstance(value, str) and value.lower().endswith("k"):
+        with contextlib.suppress(ValueError):  # it is then refused as text
+            return parse_count(value)
+    return value
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_duration(value)
+    except ValueError as problem:
+        raise ValueError(f"{value[:60]!r} {problem}") from None
 
 
 def _as_text(value: object) -> object:
@@ -149,15 +167,17 @@ class Training(TaskData):
     save_freq: Whole = key(1000, about="Save at the end, and at multiples of this if it is above 0.")
     save_ckpt: FileName = key("model.ckpt", about="What the checkpoints' paths begin with.")
     max_ckpt_keep: Whole = key(5, about="How many are kept. 0 keeps all.")
-    work_timeout: Annotated[float, Field(gt=0, lt=1e9)] = key(
-        1800.0, about="Seconds after which one display, validation or save has hung."
+    work_timeout: Annotated[float, Field(gt=0, lt=1e9), BeforeValidator(_seconds)] = key(
+        1800.0, about="Seconds, or a duration such as `30m`, after which one display, validation or save has hung."
     )
 
 
 class Validating(Section):
     full_validation: bool = key(False, about="Whether passes over all validation data are made.")
     validation_freq: Count = key(5000, about="Steps between two.")
-    full_val_start: Size = key(0.5, about="The first: below 1 a share of `numb_steps`, above 1 a step, and 1 never.")
+    full_val_start: Annotated[Size, BeforeValidator(_thousands)] = key(
+        0.5, about="The first: below 1 a share of `numb_steps`, above 1 a step, and 1 never."
+    )
     validation_metric: str = key("loss", about="What ranks them, in any case; lower is better.")
     save_best: bool = key(True, about="False ranks and logs, but saves nothing.")
     max_best_ckpt: Count = key(1, about="How many of the best are kept.")

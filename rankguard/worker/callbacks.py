@@ -1,5 +1,6 @@
 """Hooks into the stages of a recovery."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.errors import UsageError
+from rankguard.quantities import parse_duration
 from rankguard.worker.guard import Guard
 
 _LIMIT_VARIABLE = "TTP_NORMAL_ACTION_TIME_LIMIT"  # MindSpore's name for it
@@ -59,10 +61,7 @@ class Hooks:
         self.callbacks = callbacks
         self.incident: Incident | None = None
         self._guard = guard
-        limit = os.environ.get(_LIMIT_VARIABLE, _LIMIT_SECONDS).strip()
-        if not (limit.isdecimal() and int(limit)):
-            raise UsageError(f"{_LIMIT_VARIABLE}={limit!r} is not a whole number of seconds above 0")
-        self._seconds = int(limit)
+        self._seconds = _time_limit()
 
     def call(self, name: str) -> None:
         """About the fault that is being mended, if there is one."""
@@ -85,3 +84,11 @@ class Hooks:
         for callback in self.callbacks:
             with self._guard.limit(f"{type(callback).__name__}.{name}", self._seconds):
                 getattr(callback, name)(incident)
+
+
+def _time_limit() -> float:
+    limit = os.environ.get(_LIMIT_VARIABLE, _LIMIT_SECONDS)
+    with contextlib.suppress(ValueError):
+        if (seconds := parse_duration(limit)) > 0:
+            return seconds
+    raise UsageError(f"{_LIMIT_VARIABLE}={limit!r} is not a duration above 0, as in 180 or 3m")

@@ -12,6 +12,7 @@ from rankguard.checkpoint.manifest import Damaged
 from rankguard.checkpoint.saved import SavedState
 from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack, without_nodes
 from rankguard.errors import CheckpointError, UsageError
+from rankguard.paths import refuse_url
 from rankguard.worker.framework import host_arrays
 
 
@@ -22,6 +23,7 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
     module inside any DDP wrapper, and shards are put together. Buffers, and `per_rank` and `per_group` items, are
     those of `rank`. A JAX job's pytrees come as dicts, lists and tuples of numpy arrays. No code runs from the files.
     """
+    refuse_url(path, f"rankguard.load(): {os.fspath(path)}")
     state = _open(Path(path).expanduser())
     if rank not in range(state.size):
         raise CheckpointError(f"{path} has no rank {rank!r}: its job had {state.size}")
@@ -33,6 +35,7 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
 
 def save(path: str | os.PathLike[str], items: Mapping[str, object], framework: str = "numpy", step: int = 0) -> None:
     """Writes a new folder that `load` reads back. `framework` says whose arrays it holds; JAX's come as numpy's."""
+    refuse_url(path, f"rankguard.save(): {os.fspath(path)}")
     try:
         packed = {name: pack(value, host_arrays(framework)) for name, value in items.items()}
     except Unpackable as error:

@@ -121,6 +121,10 @@ class Protected:
         return State(items, self._assign), [item.key for item in items.values()]
 
     @property
+    def is_empty(self) -> bool:
+        return not self._items
+
+    @property
     def kin(self) -> int:
         return self._holding.kin
 

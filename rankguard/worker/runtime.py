@@ -213,6 +213,9 @@ class _Runtime(Generic[R]):
         self._group.abort(first)
 
     def _release(self) -> None:
+        assert self._entry and self._job
+        if self._job.step and self._entry.protected.is_empty:
+            self._link.send(reached=pb.Reached(stage=pb.REPAIR, unprotected=True), generation=self._job.generation)
         self._kept = []
         self._handover.clear()
         if not self._sentry.page.generation % _GENERATIONS_A_TRIM:

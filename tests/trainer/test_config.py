@@ -10,6 +10,7 @@ from kit import changed, full, multiple, names, single
 from rankguard.trainer import ConfigError, manual, train
 from rankguard.trainer.config import validate
 from rankguard.trainer.reading import read_config
+from rankguard.trainer.schema import Config
 
 
 def read(data, name="job.yaml"):
@@ -137,3 +138,41 @@ def test_bad_configs_name_the_file_and_the_key_and_change_nothing(config, messag
 
 def test_the_manual_is_fresh():
     assert (Path(__file__).parents[2] / "docs/trainer-keys.md").read_text() == manual.page(), "run make docs"
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run")])
+def test_a_url_for_any_file_is_refused(url):
+    for name, field in Config.model_fields.items():
+        for key in getattr(field.annotation, "model_fields", ()):
+            if key.endswith(("_file", "_dir")) or key == "save_ckpt":
+                config = single()
+                config.setdefault(name, {})[key] = url
+                with pytest.raises(ConfigError, match=f"{name}.{key}: .*bucket/run is a URL"):
+                    train(config)
+    config = multiple()
+    config["training"]["data_dict"]["b"]["stat_file"] = url
+    with pytest.raises(ConfigError, match=r"training.data_dict.b.stat_file: .* is a URL"):
+        train(config)
+    for name in ("config", "restart", "init_model", "finetune", "output"):
+        with pytest.raises(ConfigError, match=f"{name}: .* is a URL"):
+            train(**{"config": single(), name: url})
+    assert not list(Path().iterdir())
+
+
+def test_a_factory_may_be_given_a_url():
+    config = single()
+    config["training"]["training_data"]["args"] = {"source": "s3://bucket/data"}
+    assert validate(config).training.training_data.args == {"source": "s3://bucket/data"}
+
+
+def test_counts_take_k_and_the_timeout_takes_units():
+    config = single()
+    config["training"] |= read("numb_steps: 10k\nsave_freq: 2.5K\nwork_timeout: 30m")
+    config["validating"] = read("full_val_start: 1k")
+    checked = validate(config)
+    training = checked.training
+    assert (training.numb_steps, training.save_freq, training.work_timeout) == (10_000, 2500, 1800)
+    assert checked.validating.full_val_start == 1000
+    for key, text in (("numb_steps", "10m"), ("work_timeout", "10k"), ("work_timeout", "0s")):
+        with pytest.raises(ConfigError, match=f"training.{key}: "):
+            validate(config | {"training": config["training"] | {key: text}})

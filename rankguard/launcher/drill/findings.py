@@ -90,9 +90,10 @@ def table(outcomes: list[Outcome]) -> list[str]:
             continue
         culprit = culprit_in(blamed) if blamed else "NOT NOTICED"
         culprit = f"WRONG: {culprit}" if blamed and not outcome.is_right else culprit
-        mended = (
-            [recovery["source"], f"{recovery['time'] - strike.time:.2f} s", recovery["steps_lost"]] if recovery else []
-        )
+        mended = []
+        if recovery:
+            lost = "not known" if recovery["steps_lost"] is None else recovery["steps_lost"]
+            mended = [recovery["source"], f"{recovery['time'] - strike.time:.2f} s", lost]
         rows.append(_ROW.format(fault.kind, fault.rank, strike.step, strike.moment, culprit, *(mended or "---")))
     return rows
 

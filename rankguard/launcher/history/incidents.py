@@ -20,7 +20,7 @@ class Fault:
 class Recovery:
     step: int | None
     source: str
-    steps_lost: int
+    steps_lost: int | None  # None if the job could not count them
     seconds: float
     setup_seconds: float
 
@@ -34,6 +34,11 @@ class Incident:
     recovery: Recovery | None = None  # None with `ended` set: a script without the API was started again
     restarted: set[int] = field(default_factory=set)  # the ranks that got a new process
     waits: list[tuple[float, float | None]] = field(default_factory=list)  # from when to when a host was missing
+
+    @property
+    def loss_is_unknown(self) -> bool:
+        """The job went on, and may have lost all that it had done."""
+        return self.ended is not None and (self.recovery is None or self.recovery.steps_lost is None)
 
     def note(self, event: Event, world_size: int) -> None:
         match event.name:
@@ -51,7 +56,8 @@ class Incident:
             case "host_joined" if missing := [index for index, (_, until) in enumerate(self.waits) if until is None]:
                 self.waits[missing[0]] = self.waits[missing[0]][0], event.time
             case "recovered":
-                step, lost = event.integer("step"), max(0, event.integer("steps_lost") or 0)
+                step, lost = event.integer("step"), event.integer("steps_lost")
+                lost = None if lost is None else max(0, lost)
                 seconds, setup = min(event.seconds(), event.time), event.seconds("setup_seconds")
                 self.recovery = Recovery(step, event.text("source"), lost, seconds, setup)
                 self.began, self.ended = event.time - seconds, event.time  # a culprit is named only after the stop

@@ -108,8 +108,8 @@ def _as_typed(flag: Flag, value: Any) -> str:
     if isinstance(value, dict) and flag.parse in (values.streams, values.rendezvous_wait):
         joint = ":" if flag.parse is values.streams else "="
         return ",".join(f"{key}{joint}{item}" for key, item in value.items())
-    listed = (values.names, values.ranks, values.injections, values.signals, values.phrases, values.streams)
-    if isinstance(value, list) and flag.parse in listed and all(isinstance(item, str) for item in value):
+    listed = flag.repeats or flag.parse in (values.ranks, values.signals, values.phrases, values.streams)
+    if isinstance(value, list) and listed and all(isinstance(item, str) for item in value):
         return ",".join(item.replace(",", ",,") if flag.parse is values.phrases else item for item in value)
     raise ValueError(
         f"{flag.name} takes {flag.metavar or 'true or false'}, not this list or map; quote it if it is text"

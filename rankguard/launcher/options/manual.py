@@ -12,6 +12,8 @@ usage: rankguard run [options] TASK [its arguments]
 Runs TASK on several ranks, and mends their faults. TASK is a Python script, `python ...`, `pytest ...`, a shell
 script or any program. The options are msrun's and torchrun's, with `_` or `-`. A flag beats its variable, which
 beats --config. RANKGUARD_MODES or MS_ENABLE_TFT names the fault modes, as in '{ARF:1,UCE:1}'; unset, all are on.
+
+A DURATION is seconds, or has units, as in 30s, 10m or 1h30m. A count may end in k, as in 10k. A path cannot be a URL.
 """
 _PAGE = """\
 # Options
@@ -19,6 +21,14 @@ _PAGE = """\
 <!-- Written by `make docs` from rankguard/launcher/options/table.py. -->
 
 These are the options of `rankguard run`. [Running a job](running.md) says how they are spelt and combined.
+
+| A value that is | Is written as |
+|---|---|
+| A duration | `500ms`, `30s`, `10m`, `1h30m` or `2d`. A bare number is seconds. |
+| A count, or a step | `500`, `10k` or `2.5k`. There is no suffix for millions. |
+| A period | A count of steps, or a duration with its unit: `10k` is 10,000 steps, and `10m` is ten minutes. |
+| A signal | Its name, in any case: `SIGUSR1` or `sigusr1`. |
+| A file or a folder | A path. A URL such as `s3://bucket/run` is refused; mount the storage, and give its path. |
 """
 _INDENT = " " * 6
 

@@ -10,6 +10,7 @@ from rankguard.errors import UsageError
 from rankguard.launcher.binding.plan import Bindings, plan_bindings
 from rankguard.launcher.options.command_line import CommandLine
 from rankguard.launcher.options.config import read_config
+from rankguard.launcher.options.injections import check_task_has_steps, resolve_injections
 from rankguard.launcher.options.layout import Layout, resolve_layout
 from rankguard.launcher.options.metrics import resolve_metrics
 from rankguard.launcher.options.protection import Protection, resolve_protection
@@ -22,6 +23,7 @@ from rankguard.launcher.start.script import Reading, read_task
 from rankguard.launcher.start.task import Task, resolve_task
 from rankguard.launcher.start.variables import thread_default
 from rankguard.modes import Modes, modes_from
+from rankguard.paths import refuse_url
 from rankguard.proto import control_pb2 as pb
 
 
@@ -51,6 +53,7 @@ class Options:
     protection: Protection
     max_restarts: int | None
     injections: tuple[pb.Injection, ...]
+    imports_api: bool  # the task's source does, at some depth; it is searched only for --inject
     preload: tuple[str, ...] | None  # beside the framework; None for no template at all
     join: bool
     signals: tuple[signal.Signals, ...]
@@ -92,6 +95,8 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
     config = line.typed["config"].value if "config" in line.typed else None
     settings = Settings(line.typed, environment, read_config(config) if config else {})
     modes = modes_from(environment)
+    error_file = environment.get("TORCHELASTIC_ERROR_FILE", "")
+    refuse_url(error_file, f"TORCHELASTIC_ERROR_FILE={error_file}")
     under_srun = fill_from_slurm(settings, environment)
     layout = resolve_layout(settings, environment)
     if settings["rank_table_file"]:
@@ -106,7 +111,11 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
     if settings["preload"] and not task.python_arguments:
         raise settings.refusal("preload", f"needs a script or module that this Python runs, which {task.name} is not")
     given = {**environment, **thread_default(layout.local_size)}
+    is_ours = reading is not None
     reading = reading or read_task(task, given.keys(), settings["preload"] or [])
+    injections, imports_api = resolve_injections(settings, layout), reading.names_the_api
+    if injections and not is_ours:
+        imports_api = check_task_has_steps(task, settings, environment).imports_api
     rendezvous = resolve_rendezvous(settings, layout, reading.names_the_api, environment)
     stop_signals = (*{signal.SIGTERM}.intersection(settings["signals_to_handle"]), *(settings["stop_signal"] or ()))
     return Options(
@@ -120,7 +129,8 @@ def resolve(line: CommandLine, environment: Mapping[str, str], reading: Reading 
         modes=modes,
         protection=resolve_protection(settings, modes, dry=layout.sim_level is not None),
         max_restarts=settings["max_restarts"],
-        injections=_injections(settings, layout),
+        injections=injections,
+        imports_api=imports_api,
         preload=None if settings["no_preload"] else tuple(settings["preload"] or ()),
         join=settings["join"],
         signals=tuple(dict.fromkeys([*settings["signals_to_handle"], *stop_signals])),
@@ -163,16 +173,6 @@ def _output(settings: Settings, layout: Layout, environment: Mapping[str, str], 
         prefix_template=environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}${local_rank}]:",
         shared_console=under_srun,
     )
-
-
-def _injections(settings: Settings, layout: Layout) -> tuple[pb.Injection, ...]:
-    injections = tuple(settings["inject"] or ())
-    if injections and layout.sim_level is not None:
-        raise UsageError("--inject cannot strike in a dry run, which has no recovery")
-    for injection in injections:
-        if injection.rank >= layout.world_size:
-            raise UsageError(f"--inject names rank {injection.rank}, but the last rank is {layout.world_size - 1}")
-    return injections
 
 
 def _visible_devices(settings: Settings, layout: Layout, environment: Mapping[str, str]) -> tuple[str, ...] | None:

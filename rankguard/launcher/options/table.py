@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rankguard.launcher.options import values as v
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
+from rankguard.quantities import parse_duration
 
 MSRUN, TORCHRUN, BOTH, OURS = ("msrun",), ("torchrun",), ("msrun", "torchrun"), ()
 _WITHOUT_PET = ("logs_specs", "numa_binding")
@@ -52,7 +53,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
     "Rendezvous": (
         Flag("master_addr", BOTH, "HOST", v.word,
              "The host that runs the controller. A job on one host keeps to loopback.", "127.0.0.1"),
-        Flag("master_port", BOTH, "PORT", v.whole_number(0, 65535),
+        Flag("master_port", BOTH, "PORT", v.port,
              "The controller's port. On one host, for a script without rankguard's API, its MASTER_PORT instead.",
              otherwise="a free one; on several hosts 8118, or 29500 with torchrun's flags"),
         Flag("rdzv_backend", TORCHRUN, "NAME",
@@ -68,8 +69,8 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("standalone", TORCHRUN, "", v.switch, "Free ports and a random id, whatever the other flags here say."),
         Flag("local_addr", TORCHRUN, "HOST", v.word, "The address at which other hosts reach this one.",
              otherwise="the one that reaches the controller"),
-        Flag("cluster_time_out", MSRUN, "SECONDS", v.signed_seconds,
-             "How long the job waits for a rank, a host or its controller. Negative means for ever.", "600"),
+        Flag("cluster_time_out", MSRUN, "DURATION", parse_duration,
+             "How long the job waits for a rank, a host or its controller. Negative means for ever.", "10m"),
     ),
     "Several hosts": (
         Flag("spares", OURS, "N", v.whole_number(0), "How many more hosts may wait, to take a lost one's ranks.", "0"),
@@ -112,14 +113,14 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              otherwise="3, or 0 without the API"),
         Flag("inject", OURS, "KIND:RANK:STEP", v.injections,
              "Strikes once, at the top of that step, with exit (SIGKILL; also kill), device, communication "
-             "(also link), memory, user, result or hang.", repeats=True),
-        Flag("monitor_interval", TORCHRUN, "SECONDS", v.seconds,
+             "(also link), memory, user, result or hang. It needs a loop of a resilient function.", repeats=True),
+        Flag("monitor_interval", TORCHRUN, "DURATION", v.duration,
              "Any interval is met: a worker's exit is noticed at once, with no polling."),
         Flag("signals_to_handle", TORCHRUN, "SIGNALS", v.signals,
              "Signals that are passed on to the workers, and end the job.", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
-        Flag("shutdown_timeout", TORCHRUN, "SECONDS", v.seconds,
+        Flag("shutdown_timeout", TORCHRUN, "DURATION", v.duration,
              "Time for a save after a signal, and for workers to end before SIGKILL.",
-             otherwise="30 after a signal, 1 after a failure", variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
+             otherwise="30s after a signal, 1s after a failure", variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
         Flag("stop_signal", OURS, "SIGNALS", v.signals,
              "Signals that act as SIGTERM does: a job that uses the API saves, and exits with 75."),
         Flag("join", MSRUN, "BOOL", v.truth, "False returns at once, and leaves the job in the background.", "True"),
@@ -183,7 +184,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              "null or console; under both, events go to the console and events.jsonl. Plug-ins are refused.", "null"),
     ),
     "Monitoring": (
-        Flag("metrics_port", OURS, "PORT", v.whole_number(0, 65535),
+        Flag("metrics_port", OURS, "PORT", v.port,
              "The controller serves Prometheus metrics there. 0 turns them off.",
              otherwise="off", variable=METRICS_PORT),
         Flag("metrics_addr", OURS, "HOST", v.word,

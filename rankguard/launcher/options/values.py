@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankguard.paths import refuse_url
 from rankguard.proto import control_pb2 as pb
+from rankguard.quantities import parse_count, parse_duration
 
 INJECTABLE = ("exit", "device", "communication", "memory", "user", "result", "hang")
 MAX_JSON_BYTES = 32 << 20
 _INJECT_ALIASES = {"kill": "exit", "link": "communication"}
 _TRUTHS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
-_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _LARGEST = 2**31 - 1
+_LAST_PORT = 65535
 _MAX_ID = 1 << 16  # of a CPU or a NUMA node
 _WAITS = ("timeout", "join_timeout")
 # These tune torchrun's own rendezvous, for which the controller stands in.
@@ -31,39 +33,25 @@ _RESERVED = ("SIGCHLD", "SIGCONT", "SIGTSTP", "SIGPIPE")
 
 def whole_number(low: int, high: int = _LARGEST) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if re.fullmatch(r"[-+]?[0-9]{1,10}", text.strip()) and low <= int(text) <= high:
-            return int(text)
+        with contextlib.suppress(ValueError):
+            if low <= (number := parse_count(text)) <= high:
+                return number
         raise ValueError(f"is not a whole number from {low} {'up' if high == _LARGEST else f'to {high}'}")
 
     return parse
 
 
-def seconds(text: str) -> float:
-    if (number := signed_seconds(text)) < 0:
-        raise ValueError("is negative")
-    return number
-
-
-def signed_seconds(text: str) -> float:
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise ValueError("is not a number of seconds")
+def port(text: str) -> int:
+    if re.fullmatch(r"\+?[0-9]{1,10}", text.strip()) and int(text) <= _LAST_PORT:
+        return int(text)
+    raise ValueError(f"is not a whole number from 0 to {_LAST_PORT}")
 
 
 def duration(text: str) -> float:
-    """In seconds. A bare number is that too."""
-    parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*) *", compact := text.strip().lower())
-    bare = len(parts) == 1 and not parts[0][1]
-    if (
-        not parts
-        or "".join(map("".join, parts)) != compact.replace(" ", "")
-        or not (bare or all(u in _UNITS for _, u in parts))
-    ):
-        raise ValueError("is not a duration, as in 90s, 10m or 1h30m")
-    return sum(float(number) * _UNITS.get(unit, 1) for number, unit in parts)
+    """In seconds."""
+    if (seconds := parse_duration(text)) < 0:
+        raise ValueError("is negative")
+    return seconds
 
 
 @dataclass(frozen=True)
@@ -79,10 +67,11 @@ def period(text: str) -> Period:
     lowered = text.strip().lower()
     if lowered in ("auto", "off"):
         return Period(auto=lowered == "auto")
+    has_time_unit = lowered[-1:].isalpha() and not lowered.endswith("k")
     try:
-        return Period(seconds=duration(text)) if lowered[-1:].isalpha() else Period(steps=whole_number(0)(text))
+        return Period(seconds=duration(text)) if has_time_unit else Period(steps=whole_number(0)(text))
     except ValueError:
-        raise ValueError("is not a number of steps, a duration such as 90s, 10m or 1h30m, auto or off") from None
+        raise ValueError("is not a number of steps such as 500 or 10k, a duration such as 10m, auto or off") from None
 
 
 def factor(text: str) -> float:
@@ -122,6 +111,7 @@ def word_if_any(text: str) -> str | None:
 def path(text: str) -> Path | None:
     if "\0" in text:
         raise ValueError("holds a null character")
+    refuse_url(text)
     try:
         return Path(text).expanduser().absolute() if text else None
     except RuntimeError:
@@ -196,7 +186,7 @@ def endpoint(text: str) -> tuple[str, int] | None:
     if not text.strip():
         return None
     if found := re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+)(?::([0-9]{1,5}))?", text.strip()):
-        return found[1], whole_number(0, 65535)(found[2] or "0")
+        return found[1], port(found[2] or "0")
     raise ValueError("is not HOST or HOST:PORT; an IPv6 address goes in brackets")
 
 
@@ -208,7 +198,7 @@ def rendezvous_wait(text: str) -> float | None:
         if not (key and value):
             raise ValueError(f"has {item!r}, which is not KEY=VALUE")
         if key in _WAITS:
-            waits.append(_inside(key, seconds, value))
+            waits.append(_inside(key, duration, value))
         elif key not in _IDLE_RENDEZVOUS_KEYS and (key, value) != ("store_type", "tcp"):
             raise ValueError(f"has {item!r}, which is not supported")
     return max(waits, default=None)
@@ -235,12 +225,16 @@ def streams(text: str) -> Streams:
 
 
 def signals(text: str) -> tuple[signal.Signals, ...]:
+    found = []
     for name in names(text):
-        if name not in signal.Signals.__members__:
+        if (number := signal.Signals.__members__.get(name.upper())) is None:
             raise ValueError(f"has {name!r}, which is not a signal's name, as in SIGTERM")
-        if name in _UNCATCHABLE + _RESERVED:
-            raise ValueError(f"has {name}, which {'cannot be caught' if name in _UNCATCHABLE else 'ends no job'}")
-    return tuple(signal.Signals[name] for name in names(text))
+        if number.name in _UNCATCHABLE:
+            raise ValueError(f"has {name}, which cannot be caught")
+        if number.name in _RESERVED:
+            raise ValueError(f"has {name}, which ends no job")
+        found.append(number)
+    return tuple(found)
 
 
 def injections(text: str) -> list[pb.Injection]:
@@ -248,11 +242,13 @@ def injections(text: str) -> list[pb.Injection]:
     for item in names(text) or [text]:
         kind, *numbers = item.split(":")
         kind = _INJECT_ALIASES.get(kind, kind)
-        if len(numbers) != 2 or not all(number.isdecimal() and len(number) < 10 for number in numbers):
-            raise ValueError("is not KIND:RANK:STEP, as in exit:2:30")
+        try:
+            rank, step = map(whole_number(0), numbers)
+        except ValueError:
+            raise ValueError("is not KIND:RANK:STEP, as in exit:2:30") from None
         if kind not in INJECTABLE:
             raise ValueError(f"has an unknown kind; the kinds are {', '.join(INJECTABLE)}")
-        found.append(pb.Injection(kind=kind, rank=int(numbers[0]), step=int(numbers[1])))
+        found.append(pb.Injection(kind=kind, rank=rank, step=step))
     return found
 
 

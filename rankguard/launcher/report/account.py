@@ -18,6 +18,7 @@ class Use(enum.IntEnum):
     """Of two that claim a moment, the later one here has it."""
 
     TRAINING = enum.auto()
+    UNCERTAIN = enum.auto()
     REDONE = enum.auto()
     BETWEEN = enum.auto()
     STARTING = enum.auto()
@@ -99,6 +100,8 @@ def _costs_of(launch: Launch, trail: Trail, first_index: int) -> Iterator[Span]:
         yield Span(incident.began, ended, Use.ENDING if launch.ending and not incident.ended else Use.RECOVERY, index)
         yield from (Span(since, until or ended, Use.WAITING, index) for since, until in incident.waits)
         yield from _stall_and_loss(incident, trail, index)
+        if incident.loss_is_unknown:
+            yield Span(launch.began, incident.began, Use.UNCERTAIN)
     for sighting in sightings:
         trail.note(sighting)
 
@@ -110,7 +113,7 @@ def _stall_and_loss(incident: Incident, trail: Trail, index: int) -> Iterator[Sp
             stood_still = min(arrival, stood_still)
             yield Span(stood_still, incident.began, Use.UNNOTICED, index)
     if (recovery := incident.recovery) and recovery.step is not None and incident.ended is not None:
-        trail.note(Sighting(stood_still, recovery.step + recovery.steps_lost))
+        trail.note(Sighting(stood_still, recovery.step + (recovery.steps_lost or 0)))
         if recovery.steps_lost and (lost_since := trail.go_back_to(recovery.step)) is not None:
             yield Span(lost_since, incident.began, Use.REDONE, index)
         trail.note(Sighting(incident.ended, recovery.step))

@@ -9,10 +9,14 @@ from rankguard.launcher.history.launches import Launch, launches_in
 from rankguard.launcher.output.journal import printable
 from rankguard.launcher.report.page import render
 from rankguard.launcher.usage import Parser
+from rankguard.paths import refuse_url
 
 
 def run(words: Sequence[str]) -> int:
     args = _parser().parse_args(words)
+    for name in args.folders:
+        refuse_url(name, f"the log folder {name}")
+    refuse_url(args.output or "", f"--output={args.output}")
     folders = [Path(name).expanduser() for name in args.folders]
     output = Path(args.output or (folders[0] if folders[0].is_dir() else folders[0].parent) / "report.html")
     if output.suffix.lower() not in (".html", ".htm") and output.expanduser().is_file():

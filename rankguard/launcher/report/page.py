@@ -56,6 +56,7 @@ def render(launches: Sequence[Launch], launches_left_out: int, unreadable_lines:
         seconds=seconds,
         wall=sum(seconds.values()),
         training=seconds.get(Use.TRAINING, 0.0),
+        uncertain=seconds.get(Use.UNCERTAIN, 0.0),
         uses=wording.USES if tells_steps else wording.USES | {Use.TRAINING: "Running"},
         step=steps[-1] if tells_steps else None,
         checkpoint=next((launch.checkpoint for launch in reversed(launches) if launch.checkpoint), None),

@@ -9,7 +9,7 @@ const reset = document.getElementById("reset");
 const LANES = 16, CHART_HEIGHT = 76, NEAR = 8, CROWD = 60, SHORTEST_VIEW = 0.02;
 const TICKS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200,
   10800, 21600, 43200, 86400, 172800, 604800, 2592000];
-const LOWEST_LAYERS = ["between", "training", "starting", "ending", "paused", "redone", "unnoticed"];
+const LOWEST_LAYERS = ["between", "training", "uncertain", "starting", "ending", "paused", "redone", "unnoticed"];
 const TIME = 0, STEP = 1, STEP_SECONDS = 2, LOSS = 3; // in a row of plot.progress
 const length = Math.max(plot.spans.at(-1)?.[1] ?? 0, SHORTEST_VIEW);
 const whole = { from: 0, to: length, first: 0, end: plot.ranks };
@@ -157,7 +157,7 @@ function drawChart(top, title, column, format) {
     columns.set(x, [Math.min(least, row[column]), Math.max(most, row[column])]);
   }
   const breaks = plot.spans
-    .filter(([from, to, use]) => use !== "training" && use !== "redone" && xOf(to) - xOf(from) > 6)
+    .filter(([from, to, use]) => !["training", "redone", "uncertain"].includes(use) && xOf(to) - xOf(from) > 6)
     .map(([from, to]) => [xOf((from + to) / 2)]);
   let d = "", stretch = -1;
   for (const [x, [least, most]] of columns) {

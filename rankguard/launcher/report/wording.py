@@ -12,6 +12,7 @@ USES = {
     Use.RECOVERY: "Recovering",
     Use.WAITING: "Waiting for a host",
     Use.REDONE: "Steps that were lost",
+    Use.UNCERTAIN: "Work that may be lost",
     Use.PAUSED: "Paused",
     Use.ENDING: "Ending",
     Use.BETWEEN: "Between launches",

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.launcher.start.runner import PYTHON
+from rankguard.paths import refuse_url
 
 _ALWAYS_PROGRAMS = ("python", "python3", "pytest")
 _SHELLS = {".sh": "bash", ".bash": "bash", ".zsh": "zsh"}
@@ -28,6 +29,7 @@ class Task:
 def resolve_task(words: Sequence[str], form: str | None, environment: Mapping[str, str]) -> Task:
     """`form` is the option, if any, that says what the first word is."""
     name, *arguments = words
+    refuse_url(name, f"the task {name}")
     finder = _Finder(environment)
     if form == "module":
         return _python(finder.default_python(), ["-m", *words])

@@ -31,8 +31,11 @@ def from_overview(overview: pb.Overview, with_stacks: bool) -> Picture:
         stacks=_stacks(overview) if with_stacks else None,
     )
     if overview.HasField("step"):
-        picture.step, picture.goodput = overview.step, overview.goodput
-        picture.training_seconds, picture.lost_seconds = overview.elapsed_seconds, overview.lost_seconds
+        picture.step, picture.training_seconds = overview.step, overview.elapsed_seconds
+    if overview.HasField("goodput"):
+        picture.goodput, picture.lost_seconds = overview.goodput, overview.lost_seconds
+    elif annals.faults:
+        picture.steps_lost = None
     if overview.HasField("pace"):
         picture.step_time, picture.step_seconds, picture.loss = pace.time, pace.step_seconds, _optional(pace, "loss")
     if annals.HasField("checkpoint"):
@@ -47,12 +50,12 @@ def _incident(episode: pb.Episode) -> Incident:
         kind=episode.kind,
         rank=_optional(episode, "rank"),
         host=episode.host,
-        step=episode.step,
+        step=_optional(episode, "step"),
         message=episode.message,
         faults=episode.faults,
         source=episode.source or None,
         seconds=_optional(episode, "seconds"),
-        steps_lost=episode.steps_lost,
+        steps_lost=_optional(episode, "steps_lost"),
     )
 
 

@@ -29,16 +29,21 @@ def from_launch(launch: Launch, most_ranks: int, unanswered: str | None) -> Pict
         step=_step(launch),
         faults=dict(sorted(Counter(fault.kind for fault in faults).items())),
         recovery_seconds=sum(recovery.seconds for recovery in recoveries),
-        steps_lost=sum(recovery.steps_lost for recovery in recoveries),
+        steps_lost=sum(recovery.steps_lost or 0 for recovery in recoveries),
         controller_restarts=len(launch.named("controller_restarted")),
         incidents=[_incident(incident) for incident in launch.incidents[-_INCIDENTS:] if incident.faults],
     )
+    unprotected = any(recovery.step and recovery.steps_lost is None for recovery in recoveries)
+    if faults and (picture.step is None or unprotected):
+        picture.steps_lost = None
     for last in launch.named("progress")[-1:]:
         picture.step_time, picture.step_seconds = last.time, last.seconds("step_seconds")
         picture.loss, picture.goodput = last.number("loss"), last.number("goodput")
     if ending := launch.ending if state not in UNDECIDED else None:
         picture.exit_code = ending.exit_code
         picture.goodput = picture.goodput if ending.goodput is None else ending.goodput
+    if unprotected:
+        picture.goodput = None
     if saved := launch.checkpoint:
         picture.checkpoint = Checkpoint(
             saved.step, saved.path, saved.time if launch.named("checkpoint_saved") else None
@@ -87,7 +92,7 @@ def _incident(incident: incidents.Incident) -> Incident:
         faults=len(incident.faults),
         source=recovery.source if recovery else None if incident.ended is None else "restart",
         seconds=recovery.seconds if recovery else None,
-        steps_lost=recovery.steps_lost if recovery else 0,
+        steps_lost=recovery.steps_lost if recovery else None,
     )
 
 

@@ -21,7 +21,7 @@ class Incident:
     faults: int
     source: str | None  # None until it is mended
     seconds: float | None
-    steps_lost: int
+    steps_lost: int | None
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Picture:
     lost_seconds: float | None = None
     faults: dict[str, int] = field(default_factory=dict)
     recovery_seconds: float = 0.0
-    steps_lost: int = 0
+    steps_lost: int | None = 0
     controller_restarts: int = 0
     checkpoint: Checkpoint | None = None
     failed_checkpoint_step: int | None = None  # if the last attempt failed

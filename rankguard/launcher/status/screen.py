@@ -96,8 +96,12 @@ def _faults(picture: Picture) -> str:
     if not picture.faults:
         return "none"
     kinds = ", ".join(f"{number:,} {kind}" for kind, number in sorted(picture.faults.items(), key=lambda it: -it[1]))
-    cost = f"; {_duration(picture.recovery_seconds)} in recoveries, {count(picture.steps_lost, 'step')} lost"
+    cost = f"; {_duration(picture.recovery_seconds)} in recoveries, {_lost(picture.steps_lost)}"
     return kinds + cost * bool(picture.recovery_seconds)
+
+
+def _lost(steps: int | None) -> str:
+    return "lost steps not known" if steps is None else f"{count(steps, 'step')} lost"
 
 
 def _incidents(picture: Picture, now: float) -> Iterator[Text]:
@@ -126,7 +130,7 @@ def _outcome(incident: Incident, picture: Picture) -> str:
         return "being mended" if picture.live and picture.state != "ending" else "not mended"
     if incident.seconds is None:
         return "all ranks restarted"
-    lost = f", {count(incident.steps_lost, 'step')} lost" * bool(incident.steps_lost)
+    lost = f", {_lost(incident.steps_lost)}" * (incident.steps_lost != 0)
     return f"{_duration(incident.seconds)}, {'own state' if incident.source == 'own' else incident.source}{lost}"
 
 
