@@ -444,7 +444,7 @@ class Left(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task", "resume_from")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "injects", "imports_api", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task", "resume_from")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
@@ -455,6 +455,8 @@ class JobSpec(_message.Message):
     MAX_SKIPPED_BATCHES_FIELD_NUMBER: _ClassVar[int]
     ROLL_BACK_TO_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    INJECTS_FIELD_NUMBER: _ClassVar[int]
+    IMPORTS_API_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     SPARES_FIELD_NUMBER: _ClassVar[int]
     HOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -472,6 +474,8 @@ class JobSpec(_message.Message):
     max_skipped_batches: int
     roll_back_to_checkpoint: bool
     history: History
+    injects: bool
+    imports_api: bool
     dry_run: bool
     spares: int
     host_seconds: float
@@ -479,7 +483,7 @@ class JobSpec(_message.Message):
     named_folder: bool
     task: str
     resume_from: bool
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ..., resume_from: bool = ...) -> None: ...
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., injects: bool = ..., imports_api: bool = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ..., resume_from: bool = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "audit_seconds", "audit_auto", "spike_factor", "skip_steps", "restart_epoch")
@@ -896,12 +900,14 @@ class Stuck(_message.Message):
     def __init__(self, stack: _Optional[str] = ..., as_planned: bool = ...) -> None: ...
 
 class Reached(_message.Message):
-    __slots__ = ("stage", "setup_seconds")
+    __slots__ = ("stage", "setup_seconds", "unprotected")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     SETUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UNPROTECTED_FIELD_NUMBER: _ClassVar[int]
     stage: Stage
     setup_seconds: float
-    def __init__(self, stage: _Optional[_Union[Stage, str]] = ..., setup_seconds: _Optional[float] = ...) -> None: ...
+    unprotected: bool
+    def __init__(self, stage: _Optional[_Union[Stage, str]] = ..., setup_seconds: _Optional[float] = ..., unprotected: bool = ...) -> None: ...
 
 class Finished(_message.Message):
     __slots__ = ()
@@ -1059,7 +1065,7 @@ class Memo(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running")
+    __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running", "losses_unknown", "repeats")
     HIGHEST_MARK_FIELD_NUMBER: _ClassVar[int]
     SPENT_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -1069,6 +1075,8 @@ class Tally(_message.Message):
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     USEFUL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
     highest_mark: int
     spent: int
     skipped_steps: _containers.RepeatedScalarFieldContainer[int]
@@ -1078,7 +1086,60 @@ class Tally(_message.Message):
     elapsed_seconds: float
     useful_seconds: float
     running: bool
-    def __init__(self, highest_mark: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ...) -> None: ...
+    losses_unknown: bool
+    repeats: Repeats
+    def __init__(self, highest_mark: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ..., losses_unknown: bool = ..., repeats: _Optional[_Union[Repeats, _Mapping]] = ...) -> None: ...
+
+class Repeats(_message.Message):
+    __slots__ = ("tries", "failures", "unretried", "bad_results", "good_mark", "spoilt_after")
+    class Failure(_message.Message):
+        __slots__ = ("gist", "step", "mark")
+        GIST_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        MARK_FIELD_NUMBER: _ClassVar[int]
+        gist: str
+        step: int
+        mark: int
+        def __init__(self, gist: _Optional[str] = ..., step: _Optional[int] = ..., mark: _Optional[int] = ...) -> None: ...
+    class Numbers(_message.Message):
+        __slots__ = ("numbers",)
+        NUMBERS_FIELD_NUMBER: _ClassVar[int]
+        numbers: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+    class TriesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Repeats.Numbers
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Repeats.Numbers, _Mapping]] = ...) -> None: ...
+    class UnretriedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Repeats.Numbers
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Repeats.Numbers, _Mapping]] = ...) -> None: ...
+    class BadResultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    TRIES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    UNRETRIED_FIELD_NUMBER: _ClassVar[int]
+    BAD_RESULTS_FIELD_NUMBER: _ClassVar[int]
+    GOOD_MARK_FIELD_NUMBER: _ClassVar[int]
+    SPOILT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    tries: _containers.MessageMap[str, Repeats.Numbers]
+    failures: _containers.RepeatedCompositeFieldContainer[Repeats.Failure]
+    unretried: _containers.MessageMap[str, Repeats.Numbers]
+    bad_results: _containers.ScalarMap[int, int]
+    good_mark: int
+    spoilt_after: int
+    def __init__(self, tries: _Optional[_Mapping[str, Repeats.Numbers]] = ..., failures: _Optional[_Iterable[_Union[Repeats.Failure, _Mapping]]] = ..., unretried: _Optional[_Mapping[str, Repeats.Numbers]] = ..., bad_results: _Optional[_Mapping[int, int]] = ..., good_mark: _Optional[int] = ..., spoilt_after: _Optional[int] = ...) -> None: ...
 
 class Closure(_message.Message):
     __slots__ = ("exit_code", "reason", "rank", "fault")

@@ -35,7 +35,7 @@ class ControllerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Attach(self, request_iterator, context):
-        """Needs the metadata "authorization: Bearer <token>". The first message is a Hello.
+        """Needs TLS and the metadata "authorization", as `rankguard credentials` prints them. The first message is a Hello.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
