@@ -5,6 +5,7 @@ The library is not used to write it, because the tensors must go from live objec
 
 import heapq
 import json
+import math
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100 << 20  # as safetensors has it
 _METADATA, _OURS = "__metadata__", "rankguard"
 _OWN = "own/"
+_WIDEST_BYTES = 16  # of a complex128
 # By the name that numpy and torch have for each. Any other type is stored as bytes.
 _DTYPES = {
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
@@ -79,6 +81,53 @@ class Contents:
     shards: dict[str, tuple[Ranks, Ranks, Spans, list[int]]] = field(default_factory=dict)  # with the shape
 
 
+def _stored(contents: Contents) -> dict[str, Any]:
+    """These keys are the file format, so they stay as they are when a field gets another name."""
+    notes = contents.notes
+    return {
+        "mark": contents.mark,
+        "step": contents.step,
+        "loop": contents.loop,
+        "world_size": contents.world_size,
+        "notes": {
+            "compared": notes.compared,
+            "unvouched": notes.unvouched,
+            "never_finite": notes.never_finite,
+            "layouts": notes.layouts,
+            "partitioned": notes.partitioned,
+            "exports": notes.exports,
+            "framework": notes.framework,
+        },
+        "skeletons": contents.skeletons,
+        "holders": contents.holders,
+        "tensors": contents.tensors,
+        "shards": contents.shards,  # each as [mesh, replicas, spans, global shape]
+    }
+
+
+def _from_stored(stored: Any) -> Contents:
+    notes = stored["notes"]
+    return Contents(
+        mark=stored["mark"],
+        step=stored["step"],
+        loop=stored["loop"],
+        world_size=stored["world_size"],
+        notes=Notes(
+            compared=notes["compared"],
+            unvouched=notes.get("unvouched", []),
+            never_finite=notes.get("never_finite", []),
+            layouts=notes.get("layouts", {}),
+            partitioned=notes.get("partitioned", []),
+            exports=notes.get("exports", {}),
+            framework=notes.get("framework", "torch"),
+        ),
+        skeletons=stored.get("skeletons", {}),
+        holders=stored.get("holders", {}),
+        tensors=stored.get("tensors", {}),
+        shards=stored.get("shards", {}),
+    )
+
+
 @dataclass(frozen=True)
 class Image:
     tensors: dict[str, Tensor]
@@ -103,7 +152,7 @@ class Image:
                 if not writer_of and key in contents.notes.compared:
                     shared_out[replicas].append((-len(tensor.raw), name))
                 if shard := packed.shards.get(index):
-                    contents.shards[name] = (*shard, whole_shape)
+                    contents.shards[name] = (shard.mesh, shard.replicas, shard.spans, whole_shape)
         for replicas, sizes in shared_out.items():  # each of them reckons the same shares
             loads = [(0, number) for number in replicas or range(contents.world_size)]
             for negative_size, name in sorted(sizes):
@@ -131,14 +180,14 @@ class Image:
                 name: Tensor(entry["dtype"], entry["shape"], data, slice(*(start + at for at in entry["data_offsets"])))
                 for name, entry in header.items()
             }
-            return cls(tensors, Contents(**ours | {"notes": Notes(**ours["notes"])}))
+            return cls(tensors, _from_stored(ours))
         except (struct.error, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its header is malformed ({error!r})") from None
 
     def pieces(self) -> list[Raw]:
         """The file's bytes, in order. Wider types come first, so that each tensor is aligned with no gaps."""
-        header: dict[str, Any] = {_METADATA: {_OURS: json.dumps(self.contents, default=vars)}}
-        ordered = sorted(self.tensors.items(), key=lambda item: -min(len(item[1].raw) & -len(item[1].raw), 16))
+        header: dict[str, Any] = {_METADATA: {_OURS: json.dumps(_stored(self.contents))}}
+        ordered = sorted(self.tensors.items(), key=lambda item: _alignment(len(item[1].raw)), reverse=True)
         offset = 0
         for name, tensor in ordered:
             header[name] = {
@@ -158,6 +207,11 @@ class Image:
     @property
     def shared(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(_OWN)}
+
+
+def _alignment(size: int) -> int:
+    """The largest power of two, up to the size of the widest type, that divides it. An empty tensor needs none."""
+    return math.gcd(size, _WIDEST_BYTES) if size else 0
 
 
 def named_tensors(key: str, packed: Packed) -> list[tuple[str, Tensor, list[int]]]:

@@ -130,7 +130,7 @@ class SavedState:
 
 def _shard(contents: Contents, name: str) -> Shard:
     mesh, replicas, spans, _ = contents.shards[name]
-    return Shard(tuple(mesh), tuple(replicas), spans)
+    return Shard(mesh=tuple(mesh), replicas=tuple(replicas), spans=spans)
 
 
 def _indices(runs: Sequence[Sequence[int]]) -> Any:

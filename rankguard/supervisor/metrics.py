@@ -20,13 +20,14 @@ from prometheus_client.registry import Collector
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.names import STAGE_NAMES
 from rankguard.supervisor.annals import RECOVERY_BOUNDS
 from rankguard.supervisor.overview import JOB_STATES, ODDITIES, RANK_STATES
 
 # Each series is there from the start, or rate() would miss its first event.
 _KINDS = ("communication", "device", "exit", "hang", "host", "memory", "result", "user")
 _SOURCES = ("own", "replica", "snapshot", "buddy", "checkpoint", "scratch", "restart")
-_STAGES = [name.lower() for name, _ in pb.Stage.items()]
+_STAGES = tuple(STAGE_NAMES.values())
 _VERSION = version("rankguard")
 _PATIENCE_SECONDS = 10.0
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.names import STAGE_NAMES
 from rankguard.supervisor.blame import Symptom, may_come_from_elsewhere
 from rankguard.supervisor.hosts import Host, Seat
 from rankguard.supervisor.plan import Plan
@@ -69,7 +70,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
 
 
 def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
-    name = pb.Stage.Name(stage).lower()
+    name = STAGE_NAMES[stage]
     sentence = f"  {name.replace('_', ' ')} took {seconds * 1000:.0f} ms"
     return _notice("stage", sentence, name=name, seconds=round(seconds, 6))
 

@@ -37,6 +37,39 @@ class Progress(BaseModel):
     metric: str
     ranking: list[tuple[int, float]]  # steps and values, the best first
 
+    def to_stored(self) -> dict[str, Any]:
+        """These keys are the file format, so they stay as they are when a field gets another name."""
+        return {
+            "seed": self.seed,
+            "run": self.run,
+            "optimizer": self.optimizer,
+            "settled": self.settled,
+            "drawn": self.drawn,
+            "positions": self.positions,
+            "divisions": self.divisions,
+            "last": self.last,
+            "metric": self.metric,
+            "ranking": self.ranking,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> "Progress":
+        try:
+            return cls(
+                seed=stored["seed"],
+                run=stored["run"],
+                optimizer=stored["optimizer"],
+                settled=stored["settled"],
+                drawn=stored["drawn"],
+                positions=stored["positions"],
+                divisions=stored.get("divisions", {}),
+                last=stored["last"],
+                metric=stored["metric"],
+                ranking=stored["ranking"],
+            )
+        except (LookupError, TypeError, ValidationError):
+            raise CheckpointError("its trainer's state is malformed") from None
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -61,7 +94,7 @@ def contents(backend: Backend, step: int, progress: Progress) -> dict[str, Any]:
         "model": by_task(backend, backend.weights()),
         "optimizer": by_task(backend, backend.optimizer_state()),
         "other": backend.other_state(),
-        "trainer": progress.model_dump(),
+        "trainer": progress.to_stored(),
     }
 
 
@@ -121,10 +154,7 @@ def _parsed(said: str, saved: Any) -> Checkpoint:
     has_weights = _is_by_task(weights) and weights and all(set(ROLES) <= set(own) for own in weights.values())
     if not (type(step) is int and step >= 0 and weights and has_weights and _is_by_task(optimizer)):
         raise CheckpointError("its step, weights or optimizer are missing or malformed")
-    try:
-        progress = Progress.model_validate(saved["trainer"]) if "trainer" in saved else None
-    except ValidationError:
-        raise CheckpointError("its trainer's state is malformed") from None
+    progress = Progress.from_stored(saved["trainer"]) if "trainer" in saved else None
     model = parse(Model, saved["config"]) if "config" in saved else None
     return Checkpoint(said, step, weights, optimizer, saved.get("other", {}), model, progress)
 

@@ -54,8 +54,8 @@ class JaxBackend(Backend):
     def join(self, job: rankguard.Job) -> None:
         self._mesh = jax.sharding.Mesh(np.array(jax.devices()), (_AXIS,))
         self._split, whole = (jax.NamedSharding(self._mesh, spec) for spec in (jax.P(_AXIS), jax.P()))
-        replicated = jax.tree.map(partial(_spread, whole), vars(self.state))
-        self.state = job.protect(**replicated)
+        params, moments = jax.tree.map(partial(_spread, whole), (self.state.params, self.state.moments))
+        self.state = job.protect(moments=moments, params=params)  # checkpoints hold these names
         self._accumulate = jax.jit(self._gradients, static_argnums=0, out_shardings=self._split)
         self._step = jax.jit(self._updated, static_argnums=(0, 1), out_shardings=(whole, self._split))
 

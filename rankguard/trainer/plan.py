@@ -1,7 +1,7 @@
 """What a job was asked to do, and what rank 0 has made of that."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from rankguard.trainer.errors import ConfigError
@@ -58,13 +58,50 @@ class Plan:
         return self.config.training.seed or 0
 
     def to_json(self) -> str:
-        return json.dumps(vars(self) | {"config": self.config.model_dump(), "request": asdict(self.request)})
+        """A job's checkpoints hold this text, so its keys stay as they are when a field gets another name."""
+        request = self.request
+        stored = {
+            "config": self.config.model_dump(),
+            "request": {
+                "restart": request.restart,
+                "init_model": request.init_model,
+                "finetune": request.finetune,
+                "model_branch": request.model_branch,
+                "use_pretrain_script": request.use_pretrain_script,
+                "output": request.output,
+                "skip_neighbor_stat": request.skip_neighbor_stat,
+            },
+            "probabilities": self.probabilities,
+            "pre_pass": self.pre_pass,
+            "first_step": self.first_step,
+            "unsettled": self.unsettled,
+            "run": self.run,
+            "origin": self.origin,
+        }
+        return json.dumps(stored)
 
     @classmethod
     def from_json(cls, text: str) -> "Plan":
-        members = json.loads(text)
-        config, request = Config.model_validate(members["config"]), Request(**members["request"])
-        return cls(**members | {"config": config, "request": request})
+        stored = json.loads(text)
+        request = stored["request"]
+        return cls(
+            config=Config.model_validate(stored["config"]),
+            request=Request(
+                restart=request["restart"],
+                init_model=request["init_model"],
+                finetune=request["finetune"],
+                model_branch=request["model_branch"],
+                use_pretrain_script=request["use_pretrain_script"],
+                output=request["output"],
+                skip_neighbor_stat=request["skip_neighbor_stat"],
+            ),
+            probabilities=stored["probabilities"],
+            pre_pass=stored["pre_pass"],
+            first_step=stored["first_step"],
+            unsettled=stored["unsettled"],
+            run=stored["run"],
+            origin=stored["origin"],
+        )
 
 
 def flag(name: str) -> str:

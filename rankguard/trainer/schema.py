@@ -1,4 +1,7 @@
-"""Every key of a config, once. Validation and the manual's table both come from here."""
+"""Every key of a config, once. Validation and the manual's table both come from here.
+
+The fields' names, order and defaults are part of the file format: a job's checkpoints hold a digest of the config.
+"""
 
 import contextlib
 from typing import Annotated, Any, ClassVar, Literal

@@ -17,6 +17,7 @@ from rankguard.checkpoint.leaves import BUFFER
 from rankguard.checkpoint.tree import Packed
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.drill import KINDS, DrillFolder, Planned, Reading, Strike
+from rankguard.proto.names import PHASE_NAMES, STAGE_NAMES
 from rankguard.proto.page import Page
 from rankguard.worker.generators import GLOBAL
 from rankguard.worker.injection import strike_with
@@ -84,7 +85,7 @@ class Drill:
             protected.overwrite(key, packed)
 
     def stage_ends(self, stage: pb.Stage) -> None:
-        name = pb.Stage.Name(stage).lower()
+        name = STAGE_NAMES[stage]
         if self._left and self._left[0][1].stage == name and self._folder.strike(self._left[0][0] - 1):
             self._strike(f"recovery ({name.replace('_', ' ')})")
 
@@ -109,7 +110,7 @@ class Drill:
     def _strike(self, moment: str = "") -> None:
         (index, fault), page = self._left.popleft(), self._page
         generation = page.generation - bool(moment)  # a recovery has the number of the one that it forms
-        moment = moment or pb.Phase.Name(page.phase).lower()
+        moment = moment or PHASE_NAMES[page.phase]
         self._folder.note_strike(index, Strike(time.time(), page.step, generation, moment))
         if fault.kind == "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)

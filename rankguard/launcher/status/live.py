@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from rankguard.launcher.status.picture import Checkpoint, Group, Incident, Picture, Rank, Stack
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.names import PHASE_NAMES
 
 
 def from_overview(overview: pb.Overview, with_stacks: bool) -> Picture:
@@ -70,7 +71,7 @@ def _ranks(overview: pb.Overview) -> list[Rank]:
             unusual=cohort.oddity or None,
             faults=overview.annals.rank_faults.get(row.rank, 0),
             step=_optional(row, "step"),
-            phase=pb.Phase.Name(row.phase).lower() if row.HasField("phase") else None,
+            phase=PHASE_NAMES[row.phase] if row.HasField("phase") else None,
             busy=round(row.busy, 3) if row.HasField("busy") else None,
             slowdown=slowdowns.get(row.rank),
         )
