@@ -81,19 +81,18 @@ def time_repairs(rounds, count, *flags):
 
 def serve_depots(secrets, ports):
     """Real depots and real memory, around which there is no job."""
-    from rankguard.checkpoint.arena import REGION_BYTES, Arena
+    from rankguard.checkpoint.memory_files import ArenaFiles
     from rankguard.launcher.saving.background import Changes
     from rankguard.launcher.saving.depot import Depot
     from rankguard.launcher.saving.regions import Regions
     from rankguard.proto import control_pb2 as pb
 
     async def serve():
-        os.ftruncate(memory := os.memfd_create("arena"), 4 * REGION_BYTES)
         tasks = []
         site = SimpleNamespace(
             tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
             lineup=SimpleNamespace(ward=pb.Seat(agent="ward", size=1)),
-            regions=Regions(Arena(memory)),
+            regions=Regions(ArenaFiles()),
             shelf=SimpleNamespace(add_for_ward=lambda *_: None),
             changes=Changes(),
         )

@@ -22,6 +22,9 @@ JOB = """
         for step, _ in job.batches(range(int(sys.argv[1]))):
             if "kill" in sys.argv:
                 strike("killed", step, 3)
+            if "leak" in sys.argv and step == 3:
+                pathlib.Path("../memory.current").write_text("99000000")
+                raise ValueError("a bug")
             with job.update():
                 model.weight.data += step
         print("sum", model.weight.min().item(), model.weight.max().item())
@@ -60,16 +63,27 @@ def test_a_file_limit_below_the_state_is_named(launch, script):
     assert tiny.code == 2 and "ulimit -f" in tiny.console
 
 
-@pytest.mark.parametrize(("cache", "fits"), [(0, False), pytest.param(50_000_000, True, marks=pytest.mark.long)])
-def test_a_snapshot_that_the_cgroup_has_no_room_for_is_left_out(launch, script, tmp_path, cache, fits):
+def make_cgroup(folder, usage, cache=0):
     files = {
         "cgroup": "0::/\n",
-        "mountinfo": f"2 1 0:2 / {tmp_path} rw - cgroup2 cgroup2 rw\n",
+        "mountinfo": f"2 1 0:2 / {folder} rw - cgroup2 cgroup2 rw\n",
         "memory.max": "100000000\n",
-        "memory.current": "90000000\n",
+        "memory.current": f"{usage}\n",
         "memory.stat": f"inactive_file {cache}\n",
     }
     for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    run = launch("--snapshot_every=1", script(JOB), 2, launcher=[sys.executable, "-c", IN_A_CGROUP]).assert_finished()
+        (folder / name).write_text(text)
+    return [sys.executable, "-c", IN_A_CGROUP]
+
+
+@pytest.mark.parametrize(("cache", "fits"), [(0, False), pytest.param(50_000_000, True, marks=pytest.mark.long)])
+def test_a_snapshot_that_the_cgroup_has_no_room_for_is_left_out(launch, script, tmp_path, cache, fits):
+    launcher = make_cgroup(tmp_path, 90_000_000, cache)
+    run = launch("--snapshot_every=1", script(JOB), 2, launcher=launcher).assert_finished()
     assert ["too little free memory" in warning for warning in run.warnings()] == [True] * (not fits)
+
+
+def test_a_job_that_fails_in_a_full_cgroup_saves_the_snapshot_that_it_has(launch, script, tmp_path):
+    run = launch("--snapshot_every=2", script(JOB), 6, "leak", launcher=make_cgroup(tmp_path, 0))
+    assert (run.code, run.saved_steps()) == (1, [2])
+    assert any("newest snapshot serves" in text and "too little free memory" in text for text in run.warnings())

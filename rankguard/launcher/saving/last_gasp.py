@@ -24,6 +24,7 @@ from rankguard.launcher.saving.depot import Depot
 from rankguard.launcher.saving.intake import Intake
 from rankguard.launcher.saving.site import Site
 from rankguard.launcher.saving.snapshots import Snapshot
+from rankguard.memory import available_memory
 from rankguard.proto import control_pb2 as pb
 
 _HAND_IN_SECONDS = 600.0
@@ -45,6 +46,7 @@ class LastGasp:
         site, ward = self._site, self._site.lineup.ward
         snapshot = Snapshot(snapshot_id, salvage.mark, salvage.step, site.world_size)
         try:
+            self._check_memory()
             await self._have_copies_handed_in(salvage, snapshot)
             await self._offer_sketches(salvage, snapshot_id)
             for rank in (*site.crew.ranks, *(ranks_on(ward) if ward.vacant else ())):
@@ -58,6 +60,12 @@ class LastGasp:
             site.journal.warn(f"cannot gather the last step, so the newest snapshot serves: {error!r}")
         else:
             self._intake.submit(snapshot)
+
+    def _check_memory(self) -> None:
+        """The out-of-memory killer could take the agent, and with it the snapshot that would have served."""
+        newest = self._site.shelf.newest
+        if newest and sum(newest.sizes.values()) > available_memory():
+            raise MemoryError("the host has too little free memory for this job")
 
     async def _have_copies_handed_in(self, salvage: pb.Salvage, snapshot: Snapshot) -> None:
         ranks, handed = self._site.crew.ranks, self._intake.handed
