@@ -9,6 +9,8 @@ Leaves = dict[str, bytes]
 # What an update did to each leaf that it changed: new bytes, a copy of the leaf of that name, or removal.
 Effect = dict[str, bytes | str | None]
 
+# Checkpoints store leaves under these names, so the strings must never change.
+CURSOR = "cursor"
 PARTS = "parts"  # which of the shared state this rank holds; absent if it is all
 NEVER_FINITE = "never finite"
 BUFFER, MODES = "buffer/", "modes/"
@@ -39,7 +41,7 @@ def for_another_size(leaves: Leaves) -> Leaves:
     return {RESIZED: b""} | {
         name: data
         for name, data in leaves.items()
-        if name.startswith(("cursor", SAVED_RANKS, BUFFER, MODES, FOLLOWS_DONOR))
+        if name.startswith((CURSOR, SAVED_RANKS, BUFFER, MODES, FOLLOWS_DONOR))
         or (name.startswith(LOADER) and name.endswith((POSITION, BATCHING, LOADER_STATE)))
     }
 

@@ -26,11 +26,27 @@ class Division:
 
     @classmethod
     def from_json(cls, text: str) -> "Division":
-        ranks, is_own, take, batching, changed_in, earlier = json.loads(text)
-        return cls(ranks, is_own, take, Batching.from_json(batching), changed_in, tuple(map(tuple, earlier)))
+        stored = json.loads(text)
+        return cls(
+            ranks=stored["ranks"],
+            is_own=stored["is_own"],
+            take=stored["take"],
+            batching=Batching.from_stored(stored["batching"]),
+            changed_in=stored["changed_in"],
+            earlier=tuple((end, size) for end, size in stored["earlier"]),
+        )
 
     def to_json(self) -> str:
-        return json.dumps([self.ranks, self.is_own, self.take, self.batching.json, self.changed_in, self.earlier])
+        """The keys are part of the checkpoint format."""
+        stored = {
+            "ranks": self.ranks,
+            "is_own": self.is_own,
+            "take": self.take,
+            "batching": self.batching.to_stored(),
+            "changed_in": self.changed_in,
+            "earlier": self.earlier,
+        }
+        return json.dumps(stored)
 
     def in_pass(self, number: int) -> "Division":
         if number == self.changed_in:

@@ -38,6 +38,7 @@ class Driver:
         self.in_step = False  # then buffers and metrics may be ahead of the weights
         self.chief = Chief(backend, sources, console)
         self.has_ranking = restored is not None and restored.metric.casefold() == self._metric.casefold()
+        # The job's checkpoints store the items under these names, so they must never change.
         self._state = job.protect(
             drawn=restored.drawn if restored else 0,
             positions=[_saved_position(restored, task) for task in self._tasks.names],

@@ -1,13 +1,15 @@
 """How a loader cuts an epoch's samples into batches. With it, a count of batches is a count of samples."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
 from typing import Any
 
+# Checkpoints store the name of an order, and it is compared on resuming, so these must never change.
 IN_ORDER = "in order"
+SHUFFLED = "shuffled with seed {}"
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,36 @@ class Batching:
     pads: bool = True  # as the sampler does; otherwise the last batches differ in size
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Batching":
-        return cls(*json.loads(text))
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Batching":
+        return cls(
+            batch_size=stored["batch_size"],
+            samples=stored["samples"],
+            order=stored["order"],
+            replicas=stored["replicas"],
+            drops_samples=stored["drops_samples"],
+            drops_batch=stored["drops_batch"],
+            per_step=stored["per_step"],
+            start=stored["start"],
+            pads=stored["pads"],
+        )
+
+    def to_stored(self) -> dict[str, Any]:
+        """The keys are part of the checkpoint format."""
+        return {
+            "batch_size": self.batch_size,
+            "samples": self.samples,
+            "order": self.order,
+            "replicas": self.replicas,
+            "drops_samples": self.drops_samples,
+            "drops_batch": self.drops_batch,
+            "per_step": self.per_step,
+            "start": self.start,
+            "pads": self.pads,
+        }
 
     @cached_property
-    def json(self) -> str:
-        return json.dumps([getattr(self, name) for name in self.__dataclass_fields__])
+    def leaf(self) -> bytes:
+        return json.dumps(self.to_stored()).encode()
 
     @property
     def round_size(self) -> int:
@@ -97,7 +123,7 @@ def obstacle(earlier: Batching, now: Batching, same_ranks: bool) -> str:
     """Why `now` cannot go on where `earlier` stopped; empty if it can."""
     if not (earlier.samples and now.samples and (same_ranks or (earlier.order and now.order))):
         sampler = "a sampler that has a length" if same_ranks else "torch's DistributedSampler"
-        return f"only a plain DataLoader with a map-style dataset, a batch_size and {sampler} can, if it had those then too"
+        return f"that takes a plain DataLoader with a map-style dataset, a batch_size and {sampler}, then and now"
     if earlier.samples != now.samples:
         return f"an epoch had {earlier.samples} samples, and now has {now.samples}"
     if earlier.order != now.order:

@@ -37,6 +37,9 @@ class CarryOver:
     def move(self, feed: Feed, per_step: int) -> None:
         has_begun = bool(feed.position or feed.start)
         if not (self.resized or (has_begun and self._is_cut_otherwise(feed, per_step))):
+            if has_begun and not feed.batching:  # an older checkpoint; the next one is to record it
+                feed.set_epoch(self._cursor.epoch)
+                feed.batching = feed.describe(per_step)
             return
         if self._cursor.finishing:  # it takes no more batches
             feed.restart_epoch()
@@ -86,7 +89,7 @@ class CarryOver:
                 "after resuming as before does record it"
             )
         feed.go_on_with(rest := now.after(earlier, feed.position))
-        self._guard.advise(f"epoch {self._cursor.epoch} goes on {self._change()}, {account_of(rest)}")
+        self._guard.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {account_of(rest)}")
         return ""
 
     def _work_out(self, now: Batching) -> Batching | None:

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from rankguard.checkpoint.leaves import Leaves
+from rankguard.checkpoint.leaves import CURSOR, Leaves
 
 
 @dataclass
@@ -25,10 +25,25 @@ class Cursor:
     due: list[int] = field(default_factory=list)  # job.every work that has yet to be done
 
     def save(self, leaves: Leaves) -> None:
-        *numbers, due = vars(self).values()
-        leaves["cursor"] = array("q", [*numbers, *due]).tobytes()
+        """The order is the stored format. The list at its end leaves no room, so a new field needs its own leaf."""
+        numbers = [
+            self.step,
+            self.epoch,
+            self.loop,
+            self.count,
+            self.length,
+            self.stop_at,
+            self.changed_at,
+            self.finishing,
+            self.ended,
+            self.update_communicates,
+            self.update_is_personal,
+            *self.due,
+        ]
+        leaves[CURSOR] = array("q", numbers).tobytes()
 
     def load(self, leaves: Leaves) -> None:
-        numbers = iter(array("q", leaves["cursor"]))
-        for name, value in vars(self).items():
-            setattr(self, name, list(numbers) if name == "due" else type(value)(next(numbers)))
+        numbers = array("q", leaves[CURSOR])
+        self.step, self.epoch, self.loop, self.count, self.length, self.stop_at, self.changed_at = numbers[:7]
+        self.finishing, self.ended, self.update_communicates, self.update_is_personal = map(bool, numbers[7:11])
+        self.due = list(numbers[11:])

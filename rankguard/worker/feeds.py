@@ -158,7 +158,7 @@ class Feed:
 
     def save(self, leaves: Leaves) -> None:
         leaves[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
-        leaves[self._key + BATCHING] = self.batching.json.encode() if self.batching else b""
+        leaves[self._key + BATCHING] = self.batching.leaf if self.batching else b""
         leaves[f"{self._key}/epoch start"] = self._epoch_start
         self._own_generators.save(leaves)
         if self._bookmark:
@@ -168,7 +168,7 @@ class Feed:
         if position := leaves.get(self._key + POSITION):
             self.position, self.exhausted = json.loads(position)
             batching = leaves.get(self._key + BATCHING)
-            self.batching = Batching.from_json(batching) if batching else None
+            self.batching = Batching.from_stored(json.loads(batching)) if batching else None
             self._epoch_start = leaves.get(f"{self._key}/epoch start", b"")
             self._own_generators.load(leaves)
             if self._bookmark:

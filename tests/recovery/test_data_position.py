@@ -67,7 +67,7 @@ def test_with_the_same_global_batch_each_step_has_the_samples_of_an_unbroken_run
     order = order_of(0, 240)
     assert steps | steps_of(run) == {step: sorted(order[6 * step :][:6]) for step in range(40)}
     assert min(steps_of(run)) == 30
-    assert said(run, "epoch 0 goes on on 3 ranks instead of 2, after 180 of its 240 samples") == 1
+    assert said(run, "epoch 0 continues on 3 ranks instead of 2, after 180 of its 240 samples") == 1
 
 
 @long

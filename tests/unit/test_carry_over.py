@@ -1,6 +1,8 @@
 """The position in the data on other ranks or with another batch size. The ranks' feeds all run in this process."""
 
 import itertools
+import struct
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -284,3 +286,32 @@ def test_an_older_checkpoints_batch_size_is_not_guessed(begin):
     first.steps(1)
     with pytest.raises(UsageError, match="does not record its batch size"):
         begin(sharded(60, 10), 3, first, old_format=True)
+
+
+def test_an_older_checkpoint_that_is_resumed_as_before_leads_to_one_with_its_batch_size(begin):
+    first = begin(sharded(60, 10), 2)
+    steps = first.steps(1)
+    second = begin(sharded(60, 10), 2, first, old_format=True)
+    steps += second.steps(1)
+    assert sorted(flat(steps + begin(sharded(60, 10), 3, second).steps())) == list(range(60))
+
+
+def test_the_stored_form_of_the_cursor():
+    cursor = Cursor(step=7, epoch=2, loop=1, count=5, length=3, stop_at=6, changed_at=9, due=[4, 8])
+    for index, name in enumerate(["finishing", "ended", "update_communicates", "update_is_personal"]):
+        flags = [index == place for place in range(4)]
+        stored = {"cursor": struct.pack("<13q", 7, 2, 1, 5, 3, 6, 9, *flags, 4, 8)}
+        (expected := replace(cursor, **{name: True})).save(leaves := {})
+        (loaded := Cursor()).load(stored)
+        assert (leaves, loaded) == (stored, expected)
+
+
+def test_the_stored_form_of_a_position(begin):
+    launch = begin(sharded(48, 2, drop_last=True, sampler={"seed": 5}), 3)
+    launch.steps(4)
+    launch.feeds[0].save(leaves := {})
+    assert leaves["loader 0/position"] == b"[4, false]"
+    assert leaves["loader 0/batching"] == (
+        b'{"batch_size": 2, "samples": 48, "order": "shuffled with seed 5", "replicas": 3, "drops_samples": false, '
+        b'"drops_batch": true, "per_step": 1, "start": 0, "pads": true}'
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from rankguard.worker.batching import IN_ORDER, Batching, batch_size_of
+from rankguard.worker.batching import IN_ORDER, SHUFFLED, Batching, batch_size_of
 from rankguard.worker.feeds import is_stateful
 from rankguard.worker.torch import private
 
@@ -28,7 +28,7 @@ def batching_of(loader: DataLoader[Any], per_step: int, is_whole: bool) -> Batch
     else:
         return unknown
     if _iterates_as(sampler, DistributedSampler):
-        order = f"shuffled with seed {sampler.seed}" if sampler.shuffle else IN_ORDER
+        order = SHUFFLED.format(sampler.seed) if sampler.shuffle else IN_ORDER
         samples, replicas = len(sampler.dataset), int(sampler.num_replicas)
         if abs(sampler.total_size - samples) >= replicas:  # a subclass has set an epoch's length
             return Batching(batching.batch_size)
