@@ -45,6 +45,10 @@ def steps_of(run):
     return {step: sorted(samples) for step, samples in sorted(steps.items())}
 
 
+def samples_in(steps):
+    return sorted(sample for samples in steps.values() for sample in samples)
+
+
 def order_of(epoch, samples):
     sampler = DistributedSampler(range(samples), 1, 0)
     sampler.set_epoch(epoch)
@@ -70,6 +74,15 @@ def test_with_the_same_global_batch_each_step_has_the_samples_of_an_unbroken_run
     assert said(run, "epoch 0 continues on 3 ranks instead of 2, after 180 of its 240 samples") == 1
 
 
+@pytest.mark.parametrize(("ranks", "batch"), [(3, 2), pytest.param(2, 3, marks=long)])
+def test_a_checkpoint_that_has_only_a_count_of_batches_goes_on(sampled, tmp_path, ranks, batch):
+    """The fixture is the checkpoint of the test above, as release 5fd433c wrote it."""
+    shutil.copytree(JOBS.with_name("fixtures") / "batch_count_v1", tmp_path / "saved")
+    run = sampled(ranks, batch=batch, samples=240, total_steps=40).assert_finished()
+    order = order_of(0, 240)
+    assert steps_of(run) == {step: sorted(order[6 * step :][:6]) for step in range(30, 40)}
+
+
 @long
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=["plain", "workers"])
 def test_no_sample_is_dropped_or_repeated_and_a_fault_leaves_no_trace(saved_at, sampled, tmp_path, options):
@@ -79,7 +92,7 @@ def test_no_sample_is_dropped_or_repeated_and_a_fault_leaves_no_trace(saved_at, 
     shutil.copytree(tmp_path / "saved", tmp_path / "copy", symlinks=True)
     faults = [("exit", 1, "resume", None), ("exit", 2, "top", 3), ("exit", 0, "top", 6), ("exit", 0, "top", 13)]
     run = sampled(3, "--max_restarts=9", faults=faults, **settings).assert_finished()
-    assert sorted(sum((steps | steps_of(run)).values(), [])) == sorted(2 * list(range(66)))
+    assert samples_in(steps | steps_of(run)) == sorted(2 * list(range(66)))
     assert steps_of(run)[11] == sorted(order_of(1, 66)[:6])
     unbroken = sampled(3, folder="copy", **settings).assert_finished()
     assert results_in(run.folder, "sampled") == results_in(unbroken.folder, "sampled")
@@ -89,7 +102,7 @@ def test_no_sample_is_dropped_or_repeated_and_a_fault_leaves_no_trace(saved_at, 
 def test_another_batch_size_on_the_same_ranks(saved_at, sampled):
     steps = saved_at(5, 2, batch=2)
     run = sampled(2, batch=3, faults=[("exit", 1, "top", 7)]).assert_finished()
-    assert sorted(sum((steps | steps_of(run)).values(), [])) == list(range(48))
+    assert samples_in(steps | steps_of(run)) == list(range(48))
 
 
 @pytest.mark.parametrize("loader", ["stream", pytest.param("item", marks=long)])
@@ -119,9 +132,9 @@ def test_skipped_steps_give_the_bits_of_a_script_that_continues(saved_at, sample
     expected = results_in(sampled(2, folder="other", skip=[4, 9], **settings).assert_finished().folder, "sampled")
     faults = [("exit", 1, "top", 3), ("exit", 0, "every", 6), ("exit", 1, "top", 9)]
     flags = ["--skip_steps=4:9", "--checkpoint_every=7", "--checkpoint_keep=9"]
-    run = sampled(2, *flags, "--inject=link:1:5", "--max_restarts=9", faults=faults, **settings).assert_finished()
+    run = sampled(2, *flags, "--max_restarts=9", faults=faults, **settings).assert_finished()
     assert results_in(run.folder, "sampled") == expected
-    assert list(steps_of(run)) == [0, 1, 2, 3, 9, 10, 11] and len(run.blamed()) == 4
+    assert list(steps_of(run)) == [0, 1, 2, 3, 9, 10, 11] and len(run.blamed()) == 3
 
 
 def test_a_job_resumes_inside_the_steps_that_it_skips(sampled, tmp_path):

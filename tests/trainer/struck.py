@@ -62,6 +62,28 @@ def stream():
         yield kit.points(4, seed)
 
 
+class Traced:
+    def __len__(self):
+        return 36
+
+    def __getitem__(self, index):
+        faults.trace("sample", index=index)
+        return index
+
+
+def with_sampler(rank, world_size):
+    """Its global batch is 6 on any number of ranks."""
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    inputs, targets = kit.points(36)
+    sampler = DistributedSampler(Traced(), world_size, rank)
+    return DataLoader(Traced(), 6 // world_size, sampler=sampler, collate_fn=lambda rows: (inputs[rows], targets[rows]))
+
+
+def own_share(rank, world_size):
+    return [kit.points(4, seed) for seed in range(rank, 36, world_size)]
+
+
 def die_at_a_file_operation():
     """Rank 0's first process dies at its first operation in the folder of results, the next at its second..."""
     lives = faults.OUT / "lives"

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 from rankguard.trainer import ConfigError
 from rankguard.trainer.config import validate
 from rankguard.trainer.data import TRAINING, VALIDATION, Ranks, Sources
+from rankguard.trainer.division import CannotGoOn, Division
 from rankguard.trainer.factories import Factories
 from rankguard.trainer.torch_backend import TorchBackend
 
@@ -85,6 +86,46 @@ def test_a_batch_may_be_larger_than_the_data(kind):
 def test_a_position_is_found_again_after_a_batch_that_spans_two_passes():
     whole = take(feed(Endless, 5, ranks=1), 8)
     assert all(take(feed(Endless, 5, ranks=1), 8 - done, whole[done - 1][1]) == whole[done:] for done in range(1, 8))
+
+
+def numbers_in(factory, batch_size, layouts):
+    """Each launch has (ranks, steps), and goes on from the one before. Returns the samples of each step."""
+    steps, then, position = [], None, (0, 0)
+    for ranks, count in layouts:
+        feeds = [feed(factory, batch_size and batch_size(ranks), rank, ranks) for rank in range(ranks)]
+        taken = [take(own, count, own.carry_over(then, position) if then else position) for own in feeds]
+        steps += [sorted(int(value) for batch, _ in step for value in batch) for step in zip(*taken, strict=True)]
+        then, position = Division.from_json(feeds[0].division.to_json()), taken[0][-1][1]
+    return steps
+
+
+def with_sampler(batch_size):
+    def factory(rank, world_size):
+        data = TensorDataset(torch.arange(36))
+        return DataLoader(data, batch_size(world_size), sampler=DistributedSampler(data, world_size, rank))
+
+    return factory
+
+
+@pytest.mark.parametrize("kind", ["arrays", "dataset", "samples", "sampler"])
+def test_on_other_ranks_the_same_global_batch_gives_the_same_steps(kind):
+    def size(ranks):
+        return 6 // ranks
+
+    source = (with_sampler(size), None) if kind == "sampler" else (KINDS[kind][0], size)
+    assert numbers_in(*source, [(2, 1), (3, 2), (3, 2), (1, 9)]) == numbers_in(*source, [(2, 14)])
+
+
+def test_another_global_batch_drops_and_repeats_nothing():
+    steps = numbers_in(with_sampler(lambda _: 2), None, [(2, 2), (3, 1), (3, 1), (4, 2)])
+    assert sorted(number for step in steps for number in step) == list(range(36))
+    steps = numbers_in(KINDS["loader"][0], None, [(1, 1), (3, 1), (2, 1)])
+    assert sorted(number for step in steps for number in step) == list(range(12))
+
+
+def test_a_share_that_the_factory_cuts_cannot_go_on_with_other_ranks():
+    with pytest.raises(CannotGoOn, match="DistributedSampler"):
+        numbers_in(KINDS["own share"][0], lambda _: 2, [(2, 1), (3, 1)])
 
 
 def test_a_pass_ends_when_another_rank_runs_out():

@@ -162,7 +162,12 @@ def test_a_checkpoint_cannot_name_code_to_run(one, option):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"format_version": 2}, "format version 2"), ({"model": {"a": 1}}, "malformed"), ({"trainer": 1}, "malformed")],
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"model": {"a": 1}}, "malformed"),
+        ({"trainer": 1}, "malformed"),
+        ({"trainer": {"seed": 1}}, "malformed"),
+    ],
 )
 def test_a_checkpoint_that_cannot_be_used(one, changes, message):
     rewrite("one.np", **changes)
