@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from rankguard.errors import CheckpointError
 from rankguard.trainer.backend import Backend, Metrics, Trees
 from rankguard.trainer.config import ROLES, parse
+from rankguard.trainer.division import Division
 from rankguard.trainer.errors import ConfigError, nearest
 from rankguard.trainer.plan import Request, flag
 from rankguard.trainer.schema import Model
@@ -55,7 +56,7 @@ class Progress(BaseModel):
     @classmethod
     def from_stored(cls, stored: Any) -> "Progress":
         try:
-            return cls(
+            progress = cls(
                 seed=stored["seed"],
                 run=stored["run"],
                 optimizer=stored["optimizer"],
@@ -67,8 +68,11 @@ class Progress(BaseModel):
                 metric=stored["metric"],
                 ranking=stored["ranking"],
             )
-        except (LookupError, TypeError, ValidationError):
+            for division in progress.divisions.values():
+                Division.from_json(division)  # so that a malformed one is refused with its file's name
+        except (LookupError, TypeError, ValueError):
             raise CheckpointError("its trainer's state is malformed") from None
+        return progress
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def begin(tmp_path):
         (folder := tmp_path / name).mkdir(exist_ok=True)
         (folder / "job.json").write_text(json.dumps(config | {"backend": "struck:Struck"}))
         variables = {
-            "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, launching.JOBS])),
+            "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parents[2], Path(__file__).parent, launching.JOBS])),
             "TEST_BACKEND": kind,
             "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
