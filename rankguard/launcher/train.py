@@ -54,8 +54,9 @@ def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
             refuse_url(path, f"--{name.replace('_', '-')}={path}")
     arguments = [line.task[0], json.dumps({name: value for name, value in vars(options).items() if value is not None})]
     line.task = [sys.executable, "-m", _TRAINER]
-    folder = resolve(line, os.environ, Reading(names_the_api=True)).protection.named_folder
-    answer = _check("resume" if folder and Folder(folder).checkpoints() else "start", arguments)
+    protection = resolve(line, os.environ, Reading(names_the_api=True)).protection
+    resumes = protection.resume_from or (protection.named_folder and Folder(protection.named_folder).checkpoints())
+    answer = _check("resume" if resumes else "start", arguments)
     if "error" in answer:
         raise UsageError(answer["error"])
     columns = shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else 0

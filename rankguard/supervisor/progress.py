@@ -95,7 +95,8 @@ class Progress:
             return
         if problem := self._sourcing.problem:
             if not run.begun:
-                self._finale.end(_WRONG_USAGE, f"--checkpoint_dir: {problem}")
+                flag = "--resume_from" if run.job.resume_from else "--checkpoint_dir"
+                self._finale.end(_WRONG_USAGE, f"{flag}: {problem}")
                 return
             run.out.announce(notices.warning(problem))
         if run.trained and (ahead := self._sourcing.too_far_ahead(run.ranks.values(), plan)):

@@ -1,7 +1,7 @@
 """What `rankguard train` starts: once to check the job, and then as each worker.
 
-`start FILE OPTIONS FD` checks a new job, and `resume` in its place one that goes on from --checkpoint_dir; both answer
-on that descriptor. `work FILE OPTIONS BACKEND COLUMNS` trains. OPTIONS is JSON.
+`start FILE OPTIONS FD` checks a new job, and `resume` in its place one that goes on from --checkpoint_dir or
+--resume_from; both answer on that descriptor. `work FILE OPTIONS BACKEND COLUMNS` trains. OPTIONS is JSON.
 """
 
 import json

@@ -151,7 +151,7 @@ def run_of(path: Path, backend: type[Backend]) -> str | None:
 
 def _parsed(said: str, saved: Any) -> Checkpoint:
     if not (isinstance(saved, Mapping) and type(saved.get("format_version")) is int):
-        raise CheckpointError("the trainer did not write it (a job's own checkpoints resume with --checkpoint_dir)")
+        raise CheckpointError("the trainer did not write it (for a job's own checkpoint, give --resume_from)")
     if (version := saved["format_version"]) > FORMAT_VERSION:
         raise CheckpointError(f"it has format version {version}, and this rankguard reads up to {FORMAT_VERSION}")
     step, weights, optimizer = saved.get("step"), saved.get("model"), saved.get("optimizer", {})

@@ -30,7 +30,7 @@ class Chief:
 
     def make_room(self, has_ranking: bool) -> None:
         """For a launch: what it might write over, and has not written itself, is kept."""
-        backend, plan = type(self._backend), self._backend.plan
+        plan = self._backend.plan
         source = plan.request.finetune or plan.request.init_model
         if source and (kept := self.series.rescue(Path(source))):
             self._console.warn(f"this run's checkpoints have the same names as {source}, so that is kept as {kept}")
@@ -38,6 +38,11 @@ class Chief:
             self._console.warn(
                 f"without --restart, this run begins anew; {interim} is kept as {self.series.rescue(interim)}"
             )
+        self.set_aside_best(has_ranking)
+
+    def set_aside_best(self, has_ranking: bool) -> None:
+        """Those of another run, which this one's ranking would delete."""
+        backend, plan = type(self._backend), self._backend.plan
 
         def is_ours(path: Path) -> bool:
             return has_ranking and run_of(path, backend) == plan.run

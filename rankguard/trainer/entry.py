@@ -89,7 +89,7 @@ class _Launch(rankguard.Callback):
         self._inputs, self._columns = inputs, columns
         self._made: dict[str, Any] = {}
         self._driver: Driver | None = None
-        self._from_checkpoint_dir = False
+        self._resumes = False  # from a checkpoint of the job's own, and not of the trainer
 
     def enter(self, job: rankguard.Job) -> Path:
         with _naming(self._inputs.file):
@@ -104,7 +104,7 @@ class _Launch(rankguard.Callback):
             driver.save_interim()
 
     def on_load(self, incident: rankguard.Incident) -> None:
-        self._from_checkpoint_dir = True
+        self._resumes = True
 
     def on_save(self, incident: rankguard.Incident) -> None:
         if self._driver:
@@ -117,7 +117,7 @@ class _Launch(rankguard.Callback):
         if is_new:
             kept.plan = job.broadcast(lambda: self._plan(job, planner, console).to_json())
         plan = Plan.from_json(kept.plan)
-        if self._from_checkpoint_dir and not job.generation:
+        if self._resumes and not job.generation:
             self._check_resumption(plan, console)
         sources = self._sources(job, plan)
         backend = inputs.backend(plan, inputs.factories, sources.example, job.device)
@@ -128,6 +128,8 @@ class _Launch(rankguard.Callback):
         driver = Driver(job, backend, sources, console, restored)
         if is_new:  # not as work: a roll-back to step 0 would take this run's files for another's
             job.broadcast(lambda: driver.chief.make_room(driver.has_ranking))
+        elif self._resumes and not (job.rank or job.generation):  # --resume_from may bring it to another run's folder
+            driver.chief.set_aside_best(has_ranking=True)
         return driver
 
     def _sources(self, job: rankguard.Job, plan: Plan) -> Sources:
@@ -153,11 +155,11 @@ class _Launch(rankguard.Callback):
     def _check_resumption(self, plan: Plan, console: Console) -> None:
         if plan.origin != self._inputs.origin:
             raise ConfigError(
-                "the config has changed since the job in --checkpoint_dir began. Name another --checkpoint_dir, "
-                "and add --restart if there are steps to keep."
+                "the config has changed since the job began that this one resumes. Name another --checkpoint_dir, "
+                "give no --resume_from, and add --restart if there are steps to keep."
             )
         if (start := self._inputs.request.start) and self._inputs.request != plan.request:
-            console.warn(f"the job resumes from --checkpoint_dir, so {flag(start)} is not used")
+            console.warn(f"the job resumes from --checkpoint_dir or --resume_from, so {flag(start)} is not used")
 
     def _refit(self, job: rankguard.Job, backend: Backend, sources: Sources, task: str) -> None:
         if not (hook := backend.config.hooks.refit_head):

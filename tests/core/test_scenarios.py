@@ -90,6 +90,7 @@ class Player:
                         serial=order.recall.serial,
                         snapshots=self.shelf(agent, order),
                         wanted_mark=int(self.disk_is in ("full", "read-only")),
+                        error="it is damaged" if self.disk_is == "damaged" and order.recall.from_disk else "",
                     )
                 },
             )
@@ -148,6 +149,7 @@ class Player:
         hosts=None,
         spares=0,
         folder="",
+        resume_from="",
     ):
         """`hosts` names those that come at once, and share the ranks equally."""
         self.__init__()
@@ -169,6 +171,7 @@ class Player:
             max_skipped_batches=int(skips),
             spares=int(spares),
             named_folder=bool(folder),
+            resume_from=bool(resume_from),
             host_seconds=2.5,
         )
         names = ["host"] if hosts is None else hosts.strip("-").split(",") * (hosts != "-")

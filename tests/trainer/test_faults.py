@@ -153,6 +153,17 @@ def test_the_same_command_resumes_from_the_jobs_own_checkpoint(begin, clean):
     assert results(run.folder / "out") == clean(eventful())
 
 
+def test_a_branch_resumes_in_the_folder_of_another_run(begin):
+    first = begin("first", eventful(), "--checkpoint_dir=own", "--checkpoint_every=12").wait().assert_finished()
+    other = begin("branch", eventful(seed=77, numb_steps=6)).wait().assert_finished()
+    others_best = names("best*", other.folder / "out")
+    flags = [f"--resume_from={first.folder}/own/step_00000012", "--init-model=gone"]  # a resumed job needs no start
+    branch = begin("branch", eventful(), *flags).wait().assert_finished()
+    assert "--init-model is not used" in branch.console
+    assert results(branch.folder / "out")["model.ckpt-24.np"] == results(first.folder / "out")["model.ckpt-24.np"]
+    assert others_best and names("*", branch.folder / "out/earlier-best-1") == others_best
+
+
 @pytest.mark.long
 def test_a_job_outlives_its_config(begin, clean):
     run = begin("struck", eventful(seed=...), faults=[("hold", 1, "step", 5), ("exit", 0, "step", 6)])

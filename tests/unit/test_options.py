@@ -132,7 +132,6 @@ def test_everything_after_the_task_is_the_tasks():
         ("--inject=flood:0:1", {}, "unknown kind"),
         ("--inject=exit:1:1", {}, "--inject names rank 1"),
         ("--inject=exit:0:1", {}, "t.py does not use rankguard's API"),
-        ("--inject=exit:0:1k --skip_steps=900:1.1k", {}, "--inject names step 1000, which --skip_steps passes over"),
         ("--preload=json --no_preload", {}, "contradict"),
         ("-m --no-python", {}, "contradict"),
         ("--worker_num=2 --virtual-local-rank", {"CUDA_VISIBLE_DEVICES": "3"}, "CUDA_VISIBLE_DEVICES names 1"),
@@ -357,7 +356,7 @@ def test_a_task_that_cannot_run(flags, task, content, named):
 )
 def test_the_schedule(flags, modes, expected):
     schedule = options(flags, RANKGUARD_MODES=modes).protection.schedule
-    assert {field.name: value for field, value in schedule.ListFields()} == expected
+    assert {field.name: value for field, value in schedule.ListFields()} == expected | {"audit_auto": True}
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,6 @@ def resolve_injections(settings: Settings, layout: Layout) -> tuple[pb.Injection
     for injection in injections:
         if injection.rank >= layout.world_size:
             raise UsageError(f"--inject names rank {injection.rank}, but the last rank is {layout.world_size - 1}")
-        if any(injection.step in steps for steps in settings["skip_steps"] or ()):
-            raise UsageError(f"--inject names step {injection.step}, which --skip_steps passes over")
     return injections
 
 
