@@ -1,5 +1,6 @@
 """What all ranks do together between two commits: audit, snapshot, save and pause."""
 
+import errno
 import itertools
 import os
 import time
@@ -23,6 +24,18 @@ from rankguard.worker.link import Link
 from rankguard.worker.protected import Protected
 from rankguard.worker.replicas import Digests, compare
 from rankguard.worker.sentry import Sentry
+
+_DISK_ERRORS = (
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.ENOTDIR,
+    errno.ESTALE,
+    errno.EFBIG,
+)
 
 
 @dataclass(frozen=True)
@@ -146,10 +159,20 @@ class Errands:
             except OSError as error:
                 snapped.error = f"host memory: {error.strerror}"
         if to_disk:
-            self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
+            snapped.disk_error = self._save_user_files(Path(os.fsdecode(grant.user_folder)))
             self._checkpoint_step, self._checkpoint_mark, self._saved_mark = cursor.step, ledger.mark, ledger.mark
         self._snapshot_step, snapped.seconds = cursor.step, time.monotonic() - began
         means.link.send(snapped=snapped)
+
+    def _save_user_files(self, folder: Path) -> str:
+        """Returns a disk's error. That costs the checkpoint, and is no fault of the rank."""
+        try:
+            self._call_back("on_save", "save", folder)
+        except OSError as error:
+            if error.errno not in _DISK_ERRORS:
+                raise
+            return f"on_save failed on rank {self._means.sentry.rank}: {error}".encode(errors="replace").decode()
+        return ""
 
     def _audit(
         self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
@@ -178,9 +201,11 @@ class Errands:
         means = self._means
         if means.hooks.overridden(name):
             states, means.sentry.hold = means.generators.states(), Hold.BRIEF
-            means.hooks.call_about(name, kind, self._ledger.cursor.step, path)
-            means.sentry.hold = Hold.GATE
-            means.generators.load(states)
+            try:
+                means.hooks.call_about(name, kind, self._ledger.cursor.step, path)
+            finally:
+                means.sentry.hold = Hold.GATE
+                means.generators.load(states)
 
     def _await(self, body: str) -> pb.Order:
         if (order := self._means.sentry.next_order()).WhichOneof("body") != body:

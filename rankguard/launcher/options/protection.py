@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankguard.checkpoint.lineage import merged
 from rankguard.errors import UsageError
 from rankguard.launcher.options.settings import Settings
 from rankguard.launcher.options.table import SECTIONS
@@ -55,7 +56,7 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         audit_seconds=audits.seconds,
         audit_auto=audits.auto,
         spike_factor=settings["spike_factor"],
-        skip_steps=_merged(settings["skip_steps"] or []),
+        skip_steps=[pb.StepRange(start=run.start, stop=run.stop) for run in merged(settings["skip_steps"] or [])],
         restart_epoch=settings["restart_epoch"],
     )
     history_file = None
@@ -76,13 +77,3 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
     asked_for = next((settings.said(name) for name in _NEED_THE_API if settings.source(name) and not dry), "")
     resume_from = None if dry else settings["resume_from"]
     return Protection(job, folder, resume_from, settings["checkpoint_keep"], history_file, asked_for)
-
-
-def _merged(ranges: list[range]) -> list[pb.StepRange]:
-    merged: list[pb.StepRange] = []
-    for steps in sorted(ranges, key=lambda steps: steps.start):
-        if merged and steps.start <= merged[-1].stop:
-            merged[-1].stop = max(merged[-1].stop, steps.stop)
-        else:
-            merged.append(pb.StepRange(start=steps.start, stop=steps.stop))
-    return merged

@@ -52,6 +52,7 @@ class Intake:
         elif snapshot := self._filling.get((snapped := report.snapped).id):
             snapshot.stall_seconds = max(snapshot.stall_seconds, snapped.seconds)
             snapshot.error = snapshot.error or snapped.error
+            snapshot.disk_error = snapshot.disk_error or printable(snapped.disk_error)
             self._ranks_done[snapshot.id].add(report.rank)
             if len(self._ranks_done[snapshot.id]) == len(site.crew.ranks):
                 del self._ranks_done[snapshot.id], self._filling[snapshot.id]
@@ -114,7 +115,13 @@ class Intake:
 
     async def _check(self, snapshot: Snapshot) -> None:
         site, began = self._site, time.monotonic()
-        if bad := None if snapshot.error else await in_background(lambda: _first_not_finite(snapshot)):
+        bad = None
+        if not snapshot.error:
+            try:
+                bad = await in_background(lambda: _first_not_finite(snapshot))
+            except ValueError as error:
+                snapshot.error = f"a rank's state could never be read back: {error}"
+        if bad:
             self._note_spoilt(snapshot, bad)
         if snapshot.error:
             if snapshot.to_disk:
