@@ -588,7 +588,7 @@ class Recalled(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., loaded: _Optional[str] = ..., error: _Optional[str] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., wanted_mark: _Optional[int] = ...) -> None: ...
 
 class Held(_message.Message):
-    __slots__ = ("id", "mark", "step", "loop", "images", "path", "sizes")
+    __slots__ = ("id", "mark", "step", "loop", "images", "path", "sizes", "origin")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -603,6 +603,7 @@ class Held(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     id: int
     mark: int
     step: int
@@ -610,7 +611,8 @@ class Held(_message.Message):
     images: int
     path: bytes
     sizes: _containers.ScalarMap[int, int]
-    def __init__(self, id: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., images: _Optional[int] = ..., path: _Optional[bytes] = ..., sizes: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    origin: str
+    def __init__(self, id: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., images: _Optional[int] = ..., path: _Optional[bytes] = ..., sizes: _Optional[_Mapping[int, int]] = ..., origin: _Optional[str] = ...) -> None: ...
 
 class Written(_message.Message):
     __slots__ = ("mark", "step", "path", "destination")

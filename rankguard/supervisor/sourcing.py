@@ -44,10 +44,10 @@ class Recalling:
 
     def newest(self) -> Plan:
         """The newest snapshot of which every image is on some host. A rank's own host serves before its buddy."""
-        found: dict[tuple[int, bytes], dict[int, tuple[str, pb.Held]]] = defaultdict(dict)
+        found: dict[tuple[int, str], dict[int, tuple[str, pb.Held]]] = defaultdict(dict)
         for agent, answer in (self.answers or {}).items():
             for held in answer.snapshots:
-                images = found[held.id, held.path.rpartition(b"/")[2]]  # hosts may reach the folder by other paths
+                images = found[held.id, held.origin]  # hosts may have read different checkpoints, even of one name
                 for image in held.sizes:
                     if image not in images or agent == self._hosts.speaker(image):
                         images[image] = agent, held
@@ -104,7 +104,7 @@ class Sourcing:
             recalling.ask(from_disk=True)
             return None
         if any(names) and not (plan.mark or self.problem):
-            self.problem = f"not all hosts find {max(names)} in their folder of checkpoints"
+            self.problem = _disagreement(names)
         self.going_back |= plan.mark > 0
         return plan
 
@@ -140,3 +140,10 @@ class Sourcing:
         if notice.sentence not in self._warned:
             self._warned.add(notice.sentence)
             self._outbox.announce(notice)
+
+
+def _disagreement(names: Collection[str]) -> str:
+    """`names` are those of the checkpoints that the hosts have read, with an empty one if some have found none."""
+    if "" in names:
+        return f"not all hosts find {max(names)}; they must all see the same checkpoints"
+    return f"the hosts find different checkpoints of the name {max(names)}; they must all see the same one"

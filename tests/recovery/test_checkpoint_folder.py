@@ -219,3 +219,27 @@ def test_hosts_go_back_together_and_outlast_the_removal_of_their_folder(cluster,
         (run.folder / "go_27").touch()
     assert [run.wait().code for run in runs] == [0, 0]
     assert steps_in(saved) == [30, 32] and rankguard.load(saved)["total"] == sum(range(32))
+
+
+@long
+def test_hosts_may_know_their_source_by_different_names(cluster, script, saved, tmp_path):
+    cluster.plan(script(COUNTER), 25, flags=[f"--checkpoint_dir={tmp_path / 'branch'}"])
+    sources = {"a": saved / "step_00000020", "b": shutil.copytree(saved / "step_00000020", tmp_path / "best")}
+    runs = [cluster.start(name, f"--resume_from={source}", size=1, total=2) for name, source in sources.items()]
+    assert [resumed_at(run) for run in runs] == [[20], [20]]
+    assert rankguard.load(tmp_path / "branch")["total"] == sum(range(25))
+
+
+@long
+@pytest.mark.parametrize(
+    ("steps", "said"), [(20, "the hosts find different checkpoints of the name"), (30, "not all hosts find")]
+)
+def test_hosts_with_different_sources_are_refused_and_move_nothing(cluster, count, script, saved, steps, said):
+    other = saved.with_name("other")
+    count(steps, f"--checkpoint_dir={other}", FACTOR="2").wait().assert_finished()
+    before = contents(saved)
+    cluster.plan(script(COUNTER), 50, flags=[f"--checkpoint_dir={saved}"])
+    sources = {"a": saved / "step_00000020", "b": other}
+    for run in [cluster.start(name, f"--resume_from={source}", size=1, total=2) for name, source in sources.items()]:
+        assert run.wait().code == 2 and f"--resume_from: {said} step_00000020" in run.console
+    assert contents(saved) == before

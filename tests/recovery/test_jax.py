@@ -174,6 +174,41 @@ def test_a_checkpoint_loads_as_numpy_and_into_other_shardings(launch, job, tmp_p
 
 
 @more
+def test_process_indices_need_not_be_the_ranks(launch, script, tmp_path):
+    """As on TPUs, where the slice gives them out."""
+    path = script("""
+        import sys
+        import jax, numpy as np, rankguard
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from rankguard.worker.jax import private
+
+        new_client, shift = private.new_client, int(sys.argv[2])
+        private.new_client = lambda endpoint, rank, size: new_client(endpoint, (rank + shift) % size, size)
+
+        @rankguard.resilient(framework="jax")
+        def train(job):
+            assert jax.process_index() == (job.rank + shift) % 4
+            mesh, whole = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), np.arange(8)
+            halves = jax.make_array_from_callback((8,), NamedSharding(mesh, PartitionSpec("data")), whole.__getitem__)
+            state = job.protect(halves=halves)
+            for _ in job.steps(int(sys.argv[1])):
+                added = state.halves + 10
+                with job.update():
+                    state.halves = added
+
+        train()
+    """)
+    flags = ["--worker_num=4", f"--checkpoint_dir={tmp_path / 'saved'}", "--snapshot_every=off"]
+    run = launch(*flags, "--inject=exit:0:3", path, 5, 1).assert_finished()
+    assert (run.blamed(), steps_lost(run)) == ([("exit", 0)], [0])
+    assert "rank 0 got the state of rank 3" in run.console  # processes 1 and 0 hold the first half
+    np.testing.assert_equal(rankguard.load(tmp_path / "saved")["halves"], np.arange(8) + 50)
+    (resumed,) = launch(*flags, path, 7, 2).assert_finished().events("resumed")
+    assert resumed["step"] == 5
+    np.testing.assert_equal(rankguard.load(tmp_path / "saved")["halves"], np.arange(8) + 70)
+
+
+@more
 def test_a_script_that_saves_with_orbax_and_changes_nnx_state_in_place(launch, script):
     path = script("""
         import pathlib, jax, jax.numpy as jnp, orbax.checkpoint as ocp, rankguard

@@ -96,6 +96,26 @@ def test_retention_keeps_the_highest_steps_and_the_newest(keep, kept):
     assert set(names("*")) == {*others, "m[1]-1.pt", "m[1].pt", "checkpoint", *(f"m[1]-{step}.pt" for step in kept)}
 
 
+@pytest.mark.parametrize("periodic", [True, False])
+def test_nothing_is_pruned_until_its_successor_has_been_read_back(periodic):
+    class Losing(NumpyBackend):
+        @classmethod
+        def write(cls, path, checkpoint):
+            super().write(path, checkpoint)
+            if checkpoint["step"] == 2:
+                (path / "rank_0.safetensors").write_bytes(b"")
+
+        def evaluate(self, task, batch):
+            return {"loss": -self.job.step}
+
+    kept = {"save_freq": 1, "max_ckpt_keep": 1} if periodic else {"validating": full(max_best_ckpt=1)}
+    with pytest.raises((TrainingError, rankguard.CheckpointError), match="has 0 bytes"):
+        train(single(backend=Losing, disp_training=False, **kept))
+    (name,) = names("*ckpt-*")
+    assert name == ("model.ckpt-1.np" if periodic else "best.ckpt-1.t-1.np")
+    assert rankguard.load(name)["step"] == 1
+
+
 def test_weights_with_nan_displace_nothing():
     class Spoiling(NumpyBackend):
         def apply(self):

@@ -13,6 +13,7 @@ from rankguard.checkpoint.lineage import BadSource, Resumption
 from rankguard.checkpoint.manifest import Damaged, image_name, read_manifest
 from rankguard.errors import CheckpointError
 from rankguard.faults.wording import count
+from rankguard.launcher.output.journal import printable
 from rankguard.launcher.saving.background import in_background
 from rankguard.launcher.saving.site import Site
 from rankguard.launcher.saving.snapshots import Snapshot
@@ -80,6 +81,7 @@ class CheckpointReader:
         site = self._site
         listing = read_manifest(path)
         snapshot = Snapshot(snapshot_id, 0, listing.step, listing.world_size, read_from=path)
+        snapshot.origin = printable(listing.origin)
 
         async def make_room() -> None:
             for image in range(listing.world_size):

@@ -23,6 +23,7 @@ class Snapshot:
     regions: dict[int, Region] = field(default_factory=dict)  # by image
     to_disk: bool = False
     read_from: Path | None = None
+    origin: str = ""  # of that checkpoint
     stall_seconds: float = 0.0
     error: str = ""
     disk_error: str = ""  # on_save could not write its files
@@ -36,10 +37,10 @@ class Snapshot:
         return {image: region.size for image, region in self.regions.items()}
 
     def held(self) -> pb.Held:
-        path = os.fsencode(self.read_from or "")
-        return pb.Held(
-            id=self.id, mark=self.mark, step=self.step, loop=self.loop, images=self.images, path=path, sizes=self.sizes
-        )
+        held = pb.Held(id=self.id, mark=self.mark, step=self.step, loop=self.loop, images=self.images, sizes=self.sizes)
+        held.path = os.fsencode(self.read_from or "")
+        held.origin = self.origin
+        return held
 
 
 class Shelf:
