@@ -63,6 +63,7 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/audits.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/host_loss.py
 	$(BIN)/python benchmarks/jax_recovery.py

@@ -159,20 +159,10 @@ class Errands:
             except OSError as error:
                 snapped.error = f"host memory: {error.strerror}"
         if to_disk:
-            snapped.disk_error = self._save_user_files(Path(os.fsdecode(grant.user_folder)))
+            snapped.disk_error = self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
             self._checkpoint_step, self._checkpoint_mark, self._saved_mark = cursor.step, ledger.mark, ledger.mark
         self._snapshot_step, snapped.seconds = cursor.step, time.monotonic() - began
         means.link.send(snapped=snapped)
-
-    def _save_user_files(self, folder: Path) -> str:
-        """Returns a disk's error. That costs the checkpoint, and is no fault of the rank."""
-        try:
-            self._call_back("on_save", "save", folder)
-        except OSError as error:
-            if error.errno not in _DISK_ERRORS:
-                raise
-            return f"on_save failed on rank {self._means.sentry.rank}: {error}".encode(errors="replace").decode()
-        return ""
 
     def _audit(
         self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
@@ -196,16 +186,21 @@ class Errands:
                 self._means.sentry, compare(digests, self._ledger.exchange), digests, self._ledger.cursor.step
             )
 
-    def _call_back(self, name: str, kind: str, path: Path | None = None) -> None:
-        """These come at moments that differ from run to run, so they must not move the generators."""
-        means = self._means
+    def _call_back(self, name: str, kind: str, path: Path | None = None) -> str:
+        """Returns a disk's error in writing to `path`, which costs the checkpoint and is no fault of the rank."""
+        means, disk_error = self._means, ""
         if means.hooks.overridden(name):
+            # These come at moments that differ from run to run, so they must not move the generators.
             states, means.sentry.hold = means.generators.states(), Hold.BRIEF
             try:
                 means.hooks.call_about(name, kind, self._ledger.cursor.step, path)
-            finally:
-                means.sentry.hold = Hold.GATE
-                means.generators.load(states)
+            except OSError as error:
+                if not path or error.errno not in _DISK_ERRORS:
+                    raise
+                disk_error = f"{name} failed on rank {means.sentry.rank}: {error}".encode(errors="replace").decode()
+            means.sentry.hold = Hold.GATE
+            means.generators.load(states)
+        return disk_error
 
     def _await(self, body: str) -> pb.Order:
         if (order := self._means.sentry.next_order()).WhichOneof("body") != body:

@@ -20,7 +20,7 @@ class Job:
     def __init__(self, seed, trace=None):
         """`trace` is called with the time, the actor and what it did."""
         self.random, self.clock, self.disk = Random(seed), Clock(), Disk()
-        self.setup = Setup.draw(self.random)
+        self.setup = Setup.draw(self.random, audited=seed % 4 > 0)
         self.trace = (lambda who, what: trace(self.clock.now, who, what)) if trace else lambda who, what: None
         self.seen = Counter()  # for coverage
         self.agents, self.ports = {}, itertools.count(1)

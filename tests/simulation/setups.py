@@ -21,11 +21,12 @@ class Setup:
     checkpoint_steps: int
     max_restarts: int
     latency: float
+    audited: bool
     host_seconds: float = 2.5
     arrival_seconds: float = 12.0
 
     @classmethod
-    def draw(cls, random):
+    def draw(cls, random, audited):
         hosts, host_size = random.choice(((1, 2), (1, 3), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1)))
         return cls(
             hosts,
@@ -38,6 +39,7 @@ class Setup:
             checkpoint_steps=random.choice((0, 2, 4)),
             max_restarts=random.randint(0, 1) if random.random() < 0.15 else AMPLE_RESTARTS,
             latency=random.choice((0.002, 0.02, 0.15)),
+            audited=audited,
         )
 
     @cached_property
@@ -51,6 +53,7 @@ class Setup:
     def spec(self):
         schedule = pb.Schedule(snapshot_steps=self.snapshot_steps, checkpoint_steps=self.checkpoint_steps)
         schedule.snapshots, schedule.final_checkpoint = bool(self.snapshot_steps), bool(self.checkpoint_steps)
+        schedule.audit_auto = self.audited
         return pb.JobSpec(
             world_size=self.world_size,
             max_restarts=self.max_restarts,

@@ -45,7 +45,7 @@ class Memory:
 def holdings(setup, rank, copies, slots):
     """As checkpoint/copies.py has it."""
     part, effect = setup.part_of(rank), None if setup.personal_updates else 1
-    parts = [pb.Part(name=part, digests={"model": 1})]
+    parts = [pb.Part(name=part, digests={"model": 1}, arrays={"model": 1})]
     return pb.Ready(
         copies=[pb.Copy(mark=copy.mark, step=step_at(copy.mark), parts=parts, effect=effect) for copy in copies],
         own_marks=[mark for mark, updated in slots.items() if updated],
