@@ -79,13 +79,13 @@ class Session:
     def receive(self, view: memoryview) -> Steps:
         while view:
             try:
-                count = self._tls.read(len(view), view)  # type: ignore[arg-type]  # any writable buffer will do
+                count: int | None = self._tls.read(len(view), view)  # type: ignore[assignment]  # given a buffer
             except ssl.SSLWantReadError:
                 count = None
             if count is None:
                 yield from self._take_records(min(len(view), _BATCH_BYTES))
             elif count:
-                view = view[count:]  # type: ignore[misc]  # with a buffer, it returns a count
+                view = view[count:]
             else:
                 raise ConnectionError("it was closed")
 
