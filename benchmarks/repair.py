@@ -113,6 +113,7 @@ def time_deliveries(rounds, count):
     ours, theirs = multiprocessing.Pipe()
     buddy = multiprocessing.Process(target=serve_depots, args=[list(secrets.values()), theirs], daemon=True)
     buddy.start()
+    theirs.close()  # so that its death ends the wait
     depots = [pb.Endpoint(address="127.0.0.1", port=port) for port in ours.recv()]
     couriers = {name: Courier(depot, secrets[name]) for name, depot in zip(secrets, depots, strict=True)}
     parcel = pb.Parcel(agent="ward", snapshot=pb.Held()).SerializeToString()

@@ -3,30 +3,25 @@
 A `Session` does no I/O. Its methods yield the steps that a socket must take, so one implementation serves blocking
 sockets and asyncio, and another thread can shut the socket down at any time.
 
-TLS cannot keep up with a fast network. So unless either end asks for encryption, large pieces of state go between its
-records as they are, and a checksum of each follows inside it.
+TLS cannot keep up with a fast network. So unless either end asks for encryption, state goes between its records as it
+is, and nothing here keeps it from being read or changed on its way.
 """
 
 import functools
 import json
 import os
-import secrets
 import socket
 import ssl
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import xxhash
-
 from rankguard.proto.keys import NAME, Identity
 
-PIECE_BYTES = 1 << 20  # state has a checksum for each
-_ALWAYS_ENCRYPTED_BYTES = 64 << 10
 _BATCH_BYTES = 256 << 10  # of TLS at a time, which stays in the processor's cache
+_BARE_BYTES = 4 << 20  # at a time, since a socket's timeout is for a whole sendall
 _RECORD = struct.Struct("!3xH")  # a TLS record's header, with the length of what follows
-_CHECKSUM = struct.Struct("<Q16s")  # a seed that only the two ends learn, and the XXH3 with it
-_ENCRYPTED, _CHECKED = "rankguard-encrypted", "rankguard-checked"  # ALPN names, for how state travels
+_ENCRYPTED, _BARE = "rankguard-encrypted", "rankguard-bare"  # ALPN names, for how state travels
 
 
 class Send(NamedTuple):
@@ -90,28 +85,20 @@ class Session:
                 raise ConnectionError("it was closed")
 
     def send_state(self, view: memoryview) -> Steps:
-        """The other end must receive it into a buffer of the same size, or in pieces of PIECE_BYTES."""
-        for piece in _pieces(view):
-            if self._encrypts(piece):
-                yield from self.send(piece)
-            else:
-                yield Send(piece)
-                seed = secrets.randbits(64)
-                yield from self.send(_CHECKSUM.pack(seed, xxhash.xxh3_128_digest(piece, seed)))
+        if self._encrypts_state():
+            yield from self.send(view)
+        else:
+            for start in range(0, len(view), _BARE_BYTES):
+                yield Send(view[start : start + _BARE_BYTES])
 
     def receive_state(self, view: memoryview) -> Steps:
-        for piece in _pieces(view):
-            if self._encrypts(piece):
-                yield from self.receive(piece)
-            else:
-                yield Fill(piece)
-                yield from self.receive(checksum := memoryview(bytearray(_CHECKSUM.size)))
-                seed, digest = _CHECKSUM.unpack(checksum)
-                if digest != xxhash.xxh3_128_digest(piece, seed):
-                    raise ConnectionError("the state was changed on its way")
+        if self._encrypts_state():
+            yield from self.receive(view)
+        else:
+            yield Fill(view)
 
-    def _encrypts(self, piece: memoryview) -> bool:
-        return len(piece) <= _ALWAYS_ENCRYPTED_BYTES or self._tls.selected_alpn_protocol() != _CHECKED
+    def _encrypts_state(self) -> bool:
+        return self._tls.selected_alpn_protocol() != _BARE
 
     def _take_records(self, due: int) -> Steps:
         """Whole records, with at least `due` bytes. It reads no further, since what follows may be bare state."""
@@ -148,10 +135,6 @@ def after(view: memoryview, received: int) -> memoryview:
     return view[received:]
 
 
-def _pieces(view: memoryview) -> Iterator[memoryview]:
-    return (view[start : start + PIECE_BYTES] for start in range(0, len(view), PIECE_BYTES))
-
-
 @functools.cache
 def _context(secret: bytes, accepts: bool) -> ssl.SSLContext:
     fields = json.loads(secret)
@@ -160,7 +143,7 @@ def _context(secret: bytes, accepts: bool) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=identity.authority)
-    context.set_alpn_protocols([_ENCRYPTED] if fields["encrypts_state"] else [_CHECKED, _ENCRYPTED])
+    context.set_alpn_protocols([_ENCRYPTED] if fields["encrypts_state"] else [_BARE, _ENCRYPTED])
     if accepts:
         context.num_tickets = 0  # no session is ever resumed
     with os.fdopen(os.memfd_create("rankguard-key"), "w") as file:  # ssl reads a key only from a file

@@ -184,7 +184,7 @@ class _Caller:
 
 
 class Stream:
-    """To one other rank: frames for votes, or raw state from a donor's buffers to a receiver's of the same sizes."""
+    """To one other rank: frames for votes, or raw state from a donor's buffers to a receiver's."""
 
     def __init__(self, sock: socket.socket, session: Session) -> None:
         self._socket, self._session = sock, session

@@ -21,7 +21,7 @@ from rankguard.launcher.saving.background import Changes
 from rankguard.launcher.saving.depot import Depot
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.keys import Identity, derive_keys
-from rankguard.proto.session import PIECE_BYTES, Session, peer_secret, perform
+from rankguard.proto.session import Session, peer_secret, perform
 from rankguard.worker.peers import Peers
 
 TOKEN = "the token of this job"
@@ -45,7 +45,8 @@ def at(port):
 
 
 def spoil(data):
-    return data.replace(WORDS, WORDS.upper(), 1)
+    """Flips a bit of state, since nothing else comes in such large reads."""
+    return data[:-1] + bytes([data[-1] ^ 1]) if len(data) > 8192 else data
 
 
 @pytest.fixture
@@ -144,15 +145,15 @@ def test_state_for_a_buddy_is_encrypted_if_either_agent_asks(depot_with, relay_t
     assert (WORDS not in relay.recorded) == any(asked)
 
 
-def test_a_repair_that_was_changed_on_its_way_is_refused(two_ranks, pool):
-    ranks, _, connections = two_ranks([secret(), secret()], change=spoil)
+def test_an_encrypted_repair_that_was_changed_on_its_way_is_refused(two_ranks, pool):
+    ranks, _, connections = two_ranks([secret(encrypts=True), secret()], change=spoil)
     assert [connection.result() for connection in connections] == [None, None]
-    with pytest.raises(PeerError, match="changed on its way"):
+    with pytest.raises(PeerError, match="SSL"):
         repair(ranks, pool)
 
 
-def test_a_buddy_keeps_no_state_that_was_changed_on_its_way(depot_with, relay_to):
-    depot, port = depot_with(secret())
+def test_a_buddy_keeps_no_encrypted_state_that_was_changed_on_its_way(depot_with, relay_to):
+    depot, port = depot_with(secret(encrypts=True))
     with pytest.raises(PeerError):
         deliver(relay_to(port, change=spoil).port, secret())
     assert depot.mirrors == {}
@@ -191,7 +192,7 @@ def test_a_depot_refuses_a_caller_without_the_token(depot_with):
 
 @pytest.mark.parametrize("encrypts", [False, True])
 def test_state_of_any_size_arrives_whole(pool, encrypts):
-    edges = [0, 16384, 16384 + 22, 65536, 1 << 18, PIECE_BYTES, PIECE_BYTES + 65536]
+    edges = [0, 16384, 16384 + 22, 1 << 18, 4 << 20]
     sizes = [edge + beyond for edge in edges for beyond in range(8)] + list(range(16400, 16412))
     sizes += range(3 * 16406 - 5, 3 * 16406 + 10)  # the first read ends in each byte of a record's header
     states, own = list(map(os.urandom, sizes)), secret(encrypts=encrypts)
@@ -201,6 +202,7 @@ def test_state_of_any_size_arrives_whole(pool, encrypts):
         perform(sock, session.handshake())
         for state in states:
             perform(sock, session.send_state(memoryview(state)))
+            perform(sock, session.send(b"next"))
 
     near, far = socket.socketpair()
     with near, far:
@@ -209,7 +211,8 @@ def test_state_of_any_size_arrives_whole(pool, encrypts):
         perform(near, session.handshake())
         for state in states:
             perform(near, session.receive_state(received := memoryview(bytearray(len(state)))))
-            assert received == state
+            perform(near, session.receive(word := memoryview(bytearray(4))))
+            assert (received, word) == (state, b"next")
 
 
 def test_certificates_hold_whatever_a_hosts_clock_says():

@@ -11,11 +11,12 @@ from rankguard.launcher.lineup import ranks_on
 from rankguard.launcher.saving.site import Site
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.session import PIECE_BYTES, Send, Session, Steps, after
+from rankguard.proto.session import Send, Session, Steps, after
 
 _PROOF_SECONDS = 10.0
 _ROSTER_SECONDS = 10.0  # a ward may hear of its new buddy before that does
 _MAX_KEY_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 20
 _MAX_STRANGERS = 128  # connections that have yet to prove themselves
 
 
@@ -124,8 +125,8 @@ class Depot:
             self.mirrors |= {parcel.rank: mirror} if is_from_ward() else {}
         else:
             region = site.regions.take(parcel.rank, size)
-            for offset in range(0, size, PIECE_BYTES):
-                region.write(offset, await connection.read_state(min(size - offset, PIECE_BYTES)))
+            for offset in range(0, size, _CHUNK_BYTES):
+                region.write(offset, await connection.read_state(min(size - offset, _CHUNK_BYTES)))
             if is_from_ward():
                 site.shelf.add_for_ward(parcel.snapshot, parcel.rank, region)
         await connection.answer(memoryview(b""))
