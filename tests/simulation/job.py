@@ -17,15 +17,15 @@ _SECONDS_TO_END = 55.0  # after the last fault; less than the core takes to call
 
 
 class Job:
-    def __init__(self, seed, trace=None):
+    def __init__(self, seed, trace=None, setup=None, faults=Faults):
         """`trace` is called with the time, the actor and what it did."""
         self.random, self.clock, self.disk = Random(seed), Clock(), Disk()
-        self.setup = Setup.draw(self.random, audited=seed % 4 > 0)
+        self.setup = setup or Setup.draw(self.random, audited=seed % 4 > 0)
         self.trace = (lambda who, what: trace(self.clock.now, who, what)) if trace else lambda who, what: None
         self.seen = Counter()  # for coverage
         self.agents, self.ports = {}, itertools.count(1)
         self._groups, self._hosts_to_come = {}, 0
-        self.referee, self.faults = Referee(self), Faults(self)
+        self.referee, self.faults = Referee(self), faults(self)
 
     def run(self):
         self.trace("setup", self.setup)

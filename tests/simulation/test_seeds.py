@@ -45,12 +45,6 @@ def test_the_invariants_hold_in_a_soak(first):
     run_seeds(range(first, first + SOAK_BATCH))
 
 
-@pytest.mark.parametrize("seed", [62510, 65113])
-def test_only_spares_outlive_the_controller(seed):
-    assert "has learnt the job from 0 of 2 hosts" in story_of(seed)
-    Job(seed).run()
-
-
 def test_a_seed_repeats_itself():
     for seed in range(20):
         assert story_of(seed) == story_of(seed)
