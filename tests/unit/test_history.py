@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from logbook import STAGES, Logbook
 
@@ -92,3 +94,15 @@ def test_what_cannot_be_read_is_counted_and_the_rest_is_kept(tmp_path):
 def test_a_folder_without_a_log_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"events\.jsonl: No such file"):
         read_log([tmp_path])
+
+
+def test_a_log_that_the_first_release_wrote_opens_whole():
+    log = read_log([Path(__file__).parents[1] / "fixtures/log_v1"])
+    (launch,) = launches_in(log.events)
+    (incident,) = launch.incidents
+    assert (len(launch.events), log.unreadable_lines) == (16, 0)
+    assert ([(fault.kind, fault.rank, fault.step) for fault in incident.faults], incident.recovery.steps_lost) == (
+        [("exit", 1, 4)],
+        0,
+    )
+    assert (launch.checkpoint.step, launch.ending.exit_code, launch.ending.goodput) == (8, 0, 0.548929)
