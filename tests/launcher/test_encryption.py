@@ -87,3 +87,27 @@ def test_a_client_of_ones_own_gets_in_with_the_printed_credentials(cluster):
             describe(pb.Question(), metadata=[("authorization", "Bearer test-token")])
     with grpc.insecure_channel(endpoint, CHANNEL_OPTIONS) as channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
         ControllerStub(channel).Describe(pb.Question(), metadata=[("authorization", given["authorization"])])
+
+
+def test_the_flag_to_encrypt_state_reaches_the_ranks(launch, script):
+    spy = """
+        import pathlib, os, rankguard, torch
+        from rankguard.proto.session import Session
+
+        def handshake(session, shake=Session.handshake):
+            yield from shake(session)
+            pathlib.Path(os.environ["TEST_OUT"], f"{os.environ['RANK']}.{session._encrypts_state()}").touch()
+
+        Session.handshake = handshake
+
+        @rankguard.resilient
+        def train(job):
+            job.protect(model=torch.nn.BatchNorm1d(1))
+            for _ in job.steps(1):
+                pass
+
+        train()
+    """
+    run = launch("--worker_num=2", "--encrypt_state", script(spy))
+    assert run.code == 0, run.console
+    assert sorted(found.name for found in run.folder.glob("[01].*")) == ["0.True", "1.True"]
