@@ -160,7 +160,8 @@ def test_a_branch_resumes_in_the_folder_of_another_run(begin):
     flags = [f"--resume_from={first.folder}/own/step_00000012", "--init-model=gone"]  # a resumed job needs no start
     branch = begin("branch", eventful(), *flags).wait().assert_finished()
     assert "--init-model is not used" in branch.console
-    assert results(branch.folder / "out")["model.ckpt-24.np"] == results(first.folder / "out")["model.ckpt-24.np"]
+    ours, theirs = (results(run.folder / "out/model.ckpt-24.np") for run in (branch, first))
+    assert ours and ours == theirs
     assert others_best and names("*", branch.folder / "out/earlier-best-1") == others_best
 
 
