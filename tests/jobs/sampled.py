@@ -51,7 +51,7 @@ class Counter:
 
 def loop(job):
     if settings.loader == "steps":
-        return ((step, torch.rand(2)) for step in job.steps(settings.samples))
+        return ((step, torch.tensor([step, step + 0.5])) for step in job.steps(settings.samples))
     if settings.loader == "item":
         job.protect(counter=rankguard.per_rank(counter := Counter()))
         return ((step, next(counter)) for step in job.steps(settings.samples))
