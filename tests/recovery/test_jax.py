@@ -201,7 +201,7 @@ def test_process_indices_need_not_be_the_ranks(launch, script, tmp_path):
     flags = ["--worker_num=4", f"--checkpoint_dir={tmp_path / 'saved'}", "--snapshot_every=off"]
     run = launch(*flags, "--inject=exit:0:3", path, 5, 1).assert_finished()
     assert (run.blamed(), steps_lost(run)) == ([("exit", 0)], [0])
-    assert "rank 0 got the state of rank 3" in run.console  # processes 1 and 0 hold the first half
+    assert "rank 0 got the state of ranks 1, 3" in run.console  # its half from 3, and what all ranks hold from 1
     np.testing.assert_equal(rankguard.load(tmp_path / "saved")["halves"], np.arange(8) + 50)
     (resumed,) = launch(*flags, path, 7, 2).assert_finished().events("resumed")
     assert resumed["step"] == 5
