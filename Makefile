@@ -72,8 +72,8 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/scale.py
 
 docs: .venv/installed
-	$(BIN)/python -m rankguard.launcher.options.manual > docs/options.md
-	$(BIN)/python -m rankguard.trainer.manual > docs/trainer-keys.md
+	$(BIN)/python -m rankguard.launcher.config.help_page > docs/options.md
+	$(BIN)/python -m rankguard.trainer.config.reference_page > docs/trainer-keys.md
 
 lint: .venv/installed
 	$(BIN)/ruff check .

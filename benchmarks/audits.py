@@ -21,7 +21,7 @@ def measure(options):
     import torch
 
     import rankguard
-    from rankguard.worker.errands import Errands
+    from rankguard.worker.step.between_steps import Errands
 
     audit, audits = Errands._audit, []
 

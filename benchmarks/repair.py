@@ -81,11 +81,11 @@ def time_repairs(rounds, count, *flags):
 
 def serve_depots(secrets, ports):
     """Real depots and real memory, around which there is no job."""
-    from rankguard.checkpoint.memory_files import ArenaFiles
-    from rankguard.launcher.saving.background import Changes
-    from rankguard.launcher.saving.depot import Depot
-    from rankguard.launcher.saving.regions import Regions
+    from rankguard.launcher.snapshots.regions import Regions
+    from rankguard.launcher.snapshots.server import Depot
+    from rankguard.launcher.system.background import Changes
     from rankguard.proto import control_pb2 as pb
+    from rankguard.state.memory.files import ArenaFiles
 
     async def serve():
         tasks = []
@@ -103,10 +103,10 @@ def serve_depots(secrets, ports):
 
 
 def time_deliveries(rounds, count):
-    from rankguard.checkpoint.courier import Courier
     from rankguard.proto import control_pb2 as pb
-    from rankguard.proto.keys import derive_keys
-    from rankguard.proto.session import peer_secret
+    from rankguard.proto.security.keys import derive_keys
+    from rankguard.proto.security.session import peer_secret
+    from rankguard.state.memory.snapshot_client import Courier
 
     identity = derive_keys(os.urandom(32).hex()).peer
     secrets = {"to a buddy": peer_secret(identity, False), "to a buddy, encrypted": peer_secret(identity, True)}

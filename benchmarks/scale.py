@@ -14,10 +14,10 @@ from scale_messages import HOST_TIMEOUT, KILLED, VICTIM, answers, hello
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
+from rankguard.proto.constants import health_seconds
 from rankguard.proto.control_pb2_grpc import ControllerStub
-from rankguard.proto.ids import health_seconds
-from rankguard.proto.keys import KEYS_VARIABLE, NAME, derive_keys
-from rankguard.proto.token import authorization
+from rankguard.proto.security.keys import KEYS_VARIABLE, NAME, derive_keys
+from rankguard.proto.security.token import authorization
 
 
 class Agent:

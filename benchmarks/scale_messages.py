@@ -1,8 +1,8 @@
 """What the agents of a large job say, as far as one kill needs."""
 
-from rankguard.modes import MODES
+from rankguard.common.modes import MODES
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import PROTOCOL
+from rankguard.proto.constants import PROTOCOL
 
 VICTIM, HOST_TIMEOUT = 1, 2.5
 KILLED = pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="killed by SIGKILL"))

@@ -1,5 +1,5 @@
 import sys
 
-from rankguard.launcher.cli import main
+from rankguard.cli.main import main
 
 sys.exit(main())

@@ -1,1 +1,1 @@
-"""The `rankguard` command and the per-host agent: options, processes and logs."""
+"""The agent that runs on each host: it starts the workers, keeps their snapshots and writes the logs."""

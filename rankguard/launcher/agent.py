@@ -11,38 +11,38 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
-from rankguard.checkpoint.lock import FolderLock
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import count, rank_list
-from rankguard.launcher.address import AddressFile
-from rankguard.launcher.control.absence import Absence
-from rankguard.launcher.control.line import Parting
-from rankguard.launcher.control.process import ControllerProcess
-from rankguard.launcher.control.recollection import Recollection
-from rankguard.launcher.control.uplink import Uplink
-from rankguard.launcher.coordination import Coordination
-from rankguard.launcher.crew import GRACE_SECONDS, Crew
-from rankguard.launcher.health_check import check_health
-from rankguard.launcher.lifeline import Lifeline
-from rankguard.launcher.lineup import Lineup, ranks_on
-from rankguard.launcher.linux import adopt_orphans
-from rankguard.launcher.lookout import group_by_stack
-from rankguard.launcher.options.resolve import Options
-from rankguard.launcher.output.journal import Journal, printable
-from rankguard.launcher.output.verdict import give_verdict
-from rankguard.launcher.processes import Family, descendants, kill_for_good, reap_all
-from rankguard.launcher.saving.history import write_history
-from rankguard.launcher.start.spawner import Spawner
-from rankguard.launcher.store_port import StorePort
-from rankguard.launcher.tasks import Tasks
+from rankguard.launcher.config.ato_file import write_history
+from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.controller.address_file import AddressFile
+from rankguard.launcher.controller.client import Uplink
+from rankguard.launcher.controller.failover_record import Recollection
+from rankguard.launcher.controller.outage import Absence
+from rankguard.launcher.controller.placement import Lineup, ranks_on
+from rankguard.launcher.controller.process import ControllerProcess
+from rankguard.launcher.controller.stream import Parting
+from rankguard.launcher.health.user_check import check_health
+from rankguard.launcher.logs.job_log import Journal, printable
+from rankguard.launcher.logs.verdict import give_verdict
+from rankguard.launcher.parent_pipe import Lifeline
+from rankguard.launcher.system.linux import adopt_orphans
+from rankguard.launcher.system.processes import Family, descendants, kill_for_good, reap_all
+from rankguard.launcher.system.store_port import StorePort
+from rankguard.launcher.system.tasks import Tasks
+from rankguard.launcher.workers.jax_coordination import Coordination
+from rankguard.launcher.workers.pool import GRACE_SECONDS, Crew
+from rankguard.launcher.workers.spawner import Spawner
+from rankguard.launcher.workers.stack_probe import group_by_stack
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import PROTOCOL, RESUMABLE, SIGNALLED
-from rankguard.proto.keys import derive_keys
-from rankguard.proto.session import peer_secret
+from rankguard.proto.constants import PROTOCOL, RESUMABLE, SIGNALLED
+from rankguard.proto.security.keys import derive_keys
+from rankguard.proto.security.session import peer_secret
+from rankguard.state.disk.lock import FolderLock
 
 if TYPE_CHECKING:
-    from rankguard.launcher.saving.vault import Vault
+    from rankguard.launcher.snapshots.manager import Vault
 
 _TASK_CHARACTERS = 200
 _GRACE_AFTER_SIGNAL_SECONDS = 30.0
@@ -142,7 +142,9 @@ class Agent:
 
     @cached_property
     def _vault(self) -> "Vault":
-        from rankguard.launcher.saving.vault import Vault  # numpy is slow to load, and other jobs have no use for it
+        from rankguard.launcher.snapshots.manager import (
+            Vault,  # numpy is slow to load, and other jobs have no use for it
+        )
 
         return Vault(
             self._options,

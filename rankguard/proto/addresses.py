@@ -2,7 +2,7 @@
 
 import socket
 
-from rankguard.proto.ids import MAX_MESSAGE_BYTES
+from rankguard.proto.constants import MAX_MESSAGE_BYTES
 
 METRICS_ADDR, METRICS_PORT = "RANKGUARD_METRICS_ADDR", "RANKGUARD_METRICS_PORT"  # variables
 MESSAGE_LIMITS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]

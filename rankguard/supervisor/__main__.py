@@ -13,10 +13,10 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
-from rankguard.proto.keys import KEYS_VARIABLE, Keys
-from rankguard.proto.tls import Tls
-from rankguard.proto.token import load_token
-from rankguard.supervisor.server import Controller
+from rankguard.proto.security.keys import KEYS_VARIABLE, Keys
+from rankguard.proto.security.tls import Tls
+from rankguard.proto.security.token import load_token
+from rankguard.supervisor.service.server import Controller
 
 
 async def serve(endpoint: str, tls: Tls) -> None:

@@ -7,14 +7,14 @@ Where the job stands is in `Run`. What becomes of the ranks is decided by the pa
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import CROWD, RESUMABLE, SIGNALLED
-from rankguard.supervisor import notices
-from rankguard.supervisor.course import Course
-from rankguard.supervisor.hosts import Host, Hosts, Seat, incompatibility
-from rankguard.supervisor.outbox import Outbox
-from rankguard.supervisor.overview import describe
-from rankguard.supervisor.run import Run, State
-from rankguard.supervisor.takeover import Takeover
+from rankguard.proto.constants import CROWD, RESUMABLE, SIGNALLED
+from rankguard.supervisor import events
+from rankguard.supervisor.cluster.hosts import Host, Hosts, Seat, incompatibility
+from rankguard.supervisor.cluster.outbox import Outbox
+from rankguard.supervisor.cluster.reconnects import Takeover
+from rankguard.supervisor.handlers.dispatch import Course
+from rankguard.supervisor.job.overview import describe
+from rankguard.supervisor.job.state import Run, State
 
 _CALL_AGAIN, _WRONG_USAGE = 0, 2
 _DEVICE_FAULTS_OF_A_BAD_HOST = 3
@@ -54,7 +54,7 @@ class Core:
             waited, limit = now - self._first_arrival, self.run.arrival_seconds
             awaited = self._hosts.attached or self._keeps_a_launcher
             if self.run.state is State.JOINING and awaited and 0 <= limit < waited:
-                self._course.finale.end(1, notices.never_whole(limit, self._hosts.roll()))
+                self._course.finale.end(1, events.never_whole(limit, self._hosts.roll()))
             self._course.tick()
         return self._orders()
 
@@ -161,23 +161,23 @@ class Core:
         if hosts.seats:
             self._fill_vacancies()
             if not hosts.seat_of(host.hello.agent):
-                self._out.announce(notices.spare_waits(host))
+                self._out.announce(events.spare_waits(host))
         elif hosts.seat_all():
             self._publish_roster(fresh=True)
             for seat in hosts.seats if len(hosts.attached) > 1 else ():
-                self._out.announce(notices.host_joined(seat))
+                self._out.announce(events.host_joined(seat))
             for spare in hosts.waiting:
-                self._out.announce(notices.spare_waits(spare))
+                self._out.announce(events.spare_waits(spare))
             self._course.begin()
         else:
             self._publish_roster()
-            self._out.announce(notices.hosts_awaited(hosts.roll()))
+            self._out.announce(events.hosts_awaited(hosts.roll()))
 
     def _fill_vacancies(self) -> None:
         filled = [] if self.run.is_ending else list(self._hosts.fill_vacancies())
         self._publish_roster()
         for seat in filled:
-            self._out.announce(notices.host_joined(seat))
+            self._out.announce(events.host_joined(seat))
             self._course.vacancies.note_seated(seat)
 
     def _take_over(self, takeover: Takeover) -> None:
@@ -194,7 +194,7 @@ class Core:
             seat.vacant_since = self.run.now
         self._publish_roster()
         self._course.succession.take_over(newest)
-        self._out.announce(notices.controller_restarted(len(hosts.attached), len(hosts.seats)))
+        self._out.announce(events.controller_restarted(len(hosts.attached), len(hosts.seats)))
         if hosts.vacancies:  # the memo's step is old, and only the others' health tells in which one they were lost
             for sender, message in takeover.take_health():
                 self._dispatch(message, sender)
@@ -227,7 +227,7 @@ class Core:
         seat = self._hosts.detach(host.hello.agent, self.run.now)
         self._publish_roster()
         if not seat:
-            self._out.announce(notices.warning(f"host {host}, which had no ranks, {why}"))
+            self._out.announce(events.warning(f"host {host}, which had no ranks, {why}"))
             return
         self._course.vacancies.note_lost(seat, why)
         self._fill_vacancies()
@@ -235,7 +235,7 @@ class Core:
 
     def _say_who_is_awaited(self, seat: Seat) -> None:
         if seat.vacant and self.run.state is State.GATHERING and not self.run.is_ending:
-            self._out.announce(notices.host_awaited(seat, self.run.arrival_seconds))
+            self._out.announce(events.host_awaited(seat, self.run.arrival_seconds))
 
     def _swap_bad_hosts(self) -> None:
         while self.run.device_faults:
@@ -248,13 +248,13 @@ class Core:
             worn = faults >= _DEVICE_FAULTS_OF_A_BAD_HOST and not (host.retiring or seat.vacant)
             if may_swap and worn and self._job.uses_api and self._hosts.has_spare_for(seat):
                 host.retiring, reason = True, f"it has had {faults} device faults"
-                self._out.announce(notices.host_retired(seat, f"{reason}, so a spare takes {rank_list(seat.ranks)}"))
+                self._out.announce(events.host_retired(seat, f"{reason}, so a spare takes {rank_list(seat.ranks)}"))
                 self._out.order(agents=[host.hello.agent], retire=pb.Retire(reason=reason))
                 self._course.vacancies.note_absent(seat)
 
     def _turn_away(self, hello: pb.Hello, problem: str) -> None:
         self._refuse(hello, problem, _WRONG_USAGE)
-        self._out.announce(notices.warning(f"host {Host(hello, 0.0, 0)} was refused: {problem}"))
+        self._out.announce(events.warning(f"host {Host(hello, 0.0, 0)} was refused: {problem}"))
 
     def _refuse(self, hello: pb.Hello, why: str, code: int) -> None:
         reason = f"the controller refused this host: {why}"

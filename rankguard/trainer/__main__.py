@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.trainer import entry
-from rankguard.trainer.plan import Request
+from rankguard.trainer.config.plan import Request
 
 
 def main(action: str, file: str, options: str, *rest: str) -> None:

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 import rankguard
-from rankguard.trainer import schedule
-from rankguard.trainer.config import ROLES, branches, loss_of, part_of, parts
+from rankguard.trainer.config import schedule
+from rankguard.trainer.config.factories import Factories
+from rankguard.trainer.config.plan import Plan
+from rankguard.trainer.config.validation import ROLES, branches, loss_of, part_of, parts
 from rankguard.trainer.errors import ConfigError
-from rankguard.trainer.factories import Factories
-from rankguard.trainer.plan import Plan
 from rankguard.trainer.seeds import derive, seed_globals
 
 Metrics = dict[str, float]

@@ -10,13 +10,13 @@ from typing import Any
 
 import rankguard
 from rankguard.trainer.backend import Backend
-from rankguard.trainer.checkpoints import by_task
-from rankguard.trainer.config import ROLES, branches, check_local, validated_tasks
-from rankguard.trainer.console import Console
-from rankguard.trainer.data import TRAINING, VALIDATION, Ranks, Sources
-from rankguard.trainer.driver import Driver
+from rankguard.trainer.checkpoints.contents import by_task
+from rankguard.trainer.config.plan import Plan, Request, flag
+from rankguard.trainer.config.validation import ROLES, branches, check_local, validated_tasks
+from rankguard.trainer.data.sources import TRAINING, VALIDATION, Ranks, Sources
 from rankguard.trainer.errors import ConfigError
-from rankguard.trainer.plan import Plan, Request, flag
+from rankguard.trainer.loop.console import Console
+from rankguard.trainer.loop.driver import Driver
 from rankguard.trainer.planning import Inputs, Planner
 from rankguard.trainer.trees import leaves_of, misfit
 

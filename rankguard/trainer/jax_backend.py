@@ -15,8 +15,8 @@ import optax  # type: ignore[import-untyped]
 
 import rankguard
 from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_targets, mean, named_metrics
+from rankguard.trainer.config.factories import taken_by
 from rankguard.trainer.errors import ConfigError
-from rankguard.trainer.factories import taken_by
 from rankguard.trainer.seeds import derive
 from rankguard.trainer.trees import leaves_of
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import xxhash
 
-from rankguard.trainer import transfer
 from rankguard.trainer.backend import Backend
-from rankguard.trainer.checkpoints import Checkpoint, locate, open_checkpoint
-from rankguard.trainer.config import branches, data_of, loss_of, parts, validate
-from rankguard.trainer.data import OFFERED, TRAINING, VALIDATION, Sources
+from rankguard.trainer.checkpoints import transfer
+from rankguard.trainer.checkpoints.contents import Checkpoint, locate, open_checkpoint
+from rankguard.trainer.checkpoints.finetune import Warn, rules_for, with_pretrained_settings
+from rankguard.trainer.config.config_file import read_config
+from rankguard.trainer.config.factories import Factories
+from rankguard.trainer.config.plan import Plan, Request
+from rankguard.trainer.config.schema import Config
+from rankguard.trainer.config.tasks import Tasks
+from rankguard.trainer.config.validation import branches, data_of, loss_of, parts, validate
+from rankguard.trainer.data.sources import OFFERED, TRAINING, VALIDATION, Sources
 from rankguard.trainer.errors import ConfigError, nearest
-from rankguard.trainer.factories import Factories
-from rankguard.trainer.finetune import Warn, rules_for, with_pretrained_settings
-from rankguard.trainer.plan import Plan, Request
-from rankguard.trainer.reading import read_config
-from rankguard.trainer.schema import Config
-from rankguard.trainer.tasks import Tasks
 
 _BACKENDS = {
     "torch": "rankguard.trainer.torch_backend:TorchBackend",

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 import rankguard
 from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_targets, mean, named_metrics
 from rankguard.trainer.errors import ConfigError
-from rankguard.trainer.torch_replicas import Averager, take_rank_0s
+from rankguard.trainer.torch_gradients import Averager, take_rank_0s
 from rankguard.trainer.trees import map_leaves
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, torch.Size)

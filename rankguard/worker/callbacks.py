@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankguard.common.quantities import parse_duration
 from rankguard.errors import UsageError
-from rankguard.quantities import parse_duration
-from rankguard.worker.guard import Guard
+from rankguard.worker.monitor.base import Guard
 
 _LIMIT_VARIABLE = "TTP_NORMAL_ACTION_TIME_LIMIT"  # MindSpore's name for it
 _LIMIT_SECONDS = "180"

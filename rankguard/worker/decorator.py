@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar, overload
 
 from rankguard.errors import UsageError
-from rankguard.proto import seat
-from rankguard.proto.page import Page
+from rankguard.proto import worker_context
+from rankguard.proto.status_page import Page
+from rankguard.worker.attempt import Entry, Process
 from rankguard.worker.callbacks import Callback, Hooks
-from rankguard.worker.entry import Entry, Process
-from rankguard.worker.framework import FRAMEWORKS, Framework, load_framework
-from rankguard.worker.generators import global_generators
-from rankguard.worker.guard import Guard
+from rankguard.worker.comm.object_collectives import share_over
+from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework, load_framework
 from rankguard.worker.job import Job
-from rankguard.worker.milestones import Milestones
-from rankguard.worker.runtime import run_supervised
-from rankguard.worker.sharing import share_over
+from rankguard.worker.local_state.rng import global_generators
+from rankguard.worker.local_state.setup_replay import Milestones
+from rankguard.worker.monitor.base import Guard
+from rankguard.worker.recovery.loop import run_supervised
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,7 +51,7 @@ def resilient(
             def body(job: Job) -> R:
                 return function(job, *args, **kwargs)
 
-            if place := seat.claim():
+            if place := worker_context.claim():
                 return run_supervised(place, load, callbacks, body)
             return _run_alone(load(), body)
 

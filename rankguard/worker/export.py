@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankguard.checkpoint.disk import read_checkpoint, write_alone
-from rankguard.checkpoint.folder import Folder, checkpoints_at, is_one_checkpoint, open_newest
-from rankguard.checkpoint.manifest import Damaged
-from rankguard.checkpoint.saved import SavedState
-from rankguard.checkpoint.tree import Packed, Unpackable, pack, unpack, without_nodes
+from rankguard.common.paths import refuse_url
 from rankguard.errors import CheckpointError, UsageError
-from rankguard.paths import refuse_url
-from rankguard.worker.framework import host_arrays
+from rankguard.state.disk.checkpoint_files import read_checkpoint, write_alone
+from rankguard.state.disk.folder import Folder, checkpoints_at, is_one_checkpoint, open_newest
+from rankguard.state.disk.manifest import Damaged
+from rankguard.state.format.reader import SavedState
+from rankguard.state.format.tree import Packed, Unpackable, pack, unpack, without_nodes
+from rankguard.worker.frameworks.interface import host_arrays
 
 
 def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rankguard.errors import UsageError
-from rankguard.worker.carry_over import CarryOver
-from rankguard.worker.entry import Entry
-from rankguard.worker.guard import Hold
-from rankguard.worker.loops import Work
-from rankguard.worker.protected import State
+from rankguard.worker.attempt import Entry
+from rankguard.worker.local_state.loader_resize import CarryOver
+from rankguard.worker.monitor.base import Hold
+from rankguard.worker.protected.items import State
+from rankguard.worker.step.loops import Work
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ import pytest
 from launching import JOBS, wait_for
 from pods import CONTAINER, JOB, MANIFESTS, POD, ROOT, Pods, PodsInNamespaces, action_on, command_of, name_of
 
-from rankguard.launcher.options import command_line
-from rankguard.launcher.options.resolve import resolve
-from rankguard.proto.ids import RESUMABLE
+from rankguard.launcher.config import command_line
+from rankguard.launcher.config.resolve import resolve
+from rankguard.proto.constants import RESUMABLE
 
 long, hosts = pytest.mark.long, pytest.mark.hosts
 DOCKERFILE = (ROOT / "deploy/kubernetes/Dockerfile").read_text()

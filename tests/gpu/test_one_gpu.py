@@ -11,8 +11,9 @@ import torch.distributed as dist
 from launching import JOBS, results_in
 
 import rankguard
-from rankguard.checkpoint.afar import in_host_memory
-from rankguard.worker.torch import nccl, private, staging
+from rankguard.state.format.device_buffer import in_host_memory
+from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.state import staging
 
 gpu = pytest.mark.gpu
 with_replicas = pytest.mark.parametrize("ranks", [1, 2])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankguard
-from rankguard.worker.torch import staging
+from rankguard.worker.frameworks.torch.state import staging
 
 DEVICE, BALLAST = torch.device(sys.argv[1], 0), int("".join(sys.argv[2:]) or 0) << 20
 ON_GPU = DEVICE.type == "cuda"

@@ -8,8 +8,8 @@ from launching import alive, wait_for
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
-from rankguard.proto.keys import derive_keys
-from rankguard.proto.tls import Tls
+from rankguard.proto.security.keys import derive_keys
+from rankguard.proto.security.tls import Tls
 
 WAITER = """
     import os, pathlib, subprocess, sys, time

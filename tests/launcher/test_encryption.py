@@ -14,8 +14,8 @@ from relay import Relay
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
 from rankguard.proto.control_pb2_grpc import ControllerStub
-from rankguard.proto.keys import derive_keys
-from rankguard.proto.tls import Tls
+from rankguard.proto.security.keys import derive_keys
+from rankguard.proto.security.tls import Tls
 
 WAITER = """
     import os, pathlib, time
@@ -92,7 +92,7 @@ def test_a_client_of_ones_own_gets_in_with_the_printed_credentials(cluster):
 def test_the_flag_to_encrypt_state_reaches_the_ranks(launch, script):
     spy = """
         import pathlib, os, rankguard, torch
-        from rankguard.proto.session import Session
+        from rankguard.proto.security.session import Session
 
         def handshake(session, shake=Session.handshake):
             yield from shake(session)

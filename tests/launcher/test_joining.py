@@ -13,10 +13,10 @@ from launching import wait_for
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
 from rankguard.proto.addresses import CHANNEL_OPTIONS
-from rankguard.proto.ids import MAX_MESSAGE_BYTES, PROTOCOL
-from rankguard.proto.keys import derive_keys
-from rankguard.proto.tls import Tls
-from rankguard.proto.token import authorization
+from rankguard.proto.constants import MAX_MESSAGE_BYTES, PROTOCOL
+from rankguard.proto.security.keys import derive_keys
+from rankguard.proto.security.tls import Tls
+from rankguard.proto.security.token import authorization
 
 long = pytest.mark.long
 REPORTER = """

@@ -15,7 +15,7 @@ from launching import json_lines, wait_for
 # While the file `hung` exists, each call that the launcher makes on the log folder waits, as on a dead NFS server.
 ON_A_HUNG_DISK = """if True:
     import os, sys, time
-    from rankguard.launcher.cli import main
+    from rankguard.cli.main import main
 
     logs, write = os.path.abspath("logs"), os.write
 
@@ -39,7 +39,7 @@ ON_A_HUNG_DISK = """if True:
 """
 ON_A_SLOW_DISK = """if True:
     import os, sys, time
-    from rankguard.launcher.cli import main
+    from rankguard.cli.main import main
 
     write = os.write
 

@@ -179,7 +179,7 @@ def test_the_grace_period_can_be_cut_short(job, then):
 def test_a_signal_while_the_launcher_exits_leaves_the_exit_code(job, number):
     late = f"""if True:
         import os, sys
-        from rankguard.launcher.cli import main
+        from rankguard.cli.main import main
 
         class Late:
             def __del__(self, write=os.write, kill=os.kill, pid=os.getpid()):  # as Python clears its modules
@@ -198,8 +198,8 @@ def test_a_signal_while_the_launcher_exits_leaves_the_exit_code(job, number):
 def test_a_signal_while_the_agent_tidies_up_leaves_the_exit_code(job, number):
     late = f"""if True:
         import os, sys
-        from rankguard.launcher.cli import main
-        from rankguard.launcher.output.journal import Journal
+        from rankguard.cli.main import main
+        from rankguard.launcher.logs.job_log import Journal
 
         def signal_the_agent(journal):  # as Slurm does, which signals every process of a job
             os.write(2, b"signalled late")

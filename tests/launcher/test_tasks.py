@@ -195,6 +195,6 @@ def test_a_resilient_function_below_a_shell_script_recovers(launch, script):
 
 
 def test_a_wrapper_that_closes_our_descriptors_is_named(launch, script):
-    inner = script("from rankguard.proto import seat; assert seat.claim() is None", "inner.py")
+    inner = script("from rankguard.proto import worker_context; assert worker_context.claim() is None", "inner.py")
     run = launch(script(f"import subprocess, sys; subprocess.run([sys.executable, {str(inner)!r}], check=True)"))
     assert "runs without recovery" in run.assert_finished().console

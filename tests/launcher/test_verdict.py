@@ -169,7 +169,7 @@ def test_an_out_of_memory_kill_that_the_cgroup_confirms(launch, script, tmp_path
     (events := tmp_path / "memory.events").write_text("oom_kill 2\n")
     launcher = script(
         f"""
-        import pathlib, runpy, rankguard.launcher.oom as oom
+        import pathlib, runpy, rankguard.launcher.system.oom as oom
         oom.OomWatch.__init__.__defaults__ = (pathlib.Path({str(tmp_path)!r}),)
         runpy.run_module("rankguard", run_name="__main__")
         """,

@@ -12,9 +12,9 @@ import psutil
 import pytest
 from launching import JOBS, alive, json_lines, wait_for
 
-from rankguard.launcher.cli import main
-from rankguard.launcher.drill.schedule import plan_faults, room_for
-from rankguard.proto.drill import KINDS
+from rankguard.cli.drill.fault_plan import plan_faults, room_for
+from rankguard.cli.main import main
+from rankguard.proto.drill_folder import KINDS
 
 JOB = JOBS / "drilled.py"
 QUICK = "kill,segfault,device,link,nan"

@@ -123,7 +123,11 @@ def test_a_death_while_the_group_forms(launch, script, reference, function):
 def test_the_coordination_service_may_die_too(begin, reference):
     run = begin(faults=[("hold", 0, "top", 3), ("exit", 1, "gate", 5)])
     wait_for((run.folder / "struck_0").exists)
-    (service,) = [process for process in run.descendants() if "rankguard.worker.jax.service" in process.cmdline()]
+    (service,) = [
+        process
+        for process in run.descendants()
+        if "rankguard.worker.frameworks.jax.coordination_service" in process.cmdline()
+    ]
     service.kill()
     (run.folder / "go").touch()
     assert results_in(run.wait().assert_finished().folder, "standard") == reference("standard")
@@ -180,7 +184,7 @@ def test_process_indices_need_not_be_the_ranks(launch, script, tmp_path):
         import sys
         import jax, numpy as np, rankguard
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
-        from rankguard.worker.jax import private
+        from rankguard.worker.frameworks.jax import private
 
         new_client, shift = private.new_client, int(sys.argv[2])
         private.new_client = lambda endpoint, rank, size: new_client(endpoint, (rank + shift) % size, size)

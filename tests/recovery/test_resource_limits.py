@@ -33,8 +33,8 @@ JOB = """
 """
 IN_A_CGROUP = """if True:
     import pathlib, sys
-    from rankguard.launcher.cli import main
-    from rankguard.memory import available_memory
+    from rankguard.cli.main import main
+    from rankguard.common.memory import available_memory
 
     available_memory.__defaults__ = (pathlib.Path("..").resolve(),)
     sys.exit(main())

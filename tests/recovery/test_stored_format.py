@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 
 import rankguard
-from rankguard.launcher.cli import main
+from rankguard.cli.main import main
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.names import PHASE_NAMES, STAGE_NAMES
 

@@ -6,10 +6,10 @@ from simulation.vault import Vault
 from simulation.worker import Worker
 
 from rankguard.faults.exits import from_exit
-from rankguard.launcher.control.recollection import Recollection
-from rankguard.launcher.lineup import Lineup, ranks_on
+from rankguard.launcher.controller.failover_record import Recollection
+from rankguard.launcher.controller.placement import Lineup, ranks_on
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import PROTOCOL
+from rankguard.proto.constants import PROTOCOL
 
 _HEALTH_SECONDS = 0.5
 _FINISHED_SECONDS = 10.0

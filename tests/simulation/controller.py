@@ -1,4 +1,4 @@
-"""One life of the controller: the production core, in a model of supervisor/server.py."""
+"""One life of the controller: the production core, in a model of supervisor/service/server.py."""
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.core import Core

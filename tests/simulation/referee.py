@@ -7,7 +7,7 @@ from simulation import truth
 from simulation.setups import AMPLE_RESTARTS
 from simulation.state import NOT_FINITE
 
-from rankguard.launcher.lineup import ranks_on
+from rankguard.launcher.controller.placement import ranks_on
 
 ONE_GENERATION = "there is one live generation"
 SOUND_STATE = "no half-written or doubted state is donated or saved"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rankguard.modes import MODES
+from rankguard.common.modes import MODES
 from rankguard.proto import control_pb2 as pb
 
 AMPLE_RESTARTS = 50

@@ -43,7 +43,7 @@ class Memory:
 
 
 def holdings(setup, rank, copies, slots):
-    """As checkpoint/copies.py has it."""
+    """As state/memory/copies.py has it."""
     part, effect = setup.part_of(rank), None if setup.personal_updates else 1
     parts = [pb.Part(name=part, digests={"model": 1}, arrays={"model": 1})]
     return pb.Ready(

@@ -8,12 +8,12 @@ from simulation.referee import ENDS, NO_BYSTANDER, NO_LOST_STEP, ONE_GENERATION,
 from simulation.replay import story_of
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor import sourcing
-from rankguard.supervisor.blame import Inquiry
-from rankguard.supervisor.crew import Crew
-from rankguard.supervisor.plan import plan_repair
-from rankguard.supervisor.run import Run
-from rankguard.supervisor.vacancies import Vacancies
+from rankguard.supervisor.detect.root_cause import Inquiry
+from rankguard.supervisor.handlers import state_source
+from rankguard.supervisor.handlers.host_replacement import Vacancies
+from rankguard.supervisor.handlers.processes import Crew
+from rankguard.supervisor.job.state import Run
+from rankguard.supervisor.policy.repair_plan import plan_repair
 
 SEEDS = range(500)
 
@@ -37,11 +37,11 @@ def the_next_rank_donates_whatever_it_has(patch):
             plan, transfers=[pb.Transfer(donor=(rank + 1) % len(ready), receiver=rank) for rank in receivers]
         )
 
-    patch.setattr(sourcing, "plan_repair", buggy)
+    patch.setattr(state_source, "plan_repair", buggy)
 
 
 def bad_state_is_not_rolled_back(patch):
-    patch.setattr(sourcing.Sourcing, "note_bad_state", lambda _: None)
+    patch.setattr(state_source.Sourcing, "note_bad_state", lambda _: None)
 
 
 def the_last_rank_to_halt_settles_the_gate(patch):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from rankguard.launcher.lineup import ranks_on
+from rankguard.launcher.controller.placement import ranks_on
 
 
 def newest_in_ranks(job, seats, without=()):

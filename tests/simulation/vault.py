@@ -6,10 +6,10 @@ from pathlib import Path
 from simulation.process import Process
 from simulation.state import NOT_FINITE, holdings, step_at
 
-from rankguard.launcher.lineup import ranks_on
-from rankguard.launcher.saving.snapshots import Shelf, Snapshot
+from rankguard.launcher.controller.placement import ranks_on
+from rankguard.launcher.snapshots.store import Shelf, Snapshot
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import generation_of, snapshot_id
+from rankguard.proto.constants import generation_of, snapshot_id
 
 _MIRROR_SECONDS = 0.05
 

@@ -1,4 +1,4 @@
-"""A supervised worker, after worker/runtime.py, sentry.py, ledger.py and errands.py."""
+"""A supervised worker, after worker/recovery/loop.py, sentry.py, ledger.py and errands.py."""
 
 from collections import deque
 
@@ -8,7 +8,7 @@ from simulation.state import DOUBTED, HALF_WRITTEN, Copy, holdings, step_at
 
 from rankguard.faults.classify import from_exception
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.ids import snapshot_id
+from rankguard.proto.constants import snapshot_id
 
 _ECHO = from_exception(RuntimeError("Connection closed by peer"))
 _INTERRUPTIBLE = ("rebuild group", "resume", "step")

@@ -12,7 +12,7 @@ import pytest
 from kit import eventful, header, names, rows, single
 from launching import on_both
 
-from rankguard.launcher.cli import main
+from rankguard.cli.main import main
 from rankguard.trainer import train
 
 EXAMPLES = Path(__file__).parents[2] / "examples/multitask"

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from kit import changed, full, multiple, names, single
 
-from rankguard.trainer import ConfigError, manual, train
-from rankguard.trainer.config import validate
-from rankguard.trainer.reading import read_config
-from rankguard.trainer.schema import Config
+from rankguard.trainer import ConfigError, train
+from rankguard.trainer.config import reference_page
+from rankguard.trainer.config.config_file import read_config
+from rankguard.trainer.config.schema import Config
+from rankguard.trainer.config.validation import validate
 
 
 def read(data, name="job.yaml"):
@@ -137,7 +138,7 @@ def test_bad_configs_name_the_file_and_the_key_and_change_nothing(config, messag
 
 
 def test_the_manual_is_fresh():
-    assert (Path(__file__).parents[2] / "docs/trainer-keys.md").read_text() == manual.page(), "run make docs"
+    assert (Path(__file__).parents[2] / "docs/trainer-keys.md").read_text() == reference_page.page(), "run make docs"
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run")])

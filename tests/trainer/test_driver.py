@@ -14,10 +14,11 @@ from launching import environment_for
 from numpy_backend import NumpyBackend
 
 import rankguard
-from rankguard.trainer import Backend, ConfigError, TrainingError, schedule, train
-from rankguard.trainer.config import validate
-from rankguard.trainer.tables import Curve
-from rankguard.trainer.tasks import Tasks
+from rankguard.trainer import Backend, ConfigError, TrainingError, train
+from rankguard.trainer.config import schedule
+from rankguard.trainer.config.tasks import Tasks
+from rankguard.trainer.config.validation import validate
+from rankguard.trainer.loop.tables import Curve
 
 
 def recording(fails_in=""):

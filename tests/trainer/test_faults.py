@@ -12,7 +12,7 @@ from kit import SUFFIX, changed, eventful, names, results, single, steps
 from launching import json_lines, torchrun, wait_for
 
 import rankguard
-from rankguard.trainer import torch_replicas, train
+from rankguard.trainer import torch_gradients, train
 from rankguard.trainer.trees import leaves_of
 
 ALL = ["numpy", "torch", pytest.param("jax", marks=pytest.mark.jax)]
@@ -74,7 +74,7 @@ def test_three_ranks_train_as_one_does_with_their_batches_together(begin, kind, 
     backbone = "torch_kit:Experts" if kind == "torch" else "jax_kit:head"
     config = single(kind, numb_steps=12, model__backbone__factory=backbone, accumulation_steps=2)
     run = begin("three", config, kind=kind, faults=[("exit", 1, "step", 5)]).wait().assert_finished()
-    monkeypatch.setattr(torch_replicas, "_BUCKET_BYTES", 1)  # so that it is put back
+    monkeypatch.setattr(torch_gradients, "_BUCKET_BYTES", 1)  # so that it is put back
     alone = train(changed(config, training__training_data__batch_size=12))
     read = partial(torch.load, weights_only=True) if kind == "torch" else rankguard.load
     ours, theirs = (leaves_of(read(path)["model"]) for path in (run.folder / alone, alone))

@@ -7,10 +7,10 @@ from kit import points, single
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from rankguard.trainer import ConfigError
-from rankguard.trainer.config import validate
-from rankguard.trainer.data import TRAINING, VALIDATION, Ranks, Sources
-from rankguard.trainer.division import CannotGoOn, Division
-from rankguard.trainer.factories import Factories
+from rankguard.trainer.config.factories import Factories
+from rankguard.trainer.config.validation import validate
+from rankguard.trainer.data.division import CannotGoOn, Division
+from rankguard.trainer.data.sources import TRAINING, VALIDATION, Ranks, Sources
 from rankguard.trainer.torch_backend import TorchBackend
 
 NUMBERS = torch.arange(12.0)

@@ -9,10 +9,11 @@ from kit import changed, eventful, full, header, multiple, names, points, result
 from numpy_backend import NumpyBackend
 
 import rankguard
-from rankguard.trainer import ConfigError, TrainingError, schedule, train
-from rankguard.trainer.config import validate
-from rankguard.trainer.shelves import Podium, Series
-from rankguard.trainer.tables import significant
+from rankguard.trainer import ConfigError, TrainingError, train
+from rankguard.trainer.checkpoints.retention import Podium, Series
+from rankguard.trainer.config import schedule
+from rankguard.trainer.config.validation import validate
+from rankguard.trainer.loop.tables import significant
 
 
 def scored(*values, **changes):

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from rankguard.trainer import torch_replicas
+from rankguard.trainer import torch_gradients
 
 
 def backbone(rows, columns):
@@ -21,7 +21,7 @@ class Experts(nn.Module):
 
     def __init__(self, rows, columns):
         super().__init__()
-        torch_replicas._BUCKET_BYTES = 100
+        torch_gradients._BUCKET_BYTES = 100
         self.experts = nn.ModuleList(nn.Linear(rows, columns) for _ in range(3))
         self.lookup = nn.Embedding(2, columns, sparse=True)
 

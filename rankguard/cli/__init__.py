@@ -1,0 +1,1 @@
+"""The `rankguard` command: one module or folder for each subcommand."""

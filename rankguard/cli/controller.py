@@ -1,0 +1,96 @@
+"""`rankguard controller`: the controller by itself, apart from any worker."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+
+from rankguard.errors import UsageError
+from rankguard.launcher.config import values
+from rankguard.launcher.config.flags import SECTIONS
+from rankguard.launcher.config.metrics import resolve_metrics
+from rankguard.launcher.config.rendezvous import controller_from, own_address
+from rankguard.launcher.config.settings import Settings, Source, read_setting
+from rankguard.launcher.logs.job_log import printable
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.security.keys import derive_keys
+from rankguard.proto.security.tls import Tls
+from rankguard.proto.security.token import load_token
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "controller",
+        help="run a job's controller apart from its workers",
+        description="Serves one job, and exits with its code. Started again, it learns the job from the hosts.",
+    )
+    parser.add_argument("address", nargs="?", help="HOST:PORT to listen on (default: MS_TFT_IP and MS_TFT_PORT)")
+    for name, text in (("cert", "a certificate in PEM, to use in place of the token's"), ("key", "its key")):
+        variable = f"RANKGUARD_TLS_{name.upper()}"
+        parser.add_argument(
+            f"--tls_{name}",
+            f"--tls-{name}",
+            metavar="FILE",
+            type=values.path,
+            default=os.environ.get(variable),
+            help=f"{text} (default: {variable})",
+        )
+    for flag in SECTIONS["Monitoring"]:
+        spellings = (f"--{flag.name}", f"--{flag.name.replace('_', '-')}")
+        default = f"{flag.variable}, else {flag.default or flag.otherwise}"
+        parser.add_argument(*spellings, metavar=flag.metavar, help=f"{flag.help} (default: {default})")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        host, port = values.endpoint(args.address or "") or controller_from(os.environ) or ("", 0)
+    except ValueError as problem:
+        raise UsageError(f"{args.address} {problem}") from None
+    if not port:
+        raise UsageError("name HOST:PORT to listen on, or set MS_TFT_IP and MS_TFT_PORT")
+    if not (address := own_address(host)):
+        raise UsageError(f"{host} is not an address of this host")
+    tls = Tls.checked(args.tls_cert, args.tls_key, None)
+    tls.check_can_serve()
+    return asyncio.run(_serve(endpoint_of(address, port), tls, _metrics(args)))
+
+
+def _metrics(args: argparse.Namespace) -> tuple[str, int] | None:
+    flags = SECTIONS["Monitoring"]
+    texts = {flag: text for flag in flags if (text := getattr(args, flag.name)) is not None}
+    typed = {flag.name: read_setting(flag, text, Source.FLAG) for flag, text in texts.items()}
+    return resolve_metrics(Settings(typed, {flag.variable: os.environ.get(flag.variable, "") for flag in flags}, {}))
+
+
+async def _serve(endpoint: str, tls: Tls, metrics: tuple[str, int] | None) -> int:
+    from rankguard.supervisor.service.server import Controller  # gRPC is slow to load
+
+    end = pb.End()
+
+    def witness(order: pb.Order) -> None:
+        end.MergeFrom(order.end)
+        for line in [f"rankguard: {order.notice.sentence}"] if order.notice.sentence else order.end.verdict:
+            _say(line)
+
+    keys = derive_keys(token := load_token())
+    controller = Controller(tls.accepted_keys(keys, token), witness)
+    try:
+        await controller.listen(endpoint, tls.server_credentials(keys))
+    except RuntimeError:
+        raise UsageError(f"cannot listen on {endpoint}: the port is taken, or needs privileges") from None
+    try:
+        if metrics:
+            controller.serve_metrics(*metrics)
+        _say(f"rankguard: the controller listens on {endpoint}")
+        await controller.run()
+    finally:
+        await controller.close()
+    return end.exit_code
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # the job matters more than its console
+        print(printable(line), file=sys.stderr, flush=True)

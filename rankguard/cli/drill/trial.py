@@ -1,0 +1,62 @@
+"""One run of the job, and what it has left."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from rankguard.launcher.system.linux import die_with_parent
+from rankguard.proto.drill_folder import VARIABLE, DrillFolder, Planned, Reading
+
+
+@dataclass
+class Trial:
+    folder: DrillFolder
+    ranks: int
+    exit_code: int = 0
+
+    def run(self, flags: Sequence[str], task: Sequence[str], plan: list[Planned]) -> None:
+        self.folder.write_plan(plan)
+        with self.console.open("wb") as console:
+            self.exit_code = subprocess.call(
+                [sys.executable, "-m", "rankguard", "run", *flags, f"--log_dir={self.folder.path}", "--", *task],
+                env=os.environ | {VARIABLE: str(self.folder.path.absolute())},
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                preexec_fn=die_with_parent,
+            )
+
+    @property
+    def console(self) -> Path:
+        return self.folder.path / "console.log"
+
+    def events(self, name: str) -> list[dict[str, Any]]:
+        path = self.folder.path / "events.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["event"] == name]
+
+    @cached_property
+    def readings(self) -> list[dict[int, Reading]]:
+        """By rank and mark. After a roll-back, the later reading counts."""
+        return [{reading.mark: reading for reading in self.folder.readings(rank)} for rank in range(self.ranks)]
+
+    @property
+    def steps(self) -> int:
+        return max((reading.step for own in self.readings for reading in own.values()), default=0)
+
+    @property
+    def pauses(self) -> list[float]:
+        """The seconds between two commits, from the second step on."""
+        return [after.time - before.time for before, after in pairwise(self.readings[0].values()) if before.step]
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.pauses)

@@ -1,0 +1,126 @@
+"""`rankguard status`."""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from rankguard.cli import operate
+from rankguard.cli.eventlog.launches import launches_in
+from rankguard.cli.eventlog.reader import read_log
+from rankguard.cli.parser import Parser
+from rankguard.cli.status.from_controller import from_overview
+from rankguard.cli.status.from_log import UNDECIDED, from_launch
+from rankguard.cli.status.job_status import Picture
+from rankguard.cli.status.text import lines_of
+from rankguard.launcher.config import values
+from rankguard.launcher.controller.address_file import has_launcher, running_jobs
+from rankguard.launcher.logs.job_log import printable
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.constants import MAX_RANKS
+
+_ROWS = 12
+_STACK_SECONDS = 20.0  # that the controller may wait for the hosts
+_SHORTEST_INTERVAL_SECONDS = 0.2
+
+
+def run(words: Sequence[str]) -> int:
+    args = _parse(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with _display(args) as show:
+            show(picture := _look(args))
+            while args.watch and (picture.live or picture.state in UNDECIDED):
+                time.sleep(args.interval)
+                show(picture := _look_again(args))
+    except operate.NoAnswer as problem:
+        print(f"rankguard: error: {printable(str(problem))}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as under `| head`; Python would try to flush once more at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    if args.stacks and not (picture.live or args.watch):
+        print("rankguard: error: --stacks needs a job whose controller answers", file=sys.stderr)
+        return 1
+    return int(picture.state == "unreachable")
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="rankguard status", description="Show what a job is doing, or how it ended.")
+    operate.add_job_arguments(parser, timeout="10s")
+    parser.add_argument("--watch", action="store_true", help="follow the job until it ends")
+    parser.add_argument("--interval", type=values.duration, default="1s", help="between two looks (default: 1s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object on one line, for each look")
+    parser.add_argument("--stacks", action="store_true", help="read the ranks' stacks, and group the ranks by them")
+    parser.add_argument("--ranks", metavar="N", help=f"how many to list, or all (default: {_ROWS}; with --json all)")
+    args = parser.parse_args(words)
+    if args.interval < _SHORTEST_INTERVAL_SECONDS:
+        parser.error(f"--interval is below {_SHORTEST_INTERVAL_SECONDS:g} s")
+    rows = ("all" if args.json else str(_ROWS)) if args.ranks is None else args.ranks
+    try:
+        args.ranks = MAX_RANKS if rows == "all" else values.whole_number(0)(rows)
+    except ValueError as problem:
+        parser.error(f"--ranks={rows} {problem}, nor all")
+    return args
+
+
+def _look(args: argparse.Namespace) -> Picture:
+    folder, unanswered = operate.log_folder(args), "the launcher is not in touch with a controller"
+    if not folder or running_jobs(folder):
+        question = pb.Question(most_ranks=args.ranks, stacks=args.stacks)
+        try:
+            overview = operate.call(args, "Describe", question, args.timeout + _STACK_SECONDS * args.stacks)
+            return from_overview(overview, args.stacks)
+        except operate.NoAnswer as problem:
+            if not folder:
+                raise
+            unanswered = str(problem)
+    # In this order: a launcher writes its last line before it lets go.
+    alive, launches = has_launcher(folder), launches_in(read_log([folder]).events)
+    if alive and not launches:
+        return Picture(state="joining", detail="", live=False, time=time.time(), task="", world_size=0, generation=0)
+    if not launches:
+        raise operate.NoAnswer(f"{folder / 'events.jsonl'} has no events")
+    return from_launch(launches[-1], args.ranks, unanswered if alive else None)
+
+
+def _look_again(args: argparse.Namespace) -> Picture:
+    """With no log to tell, only time shows whether the job has ended or its controller is being replaced."""
+    deadline = time.monotonic() + args.timeout
+    while True:
+        try:
+            return _look(args)
+        except operate.NoAnswer:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(args.interval)
+
+
+@contextlib.contextmanager
+def _display(args: argparse.Namespace) -> Iterator[Callable[[Picture], None]]:
+    console = Console()
+
+    def text_of(picture: Picture) -> Text:
+        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines_of(picture, time.time()))
+
+    def write(picture: Picture) -> None:
+        with console.capture() as captured:
+            console.print(text_of(picture), soft_wrap=True, overflow="ignore")
+        print(captured.get(), end="\n" * args.watch, flush=True)
+
+    if args.json:
+        yield lambda picture: print(json.dumps(picture, default=vars), flush=True)
+    elif args.watch and console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda picture: live.update(text_of(picture), refresh=True)
+    else:
+        yield write

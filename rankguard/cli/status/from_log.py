@@ -1,0 +1,110 @@
+"""The picture that a log gives of its last launch."""
+
+from collections import Counter
+from itertools import islice
+
+from rankguard.cli.eventlog import incidents
+from rankguard.cli.eventlog.launches import Launch
+from rankguard.cli.status.job_status import Checkpoint, Group, Incident, Picture, Rank
+from rankguard.proto.constants import RESUMABLE, SIGNALLED
+
+UNDECIDED = ("joining", "unreachable")  # the states of a job that still has a launcher
+_INCIDENTS = 8
+_NO_END = "its log has no end, and no launcher holds the folder"
+
+
+def from_launch(launch: Launch, most_ranks: int, unanswered: str | None) -> Picture:
+    """`unanswered` says why the controller was not heard, if a launcher still runs."""
+    faults = [fault for incident in launch.incidents for fault in incident.faults]
+    recoveries = [incident.recovery for incident in launch.incidents if incident.recovery]
+    state, detail = _state_of(launch, unanswered)
+    picture = Picture(
+        state=state,
+        detail=detail,
+        live=False,
+        time=launch.last_heard,
+        task=launch.script,
+        world_size=launch.world_size,
+        generation=launch.generation,
+        step=_step(launch),
+        faults=dict(sorted(Counter(fault.kind for fault in faults).items())),
+        recovery_seconds=sum(recovery.seconds for recovery in recoveries),
+        steps_lost=sum(recovery.steps_lost or 0 for recovery in recoveries),
+        controller_restarts=len(launch.named("controller_restarted")),
+        incidents=[_incident(incident) for incident in launch.incidents[-_INCIDENTS:] if incident.faults],
+    )
+    unprotected = any(recovery.step and recovery.steps_lost is None for recovery in recoveries)
+    if faults and (picture.step is None or unprotected):
+        picture.steps_lost = None
+    for last in launch.named("progress")[-1:]:
+        picture.step_time, picture.step_seconds = last.time, last.seconds("step_seconds")
+        picture.loss, picture.goodput = last.number("loss"), last.number("goodput")
+    if ending := launch.ending if state not in UNDECIDED else None:
+        picture.exit_code = ending.exit_code
+        picture.goodput = picture.goodput if ending.goodput is None else ending.goodput
+    if unprotected:
+        picture.goodput = None
+    if saved := launch.checkpoint:
+        picture.checkpoint = Checkpoint(
+            saved.step, saved.path, saved.time if launch.named("checkpoint_saved") else None
+        )
+    for failed in launch.named("checkpoint_failed")[-1:]:
+        picture.failed_checkpoint_step = None if saved and saved.time > failed.time else failed.integer("step")
+    _add_ranks(picture, launch, Counter(fault.rank for fault in faults if fault.kind != "host"), most_ranks)
+    return picture
+
+
+def _state_of(launch: Launch, unanswered: str | None) -> tuple[str, str]:
+    # Hosts may share a folder, so one that has left need not have been the last.
+    if launch.ending and (unanswered is None or launch.named("job_ended")):
+        code = launch.ending.exit_code
+        other = "interrupted" if code and code > SIGNALLED else "failed"
+        return "finished" if code == 0 else "stopped" if code == RESUMABLE else other, launch.ending.reason
+    if unanswered is None:
+        return "killed", _NO_END
+    if launch.hosts or launch.named("progress"):
+        return "unreachable", unanswered
+    return "joining", next((event.text("message") for event in reversed(launch.named("waiting"))), "")
+
+
+def _step(launch: Launch) -> int | None:
+    """The log of a killed job may have a save or a fault after its last word on progress."""
+    step = None
+    for event in launch.events:
+        if (told := event.integer("step")) is None:
+            continue
+        if event.name in ("progress", "recovered", "resumed", "paused"):
+            step = told
+        elif event.name == "checkpoint_saved" or (event.name == "fault" and told):
+            step = max(step or 0, told)
+    return step
+
+
+def _incident(incident: incidents.Incident) -> Incident:
+    first, recovery = incident.faults[0], incident.recovery
+    return Incident(
+        time=first.time,
+        kind=first.kind,
+        rank=first.rank,
+        host=first.host,
+        step=first.step,
+        message=first.message,
+        faults=len(incident.faults),
+        source=recovery.source if recovery else None if incident.ended is None else "restart",
+        seconds=recovery.seconds if recovery else None,
+        steps_lost=recovery.steps_lost if recovery else None,
+    )
+
+
+def _add_ranks(picture: Picture, launch: Launch, faults: Counter[int | None], most: int) -> None:
+    slowdowns = {event.integer("rank"): event.number("slowdown") for event in launch.named("straggler")}
+    by_oddity: dict[str | None, list[int]] = {"faulted": [], "straggler": [], None: []}
+    for rank in sorted(launch.hosts, key=lambda rank: (-faults[rank], rank)):
+        by_oddity["faulted" if faults[rank] else "straggler" if rank in slowdowns else None].append(rank)
+    picture.groups = [Group(None, oddity, ranks) for oddity, ranks in by_oddity.items() if ranks]
+    rows = (
+        Rank(rank, launch.hosts[rank], None, group.unusual, faults[rank], slowdown=slowdowns.get(rank))
+        for group in picture.groups
+        for rank in group.ranks
+    )
+    picture.ranks = list(islice(rows, most))

@@ -1,0 +1,111 @@
+"""The warm template: imports the framework once, never touches a device, and forks workers."""
+
+import contextlib
+import gc
+import importlib
+import importlib.util
+import os
+import socket
+import sys
+from collections.abc import Iterable
+
+from rankguard.faults import classify
+from rankguard.launcher.bootstrap.fork_check import Warmth
+from rankguard.launcher.bootstrap.runner import pose_as
+from rankguard.launcher.bootstrap.worker_main import AGENT_FD, LOG_FD, become_worker
+from rankguard.launcher.system.linux import die_with_parent
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.frames import receive_frame, send_frame
+
+_AUTHKEY_BYTES = 32
+
+
+def main() -> None:
+    die_with_parent()
+    for standard in (1, 2):
+        os.dup2(LOG_FD, standard)
+    os.close(LOG_FD)
+    command = sys.argv[1:]
+    os.set_inheritable(AGENT_FD, False)
+    with socket.socket(fileno=AGENT_FD) as agent:
+        preload, _ = receive_frame(agent, pb.Preload)
+        pose_as(command)
+        warmth = Warmth(preload.presets)
+        worker_socket = _serve(agent, preload, warmth)
+    if worker_socket is not None:
+        become_worker(worker_socket, command, warmth)
+
+
+def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | None:
+    """Returns a new worker's socket in that worker, and None in the template once the agent is done."""
+    problem = _preload(preload, warmth)
+    classify.prepare()
+    # Other packages may read RANK when they are imported, so only these are ever learnt.
+    packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
+    packages -= set() if preload.compiler or "torch" in preload.modules else {"torch"}
+    while True:
+        gc.freeze()  # keeps the workers' collections cheap, and these pages shared
+        try:
+            request, fds = receive_frame(agent, pb.TemplateRequest)
+        except EOFError:
+            return None
+        if request.HasField("learn"):
+            _try_importing((name for name in request.learn.names if name.partition(".")[0] in packages), warmth)
+            send_frame(agent, pb.TemplateReply())
+        elif problem:
+            send_frame(agent, pb.TemplateReply(error=problem))
+        elif pid := _fork_orphan():
+            os.close(fds[0])
+            send_frame(agent, pb.TemplateReply(pid=pid))
+        else:
+            _reseed()
+            return fds[0]
+
+
+def _preload(preload: pb.Preload, warmth: Warmth) -> str:
+    frameworks = list(filter(importlib.util.find_spec, preload.frameworks))
+    for name in [*["numpy"] * bool(frameworks), *frameworks, *preload.modules]:
+        try:
+            warmth.preload(name)
+        except Exception as error:
+            return f"cannot preload {name}: {type(error).__name__}: {error} (see --preload and --no_preload)"
+    if "jax" in frameworks:
+        _try_importing(["rankguard.worker.frameworks.jax.adapter"], warmth)
+    if "torch" in frameworks:
+        # The first optimizer imports torch._dynamo, which takes as long as torch itself.
+        _try_importing(["rankguard.worker.frameworks.torch.adapter", *["torch._dynamo"] * preload.compiler], warmth)
+    return ""
+
+
+def _try_importing(modules: Iterable[str], warmth: Warmth) -> None:
+    with warmth.as_the_script_has_it():
+        for name in modules:
+            with contextlib.suppress(Exception):  # some are made at run time and cannot be imported by name
+                importlib.import_module(name)
+
+
+def _fork_orphan() -> int:
+    """Forks twice, so that the agent adopts the worker and sees its exit. Returns 0 in the worker."""
+    reader, writer = os.pipe()
+    if go_between := os.fork():
+        os.close(writer)
+        os.waitpid(go_between, 0)
+        with os.fdopen(reader, "rb") as pipe:
+            return int(pipe.read())
+    os.close(reader)
+    if worker := os.fork():
+        os.write(writer, b"%d" % worker)
+        os._exit(0)
+    os.setsid()
+    os.close(writer)
+    return 0
+
+
+def _reseed() -> None:
+    """A fresh process has seeds of its own. Python's `random` sees to that itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        multiprocessing.current_process().authkey = os.urandom(_AUTHKEY_BYTES)

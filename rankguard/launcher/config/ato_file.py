@@ -1,0 +1,36 @@
+"""ATO's file: faults and steps, added up over launches, under MindSpore's names."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from rankguard.errors import UsageError
+from rankguard.launcher.config import values
+from rankguard.proto import control_pb2 as pb
+
+_MAX_BYTES = 1 << 20
+_KEYS = ("failure_count", "total_steps")
+
+
+def read_history(path: Path) -> pb.History:
+    if not path.exists():
+        return pb.History()
+    try:
+        document = values.json_object(values.read_file(path, _MAX_BYTES))
+        faults, steps = (document.get(key, 0) for key in _KEYS)
+        if not all(type(number) is int and 0 <= number < 2**60 for number in (faults, steps)):
+            raise ValueError(f"must hold whole numbers as {' and '.join(_KEYS)}")
+    except ValueError as problem:
+        raise UsageError(f"ATO_PATH: {path} {problem}") from None
+    return pb.History(faults=faults, steps=steps)
+
+
+def write_history(path: Path, history: pb.History, warn: Callable[[str], None]) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        others = values.json_object(values.read_file(path, _MAX_BYTES)) if path.exists() else {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps(others | dict(zip(_KEYS, (history.faults, history.steps), strict=True))))
+        draft.replace(path)
+    except (OSError, ValueError) as error:
+        warn(f"cannot write ATO_PATH: {error}")

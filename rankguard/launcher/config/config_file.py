@@ -1,0 +1,122 @@
+"""Reads --config. A value goes to its flag's parser as the text that was typed.
+
+YAML's own types would turn `redirects: 1:2` into 62 and `rdzv_id: 010` into 8.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml.composer import Composer
+from yaml.cyaml import CParser  # type: ignore[attr-defined]
+from yaml.resolver import Resolver
+
+from rankguard.errors import UsageError
+from rankguard.launcher.config import values
+from rankguard.launcher.config.flags import FLAGS, Flag, canonical, suggestion
+from rankguard.launcher.config.settings import Setting, Source, read_setting
+
+MAX_BYTES = 64 << 10
+_MAX_DEPTH = 3  # a map of lists
+_NULL = "tag:yaml.org,2002:null"
+
+
+def read_config(path: Path) -> dict[str, Setting]:
+    try:
+        data = values.read_file(path, MAX_BYTES)
+        documents = yaml.compose_all(data, _Loader)  # type: ignore[arg-type]
+        roots = [document for document in documents if document.tag != _NULL]
+    except ValueError as problem:
+        raise UsageError(f"--config={path} {problem}") from None
+    except yaml.YAMLError as error:
+        pasted = "; it holds no-break spaces, as text from a web page does" if "\xa0".encode() in data else ""
+        raise UsageError(f"--config={path} is not valid YAML: {_in_one_line(error)}{pasted}") from None
+    if len(roots) > 1:
+        raise UsageError(f"--config={path} holds more than one document, parted by ---")
+    if not roots:
+        return {}
+    (root,) = roots
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"--config={path} must hold lines such as `worker_num: 4`, with a space after the colon")
+    settings: dict[str, Setting] = {}
+    seen = set()
+    for key, node in root.value:
+        line = key.start_mark.line + 1
+        try:
+            flag = _flag_for(key)
+            if flag in seen:
+                raise ValueError(f"{flag.name} is given twice")
+            seen.add(flag)
+            text = _as_typed(flag, _plain(node))
+        except ValueError as problem:
+            raise UsageError(f"--config={path}, line {line}: {problem}") from None
+        if text:
+            settings[flag.name] = read_setting(flag, text, Source.FILE, f"--config={path}, line {line}")
+    return settings
+
+
+class _Loader(Composer, CParser, Resolver):
+    """libyaml's parser, which allows tabs where YAML does, under a composer that bounds the work."""
+
+    def __init__(self, data: bytes) -> None:
+        CParser.__init__(self, data)
+        Composer.__init__(self)
+        Resolver.__init__(self)
+        self._depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        event: Any = self.peek_event()
+        alias, line = isinstance(event, yaml.AliasEvent), event.start_mark.line + 1
+        if self._depth > _MAX_DEPTH:
+            raise ValueError(f"is nested deeper than any option needs, at line {line}")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if alias and not (isinstance(node, yaml.ScalarNode) and len(node.value) < 256):
+            raise ValueError(f"has an alias of more than one short value, at line {line}")
+        return node
+
+
+def _flag_for(key: yaml.Node) -> Flag:
+    name = canonical(key.value.strip()) if isinstance(key, yaml.ScalarNode) else "?"
+    if name == "config":
+        raise ValueError("a config file cannot name another")
+    if name not in FLAGS:
+        raise ValueError(f"unknown key {name[:60]!r}; {suggestion(name, '')}")
+    return FLAGS[name]
+
+
+def _plain(node: yaml.Node) -> Any:
+    if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+        raise ValueError(f"the tag {node.tag} means nothing here")
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        items = {str(_plain(key)): _plain(item) for key, item in node.value}
+        if len(items) < len(node.value):
+            raise ValueError("a key is given twice")
+        return items
+    return "" if node.tag == _NULL else node.value.strip("\n")
+
+
+def _as_typed(flag: Flag, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict) and "JSON" in flag.metavar:
+        return json.dumps(value)
+    if isinstance(value, dict) and flag.parse in (values.streams, values.rendezvous_wait):
+        joint = ":" if flag.parse is values.streams else "="
+        return ",".join(f"{key}{joint}{item}" for key, item in value.items())
+    listed = flag.repeats or flag.parse in (values.ranks, values.signals, values.phrases, values.streams)
+    if isinstance(value, list) and listed and all(isinstance(item, str) for item in value):
+        return ",".join(item.replace(",", ",,") if flag.parse is values.phrases else item for item in value)
+    raise ValueError(
+        f"{flag.name} takes {flag.metavar or 'true or false'}, not this list or map; quote it if it is text"
+    )
+
+
+def _in_one_line(error: yaml.YAMLError) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {', '.join(filter(None, [error.context, error.problem]))}"
+    return f"{str(error).splitlines()[0]}; save it as UTF-8"

@@ -1,0 +1,194 @@
+"""A look at the user's script, and the modules beside it, before any worker runs it.
+
+It foresees whether a forked worker can serve. What it misses, `warmth.py` sees in the worker.
+"""
+
+import ast
+import contextlib
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rankguard.errors import UsageError
+from rankguard.launcher.bootstrap.fork_check import READ_ON_LOAD
+from rankguard.launcher.config.task.command import Task
+
+_COMPILER_SETTING = re.compile(rb"TORCH_?(DYNAMO|INDUCTOR|COMPILE)_|TRITON_|AOT_?INDUCTOR_")
+_IMPORTS_BY_NAME = re.compile(rb"torch|jax|import_module|__import__|runpy")
+_ANY_VARIABLE = "variables"
+_JAX_LIBRARIES = ("jax", "optax", "flax")  # none of them reads a rank's variables when it is imported
+
+
+@dataclass
+class Reading:
+    names_the_api: bool = False  # tells how to treat a death before any rank calls the function
+    needs_framework: bool = True
+    frameworks: tuple[str, ...] = ("torch",)  # with their libraries, as the script and its modules import them
+    tunes_compiler: bool = False  # torch._dynamo reads its variables on import, long after `import torch`
+    presets: dict[str, str] = field(default_factory=dict)  # set before any import, so the template can have them too
+    unforeseeable: str = ""  # why no template can be right for this script
+
+
+def read_task(task: Task, variables_set: Collection[str], preloaded: list[str]) -> Reading:
+    """Raises UsageError if the script cannot be read, and SyntaxError if it cannot be compiled."""
+    if not task.python_arguments:
+        return Reading()
+    reading, packages = _read(task, variables_set, ("torch",), preloaded)
+    if packages.union(preloaded).isdisjoint(_JAX_LIBRARIES):
+        return reading
+    frameworks = tuple(name for name in ("torch", *_JAX_LIBRARIES) if name in packages or name == "jax")
+    return _read(task, variables_set, frameworks, preloaded)[0]
+
+
+def _read(
+    task: Task, variables_set: Collection[str], frameworks: tuple[str, ...], preloaded: list[str]
+) -> tuple[Reading, set[str]]:
+    """Also returns the packages that are imported anywhere."""
+    is_module = task.python_arguments[0] == "-m"
+    folder = Path.cwd() if is_module else Path(task.name).resolve().parent
+    reader = _Reader(folder, variables_set, {*frameworks, *(name.partition(".")[0] for name in preloaded)})
+    reader.reading.frameworks = frameworks
+    if is_module:
+        files = list(reader.files_of(f"{task.name}.__main__"))
+        if not files:
+            return Reading(), set()
+    else:
+        files = [Path(task.name)]
+    trees = [reader.parse(file) for file in files]
+    with contextlib.suppress(RecursionError):  # the worker's own check still holds
+        for tree, file in zip(trees, files, strict=True):
+            reader.walk_module(tree, file)
+    nodes = list(ast.walk(trees[-1]))
+    names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
+    reader.reading.names_the_api = {"resilient", "rankguard"} <= names or any(
+        f"{module}.".startswith("rankguard.trainer.")
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for module in _imported(node)
+    )
+    return reader.reading, reader.packages
+
+
+class _Reader:
+    """Follows statements in the order that they run, until every preloaded package has been imported."""
+
+    def __init__(self, folder: Path, variables_set: Collection[str], preloaded: set[str]) -> None:
+        self.reading = Reading(needs_framework=False)
+        self.packages: set[str] = set()
+        self._folder = folder
+        self._variables_set = variables_set
+        self._preloaded, self._awaited = preloaded, set(preloaded)
+        self._libraries_loaded = False
+        self._seen: set[Path] = set()
+        self._functions: dict[str, tuple[ast.FunctionDef, Path]] = {}
+
+    def files_of(self, module: str, folder: Path | None = None) -> Iterator[Path]:
+        """The files of the user's own that importing it runs."""
+        folder = folder or self._folder
+        for part in module.split("."):
+            folder /= part
+            yield from (file for file in (folder / "__init__.py", Path(f"{folder}.py")) if file.is_file())
+
+    def parse(self, file: Path) -> ast.Module:
+        self._seen.add(file)
+        try:
+            source = file.read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read the script {file}: {error.strerror}") from None
+        if b"\0" in source:
+            raise UsageError(f"{file} is not a Python script: it holds null bytes")
+        self.reading.tunes_compiler |= bool(_COMPILER_SETTING.search(source))
+        self.reading.needs_framework |= bool(_IMPORTS_BY_NAME.search(source))
+        with warnings.catch_warnings(action="ignore"):  # the workers will show them
+            compile(source, file, "exec", dont_inherit=True)
+            return ast.parse(source, file)
+
+    def walk_module(self, tree: ast.Module, file: Path, certain: bool = True) -> None:
+        for statement in tree.body:
+            self._walk(statement, file, certain)
+        for node in ast.walk(tree):  # whatever no call was seen to reach
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self.reading.needs_framework |= any(map(self._is_library, _imported(node)))
+                self.packages.update(module.partition(".")[0] for module in _imported(node))
+
+    def _walk(self, node: ast.AST, file: Path, certain: bool) -> None:
+        """`certain` says that the node runs exactly here, whatever the rank and the arguments."""
+        if isinstance(node, ast.FunctionDef):
+            self._functions[node.name] = node, file
+            return
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            self._import(node, file, certain)
+        elif change := _environment_change(node):
+            self._note_change(*change, certain, f"{file.name}:{getattr(node, 'lineno', 0)}")
+        elif isinstance(node, ast.Call) and (called := self._functions.pop(_last_name(node.func), None)):
+            for statement in called[0].body:
+                self._walk(statement, called[1], False)
+        for child in ast.iter_child_nodes(node):
+            self._walk(child, file, certain and isinstance(node, ast.Expr))
+
+    def _import(self, node: ast.Import | ast.ImportFrom, importer: Path, certain: bool) -> None:
+        level = getattr(node, "level", 0)
+        for module in _imported(node):
+            package = module.partition(".")[0]
+            files = list(self.files_of(module, importer.joinpath(*[".."] * level).resolve() if level else None))
+            if files and not level and package in sys.stdlib_module_names:
+                self.reading.unforeseeable = f"{files[0].name} hides a module of the standard library"
+            for file in files if package not in self._preloaded else ():
+                if file not in self._seen:
+                    with contextlib.suppress(SyntaxError, UsageError):  # the import may be meant to fail
+                        self.walk_module(self.parse(file), file, certain)
+            if not level:
+                self._libraries_loaded |= package in self._preloaded or (
+                    self._is_library(module) and package != "rankguard"
+                )
+                self._awaited.discard(package)
+
+    def _is_library(self, module: str) -> bool:
+        return module.partition(".")[0] not in sys.stdlib_module_names and not any(self.files_of(module))
+
+    def _note_change(self, name: str, value: str | None, keeps_old: bool, certain: bool, place: str) -> None:
+        presets = self.reading.presets
+        if not self._awaited or (keeps_old and (name in self._variables_set or name in presets)):
+            return
+        if certain and value is not None and not self._libraries_loaded:
+            presets[name] = value
+        elif name == _ANY_VARIABLE or READ_ON_LOAD.match(name):
+            self.reading.unforeseeable = f"{place} sets {name} before importing {min(self._awaited)}"
+
+
+def _imported(node: ast.Import | ast.ImportFrom) -> list[str]:
+    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
+    return [prefix + alias.name for alias in node.names]
+
+
+def _environment_change(node: ast.AST) -> tuple[str, str | None, bool] | None:
+    """The variable, its value if that is written out, and whether an existing value stays."""
+    match node:
+        case ast.Assign(targets=[ast.Subscript(value=owner, slice=key)], value=value) if _last_name(owner) == "environ":
+            node.targets.clear()  # or the case below would see this change again
+            return _literal(key) or _ANY_VARIABLE, _literal(key) and _literal(value), False
+        case ast.Subscript(value=owner, slice=key, ctx=ast.Store() | ast.Del()) if _last_name(owner) == "environ":
+            return _literal(key) or _ANY_VARIABLE, None, False
+        case ast.Call(func=ast.Attribute(value=owner, attr=method), args=arguments) if _last_name(owner) == "environ":
+            name, value_text, *_ = [*map(_literal, arguments), None, None]
+            if method == "setdefault" and name:
+                return name, value_text, True
+            if method in ("setdefault", "update", "pop", "clear"):
+                return name or _ANY_VARIABLE, None, False
+        case ast.Call(func=function, args=arguments) if _last_name(function) in ("putenv", "unsetenv"):
+            return next(map(_literal, arguments), None) or _ANY_VARIABLE, None, False
+        case ast.Call(func=function) if _last_name(function) == "load_dotenv":
+            return _ANY_VARIABLE, None, False
+    return None
+
+
+def _last_name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def _literal(node: ast.AST) -> str | None:
+    text = node.value if isinstance(node, ast.Constant) else None
+    return text if isinstance(text, str) and text.isprintable() else None

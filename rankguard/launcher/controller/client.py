@@ -1,0 +1,213 @@
+"""Keeps the agent in touch with the controller: calls until it answers, and starts one where that is our part."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable
+
+import grpc
+
+from rankguard.errors import UsageError
+from rankguard.launcher.config.rendezvous import is_loopback, own_address
+from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.controller.process import ControllerProcess
+from rankguard.launcher.controller.stream import Line, LineDown
+from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.system.background import in_background
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.constants import health_seconds
+from rankguard.proto.security.keys import Keys
+from rankguard.proto.security.tls import Mismatch, find_mismatch
+from rankguard.proto.security.token import HOW_TO_SHARE, SHORT_TOKEN
+
+_RETRY_SECONDS = 0.2
+_CONNECT_SECONDS = 1.0
+_SILENT_SECONDS, _FIRST_SILENT_SECONDS = 10, 5
+_STAND_BY_SECONDS = 3.0  # before a host starts a controller that another was expected to
+_STRANGER_SECONDS = 3.0
+_NOTICE_SECONDS = 3.0
+
+
+class Uplink:
+    def __init__(self, options: Options, token: str, keys: Keys, journal: Journal, process: ControllerProcess) -> None:
+        self.port = options.rendezvous.controller_port
+        self.has_answered = False
+        self.hosts = 0  # that have seats
+        self.problem = "it was not called yet"
+        self._rendezvous, self._node = options.rendezvous, options.layout.node
+        self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
+        self._keys, self._journal, self._process = keys, journal, process
+        self._token_is_short = len(token) < SHORT_TOKEN
+        self._line: Line | None = None
+        self._away_since: float | None = time.monotonic()
+        self._stranger_since: float | None = None
+        self._said_waiting = False
+
+    @property
+    def endpoint(self) -> str:
+        return endpoint_of(self._host, self.port)
+
+    @property
+    def away_seconds(self) -> float:
+        """0 while the controller answers."""
+        return 0.0 if self._away_since is None else time.monotonic() - self._away_since
+
+    @property
+    def report_seconds(self) -> float:
+        return health_seconds(self.hosts, self._rendezvous.host_seconds)
+
+    @property
+    def is_open(self) -> bool:
+        return self._line is not None
+
+    async def is_relied_on(self) -> bool:
+        """By the other hosts, to run the controller."""
+        if self._rendezvous.apart or not (address := await in_background(lambda: own_address(self._host))):
+            return False
+        return self._node == 0 or not is_loopback(address)
+
+    def send(self, message: pb.AgentMessage) -> None:
+        """With no line it is dropped: the next greeting has all that still holds."""
+        if self._line:
+            self._line.send(message)
+
+    def reply_later(self) -> Callable[[pb.AgentMessage], None]:
+        """An answer is only for the controller that asked."""
+        return self._line.send if self._line else lambda _: None
+
+    async def run(self, greet: Callable[[str], list[pb.AgentMessage]], obey: Callable[[pb.Order], bool]) -> None:
+        """`greet` gets our own address on the way there. Returns when `obey` says that no order follows."""
+        while True:
+            if way := await self._reach():
+                ours, theirs = way
+                self._warn_of_short_token(theirs)
+                channel = self._rendezvous.tls.channel(
+                    endpoint_of(theirs, self.port), self._rendezvous.host, self._keys
+                )
+                self._line = line = Line(channel, self._keys.call_key, greet(ours), lambda: self.report_seconds)
+                try:
+                    return await self._serve(line, obey)
+                except LineDown as down:
+                    self._line = None
+                    line.close()
+                    await self._note_down(down, theirs)
+            self._say_waiting()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def leave(self, reason: str = "") -> None:
+        line, self._line = self._line, None
+        if line and reason:
+            line.send(pb.AgentMessage(left=pb.Left(reason=reason)))
+            await line.flush()
+        if line:
+            line.close()
+
+    async def _serve(self, line: Line, obey: Callable[[pb.Order], bool]) -> None:
+        order = await line.receive(
+            _SILENT_SECONDS if self.has_answered or self._process.runs else _FIRST_SILENT_SECONDS
+        )
+        self.has_answered, self._said_waiting, self._away_since = True, False, None
+        while obey(order):
+            order = await line.receive(_SILENT_SECONDS)
+
+    async def _reach(self) -> tuple[str, str] | None:
+        """Our address and the controller's, if something listens there."""
+        if self.port and (way := await self._probe()):
+            return way
+        self._stranger_since = None
+        if (
+            self._rendezvous.apart
+            or self._process.runs
+            or not (address := await in_background(lambda: own_address(self._host)))
+        ):
+            return None
+        if self._is_our_turn(address) and (port := await self._process.start(address, self.port)):
+            self.port = port
+            if (problem := self._process.metrics_problem) and not self.has_answered:
+                raise UsageError(problem)
+            if problem:
+                self._journal.warn(f"{problem}; the job goes on")
+            return await self._probe()
+        return None
+
+    def _is_our_turn(self, address: str) -> bool:
+        """Several agents may have this address, as on loopback."""
+        if self._process.has_run or not (self._rendezvous.spread and (self._node or self.has_answered)):
+            return True
+        can_serve = self._rendezvous.tls.key or not self._rendezvous.tls.authority
+        stands_by = can_serve if self.has_answered else not is_loopback(address)
+        return bool(stands_by) and self.away_seconds > _STAND_BY_SECONDS
+
+    async def _probe(self) -> tuple[str, str] | None:
+        def connect() -> tuple[str, str]:
+            with socket.create_connection((self._host, self.port), _CONNECT_SECONDS) as probe:
+                if probe.getsockname() == probe.getpeername():  # the kernel chose that very port for our end
+                    raise ConnectionRefusedError("Connection refused")
+                return probe.getsockname()[0], probe.getpeername()[0]
+
+        try:
+            return await in_background(connect)
+        except (OSError, UnicodeError) as error:
+            self.problem = getattr(error, "strerror", None) or str(error)
+            return None
+
+    async def _note_down(self, down: LineDown, address: str) -> None:
+        self.problem, mismatch = str(down), None
+        if down.code is grpc.StatusCode.UNAVAILABLE and self._away_since is not None:
+            mismatch = await in_background(lambda: find_mismatch(address, self.port, self._keys))
+        if down.code is grpc.StatusCode.UNAUTHENTICATED or mismatch is Mismatch.ANOTHER_TOKEN:
+            self.problem = f"it has another token; {HOW_TO_SHARE}"
+            if not self.has_answered:
+                raise UsageError(f"the controller at {self.endpoint} refused this host: {self.problem}")
+            self._journal.warn(f"the controller at {self.endpoint} refuses this host: {self.problem}", once=True)
+        elif self._away_since is None:
+            self._away_since, why = time.monotonic(), f" ({down})" * (down.code is grpc.StatusCode.DEADLINE_EXCEEDED)
+            self._journal.warn(f"lost touch with the controller at {self.endpoint}{why}; the ranks are left running")
+        elif mismatch is Mismatch.OWN_CERTIFICATE and not self._rendezvous.tls.authority:
+            self.problem = (
+                "it shows a certificate that was not made from a token. If it is a controller with --tls_cert, give "
+                f"this host --tls_ca; else choose another --{self._rendezvous.port_option}"
+            )
+            if not self.has_answered:
+                raise UsageError(f"cannot trust what listens on {self.endpoint}: {self.problem}")
+        elif not self.has_answered:
+            self._note_stranger(down)
+        if down.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            await self._process.kill()
+
+    def _note_stranger(self, down: LineDown) -> None:
+        self._stranger_since = self._stranger_since or time.monotonic()
+        if (
+            down.code is grpc.StatusCode.DEADLINE_EXCEEDED
+            or time.monotonic() - self._stranger_since > _STRANGER_SECONDS
+        ):
+            if self._process.runs and self._rendezvous.tls.key:
+                raise UsageError(
+                    f"--tls_cert must be for {self._rendezvous.host}, in date, and signed by "
+                    f"{self._rendezvous.tls.authority}. gRPC says: {down}"
+                )
+            authority = self._rendezvous.tls.authority
+            kind = f"with a certificate signed by {authority}" if authority else "of this version"
+            raise UsageError(
+                f"what listens on {self.endpoint} is no rankguard controller {kind}. If the port is taken, choose "
+                f"another --{self._rendezvous.port_option}; else check the version and the --tls options on all hosts. "
+                f"gRPC says: {down}"
+            )
+
+    def _warn_of_short_token(self, address: str) -> None:
+        if self._token_is_short and not is_loopback(address):
+            self._journal.warn(
+                f"the token has fewer than {SHORT_TOKEN} characters, and whoever reaches the job can test guesses at "
+                "it; make one with `openssl rand -hex 32`",
+                once=True,
+            )
+
+    def _say_waiting(self) -> None:
+        if self.away_seconds > _NOTICE_SECONDS and not (self._said_waiting or self._process.runs):
+            self._said_waiting, text = True, f"waiting for the controller at {self.endpoint}: {self.problem}"
+            if self._rendezvous.apart:
+                unset = ", or unset MS_TFT_IP and MS_TFT_PORT" * ("MS_TFT_IP" in os.environ and not self.has_answered)
+                text += f"; start it with `rankguard controller`{unset}"
+            self._journal.event("waiting", text, message=text)

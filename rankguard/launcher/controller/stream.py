@@ -1,0 +1,88 @@
+"""One gRPC stream to the controller. Threads serve it, so that a busy agent still shows that its host is alive."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.control_pb2_grpc import ControllerStub
+from rankguard.proto.security.token import authorization
+
+_BEAT_AFTER = 1.2  # times the pause between two reports
+_FLUSH_SECONDS = 1.0
+
+
+class Parting(Exception):
+    """This host leaves the job, without the controller's order to end."""
+
+    def __init__(self, exit_code: int, reason: str) -> None:
+        super().__init__(reason)
+        self.exit_code = exit_code
+
+
+class LineDown(Exception):
+    def __init__(self, why: str, code: grpc.StatusCode | None = None) -> None:
+        super().__init__(why)
+        self.code = code
+
+
+class Line:
+    def __init__(
+        self, channel: grpc.Channel, call_key: str, greeting: list[pb.AgentMessage], pause: Callable[[], float]
+    ) -> None:
+        self._pause = pause
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[pb.Order | LineDown] = asyncio.Queue()
+        self._outbox: queue.SimpleQueue[pb.AgentMessage | None] = queue.SimpleQueue()
+        self._over = asyncio.Event()
+        self._call = ControllerStub(channel).Attach(self._messages(greeting), metadata=[authorization(call_key)])
+        threading.Thread(target=self._listen, name="rankguard-line", daemon=True).start()
+
+    def send(self, message: pb.AgentMessage) -> None:
+        self._outbox.put(message)
+
+    async def receive(self, patience: int) -> pb.Order:
+        """Seconds are counted one by one, so that a suspended job does not take its own sleep for silence."""
+        for _ in range(patience):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    if isinstance(order := await self._inbox.get(), LineDown):
+                        raise order
+                    return order
+        raise LineDown(f"no word for {patience} s", grpc.StatusCode.DEADLINE_EXCEEDED)
+
+    async def flush(self) -> None:
+        """Nothing can be sent after it."""
+        self._outbox.put(None)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._over.wait(), _FLUSH_SECONDS)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._channel.close()
+
+    def _messages(self, greeting: list[pb.AgentMessage]) -> Iterator[pb.AgentMessage]:
+        yield from greeting
+        while True:
+            try:
+                if (message := self._outbox.get(timeout=_BEAT_AFTER * self._pause())) is None:
+                    return
+            except queue.Empty:
+                message = pb.AgentMessage()
+            yield message
+
+    def _listen(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            try:
+                for order in self._call:
+                    self._loop.call_soon_threadsafe(self._inbox.put_nowait, order)
+                down = LineDown("it closed the connection")
+            except grpc.RpcError as error:
+                down = LineDown(error.details() or "", error.code())
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, down)
+            self._loop.call_soon_threadsafe(self._over.set)

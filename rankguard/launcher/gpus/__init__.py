@@ -1,1 +1,0 @@
-"""The health of this host's NVIDIA GPUs, as NVML reports it."""

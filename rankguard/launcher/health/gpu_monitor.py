@@ -1,0 +1,181 @@
+"""Acts on the health of this host's GPUs: lets the host join, has a process replaced, or takes the host out."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Coroutine, Mapping
+
+from rankguard.faults import xids
+from rankguard.faults.xids import Action
+from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.controller.stream import Parting
+from rankguard.launcher.health import visible_gpus
+from rankguard.launcher.health.nvml_client import Probe, has_nvml
+from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.system.processes import Family
+from rankguard.launcher.system.tasks import Tasks
+from rankguard.launcher.workers.local_rank import LocalRank
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.security.token import TOKEN_VARIABLE
+
+# One failure raises several Xids, and the process that it struck mostly reports it too, with the script's traceback.
+_BURST_SECONDS = 1.0
+_HINT = f"have the GPU reset, or leave it out of {visible_gpus.VARIABLE}"
+
+
+class GpuWatch:
+    def __init__(
+        self,
+        options: Options,
+        journal: Journal,
+        family: Family,
+        tasks: Tasks,
+        ranks: Mapping[int, LocalRank],
+        report: Callable[[pb.Report], None],
+        drop_out: Callable[[str], Coroutine[None, None, None]],
+    ) -> None:
+        self._options, self._journal, self._family, self._tasks = options, journal, family, tasks
+        self._ranks, self._report, self._drop_out = ranks, report, drop_out
+        self._probe: Probe | None = None  # None if there is nothing to watch
+        self._names: list[str] = []
+        self._turn = asyncio.Lock()
+        self._bursts: set[int] = set()  # GPUs, by position
+        self._link_errors: set[int] = set()  # the GPUs that have had one
+        self._early_xids: list[tuple[int, int]] = []
+        self._admitted = self._leaving = False
+        self._trouble = ""  # why this host cannot go on
+        self._unfit: int | None = None  # the GPU that has it, if that is known
+
+    async def admit(self) -> None:
+        """Before the host joins. Raises Parting."""
+        if not self._admitted:
+            self._start_probe()
+        await self._examine()
+        if self._trouble:
+            raise Parting(1, f"this host failed its GPU check: {self._trouble}; {_HINT}")
+        self._admitted, early, self._early_xids = True, self._early_xids, []
+        if early:
+            self._heard(early)
+
+    async def check(self) -> None:
+        """After a fault. If the host has to leave, it does not return, so that no process starts there."""
+        await self._examine()
+        if self._leaving:
+            await asyncio.Future()
+
+    def note_started(self, number: int) -> None:
+        """The controller does not listen to a rank that it is replacing, so it may have missed the last word."""
+        if self._trouble and not self._leaving and (rank := self._ranks[number]) in self._ranks_struck():
+            self._blame(rank, self._trouble, final=True)
+
+    def _start_probe(self) -> None:
+        options = self._options
+        environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+        as_the_script_has_it = environment | options.reading.presets
+        listed = as_the_script_has_it.get(visible_gpus.VARIABLE)
+        named = None if listed is None else visible_gpus.entries(listed)
+        if named != [] and options.gpu_check_seconds and options.layout.sim_level is None and has_nvml():
+            takes_all = options.layout.local_size == 1 and "jax" in options.reading.frameworks
+            wanted = {
+                "named": named,
+                "most": None if takes_all else options.layout.local_size,
+                "in_bus_order": as_the_script_has_it.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID",
+            }
+            self._probe = Probe(wanted, environment, self._family, self._journal.scheduler_fd)
+            self._tasks.start(self._listen(self._probe))
+
+    async def _listen(self, probe: Probe) -> None:
+        await probe.listen(self._heard)
+        if self._probe:
+            self._probe = None
+            self._warn("the GPUs are not watched: the process that calls NVML has ended; see scheduler.log")
+
+    def _stop_probe(self) -> None:
+        if probe := self._probe:
+            self._probe = None
+            probe.kill()
+
+    async def _examine(self) -> None:
+        async with self._turn:
+            if not self._probe:
+                return
+            try:
+                findings = await asyncio.wait_for(self._probe.check(), limit := self._options.gpu_check_seconds)
+            except TimeoutError:
+                self._condemn(None, f"NVML did not answer in {limit:g} s (--gpu_check_timeout)")
+                return
+            if not findings:
+                return
+            self._names = findings.names
+            for note in findings.notes:
+                self._warn(note)
+            for position, trouble in enumerate(findings.troubles):
+                if trouble:
+                    self._condemn(position, f"{self._names[position]} {trouble}")
+            if not findings.names:
+                self._stop_probe()
+
+    def _heard(self, news: list[tuple[int, int]]) -> None:
+        if not self._admitted:
+            self._early_xids += news
+            return
+        for position, number in news:
+            meaning, action = xids.look_up(number)
+            text = f"{self._names[position]} reports Xid {number} ({meaning})"
+            repeated = action is Action.RESTART_ONCE and position in self._link_errors and position not in self._bursts
+            if action is Action.RESTART_ONCE:
+                self._link_errors.add(position)
+            if action is Action.LEAVE or repeated:
+                self._condemn(position, text + " again" * repeated)
+            elif action is Action.REPORT:
+                self._warn(text)
+            elif action is not Action.NOTHING and position not in self._bursts:
+                self._warn(text, once=False)
+                self._restart_soon(position, text)
+        if not self._turn.locked():
+            self._tasks.start(self._examine())
+
+    def _restart_soon(self, position: int, text: str) -> None:
+        """A script without the API is left to its own error: the Xid may be a stranger's, and its restart is dear."""
+        struck = [(rank, rank.child) for rank in self._ranks_on(position) if rank.child and rank.supervised]
+
+        async def restart() -> None:
+            await asyncio.sleep(_BURST_SECONDS)
+            self._bursts.remove(position)
+            for rank, child in struck:
+                if rank.child is child and not self._trouble:
+                    self._blame(rank, text, final=False)
+
+        self._bursts.add(position)
+        self._tasks.start(restart())
+
+    def _condemn(self, position: int | None, trouble: str) -> None:
+        if self._trouble:
+            return
+        self._trouble, self._unfit = trouble, position
+        self._stop_probe()
+        if not self._admitted:
+            return
+        is_protected = self._options.uses_api or any(rank.supervised for rank in self._ranks.values())
+        if is_protected and not self._options.rendezvous.spread:  # no host can take over, so the job saves and ends
+            for rank in self._ranks_struck():
+                self._blame(rank, trouble, final=True)
+        else:
+            self._leaving = True
+            self._tasks.start(self._drop_out(trouble))
+
+    def _ranks_on(self, position: int) -> list[LocalRank]:
+        ranks = list(self._ranks.values())
+        return [ranks[local] for local in visible_gpus.local_ranks_on(position, len(self._names), len(ranks))]
+
+    def _ranks_struck(self) -> list[LocalRank]:
+        """All, unless the unfit GPU is known to be that of some."""
+        return (self._unfit is not None and self._ranks_on(self._unfit)) or list(self._ranks.values())
+
+    def _blame(self, rank: LocalRank, text: str, final: bool) -> None:
+        fault = pb.Fault(kind="device", step=rank.page.step, message=text, hint=_HINT * final, sticky=True, final=final)
+        self._journal.tell_rank_log(rank.number, f"device fault in step {fault.step}: {text}")
+        self._report(pb.Report(rank=rank.number, fault=fault))
+
+    def _warn(self, text: str, once: bool = True) -> None:
+        self._journal.warn(f"on {socket.gethostname()}, {text}", once)

@@ -1,0 +1,109 @@
+"""One worker process's stdout or stderr: where its bytes go."""
+
+import math
+import os
+import string
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.logs.console import STDERR, STDOUT
+from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.lines import Lines
+from rankguard.launcher.logs.secondary_errors import UNCAUGHT, without_echoes
+from rankguard.launcher.logs.streams import Reader, Tail
+
+_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+_BAR_SECONDS = 10.0  # between two lines for one progress bar, where the console is not a terminal
+
+
+class OutputPipe:
+    def __init__(
+        self, stream: int, rank: int, folder: Path, options: Options, journal: Journal, supervised: Callable[[], bool]
+    ) -> None:
+        output, local_rank = options.output, options.layout.local_rank(rank)
+        teed = output.tee.includes(local_rank, stream)
+        redirected = teed or output.redirects.includes(local_rank, stream)
+        template = string.Template(output.prefix_template)
+        self._prefix = os.fsencode(template.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank))
+        self._console_prefix = self._prefix if teed else b""
+        self._shown = options.shows(rank) and (teed or not redirected)
+        self._hides_echoes = stream == STDERR and (len(options.layout.ranks) > 1 or options.rendezvous.spread)
+        self._supervised = supervised
+        self._journal = journal
+        self._outlet = journal.console.outlets[stream]
+        self._filters = [os.fsencode(text) for text in output.filters[stream]]
+        self._logs = [journal.rank_logs[rank]]
+        if redirected:
+            self._logs.append(journal.attempt_log(folder / f"{_NAMES[stream]}.log"))
+        self._filtered_log = (
+            journal.attempt_log(folder.parent / f"filtered_{_NAMES[stream]}.log") if self._filters else None
+        )
+        self._lines = Lines()
+        self._last_drawn, self._drawn_at = b"", time.monotonic()
+        self._ends_a_line = True
+        self._crashed_at = math.inf
+        self.tail = Tail()
+        self._fd, self.writer_fd = os.pipe()
+        self._reader = Reader(self._fd, self._feed, self._is_ahead_of_the_disk)
+
+    def drain(self) -> None:
+        self._reader.drain()
+
+    def crashed_for(self) -> float:
+        """Seconds since an uncaught exception was printed, or a negative number."""
+        return time.monotonic() - self._crashed_at
+
+    def show_unfinished(self) -> None:
+        """Call it a few times a second. A terminal shows bars and prompts; anything else gets a rare line of a bar."""
+        if not (self._shown and self._journal.show_workers):
+            return
+        terminal = self._outlet.is_terminal
+        due = terminal or (self._lines.redrawn and time.monotonic() - self._drawn_at > _BAR_SECONDS)
+        if due and (text := self._lines.unfinished) != self._last_drawn and text.strip():
+            self._last_drawn, self._drawn_at = text, time.monotonic()
+            if terminal:
+                self._outlet.draw(self._console_prefix + _as_utf8(text))
+            else:
+                self._show(text + b"\n")
+
+    def close(self) -> None:
+        self._reader.stop()
+        if not self._ends_a_line:
+            self._feed(b"\n")
+        self._pass_on(self._lines.close())
+        os.close(self._fd)
+
+    def _is_ahead_of_the_disk(self) -> bool:
+        return any(log and log.is_catching_up() for log in (*self._logs, self._filtered_log))
+
+    def _feed(self, data: bytes) -> None:
+        self._ends_a_line = data.endswith(b"\n")
+        self.tail.add(data)
+        if b"]: Traceback (" in data and UNCAUGHT.search(data):
+            self._crashed_at = time.monotonic()
+        for log in self._logs:
+            log.write(data)
+        if self._shown or self._filters:
+            self._pass_on(self._lines.feed(data))
+
+    def _pass_on(self, lines: bytes) -> None:
+        if not lines:
+            return
+        self._last_drawn = b""
+        if self._filtered_log is not None:
+            kept = (line for line in lines.splitlines(keepends=True) if any(text in line for text in self._filters))
+            self._filtered_log.write(b"".join(self._prefix + line for line in kept))
+        if self._shown and self._journal.show_workers:
+            self._show(without_echoes(lines, self._supervised()) if self._hides_echoes else lines)
+
+    def _show(self, lines: bytes) -> None:
+        if lines and (prefix := self._console_prefix):
+            lines = prefix + lines[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
+        if lines:
+            self._outlet.show(_as_utf8(lines))
+
+
+def _as_utf8(data: bytes) -> bytes:
+    return data.decode(errors="replace").encode()

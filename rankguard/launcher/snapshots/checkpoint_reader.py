@@ -1,0 +1,103 @@
+"""Reads this host's share of the checkpoint that the job goes on from."""
+
+import asyncio
+import contextlib
+import threading
+from functools import cached_property, partial
+from pathlib import Path
+
+from rankguard.errors import CheckpointError
+from rankguard.faults.wording import count
+from rankguard.launcher.logs.job_log import printable
+from rankguard.launcher.snapshots.context import Site
+from rankguard.launcher.snapshots.store import Snapshot
+from rankguard.launcher.system.background import in_background
+from rankguard.state.disk import checkpoint_files
+from rankguard.state.disk.folder import age, manifest_of, open_newest
+from rankguard.state.disk.lineage import BadSource, Resumption
+from rankguard.state.disk.manifest import Damaged, image_name, read_manifest
+from rankguard.state.format.rank_file import Image
+
+
+class CheckpointReader:
+    def __init__(self, site: Site) -> None:
+        self.damaged: set[Path] = set()
+        self._site = site
+        self._has_set_aside = False
+        self._setting_aside = threading.Lock()
+
+    @cached_property
+    def resumption(self) -> Resumption:
+        protection = self._site.protection
+        skip_steps = [range(steps.start, steps.stop) for steps in protection.schedule.skip_steps]
+        return Resumption(self._site.folder, protection.resume_from, skip_steps)
+
+    async def load(self, snapshot_id: int, no_newer: str = "") -> Snapshot | None:
+        """Of the newest whole one. Raises CheckpointError if there are some, and none can be used."""
+        skipped: list[tuple[Path, Damaged]] = []
+        read = partial(self._read, asyncio.get_running_loop(), snapshot_id)
+
+        def find() -> Snapshot | None:
+            paths = [path for path in self.resumption.candidates() if not no_newer or age(path) <= age(Path(no_newer))]
+            try:
+                return open_newest(paths, read, lambda *pair: skipped.append(pair))
+            except CheckpointError as error:
+                raise BadSource(error) if self.resumption.is_source(paths[0]) else error from None
+
+        found = await in_background(find)
+        for path, damage in skipped:
+            if path not in self.damaged:
+                self.damaged.add(path)
+                self._site.journal.warn(f"skipped the damaged checkpoint {path}: {damage}")
+        return found
+
+    def learn_lineage(self) -> None:
+        """For a host that comes to a running job, and reads no checkpoint."""
+        for path in self.resumption.candidates():
+            if manifest := manifest_of(path):
+                self.resumption.start_at(path, manifest)
+                return
+
+    def local_path(self, path: Path) -> Path:
+        """Of a checkpoint that another host has read, which may reach it by another path."""
+        own = self._site.folder.path / path.name
+        with contextlib.suppress(OSError, CheckpointError):
+            return next((found for found in self.resumption.candidates() if found.name == path.name), own)
+        return own
+
+    def set_aside_displaced(self) -> str:
+        """Returns a sentence on what it has moved, if anything."""
+        launch = self._site.lineup.roster.job
+        with self._setting_aside:
+            displaced = [] if self._has_set_aside else self.resumption.displaced(launch)
+            aside = self._site.folder.set_aside(displaced, f"set_aside_{launch}") if displaced else None
+            self._has_set_aside = True
+        if not aside:
+            return ""
+        which = displaced[0].name if len(displaced) == 1 else f"{displaced[-1].name} to {displaced[0].name}"
+        return f"moved {count(len(displaced), 'checkpoint')} ({which}) to {aside}, because of --resume_from"
+
+    def _read(self, loop: asyncio.AbstractEventLoop, snapshot_id: int, path: Path) -> Snapshot:
+        site = self._site
+        listing = read_manifest(path)
+        snapshot = Snapshot(snapshot_id, 0, listing.step, listing.world_size, read_from=path)
+        snapshot.origin = printable(listing.origin)
+
+        async def make_room() -> None:
+            for image in range(listing.world_size):
+                if (rank := image % site.world_size) in site.crew.ranks:
+                    snapshot.regions[image] = site.regions.take(rank, listing.files[image_name(image)].bytes)
+
+        asyncio.run_coroutine_threadsafe(make_room(), loop).result()
+        checkpoint_files.read_images(
+            path, listing, lambda image, *piece: snapshot.regions[image].write(*piece), snapshot.regions
+        )
+        try:
+            for region in snapshot.regions.values():
+                contents = Image.parse(region.view()).contents
+                snapshot.mark = contents.mark
+                snapshot.loop = contents.loop
+        except ValueError as error:
+            raise Damaged(str(error)) from None
+        self.resumption.start_at(path, listing)
+        return snapshot

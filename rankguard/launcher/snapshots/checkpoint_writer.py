@@ -1,0 +1,253 @@
+"""This host's share in writing a checkpoint, with retries."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import time
+from functools import partial
+from pathlib import Path
+
+from rankguard.errors import CheckpointError
+from rankguard.launcher.logs.job_log import printable
+from rankguard.launcher.snapshots.checkpoint_reader import CheckpointReader
+from rankguard.launcher.snapshots.context import Site
+from rankguard.launcher.snapshots.store import Snapshot
+from rankguard.launcher.snapshots.write_access import WriteAccess
+from rankguard.launcher.system.background import in_background
+from rankguard.proto import control_pb2 as pb
+from rankguard.state.disk import checkpoint_files
+from rankguard.state.disk.folder import Folder, age
+from rankguard.state.disk.manifest import read_manifest
+from rankguard.state.disk.publishing import discard
+
+_RETRY_SECONDS = (0.5, 1.0, 2.0)
+# Beyond this, a checkpoint that waits for the disk gives way to a newer one; on several hosts, training waits.
+_QUEUE_BYTES, _QUEUE_LENGTH = 64 << 20, 256
+
+
+class Archive:
+    def __init__(self, site: Site, reader: CheckpointReader, access: WriteAccess) -> None:
+        self.queue: list[Snapshot] = []  # the first is in hand
+        self.written = pb.Written()  # the newest that this host has published or read
+        self.done = pb.Written(step=-1)  # the newest for which it has done its share
+        self.wanted_mark = 0
+        self.last_write_failed = False
+        self._site = site
+        self._reader = reader
+        self._access = access
+        self._destination = pb.CHECKPOINT_FOLDER
+        self._fallback: Folder | None = None
+        self._newest: Path | None = None
+        self._resumed_from = ""
+        self._lost_user_files: set[int] = set()  # snapshots whose files from on_save went with a failed write
+
+    @property
+    def folder(self) -> Folder:
+        return self._fallback or self._site.folder
+
+    @property
+    def is_shared(self) -> bool:
+        if self._fallback:
+            return self._destination == pb.LOG_FOLDER and self._site.lineup.roster.one_log_folder
+        return self._site.shares_folder
+
+    @property
+    def is_behind(self) -> bool:
+        return _is_long(self.queue)
+
+    def draft_of(self, snapshot: Snapshot) -> Path:
+        return self.folder.draft(snapshot.step, self._origin_of(snapshot))
+
+    def write_to(self, destination: "pb.Destination") -> None:
+        """At the job's end, with no write in hand."""
+        self._destination = destination
+        self._fallback = None if destination == pb.CHECKPOINT_FOLDER else self._site.fallback_folder(destination)
+
+    def forget_if_moved(self) -> None:
+        if self._newest and not os.path.exists(self._newest):  # noqa: PTH110 (it may be unreadable)
+            self._newest = None
+            self.written = pb.Written()
+
+    def note_read(self, held: pb.Held) -> None:
+        self._note_published(held.mark, held.step, Path(os.fsdecode(held.path)))
+        self.done = self.written
+        self._resumed_from = self._resumed_from or self.written.path
+
+    def submit(self, snapshot: Snapshot) -> None:
+        self.make_room(self.queue)
+        self.queue.append(snapshot)
+        if len(self.queue) == 1:
+            self._site.tasks.start(self._work_off())
+
+    async def settle(self) -> None:
+        await self._site.changes.until(lambda: not self.queue)
+
+    def make_room(self, queue: list[Snapshot]) -> None:
+        while _is_long(queue) and not self._site.lineup.several:
+            self.abandon(dropped := queue.pop(1))
+            self._site.journal.warn(
+                f"the disk does not keep up, so the checkpoint of step {dropped.step} gives way to a newer"
+            )
+
+    def abandon(self, snapshot: Snapshot) -> None:
+        draft = self.draft_of(snapshot)
+        if not self._site.lineup.several:  # else others may be writing there, and the next checkpoint clears it
+            with contextlib.suppress(OSError):
+                if checkpoint_files.user_files(draft):
+                    self._lost_user_files.add(snapshot.id)
+            discard(draft)
+
+    def give_up(self, snapshot: Snapshot, problem: str) -> None:
+        self.abandon(snapshot)
+        self.last_write_failed = True
+        newest = self._newest_known()
+        kept = f"the newest checkpoint is still of step {age(newest)[0]}" if newest else "there is no checkpoint"
+        sentence = f"step {snapshot.step} was NOT saved: {problem}; {kept}"
+        self._site.announce("checkpoint_failed", sentence, step=snapshot.step, message=problem)
+        self._site.tell_stored(snapshot, 0.0, error=printable(problem))
+
+    async def set_aside_displaced(self) -> None:
+        """Raises OSError."""
+        if sentence := await in_background(self._reader.set_aside_displaced):
+            self._site.announce("warning", f"warning: {sentence}", message=sentence)
+
+    async def _work_off(self) -> None:
+        while self.queue:
+            await self._write(self.queue[0])
+            del self.queue[0]
+            self._site.regions.trim()
+            self._site.changes.notify()
+
+    async def _write(self, snapshot: Snapshot) -> None:
+        began = time.monotonic()
+        if snapshot.disk_error:
+            self._lost_user_files.add(snapshot.id)
+        if snapshot.id in self._lost_user_files and not self._fallback:
+            return self.give_up(snapshot, snapshot.disk_error or "the files that on_save wrote are lost")
+        for pause in (*_RETRY_SECONDS, None):
+            try:
+                path, is_news = await self._try_to_write(snapshot)
+                break
+            except CheckpointError as error:
+                return self.give_up(snapshot, str(error))
+            except OSError as error:
+                problem = f"{error.strerror} in {self.folder.path}"
+                if pause is None or self._fallback:  # another place is better than another try
+                    return self.give_up(snapshot, problem)
+                if pause == _RETRY_SECONDS[0]:
+                    self._site.journal.warn(
+                        f"cannot write the checkpoint of step {snapshot.step}: {problem}; trying again"
+                    )
+                await asyncio.sleep(pause)
+        self.last_write_failed = False
+        self.done = pb.Written(mark=snapshot.mark, step=snapshot.step)
+        if path:
+            self._note_published(snapshot.mark, snapshot.step, path)
+        return await self._follow_up(snapshot, path, began) if path and is_news else None
+
+    async def _try_to_write(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
+        if not self._fallback:
+            await in_background(self._access.check)
+            await self.set_aside_displaced()
+        return await in_background(partial(self._contribute, snapshot))
+
+    def _contribute(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
+        """The checkpoint, once all hosts' images are there, and whether it was this host that published it."""
+        draft = self.draft_of(snapshot)
+        origin = self._origin_of(snapshot)
+        if self._site.lineup.several and (path := self._published_as(snapshot.step, origin)):
+            return path, False
+        if self._fallback:
+            self._fallback.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        checkpoint_files.write_images(draft, {image: region.view() for image, region in snapshot.regions.items()})
+        lineage = self._reader.resumption.lineage_at(snapshot.step)
+        if not checkpoint_files.seal(draft, snapshot.step, snapshot.images, origin, lineage):
+            return None, False
+        try:
+            if not self._fallback:
+                self._access.check()
+            path = self.folder.publish(draft, snapshot.step)
+        finally:
+            checkpoint_files.unseal(draft)
+        checkpoint_files.clear_receipts(path)
+        return path, True
+
+    def has_reached(self, step: int) -> bool:
+        """Whether some host of this launch has published that step, or a later one."""
+        with contextlib.suppress(OSError, CheckpointError):
+            for path in self.folder.checkpoints()[:1]:
+                return age(path)[0] >= step and read_manifest(path).launch == self._site.lineup.roster.job
+        return False
+
+    def _published_as(self, step: int, origin: str) -> Path | None:
+        for path in self.folder.checkpoints():
+            with contextlib.suppress(CheckpointError):
+                if age(path)[0] == step and read_manifest(path).origin == origin:
+                    return path
+        return None
+
+    async def _follow_up(self, snapshot: Snapshot, path: Path, began: float) -> None:
+        site = self._site
+        try:
+            size = sum(stamp.bytes for stamp in (await in_background(partial(read_manifest, path))).files.values())
+        except CheckpointError as error:
+            self.forget_if_moved()
+            return self.give_up(snapshot, f"{path} cannot be read back: {error}")
+        await self._tidy(snapshot, path)
+        seconds = time.monotonic() - began
+        sentence = f"saved step {snapshot.step} in {path} ({size / 1e6:,.1f} MB, {seconds:.2f} s in the background)"
+        site.announce(
+            "checkpoint_saved", sentence, step=snapshot.step, path=str(path), bytes=size, seconds=round(seconds, 6)
+        )
+        if snapshot.id in self._lost_user_files:
+            site.journal.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")
+        return site.tell_stored(snapshot, seconds, path=printable(str(path)), destination=self._destination)
+
+    async def _tidy(self, snapshot: Snapshot, path: Path) -> None:
+        folder = self.folder
+        damaged = self._reader.damaged
+        chores = {
+            "clear partial checkpoints": partial(folder.discard_drafts_before, self._origin_of(snapshot)),
+            "move `latest`": partial(folder.move_link, damaged),
+            "delete older checkpoints": partial(folder.rotate, path, self._site.protection.keep, damaged),
+        }
+        for what, chore in chores.items():
+            try:
+                await in_background(chore)
+            except (OSError, CheckpointError) as error:
+                self._site.journal.warn(
+                    f"cannot {what} in {folder.path}: {getattr(error, 'strerror', error)}", once=True
+                )
+
+    def _note_published(self, mark: int, step: int, path: Path) -> None:
+        self._newest = path
+        self.written = pb.Written(mark=mark, step=step, path=printable(str(path)), destination=self._destination)
+
+    def _origin_of(self, snapshot: Snapshot) -> str:
+        return f"{self._site.lineup.roster.job}-{snapshot.id:016x}"
+
+    def _newest_known(self) -> Path | None:
+        with contextlib.suppress(OSError, CheckpointError):
+            if self._site.lineup.several:  # another host may have published it
+                found = (*self.folder.checkpoints(), *self._reader.resumption.candidates())
+                return next((path for path in found if path not in self._reader.damaged), None)
+        self.forget_if_moved()
+        return self._newest
+
+    def how_to_resume(self, end: pb.End) -> str:
+        if not (newest := Path(end.saved.path) if end.saved.path else self._newest_known()):
+            return ""
+        step = end.saved.step if end.saved.path else age(newest)[0]
+        is_start = printable(str(newest)) == self._resumed_from
+        if end.saved.destination if end.saved.path else self._fallback and newest.parent == self._fallback.path:
+            return f"step {step}, in another folder; to go on from it, add --resume_from={shlex.quote(str(newest))}"
+        if not (self._site.protection.named_folder or is_start):
+            folder = self._site.folder.path if self._site.shares_folder else newest.parent
+            return f"step {step}; to go on from it, add --checkpoint_dir={shlex.quote(str(folder))}"
+        resumable = end.exit_code and not (is_start and end.exit_code == 1)
+        return f"step {step}; the same command goes on from it" if resumable else ""
+
+
+def _is_long(queue: list[Snapshot]) -> bool:
+    return len(queue) > _QUEUE_LENGTH or sum(sum(waiting.sizes.values()) for waiting in queue[1:]) > _QUEUE_BYTES

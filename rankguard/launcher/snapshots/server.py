@@ -1,0 +1,134 @@
+"""Serves the saved state in this host's memory to other hosts, and takes in its ward's. `Courier` is the client."""
+
+import asyncio
+import contextlib
+import socket
+
+from google.protobuf.message import DecodeError
+
+from rankguard.launcher.controller.placement import ranks_on
+from rankguard.launcher.snapshots.context import Site
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import family_of
+from rankguard.proto.security.session import Send, Session, Steps, after
+from rankguard.state.memory import snapshot_client
+
+_PROOF_SECONDS = 10.0
+_ROSTER_SECONDS = 10.0  # a ward may hear of its new buddy before that does
+_MAX_KEY_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 20
+_MAX_STRANGERS = 128  # connections that have yet to prove themselves
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket, secret: bytes) -> None:
+        self._socket, self._session = sock, Session(secret, accepts=True)
+
+    async def handshake(self) -> None:
+        await self._perform(self._session.handshake())
+
+    async def read(self, size: int) -> bytes:
+        await self._perform(self._session.receive(data := memoryview(bytearray(size))))
+        return data.tobytes()
+
+    async def read_state(self, size: int) -> memoryview:
+        await self._perform(self._session.receive_state(data := memoryview(bytearray(size))))
+        return data
+
+    async def answer(self, state: memoryview | None) -> None:
+        """None is a refusal."""
+        await self._perform(self._session.send(snapshot_client.SIZE.pack(-1 if state is None else len(state))))
+        if state:
+            await self._perform(self._session.send_state(state))
+
+    async def _perform(self, steps: Steps) -> None:
+        loop = asyncio.get_running_loop()
+        for step in steps:
+            if isinstance(step, Send):
+                await loop.sock_sendall(self._socket, step.data)
+            else:
+                view = step.view
+                while view:
+                    view = after(view, await loop.sock_recv_into(self._socket, view))
+            await asyncio.sleep(0)  # a socket that is always ready would keep the agent's other tasks waiting
+
+
+class Depot:
+    def __init__(self, site: Site, secret: bytes) -> None:
+        self.mirrors: dict[int, bytes] = {}  # the rank-local state of the ward's ranks
+        self.sketches: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
+        self._site, self._secret = site, secret
+        self._loop = asyncio.get_running_loop()
+        self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
+
+    def listen(self, address: str) -> int:
+        listener = socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
+        listener.setblocking(False)
+        self._site.tasks.start(self._accept(listener))
+        return int(listener.getsockname()[1])
+
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                await self._strangers.acquire()
+                try:
+                    self._site.tasks.start(self._serve((await self._loop.sock_accept(listener))[0]))
+                except OSError:  # out of descriptors, for now
+                    self._strangers.release()
+                    await asyncio.sleep(0.1)
+
+    async def _serve(self, sock: socket.socket) -> None:
+        with sock, contextlib.suppress(OSError, DecodeError, ValueError):
+            try:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+                connection = _Connection(sock, self._secret)
+                async with asyncio.timeout(_PROOF_SECONDS):
+                    await connection.handshake()
+            finally:
+                self._strangers.release()
+            while True:
+                delivers, key_bytes, offset, size = snapshot_client.REQUEST.unpack(
+                    await connection.read(snapshot_client.REQUEST.size)
+                )
+                key = await connection.read(min(key_bytes, _MAX_KEY_BYTES))
+                if delivers:
+                    await self._take(connection, pb.Parcel.FromString(key), size)
+                else:
+                    await self._give(connection, key, offset, size)
+
+    async def _give(self, connection: _Connection, key: bytes, offset: int, size: int) -> None:
+        kind, *numbers = key.split()
+        data: memoryview | None = None
+        if kind == b"image":
+            snapshot, image = map(int, numbers)
+            region = self._site.shelf.regions_of(snapshot).get(image)  # which keeps it in use
+            data = region.view().data if region else None
+        elif kind == b"mirror":
+            data = memoryview(self.mirrors.get(int(*numbers), b""))
+        elif kind == b"sketch":
+            await self._site.changes.until(lambda: key in self.sketches)
+            data = memoryview(self.sketches[key])
+        await connection.answer(data if data is None else data[offset:][: size if size >= 0 else None])
+
+    async def _take(self, connection: _Connection, parcel: pb.Parcel, size: int) -> None:
+        site = self._site
+
+        def is_from_ward() -> bool:
+            ward = site.lineup.ward
+            return ward.agent == parcel.agent and not ward.vacant and parcel.rank in ranks_on(ward)
+
+        async with asyncio.timeout(_ROSTER_SECONDS):
+            await site.changes.until(is_from_ward)
+        if not site.regions.fits(parcel.rank, size, 1):
+            raise ConnectionError
+        if not parcel.HasField("snapshot"):
+            mirror = bytes(await connection.read_state(size))
+            self.mirrors |= {parcel.rank: mirror} if is_from_ward() else {}
+        else:
+            region = site.regions.take(parcel.rank, size)
+            for offset in range(0, size, _CHUNK_BYTES):
+                region.write(offset, await connection.read_state(min(size - offset, _CHUNK_BYTES)))
+            if is_from_ward():
+                site.shelf.add_for_ward(parcel.snapshot, parcel.rank, region)
+        await connection.answer(memoryview(b""))

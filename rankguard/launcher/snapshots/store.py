@@ -1,0 +1,90 @@
+"""The snapshots in this host's memory: its own ranks' images, and those that it keeps for its ward."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rankguard.launcher.snapshots.regions import Region
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.constants import generation_of
+
+_UNCONFIRMED = 2  # hosts are at most one snapshot apart, so their newest two have one in common
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """What one host has of it."""
+
+    id: int
+    mark: int
+    step: int
+    images: int  # in all
+    loop: int = 0
+    regions: dict[int, Region] = field(default_factory=dict)  # by image
+    to_disk: bool = False
+    read_from: Path | None = None
+    origin: str = ""  # of that checkpoint
+    stall_seconds: float = 0.0
+    error: str = ""
+    disk_error: str = ""  # on_save could not write its files
+
+    @classmethod
+    def like(cls, held: pb.Held) -> "Snapshot":
+        return cls(held.id, held.mark, held.step, held.images, held.loop)
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        return {image: region.size for image, region in self.regions.items()}
+
+    def held(self) -> pb.Held:
+        held = pb.Held(id=self.id, mark=self.mark, step=self.step, loop=self.loop, images=self.images, sizes=self.sizes)
+        held.path = os.fsencode(self.read_from or "")
+        held.origin = self.origin
+        return held
+
+
+class Shelf:
+    """Those that are checked."""
+
+    def __init__(self) -> None:
+        self.own: dict[int, Snapshot] = {}  # by id
+        self.wards: dict[int, Snapshot] = {}
+        self._common = -1
+
+    @property
+    def newest(self) -> Snapshot | None:
+        return self.own[max(self.own)] if self.own else None
+
+    def held(self) -> list[pb.Held]:
+        return [snapshot.held() for snapshot in (*self.own.values(), *self.wards.values())]
+
+    def regions_of(self, snapshot: int) -> dict[int, Region]:
+        found = (kept[snapshot].regions for kept in (self.wards, self.own) if snapshot in kept)
+        return {image: region for regions in found for image, region in regions.items()}
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.own[snapshot.id] = snapshot
+        self._thin_out()
+
+    def add_for_ward(self, held: pb.Held, image: int, region: Region) -> None:
+        self.wards.setdefault(held.id, Snapshot.like(held)).regions[image] = region
+        self._thin_out()
+
+    def note_common(self, snapshot: int) -> None:
+        """Every host has this one, and so has its buddy. No older one can be needed."""
+        self._common = max(self._common, snapshot)
+        self._thin_out()
+
+    def keep_only(self, snapshot: int | None) -> None:
+        """The job has gone back, and what came later is not its history."""
+        self.own, self.wards = (
+            {id_: s for id_, s in kept.items() if id_ == snapshot} for kept in (self.own, self.wards)
+        )
+        self._common = -1 if snapshot is None else snapshot
+
+    def _thin_out(self) -> None:
+        for kept in (self.own, self.wards):
+            current = generation_of(max(kept, default=0))
+            unconfirmed = sorted(id_ for id_ in kept if id_ > self._common and generation_of(id_) == current)
+            for id_ in [id_ for id_ in kept if id_ < self._common] + unconfirmed[:-_UNCONFIRMED]:
+                del kept[id_]

@@ -1,0 +1,1 @@
+"""The ranks of this host and their processes."""

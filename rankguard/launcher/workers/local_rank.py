@@ -1,0 +1,203 @@
+"""One rank on this host: the memory that outlives its processes, and its current process."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from rankguard.errors import UsageError
+from rankguard.faults import exits
+from rankguard.faults.wording import gist
+from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.logs.console import STDERR, STDOUT
+from rankguard.launcher.logs.error_file import Record, read_record
+from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.worker_output import OutputPipe
+from rankguard.launcher.system.oom import OomWatch
+from rankguard.launcher.system.processes import Child, kill_all, members
+from rankguard.launcher.workers.environment import own_variables
+from rankguard.launcher.workers.process import WorkerProcess
+from rankguard.launcher.workers.spawner import Blank
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.status_page import Page
+from rankguard.state.memory.files import ArenaFiles, FileLimitError, file_limit, new_slot_files
+from rankguard.supervisor.detect.root_cause import may_come_from_elsewhere
+
+_LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
+_LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death
+_SIGNAL_SPREAD_SECONDS = 0.2
+_LINGER_SECONDS = 10.0
+
+
+class LocalRank:
+    def __init__(
+        self,
+        number: int,
+        options: Options,
+        journal: Journal,
+        oom: OomWatch,
+        arena_files: ArenaFiles,
+        report: Callable[[pb.Report], None],
+    ) -> None:
+        self.number = number
+        self.injections = [i for i in options.injections if i.rank == number]  # those that have not struck yet
+        self._options = options
+        self._journal = journal
+        self._oom = oom
+        self._report = report
+        # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
+        self._page_fd = os.memfd_create("rankguard-page")
+        self.handover_fd = os.memfd_create("rankguard-handover")
+        self.slot_fds = new_slot_files()
+        if ctypes.sizeof(Page) > file_limit():
+            raise UsageError(str(FileLimitError(ctypes.sizeof(Page))))
+        self.page = Page.mapped(self._page_fd)
+        agents_end, self._arena_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        agents_end.setblocking(False)
+        asyncio.get_running_loop().add_reader(agents_end, arena_files.answer, agents_end)
+        self._steps_reported = 0
+        self._error_file = Path()
+        self._warned_of_lingering = False
+        self._process: WorkerProcess | None = None
+
+    @property
+    def child(self) -> Child | None:
+        return self._process.child if self._process else None
+
+    @property
+    def supervised(self) -> bool:
+        """Whether its current or last process has called a resilient function."""
+        return bool(self.page.claimed)
+
+    def health(self) -> pb.Health:
+        health, self._steps_reported = self.page.health(self.number, self._steps_reported)
+        return health
+
+    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start) -> None:
+        options, number = self._options, self.number
+        assignment.local_rank = options.layout.local_rank(number)
+        assignment.runs_in_our_python = bool(options.task.python_arguments)
+        assignment.dry_run = options.layout.sim_level is not None
+        assignment.schedule.CopyFrom(options.protection.schedule)
+        assignment.stop_signals[:] = options.stop_signals
+        assignment.log_folder = os.fsencode(self._journal.folder if self._journal.keeps_logs else "")
+        folder = self._journal.attempt_folder(start.restart_count, assignment.local_rank)
+        self._error_file = folder / "error.json"
+        self._journal.disk.change(self._error_file.unlink)
+        variables = own_variables(options, number, start, self._error_file)
+        assignment.environment.update({name: os.fsencode(value) for name, value in variables.items()})
+        assignment.injections.extend(self.injections)
+        cpus, assignment.memory_nodes[:] = options.bindings.of(assignment.local_rank)
+        if cpus:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(blank.child.pid).cpu_affinity(cpus)
+        self.page.phase = pb.SETUP
+        self.page.claimed = self.page.dismissed = self.page.allowance = 0
+        self._report(pb.Report(rank=number, started=pb.Started(pid=blank.child.pid, passed=self.page.passed)))
+        stdout, stderr = (
+            OutputPipe(stream, number, folder, options, self._journal, lambda: self.supervised)
+            for stream in (STDOUT, STDERR)
+        )
+        self._process = WorkerProcess(blank, stdout, stderr, self._heard)
+        self._process.begin(assignment, [self._page_fd, self.handover_fd, self._arena_link.fileno(), *self.slot_fds])
+        self._warned_of_lingering = False
+
+    def send(self, order: pb.Order) -> None:
+        if self._process:
+            self._process.send(order)
+
+    async def follow(self, job_signalled: Callable[[], bool]) -> None:
+        """Waits for the process that was just seated to end, unless it is dismissed first."""
+        process = self._process
+        if process is None:
+            return
+        code = await asyncio.shield(process.child.exit)
+        if code and (-code in self._options.signals or code - 128 in self._options.signals):
+            # A scheduler signals every process. A shell script dies of that at once, and its Python may want to save.
+            await asyncio.sleep(_SIGNAL_SPREAD_SECONDS)
+            if job_signalled():
+                return
+        if not process.dismissed:
+            process.close()
+            self._exited(process, code)
+            await asyncio.sleep(_LEFTOVER_SECONDS)
+            await asyncio.to_thread(kill_all, lambda: members([process.child]))
+
+    def tick(self) -> None:
+        """Call it a few times a second."""
+        if process := self._process:
+            process.stdout.show_unfinished()
+            process.stderr.show_unfinished()
+            if process.stderr.crashed_for() > _LINGER_SECONDS and not self._warned_of_lingering:
+                self._warned_of_lingering = True
+                fault = exits.from_last_words(*process.last_lines())
+                self._journal.warn(
+                    f"rank {self.number} has not exited {_LINGER_SECONDS:.0f} s after an uncaught exception; a thread "
+                    f"or an exit handler may be keeping it: {fault.message if fault else 'see its log'}"
+                )
+
+    def is_failing_like(self, exited: pb.Exited) -> bool:
+        if not (self._process and exited.code > 0 and exited.fault.details):
+            return False
+        self._process.drain()
+        return gist(exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))) == gist(exited.fault)
+
+    def record(self) -> Record | None:
+        return self._journal.disk.read(partial(read_record, self._error_file))
+
+    def failing(self) -> pb.Fault | None:
+        """The exception that a living process has just recorded or printed, as it would on its way out."""
+        if record := self.record():
+            return record.fault
+        if not self._process:
+            return None
+        self._process.drain()
+        return exits.from_last_words(*self._process.last_lines(_LAST_WORDS_SECONDS))
+
+    def dismiss(self) -> WorkerProcess | None:
+        """The process is to end on the controller's order, so its exit is not reported."""
+        process, self._process = self._process, None
+        if process:
+            process.dismissed = self.page.dismissed = True
+        return process
+
+    def _heard(self, report: pb.Report) -> None:
+        report.rank = self.number
+        if report.HasField("injected"):
+            self.injections.remove(report.injected)
+            return
+        fault = report.fault
+        where = f"step {fault.step}" if self.page.mark else "the resilient function"
+        if may_come_from_elsewhere(fault):  # the controller adds the traceback, if it blames this rank
+            self._log(f"{where} was cut short: {fault.message}")
+        elif report.HasField("fault"):
+            self._log(f"{fault.kind} fault in {where}: {fault.message}\n{fault.details}")
+        elif report.HasField("stuck") and not report.stuck.as_planned:
+            self._log(f"the main thread did not stop; it is at\n{report.stuck.stack}")
+        self._report(report)
+
+    def _exited(self, process: WorkerProcess, code: int) -> None:
+        self._process = None
+        stderr, stdout = process.last_lines(_LAST_WORDS_SECONDS)
+        if code > 0 and not (stderr or stdout):  # it may have been slow to leave
+            stderr, stdout = process.last_lines()
+        if exits.fatal_signal(code) == signal.SIGKILL and self._oom.confirms_kill():
+            fault = exits.out_of_memory()
+        elif code and (record := self.record()):
+            fault = record.fault
+        else:
+            fault = exits.from_exit(code, stderr, stdout)
+        fault.step = self.page.step
+        if code and not fault.error_type:
+            self._log(f"the process {fault.message}")
+        self._report(pb.Report(rank=self.number, exited=pb.Exited(code=code, passed=self.page.passed, fault=fault)))
+
+    def _log(self, text: str) -> None:
+        self._journal.tell_rank_log(self.number, text)

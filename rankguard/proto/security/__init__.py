@@ -1,0 +1,1 @@
+"""The token, the keys that follow from it, and TLS."""

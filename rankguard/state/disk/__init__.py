@@ -1,0 +1,1 @@
+"""Checkpoints, and a job's folder of them."""

@@ -1,0 +1,183 @@
+"""Moves a saved state between memory and a checkpoint's files.
+
+Hosts fill one draft together. Each leaves a receipt for each image, and the one that finds them all seals it.
+"""
+
+import json
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rankguard.errors import CheckpointError
+from rankguard.state.disk import manifest
+from rankguard.state.disk.manifest import (
+    CHUNK_BYTES,
+    MANIFEST,
+    Damaged,
+    Lineage,
+    Manifest,
+    ShardTable,
+    Stamp,
+    image_name,
+)
+from rankguard.state.disk.publishing import discard, sync
+from rankguard.state.format.rank_file import Contents, Image, Notes
+from rankguard.state.format.reader import SavedState
+from rankguard.state.format.tree import Packed, Raw
+
+USER_FOLDER = "user"  # what `on_save` wrote
+_RECEIPTS, _SEALING = ".receipts", ".sealing"
+
+
+def write_images(draft: Path, images: Mapping[int, Raw]) -> None:
+    """Writes, syncs and reads back those that no host has written yet. An OSError leaves no half-written file."""
+    for name in (USER_FOLDER, _RECEIPTS):
+        (draft / name).mkdir(parents=True, exist_ok=True)
+    for path in user_files(draft):
+        sync(path)
+    for rank, data in images.items():
+        if not (receipt := draft / _RECEIPTS / str(rank)).exists():
+            try:
+                image = Image.parse(data)
+            except ValueError as error:
+                raise CheckpointError(f"{image_name(rank)} could never be read: {error}") from None
+            stamp = _place(draft, draft / image_name(rank), data.data)
+            manifest.read_checked(draft, image_name(rank), stamp)
+            _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, image, stamp)).encode()))
+
+
+def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage) -> bool:
+    """Writes the manifest and reads it back. False if images are missing, or another host has the job in hand."""
+    try:
+        if len(list((draft / _RECEIPTS).iterdir())) < world_size:
+            return False
+        (draft / _SEALING).mkdir()
+    except (FileExistsError, FileNotFoundError):
+        return False
+    try:
+        files, shards = _read_receipts(draft, world_size)
+        for path in user_files(draft):
+            with path.open("rb") as file:
+                files[str(path.relative_to(draft))] = manifest.stamp_of(iter(partial(file.read, CHUNK_BYTES), b""))
+        listing = Manifest(step, world_size, files, origin, lineage)
+        _place(draft, draft / MANIFEST, memoryview(manifest.manifest_bytes(listing, shards)))
+        if manifest.read_manifest(draft) != listing:
+            raise Damaged(f"{MANIFEST} does not read back as it was written")
+    except (OSError, CheckpointError):
+        unseal(draft)
+        raise
+    return True
+
+
+def _receipt_for(rank: int, image: Image, stamp: Stamp) -> dict[str, Any]:
+    """Its checksum, where its pieces lie in the global tensors, and which of its shards other ranks were to write."""
+    contents = image.contents
+    pieces = {}
+    for name, tensor in image.shared.items():
+        *_, spans, whole_shape = contents.shards.get(name, (None, tensor.shape))
+        offset = [runs[0][0] if runs else 0 for runs in spans] if spans else [0] * len(whole_shape)
+        pieces[name] = {"file": image_name(rank), "dtype": tensor.dtype, "global_shape": whole_shape, "offset": offset}
+    writers = {name: writer for tensors in contents.tensors.values() for name, writer in tensors.items()}
+    shards = [[name, writers[name], repr(spans)] for name, (_, _, spans, _) in contents.shards.items()]
+    return {"bytes": stamp.bytes, "xxh3_128": stamp.xxh3_128, "pieces": pieces, "shards": shards}
+
+
+def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], ShardTable]:
+    """Raises CheckpointError if a shard is missing. It holds one receipt at a time, since all may not fit in memory."""
+
+    def receipt_of(rank: int) -> Any:
+        return json.loads((draft / _RECEIPTS / str(rank)).read_bytes())
+
+    awaited: dict[int, set[tuple[str, str]]] = defaultdict(set)  # by writer
+    for rank in range(world_size):
+        for name, writer, spans in receipt_of(rank)["shards"]:
+            if writer != rank:
+                awaited[writer].add((name, spans))
+    files, table = {}, ShardTable()
+    for rank in range(world_size):
+        receipt = receipt_of(rank)
+        written = {(name, spans) for name, _, spans in receipt["shards"] if name in receipt["pieces"]}
+        if missing := awaited.pop(rank, set()) - written:
+            raise CheckpointError(f"rank {rank} was to write a shard of {min(missing)[0]}, and has not")
+        files[image_name(rank)] = Stamp(receipt["bytes"], receipt["xxh3_128"])
+        for name, piece in receipt["pieces"].items():
+            table.add(name, piece)
+    return files, table
+
+
+def write_alone(draft: Path, step: int, items: Mapping[str, Packed], framework: str) -> None:
+    """A whole checkpoint of one rank, with no job and no state of that rank's own."""
+    image = Image.of_rank(0, Contents(0, step, 0, 1, Notes([], framework=framework)), items, {})
+    write_images(draft, {0: np.concatenate(image.pieces())})
+    seal(draft, step, 1, origin="", lineage=Lineage())
+    clear_receipts(draft)
+    (draft / USER_FOLDER).rmdir()
+
+
+def unseal(draft: Path) -> None:
+    """Allows another try."""
+    discard(draft / _SEALING)
+
+
+def clear_receipts(checkpoint: Path) -> None:
+    for name in (_RECEIPTS, _SEALING):
+        discard(checkpoint / name)
+
+
+def read_images(
+    path: Path, listing: Manifest, take: Callable[[int, int, bytes], None], wanted: Container[int]
+) -> dict[int, int]:
+    """`take` gets a rank, an offset and bytes of its image. Returns their sizes. The user's files go with image 0."""
+    ranks = {image_name(rank): rank for rank in range(listing.world_size)}
+    for name, stamp in listing.files.items():
+        if ranks.get(name, 0) in wanted:
+            manifest.read_checked(path, name, stamp, partial(take, ranks[name]) if name in ranks else lambda *_: None)
+    return {rank: listing.files[name].bytes for name, rank in ranks.items() if rank in wanted}
+
+
+def read_checkpoint(path: Path) -> SavedState:
+    listing, images = manifest.read_manifest(path), {}
+
+    def take(rank: int, offset: int, data: bytes) -> None:
+        if not offset:
+            images[rank] = np.empty(listing.files[image_name(rank)].bytes, np.uint8)
+        images[rank][offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+
+    read_images(path, listing, take, ranks := range(listing.world_size))
+    return SavedState([images.get(rank, np.empty(0, np.uint8)) for rank in ranks])
+
+
+def user_files(draft: Path) -> list[Path]:
+    return [path for path in sorted((draft / USER_FOLDER).rglob("*")) if path.is_file()]
+
+
+def _place(draft: Path, path: Path, data: memoryview) -> Stamp:
+    """By way of a file beside the draft: a host and its buddy may both be writing this one."""
+    beside = draft.with_name(f"{draft.name}.{secrets.token_hex(4)}-{path.name}")
+    try:
+        stamp = _write(beside, data)
+        beside.rename(path)
+    except OSError:
+        beside.unlink(missing_ok=True)
+        raise
+    return stamp
+
+
+def _write(path: Path, data: memoryview) -> Stamp:
+    with path.open("wb") as file:
+
+        def written() -> Iterator[memoryview]:
+            for offset in range(0, len(data), CHUNK_BYTES):
+                file.write(chunk := data[offset : offset + CHUNK_BYTES])
+                yield chunk
+
+        stamp = manifest.stamp_of(written())
+        file.flush()
+        os.fsync(file.fileno())
+    return stamp

@@ -1,0 +1,1 @@
+"""The stored format, which is the same in memory and on disk."""

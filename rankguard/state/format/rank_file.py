@@ -1,0 +1,258 @@
+"""One rank's part of a saved state: a safetensors file, the same in memory and on disk.
+
+The library is not used to write it, because the tensors must go from live objects to their place in one copy.
+"""
+
+import heapq
+import json
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.shards import Ranks, Spans, extent
+from rankguard.state.format.tree import Packed, Raw
+
+_LENGTH = struct.Struct("<Q")
+_MAX_HEADER_BYTES = 100 << 20  # as safetensors has it
+_METADATA, _OURS = "__metadata__", "rankguard"
+_OWN = "own/"
+_WIDEST_BYTES = 16  # of a complex128
+# By the name that numpy and torch have for each. Any other type is stored as bytes.
+_DTYPES = {
+    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+
+
+class Bytes(Protocol):
+    """An image in this host's memory, or in another's."""
+
+    def __getitem__(self, span: slice, /) -> Raw: ...
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: list[int]
+    source: Bytes
+    span: slice = field(default_factory=lambda: slice(None))
+
+    @property
+    def raw(self) -> Raw:
+        return self.source[self.span]
+
+
+@dataclass
+class Notes:
+    """What is known of the items, apart from their values."""
+
+    compared: list[str]  # the objects, which have shown that they are equal on their replicas
+    unvouched: list[str] = field(default_factory=list)  # models that are neither wrapped nor declared
+    never_finite: list[str] = field(default_factory=list)  # tensors that the script itself made so, such as masks
+    layouts: dict[str, str] = field(default_factory=dict)  # an item whose layout is another now is resharded
+    partitioned: list[str] = field(default_factory=list)  # each rank has other entries of these items' dicts
+    exports: dict[str, Any] = field(default_factory=dict)  # for `rankguard.load`, by item
+    framework: str = "torch"
+
+
+@dataclass
+class Contents:
+    """What a rank's saved state is, apart from its bytes."""
+
+    mark: int
+    step: int
+    loop: int
+    world_size: int
+    notes: Notes
+    skeletons: dict[str, str] = field(default_factory=dict)
+    holders: dict[str, Ranks] = field(default_factory=dict)  # of the items that not all ranks hold
+    tensors: dict[str, dict[str, int]] = field(default_factory=dict)  # each item's buffers, and who wrote them
+    shards: dict[str, tuple[Ranks, Ranks, Spans, list[int]]] = field(default_factory=dict)  # with the shape
+
+
+def _stored(contents: Contents) -> dict[str, Any]:
+    """These keys are the file format, so they stay as they are when a field gets another name."""
+    notes = contents.notes
+    return {
+        "mark": contents.mark,
+        "step": contents.step,
+        "loop": contents.loop,
+        "world_size": contents.world_size,
+        "notes": {
+            "compared": notes.compared,
+            "unvouched": notes.unvouched,
+            "never_finite": notes.never_finite,
+            "layouts": notes.layouts,
+            "partitioned": notes.partitioned,
+            "exports": notes.exports,
+            "framework": notes.framework,
+        },
+        "skeletons": contents.skeletons,
+        "holders": contents.holders,
+        "tensors": contents.tensors,
+        "shards": contents.shards,  # each as [mesh, replicas, spans, global shape]
+    }
+
+
+def _from_stored(stored: Any) -> Contents:
+    notes = stored["notes"]
+    return Contents(
+        mark=stored["mark"],
+        step=stored["step"],
+        loop=stored["loop"],
+        world_size=stored["world_size"],
+        notes=Notes(
+            compared=notes["compared"],
+            unvouched=notes.get("unvouched", []),
+            never_finite=notes.get("never_finite", []),
+            layouts=notes.get("layouts", {}),
+            partitioned=notes.get("partitioned", []),
+            exports=notes.get("exports", {}),
+            framework=notes.get("framework", "torch"),
+        ),
+        skeletons=stored.get("skeletons", {}),
+        holders=stored.get("holders", {}),
+        tensors=stored.get("tensors", {}),
+        shards=stored.get("shards", {}),
+    )
+
+
+@dataclass(frozen=True)
+class Image:
+    tensors: dict[str, Tensor]
+    contents: Contents
+
+    @classmethod
+    def of_rank(
+        cls,
+        rank: int,
+        contents: Contents,
+        items: Mapping[str, Packed],
+        leaves: Leaves,
+        writer_of: Callable[[Ranks], int] | None = None,
+    ) -> "Image":
+        """Unless the writers are given, the replicas share out the objects' tensors; the first takes the data."""
+        named = {key: named_tensors(key, packed) for key, packed in items.items()}
+        writers, shared_out = {}, defaultdict(list)
+        for key, packed in items.items():
+            for index, (name, tensor, whole_shape) in enumerate(named[key]):
+                replicas = packed.replicas(index)
+                writers[name] = writer_of(replicas) if writer_of else min(replicas, default=0)
+                if not writer_of and key in contents.notes.compared:
+                    shared_out[replicas].append((-len(tensor.raw), name))
+                if shard := packed.shards.get(index):
+                    contents.shards[name] = (shard.mesh, shard.replicas, shard.spans, whole_shape)
+        for replicas, sizes in shared_out.items():  # each of them reckons the same shares
+            loads = [(0, number) for number in replicas or range(contents.world_size)]
+            for negative_size, name in sorted(sizes):
+                load, writers[name] = loads[0]
+                heapq.heapreplace(loads, (load - negative_size, writers[name]))
+        for key, packed in items.items():
+            contents.skeletons[key] = packed.skeleton
+            contents.tensors[key] = {name: writers[name] for name, _, _ in named[key]}
+            contents.holders |= {key: packed.holders} if packed.holders else {}
+        tensors = {name: tensor for found in named.values() for name, tensor, _ in found if writers[name] == rank}
+        for name, data in leaves.items():
+            tensors[_OWN + name] = Tensor("U8", [len(data)], np.frombuffer(data, np.uint8))
+        return cls(tensors, contents)
+
+    @classmethod
+    def parse(cls, data: Bytes) -> "Image":
+        """Reads only the header. Raises ValueError if it is no image."""
+        try:
+            start = _LENGTH.size + _LENGTH.unpack(data[: _LENGTH.size].tobytes())[0]
+            if start > _MAX_HEADER_BYTES:
+                raise ValueError("its header is over the limit")
+            header = json.loads(data[_LENGTH.size : start].tobytes())
+            ours = json.loads(header.pop(_METADATA)[_OURS])
+            tensors = {
+                name: Tensor(entry["dtype"], entry["shape"], data, slice(*(start + at for at in entry["data_offsets"])))
+                for name, entry in header.items()
+            }
+            return cls(tensors, _from_stored(ours))
+        except (struct.error, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"its header is malformed ({error!r})") from None
+
+    def pieces(self) -> list[Raw]:
+        """The file's bytes, in order. Wider types come first, so that each tensor is aligned with no gaps."""
+        header: dict[str, Any] = {_METADATA: {_OURS: json.dumps(_stored(self.contents))}}
+        ordered = sorted(self.tensors.items(), key=lambda item: _alignment(len(item[1].raw)), reverse=True)
+        offset = 0
+        for name, tensor in ordered:
+            header[name] = {
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+                "data_offsets": [offset, offset + len(tensor.raw)],
+            }
+            offset += len(tensor.raw)
+        text = json.dumps(header).encode()
+        text += b" " * (-(_LENGTH.size + len(text)) % 64)
+        return [np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8), *(tensor.raw for _, tensor in ordered)]
+
+    @property
+    def leaves(self) -> Leaves:
+        return {name[len(_OWN) :]: t.raw.tobytes() for name, t in self.tensors.items() if name.startswith(_OWN)}
+
+    @property
+    def shared(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(_OWN)}
+
+
+def _alignment(size: int) -> int:
+    """The largest power of two, up to the size of the widest type, that divides it. An empty tensor needs none."""
+    return math.gcd(size, _WIDEST_BYTES) if size else 0
+
+
+def named_tensors(key: str, packed: Packed) -> list[tuple[str, Tensor, list[int]]]:
+    """In the order of the buffers: a name such as `item/model/head.weight`, the tensor, and its global shape."""
+    found: dict[int, tuple[str, Tensor, list[int]]] = {}
+    for path, index, kind, description in _arrays_in(json.loads(packed.skeleton), f"item/{key}"):
+        raw, shard = packed.buffers[index], packed.shards.get(index)
+        dtype, shape = _type_of(kind, description) or ("U8", [len(raw)])
+        if shard and _type_of(kind, description):
+            shape = extent(shard.spans)
+        found.setdefault(index, (path, Tensor(dtype, shape, raw), description["shape"] if shard else shape))
+    named: dict[str, tuple[str, Tensor, list[int]]] = {}
+    for index, (path, tensor, whole_shape) in sorted(found.items()):
+        name = f"{path}#{index}" if path in named else path
+        named[name] = (name, tensor, whole_shape)
+    return list(named.values())
+
+
+def _arrays_in(node: Any, path: str) -> Iterator[tuple[str, int, str, Any]]:
+    if not isinstance(node, list):
+        return
+    tag, *parts = node
+    if tag == "array":
+        index, kind, description = parts
+        yield path, index, kind, description
+    elif tag in ("dict", "OrderedDict", "Counter", "node"):
+        for position, (key, value) in enumerate(parts[tag == "node" :]):
+            yield from _arrays_in(key, f"{path}/key {position}")
+            yield from _arrays_in(value, f"{path}/{position if isinstance(key, list) else key}")
+    else:
+        for position, part in enumerate(parts):
+            yield from _arrays_in(part, f"{path}/{position}")
+
+
+def _type_of(kind: str, description: Any) -> tuple[str, list[int]] | None:
+    if kind == "numpy":
+        dtype, shape = np.dtype(description[0]), description[1]
+        name = dtype.name if dtype.isnative else ""
+    elif kind == "framework" and "shape" in description and "parts" not in description:
+        name, shape = description["dtype"], description["shape"]
+        shape = [shape[dimension] for dimension in description.get("order", range(len(shape)))]
+    else:
+        return None
+    return (_DTYPES[name], shape) if name in _DTYPES else None

@@ -1,0 +1,144 @@
+"""Reads a saved state: a rank's items as it saved them, or an item as one whole, to be cut in another way."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rankguard.errors import CheckpointError
+from rankguard.state.format.rank_file import Bytes, Contents, Image, Tensor
+from rankguard.state.format.shards import Shard, Spans, extent
+from rankguard.state.format.tree import Packed, Raw, from_raw, rebuild
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One of a framework's arrays, in the pieces that were saved. Only those that a cut touches are read."""
+
+    name: str
+    description: dict[str, Any]
+    pieces: Sequence[tuple[Spans | None, Tensor]]
+
+    @property
+    def shape(self) -> list[int] | None:
+        return self.description.get("shape")
+
+    def whole(self) -> tuple[Any, Raw]:
+        """As `Arrays.from_raw` takes it."""
+        if "mesh" not in self.description:
+            return self.description, self.pieces[0][1].raw
+        return self.cut([[(0, size)] for size in self.description["shape"]])
+
+    def cut(self, spans: Spans) -> tuple[Any, Raw]:
+        if "summed" in self.description or "parts" in self.description:
+            raise CheckpointError(
+                f"{self.name} is sparse, or the terms of a sum, and fits only the layout that saved it"
+            )
+        shape, wanted = extent(spans), list(map(_indices, spans))
+        description = {"dtype": self.description["dtype"], "device": self.description["device"], "shape": shape}
+        result, filled = np.empty([*shape, 0], np.uint8), 0
+        for held, tensor in self.pieces:
+            held = [[(0, size)] for size in self.description["shape"]] if held is None else held
+            shared = [np.intersect1d(a, _indices(b), True, True)[1:] for a, b in zip(wanted, held, strict=True)]
+            if not (count := math.prod(len(ours) for ours, _ in shared)):
+                continue
+            order = self.description.get("order", range(len(shape)))
+            piece = tensor.raw.reshape([*(extent(held)[dimension] for dimension in order), -1])
+            piece = piece.transpose([*np.argsort(order), len(shape)])
+            result = result if filled else np.empty([*shape, piece.shape[-1]], np.uint8)
+            result[_selector([ours for ours, _ in shared])] = piece[_selector([theirs for _, theirs in shared])]
+            filled += count
+        if filled < math.prod(shape):
+            raise CheckpointError(f"the saved shards of {self.name} do not make a whole")
+        return description, result.reshape(-1)
+
+
+class SavedState:
+    """Every rank's image, each opened when it is first needed. Raises ValueError if one is malformed."""
+
+    def __init__(self, images: Sequence[Bytes]) -> None:
+        self.size = len(images)
+        self._sources = images
+        self._opened: dict[int, Image] = {}
+
+    def image(self, rank: int) -> Image:
+        if rank not in self._opened:
+            self._opened[rank] = Image.parse(self._sources[rank])
+        return self._opened[rank]
+
+    def packed(self, key: str, rank: int) -> Packed:
+        """It views the images that are in this host's memory."""
+        contents = self.image(rank).contents
+        names = contents.tensors[key]
+        return Packed(
+            contents.skeletons[key],
+            [self._tensor(name, writer).raw for name, writer in names.items()],
+            tuple(contents.holders.get(key, ())),
+            {index: _shard(contents, name) for index, name in enumerate(names) if name in contents.shards},
+        )
+
+    def whole(self, key: str, rank: int, make: Callable[[Spread], object] = lambda spread: spread) -> Any:
+        """The item that this rank had a share in, with what `make` makes of each of the framework's arrays."""
+        if key not in self.image(rank).contents.notes.partitioned:
+            return self._tree(key, rank, make)
+        whole, *others = (self._tree(key, number, make) for number in range(self.size))
+        for other in others:
+            for name, entries in other.items():
+                if isinstance(entries, dict):
+                    whole[name] = dict(sorted((whole[name] | entries).items()))
+        return whole
+
+    def differs_by_group(self, key: str) -> bool:
+        """Whether the groups that hold an item had other values in it, outside the arrays that all ranks shard."""
+        first, *others = everyone = [self.image(rank).contents for rank in range(self.size)]
+        if any(other.skeletons[key] != first.skeletons[key] for other in others):
+            return True
+        for name in first.tensors[key]:
+            if name in first.shards and not _shard(first, name).mesh:
+                continue
+            places = {c.tensors[key][name]: name in c.shards and repr(_shard(c, name).spans) for c in everyone}
+            found = {(at, xxhash.xxh3_64_digest(self._tensor(name, writer).raw.data)) for writer, at in places.items()}
+            if len(found) > len(set(places.values())):
+                return True
+        return False
+
+    def _tree(self, key: str, rank: int, make: Callable[[Spread], object]) -> Any:
+        contents = self.image(rank).contents
+        names = list(contents.tensors[key].items())
+
+        def make_array(index: int, kind: str, description: Any) -> object:
+            name, writer = names[index]
+            if kind != "framework":
+                return from_raw(kind, description, self._tensor(name, writer).raw, None, False)
+            if name not in contents.shards:
+                return make(Spread(name, description, [(None, self._tensor(name, writer))]))
+            members = (self.image(number).contents for number in contents.shards[name][0] or range(self.size))
+            shards = {repr(member.shards[name][2]): member for member in members}.values()
+            pieces = [(member.shards[name][2], self._tensor(name, member.tensors[key][name])) for member in shards]
+            return make(Spread(name, description, pieces))
+
+        return rebuild(contents.skeletons[key], make_array)
+
+    def _tensor(self, name: str, writer: int) -> Tensor:
+        if name not in (tensors := self.image(writer).tensors):
+            raise ValueError(f"no rank has written {name}")
+        return tensors[name]
+
+
+def _shard(contents: Contents, name: str) -> Shard:
+    mesh, replicas, spans, _ = contents.shards[name]
+    return Shard(mesh=tuple(mesh), replicas=tuple(replicas), spans=spans)
+
+
+def _indices(runs: Sequence[Sequence[int]]) -> Any:
+    return np.concatenate([np.arange(0), *(np.arange(start, stop) for start, stop in runs)])
+
+
+def _selector(indices: Sequence[Any]) -> tuple[Any, ...]:
+    """Slices where they will do: they copy nothing."""
+    if all((np.diff(along) == 1).all() for along in indices):
+        return tuple(slice(along[0], along[-1] + 1) for along in indices)
+    return np.ix_(*indices)

@@ -1,0 +1,252 @@
+"""A nested value as a JSON skeleton and the raw bytes of its arrays."""
+
+import json
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PosixPath
+from typing import Any, Protocol, cast
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from rankguard.errors import UsageError
+from rankguard.state.format.device_buffer import Afar, fetched, in_host_memory
+from rankguard.state.format.device_buffer import Raw as Raw
+from rankguard.state.format.shards import EVERYONE, Ranks, Shard, replicas_within
+
+_AS_JSON = (type(None), bool, int, float, str)
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
+_LENGTH = struct.Struct("<Q")
+_SCALAR_BYTES = 8
+
+# Of the settings, which are the plain values and the arrays no larger than a scalar; and of the other arrays.
+Digest = tuple[int, int]
+
+
+class Arrays(Protocol):
+    """A framework's own types."""
+
+    def to_raw(self, value: object) -> tuple[Any, Raw | Afar] | None:
+        """A JSON description and the bytes, which may be a view; None for another's type."""
+
+    def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
+        """With `share`, the result may be a view of `raw`, and stays in host memory."""
+
+    def shard(self, value: object) -> Shard | None:
+        """For an array of which `to_raw` gives only this rank's piece."""
+
+    def members(self, value: object) -> "Node | None":
+        """For a container of a type that the framework can make again."""
+
+
+class Node(dict[Any, Any]):
+    """What such a container holds, by name. The type's name is only compared, and never imported."""
+
+    def __init__(self, kind: str, members: Iterable[tuple[Any, Any]]) -> None:
+        super().__init__(members)
+        self.kind = kind
+
+
+class Gone(UsageError):
+    """An array has lost its values: it was donated, or the work that makes it has failed."""
+
+
+class Unpackable(Exception):
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+        self.path = ""
+
+
+@dataclass
+class Packed:
+    skeleton: str
+    buffers: list[Raw]
+    holders: Ranks = EVERYONE  # the ranks with this skeleton, and with the buffers that are not shards
+    shards: dict[int, Shard] = field(default_factory=dict)  # by buffer
+
+    def replicas(self, index: int) -> Ranks:
+        shard = self.shards.get(index)
+        return replicas_within(self.holders, shard.mesh, shard.replicas) if shard else self.holders
+
+    def parts(self) -> set[Ranks]:
+        return {self.holders, *map(self.replicas, self.shards)}
+
+    def digests(self, replicated_only: bool = False) -> dict[Ranks, Digest]:
+        """By part."""
+        hashes = defaultdict[Ranks, tuple[xxhash.xxh3_64, xxhash.xxh3_64]](lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
+        hashes[self.holders][0].update(self.skeleton.encode())
+        for index, buffer in enumerate(self.buffers):
+            replicas = self.replicas(index)
+            if len(replicas) != 1 or not replicated_only:
+                settings, arrays = hashes[replicas]
+                for chunk in (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer]):
+                    (arrays if len(buffer) > _SCALAR_BYTES else settings).update(chunk.data)
+        return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in hashes.items()}
+
+    def detach(self) -> None:
+        """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""
+        for index, buffer in enumerate(self.buffers):
+            if buffer.base is not None:
+                self.buffers[index] = buffer.copy()
+
+    def to_bytes(self) -> bytes:
+        header = json.dumps([self.skeleton, [len(buffer) for buffer in self.buffers]]).encode()
+        return b"".join([_LENGTH.pack(len(header)), header, *(buffer.data for buffer in self.buffers)])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Packed":
+        offset = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        skeleton, sizes = json.loads(data[_LENGTH.size : offset])
+        buffers = []
+        for size in sizes:
+            buffers.append(np.frombuffer(data, np.uint8, size, offset).copy())
+            offset += size
+        return cls(skeleton, buffers)
+
+
+def bytes_of(array: NDArray[Any]) -> Raw:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def size_of(items: Mapping[str, Packed]) -> int:
+    return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
+
+
+def pack(value: object, arrays: Arrays | None = None, fetch: bool = True) -> Packed:
+    """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type.
+
+    Without `fetch` they may be Afar. That serves for digests, and for an image that goes to the arena.
+    """
+    packer = _Packer(arrays, fetch)
+    try:
+        return Packed(json.dumps(packer.encode(value)), packer.buffers, shards=packer.shards)
+    except RecursionError:
+        raise Unpackable("a value that contains itself, or is nested too deeply") from None
+
+
+def unpack(packed: Packed, arrays: Arrays | None = None, share: bool = False) -> Any:
+    return rebuild(packed.skeleton, lambda at, kind, about: from_raw(kind, about, packed.buffers[at], arrays, share))
+
+
+def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any:
+    """`make_array` gets a buffer's index, its kind and its description."""
+    made: dict[int, object] = {}
+
+    def decode(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        tag, *parts = node
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](map(decode, parts))
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag]({decode(key): decode(value) for key, value in parts})
+        if tag == "node":
+            return Node(parts[0], ((decode(key), decode(value)) for key, value in parts[1:]))
+        if tag == "array":
+            index, kind, description = parts
+            if index not in made:
+                made[index] = make_array(index, kind, description)
+            return made[index]
+        return _DECODERS[tag](*map(decode, parts))
+
+    return decode(json.loads(skeleton))
+
+
+def without_nodes(value: Any) -> Any:
+    if type(value) in (Node, dict):
+        return {key: without_nodes(item) for key, item in value.items()}
+    return type(value)(map(without_nodes, value)) if type(value) in (list, tuple) else value
+
+
+_DECODERS: dict[str, Callable[..., object]] = {
+    "complex": complex,
+    "range": range,
+    "path": Path,
+    "deque": deque,
+    "defaultdict": lambda factory, items: defaultdict(_FACTORIES.get(factory), items),
+    "scalar": lambda dtype, data: np.frombuffer(bytes.fromhex(data), dtype)[0],
+}
+
+
+def from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share: bool) -> object:
+    if kind == "bytes":
+        return raw.tobytes()
+    if kind == "numpy":
+        dtype, shape = description
+        return raw.view(dtype).reshape(shape).copy()
+    assert arrays is not None
+    return arrays.from_raw(description, raw, share)
+
+
+class _Packer:
+    def __init__(self, arrays: Arrays | None, fetch: bool) -> None:
+        self.buffers: list[Raw] = []
+        self.shards: dict[int, Shard] = {}
+        self._arrays, self._fetch = arrays, fetch
+        self._seen: dict[int, tuple[object, list[Any]]] = {}  # tied weights travel once
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        name = kind.__name__
+        if kind in _AS_JSON:
+            return value
+        if kind in (list, tuple):
+            return [name, *(self._encode_at(index, item) for index, item in enumerate(value))]
+        if kind in (set, frozenset):  # their order differs between processes
+            return [name, *sorted(map(self.encode, value), key=json.dumps)]
+        if _MAPPINGS.get(name) is kind:
+            return [name, *([self.encode(key), self._encode_at(key, item)] for key, item in value.items())]
+        if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
+            return [name, getattr(value.default_factory, "__name__", None), self.encode(dict(value))]
+        if kind is deque:
+            return [name, self.encode(list(value)), value.maxlen]
+        if kind is complex:
+            return [name, value.real, value.imag]
+        if kind is range:
+            return [name, value.start, value.stop, value.step]
+        if kind is PosixPath:
+            return ["path", str(value)]
+        if isinstance(value, np.generic) and _is_plain(value.dtype):
+            return ["scalar", value.dtype.str, value.tobytes().hex()]
+        if (node := value if kind is Node else self._arrays.members(value) if self._arrays else None) is not None:
+            return ["node", node.kind, *self.encode(dict(node))[1:]]
+        return self._encode_array(value)
+
+    def _encode_at(self, key: object, value: object) -> Any:
+        try:
+            return self.encode(value)
+        except Unpackable as error:
+            error.path = f"[{key!r}]{error.path}"
+            raise
+
+    def _encode_array(self, value: object) -> list[Any]:
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        description: Any
+        if type(value) is bytes:
+            self.buffers.append(np.frombuffer(value, np.uint8))
+            return ["array", len(self.buffers) - 1, "bytes", None]
+        if type(value) is np.ndarray and _is_plain(value.dtype):
+            kind, description = "numpy", [value.dtype.str, value.shape]
+            raw = bytes_of(value)
+        elif self._arrays and (converted := self._arrays.to_raw(value)):
+            kind, (description, data) = "framework", converted
+            raw = fetched(data) if self._fetch else cast(Raw, data)
+            if shard := self._arrays.shard(value):
+                self.shards[len(self.buffers)] = shard
+        else:
+            raise Unpackable(f"an object of type {type(value).__qualname__}")
+        node = ["array", len(self.buffers), kind, description]
+        self.buffers.append(raw)
+        self._seen[id(value)] = (value, node)
+        return node
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufcmMSU" and dtype.itemsize > 0

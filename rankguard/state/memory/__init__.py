@@ -1,0 +1,1 @@
+"""State in the agent's memory, which outlives a worker."""

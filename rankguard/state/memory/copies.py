@@ -1,0 +1,193 @@
+"""A copy of the shared state at one mark, and its ways to another rank or to the agent's memory."""
+
+import json
+import os
+import struct
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.state.format.local_state import FOLLOWS_DONOR, PARTS, Effect, Leaves, apply_effect, effect_digest
+from rankguard.state.format.rank_file import Contents, Notes
+from rankguard.state.format.shards import Ranks, Shard, common, part_name
+from rankguard.state.format.tree import Digest, Packed, Raw, pack, unpack
+from rankguard.state.memory.local_buffers import Moment, Slots, read_at, write_at
+
+_LENGTH = struct.Struct("<Q")
+_LEFT_OUT = np.empty(0, np.uint8)
+
+Mover = Callable[[Sequence[Raw]], None]
+
+
+@dataclass
+class Copy:
+    mark: int
+    step: int
+    loop: int
+    notes: Notes
+    follows: Leaves
+    effect: Effect = field(default_factory=dict)  # of the update that led to the mark, on this rank's own state
+    portable: bool = True  # False if such effects are known to differ between kin
+    items: dict[str, Packed] = field(default_factory=dict)
+    digests: dict[str, dict[Ranks, Digest]] = field(default_factory=dict)
+    audited: list[str] = field(default_factory=list)  # items whose arrays differ between replicas only if corrupt
+
+    @classmethod
+    def of_saved(cls, contents: Contents, leaves: Leaves) -> "Copy":
+        """With no items yet."""
+        follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
+        return cls(contents.mark, contents.step, contents.loop, contents.notes, follows)
+
+    @classmethod
+    def merged(cls, kin: int, pieces: Mapping[int, "Copy"]) -> "Copy":
+        """`pieces` has a copy for each part that a rank needs. That of its kin has the rank's own structure."""
+        base = pieces[kin]
+        copy = replace(base, items={}, digests={})
+        for key, packed in base.items.items():
+            buffers: dict[int, Raw] = {}
+            shards: dict[int, Shard] = {}
+            digests: dict[Ranks, Digest] = {}
+            for name, piece in pieces.items():
+                theirs = piece.items[key]
+                digests |= {ranks: digest for ranks, digest in piece.digests[key].items() if part_name(ranks) == name}
+                for index in range(len(theirs.buffers)):
+                    if part_name(theirs.replicas(index)) == name:
+                        buffers[index] = theirs.buffers[index]
+                        shards |= {index: theirs.shards[index]} if index in theirs.shards else {}
+            if len(buffers) != len(packed.buffers):
+                raise ValueError(f"no rank has sent all of this rank's shards of {key!r}")
+            copy.items[key] = replace(packed, buffers=[buffers[at] for at in sorted(buffers)], shards=shards)
+            copy.digests[key] = digests
+        return copy
+
+    @property
+    def parts(self) -> set[int]:
+        kin = common(packed.holders for packed in self.items.values())
+        return set(map(part_name, {kin}.union(*self.digests.values())))
+
+    def add(self, key: str, packed: Packed) -> None:
+        self.items[key], self.digests[key] = packed, packed.digests()
+
+    def only(self, parts: Collection[int]) -> "Copy":
+        """Without the bytes of any other part."""
+
+        def thinned(packed: Packed) -> Packed:
+            kept = (part_name(packed.replicas(index)) in parts for index in range(len(packed.buffers)))
+            return replace(
+                packed, buffers=[raw if k else _LEFT_OUT for raw, k in zip(packed.buffers, kept, strict=True)]
+            )
+
+        return replace(self, items={key: thinned(packed) for key, packed in self.items.items()})
+
+    def contents(self, world_size: int) -> Contents:
+        return Contents(self.mark, self.step, self.loop, world_size, self.notes)
+
+    def detach(self) -> None:
+        for packed in self.items.values():
+            packed.detach()
+
+    def own_state(self, slots: Slots) -> Leaves:
+        """A rank's own state at this mark, even if it missed the update."""
+        moment, leaves = slots.read(self.mark)
+        if moment is Moment.VOTE:
+            leaves = apply_effect(leaves, self.effect)
+        return leaves if moment is Moment.TOP else leaves | self.follows
+
+    def summary(self) -> pb.Copy:
+        parts = {name: pb.Part(name=name) for name in self.parts}
+        for key in self.notes.compared:
+            for ranks, (settings, arrays) in self.digests.get(key, {}).items():
+                parts[part_name(ranks)].digests[key] = settings ^ arrays
+                parts[part_name(ranks)].unvouched.extend([key] * (key in self.notes.unvouched))
+        for key in self.audited:
+            for ranks, (_, arrays) in self.digests[key].items():
+                parts[part_name(ranks)].arrays[key] = arrays
+        effect = effect_digest(self.effect) if self.portable else None
+        return pb.Copy(mark=self.mark, step=self.step, parts=parts.values(), effect=effect)
+
+    def write(self, move: Mover) -> None:
+        """Three pieces, each of a size that the one before gave: a length, a manifest, the raw bytes."""
+        fields = {name: value for name, value in vars(self).items() if name != "items"} | {"notes": vars(self.notes)}
+        places = {
+            key: (packed.holders, {index: tuple(shard) for index, shard in packed.shards.items()})
+            for key, packed in self.items.items()
+        }
+        trees = [pack((fields, places)), *self.items.values()]
+        manifest = json.dumps([[tree.skeleton, [len(buffer) for buffer in tree.buffers]] for tree in trees]).encode()
+        move([_raw(_LENGTH.pack(len(manifest)))])
+        move([_raw(manifest)])
+        move([buffer for tree in trees for buffer in tree.buffers])
+
+    @classmethod
+    def read(cls, move: Mover) -> "Copy":
+        move([length := np.empty(_LENGTH.size, np.uint8)])
+        move([manifest := np.empty(_LENGTH.unpack(length.tobytes())[0], np.uint8)])
+        layout = json.loads(manifest.tobytes())
+        trees = [Packed(skeleton, [np.empty(size, np.uint8) for size in sizes]) for skeleton, sizes in layout]
+        move([buffer for tree in trees for buffer in tree.buffers])
+        fields, places = unpack(trees[0])
+        for tree, (holders, shards) in zip(trees[1:], places.values(), strict=True):
+            tree.holders, tree.shards = holders, {index: Shard(*shard) for index, shard in shards.items()}
+        return cls(**fields | {"notes": Notes(**fields["notes"]), "items": dict(zip(places, trees[1:], strict=True))})
+
+
+class Handover:
+    """Agent-owned memory, in which a stuck process leaves its copies for its successor."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._offset = 0
+
+    def put(self, copies: Sequence[Copy]) -> None:
+        self.clear()
+        self._offset = _LENGTH.size
+        for copy in copies:
+            copy.write(self._mover(write_at))
+        os.pwrite(self._fd, _LENGTH.pack(len(copies)), 0)  # last, so that a kill before it leaves none
+
+    def get(self) -> list[Copy]:
+        (count,) = _LENGTH.unpack(os.pread(self._fd, _LENGTH.size, 0) or bytes(_LENGTH.size))
+        self._offset = _LENGTH.size
+        return [Copy.read(self._mover(read_at)) for _ in range(count)]
+
+    def clear(self) -> None:
+        os.ftruncate(self._fd, 0)
+
+    def _mover(self, transfer: Callable[[int, memoryview, int], None]) -> Mover:
+        def move(buffers: Sequence[Raw]) -> None:
+            for buffer in buffers:
+                transfer(self._fd, buffer.data, self._offset)
+                self._offset += len(buffer)
+
+        return move
+
+
+def needs_at(slots: Slots, mark: int) -> list[int]:
+    """The names of a rank's parts, with that of its kin first."""
+    return list(json.loads(slots.read(mark)[1].get(PARTS, b"[0]")))
+
+
+def repaired(own: Copy | None, needs: Sequence[int], transfers: Sequence[tuple[Sequence[int], Copy]]) -> Copy:
+    """A rank's copy, from the parts that donors have sent and those that it has kept."""
+    pieces = dict.fromkeys(own.parts, own) if own else {}
+    for parts, copy in transfers:
+        pieces |= dict.fromkeys(parts, copy)
+    return Copy.merged(needs[0], pieces)
+
+
+def holdings(copies: Sequence[Copy], slots: Slots) -> pb.Ready:
+    moments = slots.scan()
+    needs = {mark: needs_at(slots, mark) for mark in moments}
+    return pb.Ready(
+        needs={mark: pb.Needs(parts=parts) for mark, parts in needs.items() if parts != [0]},
+        # An update may shard state anew. Until the ranks have noted that, a dead one's needs are not known.
+        copies=[copy.summary() for copy in copies if copy.parts.issubset(needs.get(copy.mark, copy.parts))],
+        own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
+        voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
+    )
+
+
+def _raw(data: bytes) -> Raw:
+    return np.frombuffer(bytearray(data), np.uint8)

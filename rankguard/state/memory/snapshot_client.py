@@ -1,0 +1,99 @@
+"""The client of a host's depot, where its agent serves the saved state that it holds, and takes in its ward's.
+
+A connection is a `Session`, so both ends have proved themselves. A request is a header, a key, and for a delivery the
+bytes. Each answer opens with a size, which is negative for a refusal.
+"""
+
+import contextlib
+import socket
+import struct
+
+import numpy as np
+
+from rankguard.errors import PeerError
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import family_of
+from rankguard.proto.security.session import Session, perform
+from rankguard.state.format.tree import Raw
+
+REQUEST = struct.Struct("<?IQq")  # whether it delivers, bytes of the key, offset, size (negative for all)
+SIZE = struct.Struct("<q")
+STALL_SECONDS = 30.0
+
+
+def image_key(snapshot: int, image: int) -> bytes:
+    return b"image %d %d" % (snapshot, image)
+
+
+def mirror_key(rank: int) -> bytes:
+    return b"mirror %d" % rank
+
+
+def sketch_key(snapshot: int, rank: int) -> bytes:
+    return b"sketch %d %d" % (snapshot, rank)
+
+
+class Courier:
+    """Blocks, and raises PeerError. It connects at its first use, and again after a failure."""
+
+    def __init__(self, depot: pb.Endpoint, secret: bytes, patience: float = STALL_SECONDS) -> None:
+        self.depot = depot
+        self._secret = secret
+        self._patience = patience
+        self._socket: socket.socket | None = None
+        self._session: Session | None = None
+        self._aborted = False
+
+    def fetch(self, key: bytes, offset: int = 0, size: int = -1) -> Raw:
+        return self._call(REQUEST.pack(False, len(key), offset, size) + key, memoryview(b""))
+
+    def deliver(self, key: bytes, data: memoryview) -> None:
+        self._call(REQUEST.pack(True, len(key), 0, len(data)) + key, data)
+
+    def abort(self) -> None:
+        """From any thread. It fails the call that is under way, and all later ones."""
+        self._aborted = True
+        if sock := self._socket:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        sock, self._socket, self._session = self._socket, None, None
+        if sock:
+            sock.close()
+
+    def _call(self, request: bytes, data: memoryview) -> Raw:
+        try:
+            sock, session = (self._socket, self._session) if self._socket and self._session else self._connect()
+            perform(sock, session.send(request))
+            perform(sock, session.send_state(data))
+            perform(sock, session.receive(header := memoryview(bytearray(SIZE.size))))
+            if (size := SIZE.unpack(header)[0]) < 0:
+                raise ConnectionError("it refused")
+            answer = np.empty(size, np.uint8)
+            perform(sock, session.receive_state(answer.data))
+            return answer
+        except OSError as error:
+            self.close()
+            raise PeerError(f"the connection to the agent at {self.depot.address} failed: {error}") from None
+
+    def _connect(self) -> tuple[socket.socket, Session]:
+        sock = self._socket = socket.socket(family_of(self.depot.address))
+        if self._aborted:
+            raise ConnectionError("it was given up")
+        sock.settimeout(self._patience)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        sock.connect((self.depot.address, self.depot.port))
+        session = Session(self._secret, accepts=False)
+        perform(sock, session.handshake())
+        self._session = session
+        return sock, session
+
+
+class RemoteImage:
+    def __init__(self, courier: Courier, key: bytes) -> None:
+        self._courier, self._key = courier, key
+
+    def __getitem__(self, span: slice) -> Raw:
+        start = span.start or 0
+        return self._courier.fetch(self._key, start, -1 if span.stop is None else span.stop - start)

@@ -1,0 +1,1 @@
+"""What the controller knows of hosts and ranks, and its orders to them."""

@@ -1,0 +1,1 @@
+"""Finds hangs, deadlocks and stragglers, and the root cause of a fault."""

@@ -1,0 +1,63 @@
+"""Finds the culprit of a script without the API, when all that has failed so far looks like a bystander.
+
+There is no roll call, as there is with the API. The culprit may be slow to exit, may have left without an error,
+or may be stuck.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.cluster.ranks import Rank, Status
+from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
+
+_LOOK_SECONDS = 0.4
+_PATIENCE_SECONDS = 1.0
+_LONG_PATIENCE_SECONDS = 6.0  # a culprit can take that long to shut down
+
+
+@dataclass
+class Inquest:
+    first: Symptom
+    began: float
+    _looked: float | None = None
+
+    def take_turn_to_look(self, now: float) -> bool:
+        if now - (self._looked or self.began) < _LOOK_SECONDS:
+            return False
+        self._looked = now
+        return True
+
+    def culprit(self, ranks: Collection[Rank], failed: Collection[int]) -> Symptom | None:
+        """A rank that has not reported anything. `failed` are those that have."""
+        others = [rank for rank in ranks if rank.number not in failed]
+        living = [rank for rank in others if rank.status is Status.BOOTING and rank.sighted > self.began]
+        first = self.first.fault
+        if first.kind != "communication":
+            return None
+        for rank in living:
+            failing = rank.sighting.failing
+            if failing.kind and not may_come_from_elsewhere(failing):
+                return Symptom(rank, failing)
+        if first.waited:
+            idle = [
+                r for r in living if not (r.sighting.failing.kind or r.sighting.joining or r.sighting.in_collective)
+            ]
+            if stuck := next((rank for rank in idle if rank.sighting.stack or len(idle) == 1), None):
+                message = (
+                    f"is {stuck.sighting.place}, and rank {self.first.rank.number} gave up waiting: {first.message}"
+                )
+                return Symptom(stuck, pb.Fault(kind="hang", message=message, details=stuck.sighting.stack))
+        left = min((rank for rank in others if rank.status is Status.EXITED), key=lambda rank: rank.since, default=None)
+        if left and (first.echo or first.waited):
+            message = f"exited with code 0 while rank {self.first.rank.number} still needed it"
+            return Symptom(left, pb.Fault(kind="exit", message=message, hint="all ranks must run the same collectives"))
+        return None
+
+    def is_over(self, ranks: Collection[Rank], now: float) -> bool:
+        living = [rank for rank in ranks if rank.status is Status.BOOTING]
+        unseen = any(rank.sighted <= self.began for rank in living)
+        first = self.first.fault
+        # A lost link always has its cause elsewhere, so the culprit's exit is still to come.
+        hopeful = first.kind == "communication" and (unseen if first.waited else first.echo)
+        return not living or now - self.began > (_LONG_PATIENCE_SECONDS if hopeful else _PATIENCE_SECONDS)

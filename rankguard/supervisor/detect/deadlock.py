@@ -1,0 +1,51 @@
+"""Sees, from health reports, ranks that wait for each other for good.
+
+A rank that skips a step or runs out of batches waits at the gate. The others wait for it in their
+backward pass, so they never come to the gate, where the vote would show the difference.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rankguard.faults.wording import disagreement
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.cluster.ranks import Rank
+from rankguard.supervisor.detect.root_cause import Symptom
+
+# A page is read while it is written, so one look proves nothing.
+_CONFIRM_SECONDS = 2.0
+_OUT_OF_STEPS = (pb.START_LOOP, pb.END_EPOCH, pb.END_LOOP, pb.RETURN)
+_WITHOUT_UPDATE = (pb.SKIP_STEP, pb.END_WORK)
+
+
+@dataclass
+class DeadlockWatch:
+    _seen: tuple[int, int] | None = None  # generation, mark
+    _since: float = 0.0
+
+    def look(self, ranks: Collection[Rank]) -> Symptom | None:
+        now = min(rank.looked for rank in ranks)
+        places = {(rank.health.generation, rank.health.mark) for rank in ranks}
+        if len(places) > 1 or not _contradict([rank.health for rank in ranks]):
+            self._seen = None
+            return None
+        if (place := places.pop()) != self._seen:
+            self._seen, self._since = place, now
+        if now - self._since < _CONFIRM_SECONDS:
+            return None
+        ballots = {r.number: r.health.ballot if r.health.phase == pb.GATE else pb.NO_BALLOT for r in ranks}
+        votes = Counter(ballots.values())
+        odd = min(ranks, key=lambda r: (votes[ballots[r.number]], ballots[r.number] == pb.NO_BALLOT))
+        step = odd.health.step
+        return Symptom(odd, pb.Fault(kind="user", step=step, message=disagreement(ballots, step), final=True))
+
+
+def _contradict(healths: Collection[pb.Health]) -> bool:
+    voters = [health for health in healths if health.phase == pb.GATE]
+    others = [health for health in healths if health.phase != pb.GATE]
+    if any(other.phase == pb.STEP for other in others) and any(voter.ballot in _OUT_OF_STEPS for voter in voters):
+        return True
+    # All the others wait in a collective that a voter has not begun, and never will.
+    awaited = min((other.waiting_in if other.phase in (pb.STEP, pb.WORK) else 0 for other in others), default=0)
+    return any(voter.ballot in _WITHOUT_UPDATE and voter.collectives < awaited for voter in voters)

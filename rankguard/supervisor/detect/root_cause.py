@@ -1,0 +1,89 @@
+"""Tells the culprits of an incident from its bystanders."""
+
+from dataclasses import dataclass, field
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.cluster.ranks import Rank
+
+# Two devices or two processes fail apart from each other. The same error on several ranks is one error.
+_BLAMED_ON_EACH_RANK = ("exit", "device", "host")
+
+
+def may_come_from_elsewhere(fault: pb.Fault) -> bool:
+    return fault.kind == "communication" or fault.echo
+
+
+@dataclass(frozen=True)
+class Symptom:
+    rank: Rank
+    fault: pb.Fault
+    dead: bool = False
+    seen_from_outside: bool = False  # so the rank's log has no word of it
+    why_final: str = ""  # the reason that the job ends with, if not even a restart of all ranks may follow
+
+    @property
+    def needs_new_process(self) -> bool:
+        return self.dead or self.fault.sticky
+
+    @property
+    def is_missing_from_log(self) -> bool:
+        """An agent writes down only the gist of what may be a bystander's error."""
+        return self.seen_from_outside or (may_come_from_elsewhere(self.fault) and not self.dead)
+
+    def incident(self) -> pb.Incident:
+        return pb.Incident(
+            kind=self.fault.kind,
+            rank=-1 if self.fault.anonymous else self.rank.number,
+            host=self.rank.host,
+            step=self.fault.step,
+            message=self.fault.message,
+            spoilt=self.fault.spoilt,
+        )
+
+
+@dataclass
+class Inquiry:
+    """The symptoms seen between one group and the next."""
+
+    culprits: list[Symptom] = field(default_factory=list)
+    heard: dict[int, pb.Fault] = field(default_factory=dict)  # each rank's first fault
+    is_solved: bool = False  # by an earlier controller
+    stop_came_first: bool = False  # no fault led to it, so it is itself what breaks the links
+    _suspects: list[Symptom] = field(default_factory=list)
+    _kinds: set[str] = field(default_factory=set)
+    _ranks: set[int] = field(default_factory=set)
+
+    def is_relapse(self, symptom: Symptom) -> bool:
+        """Whether this rank has been part of the incident already, other than as a bystander."""
+        return symptom.rank.number in self._ranks
+
+    def accuse(self, symptom: Symptom) -> bool:
+        """Takes a symptom down, and says whether it makes its rank a culprit at once."""
+        fault = symptom.fault
+        self.heard.setdefault(symptom.rank.number, fault)
+        relapse = self.is_relapse(symptom)
+        if may_come_from_elsewhere(fault) and not relapse:
+            if symptom.dead or not (fault.echo and self.stop_came_first):
+                self._suspects.append(symptom)
+            if symptom.dead:
+                self._ranks.add(symptom.rank.number)
+            return False
+        if not fault.anonymous:
+            self._ranks.add(symptom.rank.number)
+        if fault.kind in self._kinds and fault.kind not in _BLAMED_ON_EACH_RANK and not relapse:
+            return False
+        self._kinds.add(fault.kind)
+        self.culprits.append(symptom)
+        return True
+
+    def conclude(self) -> Symptom | None:
+        """Once every rank is heard from: the culprit, if only communication errors were seen."""
+        if self.culprits or self.is_solved or not self._suspects:
+            return None
+        self.culprits.append(min(self._suspects, key=_innocence))
+        return self.culprits[0]
+
+
+def _innocence(symptom: Symptom) -> tuple[bool, bool]:
+    """An abort that gave no reason is more suspect than an error that says a peer is gone."""
+    return symptom.fault.echo, symptom.fault.kind == "communication"

@@ -1,0 +1,332 @@
+"""Every event's fields and its plain sentence, and the verdict of a failed job."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from rankguard.faults.wording import by_rank, count, gist, rank_list
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.names import STAGE_NAMES
+from rankguard.supervisor.cluster.hosts import Host, Seat
+from rankguard.supervisor.cluster.ranks import Rank, Status
+from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
+from rankguard.supervisor.detect.stragglers import Straggler
+from rankguard.supervisor.policy.repair_plan import Plan
+from rankguard.supervisor.policy.save_schedule import Interval
+
+_DETAIL_LINES = 16
+_BYSTANDER = "only stood by"
+_UNPROTECTED = "nothing was passed to job.protect(), so NO MODEL OR OPTIMIZER IS RESTORED"
+_HAD = {
+    "communication": "had a communication error",
+    "device": "had a device error",
+    "exit": "died",
+    "hang": "hung",
+    "memory": "ran out of memory",
+    "result": "got a bad result",
+    "user": "hit an error in the script",
+}
+
+
+def _notice(event: str, sentence: str, /, **fields: object) -> pb.Notice:
+    return pb.Notice(event=event, sentence=sentence, fields_json=json.dumps(fields))
+
+
+def worker_started(rank: Rank, pid: int) -> pb.Notice:
+    sentence = f"rank {rank.number} started on {rank.host} as process {pid}"
+    return _notice("worker_started", sentence, rank=rank.number, host=rank.host, pid=pid)
+
+
+def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
+    """The sentence for a fatal fault leaves the cause to the verdict. Until a loop has `begun`, no step is known."""
+    rank, fault = symptom.rank, symptom.fault
+    who = f"rank {rank.number} on {rank.host}"
+    when = f" in step {fault.step}" if begun else ""
+    if fault.kind == "host":
+        sentence = fault.message + (f" (step {fault.step})" if begun else "")
+    elif fault.anonymous:
+        what = "the job's state is bad" if fault.spoilt else f"a bad result{when}, of no known rank"
+        sentence = f"{what}: {fault.message}"
+    elif fatal:
+        sentence = f"{who} {_HAD[fault.kind]}{when}"
+    elif fault.kind == "exit":
+        how, comma, words = fault.message.partition(",")
+        sentence = f"{who} {how}{when}{comma}{words} (log: {rank.log})"
+    else:
+        sentence = f"{who} {_HAD[fault.kind]}{when}: {fault.message} (log: {rank.log})"
+    notice = _notice(
+        "fault",
+        sentence,
+        kind=fault.kind,
+        rank=None if fault.anonymous else rank.number,
+        host=None if fault.anonymous else rank.host,
+        step=fault.step if begun else None,
+        message=fault.message,
+    )
+    if symptom.is_missing_from_log:
+        notice.for_rank_log[rank.number] = f"{fault.kind} fault{when}: {fault.message}\n{fault.details}"
+    return notice
+
+
+def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
+    name = STAGE_NAMES[stage]
+    sentence = f"  {name.replace('_', ' ')} took {seconds * 1000:.0f} ms"
+    return _notice("stage", sentence, name=name, seconds=round(seconds, 6))
+
+
+def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float, redone_seconds: float) -> pb.Notice:
+    """`redone_seconds` is how long the function had been between or after its loops, where nothing is committed."""
+    if plan.source == "replica":
+        donors_of = defaultdict(list)
+        for transfer in plan.transfers[:8]:
+            donors_of[transfer.receiver].append(transfer.donor)
+        how = by_rank({receiver: f"got the state of {rank_list(donors)}" for receiver, donors in donors_of.items()})
+    elif plan.source == "own":
+        how = "every rank kept its own state"
+    elif plan.source == "buddy":
+        how = "all ranks went back to a snapshot, the lost part of which a buddy had kept"
+    elif plan.saved:
+        how = f"all ranks went back to a {plan.source}"
+    else:
+        how = "no rank had whole state, so TRAINING STARTS OVER" if steps_lost else "the first step was not yet done"
+    outcome = f"{how}; going on at step {plan.step}, {count(steps_lost, 'step')} lost"
+    if redone_seconds:
+        outcome += f" in the job's loops; {redone_seconds:.0f} s of work outside them is done again"
+    return _recovered(outcome, plan.step, plan.source, steps_lost, seconds, setup_seconds)
+
+
+def recovered_unprotected(plan: Plan, seconds: float, setup_seconds: float) -> pb.Notice:
+    outcome = f"going on at step {plan.step}, but {_UNPROTECTED}; how much training is lost is not known"
+    return _recovered(outcome, plan.step, plan.source, None, seconds, setup_seconds)
+
+
+def recovered_before_loops(seconds: float, had_entered: bool) -> pb.Notice:
+    """The function may be setting up, or training in a loop of its own, with or without checkpoints of its own."""
+    if not had_entered:
+        return _recovered("no rank had entered the resilient function yet", None, "scratch", 0, seconds, 0.0)
+    outcome = (
+        "the resilient function STARTS OVER, since it had begun no loop over job.steps() or job.batches(); "
+        "how many steps it had done, if any, is not known"
+    )
+    return _recovered(outcome, None, "scratch", None, seconds, 0.0)
+
+
+def _recovered(
+    outcome: str, step: int | None, source: str, steps_lost: int | None, seconds: float, setup_seconds: float
+) -> pb.Notice:
+    return _notice(
+        "recovered",
+        f"recovered in {seconds:.2f} s: {outcome}",
+        step=step,
+        source=source,
+        steps_lost=steps_lost,
+        seconds=round(seconds, 6),
+        setup_seconds=round(setup_seconds, 6),
+    )
+
+
+def progress(step: int, step_seconds: float, loss: float | None, goodput: float | None) -> pb.Notice:
+    """With no sentence, it is for events.jsonl alone."""
+    goodput = None if goodput is None else round(goodput, 6)
+    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss, goodput=goodput)
+
+
+def requested(verb: str, by: str) -> pb.Notice:
+    return _notice("requested", f"asked to {verb} by {by}", command=verb, by=by)
+
+
+def paused(step: int) -> pb.Notice:
+    return _notice("paused", f"paused before step {step}", step=step)
+
+
+def resumed(step: int) -> pb.Notice:
+    return _notice("resumed", f"going on at step {step}", step=step, source="pause")
+
+
+def resumed_from(plan: Plan) -> pb.Notice:
+    path = os.fsdecode(plan.saved.snapshot.path if plan.saved else b"").encode(errors="backslashreplace").decode()
+    return _notice(
+        "resumed", f"resumed at step {plan.step} from {path}", step=plan.step, source="checkpoint", path=path
+    )
+
+
+def spike(symptom: Symptom) -> pb.Notice:
+    rank, fault = symptom.rank, symptom.fault
+    sentence = f"the spike guard held back step {fault.step}"
+    return _notice("spike", sentence, rank=rank.number, step=fault.step, message=fault.message)
+
+
+def batch_skipped(step: int) -> pb.Notice:
+    return _notice("batch_skipped", f"step {step} fails every time, so its batch is skipped", step=step)
+
+
+def straggler(found: Straggler) -> pb.Notice:
+    rank, ratio = found.rank, found.slowdown
+    return _notice(
+        "straggler",
+        f"rank {rank.number} on {rank.host} is a straggler: its own work takes about {found.own_seconds * 1000:.0f} ms "
+        f"a step, {ratio:.1f} times the others' {found.usual_seconds * 1000:.0f} ms",
+        rank=rank.number,
+        host=rank.host,
+        step=rank.health.step,
+        slowdown=round(ratio, 2),
+        own_seconds=round(found.own_seconds, 6),
+        usual_seconds=round(found.usual_seconds, 6),
+    )
+
+
+def advice(interval: Interval, history: pb.History) -> pb.Notice:
+    return _notice(
+        "advice",
+        f"advice: with {count(history.faults, 'fault')} in {count(history.steps, 'step')}, and saves that hold "
+        f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
+        f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto",
+        checkpoint_every=interval.steps,
+        seconds=round(interval.seconds, 6),
+        save_seconds=round(interval.save_seconds, 6),
+        faults=history.faults,
+        steps=history.steps,
+    )
+
+
+def warning(text: str, **fields: object) -> pb.Notice:
+    return _notice("warning", f"warning: {text}", message=text, **fields)
+
+
+def replaced_bystander(rank: Rank, why: str) -> pb.Notice:
+    return warning(f"rank {rank.number} {why}, and is replaced without blame", rank=rank.number)
+
+
+def outvoted(plan: Plan) -> pb.Notice:
+    return warning(
+        f"{', '.join(plan.disputed)} on {rank_list(plan.outvoted)} differed from the other ranks' and is "
+        "overwritten with theirs; if it changes outside job.update(), the result may differ from an unbroken run"
+    )
+
+
+def diverged(plan: Plan) -> pb.Notice:
+    where = f"on {rank_list(plan.odd)} differs from the majority's" if plan.odd else "differs between the replicas"
+    return warning(f"{_names(plan.diverged)} {where}, so the state may be corrupt, and the last audited one is used")
+
+
+def unconfirmed(plan: Plan) -> pb.Notice:
+    return warning(
+        f"{_names(plan.unconfirmed)} is neither wrapped nor declared, and a repaired rank gets the only copy that is "
+        "left. If ranks have their own, or all the same, say so with rankguard.per_group()"
+    )
+
+
+def saved_less(step: int, done: int) -> pb.Notice:
+    return warning(
+        f"the last save is of step {step}, and loses {count(done - step, 'step')}: the lost host alone had its ranks' "
+        "later state, such as their generators. A shorter --snapshot_every loses less"
+    )
+
+
+def parted(plan: Plan) -> pb.Notice:
+    return warning(
+        f"{_names(plan.parted)} is neither wrapped nor declared, and differs between ranks, so none is given another's "
+        "and all go back to saved state. If ranks have their own, say so with rankguard.per_group()"
+    )
+
+
+def _names(keys: Iterable[str]) -> str:
+    return ", ".join(map(repr, keys))
+
+
+def host_joined(seat: Seat) -> pb.Notice:
+    hello, sentence = seat.host.hello, f"host {seat.host} takes {rank_list(seat.ranks)}"
+    return _notice(
+        "host_joined", sentence, host=hello.host, address=hello.address, node=seat.index, ranks=[*seat.ranks]
+    )
+
+
+def host_retired(seat: Seat, why: str) -> pb.Notice:
+    return _notice(
+        "host_retired", f"host {seat.host} is retired: {why}", host=seat.host.hello.host, node=seat.index, message=why
+    )
+
+
+def spare_waits(host: Host) -> pb.Notice:
+    return _notice("spare_joined", f"host {host} waits as a spare", host=host.hello.host, address=host.hello.address)
+
+
+def hosts_awaited(roll: str) -> pb.Notice:
+    return _notice("waiting", f"waiting for the other hosts; {roll}", message=roll)
+
+
+def host_awaited(seat: Seat, limit: float) -> pb.Notice:
+    text = f"waiting{f' up to {limit:g} s' * (limit >= 0)} for a host to take {rank_list(seat.ranks)}"
+    return _notice("waiting", text, message=text, node=seat.index, ranks=[*seat.ranks])
+
+
+def never_whole(limit: float, roll: str) -> str:
+    return f"not all hosts arrived in {limit:g} s (--cluster_time_out); {roll}"
+
+
+def controller_restarted(found: int, seats: int) -> pb.Notice:
+    return _notice(
+        "controller_restarted",
+        f"a new controller has learnt the job from {found} of {count(seats, 'host')}",
+        hosts=found,
+    )
+
+
+def restarted_whole(number: int, limit: int) -> pb.Notice:
+    return warning(f"the script does not use rankguard's API, so all ranks start again ({number} of {limit})")
+
+
+def entered_again() -> pb.Notice:
+    return warning("the resilient function STARTS OVER, since it had begun no loop of the job")
+
+
+def nothing_saved() -> pb.Notice:
+    return warning("the resilient function ran no loop over job.steps() or job.batches(), so no checkpoint was written")
+
+
+def resumed_unprotected(step: int) -> pb.Notice:
+    return warning(f"the loop goes on at step {step}, but {_UNPROTECTED}")
+
+
+def cause(culprit: Symptom) -> str:
+    return culprit.fault.message if culprit.fault.anonymous else f"rank {culprit.rank.number}: {culprit.fault.message}"
+
+
+def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks: Iterable[Rank]) -> pb.Notice:
+    share = "" if goodput is None or exit_code else f"; goodput {goodput:.1%}"
+    return _notice(
+        "job_ended",
+        f"job ended with exit code {exit_code}: {why}{share}",
+        exit_code=exit_code,
+        reason=f"{why}: {cause}" if cause else why,
+        goodput=None if goodput is None else round(goodput, 6),
+        steps_reported=sum(rank.steps_reported for rank in ranks),
+    )
+
+
+def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
+    rank, fault = symptom.rank, symptom.fault
+    others = {r.number: _part_of(r, heard.get(r.number, r.sighting.failing), fault) for r in ranks if r is not rank}
+    who = "not known" if fault.anonymous else f"rank {rank.number} on {rank.host}"
+    if fault.kind == "host":
+        return [f"  culprit: host {rank.host}" + f", in step {fault.step}" * begun, f"  cause:   {fault.message}"]
+    details = fault.details.splitlines()
+    if len(details) > _DETAIL_LINES:
+        details[1 : 2 - _DETAIL_LINES] = ["  ..."]
+    return [
+        *(f"    {line[:300]}" for line in details),
+        f"  culprit: {who}" + (f", in step {fault.step}" if begun else ""),
+        f"  cause:   {fault.message}",
+        *([f"  hint:    {fault.hint}"] if fault.hint else []),
+        f"  log:     {rank.log}",
+        *([f"  others:  {by_rank(others)}"] if others and not fault.anonymous else []),
+    ]
+
+
+def _part_of(rank: Rank, own: pb.Fault, cause: pb.Fault) -> str:
+    if not own.kind:
+        return "had finished" if rank.status is Status.EXITED else _BYSTANDER
+    if gist(own) == gist(cause):
+        return "failed in the same way"
+    return _BYSTANDER if may_come_from_elsewhere(own) else "then failed too"

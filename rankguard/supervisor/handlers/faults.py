@@ -1,0 +1,131 @@
+"""Acts on a fault: stops the ranks, names the culprit, and applies the remedy or gives up."""
+
+from rankguard.supervisor import events
+from rankguard.supervisor.cluster.ranks import Status
+from rankguard.supervisor.detect.culprit_search import Inquest
+from rankguard.supervisor.detect.root_cause import Symptom
+from rankguard.supervisor.detect.startup_wait import Reminder
+from rankguard.supervisor.handlers.processes import Crew
+from rankguard.supervisor.handlers.shutdown import Finale
+from rankguard.supervisor.handlers.state_source import Sourcing
+from rankguard.supervisor.job.pending_end import Ending
+from rankguard.supervisor.job.state import Run, State
+from rankguard.supervisor.policy.remedies import GiveUp, Remedy, remedy_for
+
+_AFTER_RELEASE = GiveUp("a rank failed after the resilient function had returned")
+
+
+class Triage:
+    def __init__(self, run: Run, crew: Crew, finale: Finale, sourcing: Sourcing) -> None:
+        self.inquest: Inquest | None = None
+        self._run = run
+        self._crew = crew
+        self._finale = finale
+        self._sourcing = sourcing
+
+    def note_symptom(self, symptom: Symptom) -> None:
+        run = self._run
+        if run.stop and not run.ending and run.state is not State.RELEASED:
+            self._finale.save_and_end(run.stop)  # the signal that stops the job has reached a loader's worker, say
+        if run.ending:
+            run.round.inquiry.heard.setdefault(symptom.rank.number, symptom.fault)
+            if symptom.fault.spoilt and not self._sourcing.rolling_back:  # this decides what is saved, so it is told
+                self._sourcing.note_bad_state()
+                run.out.announce(events.fault(symptom, begun=True, fatal=False))
+            self._crew.start([symptom.rank] if symptom.needs_new_process else [])
+        else:
+            self._look_into(symptom)
+
+    def conclude(self) -> None:
+        if not self._run.ending and (symptom := self._run.round.inquiry.conclude()):
+            self._blame(symptom, replaced=symptom.needs_new_process)
+
+    def pursue(self, inquest: Inquest) -> None:
+        run = self._run
+        if symptom := inquest.culprit(run.ranks.values(), run.round.inquiry.heard):
+            self._blame(symptom)
+        elif inquest.is_over(run.ranks.values(), run.now):
+            self.conclude()
+        elif not run.out.looking and inquest.take_turn_to_look(run.now):
+            run.out.look(all_stacks=inquest.first.fault.waited)
+
+    def await_arrivals(self) -> None:
+        run = self._run
+        if run.ending:
+            return None
+        ranks = run.ranks.values()
+        match run.arrivals.judge(ranks, run.now):
+            case Symptom() as symptom:
+                return self._blame(symptom)
+            case Reminder(text, rank):
+                run.out.announce(events.warning(text, rank=rank))
+        some_ready = any(rank.status is Status.READY for rank in ranks)
+        if not (run.job.dry_run or run.out.looking) and run.arrivals.take_turn_to_look(ranks, run.now):
+            run.out.look(all_stacks=some_ready or bool(run.exited))
+        if run.arrivals.complete and not (run.generation or some_ready):
+            run.job.uses_api = False  # the script names the API, but has formed a group of its own
+        return None
+
+    def end_after_release(self) -> None:
+        self.conclude()
+        self._finale.persist(Ending(1, _AFTER_RELEASE.reason, self._run.round.inquiry.culprits[0]))
+
+    def _look_into(self, symptom: Symptom) -> None:
+        run = self._run
+        if symptom.fault.mistake_at_start and not run.goodput.begun:
+            symptom.fault.kind, symptom.fault.final = "user", True
+        opens_round = run.state is State.WORKING or run.incident_began is None
+        if run.incident_began is None:
+            run.incident_began = run.now
+        if run.state is State.WORKING:
+            self._crew.stop_all()
+        elif opens_round:
+            run.round.restart_clock(run.now)
+        inquiry = run.round.inquiry
+        if run.job.uses_api and (opens_round or inquiry.is_relapse(symptom)):
+            run.round.out_of_budget = run.budget.spend(run.max_restarts)
+        if inquiry.accuse(symptom):
+            self._blame(symptom)
+        elif run.job.uses_api and run.state is State.GATHERING and symptom.needs_new_process:
+            self._crew.start([symptom.rank])
+        elif not run.job.uses_api and not self.inquest:
+            self.inquest = Inquest(symptom, run.now)
+
+    def _blame(self, symptom: Symptom, replaced: bool = False) -> None:
+        run = self._run
+        run.incident, self.inquest = symptom.incident(), None
+        remedy = self._remedy_for(symptom)
+        fatal = isinstance(remedy, GiveUp)
+        run.out.order(notice=events.fault(symptom, run.knows_step, fatal), generation=run.round.struck_generation)
+        run.watch.timetable.faults += 1
+        run.device_faults += [symptom.rank.number] * (symptom.fault.kind == "device")
+        if symptom.fault.spoilt or remedy is Remedy.ROLL_BACK:
+            self._sourcing.note_bad_state()
+        if symptom.fault.error_type == "Spike":
+            run.out.announce(events.spike(symptom))
+        if isinstance(remedy, GiveUp):
+            if run.state is not State.RELEASED:
+                self._finale.give_up(remedy, symptom)
+        elif remedy is Remedy.SKIP:
+            run.budget.skipped_steps.append(symptom.fault.step)
+            run.out.announce(events.batch_skipped(symptom.fault.step))
+        elif not run.job.uses_api:
+            self._crew.restart_whole()
+        elif remedy is Remedy.RESTART_ALL:
+            self._crew.start(run.ranks.values())
+        elif remedy is Remedy.REPLACE and not replaced:
+            self._crew.start([symptom.rank])
+
+    def _remedy_for(self, symptom: Symptom) -> Remedy | GiveUp:
+        run = self._run
+        if run.state is State.RELEASED:
+            return _AFTER_RELEASE
+        if symptom.fault.kind == "host" and not (run.begun or run.arrivals.complete):
+            return Remedy.REPLACE  # nothing has run yet, so this is only a late arrival
+        if not run.job.uses_api:
+            spent = run.budget.spend(run.max_restarts)
+            return GiveUp(symptom.why_final) if symptom.why_final else spent or Remedy.RESTART_ALL
+        remedy = remedy_for(symptom, run.job.modes)
+        if isinstance(remedy, Remedy):
+            remedy = run.budget.escalate(symptom, remedy, run.job, run.max_restarts)
+        return remedy if isinstance(remedy, GiveUp) else run.round.out_of_budget or remedy

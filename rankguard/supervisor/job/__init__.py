@@ -1,0 +1,1 @@
+"""The job's state machine, and the facts that the handlers share."""

@@ -1,0 +1,147 @@
+"""Whether and how a fault is mended: the modes, and the retry budget."""
+
+import enum
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from rankguard.faults.wording import gist
+from rankguard.proto import control_pb2 as pb
+from rankguard.supervisor.detect.root_cause import Symptom
+
+DEFAULT_MAX_RESTARTS = 3
+MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
+# If these keep coming back, the cause may sit in a process that is not blamed for them.
+_MAY_LIE_IN_ANY_PROCESS = ("communication", "device", "hang")
+_ONE_RETRY = ("memory", "user", "result")
+_STEPS_IN_A_ROW = 3
+_STRIKES_IN_ALL = 5
+_MEMO_ENTRIES = 64  # of each table that grows with the job's age
+
+
+class Remedy(enum.Enum):
+    IN_PLACE = enum.auto()
+    REPLACE = enum.auto()
+    RESTART_ALL = enum.auto()
+    ROLL_BACK = enum.auto()
+    SKIP = enum.auto()
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    reason: str
+    resumable: bool = False  # nothing is wrong with the job itself
+
+
+def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
+    fault = symptom.fault
+    if fault.final:
+        # Only a lost device is final, and the job can go on elsewhere.
+        return GiveUp(symptom.why_final or "trying again cannot mend this error", resumable=fault.kind == "device")
+    mode = "ARF" if symptom.dead else MODE_FOR.get(fault.kind)
+    if mode is None or mode in modes:
+        return Remedy.REPLACE if symptom.needs_new_process else Remedy.IN_PLACE
+    if fault.kind == "device" and "ARF" in modes:
+        return Remedy.REPLACE
+    if "RSC" in modes and fault.kind != "result":
+        return Remedy.RESTART_ALL
+    return GiveUp(f"recovery from this fault needs mode {mode}, which is off", resumable=fault.kind != "result")
+
+
+@dataclass
+class Budget:
+    """Counts recoveries since the job last passed its highest mark."""
+
+    highest_mark: int = 0
+    skipped_steps: list[int] = field(default_factory=list)
+    _spent: int = 0
+    _tries: dict[str, set[int]] = field(default_factory=dict)  # that each kind of fault has cost since that mark
+    _failures: set[tuple[str, int, int]] = field(default_factory=set)
+    _unretried: dict[str, list[int]] = field(default_factory=dict)  # the steps that each failure struck
+    _bad_results: Counter[int] = field(default_factory=Counter)  # by step
+    _good_mark: int = 0
+    _spoilt_after: int | None = None  # the good mark at the last roll-back for bad state
+
+    def note_mark(self, mark: int) -> None:
+        if mark > self.highest_mark:
+            self.highest_mark, self._spent = mark, 0
+            self._failures.clear()
+            self._tries.clear()
+
+    def spend(self, limit: int) -> GiveUp | None:
+        self._spent += 1
+        return GiveUp(f"no retry is left (--max_restarts is {limit})") if self._spent > limit else None
+
+    def write(self, tally: pb.Tally) -> None:
+        tally.highest_mark, tally.spent, tally.skipped_steps[:] = self.highest_mark, self._spent, self.skipped_steps
+        unretried = sorted(self._unretried.items(), key=lambda item: item[1][-1])[-_MEMO_ENTRIES:]
+        repeats = pb.Repeats(
+            tries={kind: pb.Repeats.Numbers(numbers=sorted(tries)) for kind, tries in self._tries.items()},
+            failures=[
+                pb.Repeats.Failure(gist=text, step=step, mark=mark) for text, step, mark in sorted(self._failures)
+            ],
+            unretried={text: pb.Repeats.Numbers(numbers=steps[-_STRIKES_IN_ALL:]) for text, steps in unretried},
+            bad_results=dict(sorted(self._bad_results.items())[-_MEMO_ENTRIES:]),
+            good_mark=self._good_mark,
+            spoilt_after=self._spoilt_after,
+        )
+        tally.repeats.CopyFrom(repeats)
+
+    def read(self, tally: pb.Tally) -> None:
+        self.highest_mark, self._spent, self.skipped_steps = tally.highest_mark, tally.spent, list(tally.skipped_steps)
+        repeats = tally.repeats
+        self._tries = {kind: set(tries.numbers) for kind, tries in repeats.tries.items()}
+        self._failures = {(failure.gist, failure.step, failure.mark) for failure in repeats.failures}
+        self._unretried = {text: list(steps.numbers) for text, steps in repeats.unretried.items()}
+        self._bad_results = Counter(dict(repeats.bad_results))
+        self._good_mark = repeats.good_mark
+        self._spoilt_after = repeats.spoilt_after if repeats.HasField("spoilt_after") else None
+
+    @property
+    def lacks_good_snapshot(self) -> bool:
+        """Since the last roll-back for bad state."""
+        return self._spoilt_after == self._good_mark
+
+    def note_good_snapshot(self, mark: int) -> None:
+        self._good_mark = max(self._good_mark, mark)
+
+    def escalate(self, symptom: Symptom, remedy: Remedy, job: pb.JobSpec, limit: int) -> Remedy | GiveUp:
+        """What a fault calls for, given those before it."""
+        if reason := self._check_repeat(symptom):
+            return reason
+        if symptom.fault.kind == "result" and remedy is Remedy.IN_PLACE:
+            return self._after_bad_result(symptom, job.max_skipped_batches)
+        (tries := self._tries.setdefault(kind := symptom.fault.kind, set())).add(self._spent)
+        last_try = self._spent == limit and kind in _MAY_LIE_IN_ANY_PROCESS and len(tries) >= max(limit, 2)
+        return Remedy.RESTART_ALL if last_try and "RSC" in job.modes else remedy
+
+    def _after_bad_result(self, symptom: Symptom, max_skipped: int) -> Remedy | GiveUp:
+        """Redo the step, then roll back, then skip the batch or stop."""
+        if symptom.fault.spoilt:
+            again, self._spoilt_after = self._spoilt_after == self._good_mark, self._good_mark
+            return GiveUp("the state went bad again after a roll-back") if again else Remedy.ROLL_BACK
+        step = symptom.fault.step
+        self._bad_results[step] += 1
+        may_skip = len(self.skipped_steps) < max_skipped and symptom.rank.health.before_update
+        remedies = [Remedy.IN_PLACE, Remedy.ROLL_BACK, *[Remedy.SKIP] * may_skip]
+        if self._bad_results[step] > len(remedies):
+            return GiveUp("the bad result came back after a redo and a roll-back")
+        return remedies[self._bad_results[step] - 1]
+
+    def _check_repeat(self, symptom: Symptom) -> GiveUp | None:
+        fault, health = symptom.fault, symptom.rank.health
+        if fault.kind not in _ONE_RETRY or fault.spoilt:
+            return None
+        failure = gist(fault)
+        if (failure, fault.step, health.mark) in self._failures and fault.kind != "result":
+            return GiveUp(f"the same error struck twice {'at the same step' if health.mark else 'before any loop'}")
+        self._failures.add((failure, fault.step, health.mark))
+        if health.phase in (pb.UPDATE, pb.TAIL):
+            # Such code is not run again, so a bug in it would let the job limp on, a recovery a step.
+            steps = self._unretried.setdefault(failure, [])
+            steps.append(fault.step)
+            if steps[-_STEPS_IN_A_ROW:] == list(range(fault.step - _STEPS_IN_A_ROW + 1, fault.step + 1)):
+                return GiveUp(f"the same error struck {_STEPS_IN_A_ROW} steps in a row")
+            if fault.kind == "user" and len(steps) >= _STRIKES_IN_ALL:
+                return GiveUp(f"the same error struck {len(steps)} times in code that is not retried")
+        return None

@@ -1,0 +1,1 @@
+"""The controller's I/O: the gRPC server and the metrics."""

@@ -1,0 +1,206 @@
+"""The gRPC server around the core: checks the token and the limits, feeds the core, and routes its orders."""
+
+import asyncio
+import hmac
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto import control_pb2_grpc
+from rankguard.proto.addresses import MESSAGE_LIMITS
+from rankguard.proto.security.token import authorization
+from rankguard.supervisor.core import Core
+from rankguard.supervisor.handlers.command_queue import VERBS
+from rankguard.supervisor.job.state import State
+from rankguard.supervisor.service.stack_query import Survey
+
+_TICK_SECONDS = 0.25
+_TICKS_A_PULSE = 4
+_LONGEST_GAP_SECONDS = 0.5
+_FAREWELL_SECONDS = 5.0
+MESSAGES_A_SECOND, COMMANDS_A_SECOND, QUESTIONS_A_SECOND = 2000, 20, 10
+_BURST_SECONDS = 10
+_SERVING = health_pb2.HealthCheckResponse.SERVING
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class _Allowance:
+    def __init__(self, a_second: int) -> None:
+        self._rate, self._left, self._at = a_second, float(a_second * _BURST_SECONDS), time.monotonic()
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self._left, self._at = min(self._left + (now - self._at) * self._rate, self._rate * _BURST_SECONDS), now
+        allowed = self._left >= 1
+        self._left -= allowed
+        return allowed
+
+
+@dataclass(eq=False)
+class _Stream:
+    outbox: asyncio.Queue[pb.Order | None] = field(default_factory=asyncio.Queue)  # None closes it
+    greeted: bool = False  # the core has had its Hello
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Controller:
+    def __init__(self, accepted_keys: Sequence[str], witness: Callable[[pb.Order], None] = lambda _: None) -> None:
+        """A call must carry one of the keys. `witness` sees every order."""
+        self._accepted = list(map(authorization, accepted_keys))
+        self._witness = witness
+        self._core = Core()
+        self._streams: dict[str, _Stream] = {}  # by agent
+        self._command_ids = itertools.count()
+        self._commands = _Allowance(COMMANDS_A_SECOND)
+        self._questions = _Allowance(QUESTIONS_A_SECOND)
+        self._survey = Survey(lambda order: self._route([order]))
+        self._epoch = time.time()  # Unix time less the core's
+        self._overview: pb.Overview | None = None
+        self._answers: dict[int, asyncio.Future[pb.Answer]] = {}
+        self._inbox: asyncio.Queue[tuple[str, pb.AgentMessage] | None] = asyncio.Queue()  # None is a tick
+        # Without this option gRPC would share a port that another controller already listens on.
+        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *MESSAGE_LIMITS])
+        control_pb2_grpc.add_ControllerServicer_to_server(self, self._server)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+
+    async def listen(self, endpoint: str, credentials: grpc.ServerCredentials) -> int:
+        """Returns the port, which is a free one if the endpoint's is 0. Raises RuntimeError if it is taken."""
+        port = self._server.add_secure_port(endpoint, credentials)
+        await self._health.set(pb.DESCRIPTOR.services_by_name["Controller"].full_name, _SERVING)
+        await self._server.start()
+        return port
+
+    async def run(self) -> None:
+        """Decides until the job ends. An error in the core ends the process, and another takes over."""
+        self._tick(0)
+        now = last = time.monotonic()
+        while self._core.run.state is not State.ENDED:
+            event = await self._inbox.get()
+            # A longer gap means that the job was suspended, which no deadline should count.
+            now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
+            if event is None:
+                self._epoch, self._overview = time.time() - now, None
+                self._route(self._core.tick(now))
+                continue
+            sender, message = event
+            if message.HasField("hello") and sender in self._streams:
+                self._streams[sender].greeted = True
+            self._route(self._core.handle(message, now, sender))
+
+    async def close(self) -> None:
+        """Agents hang up first. One that is still sending when its call ends loses the orders that it has not read."""
+        await self._health.enter_graceful_shutdown()
+        if hang_ups := [asyncio.create_task(stream.over.wait()) for stream in self._streams.values() if stream.greeted]:
+            await asyncio.wait(hang_ups, timeout=_FAREWELL_SECONDS * (self._core.run.state is State.ENDED))
+        for stream in self._streams.values():
+            stream.outbox.put_nowait(None)
+        await self._server.stop(grace=_FAREWELL_SECONDS)
+
+    async def Attach(self, messages: AsyncIterator[pb.AgentMessage], context: Context) -> None:
+        await self._check_token(context)
+        first = await anext(messages, pb.AgentMessage())
+        if not first.HasField("hello"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "start with a Hello")
+        self._drop(agent := first.hello.agent)
+        stream = self._streams[agent] = _Stream()
+        stream.outbox.put_nowait(pb.Order())
+        self._inbox.put_nowait((agent, first))
+        reader = asyncio.create_task(self._read(agent, stream, messages))
+        try:
+            while (order := await stream.outbox.get()) is not None:
+                await context.write(order)
+        finally:
+            reader.cancel()
+            stream.over.set()
+            if self._streams.get(agent) is stream:
+                self._drop(agent)
+
+    async def Operate(self, command: pb.Command, context: Context) -> pb.Answer:
+        await self._check_token(context)
+        if command.verb not in VERBS:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the commands are {', '.join(VERBS)}")
+        if not self._commands.take():
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {COMMANDS_A_SECOND} commands a second"
+            )
+        command.id = next(self._command_ids)
+        self._answers[command.id] = asyncio.get_running_loop().create_future()
+        self._inbox.put_nowait(("", pb.AgentMessage(command=command)))
+        try:
+            return await self._answers[command.id]
+        finally:
+            del self._answers[command.id]
+
+    async def Describe(self, question: pb.Question, context: Context) -> pb.Overview:
+        await self._check_token(context)
+        if not self._questions.take():
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {QUESTIONS_A_SECOND} questions a second"
+            )
+        stacks = await self._survey.take(self._core.run.out.seated) if question.stacks else []
+        overview = self._core.describe(self._epoch, question.most_ranks)
+        overview.stacks.extend(stacks)
+        return overview
+
+    def serve_metrics(self, address: str, port: int) -> None:
+        """Raises UsageError if it cannot."""
+        from rankguard.supervisor.service.metrics import serve_metrics  # slow to load, and most jobs have no use for it
+
+        serve_metrics(address, port, self._recent_overview)
+
+    def _recent_overview(self) -> pb.Overview:
+        """Made at most once a tick, however many ask."""
+        self._overview = self._overview or self._core.describe(self._epoch)
+        return self._overview
+
+    async def _check_token(self, context: Context) -> None:
+        offered = {name: str(value).encode() for name, value in context.invocation_metadata() or ()}
+        if not any(hmac.compare_digest(offered.get(name, b""), value.encode()) for name, value in self._accepted):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+
+    async def _read(self, agent: str, stream: _Stream, messages: AsyncIterator[pb.AgentMessage]) -> None:
+        allowance = _Allowance(MESSAGES_A_SECOND)
+        try:
+            async for message in messages:
+                if not allowance.take():
+                    reason = f"the controller refused this host: the limit is {MESSAGES_A_SECOND} messages a second"
+                    stream.outbox.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
+                    return
+                if (body := message.WhichOneof("body")) == "stacks":
+                    self._survey.note(agent, message.stacks)
+                elif self._streams.get(agent) is stream and body not in ("hello", "command"):
+                    self._inbox.put_nowait((agent, message))
+        finally:
+            stream.outbox.put_nowait(None)
+
+    def _drop(self, agent: str) -> None:
+        if stream := self._streams.pop(agent, None):
+            stream.outbox.put_nowait(None)
+            self._inbox.put_nowait((agent, pb.AgentMessage(left=pb.Left(reason="has closed its connection"))))
+
+    def _tick(self, count: int) -> None:
+        self._inbox.put_nowait(None)
+        for stream in self._streams.values() if not count % _TICKS_A_PULSE else ():
+            stream.outbox.put_nowait(pb.Order())
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick, count + 1)
+
+    def _route(self, orders: Iterable[pb.Order]) -> None:
+        for order in orders:
+            self._witness(order)
+            if order.HasField("answer"):
+                if (answer := self._answers.get(order.answer.id)) and not answer.done():
+                    answer.set_result(order.answer)
+                continue
+            for agent in order.agents or list(self._streams):
+                if (stream := self._streams.get(agent)) and stream.greeted:
+                    stream.outbox.put_nowait(order)
+                    if order.HasField("refusal"):
+                        self._streams.pop(agent).outbox.put_nowait(None)

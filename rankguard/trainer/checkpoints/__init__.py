@@ -1,0 +1,1 @@
+"""The trainer's checkpoints, and starting from one."""

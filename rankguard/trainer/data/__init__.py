@@ -1,0 +1,1 @@
+"""The tasks' data, and each rank's batches of it."""

@@ -1,0 +1,178 @@
+"""Batches from a source. A rank's batch follows from a position that is the same on all ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, islice, pairwise, takewhile
+from typing import Any
+
+import numpy as np
+
+from rankguard.trainer.backend import Backend
+from rankguard.trainer.data.division import Division, Position, rest_of
+from rankguard.trainer.errors import ConfigError
+from rankguard.trainer.seeds import derive
+from rankguard.trainer.trees import leaves_of, map_leaves
+
+
+@dataclass(frozen=True)
+class Portion:
+    """What a rank takes of a source."""
+
+    key: str
+    backend: type[Backend]
+    seed: int
+    batch_size: int | None  # None if the items are batches
+    shuffle: bool = True
+    rank: int = 0
+    ranks: int = 1  # that share the source out; 1 if each has one of its own
+    gather: Callable[[bool], list[bool]] | None = None  # set if each has one of its own
+
+    @property
+    def size(self) -> int:
+        return self.batch_size or 1
+
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        return self.backend.collate(items) if self.batch_size else items[0]
+
+
+class Indexed:
+    """Arrays of one length, or a dataset. Epochs follow each other with no gap, so every batch is full."""
+
+    def __init__(self, source: Any, portion: Portion, division: Division) -> None:
+        self.division = division
+        self._source, self._portion = source, portion
+        self._length = length_of(source) or 0
+        self._order = (-1, np.arange(0))
+        if not self._length:
+            raise ConfigError(f"{portion.key}: the data is empty")
+
+    def take(self, position: Position) -> tuple[Any, Position]:
+        portion, taken = self._portion, position[1]
+        first, indices = taken + portion.rank * portion.size, []
+        at, end = first, first + portion.size
+        while at < end:
+            epoch, offset = divmod(at, self._length)
+            indices.append(self._order_in(epoch)[offset : offset + end - at])
+            at += len(indices[-1])
+        return self._batch(np.concatenate(indices), first), (0, taken + portion.ranks * portion.size)
+
+    def one_pass(self) -> Iterator[Any]:
+        order, size = self._order_in(0), self._portion.size
+        return (self._batch(order[first : first + size], first) for first in range(0, self._length, size))
+
+    def carry_over(self, then: Division, position: Position) -> Position:
+        """The position here of one that was reached with `then`. Reads have no effect, so their sizes do not matter."""
+        return self.division.carried(then, position)[1]
+
+    def seek(self, position: Position) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _order_in(self, epoch: int) -> Any:
+        if self._order[0] != epoch:
+            generator = np.random.default_rng(derive(self._portion.seed, "order", epoch))
+            self._order = epoch, (generator.permutation if self._portion.shuffle else np.arange)(self._length)
+        return self._order[1]
+
+    def _batch(self, indices: Any, first: int) -> Any:
+        if is_arrays(self._source):
+            return map_leaves(lambda _, array: array[indices], self._source)
+        self._portion.backend.seed(derive(self._portion.seed, "items", first))  # for random augmentation
+        return self._portion.batch_of([self._source[index] for index in indices.tolist()])
+
+
+class Stream:
+    """Any other iterable. It finds its position again by going through the pass once more."""
+
+    def __init__(self, begin: Callable[[], Iterable[Any]], portion: Portion, division: Division) -> None:
+        self.division = division
+        self._begin, self._portion = begin, portion
+        self._items: Iterator[Any] = iter(())
+        self._position: Position | None = None
+
+    def take(self, position: Position) -> tuple[Any, Position]:
+        self.seek(position)
+        portion, (epoch, taken), items = self._portion, position, list[Any]()
+        wanted = portion.ranks * portion.size
+        while True:
+            found = self._next(self._items, (epoch, taken), wanted - len(items))
+            if portion.gather and any(portion.gather(len(found) < wanted)):
+                found = []  # the pass ends for all, or their positions would part
+            items, taken = items + found, taken + len(found)
+            if len(items) == wanted:
+                break
+            if not taken:
+                problem = "some rank's data is less than a batch" if portion.gather else "the data is empty"
+                raise ConfigError(f"{portion.key}: {problem}" + " in its second pass" * bool(epoch))
+            epoch, taken = epoch + 1, 0
+            self._items = self._pass(epoch)
+        self._position = epoch, taken
+        return portion.batch_of(items[portion.rank * portion.size :][: portion.size]), self._position
+
+    def one_pass(self) -> Iterator[Any]:
+        items, size = self._pass(0), self._portion.size
+        return map(self._portion.batch_of, takewhile(bool, (self._next(items, (0, at), size) for at in count(0, size))))
+
+    def carry_over(self, then: Division, position: Position) -> Position:
+        """The position here of one that was reached with `then`."""
+        self.division, position = self.division.carried(then, position)
+        return position
+
+    def seek(self, position: Position) -> None:
+        if position != self._position:
+            epoch, taken = position
+            self._items, self._position = self._pass(epoch), position
+            for start, stop in pairwise([*self.division.in_pass(epoch).takes(taken), taken]):
+                self._next(self._items, (epoch, start), stop - start)
+
+    def close(self) -> None:
+        """Left to the collector, a loader would wait 5 s for its workers."""
+        self._items, self._position = iter(()), None
+
+    def _next(self, items: Iterator[Any], position: Position, wanted: int) -> list[Any]:
+        """Steps draw random numbers in between, and a replay does not, so each take has a seed of its own."""
+        self._portion.backend.seed(derive(self._portion.seed, *position))
+        return list(islice(items, wanted))
+
+    def _pass(self, epoch: int) -> Iterator[Any]:
+        self._portion.backend.seed(seed := derive(self._portion.seed, "pass", epoch))
+        source = self._begin()
+        for holder in holders_in(source):
+            if set_epoch := getattr(holder, "set_epoch", None):
+                set_epoch(epoch)
+            if manual_seed := getattr(getattr(holder, "generator", None), "manual_seed", None):
+                manual_seed(seed)
+        batching = self.division.in_pass(epoch).batching
+        return iter(rest_of(source, batching) if batching.start else source)
+
+
+def holders_in(source: object) -> list[Any]:
+    """A loader, and those of its members that decide its order."""
+    batch_sampler = getattr(source, "batch_sampler", None)
+    holders = [source, batch_sampler, getattr(batch_sampler, "sampler", None)]
+    holders += [getattr(source, name, None) for name in ("sampler", "dataset")]
+    return list({id(holder): holder for holder in holders if holder is not None}.values())
+
+
+def is_arrays(source: object) -> bool:
+    """Whether the rows of a tuple or dict of arrays are the samples."""
+    return isinstance(source, tuple | dict) and all(getattr(leaf, "shape", ()) for leaf in leaves_of(source).values())
+
+
+def is_indexed(source: object) -> bool:
+    streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)  # its __getitem__ raises
+    return hasattr(source, "__len__") and hasattr(source, "__getitem__") and not streams
+
+
+def length_of(source: Any) -> int | None:
+    if is_arrays(source):
+        return rows_in(source) if source else 0
+    dataset = getattr(source, "dataset", source) if hasattr(source, "batch_sampler") else source  # a loader asks it
+    return len(source) if hasattr(source, "__len__") and hasattr(dataset, "__len__") else None
+
+
+def rows_in(batch: Any) -> int:
+    leaves = batch.values() if isinstance(batch, Mapping) and not isinstance(batch, dict) else leaves_of(batch).values()
+    return next((int(leaf.shape[0]) for leaf in leaves if getattr(leaf, "shape", ())), 1)

@@ -1,0 +1,1 @@
+"""Compares the replicas, to find silent corruption."""

@@ -1,0 +1,1 @@
+"""A worker's connections to its peers and its agent, and how gloo's are aborted."""

@@ -1,0 +1,74 @@
+"""Values that the script passes between its ranks, the same way under any framework."""
+
+import contextlib
+import struct
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rankguard.errors import PeerFailed, UsageError
+from rankguard.state.format.tree import Arrays, Packed, Unpackable, pack, unpack
+from rankguard.worker.monitor.base import Guard
+from rankguard.worker.step.vote import Exchange
+
+T = TypeVar("T")
+
+# Takes this rank's bytes, and returns every rank's.
+Share = Callable[[bytes], list[bytes]]
+
+_WORD = struct.calcsize("q")
+
+
+class Sharing:
+    def __init__(self, guard: Guard, arrays: Arrays, share: Share) -> None:
+        self._guard = guard
+        self._arrays = arrays
+        self._share = share
+
+    def gather(self, value: T) -> list[T]:
+        return [self._decode(data) for data in self._from_all(self._encode(value))]
+
+    def broadcast(self, function: Callable[[], T]) -> T:
+        if self._guard.rank:
+            failure, result = self._decode(self._from_all(b"")[0])
+            if failure:
+                raise PeerFailed(f"rank 0 has failed: {failure}")
+            return result  # type: ignore[no-any-return]
+        try:
+            data = self._encode(("", function()))
+        except Exception as error:
+            with contextlib.suppress(Exception):  # a broken link must not hide this error
+                self._from_all(self._encode((f"{type(error).__name__}: {error}", None)))
+            raise
+        self._from_all(data)
+        return self._decode(data)[1]  # type: ignore[no-any-return]
+
+    def _from_all(self, data: bytes) -> list[bytes]:
+        self._guard.check()
+        self._guard.sharing = True
+        try:
+            return self._share(data)
+        finally:
+            self._guard.sharing = False
+
+    def _encode(self, value: object) -> bytes:
+        try:
+            return pack(value, self._arrays).to_bytes()
+        except Unpackable as error:
+            raise UsageError(f"cannot send the value to other ranks: it{error.path} is {error.what}") from None
+
+    def _decode(self, data: bytes) -> Any:
+        return unpack(Packed.from_bytes(data), self._arrays)
+
+
+def share_over(exchange: Exchange) -> Share:
+    """For a job with no connections of its own. An exchange takes equally many numbers from each rank."""
+
+    def share(data: bytes) -> list[bytes]:
+        sizes = [size for (size,) in exchange([len(data)])]
+        padded = data.ljust(max(sizes) + -max(sizes) % _WORD, b"\0")
+        rows = exchange(np.frombuffer(padded, np.int64).tolist())
+        return [np.array(row, np.int64).tobytes()[:size] for row, size in zip(rows, sizes, strict=True)]
+
+    return share

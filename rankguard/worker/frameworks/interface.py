@@ -1,0 +1,204 @@
+"""All that the worker needs from a framework. Nothing outside an adapter imports one."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.state.format.local_state import Part
+from rankguard.state.format.shards import Ranks
+from rankguard.state.format.tree import Arrays, Packed
+from rankguard.worker.local_state.loader_position import Feed
+from rankguard.worker.local_state.rng import Generator, Generators
+
+FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "numpy": "numpy"}
+FIXED_LAYOUT = "fixed "  # opens the layout of an item whose pieces cannot be put together
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    address: str
+    port: int
+    listener: socket.socket | None  # on the rank that hosts the store
+    own_address: str
+    log_folder: str  # empty if no logs are kept
+    exchange: Callable[[Sequence[int]], list[list[int]]]  # over rankguard's own connections, which are up by now
+    ask_agent: Callable[[pb.Coordinate], pb.Endpoint]
+    advise: Callable[[str], None]
+
+
+class Group(Protocol):
+    """The job's process groups."""
+
+    device: Any
+    aborts_silently: bool  # a peer's abort may leave garbage in this rank's results, and no error
+    rejoins: bool  # whether a process can go on into the next generation; if not, a stop replaces it
+
+    @property
+    def beyond_recall(self) -> bool:
+        """Whether the main thread is in a wait that no abort will end."""
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        """Forms the world group. With no rendezvous, as the framework would without rankguard."""
+
+    def abort(self, first: bool) -> None:
+        """Makes every collective fail. The side thread calls it again and again until the group is left."""
+
+    def leave(self) -> None:
+        """Frees all groups."""
+
+    def finish_leaving(self) -> None:
+        """Frees what the copies of state have viewed until now. Aborts go on until it returns."""
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's 64-bit numbers, by rank, over the world group. Only an unsupervised job votes so."""
+
+    def collectives(self) -> tuple[int, int]:
+        """How many the script has begun in this generation: on the world group, and on all groups."""
+
+    def synchronize(self) -> None:
+        """Waits for the device, and raises the errors of its work."""
+
+    def drain(self) -> None:
+        """After an abort: waits for the device, and raises only if that is not usable."""
+
+    def silent_failure(self) -> str | None:
+        """A failed collective that the main thread waits on, and will get no exception for."""
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        """Whether a thread whose innermost frame this is may be in a collective."""
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted."""
+
+
+class Objects(Arrays, Part, Protocol):
+    """The framework's objects in one entry of the function. As a Part, their rank-local state."""
+
+    cold_steps: int  # how many of a loop's first steps may be slow
+
+    def ranks_in(self, group: object) -> Ranks:
+        """Of what the script gave to `per_group`."""
+
+    def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
+        """Takes note of a protected item. Raises Unpackable if it cannot be protected."""
+
+    def is_state(self, value: object) -> bool:
+        """Whether an item is such as a model or an optimizer, which must stay finite and equal on its replicas."""
+
+    def hold(self, value: object) -> Callable[[], object] | None:
+        """Gives an item back as it is now, whatever is done to it meanwhile. None if that would take a copy."""
+
+    def holders(self, value: object) -> Ranks | None:
+        """The ranks that hold an object together, if its wrappers, meshes or parameters say so."""
+
+    def is_bare(self, value: object) -> bool:
+        """Whether it is a model that nothing is known to keep equal among the ranks."""
+
+    def is_partitioned(self, value: object) -> bool:
+        """Whether each rank of the job has other entries of the dicts in its state."""
+
+    def optimizer_communicates(self) -> bool: ...
+
+    def layout(self, value: object) -> str:
+        """Changes if the item is wrapped or sharded in another way."""
+
+    def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
+        """What `read` would give, cut from a tree of Spreads. Raises CheckpointError if that does not fit."""
+
+    def read(self, value: Any) -> object:
+        """The state of an object that has `state_dict`, less what is rank-local."""
+
+    def write(self, value: Any, state: Packed) -> None: ...
+
+    def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
+        """For a model: each key of its state dict, as it is without wrappers, and its leaf if it is rank-local."""
+
+    def fill(self, target: object, source: object, nested: bool) -> object | None:
+        """What is to stand in the target's place, which may be itself. None leaves the matter to the caller."""
+
+    def inspect(self, value: object) -> tuple[bool, float | None] | None:
+        """Whether an array is finite, and its value if it has only one. None for another's type."""
+
+    def version(self, value: object) -> object:
+        """Something cheap that changes when an optimizer or a schedule steps."""
+
+    def before_save(self) -> None:
+        """All ranks come here before they save their state at a vote or a commit, so it may communicate."""
+
+    def note_step(self, updated: bool) -> None:
+        """A step has run its update, or was skipped."""
+
+    def oversights(self) -> Iterable[str]:
+        """Warnings about objects that train but are not protected."""
+
+    def resume(self) -> None:
+        """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded."""
+
+    def unhook(self) -> None:
+        """Stops watching the script."""
+
+    def close(self) -> None:
+        """Unhooks, and drops gradients and whatever else the broken step left on objects that live on."""
+
+
+class HostArrays(Arrays, Protocol):
+    def from_leaf(self, leaf: bytes, share: bool = False) -> object: ...
+
+
+class Framework(Protocol):
+    name: str
+    group: Group
+
+    def enter(self) -> Objects: ...
+
+    def global_generators(self) -> dict[str, Generator]: ...
+
+    def generator(self, value: object) -> Generator | None:
+        """Recognises a generator object: the framework's, numpy's or Python's."""
+
+    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> Feed | None:
+        """For the framework's own kind of loader. `named` are the generator objects that the script protects."""
+
+
+def host_arrays(name: str) -> HostArrays:
+    """For reading a checkpoint with no job."""
+    with _needing(name):
+        if name == "numpy":
+            from rankguard.worker.frameworks.no_framework import NoArrays
+
+            return NoArrays()
+        if name == "jax":
+            from rankguard.worker.frameworks.jax.arrays import OnHost
+
+            return OnHost()
+        from rankguard.worker.frameworks.torch.state.tensors import host_tensors
+    return host_tensors()
+
+
+def load_framework(name: str, backend: str | None) -> Framework:
+    with _needing(name):
+        if name == "numpy":
+            from rankguard.worker.frameworks.no_framework import Plain
+
+            return Plain(backend)
+        if name == "jax":
+            from rankguard.worker.frameworks.jax.adapter import Jax
+
+            return Jax(backend)
+        from rankguard.worker.frameworks.torch.adapter import Torch
+    return Torch(backend)
+
+
+@contextlib.contextmanager
+def _needing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise UsageError(f"{FRAMEWORKS[name]} is not installed; install rankguard with its [{name}] extra") from None

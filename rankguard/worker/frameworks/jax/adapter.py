@@ -1,0 +1,30 @@
+"""JAX behind the worker's framework interface."""
+
+from collections.abc import Mapping
+
+from rankguard.errors import UsageError
+from rankguard.worker.frameworks.interface import Group, Objects
+from rankguard.worker.frameworks.jax.group import JaxGroup
+from rankguard.worker.frameworks.jax.objects import JaxObjects
+from rankguard.worker.local_state.rng import Generator, Generators, standard_generator
+
+
+class Jax:
+    name = "jax"
+
+    def __init__(self, backend: str | None) -> None:
+        if backend is not None:
+            raise UsageError("backend= is for torch; JAX takes its platform from JAX_PLATFORMS")
+        self.group: Group = JaxGroup()
+
+    def enter(self) -> Objects:
+        return JaxObjects()
+
+    def global_generators(self) -> dict[str, Generator]:
+        return {}
+
+    def generator(self, value: object) -> Generator | None:
+        return standard_generator(value)
+
+    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> None:
+        return None

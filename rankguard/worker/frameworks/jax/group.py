@@ -1,0 +1,179 @@
+"""jax.distributed and the backends of one generation: starting, aborting and freeing them."""
+
+import atexit
+import contextlib
+import gc
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.addresses import endpoint_of
+from rankguard.worker.comm import gloo_abort
+from rankguard.worker.frameworks.interface import Rendezvous
+from rankguard.worker.frameworks.jax import private, processes, settings
+
+_CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
+_COLLECTIONS = 4
+_STALL_SECONDS = 1.0  # looking for gloo's waits is too slow for every step
+_WAITING_PLACES = ("/jax/_src/array.py", "/jax/_src/api.py", "/rankguard/worker/frameworks/jax/")
+
+
+class JaxGroup:
+    aborts_silently = False
+
+    def __init__(self) -> None:
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._size = int(os.environ.get("WORLD_SIZE", "1"))
+        self._lacks = private.missing()
+        self.rejoins = settings.wants_to_rejoin() and not self._lacks
+        self.device: Any = None
+        self._client: Any = None
+        self._backend: Callable[[], object] = lambda: None
+        self._stopper = gloo_abort.GlooStopper(private, self._size)
+        self._has_joined = self._connecting = False
+        self._synchronized_at = self._aborted_at = 0.0
+
+    @property
+    def beyond_recall(self) -> bool:
+        return self._connecting and 0 < self._aborted_at < time.monotonic() - _CONNECT_SECONDS
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        self._aborted_at = 0.0
+        if rendezvous is None:
+            self._join_alone()
+        else:
+            if rendezvous.listener:
+                rendezvous.listener.close()
+            if not self._has_joined:
+                self._prepare(rendezvous)
+            elif self._backend() is not None:
+                rendezvous.advise(
+                    "the script or a library keeps an array, mesh or device from before the fault, and with it that "
+                    "generation's threads and memory; keep them out of globals and of job.once()"
+                )
+            self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
+        self.device = jax.local_devices()[0]
+        self._backend = weakref.ref(self.device.client)
+        if rendezvous:
+            processes.learn([row[0] for row in rendezvous.exchange([jax.process_index()])])
+
+    def abort(self, first: bool) -> None:
+        if not self.rejoins:
+            return
+        if first:
+            self._stopper, self._aborted_at = gloo_abort.GlooStopper(private, self._size), time.monotonic()
+        self._disconnect()
+        self._stopper.sweep(forming=not first)  # each set of devices connects at its first collective
+
+    def leave(self) -> None:
+        self._disconnect()
+        self.device = None
+        jax.set_mesh(None)
+        private.forget_backends()
+
+    def finish_leaving(self) -> None:
+        """A backend's destructor waits for work whose results were dropped, and only an abort may end that work."""
+        if self._outlives_collection():
+            jax.clear_caches()  # a trace has one of its arrays or meshes, and must not be used again
+            self._outlives_collection()
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        if jax.process_count() == 1:
+            return [list(numbers)]
+        from jax.experimental.multihost_utils import process_allgather
+
+        row = np.array([self._rank, *numbers], np.int64)  # rows come in the order of the processes
+        halves = process_allgather(row.view(np.uint32))  # 64 bits may be switched off
+        return [row[1:] for row in sorted(np.ascontiguousarray(halves).view(np.int64).tolist())]
+
+    def collectives(self) -> tuple[int, int]:
+        return 0, 0
+
+    def synchronize(self) -> None:
+        jax.block_until_ready(jax.live_arrays())
+        self._synchronized_at = time.monotonic()
+
+    def drain(self) -> None:
+        for array in jax.live_arrays() if self.device else ():
+            with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # it was to come from aborted work
+                array.block_until_ready()
+
+    def silent_failure(self) -> None:
+        return None
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        return any(place in frame.f_code.co_filename for place in _WAITING_PLACES)
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        if self.device is not None and self.device.platform != "cpu":
+            return self.waits_for_peers(frame)
+        return time.monotonic() - self._synchronized_at > _STALL_SECONDS and gloo_abort.waits_in(private)
+
+    def _prepare(self, rendezvous: Rendezvous) -> None:
+        if jax.distributed.is_initialized():
+            raise UsageError("the script calls jax.distributed.initialize() itself; remove that, rankguard does it")
+        if not self._lacks and private.backends_have_started():
+            raise UsageError(
+                "the script makes arrays, or asks JAX for its devices, before the resilient function; move that "
+                "into it, since devices belong to one generation"
+            )
+        self._has_joined = True
+        if self._lacks:
+            jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+            rendezvous.advise(
+                f"jax {jax.__version__} lacks {self._lacks}, so a fault replaces all processes, and the job goes on "
+                "from its last snapshot"
+            )
+        elif not settings.has_accelerator():
+            private.listen_on(rendezvous.own_address)
+            private.keep_all_reduces_apart()
+            private.let_every_rank_write_the_cache()
+        atexit.register(self._disconnect)
+        settings.use_a_cache(rendezvous.log_folder)
+
+    def _outlives_collection(self) -> bool:
+        for _ in range(_COLLECTIONS):  # JAX's weak caches take several passes
+            if self._backend() is not None:
+                gc.collect()
+        return self._backend() is not None
+
+    def _join_service(self, rendezvous: Rendezvous) -> None:
+        port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0
+        service = pb.Endpoint(address=rendezvous.address, port=max(rendezvous.exchange([port]))[0])
+        relay = rendezvous.ask_agent(pb.Coordinate(service=service))
+        if devices := settings.own_devices():
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
+        client = private.new_client(endpoint_of(relay.address, relay.port), self._rank, self._size)
+        self._connecting = True
+        client.connect()  # no interrupt is raised in our own frames, so the next line always runs
+        self._client, self._connecting = client, False
+
+    def _join_alone(self) -> None:
+        has_peers = self._size > 1 and "MS_SIMULATION_LEVEL" not in os.environ
+        if has_peers and not jax.distributed.is_initialized():  # torchrun's own store has MASTER_PORT
+            self._initialize(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + 1)
+
+    def _initialize(self, address: str, port: int) -> None:
+        endpoint = endpoint_of(address, port)
+        jax.distributed.initialize(
+            endpoint,
+            self._size,
+            self._rank,
+            settings.own_devices(),
+            cluster_detection_method="deactivate",  # it would call cloud metadata hosts
+            coordinator_bind_address=endpoint,
+        )
+
+    def _disconnect(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                client.shutdown()

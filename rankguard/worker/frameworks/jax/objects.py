@@ -1,0 +1,106 @@
+"""The pytrees that one entry of the function protects. Arrays are immutable, so none has rank-local state."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+
+from rankguard.state.format.reader import Spread
+from rankguard.state.format.shards import Ranks
+from rankguard.state.format.tree import Node, Packed, unpack
+from rankguard.worker.frameworks.jax import processes
+from rankguard.worker.frameworks.jax.arrays import Arrays
+from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays
+from rankguard.worker.frameworks.no_framework import PlainObjects
+from rankguard.worker.local_state.loader_position import is_stateful
+
+_IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
+
+
+class JaxObjects(Arrays, PlainObjects):
+    cold_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._trees = Trees()
+
+    def members(self, value: object) -> Node | None:
+        return self._trees.members(value)
+
+    def ranks_in(self, group: Any) -> Ranks:
+        if isinstance(group, jax.sharding.Mesh):
+            group = [processes.rank_of(device.process_index) for device in group.devices.flat]
+        return super().ranks_in(group)
+
+    def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
+        self._trees.learn(self._tree_of(value))
+
+    def is_state(self, value: object) -> bool:
+        return is_stateful(value) or holds_arrays(value)
+
+    def hold(self, value: object) -> Callable[[], object] | None:
+        leaves, structure = _flattened(value)
+        is_immutable = all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, leaves)))
+        return partial(structure.unflatten, leaves) if is_immutable else None
+
+    def is_bare(self, value: object) -> bool:
+        """Weights on a rank's own devices may be equal to its peers', but no sharding says so."""
+        own = (array for array in self._arrays_in(value) if array.is_fully_addressable)
+        return jax.process_count() > 1 and any(array.ndim and jnp.issubdtype(array.dtype, jnp.inexact) for array in own)
+
+    def layout(self, value: object) -> str:
+        places = [(array.shape, self.place_of(array)) for array in self._arrays_in(value)]
+        return xxhash.xxh3_64_hexdigest(repr([jax.device_count(), places, *processes.differences()]).encode())
+
+    def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
+        def cut(live: object, saved: object) -> object:
+            return self.cut_like(live, saved) if isinstance(saved, Spread) else saved
+
+        return self._trees.shaped_like(self._tree_of(value), whole, cut)
+
+    def write(self, value: Any, state: Packed) -> None:
+        value.load_state_dict(self._trees.shaped_like(value.state_dict(), unpack(state, self)))
+
+    def fill(self, target: object, source: object, nested: bool) -> object | None:
+        """Never in place: the script may keep the first tree for another use, as an unbroken run would."""
+        return self._trees.shaped_like(target, source) if not nested and holds_arrays(source) else None
+
+    def inspect(self, value: object) -> tuple[bool, float | None] | None:
+        if not isinstance(value, jax.Array):
+            if isinstance(value, Mapping | list | tuple) or not holds_arrays(value):
+                return None
+            return all((self.inspect(array) or [True])[0] for array in self._arrays_in(value)), None
+        if not jnp.issubdtype(value.dtype, jnp.number):
+            return True, None
+        if value.size == 1 and not jnp.iscomplexobj(value):
+            scalar = float(np.asarray(value.addressable_data(0)).item())
+            return math.isfinite(scalar), scalar
+        return all(np.isfinite(np.asarray(shard.data)).all() for shard in value.addressable_shards), None
+
+    def version(self, value: object) -> object:
+        return hash(tuple(map(id, _flattened(value)[0])))
+
+    def oversights(self) -> Iterable[str]:
+        return [
+            f"a static field of a {kind} has changed, and a fault would reset it; make it a leaf of the pytree"
+            for kind in self._trees.changed
+        ]
+
+    def _tree_of(self, value: Any) -> object:
+        return value.state_dict() if is_stateful(value) else value
+
+    def _arrays_in(self, value: object) -> list[Any]:
+        return [leaf for leaf in _flattened(self._tree_of(value))[0] if isinstance(leaf, jax.Array)]
+
+
+def _flattened(value: object) -> tuple[list[Any], Any]:
+    try:
+        return jax.tree.flatten(value)
+    except (TypeError, ValueError):  # plain data, in a dict whose keys cannot be sorted
+        return [value], None

@@ -1,0 +1,88 @@
+"""Where an array lies, in words that hold in every generation, and which of it each rank has."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from rankguard.state.format.shards import Shard, Spans, ranks_of
+from rankguard.state.format.tree import Unpackable
+from rankguard.worker.frameworks.jax.processes import rank_of
+
+Block = tuple[tuple[int, int], ...]  # a start and a stop in each dimension
+
+
+@dataclass(frozen=True)
+class Share:
+    """What this rank has of an array: its devices' blocks, joined into one."""
+
+    spans: Spans
+    places: dict[Any, tuple[slice, ...]]  # of each device's block in that
+    shard: Shard | None  # None if every rank has all of the array
+
+
+def describe(sharding: Sharding) -> dict[str, Any]:
+    """The same on all ranks: a rank's own devices go by their local numbers."""
+    if not sharding.addressable_devices:
+        raise Unpackable("an array on devices of which this rank has none")
+    is_local = sharding.is_fully_addressable
+    numbers = {device: number for number, device in enumerate(jax.local_devices() if is_local else jax.devices())}
+    if not sharding.addressable_devices <= numbers.keys():
+        raise Unpackable("an array that is not on this generation's default devices; make it inside the function")
+    description: dict[str, Any] = {"local": is_local, "memory": sharding.memory_kind}
+    if isinstance(sharding, SingleDeviceSharding):
+        return description | {"devices": numbers[min(sharding.device_set)]}
+    if not isinstance(sharding, NamedSharding) or sharding.spec.unreduced or sharding.spec.reduced:
+        raise Unpackable("an array that is unreduced, or has neither a NamedSharding nor a single device")
+    mesh: Any = sharding.mesh
+    return description | {
+        "devices": np.reshape([numbers[device] for device in mesh.devices.flat], mesh.devices.shape).tolist(),
+        "axes": [[name, kind.name] for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True)],
+        "spec": list(sharding.spec),
+    }
+
+
+def sharding_of(description: dict[str, Any]) -> Sharding:
+    devices = np.array(jax.local_devices() if description["local"] else jax.devices())[np.array(description["devices"])]
+    if "axes" not in description:
+        return SingleDeviceSharding(devices, memory_kind=description["memory"])
+    axes = description["axes"]
+    mesh = Mesh(devices, tuple(name for name, _ in axes), axis_types=tuple(AxisType[kind] for _, kind in axes))
+    spec = PartitionSpec(*(tuple(entry) if isinstance(entry, list) else entry for entry in description["spec"]))
+    return NamedSharding(mesh, spec, memory_kind=description["memory"])
+
+
+def share_of(sharding: Any, shape: tuple[int, ...]) -> Share:
+    blocks: dict[int, dict[Any, Block]] = defaultdict(dict)
+    for device, index in sharding.devices_indices_map(shape).items():
+        block = tuple(cut.indices(length)[:2] for cut, length in zip(index, shape, strict=True))
+        blocks[rank_of(device.process_index)][device] = block
+    spans = {rank: _spans(set(own.values())) for rank, own in blocks.items()}
+    own_rank = rank_of(jax.process_index())
+    ours, size = spans[own_rank], jax.process_count()
+    places = {
+        device: tuple(
+            slice(at := _offset(runs, run[0]), at + run[1] - run[0]) for run, runs in zip(b, ours, strict=True)
+        )
+        for device, b in blocks[own_rank].items()
+    }
+    replicas = ranks_of((rank for rank in spans if spans[rank] == ours), size)
+    if sharding.is_fully_addressable or not replicas:
+        return Share(ours, places, None)
+    return Share(ours, places, Shard(ranks_of(spans, size), replicas, ours))
+
+
+def _spans(blocks: set[Block]) -> Spans:
+    spans = [sorted(map(list, set(runs))) for runs in zip(*blocks, strict=True)]
+    if math.prod(map(len, spans)) != len(blocks):
+        raise Unpackable("an array on a mesh in which a rank's devices do not form a rectangle")
+    return spans
+
+
+def _offset(runs: Iterable[Sequence[int]], start: int) -> int:
+    return sum(run[1] - run[0] for run in runs if run[0] < start)

@@ -1,0 +1,178 @@
+"""A job with no framework: its state is numpy arrays and plain values, and it communicates through `job.gather()`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from rankguard.errors import UsageError
+from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.shards import Ranks, Shard, ranks_of
+from rankguard.state.format.tree import Node, Packed, Raw, Unpackable, unpack
+from rankguard.worker.frameworks.interface import Group, Objects, Rendezvous
+from rankguard.worker.local_state.loader_position import is_stateful
+from rankguard.worker.local_state.rng import Generator, Generators, standard_generator
+
+
+class NoArrays:
+    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
+        return None
+
+    def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
+        raise ValueError("a job with no framework has only numpy's arrays")
+
+    def from_leaf(self, leaf: bytes, share: bool = False) -> object:
+        raise ValueError("only torch's modules have buffers")
+
+    def shard(self, value: object) -> Shard | None:
+        return None
+
+    def members(self, value: object) -> Node | None:
+        return None
+
+
+class PlainObjects(NoArrays):
+    """Objects that have no wrappers, shards or rank-local state."""
+
+    cold_steps = 1
+
+    def ranks_in(self, group: Any) -> Ranks:
+        rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        if not (isinstance(group, list | tuple | range | set) and all(member in range(size) for member in group)):
+            raise Unpackable("in a group that is neither a mesh nor a list of this job's ranks")
+        if rank not in group:
+            raise Unpackable("in a group that does not have this rank in it")
+        return ranks_of(group, size)
+
+    def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
+        pass
+
+    def is_state(self, value: object) -> bool:
+        return is_stateful(value)
+
+    def hold(self, value: object) -> Callable[[], object] | None:
+        return None
+
+    def holders(self, value: object) -> None:
+        return None
+
+    def is_bare(self, value: object) -> bool:
+        return is_stateful(value)
+
+    def is_partitioned(self, value: object) -> bool:
+        return False
+
+    def optimizer_communicates(self) -> bool:
+        return False
+
+    def layout(self, value: object) -> str:
+        return ""
+
+    def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
+        return whole
+
+    def read(self, value: Any) -> object:
+        return value.state_dict()
+
+    def write(self, value: Any, state: Packed) -> None:
+        value.load_state_dict(unpack(state, self))
+
+    def export(self, value: Any) -> None:
+        return None
+
+    def fill(self, target: object, source: object, nested: bool) -> object | None:
+        return None
+
+    def inspect(self, value: object) -> tuple[bool, float | None] | None:
+        return None
+
+    def version(self, value: object) -> object:
+        return None
+
+    def save(self, leaves: Leaves) -> None:
+        pass
+
+    def load(self, leaves: Leaves) -> None:
+        pass
+
+    def before_save(self) -> None:
+        pass
+
+    def note_step(self, updated: bool) -> None:
+        pass
+
+    def oversights(self) -> Iterable[str]:
+        return ()
+
+    def resume(self) -> None:
+        pass
+
+    def unhook(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class NoGroup:
+    """The runtime's own connections are all that such a job has."""
+
+    device = None
+    rejoins, aborts_silently, beyond_recall = True, False, False
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        if rendezvous is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise UsageError("with framework='numpy', several ranks need rankguard as their launcher, and no dry run")
+        if rendezvous and rendezvous.listener:
+            rendezvous.listener.close()
+
+    def abort(self, first: bool) -> None:
+        pass
+
+    def leave(self) -> None:
+        pass
+
+    def finish_leaving(self) -> None:
+        pass
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        return [list(numbers)]
+
+    def collectives(self) -> tuple[int, int]:
+        return 0, 0
+
+    def synchronize(self) -> None:
+        pass
+
+    def drain(self) -> None:
+        pass
+
+    def silent_failure(self) -> None:
+        return None
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        return False
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        return 0
+
+
+class Plain:
+    name = "numpy"
+
+    def __init__(self, backend: str | None) -> None:
+        if backend is not None:
+            raise UsageError("backend= is for torch")
+        self.group: Group = NoGroup()
+
+    def enter(self) -> Objects:
+        return PlainObjects()
+
+    def global_generators(self) -> dict[str, Generator]:
+        return {}
+
+    def generator(self, value: object) -> Generator | None:
+        return standard_generator(value)
+
+    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> None:
+        return None

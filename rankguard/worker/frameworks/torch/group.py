@@ -1,0 +1,145 @@
+"""torch's process groups: forming, aborting and freeing them."""
+
+import atexit
+import gc
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from rankguard.errors import UsageError
+from rankguard.worker.comm.gloo_abort import GlooStopper
+from rankguard.worker.frameworks.interface import Rendezvous
+from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.store import cut_store, open_store
+from rankguard.worker.monitor.stacks import main_frame
+
+_TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to blame
+
+
+class TorchGroup:
+    rejoins, beyond_recall = True, False
+
+    def __init__(self, backend: str | None) -> None:
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._size = int(os.environ.get("WORLD_SIZE", "1"))
+        self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        self._uses_nccl = self.aborts_silently = "nccl" in self._backend
+        self._nccl_abort: threading.Thread | None = None
+        self.device = _claim_device() if self._uses_nccl else torch.device("cpu")
+        self._lock = threading.Lock()  # the side thread must never hold the last reference to a group
+        self._store: dist.Store | None = None
+        self._rendezvous: Rendezvous | None = None
+        self._held: list[dist.ProcessGroup] = []
+        self._stopper: GlooStopper | None = None
+
+    def join(self, rendezvous: Rendezvous | None) -> None:
+        if rendezvous is not None:
+            self._join_supervised(rendezvous)
+        elif not dist.is_initialized():
+            alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            dist.init_process_group(self._backend, **alone)  # type: ignore[arg-type]
+            atexit.register(self.leave)
+
+    def abort(self, first: bool) -> None:
+        if first or self._stopper is None:
+            self._stopper = GlooStopper(private, self._size)
+            with self._lock:
+                self._held += private.all_groups()
+            if self._uses_nccl and dist.is_initialized():
+                self._nccl_abort = nccl.start_abort()
+        forming = not first and _is_forming(main_frame())
+        self._stopper.sweep(forming)
+        if self._rendezvous:
+            cut_store(self._rendezvous)
+
+    def leave(self) -> None:
+        if self._nccl_abort:
+            self._nccl_abort.join()
+        # A group's destructor waits for gloo's threads, which may need the GIL. Freed by DDP's reducer,
+        # it would hold the GIL meanwhile and freeze the process; freed from Python, it lets go of it.
+        with self._lock:
+            self._held += private.all_groups()
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            private.reset_group_names()
+        gc.collect()
+        with self._lock:
+            last, self._held = self._held, []
+        last.clear()
+        self._store = None
+
+    def finish_leaving(self) -> None:
+        if self._uses_nccl:  # it allocates outside torch's cache, which has all memory after running out of it
+            torch.cuda.empty_cache()
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        gathered = [torch.empty_like(mine) for _ in range(self._size)]
+        dist.all_gather(gathered, mine)
+        return [row.tolist() for row in gathered]
+
+    def collectives(self) -> tuple[int, int]:
+        with self._lock:
+            counts = [private.collectives_begun(group) for group in self._held or private.all_groups()]
+        return counts[0] if counts else 0, sum(counts)  # the world group comes first
+
+    def synchronize(self) -> None:
+        if torch.cuda.is_initialized():  # a job may use gloo and a GPU
+            torch.cuda.synchronize()
+
+    def drain(self) -> None:
+        self.synchronize()
+
+    def silent_failure(self) -> str | None:
+        if not self._uses_nccl:
+            return None
+        with self._lock:
+            errors = [private.backend_error(group, self.device) for group in private.all_groups()]
+        return next((f"NCCL reports {error} on one of this rank's groups" for error in errors if error), None)
+
+    def waits_for_peers(self, frame: FrameType) -> bool:
+        places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
+        return any(place in frame.f_code.co_filename for place in places) or (self._uses_nccl and nccl.waits_in(frame))
+
+    def awaited(self, frame: FrameType, since: int) -> int:
+        return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
+
+    def _join_supervised(self, rendezvous: Rendezvous) -> None:
+        first, self._rendezvous = self._rendezvous is None, rendezvous
+        if first:
+            if dist.is_initialized():
+                raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
+            if self._uses_nccl:
+                nccl.configure()
+                if doubt := nccl.doubt_about(torch.cuda.nccl.version()):
+                    rendezvous.advise(doubt)
+            atexit.register(self.leave)
+        self._store = open_store(rendezvous, _TIMEOUT)
+        excepthook = sys.excepthook  # torch wraps it anew for each world group
+        try:
+            dist.init_process_group(
+                self._backend, store=self._store, rank=self._rank, world_size=self._size, timeout=_TIMEOUT
+            )
+        finally:
+            sys.excepthook = excepthook
+
+
+def _claim_device() -> torch.device:
+    local_rank, devices = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if local_rank >= devices:
+        raise UsageError(
+            f"NCCL needs a CUDA device for each rank, and this host has {devices}; "
+            "start fewer ranks, or pass backend='gloo' to rankguard.resilient"
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _is_forming(frame: FrameType) -> bool:
+    return frame.f_code.co_name == private.GROUP_MAKER

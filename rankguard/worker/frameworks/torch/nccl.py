@@ -1,0 +1,66 @@
+"""NCCL's settings, its abort, and its errors, which it raises to nobody."""
+
+import contextlib
+import os
+import threading
+from types import FrameType
+
+import torch
+
+from rankguard.errors import UsageError
+from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state import tensors
+
+# torch must neither kill the process nor act on a timeout by itself: the controller decides.
+_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+_DEFAULTS = {
+    # An abort in the middle of an NVLS collective has been seen to fault healthy GPUs.
+    "NCCL_NVLS_ENABLE": "0",
+    # For a debug dump, torch's watchdog would sleep a minute over each failed collective, and its monitor eight.
+    # Freeing a group waits for both.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+_YES = ("1", "y", "yes", "t", "true")
+# These turn torch's own handling of errors on again. It reads them in any case.
+_REFUSED = {"TORCH_NCCL_DESYNC_DEBUG": _YES, "NCCL_DESYNC_DEBUG": _YES, "TORCH_DISTRIBUTED_DEBUG": ("detail",)}
+_OLDEST, _CRASHING = (2, 26, 2), ((2, 28, 3), (2, 28, 8))
+_WAITS_FOR_THE_DEVICE = (torch.cuda.synchronize.__code__, tensors.Tensors.inspect.__code__)
+
+
+def configure() -> None:
+    """Before the first group."""
+    for name, values in _REFUSED.items():
+        if os.environ.get(name, "").lower() in values:
+            raise UsageError(
+                f"{name}={os.environ[name]} makes torch end the process on an NCCL error, so no rank would "
+                "survive a fault; unset it"
+            )
+    os.environ.update(_DEFAULTS | dict(os.environ) | _SETTINGS)
+
+
+def doubt_about(version: tuple[int, ...]) -> str | None:
+    if version[:3] >= _OLDEST and not _CRASHING[0] <= version[:3] <= _CRASHING[1]:
+        return None
+    return (
+        f"NCCL {'.'.join(map(str, version))} may hang or crash when a recovery aborts it; "
+        "use 2.26.2 or newer, but not 2.28.3 to 2.28.8"
+    )
+
+
+def waits_in(frame: FrameType) -> bool:
+    """NCCL's calls return at once. A rank waits for its peers where it next waits for its device."""
+    return frame.f_code in _WAITS_FOR_THE_DEVICE
+
+
+def start_abort() -> threading.Thread:
+    """In a thread of its own: the abort may wait for other ranks, or hang, and the side thread must not."""
+
+    def abort() -> None:
+        # If it fails, the main thread stays stuck, and this process is replaced without blame.
+        with contextlib.suppress(Exception):
+            private.abort_nccl_groups()
+
+    thread = threading.Thread(target=abort, name="rankguard-nccl-abort", daemon=True)
+    thread.start()
+    return thread

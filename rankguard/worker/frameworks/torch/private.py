@@ -1,0 +1,246 @@
+"""Every use of torch's and gloo's private API. tests/worker/frameworks/torch/ pins the behaviour relied on."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
+
+from rankguard.worker.comm.gloo_abort import Kind
+from rankguard.worker.comm.native import Memory
+
+# ---- Process groups ----
+
+GROUP_MAKER = distributed_c10d._new_process_group_helper.__name__
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
+def fake_backend() -> str:
+    """The name of the backend that communicates with nobody. The import registers it."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    return "fake"
+
+
+def wrapper_prefix(model: nn.Module) -> str:
+    """What DDP and torch.compile, around a model, put before each key of its state dict."""
+    if isinstance(model, DistributedDataParallel):
+        return "module." + wrapper_prefix(model.module)
+    return "_orig_mod." + wrapper_prefix(inner) if (inner := model._modules.get("_orig_mod")) is not None else ""
+
+
+def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
+
+
+def backend_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """The error or timeout that NCCL's watchdog has noted, by name."""
+    backend: Any = group._get_backend(device) if torch.device(device.type) in group._device_types else None
+    name: str = backend.get_error().name if hasattr(backend, "get_error") else "SUCCESS"  # gloo keeps none
+    return None if name == "SUCCESS" else name
+
+
+def collectives_begun(group: Any) -> int:
+    if (name := group.name()) == "custom":  # a dry run's does not count
+        return 0
+    begun: int = group._get_sequence_number_for_group()  # on its default backend alone
+    if name == "nccl" and (cpu := torch.device("cpu")) in group._device_types:
+        begun += group._get_backend(cpu)._get_sequence_number_for_group()
+    return begun
+
+
+def abort_nccl_groups() -> None:
+    """All in one NCCL group call, since aborting them one by one can deadlock. It also unregisters them."""
+    distributed_c10d._abort_process_group()
+
+
+def reset_group_names() -> None:
+    """A group that failed to form has used up a name, and the other ranks would not find the next one."""
+    distributed_c10d._world.group_count = 0
+
+
+# ---- gloo's C++ objects, by their names in libtorch_cpu ----
+
+_GLOO_TYPES: dict[Kind, str] = {
+    "pair": "_ZTIN4gloo9transport3tcp4PairE",
+    "listener": "_ZTIN4gloo9transport3tcp8ListenerE",
+    "buffer": "_ZTIN4gloo9transport3tcp13UnboundBufferE",
+}
+_ABORT_WAITS = (
+    "_ZN4gloo9transport3tcp13UnboundBuffer13abortWaitSendEv",
+    "_ZN4gloo9transport3tcp13UnboundBuffer13abortWaitRecvEv",
+)
+
+
+@functools.cache
+def _libtorch() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+
+
+@functools.cache
+def _gloo_type(symbol: str) -> int | None:
+    """The address of a class's type_info, or None in a build that does not export it."""
+    try:
+        return ctypes.addressof(ctypes.c_char.in_dll(_libtorch(), symbol))
+    except (OSError, ValueError):
+        return None
+
+
+def gloo_kind(memory: Memory, address: int) -> Kind | None:
+    found = memory.type_of(address)
+    return next((kind for kind, symbol in _GLOO_TYPES.items() if _gloo_type(symbol) == found), None)
+
+
+def abort_gloo_waits(buffer: int) -> None:
+    for symbol in _ABORT_WAITS:
+        _libtorch()[symbol](ctypes.c_void_p(buffer))
+
+
+# ---- Modules and optimizers ----
+
+
+def own_buffers(module: nn.Module) -> MutableMapping[str, torch.Tensor | None]:
+    """Unlike `named_buffers`, with those that are None, and writable."""
+    return module._buffers
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Indices and values as they are: coalescing would change the order of later sums."""
+    return [tensor._indices(), tensor._values()]
+
+
+def forget_unscaling(scaler: Any) -> None:
+    """A GradScaler remembers, until its update(), which optimizers it has unscaled."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def tree_leaves(value: object) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
+# ---- DTensor ----
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """Unlike `to_local`, with no autograd around it."""
+    piece: torch.Tensor = tensor._local_tensor
+    return piece
+
+
+def describe_placement(placement: Any) -> list[Any]:
+    if placement.is_replicate():
+        return ["Replicate"]
+    if placement.is_partial():
+        return ["Partial", str(placement.reduce_op)]
+    strided = hasattr(placement, "split_factor")  # fully_shard over a dimension that tensor parallelism has split
+    return ["StridedShard", placement.dim, int(placement.split_factor)] if strided else ["Shard", placement.dim]
+
+
+def make_placement(description: list[Any]) -> Any:
+    from torch.distributed.tensor import placement_types as types
+
+    kind, *arguments = description
+    if kind == "StridedShard":
+        return types._StridedShard(arguments[0], split_factor=arguments[1])
+    return {"Replicate": types.Replicate, "Partial": types.Partial, "Shard": types.Shard}[kind](*arguments)
+
+
+def split_indices(placement: Any, indices: torch.Tensor, pieces: int) -> list[torch.Tensor]:
+    """Splits a vector as the placement splits its dimension of a tensor."""
+    kind, _, *rest = describe_placement(placement)
+    return list(make_placement([kind, 0, *rest])._split_tensor(indices, pieces, with_padding=False)[0])
+
+
+# ---- DistributedDataParallel ----
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> list[tuple[nn.Parameter, bool]]:
+    """In the reducer's order, each with whether its gradient is sparse."""
+    return list(zip(*ddp._build_params_for_reducer(), strict=True))
+
+
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """Does now the one rebuild that the next forward pass would do: a collective, if it is due."""
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
+def has_rebuilt_buckets(ddp: DistributedDataParallel) -> bool:
+    return ddp._has_rebuilt_buckets
+
+
+def has_reducer(ddp: DistributedDataParallel) -> bool:
+    return hasattr(ddp, "_ddp_sink_clone") and not ddp._use_python_reducer
+
+
+def static_graph_is_learnt(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_static_graph_delay_allreduce_enqueued", False))
+
+
+@contextlib.contextmanager
+def backward_without_forward(ddp: DistributedDataParallel) -> Iterator[None]:
+    """The reducer takes the gradients that arrive in the block as one synchronised backward pass."""
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    yield
+    if ddp.static_graph and not static_graph_is_learnt(ddp):
+        ddp._static_graph_delay_allreduce_enqueued = True
+        ddp.reducer._delay_all_reduce()  # type: ignore[attr-defined]
+
+
+class _Nobody(dist.ProcessGroup):
+    def allreduce(self, tensors: list[torch.Tensor], options: object = None) -> Any:  # type: ignore[override]
+        done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        done.set_result(tensors)
+        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def summing_nothing(ddp: DistributedDataParallel) -> Iterator[None]:
+    """In the block, the reducer's own sums reach no other rank. Those of a communication hook still do."""
+    nobody = _Nobody(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg]
+    ddp.reducer._update_process_group(nobody)
+    try:
+        yield
+    finally:
+        ddp.reducer._update_process_group(ddp.process_group)
+
+
+def detach_reducer(ddp: DistributedDataParallel) -> None:
+    """The script may keep a wrapper, or its parameters, beyond the group."""
+    ddp.reducer._remove_autograd_hooks()
+
+
+# ---- DataLoader ----
+
+PERSISTENT_ITERATOR = "_iterator"
+
+
+def index_source(loader: Any) -> str:
+    """The attribute that a DataLoader draws its indices from."""
+    return "batch_sampler" if loader._auto_collation else "sampler"
+
+
+def stop_loader_workers(iterator: Any, grace_seconds: float) -> None:
+    """Left alone, torch waits five seconds for each worker that is busy with a batch."""
+    if workers := getattr(iterator, "_workers", None):
+        timer = threading.Timer(grace_seconds, lambda: [worker.terminate() for worker in workers])
+        timer.start()
+        try:
+            with contextlib.suppress(RuntimeError):  # torch's SIGCHLD handler, about a worker that was killed
+                iterator._shutdown_workers()
+        finally:
+            timer.cancel()
+            timer.join()

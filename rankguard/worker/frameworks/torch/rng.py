@@ -1,0 +1,32 @@
+"""torch's random generators."""
+
+import torch
+
+from rankguard.worker.local_state.rng import Generator, standard_generator
+
+
+def torch_generator(generator: torch.Generator) -> Generator:
+    def put(data: bytes) -> None:
+        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    return Generator(lambda: generator.get_state().numpy().tobytes(), put)
+
+
+def cuda_generator() -> Generator:
+    """That of the current device. A job that never starts CUDA is not made to."""
+
+    def get() -> bytes:
+        return torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else b""
+
+    def put(data: bytes) -> None:
+        if data:
+            torch.cuda.init()  # or torch would put this off, and then let an earlier manual_seed() overrule it
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        elif torch.cuda.is_initialized():  # nothing had been drawn then
+            torch.cuda.manual_seed(torch.cuda.initial_seed())
+
+    return Generator(get, put)
+
+
+def any_generator(value: object) -> Generator | None:
+    return torch_generator(value) if isinstance(value, torch.Generator) else standard_generator(value)

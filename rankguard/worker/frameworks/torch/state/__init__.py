@@ -1,0 +1,1 @@
+"""Reads and writes the state of torch's modules, optimizers and tensors."""

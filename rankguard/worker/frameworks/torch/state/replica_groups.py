@@ -1,0 +1,82 @@
+"""Which ranks hold a model or an optimizer together, by its wrappers, its meshes, and what the script has declared."""
+
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
+
+from rankguard.state.format.shards import EVERYONE, Ranks, common, ranks_of
+from rankguard.state.format.tree import Unpackable
+from rankguard.worker.frameworks.torch.state.meshes import is_spread
+
+# Looked up only if the script has imported them.
+_REFUSED = {
+    ("torch.distributed.optim", "PostLocalSGDOptimizer"): "whose ranks part between its averages",
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "whose flat parameters hide their layout; use fully_shard",
+}
+
+
+def is_zero(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
+
+
+def parameters_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, Optimizer):
+        return [parameter for group in value.param_groups for parameter in group["params"]]
+    return list(value.parameters()) if isinstance(value, nn.Module) else []
+
+
+def refuse_unknown_sharding(value: object) -> None:
+    for part in value.modules() if isinstance(value, nn.Module) else [value]:
+        for (module, name), why in _REFUSED.items():
+            if isinstance(part, getattr(sys.modules.get(module), name, ())):
+                raise Unpackable(f"a {name}, {why}")
+
+
+def ranks_in(group: Any) -> Ranks:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if isinstance(group, DeviceMesh):
+        group = group.mesh.flatten().tolist()
+    elif isinstance(group, dist.ProcessGroup):
+        group = dist.get_process_group_ranks(group)
+    try:
+        ranks = set(map(operator.index, group))
+    except TypeError:
+        raise Unpackable("given to per_group() without this rank's process group, mesh or list of ranks") from None
+    if rank not in ranks or not ranks <= set(range(size)):
+        raise Unpackable(
+            f"given to per_group() with ranks {sorted(ranks)}, which must include {rank} and be below {size}"
+        )
+    return ranks_of(ranks, size)
+
+
+class Holders:
+    def __init__(self) -> None:
+        self._declared: dict[int, Ranks] = {}  # by parameter
+
+    def declare(self, value: object, ranks: Ranks) -> None:
+        if isinstance(value, nn.Module):
+            self._declared.update(dict.fromkeys(map(id, value.parameters()), ranks))
+
+    def of(self, value: object, wrappers: Iterable[DistributedDataParallel]) -> Ranks | None:
+        """None if nothing says."""
+        if is_zero(value):
+            return ranks_of([dist.get_rank()], dist.get_world_size())
+        known: dict[int, Ranks] = {}
+        for wrapper in wrappers:
+            kept_equal = (
+                p for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore
+            )
+            known.update(dict.fromkeys(map(id, kept_equal), ranks_in(wrapper.process_group)))
+        known |= self._declared
+        meshes = {p.device_mesh for p in parameters_of(value) if is_spread(p) and id(p) not in self._declared}
+        groups = [known[id(p)] for p in parameters_of(value) if id(p) in known] + list(map(ranks_in, meshes))
+        return common(groups) if groups else EVERYONE if isinstance(value, AveragedModel) else None

@@ -1,0 +1,163 @@
+"""Tensors as raw bytes."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankguard.state.format.device_buffer import Afar, fetched
+from rankguard.state.format.shards import Shard
+from rankguard.state.format.tree import Raw, Unpackable
+from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state import staging
+from rankguard.worker.frameworks.torch.state.meshes import Meshes, is_spread, local
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NOTHING = np.empty(0, np.uint8)
+
+
+class Tensors:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.meshes = Meshes()
+
+    def to_raw(self, value: object) -> tuple[Any, Raw | Afar] | None:
+        if isinstance(value, torch.dtype):
+            return {"dtype": _name(value)}, _NOTHING
+        if isinstance(value, torch.device):
+            return {"device": value.type}, _NOTHING  # each rank has its own index
+        if isinstance(value, torch.Size):
+            return {"size": list(value)}, _NOTHING
+        if not isinstance(value, torch.Tensor):
+            return None
+        if is_spread(value) and (piece := self.to_raw(local(value).contiguous())):
+            return piece[0] | self.meshes.describe(value), piece[1]
+        if type(value) not in _PLAIN:
+            raise Unpackable(f"a {type(value).__name__}, which is neither a plain tensor nor a DTensor")
+        if value.is_meta or value.is_quantized or value.is_nested or value.layout not in _LAYOUTS:
+            raise Unpackable("a tensor that is on the meta device, quantized, nested or compressed")
+        tensor = value.detach().resolve_conj().resolve_neg()
+        description: dict[str, Any] = {
+            "dtype": _name(tensor.dtype),
+            "shape": list(tensor.shape),
+            "device": tensor.device.type,
+        }
+        if tensor.is_sparse:
+            parts = private.sparse_parts(tensor)
+            description |= {"parts": [list(part.shape) for part in parts], "coalesced": tensor.is_coalesced()}
+            return description, np.concatenate([_bytes_of(part) for part in parts])
+        if not tensor.is_contiguous():  # channels-last kernels sum in another order, so the layout counts
+            description["order"] = order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            tensor = tensor.permute(order)
+        if description["device"] in staging.DEVICE_TYPES and tensor.is_contiguous():
+            return description, staging.OnDevice(_flat(tensor)) if tensor.numel() else _NOTHING
+        return description, _bytes_of(tensor)
+
+    def shard(self, value: object) -> Shard | None:
+        return self.meshes.shard(value) if is_spread(value) else None
+
+    def from_raw(self, description: Any, raw: Raw, share: bool) -> Any:
+        if "mesh" in description:
+            piece = _view(raw, _DTYPES[description["dtype"]], self.meshes.local_shape(description))
+            return self.meshes.make(description, piece.to(self._place(description["device"]), copy=not share))
+        if "size" in description:
+            return torch.Size(description["size"])
+        if "shape" not in description:
+            return self._place(description["device"]) if "device" in description else _DTYPES[description["dtype"]]
+        dtype, shape = _DTYPES[description["dtype"]], description["shape"]
+        if "parts" in description:
+            of_indices, of_values = description["parts"]
+            split = math.prod(of_indices) * torch.int64.itemsize
+            indices, values = (
+                _view(raw[:split], torch.int64, of_indices),
+                _view(raw[split:], dtype, of_values),
+            )
+            coalesced = description["coalesced"]
+            tensor = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+        else:
+            order = description.get("order", range(len(shape)))
+            tensor = _view(raw, dtype, [shape[dim] for dim in order]).permute(
+                [order.index(d) for d in range(len(shape))]
+            )
+        return tensor if share else tensor.to(self._place(description["device"]), copy=True)
+
+    def to_leaf(self, tensor: torch.Tensor | None) -> bytes:
+        if converted := self.to_raw(tensor):
+            return b"\n".join([json.dumps(converted[0]).encode(), fetched(converted[1]).data])
+        return b""
+
+    def from_leaf(self, leaf: bytes, share: bool = False) -> torch.Tensor | None:
+        description, _, data = leaf.partition(b"\n")
+        return self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), share) if leaf else None
+
+    def members(self, value: object) -> None:
+        return None
+
+    def fill(self, target: object, source: object, nested: bool) -> object | None:
+        # A nested tensor may view something else, as a model's state_dict does. One that trains is an optimizer's.
+        if (
+            isinstance(target, torch.Tensor)
+            and isinstance(source, torch.Tensor)
+            and (target.requires_grad or not nested)
+        ):
+            return target if copy_into(target, source) else None
+        return None
+
+    def inspect(self, value: object) -> tuple[bool, float | None] | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        value = local(value)
+        if value.numel() == 1 and not value.is_complex():
+            scalar = float(value.item())
+            return math.isfinite(scalar), scalar
+        return bool(torch.isfinite(value.detach()).all()), None
+
+    def _place(self, kind: str) -> torch.device:
+        return self._device if kind == self._device.type else torch.device(kind)
+
+
+def host_tensors() -> Tensors:
+    return Tensors(torch.device("cpu"))
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """False if it cannot."""
+    if is_spread(target) or is_spread(source):
+        alike = is_spread(target) and is_spread(source) and target.placements == source.placements
+        return alike and copy_into(local(target), local(source))
+    if (target.shape, target.dtype, target.layout, target.device) != (
+        source.shape,
+        source.dtype,
+        source.layout,
+        source.device,
+    ):
+        return False
+    if target.is_inference() or (not target.is_sparse and 0 in target.stride() and target.numel() > 1):
+        return False  # made under inference_mode or by expand(), so it cannot be written
+    with torch.no_grad():
+        target.copy_(source)
+    return True
+
+
+def _bytes_of(tensor: torch.Tensor) -> Raw:
+    if not tensor.numel():
+        return _NOTHING
+    return _flat(tensor.cpu().contiguous()).numpy()
+
+
+def _flat(contiguous: torch.Tensor) -> torch.Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def _view(raw: Raw, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    return torch.from_numpy(raw).view(dtype).reshape(shape) if len(raw) else torch.empty(shape, dtype=dtype)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_LAYOUTS = (torch.strided, torch.sparse_coo)
+_DTYPES = {_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

@@ -1,0 +1,47 @@
+"""A generation's store: hosting it, connecting to it, and cutting that connection."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from rankguard.worker.comm import native
+from rankguard.worker.frameworks.interface import Rendezvous
+
+_ATTEMPT = timedelta(seconds=5)
+
+
+def open_store(rendezvous: Rendezvous, timeout: timedelta) -> dist.Store:
+    address, port, listener = rendezvous.address, rendezvous.port, rendezvous.listener
+    if listener:
+        listener.setblocking(False)
+        # Without a bound socket it would listen on all interfaces.
+        return dist.TCPStore(
+            address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    attempts = int(timeout / _ATTEMPT)
+    while True:
+        # torch calls a dead host again and again until its timeout, and nothing interrupts that. So another
+        # thread does the calling, and a stop leaves it behind for the few seconds that it has left.
+        caller = ThreadPoolExecutor(1, "rankguard-store")
+        call = caller.submit(dist.TCPStore, address, port, timeout=_ATTEMPT)
+        caller.shutdown(wait=False)
+        attempts -= 1
+        if not (attempts and isinstance(call.exception(), dist.DistError)):
+            store = call.result()
+            store.set_timeout(timeout)
+            return store
+
+
+def cut_store(rendezvous: Rendezvous) -> None:
+    """Fails every wait on the store."""
+
+    def cut_if_client(sock: socket.socket) -> None:
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            address, port, *_ = sock.getpeername()
+            if (address.removeprefix("::ffff:"), port) == (rendezvous.address, rendezvous.port):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    for fd, inode in native.sockets():
+        native.on_socket(fd, inode, cut_if_client)

@@ -1,0 +1,1 @@
+"""Faults on request, for `--inject` and `rankguard drill`."""

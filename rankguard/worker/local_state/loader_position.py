@@ -1,0 +1,279 @@
+"""A loader's position as rank-local state, and the ways back to it."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+from rankguard.errors import UsageError
+from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, RESIZED, Leaves
+from rankguard.state.format.tree import Arrays, Packed, Unpackable, pack, unpack
+from rankguard.worker.local_state.batching import Batching, batch_size_of
+from rankguard.worker.local_state.rng import Generators
+
+
+class Bookmark:
+    """The state of a loader or dataset that has `state_dict`, as it was after the last batch."""
+
+    def __init__(self, source: Any, key: str, arrays: Arrays) -> None:
+        self._source = source
+        self._leaf = key + LOADER_STATE
+        self._arrays = arrays
+        self._state = b""
+        self._pending = False
+        self._loaded = b""
+        self._before_load = b""
+
+    @property
+    def is_blank(self) -> bool:
+        return not self._state
+
+    def note(self) -> None:
+        self._state = self._read()
+
+    def had_moved(self) -> bool:
+        """Whether the loaded state is another than the source has from the set-up."""
+        return bool(self._loaded) and self._loaded != self._read()
+
+    def forget(self) -> None:
+        """Undoes `load`."""
+        self._state, self._pending = self._before_load, False
+
+    def put_back(self) -> bool:
+        """Hands a loaded state to the source, once."""
+        pending, self._pending = self._pending, False
+        if pending:
+            self._source.load_state_dict(unpack(Packed.from_bytes(self._state), self._arrays))
+        return pending
+
+    def save(self, leaves: Leaves) -> None:
+        leaves[self._leaf] = self._state
+
+    def load(self, leaves: Leaves) -> None:
+        self._before_load, self._loaded = self._state, leaves.get(self._leaf, b"")
+        if RESIZED not in leaves:
+            self._state, self._pending = self._loaded, bool(self._loaded)
+
+    def _read(self) -> bytes:
+        try:
+            return pack(self._source.state_dict(), self._arrays).to_bytes()
+        except Unpackable as error:
+            raise UsageError(f"cannot protect the loader: its state_dict(){error.path} is {error.what}") from None
+
+
+class Feed:
+    """Serves any iterable. It finds its position again by the bookmark, or by loading and discarding batches."""
+
+    def __init__(self, loader: Any, key: str, generators: Generators, bookmark: Bookmark | None = None) -> None:
+        """`generators` are the global ones and the loader's own."""
+        self.loader = loader
+        self.position = 0  # batches taken in this epoch, since its batching's start
+        self.batching: Batching | None = None  # once the epoch has begun; older checkpoints have none
+        self.exhausted = False
+        self.caveat = ""  # why a recovery would not be exact, once that is seen
+        self._key = key
+        self._bookmark = bookmark
+        self._generators = generators
+        self._own_generators = Generators({n: g for n, g in generators.members.items() if n.startswith(key)})
+        self._epoch_start = b""
+        self._iterator: Iterator[Any] | None = None
+
+    @property
+    def length(self) -> int | None:
+        """Batches in an epoch, where that is certain."""
+        return None
+
+    @property
+    def replays(self) -> bool:
+        return self._bookmark is None
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether a later loop over this loader depends on this one."""
+        return bool(self._own_generators.members or self._bookmark)
+
+    @property
+    def start(self) -> int:
+        """Samples of this epoch that were taken on another number of ranks, or with another batch size."""
+        return self.batching.start if self.batching else 0
+
+    def describe(self, per_step: int) -> Batching:
+        """How the loader cuts a whole epoch now."""
+        return Batching(batch_size_of(self.loader))
+
+    def state_outlasts_epoch(self) -> bool:
+        """After `load`: whether later epochs may depend on the state that the loader had."""
+        return bool(self._bookmark and not self._epoch_setters() and self._bookmark.had_moved())
+
+    def take(self, epoch: int, count: int) -> list[Any]:
+        """The next batches: fewer at the end of the epoch, and then none."""
+        if self.exhausted:
+            return []
+        if self._iterator is None:
+            self.set_epoch(epoch)
+            self.batching = self.describe(count)
+            self._epoch_start = pack(self._generators.states()).to_bytes()
+            self._iterator = self._open()
+        batches = []
+        for batch in islice(self._iterator, count):
+            self.position += 1
+            batches.append(batch)
+            self._took_batch()
+        self.exhausted = len(batches) < count
+        if self._bookmark:
+            self._bookmark.note()
+        return batches
+
+    def end_epoch(self) -> None:
+        self.position, self.exhausted, self._epoch_start, self._iterator = 0, False, b"", None
+        self.batching = None
+
+    def restart_epoch(self) -> None:
+        """After `load`: forgets the position."""
+        self.end_epoch()
+        if self._bookmark:
+            self._bookmark.forget()
+
+    def pass_epoch(self) -> None:
+        """After `load`: the epoch has no batch left, however the loader cuts it now."""
+        self.exhausted = True
+        if self._bookmark:
+            self._bookmark.forget()
+
+    def go_on_with(self, batching: Batching) -> None:
+        """After `load`: the rest of the epoch is cut in this way."""
+        self.position, self.batching = 0, batching
+        self._epoch_start = self._epoch_start or pack(self._generators.states()).to_bytes()
+
+    def seek(self, epoch: int) -> None:
+        """After `load`: goes to the position. Opening a loader draws seeds, as it did at the epoch's start."""
+        if (self.position or self.start) and not self.exhausted:
+            now = self._generators.states()
+            self.set_epoch(epoch)
+            self._generators.load(unpack(Packed.from_bytes(self._epoch_start)))
+            self._iterator = self._open()
+            self._generators.load(now)
+
+    def save(self, leaves: Leaves) -> None:
+        leaves[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
+        leaves[self._key + BATCHING] = self.batching.leaf if self.batching else b""
+        leaves[f"{self._key}/epoch start"] = self._epoch_start
+        self._own_generators.save(leaves)
+        if self._bookmark:
+            self._bookmark.save(leaves)
+
+    def load(self, leaves: Leaves) -> None:
+        if position := leaves.get(self._key + POSITION):
+            self.position, self.exhausted = json.loads(position)
+            batching = leaves.get(self._key + BATCHING)
+            self.batching = Batching.from_stored(json.loads(batching)) if batching else None
+            self._epoch_start = leaves.get(f"{self._key}/epoch start", b"")
+            self._own_generators.load(leaves)
+            if self._bookmark:
+                self._bookmark.load(leaves)
+
+    def set_epoch(self, epoch: int) -> None:
+        for holder in self._epoch_setters():
+            holder.set_epoch(epoch)
+
+    def close(self) -> None:
+        """Drops prefetched batches and loader workers."""
+        self._iterator = None
+
+    def _open(self) -> Iterator[Any]:
+        """An iterator that stands at `position`."""
+        if self._bookmark:
+            self._bookmark.put_back()
+        return discard(iter(self.loader), self.position if self.replays else 0)
+
+    def _took_batch(self) -> None:
+        pass
+
+    def _epoch_setters(self) -> list[Any]:
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        holders = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        holders += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
+        distinct = {id(holder): holder for holder in holders}.values()
+        return [holder for holder in distinct if getattr(holder, "set_epoch", None)]
+
+
+class SequenceFeed(Feed):
+    @property
+    def replays(self) -> bool:
+        return False
+
+    @property
+    def length(self) -> int | None:
+        return len(self.loader)
+
+    def _open(self) -> Iterator[Any]:
+        return (self.loader[index] for index in range(self.position, len(self.loader)))
+
+
+class IteratorFeed(Feed):
+    """Serves an iterable whose iterators may have `get_state` and `set_state`, as Grain's do."""
+
+    def __init__(self, loader: Any, key: str, generators: Generators, arrays: Arrays) -> None:
+        super().__init__(loader, key, generators)
+        self._methods = SimpleNamespace()
+        self._place = Bookmark(self._methods, f"{key}/iterator", arrays)
+
+    @property
+    def replays(self) -> bool:
+        return self._place.is_blank
+
+    def take(self, epoch: int, count: int) -> list[Any]:
+        batches = super().take(epoch, count)
+        if vars(self._methods):
+            self._place.note()
+        return batches
+
+    def save(self, leaves: Leaves) -> None:
+        super().save(leaves)
+        self._place.save(leaves)
+
+    def load(self, leaves: Leaves) -> None:
+        super().load(leaves)
+        self._place.load(leaves)
+
+    def close(self) -> None:
+        super().close()
+        vars(self._methods).clear()
+
+    def _open(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self.loader)
+        if not (methods := _as_stateful(iterator)):
+            return discard(iterator, self.position)
+        vars(self._methods).update(vars(methods))
+        if self.position:
+            self._place.put_back()
+        return iterator
+
+
+def is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def plain_feed(loader: object, key: str, generators: Generators, arrays: Arrays) -> Feed:
+    if is_stateful(loader):
+        return Feed(loader, key, generators, Bookmark(loader, key, arrays))
+    if isinstance(loader, Iterator) and (methods := _as_stateful(loader)):
+        (bookmark := Bookmark(methods, key, arrays)).note()  # one made outside the function may have to go back here
+        return Feed(loader, key, generators, bookmark)
+    if isinstance(loader, Sequence):
+        return SequenceFeed(loader, key, generators)
+    return IteratorFeed(loader, key, generators, arrays)
+
+
+def _as_stateful(value: Any) -> SimpleNamespace | None:
+    if not all(callable(getattr(value, name, None)) for name in ("get_state", "set_state")):
+        return None
+    return SimpleNamespace(state_dict=value.get_state, load_state_dict=value.set_state)
+
+
+def discard(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    deque(islice(iterator, count), maxlen=0)
+    return iterator

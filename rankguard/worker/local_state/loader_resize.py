@@ -1,0 +1,125 @@
+"""Takes the position in the data from a checkpoint to another number of ranks, or another batch size."""
+
+import os
+
+from rankguard.errors import UsageError
+from rankguard.faults.wording import count
+from rankguard.worker.local_state.batching import Batching, obstacle
+from rankguard.worker.local_state.loader_position import Feed
+from rankguard.worker.monitor.base import Guard
+from rankguard.worker.step.cursor import Cursor
+
+
+class CarryOver:
+    """Each rank decides alone, and all alike: after a fault, some may have done so already."""
+
+    def __init__(self, guard: Guard, cursor: Cursor, saved_ranks: int, resized: bool) -> None:
+        self.resized = resized
+        self._guard = guard
+        self._cursor = cursor
+        self._saved_ranks = saved_ranks
+        self._ranks = int(os.environ.get("WORLD_SIZE", "1"))
+
+    def give_up(self, problem: str) -> None:
+        """Returns only if the user allows the epoch to start again."""
+        if not self._guard.schedule.restart_epoch:
+            raise UsageError(
+                f"{problem}. Resume as the checkpoint was saved, or add --restart_epoch to start the epoch again, "
+                "which repeats its samples so far"
+            )
+        self._guard.advise(f"the epoch starts again (--restart_epoch), so its samples so far are repeated: {problem}")
+
+    def check_items(self, loaders: list[str]) -> None:
+        """`loaders` are protected items, as beside job.steps()."""
+        if loaders and self.resized and self._cursor.step and not self._cursor.ended:
+            self.give_up(f"{loaders[0]!r} cannot find its place {self._change()}: its state is each rank's own")
+
+    def move(self, feed: Feed, per_step: int) -> None:
+        has_begun = bool(feed.position or feed.start)
+        if not (self.resized or (has_begun and self._is_cut_otherwise(feed, per_step))):
+            if has_begun and not feed.batching:  # an older checkpoint; the next one is to record it
+                feed.set_epoch(self._cursor.epoch)
+                feed.batching = feed.describe(per_step)
+            return
+        if self._cursor.finishing:  # it takes no more batches
+            feed.restart_epoch()
+        elif problem := self._go_on(feed, per_step) if has_begun else self._state_problem(feed):
+            self.give_up(
+                f"the loader ({type(feed.loader).__name__}) cannot find its place in epoch {self._cursor.epoch} "
+                f"{self._change()}: {problem}"
+            )
+            feed.restart_epoch()
+
+    def _is_cut_otherwise(self, feed: Feed, per_step: int) -> bool:
+        earlier = feed.batching
+        if earlier and not earlier.cuts_like(feed.describe(per_step)):
+            feed.set_epoch(self._cursor.epoch)  # the batch size may follow from it
+            return not earlier.cuts_like(feed.describe(per_step))
+        if earlier and earlier.samples:
+            return False
+        return not self._has_saved_length(feed)
+
+    def _has_saved_length(self, feed: Feed) -> bool:
+        """A loader's length may follow from its epoch, and it is not known in which one it was noted."""
+        length = self._cursor.length
+        if length in (0, feed.length or length):
+            return True
+        for epoch in range(self._cursor.epoch, -1, -1):
+            feed.set_epoch(epoch)
+            if feed.length == length:
+                return True
+        return False
+
+    def _go_on(self, feed: Feed, per_step: int) -> str:
+        """Returns the problem, if the feed cannot."""
+        earlier, length = feed.batching, self._cursor.length
+        if earlier and earlier.samples:
+            length = earlier.batches
+        if feed.exhausted or (length and feed.position == length):
+            problem = self._state_problem(feed)
+            feed.pass_epoch()
+            return problem
+        feed.set_epoch(self._cursor.epoch)
+        now = feed.describe(per_step)
+        if problem := obstacle(earlier or now, now, same_ranks=not self.resized):
+            return problem
+        if not (earlier := earlier or self._work_out(now)):
+            return (
+                "the checkpoint does not record its batch size, and that cannot be worked out; one that is saved "
+                "after resuming as before does record it"
+            )
+        feed.go_on_with(rest := now.after(earlier, feed.position))
+        self._guard.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {account_of(rest)}")
+        return ""
+
+    def _work_out(self, now: Batching) -> Batching | None:
+        """An older checkpoint has only the number of batches in an epoch, and the number of ranks."""
+        if not self._cursor.length or (self.resized and now.replicas != self._ranks):
+            return None
+        earlier = now.with_length(self._cursor.length, self._saved_ranks if self.resized else now.replicas)
+        if earlier:
+            self._guard.advise(
+                f"the checkpoint does not record its batch size. With the same dataset and sampler, its "
+                f"{self._cursor.length} batches in an epoch mean that it was {earlier.batch_size}"
+            )
+        return earlier
+
+    def _state_problem(self, feed: Feed) -> str:
+        return "it keeps a state from one epoch to the next" if feed.state_outlasts_epoch() else ""
+
+    def _change(self) -> str:
+        if self.resized:
+            return f"on {count(self._ranks, 'rank')} instead of {self._saved_ranks}"
+        return "with other batches than the checkpoint's"
+
+
+def account_of(rest: Batching) -> str:
+    """For the log."""
+    text = f"after {rest.start} of its {rest.samples} samples"
+    if rest.end < rest.samples:
+        return f"{text}; drop_last leaves out the last {rest.samples - rest.end}"
+    if rest.end > rest.samples:
+        return f"{text}; its last batch is padded with {count(rest.end - rest.samples, 'sample')} from its first"
+    if (rest.end - rest.start) % rest.replicas:
+        return f"{text}; the rest does not divide by the ranks, so at its end their batches differ by one sample"
+    return text

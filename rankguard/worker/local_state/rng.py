@@ -1,0 +1,166 @@
+"""Random generators as rank-local state."""
+
+import ctypes
+import json
+import random
+import struct
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.tree import Packed, pack, unpack
+
+GLOBAL = "random/"
+_MERSENNE = struct.Struct("<625I")
+_SEARCH_DEPTH = 6
+_SEARCH_WIDTH = 64  # a longer list holds samples, not transforms
+_SEARCH_OBJECTS = 5000
+
+
+class Generator(NamedTuple):
+    get: Callable[[], bytes]
+    set: Callable[[bytes], None]
+
+
+Recognizer = Callable[[object], Generator | None]
+
+
+class Generators:
+    """Some generators by leaf name, as a Part."""
+
+    def __init__(self, members: Mapping[str, Generator]) -> None:
+        self.members = dict(members)
+
+    def save(self, leaves: Leaves) -> None:
+        for name, generator in self.members.items():
+            leaves[name] = generator.get()
+
+    def load(self, leaves: Leaves) -> None:
+        for name, generator in self.members.items():
+            if name in leaves:
+                generator.set(leaves[name])
+
+    def states(self) -> Leaves:
+        leaves: Leaves = {}
+        self.save(leaves)
+        return leaves
+
+
+def global_generators(of_framework: Mapping[str, Generator]) -> Generators:
+    members = {"Python": _python_global(), "numpy": _numpy_global(), **of_framework}
+    return Generators({GLOBAL + name: generator for name, generator in members.items()})
+
+
+def standard_generator(value: object) -> Generator | None:
+    """Recognises the generator objects of Python and numpy."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _python(value)
+    if isinstance(value, np.random.RandomState):
+        return _numpy_legacy(value)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return _from_tree(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return None
+
+
+def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[str, Generator]:
+    """The generators that a loader holds in its sampler, dataset or transforms, named by their paths."""
+    found, seen = {}, {id(root)}
+    level = [(prefix, root)]
+    for _ in range(_SEARCH_DEPTH):
+        deeper = []
+        for path, holder in level:
+            for name, member in _members(holder):
+                if id(member) in seen or len(seen) > _SEARCH_OBJECTS:
+                    continue
+                if generator := recognize(member):
+                    found[f"{path}.{name}"] = generator
+                elif isinstance(member, list | tuple | dict) or hasattr(type(member), "__weakref__"):
+                    deeper.append((f"{path}.{name}", member))
+                seen.add(id(member))
+        level = deeper
+    return found
+
+
+def _members(holder: object) -> Iterator[tuple[object, object]]:
+    if isinstance(holder, type | types.ModuleType):
+        return
+    if isinstance(holder, list | tuple | dict):
+        if len(holder) <= _SEARCH_WIDTH:
+            yield from enumerate(holder.values() if isinstance(holder, dict) else holder)
+    else:
+        # A running iterator comes and goes, and would change the paths.
+        yield from (member for member in getattr(holder, "__dict__", {}).items() if member[0] != "_iterator")
+
+
+def _python(source: Any) -> Generator:
+    def get() -> bytes:
+        version, words, gauss = source.getstate()
+        return _MERSENNE.pack(*words) + json.dumps([version, gauss]).encode()
+
+    def put(state: bytes) -> None:
+        version, gauss = json.loads(state[_MERSENNE.size :])
+        source.setstate((version, _MERSENNE.unpack_from(state), gauss))
+
+    return Generator(get, put)
+
+
+def _numpy_legacy(source: Any) -> Generator:
+    return _from_tree(lambda: source.get_state(legacy=False), source.set_state)
+
+
+# The global generators are read three times a step, and most steps leave these two alone. Asking for their
+# state is slow, so it is asked again only when the twister's own memory has changed.
+
+
+def _python_global() -> Generator:
+    slow, instance = _python(random), random.getstate.__self__  # type: ignore[attr-defined]
+    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    twister = _view(id(instance) + start, end - start)
+    seen, data = None, b""
+
+    def get() -> bytes:
+        nonlocal seen, data
+        if (now := (twister.raw, instance.gauss_next)) != seen:
+            data = slow.get()
+            seen = now
+        return data
+
+    return Generator(get, slow.set)
+
+
+def _numpy_global() -> Generator:
+    slow, current_bits = _numpy_legacy(np.random), np.random.get_bit_generator  # type: ignore[attr-defined]
+    bits = current_bits()
+    if type(bits) is not np.random.MT19937:
+        return slow
+    twister = _view(bits.ctypes.state_address, _MERSENNE.size)
+    seen, data = b"", b""
+
+    def get() -> bytes:
+        nonlocal seen, data
+        if current_bits() is not bits:
+            return slow.get()
+        if (now := twister.raw) != seen:
+            state = np.random.get_state(legacy=False)
+            data = pack(state).to_bytes()
+            seen = b"" if state["has_gauss"] else now  # a spare Gaussian is handed out without a draw
+        return data
+
+    def put(state: bytes) -> None:
+        nonlocal seen
+        seen = b""
+        slow.set(state)
+
+    return Generator(get, put)
+
+
+def _view(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * size).from_address(address)
+
+
+def _from_tree(get: Callable[[], object], put: Callable[[Any], None]) -> Generator:
+    return Generator(lambda: pack(get()).to_bytes(), lambda data: put(unpack(Packed.from_bytes(data))))

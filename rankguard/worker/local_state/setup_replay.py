@@ -1,0 +1,66 @@
+"""Makes the code outside the loops repeat itself: the generators at fixed points, and `job.once` results."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from rankguard.state.format.local_state import Leaves
+from rankguard.state.memory.local_buffers import Slots
+from rankguard.worker.local_state.rng import Generators
+
+
+class Milestones:
+    """One a process. The generators are kept with the agent, so a replacement finds its predecessor's."""
+
+    def __init__(self, generators: Generators, slots: Slots | None) -> None:
+        self._generators = generators
+        self._slots = slots
+        self._results: dict[Hashable, tuple[Any, Leaves]] = {}
+        self._functions: dict[Hashable, list[Callable[[], Any]]] = {}
+
+    def enter(self) -> None:
+        if not self._recall(0):
+            self._note(0)
+
+    def leave(self) -> None:
+        self._functions.clear()
+
+    def note_loop_end(self, loop: int) -> None:
+        self._note(loop + 1)
+
+    def recall_loop_end(self, loop: int) -> None:
+        self._recall(loop + 1)
+
+    def once(self, function: Callable[[], Any], in_loop: bool) -> Any:
+        """Each entry makes new lambdas, so a function is known by its code and by its turn in the set-up."""
+        code = _code_of(function)
+        turns = self._functions.setdefault(code, [])
+        repeated = function in turns or (in_loop and bool(turns))
+        if not repeated:
+            turns.append(function)
+        key = (code, turns.index(function) if function in turns else 0)
+        if key not in self._results:
+            before = self._generators.states()
+            result = function()
+            drawn = {name: state for name, state in self._generators.states().items() if state != before[name]}
+            self._results[key] = (result, drawn)
+        elif not repeated and not in_loop:
+            self._generators.load(self._results[key][1])  # as if it had drawn its numbers again
+        return self._results[key][0]
+
+    def _note(self, index: int) -> None:
+        if self._slots:
+            self._slots.write_milestone(index, self._generators.states())
+
+    def _recall(self, index: int) -> bool:
+        if states := self._slots and self._slots.read_milestone(index):
+            self._generators.load(states)
+        return bool(states)
+
+
+def _code_of(function: Any) -> Hashable:
+    while isinstance(function, partial):
+        function = function.func
+    if code := getattr(function, "__code__", None):
+        return (code.co_filename, code)
+    return getattr(function, "__qualname__", type(function).__qualname__)

@@ -1,0 +1,1 @@
+"""The monitor thread, which takes orders and stops the main thread."""

@@ -1,0 +1,42 @@
+"""A scheduler signals every process of a job at once. A worker must outlive that signal, to save its state."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+from rankguard.proto.status_page import Page
+
+_LAUNCHER_SECONDS = 1.0  # if the launcher has not had the signal by then, it was meant for this process alone
+
+
+class Reprieve:
+    def __init__(self, page: Page, signals: Iterable[int]) -> None:
+        """A signal that the script handles or ignores stays the script's."""
+        self._page = page
+        self._signals = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+        self._caught: tuple[int, float] | None = None
+        for number in self._signals:
+            signal.signal(number, self._handle)
+        os.register_at_fork(after_in_child=self.end)
+
+    def check(self) -> None:
+        """From the side thread."""
+        if self._caught and not self._page.warned and time.monotonic() - self._caught[1] > _LAUNCHER_SECONDS:
+            _die_of(self._caught[0])
+
+    def end(self) -> None:
+        for number in self._signals:
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self._page.dismissed:
+            _die_of(number)
+        self._caught = self._caught or (number, time.monotonic())
+
+
+def _die_of(number: int) -> None:
+    ctypes.CDLL(None).signal(number, None)  # Python lets only the main thread restore the default
+    os.kill(os.getpid(), number)

@@ -1,0 +1,1 @@
+"""The items that a script passes to `job.protect()`."""

@@ -1,0 +1,114 @@
+"""Puts a mark's state back into the new objects, as the function is entered again."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.state.format.local_state import RESIZED, SAVED_RANKS, Leaves
+from rankguard.state.format.reader import SavedState
+from rankguard.state.memory.copies import Copy
+from rankguard.worker.callbacks import Hooks
+from rankguard.worker.frameworks.interface import Objects
+from rankguard.worker.monitor.base import Guard, Hold
+from rankguard.worker.protected.items import Protected
+from rankguard.worker.step.commit import Ledger
+
+
+@dataclass(frozen=True)
+class Source:
+    """All state of this rank at the mark that the job resumes from."""
+
+    copy: Copy
+    leaves: Leaves
+    saved: SavedState | None = None  # the copy's items are then taken from there, as they are protected
+    user_folder: Path | None = None  # if it was read from a checkpoint
+
+
+class Repair:
+    """At a first start there is no source, and this only reports the stages."""
+
+    def __init__(
+        self,
+        source: Source | None,
+        guard: Guard,
+        hooks: Hooks,
+        objects: Objects,
+        protected: Protected,
+        ledger: Ledger,
+        release: Callable[[], None],
+    ) -> None:
+        self.pending = True
+        self.saved_ranks = int(source.leaves.get(SAVED_RANKS, 0)) if source else 0  # 0 unless from a checkpoint
+        self.resized = bool(source and RESIZED in source.leaves)
+        self._source = source
+        self._guard = guard
+        self._hooks = hooks
+        self._objects = objects
+        self._protected = protected
+        self._ledger = ledger
+        self._release = release
+        self._repaired = False
+        self._entered = time.monotonic()
+        self._our_seconds = 0.0
+        if source:
+            ledger.cursor.load(source.leaves)
+
+    def restore(self, keys: list[str]) -> None:
+        """Fills the items that protect() has just been given."""
+        if not self.pending:
+            return
+        began = time.monotonic()
+        if source := self._source:
+            # Code between the loops may have to reshape an item first, with add_param_group say. Then the
+            # load fails here, and is tried again at the struck loop, where a failure counts.
+            for key in keys:
+                with contextlib.suppress(ValueError, KeyError, RuntimeError):
+                    self._fetch(source, key)
+                    self._protected.restore(source.copy, [key])
+            self._protected.load(source.leaves)
+            self._objects.load(source.leaves)
+        if not self._repaired:
+            self._repaired = True
+            if source and source.user_folder:
+                self._hooks.call_about("on_load", "load", source.copy.step, source.user_folder)
+            self._hooks.call("on_repair")
+            self._guard.reached(pb.REPAIR)
+        self._our_seconds += time.monotonic() - began
+
+    def resume(self, adjust: Callable[[], None] = lambda: None) -> None:
+        """The function has come to the loop that the fault struck. `adjust` runs once all state is loaded."""
+        setup_seconds = time.monotonic() - self._entered - self._our_seconds
+        if not self._repaired:
+            self.restore([])
+        if source := self._source:
+            self._objects.load(source.leaves)
+            self._objects.resume()
+            for key in source.copy.notes.layouts:
+                try:
+                    self._fetch(source, key)
+                except ValueError as error:
+                    raise UsageError(f"cannot load {key!r}: {error}") from None
+            self._protected.verify(source.copy, complete=bool(source.user_folder))
+        self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
+        if source:
+            for part in self._ledger.parts:
+                part.load(source.leaves)
+            adjust()
+            hold, self._guard.hold = self._guard.hold, Hold.GATE
+            self._ledger.resume(source.copy)
+            self._guard.hold = hold
+        self.pending, self._source = False, None
+        self._release()
+        # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.
+        self._guard.reached(pb.RESUME, self._ledger.muster(setup_seconds))
+
+    def _fetch(self, source: Source, key: str) -> None:
+        if source.saved and key not in source.copy.items:
+            rank, world_size = self._guard.rank, int(os.environ["WORLD_SIZE"])
+            if packed := self._protected.fetch(source.saved, key, rank, world_size):
+                source.copy.add(key, packed)

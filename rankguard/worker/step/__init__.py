@@ -1,0 +1,1 @@
+"""The loops, and how a step is voted on and committed."""

@@ -1,0 +1,213 @@
+"""What all ranks do together between two commits: audit, snapshot, save and pause."""
+
+import errno
+import itertools
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.constants import snapshot_id
+from rankguard.state.format.rank_file import Contents, Image
+from rankguard.state.format.tree import Packed
+from rankguard.state.memory.arena import Arena
+from rankguard.state.memory.local_buffers import Slots
+from rankguard.worker.audit.corruption import Trust
+from rankguard.worker.audit.replicas import Digests, compare
+from rankguard.worker.callbacks import Hooks
+from rankguard.worker.comm.agent_link import Link
+from rankguard.worker.frameworks.interface import Group
+from rankguard.worker.local_state.rng import Generators
+from rankguard.worker.monitor.base import Hold, Interrupted
+from rankguard.worker.monitor.thread import Sentry
+from rankguard.worker.protected.items import Protected
+from rankguard.worker.step import script_checks
+from rankguard.worker.step.commit import Ledger
+
+_DISK_ERRORS = (
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.ENOTDIR,
+    errno.ESTALE,
+    errno.EFBIG,
+)
+
+
+@dataclass(frozen=True)
+class Means:
+    """The parts of a supervised process that errands use."""
+
+    schedule: pb.Schedule
+    sentry: Sentry
+    link: Link
+    arena: Arena
+    group: Group
+    hooks: Hooks
+    generators: Generators
+    slots: Slots
+
+
+class Errands:
+    """One an entry. Every rank reckons the same errands: from the step, the Form, and rank 0's votes."""
+
+    def __init__(self, means: Means, form: pb.Form, generation: int, ledger: Ledger, protected: Protected) -> None:
+        self._means = means
+        self._ledger = ledger
+        self._protected = protected
+        self._world_size = len(form.peers)
+        # What one host lacks is made up for by all.
+        rows = ledger.exchange([form.snapshot_step, form.checkpoint_step, form.checkpoint_mark])
+        self._snapshot_step, self._checkpoint_step, self._checkpoint_mark = map(min, zip(*rows, strict=True))
+        self._audit_step = max(self._snapshot_step, 0)
+        self._audits = ledger.audits
+        self._postponed = 0
+        self._audits.note_form(form)
+        self._redo_pending = self._audits.redo_until >= 0
+        self._ids = itertools.count(snapshot_id(generation, 1))
+        self._saved_mark = -1  # by this entry
+
+    def at_top(self, orders: int, loop_ended: bool) -> None:
+        schedule, step = self._means.schedule, self._ledger.cursor.step
+        keeps_state = schedule.snapshots or schedule.final_checkpoint  # the first snapshot shows what is normal
+        if _is_due(schedule.checkpoint_steps, max(self._checkpoint_step, 0), step):
+            orders |= pb.SAVE
+        if _is_due(schedule.snapshot_steps, self._snapshot_step, step) or (keeps_state and self._snapshot_step < 0):
+            orders |= pb.SNAPSHOT
+        if _is_due(schedule.audit_steps, self._audit_step, step):
+            orders |= pb.SNAPSHOT  # what has passed is where a later failure goes back to
+        if self._redo_pending and step >= self._audits.redo_until:
+            # This shows whether the difference comes back. If not, a later fault need not go back as far.
+            orders |= pb.SNAPSHOT if schedule.snapshots else pb.AUDIT
+            self._redo_pending = False
+        orders, self._postponed = orders | self._postponed, 0
+        if self._awaits_redo:
+            self._postponed = pb.AUDIT
+            if not orders & (pb.PAUSE | pb.HOLD):
+                self._postponed |= orders
+                return
+        if not (orders or (loop_ended and self._audits.enabled)):
+            return
+        self._means.sentry.check()
+        self._means.group.synchronize()
+        if (loop_ended or orders & pb.AUDIT) and not orders & (pb.SNAPSHOT | pb.SAVE):
+            began = time.monotonic()
+            if loop_ended and (frozen := self._ledger.frozen):
+                self._audit(frozen.items, began, frozen.digests)
+            else:
+                self._audit(self._protected.shared(fetch=False), began)
+        self._save(orders)
+        if orders & pb.PAUSE:
+            self._call_back("on_pause", "pause")
+        while orders & (pb.PAUSE | pb.HOLD):
+            self._means.sentry.page.phase = pb.PAUSED
+            mark = self._ledger.mark
+            self._means.link.send(paused=pb.Paused(step=step, saved=self._saved_mark == mark, mark=mark))
+            orders = self._await("proceed").proceed.orders
+            self._means.sentry.page.phase = pb.SAVING
+            if orders & pb.SAVE:
+                self._means.sentry.page.take_orders()  # the same request may have been left for the next gate
+            self._save(orders)
+
+    def at_return(self) -> None:
+        """The last checkpoint holds the last step. The script may have changed live objects since."""
+        cursor = self._ledger.cursor
+        is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_mark
+        if self._means.schedule.final_checkpoint and is_news and (copies := self._ledger.copies()):
+            # After a `break` there is no copy from the loop's end, and the ranks' objects may have parted since.
+            began = time.monotonic()
+            self._audit(copies[0].items, began, trust=Trust.PASSING)
+            self._snapshot(copies[0].items, began, to_disk=True, share_out=cursor.ended)
+
+    @property
+    def _awaits_redo(self) -> bool:
+        """The replicas differ, and the broken step has yet to set again on all ranks what it had set on some."""
+        return bool(self._audits.disputed) and self._ledger.mark == self._ledger.resumed_mark
+
+    def _save(self, orders: int) -> None:
+        if orders & (pb.SNAPSHOT | pb.SAVE):
+            began, items = time.monotonic(), self._protected.shared(fetch=False)
+            self._protected.note_parts(items)
+            self._audit(items, began)
+            self._check_unvouched(items)
+            self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
+
+    def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
+        means, ledger, cursor = self._means, self._ledger, self._ledger.cursor
+        means.sentry.page.phase = pb.SAVING
+        contents = Contents(ledger.mark, cursor.step, cursor.loop, self._world_size, self._protected.notes(items))
+        leaves = ledger.leaves | means.slots.milestones(cursor.loop)
+        # Shares of objects that differ would make a state that no rank has had.
+        share_out &= not self._audits.differing.intersection(contents.notes.compared)
+        writer_of = None if share_out else lambda replicas: min(replicas, default=0)
+        pieces = Image.of_rank(means.sentry.rank, contents, items, leaves, writer_of).pieces()
+        ask = pb.Ask(
+            id=next(self._ids), mark=ledger.mark, step=cursor.step, to_disk=to_disk, size=sum(map(len, pieces))
+        )
+        means.link.send(ask=ask)
+        grant = self._await("grant").grant
+        snapped = pb.Snapped(id=ask.id)
+        if grant.HasField("secured") and len({row[0] for row in ledger.exchange([grant.secured])}) == 1:
+            snapped.common = grant.secured
+        if grant.HasField("region"):
+            try:
+                means.arena.write(grant.region, pieces, grant.held)
+            except OSError as error:
+                snapped.error = f"host memory: {error.strerror}"
+        if to_disk:
+            snapped.disk_error = self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
+            self._checkpoint_step, self._checkpoint_mark, self._saved_mark = cursor.step, ledger.mark, ledger.mark
+        self._snapshot_step, snapped.seconds = cursor.step, time.monotonic() - began
+        means.link.send(snapped=snapped)
+
+    def _audit(
+        self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
+    ) -> None:
+        if self._audits.enabled:
+            self._means.sentry.page.phase = pb.SAVING
+            self._audit_step = self._ledger.cursor.step
+            if self._world_size > 1:
+                digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
+                self._audits.run(items, digests, self._audit_step, Trust.PASSING if self._awaits_redo else trust)
+            self._audits.note_cost(time.monotonic() - began)
+
+    def _check_unvouched(self, items: dict[str, Packed]) -> None:
+        """The replicas share out the writing, which would mix models that have come to differ."""
+        if self._world_size > 1 and (self._audits.differing or not self._audits.enabled):
+            self._means.sentry.page.phase, keys = pb.SAVING, self._protected.unvouched_among(items)
+            if self._audits.enabled:
+                keys = [key for key in keys if key in self._audits.differing]
+            digests = {key: items[key].digests() if key in keys else {} for key in items}
+            script_checks.check_replicas(
+                self._means.sentry, compare(digests, self._ledger.exchange), digests, self._ledger.cursor.step
+            )
+
+    def _call_back(self, name: str, kind: str, path: Path | None = None) -> str:
+        """Returns a disk's error in writing to `path`, which costs the checkpoint and is no fault of the rank."""
+        means, disk_error = self._means, ""
+        if means.hooks.overridden(name):
+            # These come at moments that differ from run to run, so they must not move the generators.
+            states, means.sentry.hold = means.generators.states(), Hold.BRIEF
+            try:
+                means.hooks.call_about(name, kind, self._ledger.cursor.step, path)
+            except OSError as error:
+                if not path or error.errno not in _DISK_ERRORS:
+                    raise
+                disk_error = f"{name} failed on rank {means.sentry.rank}: {error}".encode(errors="replace").decode()
+            means.sentry.hold = Hold.GATE
+            means.generators.load(states)
+        return disk_error
+
+    def _await(self, body: str) -> pb.Order:
+        if (order := self._means.sentry.next_order()).WhichOneof("body") != body:
+            raise Interrupted
+        return order
+
+
+def _is_due(period: int, last: int, step: int) -> bool:
+    """A period's end that a fault cut short is made up for."""
+    return bool(period) and step // period > last // period

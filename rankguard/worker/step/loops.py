@@ -1,0 +1,274 @@
+"""The script's loops, its steps and its job.every work, as a sequence of commits."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankguard.errors import UsageError
+from rankguard.faults import wording
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker.frameworks.interface import Objects
+from rankguard.worker.local_state.loader_position import Feed
+from rankguard.worker.local_state.loader_resize import CarryOver
+from rankguard.worker.local_state.setup_replay import Milestones
+from rankguard.worker.monitor.base import Guard
+from rankguard.worker.protected.items import Protected
+from rankguard.worker.recovery.repair import Repair
+from rankguard.worker.step.commit import Ledger
+from rankguard.worker.step.skips import Skips
+from rankguard.worker.step.spikes import Spikes
+from rankguard.worker.step.vote import NO_LENGTH, inspect_values
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], object]
+    after_step: Callable[[int], bool] | None  # by the steps done
+    after_epoch: Callable[[int], bool] | None
+
+
+@dataclass
+class _Unit:
+    """A step, or a piece of job.every work, while the script's code for it runs."""
+
+    is_step: bool
+    began: float
+    passed: bool = False
+    committed: bool = False
+    ran: bool = False  # a step that the script was given, and the job did not skip
+
+
+class Loops:
+    def __init__(
+        self,
+        guard: Guard,
+        ledger: Ledger,
+        objects: Objects,
+        protected: Protected,
+        repair: Repair,
+        milestones: Milestones,
+    ) -> None:
+        self.works: list[Work] = []
+        self.begun = 0
+        self.active: int | None = None  # the loop that the script is in
+        self.skips = Skips(guard)
+        self.carry_over = CarryOver(guard, ledger.cursor, repair.saved_ranks, repair.resized)
+        self._guard = guard
+        self._ledger = ledger
+        self._cursor = ledger.cursor
+        self._objects = objects
+        self._protected = protected
+        self._repair = repair
+        self._milestones = milestones
+        self._unit: _Unit | None = None
+        self._steps_done = 0  # in this loop, in this entry
+        self._spikes = Spikes(guard.schedule.spike_factor) if guard.schedule.spike_factor else None
+        if self._spikes:
+            ledger.parts.append(self._spikes)
+
+    @property
+    def step(self) -> int:
+        """In a step, its number, also after the commit; elsewhere, the number of steps done."""
+        unit = self._unit if self.active is not None else None
+        return self._cursor.step - bool(unit and unit.is_step and unit.committed)
+
+    def run(
+        self, count: int, open_feed: Callable[[], Feed] | None, per_step: int = 1
+    ) -> Iterator[tuple[int, list[Any]]]:
+        """`count` is of epochs if there is a feed, else of steps."""
+        if self.active is not None and self._unit and not self._unit.is_step:
+            raise UsageError("a loop of the job cannot start inside job.every work")
+        cursor, index = self._cursor, self.begun
+        feed = open_feed() if open_feed else None
+        self.begun += 1
+        self._note_break()
+        if index < cursor.loop:
+            self._milestones.recall_loop_end(index)
+            return
+        if self._repair.pending:
+            self._repair.resume(lambda: self._take_up(count, feed, per_step))
+        self.active, self._guard.page.warm_steps, self._steps_done = index, 0, 0
+        try:
+            if index > cursor.loop:
+                self._start(index, count, feed)
+            while not cursor.ended:
+                if cursor.due:
+                    self._do_work()
+                elif cursor.finishing or (cursor.epoch if feed else cursor.step) >= cursor.stop_at:
+                    self._end(index)
+                else:
+                    yield from self._step(feed, per_step)
+                    if self.active != index:
+                        raise UsageError("the job's loops cannot be nested; run them one after the other")
+        finally:
+            if self.active == index:
+                self.active, self._guard.page.warm_steps = None, -1
+                if self._guard.page.phase == pb.STEP:  # left with `break`; nobody is to wait for this step
+                    self._guard.page.phase = pb.SETUP
+
+    @contextlib.contextmanager
+    def update(self, values: Sequence[object]) -> Iterator[None]:
+        unit = self._unit if self.active is not None else None
+        if unit is None:
+            raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
+        if unit.passed:
+            raise UsageError("job.update() was called twice in one step; put all changes into one block")
+        if self._guard.drill and unit.is_step and self._guard.drill.before_update():
+            values = (math.nan, *values[1:])
+        bad_value, scalars = inspect_values(values, self._objects)
+        spike = self._spikes.judge(scalars) if self._spikes and unit.is_step else None
+        self._ledger.gate(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
+        unit.passed = True
+        yield
+        if unit.is_step:
+            self._objects.note_step(updated=True)
+        self._cursor.changed_at = self._ledger.mark + 1
+        self._commit(unit, scalars[0] if scalars else math.nan)
+
+    def finish(self) -> None:
+        if not (self._unit and self._unit.passed and not self._unit.committed):
+            raise UsageError("job.finish() belongs inside `with job.update():`")
+        self._cursor.finishing = True
+
+    def function_returned(self) -> None:
+        self._note_break()
+        if self._repair.pending:
+            if self._cursor.loop >= 0:
+                raise UsageError(
+                    f"the job resumes in its loop number {self._cursor.loop + 1}, but entered again the "
+                    f"function ran only {self.begun}. It must start the same loops each time: those that are "
+                    "finished yield nothing."
+                )
+            self._repair.resume()
+        self.skips.note_end(self._cursor.step)
+        self._ledger.roll_call()
+
+    def _take_up(self, count: int, feed: Feed | None, per_step: int) -> None:
+        cursor = self._cursor
+        position = cursor.epoch if feed else cursor.step
+        # A script may also count from where it stands, as in job.steps(total - job.step).
+        if self._repair.saved_ranks and count not in (cursor.count, cursor.stop_at - position):
+            had = wording.count(cursor.count, "epoch" if feed else "step")
+            self._guard.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
+            cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
+            cursor.ended &= cursor.finishing or position >= cursor.stop_at
+        if self._repair.saved_ranks:
+            self.skips.note_resumption(cursor.step)
+            self.carry_over.check_items(self._protected.own_loaders())
+            if feed:
+                self.carry_over.move(feed, per_step)
+        if feed and cursor.length not in (0, feed.length or cursor.length):
+            self._guard.advise(
+                f"an epoch had {cursor.length} batches when the state was saved, and now has {feed.length}"
+            )
+            cursor.length = feed.length or 0
+        if feed and not cursor.ended:
+            self._seek(feed)
+
+    def _seek(self, feed: Feed) -> None:
+        if feed.replays and feed.position:
+            self._guard.advise(
+                f"the loader ({type(feed.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
+                "batches to find its place; a map-style dataset, torchdata's StatefulDataLoader or Grain avoids that"
+            )
+        feed.seek(self._cursor.epoch)
+
+    def _start(self, index: int, count: int, feed: Feed | None) -> None:
+        cursor = self._cursor
+        length = feed.length if feed else count
+        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works), count)
+        cursor.loop, cursor.finishing, cursor.ended = index, False, False
+        cursor.due = [] if index else self._due_after_step()
+        cursor.length = (feed and feed.length) or 0
+        cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count
+        self._ledger.commit()
+
+    def _end(self, index: int) -> None:
+        self._ledger.top(pb.LOAD)
+        self._milestones.note_loop_end(index)
+        self._ledger.gate(pb.END_LOOP)
+        self._cursor.ended = True
+        self._ledger.commit()
+        self._ledger.freeze()
+        self._ledger.top(pb.SETUP)
+
+    def _step(self, feed: Feed | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
+        self._ledger.top(pb.LOAD)
+        cursor, began = self._cursor, time.monotonic()
+        batches = feed.take(cursor.epoch, per_step) if feed else []
+        if feed and feed.caveat:
+            self._guard.advise(feed.caveat)
+        if feed and not batches:
+            is_later_epoch = cursor.epoch > cursor.stop_at - cursor.count
+            if is_later_epoch and not feed.position and isinstance(feed.loader, Iterator):
+                raise UsageError("job.batches() got an iterator, which its first epoch has used up; pass the dataset")
+            feed.end_epoch()
+            self._ledger.gate(pb.END_EPOCH)
+            cursor.epoch += 1
+            cursor.due = [i for i, work in enumerate(self.works) if work.after_epoch and work.after_epoch(cursor.epoch)]
+            self._ledger.commit()
+            return
+        unit = self._unit = _Unit(is_step=True, began=began)
+        self._guard.page.phase, self._guard.page.before_update = pb.STEP, 1
+        if cursor.step not in self._guard.skipped_steps:
+            self._guard.step_begins(cursor.step)
+            unit.ran = not self.skips.passes_over(cursor.step)
+        if unit.ran:
+            yield cursor.step, batches
+        if not unit.passed:
+            self._objects.note_step(updated=False)
+        self._close(unit, pb.SKIP_STEP)
+
+    def _do_work(self) -> None:
+        self._ledger.top(pb.WORK)
+        if self._cursor.due[0] >= len(self.works):
+            raise UsageError("the function must make the same job.every() calls each time it is entered")
+        unit = self._unit = _Unit(is_step=False, began=time.monotonic())
+        self.works[self._cursor.due[0]].run()
+        self._close(unit, pb.END_WORK)
+
+    def _close(self, unit: _Unit, ballot_without_update: pb.Ballot) -> None:
+        if not unit.passed:
+            self._ledger.gate(ballot_without_update)
+            self._commit(unit, math.nan)
+        self._require_whole(unit)
+        self._unit = None
+
+    def _commit(self, unit: _Unit, value: float) -> None:
+        cursor = self._cursor
+        if unit.is_step:
+            cursor.step += 1
+            cursor.due = self._due_after_step()
+        else:
+            del cursor.due[0]
+        self._ledger.commit()
+        unit.committed = True
+        if unit.is_step:
+            self._guard.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
+            self._steps_done += unit.ran  # the first step that runs is the slow one
+            self._guard.page.warm_steps = max(0, self._steps_done + 1 - self._objects.cold_steps)
+            self._guard.step_committed()
+            for oversight in self._objects.oversights():
+                self._guard.advise(oversight)
+
+    def _due_after_step(self) -> list[int]:
+        return [i for i, work in enumerate(self.works) if work.after_step and work.after_step(self._cursor.step)]
+
+    def _require_whole(self, unit: _Unit) -> None:
+        if unit.passed and not unit.committed:
+            self._guard.check()
+            raise UsageError(
+                "the script caught an exception from the block of job.update(); that state is half-written"
+            )
+
+    def _note_break(self) -> None:
+        """Called between loops. A step that is still open was left with `break` or `return`."""
+        if unit := self._unit:
+            self._require_whole(unit)
+            self._unit = None
+            self._guard.advise(
+                "a loop was left with break or return, which a fault can undo; job.finish() is remembered"
+            )

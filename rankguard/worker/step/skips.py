@@ -1,0 +1,38 @@
+"""The steps that --skip_steps passes over, and what the log says of them."""
+
+from rankguard.worker.monitor.base import Guard
+
+
+class Skips:
+    def __init__(self, guard: Guard) -> None:
+        self.first_step = 0  # the number that the flag has for the job's step 0
+        self._guard = guard
+        self._ranges = [range(steps.start, steps.stop) for steps in guard.schedule.skip_steps]
+        self._announced: set[range] = set()
+
+    def passes_over(self, step: int) -> bool:
+        step += self.first_step
+        for steps in self._ranges:
+            if step in steps:
+                if steps not in self._announced:
+                    self._announced.add(steps)
+                    last = steps[-1]
+                    self._say(steps, f"skips step {step}" if step == last else f"skips steps {step} to {last}")
+                return True
+        return False
+
+    def note_resumption(self, step: int) -> None:
+        step += self.first_step
+        for steps in self._ranges:
+            if steps.start < step:
+                self._say(steps, f"does not undo steps before {step}, where the job resumes")
+
+    def note_end(self, step: int) -> None:
+        step += self.first_step
+        for steps in self._ranges:
+            if steps.stop > step:
+                self._say(steps, f"skipped nothing from step {max(step, steps.start)} on: the job ended before it")
+
+    def _say(self, steps: range, text: str) -> None:
+        if not self._guard.rank:
+            self._guard.advise(f"--skip_steps={steps.start}:{steps.stop} {text}")

@@ -1,0 +1,85 @@
+"""The files behind snapshots and rank-local state, under a limit on a file's size."""
+
+import contextlib
+import os
+import resource
+import socket
+import threading
+
+import numpy as np
+import pytest
+
+from rankguard.errors import UsageError
+from rankguard.launcher.snapshots.regions import Regions
+from rankguard.state.memory.arena import Arena
+from rankguard.state.memory.files import ArenaFiles, ArenaLink, FileLimitError, new_slot_files
+from rankguard.state.memory.local_buffers import Moment, Slots
+
+LIMIT = 1_000_000
+
+
+@contextlib.contextmanager
+def limited():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (LIMIT, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_each_image_may_be_as_large_as_the_limit():
+    images = [os.urandom(size) for size in (10, LIMIT, 5000, LIMIT - 1, 70_000, 70_000, LIMIT)]
+    with limited():
+        regions = Regions(ArenaFiles())
+        taken = [regions.take(0, len(image)) for image in images]
+        for region, image in zip(taken, images, strict=True):
+            region.write(0, image)
+        with pytest.raises(FileLimitError, match=r"a file of 1,000,001 bytes.* is 1,000,000.*ulimit -f"):
+            regions.take(0, LIMIT + 1)
+    assert [region.view().tobytes() for region in taken] == images
+
+
+def test_a_region_that_the_state_has_outgrown_gives_its_memory_back():
+    regions = Regions(files := ArenaFiles())
+    regions.take(0, 8192).write(0, bytes(8192))
+    (large := regions.take(0, 1 << 20)).write(0, bytes(1 << 20))
+    regions.trim()
+    assert os.fstat(files.locate(large.number).fd).st_blocks * 512 == 1 << 20
+
+
+def test_a_worker_gets_its_region_after_a_question_that_was_cut_short():
+    with limited():
+        regions = Regions(files := ArenaFiles())
+        first, second = regions.take(0, LIMIT), regions.take(0, LIMIT)
+    agents_end, workers_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with agents_end, workers_end:
+        workers_end.send(first.number.to_bytes(8, "little"))
+        files.answer(agents_end)
+        (agent := threading.Thread(target=files.answer, args=[agents_end])).start()
+        Arena(ArenaLink(workers_end.fileno()).locate).write(second.number, [np.full(LIMIT, 7, np.uint8)])
+        agent.join()
+    assert (first.view().max(), second.view().min()) == (0, 7)
+
+
+def test_rank_local_state_may_nearly_fill_the_limit_and_passes_to_another_host():
+    slots, other = Slots(new_slot_files()), Slots(new_slot_files())
+    states = {mark: {"state": os.urandom(LIMIT - 100)} for mark in range(1, 5)}
+    with limited():
+        for mark, leaves in states.items():
+            slots.write(mark, Moment.TOP, leaves)
+        for index in [*range(500), 7]:
+            slots.write_milestone(index, {"generator": os.urandom(1000)})
+        other.take_over(slots.export())
+        with pytest.raises(UsageError, match="ulimit -f"):
+            slots.write(5, Moment.TOP, {"state": bytes(LIMIT)})
+    assert {mark: other.read(mark)[1] for mark in other.scan()} == states
+    assert other.milestones(498) == slots.milestones(498) and len(other.milestones(498)) == 500
+
+
+def test_a_torn_milestone_is_replaced_by_the_next():
+    Slots(fds := new_slot_files()).write_milestone(0, {"a": b"first"})
+    Slots(fds).write_milestone(0, {"a": b"\xff" * 900})
+    os.ftruncate(fds[-1], os.fstat(fds[-1]).st_size - 1)
+    Slots(fds).write_milestone(1, {"a": b"next"})
+    assert Slots(fds).milestones(0) == {"milestone/0/a": b"first", "milestone/1/a": b"next"}

@@ -1,0 +1,135 @@
+"""Our code for CUDA and NCCL, on a CPU: with streams that are as late or as early as a real one may be."""
+
+import contextlib
+import os
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from rankguard import UsageError
+from rankguard.state.format.rank_file import Contents, Image, Notes
+from rankguard.state.format.tree import pack
+from rankguard.state.memory.arena import Arena
+from rankguard.state.memory.files import Location
+from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.rng import cuda_generator
+from rankguard.worker.frameworks.torch.state import staging
+from rankguard.worker.frameworks.torch.state.tensors import host_tensors
+
+
+class Device(TorchFunctionMode):
+    """`torch.cpu` with one side stream. If it is `late`, a copy happens only when an event after it is awaited."""
+
+    def __init__(self, late):
+        super().__init__()
+        self.late, self.copied, self.queue, self.done = late, 0, [], 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is not torch.Tensor.copy_ or not (options or {}).get("non_blocking"):
+            return function(*arguments, **options or {})
+        self.copied += len(arguments[1])
+        self.queue.append([tensor.numpy() for tensor in arguments])
+        return self.run_until(0 if self.late else len(self.queue))
+
+    def run_until(self, end):
+        for target, source in self.queue[self.done : end]:
+            target[:] = source
+        self.done = max(self.done, end)
+
+    def event(self):
+        event = SimpleNamespace(synchronize=lambda: self.run_until(event.place))
+        event.record = lambda stream: setattr(event, "place", len(self.queue))
+        return event
+
+
+def state():
+    weight = torch.randn(40, 25, generator=torch.Generator().manual_seed(0))
+    odd = [weight.T, weight[3:, ::2], weight[5], weight[0, 0], weight[:0], weight > 0, weight.bfloat16(), np.ones(3)]
+    return {"weight": weight, "odd": odd, "slab": torch.arange(256.0), "small": list(torch.arange(300.0).split(7))}
+
+
+def pieces_of(packed, rank, ranks):
+    return Image.of_rank(rank, Contents(1, 1, 0, ranks, Notes(["model"])), {"model": packed}, {"own": b"1"}).pieces()
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_staged_snapshot_has_the_same_bytes_and_moves_only_the_ranks_share(monkeypatch, late, ranks):
+    plain, device = pack(state(), host_tensors()), Device(late)
+    monkeypatch.setattr(staging, "DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(staging, "SLAB_BYTES", 1024)
+    monkeypatch.setattr(torch.cpu, "Event", device.event)
+    os.ftruncate(fd := os.memfd_create("test"), 1 << 50)
+    with device, contextlib.closing(os.fdopen(fd)):
+        staged, arena = pack(state(), host_tensors(), fetch=False), Arena(lambda region: Location(fd, region << 40))
+        for rank in range(ranks):
+            expected = np.concatenate(pieces_of(plain, rank, ranks))
+            arena.write(rank, pieces_of(staged, rank, ranks))
+            assert arena.view(rank, len(expected)).tobytes() == expected.tobytes()
+        assert device.copied == sum(len(piece) for piece in staged.buffers if isinstance(piece, staging.OnDevice)) > 0
+        assert staged.digests() == plain.digests()
+    assert pack(state(), host_tensors()).to_bytes() == plain.to_bytes()
+
+
+@pytest.mark.parametrize(
+    "setting", ["TORCH_NCCL_DESYNC_DEBUG=True", "NCCL_DESYNC_DEBUG=y", "TORCH_DISTRIBUTED_DEBUG=detail"]
+)
+def test_every_spelling_that_would_let_torch_end_the_process_is_refused(monkeypatch, setting):
+    monkeypatch.setattr(os, "environ", dict([setting.split("=")]))
+    with pytest.raises(UsageError, match=setting):
+        nccl.configure()
+
+
+def test_which_versions_of_nccl_are_warned_of():
+    versions = [(2, 26, 1), (2, 26, 2), (2, 28, 3), (2, 28, 8, "rc1"), (2, 28, 9), (3, 0, 0)]
+    assert [bool(nccl.doubt_about(version)) for version in versions] == [True, False, True, True, False, False]
+
+
+def test_a_rank_that_reads_its_loss_counts_as_waiting_for_nccl():
+    class Loss(torch.Tensor):
+        def item(self):
+            return nccl.waits_in(sys._getframe(1))
+
+    assert host_tensors().inspect(torch.ones(1).as_subclass(Loss)) == (True, 1.0)
+    assert not Loss().item()
+
+
+def test_collectives_on_the_cpu_count_in_a_group_whose_default_is_nccl(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    group, kinds = dist.ProcessGroup(dist.HashStore(), 0, 1), dist.ProcessGroup.BackendType
+    group._set_default_backend(kinds.NCCL)
+    for begun, (name, kind) in enumerate([("cuda", kinds.NCCL), ("cpu", kinds.GLOO)], start=1):
+        group._register_backend(torch.device(name), kind, backend := dist.ProcessGroupGloo(dist.HashStore(), 0, 1))
+        backend.allreduce([torch.ones(1)]).wait()
+        assert private.collectives_begun(group) == begun
+
+
+@pytest.fixture
+def lazy_cuda(monkeypatch):
+    """torch's own lazy start of CUDA, with a CPU's generator for the device's."""
+    generator = torch.Generator()
+    for name in ("_cuda_init", "_cuda_getDeviceCount", "_cuda_getDevice"):
+        monkeypatch.setattr(torch._C, name, int, raising=False)
+    fresh = {"_initialized": False, "_queued_calls": [], "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)()}
+    for name, value in (fresh | {"_cudart": object(), "default_generators": (generator,)}).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    return lambda: torch.cuda.init() or torch.rand(1, generator=generator).item()
+
+
+def test_the_cuda_generator_is_restored_before_cuda_has_started(lazy_cuda):
+    other = torch.Generator().manual_seed(2)
+    torch.cuda.manual_seed(1)
+    cuda_generator().set(other.get_state().numpy().tobytes())
+    assert lazy_cuda() == torch.rand(1, generator=other).item()
+
+
+def test_the_cuda_generator_goes_back_to_before_cuda_had_started(lazy_cuda):
+    torch.cuda.manual_seed(1)
+    unstarted, first = cuda_generator().get(), lazy_cuda()
+    cuda_generator().set(unstarted)
+    assert (unstarted, lazy_cuda()) == (b"", first)

@@ -1,0 +1,136 @@
+"""What the adapter relies on in torch's private API. An upgrade of torch should break these first."""
+
+import inspect
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from rankguard import UsageError
+from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.state.ddp import Wrapper
+
+
+@pytest.fixture
+def world(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def test_groups_are_listed_world_first_and_count_their_collectives(world):
+    other = dist.new_group([0])
+    assert private.all_groups() == [world, other]
+    before = private.collectives_begun(other)
+    dist.all_reduce(torch.ones(1), group=other)
+    assert private.collectives_begun(other) == before + 1
+
+
+def test_the_abort_for_nccl_takes_all_groups_and_unregisters_them(world):
+    dist.new_group([0])
+    nccl.start_abort().join()
+    assert (private.all_groups(), dist.is_initialized()) == ([], False)
+
+
+def test_a_backend_can_be_asked_for_its_error(world):
+    assert "SUCCESS" in torch._C._distributed_c10d.ErrorType.__members__
+    assert [private.backend_error(world, torch.device(name)) for name in ("cpu", "xpu")] == [None, None]
+
+
+def test_gloo_groups_are_made_in_the_function_that_we_look_for():
+    assert "ProcessGroupGloo(" in inspect.getsource(getattr(dist.distributed_c10d, private.GROUP_MAKER))
+
+
+def test_nccl_settings(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
+    nccl.configure()
+    ours = ["ASYNC_ERROR_HANDLING", "RETHROW_CUDA_ERRORS", "WAIT_TIMEOUT_DUMP_MILSEC", "DUMP_ON_TIMEOUT"]
+    assert os.environ == dict.fromkeys(["NCCL_NVLS_ENABLE", *(f"TORCH_NCCL_{name}" for name in ours)], "0")
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+    with pytest.raises(UsageError, match="DETAIL"):
+        nccl.configure()
+
+
+class Backwards(nn.Sequential):
+    def forward(self, inputs):
+        for layer in reversed(self):
+            inputs = layer(inputs)
+        return inputs
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph):
+    def wrap():
+        layers = Backwards(*(nn.Linear(size + 1, size) for size in range(20, 24)))
+        return Wrapper(DistributedDataParallel(layers, bucket_cap_mb=0.003, static_graph=static_graph), "wrapper")
+
+    def buckets(wrapper):
+        return [[p.shape for p in b.parameters()] for b in wrapper.ddp.reducer._get_zeros_like_grad_buckets()]
+
+    old, new, leaves = wrap(), wrap(), {}
+    for _ in range(3):
+        old.ddp(torch.ones(24)).sum().backward()
+        old.note_layout()
+    assert buckets(new) != buckets(old)
+    old.save(leaves)
+    new.load(leaves)
+    new.resume()
+    new.note_layout()
+    assert buckets(new) == buckets(old)
+    assert all(parameter.grad is None for parameter in new.ddp.parameters())
+
+
+def test_a_reducer_can_sum_without_its_group_for_a_while(world):
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+
+    def collectives_of_a_pass():
+        before = private.collectives_begun(dist.group.WORLD)
+        with private.backward_without_forward(ddp):
+            ddp.module(torch.ones(2)).sum().backward()
+        return private.collectives_begun(dist.group.WORLD) - before
+
+    with private.summing_nothing(ddp):
+        assert collectives_of_a_pass() == 0
+    assert collectives_of_a_pass() == 1
+
+
+def test_a_scaler_can_unscale_again_after_a_broken_step():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    private.forget_unscaling(scaler)
+    scaler.unscale_(optimizer)
+
+
+def test_loader_internals():
+    assert [private.index_source(DataLoader(range(4), size)) for size in (2, None)] == ["batch_sampler", "sampler"]
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    assert vars(loader)[private.PERSISTENT_ITERATOR] is iterator
+    private.stop_loader_workers(iterator, grace_seconds=0.05)
+    assert [worker.is_alive() for worker in iterator._workers] == [False]
+
+
+def test_a_dtensors_piece_and_placements(world):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    tensor = distribute_tensor(torch.arange(3.0), init_device_mesh("cpu", (1,)), [Shard(0)])
+    private.local_tensor(tensor).add_(1)
+    assert tensor.full_tensor().tolist() == [1, 2, 3]
+    for placement in (Replicate(), Partial("max"), Shard(1), strided := _StridedShard(1, split_factor=2)):
+        assert private.make_placement(private.describe_placement(placement)) == placement
+    for placement, pieces in ((Shard(1), [[0, 1, 2, 3], [4, 5, 6]]), (strided, [[0, 1, 4, 5], [2, 3, 6]])):
+        assert [piece.tolist() for piece in private.split_indices(placement, torch.arange(7), 2)] == pieces
+    assert [len(piece) for piece in private.split_indices(Shard(0), torch.arange(2), 4)] == [1, 1, 0, 0]
+    assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]
