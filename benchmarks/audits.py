@@ -21,15 +21,15 @@ def measure(options):
     import torch
 
     import rankguard
-    from rankguard.worker.step.between_steps import Errands
+    from rankguard.worker.step.between_steps import Actions
 
-    audit, audits = Errands._audit, []
+    audit, audits = Actions._audit, []
 
-    def timed_audit(errands, items, began, *others, **named):
-        audit(errands, items, began, *others, **named)
+    def timed_audit(actions, items, began, *others, **named):
+        audit(actions, items, began, *others, **named)
         audits.append(time.monotonic() - began)
 
-    Errands._audit = timed_audit
+    Actions._audit = timed_audit
 
     @rankguard.resilient
     def train(job):

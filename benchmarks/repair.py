@@ -1,7 +1,7 @@
 """How fast a rank gets 1 GB of state from a replica, beside torch.distributed's send of the same tensors.
 
 Both are measured in turn in one job of two ranks. With no arguments, this runs that job without and with
---encrypt_state, and then times the delivery of as much state to a buddy's depot, both ways in turn.
+--encrypt_state, and then times the delivery of as much state to a buddy's snapshot server, both ways in turn.
 """
 
 import argparse
@@ -79,24 +79,24 @@ def time_repairs(rounds, count, *flags):
     return seconds
 
 
-def serve_depots(secrets, ports):
-    """Real depots and real memory, around which there is no job."""
+def serve_snapshot_servers(secrets, ports):
+    """Real snapshot servers and real memory, around which there is no job."""
     from rankguard.launcher.snapshots.regions import Regions
-    from rankguard.launcher.snapshots.server import Depot
+    from rankguard.launcher.snapshots.server import SnapshotServer
     from rankguard.launcher.system.background import Changes
     from rankguard.proto import control_pb2 as pb
     from rankguard.state.memory.files import ArenaFiles
 
     async def serve():
         tasks = []
-        site = SimpleNamespace(
+        context = SimpleNamespace(
             tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
-            lineup=SimpleNamespace(ward=pb.Seat(agent="ward", size=1)),
+            placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="ward", size=1)),
             regions=Regions(ArenaFiles()),
-            shelf=SimpleNamespace(add_for_ward=lambda *_: None),
+            store=SimpleNamespace(add_replica=lambda *_: None),
             changes=Changes(),
         )
-        ports.send([Depot(site, secret).listen("127.0.0.1") for secret in secrets])
+        ports.send([SnapshotServer(context, secret).listen("127.0.0.1") for secret in secrets])
         await asyncio.gather(*tasks)
 
     asyncio.run(serve())
@@ -106,22 +106,25 @@ def time_deliveries(rounds, count):
     from rankguard.proto import control_pb2 as pb
     from rankguard.proto.security.keys import derive_keys
     from rankguard.proto.security.session import peer_secret
-    from rankguard.state.memory.snapshot_client import Courier
+    from rankguard.state.memory.snapshot_client import SnapshotClient
 
     identity = derive_keys(os.urandom(32).hex()).peer
     secrets = {"to a buddy": peer_secret(identity, False), "to a buddy, encrypted": peer_secret(identity, True)}
     ours, theirs = multiprocessing.Pipe()
-    buddy = multiprocessing.Process(target=serve_depots, args=[list(secrets.values()), theirs], daemon=True)
+    buddy = multiprocessing.Process(target=serve_snapshot_servers, args=[list(secrets.values()), theirs], daemon=True)
     buddy.start()
     theirs.close()  # so that its death ends the wait
-    depots = [pb.Endpoint(address="127.0.0.1", port=port) for port in ours.recv()]
-    couriers = {name: Courier(depot, secrets[name]) for name, depot in zip(secrets, depots, strict=True)}
-    parcel = pb.Parcel(agent="ward", snapshot=pb.Held()).SerializeToString()
-    state, seconds = memoryview(b"\1" * (count * TENSOR_BYTES)), {name: [] for name in couriers}
+    snapshot_servers = [pb.Endpoint(address="127.0.0.1", port=port) for port in ours.recv()]
+    snapshot_clients = {
+        name: SnapshotClient(snapshot_server, secrets[name])
+        for name, snapshot_server in zip(secrets, snapshot_servers, strict=True)
+    }
+    delivery = pb.Delivery(agent="ward", snapshot=pb.HeldSnapshot()).SerializeToString()
+    state, seconds = memoryview(b"\1" * (count * TENSOR_BYTES)), {name: [] for name in snapshot_clients}
     for _ in range(rounds + 1):
-        for name, courier in couriers.items():
+        for name, snapshot_client in snapshot_clients.items():
             began = time.perf_counter()
-            courier.deliver(parcel, state)
+            snapshot_client.deliver(delivery, state)
             seconds[name].append(time.perf_counter() - began)
     buddy.kill()
     return {name: values[1:] for name, values in seconds.items()}  # the first gives the buddy's memory its pages

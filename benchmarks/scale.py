@@ -47,23 +47,35 @@ class Agent:
             await self._call.write(await self.outbox.get())
 
     async def _listen(self):
-        mark = 0
+        commit_index = 0
         async for order in self._call:
             self.heard[order.notice.event or order.WhichOneof("body")] = time.monotonic()
             self._began = self._began or (time.monotonic() if order.HasField("form") else None)
-            mark, self._generation = mark or 5 * order.HasField("stop"), max(self._generation, order.generation)
-            for answer in answers(order, self.ranks, mark):
+            commit_index, self._generation = (
+                commit_index or 5 * order.HasField("stop"),
+                max(self._generation, order.generation),
+            )
+            for answer in answers(order, self.ranks, commit_index):
                 self.outbox.put_nowait(answer)
             if order.HasField("refusal"):
                 sys.exit(order.refusal.reason)
 
     async def _report_health(self):
-        period, beat, reported = health_seconds(self._hosts, HOST_TIMEOUT), 0, 0
+        period, heartbeat, reported = health_seconds(self._hosts, HOST_TIMEOUT), 0, 0
         await asyncio.sleep(period * self.ranks.start / (len(self.ranks) * self._hosts))
         while True:
-            beat, done, reported = beat + 1, [pb.StepReport(step=n) for n in range(reported, self.steps)], self.steps
-            health = {"generation": self._generation, "step": reported, "mark": reported + 1, "warm_steps": reported}
-            healths = [pb.Health(rank=r, beat=beat, phase=pb.STEP, steps=done, **health) for r in self.ranks]
+            heartbeat, done, reported = (
+                heartbeat + 1,
+                [pb.StepReport(step=n) for n in range(reported, self.steps)],
+                self.steps,
+            )
+            health = {
+                "generation": self._generation,
+                "step": reported,
+                "commit_index": reported + 1,
+                "warm_steps": reported,
+            }
+            healths = [pb.Health(rank=r, heartbeat=heartbeat, phase=pb.STEP, steps=done, **health) for r in self.ranks]
             self.outbox.put_nowait(pb.AgentMessage(health=pb.HealthBatch(ranks=healths if self._began else [])))
             await asyncio.sleep(period)
 
@@ -114,8 +126,8 @@ async def over_grpc(hosts, seconds, size=8):
             began = time.monotonic()
             stop = await until_all_have_heard(agents, "stop", began)
             print(f"  from a kill until all have the stop      {stop:.2f} s  (target: at most 1)")
-            mended = await until_all_have_heard(agents, "recovered", began)
-            print(f"  until all know that it is mended         {mended:.1f} s")
+            recovered = await until_all_have_heard(agents, "recovered", began)
+            print(f"  until all know that it is mended         {recovered:.1f} s")
         finally:
             process.kill()
             await asyncio.gather(*(agent.close() for agent in agents))

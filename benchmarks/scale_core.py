@@ -17,7 +17,7 @@ def core_alone(ranks, size):
     """The seconds for all messages from a kill to the order to form, and for the last one, which makes the plan."""
     core, hosts = Core(), ranks // size
 
-    def play(messages, mark):
+    def play(messages, commit_index):
         """Goes on until a group forms."""
         spent = 0.0
         while True:
@@ -26,21 +26,25 @@ def core_alone(ranks, size):
                 began = time.perf_counter()
                 given = core.handle(message, 0.0, f"agent{node}")
                 spent += (last := time.perf_counter() - began)
-                orders += [order for order in given if order.WhichOneof("body") not in ("notice", "memo", "roster")]
+                orders += [
+                    order
+                    for order in given
+                    if order.WhichOneof("body") not in ("notice", "controller_state", "membership")
+                ]
             messages = [
                 (node, answer)
                 for order in orders
                 for node in range(hosts)
-                for answer in answers(order, range(node * size, (node + 1) * size), mark)
+                for answer in answers(order, range(node * size, (node + 1) * size), commit_index)
             ]
             if forms := [order.form for order in orders if order.HasField("form")]:
                 for node, message in messages:
                     core.handle(message, 0.0, f"agent{node}")
-                assert len(forms[0].transfers) == bool(mark)
+                assert len(forms[0].transfers) == bool(commit_index)
                 return spent, last
 
-    play([(node, hello(node, size, hosts)) for node in range(hosts)], mark=0)
-    return play([(0, pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))], mark=5)
+    play([(node, hello(node, size, hosts)) for node in range(hosts)], commit_index=0)
+    return play([(0, pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))], commit_index=5)
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -14,12 +14,23 @@ def hello(node, size, hosts):
     return pb.AgentMessage(hello=pb.Hello(protocol=PROTOCOL, node=node, size=size, job=job, **names))
 
 
-def ready(mark, has_copy):
-    copies = [pb.Copy(mark=mark, step=mark - 1, effect=1, parts=[pb.Part(digests={"model": 1, "optimizer": 2})])]
-    return pb.Ready(copies=copies * bool(mark and has_copy), own_marks=[mark] * bool(mark), pristine=not has_copy)
+def ready(commit_index, has_copy):
+    copies = [
+        pb.CopySummary(
+            commit_index=commit_index,
+            step=commit_index - 1,
+            effect=1,
+            parts=[pb.PartSummary(digests={"model": 1, "optimizer": 2})],
+        )
+    ]
+    return pb.Ready(
+        copies=copies * bool(commit_index and has_copy),
+        own_commits=[commit_index] * bool(commit_index),
+        pristine=not has_copy,
+    )
 
 
-def answers(order, ranks, mark):
+def answers(order, ranks, commit_index):
     """What the agent of these ranks says to an order."""
 
     def report(rank, **body):
@@ -28,13 +39,18 @@ def answers(order, ranks, mark):
     match order.WhichOneof("body"):
         case "start":
             for rank in ranks if len(order.ranks) > 1 else set(order.ranks).intersection(ranks):
-                yield from (report(rank, started=pb.Started(pid=1)), report(rank, ready=ready(mark, False)))
+                yield from (report(rank, started=pb.Started(pid=1)), report(rank, ready=ready(commit_index, False)))
         case "stop":
             for rank in set(ranks) - {VICTIM}:
-                yield report(rank, halted=pb.Halted(passed=mark))
-                yield from (report(rank, reached=pb.Reached(stage=pb.STOP)), report(rank, ready=ready(mark, True)))
+                yield report(rank, halted=pb.Halted(passed=commit_index))
+                yield from (
+                    report(rank, reached=pb.StageDone(stage=pb.STOP)),
+                    report(rank, ready=ready(commit_index, True)),
+                )
         case "form":
             for rank in ranks:
-                yield from (report(rank, reached=pb.Reached(stage=s)) for s in (pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME))
-        case "recall":
-            yield pb.AgentMessage(recalled=pb.Recalled(serial=order.recall.serial))
+                yield from (
+                    report(rank, reached=pb.StageDone(stage=s)) for s in (pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME)
+                )
+        case "list_saved":
+            yield pb.AgentMessage(saved_list=pb.SavedList(serial=order.list_saved.serial))

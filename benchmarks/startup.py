@@ -51,14 +51,14 @@ def verdict_seconds(launcher, folder):
 
 
 def peak_mebibytes(printed):
-    """Of the keeper, the agent and the controller together, with a console that is never read."""
+    """Of the parent process, the agent and the controller together, with a console that is never read."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *LAUNCHERS["rankguard"], sys.executable, "-c", TALKATIVE, str(printed)]
         job, peak = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT), 0
-        keeper = psutil.Process(job.pid)
+        parent = psutil.Process(job.pid)
         while job.poll() is None:
             try:
-                family = [keeper, *keeper.children(recursive=True)]
+                family = [parent, *parent.children(recursive=True)]
                 peak = max(peak, sum(p.memory_info().rss for p in family if "-c" not in p.cmdline()[:3]))
             except psutil.Error:
                 pass

@@ -13,7 +13,7 @@ PORT = 8118
 
 
 class Cluster:
-    """Each host has a folder of its own. Results and marks of faults go to the one that they share."""
+    """Each host has a folder of its own. Results and commit indices of faults go to the one that they share."""
 
     def __init__(self, folder):
         self.folder = folder

@@ -48,7 +48,7 @@ def finished(step, rank, model):
         Path(f"weights_{rank}").write_text(xxhash.xxh3_64_hexdigest(weights.numpy()))
 
 
-def train_with_checkpoints(model, optimizer, rank, beat=lambda: None):
+def train_with_checkpoints(model, optimizer, rank, heartbeat=lambda: None):
     """A run with no fault saves nothing, so that it stands for training's bare cost."""
     first = 0
     if _CHECKPOINT.exists():
@@ -61,7 +61,7 @@ def train_with_checkpoints(model, optimizer, rank, beat=lambda: None):
         optimizer.step()
         optimizer.zero_grad()
         finished(step, rank, model)
-        beat()
+        heartbeat()
         if args.fault and rank == 0 and (step + 1) % CHECKPOINT_EVERY == 0:
             draft = _CHECKPOINT.with_suffix(".tmp")
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "steps": step + 1}, draft)

@@ -21,7 +21,7 @@ from rankguard.launcher import parent_process
 from rankguard.launcher.config import command_line, help_page
 from rankguard.launcher.config.resolve import Options, resolve
 from rankguard.launcher.config.task.script_scan import Reading
-from rankguard.launcher.logs.job_log import Journal, printable
+from rankguard.launcher.logs.job_log import JobLog, printable
 from rankguard.proto.security.token import load_token
 from rankguard.state.disk.folder import enclosing_checkpoint
 from rankguard.state.disk.lock import FolderLock
@@ -77,16 +77,16 @@ def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
     _allow_descriptors(options)
     folder = options.protection.named_folder
     lock = _lock(folder, shared=options.rendezvous.spread) if folder else None
-    journal = Journal(options.output, options.rendezvous.run_id, options.rendezvous.spread)
+    job_log = JobLog(options.output, options.rendezvous.run_id, options.rendezvous.spread)
     if not options.join:
-        parent_process.detach(journal)
+        parent_process.detach(job_log)
 
-    def run_agent(lifeline: int) -> int:
+    def run_agent(parent_pipe: int) -> int:
         from rankguard.launcher.agent import run_job  # gRPC must not be loaded before a fork, and is slow to load
 
-        return run_job(options, token, journal, lifeline, lock)
+        return run_job(options, token, job_log, parent_pipe, lock)
 
-    return parent_process.keep(run_agent, options.signals, journal)
+    return parent_process.keep(run_agent, options.signals, job_log)
 
 
 def _fill_closed_streams() -> None:

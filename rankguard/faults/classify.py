@@ -33,7 +33,7 @@ def from_exception(error: BaseException) -> pb.Fault:
         code = error.code if isinstance(error.code, int) else f"1, after printing: {error.code}"
         return fault_from(Row("exit", (), sticky=True), f"exited with code {code}", _user_stack(error))
     if isinstance(error, Corruption):
-        return pb.Fault(kind="result", message=clip(str(error), 2000), spoilt=True, anonymous=error.anonymous)
+        return pb.Fault(kind="result", message=clip(str(error), 2000), bad_state=True, anonymous=error.anonymous)
     if isinstance(error, Unattributed):
         return pb.Fault(kind="result", message=str(error), details=_user_stack(error), anonymous=True)
     row, texts = _row_of(error)
@@ -70,7 +70,7 @@ def fault_from(row: Row, text: str, details: str = "", error_type: str = "") -> 
         sticky=row.sticky,
         final=row.final or error_type in _NEVER_RETRIED,
         mistake_at_start=row.mistake_at_start,
-        echo=row.echo,
+        secondary=row.secondary,
         waited=row.waited,
         error_type=clip(error_type, 100),
     )

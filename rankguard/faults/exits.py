@@ -10,7 +10,7 @@ from rankguard.faults.table import UNKNOWN, Row
 from rankguard.proto import control_pb2 as pb
 
 _EXIT = Row("exit", ())
-_ABORT = Row("exit", (), echo=True)  # libraries abort when a peer is lost
+_ABORT = Row("exit", (), secondary=True)  # libraries abort when a peer is lost
 _OUT_OF_MEMORY = Row("memory", (), "raise the job's memory limit, or use a smaller batch or fewer loader workers")
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: "if nobody killed it, look for the out-of-memory killer in the kernel log",

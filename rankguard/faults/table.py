@@ -14,7 +14,7 @@ class Row:
     hint: str = ""
     sticky: bool = False  # the process cannot go on
     final: bool = False  # trying again cannot help
-    echo: bool = False  # the usual consequence of a fault somewhere else
+    secondary: bool = False  # the usual consequence of a fault somewhere else
     waited: bool = False  # a wait for a peer ran out
     mistake_at_start: bool = False  # before the first step it is the user's, and final
     vague: bool = False  # counts only if nothing else in the exception chain matches
@@ -39,7 +39,7 @@ ROWS = (
         "again at the same step means a bug; again on the same device means hardware", sticky=True),
     Row("device", ("uncorrectable NVLink error detected",), "check the host's NVLink", sticky=True),
     Row("device", ("Invalid access of peer GPU memory over nvlink or a hardware error",),
-        "a link failed, or a peer died during a collective", sticky=True, echo=True),
+        "a link failed, or a peer died during a collective", sticky=True, secondary=True),
     Row("device", ("no CUDA-capable device is detected", "No CUDA GPUs are available", "busy or unavailable"),
         "the device is missing, or another process holds it", sticky=True, mistake_at_start=True),
     Row("user", ("aclrtSetDevice failed, ret[107001]",), "there is no device with that id", final=True),
@@ -96,16 +96,16 @@ ROWS = (
                           "Read error...Connection reset by peer", "Application timeout caused pair closure",
                           "gloo/transport/tcp/pair.cc...Socket closed", "ForceStopError", "SuspectRemoteError",
                           "ARF FINISH", "PeerError"),
-        "the link to a peer broke", echo=True),
+        "the link to a peer broke", secondary=True),
     Row("communication", ("The client socket has timed out after", "seconds waiting for clients",
                           "wait timeout after", "Socket Timeout"),
-        "the store's host is gone, or a rank never arrived", echo=True, waited=True),
-    Row("communication", ("Failed to recv, got 0 bytes",), "the store's host is gone", echo=True),
+        "the store's host is gone, or a rank never arrived", secondary=True, waited=True),
+    Row("communication", ("Failed to recv, got 0 bytes",), "the store's host is gone", secondary=True),
     Row("communication", ("heartbeat timeout", "stopped sending heartbeats", "Barrier timed out",
                           "Shutdown barrier has failed", "Failed to send RPC to coordination service",
                           "Terminating process because the JAX distributed service detected fatal errors",
                           "Gloo ... failed"),
-        "another process of the job is gone", echo=True),
+        "another process of the job is gone", secondary=True),
 
     # Wrappers.
     Row("user", ("Caught ... in DataLoader worker",), "the error is in the dataset or its transforms",

@@ -8,7 +8,7 @@ from itertools import groupby
 from rankguard.proto import control_pb2 as pb
 
 _DOING: dict[int, str] = {
-    pb.NO_BALLOT: "went on with step {step}",
+    pb.NO_VOTE: "went on with step {step}",
     pb.START_LOOP: "began another loop after {steps}",
     pb.APPLY_STEP: "reached job.update() in step {step}",
     pb.SKIP_STEP: "skipped step {step}",
@@ -55,17 +55,19 @@ def divergence(items: Sequence[str], odd: Sequence[int], step: int) -> str:
     return f"{found} differs between the replicas, with no majority, so no culprit is known"
 
 
-def disagreement(ballots: Mapping[int, int], step: int) -> str:
-    """Why ranks that stand at the same mark cannot go on together."""
-    doing = {rank: _DOING[ballot].format(step=step, steps=count(step, "step")) for rank, ballot in ballots.items()}
-    if set(ballots.values()) == {pb.END_WORK, pb.NO_BALLOT}:
-        waiting = rank_list(rank for rank, ballot in ballots.items() if ballot == pb.NO_BALLOT)
+def disagreement(vote_kinds: Mapping[int, int], step: int) -> str:
+    """Why ranks that stand at the same commit index cannot go on together."""
+    doing = {
+        rank: _DOING[vote_kind].format(step=step, steps=count(step, "step")) for rank, vote_kind in vote_kinds.items()
+    }
+    if set(vote_kinds.values()) == {pb.END_WORK, pb.NO_VOTE}:
+        waiting = rank_list(rank for rank, vote_kind in vote_kinds.items() if vote_kind == pb.NO_VOTE)
         return (
             f"only {waiting} ran a collective in job.every work after {count(step, 'step')}, and would wait for ever. "
             "A DDP wrapper runs one to share its buffers: to evaluate on one rank, call its .module."
         )
-    if pb.END_EPOCH in ballots.values():
+    if pb.END_EPOCH in vote_kinds.values():
         return f"ranks have different numbers of batches: {by_rank(doing)}. Give every rank the same number."
-    if pb.SKIP_STEP in ballots.values():
+    if pb.SKIP_STEP in vote_kinds.values():
         return f"only some ranks skipped a step: {by_rank(doing)}. All ranks must skip a step, or none."
     return f"ranks took different paths: {by_rank(doing)}. All ranks must run the same loops and steps."

@@ -1,4 +1,4 @@
-"""The agent's side of the pipe from the keeper: the signals that the job gets, and the keeper's death."""
+"""The agent's side of the pipe from the parent process: the signals that the job gets, and the parent process's death."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from rankguard.launcher.parent_process import handled
 _REPEAT_SECONDS = 0.5  # make, timeout and Slurm each deliver one signal by two ways
 
 
-class Lifeline:
+class ParentPipe:
     def __init__(
         self, fd: int, signals: Collection[signal.Signals], signalled: Callable[[int], None], cut: Callable[[], None]
     ) -> None:
@@ -19,7 +19,7 @@ class Lifeline:
         self._signalled, self._cut = signalled, cut
         self._first_at = 0.0
         self.first: int | None = None
-        self.out_of_patience = False  # after a second Ctrl-C, or with the keeper gone
+        self.out_of_patience = False  # after a second Ctrl-C, or with the parent process gone
         loop = asyncio.get_running_loop()
         loop.add_reader(fd, self._read)
         for number in self._signals:

@@ -1,7 +1,7 @@
 """The process that the user started. It forks the agent, and whichever of the two outlives the other cleans up.
 
 The agent has a session of its own, so a SIGKILL for the command's process group misses it. Signals reach it
-as bytes on a pipe, the lifeline, whose end tells it that this process is gone.
+as bytes on a pipe, the parent's pipe, whose end tells it that this process is gone.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from rankguard.faults.classify import signal_name
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system import linux
 from rankguard.launcher.system.processes import descendants, kill_for_good, reap_all, send_signal, session_of
 
@@ -27,11 +27,11 @@ def handled(signals: Collection[signal.Signals]) -> list[signal.Signals]:
     return [number for number in signals if signal.getsignal(number) != signal.SIG_IGN]
 
 
-def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], journal: Journal) -> int:
-    """`run_agent` gets the lifeline, and returns the job's exit code."""
+def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], job_log: JobLog) -> int:
+    """`run_agent` gets the parent's pipe, and returns the job's exit code."""
     # A shell may have started children before it became this program, as in `rankguard run > >(tee log)`.
     strangers = set(descendants())
-    lifeline, our_end = os.pipe()
+    parent_pipe, our_end = os.pipe()
     os.set_blocking(our_end, False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for number in handled([signal.SIGINT]):
@@ -43,7 +43,7 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
     if not (agent := os.fork()):
         signal.set_wakeup_fd(-1)
         os.close(our_end)
-        _be_the_agent(run_agent, lifeline)
+        _be_the_agent(run_agent, parent_pipe)
     for number in handled([signal.SIGTSTP]):
         signal.signal(number, lambda *_: _suspend(psutil.Process(agent)))
     while (ended := os.wait())[0] != agent:
@@ -58,17 +58,17 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
         return code
     kill_for_good(lambda: [p for p in descendants() if p not in strangers and session_of(p) != os.getsid(0)])
     reap_all()
-    journal.job_ended(1, f"rankguard's agent was killed by {signal_name(-code)}")
-    journal.close()
+    job_log.job_ended(1, f"rankguard's agent was killed by {signal_name(-code)}")
+    job_log.close()
     return 1
 
 
-def detach(journal: Journal) -> None:
+def detach(job_log: JobLog) -> None:
     """For --join=False. Returns in a process that has no terminal; the one that the user started exits."""
     gone, held_until_exit = os.pipe()
     if pid := os.fork():
-        journal.say(f"rankguard: the job goes on as process {pid}, which `kill {pid}` ends; logs in {journal.folder}")
-        journal.close()
+        job_log.say(f"rankguard: the job goes on as process {pid}, which `kill {pid}` ends; logs in {job_log.folder}")
+        job_log.close()
         os._exit(0)
     os.setsid()
     os.close(held_until_exit)
@@ -80,12 +80,12 @@ def detach(journal: Journal) -> None:
     os.close(nowhere)
 
 
-def _be_the_agent(run_agent: Callable[[int], int], lifeline: int) -> NoReturn:
+def _be_the_agent(run_agent: Callable[[int], int], parent_pipe: int) -> NoReturn:
     code = 1
     try:
         os.setsid()
         linux.on_parent_death(signal.SIGCONT)  # the job may be suspended then
-        code = run_agent(lifeline)
+        code = run_agent(parent_pipe)
     except BaseException:
         traceback.print_exc()
     finally:

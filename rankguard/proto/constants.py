@@ -3,14 +3,14 @@
 PROTOCOL = 2  # rises when agents and controllers of two versions cannot work together
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_RANKS, MAX_LOCAL_RANKS = 1 << 18, 1024  # an order that names every rank must fit one message
-CROWD = 64  # with more hosts than this, each is told less, and reports less often
+MANY_HOSTS = 64  # with more hosts than this, each is told less, and reports less often
 RESUMABLE = 75  # the exit code of a job that can go on from its checkpoint: sysexits' EX_TEMPFAIL
 SIGNALLED = 128  # plus the signal's number
 
 
 def health_seconds(hosts: int, host_timeout: float) -> float:
     """Between two of an agent's reports."""
-    return min(0.3 * host_timeout, 0.75) if hosts > CROWD else 0.25
+    return min(0.3 * host_timeout, 0.75) if hosts > MANY_HOSTS else 0.25
 
 
 def snapshot_id(generation: int, count: int) -> int:

@@ -6,14 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Standing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class ProcessState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    UNSTARTED: _ClassVar[Standing]
-    ORDERED: _ClassVar[Standing]
-    BOOTING: _ClassVar[Standing]
-    WORKING: _ClassVar[Standing]
-    STOPPING: _ClassVar[Standing]
-    GONE: _ClassVar[Standing]
+    UNSTARTED: _ClassVar[ProcessState]
+    ORDERED: _ClassVar[ProcessState]
+    BOOTING: _ClassVar[ProcessState]
+    WORKING: _ClassVar[ProcessState]
+    STOPPING: _ClassVar[ProcessState]
+    GONE: _ClassVar[ProcessState]
 
 class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -21,33 +21,33 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LOAD: _ClassVar[Phase]
     STEP: _ClassVar[Phase]
     WORK: _ClassVar[Phase]
-    GATE: _ClassVar[Phase]
+    VOTE: _ClassVar[Phase]
     UPDATE: _ClassVar[Phase]
     TAIL: _ClassVar[Phase]
     RECOVERY: _ClassVar[Phase]
     SAVING: _ClassVar[Phase]
     PAUSED: _ClassVar[Phase]
 
-class Errand(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class StepAction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    NO_ERRAND: _ClassVar[Errand]
-    SNAPSHOT: _ClassVar[Errand]
-    SAVE: _ClassVar[Errand]
-    PAUSE: _ClassVar[Errand]
-    HOLD: _ClassVar[Errand]
-    AUDIT: _ClassVar[Errand]
+    NO_ACTION: _ClassVar[StepAction]
+    SNAPSHOT: _ClassVar[StepAction]
+    SAVE: _ClassVar[StepAction]
+    PAUSE: _ClassVar[StepAction]
+    HOLD: _ClassVar[StepAction]
+    AUDIT: _ClassVar[StepAction]
 
-class Ballot(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class VoteKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    NO_BALLOT: _ClassVar[Ballot]
-    START_LOOP: _ClassVar[Ballot]
-    APPLY_STEP: _ClassVar[Ballot]
-    SKIP_STEP: _ClassVar[Ballot]
-    APPLY_WORK: _ClassVar[Ballot]
-    END_WORK: _ClassVar[Ballot]
-    END_EPOCH: _ClassVar[Ballot]
-    END_LOOP: _ClassVar[Ballot]
-    RETURN: _ClassVar[Ballot]
+    NO_VOTE: _ClassVar[VoteKind]
+    START_LOOP: _ClassVar[VoteKind]
+    APPLY_STEP: _ClassVar[VoteKind]
+    SKIP_STEP: _ClassVar[VoteKind]
+    APPLY_WORK: _ClassVar[VoteKind]
+    END_WORK: _ClassVar[VoteKind]
+    END_EPOCH: _ClassVar[VoteKind]
+    END_LOOP: _ClassVar[VoteKind]
+    RETURN: _ClassVar[VoteKind]
 
 class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -62,37 +62,37 @@ class Destination(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CHECKPOINT_FOLDER: _ClassVar[Destination]
     LOG_FOLDER: _ClassVar[Destination]
     TEMPORARY_FOLDER: _ClassVar[Destination]
-UNSTARTED: Standing
-ORDERED: Standing
-BOOTING: Standing
-WORKING: Standing
-STOPPING: Standing
-GONE: Standing
+UNSTARTED: ProcessState
+ORDERED: ProcessState
+BOOTING: ProcessState
+WORKING: ProcessState
+STOPPING: ProcessState
+GONE: ProcessState
 SETUP: Phase
 LOAD: Phase
 STEP: Phase
 WORK: Phase
-GATE: Phase
+VOTE: Phase
 UPDATE: Phase
 TAIL: Phase
 RECOVERY: Phase
 SAVING: Phase
 PAUSED: Phase
-NO_ERRAND: Errand
-SNAPSHOT: Errand
-SAVE: Errand
-PAUSE: Errand
-HOLD: Errand
-AUDIT: Errand
-NO_BALLOT: Ballot
-START_LOOP: Ballot
-APPLY_STEP: Ballot
-SKIP_STEP: Ballot
-APPLY_WORK: Ballot
-END_WORK: Ballot
-END_EPOCH: Ballot
-END_LOOP: Ballot
-RETURN: Ballot
+NO_ACTION: StepAction
+SNAPSHOT: StepAction
+SAVE: StepAction
+PAUSE: StepAction
+HOLD: StepAction
+AUDIT: StepAction
+NO_VOTE: VoteKind
+START_LOOP: VoteKind
+APPLY_STEP: VoteKind
+SKIP_STEP: VoteKind
+APPLY_WORK: VoteKind
+END_WORK: VoteKind
+END_EPOCH: VoteKind
+END_LOOP: VoteKind
+RETURN: VoteKind
 STOP: Stage
 CLEAN: Stage
 REBUILD_GROUP: Stage
@@ -129,7 +129,7 @@ class Question(_message.Message):
     def __init__(self, most_ranks: _Optional[int] = ..., stacks: bool = ...) -> None: ...
 
 class Overview(_message.Message):
-    __slots__ = ("time", "state", "detail", "job", "working_hosts", "spare_hosts", "missing_hosts", "annals", "generation", "step", "elapsed_seconds", "lost_seconds", "goodput", "pace", "cohorts", "ranks", "stragglers", "stacks")
+    __slots__ = ("time", "state", "detail", "job", "working_hosts", "spare_hosts", "missing_hosts", "incident_history", "generation", "step", "elapsed_seconds", "lost_seconds", "goodput", "step_stats", "rank_groups", "ranks", "stragglers", "stacks")
     TIME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -137,14 +137,14 @@ class Overview(_message.Message):
     WORKING_HOSTS_FIELD_NUMBER: _ClassVar[int]
     SPARE_HOSTS_FIELD_NUMBER: _ClassVar[int]
     MISSING_HOSTS_FIELD_NUMBER: _ClassVar[int]
-    ANNALS_FIELD_NUMBER: _ClassVar[int]
+    INCIDENT_HISTORY_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GOODPUT_FIELD_NUMBER: _ClassVar[int]
-    PACE_FIELD_NUMBER: _ClassVar[int]
-    COHORTS_FIELD_NUMBER: _ClassVar[int]
+    STEP_STATS_FIELD_NUMBER: _ClassVar[int]
+    RANK_GROUPS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     STRAGGLERS_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
@@ -155,20 +155,20 @@ class Overview(_message.Message):
     working_hosts: int
     spare_hosts: int
     missing_hosts: int
-    annals: Annals
+    incident_history: IncidentHistory
     generation: int
     step: int
     elapsed_seconds: float
     lost_seconds: float
     goodput: float
-    pace: Pace
-    cohorts: _containers.RepeatedCompositeFieldContainer[Cohort]
+    step_stats: StepStats
+    rank_groups: _containers.RepeatedCompositeFieldContainer[RankGroup]
     ranks: _containers.RepeatedCompositeFieldContainer[RankRow]
     stragglers: _containers.RepeatedCompositeFieldContainer[Straggler]
     stacks: _containers.RepeatedCompositeFieldContainer[StackGroup]
-    def __init__(self, time: _Optional[float] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., working_hosts: _Optional[int] = ..., spare_hosts: _Optional[int] = ..., missing_hosts: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., lost_seconds: _Optional[float] = ..., goodput: _Optional[float] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., cohorts: _Optional[_Iterable[_Union[Cohort, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[RankRow, _Mapping]]] = ..., stragglers: _Optional[_Iterable[_Union[Straggler, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[StackGroup, _Mapping]]] = ...) -> None: ...
+    def __init__(self, time: _Optional[float] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., working_hosts: _Optional[int] = ..., spare_hosts: _Optional[int] = ..., missing_hosts: _Optional[int] = ..., incident_history: _Optional[_Union[IncidentHistory, _Mapping]] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., lost_seconds: _Optional[float] = ..., goodput: _Optional[float] = ..., step_stats: _Optional[_Union[StepStats, _Mapping]] = ..., rank_groups: _Optional[_Iterable[_Union[RankGroup, _Mapping]]] = ..., ranks: _Optional[_Iterable[_Union[RankRow, _Mapping]]] = ..., stragglers: _Optional[_Iterable[_Union[Straggler, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[StackGroup, _Mapping]]] = ...) -> None: ...
 
-class Pace(_message.Message):
+class StepStats(_message.Message):
     __slots__ = ("step_seconds", "loss", "time", "steps", "seconds")
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
@@ -182,15 +182,15 @@ class Pace(_message.Message):
     seconds: float
     def __init__(self, step_seconds: _Optional[float] = ..., loss: _Optional[float] = ..., time: _Optional[float] = ..., steps: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
-class Cohort(_message.Message):
-    __slots__ = ("state", "oddity", "ranks")
+class RankGroup(_message.Message):
+    __slots__ = ("state", "anomaly", "ranks")
     STATE_FIELD_NUMBER: _ClassVar[int]
-    ODDITY_FIELD_NUMBER: _ClassVar[int]
+    ANOMALY_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     state: str
-    oddity: str
+    anomaly: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[str] = ..., oddity: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, state: _Optional[str] = ..., anomaly: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RankRow(_message.Message):
     __slots__ = ("rank", "host", "step", "phase", "busy")
@@ -226,8 +226,8 @@ class StackGroup(_message.Message):
     stack: str
     def __init__(self, ranks: _Optional[_Iterable[int]] = ..., place: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
 
-class Annals(_message.Message):
-    __slots__ = ("faults", "host_faults", "rank_faults", "episodes", "recoveries", "recoveries_by_bound", "recovery_seconds", "stage_seconds", "steps_lost", "skipped_batches", "controller_restarts", "checkpoint", "snapshot", "checkpoints", "failed_checkpoints", "failed_step")
+class IncidentHistory(_message.Message):
+    __slots__ = ("faults", "host_faults", "rank_faults", "incidents", "recoveries", "recoveries_by_bound", "recovery_seconds", "stage_seconds", "steps_lost", "skipped_batches", "controller_restarts", "checkpoint", "snapshot", "checkpoints", "failed_checkpoints", "failed_step")
     class FaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -273,7 +273,7 @@ class Annals(_message.Message):
     FAULTS_FIELD_NUMBER: _ClassVar[int]
     HOST_FAULTS_FIELD_NUMBER: _ClassVar[int]
     RANK_FAULTS_FIELD_NUMBER: _ClassVar[int]
-    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    INCIDENTS_FIELD_NUMBER: _ClassVar[int]
     RECOVERIES_FIELD_NUMBER: _ClassVar[int]
     RECOVERIES_BY_BOUND_FIELD_NUMBER: _ClassVar[int]
     RECOVERY_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -289,7 +289,7 @@ class Annals(_message.Message):
     faults: _containers.ScalarMap[str, int]
     host_faults: _containers.ScalarMap[str, int]
     rank_faults: _containers.ScalarMap[int, int]
-    episodes: _containers.RepeatedCompositeFieldContainer[Episode]
+    incidents: _containers.RepeatedCompositeFieldContainer[IncidentRecord]
     recoveries: _containers.ScalarMap[str, int]
     recoveries_by_bound: _containers.ScalarMap[int, int]
     recovery_seconds: float
@@ -297,14 +297,14 @@ class Annals(_message.Message):
     steps_lost: int
     skipped_batches: int
     controller_restarts: int
-    checkpoint: Save
-    snapshot: Save
+    checkpoint: SaveRecord
+    snapshot: SaveRecord
     checkpoints: int
     failed_checkpoints: int
     failed_step: int
-    def __init__(self, faults: _Optional[_Mapping[str, int]] = ..., host_faults: _Optional[_Mapping[str, int]] = ..., rank_faults: _Optional[_Mapping[int, int]] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., recoveries: _Optional[_Mapping[str, int]] = ..., recoveries_by_bound: _Optional[_Mapping[int, int]] = ..., recovery_seconds: _Optional[float] = ..., stage_seconds: _Optional[_Mapping[str, float]] = ..., steps_lost: _Optional[int] = ..., skipped_batches: _Optional[int] = ..., controller_restarts: _Optional[int] = ..., checkpoint: _Optional[_Union[Save, _Mapping]] = ..., snapshot: _Optional[_Union[Save, _Mapping]] = ..., checkpoints: _Optional[int] = ..., failed_checkpoints: _Optional[int] = ..., failed_step: _Optional[int] = ...) -> None: ...
+    def __init__(self, faults: _Optional[_Mapping[str, int]] = ..., host_faults: _Optional[_Mapping[str, int]] = ..., rank_faults: _Optional[_Mapping[int, int]] = ..., incidents: _Optional[_Iterable[_Union[IncidentRecord, _Mapping]]] = ..., recoveries: _Optional[_Mapping[str, int]] = ..., recoveries_by_bound: _Optional[_Mapping[int, int]] = ..., recovery_seconds: _Optional[float] = ..., stage_seconds: _Optional[_Mapping[str, float]] = ..., steps_lost: _Optional[int] = ..., skipped_batches: _Optional[int] = ..., controller_restarts: _Optional[int] = ..., checkpoint: _Optional[_Union[SaveRecord, _Mapping]] = ..., snapshot: _Optional[_Union[SaveRecord, _Mapping]] = ..., checkpoints: _Optional[int] = ..., failed_checkpoints: _Optional[int] = ..., failed_step: _Optional[int] = ...) -> None: ...
 
-class Episode(_message.Message):
+class IncidentRecord(_message.Message):
     __slots__ = ("time", "kind", "rank", "host", "step", "message", "faults", "source", "seconds", "steps_lost")
     TIME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -328,7 +328,7 @@ class Episode(_message.Message):
     steps_lost: int
     def __init__(self, time: _Optional[float] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., faults: _Optional[int] = ..., source: _Optional[str] = ..., seconds: _Optional[float] = ..., steps_lost: _Optional[int] = ...) -> None: ...
 
-class Save(_message.Message):
+class SaveRecord(_message.Message):
     __slots__ = ("step", "path", "time", "seconds")
     STEP_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -341,37 +341,37 @@ class Save(_message.Message):
     def __init__(self, step: _Optional[int] = ..., path: _Optional[str] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "sightings", "command", "stored", "recalled", "persisted", "left", "notice", "stacks", "veto")
+    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "stored", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     SIGNALLED_FIELD_NUMBER: _ClassVar[int]
-    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_RESULTS_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
-    RECALLED_FIELD_NUMBER: _ClassVar[int]
+    SAVED_LIST_FIELD_NUMBER: _ClassVar[int]
     PERSISTED_FIELD_NUMBER: _ClassVar[int]
     LEFT_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
-    VETO_FIELD_NUMBER: _ClassVar[int]
+    CANNOT_START_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
     signalled: Signalled
-    sightings: Sightings
+    probe_results: ProbeResults
     command: Command
-    stored: Stored
-    recalled: Recalled
+    stored: SaveResult
+    saved_list: SavedList
     persisted: Persisted
     left: Left
     notice: Notice
     stacks: Stacks
-    veto: Veto
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., sightings: _Optional[_Union[Sightings, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[Stored, _Mapping]] = ..., recalled: _Optional[_Union[Recalled, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., veto: _Optional[_Union[Veto, _Mapping]] = ...) -> None: ...
+    cannot_start: CannotStart
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "depot_port", "store_port", "log_identity", "runs_controller", "recollection")
+    __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "snapshot_server_port", "store_port", "log_identity", "runs_controller", "failover_record")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
@@ -383,11 +383,11 @@ class Hello(_message.Message):
     LOG_STEM_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
-    DEPOT_PORT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_SERVER_PORT_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     LOG_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     RUNS_CONTROLLER_FIELD_NUMBER: _ClassVar[int]
-    RECOLLECTION_FIELD_NUMBER: _ClassVar[int]
+    FAILOVER_RECORD_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     agent: str
@@ -399,39 +399,39 @@ class Hello(_message.Message):
     log_stem: str
     node: int
     first_rank: int
-    depot_port: int
+    snapshot_server_port: int
     store_port: int
     log_identity: str
     runs_controller: bool
-    recollection: Recollection
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., agent: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., size: _Optional[int] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ..., node: _Optional[int] = ..., first_rank: _Optional[int] = ..., depot_port: _Optional[int] = ..., store_port: _Optional[int] = ..., log_identity: _Optional[str] = ..., runs_controller: bool = ..., recollection: _Optional[_Union[Recollection, _Mapping]] = ...) -> None: ...
+    failover_record: FailoverRecord
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., agent: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., size: _Optional[int] = ..., log_dir: _Optional[str] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., log_stem: _Optional[str] = ..., node: _Optional[int] = ..., first_rank: _Optional[int] = ..., snapshot_server_port: _Optional[int] = ..., store_port: _Optional[int] = ..., log_identity: _Optional[str] = ..., runs_controller: bool = ..., failover_record: _Optional[_Union[FailoverRecord, _Mapping]] = ...) -> None: ...
 
-class Recollection(_message.Message):
-    __slots__ = ("roster", "memo", "memo_age_seconds", "generation", "formed", "ranks", "resumed")
+class FailoverRecord(_message.Message):
+    __slots__ = ("membership", "controller_state", "controller_state_age_seconds", "generation", "formed", "ranks", "resumed")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: Standing
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Standing, str]] = ...) -> None: ...
-    ROSTER_FIELD_NUMBER: _ClassVar[int]
-    MEMO_FIELD_NUMBER: _ClassVar[int]
-    MEMO_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        value: ProcessState
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[ProcessState, str]] = ...) -> None: ...
+    MEMBERSHIP_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_STATE_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_STATE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
-    roster: Roster
-    memo: Memo
-    memo_age_seconds: float
+    membership: Membership
+    controller_state: ControllerState
+    controller_state_age_seconds: float
     generation: int
     formed: int
-    ranks: _containers.ScalarMap[int, Standing]
+    ranks: _containers.ScalarMap[int, ProcessState]
     resumed: int
-    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., memo_age_seconds: _Optional[float] = ..., generation: _Optional[int] = ..., formed: _Optional[int] = ..., ranks: _Optional[_Mapping[int, Standing]] = ..., resumed: _Optional[int] = ...) -> None: ...
+    def __init__(self, membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., controller_state_age_seconds: _Optional[float] = ..., generation: _Optional[int] = ..., formed: _Optional[int] = ..., ranks: _Optional[_Mapping[int, ProcessState]] = ..., resumed: _Optional[int] = ...) -> None: ...
 
-class Veto(_message.Message):
+class CannotStart(_message.Message):
     __slots__ = ("reason",)
     REASON_FIELD_NUMBER: _ClassVar[int]
     reason: str
@@ -444,17 +444,17 @@ class Left(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "patience", "max_skipped_batches", "roll_back_to_checkpoint", "history", "injects", "imports_api", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task", "resume_from")
+    __slots__ = ("world_size", "max_restarts", "modes", "uses_api", "arrival_seconds", "schedule", "hang_timeouts", "max_skipped_batches", "roll_back_to_checkpoint", "ato_counts", "injects", "imports_api", "dry_run", "spares", "host_seconds", "run_id", "named_folder", "task", "resume_from")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MODES_FIELD_NUMBER: _ClassVar[int]
     USES_API_FIELD_NUMBER: _ClassVar[int]
     ARRIVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
-    PATIENCE_FIELD_NUMBER: _ClassVar[int]
+    HANG_TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
     MAX_SKIPPED_BATCHES_FIELD_NUMBER: _ClassVar[int]
     ROLL_BACK_TO_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
-    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    ATO_COUNTS_FIELD_NUMBER: _ClassVar[int]
     INJECTS_FIELD_NUMBER: _ClassVar[int]
     IMPORTS_API_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -470,10 +470,10 @@ class JobSpec(_message.Message):
     uses_api: bool
     arrival_seconds: float
     schedule: Schedule
-    patience: Patience
+    hang_timeouts: HangTimeouts
     max_skipped_batches: int
     roll_back_to_checkpoint: bool
-    history: History
+    ato_counts: AtoCounts
     injects: bool
     imports_api: bool
     dry_run: bool
@@ -483,7 +483,7 @@ class JobSpec(_message.Message):
     named_folder: bool
     task: str
     resume_from: bool
-    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., patience: _Optional[_Union[Patience, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., history: _Optional[_Union[History, _Mapping]] = ..., injects: bool = ..., imports_api: bool = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ..., resume_from: bool = ...) -> None: ...
+    def __init__(self, world_size: _Optional[int] = ..., max_restarts: _Optional[int] = ..., modes: _Optional[_Iterable[str]] = ..., uses_api: bool = ..., arrival_seconds: _Optional[float] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., hang_timeouts: _Optional[_Union[HangTimeouts, _Mapping]] = ..., max_skipped_batches: _Optional[int] = ..., roll_back_to_checkpoint: bool = ..., ato_counts: _Optional[_Union[AtoCounts, _Mapping]] = ..., injects: bool = ..., imports_api: bool = ..., dry_run: bool = ..., spares: _Optional[int] = ..., host_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., named_folder: bool = ..., task: _Optional[str] = ..., resume_from: bool = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("snapshots", "snapshot_steps", "snapshot_seconds", "checkpoint_steps", "checkpoint_seconds", "checkpoint_auto", "final_checkpoint", "audit_steps", "audit_seconds", "audit_auto", "spike_factor", "skip_steps", "restart_epoch")
@@ -523,7 +523,7 @@ class StepRange(_message.Message):
     stop: int
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
-class Patience(_message.Message):
+class HangTimeouts(_message.Message):
     __slots__ = ("step", "setup", "first_step")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
@@ -533,7 +533,7 @@ class Patience(_message.Message):
     first_step: float
     def __init__(self, step: _Optional[float] = ..., setup: _Optional[float] = ..., first_step: _Optional[float] = ...) -> None: ...
 
-class History(_message.Message):
+class AtoCounts(_message.Message):
     __slots__ = ("faults", "steps", "threshold")
     FAULTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -551,9 +551,9 @@ class Signalled(_message.Message):
     save_seconds: float
     def __init__(self, signal: _Optional[int] = ..., save_seconds: _Optional[float] = ...) -> None: ...
 
-class Stored(_message.Message):
-    __slots__ = ("mark", "step", "on_disk", "path", "error", "stall_seconds", "work_seconds", "destination")
-    MARK_FIELD_NUMBER: _ClassVar[int]
+class SaveResult(_message.Message):
+    __slots__ = ("commit_index", "step", "on_disk", "path", "error", "stall_seconds", "work_seconds", "destination")
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     ON_DISK_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -561,7 +561,7 @@ class Stored(_message.Message):
     STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    commit_index: int
     step: int
     on_disk: bool
     path: str
@@ -569,26 +569,26 @@ class Stored(_message.Message):
     stall_seconds: float
     work_seconds: float
     destination: Destination
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
+    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
-class Recalled(_message.Message):
-    __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_mark")
+class SavedList(_message.Message):
+    __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_commit")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
-    WANTED_MARK_FIELD_NUMBER: _ClassVar[int]
+    WANTED_COMMIT_FIELD_NUMBER: _ClassVar[int]
     serial: int
-    snapshots: _containers.RepeatedCompositeFieldContainer[Held]
+    snapshots: _containers.RepeatedCompositeFieldContainer[HeldSnapshot]
     loaded: str
     error: str
-    written: Written
-    wanted_mark: int
-    def __init__(self, serial: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., loaded: _Optional[str] = ..., error: _Optional[str] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., wanted_mark: _Optional[int] = ...) -> None: ...
+    written: WrittenCheckpoint
+    wanted_commit: int
+    def __init__(self, serial: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., loaded: _Optional[str] = ..., error: _Optional[str] = ..., written: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ..., wanted_commit: _Optional[int] = ...) -> None: ...
 
-class Held(_message.Message):
-    __slots__ = ("id", "mark", "step", "loop", "images", "path", "sizes", "origin")
+class HeldSnapshot(_message.Message):
+    __slots__ = ("id", "commit_index", "step", "loop", "rank_files", "path", "sizes", "origin")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -597,56 +597,56 @@ class Held(_message.Message):
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
-    MARK_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     LOOP_FIELD_NUMBER: _ClassVar[int]
-    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FILES_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     id: int
-    mark: int
+    commit_index: int
     step: int
     loop: int
-    images: int
+    rank_files: int
     path: bytes
     sizes: _containers.ScalarMap[int, int]
     origin: str
-    def __init__(self, id: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., images: _Optional[int] = ..., path: _Optional[bytes] = ..., sizes: _Optional[_Mapping[int, int]] = ..., origin: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., loop: _Optional[int] = ..., rank_files: _Optional[int] = ..., path: _Optional[bytes] = ..., sizes: _Optional[_Mapping[int, int]] = ..., origin: _Optional[str] = ...) -> None: ...
 
-class Written(_message.Message):
-    __slots__ = ("mark", "step", "path", "destination")
-    MARK_FIELD_NUMBER: _ClassVar[int]
+class WrittenCheckpoint(_message.Message):
+    __slots__ = ("commit_index", "step", "path", "destination")
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    commit_index: int
     step: int
     path: str
     destination: Destination
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., path: _Optional[str] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
+    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., path: _Optional[str] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
 class Persisted(_message.Message):
     __slots__ = ("written",)
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
-    written: Written
-    def __init__(self, written: _Optional[_Union[Written, _Mapping]] = ...) -> None: ...
+    written: WrittenCheckpoint
+    def __init__(self, written: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ...) -> None: ...
 
-class Sightings(_message.Message):
+class ProbeResults(_message.Message):
     __slots__ = ("ranks",)
     RANKS_FIELD_NUMBER: _ClassVar[int]
-    ranks: _containers.RepeatedCompositeFieldContainer[Sighting]
-    def __init__(self, ranks: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[ProbeResult]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[ProbeResult, _Mapping]]] = ...) -> None: ...
 
 class Stacks(_message.Message):
-    __slots__ = ("survey", "groups")
-    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("stack_query", "groups")
+    STACK_QUERY_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
-    survey: int
+    stack_query: int
     groups: _containers.RepeatedCompositeFieldContainer[StackGroup]
-    def __init__(self, survey: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[StackGroup, _Mapping]]] = ...) -> None: ...
+    def __init__(self, stack_query: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[StackGroup, _Mapping]]] = ...) -> None: ...
 
-class Sighting(_message.Message):
+class ProbeResult(_message.Message):
     __slots__ = ("rank", "connected", "joining", "in_collective", "place", "stack", "failing", "stopped")
     RANK_FIELD_NUMBER: _ClassVar[int]
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
@@ -675,17 +675,17 @@ class HealthBatch(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
 
 class Health(_message.Message):
-    __slots__ = ("rank", "generation", "mark", "step", "phase", "ballot", "collectives", "waiting_in", "beat", "strides", "allowance", "warm_steps", "before_update", "samples", "working_samples", "steps")
+    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "allowance", "warm_steps", "before_update", "samples", "working_samples", "steps")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
-    MARK_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
-    BALLOT_FIELD_NUMBER: _ClassVar[int]
+    VOTE_KIND_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
     WAITING_IN_FIELD_NUMBER: _ClassVar[int]
-    BEAT_FIELD_NUMBER: _ClassVar[int]
-    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    PHASE_CHANGES_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
     WARM_STEPS_FIELD_NUMBER: _ClassVar[int]
     BEFORE_UPDATE_FIELD_NUMBER: _ClassVar[int]
@@ -694,21 +694,21 @@ class Health(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
-    mark: int
+    commit_index: int
     step: int
     phase: Phase
-    ballot: Ballot
+    vote_kind: VoteKind
     collectives: int
     waiting_in: int
-    beat: int
-    strides: int
+    heartbeat: int
+    phase_changes: int
     allowance: int
     warm_steps: int
     before_update: bool
     samples: int
     working_samples: int
     steps: _containers.RepeatedCompositeFieldContainer[StepReport]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., ballot: _Optional[_Union[Ballot, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., beat: _Optional[int] = ..., strides: _Optional[int] = ..., allowance: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., allowance: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("step", "seconds", "value")
@@ -721,7 +721,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "paused", "spoilt", "ask", "snapped", "handed", "coordinate", "injected", "imported", "cold")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -734,10 +734,10 @@ class Report(_message.Message):
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
-    SPOILT_FIELD_NUMBER: _ClassVar[int]
-    ASK_FIELD_NUMBER: _ClassVar[int]
-    SNAPPED_FIELD_NUMBER: _ClassVar[int]
-    HANDED_FIELD_NUMBER: _ClassVar[int]
+    BAD_STATE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_DONE_FIELD_NUMBER: _ClassVar[int]
+    HANDED_OVER_FIELD_NUMBER: _ClassVar[int]
     COORDINATE_FIELD_NUMBER: _ClassVar[int]
     INJECTED_FIELD_NUMBER: _ClassVar[int]
     IMPORTED_FIELD_NUMBER: _ClassVar[int]
@@ -750,19 +750,19 @@ class Report(_message.Message):
     halted: Halted
     ready: Ready
     stuck: Stuck
-    reached: Reached
+    reached: StageDone
     finished: Finished
     advice: Advice
     paused: Paused
-    spoilt: Fault
-    ask: Ask
-    snapped: Snapped
-    handed: Handed
+    bad_state: Fault
+    snapshot_request: SnapshotRequest
+    snapshot_done: SnapshotDone
+    handed_over: HandedOver
     coordinate: Coordinate
     injected: Injection
     imported: Modules
     cold: Advice
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[Reached, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., spoilt: _Optional[_Union[Fault, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., snapped: _Optional[_Union[Snapped, _Mapping]] = ..., handed: _Optional[_Union[Handed, _Mapping]] = ..., coordinate: _Optional[_Union[Coordinate, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[Coordinate, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -785,7 +785,7 @@ class Exited(_message.Message):
     def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., alike: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Fault(_message.Message):
-    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "echo", "error_type", "mistake_at_start", "waited", "spoilt", "anonymous")
+    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "secondary", "error_type", "mistake_at_start", "waited", "bad_state", "anonymous")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -793,11 +793,11 @@ class Fault(_message.Message):
     HINT_FIELD_NUMBER: _ClassVar[int]
     STICKY_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
-    ECHO_FIELD_NUMBER: _ClassVar[int]
+    SECONDARY_FIELD_NUMBER: _ClassVar[int]
     ERROR_TYPE_FIELD_NUMBER: _ClassVar[int]
     MISTAKE_AT_START_FIELD_NUMBER: _ClassVar[int]
     WAITED_FIELD_NUMBER: _ClassVar[int]
-    SPOILT_FIELD_NUMBER: _ClassVar[int]
+    BAD_STATE_FIELD_NUMBER: _ClassVar[int]
     ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     step: int
@@ -806,13 +806,13 @@ class Fault(_message.Message):
     hint: str
     sticky: bool
     final: bool
-    echo: bool
+    secondary: bool
     error_type: str
     mistake_at_start: bool
     waited: bool
-    spoilt: bool
+    bad_state: bool
     anonymous: bool
-    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., echo: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., waited: bool = ..., spoilt: bool = ..., anonymous: bool = ...) -> None: ...
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., secondary: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., waited: bool = ..., bad_state: bool = ..., anonymous: bool = ...) -> None: ...
 
 class Halted(_message.Message):
     __slots__ = ("passed",)
@@ -821,47 +821,47 @@ class Halted(_message.Message):
     def __init__(self, passed: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("copies", "own_marks", "voted_marks", "store_port", "peer_port", "pristine", "loops_begun", "stand_in", "needs")
+    __slots__ = ("copies", "own_commits", "voted_commits", "store_port", "peer_port", "pristine", "loops_begun", "report_from_memory", "needs")
     class NeedsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: Needs
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Needs, _Mapping]] = ...) -> None: ...
+        value: NeededParts
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[NeededParts, _Mapping]] = ...) -> None: ...
     COPIES_FIELD_NUMBER: _ClassVar[int]
-    OWN_MARKS_FIELD_NUMBER: _ClassVar[int]
-    VOTED_MARKS_FIELD_NUMBER: _ClassVar[int]
+    OWN_COMMITS_FIELD_NUMBER: _ClassVar[int]
+    VOTED_COMMITS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
     PRISTINE_FIELD_NUMBER: _ClassVar[int]
     LOOPS_BEGUN_FIELD_NUMBER: _ClassVar[int]
-    STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FROM_MEMORY_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
-    copies: _containers.RepeatedCompositeFieldContainer[Copy]
-    own_marks: _containers.RepeatedScalarFieldContainer[int]
-    voted_marks: _containers.RepeatedScalarFieldContainer[int]
+    copies: _containers.RepeatedCompositeFieldContainer[CopySummary]
+    own_commits: _containers.RepeatedScalarFieldContainer[int]
+    voted_commits: _containers.RepeatedScalarFieldContainer[int]
     store_port: int
     peer_port: int
     pristine: bool
     loops_begun: int
-    stand_in: bool
-    needs: _containers.MessageMap[int, Needs]
-    def __init__(self, copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., own_marks: _Optional[_Iterable[int]] = ..., voted_marks: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ..., loops_begun: _Optional[int] = ..., stand_in: bool = ..., needs: _Optional[_Mapping[int, Needs]] = ...) -> None: ...
+    report_from_memory: bool
+    needs: _containers.MessageMap[int, NeededParts]
+    def __init__(self, copies: _Optional[_Iterable[_Union[CopySummary, _Mapping]]] = ..., own_commits: _Optional[_Iterable[int]] = ..., voted_commits: _Optional[_Iterable[int]] = ..., store_port: _Optional[int] = ..., peer_port: _Optional[int] = ..., pristine: bool = ..., loops_begun: _Optional[int] = ..., report_from_memory: bool = ..., needs: _Optional[_Mapping[int, NeededParts]] = ...) -> None: ...
 
-class Copy(_message.Message):
-    __slots__ = ("mark", "step", "parts", "effect")
-    MARK_FIELD_NUMBER: _ClassVar[int]
+class CopySummary(_message.Message):
+    __slots__ = ("commit_index", "step", "parts", "effect")
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     EFFECT_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    commit_index: int
     step: int
-    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    parts: _containers.RepeatedCompositeFieldContainer[PartSummary]
     effect: int
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., effect: _Optional[int] = ...) -> None: ...
+    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[PartSummary, _Mapping]]] = ..., effect: _Optional[int] = ...) -> None: ...
 
-class Part(_message.Message):
+class PartSummary(_message.Message):
     __slots__ = ("name", "digests", "unvouched", "arrays")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -887,7 +887,7 @@ class Part(_message.Message):
     arrays: _containers.ScalarMap[str, int]
     def __init__(self, name: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., unvouched: _Optional[_Iterable[str]] = ..., arrays: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
-class Needs(_message.Message):
+class NeededParts(_message.Message):
     __slots__ = ("parts",)
     PARTS_FIELD_NUMBER: _ClassVar[int]
     parts: _containers.RepeatedScalarFieldContainer[int]
@@ -901,7 +901,7 @@ class Stuck(_message.Message):
     as_planned: bool
     def __init__(self, stack: _Optional[str] = ..., as_planned: bool = ...) -> None: ...
 
-class Reached(_message.Message):
+class StageDone(_message.Message):
     __slots__ = ("stage", "setup_seconds", "unprotected")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     SETUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -916,14 +916,14 @@ class Finished(_message.Message):
     def __init__(self) -> None: ...
 
 class Paused(_message.Message):
-    __slots__ = ("step", "saved", "mark")
+    __slots__ = ("step", "saved", "commit_index")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
-    MARK_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     step: int
     saved: bool
-    mark: int
-    def __init__(self, step: _Optional[int] = ..., saved: bool = ..., mark: _Optional[int] = ...) -> None: ...
+    commit_index: int
+    def __init__(self, step: _Optional[int] = ..., saved: bool = ..., commit_index: _Optional[int] = ...) -> None: ...
 
 class Advice(_message.Message):
     __slots__ = ("text",)
@@ -932,7 +932,7 @@ class Advice(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "agents", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "look", "errands", "proceed", "recall", "stand_in", "persist", "answer", "roster", "memo", "refusal", "retire", "grant", "hand", "coordinator")
+    __slots__ = ("ranks", "agents", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "probe", "actions", "proceed", "list_saved", "report_from_memory", "persist", "answer", "membership", "controller_state", "refusal", "retire", "grant", "hand", "coordinator")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     AGENTS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -943,15 +943,15 @@ class Order(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
-    LOOK_FIELD_NUMBER: _ClassVar[int]
-    ERRANDS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
     PROCEED_FIELD_NUMBER: _ClassVar[int]
-    RECALL_FIELD_NUMBER: _ClassVar[int]
-    STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    LIST_SAVED_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FROM_MEMORY_FIELD_NUMBER: _ClassVar[int]
     PERSIST_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
-    ROSTER_FIELD_NUMBER: _ClassVar[int]
-    MEMO_FIELD_NUMBER: _ClassVar[int]
+    MEMBERSHIP_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_STATE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
@@ -962,26 +962,26 @@ class Order(_message.Message):
     generation: int
     start: Start
     stop: Stop
-    settle: Settle
-    form: Form
+    settle: ResolveVote
+    form: FormGroup
     release: Release
     notice: Notice
     end: End
-    look: Look
-    errands: Errands
-    proceed: Errands
-    recall: Recall
-    stand_in: StandIn
+    probe: Probe
+    actions: StepActions
+    proceed: StepActions
+    list_saved: ListSaved
+    report_from_memory: ReportFromMemory
     persist: Persist
     answer: Answer
-    roster: Roster
-    memo: Memo
+    membership: Membership
+    controller_state: ControllerState
     refusal: Refusal
     retire: Retire
-    grant: Grant
-    hand: Hand
+    grant: SnapshotGrant
+    hand: HandOver
     coordinator: Coordinator
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., look: _Optional[_Union[Look, _Mapping]] = ..., errands: _Optional[_Union[Errands, _Mapping]] = ..., proceed: _Optional[_Union[Errands, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., stand_in: _Optional[_Union[StandIn, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., memo: _Optional[_Union[Memo, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., hand: _Optional[_Union[Hand, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("restart_count", "max_restarts", "store", "hold")
@@ -995,40 +995,40 @@ class Start(_message.Message):
     hold: bool
     def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., hold: bool = ...) -> None: ...
 
-class Roster(_message.Message):
-    __slots__ = ("job", "seats", "senior", "scribes", "one_log_folder", "fresh")
+class Membership(_message.Message):
+    __slots__ = ("job", "slots", "oldest_agent", "log_writers", "one_log_folder", "fresh")
     JOB_FIELD_NUMBER: _ClassVar[int]
-    SEATS_FIELD_NUMBER: _ClassVar[int]
-    SENIOR_FIELD_NUMBER: _ClassVar[int]
-    SCRIBES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_AGENT_FIELD_NUMBER: _ClassVar[int]
+    LOG_WRITERS_FIELD_NUMBER: _ClassVar[int]
     ONE_LOG_FOLDER_FIELD_NUMBER: _ClassVar[int]
     FRESH_FIELD_NUMBER: _ClassVar[int]
     job: str
-    seats: _containers.RepeatedCompositeFieldContainer[Seat]
-    senior: str
-    scribes: _containers.RepeatedScalarFieldContainer[str]
+    slots: _containers.RepeatedCompositeFieldContainer[HostSlot]
+    oldest_agent: str
+    log_writers: _containers.RepeatedScalarFieldContainer[str]
     one_log_folder: bool
     fresh: bool
-    def __init__(self, job: _Optional[str] = ..., seats: _Optional[_Iterable[_Union[Seat, _Mapping]]] = ..., senior: _Optional[str] = ..., scribes: _Optional[_Iterable[str]] = ..., one_log_folder: bool = ..., fresh: bool = ...) -> None: ...
+    def __init__(self, job: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[HostSlot, _Mapping]]] = ..., oldest_agent: _Optional[str] = ..., log_writers: _Optional[_Iterable[str]] = ..., one_log_folder: bool = ..., fresh: bool = ...) -> None: ...
 
-class Seat(_message.Message):
-    __slots__ = ("agent", "host", "depot", "first_rank", "size", "vacant")
+class HostSlot(_message.Message):
+    __slots__ = ("agent", "host", "snapshot_server", "first_rank", "size", "vacant")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
-    DEPOT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_SERVER_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     VACANT_FIELD_NUMBER: _ClassVar[int]
     agent: str
     host: str
-    depot: Endpoint
+    snapshot_server: Endpoint
     first_rank: int
     size: int
     vacant: bool
-    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., depot: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
+    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
-class Memo(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "tally", "ending", "rolling_back", "formed", "annals", "device_faults")
+class ControllerState(_message.Message):
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "counters", "ending", "rolling_back", "formed", "incident_history", "device_faults")
     class DeviceFaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1044,11 +1044,11 @@ class Memo(_message.Message):
     GOING_BACK_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     PAUSE_WANTED_FIELD_NUMBER: _ClassVar[int]
-    TALLY_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
-    ANNALS_FIELD_NUMBER: _ClassVar[int]
+    INCIDENT_HISTORY_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FAULTS_FIELD_NUMBER: _ClassVar[int]
     serial: int
     job: JobSpec
@@ -1058,17 +1058,17 @@ class Memo(_message.Message):
     going_back: bool
     released: bool
     pause_wanted: bool
-    tally: Tally
-    ending: Closure
+    counters: Counters
+    ending: EndDecision
     rolling_back: bool
     formed: int
-    annals: Annals
+    incident_history: IncidentHistory
     device_faults: _containers.ScalarMap[str, int]
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., ending: _Optional[_Union[Closure, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., annals: _Optional[_Union[Annals, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., ending: _Optional[_Union[EndDecision, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., incident_history: _Optional[_Union[IncidentHistory, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
-class Tally(_message.Message):
-    __slots__ = ("highest_mark", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running", "losses_unknown", "repeats")
-    HIGHEST_MARK_FIELD_NUMBER: _ClassVar[int]
+class Counters(_message.Message):
+    __slots__ = ("highest_commit", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running", "losses_unknown", "repeats")
+    HIGHEST_COMMIT_FIELD_NUMBER: _ClassVar[int]
     SPENT_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
@@ -1079,7 +1079,7 @@ class Tally(_message.Message):
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     LOSSES_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
-    highest_mark: int
+    highest_commit: int
     spent: int
     skipped_steps: _containers.RepeatedScalarFieldContainer[int]
     faults: int
@@ -1090,19 +1090,19 @@ class Tally(_message.Message):
     running: bool
     losses_unknown: bool
     repeats: Repeats
-    def __init__(self, highest_mark: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ..., losses_unknown: bool = ..., repeats: _Optional[_Union[Repeats, _Mapping]] = ...) -> None: ...
+    def __init__(self, highest_commit: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ..., losses_unknown: bool = ..., repeats: _Optional[_Union[Repeats, _Mapping]] = ...) -> None: ...
 
 class Repeats(_message.Message):
-    __slots__ = ("tries", "failures", "unretried", "bad_results", "good_mark", "spoilt_after")
+    __slots__ = ("tries", "failures", "unretried", "bad_results", "good_commit", "bad_state_after")
     class Failure(_message.Message):
-        __slots__ = ("gist", "step", "mark")
+        __slots__ = ("gist", "step", "commit_index")
         GIST_FIELD_NUMBER: _ClassVar[int]
         STEP_FIELD_NUMBER: _ClassVar[int]
-        MARK_FIELD_NUMBER: _ClassVar[int]
+        COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
         gist: str
         step: int
-        mark: int
-        def __init__(self, gist: _Optional[str] = ..., step: _Optional[int] = ..., mark: _Optional[int] = ...) -> None: ...
+        commit_index: int
+        def __init__(self, gist: _Optional[str] = ..., step: _Optional[int] = ..., commit_index: _Optional[int] = ...) -> None: ...
     class Numbers(_message.Message):
         __slots__ = ("numbers",)
         NUMBERS_FIELD_NUMBER: _ClassVar[int]
@@ -1133,17 +1133,17 @@ class Repeats(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     UNRETRIED_FIELD_NUMBER: _ClassVar[int]
     BAD_RESULTS_FIELD_NUMBER: _ClassVar[int]
-    GOOD_MARK_FIELD_NUMBER: _ClassVar[int]
-    SPOILT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    GOOD_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    BAD_STATE_AFTER_FIELD_NUMBER: _ClassVar[int]
     tries: _containers.MessageMap[str, Repeats.Numbers]
     failures: _containers.RepeatedCompositeFieldContainer[Repeats.Failure]
     unretried: _containers.MessageMap[str, Repeats.Numbers]
     bad_results: _containers.ScalarMap[int, int]
-    good_mark: int
-    spoilt_after: int
-    def __init__(self, tries: _Optional[_Mapping[str, Repeats.Numbers]] = ..., failures: _Optional[_Iterable[_Union[Repeats.Failure, _Mapping]]] = ..., unretried: _Optional[_Mapping[str, Repeats.Numbers]] = ..., bad_results: _Optional[_Mapping[int, int]] = ..., good_mark: _Optional[int] = ..., spoilt_after: _Optional[int] = ...) -> None: ...
+    good_commit: int
+    bad_state_after: int
+    def __init__(self, tries: _Optional[_Mapping[str, Repeats.Numbers]] = ..., failures: _Optional[_Iterable[_Union[Repeats.Failure, _Mapping]]] = ..., unretried: _Optional[_Mapping[str, Repeats.Numbers]] = ..., bad_results: _Optional[_Mapping[int, int]] = ..., good_commit: _Optional[int] = ..., bad_state_after: _Optional[int] = ...) -> None: ...
 
-class Closure(_message.Message):
+class EndDecision(_message.Message):
     __slots__ = ("exit_code", "reason", "rank", "fault")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -1173,7 +1173,7 @@ class Stop(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Settle(_message.Message):
+class ResolveVote(_message.Message):
     __slots__ = ("passed", "incident")
     PASSED_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_FIELD_NUMBER: _ClassVar[int]
@@ -1182,87 +1182,87 @@ class Settle(_message.Message):
     def __init__(self, passed: _Optional[int] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ...) -> None: ...
 
 class Incident(_message.Message):
-    __slots__ = ("kind", "rank", "host", "step", "message", "spoilt")
+    __slots__ = ("kind", "rank", "host", "step", "message", "bad_state")
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    SPOILT_FIELD_NUMBER: _ClassVar[int]
+    BAD_STATE_FIELD_NUMBER: _ClassVar[int]
     kind: str
     rank: int
     host: str
     step: int
     message: str
-    spoilt: bool
-    def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., spoilt: bool = ...) -> None: ...
+    bad_state: bool
+    def __init__(self, kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., bad_state: bool = ...) -> None: ...
 
-class Form(_message.Message):
-    __slots__ = ("peers", "store_port", "store_rank", "mark", "transfers", "incident", "skipped_steps", "saved", "snapshot_step", "checkpoint_step", "checkpoint_mark")
+class FormGroup(_message.Message):
+    __slots__ = ("peers", "store_port", "store_rank", "commit_index", "transfers", "incident", "skipped_steps", "saved", "snapshot_step", "checkpoint_step", "checkpoint_commit")
     PEERS_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     STORE_RANK_FIELD_NUMBER: _ClassVar[int]
-    MARK_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
-    CHECKPOINT_MARK_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_COMMIT_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedCompositeFieldContainer[Endpoint]
     store_port: int
     store_rank: int
-    mark: int
+    commit_index: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     incident: Incident
     skipped_steps: _containers.RepeatedScalarFieldContainer[int]
-    saved: Saved
+    saved: SavedSnapshot
     snapshot_step: int
     checkpoint_step: int
-    checkpoint_mark: int
-    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., mark: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_mark: _Optional[int] = ...) -> None: ...
+    checkpoint_commit: int
+    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., commit_index: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., saved: _Optional[_Union[SavedSnapshot, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_commit: _Optional[int] = ...) -> None: ...
 
-class Saved(_message.Message):
-    __slots__ = ("snapshot", "images")
+class SavedSnapshot(_message.Message):
+    __slots__ = ("snapshot", "rank_files")
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
-    IMAGES_FIELD_NUMBER: _ClassVar[int]
-    snapshot: Held
-    images: _containers.RepeatedCompositeFieldContainer[Place]
-    def __init__(self, snapshot: _Optional[_Union[Held, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+    RANK_FILES_FIELD_NUMBER: _ClassVar[int]
+    snapshot: HeldSnapshot
+    rank_files: _containers.RepeatedCompositeFieldContainer[FileLocation]
+    def __init__(self, snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ..., rank_files: _Optional[_Iterable[_Union[FileLocation, _Mapping]]] = ...) -> None: ...
 
-class Place(_message.Message):
-    __slots__ = ("depot", "size", "region")
-    DEPOT_FIELD_NUMBER: _ClassVar[int]
+class FileLocation(_message.Message):
+    __slots__ = ("snapshot_server", "size", "region")
+    SNAPSHOT_SERVER_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     REGION_FIELD_NUMBER: _ClassVar[int]
-    depot: Endpoint
+    snapshot_server: Endpoint
     size: int
     region: int
-    def __init__(self, depot: _Optional[_Union[Endpoint, _Mapping]] = ..., size: _Optional[int] = ..., region: _Optional[int] = ...) -> None: ...
+    def __init__(self, snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., size: _Optional[int] = ..., region: _Optional[int] = ...) -> None: ...
 
-class Errands(_message.Message):
+class StepActions(_message.Message):
     __slots__ = ("orders",)
     ORDERS_FIELD_NUMBER: _ClassVar[int]
     orders: int
     def __init__(self, orders: _Optional[int] = ...) -> None: ...
 
-class Recall(_message.Message):
-    __slots__ = ("serial", "from_disk", "no_newer", "closing", "salvage")
+class ListSaved(_message.Message):
+    __slots__ = ("serial", "from_disk", "no_newer", "closing", "final_snapshot")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     NO_NEWER_FIELD_NUMBER: _ClassVar[int]
     CLOSING_FIELD_NUMBER: _ClassVar[int]
-    SALVAGE_FIELD_NUMBER: _ClassVar[int]
+    FINAL_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     serial: int
     from_disk: bool
     no_newer: str
     closing: bool
-    salvage: Salvage
-    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., closing: bool = ..., salvage: _Optional[_Union[Salvage, _Mapping]] = ...) -> None: ...
+    final_snapshot: FinalSnapshot
+    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., closing: bool = ..., final_snapshot: _Optional[_Union[FinalSnapshot, _Mapping]] = ...) -> None: ...
 
-class Salvage(_message.Message):
-    __slots__ = ("mark", "step", "transfers", "writers")
+class FinalSnapshot(_message.Message):
+    __slots__ = ("commit_index", "step", "transfers", "writers")
     class WritersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1270,17 +1270,17 @@ class Salvage(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
-    MARK_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    commit_index: int
     step: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     writers: _containers.ScalarMap[int, int]
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., writers: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., writers: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
-class StandIn(_message.Message):
+class ReportFromMemory(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -1288,9 +1288,9 @@ class Persist(_message.Message):
     __slots__ = ("saved", "destination")
     SAVED_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
-    saved: Saved
+    saved: SavedSnapshot
     destination: Destination
-    def __init__(self, saved: _Optional[_Union[Saved, _Mapping]] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
+    def __init__(self, saved: _Optional[_Union[SavedSnapshot, _Mapping]] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("address", "port")
@@ -1314,13 +1314,13 @@ class Release(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Look(_message.Message):
-    __slots__ = ("all_stacks", "survey")
+class Probe(_message.Message):
+    __slots__ = ("all_stacks", "stack_query")
     ALL_STACKS_FIELD_NUMBER: _ClassVar[int]
-    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    STACK_QUERY_FIELD_NUMBER: _ClassVar[int]
     all_stacks: bool
-    survey: int
-    def __init__(self, all_stacks: bool = ..., survey: _Optional[int] = ...) -> None: ...
+    stack_query: int
+    def __init__(self, all_stacks: bool = ..., stack_query: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("event", "fields_json", "sentence", "for_rank_log")
@@ -1342,32 +1342,32 @@ class Notice(_message.Message):
     def __init__(self, event: _Optional[str] = ..., fields_json: _Optional[str] = ..., sentence: _Optional[str] = ..., for_rank_log: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("exit_code", "verdict", "cause", "saved", "cause_exit_code", "history", "out_of_time")
+    __slots__ = ("exit_code", "verdict", "cause", "saved", "cause_exit_code", "ato_counts", "out_of_time")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     CAUSE_EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
-    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    ATO_COUNTS_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_TIME_FIELD_NUMBER: _ClassVar[int]
     exit_code: int
     verdict: _containers.RepeatedScalarFieldContainer[str]
     cause: Fault
-    saved: Written
+    saved: WrittenCheckpoint
     cause_exit_code: int
-    history: History
+    ato_counts: AtoCounts
     out_of_time: bool
-    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., saved: _Optional[_Union[Written, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
+    def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., saved: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., ato_counts: _Optional[_Union[AtoCounts, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
 
-class Parcel(_message.Message):
+class Delivery(_message.Message):
     __slots__ = ("agent", "rank", "snapshot")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     agent: str
     rank: int
-    snapshot: Held
-    def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[Held, _Mapping]] = ...) -> None: ...
+    snapshot: HeldSnapshot
+    def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals", "log_folder")
@@ -1404,21 +1404,21 @@ class Assignment(_message.Message):
     log_folder: bytes
     def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ..., log_folder: _Optional[bytes] = ...) -> None: ...
 
-class Ask(_message.Message):
-    __slots__ = ("mark", "step", "to_disk", "size", "id")
-    MARK_FIELD_NUMBER: _ClassVar[int]
+class SnapshotRequest(_message.Message):
+    __slots__ = ("commit_index", "step", "to_disk", "size", "id")
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TO_DISK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    commit_index: int
     step: int
     to_disk: bool
     size: int
     id: int
-    def __init__(self, mark: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
+    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
-class Grant(_message.Message):
+class SnapshotGrant(_message.Message):
     __slots__ = ("region", "held", "user_folder", "secured")
     REGION_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
@@ -1430,7 +1430,7 @@ class Grant(_message.Message):
     secured: int
     def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., secured: _Optional[int] = ...) -> None: ...
 
-class Snapped(_message.Message):
+class SnapshotDone(_message.Message):
     __slots__ = ("id", "common", "seconds", "error", "disk_error")
     ID_FIELD_NUMBER: _ClassVar[int]
     COMMON_FIELD_NUMBER: _ClassVar[int]
@@ -1444,17 +1444,17 @@ class Snapped(_message.Message):
     disk_error: str
     def __init__(self, id: _Optional[int] = ..., common: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
 
-class Hand(_message.Message):
-    __slots__ = ("mark", "user_folder", "parts")
-    MARK_FIELD_NUMBER: _ClassVar[int]
+class HandOver(_message.Message):
+    __slots__ = ("commit_index", "user_folder", "parts")
+    COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
-    mark: int
+    commit_index: int
     user_folder: bytes
     parts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, mark: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, commit_index: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Handed(_message.Message):
+class HandedOver(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -1507,7 +1507,7 @@ class Preload(_message.Message):
     frameworks: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ..., frameworks: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class TemplateRequest(_message.Message):
+class ForkServerRequest(_message.Message):
     __slots__ = ("learn", "fork")
     LEARN_FIELD_NUMBER: _ClassVar[int]
     FORK_FIELD_NUMBER: _ClassVar[int]
@@ -1519,7 +1519,7 @@ class Fork(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class TemplateReply(_message.Message):
+class ForkServerReply(_message.Message):
     __slots__ = ("pid", "error")
     PID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]

@@ -44,7 +44,7 @@ class Strike:
 class Reading:
     """A rank's state after a commit."""
 
-    mark: int
+    commit_index: int
     step: int  # how many are done
     time: float
     digests: dict[str, int]

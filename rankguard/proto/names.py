@@ -15,7 +15,7 @@ PHASE_NAMES: dict[int, str] = {
     pb.LOAD: "load",
     pb.STEP: "step",
     pb.WORK: "work",
-    pb.GATE: "gate",
+    pb.VOTE: "gate",
     pb.UPDATE: "update",
     pb.TAIL: "tail",
     pb.RECOVERY: "recovery",

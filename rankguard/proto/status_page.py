@@ -11,27 +11,27 @@ from typing import Self
 from rankguard.proto import control_pb2 as pb
 
 _RING_STEPS = 8192
-_ERRANDS = (pb.SNAPSHOT, pb.SAVE, pb.PAUSE, pb.HOLD)
+_ACTIONS = (pb.SNAPSHOT, pb.SAVE, pb.PAUSE, pb.HOLD)
 
 
 class _StepRecord(ctypes.Structure):
     _fields_ = (("step", ctypes.c_int64), ("seconds", ctypes.c_double), ("value", ctypes.c_double))
 
 
-class Page(ctypes.Structure):
+class StatusPage(ctypes.Structure):
     """Fields with no comment mean what they do in the Health and Halted messages."""
 
     _fields_ = (
         ("generation", ctypes.c_int64),
-        ("mark", ctypes.c_int64),
+        ("commit_index", ctypes.c_int64),
         ("passed", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("phase", ctypes.c_int64),
-        ("ballot", ctypes.c_int64),
+        ("vote_kind", ctypes.c_int64),
         ("collectives", ctypes.c_int64),
         ("waiting_in", ctypes.c_int64),
-        ("beat", ctypes.c_int64),
-        ("strides", ctypes.c_int64),
+        ("heartbeat", ctypes.c_int64),
+        ("phase_changes", ctypes.c_int64),
         ("allowance", ctypes.c_int64),
         ("warm_steps", ctypes.c_int64),
         ("before_update", ctypes.c_int64),
@@ -40,9 +40,9 @@ class Page(ctypes.Structure):
         ("claimed", ctypes.c_int64),  # a process of this rank has called a resilient function
         ("warned", ctypes.c_int64),  # the launcher has had a signal to save and stop
         ("dismissed", ctypes.c_int64),  # the agent is ending this process
-        # Counts for each errand. The agent writes one, and the worker the other, so neither loses a change.
-        ("asked", ctypes.c_int64 * len(_ERRANDS)),
-        ("taken", ctypes.c_int64 * len(_ERRANDS)),
+        # Counts for each between-step action. The agent writes one, and the worker the other, so neither loses a change.
+        ("asked", ctypes.c_int64 * len(_ACTIONS)),
+        ("taken", ctypes.c_int64 * len(_ACTIONS)),
         ("recorded", ctypes.c_int64),
         ("ring", _StepRecord * _RING_STEPS),
     )
@@ -53,14 +53,14 @@ class Page(ctypes.Structure):
         return cls.from_buffer(mmap.mmap(fd, ctypes.sizeof(cls)))
 
     def ask(self, orders: int) -> None:
-        for index, errand in enumerate(_ERRANDS):
-            self.asked[index] += bool(orders & errand)
+        for index, action in enumerate(_ACTIONS):
+            self.asked[index] += bool(orders & action)
 
     def take_orders(self) -> int:
         if (asked := self.asked[:]) == (taken := self.taken[:]):
             return 0
         self.taken[:] = asked
-        return sum(errand for errand, new, old in zip(_ERRANDS, asked, taken, strict=True) if new != old)
+        return sum(action for action, new, old in zip(_ACTIONS, asked, taken, strict=True) if new != old)
 
     def record_step(self, step: int, seconds: float, value: float) -> None:
         self.ring[self.recorded % _RING_STEPS] = (step, seconds, value)
@@ -73,14 +73,14 @@ class Page(ctypes.Structure):
         health = pb.Health(
             rank=rank,
             generation=self.generation,
-            mark=self.mark,
+            commit_index=self.commit_index,
             step=self.step,
             phase=self.phase,
-            ballot=self.ballot,
+            vote_kind=self.vote_kind,
             collectives=self.collectives,
             waiting_in=self.waiting_in,
-            beat=self.beat,
-            strides=self.strides,
+            heartbeat=self.heartbeat,
+            phase_changes=self.phase_changes,
             allowance=self.allowance,
             warm_steps=self.warm_steps,
             before_update=bool(self.before_update),

@@ -9,58 +9,60 @@ from pathlib import Path
 from typing import Self
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 
-SEAT_VARIABLE = "RANKGUARD_SEAT"
+CONTEXT_VARIABLE = "RANKGUARD_SEAT"
 FIRST_FD = 100  # above those that shell scripts use
 _MEMORY_NAME = "rankguard-seat"
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerContext:
     assignment: pb.Assignment
     socket_fd: int
     page_fd: int
     handover_fd: int
     arena_fd: int  # a socket, on which the agent hands out the arena's files
-    slot_fds: Sequence[int]
+    local_buffer_fds: Sequence[int]
 
     @classmethod
     def of(cls, assignment: pb.Assignment, fds: Sequence[int]) -> Self:
-        socket_fd, page_fd, handover_fd, arena_fd, *slot_fds = fds
-        return cls(assignment, socket_fd, page_fd, handover_fd, arena_fd, slot_fds)
+        socket_fd, page_fd, handover_fd, arena_fd, *local_buffer_fds = fds
+        return cls(assignment, socket_fd, page_fd, handover_fd, arena_fd, local_buffer_fds)
 
 
-_claimed: dict[int, Seat] = {}  # by process id: a process that the script forks inherits this, but not the seat
+_claimed: dict[
+    int, WorkerContext
+] = {}  # by process id: a process that the script forks inherits this, but not the slot
 
 
-def offer(assignment: pb.Assignment, *fds: int) -> Seat:
-    """Leaves the seat for this process, or a program that it starts, to claim. The descriptors are Seat's."""
+def offer(assignment: pb.Assignment, *fds: int) -> WorkerContext:
+    """Leaves the slot for this process, or a program that it starts, to claim. The descriptors are WorkerContext's."""
     assignment_fd = os.memfd_create(_MEMORY_NAME)
     os.write(assignment_fd, assignment.SerializeToString())
     moved = []
     for fd in (assignment_fd, *fds):
         moved.append(fcntl.fcntl(fd, fcntl.F_DUPFD, FIRST_FD))
         os.close(fd)
-    os.environ[SEAT_VARIABLE] = ",".join(map(str, moved))
-    return Seat.of(assignment, moved[1:])
+    os.environ[CONTEXT_VARIABLE] = ",".join(map(str, moved))
+    return WorkerContext.of(assignment, moved[1:])
 
 
-def claim() -> Seat | None:
+def claim() -> WorkerContext | None:
     """None under plain python or torchrun, and for any process of a rank but the first that asks."""
-    if offered := os.environ.pop(SEAT_VARIABLE, ""):
+    if offered := os.environ.pop(CONTEXT_VARIABLE, ""):
         assignment_fd, *fds = map(int, offered.split(","))
         link = Path(f"/proc/self/fd/{assignment_fd}")
         if not (link.is_symlink() and _MEMORY_NAME in link.readlink().name):
             _warn("the program that started it closed the descriptors that rankguard passed down")
             return None
         data = os.pread(assignment_fd, os.fstat(assignment_fd).st_size, 0)
-        seat = Seat.of(pb.Assignment.FromString(data), fds)
-        page = Page.mapped(seat.page_fd)
+        context = WorkerContext.of(pb.Assignment.FromString(data), fds)
+        page = StatusPage.mapped(context.page_fd)
         if page.claimed:
             _warn("an earlier process of this rank has called one already")
             return None
-        page.claimed, _claimed[os.getpid()] = 1, seat
+        page.claimed, _claimed[os.getpid()] = 1, context
         for fd in (assignment_fd, *fds):
             os.set_inheritable(fd, False)
     return _claimed.get(os.getpid())

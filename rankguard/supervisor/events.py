@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.names import STAGE_NAMES
-from rankguard.supervisor.cluster.hosts import Host, Seat
+from rankguard.supervisor.cluster.hosts import Host, Slot
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
 from rankguard.supervisor.detect.stragglers import Straggler
-from rankguard.supervisor.policy.repair_plan import Plan
+from rankguard.supervisor.policy.repair_plan import RepairPlan
 from rankguard.supervisor.policy.save_schedule import Interval
 
 _DETAIL_LINES = 16
@@ -46,7 +46,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
     if fault.kind == "host":
         sentence = fault.message + (f" (step {fault.step})" if begun else "")
     elif fault.anonymous:
-        what = "the job's state is bad" if fault.spoilt else f"a bad result{when}, of no known rank"
+        what = "the job's state is bad" if fault.bad_state else f"a bad result{when}, of no known rank"
         sentence = f"{what}: {fault.message}"
     elif fatal:
         sentence = f"{who} {_HAD[fault.kind]}{when}"
@@ -75,7 +75,9 @@ def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
     return _notice("stage", sentence, name=name, seconds=round(seconds, 6))
 
 
-def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float, redone_seconds: float) -> pb.Notice:
+def recovered(
+    plan: RepairPlan, steps_lost: int, seconds: float, setup_seconds: float, redone_seconds: float
+) -> pb.Notice:
     """`redone_seconds` is how long the function had been between or after its loops, where nothing is committed."""
     if plan.source == "replica":
         donors_of = defaultdict(list)
@@ -96,7 +98,7 @@ def recovered(plan: Plan, steps_lost: int, seconds: float, setup_seconds: float,
     return _recovered(outcome, plan.step, plan.source, steps_lost, seconds, setup_seconds)
 
 
-def recovered_unprotected(plan: Plan, seconds: float, setup_seconds: float) -> pb.Notice:
+def recovered_unprotected(plan: RepairPlan, seconds: float, setup_seconds: float) -> pb.Notice:
     outcome = f"going on at step {plan.step}, but {_UNPROTECTED}; how much training is lost is not known"
     return _recovered(outcome, plan.step, plan.source, None, seconds, setup_seconds)
 
@@ -144,7 +146,7 @@ def resumed(step: int) -> pb.Notice:
     return _notice("resumed", f"going on at step {step}", step=step, source="pause")
 
 
-def resumed_from(plan: Plan) -> pb.Notice:
+def resumed_from(plan: RepairPlan) -> pb.Notice:
     path = os.fsdecode(plan.saved.snapshot.path if plan.saved else b"").encode(errors="backslashreplace").decode()
     return _notice(
         "resumed", f"resumed at step {plan.step} from {path}", step=plan.step, source="checkpoint", path=path
@@ -176,17 +178,17 @@ def straggler(found: Straggler) -> pb.Notice:
     )
 
 
-def advice(interval: Interval, history: pb.History) -> pb.Notice:
+def advice(interval: Interval, ato_counts: pb.AtoCounts) -> pb.Notice:
     return _notice(
         "advice",
-        f"advice: with {count(history.faults, 'fault')} in {count(history.steps, 'step')}, and saves that hold "
+        f"advice: with {count(ato_counts.faults, 'fault')} in {count(ato_counts.steps, 'step')}, and saves that hold "
         f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
         f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto",
         checkpoint_every=interval.steps,
         seconds=round(interval.seconds, 6),
         save_seconds=round(interval.save_seconds, 6),
-        faults=history.faults,
-        steps=history.steps,
+        faults=ato_counts.faults,
+        steps=ato_counts.steps,
     )
 
 
@@ -198,19 +200,19 @@ def replaced_bystander(rank: Rank, why: str) -> pb.Notice:
     return warning(f"rank {rank.number} {why}, and is replaced without blame", rank=rank.number)
 
 
-def outvoted(plan: Plan) -> pb.Notice:
+def outvoted(plan: RepairPlan) -> pb.Notice:
     return warning(
         f"{', '.join(plan.disputed)} on {rank_list(plan.outvoted)} differed from the other ranks' and is "
         "overwritten with theirs; if it changes outside job.update(), the result may differ from an unbroken run"
     )
 
 
-def diverged(plan: Plan) -> pb.Notice:
+def diverged(plan: RepairPlan) -> pb.Notice:
     where = f"on {rank_list(plan.odd)} differs from the majority's" if plan.odd else "differs between the replicas"
     return warning(f"{_names(plan.diverged)} {where}, so the state may be corrupt, and the last audited one is used")
 
 
-def unconfirmed(plan: Plan) -> pb.Notice:
+def unconfirmed(plan: RepairPlan) -> pb.Notice:
     return warning(
         f"{_names(plan.unconfirmed)} is neither wrapped nor declared, and a repaired rank gets the only copy that is "
         "left. If ranks have their own, or all the same, say so with rankguard.per_group()"
@@ -224,7 +226,7 @@ def saved_less(step: int, done: int) -> pb.Notice:
     )
 
 
-def parted(plan: Plan) -> pb.Notice:
+def parted(plan: RepairPlan) -> pb.Notice:
     return warning(
         f"{_names(plan.parted)} is neither wrapped nor declared, and differs between ranks, so none is given another's "
         "and all go back to saved state. If ranks have their own, say so with rankguard.per_group()"
@@ -235,16 +237,16 @@ def _names(keys: Iterable[str]) -> str:
     return ", ".join(map(repr, keys))
 
 
-def host_joined(seat: Seat) -> pb.Notice:
-    hello, sentence = seat.host.hello, f"host {seat.host} takes {rank_list(seat.ranks)}"
+def host_joined(slot: Slot) -> pb.Notice:
+    hello, sentence = slot.host.hello, f"host {slot.host} takes {rank_list(slot.ranks)}"
     return _notice(
-        "host_joined", sentence, host=hello.host, address=hello.address, node=seat.index, ranks=[*seat.ranks]
+        "host_joined", sentence, host=hello.host, address=hello.address, node=slot.index, ranks=[*slot.ranks]
     )
 
 
-def host_retired(seat: Seat, why: str) -> pb.Notice:
+def host_retired(slot: Slot, why: str) -> pb.Notice:
     return _notice(
-        "host_retired", f"host {seat.host} is retired: {why}", host=seat.host.hello.host, node=seat.index, message=why
+        "host_retired", f"host {slot.host} is retired: {why}", host=slot.host.hello.host, node=slot.index, message=why
     )
 
 
@@ -256,19 +258,19 @@ def hosts_awaited(roll: str) -> pb.Notice:
     return _notice("waiting", f"waiting for the other hosts; {roll}", message=roll)
 
 
-def host_awaited(seat: Seat, limit: float) -> pb.Notice:
-    text = f"waiting{f' up to {limit:g} s' * (limit >= 0)} for a host to take {rank_list(seat.ranks)}"
-    return _notice("waiting", text, message=text, node=seat.index, ranks=[*seat.ranks])
+def host_awaited(slot: Slot, limit: float) -> pb.Notice:
+    text = f"waiting{f' up to {limit:g} s' * (limit >= 0)} for a host to take {rank_list(slot.ranks)}"
+    return _notice("waiting", text, message=text, node=slot.index, ranks=[*slot.ranks])
 
 
 def never_whole(limit: float, roll: str) -> str:
     return f"not all hosts arrived in {limit:g} s (--cluster_time_out); {roll}"
 
 
-def controller_restarted(found: int, seats: int) -> pb.Notice:
+def controller_restarted(found: int, slots: int) -> pb.Notice:
     return _notice(
         "controller_restarted",
-        f"a new controller has learnt the job from {found} of {count(seats, 'host')}",
+        f"a new controller has learnt the job from {found} of {count(slots, 'host')}",
         hosts=found,
     )
 
@@ -307,7 +309,7 @@ def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks
 
 def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
     rank, fault = symptom.rank, symptom.fault
-    others = {r.number: _part_of(r, heard.get(r.number, r.sighting.failing), fault) for r in ranks if r is not rank}
+    others = {r.number: _part_of(r, heard.get(r.number, r.probe_result.failing), fault) for r in ranks if r is not rank}
     who = "not known" if fault.anonymous else f"rank {rank.number} on {rank.host}"
     if fault.kind == "host":
         return [f"  culprit: host {rank.host}" + f", in step {fault.step}" * begun, f"  cause:   {fault.message}"]

@@ -95,7 +95,7 @@ class _Launch(rankguard.Callback):
         with _naming(self._inputs.file):
             self._driver = self._set_up(job)
             self._driver.run()
-        link, self._driver = self._driver.chief.series.link, None
+        link, self._driver = self._driver.rank_zero.series.link, None
         return link
 
     def on_stop(self, incident: rankguard.Incident) -> None:
@@ -127,9 +127,9 @@ class _Launch(rankguard.Callback):
         restored = planner.checkpoint.progress if is_new and plan.request.restart and planner.checkpoint else None
         driver = Driver(job, backend, sources, console, restored)
         if is_new:  # not as work: a roll-back to step 0 would take this run's files for another's
-            job.broadcast(lambda: driver.chief.make_room(driver.has_ranking))
+            job.broadcast(lambda: driver.rank_zero.make_room(driver.has_ranking))
         elif self._resumes and not (job.rank or job.generation):  # --resume_from may bring it to another run's folder
-            driver.chief.set_aside_best(has_ranking=True)
+            driver.rank_zero.set_aside_best(has_ranking=True)
         return driver
 
     def _sources(self, job: rankguard.Job, plan: Plan) -> Sources:

@@ -7,17 +7,17 @@ from inspect import isgenerator
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LOADER
-from rankguard.state.memory.local_buffers import Slots
+from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.callbacks import Hooks
-from rankguard.worker.comm.object_collectives import Share, Sharing
+from rankguard.worker.comm.object_collectives import ObjectCollectives, Share
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.local_state.loader_position import Feed, plain_feed
 from rankguard.worker.local_state.rng import Generators, find_generators
-from rankguard.worker.local_state.setup_replay import Milestones
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.repair import Repair, Source
-from rankguard.worker.step.commit import Ledger
+from rankguard.worker.step.commit import Committer
 from rankguard.worker.step.loops import Loops
 from rankguard.worker.step.vote import Exchange
 
@@ -29,28 +29,30 @@ class Process:
     """What lasts as long as the worker's process."""
 
     framework: Framework
-    guard: Guard
+    monitor: Monitor
     hooks: Hooks
     generators: Generators
-    milestones: Milestones
-    slots: Slots | None  # None if nobody supervises
+    setup_replay: SetupReplay
+    local_buffers: LocalBuffers | None  # None if nobody supervises
     spent: weakref.WeakSet[Iterator[object]] = field(default_factory=weakref.WeakSet)
 
 
-class Entry:
+class Attempt:
     def __init__(
         self, process: Process, source: Source | None, exchange: Exchange, share: Share, release: Callable[[], None]
     ) -> None:
         """`release` is called when the source's copy is no longer needed."""
         self.process = process
-        guard = process.guard
+        monitor = process.monitor
         self.objects = process.framework.enter()
-        self.protected = Protected(self.objects, process.framework, guard.advise)
-        self.ledger = Ledger(guard, process.framework.group, self.objects, self.protected, process.slots, exchange)
-        self.ledger.parts.append(process.generators)
-        self.repair = Repair(source, guard, process.hooks, self.objects, self.protected, self.ledger, release)
-        self.loops = Loops(guard, self.ledger, self.objects, self.protected, self.repair, process.milestones)
-        self.sharing = Sharing(guard, self.objects, share)
+        self.protected = Protected(self.objects, process.framework, monitor.advise)
+        self.committer = Committer(
+            monitor, process.framework.group, self.objects, self.protected, process.local_buffers, exchange
+        )
+        self.committer.parts.append(process.generators)
+        self.repair = Repair(source, monitor, process.hooks, self.objects, self.protected, self.committer, release)
+        self.loops = Loops(monitor, self.committer, self.objects, self.protected, self.repair, process.setup_replay)
+        self.sharing = ObjectCollectives(monitor, self.objects, share)
         self._feeds: list[Feed] = []
         self._iterators: list[Iterator[object]] = []
 
@@ -62,10 +64,10 @@ class Entry:
         for other in others:
             if other not in kept:
                 other.close()
-                self.ledger.parts.remove(other)
+                self.committer.parts.remove(other)
         if feed is None:
             feed = self._new_feed(loader)
-            self.ledger.parts.append(feed)
+            self.committer.parts.append(feed)
         feed.end_epoch()
         self._feeds = [*kept, feed]
         return feed
@@ -79,7 +81,7 @@ class Entry:
             feed.close()
         self.objects.close()
         self.process.spent.update(self._iterators)
-        self.process.milestones.leave()
+        self.process.setup_replay.leave()
 
     def _new_feed(self, loader: Iterable[object]) -> Feed:
         if isgenerator(loader):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rankguard.common.quantities import parse_duration
 from rankguard.errors import UsageError
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 
 _LIMIT_VARIABLE = "TTP_NORMAL_ACTION_TIME_LIMIT"  # MindSpore's name for it
 _LIMIT_SECONDS = "180"
@@ -57,10 +57,10 @@ class Callback:
 
 
 class Hooks:
-    def __init__(self, callbacks: Sequence[Callback], guard: Guard) -> None:
+    def __init__(self, callbacks: Sequence[Callback], monitor: Monitor) -> None:
         self.callbacks = callbacks
         self.incident: Incident | None = None
-        self._guard = guard
+        self._monitor = monitor
         self._seconds = _time_limit()
 
     def call(self, name: str) -> None:
@@ -71,8 +71,8 @@ class Hooks:
     def call_about(self, name: str, kind: str, step: int, path: Path | None = None) -> None:
         if path and name == "on_save" and self.overridden(name):
             path.mkdir(parents=True, exist_ok=True)
-        guard = self._guard
-        self._call(name, Incident(kind, guard.rank, socket.gethostname(), step, "", guard.page.generation, path))
+        monitor = self._monitor
+        self._call(name, Incident(kind, monitor.rank, socket.gethostname(), step, "", monitor.page.generation, path))
 
     def overridden(self, name: str) -> bool:
         return any(
@@ -82,7 +82,7 @@ class Hooks:
 
     def _call(self, name: str, incident: Incident) -> None:
         for callback in self.callbacks:
-            with self._guard.limit(f"{type(callback).__name__}.{name}", self._seconds):
+            with self._monitor.limit(f"{type(callback).__name__}.{name}", self._seconds):
                 getattr(callback, name)(incident)
 
 

@@ -7,15 +7,15 @@ from typing import Concatenate, ParamSpec, TypeVar, overload
 
 from rankguard.errors import UsageError
 from rankguard.proto import worker_context
-from rankguard.proto.status_page import Page
-from rankguard.worker.attempt import Entry, Process
+from rankguard.proto.status_page import StatusPage
+from rankguard.worker.attempt import Attempt, Process
 from rankguard.worker.callbacks import Callback, Hooks
 from rankguard.worker.comm.object_collectives import share_over
 from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework, load_framework
 from rankguard.worker.job import Job
 from rankguard.worker.local_state.rng import global_generators
-from rankguard.worker.local_state.setup_replay import Milestones
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.recovery.loop import run_supervised
 
 P = ParamSpec("P")
@@ -68,15 +68,15 @@ def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
 
 
 def _run_alone(framework: Framework, body: Callable[[Job], R]) -> R:
-    """Under plain python or torchrun: the same steps and gates, and no recovery."""
-    guard = Guard(int(os.environ.get("RANK", "0")), Page())
+    """Under plain python or torchrun: the same steps and commit votes, and no recovery."""
+    monitor = Monitor(int(os.environ.get("RANK", "0")), StatusPage())
     generators = global_generators(framework.global_generators())
     framework.group.join(None)
-    process = Process(framework, guard, Hooks((), guard), generators, Milestones(generators, None), None)
-    entry = Entry(process, None, framework.group.exchange, share_over(framework.group.exchange), lambda: None)
+    process = Process(framework, monitor, Hooks((), monitor), generators, SetupReplay(generators, None), None)
+    attempt = Attempt(process, None, framework.group.exchange, share_over(framework.group.exchange), lambda: None)
     try:
-        result = body(Job(entry, generation=0))
-        entry.loops.function_returned()
+        result = body(Job(attempt, generation=0))
+        attempt.loops.function_returned()
     finally:
-        entry.unhook()
+        attempt.unhook()
     return result

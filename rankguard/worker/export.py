@@ -45,12 +45,12 @@ def save(path: str | os.PathLike[str], items: Mapping[str, object], framework: s
 
 
 def _items(state: SavedState, rank: int) -> dict[str, Any]:
-    image = state.image(rank)
-    arrays = host_arrays(image.contents.notes.framework)
-    leaves, exports = image.leaves, image.contents.notes.exports
+    rank_file = state.rank_file(rank)
+    arrays = host_arrays(rank_file.contents.notes.framework)
+    leaves, exports = rank_file.leaves, rank_file.contents.notes.exports
     items = {
         key: state.whole(key, rank, lambda spread: arrays.from_raw(*spread.whole(), share=True))
-        for key in image.contents.skeletons
+        for key in rank_file.contents.skeletons
     }
     for key, export in exports.items():
         if (own := export.get("own")) in leaves:

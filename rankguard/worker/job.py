@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rankguard.errors import UsageError
-from rankguard.worker.attempt import Entry
-from rankguard.worker.local_state.loader_resize import CarryOver
+from rankguard.worker.attempt import Attempt
+from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.monitor.base import Hold
 from rankguard.worker.protected.items import State
 from rankguard.worker.step.loops import Work
@@ -27,51 +27,51 @@ class Job:
     device: Any
     generation: int  # 0 at the start; each new process group has a higher one
 
-    def __init__(self, entry: Entry, generation: int) -> None:
-        self._current: Entry | None = entry
-        self.rank = entry.process.guard.rank
+    def __init__(self, attempt: Attempt, generation: int) -> None:
+        self._current: Attempt | None = attempt
+        self.rank = attempt.process.monitor.rank
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
-        self.device = entry.process.framework.group.device
+        self.device = attempt.process.framework.group.device
         self.generation = generation
 
     @property
     def step(self) -> int:
         """In a step, its number. Elsewhere, how many steps are done."""
-        return self._entry.loops.step
+        return self._attempt.loops.step
 
     @property
     def epoch(self) -> int:
         """In a step, its epoch's number. Elsewhere, how many epochs are done."""
-        return self._entry.ledger.cursor.epoch
+        return self._attempt.committer.cursor.epoch
 
     def protect(self, /, **items: object) -> State:
         """Names the state that must survive a fault. After one, restores it."""
-        entry = self._outside_loops("protect")
-        state, keys = entry.protected.add(items)
-        entry.repair.restore(keys)
+        attempt = self._outside_loops("protect")
+        state, keys = attempt.protected.add(items)
+        attempt.repair.restore(keys)
         return state
 
     def steps(self, n: int) -> Iterator[int]:
         """A loop of `n` steps. Their numbers go on from the loop before; committed ones are left out."""
-        loop = self._entry.loops.run(_count("job.steps(n)", n, least=0), None)
+        loop = self._attempt.loops.run(_count("job.steps(n)", n, least=0), None)
         return (step for step, _ in loop)
 
     def batches(self, loader: Iterable[Any], epochs: int = 1, per_step: int = 1) -> Iterator[tuple[int, Any]]:
         """A loop of `(step, batch)`. With `per_step` above 1, each batch is a list of up to that many."""
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(f"job.batches() needs something to iterate over, not a {type(loader).__qualname__}")
-        entry = self._entry
+        attempt = self._attempt
         epochs = _count("job.batches(epochs=)", epochs, least=0)
         per_step = _count("job.batches(per_step=)", per_step)
         if epochs > 1 and isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools"):
             raise UsageError(f"job.batches() cannot run {epochs} epochs over a {type(loader).__name__}: one uses it up")
-        loop = entry.loops.run(epochs, lambda: entry.feed_for(loader), per_step)
+        loop = attempt.loops.run(epochs, lambda: attempt.feed_for(loader), per_step)
         return ((step, batches if per_step > 1 else batches[0]) for step, batches in loop)
 
     def update(self, *values: object) -> contextlib.AbstractContextManager[None]:
         """The block runs once all ranks have come here with finite values, and its end commits the step."""
-        return self._entry.loops.update(values)
+        return self._attempt.loops.update(values)
 
     def every(
         self,
@@ -100,61 +100,61 @@ class Job:
 
     def finish(self) -> None:
         """Inside `update()`: ends the loop after this step. Unlike `break`, it is remembered."""
-        self._entry.loops.finish()
+        self._attempt.loops.finish()
 
     def once(self, fn: Callable[[], T]) -> T:
         """Calls `fn` once a process, and keeps the result across recoveries."""
         if not callable(fn):
             raise UsageError("job.once() takes a function, as in job.once(lambda: load(path))")
-        process = self._entry.process
-        hold = process.guard.hold
-        process.guard.hold = Hold.BRIEF if hold is Hold.NONE else hold
+        process = self._attempt.process
+        hold = process.monitor.hold
+        process.monitor.hold = Hold.BRIEF if hold is Hold.NONE else hold
         try:
-            result: T = process.milestones.once(fn, in_loop=self._entry.loops.active is not None)
+            result: T = process.setup_replay.once(fn, in_loop=self._attempt.loops.active is not None)
         finally:
-            process.guard.hold = hold
+            process.monitor.hold = hold
         return result
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank. All ranks must call it."""
-        return self._entry.sharing.gather(value)
+        return self._attempt.sharing.gather(value)
 
     def broadcast(self, fn: Callable[[], T]) -> T:
         """Calls `fn` on rank 0 alone, and returns its result on all ranks. If it raises, all ranks do."""
         if not callable(fn):
             raise UsageError("job.broadcast() takes a function, as in job.broadcast(lambda: validate(model))")
-        return self._entry.sharing.broadcast(fn)
+        return self._attempt.sharing.broadcast(fn)
 
     def phase(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[None]:
         """Names a stretch of work. A rank that stays in it for more than `timeout` seconds has hung."""
         self._expect(f"job.phase({name!r})", timeout)
-        return self._entry.process.guard.limit(str(name), timeout)
+        return self._attempt.process.monitor.limit(str(name), timeout)
 
     def _number_skips_from(self, first_step: int) -> None:
         """For the trainer, whose steps go on from those of the checkpoint that it restarts from."""
-        self._entry.loops.skips.first_step = first_step
-        self._entry.loops.skips.note_resumption(0)
+        self._attempt.loops.skips.first_step = first_step
+        self._attempt.loops.skips.note_resumption(0)
 
     @property
-    def _carry_over(self) -> CarryOver:
+    def _carry_over(self) -> LoaderResize:
         """For the trainer, which keeps its own positions."""
-        return self._entry.loops.carry_over
+        return self._attempt.loops.carry_over
 
     def _expect(self, what: str, timeout: float | None) -> None:
         if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
             raise UsageError(f"the timeout of {what} must be a number of seconds above 0, not {timeout!r}")
 
-    def _outside_loops(self, method: str) -> Entry:
-        if self._entry.loops.active is not None:
+    def _outside_loops(self, method: str) -> Attempt:
+        if self._attempt.loops.active is not None:
             raise UsageError(f"job.{method}() belongs before the loop, not in it")
-        return self._entry
+        return self._attempt
 
     def _retire(self) -> None:
         """A job that the script has stored must not keep the broken entry's objects alive."""
         self._current = None
 
     @property
-    def _entry(self) -> Entry:
+    def _attempt(self) -> Attempt:
         if self._current is None:
             raise UsageError("this job object is from before a recovery; use the one that the function was given")
         return self._current

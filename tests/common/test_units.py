@@ -14,9 +14,9 @@ from rankguard.launcher.config import command_line, values
 from rankguard.launcher.config.config_file import read_config
 from rankguard.launcher.config.flags import FLAGS
 from rankguard.launcher.config.settings import Settings
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 from rankguard.worker.callbacks import Hooks
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 
 # For each form of value in --help, what must be taken, and the plain text that it stands for.
 SPELLINGS = {
@@ -115,4 +115,4 @@ def test_variables_with_no_flag(monkeypatch):
     items = modes_from({"MS_ENABLE_TFT": "{TRE:2,TRE_SNAPSHOT_STEPS:10k,ATO_THRESHOLD:1K}"}).items
     assert (items["TRE_SNAPSHOT_STEPS"], items["ATO_THRESHOLD"]) == ("10000", "1000")
     monkeypatch.setenv("TTP_NORMAL_ACTION_TIME_LIMIT", "5m")
-    assert Hooks((), Guard(0, Page()))._seconds == 300
+    assert Hooks((), Monitor(0, StatusPage()))._seconds == 300

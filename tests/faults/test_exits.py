@@ -59,7 +59,7 @@ def test_a_living_process_is_failing_only_of_an_uncaught_exception():
 
 def test_a_caught_and_printed_lost_link_is_an_echo():
     fault = from_exit(1, [], ["training failed: Connection closed by peer"])
-    assert (fault.kind, fault.echo) == ("communication", True)
+    assert (fault.kind, fault.secondary) == ("communication", True)
 
 
 def test_a_crash_shows_the_thread_that_crashed():

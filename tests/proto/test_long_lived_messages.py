@@ -2,9 +2,9 @@
 
 import psutil
 
-from rankguard.launcher.controller.failover_record import Recollection
+from rankguard.launcher.controller.failover_record import FailoverRecorder
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.job.incident_history import Annals
+from rankguard.supervisor.job.incident_history import IncidentRecorder
 
 TEXT, TIMES = "x" * (1 << 20), 200
 
@@ -16,17 +16,20 @@ def copies_kept_by(action):
     return (psutil.Process().memory_info().rss - before) / len(TEXT)
 
 
-def test_an_agent_keeps_only_the_last_memo_and_roster():
-    recollection = Recollection()
-    memo, roster = pb.Memo(job=pb.JobSpec(task=TEXT)), pb.Roster(scribes=[TEXT])
-    assert copies_kept_by(lambda: recollection.note_order(pb.Order(memo=memo))) < TIMES / 10
-    assert copies_kept_by(lambda: recollection.note_order(pb.Order(roster=roster))) < TIMES / 10
-    assert (recollection.for_hello().memo, recollection.for_hello().roster) == (memo, roster)
+def test_an_agent_keeps_only_the_last_controller_state_and_roster():
+    failover_record = FailoverRecorder()
+    controller_state, membership = pb.ControllerState(job=pb.JobSpec(task=TEXT)), pb.Membership(log_writers=[TEXT])
+    assert copies_kept_by(lambda: failover_record.note_order(pb.Order(controller_state=controller_state))) < TIMES / 10
+    assert copies_kept_by(lambda: failover_record.note_order(pb.Order(membership=membership))) < TIMES / 10
+    assert (failover_record.for_hello().controller_state, failover_record.for_hello().membership) == (
+        controller_state,
+        membership,
+    )
 
 
-def test_the_annals_keep_only_the_last_checkpoint():
-    annals, stored = Annals(), pb.Stored(on_disk=True, path=TEXT)
+def test_the_incident_history_keep_only_the_last_checkpoint():
+    incident_history, stored = IncidentRecorder(), pb.SaveResult(on_disk=True, path=TEXT)
     resumed = pb.Order(notice=pb.Notice(event="resumed", fields_json=f'{{"step": 1, "path": "{TEXT}"}}'))
-    assert copies_kept_by(lambda: annals.note_stored(stored, 0.0)) < TIMES / 10
-    assert copies_kept_by(lambda: annals.note_order(resumed, 0.0)) < TIMES / 10
-    assert annals.moved_by(0).checkpoints == TIMES
+    assert copies_kept_by(lambda: incident_history.note_stored(stored, 0.0)) < TIMES / 10
+    assert copies_kept_by(lambda: incident_history.note_order(resumed, 0.0)) < TIMES / 10
+    assert incident_history.moved_by(0).checkpoints == TIMES

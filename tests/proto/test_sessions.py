@@ -16,12 +16,12 @@ from cryptography import x509
 from relay import Relay
 
 from rankguard.errors import PeerError
-from rankguard.launcher.snapshots.server import Depot
+from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.system.background import Changes
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.keys import Identity, derive_keys
 from rankguard.proto.security.session import Session, peer_secret, perform
-from rankguard.state.memory.snapshot_client import Courier, mirror_key
+from rankguard.state.memory.snapshot_client import SnapshotClient, mirror_key
 from rankguard.worker.comm.peers import Peers
 
 TOKEN = "the token of this job"
@@ -80,20 +80,20 @@ def two_ranks(stack, pool, relay_to):
 
 
 @pytest.fixture
-def depot_with(stack):
-    """A real depot, whose ward is the agent "ward" with rank 0."""
+def snapshot_server_with(stack):
+    """A real snapshot server, whose replicated host is the agent "replicated host" with rank 0."""
 
     def start(own):
         async def serve():
             tasks, stop = [], asyncio.Event()
-            site = SimpleNamespace(
+            context = SimpleNamespace(
                 tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
-                lineup=SimpleNamespace(ward=pb.Seat(agent="ward", size=1)),
+                placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="ward", size=1)),
                 regions=SimpleNamespace(fits=lambda *_: True),
                 changes=Changes(),
             )
-            depot = Depot(site, own)
-            made.extend([depot, depot.listen("127.0.0.1")])
+            snapshot_server = SnapshotServer(context, own)
+            made.extend([snapshot_server, snapshot_server.listen("127.0.0.1")])
             stack.callback(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
             listening.set()
             await stop.wait()
@@ -109,9 +109,9 @@ def depot_with(stack):
 
 
 def deliver(port, own):
-    with contextlib.closing(Courier(at(port), own)) as courier:
-        courier.deliver(pb.Parcel(agent="ward", rank=0).SerializeToString(), memoryview(STATE))
-        return courier.fetch(mirror_key(0)).tobytes()
+    with contextlib.closing(SnapshotClient(at(port), own)) as snapshot_client:
+        snapshot_client.deliver(pb.Delivery(agent="ward", rank=0).SerializeToString(), memoryview(STATE))
+        return snapshot_client.fetch(mirror_key(0)).tobytes()
 
 
 def repair(ranks, pool):
@@ -137,8 +137,8 @@ def test_votes_are_always_encrypted_and_a_repair_if_either_rank_asks(two_ranks, 
 
 
 @pytest.mark.parametrize("asked", ENCRYPTION)
-def test_state_for_a_buddy_is_encrypted_if_either_agent_asks(depot_with, relay_to, asked):
-    relay = relay_to(depot_with(secret(encrypts=asked[0]))[1])
+def test_state_for_a_buddy_is_encrypted_if_either_agent_asks(snapshot_server_with, relay_to, asked):
+    relay = relay_to(snapshot_server_with(secret(encrypts=asked[0]))[1])
     assert deliver(relay.port, secret(encrypts=asked[1])) == STATE
     assert len(relay.recorded) > 2 * len(STATE)
     assert TOKEN.encode() not in relay.recorded and b"mirror" not in relay.recorded
@@ -152,11 +152,11 @@ def test_an_encrypted_repair_that_was_changed_on_its_way_is_refused(two_ranks, p
         repair(ranks, pool)
 
 
-def test_a_buddy_keeps_no_encrypted_state_that_was_changed_on_its_way(depot_with, relay_to):
-    depot, port = depot_with(secret(encrypts=True))
+def test_a_buddy_keeps_no_encrypted_state_that_was_changed_on_its_way(snapshot_server_with, relay_to):
+    snapshot_server, port = snapshot_server_with(secret(encrypts=True))
     with pytest.raises(PeerError):
         deliver(relay_to(port, change=spoil).port, secret())
-    assert depot.mirrors == {}
+    assert snapshot_server.mirrors == {}
 
 
 def test_a_rank_refuses_a_callee_without_the_token(two_ranks):
@@ -171,22 +171,22 @@ def test_a_rank_refuses_a_caller_without_the_token(two_ranks):
     assert not connections[0].done()
 
 
-def test_no_state_goes_to_a_depot_without_the_token(depot_with, relay_to):
-    relay = relay_to(depot_with(impostor())[1])
+def test_no_state_goes_to_a_snapshot_server_without_the_token(snapshot_server_with, relay_to):
+    relay = relay_to(snapshot_server_with(impostor())[1])
     with pytest.raises(PeerError, match="does not have this job's token"):
         deliver(relay.port, secret())
     assert WORDS not in relay.recorded
 
 
-def test_a_depot_refuses_a_caller_without_the_token(depot_with):
-    depot, port = depot_with(secret())
+def test_a_snapshot_server_refuses_a_caller_without_the_token(snapshot_server_with):
+    snapshot_server, port = snapshot_server_with(secret())
     with pytest.raises(PeerError):
         deliver(port, impostor())
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=derive_keys(TOKEN).peer.authority)
     with context.wrap_socket(socket.create_connection(("127.0.0.1", port), 5), server_hostname="rankguard") as bare:
         assert bare.recv(1) == b""  # it has shown no certificate at all
-    assert depot.mirrors == {}
+    assert snapshot_server.mirrors == {}
     assert deliver(port, secret()) == STATE
 
 

@@ -13,7 +13,7 @@ from rankguard.proto.frames import FrameBuffer, receive_frame, send_frame
 from rankguard.proto.security.keys import derive_keys
 from rankguard.proto.security.session import peer_secret
 from rankguard.proto.security.token import load_token
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 from rankguard.worker.comm.peers import Peers
 
 
@@ -35,7 +35,7 @@ def test_a_frame_over_the_limit_is_refused_before_it_is_read():
 
 
 def test_the_page_reports_each_step_once():
-    page, since, seen = Page(), 0, []
+    page, since, seen = StatusPage(), 0, []
     for step in range(20_000):
         page.record_step(step, 0.1, 2.0)
         if step % 5000 == 4999:

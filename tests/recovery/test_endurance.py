@@ -47,7 +47,7 @@ def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start,
     assert run.started()[4:] == victims
     usage = [entry for entry in run.traced("usage") if entry["rank"] == 1]
     assert len(usage) == 41
-    # The side thread opens a file now and then, so single readings may be one too high.
+    # The monitor thread opens a file now and then, so single readings may be one too high.
     # Each snapshot slot that a worker has mapped holds a descriptor, and the first readings come before that.
     for resource, allowed in (("fds", range(4)), ("threads", [0])):
         assert min(entry[resource] for entry in usage[-5:]) - min(entry[resource] for entry in usage[:5]) in allowed

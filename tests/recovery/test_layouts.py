@@ -57,7 +57,7 @@ def test_modules_that_differ_by_group_are_not_loaded_on_other_ranks(launch, tmp_
 
 @pytest.mark.parametrize("name", ["hsdp", "pipeline"])
 @long
-def test_a_last_gasp_save_takes_each_shard_from_a_rank_that_has_it(launch, train, tmp_path, name):
+def test_a_final_snapshot_save_takes_each_shard_from_a_rank_that_has_it(launch, train, tmp_path, name):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--snapshot_every=off"]
     faults = [("exit", 0, "top", 7)]
     run = launch("--worker_num=4", *flags, JOBS / "protected.py", name, faults=faults, RANKGUARD_MODES="TTP:1")

@@ -6,8 +6,8 @@ from simulation.vault import Vault
 from simulation.worker import Worker
 
 from rankguard.faults.exits import from_exit
-from rankguard.launcher.controller.failover_record import Recollection
-from rankguard.launcher.controller.placement import Lineup, ranks_on
+from rankguard.launcher.controller.failover_record import FailoverRecorder
+from rankguard.launcher.controller.placement import HostPlacement, ranks_on
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import PROTOCOL
 
@@ -21,13 +21,13 @@ class Agent:
         self.name, self.alive, self.prepared = name, True, False
         self.line, self.apart_until = None, 0.0
         self.memory, self.workers = {}, {}  # by rank
-        self.lineup, self._recollection = Lineup(), Recollection()
-        self.lineup.agent = name
+        self.placement, self._failover_record = HostPlacement(), FailoverRecorder()
+        self.placement.agent = name
         self.vault = Vault(job, self)
         self._job, self._clock = job, job.clock
         self._latest = {}  # the order that each rank's process is to come from
-        self._memo_at = self._busy_at = job.clock.now
-        self._marks = []
+        self._controller_state_at = self._busy_at = job.clock.now
+        self._commit_indices = []
         self._tick()
 
     def copies_of(self, rank):
@@ -61,25 +61,25 @@ class Agent:
             self._send_health()
         elif controller.alive and self.apart_until <= now:
             self._call(controller)
-        elif (marks := [memory.mark for memory in self.memory.values()]) != self._marks:
-            self._marks, self._busy_at = marks, now
+        elif (commit_indices := [memory.commit_index for memory in self.memory.values()]) != self._commit_indices:
+            self._commit_indices, self._busy_at = commit_indices, now
         elif now - self._busy_at > (_FINISHED_SECONDS if self._has_finished() else self._job.setup.arrival_seconds):
             self.end("gives up waiting for a controller")
         self._clock.after(_HEALTH_SECONDS, self._tick)
 
     def _has_finished(self):
-        codes = [report.exited.code for report in self._recollection.reports() if report.HasField("exited")]
+        codes = [report.exited.code for report in self._failover_record.reports() if report.HasField("exited")]
         return self.memory and codes == [0] * len(self.memory)
 
     def _call(self, controller):
         self.line, setup = Line(self._job, self, controller), self._job.setup
-        known = self._recollection.for_hello()
-        known.memo_age_seconds = self._clock.now - self._memo_at
+        known = self._failover_record.for_hello()
+        known.controller_state_age_seconds = self._clock.now - self._controller_state_at
         hello = pb.Hello(protocol=PROTOCOL, agent=self.name, host=self.name, address=self.name, size=setup.host_size)
-        hello.MergeFrom(pb.Hello(job=setup.spec, recollection=known))
+        hello.MergeFrom(pb.Hello(job=setup.spec, failover_record=known))
         self.send(hello=hello)
         self._send_health()
-        for report in self._recollection.reports():
+        for report in self._failover_record.reports():
             self._job.seen["report sent again"] += 1
             self.send(report=report)
 
@@ -88,9 +88,11 @@ class Agent:
             return
         message = pb.AgentMessage()
         for rank, page in self.memory.items():
-            page.beat += rank in self.workers
-            health = message.health.ranks.add(rank=rank, generation=page.generation, mark=page.mark, beat=page.beat)
-            health.step, health.phase = step_at(page.mark), page.phase
+            page.heartbeat += rank in self.workers
+            health = message.health.ranks.add(
+                rank=rank, generation=page.generation, commit_index=page.commit_index, heartbeat=page.heartbeat
+            )
+            health.step, health.phase = step_at(page.commit_index), page.phase
             while page.steps:
                 health.steps.add(step=page.steps.pop(0))
         self.line.up.send(message)
@@ -105,34 +107,34 @@ class Agent:
             self.line, self._busy_at = None, self._clock.now
             return
         body = order.WhichOneof("body")
-        working = list(filter(self._recollection.is_working, self.memory)) if body == "stop" else []
-        self._recollection.note_order(order)
-        if body == "roster":
-            self._note_roster(order.roster)
-        elif body == "memo":
-            self._memo_at = self._clock.now
+        working = list(filter(self._failover_record.is_working, self.memory)) if body == "stop" else []
+        self._failover_record.note_order(order)
+        if body == "membership":
+            self._note_membership(order.membership)
+        elif body == "controller_state":
+            self._controller_state_at = self._clock.now
         elif body == "notice":
             self._job.referee.note_heard(self, order.notice)
         elif body == "end" or order.refusal.exit_code:
             self.end("exits as ordered")
-        elif body != "refusal" and self.lineup.index is not None:
-            self._obey_as_seated(body, order, working)
+        elif body != "refusal" and self.placement.index is not None:
+            self._obey_with_ranks(body, order, working)
 
-    def _obey_as_seated(self, body, order, working):
+    def _obey_with_ranks(self, body, order, working):
         named = [rank for rank in order.ranks or self.memory if rank in self.memory]
-        if body in ("start", "stand_in"):
+        if body in ("start", "report_from_memory"):
             self._latest |= dict.fromkeys(named, order)
             self._dismiss(named)
             self._clock.after(0.05 * self._job.random.random(), getattr(self, f"_{body}"), order, named, self.line)
         elif body == "stop":
             self._pass_down(order, working)
             for rank in (rank for rank in self.memory if rank not in working):
-                for report in self._recollection.answer_to_stop(rank, self.memory[rank].passed):
+                for report in self._failover_record.answer_to_stop(rank, self.memory[rank].passed):
                     self.send(report=report)
-        elif body == "look":
-            self.send(sightings=pb.Sightings(ranks=[pb.Sighting(rank=rank) for rank in self.workers]))
-        elif body == "recall":
-            self.vault.answer(self.vault.recall(order), self.line)
+        elif body == "probe":
+            self.send(probe_results=pb.ProbeResults(ranks=[pb.ProbeResult(rank=rank) for rank in self.workers]))
+        elif body == "list_saved":
+            self.vault.answer(self.vault.list_saved(order), self.line)
         elif body == "persist":
             self.vault.answer(self.vault.persist(order.persist), self.line)
         elif body == "retire":
@@ -146,12 +148,12 @@ class Agent:
         else:
             self._pass_down(order, named)
 
-    def _note_roster(self, roster):
-        self.lineup.update(roster)
-        if self.lineup.index is not None and not self.memory:
-            self.memory = {rank: Memory() for rank in ranks_on(self.lineup.seat)}
-            self._recollection.note_seated(self.memory)
-            self._clock.after(0.1 * self._job.random.random(), self._prepare, roster.fresh)
+    def _note_membership(self, membership):
+        self.placement.update(membership)
+        if self.placement.index is not None and not self.memory:
+            self.memory = {rank: Memory() for rank in ranks_on(self.placement.slot)}
+            self._failover_record.note_assigned(self.memory)
+            self._clock.after(0.1 * self._job.random.random(), self._prepare, membership.fresh)
         elif self.memory:
             self.vault.mirror_soon()
 
@@ -181,7 +183,7 @@ class Agent:
                 self.report(pb.Report(rank=rank, started=pb.Started(passed=self.memory[rank].passed)))
                 self.workers[rank] = Worker(self._job, self, rank)
 
-    def _stand_in(self, order, ranks, line):
+    def _report_from_memory(self, order, ranks, line):
         for rank in order.ranks if self.alive else ():
             if rank in ranks or self.name in order.agents:
                 halted = pb.Halted(passed=self.memory[rank].passed if rank in ranks else 0)
@@ -197,11 +199,11 @@ class Agent:
     def _report_exit(self, worker, code, start):
         if self.alive and self._latest[worker.rank] is start:
             exited = pb.Exited(code=code, passed=worker.memory.passed, fault=from_exit(code, []))
-            exited.fault.step = step_at(worker.memory.mark)
+            exited.fault.step = step_at(worker.memory.commit_index)
             self.report(pb.Report(rank=worker.rank, exited=exited))
 
     def report(self, report):
         if report.WhichOneof("body") in _AFTER_HEALTH:
             self._send_health()
-        self._recollection.note_report(report)
+        self._failover_record.note_report(report)
         self.send(report=report)

@@ -7,7 +7,7 @@ from rankguard.faults.classify import from_exception
 TRAINING = ("step", "gate", "update", "tail", "snapshot")
 RECOVERY = ("stop", "clean", "boot", "ready", "rebuild group", "repair", "resume")
 PHASES = (*TRAINING, *RECOVERY, "finished", "exit")
-_ORDERS = ("roster", "settle", "start", "recall", "form", "release", "stand_in", "persist")
+_ORDERS = ("membership", "settle", "start", "list_saved", "form", "release", "report_from_memory", "persist")
 _WEIGHTS = {
     "kill": 10,
     "device error": 2,
@@ -64,8 +64,8 @@ class Faults:
         turns = size * (self._job.setup.steps if first else 2) if self._moment in TRAINING else size
         self._chances = 1 if self._moment in _ORDERS else random.randint(1, turns)
         # In case that moment does not come.
-        patience = 3.0 if first else random.choice((0.02, 1.0, 3.0, 3.0)) * random.random()
-        self._clock.after(patience, self._strike, self._left)
+        hang_timeouts = 3.0 if first else random.choice((0.02, 1.0, 3.0, 3.0)) * random.random()
+        self._clock.after(hang_timeouts, self._strike, self._left)
 
     def _strike(self, turn, worker=None):
         if turn != self._left:
@@ -93,9 +93,9 @@ class Faults:
             job.seen[f"kill in {worker.phase}"] += 1
             job.referee.note_fault(worker.rank, "exit")
             worker.agent.note_exit(worker, -signal.SIGKILL)
-        elif kind == "bad update" and worker.phase == "step" and worker.memory.mark and not self._poisoned:
-            job.trace("FAULT", f"the update to mark {worker.memory.mark + 1} is not finite")
-            worker.group.poisoned_mark, self._poisoned = worker.memory.mark + 1, True
+        elif kind == "bad update" and worker.phase == "step" and worker.memory.commit_index and not self._poisoned:
+            job.trace("FAULT", f"the update to mark {worker.memory.commit_index + 1} is not finite")
+            worker.group.poisoned_commit, self._poisoned = worker.memory.commit_index + 1, True
         elif kind in _ERRORS and worker.phase in _ERRORS[kind][1] and not (kind == "link error" and worker.in_doubt):
             job.trace("FAULT", f"{kind} on rank {worker.rank} in {worker.phase}")
             job.referee.note_fault(worker.rank, _FAULTS[kind].kind)

@@ -10,9 +10,9 @@ class Group:
         self.generation = generation
         self.members = {}  # by rank
         self.broken = False  # some member has closed its sockets
-        self.passed = {}  # by rank: the last gate that it saw pass
-        self.voted = 0  # the last mark for which every rank has voted
-        self.poisoned_mark = None  # whose update is not finite, on all ranks
+        self.passed = {}  # by rank: the last commit vote that it saw pass
+        self.voted = 0  # the last commit index for which every rank has voted
+        self.poisoned_commit = None  # whose update is not finite, on all ranks
         self.offers = {}  # by donor
         self._job = job
         self._meetings = defaultdict(list)
@@ -28,8 +28,8 @@ class Group:
     def is_over(self, meeting):
         return len(meeting) == self._job.setup.world_size and not self._is_split()
 
-    def poison_at(self, mark):
-        return NOT_FINITE if mark == self.poisoned_mark else ""
+    def poison_at(self, commit_index):
+        return NOT_FINITE if commit_index == self.poisoned_commit else ""
 
     def break_up(self):
         if not self.broken:

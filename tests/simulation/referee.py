@@ -30,7 +30,7 @@ def _require(holds, invariant, how):
 class Referee:
     def __init__(self, job):
         self._job, self._setup = job, job.setup
-        self._seats, self._launch = [], ""  # of the last roster
+        self._slots, self._launch = [], ""  # of the last membership
         self._newest_group = None  # that all ranks have joined
         self._faults = Counter()  # by rank and kind
         self._written_off = set()  # workers whose host was counted as lost
@@ -44,8 +44,8 @@ class Referee:
         self._heard_at, self._blamed = {}, Counter()
         self._generation = None  # that it has formed and not stopped
         self._last_formed, self._told_of = -1, {}  # generations: its own, and by agent
-        self._owed = None  # the mark of the last save, and since when
-        self._state_is_doubted = self._has_roster = self._is_closing = False
+        self._owed = None  # the commit index of the last save, and since when
+        self._state_is_doubted = self._has_membership = self._is_closing = False
 
     def note_fault(self, rank, kind):
         self._faults[rank, kind] += 1
@@ -59,17 +59,17 @@ class Referee:
         body = message.WhichOneof("body")
         self._heard_at[sender] = None if body == "left" else self._job.clock.now
         if body == "hello":
-            self._told_of[sender] = message.hello.recollection.generation
-        elif body == "left" and not self._has_roster:
+            self._told_of[sender] = message.hello.failover_record.generation
+        elif body == "left" and not self._has_membership:
             self._told_of.pop(sender, None)
-        if body == "hello" and not self._has_roster:
+        if body == "hello" and not self._has_membership:
             self._state_is_doubted |= sender in self._heard_of_bad_state
-        elif body == "report" and message.report.HasField("spoilt"):
+        elif body == "report" and message.report.HasField("bad_state"):
             self._state_is_doubted |= message.report.generation == self._generation
 
     def note_order(self, body, order):
-        if body == "roster" and order.roster.seats:
-            self._note_roster(order.roster)
+        if body == "membership" and order.membership.slots:
+            self._note_membership(order.membership)
         elif body == "notice" and order.notice.event == "fault":
             self._judge_blame(json.loads(order.notice.fields_json))
         elif body == "notice" and order.notice.event == "recovered":
@@ -78,9 +78,9 @@ class Referee:
             self._generation = None
         elif body == "form":
             self._judge_form(order)
-        elif body == "recall" and order.recall.closing and not self._is_closing:
+        elif body == "list_saved" and order.list_saved.closing and not self._is_closing:
             self._is_closing = True
-            self._judge_last_save(order.recall.salvage)
+            self._judge_last_save(order.list_saved.final_snapshot)
         elif body == "release":
             self._released = True
         elif body == "end":
@@ -90,29 +90,29 @@ class Referee:
         if notice.event == "fault" and json.loads(notice.fields_json)["kind"] == "result":
             self._heard_of_bad_state.add(agent.name)
 
-    def _note_roster(self, roster):
-        if roster.job != self._launch:  # nobody was left to tell of the last
-            self._launch, self._newest_group, self._released = roster.job, None, False
-        excused = {seat.agent for seat in self._seats if seat.vacant} if self._has_roster else self._ever_lost
-        self._seats, self._has_roster, self._owed = list(roster.seats), True, None
-        for seat in self._seats:
-            if seat.vacant:
-                heard_at = self._heard_at.get(seat.agent)
+    def _note_membership(self, membership):
+        if membership.job != self._launch:  # nobody was left to tell of the last
+            self._launch, self._newest_group, self._released = membership.job, None, False
+        excused = {slot.agent for slot in self._slots if slot.vacant} if self._has_membership else self._ever_lost
+        self._slots, self._has_membership, self._owed = list(membership.slots), True, None
+        for slot in self._slots:
+            if slot.vacant:
+                heard_at = self._heard_at.get(slot.agent)
                 is_gone = heard_at is None or self._job.clock.now - heard_at > self._setup.host_seconds
                 _require(
-                    is_gone or seat.agent in excused, NO_BYSTANDER, f"{seat.agent} is in touch, and loses its seat"
+                    is_gone or slot.agent in excused, NO_BYSTANDER, f"{slot.agent} is in touch, and loses its seat"
                 )
-                self._ever_lost.add(seat.agent)
-                self._written_off.update(self._job.agents[seat.agent].workers.values())
-                self._lost_hosts.add(seat.agent)
-                self._vacant_since.setdefault(seat.first_rank, self._job.clock.now)
+                self._ever_lost.add(slot.agent)
+                self._written_off.update(self._job.agents[slot.agent].workers.values())
+                self._lost_hosts.add(slot.agent)
+                self._vacant_since.setdefault(slot.first_rank, self._job.clock.now)
             else:
-                self._vacant_since.pop(seat.first_rank, None)
+                self._vacant_since.pop(slot.first_rank, None)
 
     def _judge_blame(self, fault):
         rank, kind = fault["rank"], fault["kind"]
         if kind == "host":
-            is_gone = any(seat.vacant and seat.agent == fault["host"] for seat in self._seats)
+            is_gone = any(slot.vacant and slot.agent == fault["host"] for slot in self._slots)
             _require(is_gone, NO_BYSTANDER, f"host {fault['host']} is in touch, and is called lost")
         elif kind == "result":
             self._state_is_doubted = True
@@ -132,94 +132,114 @@ class Referee:
         _require(is_new, ONE_GENERATION, f"generation {order.generation} is not above the last")
         if newest and order.generation <= newest.generation:
             self._newest_group = None
-        for seat in self._seats:
-            _require(not seat.vacant, ONE_GENERATION, f"{seat.agent} is counted as lost, and may be in the last group")
-            for rank, worker in job.agents[seat.agent].workers.items():
+        for slot in self._slots:
+            _require(not slot.vacant, ONE_GENERATION, f"{slot.agent} is counted as lost, and may be in the last group")
+            for rank, worker in job.agents[slot.agent].workers.items():
                 _require(not worker.group, ONE_GENERATION, f"rank {rank} is still in the last group")
-        self._require_mark(form.mark, self._newest_in_ranks(), "the ranks")
-        if not form.HasField("saved") and form.mark:
+        self._require_commit(form.commit_index, self._newest_in_ranks(), "the ranks")
+        if not form.HasField("saved") and form.commit_index:
             receivers = {transfer.receiver for transfer in form.transfers}
-            self._judge_holders(set(range(self._setup.world_size)) - receivers, form.mark)
+            self._judge_holders(set(range(self._setup.world_size)) - receivers, form.commit_index)
             return
-        self._require_mark(form.mark, snapshot := truth.newest_snapshot(job, self._seats), "a snapshot")
+        self._require_commit(form.commit_index, snapshot := truth.newest_snapshot(job, self._slots), "a snapshot")
         if not snapshot:  # docs/hosts.md puts a snapshot in memory first, even if the disk is ahead of it
-            self._require_mark(form.mark, truth.newest_checkpoint(job), "a checkpoint")
+            self._require_commit(form.commit_index, truth.newest_checkpoint(job), "a checkpoint")
 
-    def _judge_last_save(self, salvage):
+    def _judge_last_save(self, final_snapshot):
         job = self._job
-        job.seen["last save from the ranks"] += salvage.mark > 0
-        self._judge_holders(salvage.writers.values(), salvage.mark)
-        copies = (copy for rank in salvage.writers.values() for copy in self._copies_of(rank))
-        if salvage.mark and sum(copy.mark == salvage.mark and not copy.flaw for copy in copies) == len(salvage.writers):
-            self._owed = salvage.mark, job.clock.now
+        job.seen["last save from the ranks"] += final_snapshot.commit_index > 0
+        self._judge_holders(final_snapshot.writers.values(), final_snapshot.commit_index)
+        copies = (copy for rank in final_snapshot.writers.values() for copy in self._copies_of(rank))
+        if final_snapshot.commit_index and sum(
+            copy.commit_index == final_snapshot.commit_index and not copy.flaw for copy in copies
+        ) == len(final_snapshot.writers):
+            self._owed = final_snapshot.commit_index, job.clock.now
         if not self._released:
-            to_hand = max(salvage.mark, truth.newest_snapshot(job, self._seats), truth.newest_checkpoint(job))
-            self._require_mark(to_hand, self._newest_in_ranks(), "the ranks")
+            to_hand = max(
+                final_snapshot.commit_index, truth.newest_snapshot(job, self._slots), truth.newest_checkpoint(job)
+            )
+            self._require_commit(to_hand, self._newest_in_ranks(), "the ranks")
 
-    def _judge_holders(self, ranks, mark):
+    def _judge_holders(self, ranks, commit_index):
         for rank in ranks if self._state_is_doubted else ():
-            is_bad = any(copy.mark == mark and copy.flaw for copy in self._copies_of(rank))
-            _require(not is_bad, SOUND_STATE, f"rank {rank} is to go on with mark {mark}, which was found bad")
+            is_bad = any(copy.commit_index == commit_index and copy.flaw for copy in self._copies_of(rank))
+            _require(not is_bad, SOUND_STATE, f"rank {rank} is to go on with mark {commit_index}, which was found bad")
 
     def _copies_of(self, rank):
-        return next(self._job.agents[seat.agent].copies_of(rank) for seat in self._seats if rank in ranks_on(seat))
+        return next(self._job.agents[slot.agent].copies_of(rank) for slot in self._slots if rank in ranks_on(slot))
 
     def _judge_end(self, end):
         self._job.seen[f"exit code {end.exit_code}"] += 1
         waited = self._job.clock.now - min(self._vacant_since.values(), default=self._job.clock.now)
-        lacks_hosts = waited > self._setup.arrival_seconds or not self._has_roster
+        lacks_hosts = waited > self._setup.arrival_seconds or not self._has_membership
         has_cause = self._released or lacks_hosts or self._setup.max_restarts < AMPLE_RESTARTS
         _require(not end.exit_code or has_cause, ENDS, "it gives up, with hosts and retries to spare")
         _require(end.exit_code or self._released, ENDS, "it ends with code 0, and is not done")
         if self._owed and self._job.faults.last_at < self._owed[1]:
-            self._require_mark(truth.newest_checkpoint(self._job), self._owed[0], "the ranks")
+            self._require_commit(truth.newest_checkpoint(self._job), self._owed[0], "the ranks")
 
     def _newest_in_ranks(self, without=()):
         """Once some state is found bad, nobody can tell how far back the rest is sound."""
-        return truth.newest_in_ranks(self._job, self._seats, without) if self._bad_generation is None else 0
+        return truth.newest_in_ranks(self._job, self._slots, without) if self._bad_generation is None else 0
 
-    def _require_mark(self, mark, exists, where):
-        _require(mark >= exists, NO_LOST_STEP, f"the core chose mark {mark}, and mark {exists} is whole in {where}")
+    def _require_commit(self, commit_index, exists, where):
+        _require(
+            commit_index >= exists,
+            NO_LOST_STEP,
+            f"the core chose mark {commit_index}, and mark {exists} is whole in {where}",
+        )
 
     # What the hosts do
 
     def note_joined(self, worker):
         if not self._newest_group or worker.group.generation > self._newest_group.generation:
-            self._newest_group = worker.group if worker.agent.lineup.roster.job == self._launch else self._newest_group
+            self._newest_group = (
+                worker.group if worker.agent.placement.membership.job == self._launch else self._newest_group
+            )
 
     def note_commit(self, worker):
         is_current = worker.group is self._newest_group or worker in self._written_off
-        is_current |= worker.agent.lineup.roster.job != self._launch
+        is_current |= worker.agent.placement.membership.job != self._launch
         _require(is_current, ONE_GENERATION, f"rank {worker.rank} commits in generation {worker.group.generation}")
         if self._bad_generation is not None and worker.group.generation > self._bad_generation and not worker.live.flaw:
             self._bad_generation = None
 
-    def note_settled(self, worker, mark, passed):
+    def note_settled(self, worker, commit_index, passed):
         group = worker.group
-        if passed >= mark:
+        if passed >= commit_index:
             self._job.seen["split gate"] += 1
-            _require(group.voted >= mark, SOUND_STATE, f"rank {worker.rank} updates to mark {mark} without all votes")
+            _require(
+                group.voted >= commit_index,
+                SOUND_STATE,
+                f"rank {worker.rank} updates to mark {commit_index} without all votes",
+            )
             return
         for rank, member in group.members.items():
-            has_passed = group.passed.get(rank) == mark and member.agent.name not in self._lost_hosts
-            _require(not has_passed, NO_LOST_STEP, f"rank {worker.rank} drops mark {mark}, which rank {rank} passed")
+            has_passed = group.passed.get(rank) == commit_index and member.agent.name not in self._lost_hosts
+            _require(
+                not has_passed, NO_LOST_STEP, f"rank {worker.rank} drops mark {commit_index}, which rank {rank} passed"
+            )
 
-    def note_donated(self, worker, mark, copy, donor):
-        self.note_restored(worker, mark, copy, f"rank {donor}")
+    def note_donated(self, worker, commit_index, copy, donor):
+        self.note_restored(worker, commit_index, copy, f"rank {donor}")
         is_kin = self._setup.part_of(donor) == self._setup.part_of(worker.rank)
         _require(is_kin, SOUND_STATE, f"rank {worker.rank} gets another shard than its own")
-        has_own = truth.has_own_state(self._setup, worker.memory.slots, mark)
-        _require(has_own, SOUND_STATE, f"rank {worker.rank} lacks its own state of mark {mark}")
+        has_own = truth.has_own_state(self._setup, worker.memory.local_buffers, commit_index)
+        _require(has_own, SOUND_STATE, f"rank {worker.rank} lacks its own state of mark {commit_index}")
 
-    def note_restored(self, worker, mark, copy, source):
-        _require(copy and copy.mark == mark, SOUND_STATE, f"{source} has no whole mark {mark} for rank {worker.rank}")
+    def note_restored(self, worker, commit_index, copy, source):
+        _require(
+            copy and copy.commit_index == commit_index,
+            SOUND_STATE,
+            f"{source} has no whole mark {commit_index} for rank {worker.rank}",
+        )
         # State that is not finite is doubted only once the controller has been told.
         _require(copy.flaw in ("", NOT_FINITE), SOUND_STATE, f"rank {worker.rank} gets state that is {copy.flaw}")
 
     def note_saved(self, agent, snapshot):
         for rank, copy in snapshot.regions.items():
-            is_sound = copy.mark == snapshot.mark and not copy.flaw
-            _require(is_sound, SOUND_STATE, f"{agent.name} saves {copy} of rank {rank} as mark {snapshot.mark}")
+            is_sound = copy.commit_index == snapshot.commit_index and not copy.flaw
+            _require(is_sound, SOUND_STATE, f"{agent.name} saves {copy} of rank {rank} as mark {snapshot.commit_index}")
 
     def note_dismissed(self, workers):
         """The core may not itself destroy the last copy."""

@@ -17,7 +17,7 @@ def story_of(seed):
 
     def trace(now, who, what):
         if isinstance(who, Worker):
-            who, what = who.agent.name, f"  rank {who.rank} at mark {who.memory.mark}: {what}"
+            who, what = who.agent.name, f"  rank {who.rank} at mark {who.memory.commit_index}: {what}"
         if text := _describe(what):
             lines.append(f"{now:8.3f} {who:5} {text}")
 
@@ -35,19 +35,19 @@ def _describe(what):
     if not isinstance(what, pb.Order | pb.AgentMessage):
         return str(what)
     match what.WhichOneof("body"):
-        case None | "health" | "memo" | "sightings" | "look":
+        case None | "health" | "controller_state" | "probe_results" | "probe":
             return ""
         case "notice":
             return "" if what.notice.event in ("stage", "worker_started") else f"logs: {what.notice.sentence}"
         case "hello":
-            known = what.hello.recollection
-            ranks = {rank: pb.Standing.Name(standing) for rank, standing in sorted(known.ranks.items())}
-            return f"says: hello, with memo {known.memo.serial}, generation {known.generation} and ranks {ranks}"
-        case "roster":
-            return f"orders: roster {[seat.agent + ' (vacant)' * seat.vacant for seat in what.roster.seats]}"
-        case "recalled":
-            held = [f"mark {held.mark} of {sorted(held.sizes)}" for held in what.recalled.snapshots]
-            return f"says: recalled {what.recalled.serial}: {', '.join(held) or 'nothing'}"
+            known = what.hello.failover_record
+            ranks = {rank: pb.ProcessState.Name(process_state) for rank, process_state in sorted(known.ranks.items())}
+            return f"says: hello, with memo {known.controller_state.serial}, generation {known.generation} and ranks {ranks}"
+        case "membership":
+            return f"orders: roster {[slot.agent + ' (vacant)' * slot.vacant for slot in what.membership.slots]}"
+        case "saved_list":
+            held = [f"mark {held.commit_index} of {sorted(held.sizes)}" for held in what.saved_list.snapshots]
+            return f"says: recalled {what.saved_list.serial}: {', '.join(held) or 'nothing'}"
     brief = type(what).FromString(what.SerializeToString())
     if isinstance(brief, pb.Order):
         for name in ("peers", "incident") if brief.HasField("form") else ():

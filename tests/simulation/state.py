@@ -1,4 +1,4 @@
-"""Training state, reduced to its mark and to what is really wrong with it."""
+"""Training state, reduced to its commit index and to what is really wrong with it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,15 +9,15 @@ HALF_WRITTEN, DOUBTED, NOT_FINITE = "half-written", "on a failed device", "not f
 _SLOTS = 4
 
 
-def step_at(mark):
+def step_at(commit_index):
     """The first commit is the loop's start."""
-    return max(mark - 1, 0)
+    return max(commit_index - 1, 0)
 
 
 class Copy(NamedTuple):
     """A rank's shared state, live or in a snapshot. No report tells the core of the flaw."""
 
-    mark: int
+    commit_index: int
     flaw: str = ""
     size: int = 1
 
@@ -27,28 +27,33 @@ class Memory:
     """What the agent keeps of a rank, across its processes: the status page, the slots and the hand-over."""
 
     generation: int = 0
-    mark: int = 0
+    commit_index: int = 0
     passed: int = 0
     phase: int = pb.SETUP
-    beat: int = 0
+    heartbeat: int = 0
     steps: list = field(default_factory=list)  # committed since the last health report
-    slots: dict = field(default_factory=dict)  # by mark: whether the rank's own state is from after the update
+    local_buffers: dict = field(
+        default_factory=dict
+    )  # by commit index: whether the rank's own state is from after the update
     handover: list = field(default_factory=list)
 
-    def write_slot(self, mark, updated):
-        self.slots.pop(mark, None)
-        self.slots[mark] = updated
-        if len(self.slots) > _SLOTS:
-            del self.slots[next(iter(self.slots))]
+    def write_slot(self, commit_index, updated):
+        self.local_buffers.pop(commit_index, None)
+        self.local_buffers[commit_index] = updated
+        if len(self.local_buffers) > _SLOTS:
+            del self.local_buffers[next(iter(self.local_buffers))]
 
 
-def holdings(setup, rank, copies, slots):
+def holdings(setup, rank, copies, local_buffers):
     """As state/memory/copies.py has it."""
     part, effect = setup.part_of(rank), None if setup.personal_updates else 1
-    parts = [pb.Part(name=part, digests={"model": 1}, arrays={"model": 1})]
+    parts = [pb.PartSummary(name=part, digests={"model": 1}, arrays={"model": 1})]
     return pb.Ready(
-        copies=[pb.Copy(mark=copy.mark, step=step_at(copy.mark), parts=parts, effect=effect) for copy in copies],
-        own_marks=[mark for mark, updated in slots.items() if updated],
-        voted_marks=[mark for mark, updated in slots.items() if not updated],
-        needs={mark: pb.Needs(parts=[part]) for mark in slots} if part else None,
+        copies=[
+            pb.CopySummary(commit_index=copy.commit_index, step=step_at(copy.commit_index), parts=parts, effect=effect)
+            for copy in copies
+        ],
+        own_commits=[commit_index for commit_index, updated in local_buffers.items() if updated],
+        voted_commits=[commit_index for commit_index, updated in local_buffers.items() if not updated],
+        needs={commit_index: pb.NeededParts(parts=[part]) for commit_index in local_buffers} if part else None,
     )

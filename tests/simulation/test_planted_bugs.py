@@ -8,25 +8,25 @@ from simulation.referee import ENDS, NO_BYSTANDER, NO_LOST_STEP, ONE_GENERATION,
 from simulation.replay import story_of
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.detect.root_cause import Inquiry
+from rankguard.supervisor.detect.root_cause import RootCause
 from rankguard.supervisor.handlers import state_source
-from rankguard.supervisor.handlers.host_replacement import Vacancies
-from rankguard.supervisor.handlers.processes import Crew
-from rankguard.supervisor.job.state import Run
+from rankguard.supervisor.handlers.host_replacement import HostReplacement
+from rankguard.supervisor.handlers.processes import RankProcesses
+from rankguard.supervisor.job.state import JobState
 from rankguard.supervisor.policy.repair_plan import plan_repair
 
 SEEDS = range(500)
 
 
 def a_stop_keeps_the_generation(patch):
-    stop_all = Crew.stop_all
+    stop_all = RankProcesses.stop_all
 
-    def buggy(crew):
-        out, generation = crew._run.out, crew._run.generation
-        stop_all(crew)
+    def buggy(processes):
+        out, generation = processes._run.out, processes._run.generation
+        stop_all(processes)
         out.generation = out._orders[-1].generation = generation
 
-    patch.setattr(Crew, "stop_all", buggy)
+    patch.setattr(RankProcesses, "stop_all", buggy)
 
 
 def the_next_rank_donates_whatever_it_has(patch):
@@ -41,39 +41,39 @@ def the_next_rank_donates_whatever_it_has(patch):
 
 
 def bad_state_is_not_rolled_back(patch):
-    patch.setattr(state_source.Sourcing, "note_bad_state", lambda _: None)
+    patch.setattr(state_source.StateSource, "note_bad_state", lambda _: None)
 
 
-def the_last_rank_to_halt_settles_the_gate(patch):
-    note_halted = Run.note_halted
+def the_last_rank_to_halt_settles_the_vote(patch):
+    note_halted = JobState.note_halted
 
     def buggy(run, rank, passed):
         if rank.number in run.round.unhalted:
             run.round.passed = 0
         note_halted(run, rank, passed)
 
-    patch.setattr(Run, "note_halted", buggy)
+    patch.setattr(JobState, "note_halted", buggy)
 
 
 def the_first_to_complain_is_blamed(patch):
-    accuse = Inquiry.accuse
+    accuse = RootCause.accuse
 
-    def buggy(inquiry, symptom):
-        is_first = not inquiry.heard
-        return accuse(inquiry, symptom) or is_first
+    def buggy(root_cause, symptom):
+        is_first = not root_cause.heard
+        return accuse(root_cause, symptom) or is_first
 
-    patch.setattr(Inquiry, "accuse", buggy)
+    patch.setattr(RootCause, "accuse", buggy)
 
 
 def a_new_host_starts_no_ranks(patch):
-    patch.setattr(Vacancies, "note_seated", lambda *_: None)
+    patch.setattr(HostReplacement, "note_seated", lambda *_: None)
 
 
 BUGS = {
     a_stop_keeps_the_generation: ONE_GENERATION,
     the_next_rank_donates_whatever_it_has: SOUND_STATE,
     bad_state_is_not_rolled_back: SOUND_STATE,
-    the_last_rank_to_halt_settles_the_gate: NO_LOST_STEP,
+    the_last_rank_to_halt_settles_the_vote: NO_LOST_STEP,
     the_first_to_complain_is_blamed: NO_BYSTANDER,
     a_new_host_starts_no_ranks: ENDS,
 }

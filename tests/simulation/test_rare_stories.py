@@ -22,7 +22,9 @@ class OnlySparesAreLeft:
         self._job, self._strikes = job, {(0, 2): self._kill, (1, 3): self._add_spare}
 
     def note_moment(self, moment, worker=None):
-        if moment == "step" and (strike := self._strikes.pop((worker.group.generation, worker.memory.mark), None)):
+        if moment == "step" and (
+            strike := self._strikes.pop((worker.group.generation, worker.memory.commit_index), None)
+        ):
             self.last_at = self._job.clock.now
             self._job.clock.after(0.0001, strike, worker)
 
@@ -40,7 +42,7 @@ class OnlySparesAreLeft:
 
     def _lose_once_it_has_heard(self, earlier):
         job = self._job
-        if not any(agent.lineup.roster.seats for agent in job.agents.values() if agent not in earlier):
+        if not any(agent.placement.membership.slots for agent in job.agents.values() if agent not in earlier):
             job.clock.after(0.0001, self._lose_once_it_has_heard, earlier)
             return
         job.controller.crash()

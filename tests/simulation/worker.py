@@ -12,8 +12,8 @@ from rankguard.proto.constants import snapshot_id
 
 _ECHO = from_exception(RuntimeError("Connection closed by peer"))
 _INTERRUPTIBLE = ("rebuild group", "resume", "step")
-_PAGE_PHASES = {"step": pb.STEP, "gate": pb.GATE, "update": pb.UPDATE, "tail": pb.TAIL, "snapshot": pb.SAVING}
-_PAGE_PHASES |= {"finished": pb.GATE, "clean": pb.RECOVERY}
+_PAGE_PHASES = {"step": pb.STEP, "gate": pb.VOTE, "update": pb.UPDATE, "tail": pb.TAIL, "snapshot": pb.SAVING}
+_PAGE_PHASES |= {"finished": pb.VOTE, "clean": pb.RECOVERY}
 _TRIAL_STEPS = 2
 _STUCK_SECONDS, _STUCK_SHARE = 5.0, 0.03
 
@@ -43,7 +43,7 @@ class Worker(Process):
         """Those that the worker takes to be whole."""
         if self.live is None:
             return self.kept
-        return [copy for copy in (self._intact and self.live, self._undo) if copy and copy.mark]
+        return [copy for copy in (self._intact and self.live, self._undo) if copy and copy.commit_index]
 
     def die(self, quietly=False):
         self.alive = False
@@ -52,11 +52,11 @@ class Worker(Process):
 
     def fail(self, fault):
         if fault.kind == "device":
-            self.live, self._undo = Copy(self.memory.mark, DOUBTED), None
+            self.live, self._undo = Copy(self.memory.commit_index, DOUBTED), None
             self.kept, self.unfit = [], fault.sticky
         self.throw(Failure(fault))
 
-    # The side thread
+    # The monitor thread
 
     def _obey(self, order):
         if not self.alive:
@@ -67,7 +67,7 @@ class Worker(Process):
         else:
             self._orders.append(order)
         if body == "form":
-            self._settle, memory.passed, memory.generation = None, order.form.mark, order.generation
+            self._settle, memory.passed, memory.generation = None, order.form.commit_index, order.generation
         elif body == "stop":
             self.stopping, memory.generation = True, order.generation
             self._send(halted=pb.Halted(passed=memory.passed))
@@ -82,13 +82,13 @@ class Worker(Process):
 
     def _report(self, fault):
         if fault and (fault.kind == "device" or not self.stopping):
-            told = pb.Fault(step=step_at(self.memory.mark))
+            told = pb.Fault(step=step_at(self.memory.commit_index))
             told.MergeFrom(fault)
             self._send(fault=told)
 
     def _reached(self, stage):
         if stage == pb.STOP or not self.stopping:
-            self._send(reached=pb.Reached(stage=stage))
+            self._send(reached=pb.StageDone(stage=stage))
 
     # The main thread
 
@@ -111,7 +111,7 @@ class Worker(Process):
         self.agent.note_exit(self, 0)
 
     def _await_form(self):
-        ready = holdings(self._setup, self.rank, self.kept, self.memory.slots)
+        ready = holdings(self._setup, self.rank, self.kept, self.memory.local_buffers)
         ready.peer_port = self.port = next(self._job.ports)
         ready.pristine, ready.loops_begun = self._pristine, self._loops_begun
         self._enter("ready")
@@ -122,10 +122,12 @@ class Worker(Process):
 
     def _attempt(self, order):
         form, memory = order.form, self.memory
-        self.kept = [copy for copy in self.kept if copy.mark <= form.mark and not form.HasField("saved")]
-        memory.mark, memory.phase = form.mark, pb.SETUP
-        if not form.mark:
-            memory.slots.clear()
+        self.kept = [
+            copy for copy in self.kept if copy.commit_index <= form.commit_index and not form.HasField("saved")
+        ]
+        memory.commit_index, memory.phase = form.commit_index, pb.SETUP
+        if not form.commit_index:
+            memory.local_buffers.clear()
         self.group = self._job.group_for(order)
         self.group.members[self.rank] = self
         self._check()
@@ -142,12 +144,12 @@ class Worker(Process):
         yield self._spend("resume", 0.05)
         self.live, self._intact, self._undo, self.kept, memory.handover = copy, True, None, [], []
         self._loops_begun = 1
-        if form.mark:
-            self._write_slot(form.mark, True)
+        if form.commit_index:
+            self._write_slot(form.commit_index, True)
         yield from self._meet(("muster",))
         self._reached(pb.RESUME)
-        while step_at(memory.mark) < self._setup.steps:
-            yield from self._errands()
+        while step_at(memory.commit_index) < self._setup.steps:
+            yield from self._actions()
             yield from self._step()
         if self._setup.checkpoint_steps and self._checkpoint_step < self._setup.steps:
             yield from self._snapshot(to_disk=True)
@@ -157,62 +159,71 @@ class Worker(Process):
             raise Failure
 
     def _repair(self, form):
-        referee, own = self._job.referee, next((copy for copy in self.kept if copy.mark == form.mark), None)
+        referee, own = (
+            self._job.referee,
+            next((copy for copy in self.kept if copy.commit_index == form.commit_index), None),
+        )
         self.group.offers[self.rank] = own
         yield self._spend("repair", 0.05)
         if form.HasField("saved"):
-            depot = self._job.agent_at(form.saved.images[self.rank].depot)
-            own = self.agent.vault.image(form.saved, self.rank) or depot.vault.image(form.saved, self.rank)
-            if not (own or depot.alive):
+            snapshot_server = self._job.agent_at(form.saved.rank_files[self.rank].snapshot_server)
+            own = self.agent.vault.rank_file(form.saved, self.rank) or snapshot_server.vault.rank_file(
+                form.saved, self.rank
+            )
+            if not (own or snapshot_server.alive):
                 raise Failure(_ECHO)
-            referee.note_restored(self, form.mark, own, "saved state")
-            self.memory.slots = {form.mark: True}
+            referee.note_restored(self, form.commit_index, own, "saved state")
+            self.memory.local_buffers = {form.commit_index: True}
             return own
-        if not form.mark:
+        if not form.commit_index:
             return Copy(0)
         yield from self._meet(("transfers",))
         donor = next((transfer.donor for transfer in form.transfers if transfer.receiver == self.rank), self.rank)
         own = self.group.offers[donor]
-        referee.note_donated(self, form.mark, own, donor)
-        self.kept = [own, *(older for older in self.kept if older.mark < form.mark)]
+        referee.note_donated(self, form.commit_index, own, donor)
+        self.kept = [own, *(older for older in self.kept if older.commit_index < form.commit_index)]
         return own
 
     def _step(self):
-        mark, memory = self.memory.mark + 1, self.memory
+        commit_index, memory = self.memory.commit_index + 1, self.memory
         self._check()
         yield self._spend("step", 0.2)
-        self._write_slot(mark, False)
-        yield from self._gate(mark)
+        self._write_slot(commit_index, False)
+        yield from self._vote(commit_index)
         before = self.live
-        may_undo = self._setup.personal_updates or step_at(before.mark) < _TRIAL_STEPS
-        self.live, self._undo, self._intact = Copy(mark, HALF_WRITTEN), before if may_undo else None, False
+        may_undo = self._setup.personal_updates or step_at(before.commit_index) < _TRIAL_STEPS
+        self.live, self._undo, self._intact = Copy(commit_index, HALF_WRITTEN), before if may_undo else None, False
         yield self._spend("update", 0.03)
-        self.live, self._intact, memory.mark = Copy(mark, before.flaw or self.group.poison_at(mark)), True, mark
-        self._write_slot(mark, True)
-        memory.steps += [step_at(before.mark)] * (mark > 1)
+        self.live, self._intact, memory.commit_index = (
+            Copy(commit_index, before.flaw or self.group.poison_at(commit_index)),
+            True,
+            commit_index,
+        )
+        self._write_slot(commit_index, True)
+        memory.steps += [step_at(before.commit_index)] * (commit_index > 1)
         self._job.referee.note_commit(self)
         yield self._spend("tail", 0.01)
 
-    def _gate(self, mark):
+    def _vote(self, commit_index):
         self._enter("gate")
         try:
-            yield from self._meet(("gate", mark))
+            yield from self._meet(("gate", commit_index))
         except Failure as failure:  # others may have passed, so it keeps its gradients and asks
             self._report(failure.fault)
             self.in_doubt = True
             while not self._settle:
                 yield
             self.in_doubt = False
-            self._job.referee.note_settled(self, mark, self._settle.passed)
-            if self._settle.passed < mark:
+            self._job.referee.note_settled(self, commit_index, self._settle.passed)
+            if self._settle.passed < commit_index:
                 raise Failure from None
-        self.memory.passed = self.group.passed[self.rank] = mark
+        self.memory.passed = self.group.passed[self.rank] = commit_index
 
-    def _errands(self):
-        setup, step = self._setup, step_at(self.memory.mark)
+    def _actions(self):
+        setup, step = self._setup, step_at(self.memory.commit_index)
         to_disk = _is_due(setup.checkpoint_steps, max(self._checkpoint_step, 0), step)
         first = (setup.snapshot_steps or setup.checkpoint_steps) and self._snapshot_step < 0
-        if self.memory.mark and (to_disk or first or _is_due(setup.snapshot_steps, self._snapshot_step, step)):
+        if self.memory.commit_index and (to_disk or first or _is_due(setup.snapshot_steps, self._snapshot_step, step)):
             yield from self._snapshot(to_disk)
 
     def _snapshot(self, to_disk):
@@ -227,7 +238,7 @@ class Worker(Process):
             secured = yield from self._meet(("snapshot", self._snapshots), vault.secured)
             common = secured[0] if len(set(secured)) == 1 else -1
         vault.take(self._snapshots, self.rank, self.live, to_disk, common)
-        self._snapshot_step = step_at(self.memory.mark)
+        self._snapshot_step = step_at(self.memory.commit_index)
         self._checkpoint_step = self._snapshot_step if to_disk else self._checkpoint_step
 
     def _stick(self):
@@ -275,8 +286,8 @@ class Worker(Process):
         if self.stopping:
             raise Failure
 
-    def _write_slot(self, mark, updated):
-        self.memory.write_slot(mark, updated)
+    def _write_slot(self, commit_index, updated):
+        self.memory.write_slot(commit_index, updated)
         self.agent.vault.mirror_soon()
 
     def _enter(self, phase):

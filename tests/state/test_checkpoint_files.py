@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load_file
 
 import rankguard
-from rankguard.state.disk.checkpoint_files import clear_receipts, read_checkpoint, seal, write_images
+from rankguard.state.disk.checkpoint_files import clear_receipts, read_checkpoint, seal, write_rank_files
 from rankguard.state.disk.folder import Folder
 from rankguard.state.disk.manifest import Lineage
 from rankguard.state.format.finite import not_finite
-from rankguard.state.format.rank_file import Contents, Image, Notes
+from rankguard.state.format.rank_file import Contents, Notes, RankFile
 from rankguard.state.format.tree import pack
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.files import Location
@@ -27,19 +27,19 @@ from rankguard.worker.frameworks.torch.state.tensors import host_tensors
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def images_of(items, step=1, ranks=2):
+def rank_files_of(items, step=1, ranks=2):
     packed = {key: pack(value, host_tensors()) for key, value in items.items()}
 
-    def image(rank):
+    def rank_file(rank):
         contents = Contents(step + 1, step, 0, ranks, Notes([key for key in items if key != "history"]))
-        return np.concatenate(Image.of_rank(rank, contents, packed, {"random": b"%d" % rank}).pieces())
+        return np.concatenate(RankFile.of_rank(rank, contents, packed, {"random": b"%d" % rank}).pieces())
 
-    return [image(rank) for rank in range(ranks)]
+    return [rank_file(rank) for rank in range(ranks)]
 
 
-def write_checkpoint(draft, images, step):
-    write_images(draft, dict(enumerate(images)))
-    assert seal(draft, step, len(images), "launch-1", Lineage())
+def write_checkpoint(draft, rank_files, step):
+    write_rank_files(draft, dict(enumerate(rank_files)))
+    assert seal(draft, step, len(rank_files), "launch-1", Lineage())
     clear_receipts(draft)
 
 
@@ -48,7 +48,7 @@ def save(path, step, keep=3, items=None):
     draft = folder.draft(step, "launch-1")
     (draft / "user").mkdir(parents=True)
     (draft / "user/notes.txt").write_text("mine")
-    write_checkpoint(draft, images_of(items or {"w": torch.full([3], float(step))}, step), step)
+    write_checkpoint(draft, rank_files_of(items or {"w": torch.full([3], float(step))}, step), step)
     return publish(folder, draft, step, keep)
 
 
@@ -91,7 +91,7 @@ def test_every_byte_is_checksummed(tmp_path):
             with pytest.raises(rankguard.CheckpointError):
                 read_checkpoint(path)
         file.write_bytes(whole)
-    assert read_checkpoint(path).image(0).contents.step == 1
+    assert read_checkpoint(path).rank_file(0).contents.step == 1
 
 
 @pytest.mark.parametrize("link", [None, "step_00000001", "nowhere"])
@@ -146,7 +146,7 @@ def test_retention_spares_what_was_just_written_and_what_is_not_ours(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
-    images, found = images_of({"w": torch.full([3], 2.0)}, step=2), []
+    rank_files, found = rank_files_of({"w": torch.full([3], 2.0)}, step=2), []
     calls = {"open", "write", "flush", "fsync", "mkdir", "rename", "replace", "symlink", "unlink", "rmdir", "close"}
     for fatal in count():
         folder = Folder(tmp_path / str(fatal))
@@ -160,12 +160,12 @@ def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
 
             try:
                 sys.setprofile(strike)
-                write_checkpoint(draft := folder.draft(2, "launch-2"), images, 2)
+                write_checkpoint(draft := folder.draft(2, "launch-2"), rank_files, 2)
                 publish(folder, draft, 2, keep=1)
             finally:
                 os._exit(0)
         killed = os.waitpid(writer, 0)[1]
-        assert [read_checkpoint(path).image(0).contents.step for path in folder.checkpoints()] in ([1], [2, 1], [2])
+        assert [read_checkpoint(path).rank_file(0).contents.step for path in folder.checkpoints()] in ([1], [2, 1], [2])
         assert rankguard.load(folder.path / "latest")["w"][0] in (1, 2)
         found.append(int(rankguard.load(folder.path)["w"][0]))
         folder.sweep()
@@ -181,7 +181,7 @@ def test_what_is_not_finite_is_found(dtype, value):
     tensor = torch.full([300_000], torch.finfo(dtype).min, dtype=torch.float64)
     tensor[-1] = value or 0
     items = {"best": torch.tensor(torch.inf), "history": [torch.tensor(torch.nan)], "model": {"w": tensor.to(dtype)}}
-    found = [name for image in images_of(items) for name in not_finite(Image.parse(image))]
+    found = [name for rank_file in rank_files_of(items) for name in not_finite(RankFile.parse(rank_file))]
     assert found == ["item/model/w"] * bool(value)
 
 

@@ -10,24 +10,26 @@ from rankguard.state.disk import checkpoint_files, manifest
 from rankguard.state.disk.folder import Folder, enclosing_checkpoint
 from rankguard.state.disk.lineage import Resumption
 from rankguard.state.disk.manifest import Lineage, Manifest, ShardTable, Stamp, read_manifest
-from rankguard.state.format.rank_file import Contents, Image, Notes
+from rankguard.state.format.rank_file import Contents, Notes, RankFile
 from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import pack
 from rankguard.worker.frameworks.interface import host_arrays
 
 
-def image_of(step, rank=0, ranks=1, shard=None):
+def rank_file_of(step, rank=0, ranks=1, shard=None):
     packed = pack({"w": np.full(4, step)}, host_arrays("numpy"))
-    image = Image.of_rank(rank, Contents(step + 1, step, 0, ranks, Notes([], framework="numpy")), {"x": packed}, {})
+    rank_file = RankFile.of_rank(
+        rank, Contents(step + 1, step, 0, ranks, Notes([], framework="numpy")), {"x": packed}, {}
+    )
     if shard:
-        image.contents.shards["item/x/w"] = (*shard, [8])
-    return np.concatenate(image.pieces())
+        rank_file.contents.shards["item/x/w"] = (*shard, [8])
+    return np.concatenate(rank_file.pieces())
 
 
 def save(path, step, launch="first", lineage=None, keep=9):
     folder = Folder(path)
     draft = folder.draft(step, origin := f"{launch}-{step}")
-    checkpoint_files.write_images(draft, {0: image_of(step)})
+    checkpoint_files.write_rank_files(draft, {0: rank_file_of(step)})
     assert checkpoint_files.seal(draft, step, 1, origin, lineage or Lineage())
     final = folder.publish(draft, step)
     folder.move_link()
@@ -135,6 +137,6 @@ def test_what_cannot_be_read_back_is_not_published(tmp_path, monkeypatch):
 
 def test_a_shard_that_its_writer_left_out_is_missed(tmp_path):
     shards = [Shard((), (1,), [[[4, 8]]]), Shard((), (0,), [[[0, 4]]])]  # each rank takes the other's for its own
-    checkpoint_files.write_images(tmp_path, {rank: image_of(1, rank, 2, shards[rank]) for rank in range(2)})
+    checkpoint_files.write_rank_files(tmp_path, {rank: rank_file_of(1, rank, 2, shards[rank]) for rank in range(2)})
     with pytest.raises(rankguard.CheckpointError, match="was to write a shard of item/x/w"):
         checkpoint_files.seal(tmp_path, 1, 2, "launch-1", Lineage())

@@ -12,8 +12,8 @@ import pytest
 from rankguard.errors import UsageError
 from rankguard.launcher.snapshots.regions import Regions
 from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.files import ArenaFiles, ArenaLink, FileLimitError, new_slot_files
-from rankguard.state.memory.local_buffers import Moment, Slots
+from rankguard.state.memory.files import ArenaFiles, ArenaLink, FileLimitError, new_local_buffer_files
+from rankguard.state.memory.local_buffers import LocalBuffers, Moment
 
 LIMIT = 1_000_000
 
@@ -28,16 +28,16 @@ def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_each_image_may_be_as_large_as_the_limit():
-    images = [os.urandom(size) for size in (10, LIMIT, 5000, LIMIT - 1, 70_000, 70_000, LIMIT)]
+def test_each_rank_file_may_be_as_large_as_the_limit():
+    rank_files = [os.urandom(size) for size in (10, LIMIT, 5000, LIMIT - 1, 70_000, 70_000, LIMIT)]
     with limited():
         regions = Regions(ArenaFiles())
-        taken = [regions.take(0, len(image)) for image in images]
-        for region, image in zip(taken, images, strict=True):
-            region.write(0, image)
+        taken = [regions.take(0, len(rank_file)) for rank_file in rank_files]
+        for region, rank_file in zip(taken, rank_files, strict=True):
+            region.write(0, rank_file)
         with pytest.raises(FileLimitError, match=r"a file of 1,000,001 bytes.* is 1,000,000.*ulimit -f"):
             regions.take(0, LIMIT + 1)
-    assert [region.view().tobytes() for region in taken] == images
+    assert [region.view().tobytes() for region in taken] == rank_files
 
 
 def test_a_region_that_the_state_has_outgrown_gives_its_memory_back():
@@ -63,23 +63,23 @@ def test_a_worker_gets_its_region_after_a_question_that_was_cut_short():
 
 
 def test_rank_local_state_may_nearly_fill_the_limit_and_passes_to_another_host():
-    slots, other = Slots(new_slot_files()), Slots(new_slot_files())
-    states = {mark: {"state": os.urandom(LIMIT - 100)} for mark in range(1, 5)}
+    local_buffers, other = LocalBuffers(new_local_buffer_files()), LocalBuffers(new_local_buffer_files())
+    states = {commit_index: {"state": os.urandom(LIMIT - 100)} for commit_index in range(1, 5)}
     with limited():
-        for mark, leaves in states.items():
-            slots.write(mark, Moment.TOP, leaves)
+        for commit_index, leaves in states.items():
+            local_buffers.write(commit_index, Moment.TOP, leaves)
         for index in [*range(500), 7]:
-            slots.write_milestone(index, {"generator": os.urandom(1000)})
-        other.take_over(slots.export())
+            local_buffers.write_milestone(index, {"generator": os.urandom(1000)})
+        other.take_over(local_buffers.export())
         with pytest.raises(UsageError, match="ulimit -f"):
-            slots.write(5, Moment.TOP, {"state": bytes(LIMIT)})
-    assert {mark: other.read(mark)[1] for mark in other.scan()} == states
-    assert other.milestones(498) == slots.milestones(498) and len(other.milestones(498)) == 500
+            local_buffers.write(5, Moment.TOP, {"state": bytes(LIMIT)})
+    assert {commit_index: other.read(commit_index)[1] for commit_index in other.scan()} == states
+    assert other.milestones(498) == local_buffers.milestones(498) and len(other.milestones(498)) == 500
 
 
 def test_a_torn_milestone_is_replaced_by_the_next():
-    Slots(fds := new_slot_files()).write_milestone(0, {"a": b"first"})
-    Slots(fds).write_milestone(0, {"a": b"\xff" * 900})
+    LocalBuffers(fds := new_local_buffer_files()).write_milestone(0, {"a": b"first"})
+    LocalBuffers(fds).write_milestone(0, {"a": b"\xff" * 900})
     os.ftruncate(fds[-1], os.fstat(fds[-1]).st_size - 1)
-    Slots(fds).write_milestone(1, {"a": b"next"})
-    assert Slots(fds).milestones(0) == {"milestone/0/a": b"first", "milestone/1/a": b"next"}
+    LocalBuffers(fds).write_milestone(1, {"a": b"next"})
+    assert LocalBuffers(fds).milestones(0) == {"milestone/0/a": b"first", "milestone/1/a": b"next"}

@@ -21,8 +21,8 @@ from rankguard.state.disk.manifest import (
     Manifest,
     ShardTable,
     Stamp,
-    image_name,
     manifest_bytes,
+    rank_file_name,
     read_manifest,
 )
 
@@ -63,7 +63,9 @@ def read(data):
 
 stamps = st.builds(Stamp, st.integers(0, 2**60), st.text("0123456789abcdef", min_size=32, max_size=32))
 manifests = st.builds(
-    lambda step, origin, images: Manifest(step, len(images), {image_name(r): s for r, s in enumerate(images)}, origin),
+    lambda step, origin, rank_files: Manifest(
+        step, len(rank_files), {rank_file_name(r): s for r, s in enumerate(rank_files)}, origin
+    ),
     st.integers(0, 2**60),
     st.text(),
     st.lists(stamps, min_size=1, max_size=4),
@@ -88,14 +90,14 @@ def test_a_manifest_reads_back_and_any_damage_shows(manifest, data):
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 keys = st.sampled_from(["bytes", "xxh3_128", "rank_0.safetensors", "../up", "/root", "nul\0"])
 values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=6)
-ONE = Manifest(1, 1, {image_name(0): Stamp(1, "0")}, "")
+ONE = Manifest(1, 1, {rank_file_name(0): Stamp(1, "0")}, "")
 
 
 @seeded
 @given(st.sampled_from(["format_version", "step", "world_size", "origin", "files"]), values)
 @example("step", float("inf"))
 @example("step", -1)
-@example("files", {image_name(0): {"bytes": "1", "xxh3_128": None}})
+@example("files", {rank_file_name(0): {"bytes": "1", "xxh3_128": None}})
 def test_a_manifest_with_a_right_checksum_is_still_checked(key, value):
     document = json.loads(written(ONE)) | {key: value}
     del document["checksum"]
@@ -103,8 +105,8 @@ def test_a_manifest_with_a_right_checksum_is_still_checked(key, value):
     with contextlib.suppress(CheckpointError):
         manifest = read(b'{"checksum": "%s",%s' % (xxhash.xxh3_128_hexdigest(rest).encode(), rest))
         assert manifest.step >= 0
-        assert image_name(manifest.world_size - 1) in manifest.files
-        assert all(type(stamp.bytes) is int and name == image_name(0) for name, stamp in manifest.files.items())
+        assert rank_file_name(manifest.world_size - 1) in manifest.files
+        assert all(type(stamp.bytes) is int and name == rank_file_name(0) for name, stamp in manifest.files.items())
 
 
 messages = st.lists(

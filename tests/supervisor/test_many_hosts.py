@@ -23,11 +23,11 @@ def test_each_further_host_costs_a_few_messages():
     assert large - small < 100 * 15
 
 
-def test_all_get_their_seats_and_the_first_hears_of_every_rank():
+def test_all_get_their_slots_and_the_first_hears_of_every_rank():
     sent = start(100)
-    for body in ("memo", "start"):
+    for body in ("controller_state", "start"):
         assert [len(agents) for order, agents in sent if order.HasField(body)] == [100]
-    assert [len(agents) for order, agents in sent if order.roster.seats] == [100]
+    assert [len(agents) for order, agents in sent if order.membership.slots] == [100]
     assert [agents for order, agents in sent if order.notice.event == "worker_started"][1:] == [
         ["0", str(node)] for node in range(1, 100)
     ]

@@ -1,7 +1,7 @@
 """Runs the scripts in scenarios/ against the controller's core.
 
 Lines that start with `>` are inputs, and the indented lines below each are what the core must answer.
-With REWRITE=1 those are written anew. After `train to step N` the job stands at mark N+1.
+With REWRITE=1 those are written anew. After `train to step N` the job stands at commit index N+1.
 """
 
 import os
@@ -14,7 +14,7 @@ import pytest
 from rankguard.common.modes import modes_from
 from rankguard.faults.classify import from_exception
 from rankguard.faults.exits import from_exit
-from rankguard.launcher.controller.failover_record import Recollection
+from rankguard.launcher.controller.failover_record import FailoverRecorder
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import PROTOCOL
 from rankguard.supervisor.core import Core
@@ -28,7 +28,7 @@ def numbers(text):
 
 class Player:
     def __init__(self):
-        self.core, self.now, self.step, self.mark, self.beat = Core(), 0.0, 0, 0, 0
+        self.core, self.now, self.step, self.commit_index, self.heartbeat = Core(), 0.0, 0, 0, 0
         self.orders, self.disk_is = [], "fine"
         self.agents, self.homes, self.hellos = {}, {}, {}  # their recollections, each rank's agent, and their Hellos
         self.held, self.mute = {}, set()  # by agent, its snapshots; and those that hear and say nothing
@@ -72,25 +72,25 @@ class Player:
             self.cut_after[agent] -= 1
             if self.cut_after[agent] < 0:
                 return
-        recollection, ranks = self.agents[agent], [rank for rank, home in self.homes.items() if home == agent]
-        idle = [rank for rank in ranks if not recollection.is_working(rank)]
-        recollection.note_order(order)
-        for seat in order.roster.seats:
-            if seat.agent == agent and not ranks:
-                recollection.note_seated(ranks := range(seat.first_rank, seat.first_rank + seat.size))
+        failover_record, ranks = self.agents[agent], [rank for rank, home in self.homes.items() if home == agent]
+        idle = [rank for rank in ranks if not failover_record.is_working(rank)]
+        failover_record.note_order(order)
+        for slot in order.membership.slots:
+            if slot.agent == agent and not ranks:
+                failover_record.note_assigned(ranks := range(slot.first_rank, slot.first_rank + slot.size))
                 self.homes |= dict.fromkeys(ranks, agent)
         if order.HasField("stop") and len(self.agents) > 1:
             for rank in idle:
-                yield from ((agent, {"report": r}) for r in recollection.answer_to_stop(rank, self.mark))
-        elif order.HasField("recall"):
+                yield from ((agent, {"report": r}) for r in failover_record.answer_to_stop(rank, self.commit_index))
+        elif order.HasField("list_saved"):
             yield (
                 agent,
                 {
-                    "recalled": pb.Recalled(
-                        serial=order.recall.serial,
-                        snapshots=self.shelf(agent, order),
-                        wanted_mark=int(self.disk_is in ("full", "read-only")),
-                        error="it is damaged" if self.disk_is == "damaged" and order.recall.from_disk else "",
+                    "saved_list": pb.SavedList(
+                        serial=order.list_saved.serial,
+                        snapshots=self.store(agent, order),
+                        wanted_commit=int(self.disk_is in ("full", "read-only")),
+                        error="it is damaged" if self.disk_is == "damaged" and order.list_saved.from_disk else "",
                     )
                 },
             )
@@ -99,20 +99,30 @@ class Player:
             destination = order.persist.destination
             works = self.disk_is == "fine" or (self.disk_is == "read-only" and destination == pb.LOG_FOLDER)
             path = "logs/ckpt" if destination else ""
-            written = pb.Written(mark=held.mark, step=held.step, path=path, destination=destination) if works else None
+            written = (
+                pb.WrittenCheckpoint(commit_index=held.commit_index, step=held.step, path=path, destination=destination)
+                if works
+                else None
+            )
             yield agent, {"persisted": pb.Persisted(written=written)}
-        for rank in order.ranks if order.HasField("stand_in") else ():
+        for rank in order.ranks if order.HasField("report_from_memory") else ():
             for body in (
-                {"halted": pb.Halted(passed=self.mark)},
-                {"ready": pb.Ready(own_marks=[self.mark], stand_in=True)},
+                {"halted": pb.Halted(passed=self.commit_index)},
+                {"ready": pb.Ready(own_commits=[self.commit_index], report_from_memory=True)},
             ):
                 yield agent, {"report": pb.Report(rank=rank, generation=order.generation, **body)}
 
-    def shelf(self, agent, order):
-        alone_at_the_end = order.recall.closing and len(self.agents) == 1  # it always has some snapshot
-        if mark := order.recall.salvage.mark or alone_at_the_end * max(self.mark, 1):
+    def store(self, agent, order):
+        alone_at_the_end = order.list_saved.closing and len(self.agents) == 1  # it always has some snapshot
+        if commit_index := order.list_saved.final_snapshot.commit_index or alone_at_the_end * max(self.commit_index, 1):
             return [
-                pb.Held(id=10**6, mark=mark, step=self.step, images=len(self.ranks), sizes=dict.fromkeys(self.ranks, 1))
+                pb.HeldSnapshot(
+                    id=10**6,
+                    commit_index=commit_index,
+                    step=self.step,
+                    rank_files=len(self.ranks),
+                    sizes=dict.fromkeys(self.ranks, 1),
+                )
             ]
         return self.held.get(agent, [])
 
@@ -125,11 +135,17 @@ class Player:
         self.send(self.homes[rank], report=report)
 
     def health(self, rank, **fields):
-        self.beat += 1
-        known = {"generation": self.core.run.generation, "mark": self.mark, "step": self.step, "phase": pb.STEP}
+        self.heartbeat += 1
+        known = {
+            "generation": self.core.run.generation,
+            "commit_index": self.commit_index,
+            "step": self.step,
+            "phase": pb.STEP,
+        }
         known |= {"warm_steps": self.step, "before_update": True}
         self.send(
-            self.homes[rank], health=pb.HealthBatch(ranks=[pb.Health(rank=rank, beat=self.beat, **(known | fields))])
+            self.homes[rank],
+            health=pb.HealthBatch(ranks=[pb.Health(rank=rank, heartbeat=self.heartbeat, **(known | fields))]),
         )
 
     # Inputs about the whole job
@@ -160,7 +176,7 @@ class Player:
             max_restarts=max_restarts and int(max_restarts),
             uses_api=api == "yes",
             arrival_seconds=float(time_out),
-            patience=pb.Patience(step=hang and float(hang)),
+            hang_timeouts=pb.HangTimeouts(step=hang and float(hang)),
             schedule=pb.Schedule(
                 audit_steps=int(audit) if audit != "auto" else 0,
                 audit_auto=audit == "auto",
@@ -191,7 +207,7 @@ class Player:
 
     def train(self, _to, _step, step):
         done = [pb.StepReport(step=number) for number in range(self.step, int(step))]
-        self.step, self.mark = int(step), int(step) + 1
+        self.step, self.commit_index = int(step), int(step) + 1
         for rank in self.ranks:
             self.health(rank, steps=done)
 
@@ -202,13 +218,13 @@ class Player:
         for number, rank in self.core.run.ranks.items() if agent == "running" else ():
             health = pb.Health()
             health.CopyFrom(rank.health)
-            health.rank, health.beat = number, health.beat + (number not in numbers(silent))
+            health.rank, health.heartbeat = number, health.heartbeat + (number not in numbers(silent))
             del health.steps[:]
             self.send(self.homes[number], health=pb.HealthBatch(ranks=[health]))
         self.take(self.core.tick(self.now))
 
     def recover(self):
-        """Every rank does its part, and holds the last mark. Only the answers at the end are shown."""
+        """Every rank does its part, and holds the last commit index. Only the answers at the end are shown."""
         for action in (self.on_start, self.on_halt, self.on_clean, self.on_resume):
             for rank in self.ranks:
                 if action != self.on_start or self.core.run.ranks[rank].status.name == "ORDERED":
@@ -219,15 +235,17 @@ class Player:
 
     def see(self, **states):
         """The answer to a look. `r1=idle` is rank 1, in a function of that name; `+` joins states."""
-        sightings = []
+        probe_results = []
         for name, text in states.items():
             state = text.split("+")
             for rank in map(int, name[1:].split("_")):
                 flags = dict.fromkeys({"connected", "joining", "in_collective", "stopped"}.intersection(state), True)
                 stack = "" if "blind" in state else f"Stack\n  in {state[0]}"
                 failing = from_exception(KeyError("label")) if "failing" in state else None
-                sightings.append(pb.Sighting(rank=rank, place=f"in {state[0]}", stack=stack, failing=failing, **flags))
-        self.send(sightings=pb.Sightings(ranks=sightings))
+                probe_results.append(
+                    pb.ProbeResult(rank=rank, place=f"in {state[0]}", stack=stack, failing=failing, **flags)
+                )
+        self.send(probe_results=pb.ProbeResults(ranks=probe_results))
 
     def idle(self, seconds, **settings):
         """Like `wait`, second by second."""
@@ -244,23 +262,32 @@ class Player:
         self.disk_is = state
 
     def snapshot(self, loop=0, on_disk=False, error="", unsent=""):
-        """Each host keeps its own images, and its buddy has them too unless the host is named in `unsent`."""
-        seated = list(dict.fromkeys(self.homes[rank] for rank in self.ranks))
-        for ward, agent in zip([seated[-1], *seated], seated, strict=False):
-            kept = {rank: 1 for rank, home in self.homes.items() if home == agent or home == ward != unsent}
-            held = pb.Held(
-                id=self.mark, mark=self.mark, step=self.step, loop=int(loop), images=len(self.ranks), sizes=kept
+        """Each host keeps its own rank files, and its buddy has them too unless the host is named in `unsent`."""
+        assigned = list(dict.fromkeys(self.homes[rank] for rank in self.ranks))
+        for replicated_host, agent in zip([assigned[-1], *assigned], assigned, strict=False):
+            kept = {rank: 1 for rank, home in self.homes.items() if home == agent or home == replicated_host != unsent}
+            held = pb.HeldSnapshot(
+                id=self.commit_index,
+                commit_index=self.commit_index,
+                step=self.step,
+                loop=int(loop),
+                rank_files=len(self.ranks),
+                sizes=kept,
             )
             self.held.setdefault(agent, []).append(held)
-        stored = pb.Stored(mark=self.mark, step=self.step, on_disk=on_disk, path="ckpt", error=error)
+        stored = pb.SaveResult(
+            commit_index=self.commit_index, step=self.step, on_disk=on_disk, path="ckpt", error=error
+        )
         stored.stall_seconds = stored.work_seconds = 0.5
-        self.send(seated[0], stored=stored)
+        self.send(assigned[0], stored=stored)
 
     def checkpoint(self, **settings):
         self.snapshot(on_disk=True, **settings)
 
-    def spoilt(self):
-        self.report(0, spoilt=pb.Fault(kind="result", step=self.step, message="w is NaN", spoilt=True, anonymous=True))
+    def bad_state(self):
+        self.report(
+            0, bad_state=pb.Fault(kind="result", step=self.step, message="w is NaN", bad_state=True, anonymous=True)
+        )
 
     def controller(self, _restarts, missing=""):
         """A new one, which the hosts call in turn."""
@@ -279,7 +306,7 @@ class Player:
         hello = pb.Hello(agent=name, host=name, address="127.0.0.1", size=int(size), log_dir="logs", job=self.spec)
         hello.MergeFrom(pb.Hello(protocol=int(protocol), version="9.9", node=node and int(node)))
         hello.job.world_size, hello.job.modes[:] = int(total or len(self.ranks)), [modes] if modes else self.spec.modes
-        self.agents[name], self.hellos[name] = Recollection(), hello
+        self.agents[name], self.hellos[name] = FailoverRecorder(), hello
         self.send(name, hello=hello)
 
     def host_closes(self, name):
@@ -287,7 +314,7 @@ class Player:
         self.mute.add(name)
 
     def host_vetoes(self, name):
-        self.send(name, veto=pb.Veto(reason="its folder is not the others'"))
+        self.send(name, cannot_start=pb.CannotStart(reason="its folder is not the others'"))
 
     def host_vanishes(self, name):
         self.mute.add(name)
@@ -299,8 +326,8 @@ class Player:
     def host_returns(self, name):
         self.mute.discard(name)
         self.cut_after.pop(name, None)
-        self.hellos[name].recollection.CopyFrom(self.agents[name].for_hello())
-        self.hellos[name].recollection.memo_age_seconds = 0
+        self.hellos[name].failover_record.CopyFrom(self.agents[name].for_hello())
+        self.hellos[name].failover_record.controller_state_age_seconds = 0
         reports = self.agents[name].reports()
         self.send(name, hello=self.hellos[name])
         for report in reports:
@@ -309,13 +336,13 @@ class Player:
     # Inputs about ranks
 
     def on_start(self, rank, **_):
-        self.report(rank, started=pb.Started(pid=100 + rank, passed=self.mark))
+        self.report(rank, started=pb.Started(pid=100 + rank, passed=self.commit_index))
 
     def on_exit(self, rank, how, text="", passed=None):
         code = int(how) if how.isdecimal() else -signal.Signals[how]
         fault = from_exit(code, text.split(" | ") if text else [])
         fault.step = self.step
-        self.report(rank, exited=pb.Exited(code=code, passed=int(passed or self.mark), fault=fault))
+        self.report(rank, exited=pb.Exited(code=code, passed=int(passed or self.commit_index), fault=fault))
 
     def on_raise(self, rank, name, text):
         fault = from_exception(type(name, (Exception,), {"__module__": "builtins"})(text))
@@ -323,7 +350,7 @@ class Player:
         self.report(rank, fault=fault)
 
     def on_halt(self, rank, passed=None, **_):
-        self.report(rank, halted=pb.Halted(passed=int(passed or self.mark)))
+        self.report(rank, halted=pb.Halted(passed=int(passed or self.commit_index)))
 
     def on_clean(
         self,
@@ -342,34 +369,40 @@ class Player:
     ):
         """`parts` names the parts of the state that the rank needs, with that of its kin first."""
         held = [
-            pb.Part(name=name, digests={"model": int(digest)}, arrays={"model": int(arrays)}) for name in numbers(parts)
+            pb.PartSummary(name=name, digests={"model": int(digest)}, arrays={"model": int(arrays)})
+            for name in numbers(parts)
         ]
-        marks = [self.mark] if has is None else numbers(has.strip("-"))
-        copies = [pb.Copy(mark=mark, step=mark - 1, parts=held, effect=int(effect) or None) for mark in marks]
-        own_marks = [self.mark] if own is None else numbers(own.strip("-"))
-        ready = pb.Ready(copies=copies, own_marks=own_marks, voted_marks=numbers(voted), pristine=bool(new))
-        ready.MergeFrom(pb.Ready(loops_begun=int(loops), needs={m: pb.Needs(parts=numbers(parts)) for m in own_marks}))
+        commit_indices = [self.commit_index] if has is None else numbers(has.strip("-"))
+        copies = [
+            pb.CopySummary(commit_index=commit_index, step=commit_index - 1, parts=held, effect=int(effect) or None)
+            for commit_index in commit_indices
+        ]
+        own_commits = [self.commit_index] if own is None else numbers(own.strip("-"))
+        ready = pb.Ready(copies=copies, own_commits=own_commits, voted_commits=numbers(voted), pristine=bool(new))
+        ready.MergeFrom(
+            pb.Ready(loops_begun=int(loops), needs={m: pb.NeededParts(parts=numbers(parts)) for m in own_commits})
+        )
         self.report(rank, generation, ready=ready)
 
     def on_resume(self, rank, generation=None, **_):
-        self.report(rank, generation, reached=pb.Reached(stage=pb.RESUME))
+        self.report(rank, generation, reached=pb.StageDone(stage=pb.RESUME))
 
     def on_return(self, rank, generation=None, **_):
         self.report(rank, generation, finished=pb.Finished())
 
     def on_pause(self, rank, saved="", **_):
         self.health(rank, phase=pb.PAUSED)
-        self.report(rank, paused=pb.Paused(step=self.step, saved=bool(saved), mark=self.mark))
+        self.report(rank, paused=pb.Paused(step=self.step, saved=bool(saved), commit_index=self.commit_index))
 
     def on_stick(self, rank, **_):
         self.report(rank, stuck=pb.Stuck())
 
-    def on_show(self, rank, phase, ballot="NO_BALLOT", collectives="0", allowance=0, generation=None, **_):
+    def on_show(self, rank, phase, vote_kind="NO_VOTE", collectives="0", allowance=0, generation=None, **_):
         self.health(
             rank,
             generation=int(generation or self.core.run.generation),
             phase=phase,
-            ballot=ballot,
+            vote_kind=vote_kind,
             allowance=int(allowance),
             collectives=int(collectives),
             waiting_in=int(collectives),
@@ -394,28 +427,30 @@ def describe(order):
         case "stop":
             return [f"order  {to}: stop, and get ready for generation {order.generation}"]
         case "settle":
-            return [f"order  {to}: voters go on up to mark {order.settle.passed}"]
+            return [f"order  {to}: voters go on up to commit {order.settle.passed}"]
         case "form":
             transfers = "".join(f", {transfer.donor} repairs {transfer.receiver}" for transfer in order.form.transfers)
             transfers += ", from saved state" * order.form.HasField("saved")
             transfers += "".join(f", skipping step {step}" for step in order.form.skipped_steps)
-            return [f"order  {to}: form generation {order.generation} at mark {order.form.mark}{transfers}"]
-        case "look":
-            return [f"order  {to}: look{' at every stack' * order.look.all_stacks}"]
-        case "recall" if order.recall.HasField("salvage"):
-            writers = ",".join(map(str, sorted(set(order.recall.salvage.writers.values()))))
-            return [f"order  gather mark {order.recall.salvage.mark} of rank {writers}"]
-        case "recall" | "roster" | "memo":
+            return [f"order  {to}: form generation {order.generation} at commit {order.form.commit_index}{transfers}"]
+        case "probe":
+            return [f"order  {to}: look{' at every stack' * order.probe.all_stacks}"]
+        case "list_saved" if order.list_saved.HasField("final_snapshot"):
+            writers = ",".join(map(str, sorted(set(order.list_saved.final_snapshot.writers.values()))))
+            return [f"order  gather commit {order.list_saved.final_snapshot.commit_index} of rank {writers}"]
+        case "list_saved" | "membership" | "controller_state":
             return []
-        case "stand_in":
+        case "report_from_memory":
             return [f"order  {to}: the agent stands in"]
         case "persist":
             where = {pb.LOG_FOLDER: " to the log folder", pb.TEMPORARY_FOLDER: " to a temporary folder"}
-            return [f"order  write mark {order.persist.saved.snapshot.mark}{where.get(order.persist.destination, '')}"]
-        case "errands" | "proceed" as kind:
+            return [
+                f"order  write commit {order.persist.saved.snapshot.commit_index}{where.get(order.persist.destination, '')}"
+            ]
+        case "actions" | "proceed" as kind:
             bits = getattr(order, kind).orders
-            errands = ", ".join(name.lower() for name, bit in pb.Errand.items() if bits & bit) or "go on"
-            return [f"order  {'at the next gate' if kind == 'errands' else 'paused ranks'}: {errands}"]
+            actions = ", ".join(name.lower() for name, bit in pb.StepAction.items() if bits & bit) or "go on"
+            return [f"order  {'at the next vote' if kind == 'actions' else 'paused ranks'}: {actions}"]
         case "answer":
             return [f"answer {'ok' if order.answer.ok else 'no'}: {order.answer.text}"]
         case "release":

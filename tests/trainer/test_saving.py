@@ -10,7 +10,7 @@ from numpy_backend import NumpyBackend
 
 import rankguard
 from rankguard.trainer import ConfigError, TrainingError, train
-from rankguard.trainer.checkpoints.retention import Podium, Series
+from rankguard.trainer.checkpoints.retention import BestCheckpoints, Series
 from rankguard.trainer.config import schedule
 from rankguard.trainer.config.validation import validate
 from rankguard.trainer.loop.tables import significant
@@ -196,11 +196,11 @@ def test_ranking_without_saving():
 
 @pytest.mark.parametrize("writes", [writes_file, writes_folder])
 def test_the_podium_renames_and_deletes_and_leaves_links(writes):
-    podium = Podium(Path(), ".x")
+    best = BestCheckpoints(Path(), ".x")
     Path("best.ckpt-9.t-1.x").symlink_to("elsewhere")
     for step, ranked in ((1, [1]), (2, [2, 1]), (3, [3, 2])):
-        podium.save(step, ranked, writes(str(step)))
-        podium.arrange(ranked)
+        best.save(step, ranked, writes(str(step)))
+        best.arrange(ranked)
     assert names("*") == ["best.ckpt-2.t-2.x", "best.ckpt-3.t-1.x", "best.ckpt-9.t-1.x"]
 
 

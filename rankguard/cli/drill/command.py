@@ -112,7 +112,7 @@ class _Drill:
         kinds, seed = self._usable_kinds(clean), self._own.get("seed", secrets.randbelow(10**6))
         plan = plan_faults(seed, count, kinds, clean.ranks, clean.steps, clean.step_seconds)
         added, job = [], self._options.protection.job
-        if any(KINDS[fault.kind] == "hang" for fault in plan) and not job.patience.HasField("step"):
+        if any(KINDS[fault.kind] == "hang" for fault in plan) and not job.hang_timeouts.HasField("step"):
             added.append(f"--hang_timeout={math.ceil(max(_SHORTEST_HANG_SECONDS, _MARGIN * max(clean.pauses)))}")
         if any(fault.kind == "flip" for fault in plan) and not job.schedule.audit_steps:
             added.append(f"--audit_every={STEPS_FOR_A_FAULT}")
@@ -120,13 +120,13 @@ class _Drill:
         return plan, added
 
     def _usable_kinds(self, clean: Trial) -> list[str]:
-        patience, kinds = self._options.protection.job.patience, self._own.get("kinds", list(KINDS))
+        hang_timeouts, kinds = self._options.protection.job.hang_timeouts, self._own.get("kinds", list(KINDS))
         reasons = {
             kind: f"mode {MODE_FOR[KINDS[kind]]} is off"
             for kind in kinds
             if MODE_FOR[KINDS[kind]] not in self._options.modes.enabled
         }
-        if patience.HasField("step") and not patience.step:
+        if hang_timeouts.HasField("step") and not hang_timeouts.step:
             reasons |= {kind: "--hang_timeout is 0" for kind in kinds if KINDS[kind] == "hang"}
         if "flip" in kinds and not has_audits(self._options.protection.schedule):
             reasons.setdefault("flip", "--audit_every is off")

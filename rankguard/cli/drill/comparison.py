@@ -35,12 +35,12 @@ class Outcome:
 
 
 def first_difference(first: Trial, second: Trial) -> Difference | None:
-    """A rank that was killed may have no reading of some mark. Its next one shows the same."""
-    for mark in sorted({mark for own in second.readings for mark in own}):
+    """A rank that was killed may have no reading of some commit index. Its next one shows the same."""
+    for commit_index in sorted({commit_index for own in second.readings for commit_index in own}):
         pairs = {
-            rank: (ours[mark], theirs[mark])
+            rank: (ours[commit_index], theirs[commit_index])
             for rank, (ours, theirs) in enumerate(zip(first.readings, second.readings, strict=True))
-            if mark in ours and mark in theirs
+            if commit_index in ours and commit_index in theirs
         }
         differing: dict[str, list[int]] = {}
         for rank, (one, other) in pairs.items():
@@ -90,11 +90,11 @@ def table(outcomes: list[Outcome]) -> list[str]:
             continue
         culprit = culprit_in(blamed) if blamed else "NOT NOTICED"
         culprit = f"WRONG: {culprit}" if blamed and not outcome.is_right else culprit
-        mended = []
+        recovered = []
         if recovery:
             lost = "not known" if recovery["steps_lost"] is None else recovery["steps_lost"]
-            mended = [recovery["source"], f"{recovery['time'] - strike.time:.2f} s", lost]
-        rows.append(_ROW.format(fault.kind, fault.rank, strike.step, strike.moment, culprit, *(mended or "---")))
+            recovered = [recovery["source"], f"{recovery['time'] - strike.time:.2f} s", lost]
+        rows.append(_ROW.format(fault.kind, fault.rank, strike.step, strike.moment, culprit, *(recovered or "---")))
     return rows
 
 

@@ -45,8 +45,8 @@ class Trial:
 
     @cached_property
     def readings(self) -> list[dict[int, Reading]]:
-        """By rank and mark. After a roll-back, the later reading counts."""
-        return [{reading.mark: reading for reading in self.folder.readings(rank)} for rank in range(self.ranks)]
+        """By rank and commit index. After a roll-back, the later reading counts."""
+        return [{reading.commit_index: reading for reading in self.folder.readings(rank)} for rank in range(self.ranks)]
 
     @property
     def steps(self) -> int:

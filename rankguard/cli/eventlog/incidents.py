@@ -17,7 +17,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Recovery:
+class LoggedRecovery:
     step: int | None
     source: str
     steps_lost: int | None  # None if the job could not count them
@@ -31,7 +31,7 @@ class Incident:
     ended: float | None = None  # None while it lasts, and if the launch ended in it
     faults: list[Fault] = field(default_factory=list)  # none if the log begins in the middle of it
     stages: dict[str, float] = field(default_factory=dict)  # seconds, summed over the attempts
-    recovery: Recovery | None = None  # None with `ended` set: a script without the API was started again
+    recovery: LoggedRecovery | None = None  # None with `ended` set: a script without the API was started again
     restarted: set[int] = field(default_factory=set)  # the ranks that got a new process
     waits: list[tuple[float, float | None]] = field(default_factory=list)  # from when to when a host was missing
 
@@ -59,7 +59,7 @@ class Incident:
                 step, lost = event.integer("step"), event.integer("steps_lost")
                 lost = None if lost is None else max(0, lost)
                 seconds, setup = min(event.seconds(), event.time), event.seconds("setup_seconds")
-                self.recovery = Recovery(step, event.text("source"), lost, seconds, setup)
+                self.recovery = LoggedRecovery(step, event.text("source"), lost, seconds, setup)
                 self.began, self.ended = event.time - seconds, event.time  # a culprit is named only after the stop
 
 

@@ -14,7 +14,7 @@ _OF_A_START = ("waiting", "host_joined", "worker_started")
 
 
 @dataclass(frozen=True)
-class Ending:
+class LaunchEnd:
     time: float
     exit_code: int | None
     reason: str
@@ -68,11 +68,11 @@ class Launch:
         return Checkpoint(found[-1].time, found[-1].integer("step"), found[-1].text("path")) if found else None
 
     @cached_property
-    def ending(self) -> Ending | None:
+    def ending(self) -> LaunchEnd | None:
         """None if the job still runs, or its log was cut off. Where no controller ended it, the last host's leaving."""
         last = next((event for event in reversed(self.events) if event.name != "warning"), self.events[-1])
         for event in self.named("job_ended") or [last] * (last.name == "host_left"):
-            return Ending(event.time, event.integer("exit_code"), event.text("reason"), event.number("goodput"))
+            return LaunchEnd(event.time, event.integer("exit_code"), event.text("reason"), event.number("goodput"))
         return None
 
 

@@ -21,7 +21,7 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
         return sorted(([at(e.time), *(_short(e.number(key)) for key in keys)] for e in events), key=lambda r: r[0] or 0)
 
     joins = (ranks_placed_by(event) for launch in launches for event in launch.named("host_joined"))
-    seats = {ranks[0]: ranks for ranks in joins if ranks}
+    slots = {ranks[0]: ranks for ranks in joins if ranks}
     incidents = []
     for case in cases:
         incident, since = case.incident, case.incident.began
@@ -34,7 +34,7 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
                 "since": at(min([incident.began, *unnoticed])),
                 "began": at(incident.began),
                 "ended": at(incident.ended or case.launch.last_heard),
-                "faults": [mark for fault in incident.faults for mark in _marks(fault, seats)],
+                "faults": [commit_index for fault in incident.faults for commit_index in _commit_indices(fault, slots)],
                 "stages": stages,
             }
         )
@@ -49,10 +49,10 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
     }
 
 
-def _marks(fault: Fault, seats: Mapping[int, list[int]]) -> list[tuple[str, int]]:
+def _commit_indices(fault: Fault, slots: Mapping[int, list[int]]) -> list[tuple[str, int]]:
     """A lost host has one on each of its ranks, and a fault with no culprit has one on rank -1."""
     first = -1 if fault.rank is None else fault.rank
-    ranks = seats.get(first, [first]) if fault.kind == "host" else [first]
+    ranks = slots.get(first, [first]) if fault.kind == "host" else [first]
     return [(fault.kind if fault.kind in KINDS else "unknown", rank) for rank in ranks]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rankguard.cli.eventlog.incidents import Incident
 from rankguard.cli.eventlog.launches import Launch
-from rankguard.cli.report.step_timeline import Sighting, Trail
+from rankguard.cli.report.step_timeline import StepTime, StepTimeline
 
 _SILENT_KINDS = ("hang", "host")  # found only when a time limit runs out
 
@@ -42,16 +42,18 @@ def account_for(launches: Sequence[Launch]) -> list[Span]:
     claims = [Span(began, ended, Use.TRAINING)]
     claims += (Span(earlier.last_heard, later.began, Use.BETWEEN) for earlier, later in pairwise(launches))
     tells_steps = any(launch.named("progress") for launch in launches)
-    trail, index, fatal = Trail(), 0, None
+    timeline, index, fatal = StepTimeline(), 0, None
     for launch in launches:
         resumed_at = launch.resumed_at
         if resumed_at is None:
-            trail = Trail()  # the script may have loaded a checkpoint of its own, so nothing is known to be lost
-        elif (lost_since := trail.go_back_to(resumed_at)) is not None:
+            timeline = (
+                StepTimeline()
+            )  # the script may have loaded a checkpoint of its own, so nothing is known to be lost
+        elif (lost_since := timeline.go_back_to(resumed_at)) is not None:
             claims.append(Span(lost_since, launch.began, Use.REDONE, fatal))
-        start = Sighting(_start_of_training(launch, tells_steps), resumed_at or 0)
-        trail.note(start)
-        claims += _costs_of(launch, trail, index)
+        start = StepTime(_start_of_training(launch, tells_steps), resumed_at or 0)
+        timeline.note(start)
+        claims += _costs_of(launch, timeline, index)
         claims += _course_of(launch, start.time)
         index += len(launch.incidents)
         fatal = index - 1 if launch.incidents and launch.incidents[-1].ended is None else None
@@ -59,7 +61,7 @@ def account_for(launches: Sequence[Launch]) -> list[Span]:
 
 
 def _start_of_training(launch: Launch, tells_steps: bool) -> float:
-    """No event marks it, so it is reckoned back from the first steps."""
+    """No event commit indices it, so it is reckoned back from the first steps."""
     starts = [event.time for event in launch.named("worker_started") if not event.generation]
     ready = max(starts, default=launch.began)
     for first in launch.named("progress")[:1]:
@@ -86,37 +88,37 @@ def _course_of(launch: Launch, start_of_training: float) -> Iterator[Span]:
         yield Span(paused_since, launch.last_heard, Use.PAUSED)
 
 
-def _costs_of(launch: Launch, trail: Trail, first_index: int) -> Iterator[Span]:
-    sightings = deque(
-        Sighting(event.time, step, event.seconds("step_seconds"))
+def _costs_of(launch: Launch, timeline: StepTimeline, first_index: int) -> Iterator[Span]:
+    probe_results = deque(
+        StepTime(event.time, step, event.seconds("step_seconds"))
         for event in launch.events
         if (event.name in ("progress", "paused") or (event.name == "resumed" and event.text("source") == "pause"))
         and (step := event.integer("step")) is not None
     )
     for index, incident in enumerate(launch.incidents, first_index):
         ended = launch.last_heard if incident.ended is None else incident.ended
-        while sightings and sightings[0].time <= ended:
-            trail.note(sightings.popleft())
+        while probe_results and probe_results[0].time <= ended:
+            timeline.note(probe_results.popleft())
         yield Span(incident.began, ended, Use.ENDING if launch.ending and not incident.ended else Use.RECOVERY, index)
         yield from (Span(since, until or ended, Use.WAITING, index) for since, until in incident.waits)
-        yield from _stall_and_loss(incident, trail, index)
+        yield from _stall_and_loss(incident, timeline, index)
         if incident.loss_is_unknown:
             yield Span(launch.began, incident.began, Use.UNCERTAIN)
-    for sighting in sightings:
-        trail.note(sighting)
+    for sighting in probe_results:
+        timeline.note(sighting)
 
 
-def _stall_and_loss(incident: Incident, trail: Trail, index: int) -> Iterator[Span]:
+def _stall_and_loss(incident: Incident, timeline: StepTimeline, index: int) -> Iterator[Span]:
     stood_still = incident.began
     for fault in incident.faults[:1]:
-        if fault.kind in _SILENT_KINDS and fault.step and (arrival := trail.arrival_at(fault.step)):
+        if fault.kind in _SILENT_KINDS and fault.step and (arrival := timeline.arrival_at(fault.step)):
             stood_still = min(arrival, stood_still)
             yield Span(stood_still, incident.began, Use.UNNOTICED, index)
     if (recovery := incident.recovery) and recovery.step is not None and incident.ended is not None:
-        trail.note(Sighting(stood_still, recovery.step + (recovery.steps_lost or 0)))
-        if recovery.steps_lost and (lost_since := trail.go_back_to(recovery.step)) is not None:
+        timeline.note(StepTime(stood_still, recovery.step + (recovery.steps_lost or 0)))
+        if recovery.steps_lost and (lost_since := timeline.go_back_to(recovery.step)) is not None:
             yield Span(lost_since, incident.began, Use.REDONE, index)
-        trail.note(Sighting(incident.ended, recovery.step))
+        timeline.note(StepTime(incident.ended, recovery.step))
 
 
 def _settle(claims: Iterable[Span], began: float, ended: float) -> Iterator[Span]:

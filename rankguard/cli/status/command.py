@@ -19,7 +19,7 @@ from rankguard.cli.eventlog.reader import read_log
 from rankguard.cli.parser import Parser
 from rankguard.cli.status.from_controller import from_overview
 from rankguard.cli.status.from_log import UNDECIDED, from_launch
-from rankguard.cli.status.job_status import Picture
+from rankguard.cli.status.job_status import JobStatus
 from rankguard.cli.status.text import lines_of
 from rankguard.launcher.config import values
 from rankguard.launcher.controller.address_file import has_launcher, running_jobs
@@ -38,20 +38,20 @@ def run(words: Sequence[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _display(args) as show:
-            show(picture := _look(args))
-            while args.watch and (picture.live or picture.state in UNDECIDED):
+            show(status := _look(args))
+            while args.watch and (status.live or status.state in UNDECIDED):
                 time.sleep(args.interval)
-                show(picture := _look_again(args))
+                show(status := _look_again(args))
     except operate.NoAnswer as problem:
         print(f"rankguard: error: {printable(str(problem))}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as under `| head`; Python would try to flush once more at its exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    if args.stacks and not (picture.live or args.watch):
+    if args.stacks and not (status.live or args.watch):
         print("rankguard: error: --stacks needs a job whose controller answers", file=sys.stderr)
         return 1
-    return int(picture.state == "unreachable")
+    return int(status.state == "unreachable")
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -73,7 +73,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def _look(args: argparse.Namespace) -> Picture:
+def _look(args: argparse.Namespace) -> JobStatus:
     folder, unanswered = operate.log_folder(args), "the launcher is not in touch with a controller"
     if not folder or running_jobs(folder):
         question = pb.Question(most_ranks=args.ranks, stacks=args.stacks)
@@ -87,13 +87,13 @@ def _look(args: argparse.Namespace) -> Picture:
     # In this order: a launcher writes its last line before it lets go.
     alive, launches = has_launcher(folder), launches_in(read_log([folder]).events)
     if alive and not launches:
-        return Picture(state="joining", detail="", live=False, time=time.time(), task="", world_size=0, generation=0)
+        return JobStatus(state="joining", detail="", live=False, time=time.time(), task="", world_size=0, generation=0)
     if not launches:
         raise operate.NoAnswer(f"{folder / 'events.jsonl'} has no events")
     return from_launch(launches[-1], args.ranks, unanswered if alive else None)
 
 
-def _look_again(args: argparse.Namespace) -> Picture:
+def _look_again(args: argparse.Namespace) -> JobStatus:
     """With no log to tell, only time shows whether the job has ended or its controller is being replaced."""
     deadline = time.monotonic() + args.timeout
     while True:
@@ -106,21 +106,21 @@ def _look_again(args: argparse.Namespace) -> Picture:
 
 
 @contextlib.contextmanager
-def _display(args: argparse.Namespace) -> Iterator[Callable[[Picture], None]]:
+def _display(args: argparse.Namespace) -> Iterator[Callable[[JobStatus], None]]:
     console = Console()
 
-    def text_of(picture: Picture) -> Text:
-        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines_of(picture, time.time()))
+    def text_of(status: JobStatus) -> Text:
+        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines_of(status, time.time()))
 
-    def write(picture: Picture) -> None:
+    def write(status: JobStatus) -> None:
         with console.capture() as captured:
-            console.print(text_of(picture), soft_wrap=True, overflow="ignore")
+            console.print(text_of(status), soft_wrap=True, overflow="ignore")
         print(captured.get(), end="\n" * args.watch, flush=True)
 
     if args.json:
-        yield lambda picture: print(json.dumps(picture, default=vars), flush=True)
+        yield lambda status: print(json.dumps(status, default=vars), flush=True)
     elif args.watch and console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False) as live:
-            yield lambda picture: live.update(text_of(picture), refresh=True)
+            yield lambda status: live.update(text_of(status), refresh=True)
     else:
         yield write

@@ -5,7 +5,7 @@ from itertools import islice
 
 from rankguard.cli.eventlog import incidents
 from rankguard.cli.eventlog.launches import Launch
-from rankguard.cli.status.job_status import Checkpoint, Group, Incident, Picture, Rank
+from rankguard.cli.status.job_status import Checkpoint, Group, Incident, JobStatus, Rank
 from rankguard.proto.constants import RESUMABLE, SIGNALLED
 
 UNDECIDED = ("joining", "unreachable")  # the states of a job that still has a launcher
@@ -13,12 +13,12 @@ _INCIDENTS = 8
 _NO_END = "its log has no end, and no launcher holds the folder"
 
 
-def from_launch(launch: Launch, most_ranks: int, unanswered: str | None) -> Picture:
+def from_launch(launch: Launch, most_ranks: int, unanswered: str | None) -> JobStatus:
     """`unanswered` says why the controller was not heard, if a launcher still runs."""
     faults = [fault for incident in launch.incidents for fault in incident.faults]
     recoveries = [incident.recovery for incident in launch.incidents if incident.recovery]
     state, detail = _state_of(launch, unanswered)
-    picture = Picture(
+    status = JobStatus(
         state=state,
         detail=detail,
         live=False,
@@ -34,24 +34,22 @@ def from_launch(launch: Launch, most_ranks: int, unanswered: str | None) -> Pict
         incidents=[_incident(incident) for incident in launch.incidents[-_INCIDENTS:] if incident.faults],
     )
     unprotected = any(recovery.step and recovery.steps_lost is None for recovery in recoveries)
-    if faults and (picture.step is None or unprotected):
-        picture.steps_lost = None
+    if faults and (status.step is None or unprotected):
+        status.steps_lost = None
     for last in launch.named("progress")[-1:]:
-        picture.step_time, picture.step_seconds = last.time, last.seconds("step_seconds")
-        picture.loss, picture.goodput = last.number("loss"), last.number("goodput")
+        status.step_time, status.step_seconds = last.time, last.seconds("step_seconds")
+        status.loss, status.goodput = last.number("loss"), last.number("goodput")
     if ending := launch.ending if state not in UNDECIDED else None:
-        picture.exit_code = ending.exit_code
-        picture.goodput = picture.goodput if ending.goodput is None else ending.goodput
+        status.exit_code = ending.exit_code
+        status.goodput = status.goodput if ending.goodput is None else ending.goodput
     if unprotected:
-        picture.goodput = None
+        status.goodput = None
     if saved := launch.checkpoint:
-        picture.checkpoint = Checkpoint(
-            saved.step, saved.path, saved.time if launch.named("checkpoint_saved") else None
-        )
+        status.checkpoint = Checkpoint(saved.step, saved.path, saved.time if launch.named("checkpoint_saved") else None)
     for failed in launch.named("checkpoint_failed")[-1:]:
-        picture.failed_checkpoint_step = None if saved and saved.time > failed.time else failed.integer("step")
-    _add_ranks(picture, launch, Counter(fault.rank for fault in faults if fault.kind != "host"), most_ranks)
-    return picture
+        status.failed_checkpoint_step = None if saved and saved.time > failed.time else failed.integer("step")
+    _add_ranks(status, launch, Counter(fault.rank for fault in faults if fault.kind != "host"), most_ranks)
+    return status
 
 
 def _state_of(launch: Launch, unanswered: str | None) -> tuple[str, str]:
@@ -96,15 +94,15 @@ def _incident(incident: incidents.Incident) -> Incident:
     )
 
 
-def _add_ranks(picture: Picture, launch: Launch, faults: Counter[int | None], most: int) -> None:
+def _add_ranks(status: JobStatus, launch: Launch, faults: Counter[int | None], most: int) -> None:
     slowdowns = {event.integer("rank"): event.number("slowdown") for event in launch.named("straggler")}
-    by_oddity: dict[str | None, list[int]] = {"faulted": [], "straggler": [], None: []}
+    by_anomaly: dict[str | None, list[int]] = {"faulted": [], "straggler": [], None: []}
     for rank in sorted(launch.hosts, key=lambda rank: (-faults[rank], rank)):
-        by_oddity["faulted" if faults[rank] else "straggler" if rank in slowdowns else None].append(rank)
-    picture.groups = [Group(None, oddity, ranks) for oddity, ranks in by_oddity.items() if ranks]
+        by_anomaly["faulted" if faults[rank] else "straggler" if rank in slowdowns else None].append(rank)
+    status.groups = [Group(None, anomaly, ranks) for anomaly, ranks in by_anomaly.items() if ranks]
     rows = (
         Rank(rank, launch.hosts[rank], None, group.unusual, faults[rank], slowdown=slowdowns.get(rank))
-        for group in picture.groups
+        for group in status.groups
         for rank in group.ranks
     )
-    picture.ranks = list(islice(rows, most))
+    status.ranks = list(islice(rows, most))

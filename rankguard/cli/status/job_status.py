@@ -54,7 +54,7 @@ class Stack:
 
 
 @dataclass
-class Picture:
+class JobStatus:
     state: str
     detail: str
     live: bool  # the controller has told it

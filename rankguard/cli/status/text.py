@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from rankguard.cli.status.job_status import Incident, Picture, Rank
+from rankguard.cli.status.job_status import Incident, JobStatus, Rank
 from rankguard.faults.classify import clip
 from rankguard.faults.wording import count, rank_list
 from rankguard.launcher.logs.job_log import printable
@@ -25,96 +25,96 @@ _NOTICEABLE_SECONDS, _STEPS_OF_A_STALL = 2.0, 3
 _MOST_STACKS, _MESSAGE_CHARACTERS = 12, 200
 
 
-def lines_of(picture: Picture, now: float) -> list[Text]:
+def lines_of(status: JobStatus, now: float) -> list[Text]:
     """`now` serves for a log's ages; a controller's go by its own clock."""
-    now = picture.time if picture.live else now
-    facts = [(label, text) for label, text in _facts(picture, now) if text]
-    lines = [_headline(picture), *(Text.assemble((f"{label:<12}", "dim"), printable(text)) for label, text in facts)]
-    for section in (_incidents(picture, now), _ranks(picture), _stacks(picture)):
+    now = status.time if status.live else now
+    facts = [(label, text) for label, text in _facts(status, now) if text]
+    lines = [_headline(status), *(Text.assemble((f"{label:<12}", "dim"), printable(text)) for label, text in facts)]
+    for section in (_incidents(status, now), _ranks(status), _stacks(status)):
         if more := list(section):
             lines += [Text(), *more]
     return lines
 
 
-def _headline(picture: Picture) -> Text:
-    colour = "green" if picture.state in _GOOD else "red" if picture.state in _BAD else "yellow"
-    code = "" if picture.exit_code is None else f" with exit code {picture.exit_code}"
-    state = printable(picture.state).replace("_", " ").upper()
-    return Text.assemble((state, f"bold {colour}"), code, printable(f": {picture.detail}" * bool(picture.detail)))
+def _headline(status: JobStatus) -> Text:
+    colour = "green" if status.state in _GOOD else "red" if status.state in _BAD else "yellow"
+    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+    state = printable(status.state).replace("_", " ").upper()
+    return Text.assemble((state, f"bold {colour}"), code, printable(f": {status.detail}" * bool(status.detail)))
 
 
-def _facts(picture: Picture, now: float) -> Iterator[tuple[str, str]]:
-    if picture.world_size:
-        hosts = f" on {count(picture.hosts['working'], 'host')}" if picture.hosts else ""
-        others = "".join(f", {picture.hosts[role]} {role}" for role in ("missing", "spare") if picture.hosts.get(role))
-        ranks = f"{picture.world_size:,} rank{'s' * (picture.world_size > 1)}"
-        yield "Job", f"{picture.task}{', ' * bool(picture.task)}{ranks}{hosts}{others}"
-    if not picture.live:
+def _facts(status: JobStatus, now: float) -> Iterator[tuple[str, str]]:
+    if status.world_size:
+        hosts = f" on {count(status.hosts['working'], 'host')}" if status.hosts else ""
+        others = "".join(f", {status.hosts[role]} {role}" for role in ("missing", "spare") if status.hosts.get(role))
+        ranks = f"{status.world_size:,} rank{'s' * (status.world_size > 1)}"
+        yield "Job", f"{status.task}{', ' * bool(status.task)}{ranks}{hosts}{others}"
+    if not status.live:
         yield (
             "Last event",
-            f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(picture.time))}, {_ago(picture.time, now)}",
+            f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(status.time))}, {_ago(status.time, now)}",
         )
-    if not picture.groups:
+    if not status.groups:
         return
-    restarts = f"; {count(picture.controller_restarts, 'controller restart')}" * bool(picture.controller_restarts)
-    yield "Generation", f"{picture.generation}{restarts}"
-    if picture.step is not None:
-        yield "Step", _step(picture, now)
-        yield "Goodput", _goodput(picture)
-        yield "Checkpoint", _checkpoint(picture, now)
-    yield "Faults", _faults(picture)
+    restarts = f"; {count(status.controller_restarts, 'controller restart')}" * bool(status.controller_restarts)
+    yield "Generation", f"{status.generation}{restarts}"
+    if status.step is not None:
+        yield "Step", _step(status, now)
+        yield "Goodput", _goodput(status)
+        yield "Checkpoint", _checkpoint(status, now)
+    yield "Faults", _faults(status)
 
 
-def _step(picture: Picture, now: float) -> str:
-    parts = [f"{picture.step:,}"]
-    if picture.step_seconds is not None and picture.step_time is not None:
-        parts.append(f"{_duration(picture.step_seconds)} each")
-        stall = max(_NOTICEABLE_SECONDS, _STEPS_OF_A_STALL * picture.step_seconds)
-        parts += [f"the last {_ago(picture.step_time, now)}"] * (picture.live and now - picture.step_time > stall)
-    return ", ".join(parts) + ("" if picture.loss is None else f"; loss {picture.loss:.4g}")
+def _step(status: JobStatus, now: float) -> str:
+    parts = [f"{status.step:,}"]
+    if status.step_seconds is not None and status.step_time is not None:
+        parts.append(f"{_duration(status.step_seconds)} each")
+        stall = max(_NOTICEABLE_SECONDS, _STEPS_OF_A_STALL * status.step_seconds)
+        parts += [f"the last {_ago(status.step_time, now)}"] * (status.live and now - status.step_time > stall)
+    return ", ".join(parts) + ("" if status.loss is None else f"; loss {status.loss:.4g}")
 
 
-def _goodput(picture: Picture) -> str:
-    if picture.goodput is None:
+def _goodput(status: JobStatus) -> str:
+    if status.goodput is None:
         return ""
-    if picture.training_seconds is None or picture.lost_seconds is None:
-        return f"{picture.goodput:.1%}"
-    lost = f"{_duration(picture.lost_seconds)} lost" if picture.lost_seconds else "nothing lost"
-    return f"{picture.goodput:.1%}: {lost} in {_duration(picture.training_seconds)}"
+    if status.training_seconds is None or status.lost_seconds is None:
+        return f"{status.goodput:.1%}"
+    lost = f"{_duration(status.lost_seconds)} lost" if status.lost_seconds else "nothing lost"
+    return f"{status.goodput:.1%}: {lost} in {_duration(status.training_seconds)}"
 
 
-def _checkpoint(picture: Picture, now: float) -> str:
+def _checkpoint(status: JobStatus, now: float) -> str:
     text = "none"
-    if saved := picture.checkpoint:
+    if saved := status.checkpoint:
         when = "from an earlier launch" if saved.time is None else _ago(saved.time, now)
         text = f"step {saved.step or 0:,}, {when}, in {saved.path}"
-    failed = picture.failed_checkpoint_step
+    failed = status.failed_checkpoint_step
     return text if failed is None else f"step {failed:,} was NOT saved; before that, {text}"
 
 
-def _faults(picture: Picture) -> str:
-    if not picture.faults:
+def _faults(status: JobStatus) -> str:
+    if not status.faults:
         return "none"
-    kinds = ", ".join(f"{number:,} {kind}" for kind, number in sorted(picture.faults.items(), key=lambda it: -it[1]))
-    cost = f"; {_duration(picture.recovery_seconds)} in recoveries, {_lost(picture.steps_lost)}"
-    return kinds + cost * bool(picture.recovery_seconds)
+    kinds = ", ".join(f"{number:,} {kind}" for kind, number in sorted(status.faults.items(), key=lambda it: -it[1]))
+    cost = f"; {_duration(status.recovery_seconds)} in recoveries, {_lost(status.steps_lost)}"
+    return kinds + cost * bool(status.recovery_seconds)
 
 
 def _lost(steps: int | None) -> str:
     return "lost steps not known" if steps is None else f"{count(steps, 'step')} lost"
 
 
-def _incidents(picture: Picture, now: float) -> Iterator[Text]:
+def _incidents(status: JobStatus, now: float) -> Iterator[Text]:
     rows = [
         (
             _ago(incident.time, now),
             incident.kind + f" +{incident.faults - 1}" * (incident.faults > 1),
             _culprit(incident),
-            "" if incident.step is None or picture.step is None else f"{incident.step:,}",
-            _outcome(incident, picture),
+            "" if incident.step is None or status.step is None else f"{incident.step:,}",
+            _outcome(incident, status),
             clip(incident.message, _MESSAGE_CHARACTERS),
         )
-        for incident in reversed(picture.incidents)
+        for incident in reversed(status.incidents)
     ]
     return _table(("Incident", "Fault", "Culprit", "Step", "Outcome", "Cause"), rows)
 
@@ -125,16 +125,16 @@ def _culprit(incident: Incident) -> str:
     return f"host {incident.host}" if incident.kind == "host" else f"rank {incident.rank} on {incident.host}"
 
 
-def _outcome(incident: Incident, picture: Picture) -> str:
+def _outcome(incident: Incident, status: JobStatus) -> str:
     if incident.source is None:
-        return "being mended" if picture.live and picture.state != "ending" else "not mended"
+        return "being mended" if status.live and status.state != "ending" else "not mended"
     if incident.seconds is None:
         return "all ranks restarted"
     lost = f", {_lost(incident.steps_lost)}" * (incident.steps_lost != 0)
     return f"{_duration(incident.seconds)}, {'own state' if incident.source == 'own' else incident.source}{lost}"
 
 
-def _ranks(picture: Picture) -> Iterator[Text]:
+def _ranks(status: JobStatus) -> Iterator[Text]:
     rows = [
         (
             str(rank.rank),
@@ -145,14 +145,14 @@ def _ranks(picture: Picture) -> Iterator[Text]:
             "" if rank.busy is None else f"{rank.busy:.0%}",
             _note(rank),
         )
-        for rank in picture.ranks
+        for rank in status.ranks
     ]
     lines = _table(("Rank", "Host", "State", "Step", "Phase", "Busy", "Note"), rows)
-    for line, rank in zip(lines, [None, *picture.ranks], strict=False):
+    for line, rank in zip(lines, [None, *status.ranks], strict=False):
         line.stylize("yellow" if rank and rank.unusual else "")
         yield line
     shown = len(rows)
-    for group in picture.groups:
+    for group in status.groups:
         if rest := group.ranks[shown:]:
             what = ", ".join(filter(None, [group.state, _UNUSUAL.get(group.unusual or "", group.unusual)]))
             text = f"{'and ' * bool(rows)}{_counted(rest)}: {what or 'nothing unusual'}"
@@ -166,9 +166,9 @@ def _note(rank: Rank) -> str:
     return ", ".join([*notes, *[f"had {count(rank.faults, 'fault')}"] * bool(rank.faults)])
 
 
-def _stacks(picture: Picture) -> Iterator[Text]:
+def _stacks(status: JobStatus) -> Iterator[Text]:
     """The largest group is the norm that the others differ from, so it is always shown."""
-    stacks = picture.stacks or []
+    stacks = status.stacks or []
     hidden = stacks[_MOST_STACKS - 1 : -1]
     for stack in [*stacks[: _MOST_STACKS - 1], *stacks[_MOST_STACKS - 1 :][-1:]]:
         yield Text(printable(f"{_counted(stack.ranks)}: {stack.place}"), "bold")

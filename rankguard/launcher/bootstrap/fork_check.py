@@ -1,4 +1,4 @@
-"""What the template's imports depended on, and the check that a forked worker would have got the same."""
+"""What the fork server's imports depended on, and the check that a forked worker would have got the same."""
 
 import builtins
 import contextlib
@@ -27,7 +27,7 @@ class _Import:
     written: dict[str, str]
 
 
-class Warmth:
+class ForkCheck:
     def __init__(self, presets: Mapping[str, str]) -> None:
         self._start = dict(os.environ)
         self._presets = dict(presets)
@@ -35,7 +35,7 @@ class Warmth:
         self._path = list(sys.path)
         self._imports: dict[str, _Import] = {}  # by package
 
-    # In the template
+    # In the fork server
 
     def preload(self, module: str) -> None:
         """For a module that the script is expected to import."""
@@ -58,7 +58,7 @@ class Warmth:
     # In a worker
 
     def clash_with(self, variables: Mapping[str, str]) -> str:
-        """Why a worker with these variables of its own cannot use the template's imports, or nothing."""
+        """Why a worker with these variables of its own cannot use the fork server's imports, or nothing."""
         for package, record in self._imports.items():
             if names := [name for name in record.read & variables.keys() if variables[name] != self._start.get(name)]:
                 return f"{package} reads {min(names)} when it is imported"

@@ -1,4 +1,4 @@
-"""The warm template: imports the framework once, never touches a device, and forks workers."""
+"""The warm fork server: imports the framework once, never touches a device, and forks workers."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 
 from rankguard.faults import classify
-from rankguard.launcher.bootstrap.fork_check import Warmth
+from rankguard.launcher.bootstrap.fork_check import ForkCheck
 from rankguard.launcher.bootstrap.runner import pose_as
 from rankguard.launcher.bootstrap.worker_main import AGENT_FD, LOG_FD, become_worker
 from rankguard.launcher.system.linux import die_with_parent
@@ -30,15 +30,15 @@ def main() -> None:
     with socket.socket(fileno=AGENT_FD) as agent:
         preload, _ = receive_frame(agent, pb.Preload)
         pose_as(command)
-        warmth = Warmth(preload.presets)
-        worker_socket = _serve(agent, preload, warmth)
+        fork_check = ForkCheck(preload.presets)
+        worker_socket = _serve(agent, preload, fork_check)
     if worker_socket is not None:
-        become_worker(worker_socket, command, warmth)
+        become_worker(worker_socket, command, fork_check)
 
 
-def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | None:
-    """Returns a new worker's socket in that worker, and None in the template once the agent is done."""
-    problem = _preload(preload, warmth)
+def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> int | None:
+    """Returns a new worker's socket in that worker, and None in the fork server once the agent is done."""
+    problem = _preload(preload, fork_check)
     classify.prepare()
     # Other packages may read RANK when they are imported, so only these are ever learnt.
     packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
@@ -46,39 +46,39 @@ def _serve(agent: socket.socket, preload: pb.Preload, warmth: Warmth) -> int | N
     while True:
         gc.freeze()  # keeps the workers' collections cheap, and these pages shared
         try:
-            request, fds = receive_frame(agent, pb.TemplateRequest)
+            request, fds = receive_frame(agent, pb.ForkServerRequest)
         except EOFError:
             return None
         if request.HasField("learn"):
-            _try_importing((name for name in request.learn.names if name.partition(".")[0] in packages), warmth)
-            send_frame(agent, pb.TemplateReply())
+            _try_importing((name for name in request.learn.names if name.partition(".")[0] in packages), fork_check)
+            send_frame(agent, pb.ForkServerReply())
         elif problem:
-            send_frame(agent, pb.TemplateReply(error=problem))
+            send_frame(agent, pb.ForkServerReply(error=problem))
         elif pid := _fork_orphan():
             os.close(fds[0])
-            send_frame(agent, pb.TemplateReply(pid=pid))
+            send_frame(agent, pb.ForkServerReply(pid=pid))
         else:
             _reseed()
             return fds[0]
 
 
-def _preload(preload: pb.Preload, warmth: Warmth) -> str:
+def _preload(preload: pb.Preload, fork_check: ForkCheck) -> str:
     frameworks = list(filter(importlib.util.find_spec, preload.frameworks))
     for name in [*["numpy"] * bool(frameworks), *frameworks, *preload.modules]:
         try:
-            warmth.preload(name)
+            fork_check.preload(name)
         except Exception as error:
             return f"cannot preload {name}: {type(error).__name__}: {error} (see --preload and --no_preload)"
     if "jax" in frameworks:
-        _try_importing(["rankguard.worker.frameworks.jax.adapter"], warmth)
+        _try_importing(["rankguard.worker.frameworks.jax.adapter"], fork_check)
     if "torch" in frameworks:
         # The first optimizer imports torch._dynamo, which takes as long as torch itself.
-        _try_importing(["rankguard.worker.frameworks.torch.adapter", *["torch._dynamo"] * preload.compiler], warmth)
+        _try_importing(["rankguard.worker.frameworks.torch.adapter", *["torch._dynamo"] * preload.compiler], fork_check)
     return ""
 
 
-def _try_importing(modules: Iterable[str], warmth: Warmth) -> None:
-    with warmth.as_the_script_has_it():
+def _try_importing(modules: Iterable[str], fork_check: ForkCheck) -> None:
+    with fork_check.as_the_script_has_it():
         for name in modules:
             with contextlib.suppress(Exception):  # some are made at run time and cannot be imported by name
                 importlib.import_module(name)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from rankguard.launcher.bootstrap.fork_check import Warmth
+from rankguard.launcher.bootstrap.fork_check import ForkCheck
 from rankguard.launcher.bootstrap.runner import entering, run_as_main
 from rankguard.launcher.system import linux
 from rankguard.proto import control_pb2 as pb
@@ -25,7 +25,7 @@ def main() -> None:
     become_worker(AGENT_FD, sys.argv[1:], None)
 
 
-def become_worker(socket_fd: int, command: Sequence[str], warmth: Warmth | None) -> None:
+def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck | None) -> None:
     with socket.socket(fileno=socket_fd) as link:
         try:
             assignment, (stdout, stderr, *memory) = receive_frame(link, pb.Assignment)
@@ -33,7 +33,7 @@ def become_worker(socket_fd: int, command: Sequence[str], warmth: Warmth | None)
             os._exit(0)  # a spare that was never needed
         place = worker_context.offer(assignment, link.detach(), *memory)
     if assignment.dry_run:  # with no peers, a resilient function runs as it does under plain python
-        del os.environ[worker_context.SEAT_VARIABLE]
+        del os.environ[worker_context.CONTEXT_VARIABLE]
     linux.die_with_parent()
     linux.allow_inspection_by(os.getppid())
     if assignment.memory_nodes:
@@ -45,12 +45,12 @@ def become_worker(socket_fd: int, command: Sequence[str], warmth: Warmth | None)
     os.environ.update(variables)
     command = [word.replace(_LOCAL_RANK_MACRO, str(assignment.local_rank)) for word in command]
     fresh_command = entering("runner", command) if assignment.runs_in_our_python else command
-    if warmth is None:
+    if fork_check is None:
         _execute(fresh_command, dict(os.environ))
     start_afresh = _FreshStart(fresh_command, place.socket_fd)
-    if reason := warmth.clash_with(variables):
+    if reason := fork_check.clash_with(variables):
         start_afresh(reason)
-    warmth.watch_imports(variables, lambda why: start_afresh(f"{why} (its lines up to there ran twice)"))
+    fork_check.watch_imports(variables, lambda why: start_afresh(f"{why} (its lines up to there ran twice)"))
     run_as_main(command)
 
 

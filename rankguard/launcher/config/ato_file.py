@@ -12,9 +12,9 @@ _MAX_BYTES = 1 << 20
 _KEYS = ("failure_count", "total_steps")
 
 
-def read_history(path: Path) -> pb.History:
+def read_history(path: Path) -> pb.AtoCounts:
     if not path.exists():
-        return pb.History()
+        return pb.AtoCounts()
     try:
         document = values.json_object(values.read_file(path, _MAX_BYTES))
         faults, steps = (document.get(key, 0) for key in _KEYS)
@@ -22,15 +22,15 @@ def read_history(path: Path) -> pb.History:
             raise ValueError(f"must hold whole numbers as {' and '.join(_KEYS)}")
     except ValueError as problem:
         raise UsageError(f"ATO_PATH: {path} {problem}") from None
-    return pb.History(faults=faults, steps=steps)
+    return pb.AtoCounts(faults=faults, steps=steps)
 
 
-def write_history(path: Path, history: pb.History, warn: Callable[[str], None]) -> None:
+def write_history(path: Path, ato_counts: pb.AtoCounts, warn: Callable[[str], None]) -> None:
     draft = path.with_name(f".{path.name}.partial")
     try:
         others = values.json_object(values.read_file(path, _MAX_BYTES)) if path.exists() else {}
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(others | dict(zip(_KEYS, (history.faults, history.steps), strict=True))))
+        draft.write_text(json.dumps(others | dict(zip(_KEYS, (ato_counts.faults, ato_counts.steps), strict=True))))
         draft.replace(path)
     except (OSError, ValueError) as error:
         warn(f"cannot write ATO_PATH: {error}")

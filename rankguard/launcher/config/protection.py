@@ -64,16 +64,16 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         history_file = Path(modes.items.get("ATO_PATH", "ato_info.json")).absolute()
     job = pb.JobSpec(
         schedule=schedule,
-        patience=pb.Patience(
+        hang_timeouts=pb.HangTimeouts(
             step=settings["hang_timeout"], setup=settings["setup_timeout"], first_step=settings["first_step_timeout"]
         ),
         named_folder=bool(folder),
         resume_from=bool(settings["resume_from"]) and not dry,
         max_skipped_batches=settings["max_skipped_batches"],
         roll_back_to_checkpoint=modes.items.get("TRE") == "1",
-        history=read_history(history_file) if history_file else None,
+        ato_counts=read_history(history_file) if history_file else None,
     )
-    job.history.threshold = min(int(modes.items.get("ATO_THRESHOLD", 1)), 2**31)
+    job.ato_counts.threshold = min(int(modes.items.get("ATO_THRESHOLD", 1)), 2**31)
     asked_for = next((settings.said(name) for name in _NEED_THE_API if settings.source(name) and not dry), "")
     resume_from = None if dry else settings["resume_from"]
     return Protection(job, folder, resume_from, settings["checkpoint_keep"], history_file, asked_for)

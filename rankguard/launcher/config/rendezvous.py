@@ -103,8 +103,8 @@ def controller_from(environment: Mapping[str, str]) -> tuple[str, int] | None:
 def own_address(host: str) -> str | None:
     """What the name resolves to, if that is an address of this host."""
     try:
-        family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM))
-        with socket.socket(family) as probe:
+        process_tree, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM))
+        with socket.socket(process_tree) as probe:
             probe.bind(address)
     except (OSError, UnicodeError):
         return None

@@ -54,7 +54,7 @@ class Options:
     max_restarts: int | None
     injections: tuple[pb.Injection, ...]
     imports_api: bool  # the task's source does, at some depth; it is searched only for --inject
-    preload: tuple[str, ...] | None  # beside the framework; None for no template at all
+    preload: tuple[str, ...] | None  # beside the framework; None for no fork server at all
     join: bool
     signals: tuple[signal.Signals, ...]
     stop_signals: tuple[signal.Signals, ...]  # those of them on which the job saves
@@ -84,7 +84,7 @@ class Options:
     def at(self, address: str) -> "Options":
         return replace(self, rendezvous=replace(self.rendezvous, address=address))
 
-    def seated(self, ranks: range, node: int, nodes: int) -> "Options":
+    def assigned(self, ranks: range, node: int, nodes: int) -> "Options":
         if self.layout.sim_level is not None:
             return self
         return replace(self, layout=replace(self.layout, ranks=ranks, node=node, nodes=nodes))

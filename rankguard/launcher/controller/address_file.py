@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.job_log import JobLog
 
 _SUFFIX = ".address"
 _EVENTS_SECONDS = 1.0
@@ -17,29 +17,29 @@ _EVENTS_SECONDS = 1.0
 class AddressFile:
     """It is empty while the launcher has no controller to name."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._path = journal.folder / f".{socket.gethostname()}-{os.getpid()}{_SUFFIX}"
+    def __init__(self, job_log: JobLog) -> None:
+        self._job_log = job_log
+        self._path = job_log.folder / f".{socket.gethostname()}-{os.getpid()}{_SUFFIX}"
         self._fd: int | None = None
-        if journal.keeps_logs:
-            journal.disk.change(self._create)
+        if job_log.keeps_logs:
+            job_log.disk.change(self._create)
 
     def publish(self, endpoint: str, authority: Path | None) -> None:
-        self._journal.disk.change(partial(self._set, endpoint.encode() + b"\n" + os.fsencode(authority or "")))
+        self._job_log.disk.change(partial(self._set, endpoint.encode() + b"\n" + os.fsencode(authority or "")))
 
     def withdraw(self) -> None:
         # A command that finds no controller reads the log, which should have the job's end by then.
-        self._journal.disk.change(partial(self._journal.event_log.wait, _EVENTS_SECONDS))
-        self._journal.disk.change(partial(self._set, b""))
+        self._job_log.disk.change(partial(self._job_log.event_log.wait, _EVENTS_SECONDS))
+        self._job_log.disk.change(partial(self._set, b""))
 
     def remove(self) -> None:
-        self._journal.disk.change(self._path.unlink)
+        self._job_log.disk.change(self._path.unlink)
 
     def _create(self) -> None:
         try:
             self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         except OSError as error:
-            self._journal.note_failure(error)
+            self._job_log.note_failure(error)
         else:
             fcntl.flock(self._fd, fcntl.LOCK_EX)
 
@@ -49,7 +49,7 @@ class AddressFile:
                 os.ftruncate(self._fd, 0)
                 os.pwrite(self._fd, text, 0)
             except OSError as error:
-                self._journal.note_failure(error)
+                self._job_log.note_failure(error)
 
 
 def running_jobs(log_dir: Path) -> dict[str, Path | None]:

@@ -12,8 +12,8 @@ from rankguard.errors import UsageError
 from rankguard.launcher.config.rendezvous import is_loopback, own_address
 from rankguard.launcher.config.resolve import Options
 from rankguard.launcher.controller.process import ControllerProcess
-from rankguard.launcher.controller.stream import Line, LineDown
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.controller.stream import ControllerStream, StreamDown
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
@@ -30,17 +30,17 @@ _STRANGER_SECONDS = 3.0
 _NOTICE_SECONDS = 3.0
 
 
-class Uplink:
-    def __init__(self, options: Options, token: str, keys: Keys, journal: Journal, process: ControllerProcess) -> None:
+class ControllerClient:
+    def __init__(self, options: Options, token: str, keys: Keys, job_log: JobLog, process: ControllerProcess) -> None:
         self.port = options.rendezvous.controller_port
         self.has_answered = False
-        self.hosts = 0  # that have seats
+        self.hosts = 0  # that have slots
         self.problem = "it was not called yet"
         self._rendezvous, self._node = options.rendezvous, options.layout.node
         self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
-        self._keys, self._journal, self._process = keys, journal, process
+        self._keys, self._job_log, self._process = keys, job_log, process
         self._token_is_short = len(token) < SHORT_TOKEN
-        self._line: Line | None = None
+        self._line: ControllerStream | None = None
         self._away_since: float | None = time.monotonic()
         self._stranger_since: float | None = None
         self._said_waiting = False
@@ -86,10 +86,12 @@ class Uplink:
                 channel = self._rendezvous.tls.channel(
                     endpoint_of(theirs, self.port), self._rendezvous.host, self._keys
                 )
-                self._line = line = Line(channel, self._keys.call_key, greet(ours), lambda: self.report_seconds)
+                self._line = line = ControllerStream(
+                    channel, self._keys.call_key, greet(ours), lambda: self.report_seconds
+                )
                 try:
                     return await self._serve(line, obey)
-                except LineDown as down:
+                except StreamDown as down:
                     self._line = None
                     line.close()
                     await self._note_down(down, theirs)
@@ -104,7 +106,7 @@ class Uplink:
         if line:
             line.close()
 
-    async def _serve(self, line: Line, obey: Callable[[pb.Order], bool]) -> None:
+    async def _serve(self, line: ControllerStream, obey: Callable[[pb.Order], bool]) -> None:
         order = await line.receive(
             _SILENT_SECONDS if self.has_answered or self._process.runs else _FIRST_SILENT_SECONDS
         )
@@ -128,7 +130,7 @@ class Uplink:
             if (problem := self._process.metrics_problem) and not self.has_answered:
                 raise UsageError(problem)
             if problem:
-                self._journal.warn(f"{problem}; the job goes on")
+                self._job_log.warn(f"{problem}; the job goes on")
             return await self._probe()
         return None
 
@@ -153,7 +155,7 @@ class Uplink:
             self.problem = getattr(error, "strerror", None) or str(error)
             return None
 
-    async def _note_down(self, down: LineDown, address: str) -> None:
+    async def _note_down(self, down: StreamDown, address: str) -> None:
         self.problem, mismatch = str(down), None
         if down.code is grpc.StatusCode.UNAVAILABLE and self._away_since is not None:
             mismatch = await in_background(lambda: find_mismatch(address, self.port, self._keys))
@@ -161,10 +163,10 @@ class Uplink:
             self.problem = f"it has another token; {HOW_TO_SHARE}"
             if not self.has_answered:
                 raise UsageError(f"the controller at {self.endpoint} refused this host: {self.problem}")
-            self._journal.warn(f"the controller at {self.endpoint} refuses this host: {self.problem}", once=True)
+            self._job_log.warn(f"the controller at {self.endpoint} refuses this host: {self.problem}", once=True)
         elif self._away_since is None:
             self._away_since, why = time.monotonic(), f" ({down})" * (down.code is grpc.StatusCode.DEADLINE_EXCEEDED)
-            self._journal.warn(f"lost touch with the controller at {self.endpoint}{why}; the ranks are left running")
+            self._job_log.warn(f"lost touch with the controller at {self.endpoint}{why}; the ranks are left running")
         elif mismatch is Mismatch.OWN_CERTIFICATE and not self._rendezvous.tls.authority:
             self.problem = (
                 "it shows a certificate that was not made from a token. If it is a controller with --tls_cert, give "
@@ -177,7 +179,7 @@ class Uplink:
         if down.code is grpc.StatusCode.DEADLINE_EXCEEDED:
             await self._process.kill()
 
-    def _note_stranger(self, down: LineDown) -> None:
+    def _note_stranger(self, down: StreamDown) -> None:
         self._stranger_since = self._stranger_since or time.monotonic()
         if (
             down.code is grpc.StatusCode.DEADLINE_EXCEEDED
@@ -198,7 +200,7 @@ class Uplink:
 
     def _warn_of_short_token(self, address: str) -> None:
         if self._token_is_short and not is_loopback(address):
-            self._journal.warn(
+            self._job_log.warn(
                 f"the token has fewer than {SHORT_TOKEN} characters, and whoever reaches the job can test guesses at "
                 "it; make one with `openssl rand -hex 32`",
                 once=True,
@@ -210,4 +212,4 @@ class Uplink:
             if self._rendezvous.apart:
                 unset = ", or unset MS_TFT_IP and MS_TFT_PORT" * ("MS_TFT_IP" in os.environ and not self.has_answered)
                 text += f"; start it with `rankguard controller`{unset}"
-            self._journal.event("waiting", text, message=text)
+            self._job_log.event("waiting", text, message=text)

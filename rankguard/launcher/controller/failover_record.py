@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
 
-_HOLD_UNTIL_THE_NEXT_FORM = ("halted", "ready", "stuck", "finished", "paused", "exited", "fault", "spoilt")
+_HOLD_UNTIL_THE_NEXT_FORM = ("halted", "ready", "stuck", "finished", "paused", "exited", "fault", "bad_state")
 _OF_A_STOP = ("halted", "ready", "stuck")
 
 
 @dataclass
 class _Rank:
-    standing: pb.Standing = pb.UNSTARTED
+    process_state: pb.ProcessState = pb.UNSTARTED
     reports: dict[str, pb.Report] = field(default_factory=dict)  # the first of each kind that still holds
 
     def forget(self, *kinds: str) -> None:
@@ -20,76 +20,76 @@ class _Rank:
             self.reports.pop(kind, None)
 
 
-class Recollection:
+class FailoverRecorder:
     def __init__(self) -> None:
-        self._known = pb.Recollection()
+        self._known = pb.FailoverRecord()
         # Not fields of that message: protobuf would keep every value that they ever had.
-        self._roster: pb.Roster | None = None
-        self._memo: pb.Memo | None = None
-        self._memo_at = 0.0
+        self._membership: pb.Membership | None = None
+        self._controller_state: pb.ControllerState | None = None
+        self._controller_state_at = 0.0
         self._ranks: dict[int, _Rank] = {}
 
-    def note_seated(self, ranks: Iterable[int]) -> None:
+    def note_assigned(self, ranks: Iterable[int]) -> None:
         self._ranks = {number: _Rank() for number in ranks}
 
     def is_working(self, rank: int) -> bool:
-        return self._ranks[rank].standing == pb.WORKING
+        return self._ranks[rank].process_state == pb.WORKING
 
     def note_order(self, order: pb.Order) -> None:
         known, body = self._known, order.WhichOneof("body")
         known.generation = max(known.generation, order.generation)
-        if body == "roster":
-            self._roster = order.roster
-        elif body == "memo":
-            self._memo, self._memo_at = order.memo, time.monotonic()
+        if body == "membership":
+            self._membership = order.membership
+        elif body == "controller_state":
+            self._controller_state, self._controller_state_at = order.controller_state, time.monotonic()
         elif body == "form" and self._ranks:
             known.formed = order.generation
         for number in self._ranks.keys() & (order.ranks or self._ranks):
             rank = self._ranks[number]
-            if body == "form" and rank.standing != pb.GONE:
+            if body == "form" and rank.process_state != pb.GONE:
                 self._ranks[number] = _Rank(pb.WORKING)
-            elif body in ("start", "stand_in"):
+            elif body in ("start", "report_from_memory"):
                 self._ranks[number] = _Rank(pb.ORDERED if body == "start" and not order.start.hold else pb.UNSTARTED)
-            elif body == "stop" and rank.standing == pb.WORKING:
-                rank.standing = pb.STOPPING
+            elif body == "stop" and rank.process_state == pb.WORKING:
+                rank.process_state = pb.STOPPING
                 rank.forget("finished", "paused")
             elif body == "proceed":
                 rank.forget("paused")
             elif order.notice.event == "fault":
-                rank.forget("fault", "spoilt")
+                rank.forget("fault", "bad_state")
 
     def note_report(self, report: pb.Report) -> None:
         """A worker is not told of a second stop, so its answers to the first are made to count for that."""
         rank, body = self._ranks[report.rank], report.WhichOneof("body")
         if body == "started":
-            rank.standing = pb.BOOTING
-        elif rank.standing in (pb.UNSTARTED, pb.ORDERED):
+            rank.process_state = pb.BOOTING
+        elif rank.process_state in (pb.UNSTARTED, pb.ORDERED):
             return
         elif body == "exited":
-            rank.standing = pb.GONE
+            rank.process_state = pb.GONE
             rank.forget(*_OF_A_STOP, "finished", "paused")
         elif report.reached.stage == pb.RESUME:
             self._known.resumed = report.generation
-        elif body in _OF_A_STOP and rank.standing != pb.WORKING:
+        elif body in _OF_A_STOP and rank.process_state != pb.WORKING:
             report.generation = self._known.generation
         if body in _HOLD_UNTIL_THE_NEXT_FORM:
             rank.reports.setdefault(body, report)
 
     def answer_to_stop(self, rank: int, passed: int) -> Iterator[pb.Report]:
         """For a rank that was in no group when the order came."""
-        standing, reports = self._ranks[rank].standing, self._ranks[rank].reports
-        if standing in (pb.BOOTING, pb.GONE, pb.UNSTARTED):
+        process_state, reports = self._ranks[rank].process_state, self._ranks[rank].reports
+        if process_state in (pb.BOOTING, pb.GONE, pb.UNSTARTED):
             yield pb.Report(rank=rank, generation=self._known.generation, halted=pb.Halted(passed=passed))
         for report in (reports[body] for body in _OF_A_STOP if body in reports):
             again = pb.Report.FromString(report.SerializeToString())  # the first may still be on its way out
             again.generation = self._known.generation
             yield again
 
-    def for_hello(self) -> pb.Recollection:
-        standings = {number: rank.standing for number, rank in self._ranks.items()}
-        known = pb.Recollection(roster=self._roster, memo=self._memo, ranks=standings)
+    def for_hello(self) -> pb.FailoverRecord:
+        standings = {number: rank.process_state for number, rank in self._ranks.items()}
+        known = pb.FailoverRecord(membership=self._membership, controller_state=self._controller_state, ranks=standings)
         known.MergeFrom(self._known)
-        known.memo_age_seconds = time.monotonic() - self._memo_at
+        known.controller_state_age_seconds = time.monotonic() - self._controller_state_at
         return known
 
     def reports(self) -> list[pb.Report]:

@@ -6,45 +6,49 @@ import time
 from rankguard.proto import control_pb2 as pb
 
 
-class Lineup:
+class HostPlacement:
     def __init__(self) -> None:
         self.agent = f"{time.strftime('%Y%m%dT%H%M%S')}_{secrets.token_hex(4)}"  # it may come to name a folder
-        self.roster = pb.Roster()
-        self.index: int | None = None  # None while this host has no seat
+        self.membership = pb.Membership()
+        self.index: int | None = None  # None while this host has no slot
 
-    def update(self, roster: pb.Roster) -> None:
-        self.roster = roster
-        ours = (index for index, seat in enumerate(roster.seats) if seat.agent == self.agent and not seat.vacant)
+    def update(self, membership: pb.Membership) -> None:
+        self.membership = membership
+        ours = (index for index, slot in enumerate(membership.slots) if slot.agent == self.agent and not slot.vacant)
         self.index = next(ours, None)
 
     @property
     def several(self) -> bool:
-        return len(self.roster.seats) > 1
+        return len(self.membership.slots) > 1
 
     @property
-    def is_senior(self) -> bool:
-        return self.roster.senior == self.agent
+    def is_oldest(self) -> bool:
+        return self.membership.oldest_agent == self.agent
 
     @property
-    def seat(self) -> pb.Seat:
+    def slot(self) -> pb.HostSlot:
         return self._next_by(0)
 
     @property
-    def buddy(self) -> pb.Seat | None:
+    def buddy(self) -> pb.HostSlot | None:
         """The host that keeps copies for this one."""
-        return seat if self.several and (seat := self._next_by(1)).agent and not seat.vacant else None
+        return slot if self.several and (slot := self._next_by(1)).agent and not slot.vacant else None
 
     @property
-    def ward(self) -> pb.Seat:
+    def replicated_host(self) -> pb.HostSlot:
         """The host that this one keeps copies for."""
-        return self._next_by(-1) if self.several else pb.Seat()
+        return self._next_by(-1) if self.several else pb.HostSlot()
 
-    def seat_with(self, rank: int) -> pb.Seat:
-        return next(seat for seat in self.roster.seats if rank in ranks_on(seat))
+    def slot_with(self, rank: int) -> pb.HostSlot:
+        return next(slot for slot in self.membership.slots if rank in ranks_on(slot))
 
-    def _next_by(self, steps: int) -> pb.Seat:
-        return pb.Seat() if self.index is None else self.roster.seats[(self.index + steps) % len(self.roster.seats)]
+    def _next_by(self, steps: int) -> pb.HostSlot:
+        return (
+            pb.HostSlot()
+            if self.index is None
+            else self.membership.slots[(self.index + steps) % len(self.membership.slots)]
+        )
 
 
-def ranks_on(seat: pb.Seat) -> range:
-    return range(seat.first_rank, seat.first_rank + seat.size)
+def ranks_on(slot: pb.HostSlot) -> range:
+    return range(slot.first_rank, slot.first_rank + slot.size)

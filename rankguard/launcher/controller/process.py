@@ -11,9 +11,9 @@ import psutil
 
 from rankguard.launcher.config.binding.plan import SCHEDULER
 from rankguard.launcher.config.resolve import Options
-from rankguard.launcher.controller.stream import Parting
+from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.system.linux import bind_memory
-from rankguard.launcher.system.processes import Child, Family, spawn
+from rankguard.launcher.system.processes import Child, ProcessTree, spawn
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT, endpoint_of
 from rankguard.proto.security.keys import KEYS_VARIABLE, Keys
 from rankguard.proto.security.token import TOKEN_VARIABLE
@@ -23,13 +23,13 @@ _MOST_STARTS, _WITHIN_SECONDS = 10, 30.0
 
 
 class ControllerProcess:
-    def __init__(self, options: Options, token: str, keys: Keys, family: Family, log_fd: int) -> None:
+    def __init__(self, options: Options, token: str, keys: Keys, process_tree: ProcessTree, log_fd: int) -> None:
         self.has_run = False
         self.metrics_problem = ""  # of the last that was started
         self._options, self._token, self._keys = options, token, keys
-        self._family, self._log_fd = family, log_fd
+        self._process_tree, self._log_fd = process_tree, log_fd
         self._child: Child | None = None
-        self._lifeline, self._kept_open_until_we_exit = os.pipe()
+        self._parent_pipe, self._kept_open_until_we_exit = os.pipe()
         self._starts: deque[float] = deque(maxlen=_MOST_STARTS)
 
     @property
@@ -41,7 +41,7 @@ class ControllerProcess:
         self._options.rendezvous.tls.check_can_serve()
         if len(self._starts) == _MOST_STARTS and time.monotonic() - self._starts[0] < _WITHIN_SECONDS:
             how = "keeps dying" if self.has_run else f"cannot listen on {endpoint_of(address, port)}"
-            raise Parting(1, f"the controller {how}")
+            raise HostLeaving(1, f"the controller {how}")
         self._starts.append(time.monotonic())
         port_reader, port_writer = os.pipe()
         self._child = self._spawn(endpoint_of(address, port), port_writer)
@@ -74,7 +74,7 @@ class ControllerProcess:
         options, tls = self._options, self._options.rendezvous.tls
         command = [sys.executable, "-P", "-m", "rankguard.supervisor"]  # -P keeps the working folder off its path
         command += [endpoint, str(tls.certificate or ""), str(tls.key or ""), *(str(int(n)) for n in options.signals)]
-        fds = {0: self._lifeline, 1: port_writer, 2: self._log_fd}
+        fds = {0: self._parent_pipe, 1: port_writer, 2: self._log_fd}
         address, port = options.metrics or ("", "")
         variables = {**os.environ, TOKEN_VARIABLE: self._token, METRICS_ADDR: address, METRICS_PORT: str(port)}
         variables[KEYS_VARIABLE] = self._keys.to_json()
@@ -82,7 +82,7 @@ class ControllerProcess:
             if nodes := options.bindings.memory.get(SCHEDULER):
                 starter.submit(bind_memory, nodes)
             pid = starter.submit(spawn, command, variables, fds).result()
-        child = self._family.adopt(pid)
+        child = self._process_tree.adopt(pid)
         if cpus := options.bindings.cpus.get(SCHEDULER):
             psutil.Process(pid).cpu_affinity(sorted(cpus))
         return child

@@ -16,7 +16,7 @@ _BEAT_AFTER = 1.2  # times the pause between two reports
 _FLUSH_SECONDS = 1.0
 
 
-class Parting(Exception):
+class HostLeaving(Exception):
     """This host leaves the job, without the controller's order to end."""
 
     def __init__(self, exit_code: int, reason: str) -> None:
@@ -24,20 +24,20 @@ class Parting(Exception):
         self.exit_code = exit_code
 
 
-class LineDown(Exception):
+class StreamDown(Exception):
     def __init__(self, why: str, code: grpc.StatusCode | None = None) -> None:
         super().__init__(why)
         self.code = code
 
 
-class Line:
+class ControllerStream:
     def __init__(
         self, channel: grpc.Channel, call_key: str, greeting: list[pb.AgentMessage], pause: Callable[[], float]
     ) -> None:
         self._pause = pause
         self._channel = channel
         self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[pb.Order | LineDown] = asyncio.Queue()
+        self._inbox: asyncio.Queue[pb.Order | StreamDown] = asyncio.Queue()
         self._outbox: queue.SimpleQueue[pb.AgentMessage | None] = queue.SimpleQueue()
         self._over = asyncio.Event()
         self._call = ControllerStub(channel).Attach(self._messages(greeting), metadata=[authorization(call_key)])
@@ -51,10 +51,10 @@ class Line:
         for _ in range(patience):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    if isinstance(order := await self._inbox.get(), LineDown):
+                    if isinstance(order := await self._inbox.get(), StreamDown):
                         raise order
                     return order
-        raise LineDown(f"no word for {patience} s", grpc.StatusCode.DEADLINE_EXCEEDED)
+        raise StreamDown(f"no word for {patience} s", grpc.StatusCode.DEADLINE_EXCEEDED)
 
     async def flush(self) -> None:
         """Nothing can be sent after it."""
@@ -81,8 +81,8 @@ class Line:
             try:
                 for order in self._call:
                     self._loop.call_soon_threadsafe(self._inbox.put_nowait, order)
-                down = LineDown("it closed the connection")
+                down = StreamDown("it closed the connection")
             except grpc.RpcError as error:
-                down = LineDown(error.details() or "", error.code())
+                down = StreamDown(error.details() or "", error.code())
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, down)
             self._loop.call_soon_threadsafe(self._over.set)

@@ -6,13 +6,13 @@ import socket
 from collections.abc import Callable, Coroutine, Mapping
 
 from rankguard.faults import xids
-from rankguard.faults.xids import Action
+from rankguard.faults.xids import XidAction
 from rankguard.launcher.config.resolve import Options
-from rankguard.launcher.controller.stream import Parting
+from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.health import visible_gpus
-from rankguard.launcher.health.nvml_client import Probe, has_nvml
-from rankguard.launcher.logs.job_log import Journal
-from rankguard.launcher.system.processes import Family
+from rankguard.launcher.health.nvml_client import NvmlClient, has_nvml
+from rankguard.launcher.logs.job_log import JobLog
+from rankguard.launcher.system.processes import ProcessTree
 from rankguard.launcher.system.tasks import Tasks
 from rankguard.launcher.workers.local_rank import LocalRank
 from rankguard.proto import control_pb2 as pb
@@ -23,20 +23,20 @@ _BURST_SECONDS = 1.0
 _HINT = f"have the GPU reset, or leave it out of {visible_gpus.VARIABLE}"
 
 
-class GpuWatch:
+class GpuMonitor:
     def __init__(
         self,
         options: Options,
-        journal: Journal,
-        family: Family,
+        job_log: JobLog,
+        process_tree: ProcessTree,
         tasks: Tasks,
         ranks: Mapping[int, LocalRank],
         report: Callable[[pb.Report], None],
         drop_out: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
-        self._options, self._journal, self._family, self._tasks = options, journal, family, tasks
+        self._options, self._job_log, self._process_tree, self._tasks = options, job_log, process_tree, tasks
         self._ranks, self._report, self._drop_out = ranks, report, drop_out
-        self._probe: Probe | None = None  # None if there is nothing to watch
+        self._probe: NvmlClient | None = None  # None if there is nothing to watch
         self._names: list[str] = []
         self._turn = asyncio.Lock()
         self._bursts: set[int] = set()  # GPUs, by position
@@ -47,12 +47,12 @@ class GpuWatch:
         self._unfit: int | None = None  # the GPU that has it, if that is known
 
     async def admit(self) -> None:
-        """Before the host joins. Raises Parting."""
+        """Before the host joins. Raises HostLeaving."""
         if not self._admitted:
             self._start_probe()
         await self._examine()
         if self._trouble:
-            raise Parting(1, f"this host failed its GPU check: {self._trouble}; {_HINT}")
+            raise HostLeaving(1, f"this host failed its GPU check: {self._trouble}; {_HINT}")
         self._admitted, early, self._early_xids = True, self._early_xids, []
         if early:
             self._heard(early)
@@ -81,10 +81,10 @@ class GpuWatch:
                 "most": None if takes_all else options.layout.local_size,
                 "in_bus_order": as_the_script_has_it.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID",
             }
-            self._probe = Probe(wanted, environment, self._family, self._journal.scheduler_fd)
+            self._probe = NvmlClient(wanted, environment, self._process_tree, self._job_log.scheduler_fd)
             self._tasks.start(self._listen(self._probe))
 
-    async def _listen(self, probe: Probe) -> None:
+    async def _listen(self, probe: NvmlClient) -> None:
         await probe.listen(self._heard)
         if self._probe:
             self._probe = None
@@ -122,14 +122,16 @@ class GpuWatch:
         for position, number in news:
             meaning, action = xids.look_up(number)
             text = f"{self._names[position]} reports Xid {number} ({meaning})"
-            repeated = action is Action.RESTART_ONCE and position in self._link_errors and position not in self._bursts
-            if action is Action.RESTART_ONCE:
+            repeated = (
+                action is XidAction.RESTART_ONCE and position in self._link_errors and position not in self._bursts
+            )
+            if action is XidAction.RESTART_ONCE:
                 self._link_errors.add(position)
-            if action is Action.LEAVE or repeated:
+            if action is XidAction.LEAVE or repeated:
                 self._condemn(position, text + " again" * repeated)
-            elif action is Action.REPORT:
+            elif action is XidAction.REPORT:
                 self._warn(text)
-            elif action is not Action.NOTHING and position not in self._bursts:
+            elif action is not XidAction.NOTHING and position not in self._bursts:
                 self._warn(text, once=False)
                 self._restart_soon(position, text)
         if not self._turn.locked():
@@ -174,8 +176,8 @@ class GpuWatch:
 
     def _blame(self, rank: LocalRank, text: str, final: bool) -> None:
         fault = pb.Fault(kind="device", step=rank.page.step, message=text, hint=_HINT * final, sticky=True, final=final)
-        self._journal.tell_rank_log(rank.number, f"device fault in step {fault.step}: {text}")
+        self._job_log.tell_rank_log(rank.number, f"device fault in step {fault.step}: {text}")
         self._report(pb.Report(rank=rank.number, fault=fault))
 
     def _warn(self, text: str, once: bool = True) -> None:
-        self._journal.warn(f"on {socket.gethostname()}, {text}", once)
+        self._job_log.warn(f"on {socket.gethostname()}, {text}", once)

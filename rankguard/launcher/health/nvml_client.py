@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rankguard.launcher.system.processes import Family, spawn
+from rankguard.launcher.system.processes import ProcessTree, spawn
 
 _LINE_BYTES = 1 << 20
 
@@ -30,12 +30,14 @@ class Findings:
     notes: list[str]
 
 
-class Probe:
-    def __init__(self, wanted: Mapping[str, object], environment: Mapping[str, str], family: Family, log: int) -> None:
+class NvmlClient:
+    def __init__(
+        self, wanted: Mapping[str, object], environment: Mapping[str, str], process_tree: ProcessTree, log: int
+    ) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "rankguard.launcher.health.nvml_process", json.dumps(wanted)]
-            self._child = family.adopt(spawn(command, environment, {0: theirs.fileno(), 1: log, 2: log}))
+            self._child = process_tree.adopt(spawn(command, environment, {0: theirs.fileno(), 1: log, 2: log}))
         self._answers: asyncio.Queue[Findings | None] = asyncio.Queue()
 
     async def listen(self, heard: Callable[[list[tuple[int, int]]], None]) -> None:

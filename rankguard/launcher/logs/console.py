@@ -34,7 +34,7 @@ class Outlet:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._changed = threading.Condition()
-        self._queue: deque[tuple[bytes, bool]] = deque()  # the flag marks workers' output
+        self._queue: deque[tuple[bytes, bool]] = deque()  # the flag commit indices workers' output
         self._backlog = self._written = self._written_fast = self._left_out = 0
         self._drawn = b""  # the unfinished line that a terminal shows
         self._writer: threading.Thread | None = None

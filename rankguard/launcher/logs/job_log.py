@@ -37,7 +37,7 @@ def notice_of(event: str, sentence: str, **fields: object) -> pb.Notice:
     return pb.Notice(event=event, sentence=printable(sentence), fields_json=json.dumps(fields))
 
 
-class Journal:
+class JobLog:
     """Once it is made, nothing here waits long for the disk, except `flush` and `close`."""
 
     def __init__(self, output: Output, run_id: str, spread: bool) -> None:
@@ -63,9 +63,9 @@ class Journal:
         self._take_overs: dict[LogFile, Callable[[], None]] = {}  # the steps that make this host their writer
         self.scheduler_log = self._shared_log(SCHEDULER_FILE, MergingAppender)
         self.event_log = self._shared_log(EVENTS_FILE, MergingAppender, gap_line=self._gap_event)
-        self.is_scribe = True  # of the hosts that share this folder, one writes down what all of them are told
+        self.is_log_writer = True  # of the hosts that share this folder, one writes down what all of them are told
         self._take_over_due = not spread
-        self._was_named_scribe = False
+        self._was_named_log_writer = False
         self._helpers_output: Reader | None = None
         self._warned: set[str] = set()
         self._warning = threading.Lock()  # the logs' threads warn too
@@ -78,10 +78,10 @@ class Journal:
         self._helpers_output = Reader(reader, self.scheduler_log.write)
         return writer
 
-    def note_scribe(self, is_scribe: bool) -> None:
-        """As each roster has it."""
-        self._take_over_due |= is_scribe and not self._was_named_scribe
-        self.is_scribe = self._was_named_scribe = is_scribe
+    def note_log_writer(self, is_log_writer: bool) -> None:
+        """As each membership has it."""
+        self._take_over_due |= is_log_writer and not self._was_named_log_writer
+        self.is_log_writer = self._was_named_log_writer = is_log_writer
         self._take_over_if_due()
 
     def open_rank_logs(self, stem: str, ranks: range) -> None:
@@ -100,10 +100,10 @@ class Journal:
         self.generation = max(self.generation, generation)
         for rank in notice.for_rank_log.keys() & self.rank_logs.keys():
             self.tell_rank_log(rank, notice.for_rank_log[rank])
-        if self.is_scribe:
+        if self.is_log_writer:
             self._write_event(notice, generation)
         if notice.sentence:
-            self.say(f"rankguard: {notice.sentence}", logged=self.is_scribe)
+            self.say(f"rankguard: {notice.sentence}", logged=self.is_log_writer)
 
     def _write_event(self, notice: pb.Notice, generation: int) -> None:
         self._take_over_if_due()

@@ -10,7 +10,7 @@ _STORE_ECHO = re.compile(
     rb"(((Exception raised from|frame #|<omitting).*\n)+\n?)?",
     re.MULTILINE,
 )
-# torch's excepthook marks every line, and writes them all at once.
+# torch's excepthook commit indices every line, and writes them all at once.
 UNCAUGHT = re.compile(rb"^\[rank\d+\]: Traceback \(.*\n(?:\[rank\d+\]:.*\n)+", re.MULTILINE)
 _EXCEPTION_LINE = re.compile(rb"^\[rank\d+\]: (\S.*)", re.MULTILINE)
 
@@ -24,4 +24,4 @@ def without_echoes(stderr: bytes, supervised: bool) -> bytes:
 def _unless_echo(found: re.Match[bytes]) -> bytes:
     texts = [line.decode(errors="replace") for line in _EXCEPTION_LINE.findall(found[0])]
     row = match(texts)
-    return b"" if row and row.echo and sum(text.startswith("Traceback (") for text in texts) == 1 else found[0]
+    return b"" if row and row.secondary and sum(text.startswith("Traceback (") for text in texts) == 1 else found[0]

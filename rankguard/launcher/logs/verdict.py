@@ -5,20 +5,20 @@ from pathlib import Path
 
 from rankguard.launcher.logs.console import STDERR
 from rankguard.launcher.logs.error_file import write_record
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.proto import control_pb2 as pb
 
 
-def give_verdict(journal: Journal, ended: pb.Order, end: pb.End, saved: str) -> None:
+def give_verdict(job_log: JobLog, ended: pb.Order, end: pb.End, saved: str) -> None:
     """`ended` has the job_ended notice, and `saved` says how to resume."""
-    journal.show_workers = False
+    job_log.show_workers = False
     if end.verdict:
-        journal.console.outlets[STDERR].make_way()
+        job_log.console.outlets[STDERR].make_way()
     if end.HasField("cause") and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         try:
             write_record(Path(path), end.cause, end.cause_exit_code or end.exit_code)
         except OSError as error:
-            journal.warn(f"cannot write TORCHELASTIC_ERROR_FILE={path}: {error.strerror}")
-    journal.record(ended.notice, ended.generation)
+            job_log.warn(f"cannot write TORCHELASTIC_ERROR_FILE={path}: {error.strerror}")
+    job_log.record(ended.notice, ended.generation)
     for line in [*end.verdict, *[f"  saved:   {saved}"] * bool(saved)]:
-        journal.say(line, logged=journal.is_scribe)
+        job_log.say(line, logged=job_log.is_log_writer)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rankguard.launcher.config.resolve import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.lines import Lines
 from rankguard.launcher.logs.secondary_errors import UNCAUGHT, without_echoes
 from rankguard.launcher.logs.streams import Reader, Tail
@@ -20,25 +20,27 @@ _BAR_SECONDS = 10.0  # between two lines for one progress bar, where the console
 
 class OutputPipe:
     def __init__(
-        self, stream: int, rank: int, folder: Path, options: Options, journal: Journal, supervised: Callable[[], bool]
+        self, stream: int, rank: int, folder: Path, options: Options, job_log: JobLog, supervised: Callable[[], bool]
     ) -> None:
         output, local_rank = options.output, options.layout.local_rank(rank)
         teed = output.tee.includes(local_rank, stream)
         redirected = teed or output.redirects.includes(local_rank, stream)
-        template = string.Template(output.prefix_template)
-        self._prefix = os.fsencode(template.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank))
+        fork_server = string.Template(output.prefix_template)
+        self._prefix = os.fsencode(
+            fork_server.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank)
+        )
         self._console_prefix = self._prefix if teed else b""
         self._shown = options.shows(rank) and (teed or not redirected)
         self._hides_echoes = stream == STDERR and (len(options.layout.ranks) > 1 or options.rendezvous.spread)
         self._supervised = supervised
-        self._journal = journal
-        self._outlet = journal.console.outlets[stream]
+        self._job_log = job_log
+        self._outlet = job_log.console.outlets[stream]
         self._filters = [os.fsencode(text) for text in output.filters[stream]]
-        self._logs = [journal.rank_logs[rank]]
+        self._logs = [job_log.rank_logs[rank]]
         if redirected:
-            self._logs.append(journal.attempt_log(folder / f"{_NAMES[stream]}.log"))
+            self._logs.append(job_log.attempt_log(folder / f"{_NAMES[stream]}.log"))
         self._filtered_log = (
-            journal.attempt_log(folder.parent / f"filtered_{_NAMES[stream]}.log") if self._filters else None
+            job_log.attempt_log(folder.parent / f"filtered_{_NAMES[stream]}.log") if self._filters else None
         )
         self._lines = Lines()
         self._last_drawn, self._drawn_at = b"", time.monotonic()
@@ -57,7 +59,7 @@ class OutputPipe:
 
     def show_unfinished(self) -> None:
         """Call it a few times a second. A terminal shows bars and prompts; anything else gets a rare line of a bar."""
-        if not (self._shown and self._journal.show_workers):
+        if not (self._shown and self._job_log.show_workers):
             return
         terminal = self._outlet.is_terminal
         due = terminal or (self._lines.redrawn and time.monotonic() - self._drawn_at > _BAR_SECONDS)
@@ -95,7 +97,7 @@ class OutputPipe:
         if self._filtered_log is not None:
             kept = (line for line in lines.splitlines(keepends=True) if any(text in line for text in self._filters))
             self._filtered_log.write(b"".join(self._prefix + line for line in kept))
-        if self._shown and self._journal.show_workers:
+        if self._shown and self._job_log.show_workers:
             self._show(without_echoes(lines, self._supervised()) if self._hides_echoes else lines)
 
     def _show(self, lines: bytes) -> None:

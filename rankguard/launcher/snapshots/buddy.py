@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rankguard.errors import PeerError
-from rankguard.launcher.snapshots.context import Site
+from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.memory.local_buffers import Slots
-from rankguard.state.memory.snapshot_client import STALL_SECONDS, Courier, mirror_key
+from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, mirror_key
 
 _MIRROR_SECONDS = 0.05
 _MIRROR_SHARE = 0.05  # of the time, at most
@@ -24,50 +24,52 @@ T = TypeVar("T")
 
 
 class Buddy:
-    def __init__(self, site: Site, secret: bytes) -> None:
-        self._site, self._secret = site, secret
-        self._calls: dict[Courier, str] = {}  # under way, with the agents that they go to
-        self._idle: list[Courier] = []  # to the buddy
+    def __init__(self, context: SnapshotContext, secret: bytes) -> None:
+        self._context, self._secret = context, secret
+        self._calls: dict[SnapshotClient, str] = {}  # under way, with the agents that they go to
+        self._idle: list[SnapshotClient] = []  # to the buddy
         self._agent = ""
         self._failed_at = -_REST_SECONDS
         self._mirrored: dict[int, bytes] = {}  # fingerprints, by rank
-        self._slots: dict[int, Slots] = {}
+        self._local_buffers: dict[int, LocalBuffers] = {}
 
-    def note_roster(self) -> None:
-        lineup = self._site.lineup
-        present = {seat.agent for seat in lineup.roster.seats if not seat.vacant}
-        for courier in [courier for courier, agent in self._calls.items() if agent not in present]:
-            courier.abort()
-        if (agent := lineup.buddy.agent if lineup.buddy else "") != self._agent:
+    def note_membership(self) -> None:
+        placement = self._context.placement
+        present = {slot.agent for slot in placement.membership.slots if not slot.vacant}
+        for snapshot_client in [
+            snapshot_client for snapshot_client, agent in self._calls.items() if agent not in present
+        ]:
+            snapshot_client.abort()
+        if (agent := placement.buddy.agent if placement.buddy else "") != self._agent:
             self._agent, self._failed_at, self._mirrored = agent, -_REST_SECONDS, {}
             while self._idle:
                 self._idle.pop().close()
 
     def give_up(self) -> None:
         self._failed_at = math.inf
-        for courier in self._calls:
-            courier.abort()
+        for snapshot_client in self._calls:
+            snapshot_client.abort()
 
-    async def call(self, seat: pb.Seat, work: Callable[[Courier], T], patience: float = STALL_SECONDS) -> T:
+    async def call(self, slot: pb.HostSlot, work: Callable[[SnapshotClient], T], patience: float = STALL_SECONDS) -> T:
         """Raises PeerError, at once if that host is found to be lost."""
-        reuse = self._idle and seat.agent == self._agent and patience == STALL_SECONDS
-        courier = self._idle.pop() if reuse else Courier(seat.depot, self._secret, patience)
-        self._calls[courier] = seat.agent
+        reuse = self._idle and slot.agent == self._agent and patience == STALL_SECONDS
+        snapshot_client = self._idle.pop() if reuse else SnapshotClient(slot.snapshot_server, self._secret, patience)
+        self._calls[snapshot_client] = slot.agent
         try:
-            result = await in_background(lambda: work(courier))
+            result = await in_background(lambda: work(snapshot_client))
         finally:
-            del self._calls[courier]
-        self._idle.append(courier) if seat.agent == self._agent else courier.close()
+            del self._calls[snapshot_client]
+        self._idle.append(snapshot_client) if slot.agent == self._agent else snapshot_client.close()
         return result
 
     async def push(self, snapshot: Snapshot) -> bool:
         """Says whether the buddy has it."""
 
-        def deliver(courier: Courier) -> None:
+        def deliver(snapshot_client: SnapshotClient) -> None:
             held = snapshot.held()
             held.sizes.clear()
-            for image, region in snapshot.regions.items():
-                courier.deliver(self._parcel(image, held), region.view().data)
+            for rank_file, region in snapshot.regions.items():
+                snapshot_client.deliver(self._delivery(rank_file, held), region.view().data)
 
         return await self._supply(deliver)
 
@@ -79,32 +81,37 @@ class Buddy:
 
     async def mirror(self) -> None:
         """With it, and a live replica of the rest, a rank of a lost host loses no step."""
-        if not self._site.crew.supervised:
+        if not self._context.pool.supervised:
             return
-        self._slots = self._slots or {number: Slots(rank.slot_fds) for number, rank in self._site.crew.ranks.items()}
-        mirrored, now = self._mirrored, {number: slots.fingerprint() for number, slots in self._slots.items()}
+        self._local_buffers = self._local_buffers or {
+            number: LocalBuffers(rank.local_buffer_fds) for number, rank in self._context.pool.ranks.items()
+        }
+        mirrored, now = (
+            self._mirrored,
+            {number: local_buffers.fingerprint() for number, local_buffers in self._local_buffers.items()},
+        )
         changed = {number: fingerprint for number, fingerprint in now.items() if fingerprint != mirrored.get(number)}
 
-        def deliver(courier: Courier) -> None:
+        def deliver(snapshot_client: SnapshotClient) -> None:
             for number in changed:
-                courier.deliver(self._parcel(number), memoryview(self._slots[number].export()))
+                snapshot_client.deliver(self._delivery(number), memoryview(self._local_buffers[number].export()))
 
         if changed and await self._supply(deliver):
             mirrored |= changed
 
     async def fetch_mirrors(self) -> None:
-        """For a host that takes a lost one's seat."""
+        """For a host that takes a lost one's slot."""
 
-        def fetch(courier: Courier) -> None:
-            for number, rank in self._site.crew.ranks.items():
-                Slots(rank.slot_fds).take_over(courier.fetch(mirror_key(number)).tobytes())
+        def fetch(snapshot_client: SnapshotClient) -> None:
+            for number, rank in self._context.pool.ranks.items():
+                LocalBuffers(rank.local_buffer_fds).take_over(snapshot_client.fetch(mirror_key(number)).tobytes())
 
-        if buddy := self._site.lineup.buddy:
+        if buddy := self._context.placement.buddy:
             with contextlib.suppress(PeerError):  # then the job goes back to a snapshot
                 await self.call(buddy, fetch)
 
-    async def _supply(self, deliver: Callable[[Courier], None]) -> bool:
-        if not (buddy := self._site.lineup.buddy) or time.monotonic() - self._failed_at < _REST_SECONDS:
+    async def _supply(self, deliver: Callable[[SnapshotClient], None]) -> bool:
+        if not (buddy := self._context.placement.buddy) or time.monotonic() - self._failed_at < _REST_SECONDS:
             return False
         try:
             await self.call(buddy, deliver)
@@ -115,13 +122,13 @@ class Buddy:
             return False
         return True
 
-    def _warn(self, buddy: pb.Seat, problem: str) -> None:
-        if buddy.agent == self._agent and self._failed_at > 0 and not self._site.uplink.away_seconds:
-            self._site.journal.warn(
+    def _warn(self, buddy: pb.HostSlot, problem: str) -> None:
+        if buddy.agent == self._agent and self._failed_at > 0 and not self._context.controller_client.away_seconds:
+            self._context.job_log.warn(
                 f"the buddy {buddy.host} is out of reach or short of memory, so losing this host would cost "
                 f"more steps: {problem}",
                 once=True,
             )
 
-    def _parcel(self, rank: int, snapshot: pb.Held | None = None) -> bytes:
-        return pb.Parcel(agent=self._site.lineup.agent, rank=rank, snapshot=snapshot).SerializeToString()
+    def _delivery(self, rank: int, snapshot: pb.HeldSnapshot | None = None) -> bytes:
+        return pb.Delivery(agent=self._context.placement.agent, rank=rank, snapshot=snapshot).SerializeToString()

@@ -9,28 +9,28 @@ from pathlib import Path
 from rankguard.errors import CheckpointError
 from rankguard.faults.wording import count
 from rankguard.launcher.logs.job_log import printable
-from rankguard.launcher.snapshots.context import Site
+from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
 from rankguard.state.disk import checkpoint_files
 from rankguard.state.disk.folder import age, manifest_of, open_newest
 from rankguard.state.disk.lineage import BadSource, Resumption
-from rankguard.state.disk.manifest import Damaged, image_name, read_manifest
-from rankguard.state.format.rank_file import Image
+from rankguard.state.disk.manifest import Damaged, rank_file_name, read_manifest
+from rankguard.state.format.rank_file import RankFile
 
 
 class CheckpointReader:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, context: SnapshotContext) -> None:
         self.damaged: set[Path] = set()
-        self._site = site
+        self._context = context
         self._has_set_aside = False
         self._setting_aside = threading.Lock()
 
     @cached_property
     def resumption(self) -> Resumption:
-        protection = self._site.protection
+        protection = self._context.protection
         skip_steps = [range(steps.start, steps.stop) for steps in protection.schedule.skip_steps]
-        return Resumption(self._site.folder, protection.resume_from, skip_steps)
+        return Resumption(self._context.folder, protection.resume_from, skip_steps)
 
     async def load(self, snapshot_id: int, no_newer: str = "") -> Snapshot | None:
         """Of the newest whole one. Raises CheckpointError if there are some, and none can be used."""
@@ -48,7 +48,7 @@ class CheckpointReader:
         for path, damage in skipped:
             if path not in self.damaged:
                 self.damaged.add(path)
-                self._site.journal.warn(f"skipped the damaged checkpoint {path}: {damage}")
+                self._context.job_log.warn(f"skipped the damaged checkpoint {path}: {damage}")
         return found
 
     def learn_lineage(self) -> None:
@@ -60,17 +60,17 @@ class CheckpointReader:
 
     def local_path(self, path: Path) -> Path:
         """Of a checkpoint that another host has read, which may reach it by another path."""
-        own = self._site.folder.path / path.name
+        own = self._context.folder.path / path.name
         with contextlib.suppress(OSError, CheckpointError):
             return next((found for found in self.resumption.candidates() if found.name == path.name), own)
         return own
 
     def set_aside_displaced(self) -> str:
         """Returns a sentence on what it has moved, if anything."""
-        launch = self._site.lineup.roster.job
+        launch = self._context.placement.membership.job
         with self._setting_aside:
             displaced = [] if self._has_set_aside else self.resumption.displaced(launch)
-            aside = self._site.folder.set_aside(displaced, f"set_aside_{launch}") if displaced else None
+            aside = self._context.folder.set_aside(displaced, f"set_aside_{launch}") if displaced else None
             self._has_set_aside = True
         if not aside:
             return ""
@@ -78,24 +78,26 @@ class CheckpointReader:
         return f"moved {count(len(displaced), 'checkpoint')} ({which}) to {aside}, because of --resume_from"
 
     def _read(self, loop: asyncio.AbstractEventLoop, snapshot_id: int, path: Path) -> Snapshot:
-        site = self._site
+        context = self._context
         listing = read_manifest(path)
         snapshot = Snapshot(snapshot_id, 0, listing.step, listing.world_size, read_from=path)
         snapshot.origin = printable(listing.origin)
 
         async def make_room() -> None:
-            for image in range(listing.world_size):
-                if (rank := image % site.world_size) in site.crew.ranks:
-                    snapshot.regions[image] = site.regions.take(rank, listing.files[image_name(image)].bytes)
+            for rank_file in range(listing.world_size):
+                if (rank := rank_file % context.world_size) in context.pool.ranks:
+                    snapshot.regions[rank_file] = context.regions.take(
+                        rank, listing.files[rank_file_name(rank_file)].bytes
+                    )
 
         asyncio.run_coroutine_threadsafe(make_room(), loop).result()
-        checkpoint_files.read_images(
-            path, listing, lambda image, *piece: snapshot.regions[image].write(*piece), snapshot.regions
+        checkpoint_files.read_rank_files(
+            path, listing, lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece), snapshot.regions
         )
         try:
             for region in snapshot.regions.values():
-                contents = Image.parse(region.view()).contents
-                snapshot.mark = contents.mark
+                contents = RankFile.parse(region.view()).contents
+                snapshot.commit_index = contents.commit_index
                 snapshot.loop = contents.loop
         except ValueError as error:
             raise Damaged(str(error)) from None

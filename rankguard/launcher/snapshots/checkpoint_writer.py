@@ -11,7 +11,7 @@ from pathlib import Path
 from rankguard.errors import CheckpointError
 from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.checkpoint_reader import CheckpointReader
-from rankguard.launcher.snapshots.context import Site
+from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.snapshots.write_access import WriteAccess
 from rankguard.launcher.system.background import in_background
@@ -26,14 +26,14 @@ _RETRY_SECONDS = (0.5, 1.0, 2.0)
 _QUEUE_BYTES, _QUEUE_LENGTH = 64 << 20, 256
 
 
-class Archive:
-    def __init__(self, site: Site, reader: CheckpointReader, access: WriteAccess) -> None:
+class CheckpointWriter:
+    def __init__(self, context: SnapshotContext, reader: CheckpointReader, access: WriteAccess) -> None:
         self.queue: list[Snapshot] = []  # the first is in hand
-        self.written = pb.Written()  # the newest that this host has published or read
-        self.done = pb.Written(step=-1)  # the newest for which it has done its share
-        self.wanted_mark = 0
+        self.written = pb.WrittenCheckpoint()  # the newest that this host has published or read
+        self.done = pb.WrittenCheckpoint(step=-1)  # the newest for which it has done its share
+        self.wanted_commit = 0
         self.last_write_failed = False
-        self._site = site
+        self._context = context
         self._reader = reader
         self._access = access
         self._destination = pb.CHECKPOINT_FOLDER
@@ -44,13 +44,13 @@ class Archive:
 
     @property
     def folder(self) -> Folder:
-        return self._fallback or self._site.folder
+        return self._fallback or self._context.folder
 
     @property
     def is_shared(self) -> bool:
         if self._fallback:
-            return self._destination == pb.LOG_FOLDER and self._site.lineup.roster.one_log_folder
-        return self._site.shares_folder
+            return self._destination == pb.LOG_FOLDER and self._context.placement.membership.one_log_folder
+        return self._context.shares_folder
 
     @property
     def is_behind(self) -> bool:
@@ -62,15 +62,15 @@ class Archive:
     def write_to(self, destination: "pb.Destination") -> None:
         """At the job's end, with no write in hand."""
         self._destination = destination
-        self._fallback = None if destination == pb.CHECKPOINT_FOLDER else self._site.fallback_folder(destination)
+        self._fallback = None if destination == pb.CHECKPOINT_FOLDER else self._context.fallback_folder(destination)
 
     def forget_if_moved(self) -> None:
         if self._newest and not os.path.exists(self._newest):  # noqa: PTH110 (it may be unreadable)
             self._newest = None
-            self.written = pb.Written()
+            self.written = pb.WrittenCheckpoint()
 
-    def note_read(self, held: pb.Held) -> None:
-        self._note_published(held.mark, held.step, Path(os.fsdecode(held.path)))
+    def note_read(self, held: pb.HeldSnapshot) -> None:
+        self._note_published(held.commit_index, held.step, Path(os.fsdecode(held.path)))
         self.done = self.written
         self._resumed_from = self._resumed_from or self.written.path
 
@@ -78,21 +78,21 @@ class Archive:
         self.make_room(self.queue)
         self.queue.append(snapshot)
         if len(self.queue) == 1:
-            self._site.tasks.start(self._work_off())
+            self._context.tasks.start(self._work_off())
 
     async def settle(self) -> None:
-        await self._site.changes.until(lambda: not self.queue)
+        await self._context.changes.until(lambda: not self.queue)
 
     def make_room(self, queue: list[Snapshot]) -> None:
-        while _is_long(queue) and not self._site.lineup.several:
+        while _is_long(queue) and not self._context.placement.several:
             self.abandon(dropped := queue.pop(1))
-            self._site.journal.warn(
+            self._context.job_log.warn(
                 f"the disk does not keep up, so the checkpoint of step {dropped.step} gives way to a newer"
             )
 
     def abandon(self, snapshot: Snapshot) -> None:
         draft = self.draft_of(snapshot)
-        if not self._site.lineup.several:  # else others may be writing there, and the next checkpoint clears it
+        if not self._context.placement.several:  # else others may be writing there, and the next checkpoint clears it
             with contextlib.suppress(OSError):
                 if checkpoint_files.user_files(draft):
                     self._lost_user_files.add(snapshot.id)
@@ -104,20 +104,20 @@ class Archive:
         newest = self._newest_known()
         kept = f"the newest checkpoint is still of step {age(newest)[0]}" if newest else "there is no checkpoint"
         sentence = f"step {snapshot.step} was NOT saved: {problem}; {kept}"
-        self._site.announce("checkpoint_failed", sentence, step=snapshot.step, message=problem)
-        self._site.tell_stored(snapshot, 0.0, error=printable(problem))
+        self._context.announce("checkpoint_failed", sentence, step=snapshot.step, message=problem)
+        self._context.tell_stored(snapshot, 0.0, error=printable(problem))
 
     async def set_aside_displaced(self) -> None:
         """Raises OSError."""
         if sentence := await in_background(self._reader.set_aside_displaced):
-            self._site.announce("warning", f"warning: {sentence}", message=sentence)
+            self._context.announce("warning", f"warning: {sentence}", message=sentence)
 
     async def _work_off(self) -> None:
         while self.queue:
             await self._write(self.queue[0])
             del self.queue[0]
-            self._site.regions.trim()
-            self._site.changes.notify()
+            self._context.regions.trim()
+            self._context.changes.notify()
 
     async def _write(self, snapshot: Snapshot) -> None:
         began = time.monotonic()
@@ -136,14 +136,14 @@ class Archive:
                 if pause is None or self._fallback:  # another place is better than another try
                     return self.give_up(snapshot, problem)
                 if pause == _RETRY_SECONDS[0]:
-                    self._site.journal.warn(
+                    self._context.job_log.warn(
                         f"cannot write the checkpoint of step {snapshot.step}: {problem}; trying again"
                     )
                 await asyncio.sleep(pause)
         self.last_write_failed = False
-        self.done = pb.Written(mark=snapshot.mark, step=snapshot.step)
+        self.done = pb.WrittenCheckpoint(commit_index=snapshot.commit_index, step=snapshot.step)
         if path:
-            self._note_published(snapshot.mark, snapshot.step, path)
+            self._note_published(snapshot.commit_index, snapshot.step, path)
         return await self._follow_up(snapshot, path, began) if path and is_news else None
 
     async def _try_to_write(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
@@ -153,16 +153,18 @@ class Archive:
         return await in_background(partial(self._contribute, snapshot))
 
     def _contribute(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
-        """The checkpoint, once all hosts' images are there, and whether it was this host that published it."""
+        """The checkpoint, once all hosts' rank files are there, and whether it was this host that published it."""
         draft = self.draft_of(snapshot)
         origin = self._origin_of(snapshot)
-        if self._site.lineup.several and (path := self._published_as(snapshot.step, origin)):
+        if self._context.placement.several and (path := self._published_as(snapshot.step, origin)):
             return path, False
         if self._fallback:
             self._fallback.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        checkpoint_files.write_images(draft, {image: region.view() for image, region in snapshot.regions.items()})
+        checkpoint_files.write_rank_files(
+            draft, {rank_file: region.view() for rank_file, region in snapshot.regions.items()}
+        )
         lineage = self._reader.resumption.lineage_at(snapshot.step)
-        if not checkpoint_files.seal(draft, snapshot.step, snapshot.images, origin, lineage):
+        if not checkpoint_files.seal(draft, snapshot.step, snapshot.rank_files, origin, lineage):
             return None, False
         try:
             if not self._fallback:
@@ -177,7 +179,7 @@ class Archive:
         """Whether some host of this launch has published that step, or a later one."""
         with contextlib.suppress(OSError, CheckpointError):
             for path in self.folder.checkpoints()[:1]:
-                return age(path)[0] >= step and read_manifest(path).launch == self._site.lineup.roster.job
+                return age(path)[0] >= step and read_manifest(path).launch == self._context.placement.membership.job
         return False
 
     def _published_as(self, step: int, origin: str) -> Path | None:
@@ -188,7 +190,7 @@ class Archive:
         return None
 
     async def _follow_up(self, snapshot: Snapshot, path: Path, began: float) -> None:
-        site = self._site
+        context = self._context
         try:
             size = sum(stamp.bytes for stamp in (await in_background(partial(read_manifest, path))).files.values())
         except CheckpointError as error:
@@ -197,12 +199,12 @@ class Archive:
         await self._tidy(snapshot, path)
         seconds = time.monotonic() - began
         sentence = f"saved step {snapshot.step} in {path} ({size / 1e6:,.1f} MB, {seconds:.2f} s in the background)"
-        site.announce(
+        context.announce(
             "checkpoint_saved", sentence, step=snapshot.step, path=str(path), bytes=size, seconds=round(seconds, 6)
         )
         if snapshot.id in self._lost_user_files:
-            site.journal.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")
-        return site.tell_stored(snapshot, seconds, path=printable(str(path)), destination=self._destination)
+            context.job_log.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")
+        return context.tell_stored(snapshot, seconds, path=printable(str(path)), destination=self._destination)
 
     async def _tidy(self, snapshot: Snapshot, path: Path) -> None:
         folder = self.folder
@@ -210,26 +212,28 @@ class Archive:
         chores = {
             "clear partial checkpoints": partial(folder.discard_drafts_before, self._origin_of(snapshot)),
             "move `latest`": partial(folder.move_link, damaged),
-            "delete older checkpoints": partial(folder.rotate, path, self._site.protection.keep, damaged),
+            "delete older checkpoints": partial(folder.rotate, path, self._context.protection.keep, damaged),
         }
         for what, chore in chores.items():
             try:
                 await in_background(chore)
             except (OSError, CheckpointError) as error:
-                self._site.journal.warn(
+                self._context.job_log.warn(
                     f"cannot {what} in {folder.path}: {getattr(error, 'strerror', error)}", once=True
                 )
 
-    def _note_published(self, mark: int, step: int, path: Path) -> None:
+    def _note_published(self, commit_index: int, step: int, path: Path) -> None:
         self._newest = path
-        self.written = pb.Written(mark=mark, step=step, path=printable(str(path)), destination=self._destination)
+        self.written = pb.WrittenCheckpoint(
+            commit_index=commit_index, step=step, path=printable(str(path)), destination=self._destination
+        )
 
     def _origin_of(self, snapshot: Snapshot) -> str:
-        return f"{self._site.lineup.roster.job}-{snapshot.id:016x}"
+        return f"{self._context.placement.membership.job}-{snapshot.id:016x}"
 
     def _newest_known(self) -> Path | None:
         with contextlib.suppress(OSError, CheckpointError):
-            if self._site.lineup.several:  # another host may have published it
+            if self._context.placement.several:  # another host may have published it
                 found = (*self.folder.checkpoints(), *self._reader.resumption.candidates())
                 return next((path for path in found if path not in self._reader.damaged), None)
         self.forget_if_moved()
@@ -242,8 +246,8 @@ class Archive:
         is_start = printable(str(newest)) == self._resumed_from
         if end.saved.destination if end.saved.path else self._fallback and newest.parent == self._fallback.path:
             return f"step {step}, in another folder; to go on from it, add --resume_from={shlex.quote(str(newest))}"
-        if not (self._site.protection.named_folder or is_start):
-            folder = self._site.folder.path if self._site.shares_folder else newest.parent
+        if not (self._context.protection.named_folder or is_start):
+            folder = self._context.folder.path if self._context.shares_folder else newest.parent
             return f"step {step}; to go on from it, add --checkpoint_dir={shlex.quote(str(folder))}"
         resumable = end.exit_code and not (is_start and end.exit_code == 1)
         return f"step {step}; the same command goes on from it" if resumable else ""

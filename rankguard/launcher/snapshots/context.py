@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankguard.launcher.config.protection import Protection
-from rankguard.launcher.controller.client import Uplink
-from rankguard.launcher.controller.placement import Lineup
-from rankguard.launcher.logs.job_log import Journal, notice_of
+from rankguard.launcher.controller.client import ControllerClient
+from rankguard.launcher.controller.placement import HostPlacement
+from rankguard.launcher.logs.job_log import JobLog, notice_of
 from rankguard.launcher.snapshots.regions import Regions
-from rankguard.launcher.snapshots.store import Shelf, Snapshot
+from rankguard.launcher.snapshots.store import Snapshot, SnapshotStore
 from rankguard.launcher.system.background import Changes
 from rankguard.launcher.system.tasks import Tasks
-from rankguard.launcher.workers.pool import Crew
+from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.disk.folder import Folder
 
 
 @dataclass(frozen=True)
-class Site:
+class SnapshotContext:
     protection: Protection
     world_size: int
-    journal: Journal
-    lineup: Lineup
-    crew: Crew
-    uplink: Uplink
+    job_log: JobLog
+    placement: HostPlacement
+    pool: WorkerPool
+    controller_client: ControllerClient
     tasks: Tasks
     regions: Regions
-    shelf: Shelf = field(default_factory=Shelf)
+    store: SnapshotStore = field(default_factory=SnapshotStore)
     changes: Changes = field(default_factory=Changes)
 
     @property
@@ -39,12 +39,12 @@ class Site:
 
     @property
     def shares_folder(self) -> bool:
-        return bool(self.protection.named_folder) or self.lineup.roster.one_log_folder
+        return bool(self.protection.named_folder) or self.placement.membership.one_log_folder
 
     def fallback_folder(self, destination: "pb.Destination") -> Folder:
-        launch = self.lineup.roster.job
+        launch = self.placement.membership.job
         if destination == pb.LOG_FOLDER:
-            return Folder(self.journal.folder / "checkpoints" / launch)
+            return Folder(self.job_log.folder / "checkpoints" / launch)
         return Folder(Path(tempfile.gettempdir(), f"rankguard_checkpoints_{secrets.token_hex(8)}"))
 
     def tell_stored(
@@ -55,15 +55,17 @@ class Site:
         error: str = "",
         destination: "pb.Destination" = pb.CHECKPOINT_FOLDER,
     ) -> None:
-        stored = pb.Stored(mark=snapshot.mark, step=snapshot.step, on_disk=bool(path or error), path=path, error=error)
+        stored = pb.SaveResult(
+            commit_index=snapshot.commit_index, step=snapshot.step, on_disk=bool(path or error), path=path, error=error
+        )
         stored.stall_seconds = snapshot.stall_seconds
         stored.work_seconds = seconds
         stored.destination = destination
-        self.uplink.send(pb.AgentMessage(stored=stored))
+        self.controller_client.send(pb.AgentMessage(stored=stored))
 
     def announce(self, event: str, sentence: str, **fields: object) -> None:
         """To all hosts' logs, if they can be reached."""
-        if self.lineup.several and self.uplink.is_open:
-            self.uplink.send(pb.AgentMessage(notice=notice_of(event, sentence, **fields)))
+        if self.placement.several and self.controller_client.is_open:
+            self.controller_client.send(pb.AgentMessage(notice=notice_of(event, sentence, **fields)))
         else:
-            self.journal.event(event, sentence, **fields)
+            self.job_log.event(event, sentence, **fields)

@@ -1,4 +1,4 @@
-"""Serves the saved state in this host's memory to other hosts, and takes in its ward's. `Courier` is the client."""
+"""Serves the saved state in this host's memory to other hosts, and takes in its replicated host's. `SnapshotClient` is the client."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,14 @@ import socket
 from google.protobuf.message import DecodeError
 
 from rankguard.launcher.controller.placement import ranks_on
-from rankguard.launcher.snapshots.context import Site
+from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
 from rankguard.proto.security.session import Send, Session, Steps, after
 from rankguard.state.memory import snapshot_client
 
 _PROOF_SECONDS = 10.0
-_ROSTER_SECONDS = 10.0  # a ward may hear of its new buddy before that does
+_MEMBERSHIP_SECONDS = 10.0  # a replicated host may hear of its new buddy before that does
 _MAX_KEY_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _MAX_STRANGERS = 128  # connections that have yet to prove themselves
@@ -53,18 +53,18 @@ class _Connection:
             await asyncio.sleep(0)  # a socket that is always ready would keep the agent's other tasks waiting
 
 
-class Depot:
-    def __init__(self, site: Site, secret: bytes) -> None:
-        self.mirrors: dict[int, bytes] = {}  # the rank-local state of the ward's ranks
+class SnapshotServer:
+    def __init__(self, context: SnapshotContext, secret: bytes) -> None:
+        self.mirrors: dict[int, bytes] = {}  # the rank-local state of the replicated host's ranks
         self.sketches: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
-        self._site, self._secret = site, secret
+        self._context, self._secret = context, secret
         self._loop = asyncio.get_running_loop()
         self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
 
     def listen(self, address: str) -> int:
         listener = socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
         listener.setblocking(False)
-        self._site.tasks.start(self._accept(listener))
+        self._context.tasks.start(self._accept(listener))
         return int(listener.getsockname()[1])
 
     async def _accept(self, listener: socket.socket) -> None:
@@ -72,7 +72,7 @@ class Depot:
             while True:
                 await self._strangers.acquire()
                 try:
-                    self._site.tasks.start(self._serve((await self._loop.sock_accept(listener))[0]))
+                    self._context.tasks.start(self._serve((await self._loop.sock_accept(listener))[0]))
                 except OSError:  # out of descriptors, for now
                     self._strangers.release()
                     await asyncio.sleep(0.1)
@@ -93,7 +93,7 @@ class Depot:
                 )
                 key = await connection.read(min(key_bytes, _MAX_KEY_BYTES))
                 if delivers:
-                    await self._take(connection, pb.Parcel.FromString(key), size)
+                    await self._take(connection, pb.Delivery.FromString(key), size)
                 else:
                     await self._give(connection, key, offset, size)
 
@@ -101,34 +101,38 @@ class Depot:
         kind, *numbers = key.split()
         data: memoryview | None = None
         if kind == b"image":
-            snapshot, image = map(int, numbers)
-            region = self._site.shelf.regions_of(snapshot).get(image)  # which keeps it in use
+            snapshot, rank_file = map(int, numbers)
+            region = self._context.store.regions_of(snapshot).get(rank_file)  # which keeps it in use
             data = region.view().data if region else None
         elif kind == b"mirror":
             data = memoryview(self.mirrors.get(int(*numbers), b""))
         elif kind == b"sketch":
-            await self._site.changes.until(lambda: key in self.sketches)
+            await self._context.changes.until(lambda: key in self.sketches)
             data = memoryview(self.sketches[key])
         await connection.answer(data if data is None else data[offset:][: size if size >= 0 else None])
 
-    async def _take(self, connection: _Connection, parcel: pb.Parcel, size: int) -> None:
-        site = self._site
+    async def _take(self, connection: _Connection, delivery: pb.Delivery, size: int) -> None:
+        context = self._context
 
-        def is_from_ward() -> bool:
-            ward = site.lineup.ward
-            return ward.agent == parcel.agent and not ward.vacant and parcel.rank in ranks_on(ward)
+        def is_replica() -> bool:
+            replicated_host = context.placement.replicated_host
+            return (
+                replicated_host.agent == delivery.agent
+                and not replicated_host.vacant
+                and delivery.rank in ranks_on(replicated_host)
+            )
 
-        async with asyncio.timeout(_ROSTER_SECONDS):
-            await site.changes.until(is_from_ward)
-        if not site.regions.fits(parcel.rank, size, 1):
+        async with asyncio.timeout(_MEMBERSHIP_SECONDS):
+            await context.changes.until(is_replica)
+        if not context.regions.fits(delivery.rank, size, 1):
             raise ConnectionError
-        if not parcel.HasField("snapshot"):
+        if not delivery.HasField("snapshot"):
             mirror = bytes(await connection.read_state(size))
-            self.mirrors |= {parcel.rank: mirror} if is_from_ward() else {}
+            self.mirrors |= {delivery.rank: mirror} if is_replica() else {}
         else:
-            region = site.regions.take(parcel.rank, size)
+            region = context.regions.take(delivery.rank, size)
             for offset in range(0, size, _CHUNK_BYTES):
                 region.write(offset, await connection.read_state(min(size - offset, _CHUNK_BYTES)))
-            if is_from_ward():
-                site.shelf.add_for_ward(parcel.snapshot, parcel.rank, region)
+            if is_replica():
+                context.store.add_replica(delivery.snapshot, delivery.rank, region)
         await connection.answer(memoryview(b""))

@@ -1,4 +1,4 @@
-"""The snapshots in this host's memory: its own ranks' images, and those that it keeps for its ward."""
+"""The snapshots in this host's memory: its own ranks' rank files, and those that it keeps for its replicated host."""
 
 import os
 from dataclasses import dataclass, field
@@ -16,11 +16,11 @@ class Snapshot:
     """What one host has of it."""
 
     id: int
-    mark: int
+    commit_index: int
     step: int
-    images: int  # in all
+    rank_files: int  # in all
     loop: int = 0
-    regions: dict[int, Region] = field(default_factory=dict)  # by image
+    regions: dict[int, Region] = field(default_factory=dict)  # by rank file
     to_disk: bool = False
     read_from: Path | None = None
     origin: str = ""  # of that checkpoint
@@ -29,45 +29,52 @@ class Snapshot:
     disk_error: str = ""  # on_save could not write its files
 
     @classmethod
-    def like(cls, held: pb.Held) -> "Snapshot":
-        return cls(held.id, held.mark, held.step, held.images, held.loop)
+    def like(cls, held: pb.HeldSnapshot) -> "Snapshot":
+        return cls(held.id, held.commit_index, held.step, held.rank_files, held.loop)
 
     @property
     def sizes(self) -> dict[int, int]:
-        return {image: region.size for image, region in self.regions.items()}
+        return {rank_file: region.size for rank_file, region in self.regions.items()}
 
-    def held(self) -> pb.Held:
-        held = pb.Held(id=self.id, mark=self.mark, step=self.step, loop=self.loop, images=self.images, sizes=self.sizes)
+    def held(self) -> pb.HeldSnapshot:
+        held = pb.HeldSnapshot(
+            id=self.id,
+            commit_index=self.commit_index,
+            step=self.step,
+            loop=self.loop,
+            rank_files=self.rank_files,
+            sizes=self.sizes,
+        )
         held.path = os.fsencode(self.read_from or "")
         held.origin = self.origin
         return held
 
 
-class Shelf:
+class SnapshotStore:
     """Those that are checked."""
 
     def __init__(self) -> None:
         self.own: dict[int, Snapshot] = {}  # by id
-        self.wards: dict[int, Snapshot] = {}
+        self.replicated_hosts: dict[int, Snapshot] = {}
         self._common = -1
 
     @property
     def newest(self) -> Snapshot | None:
         return self.own[max(self.own)] if self.own else None
 
-    def held(self) -> list[pb.Held]:
-        return [snapshot.held() for snapshot in (*self.own.values(), *self.wards.values())]
+    def held(self) -> list[pb.HeldSnapshot]:
+        return [snapshot.held() for snapshot in (*self.own.values(), *self.replicated_hosts.values())]
 
     def regions_of(self, snapshot: int) -> dict[int, Region]:
-        found = (kept[snapshot].regions for kept in (self.wards, self.own) if snapshot in kept)
-        return {image: region for regions in found for image, region in regions.items()}
+        found = (kept[snapshot].regions for kept in (self.replicated_hosts, self.own) if snapshot in kept)
+        return {rank_file: region for regions in found for rank_file, region in regions.items()}
 
     def add(self, snapshot: Snapshot) -> None:
         self.own[snapshot.id] = snapshot
         self._thin_out()
 
-    def add_for_ward(self, held: pb.Held, image: int, region: Region) -> None:
-        self.wards.setdefault(held.id, Snapshot.like(held)).regions[image] = region
+    def add_replica(self, held: pb.HeldSnapshot, rank_file: int, region: Region) -> None:
+        self.replicated_hosts.setdefault(held.id, Snapshot.like(held)).regions[rank_file] = region
         self._thin_out()
 
     def note_common(self, snapshot: int) -> None:
@@ -77,13 +84,13 @@ class Shelf:
 
     def keep_only(self, snapshot: int | None) -> None:
         """The job has gone back, and what came later is not its history."""
-        self.own, self.wards = (
-            {id_: s for id_, s in kept.items() if id_ == snapshot} for kept in (self.own, self.wards)
+        self.own, self.replicated_hosts = (
+            {id_: s for id_, s in kept.items() if id_ == snapshot} for kept in (self.own, self.replicated_hosts)
         )
         self._common = -1 if snapshot is None else snapshot
 
     def _thin_out(self) -> None:
-        for kept in (self.own, self.wards):
+        for kept in (self.own, self.replicated_hosts):
             current = generation_of(max(kept, default=0))
             unconfirmed = sorted(id_ for id_ in kept if id_ > self._common and generation_of(id_) == current)
             for id_ in [id_ for id_ in kept if id_ < self._common] + unconfirmed[:-_UNCONFIRMED]:

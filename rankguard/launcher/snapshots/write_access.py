@@ -6,8 +6,8 @@ import threading
 from functools import partial
 
 from rankguard.errors import CheckpointError
-from rankguard.launcher.snapshots.context import Site
-from rankguard.launcher.snapshots.write_leases import Passes
+from rankguard.launcher.snapshots.context import SnapshotContext
+from rankguard.launcher.snapshots.write_leases import WriteLeases
 from rankguard.launcher.system.background import in_background
 from rankguard.state.disk.folder import manifest_of
 from rankguard.state.disk.lock import FolderLock
@@ -16,32 +16,32 @@ _CHECK_SECONDS = 1.0
 
 
 class WriteAccess:
-    def __init__(self, site: Site, lock: FolderLock | None, is_spread: bool) -> None:
-        self._site = site
+    def __init__(self, context: SnapshotContext, lock: FolderLock | None, is_spread: bool) -> None:
+        self._context = context
         self._lock = lock
-        self._passes: Passes | None = None  # if other hosts may write here
+        self._leases: WriteLeases | None = None  # if other hosts may write here
         self._launches: set[str] = set()  # whose checkpoints this job may rotate
         self._renewing = threading.Lock()
-        if is_spread and (folder := site.protection.named_folder):
-            self._passes = Passes(folder, site.lineup.agent)
+        if is_spread and (folder := context.protection.named_folder):
+            self._leases = WriteLeases(folder, context.placement.agent)
 
     async def open(self) -> None:
-        """Once this host has a seat. Raises CheckpointError."""
-        site = self._site
-        roster = site.lineup.roster
-        if self._passes:
-            await in_background(partial(self._passes.check_shared, roster))
-        elif site.lineup.several and site.shares_folder:
-            self._passes = Passes(site.folder.path, site.lineup.agent)
-        if self._passes:
-            await in_background(partial(self._passes.enter, roster))
+        """Once this host has a slot. Raises CheckpointError."""
+        context = self._context
+        membership = context.placement.membership
+        if self._leases:
+            await in_background(partial(self._leases.check_shared, membership))
+        elif context.placement.several and context.shares_folder:
+            self._leases = WriteLeases(context.folder.path, context.placement.agent)
+        if self._leases:
+            await in_background(partial(self._leases.enter, membership))
         if self._lock:
-            self._launches = {roster.job, *await in_background(self._launches_in_folder)}
-            site.tasks.start(self._keep_lock())
+            self._launches = {membership.job, *await in_background(self._launches_in_folder)}
+            context.tasks.start(self._keep_lock())
 
     def close(self) -> None:
-        if self._passes:
-            self._passes.hand_back(with_empty_folders=not self._site.protection.named_folder)
+        if self._leases:
+            self._leases.hand_back(with_empty_folders=not self._context.protection.named_folder)
 
     def check(self) -> None:
         """Before each write. Raises OSError, or CheckpointError if the folder is another's now."""
@@ -51,7 +51,7 @@ class WriteAccess:
 
     @property
     def is_fenced(self) -> bool:
-        return bool(self._passes and not self._passes.is_valid)
+        return bool(self._leases and not self._leases.is_valid)
 
     async def _keep_lock(self) -> None:
         while True:
@@ -60,19 +60,19 @@ class WriteAccess:
                 await in_background(self._renew_lock)
 
     def _renew_lock(self) -> None:
-        site = self._site
+        context = self._context
         with self._renewing:
             if not self._lock or self._lock.is_held:
                 return
             self._lock.acquire()
             try:
                 if self._launches_in_folder() - self._launches:
-                    raise CheckpointError(f"another job has written its checkpoints to {site.folder.path}")
-                if self._passes and not self._passes.is_valid:
-                    self._passes.renew(site.lineup.roster)
+                    raise CheckpointError(f"another job has written its checkpoints to {context.folder.path}")
+                if self._leases and not self._leases.is_valid:
+                    self._leases.renew(context.placement.membership)
             except BaseException:
                 self._lock.release()
                 raise
 
     def _launches_in_folder(self) -> set[str]:
-        return {manifest.launch for path in self._site.folder.checkpoints() if (manifest := manifest_of(path))}
+        return {manifest.launch for path in self._context.folder.checkpoints() if (manifest := manifest_of(path))}

@@ -16,7 +16,7 @@ _PREFIX = ".host-"
 _FRESH_SECONDS = 60.0  # a younger one may be about to be locked
 
 
-class Passes:
+class WriteLeases:
     def __init__(self, folder: Path, agent: str) -> None:
         self._folder, self._path = folder, folder / f"{_PREFIX}{agent}"
         self._fd = self._create()
@@ -27,14 +27,14 @@ class Passes:
         fcntl.flock(fd, fcntl.LOCK_EX)
         return fd
 
-    def renew(self, roster: pb.Roster) -> None:
-        """After the folder was removed. This host's roster may be old, so it fences nobody."""
+    def renew(self, membership: pb.Membership) -> None:
+        """After the folder was removed. This host's membership may be old, so it fences nobody."""
         for path in self._folder.glob(f"{_PREFIX}*"):
             with contextlib.suppress(FileNotFoundError):
-                self._refuse_other_job(path, roster)
+                self._refuse_other_job(path, membership)
         removed, self._fd = self._fd, self._create()
         os.close(removed)
-        os.pwrite(self._fd, roster.job.encode(), 0)
+        os.pwrite(self._fd, membership.job.encode(), 0)
 
     @property
     def is_valid(self) -> bool:
@@ -44,32 +44,32 @@ class Passes:
             return False
         return True
 
-    def enter(self, roster: pb.Roster) -> None:
-        """At once when the roster comes: by an old one, this host would fence its own successor."""
-        self._fence_others(roster)
-        os.pwrite(self._fd, roster.job.encode(), 0)
+    def enter(self, membership: pb.Membership) -> None:
+        """At once when the membership comes: by an old one, this host would fence its own successor."""
+        self._fence_others(membership)
+        os.pwrite(self._fd, membership.job.encode(), 0)
         os.fsync(self._fd)
 
-    def check_shared(self, roster: pb.Roster) -> None:
-        for seat in roster.seats:
-            if not (seat.vacant or (self._folder / f"{_PREFIX}{seat.agent}").exists()):
+    def check_shared(self, membership: pb.Membership) -> None:
+        for slot in membership.slots:
+            if not (slot.vacant or (self._folder / f"{_PREFIX}{slot.agent}").exists()):
                 raise CheckpointError(
-                    f"{self._folder} is not the folder that host {seat.host} sees; all hosts must share it"
+                    f"{self._folder} is not the folder that host {slot.host} sees; all hosts must share it"
                 )
 
-    def _fence_others(self, roster: pb.Roster) -> None:
-        """Those that had a seat and have lost it. Raises CheckpointError if another job is at work here."""
-        seated = {f"{_PREFIX}{seat.agent}" for seat in roster.seats}
+    def _fence_others(self, membership: pb.Membership) -> None:
+        """Those that had a slot and have lost it. Raises CheckpointError if another job is at work here."""
+        assigned = {f"{_PREFIX}{slot.agent}" for slot in membership.slots}
         for path in self._folder.glob(f"{_PREFIX}*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.name not in seated:
+                if path.name not in assigned:
                     found = path.stat()
-                    self._refuse_other_job(path, roster)
+                    self._refuse_other_job(path, membership)
                     if found.st_size or not (_is_held(path) or time.time() - found.st_mtime < _FRESH_SECONDS):
                         path.unlink()
 
-    def _refuse_other_job(self, path: Path, roster: pb.Roster) -> None:
-        if path.read_bytes() not in (b"", roster.job.encode()) and _is_held(path):
+    def _refuse_other_job(self, path: Path, membership: pb.Membership) -> None:
+        if path.read_bytes() not in (b"", membership.job.encode()) and _is_held(path):
             raise CheckpointError(f"another job is writing its checkpoints to {self._folder}")
 
     def hand_back(self, with_empty_folders: bool) -> None:

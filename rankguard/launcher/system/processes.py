@@ -19,9 +19,9 @@ _POLL_SECONDS = 0.01
 class Child:
     """A child that leads a session, which holds whatever it starts."""
 
-    def __init__(self, pid: int, family: "Family") -> None:
+    def __init__(self, pid: int, process_tree: "ProcessTree") -> None:
         self.pid = pid
-        self._family = family
+        self._process_tree = process_tree
         self._pidfd = os.pidfd_open(pid)
         loop = asyncio.get_running_loop()
         self.exit: asyncio.Future[int] = loop.create_future()  # the code, negative for a signal
@@ -35,10 +35,10 @@ class Child:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         os.close(self._pidfd)
         self.exit.set_result(os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]))
-        self._family.forget(self)
+        self._process_tree.forget(self)
 
 
-class Family:
+class ProcessTree:
     """All descendants of the agent, which adopts those that lose their parent."""
 
     def __init__(self) -> None:

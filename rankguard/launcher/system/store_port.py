@@ -11,17 +11,17 @@ class StorePort:
     def __init__(self, address: str, chosen: int) -> None:
         self.number = chosen
         self._address, self._chosen = address, chosen
-        self._keeper: socket.socket | None = None
+        self._parent: socket.socket | None = None
         self.renew()
 
     def release(self) -> None:
-        if self._keeper:
-            self._keeper.close()
+        if self._parent:
+            self._parent.close()
 
     def renew(self) -> None:
         """A restart takes another, unless the user chose it: a rank of the last attempt may still be calling."""
         if not self._chosen:
-            keeper = socket.socket(family_of(self._address))
-            keeper.bind((self._address, 0))
+            parent = socket.socket(family_of(self._address))
+            parent.bind((self._address, 0))
             self.release()
-            self._keeper, self.number = keeper, keeper.getsockname()[1]
+            self._parent, self.number = parent, parent.getsockname()[1]

@@ -11,7 +11,7 @@ import psutil
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.security.token import TOKEN_VARIABLE
-from rankguard.proto.worker_context import SEAT_VARIABLE
+from rankguard.proto.worker_context import CONTEXT_VARIABLE
 
 if TYPE_CHECKING:
     from rankguard.launcher.config.resolve import Options
@@ -26,7 +26,7 @@ def thread_default(local_size: int) -> dict[str, str]:
 
 
 def shared_variables(options: "Options") -> dict[str, str]:
-    """What is the same for all ranks. Libraries read some of it on import, so the template has it too."""
+    """What is the same for all ranks. Libraries read some of it on import, so the fork server has it too."""
     layout, rendezvous = options.layout, options.rendezvous
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **thread_default(layout.local_size)}
     ours: dict[str, object] = {
@@ -38,7 +38,7 @@ def shared_variables(options: "Options") -> dict[str, str]:
         "TORCHELASTIC_USE_AGENT_STORE": False,
         **options.bindings.variables,
     }
-    withheld = [TOKEN_VARIABLE, SEAT_VARIABLE]
+    withheld = [TOKEN_VARIABLE, CONTEXT_VARIABLE]
     if options.rank_table:
         ours["RANK_TABLE_FILE"] = options.rank_table
     if layout.sim_level is None:

@@ -11,7 +11,7 @@ import sys
 from functools import partial
 
 from rankguard.launcher.config.resolve import Options
-from rankguard.launcher.system.processes import Child, Family, spawn
+from rankguard.launcher.system.processes import Child, ProcessTree, spawn
 from rankguard.launcher.system.tasks import Tasks
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
@@ -22,8 +22,8 @@ _CHUNK_BYTES = 1 << 16
 
 
 class Coordination:
-    def __init__(self, options: Options, family: Family, log_fd: int, tasks: Tasks) -> None:
-        self._options, self._family, self._log_fd, self._tasks = options, family, log_fd, tasks
+    def __init__(self, options: Options, process_tree: ProcessTree, log_fd: int, tasks: Tasks) -> None:
+        self._options, self._process_tree, self._log_fd, self._tasks = options, process_tree, log_fd, tasks
         self._turn = asyncio.Lock()
         self._service: tuple[Child, socket.socket] | None = None
         self._relay: tuple[pb.Endpoint, asyncio.Server] | None = None
@@ -65,7 +65,7 @@ class Coordination:
         with theirs:
             pid = spawn(command, environment, {0: theirs.fileno(), 1: self._log_fd, 2: self._log_fd})
         ours.setblocking(False)
-        return self._family.adopt(pid), ours
+        return self._process_tree.adopt(pid), ours
 
     async def _relay_to(self, service: pb.Endpoint) -> int:
         if not self._relay or self._relay[0] != service:

@@ -18,16 +18,16 @@ from rankguard.faults.wording import gist
 from rankguard.launcher.config.resolve import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
 from rankguard.launcher.logs.error_file import Record, read_record
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.worker_output import OutputPipe
 from rankguard.launcher.system.oom import OomWatch
 from rankguard.launcher.system.processes import Child, kill_all, members
 from rankguard.launcher.workers.environment import own_variables
 from rankguard.launcher.workers.process import WorkerProcess
-from rankguard.launcher.workers.spawner import Blank
+from rankguard.launcher.workers.spawner import IdleProcess
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import Page
-from rankguard.state.memory.files import ArenaFiles, FileLimitError, file_limit, new_slot_files
+from rankguard.proto.status_page import StatusPage
+from rankguard.state.memory.files import ArenaFiles, FileLimitError, file_limit, new_local_buffer_files
 from rankguard.supervisor.detect.root_cause import may_come_from_elsewhere
 
 _LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
@@ -41,7 +41,7 @@ class LocalRank:
         self,
         number: int,
         options: Options,
-        journal: Journal,
+        job_log: JobLog,
         oom: OomWatch,
         arena_files: ArenaFiles,
         report: Callable[[pb.Report], None],
@@ -49,16 +49,16 @@ class LocalRank:
         self.number = number
         self.injections = [i for i in options.injections if i.rank == number]  # those that have not struck yet
         self._options = options
-        self._journal = journal
+        self._job_log = job_log
         self._oom = oom
         self._report = report
         # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
         self._page_fd = os.memfd_create("rankguard-page")
         self.handover_fd = os.memfd_create("rankguard-handover")
-        self.slot_fds = new_slot_files()
-        if ctypes.sizeof(Page) > file_limit():
-            raise UsageError(str(FileLimitError(ctypes.sizeof(Page))))
-        self.page = Page.mapped(self._page_fd)
+        self.local_buffer_fds = new_local_buffer_files()
+        if ctypes.sizeof(StatusPage) > file_limit():
+            raise UsageError(str(FileLimitError(ctypes.sizeof(StatusPage))))
+        self.page = StatusPage.mapped(self._page_fd)
         agents_end, self._arena_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
         agents_end.setblocking(False)
         asyncio.get_running_loop().add_reader(agents_end, arena_files.answer, agents_end)
@@ -80,33 +80,35 @@ class LocalRank:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         return health
 
-    def seat(self, blank: Blank, assignment: pb.Assignment, start: pb.Start) -> None:
+    def slot(self, idle: IdleProcess, assignment: pb.Assignment, start: pb.Start) -> None:
         options, number = self._options, self.number
         assignment.local_rank = options.layout.local_rank(number)
         assignment.runs_in_our_python = bool(options.task.python_arguments)
         assignment.dry_run = options.layout.sim_level is not None
         assignment.schedule.CopyFrom(options.protection.schedule)
         assignment.stop_signals[:] = options.stop_signals
-        assignment.log_folder = os.fsencode(self._journal.folder if self._journal.keeps_logs else "")
-        folder = self._journal.attempt_folder(start.restart_count, assignment.local_rank)
+        assignment.log_folder = os.fsencode(self._job_log.folder if self._job_log.keeps_logs else "")
+        folder = self._job_log.attempt_folder(start.restart_count, assignment.local_rank)
         self._error_file = folder / "error.json"
-        self._journal.disk.change(self._error_file.unlink)
+        self._job_log.disk.change(self._error_file.unlink)
         variables = own_variables(options, number, start, self._error_file)
         assignment.environment.update({name: os.fsencode(value) for name, value in variables.items()})
         assignment.injections.extend(self.injections)
         cpus, assignment.memory_nodes[:] = options.bindings.of(assignment.local_rank)
         if cpus:
             with contextlib.suppress(psutil.NoSuchProcess):
-                psutil.Process(blank.child.pid).cpu_affinity(cpus)
+                psutil.Process(idle.child.pid).cpu_affinity(cpus)
         self.page.phase = pb.SETUP
         self.page.claimed = self.page.dismissed = self.page.allowance = 0
-        self._report(pb.Report(rank=number, started=pb.Started(pid=blank.child.pid, passed=self.page.passed)))
+        self._report(pb.Report(rank=number, started=pb.Started(pid=idle.child.pid, passed=self.page.passed)))
         stdout, stderr = (
-            OutputPipe(stream, number, folder, options, self._journal, lambda: self.supervised)
+            OutputPipe(stream, number, folder, options, self._job_log, lambda: self.supervised)
             for stream in (STDOUT, STDERR)
         )
-        self._process = WorkerProcess(blank, stdout, stderr, self._heard)
-        self._process.begin(assignment, [self._page_fd, self.handover_fd, self._arena_link.fileno(), *self.slot_fds])
+        self._process = WorkerProcess(idle, stdout, stderr, self._heard)
+        self._process.begin(
+            assignment, [self._page_fd, self.handover_fd, self._arena_link.fileno(), *self.local_buffer_fds]
+        )
         self._warned_of_lingering = False
 
     def send(self, order: pb.Order) -> None:
@@ -138,7 +140,7 @@ class LocalRank:
             if process.stderr.crashed_for() > _LINGER_SECONDS and not self._warned_of_lingering:
                 self._warned_of_lingering = True
                 fault = exits.from_last_words(*process.last_lines())
-                self._journal.warn(
+                self._job_log.warn(
                     f"rank {self.number} has not exited {_LINGER_SECONDS:.0f} s after an uncaught exception; a thread "
                     f"or an exit handler may be keeping it: {fault.message if fault else 'see its log'}"
                 )
@@ -150,7 +152,7 @@ class LocalRank:
         return gist(exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))) == gist(exited.fault)
 
     def record(self) -> Record | None:
-        return self._journal.disk.read(partial(read_record, self._error_file))
+        return self._job_log.disk.read(partial(read_record, self._error_file))
 
     def failing(self) -> pb.Fault | None:
         """The exception that a living process has just recorded or printed, as it would on its way out."""
@@ -174,7 +176,7 @@ class LocalRank:
             self.injections.remove(report.injected)
             return
         fault = report.fault
-        where = f"step {fault.step}" if self.page.mark else "the resilient function"
+        where = f"step {fault.step}" if self.page.commit_index else "the resilient function"
         if may_come_from_elsewhere(fault):  # the controller adds the traceback, if it blames this rank
             self._log(f"{where} was cut short: {fault.message}")
         elif report.HasField("fault"):
@@ -200,4 +202,4 @@ class LocalRank:
         self._report(pb.Report(rank=self.number, exited=pb.Exited(code=code, passed=self.page.passed, fault=fault)))
 
     def _log(self, text: str) -> None:
-        self._journal.tell_rank_log(self.number, text)
+        self._job_log.tell_rank_log(self.number, text)

@@ -5,12 +5,12 @@ import signal
 from collections.abc import Callable, Coroutine, Sequence
 
 from rankguard.launcher.config.resolve import Options
-from rankguard.launcher.controller.client import Uplink
-from rankguard.launcher.controller.failover_record import Recollection
-from rankguard.launcher.health.gpu_monitor import GpuWatch
-from rankguard.launcher.logs.job_log import Journal
+from rankguard.launcher.controller.client import ControllerClient
+from rankguard.launcher.controller.failover_record import FailoverRecorder
+from rankguard.launcher.health.gpu_monitor import GpuMonitor
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.oom import OomWatch
-from rankguard.launcher.system.processes import Family
+from rankguard.launcher.system.processes import ProcessTree
 from rankguard.launcher.system.tasks import Tasks
 from rankguard.launcher.workers.jax_coordination import Coordination
 from rankguard.launcher.workers.local_rank import LocalRank
@@ -24,40 +24,40 @@ _LOADER_SECONDS = 0.2  # a loader's worker may die of a scheduler's signal befor
 GRACE_SECONDS = 1.0
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         options: Options,
-        journal: Journal,
+        job_log: JobLog,
         spawner: Spawner,
         coordination: Coordination,
-        uplink: Uplink,
-        recollection: Recollection,
+        controller_client: ControllerClient,
+        failover_record: FailoverRecorder,
         tasks: Tasks,
-        family: Family,
+        process_tree: ProcessTree,
         signalled: Callable[[], bool],
-        for_vault: Callable[[pb.Report], None],
+        for_snapshot_manager: Callable[[pb.Report], None],
         drop_out: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
-        self.ranks: dict[int, LocalRank] = {}  # empty until this host has a seat
+        self.ranks: dict[int, LocalRank] = {}  # empty until this host has a slot
         self.supervised = options.uses_api
         self.arena_files = ArenaFiles()
         self.next_store_port = 0
-        self.gpus = GpuWatch(options, journal, family, tasks, self.ranks, self.report, drop_out)
-        self._options, self._journal, self._spawner = options, journal, spawner
-        self._uplink, self._recollection, self._tasks = uplink, recollection, tasks
-        self._signalled, self._for_vault = signalled, for_vault
+        self.gpus = GpuMonitor(options, job_log, process_tree, tasks, self.ranks, self.report, drop_out)
+        self._options, self._job_log, self._spawner = options, job_log, spawner
+        self._controller_client, self._failover_record, self._tasks = controller_client, failover_record, tasks
+        self._signalled, self._for_snapshot_manager = signalled, for_snapshot_manager
         self._coordination, self._oom = coordination, OomWatch()
         self._start = pb.Start(restart_count=-1)  # the last
         self._starting = asyncio.Lock()
         self._latest: dict[int, pb.Order] = {}  # the order that each rank's process is to come from
 
-    def take_seat(self, options: Options, fresh: bool) -> None:
+    def take_slot(self, options: Options, fresh: bool) -> None:
         self._options, numbers = options, options.layout.ranks
-        self._journal.open_rank_logs(options.log_stem, numbers)
-        self._recollection.note_seated(numbers)
+        self._job_log.open_rank_logs(options.log_stem, numbers)
+        self._failover_record.note_assigned(numbers)
         for number in numbers:
-            self.ranks[number] = LocalRank(number, options, self._journal, self._oom, self.arena_files, self.report)
+            self.ranks[number] = LocalRank(number, options, self._job_log, self._oom, self.arena_files, self.report)
             if not fresh:  # they were meant for the host that had the rank
                 self.ranks[number].injections.clear()
 
@@ -65,8 +65,8 @@ class Crew:
         return [self.ranks[number] for number in order.ranks or self.ranks if number in self.ranks]
 
     @property
-    def marks(self) -> list[int]:
-        return [rank.page.mark for rank in self.ranks.values()]
+    def commit_indices(self) -> list[int]:
+        return [rank.page.commit_index for rank in self.ranks.values()]
 
     def tick(self) -> None:
         self.send_health()
@@ -79,8 +79,8 @@ class Crew:
         return pb.AgentMessage(health=pb.HealthBatch(ranks=healths, store_port=self.next_store_port))
 
     def send_health(self) -> None:
-        if self._uplink.is_open:  # else the steps wait in the pages
-            self._uplink.send(self.health())
+        if self._controller_client.is_open:  # else the steps wait in the pages
+            self._controller_client.send(self.health())
 
     # Orders
 
@@ -89,8 +89,8 @@ class Crew:
             if number in working:
                 rank.send(order)
             else:
-                for report in self._recollection.answer_to_stop(number, rank.page.passed):
-                    self._uplink.send(pb.AgentMessage(report=report))
+                for report in self._failover_record.answer_to_stop(number, rank.page.passed):
+                    self._controller_client.send(pb.AgentMessage(report=report))
 
     def start(self, order: pb.Order, secret: bytes, prepared: asyncio.Event) -> None:
         self._latest |= {rank.number: order for rank in self.named_in(order)}
@@ -112,31 +112,35 @@ class Crew:
                 return
             await prepared.wait()
             await self.gpus.check()
-            self._journal.show_workers = True
-            blanks = [await self._spawner.take() for _ in ranks]
-            for rank, blank in zip(ranks, blanks, strict=True):  # all at once, so that none fails before all are there
+            self._job_log.show_workers = True
+            idle_processes = [await self._spawner.take() for _ in ranks]
+            for rank, idle in zip(
+                ranks, idle_processes, strict=True
+            ):  # all at once, so that none fails before all are there
                 if self._latest[rank.number] is not order:
-                    blank.link.close()  # it exits
+                    idle.link.close()  # it exits
                     continue
                 address = self._options.rendezvous.address
                 assignment = pb.Assignment(generation=order.generation, address=address, peer_secret=secret)
-                rank.seat(blank, assignment, order.start)
+                rank.slot(idle, assignment, order.start)
                 self._tasks.start(rank.follow(self._signalled))
                 self.gpus.note_started(rank.number)
 
-    async def look(self, look: pb.Look) -> pb.AgentMessage:
+    async def probe(self, probe: pb.Probe) -> pb.AgentMessage:
         children = {number: rank.child for number, rank in self.ranks.items() if rank.child}
         leaders = {number: child.pid for number, child in children.items()}
         try:
-            seen = await asyncio.to_thread(look_at, leaders, self._start.store.port, look.all_stacks)
+            seen = await asyncio.to_thread(look_at, leaders, self._start.store.port, probe.all_stacks)
         except Exception as error:  # a host that is short of threads or descriptors may still train
             seen = []
-            self._journal.warn(f"cannot look at the ranks: {error}", once=True)
-        current = [sighting for sighting in seen if self.ranks[sighting.rank].child is children[sighting.rank]]
-        for sighting in current:
-            if fault := self.ranks[sighting.rank].failing():
-                sighting.failing.CopyFrom(fault)
-        return pb.AgentMessage(sightings=pb.Sightings(ranks=current))
+            self._job_log.warn(f"cannot look at the ranks: {error}", once=True)
+        current = [
+            probe_result for probe_result in seen if self.ranks[probe_result.rank].child is children[probe_result.rank]
+        ]
+        for probe_result in current:
+            if fault := self.ranks[probe_result.rank].failing():
+                probe_result.failing.CopyFrom(fault)
+        return pb.AgentMessage(probe_results=pb.ProbeResults(ranks=current))
 
     async def end(self, grace: Callable[[], float], number: int = signal.SIGTERM) -> None:
         self.call_off_starts(pb.Order())
@@ -154,8 +158,8 @@ class Crew:
                 return self._spawner.go_cold(report.cold.text)
             case "coordinate":
                 return self._tasks.start(self._coordinate(report))
-            case "ask" | "snapped" | "handed":
-                return self._for_vault(report)
+            case "snapshot_request" | "snapshot_done" | "handed_over":
+                return self._for_snapshot_manager(report)
             case "fault" if "DataLoader worker (pid" in report.fault.message:
                 self.send_health()
                 asyncio.get_running_loop().call_later(_LOADER_SECONDS, self._pass_on, report)
@@ -174,14 +178,14 @@ class Crew:
         self.ranks[report.rank].send(pb.Order(generation=report.generation, coordinator=answer))
 
     def _pass_on(self, report: pb.Report) -> None:
-        self._recollection.note_report(report)
-        self._uplink.send(pb.AgentMessage(report=report))
+        self._failover_record.note_report(report)
+        self._controller_client.send(pb.AgentMessage(report=report))
 
     def _report_failure(self, report: pb.Report) -> None:
         self.send_health()
-        if self._journal.show_workers and not (self.supervised or self._signalled()):
+        if self._job_log.show_workers and not (self.supervised or self._signalled()):
             report.exited.alike.extend(n for n, rank in self.ranks.items() if rank.is_failing_like(report.exited))
-            self._journal.show_workers = False  # a verdict or a restart follows, and the rest is echoes
+            self._job_log.show_workers = False  # a verdict or a restart follows, and the rest is echoes
         if not self.supervised:
             self._report_earlier_records(self.ranks[report.rank], report.exited.code)
         self._pass_on(report)
@@ -191,5 +195,5 @@ class Crew:
         own = dead.record()
         records = [(record, rank.number) for rank in self.ranks.values() if rank.child and (record := rank.record())]
         for record, number in sorted(records, key=lambda pair: pair[0].written):
-            if (record.written < own.written if own else code > 0) and not record.fault.echo:
+            if (record.written < own.written if own else code > 0) and not record.fault.secondary:
                 self._pass_on(pb.Report(rank=number, fault=record.fault))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from rankguard.launcher.logs.streams import Reader
 from rankguard.launcher.logs.worker_output import OutputPipe
 from rankguard.launcher.system.processes import kill_all, members, send_signal
-from rankguard.launcher.workers.spawner import Blank
+from rankguard.launcher.workers.spawner import IdleProcess
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
 
@@ -20,12 +20,12 @@ _POLL_SECONDS = 0.02
 class WorkerProcess:
     def __init__(
         self,
-        blank: Blank,
+        idle: IdleProcess,
         stdout: OutputPipe,
         stderr: OutputPipe,
         heard: Callable[[pb.Report], None],
     ) -> None:
-        self.child, self._link = blank.child, blank.link
+        self.child, self._link = idle.child, idle.link
         self.stdout, self.stderr = stdout, stderr
         self._heard = heard
         self._frames = FrameBuffer(pb.Report)

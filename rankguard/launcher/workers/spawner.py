@@ -1,4 +1,4 @@
-"""Makes blank worker processes, which wait for their rank: forked from the template, or fresh."""
+"""Makes blank worker processes, which wait for their rank: forked from the fork server, or fresh."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from rankguard.errors import UsageError
 from rankguard.launcher.bootstrap import worker_main
 from rankguard.launcher.bootstrap.runner import entering
 from rankguard.launcher.config.resolve import Options
-from rankguard.launcher.logs.job_log import Journal
-from rankguard.launcher.system.processes import Child, Family, spawn
+from rankguard.launcher.logs.job_log import JobLog
+from rankguard.launcher.system.processes import Child, ProcessTree, spawn
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
@@ -21,7 +21,7 @@ _RESTOCK_SECONDS = 0.5  # a fork would take a core from the recovery that has ju
 
 
 @dataclass(frozen=True)
-class Blank:
+class IdleProcess:
     child: Child
     link: socket.socket
 
@@ -30,40 +30,40 @@ class Spawner:
     def __init__(
         self,
         options: Options,
-        family: Family,
-        journal: Journal,
+        process_tree: ProcessTree,
+        job_log: JobLog,
         background: Callable[[Coroutine[None, None, None]], object],
     ) -> None:
         self._options = options
-        self._family = family
-        self._journal = journal
+        self._process_tree = process_tree
+        self._job_log = job_log
         self._background = background
         self._environment = shared_variables(options)
         self._turn = asyncio.Lock()
-        self._spare: Blank | None = None
+        self._spare: IdleProcess | None = None
         self._learnt: set[str] = set()
-        self._template: socket.socket | None = None
-        self._cold = not self._template_would_serve()
+        self._fork_server: socket.socket | None = None
+        self._cold = not self._fork_would_serve()
         if not self._cold:
-            self._start_template()
+            self._start_fork_server()
 
-    async def take(self) -> Blank:
+    async def take(self) -> IdleProcess:
         spare, self._spare = self._spare, None
-        blank = spare if spare and not spare.child.exit.done() else await self._make()
+        idle = spare if spare and not spare.child.exit.done() else await self._make()
         self._background(self._restock())
-        return blank
+        return idle
 
     async def learn(self, modules: Iterable[str]) -> None:
-        """Has the template import what a worker did, so that a replacement need not."""
+        """Has the fork server import what a worker did, so that a replacement need not."""
         if new := [name for name in modules if name not in self._learnt]:
             self._learnt.update(new)
             async with self._turn:
-                await self._ask(pb.TemplateRequest(learn=pb.Modules(names=new)))
+                await self._ask(pb.ForkServerRequest(learn=pb.Modules(names=new)))
             await self._make_spare()
 
     async def kill_strays(self) -> None:
         async with self._turn:  # a worker that is being forked would look like one
-            await asyncio.to_thread(self._family.kill_strays)
+            await asyncio.to_thread(self._process_tree.kill_strays)
 
     def go_cold(self, reason: str) -> None:
         """From now on, every worker is a fresh interpreter."""
@@ -72,7 +72,7 @@ class Spawner:
             self._stock(None)
             self._warn_of_cold(reason)
 
-    def _template_would_serve(self) -> bool:
+    def _fork_would_serve(self) -> bool:
         options, reading = self._options, self._options.reading
         if options.preload is None or not options.task.python_arguments:
             return False
@@ -85,14 +85,14 @@ class Spawner:
         return "OMP_NUM_THREADS" in self._environment or not options.bindings.cpus
 
     def _warn_of_cold(self, reason: str) -> None:
-        self._journal.warn(f"workers start as fresh interpreters, which is slower: {reason}")
+        self._job_log.warn(f"workers start as fresh interpreters, which is slower: {reason}")
 
-    def _start_template(self) -> None:
+    def _start_fork_server(self) -> None:
         options = self._options
         # Python notes at its start whether its streams can seek, and a worker's are pipes.
         reader, writer = os.pipe()
-        self._template = self._start(
-            "template", {1: writer, 2: writer, worker_main.LOG_FD: self._journal.scheduler_fd}
+        self._fork_server = self._start(
+            "template", {1: writer, 2: writer, worker_main.LOG_FD: self._job_log.scheduler_fd}
         ).link
         os.close(reader)
         os.close(writer)
@@ -102,8 +102,8 @@ class Spawner:
             compiler=not options.reading.tunes_compiler,
             presets=options.reading.presets,
         )
-        send_frame(self._template, preload)
-        self._template.setblocking(False)
+        send_frame(self._fork_server, preload)
+        self._fork_server.setblocking(False)
 
     async def _restock(self) -> None:
         await asyncio.sleep(_RESTOCK_SECONDS)
@@ -114,45 +114,45 @@ class Spawner:
         with contextlib.suppress(OSError):  # the job can do without
             self._stock(await self._make())
 
-    def _stock(self, blank: Blank | None) -> None:
+    def _stock(self, idle: IdleProcess | None) -> None:
         if self._spare:
             self._spare.link.close()  # it exits
-        self._spare = blank
+        self._spare = idle
 
-    async def _make(self) -> Blank:
+    async def _make(self) -> IdleProcess:
         async with self._turn:
             ours, theirs = socket.socketpair()
             with theirs:
-                self._family.expecting = True
-                reply = await self._ask(pb.TemplateRequest(fork=pb.Fork()), theirs.fileno())
-                self._family.expecting = False
+                self._process_tree.expecting = True
+                reply = await self._ask(pb.ForkServerRequest(fork=pb.Fork()), theirs.fileno())
+                self._process_tree.expecting = False
             if reply and reply.pid:
-                return Blank(self._family.adopt(reply.pid), ours)
+                return IdleProcess(self._process_tree.adopt(reply.pid), ours)
             ours.close()
             if reply:
                 raise UsageError(reply.error)
-            return self._start("bootstrap", dict.fromkeys((1, 2), self._journal.scheduler_fd))
+            return self._start("bootstrap", dict.fromkeys((1, 2), self._job_log.scheduler_fd))
 
-    async def _ask(self, request: pb.TemplateRequest, *fds: int) -> pb.TemplateReply | None:
-        """None if there is no template."""
-        if self._template is None:
+    async def _ask(self, request: pb.ForkServerRequest, *fds: int) -> pb.ForkServerReply | None:
+        """None if there is no fork server."""
+        if self._fork_server is None:
             return None
-        frames = FrameBuffer(pb.TemplateReply)
+        frames = FrameBuffer(pb.ForkServerReply)
         try:
             if not self._cold:
-                send_frame(self._template, request, fds)
-                while data := await asyncio.get_running_loop().sock_recv(self._template, 4096):
+                send_frame(self._fork_server, request, fds)
+                while data := await asyncio.get_running_loop().sock_recv(self._fork_server, 4096):
                     for reply in frames.feed(data):
                         return reply
         except OSError:
             pass
-        self._template.close()
-        self._template = None
+        self._fork_server.close()
+        self._fork_server = None
         self.go_cold("the warm template is gone")
         return None
 
-    def _start(self, module: str, fds: dict[int, int]) -> Blank:
+    def _start(self, module: str, fds: dict[int, int]) -> IdleProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             command, fds = entering(module, self._options.task.command), fds | {worker_main.AGENT_FD: theirs.fileno()}
-            return Blank(self._family.adopt(spawn(command, self._environment, fds)), ours)
+            return IdleProcess(self._process_tree.adopt(spawn(command, self._environment, fds)), ours)

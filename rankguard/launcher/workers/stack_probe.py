@@ -45,30 +45,30 @@ class _Frame:
         return "/lib/python" not in self.file and not self.file.startswith("<")
 
 
-def look_at(leaders: Mapping[int, int], store_port: int, all_stacks: bool) -> list[pb.Sighting]:
+def look_at(leaders: Mapping[int, int], store_port: int, all_stacks: bool) -> list[pb.ProbeResult]:
     """`leaders` maps ranks to process ids. This takes a while, so call it in a thread."""
     trees = {rank: tree for rank, pid in leaders.items() if (tree := _tree(pid))}
     connected, at_store = _connections(trees, store_port)
-    sightings = {rank: pb.Sighting(rank=rank, connected=rank in connected) for rank in trees}
+    probe_results = {rank: pb.ProbeResult(rank=rank, connected=rank in connected) for rank in trees}
 
     def read(rank: int) -> None:
-        _describe(sightings[rank], trees[rank], rank in at_store)
+        _describe(probe_results[rank], trees[rank], rank in at_store)
 
     if all_stacks or len(connected) < len(trees):
         # While nobody waits, ranks that are at work need not be looked into.
         first = [rank for rank, tree in trees.items() if all_stacks or not any(map(_is_busy, tree))]
         with ThreadPoolExecutor(_SPIES) as spies:
             list(spies.map(read, first))
-            if any(seen.joining for seen in sightings.values()):
-                list(spies.map(read, sightings.keys() - first))
-    return list(sightings.values())
+            if any(seen.joining for seen in probe_results.values()):
+                list(spies.map(read, probe_results.keys() - first))
+    return list(probe_results.values())
 
 
-def group_by_stack(sightings: Iterable[pb.Sighting]) -> list[pb.StackGroup]:
+def group_by_stack(probe_results: Iterable[pb.ProbeResult]) -> list[pb.StackGroup]:
     ranks_at = defaultdict(list)
-    for sighting in sightings:
-        unread = f"{'stopped by a signal, ' * sighting.stopped}with no Python stack that py-spy can read"
-        ranks_at[sighting.place if sighting.stack else unread, sighting.stack].append(sighting.rank)
+    for probe_result in probe_results:
+        unread = f"{'stopped by a signal, ' * probe_result.stopped}with no Python stack that py-spy can read"
+        ranks_at[probe_result.place if probe_result.stack else unread, probe_result.stack].append(probe_result.rank)
     return [pb.StackGroup(ranks=ranks, place=place, stack=stack) for (place, stack), ranks in ranks_at.items()]
 
 
@@ -101,7 +101,7 @@ def _is_busy(process: psutil.Process) -> bool:
     return False
 
 
-def _describe(sighting: pb.Sighting, tree: list[psutil.Process], at_store: bool) -> None:
+def _describe(probe_result: pb.ProbeResult, tree: list[psutil.Process], at_store: bool) -> None:
     with contextlib.suppress(psutil.Error):
         process = next((p for p in tree if "python" in PurePath(p.exe()).name), tree[-1])
         stack = _main_stack(process.pid)
@@ -109,16 +109,16 @@ def _describe(sighting: pb.Sighting, tree: list[psutil.Process], at_store: bool)
             frame = next((frame for frame in reversed(frames) if frame.is_users), frames[-1])
             place = f"in {frame.function} ({PurePath(frame.file).name}:{frame.line})"
             lines = (f'  File "{f.file}", line {f.line}, in {f.function}' for f in frames[-_STACK_FRAMES:])
-            sighting.stack = clip("\n".join(["Stack (most recent call last):", *lines]), 20_000)
-            sighting.joining = any(file in f.file and f.function == name for f in frames for file, name in _JOINS)
-            sighting.in_collective = any(folder in stack[-1].file for folder in _WAITS_FOR_PEERS)
+            probe_result.stack = clip("\n".join(["Stack (most recent call last):", *lines]), 20_000)
+            probe_result.joining = any(file in f.file and f.function == name for f in frames for file, name in _JOINS)
+            probe_result.in_collective = any(folder in stack[-1].file for folder in _WAITS_FOR_PEERS)
         else:
             place = f"in process {process.pid} ({process.name()})"
-            sighting.joining = at_store
+            probe_result.joining = at_store
         if process.status() == psutil.STATUS_STOPPED:
-            place, sighting.joining, sighting.in_collective = f"stopped by a signal {place}", False, False
-            sighting.connected, sighting.stopped = False, True  # as good as absent
-        sighting.place = clip(place, 300)
+            place, probe_result.joining, probe_result.in_collective = f"stopped by a signal {place}", False, False
+            probe_result.connected, probe_result.stopped = False, True  # as good as absent
+        probe_result.place = clip(place, 300)
 
 
 def _main_stack(pid: int) -> list[_Frame]:

@@ -1,6 +1,6 @@
 """Moves a saved state between memory and a checkpoint's files.
 
-Hosts fill one draft together. Each leaves a receipt for each image, and the one that finds them all seals it.
+Hosts fill one draft together. Each leaves a receipt for each rank file, and the one that finds them all seals it.
 """
 
 import json
@@ -24,10 +24,10 @@ from rankguard.state.disk.manifest import (
     Manifest,
     ShardTable,
     Stamp,
-    image_name,
+    rank_file_name,
 )
 from rankguard.state.disk.publishing import discard, sync
-from rankguard.state.format.rank_file import Contents, Image, Notes
+from rankguard.state.format.rank_file import Contents, Notes, RankFile
 from rankguard.state.format.reader import SavedState
 from rankguard.state.format.tree import Packed, Raw
 
@@ -35,25 +35,25 @@ USER_FOLDER = "user"  # what `on_save` wrote
 _RECEIPTS, _SEALING = ".receipts", ".sealing"
 
 
-def write_images(draft: Path, images: Mapping[int, Raw]) -> None:
+def write_rank_files(draft: Path, rank_files: Mapping[int, Raw]) -> None:
     """Writes, syncs and reads back those that no host has written yet. An OSError leaves no half-written file."""
     for name in (USER_FOLDER, _RECEIPTS):
         (draft / name).mkdir(parents=True, exist_ok=True)
     for path in user_files(draft):
         sync(path)
-    for rank, data in images.items():
+    for rank, data in rank_files.items():
         if not (receipt := draft / _RECEIPTS / str(rank)).exists():
             try:
-                image = Image.parse(data)
+                rank_file = RankFile.parse(data)
             except ValueError as error:
-                raise CheckpointError(f"{image_name(rank)} could never be read: {error}") from None
-            stamp = _place(draft, draft / image_name(rank), data.data)
-            manifest.read_checked(draft, image_name(rank), stamp)
-            _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, image, stamp)).encode()))
+                raise CheckpointError(f"{rank_file_name(rank)} could never be read: {error}") from None
+            stamp = _place(draft, draft / rank_file_name(rank), data.data)
+            manifest.read_checked(draft, rank_file_name(rank), stamp)
+            _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, rank_file, stamp)).encode()))
 
 
 def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage) -> bool:
-    """Writes the manifest and reads it back. False if images are missing, or another host has the job in hand."""
+    """Writes the manifest and reads it back. False if rank files are missing, or another host has the job in hand."""
     try:
         if len(list((draft / _RECEIPTS).iterdir())) < world_size:
             return False
@@ -75,14 +75,19 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
     return True
 
 
-def _receipt_for(rank: int, image: Image, stamp: Stamp) -> dict[str, Any]:
+def _receipt_for(rank: int, rank_file: RankFile, stamp: Stamp) -> dict[str, Any]:
     """Its checksum, where its pieces lie in the global tensors, and which of its shards other ranks were to write."""
-    contents = image.contents
+    contents = rank_file.contents
     pieces = {}
-    for name, tensor in image.shared.items():
+    for name, tensor in rank_file.shared.items():
         *_, spans, whole_shape = contents.shards.get(name, (None, tensor.shape))
         offset = [runs[0][0] if runs else 0 for runs in spans] if spans else [0] * len(whole_shape)
-        pieces[name] = {"file": image_name(rank), "dtype": tensor.dtype, "global_shape": whole_shape, "offset": offset}
+        pieces[name] = {
+            "file": rank_file_name(rank),
+            "dtype": tensor.dtype,
+            "global_shape": whole_shape,
+            "offset": offset,
+        }
     writers = {name: writer for tensors in contents.tensors.values() for name, writer in tensors.items()}
     shards = [[name, writers[name], repr(spans)] for name, (_, _, spans, _) in contents.shards.items()]
     return {"bytes": stamp.bytes, "xxh3_128": stamp.xxh3_128, "pieces": pieces, "shards": shards}
@@ -105,7 +110,7 @@ def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], Shar
         written = {(name, spans) for name, _, spans in receipt["shards"] if name in receipt["pieces"]}
         if missing := awaited.pop(rank, set()) - written:
             raise CheckpointError(f"rank {rank} was to write a shard of {min(missing)[0]}, and has not")
-        files[image_name(rank)] = Stamp(receipt["bytes"], receipt["xxh3_128"])
+        files[rank_file_name(rank)] = Stamp(receipt["bytes"], receipt["xxh3_128"])
         for name, piece in receipt["pieces"].items():
             table.add(name, piece)
     return files, table
@@ -113,8 +118,8 @@ def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], Shar
 
 def write_alone(draft: Path, step: int, items: Mapping[str, Packed], framework: str) -> None:
     """A whole checkpoint of one rank, with no job and no state of that rank's own."""
-    image = Image.of_rank(0, Contents(0, step, 0, 1, Notes([], framework=framework)), items, {})
-    write_images(draft, {0: np.concatenate(image.pieces())})
+    rank_file = RankFile.of_rank(0, Contents(0, step, 0, 1, Notes([], framework=framework)), items, {})
+    write_rank_files(draft, {0: np.concatenate(rank_file.pieces())})
     seal(draft, step, 1, origin="", lineage=Lineage())
     clear_receipts(draft)
     (draft / USER_FOLDER).rmdir()
@@ -130,11 +135,11 @@ def clear_receipts(checkpoint: Path) -> None:
         discard(checkpoint / name)
 
 
-def read_images(
+def read_rank_files(
     path: Path, listing: Manifest, take: Callable[[int, int, bytes], None], wanted: Container[int]
 ) -> dict[int, int]:
-    """`take` gets a rank, an offset and bytes of its image. Returns their sizes. The user's files go with image 0."""
-    ranks = {image_name(rank): rank for rank in range(listing.world_size)}
+    """`take` gets a rank, an offset and bytes of its rank file. Returns their sizes. The user's files go with rank file 0."""
+    ranks = {rank_file_name(rank): rank for rank in range(listing.world_size)}
     for name, stamp in listing.files.items():
         if ranks.get(name, 0) in wanted:
             manifest.read_checked(path, name, stamp, partial(take, ranks[name]) if name in ranks else lambda *_: None)
@@ -142,15 +147,15 @@ def read_images(
 
 
 def read_checkpoint(path: Path) -> SavedState:
-    listing, images = manifest.read_manifest(path), {}
+    listing, rank_files = manifest.read_manifest(path), {}
 
     def take(rank: int, offset: int, data: bytes) -> None:
         if not offset:
-            images[rank] = np.empty(listing.files[image_name(rank)].bytes, np.uint8)
-        images[rank][offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+            rank_files[rank] = np.empty(listing.files[rank_file_name(rank)].bytes, np.uint8)
+        rank_files[rank][offset : offset + len(data)] = np.frombuffer(data, np.uint8)
 
-    read_images(path, listing, take, ranks := range(listing.world_size))
-    return SavedState([images.get(rank, np.empty(0, np.uint8)) for rank in ranks])
+    read_rank_files(path, listing, take, ranks := range(listing.world_size))
+    return SavedState([rank_files.get(rank, np.empty(0, np.uint8)) for rank in ranks])
 
 
 def user_files(draft: Path) -> list[Path]:

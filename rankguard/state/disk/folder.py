@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rankguard.errors import CheckpointError
-from rankguard.state.disk.manifest import MANIFEST, Damaged, Manifest, image_name, read_manifest
+from rankguard.state.disk.manifest import MANIFEST, Damaged, Manifest, rank_file_name, read_manifest
 from rankguard.state.disk.publishing import DRAFT, discard, is_real_folder, relink, retire, sweep, sync, sync_tree
 
 LATEST = "latest"
@@ -138,7 +138,7 @@ def enclosing_checkpoint(path: Path) -> Path | None:
     if has_checkpoint_name(path) or (path.name == LATEST and Folder(path.parent).checkpoints()):
         return path
     for folder in (path, *path.parents, path.resolve(), *path.resolve().parents):
-        if os.path.exists(folder / MANIFEST) and os.path.exists(folder / image_name(0)):  # noqa: PTH110
+        if os.path.exists(folder / MANIFEST) and os.path.exists(folder / rank_file_name(0)):  # noqa: PTH110
             return folder
     return path if has_checkpoint_name(path.resolve()) else None
 

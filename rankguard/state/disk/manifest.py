@@ -17,7 +17,7 @@ MANIFEST = "manifest.json"
 CHUNK_BYTES = 4 << 20
 _MAX_HEAD_BYTES = 256 << 20  # of all that comes before the table of shards, which has no limit
 _CHECKSUM = re.compile(rb'\{"checksum": "([0-9a-f]{32})",')  # covers all that follows it
-_SHARDS = b', "shards": {'  # no JSON string holds a bare quotation mark, so this is the last member's key
+_SHARDS = b', "shards": {'  # no JSON string holds a bare quotation commit index, so this is the last member's key
 
 
 class Damaged(CheckpointError):
@@ -76,7 +76,7 @@ class ShardTable:
         return b", ".join(b"%s: [%s]" % (json.dumps(name).encode(), row) for name, row in self._rows.items())
 
 
-def image_name(rank: int) -> str:
+def rank_file_name(rank: int) -> str:
     return f"rank_{rank}.safetensors"
 
 
@@ -108,8 +108,8 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{MANIFEST} is malformed") from None
     inside = all(not path.is_absolute() and ".." not in path.parts for path in map(PurePosixPath, manifest.files))
-    has_images = all(image_name(rank) in manifest.files for rank in range(manifest.world_size))
-    if not (inside and has_images and manifest.world_size > 0):
+    has_rank_files = all(rank_file_name(rank) in manifest.files for rank in range(manifest.world_size))
+    if not (inside and has_rank_files and manifest.world_size > 0):
         raise Damaged(f"{MANIFEST} lists the wrong files")
     return manifest
 

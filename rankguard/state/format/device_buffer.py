@@ -12,7 +12,7 @@ Raw = NDArray[np.uint8]
 Reader = Callable[[Iterable[Any]], Iterator[Raw]]
 
 
-class Afar(ABC):
+class DeviceBuffer(ABC):
     """It stands in for a Raw as far as its length and slices go. `in_host_memory` reads it."""
 
     reader: Reader  # takes a run of those that have the same one
@@ -28,11 +28,11 @@ class Afar(ABC):
         """A copy that lasts."""
 
 
-def fetched(data: Raw | Afar) -> Raw:
+def fetched(data: Raw | DeviceBuffer) -> Raw:
     return data if isinstance(data, np.ndarray) else data.fetch()
 
 
-def in_host_memory(pieces: Sequence[Raw | Afar]) -> Iterator[Raw]:
+def in_host_memory(pieces: Sequence[Raw | DeviceBuffer]) -> Iterator[Raw]:
     """The same bytes in the same order, perhaps cut elsewhere. Each chunk holds only until the next is asked for."""
     for reader, run in groupby(pieces, lambda piece: getattr(piece, "reader", None)):
         yield from (reader or _as_they_are)(run)

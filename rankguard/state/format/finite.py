@@ -1,6 +1,6 @@
 """Finds NaN and infinity in a saved state, from the bits: numpy lacks some of the types."""
 
-from rankguard.state.format.rank_file import Image, Tensor
+from rankguard.state.format.rank_file import RankFile, Tensor
 
 _CHUNK = 1 << 18
 # The width in bytes, and the smallest magnitude, as an integer, that is not finite.
@@ -15,13 +15,13 @@ _FLOATS = {
 }
 
 
-def not_finite(image: Image) -> list[str]:
-    """Those of the objects' tensors in this image that have ceased to be finite."""
-    notes = image.contents.notes
-    names = {name for key in notes.compared for name in image.contents.tensors.get(key, ())}.difference(
+def not_finite(rank_file: RankFile) -> list[str]:
+    """Those of the objects' tensors in this rank file that have ceased to be finite."""
+    notes = rank_file.contents.notes
+    names = {name for key in notes.compared for name in rank_file.contents.tensors.get(key, ())}.difference(
         notes.never_finite
     )
-    return [name for name, tensor in image.tensors.items() if name in names and not is_finite(tensor)]
+    return [name for name, tensor in rank_file.tensors.items() if name in names and not is_finite(tensor)]
 
 
 def is_finite(tensor: Tensor) -> bool:

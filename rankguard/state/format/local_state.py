@@ -4,7 +4,7 @@ from typing import Protocol
 
 import xxhash
 
-Leaves = dict[str, bytes]
+LocalState = dict[str, bytes]
 
 # What an update did to each leaf that it changed: new bytes, a copy of the leaf of that name, or removal.
 Effect = dict[str, bytes | str | None]
@@ -28,15 +28,15 @@ FOLLOWS_DONOR = "follows/"
 _KEY_BYTES = 64
 
 
-class Part(Protocol):
-    def save(self, leaves: Leaves) -> None:
+class LocalStateOwner(Protocol):
+    def save(self, leaves: LocalState) -> None:
         """Adds this part's leaves."""
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         """Takes those of its leaves that are there."""
 
 
-def for_another_size(leaves: Leaves) -> Leaves:
+def for_another_size(leaves: LocalState) -> LocalState:
     """What still means something in a job with another number of ranks."""
     return {RESIZED: b""} | {
         name: data
@@ -46,7 +46,7 @@ def for_another_size(leaves: Leaves) -> Leaves:
     }
 
 
-def effect_between(before: Leaves, after: Leaves) -> Effect:
+def effect_between(before: LocalState, after: LocalState) -> Effect:
     """A moving average copies the rank's own buffers. Stated as a copy, that effect is the same on all ranks."""
     changed = {name: data for name, data in after.items() if before.get(name) != data}
     kept = {data[-_KEY_BYTES:]: name for name, data in after.items() if name not in changed}
@@ -57,7 +57,7 @@ def effect_between(before: Leaves, after: Leaves) -> Effect:
     return effect
 
 
-def apply_effect(leaves: Leaves, effect: Effect) -> Leaves:
+def apply_effect(leaves: LocalState, effect: Effect) -> LocalState:
     result = {name: data for name, data in leaves.items() if name not in effect}
     for name, change in effect.items():
         if change is not None:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Spans, extent
 from rankguard.state.format.tree import Packed, Raw
 
@@ -36,7 +36,7 @@ _DTYPES = {
 
 
 class Bytes(Protocol):
-    """An image in this host's memory, or in another's."""
+    """A rank file in this host's memory, or in another's."""
 
     def __getitem__(self, span: slice, /) -> Raw: ...
 
@@ -70,7 +70,7 @@ class Notes:
 class Contents:
     """What a rank's saved state is, apart from its bytes."""
 
-    mark: int
+    commit_index: int
     step: int
     loop: int
     world_size: int
@@ -85,7 +85,7 @@ def _stored(contents: Contents) -> dict[str, Any]:
     """These keys are the file format, so they stay as they are when a field gets another name."""
     notes = contents.notes
     return {
-        "mark": contents.mark,
+        "mark": contents.commit_index,
         "step": contents.step,
         "loop": contents.loop,
         "world_size": contents.world_size,
@@ -108,7 +108,7 @@ def _stored(contents: Contents) -> dict[str, Any]:
 def _from_stored(stored: Any) -> Contents:
     notes = stored["notes"]
     return Contents(
-        mark=stored["mark"],
+        commit_index=stored["mark"],
         step=stored["step"],
         loop=stored["loop"],
         world_size=stored["world_size"],
@@ -129,7 +129,7 @@ def _from_stored(stored: Any) -> Contents:
 
 
 @dataclass(frozen=True)
-class Image:
+class RankFile:
     tensors: dict[str, Tensor]
     contents: Contents
 
@@ -139,9 +139,9 @@ class Image:
         rank: int,
         contents: Contents,
         items: Mapping[str, Packed],
-        leaves: Leaves,
+        leaves: LocalState,
         writer_of: Callable[[Ranks], int] | None = None,
-    ) -> "Image":
+    ) -> "RankFile":
         """Unless the writers are given, the replicas share out the objects' tensors; the first takes the data."""
         named = {key: named_tensors(key, packed) for key, packed in items.items()}
         writers, shared_out = {}, defaultdict(list)
@@ -168,8 +168,8 @@ class Image:
         return cls(tensors, contents)
 
     @classmethod
-    def parse(cls, data: Bytes) -> "Image":
-        """Reads only the header. Raises ValueError if it is no image."""
+    def parse(cls, data: Bytes) -> "RankFile":
+        """Reads only the header. Raises ValueError if it is no rank file."""
         try:
             start = _LENGTH.size + _LENGTH.unpack(data[: _LENGTH.size].tobytes())[0]
             if start > _MAX_HEADER_BYTES:
@@ -201,7 +201,7 @@ class Image:
         return [np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8), *(tensor.raw for _, tensor in ordered)]
 
     @property
-    def leaves(self) -> Leaves:
+    def leaves(self) -> LocalState:
         return {name[len(_OWN) :]: t.raw.tobytes() for name, t in self.tensors.items() if name.startswith(_OWN)}
 
     @property

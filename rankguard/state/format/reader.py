@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from rankguard.errors import CheckpointError
-from rankguard.state.format.rank_file import Bytes, Contents, Image, Tensor
+from rankguard.state.format.rank_file import Bytes, Contents, RankFile, Tensor
 from rankguard.state.format.shards import Shard, Spans, extent
 from rankguard.state.format.tree import Packed, Raw, from_raw, rebuild
 
@@ -57,21 +57,21 @@ class Spread:
 
 
 class SavedState:
-    """Every rank's image, each opened when it is first needed. Raises ValueError if one is malformed."""
+    """Every rank's rank file, each opened when it is first needed. Raises ValueError if one is malformed."""
 
-    def __init__(self, images: Sequence[Bytes]) -> None:
-        self.size = len(images)
-        self._sources = images
-        self._opened: dict[int, Image] = {}
+    def __init__(self, rank_files: Sequence[Bytes]) -> None:
+        self.size = len(rank_files)
+        self._sources = rank_files
+        self._opened: dict[int, RankFile] = {}
 
-    def image(self, rank: int) -> Image:
+    def rank_file(self, rank: int) -> RankFile:
         if rank not in self._opened:
-            self._opened[rank] = Image.parse(self._sources[rank])
+            self._opened[rank] = RankFile.parse(self._sources[rank])
         return self._opened[rank]
 
     def packed(self, key: str, rank: int) -> Packed:
-        """It views the images that are in this host's memory."""
-        contents = self.image(rank).contents
+        """It views the rank files that are in this host's memory."""
+        contents = self.rank_file(rank).contents
         names = contents.tensors[key]
         return Packed(
             contents.skeletons[key],
@@ -82,7 +82,7 @@ class SavedState:
 
     def whole(self, key: str, rank: int, make: Callable[[Spread], object] = lambda spread: spread) -> Any:
         """The item that this rank had a share in, with what `make` makes of each of the framework's arrays."""
-        if key not in self.image(rank).contents.notes.partitioned:
+        if key not in self.rank_file(rank).contents.notes.partitioned:
             return self._tree(key, rank, make)
         whole, *others = (self._tree(key, number, make) for number in range(self.size))
         for other in others:
@@ -93,7 +93,7 @@ class SavedState:
 
     def differs_by_group(self, key: str) -> bool:
         """Whether the groups that hold an item had other values in it, outside the arrays that all ranks shard."""
-        first, *others = everyone = [self.image(rank).contents for rank in range(self.size)]
+        first, *others = everyone = [self.rank_file(rank).contents for rank in range(self.size)]
         if any(other.skeletons[key] != first.skeletons[key] for other in others):
             return True
         for name in first.tensors[key]:
@@ -106,7 +106,7 @@ class SavedState:
         return False
 
     def _tree(self, key: str, rank: int, make: Callable[[Spread], object]) -> Any:
-        contents = self.image(rank).contents
+        contents = self.rank_file(rank).contents
         names = list(contents.tensors[key].items())
 
         def make_array(index: int, kind: str, description: Any) -> object:
@@ -115,7 +115,7 @@ class SavedState:
                 return from_raw(kind, description, self._tensor(name, writer).raw, None, False)
             if name not in contents.shards:
                 return make(Spread(name, description, [(None, self._tensor(name, writer))]))
-            members = (self.image(number).contents for number in contents.shards[name][0] or range(self.size))
+            members = (self.rank_file(number).contents for number in contents.shards[name][0] or range(self.size))
             shards = {repr(member.shards[name][2]): member for member in members}.values()
             pieces = [(member.shards[name][2], self._tensor(name, member.tensors[key][name])) for member in shards]
             return make(Spread(name, description, pieces))
@@ -123,7 +123,7 @@ class SavedState:
         return rebuild(contents.skeletons[key], make_array)
 
     def _tensor(self, name: str, writer: int) -> Tensor:
-        if name not in (tensors := self.image(writer).tensors):
+        if name not in (tensors := self.rank_file(writer).tensors):
             raise ValueError(f"no rank has written {name}")
         return tensors[name]
 

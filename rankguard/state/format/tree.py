@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from rankguard.errors import UsageError
-from rankguard.state.format.device_buffer import Afar, fetched, in_host_memory
+from rankguard.state.format.device_buffer import DeviceBuffer, fetched, in_host_memory
 from rankguard.state.format.device_buffer import Raw as Raw
 from rankguard.state.format.shards import EVERYONE, Ranks, Shard, replicas_within
 
@@ -31,7 +31,7 @@ Digest = tuple[int, int]
 class Arrays(Protocol):
     """A framework's own types."""
 
-    def to_raw(self, value: object) -> tuple[Any, Raw | Afar] | None:
+    def to_raw(self, value: object) -> tuple[Any, Raw | DeviceBuffer] | None:
         """A JSON description and the bytes, which may be a view; None for another's type."""
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
@@ -121,7 +121,7 @@ def size_of(items: Mapping[str, Packed]) -> int:
 def pack(value: object, arrays: Arrays | None = None, fetch: bool = True) -> Packed:
     """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type.
 
-    Without `fetch` they may be Afar. That serves for digests, and for an image that goes to the arena.
+    Without `fetch` they may be DeviceBuffer. That serves for digests, and for a rank file that goes to the arena.
     """
     packer = _Packer(arrays, fetch)
     try:

@@ -1,4 +1,4 @@
-"""The memory that holds snapshots: sparse files that the agent owns, with a region for each image.
+"""The memory that holds snapshots: sparse files that the agent owns, with a region for each rank file.
 
 They are anonymous, so the size of /dev/shm is no limit. A region grows only by write(2), which reports a lack of
 memory as an error, where a store through a mapping would get SIGBUS.
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rankguard.state.format.device_buffer import Afar, in_host_memory
+from rankguard.state.format.device_buffer import DeviceBuffer, in_host_memory
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.files import Location
 from rankguard.state.memory.local_buffers import write_at
@@ -23,7 +23,7 @@ class Arena:
         self._locate = locate
         self._mappings: dict[int, Raw] = {}
 
-    def write(self, region: int, pieces: Sequence[Raw | Afar], held: int = 0) -> None:
+    def write(self, region: int, pieces: Sequence[Raw | DeviceBuffer], held: int = 0) -> None:
         """`held` is how much of the region has memory already. That part takes a plain memory copy."""
         mapped = self._mappings.get(region, np.empty(0, np.uint8))
         if not held:

@@ -1,4 +1,4 @@
-"""A copy of the shared state at one mark, and its ways to another rank or to the agent's memory."""
+"""A copy of the shared state at one commit index, and its ways to another rank or to the agent's memory."""
 
 import json
 import os
@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import FOLLOWS_DONOR, PARTS, Effect, Leaves, apply_effect, effect_digest
+from rankguard.state.format.local_state import FOLLOWS_DONOR, PARTS, Effect, LocalState, apply_effect, effect_digest
 from rankguard.state.format.rank_file import Contents, Notes
 from rankguard.state.format.shards import Ranks, Shard, common, part_name
 from rankguard.state.format.tree import Digest, Packed, Raw, pack, unpack
-from rankguard.state.memory.local_buffers import Moment, Slots, read_at, write_at
+from rankguard.state.memory.local_buffers import LocalBuffers, Moment, read_at, write_at
 
 _LENGTH = struct.Struct("<Q")
 _LEFT_OUT = np.empty(0, np.uint8)
@@ -23,27 +23,27 @@ Mover = Callable[[Sequence[Raw]], None]
 
 @dataclass
 class Copy:
-    mark: int
+    commit_index: int
     step: int
     loop: int
     notes: Notes
-    follows: Leaves
-    effect: Effect = field(default_factory=dict)  # of the update that led to the mark, on this rank's own state
+    follows: LocalState
+    effect: Effect = field(default_factory=dict)  # of the update that led to the commit index, on this rank's own state
     portable: bool = True  # False if such effects are known to differ between kin
     items: dict[str, Packed] = field(default_factory=dict)
     digests: dict[str, dict[Ranks, Digest]] = field(default_factory=dict)
     audited: list[str] = field(default_factory=list)  # items whose arrays differ between replicas only if corrupt
 
     @classmethod
-    def of_saved(cls, contents: Contents, leaves: Leaves) -> "Copy":
+    def of_saved(cls, contents: Contents, leaves: LocalState) -> "Copy":
         """With no items yet."""
         follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
-        return cls(contents.mark, contents.step, contents.loop, contents.notes, follows)
+        return cls(contents.commit_index, contents.step, contents.loop, contents.notes, follows)
 
     @classmethod
-    def merged(cls, kin: int, pieces: Mapping[int, "Copy"]) -> "Copy":
+    def merged(cls, same_structure: int, pieces: Mapping[int, "Copy"]) -> "Copy":
         """`pieces` has a copy for each part that a rank needs. That of its kin has the rank's own structure."""
-        base = pieces[kin]
+        base = pieces[same_structure]
         copy = replace(base, items={}, digests={})
         for key, packed in base.items.items():
             buffers: dict[int, Raw] = {}
@@ -64,8 +64,8 @@ class Copy:
 
     @property
     def parts(self) -> set[int]:
-        kin = common(packed.holders for packed in self.items.values())
-        return set(map(part_name, {kin}.union(*self.digests.values())))
+        same_structure = common(packed.holders for packed in self.items.values())
+        return set(map(part_name, {same_structure}.union(*self.digests.values())))
 
     def add(self, key: str, packed: Packed) -> None:
         self.items[key], self.digests[key] = packed, packed.digests()
@@ -82,21 +82,21 @@ class Copy:
         return replace(self, items={key: thinned(packed) for key, packed in self.items.items()})
 
     def contents(self, world_size: int) -> Contents:
-        return Contents(self.mark, self.step, self.loop, world_size, self.notes)
+        return Contents(self.commit_index, self.step, self.loop, world_size, self.notes)
 
     def detach(self) -> None:
         for packed in self.items.values():
             packed.detach()
 
-    def own_state(self, slots: Slots) -> Leaves:
-        """A rank's own state at this mark, even if it missed the update."""
-        moment, leaves = slots.read(self.mark)
+    def own_state(self, local_buffers: LocalBuffers) -> LocalState:
+        """A rank's own state at this commit index, even if it missed the update."""
+        moment, leaves = local_buffers.read(self.commit_index)
         if moment is Moment.VOTE:
             leaves = apply_effect(leaves, self.effect)
         return leaves if moment is Moment.TOP else leaves | self.follows
 
-    def summary(self) -> pb.Copy:
-        parts = {name: pb.Part(name=name) for name in self.parts}
+    def summary(self) -> pb.CopySummary:
+        parts = {name: pb.PartSummary(name=name) for name in self.parts}
         for key in self.notes.compared:
             for ranks, (settings, arrays) in self.digests.get(key, {}).items():
                 parts[part_name(ranks)].digests[key] = settings ^ arrays
@@ -105,7 +105,7 @@ class Copy:
             for ranks, (_, arrays) in self.digests[key].items():
                 parts[part_name(ranks)].arrays[key] = arrays
         effect = effect_digest(self.effect) if self.portable else None
-        return pb.Copy(mark=self.mark, step=self.step, parts=parts.values(), effect=effect)
+        return pb.CopySummary(commit_index=self.commit_index, step=self.step, parts=parts.values(), effect=effect)
 
     def write(self, move: Mover) -> None:
         """Three pieces, each of a size that the one before gave: a length, a manifest, the raw bytes."""
@@ -164,9 +164,9 @@ class Handover:
         return move
 
 
-def needs_at(slots: Slots, mark: int) -> list[int]:
+def needs_at(local_buffers: LocalBuffers, commit_index: int) -> list[int]:
     """The names of a rank's parts, with that of its kin first."""
-    return list(json.loads(slots.read(mark)[1].get(PARTS, b"[0]")))
+    return list(json.loads(local_buffers.read(commit_index)[1].get(PARTS, b"[0]")))
 
 
 def repaired(own: Copy | None, needs: Sequence[int], transfers: Sequence[tuple[Sequence[int], Copy]]) -> Copy:
@@ -177,15 +177,15 @@ def repaired(own: Copy | None, needs: Sequence[int], transfers: Sequence[tuple[S
     return Copy.merged(needs[0], pieces)
 
 
-def holdings(copies: Sequence[Copy], slots: Slots) -> pb.Ready:
-    moments = slots.scan()
-    needs = {mark: needs_at(slots, mark) for mark in moments}
+def holdings(copies: Sequence[Copy], local_buffers: LocalBuffers) -> pb.Ready:
+    moments = local_buffers.scan()
+    needs = {commit_index: needs_at(local_buffers, commit_index) for commit_index in moments}
     return pb.Ready(
-        needs={mark: pb.Needs(parts=parts) for mark, parts in needs.items() if parts != [0]},
+        needs={commit_index: pb.NeededParts(parts=parts) for commit_index, parts in needs.items() if parts != [0]},
         # An update may shard state anew. Until the ranks have noted that, a dead one's needs are not known.
-        copies=[copy.summary() for copy in copies if copy.parts.issubset(needs.get(copy.mark, copy.parts))],
-        own_marks=[mark for mark, moment in moments.items() if moment is not Moment.VOTE],
-        voted_marks=[mark for mark, moment in moments.items() if moment is Moment.VOTE],
+        copies=[copy.summary() for copy in copies if copy.parts.issubset(needs.get(copy.commit_index, copy.parts))],
+        own_commits=[commit_index for commit_index, moment in moments.items() if moment is not Moment.VOTE],
+        voted_commits=[commit_index for commit_index, moment in moments.items() if moment is Moment.VOTE],
     )
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from rankguard.errors import CheckpointError
 
-SLOT_FILES = 5  # of one rank: one for each slot, and the last for its milestones
+LOCAL_BUFFER_FILES = 5  # of one rank: one for each slot, and the last for its milestones
 _LONGEST_FILE_BYTES = 1 << 60
-_ROOM_TO_GROW = 8  # a region's capacity, in sizes of its first image; it takes no memory
+_ROOM_TO_GROW = 8  # a region's capacity, in sizes of its first rank file; it takes no memory
 _REGION = struct.Struct("<q")
 _ANSWER = struct.Struct("<qq")  # region and offset
 
@@ -36,8 +36,8 @@ def file_limit() -> int:
     return soft if 0 <= soft < _LONGEST_FILE_BYTES else _LONGEST_FILE_BYTES
 
 
-def new_slot_files() -> list[int]:
-    return [os.memfd_create("rankguard-slots") for _ in range(SLOT_FILES)]
+def new_local_buffer_files() -> list[int]:
+    return [os.memfd_create("rankguard-slots") for _ in range(LOCAL_BUFFER_FILES)]
 
 
 class Location(NamedTuple):

@@ -1,4 +1,4 @@
-"""The client of a host's depot, where its agent serves the saved state that it holds, and takes in its ward's.
+"""The client of a host's snapshot server, where its agent serves the saved state that it holds, and takes in its replicated host's.
 
 A connection is a `Session`, so both ends have proved themselves. A request is a header, a key, and for a delivery the
 bytes. Each answer opens with a size, which is negative for a refusal.
@@ -21,8 +21,8 @@ SIZE = struct.Struct("<q")
 STALL_SECONDS = 30.0
 
 
-def image_key(snapshot: int, image: int) -> bytes:
-    return b"image %d %d" % (snapshot, image)
+def rank_file_key(snapshot: int, rank_file: int) -> bytes:
+    return b"image %d %d" % (snapshot, rank_file)
 
 
 def mirror_key(rank: int) -> bytes:
@@ -33,11 +33,11 @@ def sketch_key(snapshot: int, rank: int) -> bytes:
     return b"sketch %d %d" % (snapshot, rank)
 
 
-class Courier:
+class SnapshotClient:
     """Blocks, and raises PeerError. It connects at its first use, and again after a failure."""
 
-    def __init__(self, depot: pb.Endpoint, secret: bytes, patience: float = STALL_SECONDS) -> None:
-        self.depot = depot
+    def __init__(self, snapshot_server: pb.Endpoint, secret: bytes, patience: float = STALL_SECONDS) -> None:
+        self.snapshot_server = snapshot_server
         self._secret = secret
         self._patience = patience
         self._socket: socket.socket | None = None
@@ -75,25 +75,25 @@ class Courier:
             return answer
         except OSError as error:
             self.close()
-            raise PeerError(f"the connection to the agent at {self.depot.address} failed: {error}") from None
+            raise PeerError(f"the connection to the agent at {self.snapshot_server.address} failed: {error}") from None
 
     def _connect(self) -> tuple[socket.socket, Session]:
-        sock = self._socket = socket.socket(family_of(self.depot.address))
+        sock = self._socket = socket.socket(family_of(self.snapshot_server.address))
         if self._aborted:
             raise ConnectionError("it was given up")
         sock.settimeout(self._patience)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        sock.connect((self.depot.address, self.depot.port))
+        sock.connect((self.snapshot_server.address, self.snapshot_server.port))
         session = Session(self._secret, accepts=False)
         perform(sock, session.handshake())
         self._session = session
         return sock, session
 
 
-class RemoteImage:
-    def __init__(self, courier: Courier, key: bytes) -> None:
-        self._courier, self._key = courier, key
+class RemoteRankFile:
+    def __init__(self, snapshot_client: SnapshotClient, key: bytes) -> None:
+        self._snapshot_client, self._key = snapshot_client, key
 
     def __getitem__(self, span: slice) -> Raw:
         start = span.start or 0
-        return self._courier.fetch(self._key, start, -1 if span.stop is None else span.stop - start)
+        return self._snapshot_client.fetch(self._key, start, -1 if span.stop is None else span.stop - start)

@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from rankguard.faults.wording import count
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.constants import CROWD, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, health_seconds
+from rankguard.proto.constants import MANY_HOSTS, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, health_seconds
 
 _VERSION = version("rankguard")
 _LONGEST_LAG_SECONDS = 30.0
@@ -50,7 +50,7 @@ class Host:
 
 
 @dataclass(eq=False)
-class Seat:
+class Slot:
     index: int
     ranks: range
     host: Host  # the last, if it is vacant
@@ -63,44 +63,44 @@ class Seat:
 
 class Hosts:
     def __init__(self, job: pb.JobSpec) -> None:
-        self.seats: list[Seat] = []
-        self.attached: dict[str, Host] = {}  # by agent, in the order of their arrival or of their taking a vacant seat
+        self.slots: list[Slot] = []
+        self.attached: dict[str, Host] = {}  # by agent, in the order of their arrival or of their taking a vacant slot
         self.launch = ""
         self.device_faults: Counter[str] = Counter()  # by agent, since a host that calls again is a new Host
         self._job = job
-        self._seat_of: dict[str, Seat] = {}  # also of an agent that is lost, until another takes it
+        self._slot_of: dict[str, Slot] = {}  # also of an agent that is lost, until another takes it
 
     @property
     def waiting(self) -> list[Host]:
         """Once the job runs, these are the spares."""
-        return [host for agent, host in self.attached.items() if not self.seat_of(agent)]
+        return [host for agent, host in self.attached.items() if not self.slot_of(agent)]
 
     @property
-    def vacancies(self) -> list[Seat]:
-        return [seat for seat in self.seats if seat.vacant]
+    def vacant_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.vacant]
 
-    def seat_of(self, agent: str) -> Seat | None:
-        return seat if (seat := self._seat_of.get(agent)) and not seat.vacant else None
+    def slot_of(self, agent: str) -> Slot | None:
+        return slot if (slot := self._slot_of.get(agent)) and not slot.vacant else None
 
-    def seat_with(self, rank: int) -> Seat | None:
-        seat = self.seats[bisect.bisect(self.seats, rank, key=lambda seat: seat.ranks.start) - 1]
-        return seat if rank in seat.ranks else None
+    def slot_with(self, rank: int) -> Slot | None:
+        slot = self.slots[bisect.bisect(self.slots, rank, key=lambda slot: slot.ranks.start) - 1]
+        return slot if rank in slot.ranks else None
 
     def speaker(self, rank: int) -> str | None:
         """The agent that has this rank, or else the buddy that has its state."""
-        if (seat := self.seat_with(rank)) and seat.vacant:
-            seat = self.seats[(seat.index + 1) % len(self.seats)]
-        return seat.host.hello.agent if seat and not seat.vacant else None
+        if (slot := self.slot_with(rank)) and slot.vacant:
+            slot = self.slots[(slot.index + 1) % len(self.slots)]
+        return slot.host.hello.agent if slot and not slot.vacant else None
 
-    def depot(self, agent: str) -> pb.Endpoint:
-        hello = self._seat_of[agent].host.hello
-        return pb.Endpoint(address=hello.address, port=hello.depot_port)
+    def snapshot_server(self, agent: str) -> pb.Endpoint:
+        hello = self._slot_of[agent].host.hello
+        return pb.Endpoint(address=hello.address, port=hello.snapshot_server_port)
 
     def silent(self, now: float) -> list[Host]:
         """A job's only host is never given up: no other is there to go on."""
-        alone = len(self.seats) == 1 and len(self.attached) == 1
+        alone = len(self.slots) == 1 and len(self.attached) == 1
         limit = self._job.host_seconds
-        if len(self.attached) > CROWD:
+        if len(self.attached) > MANY_HOSTS:
             # When most of a crowd seems late, it is the controller that is behind with its reading.
             lag = now - statistics.median_low(host.heard for host in self.attached.values())
             limit += min(max(0.0, lag - health_seconds(len(self.attached), limit)), _LONGEST_LAG_SECONDS)
@@ -108,7 +108,7 @@ class Hosts:
 
     def contradiction(self, hello: pb.Hello) -> str | None:
         """Why this agent is not of this job."""
-        if not (self.attached or self.seats):
+        if not (self.attached or self.slots):
             return None
         if hello.job.world_size != self._job.world_size:
             return (
@@ -122,14 +122,14 @@ class Hosts:
 
     def lack_of_room(self, hello: pb.Hello) -> str | None:
         host, spares = Host(hello, 0.0, 0), max(self._job.spares, hello.job.spares)
-        if hello.agent in self._seat_of:
+        if hello.agent in self._slot_of:
             return None
         if rival := next((h for h in self.attached.values() if host.node is not None and h.node == host.node), None):
             return f"{rival} has --node_rank={host.node} already"
-        if self.seats:
-            if any(self._fits(host, seat) for seat in self.vacancies):
+        if self.slots:
+            if any(self._fits(host, slot) for slot in self.vacant_slots):
                 return None
-            if not any(hello.size == len(seat.ranks) for seat in self.seats):
+            if not any(hello.size == len(slot.ranks) for slot in self.slots):
                 return f"it has {count(hello.size, 'rank')}, and no host of the job has that many"
             full = len(self.waiting) >= spares
             return f"all {self._job.world_size} ranks have a host, and --spares is {spares}" if full else None
@@ -144,13 +144,13 @@ class Hosts:
         host = self.attached[hello.agent] = Host(hello, now, hello.store_port)
         return host
 
-    def detach(self, agent: str, now: float) -> Seat | None:
+    def detach(self, agent: str, now: float) -> Slot | None:
         del self.attached[agent]
-        if seat := self.seat_of(agent):
-            seat.vacant_since = now
-        return seat
+        if slot := self.slot_of(agent):
+            slot.vacant_since = now
+        return slot
 
-    def seat_all(self) -> bool:
+    def assign_slots(self) -> bool:
         """Once those that have come make the job whole. Hosts with no index fill the gaps."""
         picked = self._pick(list(self.attached.values()))
         numbered = {host.node: host for host in picked if host.node is not None}
@@ -165,59 +165,59 @@ class Hosts:
         ]
         starts = accumulate((host.hello.size for host in ordered), initial=ordered[0].hello.first_rank)
         for index, (host, start) in enumerate(zip(ordered, starts, strict=False)):
-            self._add_seat(Seat(index, range(start, start + host.hello.size), host))
+            self._add_slot(Slot(index, range(start, start + host.hello.size), host))
         self.launch = ordered[0].hello.agent
         return True
 
-    def restore(self, roster: pb.Roster, now: float) -> None:
-        """Seats whose agents have not come back still look taken."""
-        self.launch = roster.job
-        for index, known in enumerate(roster.seats):
-            hello = pb.Hello(agent=known.agent, host=known.host, address=known.depot.address, size=known.size)
+    def restore(self, membership: pb.Membership, now: float) -> None:
+        """Slots whose agents have not come back still look taken."""
+        self.launch = membership.job
+        for index, known in enumerate(membership.slots):
+            hello = pb.Hello(agent=known.agent, host=known.host, address=known.snapshot_server.address, size=known.size)
             host = self.attached.get(known.agent) or Host(hello, now, 0)
             ranks = range(known.first_rank, known.first_rank + known.size)
-            self._add_seat(Seat(index, ranks, host, now if known.vacant else None))
+            self._add_slot(Slot(index, ranks, host, now if known.vacant else None))
 
-    def fill_vacancies(self) -> Iterator[Seat]:
-        """A host that comes back, or has the seat's index, goes before a spare."""
-        for seat in self.vacancies:
-            if fitting := [host for host in self.waiting if self._fits(host, seat)]:
-                last = seat.host.hello.agent
-                host = min(fitting, key=lambda host: (host.hello.agent != last, host.node != seat.index))
-                del self._seat_of[last]
+    def fill_vacancies(self) -> Iterator[Slot]:
+        """A host that comes back, or has the slot's index, goes before a spare."""
+        for slot in self.vacant_slots:
+            if fitting := [host for host in self.waiting if self._fits(host, slot)]:
+                last = slot.host.hello.agent
+                host = min(fitting, key=lambda host: (host.hello.agent != last, host.node != slot.index))
+                del self._slot_of[last]
                 if host.hello.agent != last:
                     del self.device_faults[last]
-                seat.host, seat.vacant_since, self._seat_of[host.hello.agent] = host, None, seat
-                # The first that has a seat writes the shared logs, which should not change hands again.
+                slot.host, slot.vacant_since, self._slot_of[host.hello.agent] = host, None, slot
+                # The first that has a slot writes the shared logs, which should not change hands again.
                 self.attached[host.hello.agent] = self.attached.pop(host.hello.agent)
-                yield seat
+                yield slot
 
-    def has_spare_for(self, seat: Seat) -> bool:
-        promised = sum(other.host.retiring and not other.vacant for other in self.seats)
-        return sum(self._fits(host, seat) for host in self.waiting) > promised
+    def has_spare_for(self, slot: Slot) -> bool:
+        promised = sum(other.host.retiring and not other.vacant for other in self.slots)
+        return sum(self._fits(host, slot) for host in self.waiting) > promised
 
-    def roster(self, fresh: bool = False) -> pb.Roster:
-        seated = [host.hello for agent, host in self.attached.items() if self.seat_of(agent)]
-        scribes: dict[str, str] = {}
-        for hello in (*seated, *(host.hello for host in self.waiting)):
-            scribes.setdefault(hello.log_identity or hello.agent, hello.agent)
-        seats = [
-            pb.Seat(
-                agent=(agent := seat.host.hello.agent),
-                host=seat.host.hello.host,
-                depot=self.depot(agent),
-                first_rank=seat.ranks.start,
-                size=len(seat.ranks),
-                vacant=seat.vacant,
+    def membership(self, fresh: bool = False) -> pb.Membership:
+        assigned = [host.hello for agent, host in self.attached.items() if self.slot_of(agent)]
+        log_writers: dict[str, str] = {}
+        for hello in (*assigned, *(host.hello for host in self.waiting)):
+            log_writers.setdefault(hello.log_identity or hello.agent, hello.agent)
+        slots = [
+            pb.HostSlot(
+                agent=(agent := slot.host.hello.agent),
+                host=slot.host.hello.host,
+                snapshot_server=self.snapshot_server(agent),
+                first_rank=slot.ranks.start,
+                size=len(slot.ranks),
+                vacant=slot.vacant,
             )
-            for seat in self.seats
+            for slot in self.slots
         ]
-        return pb.Roster(
+        return pb.Membership(
             job=self.launch,
-            seats=seats,
-            senior=seated[0].agent if seated else "",
-            scribes=scribes.values(),
-            one_log_folder=len({hello.log_identity or hello.agent for hello in seated}) == 1,
+            slots=slots,
+            oldest_agent=assigned[0].agent if assigned else "",
+            log_writers=log_writers.values(),
+            one_log_folder=len({hello.log_identity or hello.agent for hello in assigned}) == 1,
             fresh=fresh,
         )
 
@@ -235,9 +235,9 @@ class Hosts:
             missing = f"node {', '.join(absent[:12])}{', ...' * (len(absent) > 12)}" + f" ({missing})" * bool(lacking)
         return f"came: {came}; missing: {missing}"
 
-    def _add_seat(self, seat: Seat) -> None:
-        self.seats.append(seat)
-        self._seat_of[seat.host.hello.agent] = seat
+    def _add_slot(self, slot: Slot) -> None:
+        self.slots.append(slot)
+        self._slot_of[slot.host.hello.agent] = slot
 
     def _pick(self, candidates: list[Host]) -> list[Host]:
         """Those that get ranks: by their index, then the controller's host, then in the order of arrival."""
@@ -248,9 +248,9 @@ class Hosts:
                 room -= host.hello.size
         return picked
 
-    def _fits(self, host: Host, seat: Seat) -> bool:
-        own = self._seat_of.get(host.hello.agent, seat)
-        return own is seat and host.hello.size == len(seat.ranks)
+    def _fits(self, host: Host, slot: Slot) -> bool:
+        own = self._slot_of.get(host.hello.agent, slot)
+        return own is slot and host.hello.size == len(slot.ranks)
 
 
 def incompatibility(hello: pb.Hello) -> str | None:

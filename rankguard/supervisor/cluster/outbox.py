@@ -12,7 +12,7 @@ class Outbox:
     def __init__(self) -> None:
         self.generation = 0
         self.highest_heard = 0  # by any agent, perhaps from an earlier controller
-        self.seated: set[str] = set()  # the agents that have ranks
+        self.assigned: set[str] = set()  # the agents that have ranks
         self.looking: set[str] = set()  # those that have yet to answer a Look
         self._orders: list[pb.Order] = []
 
@@ -22,9 +22,9 @@ class Outbox:
     def announce(self, notice: pb.Notice) -> None:
         self.order(notice=notice)
 
-    def look(self, all_stacks: bool) -> None:
-        self.looking = set(self.seated)
-        self.order(look=pb.Look(all_stacks=all_stacks))
+    def probe(self, all_stacks: bool) -> None:
+        self.looking = set(self.assigned)
+        self.order(probe=pb.Probe(all_stacks=all_stacks))
 
     def take(self) -> list[pb.Order]:
         orders, self._orders = self._orders, []

@@ -9,7 +9,7 @@ from rankguard.proto import control_pb2 as pb
 SILENCE_SECONDS = 10.0
 _AWAY_SECONDS = 2.0
 _FROZEN_SECONDS = 1.5
-_UNSEEN = pb.Sighting()
+_UNSEEN = pb.ProbeResult()
 
 
 class Status(enum.Enum):
@@ -41,7 +41,7 @@ class Rank:
     log: str = ""
     status: Status = Status.VACANT
     since: float = 0.0  # of the status
-    heard: float = 0.0  # when its side thread last showed life
+    heard: float = 0.0  # when its monitor thread last showed life
     looked: float = 0.0  # when its agent last looked; an agent that is held up says nothing about its ranks
     health: pb.Health = field(default_factory=pb.Health)
     ready: pb.Ready = field(default_factory=pb.Ready)
@@ -50,7 +50,7 @@ class Rank:
     steps_reported: int = 0
     moved: float = 0.0  # when it was last seen to get on, or its agent came back from a suspension
     exit_code: int = 0
-    sighting: pb.Sighting = field(default_factory=pb.Sighting)  # of its current process
+    probe_result: pb.ProbeResult = field(default_factory=pb.ProbeResult)  # of its current process
     sighted: float = 0.0
     placed: float = 0.0  # when it was first seen at the sighting's place
 
@@ -60,12 +60,12 @@ class Rank:
 
     def become(self, status: Status, now: float) -> None:
         self.status, self.since, self.heard, self.moved = status, now, now, now
-        self.sighting = _UNSEEN
+        self.probe_result = _UNSEEN
 
-    def note_sighting(self, sighting: pb.Sighting, now: float) -> None:
-        if sighting.place != self.sighting.place:
+    def note_probe_result(self, probe_result: pb.ProbeResult, now: float) -> None:
+        if probe_result.place != self.probe_result.place:
             self.placed = now
-        self.sighting, self.sighted = sighting, now
+        self.probe_result, self.sighted = probe_result, now
 
     @property
     def silent(self) -> bool:
@@ -73,7 +73,7 @@ class Rank:
 
     @property
     def frozen(self) -> bool:
-        """Its side thread has just missed many beats."""
+        """Its monitor thread has just missed many beats."""
         return self.looked - self.heard > _FROZEN_SECONDS
 
     @property
@@ -81,7 +81,7 @@ class Rank:
         return bool(self.ready.copies) if self.status is Status.READY else self.status is Status.STOPPING
 
     def note_health(self, health: pb.Health, now: float) -> None:
-        if health.beat != self.health.beat:
+        if health.heartbeat != self.health.heartbeat:
             self.heard = now
         if _position(health) != _position(self.health) or now - self.looked > _AWAY_SECONDS:
             self.moved = now
@@ -90,4 +90,4 @@ class Rank:
 
 
 def _position(health: pb.Health) -> tuple[int, ...]:
-    return health.generation, health.mark, health.phase, health.strides
+    return health.generation, health.commit_index, health.phase, health.phase_changes

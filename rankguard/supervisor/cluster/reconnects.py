@@ -8,18 +8,22 @@ _RETRY_SECONDS = 2.0  # an agent calls again at least this often
 
 
 @dataclass
-class Takeover:
+class Reconnects:
     began: float
     hellos: dict[str, pb.Hello] = field(default_factory=dict)
     held_back: list[tuple[str, pb.AgentMessage]] = field(default_factory=list)
-    newest: pb.Recollection = field(default_factory=pb.Recollection)
+    newest: pb.FailoverRecord = field(default_factory=pb.FailoverRecord)
 
     def note(self, hello: pb.Hello) -> None:
         self.hellos[hello.agent] = hello
-        if hello.recollection.memo.serial > self.newest.memo.serial:
-            self.newest = hello.recollection
-        elif hello.recollection.roster.seats and not self.newest.roster.seats:  # cut off before its first memo
-            self.newest = pb.Recollection(roster=hello.recollection.roster, memo=pb.Memo(job=hello.job))
+        if hello.failover_record.controller_state.serial > self.newest.controller_state.serial:
+            self.newest = hello.failover_record
+        elif (
+            hello.failover_record.membership.slots and not self.newest.membership.slots
+        ):  # cut off before its first controller state
+            self.newest = pb.FailoverRecord(
+                membership=hello.failover_record.membership, controller_state=pb.ControllerState(job=hello.job)
+            )
 
     def forget(self, agent: str) -> None:
         self.hellos.pop(agent, None)
@@ -31,6 +35,6 @@ class Takeover:
         return batches
 
     def is_over(self, now: float) -> bool:
-        expected = (seat.agent for seat in self.newest.roster.seats if not seat.vacant)
-        overdue = now - self.began > self.newest.memo.job.host_seconds + _RETRY_SECONDS
+        expected = (slot.agent for slot in self.newest.membership.slots if not slot.vacant)
+        overdue = now - self.began > self.newest.controller_state.job.host_seconds + _RETRY_SECONDS
         return overdue or all(agent in self.hellos for agent in expected)

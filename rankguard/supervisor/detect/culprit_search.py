@@ -12,12 +12,12 @@ from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
 
 _LOOK_SECONDS = 0.4
-_PATIENCE_SECONDS = 1.0
-_LONG_PATIENCE_SECONDS = 6.0  # a culprit can take that long to shut down
+_HANG_TIMEOUTS_SECONDS = 1.0
+_LONG_HANG_TIMEOUTS_SECONDS = 6.0  # a culprit can take that long to shut down
 
 
 @dataclass
-class Inquest:
+class CulpritSearch:
     first: Symptom
     began: float
     _looked: float | None = None
@@ -36,20 +36,22 @@ class Inquest:
         if first.kind != "communication":
             return None
         for rank in living:
-            failing = rank.sighting.failing
+            failing = rank.probe_result.failing
             if failing.kind and not may_come_from_elsewhere(failing):
                 return Symptom(rank, failing)
         if first.waited:
             idle = [
-                r for r in living if not (r.sighting.failing.kind or r.sighting.joining or r.sighting.in_collective)
+                r
+                for r in living
+                if not (r.probe_result.failing.kind or r.probe_result.joining or r.probe_result.in_collective)
             ]
-            if stuck := next((rank for rank in idle if rank.sighting.stack or len(idle) == 1), None):
+            if stuck := next((rank for rank in idle if rank.probe_result.stack or len(idle) == 1), None):
                 message = (
-                    f"is {stuck.sighting.place}, and rank {self.first.rank.number} gave up waiting: {first.message}"
+                    f"is {stuck.probe_result.place}, and rank {self.first.rank.number} gave up waiting: {first.message}"
                 )
-                return Symptom(stuck, pb.Fault(kind="hang", message=message, details=stuck.sighting.stack))
+                return Symptom(stuck, pb.Fault(kind="hang", message=message, details=stuck.probe_result.stack))
         left = min((rank for rank in others if rank.status is Status.EXITED), key=lambda rank: rank.since, default=None)
-        if left and (first.echo or first.waited):
+        if left and (first.secondary or first.waited):
             message = f"exited with code 0 while rank {self.first.rank.number} still needed it"
             return Symptom(left, pb.Fault(kind="exit", message=message, hint="all ranks must run the same collectives"))
         return None
@@ -59,5 +61,5 @@ class Inquest:
         unseen = any(rank.sighted <= self.began for rank in living)
         first = self.first.fault
         # A lost link always has its cause elsewhere, so the culprit's exit is still to come.
-        hopeful = first.kind == "communication" and (unseen if first.waited else first.echo)
-        return not living or now - self.began > (_LONG_PATIENCE_SECONDS if hopeful else _PATIENCE_SECONDS)
+        hopeful = first.kind == "communication" and (unseen if first.waited else first.secondary)
+        return not living or now - self.began > (_LONG_HANG_TIMEOUTS_SECONDS if hopeful else _HANG_TIMEOUTS_SECONDS)

@@ -1,7 +1,7 @@
 """Sees, from health reports, ranks that wait for each other for good.
 
-A rank that skips a step or runs out of batches waits at the gate. The others wait for it in their
-backward pass, so they never come to the gate, where the vote would show the difference.
+A rank that skips a step or runs out of batches waits at the commit vote. The others wait for it in their
+backward pass, so they never come to the commit vote, where the vote would show the difference.
 """
 
 from collections import Counter
@@ -21,12 +21,12 @@ _WITHOUT_UPDATE = (pb.SKIP_STEP, pb.END_WORK)
 
 @dataclass
 class DeadlockWatch:
-    _seen: tuple[int, int] | None = None  # generation, mark
+    _seen: tuple[int, int] | None = None  # generation, commit index
     _since: float = 0.0
 
-    def look(self, ranks: Collection[Rank]) -> Symptom | None:
+    def probe(self, ranks: Collection[Rank]) -> Symptom | None:
         now = min(rank.looked for rank in ranks)
-        places = {(rank.health.generation, rank.health.mark) for rank in ranks}
+        places = {(rank.health.generation, rank.health.commit_index) for rank in ranks}
         if len(places) > 1 or not _contradict([rank.health for rank in ranks]):
             self._seen = None
             return None
@@ -34,18 +34,18 @@ class DeadlockWatch:
             self._seen, self._since = place, now
         if now - self._since < _CONFIRM_SECONDS:
             return None
-        ballots = {r.number: r.health.ballot if r.health.phase == pb.GATE else pb.NO_BALLOT for r in ranks}
-        votes = Counter(ballots.values())
-        odd = min(ranks, key=lambda r: (votes[ballots[r.number]], ballots[r.number] == pb.NO_BALLOT))
+        vote_kinds = {r.number: r.health.vote_kind if r.health.phase == pb.VOTE else pb.NO_VOTE for r in ranks}
+        votes = Counter(vote_kinds.values())
+        odd = min(ranks, key=lambda r: (votes[vote_kinds[r.number]], vote_kinds[r.number] == pb.NO_VOTE))
         step = odd.health.step
-        return Symptom(odd, pb.Fault(kind="user", step=step, message=disagreement(ballots, step), final=True))
+        return Symptom(odd, pb.Fault(kind="user", step=step, message=disagreement(vote_kinds, step), final=True))
 
 
 def _contradict(healths: Collection[pb.Health]) -> bool:
-    voters = [health for health in healths if health.phase == pb.GATE]
-    others = [health for health in healths if health.phase != pb.GATE]
-    if any(other.phase == pb.STEP for other in others) and any(voter.ballot in _OUT_OF_STEPS for voter in voters):
+    voters = [health for health in healths if health.phase == pb.VOTE]
+    others = [health for health in healths if health.phase != pb.VOTE]
+    if any(other.phase == pb.STEP for other in others) and any(voter.vote_kind in _OUT_OF_STEPS for voter in voters):
         return True
     # All the others wait in a collective that a voter has not begun, and never will.
     awaited = min((other.waiting_in if other.phase in (pb.STEP, pb.WORK) else 0 for other in others), default=0)
-    return any(voter.ballot in _WITHOUT_UPDATE and voter.collectives < awaited for voter in voters)
+    return any(voter.vote_kind in _WITHOUT_UPDATE and voter.collectives < awaited for voter in voters)

@@ -25,13 +25,13 @@ class Limit:
 
 @dataclass
 class HangWatch:
-    patience: pb.Patience
+    hang_timeouts: pb.HangTimeouts
     _longest: float = 0.0
     _longest_first: float = 0.0
     _moved: float = 0.0
     _stalled: float = 0.0
     _stalled_in: str = ""
-    _hangs: Counter[int] = field(default_factory=Counter)  # by mark
+    _hangs: Counter[int] = field(default_factory=Counter)  # by commit index
 
     def overdue(self, ranks: Collection[Rank]) -> Limit | None:
         """Call it at every tick: it also learns how long the job's steps take."""
@@ -52,22 +52,22 @@ class HangWatch:
 
     def culprits(self, ranks: Collection[Rank], limit: Limit) -> list[Symptom]:
         """Needs fresh sightings. Nobody is to blame if the whole job is suspended."""
-        if len(ranks) > 1 and all(rank.sighting.stopped for rank in ranks):
+        if len(ranks) > 1 and all(rank.probe_result.stopped for rank in ranks):
             return []
-        self._hangs[_mark(ranks)] += 1
+        self._hangs[_commit_index(ranks)] += 1
         frozen = [rank for rank in ranks if _is_frozen(rank)]
-        places = Counter(rank.sighting.place for rank in ranks)
+        places = Counter(rank.probe_result.place for rank in ranks)
 
         def innocence(rank: Rank) -> tuple[int, ...]:
             health = rank.health
-            begun = health.collectives if health.phase == pb.GATE else health.waiting_in
-            return _waits(rank), health.mark, begun, health.phase != pb.GATE, places[rank.sighting.place]
+            begun = health.collectives if health.phase == pb.VOTE else health.waiting_in
+            return _waits(rank), health.commit_index, begun, health.phase != pb.VOTE, places[rank.probe_result.place]
 
         return [self._symptom(rank, ranks, limit) for rank in frozen or [min(ranks, key=innocence)]]
 
     def _limit(self, stretch: str, ranks: Collection[Rank]) -> Limit:
-        patience = self.patience
-        if stretch == "pause" or (patience.HasField("step") and not patience.step):
+        hang_timeouts = self.hang_timeouts
+        if stretch == "pause" or (hang_timeouts.HasField("step") and not hang_timeouts.step):
             return Limit(0, "")
         if stretch == "declared":
             return Limit(max(rank.health.allowance for rank in ranks) + _OWN_LIMIT_SECONDS, "a declared timeout")
@@ -77,28 +77,30 @@ class HangWatch:
         if stretch == "save" and has_silent:
             return step
         if stretch in ("setup", "save"):
-            seconds = patience.setup if patience.HasField("setup") else max(SETUP_SECONDS, step.seconds)
+            seconds = hang_timeouts.setup if hang_timeouts.HasField("setup") else max(SETUP_SECONDS, step.seconds)
             return Limit(seconds, "--setup_timeout")
-        if stretch == "step" or (stretch == "early step" and patience.HasField("step")):
+        if stretch == "step" or (stretch == "early step" and hang_timeouts.HasField("step")):
             return step
-        if patience.HasField("first_step"):
-            return Limit(patience.first_step, "--first_step_timeout")
-        if self._hangs[_mark(ranks)]:  # it is the step that hung, so the job's own first steps are the better guide
+        if hang_timeouts.HasField("first_step"):
+            return Limit(hang_timeouts.first_step, "--first_step_timeout")
+        if self._hangs[
+            _commit_index(ranks)
+        ]:  # it is the step that hung, so the job's own first steps are the better guide
             return Limit(2 * step.seconds + _MARGIN * self._longest_first, "--first_step_timeout")
         return Limit(max(FIRST_STEP_SECONDS, step.seconds), "--first_step_timeout")
 
     def _step_limit(self, ranks: Collection[Rank]) -> Limit:
-        if self.patience.HasField("step"):
-            return Limit(self.patience.step, "--hang_timeout")
-        seconds = max(_FLOOR_SECONDS, _MARGIN * self._longest) * _BACK_OFF ** self._hangs[_mark(ranks)]
+        if self.hang_timeouts.HasField("step"):
+            return Limit(self.hang_timeouts.step, "--hang_timeout")
+        seconds = max(_FLOOR_SECONDS, _MARGIN * self._longest) * _BACK_OFF ** self._hangs[_commit_index(ranks)]
         return Limit(seconds, "learnt; --hang_timeout sets it")
 
     def _symptom(self, rank: Rank, ranks: Collection[Rank], limit: Limit) -> Symptom:
-        sighting, others = rank.sighting, [other for other in ranks if other is not rank]
-        place = sighting.place or "at an unknown place"
-        if _is_frozen(rank) and not sighting.stopped:
+        probe_result, others = rank.probe_result, [other for other in ranks if other is not rank]
+        place = probe_result.place or "at an unknown place"
+        if _is_frozen(rank) and not probe_result.stopped:
             doing = f"it is {place}, and holds the GIL"
-        elif _waits(rank) and not sighting.stopped:
+        elif _waits(rank) and not probe_result.stopped:
             doing = f"it is {place}, and has not joined the collective that the others wait in"
         else:
             doing = f"it is {place}" + ", loading a batch" * (rank.health.phase == pb.LOAD)
@@ -107,7 +109,7 @@ class HangWatch:
         message = f"no progress for {self._stalled:.0f} s (the limit is {limit.seconds:.0f} s, {limit.name}): {doing}"
         hint = "if this work is meant to take long, put it in job.phase(name, timeout=...)"
         fault = pb.Fault(kind="hang", step=rank.health.step, message=message, hint=hint, sticky=True)
-        fault.details = sighting.stack
+        fault.details = probe_result.stack
         return Symptom(rank, fault, seen_from_outside=True)
 
 
@@ -125,18 +127,18 @@ def _stretch(ranks: Collection[Rank]) -> str:
     return "step" if warm >= _STEPS_TO_LEARN else "early step" if warm else "first step"
 
 
-def _mark(ranks: Collection[Rank]) -> int:
-    return min(rank.health.mark for rank in ranks)
+def _commit_index(ranks: Collection[Rank]) -> int:
+    return min(rank.health.commit_index for rank in ranks)
 
 
 def _is_frozen(rank: Rank) -> bool:
-    return rank.sighting.stopped or rank.frozen
+    return rank.probe_result.stopped or rank.frozen
 
 
 def _waits(rank: Rank) -> bool:
     # A stack cannot show that a jitted call waits, but the rank itself can tell.
-    return rank.sighting.in_collective or rank.sighting.joining or says_it_waits(rank.health)
+    return rank.probe_result.in_collective or rank.probe_result.joining or says_it_waits(rank.health)
 
 
 def says_it_waits(health: pb.Health) -> bool:
-    return health.phase in (pb.GATE, pb.PAUSED) or (health.waiting_in > 0 and health.phase in (pb.STEP, pb.WORK))
+    return health.phase in (pb.VOTE, pb.PAUSED) or (health.waiting_in > 0 and health.phase in (pb.STEP, pb.WORK))

@@ -10,7 +10,7 @@ _BLAMED_ON_EACH_RANK = ("exit", "device", "host")
 
 
 def may_come_from_elsewhere(fault: pb.Fault) -> bool:
-    return fault.kind == "communication" or fault.echo
+    return fault.kind == "communication" or fault.secondary
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Symptom:
             host=self.rank.host,
             step=self.fault.step,
             message=self.fault.message,
-            spoilt=self.fault.spoilt,
+            bad_state=self.fault.bad_state,
         )
 
 
 @dataclass
-class Inquiry:
+class RootCause:
     """The symptoms seen between one group and the next."""
 
     culprits: list[Symptom] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Inquiry:
         self.heard.setdefault(symptom.rank.number, fault)
         relapse = self.is_relapse(symptom)
         if may_come_from_elsewhere(fault) and not relapse:
-            if symptom.dead or not (fault.echo and self.stop_came_first):
+            if symptom.dead or not (fault.secondary and self.stop_came_first):
                 self._suspects.append(symptom)
             if symptom.dead:
                 self._ranks.add(symptom.rank.number)
@@ -86,4 +86,4 @@ class Inquiry:
 
 def _innocence(symptom: Symptom) -> tuple[bool, bool]:
     """An abort that gave no reason is more suspect than an error that says a peer is gone."""
-    return symptom.fault.echo, symptom.fault.kind == "communication"
+    return symptom.fault.secondary, symptom.fault.kind == "communication"

@@ -22,7 +22,7 @@ class Reminder:
 
 
 @dataclass
-class Arrivals:
+class StartupWait:
     """One wait for all ranks. Those that call the resilient function say so; others have to be looked at."""
 
     limit: float  # negative for ever
@@ -46,13 +46,13 @@ class Arrivals:
         return now >= due
 
     def judge(self, ranks: Collection[Rank], now: float) -> Symptom | Reminder | None:
-        self.complete |= all(rank.sighting.connected for rank in ranks)
+        self.complete |= all(rank.probe_result.connected for rank in ranks)
         ready = [rank for rank in ranks if rank.status is Status.READY]
         booting = [rank for rank in ranks if rank.status is Status.BOOTING]
-        joining = [rank for rank in booting if rank.sighting.joining and not self.complete]
-        absent = [rank for rank in booting if ready or not (rank.sighting.joining or rank.sighting.connected)]
+        joining = [rank for rank in booting if rank.probe_result.joining and not self.complete]
+        absent = [rank for rank in booting if ready or not (rank.probe_result.joining or rank.probe_result.connected)]
         # Without a stack, a rank at the store may be long past it, and one that exited may have been there.
-        certain = ready or any(rank.sighting.stack for rank in joining)
+        certain = ready or any(rank.probe_result.stack for rank in joining)
         gone = [rank for rank in ranks if rank.status is Status.EXITED and certain]
         if not ((ready or joining) and (absent or gone)):
             self._since, self._reminded = None, 0.0
@@ -73,7 +73,7 @@ class Arrivals:
         )
         if 0 <= self.limit <= waited:
             late = absent[0]
-            fault = pb.Fault(kind="hang", message=text, details=late.sighting.stack, hint=_HINT, final=True)
+            fault = pb.Fault(kind="hang", message=text, details=late.probe_result.stack, hint=_HINT, final=True)
             fault.step = late.health.step
             reason = f"a rank did not arrive in {self.limit:g} s (--cluster_time_out)"
             return Symptom(late, fault, seen_from_outside=True, why_final=reason)
@@ -90,11 +90,11 @@ class Arrivals:
 def _who(absent: list[Rank], waited: float, now: float) -> str:
     rank = absent[0]
     who = f"{rank_list(r.number for r in absent)}; rank {rank.number}" if absent[1:] else f"rank {rank.number}, which"
-    if not rank.sighting.place:
+    if not rank.probe_result.place:
         return f"{who} has not come for {waited:.0f} s"
     if rank.sighted > rank.placed:  # it was seen there twice
-        return f"{who} has been {rank.sighting.place} for {now - rank.placed:.0f} s"
-    return f"{who} is {rank.sighting.place} after {waited:.0f} s"
+        return f"{who} has been {rank.probe_result.place} for {now - rank.placed:.0f} s"
+    return f"{who} is {rank.probe_result.place} after {waited:.0f} s"
 
 
 def _deserter(rank: Rank, what: str) -> Symptom:

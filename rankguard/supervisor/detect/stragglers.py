@@ -71,7 +71,7 @@ class StragglerWatch:
         """Of the ranks that are stragglers now."""
         return {found.rank.number: found.slowdown for window in reversed(self._windows) for found in window.found}
 
-    def look(self, ranks: Collection[Rank], now: float) -> Iterator[Straggler]:
+    def probe(self, ranks: Collection[Rank], now: float) -> Iterator[Straggler]:
         """Each is named once, and again if it gets twice as slow."""
         for window in self._windows if len(ranks) > 1 else ():
             for straggler in window.close_if_full(ranks, now):

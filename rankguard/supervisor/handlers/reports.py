@@ -6,86 +6,98 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import events
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.root_cause import Symptom
-from rankguard.supervisor.handlers.command_queue import Desk
-from rankguard.supervisor.handlers.faults import Triage
-from rankguard.supervisor.handlers.processes import Crew
-from rankguard.supervisor.handlers.shutdown import Finale
-from rankguard.supervisor.handlers.state_source import Sourcing
-from rankguard.supervisor.job.pending_end import Ending
-from rankguard.supervisor.job.state import Run, State
+from rankguard.supervisor.handlers.command_queue import CommandQueue
+from rankguard.supervisor.handlers.faults import FaultHandler
+from rankguard.supervisor.handlers.processes import RankProcesses
+from rankguard.supervisor.handlers.shutdown import Shutdown
+from rankguard.supervisor.handlers.state_source import StateSource
+from rankguard.supervisor.job.pending_end import PendingEnd
+from rankguard.supervisor.job.state import JobState, State
 
 
 class Reports:
-    def __init__(self, run: Run, crew: Crew, finale: Finale, triage: Triage, desk: Desk, sourcing: Sourcing) -> None:
+    def __init__(
+        self,
+        run: JobState,
+        processes: RankProcesses,
+        shutdown: Shutdown,
+        fault_handler: FaultHandler,
+        command_queue: CommandQueue,
+        state_source: StateSource,
+    ) -> None:
         self._run = run
-        self._crew = crew
-        self._finale = finale
-        self._triage = triage
-        self._desk = desk
-        self._sourcing = sourcing
+        self._processes = processes
+        self._shutdown = shutdown
+        self._fault_handler = fault_handler
+        self._command_queue = command_queue
+        self._state_source = state_source
         self._advice_given: set[str] = set()
 
     def note_health(self, healths: Iterable[pb.Health]) -> None:
         run = self._run
         for health in healths:
-            if not run.ranks[health.rank].looked:  # the steps since the last memo went to the last controller
+            if not run.ranks[
+                health.rank
+            ].looked:  # the steps since the last controller state went to the last controller
                 run.committed_steps = max(run.committed_steps, health.step * run.begun)
             run.ranks[health.rank].note_health(health, run.now)
-            run.budget.note_mark(health.mark)
+            run.budget.note_commit(health.commit_index)
             if health.phase not in (pb.SETUP, pb.RECOVERY):  # the report of that may have gone to the last controller
-                self._sourcing.note_resumed(health.generation)
+                self._state_source.note_resumed(health.generation)
             if health.steps and (new := health.steps[-1].step + 1 - run.committed_steps) > 0:
                 run.committed_steps += new
                 run.goodput.steps += min(new, len(health.steps))
-                run.pace.note(health.steps[-new:], run.now)
+                run.step_stats.note(health.steps[-new:], run.now)
 
-    def note_sightings(self, sightings: Iterable[pb.Sighting]) -> None:
+    def note_probe_results(self, probe_results: Iterable[pb.ProbeResult]) -> None:
         run = self._run
-        for sighting in sightings:
-            if run.ranks[sighting.rank].status in (Status.BOOTING, Status.WORKING):
-                run.ranks[sighting.rank].note_sighting(sighting, run.now)
+        for probe_result in probe_results:
+            if run.ranks[probe_result.rank].status in (Status.BOOTING, Status.WORKING):
+                run.ranks[probe_result.rank].note_probe_result(probe_result, run.now)
         if run.out.looking:
             return
-        if self._triage.inquest:
-            self._triage.pursue(self._triage.inquest)
+        if self._fault_handler.culprit_search:
+            self._fault_handler.pursue(self._fault_handler.culprit_search)
         elif run.state is State.GATHERING:
-            self._triage.await_arrivals()
+            self._fault_handler.await_arrivals()
         elif run.state is State.WORKING:
             for symptom in run.watch.after_look(run.ranks.values()):
                 run.goodput.halt(max(rank.moved for rank in run.ranks.values()))  # no step was made since
-                self._triage.note_symptom(symptom)
+                self._fault_handler.note_symptom(symptom)
 
-    def note_stored(self, stored: pb.Stored, sender: str) -> None:
+    def note_stored(self, stored: pb.SaveResult, sender: str) -> None:
         if stored.on_disk and not stored.error:
-            written = pb.Written(mark=stored.mark, step=stored.step, path=stored.path, destination=stored.destination)
-            self._finale.note_published(sender, written)
-        self._run.watch.timetable.note_stored(stored)
+            written = pb.WrittenCheckpoint(
+                commit_index=stored.commit_index, step=stored.step, path=stored.path, destination=stored.destination
+            )
+            self._shutdown.note_published(sender, written)
+        self._run.watch.save_schedule.note_stored(stored)
         if stored.on_disk or not stored.error:
-            self._run.annals.note_stored(stored, self._run.now)
-        self._desk.note_stored(stored)
+            self._run.incident_history.note_stored(stored, self._run.now)
+        self._command_queue.note_stored(stored)
         if not stored.error:
-            self._run.budget.note_good_snapshot(stored.mark)
+            self._run.budget.note_good_snapshot(stored.commit_index)
 
     def note_report(self, rank: Rank, report: pb.Report) -> None:
         run = self._run
         body = report.WhichOneof("body")
         if rank.status is Status.ABSENT or (rank.status is Status.ORDERED and body != "started"):
             return
-        if rank.status is Status.VACANT and not (body == "halted" or report.ready.stand_in):
+        if rank.status is Status.VACANT and not (body == "halted" or report.ready.report_from_memory):
             return
         if report.reached.stage == pb.RESUME:
-            self._sourcing.note_resumed(report.generation)
+            self._state_source.note_resumed(report.generation)
         # These are about the process, so they hold whatever its generation.
         if body == "started":
             rank.become(Status.BOOTING, run.now)
             run.note_halted(rank, report.started.passed)
             run.out.announce(events.worker_started(rank, report.started.pid))
             if run.ending:
-                self._crew.start([rank])
+                self._processes.start([rank])
         elif body == "exited":
             self._note_exit(rank, report.exited)
         elif body == "fault":
-            self._triage.note_symptom(Symptom(rank, report.fault))
+            self._fault_handler.note_symptom(Symptom(rank, report.fault))
         elif body == "advice" and report.advice.text not in self._advice_given:
             self._advice_given.add(report.advice.text)
             run.out.announce(events.warning(report.advice.text, rank=rank.number))
@@ -98,17 +110,17 @@ class Reports:
             case "halted":
                 run.note_halted(rank, report.halted.passed)
             case "stuck" if rank.status is Status.STOPPING and report.stuck.as_planned:
-                self._crew.start([rank])
+                self._processes.start([rank])
             case "stuck" if rank.status is Status.STOPPING:
-                self._crew.replace_bystander(rank, "did not come out of its step in time")
-            case "ready" if self._triage.inquest:  # a rank failed before the job was known to use the API
-                self._triage.conclude()
-            case "spoilt" if run.state is State.PERSISTING and run.ending and not run.ending.exit_code:
-                run.ending = Ending(1, "the last state is bad", Symptom(rank, report.spoilt))
-            case "spoilt" if run.state in (State.WORKING, State.RELEASED):
-                self._triage.note_symptom(Symptom(rank, report.spoilt))
+                self._processes.replace_bystander(rank, "did not come out of its step in time")
+            case "ready" if self._fault_handler.culprit_search:  # a rank failed before the job was known to use the API
+                self._fault_handler.conclude()
+            case "bad_state" if run.state is State.PERSISTING and run.ending and not run.ending.exit_code:
+                run.ending = PendingEnd(1, "the last state is bad", Symptom(rank, report.bad_state))
+            case "bad_state" if run.state in (State.WORKING, State.RELEASED):
+                self._fault_handler.note_symptom(Symptom(rank, report.bad_state))
             case "paused":
-                self._desk.note_paused(rank.number, report.paused)
+                self._command_queue.note_paused(rank.number, report.paused)
             case "ready" if rank.status in (Status.BOOTING, Status.STOPPING, Status.VACANT):
                 run.job.uses_api = True
                 rank.become(Status.READY, run.now)
@@ -131,7 +143,7 @@ class Reports:
         rank.exit_code = exited.code
         run.exited.add(rank.number)
         for number in exited.alike:
-            run.round.inquiry.heard.setdefault(number, exited.fault)
+            run.round.root_cause.heard.setdefault(number, exited.fault)
         if exited.code or not expected:
-            self._triage.note_symptom(Symptom(rank, exited.fault, dead=True))
+            self._fault_handler.note_symptom(Symptom(rank, exited.fault, dead=True))
         run.note_halted(rank, exited.passed)

@@ -1,4 +1,4 @@
-"""What has happened to the job, in a bounded record. It rides in the memo, so that it outlives a controller."""
+"""What has happened to the job, in a bounded record. It rides in the controller state, so that it outlives a controller."""
 
 import json
 from bisect import bisect_left
@@ -10,39 +10,39 @@ from rankguard.proto import control_pb2 as pb
 
 RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)  # seconds
 MOST_CULPRITS = 32
-_EPISODES, _MESSAGE_CHARACTERS = 8, 200
+_INCIDENTS, _MESSAGE_CHARACTERS = 8, 200
 _RESTART = "restart"  # of all ranks, which is how a script without the API recovers
 _TOLD = ("fault", "stage", "recovered", "resumed", "batch_skipped", "controller_restarted")
 
 Key = TypeVar("Key", int, str)
 
 
-class Annals:
+class IncidentRecorder:
     def __init__(self) -> None:
-        self._record = pb.Annals()
+        self._record = pb.IncidentHistory()
         self.unsent = False  # it has changed, and no order shows that
 
-    def moved_by(self, seconds: float) -> pb.Annals:
+    def moved_by(self, seconds: float) -> pb.IncidentHistory:
         """A copy, for a clock that is that far ahead of this controller's."""
         return _moved(self._record, seconds)
 
-    def inherit(self, annals: pb.Annals, written_at: float) -> None:
-        """The times in a memo count from its writing."""
-        self._record = _moved(annals, written_at)
+    def inherit(self, incident_history: pb.IncidentHistory, written_at: float) -> None:
+        """The times in a controller state count from its writing."""
+        self._record = _moved(incident_history, written_at)
 
     def note_order(self, order: pb.Order, now: float) -> None:
         if order.notice.event in _TOLD:
             self._note_event(order.notice.event, json.loads(order.notice.fields_json), now)
         elif order.start.restart_count > self._record.recoveries.get(_RESTART, 0):
-            self._note_recovery(pb.Episode(source=_RESTART))
+            self._note_recovery(pb.IncidentRecord(source=_RESTART))
 
-    def note_stored(self, stored: pb.Stored, now: float) -> None:
+    def note_stored(self, stored: pb.SaveResult, now: float) -> None:
         record = self._renewed()
         if not stored.on_disk:
-            record.snapshot.CopyFrom(pb.Save(step=stored.step, time=now))
+            record.snapshot.CopyFrom(pb.SaveRecord(step=stored.step, time=now))
         elif not stored.error:
             record.checkpoint.CopyFrom(
-                pb.Save(step=stored.step, path=stored.path, time=now, seconds=stored.work_seconds)
+                pb.SaveRecord(step=stored.step, path=stored.path, time=now, seconds=stored.work_seconds)
             )
             record.checkpoints += 1
             record.ClearField("failed_step")
@@ -52,7 +52,7 @@ class Annals:
             record.failed_checkpoints += 1
             self.unsent = True
 
-    def _renewed(self) -> pb.Annals:
+    def _renewed(self) -> pb.IncidentHistory:
         """protobuf keeps every value that a message has had, until the message goes."""
         self._record = self.moved_by(0.0)
         return self._record
@@ -65,13 +65,13 @@ class Annals:
             case "stage":
                 record.stage_seconds[fields["name"]] += fields["seconds"]
             case "recovered":
-                outcome = pb.Episode(**{key: fields[key] for key in ("source", "seconds", "steps_lost")})
+                outcome = pb.IncidentRecord(**{key: fields[key] for key in ("source", "seconds", "steps_lost")})
                 self._note_recovery(outcome)
                 record.steps_lost += outcome.steps_lost
                 record.recovery_seconds += outcome.seconds
                 record.recoveries_by_bound[bisect_left(RECOVERY_BOUNDS, outcome.seconds)] += 1
             case "resumed" if "path" in fields:
-                record.checkpoint.CopyFrom(pb.Save(step=fields["step"], path=fields["path"]))
+                record.checkpoint.CopyFrom(pb.SaveRecord(step=fields["step"], path=fields["path"]))
             case "batch_skipped":
                 record.skipped_batches += 1
             case "controller_restarted":
@@ -84,15 +84,15 @@ class Annals:
             _count(record.host_faults, fault["host"])
             if fault["kind"] != "host":
                 _count(record.rank_faults, fault["rank"])
-        if not record.episodes or record.episodes[-1].source:
-            record.episodes.add(**fault | {"time": now, "message": clip(fault["message"], _MESSAGE_CHARACTERS)})
-            del record.episodes[:-_EPISODES]
-        record.episodes[-1].faults += 1
+        if not record.incidents or record.incidents[-1].source:
+            record.incidents.add(**fault | {"time": now, "message": clip(fault["message"], _MESSAGE_CHARACTERS)})
+            del record.incidents[:-_INCIDENTS]
+        record.incidents[-1].faults += 1
 
-    def _note_recovery(self, outcome: pb.Episode) -> None:
+    def _note_recovery(self, outcome: pb.IncidentRecord) -> None:
         self._record.recoveries[outcome.source] += 1
-        if (episodes := self._record.episodes) and not episodes[-1].source:
-            episodes[-1].MergeFrom(outcome)
+        if (incidents := self._record.incidents) and not incidents[-1].source:
+            incidents[-1].MergeFrom(outcome)
 
 
 def _count(counts: MutableMapping[Key, int], key: Key) -> None:
@@ -102,10 +102,10 @@ def _count(counts: MutableMapping[Key, int], key: Key) -> None:
     counts[key] += 1
 
 
-def _moved(annals: pb.Annals, seconds: float) -> pb.Annals:
-    (moved := pb.Annals()).CopyFrom(annals)
-    for episode in moved.episodes:
-        episode.time += seconds
+def _moved(incident_history: pb.IncidentHistory, seconds: float) -> pb.IncidentHistory:
+    (moved := pb.IncidentHistory()).CopyFrom(incident_history)
+    for incident_record in moved.incidents:
+        incident_record.time += seconds
     for save in (moved.checkpoint, moved.snapshot):
         if save.HasField("time"):
             save.time += seconds

@@ -8,7 +8,7 @@ from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.hangs import says_it_waits
-from rankguard.supervisor.job.state import Run, State
+from rankguard.supervisor.job.state import JobState, State
 
 JOB_STATES = (
     *("joining", "starting", "training", "running", "paused"),
@@ -24,27 +24,29 @@ RANK_STATES = {
     Status.EXITED: "exited",
     Status.ABSENT: "absent",
 }
-ODDITIES = ("no_host", "died", "host_silent", "frozen", "awaited", "straggler", "faulted")  # the gravest first
+ANOMALIES = ("no_host", "died", "host_silent", "frozen", "awaited", "straggler", "faulted")  # the gravest first
 MOST_STRAGGLERS = 8
 _NOTICEABLE_SECONDS = 2.0
 _STEPS_OF_A_STALL = 3
 
 
-def describe(run: Run, epoch: float, most_ranks: int, paused: bool, taking_over: bool) -> pb.Overview:
+def describe(run: JobState, epoch: float, most_ranks: int, paused: bool, taking_over: bool) -> pb.Overview:
     """`epoch` turns the core's time into Unix time."""
     hosts = run.hosts
     state, detail = ("taking_over", "") if taking_over else _state_of(run, paused)
     overview = pb.Overview(state=state, detail=detail, time=epoch + run.now, job=run.job)
-    overview.missing_hosts = len(hosts.vacancies)
-    overview.spare_hosts = len(hosts.waiting) if hosts.seats else 0
+    overview.missing_hosts = len(hosts.vacant_slots)
+    overview.spare_hosts = len(hosts.waiting) if hosts.slots else 0
     overview.working_hosts = len(hosts.attached) - overview.spare_hosts
     if not run.ranks:
         return overview
-    overview.MergeFrom(pb.Overview(annals=run.annals.moved_by(epoch), pace=run.pace.lately(epoch)))
+    overview.MergeFrom(
+        pb.Overview(incident_history=run.incident_history.moved_by(epoch), step_stats=run.step_stats.lately(epoch))
+    )
     overview.generation = run.generation
     if run.knows_step:
         overview.step = run.committed_steps
-        overview.elapsed_seconds, goodput = run.pace.account(run.now)
+        overview.elapsed_seconds, goodput = run.step_stats.account(run.now)
         if goodput is not None:
             overview.goodput = goodput
             # Rounded, since Prometheus takes the least fall of a counter for a reset.
@@ -52,26 +54,26 @@ def describe(run: Run, epoch: float, most_ranks: int, paused: bool, taking_over:
     slowdowns = run.watch.slowdowns() if state == "training" else {}
     for number in sorted(slowdowns, key=lambda number: -slowdowns[number])[:MOST_STRAGGLERS]:
         overview.stragglers.add(rank=number, host=run.ranks[number].host, slowdown=slowdowns[number])
-    oddity_of = _judge(run, overview, slowdowns)
-    cohorts: dict[tuple[str, Status], list[int]] = defaultdict(list)
+    anomaly_of = _judge(run, overview, slowdowns)
+    rank_groups: dict[tuple[str, Status], list[int]] = defaultdict(list)
     for rank in run.ranks.values():
-        cohorts[oddity_of(rank), rank.status].append(rank.number)
-    for oddity, status in sorted(cohorts, key=lambda key: ((*ODDITIES, "").index(key[0]), len(cohorts[key]))):
-        overview.cohorts.add(state=RANK_STATES[status], oddity=oddity, ranks=cohorts[oddity, status])
-    for number in islice((number for cohort in overview.cohorts for number in cohort.ranks), most_ranks):
+        rank_groups[anomaly_of(rank), rank.status].append(rank.number)
+    for anomaly, status in sorted(rank_groups, key=lambda key: ((*ANOMALIES, "").index(key[0]), len(rank_groups[key]))):
+        overview.rank_groups.add(state=RANK_STATES[status], anomaly=anomaly, ranks=rank_groups[anomaly, status])
+    for number in islice((number for rank_group in overview.rank_groups for number in rank_group.ranks), most_ranks):
         _add_row(overview, run.ranks[number])
     return overview
 
 
-def _state_of(run: Run, paused: bool) -> tuple[str, str]:
+def _state_of(run: JobState, paused: bool) -> tuple[str, str]:
     if run.state is State.JOINING:
         return "joining", run.hosts.roll() if run.hosts.attached else "no host has come"
     if ending := run.ending or run.stop:
         return "ending", ending.reason
     if run.is_ending:
         return "ending", "the resilient function has returned" * run.released
-    if vacancies := run.hosts.vacancies:
-        return "waiting_for_host", f"to take {rank_list(rank for seat in vacancies for rank in seat.ranks)}"
+    if host_replacement := run.hosts.vacant_slots:
+        return "waiting_for_host", f"to take {rank_list(rank for slot in host_replacement for rank in slot.ranks)}"
     if run.incident_began is not None:
         return "recovering", f"for {run.now - run.incident_began:.0f} s"
     if not run.job.uses_api:
@@ -81,19 +83,23 @@ def _state_of(run: Run, paused: bool) -> tuple[str, str]:
     return ("paused" if paused else "training" if run.begun else "starting"), ""
 
 
-def _judge(run: Run, overview: pb.Overview, slowdowns: dict[int, float]) -> Callable[[Rank], str]:
-    ranks, faulted, long_ago = run.ranks.values(), set(overview.annals.rank_faults), run.now - _NOTICEABLE_SECONDS
+def _judge(run: JobState, overview: pb.Overview, slowdowns: dict[int, float]) -> Callable[[Rank], str]:
+    ranks, faulted, long_ago = (
+        run.ranks.values(),
+        set(overview.incident_history.rank_faults),
+        run.now - _NOTICEABLE_SECONDS,
+    )
     at_work = run.state in (State.GATHERING, State.WORKING)
     awaited: set[int] = set()
     if run.state is State.GATHERING and any(rank.status is Status.READY and rank.since < long_ago for rank in ranks):
         awaited = {rank.number for rank in ranks if rank.status is not Status.READY}
     elif run.state is State.WORKING:
-        lately = min(long_ago, run.now - _STEPS_OF_A_STALL * overview.pace.step_seconds)
+        lately = min(long_ago, run.now - _STEPS_OF_A_STALL * overview.step_stats.step_seconds)
         if all(rank.moved < lately for rank in ranks):
             busy = {rank.number for rank in ranks if not says_it_waits(rank.health)}
             awaited = busy if len(busy) < len(ranks) else set()
 
-    def oddity_of(rank: Rank) -> str:
+    def anomaly_of(rank: Rank) -> str:
         if rank.status is Status.ABSENT:
             return "no_host"
         if rank.status is Status.EXITED and rank.exit_code:
@@ -106,7 +112,7 @@ def _judge(run: Run, overview: pb.Overview, slowdowns: dict[int, float]) -> Call
             return "awaited"
         return "straggler" if rank.number in slowdowns else "faulted" if rank.number in faulted else ""
 
-    return oddity_of
+    return anomaly_of
 
 
 def _add_row(overview: pb.Overview, rank: Rank) -> None:

@@ -15,36 +15,36 @@ _STEP_SHARE_OF_GRACE = 0.25  # a longer step is cut short, and the one before it
 
 
 @dataclass
-class Ending:
+class PendingEnd:
     exit_code: int
     reason: str
     culprit: Symptom | None = None
     code_if_unsaved: int = 1
     deadline: float = math.inf
-    gate_deadline: float = math.inf  # until which a stop waits for the step to end
+    vote_deadline: float = math.inf  # until which a stop waits for the step to end
     clean_seconds: float = 90.0  # for a rank to come out of its step; then the save goes ahead without it
 
     @classmethod
-    def for_signal(cls, signalled: pb.Signalled, now: float) -> "Ending":
+    def for_signal(cls, signalled: pb.Signalled, now: float) -> "PendingEnd":
         reason, grace = f"the launcher got {signal_name(signalled.signal)}", signalled.save_seconds
         share = _STEP_SHARE_OF_GRACE * grace
         return cls(RESUMABLE, reason, None, SIGNALLED + signalled.signal, now + grace, now + share, share)
 
     def step_is_overdue(self, ranks: Iterable[Rank], now: float) -> bool:
         saving = all(rank.health.phase in (pb.SAVING, pb.PAUSED) and not rank.frozen for rank in ranks)
-        return now > self.gate_deadline and not saving
+        return now > self.vote_deadline and not saving
 
-    def outcome(self, written: pb.Written, failed: bool, in_time: bool) -> tuple[int, str]:
+    def outcome(self, written: pb.WrittenCheckpoint, failed: bool, in_time: bool) -> tuple[int, str]:
         if written.destination and not failed:  # the same command would not find it, so it is no success
             code = self.code_if_unsaved if self.exit_code in (0, RESUMABLE) else self.exit_code
             return code, f"{self.reason}, but the folder of checkpoints has failed, so the last is in {written.path}"
         if not self.exit_code and (failed or not in_time):
             return 1, f"{self.reason}, but the last checkpoint was NOT saved"
-        if self.exit_code != RESUMABLE or (written.mark and in_time and not failed):
+        if self.exit_code != RESUMABLE or (written.commit_index and in_time and not failed):
             return self.exit_code, self.reason
         problem = "failed" if in_time else "did not finish in time (--shutdown_timeout)"
         return self.code_if_unsaved, f"{self.reason}, and the last save {problem}"
 
-    def as_closure(self) -> pb.Closure:
+    def as_message(self) -> pb.EndDecision:
         rank, fault = (self.culprit.rank.number, self.culprit.fault) if self.culprit else (0, None)
-        return pb.Closure(exit_code=self.exit_code, reason=self.reason, rank=rank, fault=fault)
+        return pb.EndDecision(exit_code=self.exit_code, reason=self.reason, rank=rank, fault=fault)

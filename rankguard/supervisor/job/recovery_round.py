@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.detect.root_cause import Inquiry
+from rankguard.supervisor.detect.root_cause import RootCause
 from rankguard.supervisor.policy.remedies import GiveUp
 
 STAGES = (pb.STOP, pb.CLEAN, pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME)
 
 
-class Round:
+class RecoveryRound:
     """One attempt to get all ranks into a generation. A fault during it, once the group forms, opens another."""
 
     def __init__(self, ranks: Iterable[int], generation: int, now: float) -> None:
         self.struck_generation = generation
-        self.inquiry = Inquiry()
+        self.root_cause = RootCause()
         self.out_of_budget: GiveUp | None = None
         self.unhalted: set[int] = set()
         self.settled = False
@@ -105,17 +105,17 @@ class Goodput:
         self.halt(now)
         self._ended = now if self._ended is None else self._ended
 
-    def write(self, tally: pb.Tally, now: float) -> None:
+    def write(self, counters: pb.Counters, now: float) -> None:
         if self._began is not None:
-            tally.elapsed_seconds, tally.running = now - self._began, self._running_since is not None
-            tally.useful_seconds = self._useful + (0.0 if self._running_since is None else now - self._running_since)
-        tally.counted_steps, tally.losses_unknown = self.steps, not self.known
+            counters.elapsed_seconds, counters.running = now - self._began, self._running_since is not None
+            counters.useful_seconds = self._useful + (0.0 if self._running_since is None else now - self._running_since)
+        counters.counted_steps, counters.losses_unknown = self.steps, not self.known
 
-    def read(self, tally: pb.Tally, written_at: float) -> None:
-        self._began = written_at - tally.elapsed_seconds if tally.HasField("elapsed_seconds") else None
-        self._running_since = written_at if tally.running else None
-        self._useful, self.steps = tally.useful_seconds, tally.counted_steps
-        self.known = not tally.losses_unknown
+    def read(self, counters: pb.Counters, written_at: float) -> None:
+        self._began = written_at - counters.elapsed_seconds if counters.HasField("elapsed_seconds") else None
+        self._running_since = written_at if counters.running else None
+        self._useful, self.steps = counters.useful_seconds, counters.counted_steps
+        self.known = not counters.losses_unknown
 
     def share(self, now: float) -> float | None:
         if self._began is None or not self.known:

@@ -1,4 +1,4 @@
-"""Where a job stands: the facts that the parts of the Course share. It decides nothing and gives no orders.
+"""Where a job stands: the facts that the parts of the Dispatcher share. It decides nothing and gives no orders.
 
     JOINING -> GATHERING -> WORKING -> RELEASED -> PERSISTING -> ENDED
                   ^___________|
@@ -12,15 +12,15 @@ A job that cannot go on gathers once more, to save what its ranks hold, and PERS
 import enum
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.cluster.hosts import Hosts, Seat
+from rankguard.supervisor.cluster.hosts import Hosts, Slot
 from rankguard.supervisor.cluster.outbox import Outbox
 from rankguard.supervisor.cluster.ranks import Rank
-from rankguard.supervisor.detect.startup_wait import DEFAULT_ARRIVAL_SECONDS, Arrivals
-from rankguard.supervisor.job.incident_history import Annals
-from rankguard.supervisor.job.pending_end import Ending
-from rankguard.supervisor.job.recovery_round import Goodput, Round
-from rankguard.supervisor.job.step_stats import Pace
-from rankguard.supervisor.job.watchdog import Watch
+from rankguard.supervisor.detect.startup_wait import DEFAULT_ARRIVAL_SECONDS, StartupWait
+from rankguard.supervisor.job.incident_history import IncidentRecorder
+from rankguard.supervisor.job.pending_end import PendingEnd
+from rankguard.supervisor.job.recovery_round import Goodput, RecoveryRound
+from rankguard.supervisor.job.step_stats import StepTracker
+from rankguard.supervisor.job.watchdog import Watchdog
 from rankguard.supervisor.policy.remedies import DEFAULT_MAX_RESTARTS, Budget
 
 
@@ -33,7 +33,7 @@ class State(enum.Enum):
     ENDED = enum.auto()
 
 
-class Run:
+class JobState:
     def __init__(self, job: pb.JobSpec, hosts: Hosts, outbox: Outbox) -> None:
         self.job = job
         self.hosts = hosts
@@ -43,9 +43,9 @@ class Run:
         self.ranks: dict[int, Rank] = {}
         self.returned: set[int] = set()  # from the resilient function
         self.exited: set[int] = set()
-        self.round = Round((), 0, 0.0)
-        self.arrivals = Arrivals(DEFAULT_ARRIVAL_SECONDS, 0.0)
-        self.watch = Watch(job, outbox)
+        self.round = RecoveryRound((), 0, 0.0)
+        self.startup_wait = StartupWait(DEFAULT_ARRIVAL_SECONDS, 0.0)
+        self.watch = Watchdog(job, outbox)
 
         self.incident: pb.Incident | None = None
         self.incident_began: float | None = None
@@ -56,12 +56,12 @@ class Run:
         self.committed_steps = 0
         self.trained = False  # whether objects built outside the function may have changed
         self.goodput = Goodput()
-        self.pace = Pace(outbox, self.goodput)
-        self.annals = Annals()
+        self.step_stats = StepTracker(outbox, self.goodput)
+        self.incident_history = IncidentRecorder()
 
         self.released = False
-        self.stop: Ending | None = None  # asked for, and waiting for the gate
-        self.ending: Ending | None = None
+        self.stop: PendingEnd | None = None  # asked for, and waiting for the commit vote
+        self.ending: PendingEnd | None = None
 
     @property
     def generation(self) -> int:
@@ -74,7 +74,7 @@ class Run:
     @property
     def has_looped(self) -> bool:
         """Whether a loop of the job was seen, or its saved state. Until then, nothing is known of steps."""
-        return self.budget.highest_mark > 0 or self.committed_steps > 0
+        return self.budget.highest_commit > 0 or self.committed_steps > 0
 
     @property
     def knows_step(self) -> bool:
@@ -97,18 +97,18 @@ class Run:
 
     def configure(self, job: pb.JobSpec) -> None:
         self.job.CopyFrom(job)
-        self.watch = Watch(self.job, self.out)
+        self.watch = Watchdog(self.job, self.out)
 
     def gather_ranks(self) -> None:
-        for seat in self.hosts.seats:
-            for number in seat.ranks:
+        for slot in self.hosts.slots:
+            for number in slot.ranks:
                 self.ranks[number] = Rank(number)
-                self.ranks[number].move_to(seat.host.hello)
+                self.ranks[number].move_to(slot.host.hello)
         self.state = State.GATHERING
-        self.round = Round(self.ranks, self.generation, self.now)
+        self.round = RecoveryRound(self.ranks, self.generation, self.now)
 
-    def ranks_on(self, seat: Seat) -> list[Rank]:
-        return [self.ranks[number] for number in seat.ranks]
+    def ranks_on(self, slot: Slot) -> list[Rank]:
+        return [self.ranks[number] for number in slot.ranks]
 
     def note_halted(self, rank: Rank, passed: int) -> None:
         if rank.number in self.round.unhalted:

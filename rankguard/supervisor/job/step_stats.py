@@ -16,7 +16,7 @@ _LONGEST_INTERVAL_SECONDS = 60.0
 _RECENT_STEPS = 20
 
 
-class Pace:
+class StepTracker:
     def __init__(self, outbox: Outbox, goodput: Goodput) -> None:
         self._out, self._goodput = outbox, goodput
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)  # seconds and loss
@@ -38,11 +38,11 @@ class Pace:
 
     def account(self, now: float) -> tuple[float, float | None]:
         """The seconds since training began, and the goodput so far if that is known."""
-        self._goodput.write(tally := pb.Tally(), now)
-        elapsed = tally.elapsed_seconds
+        self._goodput.write(counters := pb.Counters(), now)
+        elapsed = counters.elapsed_seconds
         if not self._goodput.known:
             return elapsed, None
-        return elapsed, min(max(tally.useful_seconds / elapsed, 0.0), 1.0) if elapsed else 1.0
+        return elapsed, min(max(counters.useful_seconds / elapsed, 0.0), 1.0) if elapsed else 1.0
 
     def is_due(self, now: float) -> bool:
         age, _ = self.account(now)
@@ -55,10 +55,10 @@ class Pace:
             self._out.announce(events.progress(self._step, self._seconds / steps, loss, goodput))
             self._announced_at, self._steps, self._seconds, self._loss = now, 0, 0.0, 0.0
 
-    def lately(self, epoch: float) -> pb.Pace | None:
+    def lately(self, epoch: float) -> pb.StepStats | None:
         if not self._recent:
             return None
-        return pb.Pace(
+        return pb.StepStats(
             step_seconds=fmean(seconds for seconds, _ in self._recent),
             loss=_finite(sum(loss for _, loss in self._recent) / len(self._recent)),
             time=epoch + self._stepped_at,

@@ -10,29 +10,29 @@ from rankguard.supervisor.detect.deadlock import DeadlockWatch
 from rankguard.supervisor.detect.hangs import HangWatch
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.stragglers import StragglerWatch
-from rankguard.supervisor.policy.save_schedule import Timetable
+from rankguard.supervisor.policy.save_schedule import SaveSchedule
 
 
-class Watch:
+class Watchdog:
     def __init__(self, job: pb.JobSpec, outbox: Outbox) -> None:
-        self.timetable = Timetable(job.schedule)
+        self.save_schedule = SaveSchedule(job.schedule)
         self._outbox = outbox
         self._deadlock = DeadlockWatch()
-        self._hangs = HangWatch(job.patience)
+        self._hangs = HangWatch(job.hang_timeouts)
         self._stragglers = StragglerWatch()
 
     def tick(self, ranks: Collection[Rank], now: float, training: bool) -> list[Symptom]:
         """`training` is false until all ranks have resumed, and in a pause."""
-        if symptom := self._deadlock.look(ranks):
+        if symptom := self._deadlock.probe(ranks):
             return [symptom]
         if self._hangs.overdue(ranks) and not self._outbox.looking:
-            self._outbox.look(all_stacks=True)
+            self._outbox.probe(all_stacks=True)
         if not training:
             self._stragglers.restart()
             return []
-        if orders := self.timetable.due(now):
-            self._outbox.order(errands=pb.Errands(orders=orders))
-        for straggler in self._stragglers.look(ranks, now):
+        if orders := self.save_schedule.due(now):
+            self._outbox.order(actions=pb.StepActions(orders=orders))
+        for straggler in self._stragglers.probe(ranks, now):
             self._outbox.announce(events.straggler(straggler))
         return []
 

@@ -16,7 +16,7 @@ _MAY_LIE_IN_ANY_PROCESS = ("communication", "device", "hang")
 _ONE_RETRY = ("memory", "user", "result")
 _STEPS_IN_A_ROW = 3
 _STRIKES_IN_ALL = 5
-_MEMO_ENTRIES = 64  # of each table that grows with the job's age
+_CONTROLLER_STATE_ENTRIES = 64  # of each table that grows with the job's age
 
 
 class Remedy(enum.Enum):
@@ -50,21 +50,23 @@ def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
 
 @dataclass
 class Budget:
-    """Counts recoveries since the job last passed its highest mark."""
+    """Counts recoveries since the job last passed its highest commit index."""
 
-    highest_mark: int = 0
+    highest_commit: int = 0
     skipped_steps: list[int] = field(default_factory=list)
     _spent: int = 0
-    _tries: dict[str, set[int]] = field(default_factory=dict)  # that each kind of fault has cost since that mark
+    _tries: dict[str, set[int]] = field(
+        default_factory=dict
+    )  # that each kind of fault has cost since that commit index
     _failures: set[tuple[str, int, int]] = field(default_factory=set)
     _unretried: dict[str, list[int]] = field(default_factory=dict)  # the steps that each failure struck
     _bad_results: Counter[int] = field(default_factory=Counter)  # by step
-    _good_mark: int = 0
-    _spoilt_after: int | None = None  # the good mark at the last roll-back for bad state
+    _good_commit: int = 0
+    _bad_state_after: int | None = None  # the good commit index at the last roll-back for bad state
 
-    def note_mark(self, mark: int) -> None:
-        if mark > self.highest_mark:
-            self.highest_mark, self._spent = mark, 0
+    def note_commit(self, commit_index: int) -> None:
+        if commit_index > self.highest_commit:
+            self.highest_commit, self._spent = commit_index, 0
             self._failures.clear()
             self._tries.clear()
 
@@ -72,38 +74,47 @@ class Budget:
         self._spent += 1
         return GiveUp(f"no retry is left (--max_restarts is {limit})") if self._spent > limit else None
 
-    def write(self, tally: pb.Tally) -> None:
-        tally.highest_mark, tally.spent, tally.skipped_steps[:] = self.highest_mark, self._spent, self.skipped_steps
-        unretried = sorted(self._unretried.items(), key=lambda item: item[1][-1])[-_MEMO_ENTRIES:]
+    def write(self, counters: pb.Counters) -> None:
+        counters.highest_commit, counters.spent, counters.skipped_steps[:] = (
+            self.highest_commit,
+            self._spent,
+            self.skipped_steps,
+        )
+        unretried = sorted(self._unretried.items(), key=lambda item: item[1][-1])[-_CONTROLLER_STATE_ENTRIES:]
         repeats = pb.Repeats(
             tries={kind: pb.Repeats.Numbers(numbers=sorted(tries)) for kind, tries in self._tries.items()},
             failures=[
-                pb.Repeats.Failure(gist=text, step=step, mark=mark) for text, step, mark in sorted(self._failures)
+                pb.Repeats.Failure(gist=text, step=step, commit_index=commit_index)
+                for text, step, commit_index in sorted(self._failures)
             ],
             unretried={text: pb.Repeats.Numbers(numbers=steps[-_STRIKES_IN_ALL:]) for text, steps in unretried},
-            bad_results=dict(sorted(self._bad_results.items())[-_MEMO_ENTRIES:]),
-            good_mark=self._good_mark,
-            spoilt_after=self._spoilt_after,
+            bad_results=dict(sorted(self._bad_results.items())[-_CONTROLLER_STATE_ENTRIES:]),
+            good_commit=self._good_commit,
+            bad_state_after=self._bad_state_after,
         )
-        tally.repeats.CopyFrom(repeats)
+        counters.repeats.CopyFrom(repeats)
 
-    def read(self, tally: pb.Tally) -> None:
-        self.highest_mark, self._spent, self.skipped_steps = tally.highest_mark, tally.spent, list(tally.skipped_steps)
-        repeats = tally.repeats
+    def read(self, counters: pb.Counters) -> None:
+        self.highest_commit, self._spent, self.skipped_steps = (
+            counters.highest_commit,
+            counters.spent,
+            list(counters.skipped_steps),
+        )
+        repeats = counters.repeats
         self._tries = {kind: set(tries.numbers) for kind, tries in repeats.tries.items()}
-        self._failures = {(failure.gist, failure.step, failure.mark) for failure in repeats.failures}
+        self._failures = {(failure.gist, failure.step, failure.commit_index) for failure in repeats.failures}
         self._unretried = {text: list(steps.numbers) for text, steps in repeats.unretried.items()}
         self._bad_results = Counter(dict(repeats.bad_results))
-        self._good_mark = repeats.good_mark
-        self._spoilt_after = repeats.spoilt_after if repeats.HasField("spoilt_after") else None
+        self._good_commit = repeats.good_commit
+        self._bad_state_after = repeats.bad_state_after if repeats.HasField("bad_state_after") else None
 
     @property
     def lacks_good_snapshot(self) -> bool:
         """Since the last roll-back for bad state."""
-        return self._spoilt_after == self._good_mark
+        return self._bad_state_after == self._good_commit
 
-    def note_good_snapshot(self, mark: int) -> None:
-        self._good_mark = max(self._good_mark, mark)
+    def note_good_snapshot(self, commit_index: int) -> None:
+        self._good_commit = max(self._good_commit, commit_index)
 
     def escalate(self, symptom: Symptom, remedy: Remedy, job: pb.JobSpec, limit: int) -> Remedy | GiveUp:
         """What a fault calls for, given those before it."""
@@ -117,8 +128,8 @@ class Budget:
 
     def _after_bad_result(self, symptom: Symptom, max_skipped: int) -> Remedy | GiveUp:
         """Redo the step, then roll back, then skip the batch or stop."""
-        if symptom.fault.spoilt:
-            again, self._spoilt_after = self._spoilt_after == self._good_mark, self._good_mark
+        if symptom.fault.bad_state:
+            again, self._bad_state_after = self._bad_state_after == self._good_commit, self._good_commit
             return GiveUp("the state went bad again after a roll-back") if again else Remedy.ROLL_BACK
         step = symptom.fault.step
         self._bad_results[step] += 1
@@ -130,12 +141,14 @@ class Budget:
 
     def _check_repeat(self, symptom: Symptom) -> GiveUp | None:
         fault, health = symptom.fault, symptom.rank.health
-        if fault.kind not in _ONE_RETRY or fault.spoilt:
+        if fault.kind not in _ONE_RETRY or fault.bad_state:
             return None
         failure = gist(fault)
-        if (failure, fault.step, health.mark) in self._failures and fault.kind != "result":
-            return GiveUp(f"the same error struck twice {'at the same step' if health.mark else 'before any loop'}")
-        self._failures.add((failure, fault.step, health.mark))
+        if (failure, fault.step, health.commit_index) in self._failures and fault.kind != "result":
+            return GiveUp(
+                f"the same error struck twice {'at the same step' if health.commit_index else 'before any loop'}"
+            )
+        self._failures.add((failure, fault.step, health.commit_index))
         if health.phase in (pb.UPDATE, pb.TAIL):
             # Such code is not run again, so a bug in it would let the job limp on, a recovery a step.
             steps = self._unretried.setdefault(failure, [])

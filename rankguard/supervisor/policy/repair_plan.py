@@ -1,4 +1,4 @@
-"""Picks the mark to resume from, and who gives which part of the state to whom."""
+"""Picks the commit index to resume from, and who gives which part of the state to whom."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,31 +11,31 @@ _ALL_OF_IT = (0,)
 
 
 @dataclass(frozen=True)
-class Plan:
-    mark: int = 0
+class RepairPlan:
+    commit_index: int = 0
     step: int = 0
     transfers: Sequence[pb.Transfer] = ()
-    outvoted: tuple[int, ...] = ()  # hold the mark, but not the same bytes as most, and get theirs
+    outvoted: tuple[int, ...] = ()  # hold the commit index, but not the same bytes as most, and get theirs
     disputed: tuple[str, ...] = ()  # the items that differ there
     writers: Mapping[int, int] = field(default_factory=dict)  # for each part, one rank that has it
     diverged: tuple[str, ...] = ()  # items whose arrays differ between replicas, and not only their settings
     odd: tuple[int, ...] = ()  # the ranks on which those differ from a majority's
     unconfirmed: tuple[str, ...] = ()  # models that are neither wrapped nor declared, and come from a lone holder
     parted: tuple[str, ...] = ()  # models that are neither wrapped nor declared, and differ
-    saved: pb.Saved | None = None  # if the state comes from a snapshot or a checkpoint
+    saved: pb.SavedSnapshot | None = None  # if the state comes from a snapshot or a checkpoint
     from_buddy: bool = False
 
     @property
     def source(self) -> str:
         if self.saved:
             return "checkpoint" if self.saved.snapshot.path else "buddy" if self.from_buddy else "snapshot"
-        return "scratch" if not self.mark else "replica" if self.transfers else "own"
+        return "scratch" if not self.commit_index else "replica" if self.transfers else "own"
 
 
 class _Holders:
-    """Of one part at one mark."""
+    """Of one part at one commit index."""
 
-    def __init__(self, parts: Sequence[tuple[list[int], pb.Part]], culprits: set[int], audited: bool) -> None:
+    def __init__(self, parts: Sequence[tuple[list[int], pb.PartSummary]], culprits: set[int], audited: bool) -> None:
         camps = _camps((ranks, part.digests) for ranks, part in parts)
         # A culprit may have stopped at any line of the step, so it never outvotes a healthy rank, or gives to one.
         agreed, donors = max(camps.items(), key=lambda camp: (not culprits.issuperset(camp[1]), len(camp[1])))
@@ -63,8 +63,8 @@ def _camps(holdings: Iterable[tuple[list[int], Mapping[str, int]]]) -> dict[froz
     return camps
 
 
-def plan_repair(ready: Mapping[int, pb.Ready], culprits: Collection[int] = (), audited: bool = False) -> Plan:
-    """Resumes at the highest mark for which every part of the state exists. Ranks may share one report.
+def plan_repair(ready: Mapping[int, pb.Ready], culprits: Collection[int] = (), audited: bool = False) -> RepairPlan:
+    """Resumes at the highest commit index for which every part of the state exists. Ranks may share one report.
 
     In a job that is `audited`, a rank keeps its copy even if that differs, as it does if the rank has set a learning
     rate for the broken step and others have not. The ranks compare again once they have redone that step.
@@ -73,24 +73,24 @@ def plan_repair(ready: Mapping[int, pb.Ready], culprits: Collection[int] = (), a
     for rank, report in ready.items():
         ranks_of[id(report)].append(rank)
     reports = [(ranks, ready[ranks[0]]) for ranks in ranks_of.values()]
-    copies: dict[int, dict[int, tuple[list[int], pb.Copy]]] = defaultdict(dict)
+    copies: dict[int, dict[int, tuple[list[int], pb.CopySummary]]] = defaultdict(dict)
     for ranks, report in reports:
         for copy in report.copies:
-            copies[copy.mark][ranks[0]] = ranks, copy
+            copies[copy.commit_index][ranks[0]] = ranks, copy
     plans = (
-        _plan_at(mark, list(copies[mark].values()), reports, set(culprits), audited)
-        for mark in sorted(copies, reverse=True)
+        _plan_at(commit_index, list(copies[commit_index].values()), reports, set(culprits), audited)
+        for commit_index in sorted(copies, reverse=True)
     )
-    return next(filter(None, plans), Plan())
+    return next(filter(None, plans), RepairPlan())
 
 
 def _plan_at(
-    mark: int,
-    copies: Sequence[tuple[list[int], pb.Copy]],
+    commit_index: int,
+    copies: Sequence[tuple[list[int], pb.CopySummary]],
     reports: Sequence[tuple[list[int], pb.Ready]],
     culprits: set[int],
     audited: bool,
-) -> Plan | None:
+) -> RepairPlan | None:
     found, effects = defaultdict(list), defaultdict(set)
     for ranks, copy in copies:
         for part in copy.parts:
@@ -99,10 +99,13 @@ def _plan_at(
     holders = {name: _Holders(parts, culprits, audited) for name, parts in found.items()}
     lacking: dict[int, list[int]] = {}
     for ranks, report in reports:
-        needs = report.needs[mark].parts if mark in report.needs else _ALL_OF_IT
+        needs = report.needs[commit_index].parts if commit_index in report.needs else _ALL_OF_IT
         # A rank that missed the update takes its effect from its kin, if that is the same for all of them.
         portable = len(effects[needs[0]]) == 1 and None not in effects[needs[0]]
-        if not (mark in report.own_marks or (portable and mark in report.voted_marks)) or set(needs) - holders.keys():
+        if (
+            not (commit_index in report.own_commits or (portable and commit_index in report.voted_commits))
+            or set(needs) - holders.keys()
+        ):
             return None
         if names := [name for name in needs if ranks[0] not in holders[name].keeping]:
             lacking |= dict.fromkeys(ranks, names)
@@ -113,8 +116,8 @@ def _plan_at(
             donor = next((donor for donor in by_donor if donor in holders[name].agreeing), None)
             by_donor.setdefault(next(holders[name].turns) if donor is None else donor, []).append(name)
         transfers += [pb.Transfer(donor=donor, receiver=rank, parts=names) for donor, names in by_donor.items()]
-    return Plan(
-        mark=mark,
+    return RepairPlan(
+        commit_index=commit_index,
         step=copies[0][1].step,
         transfers=transfers,
         outvoted=tuple(sorted({rank for part in holders.values() for rank in part.outvoted})),

@@ -18,23 +18,23 @@ class Interval:
 
 
 @dataclass
-class Timetable:
+class SaveSchedule:
     schedule: pb.Schedule
     faults: int = 0
     _began: float | None = None
     _snapshot_at: float = 0.0
     _checkpoint_at: float = 0.0
-    _snapshot: pb.Stored | None = None  # the last of each, for its cost
-    _checkpoint: pb.Stored | None = None
+    _snapshot: pb.SaveResult | None = None  # the last of each, for its cost
+    _checkpoint: pb.SaveResult | None = None
 
-    def note_stored(self, stored: pb.Stored) -> None:
+    def note_stored(self, stored: pb.SaveResult) -> None:
         if stored.stall_seconds and not (stored.error and stored.on_disk):
             self._snapshot, self._checkpoint = (
                 (self._snapshot, stored) if stored.on_disk else (stored, self._checkpoint)
             )
 
     def due(self, now: float) -> int:
-        """Errands. Call it while the job trains."""
+        """Between-step actions. Call it while the job trains."""
         if self._began is None:
             self._began = self._snapshot_at = self._checkpoint_at = now
         if 0 < self._checkpoint_seconds(now - self._began) <= now - self._checkpoint_at:
@@ -45,16 +45,16 @@ class Timetable:
             return pb.SNAPSHOT
         return 0
 
-    def advice(self, history: pb.History, step_seconds: float) -> Interval | None:
+    def advice(self, ato_counts: pb.AtoCounts, step_seconds: float) -> Interval | None:
         """Young's interval: it makes the time spent on saves equal to the work that faults undo."""
         cost = self._checkpoint or self._snapshot
-        if not (cost and history.steps and step_seconds and history.faults >= max(history.threshold, 1)):
+        if not (cost and ato_counts.steps and step_seconds and ato_counts.faults >= max(ato_counts.threshold, 1)):
             return None
-        steps = max(round(math.sqrt(2 * cost.stall_seconds * history.steps / (history.faults * step_seconds))), 1)
+        steps = max(round(math.sqrt(2 * cost.stall_seconds * ato_counts.steps / (ato_counts.faults * step_seconds))), 1)
         return Interval(steps, steps * step_seconds, cost.stall_seconds)
 
     def _snapshot_seconds(self) -> float:
-        schedule, last = self.schedule, self._snapshot or pb.Stored()
+        schedule, last = self.schedule, self._snapshot or pb.SaveResult()
         if schedule.snapshot_seconds or schedule.snapshot_steps or not schedule.snapshots:
             return schedule.snapshot_seconds
         return max(_SHORTEST_SNAPSHOT_SECONDS, (last.stall_seconds + last.work_seconds) / _SNAPSHOT_SHARE)

@@ -22,14 +22,14 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.names import STAGE_NAMES
 from rankguard.supervisor.job.incident_history import RECOVERY_BOUNDS
-from rankguard.supervisor.job.overview import JOB_STATES, ODDITIES, RANK_STATES
+from rankguard.supervisor.job.overview import ANOMALIES, JOB_STATES, RANK_STATES
 
 # Each series is there from the start, or rate() would miss its first event.
 _KINDS = ("communication", "device", "exit", "hang", "host", "memory", "result", "user")
 _SOURCES = ("own", "replica", "snapshot", "buddy", "checkpoint", "scratch", "restart")
 _STAGES = tuple(STAGE_NAMES.values())
 _VERSION = version("rankguard")
-_PATIENCE_SECONDS = 10.0
+_HANG_TIMEOUTS_SECONDS = 10.0
 
 
 def serve_metrics(address: str, port: int, overview: Callable[[], pb.Overview]) -> None:
@@ -54,7 +54,7 @@ class _JobCollector(Collector):
         async def ask() -> pb.Overview:
             return self._overview()
 
-        return metrics_of(asyncio.run_coroutine_threadsafe(ask(), self._loop).result(_PATIENCE_SECONDS))
+        return metrics_of(asyncio.run_coroutine_threadsafe(ask(), self._loop).result(_HANG_TIMEOUTS_SECONDS))
 
 
 def metrics_of(overview: pb.Overview) -> Iterator[Metric]:
@@ -63,39 +63,43 @@ def metrics_of(overview: pb.Overview) -> Iterator[Metric]:
     hosts = {"working": overview.working_hosts, "spare": overview.spare_hosts, "missing": overview.missing_hosts}
     yield _gauges("hosts", "Hosts that have ranks, wait as spares, or are lost and not yet replaced.", "role", hosts)
     # A controller that has yet to learn the job gives no counter: a 0 would read as a reset, and count all twice.
-    if overview.HasField("annals"):
+    if overview.HasField("incident_history"):
         yield InfoMetricFamily("rankguard_job", "What runs.", {"task": overview.job.task, "version": _VERSION})
         yield from _progress(overview)
         yield from _ranks(overview)
-        yield from _faults(overview.annals)
-        yield from _saves(overview.annals)
+        yield from _faults(overview.incident_history)
+        yield from _saves(overview.incident_history)
 
 
 def _progress(overview: pb.Overview) -> Iterator[Metric]:
-    pace, elapsed, lost = overview.pace, overview.elapsed_seconds, overview.lost_seconds
+    step_stats, elapsed, lost = overview.step_stats, overview.elapsed_seconds, overview.lost_seconds
     yield _gauge("generation", "The number of the process group, which rises with each recovery.", overview.generation)
     if not overview.HasField("step"):
         return
     yield _gauge("step", "Steps done. It falls when the job goes back to saved state.", overview.step)
-    yield SummaryMetricFamily("rankguard_step_duration_seconds", "Time of a step.", pace.steps, pace.seconds)
+    yield SummaryMetricFamily(
+        "rankguard_step_duration_seconds", "Time of a step.", step_stats.steps, step_stats.seconds
+    )
     yield _counter("training_seconds", "Time since the first step began.", elapsed)
     if overview.HasField("goodput"):
         yield _counter("lost_seconds", "Of that, the time in recoveries, hangs, pauses and undone steps.", lost)
         yield _gauge("goodput_ratio", "The share of the training time that was not lost.", overview.goodput)
-        yield _counter("lost_steps", "Steps that were undone by going back to saved state.", overview.annals.steps_lost)
-    if pace.HasField("loss"):
-        yield _gauge("loss", "The first scalar passed to update(), as a mean of the last steps.", pace.loss)
+        yield _counter(
+            "lost_steps", "Steps that were undone by going back to saved state.", overview.incident_history.steps_lost
+        )
+    if step_stats.HasField("loss"):
+        yield _gauge("loss", "The first scalar passed to update(), as a mean of the last steps.", step_stats.loss)
 
 
 def _ranks(overview: pb.Overview) -> Iterator[Metric]:
     states: Counter[str] = Counter()
-    oddities: Counter[str] = Counter()
-    for cohort in overview.cohorts:
-        states[cohort.state] += len(cohort.ranks)
-        oddities[cohort.oddity] += len(cohort.ranks)
-    del oddities[""]
+    anomalies: Counter[str] = Counter()
+    for rank_group in overview.rank_groups:
+        states[rank_group.state] += len(rank_group.ranks)
+        anomalies[rank_group.anomaly] += len(rank_group.ranks)
+    del anomalies[""]
     yield _gauges("ranks", "Ranks in each state.", "state", _from_zero(RANK_STATES.values(), states))
-    yield _gauges("unusual_ranks", "Ranks that stand out, by reason.", "reason", _from_zero(ODDITIES, oddities))
+    yield _gauges("unusual_ranks", "Ranks that stand out, by reason.", "reason", _from_zero(ANOMALIES, anomalies))
     text = "A straggler's own work in a step, over the others'. Only the slowest few are listed."
     slowdowns = GaugeMetricFamily("rankguard_straggler_slowdown_ratio", text, labels=["rank", "host"])
     for straggler in overview.stragglers:
@@ -103,35 +107,44 @@ def _ranks(overview: pb.Overview) -> Iterator[Metric]:
     yield slowdowns
 
 
-def _faults(annals: pb.Annals) -> Iterator[Metric]:
-    yield _counters("faults", "Faults, one for each culprit.", "kind", _from_zero(_KINDS, annals.faults))
-    yield _counters("host_faults", "Faults of the hosts that have had the most.", "host", annals.host_faults)
-    sources, stages = _from_zero(_SOURCES, annals.recoveries), _from_zero(_STAGES, annals.stage_seconds)
+def _faults(incident_history: pb.IncidentHistory) -> Iterator[Metric]:
+    yield _counters("faults", "Faults, one for each culprit.", "kind", _from_zero(_KINDS, incident_history.faults))
+    yield _counters("host_faults", "Faults of the hosts that have had the most.", "host", incident_history.host_faults)
+    sources, stages = (
+        _from_zero(_SOURCES, incident_history.recoveries),
+        _from_zero(_STAGES, incident_history.stage_seconds),
+    )
     yield _counters("recoveries", "Recoveries, by where the state came from.", "source", sources)
     yield _counters("recovery_stage_seconds", "Time in each stage of the recoveries.", "stage", stages)
     bounds = [*map(str, RECOVERY_BOUNDS), "+Inf"]
-    counts = accumulate(annals.recoveries_by_bound.get(index, 0) for index in range(len(bounds)))
+    counts = accumulate(incident_history.recoveries_by_bound.get(index, 0) for index in range(len(bounds)))
     yield HistogramMetricFamily(
         "rankguard_recovery_duration_seconds",
         "Time from noticing a fault until all ranks train again.",
         buckets=list(zip(bounds, counts, strict=True)),
-        sum_value=annals.recovery_seconds,
+        sum_value=incident_history.recovery_seconds,
     )
-    yield _counter("skipped_batches", "Batches skipped for giving a bad result every time.", annals.skipped_batches)
-    yield _counter("controller_restarts", "Times that a new controller took over.", annals.controller_restarts)
+    yield _counter(
+        "skipped_batches", "Batches skipped for giving a bad result every time.", incident_history.skipped_batches
+    )
+    yield _counter(
+        "controller_restarts", "Times that a new controller took over.", incident_history.controller_restarts
+    )
 
 
-def _saves(annals: pb.Annals) -> Iterator[Metric]:
-    outcomes = {"saved": annals.checkpoints, "failed": annals.failed_checkpoints}
+def _saves(incident_history: pb.IncidentHistory) -> Iterator[Metric]:
+    outcomes = {"saved": incident_history.checkpoints, "failed": incident_history.failed_checkpoints}
     yield _counters("checkpoints", "Checkpoints that were saved, and that failed.", "outcome", outcomes)
-    yield _gauge("checkpoint_failing", "1 if the last attempt failed.", annals.HasField("failed_step"))
-    if annals.HasField("snapshot"):
-        yield _gauge("snapshot_step", "Steps done in the last snapshot.", annals.snapshot.step)
-    if annals.HasField("checkpoint"):
-        yield _gauge("checkpoint_step", "Steps done in the last checkpoint.", annals.checkpoint.step)
-    if annals.checkpoint.HasField("time"):
-        yield _gauge("checkpoint_timestamp_seconds", "When it was saved.", round(annals.checkpoint.time, 1))
-        yield _gauge("checkpoint_duration_seconds", "How long it took in the background.", annals.checkpoint.seconds)
+    yield _gauge("checkpoint_failing", "1 if the last attempt failed.", incident_history.HasField("failed_step"))
+    if incident_history.HasField("snapshot"):
+        yield _gauge("snapshot_step", "Steps done in the last snapshot.", incident_history.snapshot.step)
+    if incident_history.HasField("checkpoint"):
+        yield _gauge("checkpoint_step", "Steps done in the last checkpoint.", incident_history.checkpoint.step)
+    if incident_history.checkpoint.HasField("time"):
+        yield _gauge("checkpoint_timestamp_seconds", "When it was saved.", round(incident_history.checkpoint.time, 1))
+        yield _gauge(
+            "checkpoint_duration_seconds", "How long it took in the background.", incident_history.checkpoint.seconds
+        )
 
 
 def _from_zero(keys: Iterable[str], values: Mapping[str, float]) -> dict[str, float]:

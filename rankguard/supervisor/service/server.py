@@ -18,7 +18,7 @@ from rankguard.proto.security.token import authorization
 from rankguard.supervisor.core import Core
 from rankguard.supervisor.handlers.command_queue import VERBS
 from rankguard.supervisor.job.state import State
-from rankguard.supervisor.service.stack_query import Survey
+from rankguard.supervisor.service.stack_query import StackQuery
 
 _TICK_SECONDS = 0.25
 _TICKS_A_PULSE = 4
@@ -60,7 +60,7 @@ class Controller:
         self._command_ids = itertools.count()
         self._commands = _Allowance(COMMANDS_A_SECOND)
         self._questions = _Allowance(QUESTIONS_A_SECOND)
-        self._survey = Survey(lambda order: self._route([order]))
+        self._stack_query = StackQuery(lambda order: self._route([order]))
         self._epoch = time.time()  # Unix time less the core's
         self._overview: pb.Overview | None = None
         self._answers: dict[int, asyncio.Future[pb.Answer]] = {}
@@ -145,7 +145,7 @@ class Controller:
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {QUESTIONS_A_SECOND} questions a second"
             )
-        stacks = await self._survey.take(self._core.run.out.seated) if question.stacks else []
+        stacks = await self._stack_query.take(self._core.run.out.assigned) if question.stacks else []
         overview = self._core.describe(self._epoch, question.most_ranks)
         overview.stacks.extend(stacks)
         return overview
@@ -175,7 +175,7 @@ class Controller:
                     stream.outbox.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
                     return
                 if (body := message.WhichOneof("body")) == "stacks":
-                    self._survey.note(agent, message.stacks)
+                    self._stack_query.note(agent, message.stacks)
                 elif self._streams.get(agent) is stream and body not in ("hello", "command"):
                     self._inbox.put_nowait((agent, message))
         finally:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.outbox import Poll
 
-_PATIENCE_SECONDS = 20.0
+_HANG_TIMEOUTS_SECONDS = 20.0
 _MOST_STACKS = 100  # further groups keep only their place, so that the answer fits one message
 
 
-class Survey:
+class StackQuery:
     def __init__(self, send: Callable[[pb.Order], None]) -> None:
         self._send = send
         self._serial = 0
@@ -27,7 +27,7 @@ class Survey:
         return await asyncio.shield(self._running)
 
     def note(self, agent: str, stacks: pb.Stacks) -> None:
-        if stacks.survey == self._serial:
+        if stacks.stack_query == self._serial:
             self._poll.note(agent, stacks)
             if self._poll.complete:
                 self._complete.set()
@@ -37,9 +37,9 @@ class Survey:
             return []
         self._serial += 1
         self._poll, self._complete = Poll(agents), asyncio.Event()
-        self._send(pb.Order(look=pb.Look(all_stacks=True, survey=self._serial)))
+        self._send(pb.Order(probe=pb.Probe(all_stacks=True, stack_query=self._serial)))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._complete.wait(), _PATIENCE_SECONDS)
+            await asyncio.wait_for(self._complete.wait(), _HANG_TIMEOUTS_SECONDS)
         ranks_at: dict[tuple[str, str], list[int]] = defaultdict(list)
         for stacks in self._poll.answers.values():
             for group in stacks.groups:

@@ -57,7 +57,7 @@ class Series:
         return self._prefix.with_name(self._prefix.name + ending)
 
 
-class Podium:
+class BestCheckpoints:
     """A name has the step in it, so no two checkpoints ever want the same one."""
 
     def __init__(self, folder: Path, suffix: str) -> None:

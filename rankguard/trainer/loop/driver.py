@@ -18,7 +18,7 @@ from rankguard.trainer.data.division import CannotGoOn, Division, Position
 from rankguard.trainer.data.sources import TRAINING, Sources
 from rankguard.trainer.errors import TrainingError
 from rankguard.trainer.loop.console import Console
-from rankguard.trainer.loop.rank_zero import Chief
+from rankguard.trainer.loop.rank_zero import RankZero
 from rankguard.trainer.seeds import derive
 from rankguard.worker.local_state.batching import Batching
 
@@ -36,7 +36,7 @@ class Driver:
         self._feeds = [sources.feed(task, TRAINING) for task in self._tasks.names]
         self._metric = self._config.validating.validation_metric
         self.in_step = False  # then buffers and metrics may be ahead of the weights
-        self.chief = Chief(backend, sources, console)
+        self.rank_zero = RankZero(backend, sources, console)
         self.has_ranking = restored is not None and restored.metric.casefold() == self._metric.casefold()
         # The job's checkpoints store the items under these names, so they must never change.
         self._state = job.protect(
@@ -78,32 +78,32 @@ class Driver:
 
     def open_files(self) -> None:
         ranked = [step for step, _ in self._state.ranking]
-        self._on_chief("a trial of validation", self.chief.try_validation)
-        self._on_chief("opening the files", lambda: self.chief.open_files(self.step, ranked))
+        self._on_rank_zero("a trial of validation", self.rank_zero.try_validation)
+        self._on_rank_zero("opening the files", lambda: self.rank_zero.open_files(self.step, ranked))
 
     def display(self) -> None:
-        self._on_chief("the display", lambda: self.chief.display(self.step, self._state.last))
+        self._on_rank_zero("the display", lambda: self.rank_zero.display(self.step, self._state.last))
 
     def validate(self) -> None:
-        step, chief = self.step, self.chief
-        metrics, name = self._on_chief("full validation, in evaluating,", lambda: chief.evaluate(step))
+        step, rank_zero = self.step, self.rank_zero
+        metrics, name = self._on_rank_zero("full validation, in evaluating,", lambda: rank_zero.evaluate(step))
         entries = (dict(self._state.ranking) | {step: metrics[name]}).items()
         ranking = sorted(entries, key=lambda entry: entry[::-1])[: self._config.validating.max_best_ckpt]
         progress = self._progress(settled=False).model_copy(update={"ranking": ranking})
-        path = self._on_chief("full validation, in saving the best,", lambda: chief.keep_best(step, progress))
-        self._on_chief("full validation, in writing its log,", lambda: chief.log(step, metrics, name, path))
+        path = self._on_rank_zero("full validation, in saving the best,", lambda: rank_zero.keep_best(step, progress))
+        self._on_rank_zero("full validation, in writing its log,", lambda: rank_zero.log(step, metrics, name, path))
         with self._job.update():
             self._state.ranking = ranking
 
     def save(self) -> None:
-        self._on_chief("saving", lambda: self.chief.save(self.step, self._progress(settled=True)))
+        self._on_rank_zero("saving", lambda: self.rank_zero.save(self.step, self._progress(settled=True)))
         with self._job.update():
             self._state.saved = self.step
 
     def save_interim(self) -> None:
         """When the job is told to save or stop. It may be in the middle of a step's work."""
         if not (self._job.rank or self.in_step) and self.step != self._state.saved:
-            self.chief.save(self.step, self._progress(settled=False))
+            self.rank_zero.save(self.step, self._progress(settled=False))
 
     def _agree_on_divisions(self) -> None:
         """Where the ranks' loaders differ, in length say, their batches count as of unknown size."""
@@ -180,7 +180,7 @@ class Driver:
             ranking=state.ranking,
         )
 
-    def _on_chief(self, phase: str, work: Callable[[], T]) -> T:
+    def _on_rank_zero(self, phase: str, work: Callable[[], T]) -> T:
         def run() -> T:
             try:
                 return work()

@@ -7,7 +7,7 @@ from pathlib import Path
 from rankguard.errors import ResultError
 from rankguard.trainer.backend import LOSS, Backend, Metrics
 from rankguard.trainer.checkpoints.contents import Progress, contents, run_of
-from rankguard.trainer.checkpoints.retention import INTERIM, Podium, Series
+from rankguard.trainer.checkpoints.retention import INTERIM, BestCheckpoints, Series
 from rankguard.trainer.config.tasks import DEFAULT
 from rankguard.trainer.data.sources import Sources
 from rankguard.trainer.errors import TrainingError, listed
@@ -17,13 +17,13 @@ from rankguard.trainer.loop.tables import Curve, ValidationLog, significant
 from rankguard.trainer.trees import dotted, leaves_of
 
 
-class Chief:
+class RankZero:
     def __init__(self, backend: Backend, sources: Sources, console: Console) -> None:
         self._backend, self._console, self._config = backend, console, backend.config
         training, validating = self._config.training, self._config.validating
         prefix = Path(training.save_ckpt)
         self.series = Series(prefix, backend.suffix, training.max_ckpt_keep)
-        self._podium = Podium(Path(validating.save_best_dir or prefix.parent), backend.suffix)
+        self._best = BestCheckpoints(Path(validating.save_best_dir or prefix.parent), backend.suffix)
         self._curve, self._log = Curve(Path(training.disp_file)), ValidationLog(Path(validating.full_val_file))
         self._evaluation = Evaluation(backend, sources)
         self._keeps_best = validating.full_validation and validating.save_best
@@ -47,7 +47,7 @@ class Chief:
         def is_ours(path: Path) -> bool:
             return has_ranking and run_of(path, backend) == plan.run
 
-        if self._keeps_best and (folder := self._podium.set_aside(stays=is_ours)):
+        if self._keeps_best and (folder := self._best.set_aside(stays=is_ours)):
             self._console.warn(f"the best checkpoints of an earlier run are now in {folder}")
 
     def try_validation(self) -> None:
@@ -93,7 +93,7 @@ class Chief:
         """Returns the path, if this step was saved."""
         ranked = [ranked_step for ranked_step, _ in progress.ranking]
         is_saved = self._keeps_best and step in ranked
-        path = str(self._podium.save(step, ranked, self._writer(step, progress))) if is_saved else ""
+        path = str(self._best.save(step, ranked, self._writer(step, progress))) if is_saved else ""
         self._arrange(ranked)  # in any case: a roll-back may have left those of steps that no longer count
         return path
 
@@ -110,7 +110,7 @@ class Chief:
         self._console.say(f"step {step}: saved {path}{hint}")
 
     def _arrange(self, ranked: list[int]) -> None:
-        if self._keeps_best and (missing := self._podium.arrange(ranked)):
+        if self._keeps_best and (missing := self._best.arrange(ranked)):
             self._console.warn(f"the best checkpoints of steps {listed(map(str, missing))} are ranked, but not here")
 
     def _writer(self, step: int, progress: Progress) -> Callable[[Path], None]:

@@ -8,12 +8,12 @@ from rankguard.errors import Corruption
 from rankguard.faults.wording import divergence
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.schedule import has_audits
-from rankguard.state.format.local_state import FOLLOWS_DONOR, Leaves
+from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.corruption import Evidence, Trust, is_corruption
 from rankguard.worker.audit.extent import measure_extent
 from rankguard.worker.audit.replicas import Difference, Digests, compare
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
 from rankguard.worker.step.vote import Exchange, PeerBadResult
@@ -23,51 +23,51 @@ _SHORTEST_SECONDS = 2.0
 _LEAF = FOLLOWS_DONOR + "audits"
 
 
-class Audits:
-    """One an entry. All ranks reach the same verdicts. As a Part, it keeps what they have shown about the items."""
+class Auditor:
+    """One an entry. All ranks reach the same verdicts. As a LocalStateOwner, it keeps what they have shown about the items."""
 
-    def __init__(self, guard: Guard, protected: Protected, exchange: Exchange) -> None:
-        self.enabled = has_audits(guard.schedule)
+    def __init__(self, monitor: Monitor, protected: Protected, exchange: Exchange) -> None:
+        self.enabled = has_audits(monitor.schedule)
         self.redo_until = -1  # the step at which the state was found bad, if this entry has gone back for that
         self.disputed: set[str] = set()  # items that differed at the recovery, and have not been compared since
         self.differing: set[str] = set()  # items that differ by the script's doing
-        self._guard = guard
+        self._monitor = monitor
         self._protected = protected
         self._exchange = exchange
         self._from_ranks = False
-        self._due_at = time.monotonic() + (guard.schedule.audit_seconds or _SHORTEST_SECONDS)
+        self._due_at = time.monotonic() + (monitor.schedule.audit_seconds or _SHORTEST_SECONDS)
         self._trained: set[str] = set()  # data whose arrays have changed, and stayed equal on all replicas
         self._last_arrays: dict[str, list[int]] = {}
-        self._leaves: Leaves = {}
+        self._leaves: LocalState = {}
 
-    def note_form(self, form: pb.Form) -> None:
-        schedule = self._guard.schedule
+    def note_form(self, form: pb.FormGroup) -> None:
+        schedule = self._monitor.schedule
         self.enabled &= len(form.peers) > 1 or not schedule.audit_auto
         self._from_ranks = not form.HasField("saved")
-        if form.incident.spoilt and schedule.audit_auto:
+        if form.incident.bad_state and schedule.audit_auto:
             self.redo_until = form.incident.step
 
     def covered_among(self, keys: Iterable[str]) -> list[str]:
         """The items whose arrays are known to be the same on all replicas, unless one is corrupt."""
-        if not self._guard.schedule.audit_auto:
+        if not self._monitor.schedule.audit_auto:
             return self._protected.audited_among(keys)
         keys = [key for key in keys if key not in self.differing]
         objects = self._protected.objects_among(keys)
         return [key for key in keys if key in objects or key in self._trained]
 
     def orders(self) -> int:
-        """The errand for this rank's vote, if an audit is due by the clock."""
-        schedule = self._guard.schedule
+        """The between-step action for this rank's vote, if an audit is due by the clock."""
+        schedule = self._monitor.schedule
         # Automatic snapshots are audited, and their interval follows the cost of both.
         rides_on_snapshots = schedule.snapshots and not (schedule.snapshot_steps or schedule.snapshot_seconds)
         by_clock = schedule.audit_seconds or (schedule.audit_auto and not rides_on_snapshots)
-        if not (self.enabled and by_clock) or self._guard.rank or time.monotonic() < self._due_at:
+        if not (self.enabled and by_clock) or self._monitor.rank or time.monotonic() < self._due_at:
             return 0
         return pb.SNAPSHOT if schedule.audit_seconds else pb.AUDIT
 
     def note_cost(self, seconds: float) -> None:
         """Audits that a snapshot calls for count too, so none goes by the clock while those use up the share."""
-        now, period = time.monotonic(), self._guard.schedule.audit_seconds
+        now, period = time.monotonic(), self._monitor.schedule.audit_seconds
         affordable_at = max(self._due_at, now) + seconds / _SHARE
         self._due_at = now + period if period else max(affordable_at, now + _SHORTEST_SECONDS)
 
@@ -84,7 +84,7 @@ class Audits:
         differences = compare(digests, self._exchange)
         self.judge(items, digests, differences, step, self._exchange, trust)
         for key in self._protected.objects_among(self.differing.intersection(items)):
-            script_checks.note_unequal_object(self._guard, key)
+            script_checks.note_unequal_object(self._monitor, key)
 
     def judge(
         self,
@@ -100,14 +100,14 @@ class Audits:
         keys = sorted({difference.key for difference in new})
         # Ranks of different groups may hold other kinds of things under one name.
         covered = _on_any_rank(self.covered_among(keys), keys, exchange)
-        if trust is Trust.FULL and not self._guard.schedule.audit_auto:
+        if trust is Trust.FULL and not self._monitor.schedule.audit_auto:
             self._raise_for([difference for difference in new if difference.key in covered], step)
             self.disputed = set()
             return
         objects = _on_any_rank(self._protected.objects_among(keys), keys, exchange)
         corrupt = []
         for difference in new:
-            extent = measure_extent(items[difference.key], difference, self._guard.rank, exchange)
+            extent = measure_extent(items[difference.key], difference, self._monitor.rank, exchange)
             evidence = Evidence(
                 extent,
                 replicas=len(difference.digests),
@@ -130,10 +130,10 @@ class Audits:
         if self.differing or self._trained:
             self._leaves = {_LEAF: json.dumps([sorted(self.differing), sorted(self._trained)]).encode()}
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         leaves.update(self._leaves)
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         self.differing, self._trained = map(set, json.loads(leaves.get(_LEAF, b"[[], []]")))
         self.settle()
 
@@ -149,7 +149,7 @@ class Audits:
         if differences:
             odd = sorted({number for difference in differences for number in difference.odd})
             message = divergence(list(dict.fromkeys(difference.key for difference in differences)), odd, step)
-            is_reporter = self._guard.rank == min(odd, default=0)
+            is_reporter = self._monitor.rank == min(odd, default=0)
             raise Corruption(message, anonymous=not odd) if is_reporter else PeerBadResult(message)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import receive_frame, send_frame
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 
 
-class Link:
-    def __init__(self, fd: int, page: Page) -> None:
+class AgentLink:
+    def __init__(self, fd: int, page: StatusPage) -> None:
         self._socket = socket.socket(fileno=os.dup(fd))
         self._socket.setblocking(True)  # whatever default timeout the script has set
         self._page = page

@@ -67,10 +67,10 @@ class GlooStopper:
     def _connect_for_every_peer(self, listener: socket.socket) -> None:
         """A peer's connection opens with its rank. Ours then closes, which fails the pair."""
         for rank in range(self._world_size):
-            with contextlib.suppress(OSError), socket.socket(listener.family) as stand_in:
-                stand_in.settimeout(1.0)
-                stand_in.connect(listener.getsockname())
-                stand_in.sendall(_SEQUENCE_NUMBER.pack(rank))
+            with contextlib.suppress(OSError), socket.socket(listener.family) as report_from_memory:
+                report_from_memory.settimeout(1.0)
+                report_from_memory.connect(listener.getsockname())
+                report_from_memory.sendall(_SEQUENCE_NUMBER.pack(rank))
 
 
 def waits_in(gloo: Gloo) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rankguard.errors import PeerFailed, UsageError
 from rankguard.state.format.tree import Arrays, Packed, Unpackable, pack, unpack
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.vote import Exchange
 
 T = TypeVar("T")
@@ -20,9 +20,9 @@ Share = Callable[[bytes], list[bytes]]
 _WORD = struct.calcsize("q")
 
 
-class Sharing:
-    def __init__(self, guard: Guard, arrays: Arrays, share: Share) -> None:
-        self._guard = guard
+class ObjectCollectives:
+    def __init__(self, monitor: Monitor, arrays: Arrays, share: Share) -> None:
+        self._monitor = monitor
         self._arrays = arrays
         self._share = share
 
@@ -30,7 +30,7 @@ class Sharing:
         return [self._decode(data) for data in self._from_all(self._encode(value))]
 
     def broadcast(self, function: Callable[[], T]) -> T:
-        if self._guard.rank:
+        if self._monitor.rank:
             failure, result = self._decode(self._from_all(b"")[0])
             if failure:
                 raise PeerFailed(f"rank 0 has failed: {failure}")
@@ -45,12 +45,12 @@ class Sharing:
         return self._decode(data)[1]  # type: ignore[no-any-return]
 
     def _from_all(self, data: bytes) -> list[bytes]:
-        self._guard.check()
-        self._guard.sharing = True
+        self._monitor.check()
+        self._monitor.sharing = True
         try:
             return self._share(data)
         finally:
-            self._guard.sharing = False
+            self._monitor.sharing = False
 
     def _encode(self, value: object) -> bytes:
         try:

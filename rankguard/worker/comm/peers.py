@@ -17,7 +17,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
 from rankguard.proto.security.session import Send, Session, Steps, after, perform
 from rankguard.state.format.tree import Raw
-from rankguard.state.memory.snapshot_client import Courier
+from rankguard.state.memory.snapshot_client import SnapshotClient
 
 _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee's, and whether it calls to vote
@@ -44,7 +44,7 @@ class Peers:
         self._generation = 0
         self._parent: Stream | None = None
         self._children: list[Stream] = []
-        self._couriers: dict[tuple[str, int], Courier] = {}
+        self._snapshot_clients: dict[tuple[str, int], SnapshotClient] = {}
 
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
         self._generation, self._endpoints = generation, endpoints
@@ -74,22 +74,25 @@ class Peers:
     def receiver_from(self, rank: int) -> "Stream":
         return self._answer(rank, to_vote=False)
 
-    def courier_to(self, depot: pb.Endpoint) -> Courier:
-        return self._couriers.setdefault((depot.address, depot.port), Courier(depot, self._secret, _WAIT_SECONDS))
+    def snapshot_client_to(self, snapshot_server: pb.Endpoint) -> SnapshotClient:
+        return self._snapshot_clients.setdefault(
+            (snapshot_server.address, snapshot_server.port),
+            SnapshotClient(snapshot_server, self._secret, _WAIT_SECONDS),
+        )
 
     def abort(self) -> None:
-        """From the side thread: wakes the main thread, whichever of these sockets it waits on."""
+        """From the monitor thread: wakes the main thread, whichever of these sockets it waits on."""
         for sock in self._sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
-        for courier in list(self._couriers.values()):
-            courier.abort()
+        for snapshot_client in list(self._snapshot_clients.values()):
+            snapshot_client.abort()
 
     def close(self) -> None:
         while self._sockets:
             self._sockets.pop().close()
-        while self._couriers:
-            self._couriers.popitem()[1].close()
+        while self._snapshot_clients:
+            self._snapshot_clients.popitem()[1].close()
 
     def _pool(self, data: bytes) -> bytes:
         """All ranks' bytes in a row, in the tree's order."""

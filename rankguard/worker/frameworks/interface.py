@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import Part
+from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Arrays, Packed
 from rankguard.worker.local_state.loader_position import Feed
@@ -46,7 +46,7 @@ class Group(Protocol):
         """Forms the world group. With no rendezvous, as the framework would without rankguard."""
 
     def abort(self, first: bool) -> None:
-        """Makes every collective fail. The side thread calls it again and again until the group is left."""
+        """Makes every collective fail. The monitor thread calls it again and again until the group is left."""
 
     def leave(self) -> None:
         """Frees all groups."""
@@ -76,8 +76,8 @@ class Group(Protocol):
         """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted."""
 
 
-class Objects(Arrays, Part, Protocol):
-    """The framework's objects in one entry of the function. As a Part, their rank-local state."""
+class Objects(Arrays, LocalStateOwner, Protocol):
+    """The framework's objects in one entry of the function. As a LocalStateOwner, their rank-local state."""
 
     cold_steps: int  # how many of a loop's first steps may be slow
 
@@ -183,9 +183,9 @@ def host_arrays(name: str) -> HostArrays:
 def load_framework(name: str, backend: str | None) -> Framework:
     with _needing(name):
         if name == "numpy":
-            from rankguard.worker.frameworks.no_framework import Plain
+            from rankguard.worker.frameworks.no_framework import NoFramework
 
-            return Plain(backend)
+            return NoFramework(backend)
         if name == "jax":
             from rankguard.worker.frameworks.jax.adapter import Jax
 

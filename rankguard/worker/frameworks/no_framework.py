@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
 from rankguard.state.format.tree import Node, Packed, Raw, Unpackable, unpack
 from rankguard.worker.frameworks.interface import Group, Objects, Rendezvous
@@ -89,10 +89,10 @@ class PlainObjects(NoArrays):
     def version(self, value: object) -> object:
         return None
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         pass
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         pass
 
     def before_save(self) -> None:
@@ -157,7 +157,7 @@ class NoGroup:
         return 0
 
 
-class Plain:
+class NoFramework:
     name = "numpy"
 
     def __init__(self, backend: str | None) -> None:

@@ -16,13 +16,13 @@ import xxhash
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.drill_folder import KINDS, DrillFolder, Planned, Reading, Strike
 from rankguard.proto.names import PHASE_NAMES, STAGE_NAMES
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 from rankguard.state.format.local_state import BUFFER
 from rankguard.state.format.tree import Packed
 from rankguard.worker.injection.injector import strike_with
 from rankguard.worker.local_state.rng import GLOBAL
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step.commit import Ledger
+from rankguard.worker.step.commit import Committer
 
 _STALLS = ("freeze", "hang", "gil")
 _AT_ANY_MOMENT = ("kill", "segfault", "freeze", "gil")
@@ -32,15 +32,15 @@ _WARM_STEPS = 1  # a stall in a first step would be left to that step's long lim
 
 
 class Drill:
-    def __init__(self, folder: DrillFolder, rank: int, page: Page) -> None:
+    def __init__(self, folder: DrillFolder, rank: int, page: StatusPage) -> None:
         self._folder, self._rank, self._page = folder, rank, page
         ours = ((index, fault) for index, fault in enumerate(folder.plan()) if fault.rank == rank)
         self._left = deque((index, fault) for index, fault in ours if not folder.strike(index))
         self._timer: threading.Timer | None = None
 
-    def record(self, ledger: Ledger, protected: Protected) -> None:
+    def record(self, committer: Committer, protected: Protected) -> None:
         # A resumed state may hold what the broken step had set, such as its learning rate. The next shows any loss.
-        if ledger.mark == ledger.resumed_mark:
+        if committer.commit_index == committer.resumed_commit:
             return
         items, hashes = protected.shared(), defaultdict[str, xxhash.xxh3_64](xxhash.xxh3_64)
         for key, packed in items.items():
@@ -48,14 +48,14 @@ class Drill:
             for buffer in packed.buffers:
                 hashes[key].update(buffer.data)
         generators = {}
-        for leaf, data in ledger.leaves.items():
+        for leaf, data in committer.leaves.items():
             if leaf.startswith(GLOBAL):
                 generators[leaf.removeprefix(GLOBAL)] = xxhash.xxh32_intdigest(data)
             elif leaf.startswith((BUFFER, "item/")):
                 hashes[leaf.split("/")[1]].update(data)
         digests = {key: digest.intdigest() for key, digest in hashes.items()}
         replicas = self._target(items, protected)[0]
-        reading = Reading(ledger.mark, ledger.cursor.step, time.time(), digests, generators, replicas)
+        reading = Reading(committer.commit_index, committer.cursor.step, time.time(), digests, generators, replicas)
         self._folder.note_reading(self._rank, reading)
 
     def step_begins(self) -> None:
@@ -96,8 +96,8 @@ class Drill:
         if fault.stage or page.step < fault.step or (fault.kind in _STALLS and page.warm_steps < _WARM_STEPS):
             return None
         before = self._folder.strike(index - 1)
-        is_mended = before and page.generation > before.generation and page.step > before.step
-        return fault if is_mended or not index else None
+        is_recoverable = before and page.generation > before.generation and page.step > before.step
+        return fault if is_recoverable or not index else None
 
     def _strike_if_timely(self) -> None:
         """A stall outside a step would be left to a long limit, so it tries again sooner in the next."""

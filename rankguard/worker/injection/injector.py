@@ -6,7 +6,7 @@ import threading
 
 from rankguard.errors import ResultError
 from rankguard.proto import control_pb2 as pb
-from rankguard.worker.comm.agent_link import Link
+from rankguard.worker.comm.agent_link import AgentLink
 
 _ERRORS: dict[str, tuple[type[Exception], str]] = {
     "device": (RuntimeError, "UCEError: uncorrectable error in device memory"),
@@ -18,7 +18,7 @@ _ERRORS: dict[str, tuple[type[Exception], str]] = {
 
 
 class Injector:
-    def __init__(self, injections: list[pb.Injection], link: Link) -> None:
+    def __init__(self, injections: list[pb.Injection], link: AgentLink) -> None:
         self._injections = injections
         self._link = link
 

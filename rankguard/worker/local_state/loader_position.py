@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, RESIZED, Leaves
+from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, RESIZED, LocalState
 from rankguard.state.format.tree import Arrays, Packed, Unpackable, pack, unpack
 from rankguard.worker.local_state.batching import Batching, batch_size_of
 from rankguard.worker.local_state.rng import Generators
@@ -48,10 +48,10 @@ class Bookmark:
             self._source.load_state_dict(unpack(Packed.from_bytes(self._state), self._arrays))
         return pending
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         leaves[self._leaf] = self._state
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         self._before_load, self._loaded = self._state, leaves.get(self._leaf, b"")
         if RESIZED not in leaves:
             self._state, self._pending = self._loaded, bool(self._loaded)
@@ -156,7 +156,7 @@ class Feed:
             self._iterator = self._open()
             self._generators.load(now)
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         leaves[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
         leaves[self._key + BATCHING] = self.batching.leaf if self.batching else b""
         leaves[f"{self._key}/epoch start"] = self._epoch_start
@@ -164,7 +164,7 @@ class Feed:
         if self._bookmark:
             self._bookmark.save(leaves)
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         if position := leaves.get(self._key + POSITION):
             self.position, self.exhausted = json.loads(position)
             batching = leaves.get(self._key + BATCHING)
@@ -230,11 +230,11 @@ class IteratorFeed(Feed):
             self._place.note()
         return batches
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         super().save(leaves)
         self._place.save(leaves)
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         super().load(leaves)
         self._place.load(leaves)
 

@@ -6,28 +6,28 @@ from rankguard.errors import UsageError
 from rankguard.faults.wording import count
 from rankguard.worker.local_state.batching import Batching, obstacle
 from rankguard.worker.local_state.loader_position import Feed
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.cursor import Cursor
 
 
-class CarryOver:
+class LoaderResize:
     """Each rank decides alone, and all alike: after a fault, some may have done so already."""
 
-    def __init__(self, guard: Guard, cursor: Cursor, saved_ranks: int, resized: bool) -> None:
+    def __init__(self, monitor: Monitor, cursor: Cursor, saved_ranks: int, resized: bool) -> None:
         self.resized = resized
-        self._guard = guard
+        self._monitor = monitor
         self._cursor = cursor
         self._saved_ranks = saved_ranks
         self._ranks = int(os.environ.get("WORLD_SIZE", "1"))
 
     def give_up(self, problem: str) -> None:
         """Returns only if the user allows the epoch to start again."""
-        if not self._guard.schedule.restart_epoch:
+        if not self._monitor.schedule.restart_epoch:
             raise UsageError(
                 f"{problem}. Resume as the checkpoint was saved, or add --restart_epoch to start the epoch again, "
                 "which repeats its samples so far"
             )
-        self._guard.advise(f"the epoch starts again (--restart_epoch), so its samples so far are repeated: {problem}")
+        self._monitor.advise(f"the epoch starts again (--restart_epoch), so its samples so far are repeated: {problem}")
 
     def check_items(self, loaders: list[str]) -> None:
         """`loaders` are protected items, as beside job.steps()."""
@@ -89,7 +89,7 @@ class CarryOver:
                 "after resuming as before does record it"
             )
         feed.go_on_with(rest := now.after(earlier, feed.position))
-        self._guard.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {account_of(rest)}")
+        self._monitor.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {account_of(rest)}")
         return ""
 
     def _work_out(self, now: Batching) -> Batching | None:
@@ -98,7 +98,7 @@ class CarryOver:
             return None
         earlier = now.with_length(self._cursor.length, self._saved_ranks if self.resized else now.replicas)
         if earlier:
-            self._guard.advise(
+            self._monitor.advise(
                 f"the checkpoint does not record its batch size. With the same dataset and sampler, its "
                 f"{self._cursor.length} batches in an epoch mean that it was {earlier.batch_size}"
             )

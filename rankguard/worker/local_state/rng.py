@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import Packed, pack, unpack
 
 GLOBAL = "random/"
@@ -29,22 +29,22 @@ Recognizer = Callable[[object], Generator | None]
 
 
 class Generators:
-    """Some generators by leaf name, as a Part."""
+    """Some generators by leaf name, as a LocalStateOwner."""
 
     def __init__(self, members: Mapping[str, Generator]) -> None:
         self.members = dict(members)
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         for name, generator in self.members.items():
             leaves[name] = generator.get()
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         for name, generator in self.members.items():
             if name in leaves:
                 generator.set(leaves[name])
 
-    def states(self) -> Leaves:
-        leaves: Leaves = {}
+    def states(self) -> LocalState:
+        leaves: LocalState = {}
         self.save(leaves)
         return leaves
 

@@ -4,22 +4,22 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from rankguard.state.format.local_state import Leaves
-from rankguard.state.memory.local_buffers import Slots
+from rankguard.state.format.local_state import LocalState
+from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.local_state.rng import Generators
 
 
-class Milestones:
+class SetupReplay:
     """One a process. The generators are kept with the agent, so a replacement finds its predecessor's."""
 
-    def __init__(self, generators: Generators, slots: Slots | None) -> None:
+    def __init__(self, generators: Generators, local_buffers: LocalBuffers | None) -> None:
         self._generators = generators
-        self._slots = slots
-        self._results: dict[Hashable, tuple[Any, Leaves]] = {}
+        self._local_buffers = local_buffers
+        self._results: dict[Hashable, tuple[Any, LocalState]] = {}
         self._functions: dict[Hashable, list[Callable[[], Any]]] = {}
 
     def enter(self) -> None:
-        if not self._recall(0):
+        if not self._list_saved(0):
             self._note(0)
 
     def leave(self) -> None:
@@ -29,7 +29,7 @@ class Milestones:
         self._note(loop + 1)
 
     def recall_loop_end(self, loop: int) -> None:
-        self._recall(loop + 1)
+        self._list_saved(loop + 1)
 
     def once(self, function: Callable[[], Any], in_loop: bool) -> Any:
         """Each entry makes new lambdas, so a function is known by its code and by its turn in the set-up."""
@@ -49,11 +49,11 @@ class Milestones:
         return self._results[key][0]
 
     def _note(self, index: int) -> None:
-        if self._slots:
-            self._slots.write_milestone(index, self._generators.states())
+        if self._local_buffers:
+            self._local_buffers.write_milestone(index, self._generators.states())
 
-    def _recall(self, index: int) -> bool:
-        if states := self._slots and self._slots.read_milestone(index):
+    def _list_saved(self, index: int) -> bool:
+        if states := self._local_buffers and self._local_buffers.read_milestone(index):
             self._generators.load(states)
         return bool(states)
 

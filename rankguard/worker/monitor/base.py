@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 
 if TYPE_CHECKING:
     from rankguard.worker.injection.drill import Drill
@@ -22,19 +22,19 @@ class Hold(enum.Enum):
 
     NONE = enum.auto()  # interrupt it
     BRIEF = enum.auto()  # in code that runs at most once: let it finish, if it is quick
-    GATE = enum.auto()  # in our own code, which checks for a stop itself
+    VOTE = enum.auto()  # in our own code, which checks for a stop itself
     UPDATE = enum.auto()  # state is half-written
     OUT = enum.auto()  # not in the function
 
 
-class Guard:
+class Monitor:
     stopping = False
     sharing = False  # the main thread waits in job.gather() or job.broadcast()
     drill: "Drill | None" = None
     schedule = pb.Schedule()
     skipped_steps: Container[int] = ()
 
-    def __init__(self, rank: int, page: Page) -> None:
+    def __init__(self, rank: int, page: StatusPage) -> None:
         self.rank = rank
         self.page = page
         self.hold = Hold.OUT
@@ -48,8 +48,8 @@ class Guard:
     def check_unaborted(self) -> None:
         """Raises if collectives were aborted, so that the result of one may be garbage."""
 
-    def pass_gate(self, mark: int, error: Exception | None) -> None:
-        """Returns if the job goes on to this mark. `error` is what the vote raised."""
+    def pass_vote(self, commit_index: int, error: Exception | None) -> None:
+        """Returns if the job goes on to this commit index. `error` is what the vote raised."""
         if error:
             raise error
 

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 
 _MEAN_SECONDS = 0.03
 _IN_A_STEP = (pb.LOAD, pb.STEP, pb.UPDATE, pb.TAIL)
 
 
-class Pace:
-    """Make it in the main thread, and use it from the side thread."""
+class BusySampler:
+    """Make it in the main thread, and use it from the monitor thread."""
 
-    def __init__(self, page: Page, may_wait: Callable[[], bool]) -> None:
+    def __init__(self, page: StatusPage, may_wait: Callable[[], bool]) -> None:
         self._page = page
         self._may_wait = may_wait
         self._status = Path(f"/proc/self/task/{threading.get_native_id()}/stat")
@@ -26,7 +26,7 @@ class Pace:
 
     def sample(self) -> None:
         page = self._page
-        if page.phase == pb.GATE and page.ballot in (pb.APPLY_STEP, pb.SKIP_STEP):
+        if page.phase == pb.VOTE and page.vote_kind in (pb.APPLY_STEP, pb.SKIP_STEP):
             page.samples += 1
         elif page.phase in _IN_A_STEP and not page.allowance:
             page.samples += 1

@@ -6,13 +6,13 @@ import signal
 import time
 from collections.abc import Iterable
 
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 
 _LAUNCHER_SECONDS = 1.0  # if the launcher has not had the signal by then, it was meant for this process alone
 
 
-class Reprieve:
-    def __init__(self, page: Page, signals: Iterable[int]) -> None:
+class DeferredSignals:
+    def __init__(self, page: StatusPage, signals: Iterable[int]) -> None:
         """A signal that the script handles or ignores stays the script's."""
         self._page = page
         self._signals = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
@@ -22,7 +22,7 @@ class Reprieve:
         os.register_at_fork(after_in_child=self.end)
 
     def check(self) -> None:
-        """From the side thread."""
+        """From the monitor thread."""
         if self._caught and not self._page.warned and time.monotonic() - self._caught[1] > _LAUNCHER_SECONDS:
             _die_of(self._caught[0])
 

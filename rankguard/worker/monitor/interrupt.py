@@ -1,4 +1,4 @@
-"""Raises an exception in the main thread from the side thread, at a point where that does no harm."""
+"""Raises an exception in the main thread from the monitor thread, at a point where that does no harm."""
 
 import contextlib
 import signal

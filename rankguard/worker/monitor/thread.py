@@ -1,4 +1,4 @@
-"""The side thread of a supervised worker: takes orders, aborts collectives, and gets the main thread out."""
+"""The monitor thread of a supervised worker: takes orders, aborts collectives, and gets the main thread out."""
 
 import contextlib
 import os
@@ -13,16 +13,16 @@ from typing import NoReturn
 from rankguard.errors import PeerFailed
 from rankguard.faults.classify import from_exception, harms_process
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import Page
-from rankguard.worker.comm.agent_link import Link
+from rankguard.proto.status_page import StatusPage
+from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import Group
 from rankguard.worker.injection.injector import Injector
-from rankguard.worker.monitor.base import Guard, Hold, Interrupted
-from rankguard.worker.monitor.busy_sampler import Pace
-from rankguard.worker.monitor.deferred_signals import Reprieve
+from rankguard.worker.monitor.base import Hold, Interrupted, Monitor
+from rankguard.worker.monitor.busy_sampler import BusySampler
+from rankguard.worker.monitor.deferred_signals import DeferredSignals
 from rankguard.worker.monitor.interrupt import Interrupter
 from rankguard.worker.monitor.stacks import main_frame
-from rankguard.worker.monitor.time_limits import Limits
+from rankguard.worker.monitor.time_limits import TimeLimits
 from rankguard.worker.step.vote import PeerBadResult
 
 # Seconds after a stop order.
@@ -35,37 +35,37 @@ _STUCK_IN_UPDATE = 60.0
 _WATCH_SECONDS = 0.25
 
 
-class Sentry(Guard):
-    def __init__(self, rank: int, page: Page, link: Link, assignment: pb.Assignment) -> None:
+class MonitorThread(Monitor):
+    def __init__(self, rank: int, page: StatusPage, link: AgentLink, assignment: pb.Assignment) -> None:
         super().__init__(rank, page)
         self._link = link
         self.schedule = assignment.schedule
         self._stop_signals = assignment.stop_signals
         self._injector = Injector(list(assignment.injections), link)
         self._orders: queue.SimpleQueue[pb.Order] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # orders a passed gate against a stop, and a hand-over against an exit
+        self._lock = threading.Lock()  # orders a passed commit vote against a stop, and a hand-over against an exit
         self._stop_seen = threading.Event()
         self._settled = threading.Event()
-        self._settle = pb.Settle()
+        self._settle = pb.ResolveVote()
         self._stopped_at = self._patience_from = self._watched_at = 0.0
         self._aborted = self._doubting = self._abandoned = self._retired = False
-        self._limits = Limits(page)
+        self._limits = TimeLimits(page)
         self._has_stepped = False
 
     def start(self, group: Group, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
         self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
-        self._reprieve = Reprieve(self.page, self._stop_signals)
-        self._pace = Pace(self.page, self._may_wait)
+        self._deferred_signals = DeferredSignals(self.page, self._stop_signals)
+        self._busy_sampler = BusySampler(self.page, self._may_wait)
         self._thread = threading.Thread(target=self._watch, name="rankguard-sentry", daemon=True)
         self._thread.start()
 
     # The main thread's side
 
-    def pass_gate(self, mark: int, error: Exception | None) -> None:
+    def pass_vote(self, commit_index: int, error: Exception | None) -> None:
         with self._lock:
             if not (error or self.stopping):
-                self.page.passed, self.hold = mark, Hold.UPDATE
+                self.page.passed, self.hold = commit_index, Hold.UPDATE
                 return
             self._doubting = True
         # This rank has voted, so others may have passed. It keeps its gradients and asks.
@@ -74,9 +74,9 @@ class Sentry(Guard):
         passed = self.settlement().passed
         with self._lock:
             self._doubting, self._patience_from = False, time.monotonic()
-            if passed < mark or self._abandoned:
+            if passed < commit_index or self._abandoned:
                 raise Interrupted
-            self.page.passed, self.hold = mark, Hold.UPDATE
+            self.page.passed, self.hold = commit_index, Hold.UPDATE
 
     def check_unaborted(self) -> None:
         if self._aborted:
@@ -85,7 +85,7 @@ class Sentry(Guard):
     def reached(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
         with self._lock:  # after a stop, the report would carry the next generation's number
             if stage == pb.STOP or not self.stopping:
-                self._link.send(reached=pb.Reached(stage=stage, setup_seconds=setup_seconds))
+                self._link.send(reached=pb.StageDone(stage=stage, setup_seconds=setup_seconds))
         if self.drill:
             self.drill.stage_ends(stage)
 
@@ -116,7 +116,7 @@ class Sentry(Guard):
         return contextlib.nullcontext() if seconds is None else self._limits.watch(name, seconds)
 
     def next_order(self) -> pb.Order:
-        """One that the main thread waits for; or Stop, which the side thread has acted on already."""
+        """One that the main thread waits for; or Stop, which the monitor thread has acted on already."""
         return self._orders.get()
 
     def come_out(self) -> None:
@@ -146,7 +146,7 @@ class Sentry(Guard):
         if not self._aborted:  # it came during an update
             self._sweep()
 
-    def settlement(self) -> pb.Settle:
+    def settlement(self) -> pb.ResolveVote:
         self._settled.wait()
         return self._settle
 
@@ -160,7 +160,7 @@ class Sentry(Guard):
         self._retired = True
         self._link.close()
         self._thread.join()
-        self._reprieve.end()
+        self._deferred_signals.end()
 
     def _publish_advice(self, text: str) -> None:
         self._link.send(advice=pb.Advice(text=text))
@@ -169,26 +169,26 @@ class Sentry(Guard):
         waited = time.monotonic() - self._patience_from
         return self.stopping and (self.hold is Hold.NONE or (self.hold is Hold.BRIEF and waited > _BRIEF_GRACE))
 
-    # The side thread
+    # The monitor thread
 
     def _watch(self) -> None:
         try:
             while not self._retired:
                 # Sweeps come fast at first, when most stops end, and then leave the cores to the others.
                 sweep_pause = min(0.05, max(0.005, time.monotonic() - self._stopped_at))
-                self.page.beat += 1
-                if order := self._link.receive(sweep_pause if self.stopping else self._pace.next_pause()):
+                self.page.heartbeat += 1
+                if order := self._link.receive(sweep_pause if self.stopping else self._busy_sampler.next_pause()):
                     self._obey(order)
                 elif self.stopping:
                     self._sweep()
                 else:
-                    self._pace.sample()
+                    self._busy_sampler.sample()
                     self._watch_work()
                 self._check_limits()
-                self._reprieve.check()
+                self._deferred_signals.check()
         except BaseException:
             traceback.print_exc()
-            os._exit(1)  # without its side thread a rank cannot be stopped, so let it be replaced
+            os._exit(1)  # without its monitor thread a rank cannot be stopped, so let it be replaced
 
     def _obey(self, order: pb.Order) -> None:
         if order.HasField("settle"):
@@ -209,7 +209,7 @@ class Sentry(Guard):
             return
         if order.HasField("form"):
             self._settled.clear()  # not at the next stop: a vote may be cut before that order arrives
-            self.page.passed, self.page.generation = order.form.mark, order.generation
+            self.page.passed, self.page.generation = order.form.commit_index, order.generation
         self._orders.put(order)
 
     def _sweep(self) -> None:
@@ -251,7 +251,7 @@ class Sentry(Guard):
 
     def _check_limits(self) -> None:
         def waits_for_peers() -> bool:
-            return self.page.phase == pb.GATE or self._may_wait()
+            return self.page.phase == pb.VOTE or self._may_wait()
 
         if self.hold is Hold.OUT or not self.stopping:
             for message in self._limits.new_overruns(waits_for_peers):

@@ -1,4 +1,4 @@
-"""Time limits on stretches of the main thread's work, which the side thread checks."""
+"""Time limits on stretches of the main thread's work, which the monitor thread checks."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 
 _WAITER_ALLOWANCE = 2.0  # a rank in a collective overruns because of another, which should report first
 
@@ -22,10 +22,10 @@ class _Limit:
     overrun: bool = False
 
 
-class Limits:
+class TimeLimits:
     """The page shows them to the controller, which is patient meanwhile, and acts if this thread cannot."""
 
-    def __init__(self, page: Page) -> None:
+    def __init__(self, page: StatusPage) -> None:
         self._page = page
         self._open: list[_Limit] = []
         self._checked = time.monotonic()
@@ -55,5 +55,5 @@ class Limits:
 
     def _show(self, limits: list[_Limit]) -> None:
         self._open = limits
-        self._page.strides += 1
+        self._page.phase_changes += 1
         self._page.allowance = math.ceil(max((limit.seconds for limit in limits), default=0))

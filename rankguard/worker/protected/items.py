@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankguard.errors import CheckpointError, UsageError
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.rank_file import Notes
 from rankguard.state.format.reader import SavedState
 from rankguard.state.format.shards import Ranks, common
@@ -17,7 +17,7 @@ from rankguard.state.memory.copies import Copy
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT, FRAMEWORKS, Framework, Objects
 from rankguard.worker.local_state.loader_position import is_stateful
 from rankguard.worker.local_state.rng import Generator
-from rankguard.worker.protected.shared_state_notes import Holding
+from rankguard.worker.protected.shared_state_notes import SharedStateNotes
 
 _SCALARS = (type(None), bool, int, float, str)
 _WHAT_CAN = (
@@ -32,7 +32,7 @@ class _PerRank:
 
 
 def per_rank(value: object) -> Any:
-    """Marks an item of `job.protect()` as one that differs between ranks. Change it before `job.update()`."""
+    """Commit indices an item of `job.protect()` as one that differs between ranks. Change it before `job.update()`."""
     return _PerRank(value)
 
 
@@ -43,7 +43,7 @@ class _PerGroup:
 
 
 def per_group(value: object, group: object) -> Any:
-    """Marks an item of `job.protect()` as one that only the ranks of `group` share: a pipeline stage, or experts.
+    """Commit indices an item of `job.protect()` as one that only the ranks of `group` share: a pipeline stage, or experts.
 
     `group` is a process group, a device mesh or a list of ranks, and has this rank in it. Other ranks name theirs.
     """
@@ -92,15 +92,15 @@ class State:
 
 
 class Protected:
-    """All items of one entry of the function. As a Part, those that are rank-local."""
+    """All items of one entry of the function. As a LocalStateOwner, those that are rank-local."""
 
     def __init__(self, objects: Objects, framework: Framework, advise: Callable[[str], None]) -> None:
         self._advise = advise
         self._objects = objects
         self._recognize, self._framework = framework.generator, framework.name
         self._items: dict[str, _Item] = {}
-        self._committed = 0  # items protected after the last commit belong to no mark yet
-        self._holding = Holding()
+        self._committed = 0  # items protected after the last commit belong to no commit index yet
+        self._holding = SharedStateNotes()
 
     def add(self, values: Mapping[str, object]) -> tuple[State, list[str]]:
         """Returns the new items, and their keys."""
@@ -125,8 +125,8 @@ class Protected:
         return not self._items
 
     @property
-    def kin(self) -> int:
-        return self._holding.kin
+    def same_structure(self) -> int:
+        return self._holding.same_structure
 
     def commit(self) -> None:
         self._committed = len(self._items)
@@ -144,10 +144,10 @@ class Protected:
         held = []
         for item in list(self._items.values())[: self._committed]:
             if not item.own:
-                if (recall := self._objects.hold(item.value)) is None:
+                if (list_saved := self._objects.hold(item.value)) is None:
                     return None
-                held.append((item, recall))
-        return lambda: {item.key: self._pack(replace(item, value=recall())) for item, recall in held}
+                held.append((item, list_saved))
+        return lambda: {item.key: self._pack(replace(item, value=list_saved())) for item, list_saved in held}
 
     def note_parts(self, items: Mapping[str, Packed]) -> None:
         """Call it between a top and the next vote: in an update, it would count as a rank's own doing."""
@@ -213,7 +213,7 @@ class Protected:
     def fetch(self, saved: SavedState, key: str, rank: int, world_size: int) -> Packed | None:
         """An item of a saved state, in the layout that it has now. None if either side lacks it."""
         item, resized = self._items.get(key), saved.size != world_size
-        contents = saved.image(source := 0 if resized else rank).contents
+        contents = saved.rank_file(source := 0 if resized else rank).contents
         if item is None or item.own or key not in contents.skeletons:
             return None
         if contents.notes.framework != self._framework:
@@ -266,13 +266,13 @@ class Protected:
         self.note_parts(copy.items)
         self.commit()
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         self._holding.save(leaves)
         for item in self._items.values():
             if item.own:
                 leaves[item.leaf] = item.generator.get() if item.generator else self._pack(item).to_bytes()
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         self._holding.load(leaves)
         for item in self._items.values():
             if item.own and item.leaf in leaves:

@@ -1,4 +1,4 @@
-"""Puts a mark's state back into the new objects, as the function is entered again."""
+"""Puts a commit index's state back into the new objects, as the function is entered again."""
 
 import contextlib
 import os
@@ -9,22 +9,22 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import RESIZED, SAVED_RANKS, Leaves
+from rankguard.state.format.local_state import RESIZED, SAVED_RANKS, LocalState
 from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.copies import Copy
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.frameworks.interface import Objects
-from rankguard.worker.monitor.base import Guard, Hold
+from rankguard.worker.monitor.base import Hold, Monitor
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step.commit import Ledger
+from rankguard.worker.step.commit import Committer
 
 
 @dataclass(frozen=True)
 class Source:
-    """All state of this rank at the mark that the job resumes from."""
+    """All state of this rank at the commit index that the job resumes from."""
 
     copy: Copy
-    leaves: Leaves
+    leaves: LocalState
     saved: SavedState | None = None  # the copy's items are then taken from there, as they are protected
     user_folder: Path | None = None  # if it was read from a checkpoint
 
@@ -35,28 +35,28 @@ class Repair:
     def __init__(
         self,
         source: Source | None,
-        guard: Guard,
+        monitor: Monitor,
         hooks: Hooks,
         objects: Objects,
         protected: Protected,
-        ledger: Ledger,
+        committer: Committer,
         release: Callable[[], None],
     ) -> None:
         self.pending = True
         self.saved_ranks = int(source.leaves.get(SAVED_RANKS, 0)) if source else 0  # 0 unless from a checkpoint
         self.resized = bool(source and RESIZED in source.leaves)
         self._source = source
-        self._guard = guard
+        self._monitor = monitor
         self._hooks = hooks
         self._objects = objects
         self._protected = protected
-        self._ledger = ledger
+        self._committer = committer
         self._release = release
         self._repaired = False
         self._entered = time.monotonic()
         self._our_seconds = 0.0
         if source:
-            ledger.cursor.load(source.leaves)
+            committer.cursor.load(source.leaves)
 
     def restore(self, keys: list[str]) -> None:
         """Fills the items that protect() has just been given."""
@@ -77,7 +77,7 @@ class Repair:
             if source and source.user_folder:
                 self._hooks.call_about("on_load", "load", source.copy.step, source.user_folder)
             self._hooks.call("on_repair")
-            self._guard.reached(pb.REPAIR)
+            self._monitor.reached(pb.REPAIR)
         self._our_seconds += time.monotonic() - began
 
     def resume(self, adjust: Callable[[], None] = lambda: None) -> None:
@@ -96,19 +96,19 @@ class Repair:
             self._protected.verify(source.copy, complete=bool(source.user_folder))
         self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
         if source:
-            for part in self._ledger.parts:
+            for part in self._committer.parts:
                 part.load(source.leaves)
             adjust()
-            hold, self._guard.hold = self._guard.hold, Hold.GATE
-            self._ledger.resume(source.copy)
-            self._guard.hold = hold
+            hold, self._monitor.hold = self._monitor.hold, Hold.VOTE
+            self._committer.resume(source.copy)
+            self._monitor.hold = hold
         self.pending, self._source = False, None
         self._release()
         # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.
-        self._guard.reached(pb.RESUME, self._ledger.muster(setup_seconds))
+        self._monitor.reached(pb.RESUME, self._committer.muster(setup_seconds))
 
     def _fetch(self, source: Source, key: str) -> None:
         if source.saved and key not in source.copy.items:
-            rank, world_size = self._guard.rank, int(os.environ["WORLD_SIZE"])
+            rank, world_size = self._monitor.rank, int(os.environ["WORLD_SIZE"])
             if packed := self._protected.fetch(source.saved, key, rank, world_size):
                 source.copy.add(key, packed)

@@ -9,14 +9,14 @@ from rankguard.state.format.local_state import SAVED_RANKS, for_another_size
 from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.copies import Copy, needs_at, repaired
-from rankguard.state.memory.local_buffers import Slots
-from rankguard.state.memory.snapshot_client import RemoteImage, image_key
+from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.recovery.repair import Source
 
 
-def from_ranks(form: pb.Form, rank: int, own: Copy | None, slots: Slots, peers: Peers) -> Source:
+def from_ranks(form: pb.FormGroup, rank: int, own: Copy | None, local_buffers: LocalBuffers, peers: Peers) -> Source:
     """All ranks go through the transfers in one order, so none waits in a circle."""
     received = []
     for transfer in form.transfers:
@@ -25,30 +25,32 @@ def from_ranks(form: pb.Form, rank: int, own: Copy | None, slots: Slots, peers: 
             own.only(transfer.parts).write(peers.sender_to(transfer.receiver).send)
         elif transfer.receiver == rank:
             received.append((transfer.parts, Copy.read(peers.receiver_from(transfer.donor).receive)))
-    copy = repaired(own, needs_at(slots, form.mark), received)
-    return Source(copy, copy.own_state(slots))
+    copy = repaired(own, needs_at(local_buffers, form.commit_index), received)
+    return Source(copy, copy.own_state(local_buffers))
 
 
-def from_saved(form: pb.Form, guard: Guard, arena: Arena, slots: Slots, peers: Peers) -> Source:
+def from_saved(form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers: LocalBuffers, peers: Peers) -> Source:
     snapshot = form.saved.snapshot
     saved = SavedState(
         [
             arena.view(place.region, place.size)
             if place.HasField("region")
-            else RemoteImage(peers.courier_to(place.depot), image_key(snapshot.id, number))
-            for number, place in enumerate(form.saved.images)
+            else RemoteRankFile(peers.snapshot_client_to(place.snapshot_server), rank_file_key(snapshot.id, number))
+            for number, place in enumerate(form.saved.rank_files)
         ]
     )
     resized = saved.size != len(form.peers)
-    image = saved.image(0 if resized else guard.rank)
+    rank_file = saved.rank_file(0 if resized else monitor.rank)
     origin = {SAVED_RANKS: str(saved.size).encode()} if resized or snapshot.path else {}
-    slots.reset_to(form.mark, origin | (for_another_size(image.leaves) if resized else image.leaves))
-    if resized and not guard.rank:
-        guard.advise(
+    local_buffers.reset_to(
+        form.commit_index, origin | (for_another_size(rank_file.leaves) if resized else rank_file.leaves)
+    )
+    if resized and not monitor.rank:
+        monitor.advise(
             f"the checkpoint was saved by {saved.size} ranks, and this job has {len(form.peers)}. What was each rank's "
             "own cannot carry over: generators and per_rank items are as the set-up leaves them, so data that is drawn "
             "with them may repeat, and all ranks get rank 0's buffers"
         )
-    leaves = slots.read(form.mark)[1]
+    leaves = local_buffers.read(form.commit_index)[1]
     user_folder = Path(os.fsdecode(snapshot.path), USER_FOLDER) if snapshot.path else None
-    return Source(Copy.of_saved(image.contents, leaves), leaves, saved, user_folder)
+    return Source(Copy.of_saved(rank_file.contents, leaves), leaves, saved, user_folder)

@@ -9,21 +9,21 @@ from pathlib import Path
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import snapshot_id
-from rankguard.state.format.rank_file import Contents, Image
+from rankguard.state.format.rank_file import Contents, RankFile
 from rankguard.state.format.tree import Packed
 from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.local_buffers import Slots
+from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Digests, compare
 from rankguard.worker.callbacks import Hooks
-from rankguard.worker.comm.agent_link import Link
+from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import Group
 from rankguard.worker.local_state.rng import Generators
 from rankguard.worker.monitor.base import Hold, Interrupted
-from rankguard.worker.monitor.thread import Sentry
+from rankguard.worker.monitor.thread import MonitorThread
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
-from rankguard.worker.step.commit import Ledger
+from rankguard.worker.step.commit import Committer
 
 _DISK_ERRORS = (
     errno.EROFS,
@@ -39,40 +39,42 @@ _DISK_ERRORS = (
 
 
 @dataclass(frozen=True)
-class Means:
-    """The parts of a supervised process that errands use."""
+class ActionContext:
+    """The parts of a supervised process that between-step actions use."""
 
     schedule: pb.Schedule
-    sentry: Sentry
-    link: Link
+    monitor: MonitorThread
+    link: AgentLink
     arena: Arena
     group: Group
     hooks: Hooks
     generators: Generators
-    slots: Slots
+    local_buffers: LocalBuffers
 
 
-class Errands:
-    """One an entry. Every rank reckons the same errands: from the step, the Form, and rank 0's votes."""
+class ActionRunner:
+    """One an entry. Every rank reckons the same between-step actions: from the step, the Form, and rank 0's votes."""
 
-    def __init__(self, means: Means, form: pb.Form, generation: int, ledger: Ledger, protected: Protected) -> None:
-        self._means = means
-        self._ledger = ledger
+    def __init__(
+        self, context: ActionContext, form: pb.FormGroup, generation: int, committer: Committer, protected: Protected
+    ) -> None:
+        self._context = context
+        self._committer = committer
         self._protected = protected
         self._world_size = len(form.peers)
         # What one host lacks is made up for by all.
-        rows = ledger.exchange([form.snapshot_step, form.checkpoint_step, form.checkpoint_mark])
-        self._snapshot_step, self._checkpoint_step, self._checkpoint_mark = map(min, zip(*rows, strict=True))
+        rows = committer.exchange([form.snapshot_step, form.checkpoint_step, form.checkpoint_commit])
+        self._snapshot_step, self._checkpoint_step, self._checkpoint_commit = map(min, zip(*rows, strict=True))
         self._audit_step = max(self._snapshot_step, 0)
-        self._audits = ledger.audits
+        self._audits = committer.audits
         self._postponed = 0
         self._audits.note_form(form)
         self._redo_pending = self._audits.redo_until >= 0
         self._ids = itertools.count(snapshot_id(generation, 1))
-        self._saved_mark = -1  # by this entry
+        self._saved_commit = -1  # by this entry
 
     def at_top(self, orders: int, loop_ended: bool) -> None:
-        schedule, step = self._means.schedule, self._ledger.cursor.step
+        schedule, step = self._context.schedule, self._committer.cursor.step
         keeps_state = schedule.snapshots or schedule.final_checkpoint  # the first snapshot shows what is normal
         if _is_due(schedule.checkpoint_steps, max(self._checkpoint_step, 0), step):
             orders |= pb.SAVE
@@ -92,11 +94,11 @@ class Errands:
                 return
         if not (orders or (loop_ended and self._audits.enabled)):
             return
-        self._means.sentry.check()
-        self._means.group.synchronize()
+        self._context.monitor.check()
+        self._context.group.synchronize()
         if (loop_ended or orders & pb.AUDIT) and not orders & (pb.SNAPSHOT | pb.SAVE):
             began = time.monotonic()
-            if loop_ended and (frozen := self._ledger.frozen):
+            if loop_ended and (frozen := self._committer.frozen):
                 self._audit(frozen.items, began, frozen.digests)
             else:
                 self._audit(self._protected.shared(fetch=False), began)
@@ -104,20 +106,22 @@ class Errands:
         if orders & pb.PAUSE:
             self._call_back("on_pause", "pause")
         while orders & (pb.PAUSE | pb.HOLD):
-            self._means.sentry.page.phase = pb.PAUSED
-            mark = self._ledger.mark
-            self._means.link.send(paused=pb.Paused(step=step, saved=self._saved_mark == mark, mark=mark))
+            self._context.monitor.page.phase = pb.PAUSED
+            commit_index = self._committer.commit_index
+            self._context.link.send(
+                paused=pb.Paused(step=step, saved=self._saved_commit == commit_index, commit_index=commit_index)
+            )
             orders = self._await("proceed").proceed.orders
-            self._means.sentry.page.phase = pb.SAVING
+            self._context.monitor.page.phase = pb.SAVING
             if orders & pb.SAVE:
-                self._means.sentry.page.take_orders()  # the same request may have been left for the next gate
+                self._context.monitor.page.take_orders()  # the same request may have been left for the next commit vote
             self._save(orders)
 
     def at_return(self) -> None:
         """The last checkpoint holds the last step. The script may have changed live objects since."""
-        cursor = self._ledger.cursor
-        is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_mark
-        if self._means.schedule.final_checkpoint and is_news and (copies := self._ledger.copies()):
+        cursor = self._committer.cursor
+        is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_commit
+        if self._context.schedule.final_checkpoint and is_news and (copies := self._committer.copies()):
             # After a `break` there is no copy from the loop's end, and the ranks' objects may have parted since.
             began = time.monotonic()
             self._audit(copies[0].items, began, trust=Trust.PASSING)
@@ -126,7 +130,7 @@ class Errands:
     @property
     def _awaits_redo(self) -> bool:
         """The replicas differ, and the broken step has yet to set again on all ranks what it had set on some."""
-        return bool(self._audits.disputed) and self._ledger.mark == self._ledger.resumed_mark
+        return bool(self._audits.disputed) and self._committer.commit_index == self._committer.resumed_commit
 
     def _save(self, orders: int) -> None:
         if orders & (pb.SNAPSHOT | pb.SAVE):
@@ -137,39 +141,49 @@ class Errands:
             self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
 
     def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
-        means, ledger, cursor = self._means, self._ledger, self._ledger.cursor
-        means.sentry.page.phase = pb.SAVING
-        contents = Contents(ledger.mark, cursor.step, cursor.loop, self._world_size, self._protected.notes(items))
-        leaves = ledger.leaves | means.slots.milestones(cursor.loop)
+        context, committer, cursor = self._context, self._committer, self._committer.cursor
+        context.monitor.page.phase = pb.SAVING
+        contents = Contents(
+            committer.commit_index, cursor.step, cursor.loop, self._world_size, self._protected.notes(items)
+        )
+        leaves = committer.leaves | context.local_buffers.milestones(cursor.loop)
         # Shares of objects that differ would make a state that no rank has had.
         share_out &= not self._audits.differing.intersection(contents.notes.compared)
         writer_of = None if share_out else lambda replicas: min(replicas, default=0)
-        pieces = Image.of_rank(means.sentry.rank, contents, items, leaves, writer_of).pieces()
-        ask = pb.Ask(
-            id=next(self._ids), mark=ledger.mark, step=cursor.step, to_disk=to_disk, size=sum(map(len, pieces))
+        pieces = RankFile.of_rank(context.monitor.rank, contents, items, leaves, writer_of).pieces()
+        snapshot_request = pb.SnapshotRequest(
+            id=next(self._ids),
+            commit_index=committer.commit_index,
+            step=cursor.step,
+            to_disk=to_disk,
+            size=sum(map(len, pieces)),
         )
-        means.link.send(ask=ask)
+        context.link.send(snapshot_request=snapshot_request)
         grant = self._await("grant").grant
-        snapped = pb.Snapped(id=ask.id)
-        if grant.HasField("secured") and len({row[0] for row in ledger.exchange([grant.secured])}) == 1:
-            snapped.common = grant.secured
+        snapshot_done = pb.SnapshotDone(id=snapshot_request.id)
+        if grant.HasField("secured") and len({row[0] for row in committer.exchange([grant.secured])}) == 1:
+            snapshot_done.common = grant.secured
         if grant.HasField("region"):
             try:
-                means.arena.write(grant.region, pieces, grant.held)
+                context.arena.write(grant.region, pieces, grant.held)
             except OSError as error:
-                snapped.error = f"host memory: {error.strerror}"
+                snapshot_done.error = f"host memory: {error.strerror}"
         if to_disk:
-            snapped.disk_error = self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
-            self._checkpoint_step, self._checkpoint_mark, self._saved_mark = cursor.step, ledger.mark, ledger.mark
-        self._snapshot_step, snapped.seconds = cursor.step, time.monotonic() - began
-        means.link.send(snapped=snapped)
+            snapshot_done.disk_error = self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
+            self._checkpoint_step, self._checkpoint_commit, self._saved_commit = (
+                cursor.step,
+                committer.commit_index,
+                committer.commit_index,
+            )
+        self._snapshot_step, snapshot_done.seconds = cursor.step, time.monotonic() - began
+        context.link.send(snapshot_done=snapshot_done)
 
     def _audit(
         self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
     ) -> None:
         if self._audits.enabled:
-            self._means.sentry.page.phase = pb.SAVING
-            self._audit_step = self._ledger.cursor.step
+            self._context.monitor.page.phase = pb.SAVING
+            self._audit_step = self._committer.cursor.step
             if self._world_size > 1:
                 digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
                 self._audits.run(items, digests, self._audit_step, Trust.PASSING if self._awaits_redo else trust)
@@ -178,32 +192,32 @@ class Errands:
     def _check_unvouched(self, items: dict[str, Packed]) -> None:
         """The replicas share out the writing, which would mix models that have come to differ."""
         if self._world_size > 1 and (self._audits.differing or not self._audits.enabled):
-            self._means.sentry.page.phase, keys = pb.SAVING, self._protected.unvouched_among(items)
+            self._context.monitor.page.phase, keys = pb.SAVING, self._protected.unvouched_among(items)
             if self._audits.enabled:
                 keys = [key for key in keys if key in self._audits.differing]
             digests = {key: items[key].digests() if key in keys else {} for key in items}
             script_checks.check_replicas(
-                self._means.sentry, compare(digests, self._ledger.exchange), digests, self._ledger.cursor.step
+                self._context.monitor, compare(digests, self._committer.exchange), digests, self._committer.cursor.step
             )
 
     def _call_back(self, name: str, kind: str, path: Path | None = None) -> str:
         """Returns a disk's error in writing to `path`, which costs the checkpoint and is no fault of the rank."""
-        means, disk_error = self._means, ""
-        if means.hooks.overridden(name):
+        context, disk_error = self._context, ""
+        if context.hooks.overridden(name):
             # These come at moments that differ from run to run, so they must not move the generators.
-            states, means.sentry.hold = means.generators.states(), Hold.BRIEF
+            states, context.monitor.hold = context.generators.states(), Hold.BRIEF
             try:
-                means.hooks.call_about(name, kind, self._ledger.cursor.step, path)
+                context.hooks.call_about(name, kind, self._committer.cursor.step, path)
             except OSError as error:
                 if not path or error.errno not in _DISK_ERRORS:
                     raise
-                disk_error = f"{name} failed on rank {means.sentry.rank}: {error}".encode(errors="replace").decode()
-            means.sentry.hold = Hold.GATE
-            means.generators.load(states)
+                disk_error = f"{name} failed on rank {context.monitor.rank}: {error}".encode(errors="replace").decode()
+            context.monitor.hold = Hold.VOTE
+            context.generators.load(states)
         return disk_error
 
     def _await(self, body: str) -> pb.Order:
-        if (order := self._means.sentry.next_order()).WhichOneof("body") != body:
+        if (order := self._context.monitor.next_order()).WhichOneof("body") != body:
             raise Interrupted
         return order
 

@@ -1,6 +1,6 @@
-"""The commits of one entry of the function: top, gate, commit. It knows what is intact at any moment.
+"""The commits of one entry of the function: top, commit vote, commit. It knows what is intact at any moment.
 
-top of N --- load, forward, backward --- gate --- update --- commit --- tail --- top of N+1
+top of N --- load, forward, backward --- commit vote --- update --- commit --- tail --- top of N+1
 """
 
 import contextlib
@@ -12,15 +12,22 @@ import xxhash
 
 from rankguard.common.memory import available_memory
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import FOLLOWS_DONOR, Effect, Leaves, Part, effect_between, effect_digest
+from rankguard.state.format.local_state import (
+    FOLLOWS_DONOR,
+    Effect,
+    LocalState,
+    LocalStateOwner,
+    effect_between,
+    effect_digest,
+)
 from rankguard.state.format.tree import Gone, Packed, size_of
 from rankguard.state.memory.copies import Copy
-from rankguard.state.memory.local_buffers import Moment, Slots
-from rankguard.worker.audit.auditor import Audits
+from rankguard.state.memory.local_buffers import LocalBuffers, Moment
+from rankguard.worker.audit.auditor import Auditor
 from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Difference, Digests, compare
 from rankguard.worker.frameworks.interface import Group, Objects
-from rankguard.worker.monitor.base import Guard, Hold
+from rankguard.worker.monitor.base import Hold, Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
 from rankguard.worker.step.cursor import Cursor
@@ -38,51 +45,53 @@ class _VoteCut(Exception):
         self.error = error
 
 
-class Ledger:
+class Committer:
     def __init__(
         self,
-        guard: Guard,
+        monitor: Monitor,
         group: Group,
         objects: Objects,
         protected: Protected,
-        slots: Slots | None,
+        local_buffers: LocalBuffers | None,
         exchange: Exchange,
     ) -> None:
         self.cursor = Cursor()
-        self.audits = Audits(guard, protected, exchange)
-        self.parts: list[Part] = [self.cursor, objects, protected, self.audits]
-        self.mark = 0
-        self.resumed_mark = 0
+        self.audits = Auditor(monitor, protected, exchange)
+        self.parts: list[LocalStateOwner] = [self.cursor, objects, protected, self.audits]
+        self.commit_index = 0
+        self.resumed_commit = 0
         self.exchange = exchange
-        self.run_errands: Callable[[int, bool], None] = lambda orders, loop_ended: None
+        self.run_actions: Callable[[int, bool], None] = lambda orders, loop_ended: None
         self._orders = 0
-        self._guard = guard
+        self._monitor = monitor
         self._group = group
         self._objects = objects
         self._protected = protected
-        self._slots = slots
+        self._local_buffers = local_buffers
         self._intact = True
-        self._undo: Copy | None = None  # of the mark before, while an update may have to be undone
-        self._held: Callable[[], Copy] | None = None  # of this mark as at its top, for nothing, if state is immutable
-        self._frozen: Copy | None = None  # of this mark, while code outside the loops may change live state
+        self._undo: Copy | None = None  # of the commit index before, while an update may have to be undone
+        self._held: Callable[[], Copy] | None = (
+            None  # of this commit index as at its top, for nothing, if state is immutable
+        )
+        self._frozen: Copy | None = None  # of this commit index, while code outside the loops may change live state
         self._suspect_update = False  # counts only if every rank has committed it
-        self._saved: Leaves = {}
+        self._saved: LocalState = {}
         self._effect: Effect = {}
         self._effect_digest = 0
-        self._follows: Leaves = {}
+        self._follows: LocalState = {}
         self._versions: dict[str, object] = {}
         self._state_bytes = 0
-        self._collectives_at_gate = 0
+        self._collectives_at_vote = 0
 
     @property
-    def leaves(self) -> Leaves:
+    def leaves(self) -> LocalState:
         """This rank's own state, as last saved."""
         return self._saved
 
     @property
-    def live_mark(self) -> int:
-        """The mark whose state the script's objects hold, if they are known to hold one."""
-        return self.mark if self._intact and not self.cursor.ended else 0
+    def live_commit(self) -> int:
+        """The commit index whose state the script's objects hold, if they are known to hold one."""
+        return self.commit_index if self._intact and not self.cursor.ended else 0
 
     @property
     def frozen(self) -> Copy | None:
@@ -90,9 +99,9 @@ class Ledger:
         return self._frozen
 
     def resume(self, copy: Copy) -> None:
-        self.mark, self._effect = copy.mark, copy.effect
-        self.resumed_mark = copy.mark
-        self._saved = self._save(self.mark, Moment.TOP)
+        self.commit_index, self._effect = copy.commit_index, copy.effect
+        self.resumed_commit = copy.commit_index
+        self._saved = self._save(self.commit_index, Moment.TOP)
         self.audits.resume(copy.digests)
         self._frozen = copy if self.cursor.ended else None
         if self._frozen:
@@ -100,54 +109,54 @@ class Ledger:
 
     def freeze(self) -> None:
         """At a loop's end. The code that follows runs again after a fault, so it must find the same state."""
-        if self._slots:
-            self._guard.hold, copy = Hold.GATE, self._copy()
+        if self._local_buffers:
+            self._monitor.hold, copy = Hold.VOTE, self._copy()
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             if size_of(copy.items) * ranks_here < _FREEZE_SHARE * available_memory():
                 copy.detach()
                 self._frozen = copy
 
     def top(self, phase: pb.Phase) -> None:
-        """Ends the tail. Whatever follows, up to the next gate, may be run again."""
-        guard, before = self._guard, self._saved
-        guard.hold = Hold.GATE
+        """Ends the tail. Whatever follows, up to the next commit vote, may be run again."""
+        monitor, before = self._monitor, self._saved
+        monitor.hold = Hold.VOTE
         self.audits.settle()
-        self._saved = self._save(self.mark, Moment.TOP, unless=before)
-        if guard.page.phase == pb.TAIL:
+        self._saved = self._save(self.commit_index, Moment.TOP, unless=before)
+        if monitor.page.phase == pb.TAIL:
             script_checks.note_draws(
-                guard, (name for name, data in before.items() if self._saved.get(name) != data), "after"
+                monitor, (name for name, data in before.items() if self._saved.get(name) != data), "after"
             )
-        guard.page.step, orders, self._orders = self.cursor.step, self._orders, 0
-        self.run_errands(orders, phase == pb.SETUP)
-        if guard.drill:
-            guard.drill.record(self, self._protected)
-        if self._slots and (items := self._protected.hold()):
+        monitor.page.step, orders, self._orders = self.cursor.step, self._orders, 0
+        self.run_actions(orders, phase == pb.SETUP)
+        if monitor.drill:
+            monitor.drill.record(self, self._protected)
+        if self._local_buffers and (items := self._protected.hold()):
             self._held = partial(self._copy_of, items, self.cursor.step, self.cursor.loop)
-        guard.collectives_at_top = self._group.collectives()[0]
-        guard.page.waiting_in, guard.page.phase = 0, phase
-        guard.hold = Hold.NONE
-        guard.check()
+        monitor.collectives_at_top = self._group.collectives()[0]
+        monitor.page.waiting_in, monitor.page.phase = 0, phase
+        monitor.hold = Hold.NONE
+        monitor.check()
 
-    def gate(
+    def vote(
         self,
-        ballot: pb.Ballot,
+        vote_kind: pb.VoteKind,
         length: int = NO_LENGTH,
         works: int = 0,
         rounds: int = 0,
         bad_value: int = 0,
         spike: Spiked | None = None,
     ) -> None:
-        """Returns once all ranks go on to the next mark, and the caller must then commit."""
-        guard, group = self._guard, self._group
-        if self._slots:
+        """Returns once all ranks go on to the next commit index, and the caller must then commit."""
+        monitor, group = self._monitor, self._group
+        if self._local_buffers:
             self._objects.before_save()
         group.synchronize()
-        if ballot != pb.START_LOOP:
-            script_checks.note_changes_outside(guard, self._versions, self._protected.versions())
-        items = self._items_to_compare(ballot)
+        if vote_kind != pb.START_LOOP:
+            script_checks.note_changes_outside(monitor, self._versions, self._protected.versions())
+        items = self._items_to_compare(vote_kind)
         digests = {key: items[key].digests(replicated_only=True) for key in sorted(items)}
         vote = Vote(
-            ballot,
+            vote_kind,
             length,
             works,
             rounds,
@@ -155,25 +164,27 @@ class Ledger:
             self._effect_digest,
             as_int64(_digest_of(digests)),
             spike.position if spike else 0,
-            self._protected.kin,
+            self._protected.same_structure,
         )
-        self._saved = self._save(self.mark + 1, Moment.VOTE)
-        guard.hold = Hold.GATE
-        guard.check()
-        on_world, self._collectives_at_gate = group.collectives()
-        guard.page.collectives = on_world - guard.collectives_at_top
-        guard.page.ballot, guard.page.phase = ballot, pb.GATE
-        vote = vote._replace(orders=guard.page.take_orders() | self.audits.orders())
+        self._saved = self._save(self.commit_index + 1, Moment.VOTE)
+        monitor.hold = Hold.VOTE
+        monitor.check()
+        on_world, self._collectives_at_vote = group.collectives()
+        monitor.page.collectives = on_world - monitor.collectives_at_top
+        monitor.page.vote_kind, monitor.page.phase = vote_kind, pb.VOTE
+        vote = vote._replace(orders=monitor.page.take_orders() | self.audits.orders())
         votes, error = self._poll(vote, items, digests, spike)
         self._orders |= votes[0].orders if votes else 0
-        guard.pass_gate(self.mark + 1, error)
-        guard.hold, guard.page.phase, guard.page.before_update = Hold.UPDATE, pb.UPDATE, 0
-        personal = len({(vote.kin, vote.last_effect) for vote in votes}) > len({vote.kin for vote in votes})
+        monitor.pass_vote(self.commit_index + 1, error)
+        monitor.hold, monitor.page.phase, monitor.page.before_update = Hold.UPDATE, pb.UPDATE, 0
+        personal = len({(vote.same_structure, vote.last_effect) for vote in votes}) > len(
+            {vote.same_structure for vote in votes}
+        )
         if personal and not self.cursor.update_is_personal:
             self.cursor.update_is_personal = True
-            script_checks.note_personal_effect(guard, self._effect)
+            script_checks.note_personal_effect(monitor, self._effect)
         self._undo = None
-        if ballot in _UPDATES and self._needs_undo():
+        if vote_kind in _UPDATES and self._needs_undo():
             with contextlib.suppress(Gone):
                 undo = (self._held or self._copy)()
                 undo.detach()
@@ -181,49 +192,49 @@ class Ledger:
         self._intact = False
 
     def commit(self) -> None:
-        guard = self._guard
-        if guard.drill and guard.page.ballot == pb.APPLY_STEP:
-            guard.drill.after_update(self._protected)
-        if self._slots:
+        monitor = self._monitor
+        if monitor.drill and monitor.page.vote_kind == pb.APPLY_STEP:
+            monitor.drill.after_update(self._protected)
+        if self._local_buffers:
             self._objects.before_save()
         self._group.synchronize()
-        communicated = self._group.collectives()[1] != self._collectives_at_gate
+        communicated = self._group.collectives()[1] != self._collectives_at_vote
         self._suspect_update = communicated and self._group.aborts_silently
         if communicated:
-            guard.check_unaborted()
-            if self._slots and not self.cursor.update_communicates:
+            monitor.check_unaborted()
+            if self._local_buffers and not self.cursor.update_communicates:
                 self.cursor.update_communicates = True
                 if not self._objects.optimizer_communicates():  # the script could not move that one
-                    script_checks.note_collective(guard)
-        before, self._saved = self._saved, self._save(self.mark + 1, Moment.COMMIT)
+                    script_checks.note_collective(monitor)
+        before, self._saved = self._saved, self._save(self.commit_index + 1, Moment.COMMIT)
         self._effect = effect_between(before, self._saved)
         self._effect_digest = as_int64(effect_digest(self._effect))
         self._protected.commit()
         self._versions = self._protected.versions()
-        self.mark, self._frozen = self.mark + 1, None
+        self.commit_index, self._frozen = self.commit_index + 1, None
         self._intact, self._held = True, None
-        guard.page.mark, guard.page.phase = self.mark, pb.TAIL
-        guard.hold = Hold.BRIEF
-        script_checks.note_draws(guard, self._effect, "inside")
+        monitor.page.commit_index, monitor.page.phase = self.commit_index, pb.TAIL
+        monitor.hold = Hold.BRIEF
+        script_checks.note_draws(monitor, self._effect, "inside")
 
     def roll_call(self) -> None:
         """A vote that commits nothing: has every rank returned from the function?"""
-        self._guard.hold = Hold.GATE
-        self._guard.page.ballot, self._guard.page.phase = pb.RETURN, pb.GATE
+        self._monitor.hold = Hold.VOTE
+        self._monitor.page.vote_kind, self._monitor.page.phase = pb.RETURN, pb.VOTE
         if error := self._poll(Vote(pb.RETURN), {}, {})[1]:
             raise error
 
     def muster(self, seconds: float) -> float:
         """Waits for all ranks, and returns the most that one of them gave. A paused job stays so through this."""
-        rows = self.exchange([int(seconds * 1e6), self._guard.page.take_orders()])
+        rows = self.exchange([int(seconds * 1e6), self._monitor.page.take_orders()])
         self._orders |= rows[0][1]
         return max(rows)[0] / 1e6
 
     def copies(self) -> list[Copy]:
-        """The whole copies of shared state that this rank has. That of the current mark views live objects."""
+        """The whole copies of shared state that this rank has. That of the current commit index views live objects."""
         current = []
         with contextlib.suppress(Gone):
-            if self.mark and (self._intact or (self._held and not self._undo)):
+            if self.commit_index and (self._intact or (self._held and not self._undo)):
                 current = [(self._intact and self._frozen) or (self._held or self._copy)()]
         return current + ([self._undo] if self._undo else [])
 
@@ -233,24 +244,24 @@ class Ledger:
         """Raises what the votes show to be wrong. If the vote itself fails, others may still have passed."""
         try:
             votes = [Vote(*numbers) for numbers in self._exchange(vote)]
-            check_agreement(votes, self._guard.rank, self.cursor.step, spike)
+            check_agreement(votes, self._monitor.rank, self.cursor.step, spike)
             differences = compare(digests, self._exchange) if len({vote.state for vote in votes}) > 1 else []
             if items or differences:
-                self._check_replicas(vote.ballot, items, digests, differences)
+                self._check_replicas(vote.vote_kind, items, digests, differences)
         except _VoteCut as cut:
             return [], cut.error
         return votes, None
 
     def _check_replicas(
-        self, ballot: int, items: dict[str, Packed], digests: Digests, differences: list[Difference]
+        self, vote_kind: int, items: dict[str, Packed], digests: Digests, differences: list[Difference]
     ) -> None:
         step = self.cursor.step
-        if self._guard.schedule.audit_auto and (self.mark or not differences):
-            trust = Trust.NEW if ballot == pb.START_LOOP or step <= _TRIAL_STEPS else Trust.FULL
+        if self._monitor.schedule.audit_auto and (self.commit_index or not differences):
+            trust = Trust.NEW if vote_kind == pb.START_LOOP or step <= _TRIAL_STEPS else Trust.FULL
             self.audits.judge(items, digests, differences, step, self._exchange, trust)
         # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
         tensors = [key for key in items if step <= _TRIAL_STEPS and items[key].buffers]
-        script_checks.check_replicas(self._guard, differences, self._protected.objects_among(items) + tensors, step)
+        script_checks.check_replicas(self._monitor, differences, self._protected.objects_among(items) + tensors, step)
 
     def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         try:
@@ -258,13 +269,13 @@ class Ledger:
         except Exception as error:
             raise _VoteCut(error) from None
 
-    def _save(self, mark: int, moment: Moment, unless: Leaves | None = None) -> Leaves:
-        leaves: Leaves = {}
-        if self._slots:
+    def _save(self, commit_index: int, moment: Moment, unless: LocalState | None = None) -> LocalState:
+        leaves: LocalState = {}
+        if self._local_buffers:
             for part in self.parts:
                 part.save(leaves)
             if leaves != unless:
-                self._slots.write(mark, moment, leaves)
+                self._local_buffers.write(commit_index, moment, leaves)
             if moment is not Moment.VOTE:
                 self._follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
         return leaves
@@ -275,7 +286,7 @@ class Ledger:
     def _copy_of(self, read: Callable[[], dict[str, Packed]], step: int, loop: int) -> Copy:
         items = read()
         return Copy(
-            mark=self.mark,
+            commit_index=self.commit_index,
             step=step,
             loop=loop,
             items=items,
@@ -290,28 +301,28 @@ class Ledger:
     def _needs_undo(self) -> bool:
         cursor = self.cursor
         on_trial = cursor.step < _TRIAL_STEPS and self._state_bytes < _TRIAL_BYTES
-        return bool(self._slots) and (cursor.update_communicates or cursor.update_is_personal or on_trial)
+        return bool(self._local_buffers) and (cursor.update_communicates or cursor.update_is_personal or on_trial)
 
-    def _compares_state(self, ballot: int) -> bool:
+    def _compares_state(self, vote_kind: int) -> bool:
         """When items are new, and at steps 1, 2, 4, 8 and so on: replicas that drift apart do so early."""
-        if not self._slots:
+        if not self._local_buffers:
             return False
-        if ballot == pb.START_LOOP:
+        if vote_kind == pb.START_LOOP:
             return self._protected.has_new_items()
-        has_fixed_audits = self.audits.enabled and not self._guard.schedule.audit_auto
-        return ballot == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not has_fixed_audits
+        has_fixed_audits = self.audits.enabled and not self._monitor.schedule.audit_auto
+        return vote_kind == pb.APPLY_STEP and self.cursor.step.bit_count() == 1 and not has_fixed_audits
 
-    def _items_to_compare(self, ballot: int) -> dict[str, Packed]:
-        if not self._compares_state(ballot):
+    def _items_to_compare(self, vote_kind: int) -> dict[str, Packed]:
+        if not self._compares_state(vote_kind):
             return {}
         try:
             items = self._protected.shared(committed_only=False)
         except Gone:
-            if self._guard.schedule.snapshot_steps != 1:
-                script_checks.note_donation(self._guard)
+            if self._monitor.schedule.snapshot_steps != 1:
+                script_checks.note_donation(self._monitor)
             return {}
         self._protected.note_parts(items)
-        if ballot == pb.START_LOOP:
+        if vote_kind == pb.START_LOOP:
             self._protected.note_never_finite(items)
         self._state_bytes = size_of(items)
         return items

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from rankguard.state.format.local_state import CURSOR, Leaves
+from rankguard.state.format.local_state import CURSOR, LocalState
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Cursor:
     count: int = 0  # its steps or epochs
     length: int = 0  # batches in an epoch, where that is known
     stop_at: int = 0  # the step or epoch at which it ends
-    changed_at: int = 0  # the last mark that an update led to
+    changed_at: int = 0  # the last commit index that an update led to
     finishing: bool = False  # job.finish() was called in it
     ended: bool = False
 
@@ -24,7 +24,7 @@ class Cursor:
 
     due: list[int] = field(default_factory=list)  # job.every work that has yet to be done
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         """The order is the stored format. The list at its end leaves no room, so a new field needs its own leaf."""
         numbers = [
             self.step,
@@ -42,7 +42,7 @@ class Cursor:
         ]
         leaves[CURSOR] = array("q", numbers).tobytes()
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         numbers = array("q", leaves[CURSOR])
         self.step, self.epoch, self.loop, self.count, self.length, self.stop_at, self.changed_at = numbers[:7]
         self.finishing, self.ended, self.update_communicates, self.update_is_personal = map(bool, numbers[7:11])

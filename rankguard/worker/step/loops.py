@@ -12,12 +12,12 @@ from rankguard.faults import wording
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.local_state.loader_position import Feed
-from rankguard.worker.local_state.loader_resize import CarryOver
-from rankguard.worker.local_state.setup_replay import Milestones
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.local_state.loader_resize import LoaderResize
+from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.repair import Repair
-from rankguard.worker.step.commit import Ledger
+from rankguard.worker.step.commit import Committer
 from rankguard.worker.step.skips import Skips
 from rankguard.worker.step.spikes import Spikes
 from rankguard.worker.step.vote import NO_LENGTH, inspect_values
@@ -44,30 +44,30 @@ class _Unit:
 class Loops:
     def __init__(
         self,
-        guard: Guard,
-        ledger: Ledger,
+        monitor: Monitor,
+        committer: Committer,
         objects: Objects,
         protected: Protected,
         repair: Repair,
-        milestones: Milestones,
+        setup_replay: SetupReplay,
     ) -> None:
         self.works: list[Work] = []
         self.begun = 0
         self.active: int | None = None  # the loop that the script is in
-        self.skips = Skips(guard)
-        self.carry_over = CarryOver(guard, ledger.cursor, repair.saved_ranks, repair.resized)
-        self._guard = guard
-        self._ledger = ledger
-        self._cursor = ledger.cursor
+        self.skips = Skips(monitor)
+        self.carry_over = LoaderResize(monitor, committer.cursor, repair.saved_ranks, repair.resized)
+        self._monitor = monitor
+        self._committer = committer
+        self._cursor = committer.cursor
         self._objects = objects
         self._protected = protected
         self._repair = repair
-        self._milestones = milestones
+        self._setup_replay = setup_replay
         self._unit: _Unit | None = None
         self._steps_done = 0  # in this loop, in this entry
-        self._spikes = Spikes(guard.schedule.spike_factor) if guard.schedule.spike_factor else None
+        self._spikes = Spikes(monitor.schedule.spike_factor) if monitor.schedule.spike_factor else None
         if self._spikes:
-            ledger.parts.append(self._spikes)
+            committer.parts.append(self._spikes)
 
     @property
     def step(self) -> int:
@@ -86,11 +86,11 @@ class Loops:
         self.begun += 1
         self._note_break()
         if index < cursor.loop:
-            self._milestones.recall_loop_end(index)
+            self._setup_replay.recall_loop_end(index)
             return
         if self._repair.pending:
             self._repair.resume(lambda: self._take_up(count, feed, per_step))
-        self.active, self._guard.page.warm_steps, self._steps_done = index, 0, 0
+        self.active, self._monitor.page.warm_steps, self._steps_done = index, 0, 0
         try:
             if index > cursor.loop:
                 self._start(index, count, feed)
@@ -105,9 +105,9 @@ class Loops:
                         raise UsageError("the job's loops cannot be nested; run them one after the other")
         finally:
             if self.active == index:
-                self.active, self._guard.page.warm_steps = None, -1
-                if self._guard.page.phase == pb.STEP:  # left with `break`; nobody is to wait for this step
-                    self._guard.page.phase = pb.SETUP
+                self.active, self._monitor.page.warm_steps = None, -1
+                if self._monitor.page.phase == pb.STEP:  # left with `break`; nobody is to wait for this step
+                    self._monitor.page.phase = pb.SETUP
 
     @contextlib.contextmanager
     def update(self, values: Sequence[object]) -> Iterator[None]:
@@ -116,16 +116,16 @@ class Loops:
             raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
         if unit.passed:
             raise UsageError("job.update() was called twice in one step; put all changes into one block")
-        if self._guard.drill and unit.is_step and self._guard.drill.before_update():
+        if self._monitor.drill and unit.is_step and self._monitor.drill.before_update():
             values = (math.nan, *values[1:])
         bad_value, scalars = inspect_values(values, self._objects)
         spike = self._spikes.judge(scalars) if self._spikes and unit.is_step else None
-        self._ledger.gate(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
+        self._committer.vote(pb.APPLY_STEP if unit.is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
         unit.passed = True
         yield
         if unit.is_step:
             self._objects.note_step(updated=True)
-        self._cursor.changed_at = self._ledger.mark + 1
+        self._cursor.changed_at = self._committer.commit_index + 1
         self._commit(unit, scalars[0] if scalars else math.nan)
 
     def finish(self) -> None:
@@ -144,7 +144,7 @@ class Loops:
                 )
             self._repair.resume()
         self.skips.note_end(self._cursor.step)
-        self._ledger.roll_call()
+        self._committer.roll_call()
 
     def _take_up(self, count: int, feed: Feed | None, per_step: int) -> None:
         cursor = self._cursor
@@ -152,7 +152,7 @@ class Loops:
         # A script may also count from where it stands, as in job.steps(total - job.step).
         if self._repair.saved_ranks and count not in (cursor.count, cursor.stop_at - position):
             had = wording.count(cursor.count, "epoch" if feed else "step")
-            self._guard.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
+            self._monitor.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
             cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
             cursor.ended &= cursor.finishing or position >= cursor.stop_at
         if self._repair.saved_ranks:
@@ -161,7 +161,7 @@ class Loops:
             if feed:
                 self.carry_over.move(feed, per_step)
         if feed and cursor.length not in (0, feed.length or cursor.length):
-            self._guard.advise(
+            self._monitor.advise(
                 f"an epoch had {cursor.length} batches when the state was saved, and now has {feed.length}"
             )
             cursor.length = feed.length or 0
@@ -170,7 +170,7 @@ class Loops:
 
     def _seek(self, feed: Feed) -> None:
         if feed.replays and feed.position:
-            self._guard.advise(
+            self._monitor.advise(
                 f"the loader ({type(feed.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
                 "batches to find its place; a map-style dataset, torchdata's StatefulDataLoader or Grain avoids that"
             )
@@ -179,42 +179,42 @@ class Loops:
     def _start(self, index: int, count: int, feed: Feed | None) -> None:
         cursor = self._cursor
         length = feed.length if feed else count
-        self._ledger.gate(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works), count)
+        self._committer.vote(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works), count)
         cursor.loop, cursor.finishing, cursor.ended = index, False, False
         cursor.due = [] if index else self._due_after_step()
         cursor.length = (feed and feed.length) or 0
         cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count
-        self._ledger.commit()
+        self._committer.commit()
 
     def _end(self, index: int) -> None:
-        self._ledger.top(pb.LOAD)
-        self._milestones.note_loop_end(index)
-        self._ledger.gate(pb.END_LOOP)
+        self._committer.top(pb.LOAD)
+        self._setup_replay.note_loop_end(index)
+        self._committer.vote(pb.END_LOOP)
         self._cursor.ended = True
-        self._ledger.commit()
-        self._ledger.freeze()
-        self._ledger.top(pb.SETUP)
+        self._committer.commit()
+        self._committer.freeze()
+        self._committer.top(pb.SETUP)
 
     def _step(self, feed: Feed | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
-        self._ledger.top(pb.LOAD)
+        self._committer.top(pb.LOAD)
         cursor, began = self._cursor, time.monotonic()
         batches = feed.take(cursor.epoch, per_step) if feed else []
         if feed and feed.caveat:
-            self._guard.advise(feed.caveat)
+            self._monitor.advise(feed.caveat)
         if feed and not batches:
             is_later_epoch = cursor.epoch > cursor.stop_at - cursor.count
             if is_later_epoch and not feed.position and isinstance(feed.loader, Iterator):
                 raise UsageError("job.batches() got an iterator, which its first epoch has used up; pass the dataset")
             feed.end_epoch()
-            self._ledger.gate(pb.END_EPOCH)
+            self._committer.vote(pb.END_EPOCH)
             cursor.epoch += 1
             cursor.due = [i for i, work in enumerate(self.works) if work.after_epoch and work.after_epoch(cursor.epoch)]
-            self._ledger.commit()
+            self._committer.commit()
             return
         unit = self._unit = _Unit(is_step=True, began=began)
-        self._guard.page.phase, self._guard.page.before_update = pb.STEP, 1
-        if cursor.step not in self._guard.skipped_steps:
-            self._guard.step_begins(cursor.step)
+        self._monitor.page.phase, self._monitor.page.before_update = pb.STEP, 1
+        if cursor.step not in self._monitor.skipped_steps:
+            self._monitor.step_begins(cursor.step)
             unit.ran = not self.skips.passes_over(cursor.step)
         if unit.ran:
             yield cursor.step, batches
@@ -223,16 +223,16 @@ class Loops:
         self._close(unit, pb.SKIP_STEP)
 
     def _do_work(self) -> None:
-        self._ledger.top(pb.WORK)
+        self._committer.top(pb.WORK)
         if self._cursor.due[0] >= len(self.works):
             raise UsageError("the function must make the same job.every() calls each time it is entered")
         unit = self._unit = _Unit(is_step=False, began=time.monotonic())
         self.works[self._cursor.due[0]].run()
         self._close(unit, pb.END_WORK)
 
-    def _close(self, unit: _Unit, ballot_without_update: pb.Ballot) -> None:
+    def _close(self, unit: _Unit, vote_kind_without_update: pb.VoteKind) -> None:
         if not unit.passed:
-            self._ledger.gate(ballot_without_update)
+            self._committer.vote(vote_kind_without_update)
             self._commit(unit, math.nan)
         self._require_whole(unit)
         self._unit = None
@@ -244,22 +244,22 @@ class Loops:
             cursor.due = self._due_after_step()
         else:
             del cursor.due[0]
-        self._ledger.commit()
+        self._committer.commit()
         unit.committed = True
         if unit.is_step:
-            self._guard.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
+            self._monitor.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
             self._steps_done += unit.ran  # the first step that runs is the slow one
-            self._guard.page.warm_steps = max(0, self._steps_done + 1 - self._objects.cold_steps)
-            self._guard.step_committed()
+            self._monitor.page.warm_steps = max(0, self._steps_done + 1 - self._objects.cold_steps)
+            self._monitor.step_committed()
             for oversight in self._objects.oversights():
-                self._guard.advise(oversight)
+                self._monitor.advise(oversight)
 
     def _due_after_step(self) -> list[int]:
         return [i for i, work in enumerate(self.works) if work.after_step and work.after_step(self._cursor.step)]
 
     def _require_whole(self, unit: _Unit) -> None:
         if unit.passed and not unit.committed:
-            self._guard.check()
+            self._monitor.check()
             raise UsageError(
                 "the script caught an exception from the block of job.update(); that state is half-written"
             )
@@ -269,6 +269,6 @@ class Loops:
         if unit := self._unit:
             self._require_whole(unit)
             self._unit = None
-            self._guard.advise(
+            self._monitor.advise(
                 "a loop was left with break or return, which a fault can undo; job.finish() is remembered"
             )

@@ -8,55 +8,55 @@ from rankguard.faults.wording import rank_list
 from rankguard.state.format.local_state import FOLLOWS_DONOR
 from rankguard.worker.audit.replicas import Difference
 from rankguard.worker.local_state.rng import GLOBAL
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 
 _UNDO_COST = "From now on each update first copies the protected state, so that a fault can undo it."
 
 
-def note_draws(guard: Guard, changed: Iterable[str], where: str) -> None:
+def note_draws(monitor: Monitor, changed: Iterable[str], where: str) -> None:
     for leaf in changed:
         if leaf.startswith(GLOBAL):
-            guard.advise(
+            monitor.advise(
                 f"the script draws random numbers from {leaf.removeprefix(GLOBAL)} {where} job.update(); a "
                 "repaired rank does not run that code, so draw them before the block"
             )
 
 
-def note_changes_outside(guard: Guard, before: Mapping[str, object], now: Mapping[str, object]) -> None:
+def note_changes_outside(monitor: Monitor, before: Mapping[str, object], now: Mapping[str, object]) -> None:
     for key, version in before.items():
         if now[key] != version:
-            guard.advise(
+            monitor.advise(
                 f"{key!r} changes outside job.update(); after a fault that change may be made twice or not at "
                 "all, so move it into the block, unless it is set from the step's number before the block"
             )
 
 
-def note_collective(guard: Guard) -> None:
-    guard.advise(f"the block of job.update() runs a collective. {_UNDO_COST} Move it before the block to avoid that.")
+def note_collective(monitor: Monitor) -> None:
+    monitor.advise(f"the block of job.update() runs a collective. {_UNDO_COST} Move it before the block to avoid that.")
 
 
-def note_donation(guard: Guard) -> None:
-    guard.advise(
+def note_donation(monitor: Monitor) -> None:
+    monitor.advise(
         "the step donates protected arrays, so nearly every fault takes the job back to its last snapshot; "
         "set --snapshot_every=1 to lose at most one step, or do not donate them"
     )
 
 
-def note_unequal_object(guard: Guard, key: str) -> None:
-    guard.advise(
+def note_unequal_object(monitor: Monitor, key: str) -> None:
+    monitor.advise(
         f"{key!r} has come to differ between ranks, so audits leave it out, and a repaired rank gets a peer's; "
         "use rankguard.per_rank() or rankguard.per_group()"
     )
 
 
-def note_personal_effect(guard: Guard, changed: Iterable[str]) -> None:
+def note_personal_effect(monitor: Monitor, changed: Iterable[str]) -> None:
     names = [leaf for leaf in changed if leaf != "cursor" and not leaf.startswith(FOLLOWS_DONOR)]
     shown = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""
-    if not guard.rank:  # the names may differ between ranks, and one warning is enough
-        guard.advise(f"the block of job.update() changes state that differs between ranks{shown}. {_UNDO_COST}")
+    if not monitor.rank:  # the names may differ between ranks, and one warning is enough
+        monitor.advise(f"the block of job.update() changes state that differs between ranks{shown}. {_UNDO_COST}")
 
 
-def check_replicas(guard: Guard, differences: Iterable[Difference], compared: Container[str], step: int) -> None:
+def check_replicas(monitor: Monitor, differences: Iterable[Difference], compared: Container[str], step: int) -> None:
     for difference in differences:
         key, first = difference.key, min(difference.digests)
         odd = [rank for rank, digest in difference.digests.items() if digest != difference.digests[first]]
@@ -72,4 +72,4 @@ def check_replicas(guard: Guard, differences: Iterable[Difference], compared: Co
                 "rank's own with rankguard.per_rank(), name the ranks that share it with rankguard.per_group(), or, "
                 "with torch, wrap a model in DistributedDataParallel."
             )
-        guard.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")
+        monitor.advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")

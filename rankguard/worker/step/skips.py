@@ -1,13 +1,13 @@
 """The steps that --skip_steps passes over, and what the log says of them."""
 
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 
 
 class Skips:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self.first_step = 0  # the number that the flag has for the job's step 0
-        self._guard = guard
-        self._ranges = [range(steps.start, steps.stop) for steps in guard.schedule.skip_steps]
+        self._monitor = monitor
+        self._ranges = [range(steps.start, steps.stop) for steps in monitor.schedule.skip_steps]
         self._announced: set[range] = set()
 
     def passes_over(self, step: int) -> bool:
@@ -34,5 +34,5 @@ class Skips:
                 self._say(steps, f"skipped nothing from step {max(step, steps.start)} on: the job ended before it")
 
     def _say(self, steps: range, text: str) -> None:
-        if not self._guard.rank:
-            self._guard.advise(f"--skip_steps={steps.start}:{steps.stop} {text}")
+        if not self._monitor.rank:
+            self._monitor.advise(f"--skip_steps={steps.start}:{steps.stop} {text}")

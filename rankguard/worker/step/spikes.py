@@ -4,7 +4,7 @@ import statistics
 from array import array
 from collections.abc import Sequence
 
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.worker.step.vote import Spiked
 
 _WINDOW = 32
@@ -30,10 +30,10 @@ class Spikes:
             del recent[:-_WINDOW]
         return None
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         leaves.update({f"{_LEAF}{index}": recent.tobytes() for index, recent in self._recent.items()})
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         self._recent = {
             int(name[len(_LEAF) :]): array("d", data) for name, data in leaves.items() if name.startswith(_LEAF)
         }

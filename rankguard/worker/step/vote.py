@@ -1,4 +1,4 @@
-"""The vote at the gate: what each rank says, and what all of them conclude from it."""
+"""The vote at the commit vote: what each rank says, and what all of them conclude from it."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ Exchange = Callable[[Sequence[int]], list[list[int]]]
 
 
 class Vote(NamedTuple):
-    ballot: int
+    vote_kind: int
     length: int = NO_LENGTH  # of the loop that starts
     works: int = 0  # how many job.every() calls came before it
     rounds: int = 0  # its epochs, or steps
@@ -26,8 +26,8 @@ class Vote(NamedTuple):
     last_effect: int = 0  # digest of what the commit before did to rank-local state
     state: int = 0  # digest of the shared state, when that is compared
     spike: int = 0  # the first scalar that is far above its recent ones, counted from 1
-    kin: int = 0  # the name of the ranks whose effects may stand in for this one's
-    orders: int = 0  # errands; only rank 0 is given any
+    same_structure: int = 0  # the name of the ranks whose effects may stand in for this one's
+    orders: int = 0  # between-step actions; only rank 0 is given any
 
 
 class Spiked(NamedTuple):
@@ -45,8 +45,8 @@ def as_int64(digest: int) -> int:
 
 def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike: Spiked | None = None) -> None:
     """Raises on every rank, or on none. `spike` is this rank's."""
-    if len({vote.ballot for vote in votes}) > 1:
-        raise UsageError(disagreement({number: vote.ballot for number, vote in enumerate(votes)}, step))
+    if len({vote.vote_kind for vote in votes}) > 1:
+        raise UsageError(disagreement({number: vote.vote_kind for number, vote in enumerate(votes)}, step))
     if len({vote.length for vote in votes} - {NO_LENGTH}) > 1:
         lengths = by_rank({number: f"with {vote.length}" for number, vote in enumerate(votes)})
         raise UsageError(

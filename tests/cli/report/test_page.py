@@ -82,10 +82,10 @@ def test_a_fifth_of_a_second_shows_in_three_days_and_opens_into_its_stages(tmp_p
 
 def test_dragging_zooms_in(tmp_path, visit):
     page = visit(Logbook().launch().train(100).fault().recover().train(800).fault("user").recover().write(tmp_path))
-    mark = page.locator("svg .mark.exit").bounding_box()
-    page.mouse.move(mark["x"] - 40, mark["y"])
+    commit_index = page.locator("svg .mark.exit").bounding_box()
+    page.mouse.move(commit_index["x"] - 40, commit_index["y"])
     page.mouse.down()
-    page.mouse.move(mark["x"] + 200, mark["y"])
+    page.mouse.move(commit_index["x"] + 200, commit_index["y"])
     page.mouse.up()
     expect(page.locator("svg .mark")).to_have_class(["mark exit"])
 

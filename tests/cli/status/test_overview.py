@@ -3,18 +3,18 @@
 import json
 
 import pytest
-from core.test_scenarios import Player
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+from supervisor.test_scenarios import Player
 
 from rankguard.cli.status.from_controller import from_overview
 from rankguard.cli.status.text import lines_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MAX_RANKS, PROTOCOL
 from rankguard.supervisor.cluster.outbox import Outbox
-from rankguard.supervisor.job.incident_history import MOST_CULPRITS, Annals
+from rankguard.supervisor.job.incident_history import MOST_CULPRITS, IncidentRecorder
 from rankguard.supervisor.job.recovery_round import Goodput
-from rankguard.supervisor.job.step_stats import Pace
+from rankguard.supervisor.job.step_stats import StepTracker
 from rankguard.supervisor.service.metrics import metrics_of
 
 EPOCH = 1_800_000_000.0
@@ -31,7 +31,7 @@ def picture_of(player, rows=MAX_RANKS):
     return from_overview(player.core.describe(EPOCH, rows), with_stacks=False)
 
 
-def oddities(player):
+def anomalies(player):
     return [(group.unusual, group.ranks) for group in picture_of(player).groups if group.unusual]
 
 
@@ -49,21 +49,21 @@ def progress_in(orders):
 
 
 def test_progress_has_the_means_since_the_last_and_no_loss_that_is_not_finite():
-    pace = Pace(outbox := Outbox(), Goodput())
+    step_stats = StepTracker(outbox := Outbox(), Goodput())
     for values in ([1.0, 3.0], [], [1.0, float("nan")], [float("inf")], [5.0]):
-        pace.note([pb.StepReport(step=7 + n, seconds=n + 1, value=value) for n, value in enumerate(values)], 0)
-        pace.announce(0)
+        step_stats.note([pb.StepReport(step=7 + n, seconds=n + 1, value=value) for n, value in enumerate(values)], 0)
+        step_stats.announce(0)
     told = [(event["step"], event["step_seconds"], event["loss"]) for event in progress_in(outbox.take())]
     assert told == [(9, 1.5, 2.0), (9, 1.5, None), (8, 1, None), (8, 1, 5.0)]
 
 
 def test_progress_comes_at_every_tick_at_first_and_once_a_minute_in_the_end():
     (goodput := Goodput()).resume(0)
-    pace, times = Pace(Outbox(), goodput), []
+    step_stats, times = StepTracker(Outbox(), goodput), []
     for tick in range(1, 4 * 7200):
-        pace.note([pb.StepReport(step=tick)], now := tick / 4)
-        if pace.is_due(now):
-            pace.announce(now)
+        step_stats.note([pb.StepReport(step=tick)], now := tick / 4)
+        if step_stats.is_due(now):
+            step_stats.announce(now)
             times.append(now)
     assert times[19] == 5 and times[-1] - times[-2] == 60 and len(times) < 400
 
@@ -76,10 +76,10 @@ def test_progress_is_written_before_a_fault_and_the_end_and_counts_each_step_onc
     assert samples_of(player)["step_duration_seconds_count",] == 9
 
 
-def test_in_a_crowd_progress_goes_to_one_host_and_with_no_memo():
+def test_in_a_crowd_progress_goes_to_one_host_and_with_no_controller_state():
     hosts = ",".join(f"h{n}" for n in range(70))
     player = played(f"job ranks=70 hosts={hosts}", "wait 1s", "train to step 5", "wait 1s")
-    assert [(order.notice.event, order.agents) for order in player.orders if not order.HasField("errands")] == [
+    assert [(order.notice.event, order.agents) for order in player.orders if not order.HasField("actions")] == [
         ("progress", ["h0"])
     ]
 
@@ -111,8 +111,8 @@ def test_the_state_follows_the_job():
     ("lines", "expected"),
     [
         (["idle 5s"], []),
-        (["ranks 0,1,3 show GATE", "wait 1s"], []),
-        (["ranks 0,1,3 show GATE", "idle 3s"], [("awaited", [2])]),
+        (["ranks 0,1,3 show VOTE", "wait 1s"], []),
+        (["ranks 0,1,3 show VOTE", "idle 3s"], [("awaited", [2])]),
         (["idle 2s silent=1"], [("frozen", [1])]),
         (["host b vanishes", "wait 2.2s"], [("host_silent", [2, 3])]),
         (["rank 1 exits SIGKILL", "recover"], [("faulted", [1])]),
@@ -124,7 +124,7 @@ def test_the_state_follows_the_job():
     ],
 )
 def test_ranks_that_stand_out(lines, expected):
-    assert oddities(played("job ranks=4 hosts=a,b", "train to step 5", *lines)) == expected
+    assert anomalies(played("job ranks=4 hosts=a,b", "train to step 5", *lines)) == expected
 
 
 def test_a_straggler_is_one_only_while_it_is_slow():
@@ -139,10 +139,10 @@ def test_a_straggler_is_one_only_while_it_is_slow():
             player.play("wait 1s")
 
     train(3, share=80)
-    assert oddities(player) == [("straggler", [1])]
+    assert anomalies(player) == [("straggler", [1])]
     assert samples_of(player)["straggler_slowdown_ratio", "host", "1"] == 4
     train(1, share=20)
-    assert oddities(player) == []
+    assert anomalies(player) == []
 
 
 def test_the_time_of_a_hang_is_lost():
@@ -181,13 +181,13 @@ def test_a_restart_of_all_ranks_ends_an_incident():
     assert [(incident.rank, incident.source) for incident in picture.incidents] == [(1, "restart")]
 
 
-def test_the_annals_stay_small_and_keep_the_worst_host():
-    annals = Annals()
+def test_the_incident_history_stay_small_and_keep_the_worst_host():
+    incident_history = IncidentRecorder()
     for rank in [7, 7, *range(1000)]:
         fault = {"kind": "exit", "rank": rank, "host": f"node{rank}", "step": 1, "message": "x" * 5000}
         for event, fields in (("fault", fault), ("recovered", {"source": "own", "seconds": 1, "steps_lost": 0})):
-            annals.note_order(pb.Order(notice=pb.Notice(event=event, fields_json=json.dumps(fields))), 0)
-    record = annals.moved_by(0)
+            incident_history.note_order(pb.Order(notice=pb.Notice(event=event, fields_json=json.dumps(fields))), 0)
+    record = incident_history.moved_by(0)
     assert (record.faults["exit"], record.host_faults["node7"], len(record.host_faults)) == (1002, 3, MOST_CULPRITS)
     assert record.ByteSize() < 4000
 
@@ -206,9 +206,9 @@ def test_8192_ranks_fit_one_screen_and_add_no_series():
         for rank in range(8 * hosts):
             report(rank, started={})
             orders = report(rank, ready={})
-        while recall := next((order.recall for order in orders if order.HasField("recall")), None):
+        while list_saved := next((order.list_saved for order in orders if order.HasField("list_saved")), None):
             for node in range(hosts):
-                orders = player.core.handle(pb.AgentMessage(recalled={"serial": recall.serial}), 0, str(node))
+                orders = player.core.handle(pb.AgentMessage(saved_list={"serial": list_saved.serial}), 0, str(node))
         for rank in range(8 * hosts):
             report(rank, reached={"stage": pb.RESUME})
         report(8 * hosts - 5, exited=pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="was killed")))

@@ -12,15 +12,15 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from rankguard import UsageError
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import Page
+from rankguard.proto.status_page import StatusPage
 from rankguard.state.format.local_state import BATCHING, for_another_size
 from rankguard.worker.frameworks.torch.adapter import Torch
 from rankguard.worker.frameworks.torch.rng import torch_generator
 from rankguard.worker.frameworks.torch.state.tensors import Tensors
 from rankguard.worker.local_state.loader_position import plain_feed
-from rankguard.worker.local_state.loader_resize import CarryOver
+from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.local_state.rng import global_generators
-from rankguard.worker.monitor.base import Guard
+from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.cursor import Cursor
 
 KEY = "loader 0"
@@ -34,15 +34,17 @@ class Launch:
         self.per_step, self.log = per_step, []
         self.feeds = [feed_of(make(ranks, rank)) for rank in range(ranks)]
         self.length = self.feeds[0].length or 0
-        guard = Guard(0, Page())
-        guard.schedule, guard.advise = pb.Schedule(restart_epoch=restart), self.log.append
+        monitor = Monitor(0, StatusPage())
+        monitor.schedule, monitor.advise = pb.Schedule(restart_epoch=restart), self.log.append
         for rank, feed in enumerate(self.feeds if earlier else ()):
             resized = ranks != len(earlier.feeds)
             earlier.feeds[0 if resized else rank].save(leaves := {})
             if old_format:
                 del leaves[KEY + BATCHING]
             feed.load(for_another_size(leaves) if resized else leaves)
-            CarryOver(guard, Cursor(epoch=1, length=earlier.length), len(earlier.feeds), resized).move(feed, per_step)
+            LoaderResize(monitor, Cursor(epoch=1, length=earlier.length), len(earlier.feeds), resized).move(
+                feed, per_step
+            )
             feed.seek(1)
 
     def steps(self, count=None):

@@ -6,53 +6,63 @@ import pytest
 
 from rankguard.state.format.local_state import apply_effect, effect_between, effect_digest
 from rankguard.state.memory import local_buffers as slots_module
-from rankguard.state.memory.files import new_slot_files
-from rankguard.state.memory.local_buffers import Moment, Slots
+from rankguard.state.memory.files import new_local_buffer_files
+from rankguard.state.memory.local_buffers import LocalBuffers, Moment
 from rankguard.worker.local_state.rng import global_generators
 
 
 @pytest.fixture
 def memory():
-    fds = new_slot_files()
+    fds = new_local_buffer_files()
     yield fds
     for fd in fds:
         os.close(fd)
 
 
-def leaves_at(mark, moment):
-    return {"state": f"{mark} {moment}".encode() * (50 + mark), "empty": b""}
+def leaves_at(commit_index, moment):
+    return {"state": f"{commit_index} {moment}".encode() * (50 + commit_index), "empty": b""}
 
 
 @pytest.mark.parametrize("share", [0.0, 0.05, 0.5, 0.99])
-def test_a_kill_in_any_write_spoils_no_mark_that_may_be_needed(memory, monkeypatch, share):
+def test_a_kill_in_any_write_spoils_no_commit_that_may_be_needed(memory, monkeypatch, share):
     write_at, whole = slots_module.write_at, {}
-    for mark in range(1, 9):
+    for commit_index in range(1, 9):
         for moment in Moment:
             with monkeypatch.context() as patch:
                 patch.setattr(
                     slots_module, "write_at", lambda fd, data, at: write_at(fd, data[: int(share * len(data))], at)
                 )
-                Slots(memory).write(mark, moment, {"state": os.urandom(900)})
-            successor = Slots(memory)
+                LocalBuffers(memory).write(commit_index, moment, {"state": os.urandom(900)})
+            successor = LocalBuffers(memory)
             for recent in sorted(whole)[-3:]:
                 assert successor.read(recent) == (whole[recent], leaves_at(recent, whole[recent]))
-            successor.write(mark, moment, leaves_at(mark, moment))
-            whole[mark] = moment
+            successor.write(commit_index, moment, leaves_at(commit_index, moment))
+            whole[commit_index] = moment
 
 
 def test_a_step_that_is_redone_replaces_its_first_try(memory):
-    slots = Slots(memory)
-    for mark, moment in [(1, Moment.TOP), (2, Moment.VOTE), (2, Moment.COMMIT), (1, Moment.TOP), (2, Moment.VOTE)]:
-        slots.write(mark, moment, leaves_at(mark, moment))
-    assert Slots(memory).scan() == {1: Moment.TOP, 2: Moment.VOTE}
+    local_buffers = LocalBuffers(memory)
+    for commit_index, moment in [
+        (1, Moment.TOP),
+        (2, Moment.VOTE),
+        (2, Moment.COMMIT),
+        (1, Moment.TOP),
+        (2, Moment.VOTE),
+    ]:
+        local_buffers.write(commit_index, moment, leaves_at(commit_index, moment))
+    assert LocalBuffers(memory).scan() == {1: Moment.TOP, 2: Moment.VOTE}
 
 
-def test_milestones_outlast_the_marks(memory):
-    slots = Slots(memory)
-    slots.write_milestone(3, {"a": b"b"})
-    slots.write(1, Moment.TOP, {})
-    slots.forget_marks()
-    assert (slots.scan(), slots.read_milestone(3), slots.read_milestone(2)) == ({}, {"a": b"b"}, None)
+def test_milestones_outlast_the_commits(memory):
+    local_buffers = LocalBuffers(memory)
+    local_buffers.write_milestone(3, {"a": b"b"})
+    local_buffers.write(1, Moment.TOP, {})
+    local_buffers.forget_commits()
+    assert (local_buffers.scan(), local_buffers.read_milestone(3), local_buffers.read_milestone(2)) == (
+        {},
+        {"a": b"b"},
+        None,
+    )
 
 
 def test_an_effect_that_copies_a_ranks_own_leaf_carries_over():

@@ -28,8 +28,8 @@ class Reading:
     needs_framework: bool = True
     frameworks: tuple[str, ...] = ("torch",)  # with their libraries, as the script and its modules import them
     tunes_compiler: bool = False  # torch._dynamo reads its variables on import, long after `import torch`
-    presets: dict[str, str] = field(default_factory=dict)  # set before any import, so the template can have them too
-    unforeseeable: str = ""  # why no template can be right for this script
+    presets: dict[str, str] = field(default_factory=dict)  # set before any import, so the fork server can have them too
+    unforeseeable: str = ""  # why no fork server can be right for this script
 
 
 def read_task(task: Task, variables_set: Collection[str], preloaded: list[str]) -> Reading:

@@ -32,7 +32,7 @@ class TorchGroup:
         self._uses_nccl = self.aborts_silently = "nccl" in self._backend
         self._nccl_abort: threading.Thread | None = None
         self.device = _claim_device() if self._uses_nccl else torch.device("cpu")
-        self._lock = threading.Lock()  # the side thread must never hold the last reference to a group
+        self._lock = threading.Lock()  # the monitor thread must never hold the last reference to a group
         self._store: dist.Store | None = None
         self._rendezvous: Rendezvous | None = None
         self._held: list[dist.ProcessGroup] = []

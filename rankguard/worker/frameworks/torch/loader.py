@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import Arrays, Packed, pack, unpack
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.rng import any_generator, torch_generator
@@ -84,12 +84,12 @@ class LoaderFeed(Feed):
             self._restart_from = dict(self._latest)
         return batches
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         super().save(leaves)
         leaves[f"{self._key}/birth"], leaves[f"{self._key}/seeder"] = self._birth, self._seeder
         leaves.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         super().load(leaves)
         self._birth, self._seeder = (leaves.get(f"{self._key}/{name}", b"") for name in ("birth", "seeder"))
         found = ((worker, leaves.get(f"{self._key}/worker {worker}")) for worker in range(self._workers))
@@ -103,7 +103,7 @@ class LoaderFeed(Feed):
             vars(self.loader)[private.PERSISTENT_ITERATOR] = None
         self._running = None
 
-    def _shared_draws(self) -> Leaves:
+    def _shared_draws(self) -> LocalState:
         return {name: state for name, state in self._generators.states().items() if name.startswith(GLOBAL)}
 
     def _took_batch(self) -> None:
@@ -161,8 +161,8 @@ class LoaderFeed(Feed):
 
     def _unwrapped(self, iterator: Iterator[Any]) -> Iterator[Any]:
         # Not a `for` loop: that would call iter() on it, and a subclass may restart there.
-        while (parcel := next(iterator, None)) is not None:
-            batch, worker, states = parcel
+        while (delivery := next(iterator, None)) is not None:
+            batch, worker, states = delivery
             self._latest[worker] = states
             yield batch
 

@@ -54,7 +54,7 @@ def waits_in(frame: FrameType) -> bool:
 
 
 def start_abort() -> threading.Thread:
-    """In a thread of its own: the abort may wait for other ranks, or hang, and the side thread must not."""
+    """In a thread of its own: the abort may wait for other ranks, or hang, and the monitor thread must not."""
 
     def abort() -> None:
         # If it fails, the main thread stays stuck, and this process is replaced without blame.

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rankguard.state.format.local_state import Leaves
+from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
 
 
@@ -35,11 +35,11 @@ class Wrapper:
         if self._in_first_pass:
             self._hooks.append(ddp.register_forward_pre_hook(self._between_passes))
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         leaves[f"{self.leaf}/buckets"] = self._layout
         leaves[f"{self.leaf}/syncs buffers"] = bytes([self.ddp.require_forward_param_sync])
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         if syncs := leaves.get(f"{self.leaf}/syncs buffers"):
             self.ddp.require_forward_param_sync = bool(syncs[0])
             self._loaded = leaves[f"{self.leaf}/buckets"]

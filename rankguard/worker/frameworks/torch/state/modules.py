@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import BUFFER, FOLLOWS_DONOR, MODES, Leaves
+from rankguard.state.format.local_state import BUFFER, FOLLOWS_DONOR, MODES, LocalState
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.meshes import is_spread, local
 from rankguard.worker.frameworks.torch.state.tensors import Tensors, copy_into
@@ -40,14 +40,14 @@ class Buffers:
             if buffer is not None
         }
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         for leaf, modules in self._by_kind():
             leaves[leaf] = bytes(module.training for module in modules)
         for module, path in self._modules.items():
             for name, buffer in private.own_buffers(module).items():
                 leaves[path + name] = self._tensors.to_leaf(buffer if buffer is None else local(buffer))
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         for leaf, modules in self._by_kind():
             for module, training in zip(modules, leaves.get(leaf, b""), strict=False):
                 module.training = bool(training)
@@ -82,14 +82,14 @@ class Gradients:
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         self._parameters.update((id(parameter), parameter) for parameter in parameters)
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         parameters = self._parameters.values()
         leaves[_FLAGS] = bytes(_TRAINS * p.requires_grad + _HAS_GRADIENT * (p.grad is not None) for p in parameters)
         for index, parameter in enumerate(parameters if self._carried else ()):
             if index in self._carried:
                 leaves[f"gradient {index}"] = self._tensors.to_leaf(parameter.grad)
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         self._carried = {index for index in range(len(self._parameters)) if f"gradient {index}" in leaves}
         for index, (parameter, flags) in enumerate(zip(self._parameters.values(), leaves[_FLAGS], strict=False)):
             parameter.requires_grad_(bool(flags & _TRAINS))

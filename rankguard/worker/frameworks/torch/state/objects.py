@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankguard.state.format.local_state import Leaves, Part
+from rankguard.state.format.local_state import LocalState, LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed, unpack
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
@@ -24,7 +24,7 @@ from rankguard.worker.frameworks.torch.state.meshes import is_spread
 from rankguard.worker.frameworks.torch.state.modules import Buffers, Gradients
 from rankguard.worker.frameworks.torch.state.optimizers import read_optimizer, write_optimizer
 from rankguard.worker.frameworks.torch.state.replica_groups import (
-    Holders,
+    ReplicaGroups,
     is_zero,
     parameters_of,
     ranks_in,
@@ -43,7 +43,7 @@ class TorchObjects(Tensors):
         self._buffers = Buffers(self)
         self._gradients = Gradients(self)
         self._adopted: list[object] = []
-        self._holders = Holders()
+        self._holders = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._new_wrappers: list[DistributedDataParallel] = []
         self._wrappers: list[Wrapper] = []
@@ -125,7 +125,7 @@ class TorchObjects(Tensors):
 
     def write(self, value: Any, state: Packed) -> None:
         if isinstance(value, nn.Module):
-            whole = value.state_dict()  # has the buffers, and the version marks that loading consults
+            whole = value.state_dict()  # has the buffers, and the version commit indices that loading consults
             extra_state = any(key.endswith("_extra_state") for key in whole)  # which the module would keep
             whole.update(unpack(state, self, share=not extra_state))
             value.load_state_dict(whole)
@@ -142,11 +142,11 @@ class TorchObjects(Tensors):
 
     # Rank-local state
 
-    def save(self, leaves: Leaves) -> None:
+    def save(self, leaves: LocalState) -> None:
         for part in self._parts():
             part.save(leaves)
 
-    def load(self, leaves: Leaves) -> None:
+    def load(self, leaves: LocalState) -> None:
         self._find_wrappers()
         for part in self._parts():
             part.load(leaves)
@@ -193,7 +193,7 @@ class TorchObjects(Tensors):
                 private.forget_unscaling(value)
         torch.set_grad_enabled(self._grad_enabled)
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LocalStateOwner]:
         return [self._buffers, self._gradients, *self._wrappers]
 
     def _watch(self, key: str, module: nn.Module) -> None:

@@ -58,7 +58,7 @@ def ranks_in(group: Any) -> Ranks:
     return ranks_of(ranks, size)
 
 
-class Holders:
+class ReplicaGroups:
     def __init__(self) -> None:
         self._declared: dict[int, Ranks] = {}  # by parameter
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from rankguard.state.format.device_buffer import Afar, Raw
+from rankguard.state.format.device_buffer import DeviceBuffer, Raw
 
 DEVICE_TYPES = ("cuda",)
 SLAB_BYTES = 16 << 20  # torch rounds pinned blocks up to a power of two, and keeps them
 
 
-class OnDevice(Afar):
+class OnDevice(DeviceBuffer):
     def __init__(self, flat: torch.Tensor) -> None:
         self.flat, self.reader = flat, _reader_for(flat.device)
 

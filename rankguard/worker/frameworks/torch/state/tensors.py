@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankguard.state.format.device_buffer import Afar, fetched
+from rankguard.state.format.device_buffer import DeviceBuffer, fetched
 from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import Raw, Unpackable
 from rankguard.worker.frameworks.torch import private
@@ -23,7 +23,7 @@ class Tensors:
         self._device = device
         self.meshes = Meshes()
 
-    def to_raw(self, value: object) -> tuple[Any, Raw | Afar] | None:
+    def to_raw(self, value: object) -> tuple[Any, Raw | DeviceBuffer] | None:
         if isinstance(value, torch.dtype):
             return {"dtype": _name(value)}, _NOTHING
         if isinstance(value, torch.device):
