@@ -66,7 +66,7 @@ def the_first_to_complain_is_blamed(patch):
 
 
 def a_new_host_starts_no_ranks(patch):
-    patch.setattr(HostReplacement, "note_seated", lambda *_: None)
+    patch.setattr(HostReplacement, "note_assigned", lambda *_: None)
 
 
 BUGS = {

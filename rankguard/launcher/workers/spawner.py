@@ -92,7 +92,7 @@ class Spawner:
         # Python notes at its start whether its streams can seek, and a worker's are pipes.
         reader, writer = os.pipe()
         self._fork_server = self._start(
-            "template", {1: writer, 2: writer, worker_main.LOG_FD: self._job_log.scheduler_fd}
+            "fork_server", {1: writer, 2: writer, worker_main.LOG_FD: self._job_log.scheduler_fd}
         ).link
         os.close(reader)
         os.close(writer)
@@ -131,7 +131,7 @@ class Spawner:
             ours.close()
             if reply:
                 raise UsageError(reply.error)
-            return self._start("bootstrap", dict.fromkeys((1, 2), self._job_log.scheduler_fd))
+            return self._start("worker_main", dict.fromkeys((1, 2), self._job_log.scheduler_fd))
 
     async def _ask(self, request: pb.ForkServerRequest, *fds: int) -> pb.ForkServerReply | None:
         """None if there is no fork server."""

@@ -11,7 +11,7 @@ import struct
 import time
 from typing import Literal, Protocol
 
-from rankguard.worker.comm import native
+from rankguard.worker.system import native
 
 _DRAIN_SECONDS = 0.2  # for gloo to notice the cut, and close the sockets
 _SEQUENCE_NUMBER = struct.Struct("n")

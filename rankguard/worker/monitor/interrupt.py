@@ -10,7 +10,7 @@ from types import FrameType
 
 from rankguard.faults.classify import PACKAGE_PATH
 from rankguard.worker.monitor.base import Interrupted
-from rankguard.worker.monitor.stacks import main_frame
+from rankguard.worker.system.stacks import main_frame
 
 # A real-time signal: no script or scheduler uses it, and it wakes a sleeping thread.
 _SIGNAL = signal.SIGRTMIN + 7

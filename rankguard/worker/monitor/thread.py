@@ -21,9 +21,9 @@ from rankguard.worker.monitor.base import Hold, Interrupted, Monitor
 from rankguard.worker.monitor.busy_sampler import BusySampler
 from rankguard.worker.monitor.deferred_signals import DeferredSignals
 from rankguard.worker.monitor.interrupt import Interrupter
-from rankguard.worker.monitor.stacks import main_frame
 from rankguard.worker.monitor.time_limits import TimeLimits
 from rankguard.worker.step.vote import PeerBadResult
+from rankguard.worker.system.stacks import main_frame
 
 # Seconds after a stop order.
 _UPDATE_GRACE = 0.1  # before collectives are aborted under an update, which may be about to end

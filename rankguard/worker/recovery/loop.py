@@ -18,7 +18,6 @@ from rankguard.state.memory.files import ArenaLink
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.attempt import Attempt, Process
 from rankguard.worker.callbacks import Callback, Hooks, Incident
-from rankguard.worker.comm import native
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.comm.peers import Peers, listen_on
 from rankguard.worker.frameworks.interface import Framework, Rendezvous
@@ -31,6 +30,7 @@ from rankguard.worker.monitor.thread import MonitorThread, wait_to_be_ended
 from rankguard.worker.recovery import state_transfer
 from rankguard.worker.recovery.repair import Source
 from rankguard.worker.step.between_steps import ActionContext, ActionRunner
+from rankguard.worker.system import native
 
 R = TypeVar("R")
 

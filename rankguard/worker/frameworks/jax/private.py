@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from rankguard.worker.comm.gloo_abort import Kind
-from rankguard.worker.comm.native import Memory
+from rankguard.worker.system.native import Memory
 
 _NAMES = {
     "service": "jaxlib._jax:get_distributed_runtime_service",

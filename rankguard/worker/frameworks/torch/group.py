@@ -17,7 +17,7 @@ from rankguard.worker.comm.gloo_abort import GlooStopper
 from rankguard.worker.frameworks.interface import Rendezvous
 from rankguard.worker.frameworks.torch import nccl, private
 from rankguard.worker.frameworks.torch.store import cut_store, open_store
-from rankguard.worker.monitor.stacks import main_frame
+from rankguard.worker.system.stacks import main_frame
 
 _TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to blame
 

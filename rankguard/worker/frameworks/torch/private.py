@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 from rankguard.worker.comm.gloo_abort import Kind
-from rankguard.worker.comm.native import Memory
+from rankguard.worker.system.native import Memory
 
 # ---- Process groups ----
 

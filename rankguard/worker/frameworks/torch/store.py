@@ -6,8 +6,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rankguard.worker.comm import native
 from rankguard.worker.frameworks.interface import Rendezvous
+from rankguard.worker.system import native
 
 _ATTEMPT = timedelta(seconds=5)
 

@@ -53,7 +53,7 @@ def test_a_shutdown_fails_every_wait_on_the_client(tmp_path):
 
 def test_a_client_ends_its_process_when_its_connection_breaks_which_is_why_there_is_a_relay(tmp_path):
     source = """
-        from rankguard.worker.comm import native
+        from rankguard.worker.system import native
         while True:  # until its long poll is under way
             for fd, inode in native.sockets():
                 native.on_socket(fd, inode, lambda sock: sock.shutdown(socket.SHUT_RDWR))

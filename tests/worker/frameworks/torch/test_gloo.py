@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from launching import wait_for
 
-from rankguard.worker.comm import native
 from rankguard.worker.comm.gloo_abort import GlooStopper
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.system import native
 
 TIMEOUT = timedelta(seconds=200)
 SO_MAX_PACING_RATE = 47

@@ -4,7 +4,7 @@ import sys
 # Freeing a threading.local takes the lock that sys._current_frames() holds, and making a frame starts a collection.
 SCRIPT = """
 import gc, threading
-from rankguard.worker.monitor.stacks import main_frame
+from rankguard.worker.system.stacks import main_frame
 
 class Cycle:
     def __init__(self):

@@ -1,0 +1,1 @@
+"""This process as the operating system and the interpreter show it."""
