@@ -53,7 +53,7 @@ spec:
             - --log_dir=/data/$(JOB_NAME)/logs
             - --shutdown_timeout=100
             - --cluster_time_out=1800 # a new pod may be held back for minutes, and must then pull the image
-            # - --encrypt_state # for a network that others can read; docs/hosts.md has its cost
+            # - --encrypt_state # for a network that others can read; docs/security.md has its cost
             - examples/gpt.py
           env:
             - name: JOB_NAME

@@ -82,7 +82,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("controller", OURS, "HOST:PORT", v.endpoint,
              "Where `rankguard controller` runs. No host then starts one.", otherwise="MS_TFT_IP and MS_TFT_PORT"),
         Flag("encrypt_state", OURS, "", v.switch,
-             "Encrypts state on its way to a buddy or a repaired rank, [at a cost](hosts.md#encrypting-state).",
+             "Encrypts state on its way to a buddy or a repaired rank, [at a cost](security.md#encrypting-state).",
              variable="RANKGUARD_ENCRYPT_STATE"),
         Flag("tls_cert", OURS, "FILE", v.path,
              "A certificate in PEM for the controller, in place of the one made from the token.",
