@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rankguard.errors import Corruption, Unattributed, UsageError
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.table import ROWS, UNKNOWN, Row
 from rankguard.proto import control_pb2 as pb
 
@@ -28,14 +29,16 @@ def match(texts: Iterable[str]) -> Row | None:
 
 def from_exception(error: BaseException) -> pb.Fault:
     if isinstance(error, UsageError):
-        return pb.Fault(kind="user", message=clip(str(error), 2000), details=_user_stack(error), final=True)
+        return pb.Fault(kind=FaultKind.USER, message=clip(str(error), 2000), details=_user_stack(error), final=True)
     if isinstance(error, SystemExit):
         code = error.code if isinstance(error.code, int) else f"1, after printing: {error.code}"
-        return fault_from(Row("exit", (), sticky=True), f"exited with code {code}", _user_stack(error))
+        return fault_from(Row(FaultKind.EXIT, (), sticky=True), f"exited with code {code}", _user_stack(error))
     if isinstance(error, Corruption):
-        return pb.Fault(kind="result", message=clip(str(error), 2000), bad_state=True, anonymous=error.anonymous)
+        return pb.Fault(
+            kind=FaultKind.RESULT, message=clip(str(error), 2000), bad_state=True, anonymous=error.anonymous
+        )
     if isinstance(error, Unattributed):
-        return pb.Fault(kind="result", message=str(error), details=_user_stack(error), anonymous=True)
+        return pb.Fault(kind=FaultKind.RESULT, message=str(error), details=_user_stack(error), anonymous=True)
     row, texts = _row_of(error)
     telling = next((text for text in texts if row.fragments and row.pattern.search(text)), texts[-1])
     return fault_from(row, telling, _user_traceback(error), type(error).__name__)
@@ -46,7 +49,7 @@ def harms_process(error: BaseException) -> bool:
     if isinstance(error, UsageError | SystemExit | Corruption | Unattributed):
         return isinstance(error, SystemExit)
     row, _ = _row_of(error)
-    return row.sticky or row.kind == "device"
+    return row.sticky or row.kind == FaultKind.DEVICE
 
 
 def _row_of(error: BaseException) -> tuple[Row, list[str]]:

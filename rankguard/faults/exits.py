@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
 from rankguard.faults.classify import PACKAGE_PATH, fault_from, match, signal_name, without_loader_frames
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.table import UNKNOWN, Row
 from rankguard.proto import control_pb2 as pb
 
-_EXIT = Row("exit", ())
-_ABORT = Row("exit", (), secondary=True)  # libraries abort when a peer is lost
-_OUT_OF_MEMORY = Row("memory", (), "raise the job's memory limit, or use a smaller batch or fewer loader workers")
+_EXIT = Row(FaultKind.EXIT, ())
+_ABORT = Row(FaultKind.EXIT, (), secondary=True)  # libraries abort when a peer is lost
+_OUT_OF_MEMORY = Row(
+    FaultKind.MEMORY, (), "raise the job's memory limit, or use a smaller batch or fewer loader workers"
+)
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: "if nobody killed it, look for the out-of-memory killer in the kernel log",
     signal.SIGBUS: "shared memory may be full, or a mapped file was truncated",
@@ -20,7 +23,9 @@ _THROUGH_A_SHELL = {128 + number: number for number in (signal.SIGKILL, signal.S
 _LAST_LINES = 10
 _MESSAGE_LINES = 8  # beyond that, what follows an exception may be other output
 _OUTERMOST = re.compile(r", in (<module>|_run_module_as_main)$")
-_LOADER_DIED = Row("user", (), "a loader's worker process has probably died, most often for lack of host memory")
+_LOADER_DIED = Row(
+    FaultKind.USER, (), "a loader's worker process has probably died, most often for lack of host memory"
+)
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # added by torch's excepthook
 _GROUP_MARGIN = re.compile(r"^  [|+] ")  # of an ExceptionGroup
 _NOISE = re.compile(r"(\[rank\d+\]:)?\[[WI]\d+ |\S+:\d+: \w*Warning: |  warnings\.warn\(|\S+: line \d+: +\d+ [A-Z]")
@@ -62,13 +67,17 @@ def from_exit(code: int, stderr: Sequence[str], stdout: Sequence[str] = ()) -> p
         return fault_from(_EXIT, f"exited with code {code}", "\n".join(last))
     # A script may catch its errors, print them and exit.
     known = match([*reversed(said[-3:]), *reversed(stdout[-3:])])
-    row = known if known and known.kind == "communication" else Row("exit", (), known.hint if known else "")
+    row = (
+        known
+        if known and known.kind == FaultKind.COMMUNICATION
+        else Row(FaultKind.EXIT, (), known.hint if known else "")
+    )
     return fault_from(row, f"exited with code {code}, after printing: {last[-1]}", "\n".join(last))
 
 
 def _from_signal(number: int, message: str, stderr: list[str]) -> pb.Fault:
     if number == signal.SIGKILL:
-        return fault_from(Row("exit", (), _SIGNAL_HINTS[number]), message)
+        return fault_from(Row(FaultKind.EXIT, (), _SIGNAL_HINTS[number]), message)
     dumps = [index for index, line in enumerate(stderr) if line.startswith(_CRASH_DUMP)]
     before, dump = (stderr[: dumps[-1]], stderr[dumps[-1] :]) if dumps else (stderr, [])
     current = list(dropwhile(lambda line: not line.startswith(("Current thread", "Stack (")), dump))
@@ -76,7 +85,7 @@ def _from_signal(number: int, message: str, stderr: list[str]) -> pb.Fault:
     stack = current[:1] + list(frames)[:_LAST_LINES]
     details = "\n".join(before[-4:] + stack if stack else before[-_LAST_LINES:])
     if number != signal.SIGABRT:
-        return fault_from(Row("exit", (), _SIGNAL_HINTS.get(number, "")), message, details)
+        return fault_from(Row(FaultKind.EXIT, (), _SIGNAL_HINTS.get(number, "")), message, details)
     thrown = [index for index, line in enumerate(before) if "what():" in line]
     words = "\n".join(before[thrown[-1] :]).partition("what():")[2] if thrown else "".join(before[-1:])
     row = match([words, *reversed(before[-_LAST_LINES:])])

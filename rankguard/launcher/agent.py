@@ -37,6 +37,7 @@ from rankguard.launcher.workers.spawner import Spawner
 from rankguard.launcher.workers.stack_probe import group_by_stack
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import PROTOCOL, RESUMABLE, SIGNALLED
+from rankguard.proto.events import JobEndedEvent, JobStartedEvent
 from rankguard.proto.security.keys import derive_keys
 from rankguard.proto.security.session import peer_secret
 from rankguard.state.disk.lock import FolderLock
@@ -169,11 +170,8 @@ class Agent:
         else:
             what = f"dry run of {options.task.name} as {rank_list(layout.ranks)} of {layout.world_size}, with no peers"
         self._job_log.event(
-            "job_started",
+            JobStartedEvent(script=options.task.name, world_size=layout.world_size, modes=options.modes.enabled),
             f"{what}; logs in {self._job_log.folder}",
-            script=options.task.name,
-            world_size=layout.world_size,
-            modes=options.modes.enabled,
         )
         for warning in options.warnings:
             self._job_log.warn(warning)
@@ -284,7 +282,7 @@ class Agent:
         match order.WhichOneof("body"):
             case "membership":
                 self._note_membership(order.membership)
-            case "notice" if order.notice.event == "job_ended":
+            case "notice" if order.notice.event == JobEndedEvent.NAME:
                 self._ended = order
             case "notice":
                 self._job_log.record(order.notice, order.generation)

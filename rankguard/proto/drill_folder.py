@@ -7,19 +7,6 @@ from pathlib import Path
 
 VARIABLE = "RANKGUARD_DRILL"
 
-# Each kind of fault, and the kind that its event should have.
-KINDS = {
-    "kill": "exit",
-    "segfault": "exit",
-    "freeze": "hang",
-    "hang": "hang",
-    "gil": "hang",
-    "device": "device",
-    "link": "communication",
-    "nan": "result",
-    "flip": "result",
-}
-
 
 @dataclass(frozen=True)
 class Planned:

@@ -8,6 +8,7 @@ from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MANY_HOSTS, RESUMABLE, SIGNALLED
+from rankguard.proto.events import HostJoinedEvent, ProgressEvent, WaitingEvent, WorkerStartedEvent
 from rankguard.supervisor import events
 from rankguard.supervisor.cluster.hosts import Host, Hosts, Slot, incompatibility
 from rankguard.supervisor.cluster.outbox import Outbox
@@ -22,7 +23,7 @@ _CHANGE_NOTHING = ("probe", "actions", "answer", "refusal")
 
 
 def _changes_something(order: pb.Order) -> bool:
-    return order.WhichOneof("body") not in _CHANGE_NOTHING and order.notice.event != "progress"
+    return order.WhichOneof("body") not in _CHANGE_NOTHING and order.notice.event != ProgressEvent.NAME
 
 
 class Core:
@@ -118,12 +119,12 @@ class Core:
         hosts = self._hosts
         if len(hosts.attached) <= MANY_HOSTS:
             return False
-        if order.notice.event == "progress":
+        if order.notice.event == ProgressEvent.NAME:
             order.agents.append(next(filter(hosts.slot_of, hosts.attached), sender))
         if sender not in hosts.attached:
             return False
-        is_arrival = not hosts.slots and (order.HasField("membership") or order.notice.event == "waiting")
-        if narrowed := is_arrival or order.notice.event in ("worker_started", "host_joined"):
+        is_arrival = not hosts.slots and (order.HasField("membership") or order.notice.event == WaitingEvent.NAME)
+        if narrowed := is_arrival or order.notice.event in (WorkerStartedEvent.NAME, HostJoinedEvent.NAME):
             first = next(filter(hosts.slot_of, hosts.attached) if hosts.slots else iter(hosts.attached), sender)
             order.agents.extend(dict.fromkeys([first, sender]))
         return narrowed

@@ -1,12 +1,33 @@
-"""Every event's fields and its plain sentence, and the verdict of a failed job."""
+"""The controller's events with their sentences, and the verdict of a failed job."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from rankguard.faults.kinds import FaultKind, traits_of
 from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.events import (
+    AdviceEvent,
+    BatchSkippedEvent,
+    ControllerRestartedEvent,
+    FaultEvent,
+    HostJoinedEvent,
+    HostRetiredEvent,
+    JobEndedEvent,
+    PausedEvent,
+    ProgressEvent,
+    RecoveredEvent,
+    RequestedEvent,
+    ResumedEvent,
+    SpareJoinedEvent,
+    SpikeEvent,
+    StageEvent,
+    StragglerEvent,
+    WaitingEvent,
+    WarningEvent,
+    WorkerStartedEvent,
+)
 from rankguard.proto.names import STAGE_NAMES
 from rankguard.supervisor.cluster.hosts import Host, Slot
 from rankguard.supervisor.cluster.ranks import Rank, Status
@@ -18,24 +39,11 @@ from rankguard.supervisor.policy.save_schedule import Interval
 _DETAIL_LINES = 16
 _BYSTANDER = "only stood by"
 _UNPROTECTED = "nothing was passed to job.protect(), so NO MODEL OR OPTIMIZER IS RESTORED"
-_HAD = {
-    "communication": "had a communication error",
-    "device": "had a device error",
-    "exit": "died",
-    "hang": "hung",
-    "memory": "ran out of memory",
-    "result": "got a bad result",
-    "user": "hit an error in the script",
-}
-
-
-def _notice(event: str, sentence: str, /, **fields: object) -> pb.Notice:
-    return pb.Notice(event=event, sentence=sentence, fields_json=json.dumps(fields))
 
 
 def worker_started(rank: Rank, pid: int) -> pb.Notice:
     sentence = f"rank {rank.number} started on {rank.host} as process {pid}"
-    return _notice("worker_started", sentence, rank=rank.number, host=rank.host, pid=pid)
+    return WorkerStartedEvent(rank=rank.number, host=rank.host, pid=pid).notice(sentence)
 
 
 def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
@@ -43,27 +51,25 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
     rank, fault = symptom.rank, symptom.fault
     who = f"rank {rank.number} on {rank.host}"
     when = f" in step {fault.step}" if begun else ""
-    if fault.kind == "host":
+    if fault.kind == FaultKind.HOST:
         sentence = fault.message + (f" (step {fault.step})" if begun else "")
     elif fault.anonymous:
         what = "the job's state is bad" if fault.bad_state else f"a bad result{when}, of no known rank"
         sentence = f"{what}: {fault.message}"
     elif fatal:
-        sentence = f"{who} {_HAD[fault.kind]}{when}"
-    elif fault.kind == "exit":
+        sentence = f"{who} {traits_of(fault.kind).phrase}{when}"
+    elif fault.kind == FaultKind.EXIT:
         how, comma, words = fault.message.partition(",")
         sentence = f"{who} {how}{when}{comma}{words} (log: {rank.log})"
     else:
-        sentence = f"{who} {_HAD[fault.kind]}{when}: {fault.message} (log: {rank.log})"
-    notice = _notice(
-        "fault",
-        sentence,
+        sentence = f"{who} {traits_of(fault.kind).phrase}{when}: {fault.message} (log: {rank.log})"
+    notice = FaultEvent(
         kind=fault.kind,
         rank=None if fault.anonymous else rank.number,
         host=None if fault.anonymous else rank.host,
         step=fault.step if begun else None,
         message=fault.message,
-    )
+    ).notice(sentence)
     if symptom.is_missing_from_log:
         notice.for_rank_log[rank.number] = f"{fault.kind} fault{when}: {fault.message}\n{fault.details}"
     return notice
@@ -72,7 +78,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
 def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
     name = STAGE_NAMES[stage]
     sentence = f"  {name.replace('_', ' ')} took {seconds * 1000:.0f} ms"
-    return _notice("stage", sentence, name=name, seconds=round(seconds, 6))
+    return StageEvent(name=name, seconds=round(seconds, 6)).notice(sentence)
 
 
 def recovered(
@@ -117,83 +123,81 @@ def recovered_before_loops(seconds: float, had_entered: bool) -> pb.Notice:
 def _recovered(
     outcome: str, step: int | None, source: str, steps_lost: int | None, seconds: float, setup_seconds: float
 ) -> pb.Notice:
-    return _notice(
-        "recovered",
-        f"recovered in {seconds:.2f} s: {outcome}",
+    return RecoveredEvent(
         step=step,
         source=source,
         steps_lost=steps_lost,
         seconds=round(seconds, 6),
         setup_seconds=round(setup_seconds, 6),
-    )
+    ).notice(f"recovered in {seconds:.2f} s: {outcome}")
 
 
 def progress(step: int, step_seconds: float, loss: float | None, goodput: float | None) -> pb.Notice:
     """With no sentence, it is for events.jsonl alone."""
     goodput = None if goodput is None else round(goodput, 6)
-    return _notice("progress", "", step=step, step_seconds=round(step_seconds, 6), loss=loss, goodput=goodput)
+    return ProgressEvent(step=step, step_seconds=round(step_seconds, 6), loss=loss, goodput=goodput).notice("")
 
 
 def requested(verb: str, by: str) -> pb.Notice:
-    return _notice("requested", f"asked to {verb} by {by}", command=verb, by=by)
+    return RequestedEvent(command=verb, by=by).notice(f"asked to {verb} by {by}")
 
 
 def paused(step: int) -> pb.Notice:
-    return _notice("paused", f"paused before step {step}", step=step)
+    return PausedEvent(step=step).notice(f"paused before step {step}")
 
 
 def resumed(step: int) -> pb.Notice:
-    return _notice("resumed", f"going on at step {step}", step=step, source="pause")
+    return ResumedEvent(step=step, source="pause").notice(f"going on at step {step}")
 
 
 def resumed_from(plan: RepairPlan) -> pb.Notice:
     path = os.fsdecode(plan.saved.snapshot.path if plan.saved else b"").encode(errors="backslashreplace").decode()
-    return _notice(
-        "resumed", f"resumed at step {plan.step} from {path}", step=plan.step, source="checkpoint", path=path
+    return ResumedEvent(step=plan.step, source="checkpoint", path=path).notice(
+        f"resumed at step {plan.step} from {path}"
     )
 
 
 def spike(symptom: Symptom) -> pb.Notice:
     rank, fault = symptom.rank, symptom.fault
     sentence = f"the spike guard held back step {fault.step}"
-    return _notice("spike", sentence, rank=rank.number, step=fault.step, message=fault.message)
+    return SpikeEvent(rank=rank.number, step=fault.step, message=fault.message).notice(sentence)
 
 
 def batch_skipped(step: int) -> pb.Notice:
-    return _notice("batch_skipped", f"step {step} fails every time, so its batch is skipped", step=step)
+    return BatchSkippedEvent(step=step).notice(f"step {step} fails every time, so its batch is skipped")
 
 
 def straggler(found: Straggler) -> pb.Notice:
     rank, ratio = found.rank, found.slowdown
-    return _notice(
-        "straggler",
-        f"rank {rank.number} on {rank.host} is a straggler: its own work takes about {found.own_seconds * 1000:.0f} ms "
-        f"a step, {ratio:.1f} times the others' {found.usual_seconds * 1000:.0f} ms",
+    return StragglerEvent(
         rank=rank.number,
         host=rank.host,
         step=rank.health.step,
         slowdown=round(ratio, 2),
         own_seconds=round(found.own_seconds, 6),
         usual_seconds=round(found.usual_seconds, 6),
+    ).notice(
+        f"rank {rank.number} on {rank.host} is a straggler: its own work takes about {found.own_seconds * 1000:.0f} ms "
+        f"a step, {ratio:.1f} times the others' {found.usual_seconds * 1000:.0f} ms"
     )
 
 
 def advice(interval: Interval, ato_counts: pb.AtoCounts) -> pb.Notice:
-    return _notice(
-        "advice",
-        f"advice: with {count(ato_counts.faults, 'fault')} in {count(ato_counts.steps, 'step')}, and saves that hold "
-        f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
-        f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto",
+    return AdviceEvent(
         checkpoint_every=interval.steps,
         seconds=round(interval.seconds, 6),
         save_seconds=round(interval.save_seconds, 6),
         faults=ato_counts.faults,
         steps=ato_counts.steps,
+    ).notice(
+        f"advice: with {count(ato_counts.faults, 'fault')} in {count(ato_counts.steps, 'step')}, and saves that hold "
+        f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
+        f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto"
     )
 
 
-def warning(text: str, **fields: object) -> pb.Notice:
-    return _notice("warning", f"warning: {text}", message=text, **fields)
+def warning(text: str, rank: int | None = None) -> pb.Notice:
+    return WarningEvent(message=text, rank=rank).notice(f"warning: {text}")
 
 
 def replaced_bystander(rank: Rank, why: str) -> pb.Notice:
@@ -239,28 +243,28 @@ def _names(keys: Iterable[str]) -> str:
 
 def host_joined(slot: Slot) -> pb.Notice:
     hello, sentence = slot.host.hello, f"host {slot.host} takes {rank_list(slot.ranks)}"
-    return _notice(
-        "host_joined", sentence, host=hello.host, address=hello.address, node=slot.index, ranks=[*slot.ranks]
+    return HostJoinedEvent(host=hello.host, address=hello.address, node=slot.index, ranks=[*slot.ranks]).notice(
+        sentence
     )
 
 
 def host_retired(slot: Slot, why: str) -> pb.Notice:
-    return _notice(
-        "host_retired", f"host {slot.host} is retired: {why}", host=slot.host.hello.host, node=slot.index, message=why
+    return HostRetiredEvent(host=slot.host.hello.host, node=slot.index, message=why).notice(
+        f"host {slot.host} is retired: {why}"
     )
 
 
 def spare_waits(host: Host) -> pb.Notice:
-    return _notice("spare_joined", f"host {host} waits as a spare", host=host.hello.host, address=host.hello.address)
+    return SpareJoinedEvent(host=host.hello.host, address=host.hello.address).notice(f"host {host} waits as a spare")
 
 
 def hosts_awaited(roll: str) -> pb.Notice:
-    return _notice("waiting", f"waiting for the other hosts; {roll}", message=roll)
+    return WaitingEvent(message=roll).notice(f"waiting for the other hosts; {roll}")
 
 
 def host_awaited(slot: Slot, limit: float) -> pb.Notice:
     text = f"waiting{f' up to {limit:g} s' * (limit >= 0)} for a host to take {rank_list(slot.ranks)}"
-    return _notice("waiting", text, message=text, node=slot.index, ranks=[*slot.ranks])
+    return WaitingEvent(message=text, node=slot.index, ranks=[*slot.ranks]).notice(text)
 
 
 def never_whole(limit: float, roll: str) -> str:
@@ -268,10 +272,8 @@ def never_whole(limit: float, roll: str) -> str:
 
 
 def controller_restarted(found: int, slots: int) -> pb.Notice:
-    return _notice(
-        "controller_restarted",
-        f"a new controller has learnt the job from {found} of {count(slots, 'host')}",
-        hosts=found,
+    return ControllerRestartedEvent(hosts=found).notice(
+        f"a new controller has learnt the job from {found} of {count(slots, 'host')}"
     )
 
 
@@ -297,21 +299,19 @@ def cause(culprit: Symptom) -> str:
 
 def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks: Iterable[Rank]) -> pb.Notice:
     share = "" if goodput is None or exit_code else f"; goodput {goodput:.1%}"
-    return _notice(
-        "job_ended",
-        f"job ended with exit code {exit_code}: {why}{share}",
+    return JobEndedEvent(
         exit_code=exit_code,
         reason=f"{why}: {cause}" if cause else why,
         goodput=None if goodput is None else round(goodput, 6),
         steps_reported=sum(rank.steps_reported for rank in ranks),
-    )
+    ).notice(f"job ended with exit code {exit_code}: {why}{share}")
 
 
 def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
     rank, fault = symptom.rank, symptom.fault
     others = {r.number: _part_of(r, heard.get(r.number, r.probe_result.failing), fault) for r in ranks if r is not rank}
     who = "not known" if fault.anonymous else f"rank {rank.number} on {rank.host}"
-    if fault.kind == "host":
+    if fault.kind == FaultKind.HOST:
         return [f"  culprit: host {rank.host}" + f", in step {fault.step}" * begun, f"  cause:   {fault.message}"]
     details = fault.details.splitlines()
     if len(details) > _DETAIL_LINES:

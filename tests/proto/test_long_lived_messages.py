@@ -29,7 +29,9 @@ def test_an_agent_keeps_only_the_last_controller_state_and_roster():
 
 def test_the_incident_history_keep_only_the_last_checkpoint():
     incident_history, stored = IncidentRecorder(), pb.SaveResult(on_disk=True, path=TEXT)
-    resumed = pb.Order(notice=pb.Notice(event="resumed", fields_json=f'{{"step": 1, "path": "{TEXT}"}}'))
+    resumed = pb.Order(
+        notice=pb.Notice(event="resumed", fields_json=f'{{"step": 1, "source": "checkpoint", "path": "{TEXT}"}}')
+    )
     assert copies_kept_by(lambda: incident_history.note_stored(stored, 0.0)) < TIMES / 10
     assert copies_kept_by(lambda: incident_history.note_order(resumed, 0.0)) < TIMES / 10
     assert incident_history.moved_by(0).checkpoints == TIMES

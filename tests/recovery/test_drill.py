@@ -14,7 +14,7 @@ from launching import JOBS, alive, json_lines, wait_for
 
 from rankguard.cli.drill.fault_plan import plan_faults, room_for
 from rankguard.cli.main import main
-from rankguard.proto.drill_folder import KINDS
+from rankguard.faults.drill_faults import REPORTED_AS
 
 JOB = JOBS / "drilled.py"
 QUICK = "kill,segfault,device,link,nan"
@@ -30,7 +30,7 @@ def test_a_sound_job_gets_through_every_kind(launch):
     run = launch("--worker_num=3", "--hang_timeout=1", "--seed=3", "--no_preload", JOB, 60, verb="drill")
     rows = table_of(run.assert_finished())
     assert "The bits are the same through 12 faults, after each of 60 steps: weights, speed, seen." in run.console
-    assert {kind for kind, *_ in rows} == set(KINDS)
+    assert {kind for kind, *_ in rows} == set(REPORTED_AS)
     assert all(rank == culprit for _, rank, _, culprit, _ in rows)
     assert sum(moment.startswith("recovery") for _, _, moment, *_ in rows) == 2
     assert [source for kind, *_, source in rows if kind == "flip"] == ["snapshot"]
@@ -108,13 +108,13 @@ def test_refusals(flag, message, capsys, tmp_path):
 @pytest.mark.parametrize("steps", [6, 7, 40, 1000])
 def test_a_plan_follows_from_its_seed_and_fits_the_job(steps, ranks):
     count = room_for(steps)
-    plan = plan_faults(5, count, list(KINDS), ranks, steps, 0.1)
+    plan = plan_faults(5, count, list(REPORTED_AS), ranks, steps, 0.1)
     assert (
         plan
-        == plan_faults(5, count, list(KINDS), ranks, steps, 0.1)
-        != plan_faults(6, count, list(KINDS), ranks, steps, 0.1)
+        == plan_faults(5, count, list(REPORTED_AS), ranks, steps, 0.1)
+        != plan_faults(6, count, list(REPORTED_AS), ranks, steps, 0.1)
     )
-    assert (len(plan), len({fault.kind for fault in plan})) == (count, min(count, len(KINDS)))
+    assert (len(plan), len({fault.kind for fault in plan})) == (count, min(count, len(REPORTED_AS)))
     assert all(0 < fault.step < steps - 2 and fault.rank < ranks for fault in plan)
 
 

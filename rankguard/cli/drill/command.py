@@ -12,13 +12,15 @@ from rankguard.cli.drill.fault_plan import STEPS_FOR_A_FAULT, plan_faults, room_
 from rankguard.cli.drill.trial import Trial
 from rankguard.errors import UsageError
 from rankguard.faults import wording
+from rankguard.faults.drill_faults import REPORTED_AS, DrillFault
+from rankguard.faults.kinds import TRAITS, FaultKind
 from rankguard.launcher.config import command_line, values
 from rankguard.launcher.config.flags import OURS, Flag
 from rankguard.launcher.config.resolve import Options, resolve
 from rankguard.launcher.logs.job_log import printable
-from rankguard.proto.drill_folder import KINDS, DrillFolder, Planned
+from rankguard.proto.drill_folder import DrillFolder, Planned
+from rankguard.proto.events import WarningEvent
 from rankguard.proto.schedule import has_audits
-from rankguard.supervisor.policy.remedies import MODE_FOR
 
 _DEFAULT_FAULTS = 12
 _MAJORITY = 3  # replicas that it takes to name the one with a flipped bit
@@ -27,8 +29,8 @@ _SHOWN_LINES = 25
 
 
 def _kinds(text: str) -> list[str]:
-    if not (names := values.names(text)) or set(names) - KINDS.keys():
-        raise ValueError(f"is not a list of {', '.join(KINDS)}")
+    if not (names := values.names(text)) or set(names) - REPORTED_AS.keys():
+        raise ValueError(f"is not a list of {', '.join(REPORTED_AS)}")
     return names
 
 
@@ -37,7 +39,7 @@ _FLAGS = (
         "faults", OURS, "N", values.whole_number(1), f"How many faults strike. Default: {_DEFAULT_FAULTS}, if they fit."
     ),
     Flag("seed", OURS, "N", values.whole_number(0), "Decides their kinds, ranks and moments. Default: a new one."),
-    Flag("kinds", OURS, "KINDS", _kinds, f"Some of {','.join(KINDS)}. Default: all."),
+    Flag("kinds", OURS, "KINDS", _kinds, f"Some of {','.join(REPORTED_AS)}. Default: all."),
 )
 _HELP = """\
 usage: rankguard drill [options] SCRIPT [its arguments]
@@ -112,28 +114,28 @@ class _Drill:
         kinds, seed = self._usable_kinds(clean), self._own.get("seed", secrets.randbelow(10**6))
         plan = plan_faults(seed, count, kinds, clean.ranks, clean.steps, clean.step_seconds)
         added, job = [], self._options.protection.job
-        if any(KINDS[fault.kind] == "hang" for fault in plan) and not job.hang_timeouts.HasField("step"):
+        if any(REPORTED_AS[fault.kind] is FaultKind.HANG for fault in plan) and not job.hang_timeouts.HasField("step"):
             added.append(f"--hang_timeout={math.ceil(max(_SHORTEST_HANG_SECONDS, _MARGIN * max(clean.pauses)))}")
-        if any(fault.kind == "flip" for fault in plan) and not job.schedule.audit_steps:
+        if any(fault.kind == DrillFault.FLIP for fault in plan) and not job.schedule.audit_steps:
             added.append(f"--audit_every={STEPS_FOR_A_FAULT}")
         _say(f"Running it through {wording.count(count, 'fault')}, with {' '.join([f'--seed={seed}', *added])}.")
         return plan, added
 
     def _usable_kinds(self, clean: Trial) -> list[str]:
-        hang_timeouts, kinds = self._options.protection.job.hang_timeouts, self._own.get("kinds", list(KINDS))
+        hang_timeouts, kinds = self._options.protection.job.hang_timeouts, self._own.get("kinds", list(REPORTED_AS))
         reasons = {
-            kind: f"mode {MODE_FOR[KINDS[kind]]} is off"
+            kind: f"mode {TRAITS[REPORTED_AS[kind]].mode} is off"
             for kind in kinds
-            if MODE_FOR[KINDS[kind]] not in self._options.modes.enabled
+            if TRAITS[REPORTED_AS[kind]].mode not in self._options.modes.enabled
         }
         if hang_timeouts.HasField("step") and not hang_timeouts.step:
-            reasons |= {kind: "--hang_timeout is 0" for kind in kinds if KINDS[kind] == "hang"}
+            reasons |= {kind: "--hang_timeout is 0" for kind in kinds if REPORTED_AS[kind] is FaultKind.HANG}
         if "flip" in kinds and not has_audits(self._options.protection.schedule):
             reasons.setdefault("flip", "--audit_every is off")
         elif "flip" in kinds and min(own[max(own)].replicas for own in clean.readings) < _MAJORITY:
             reasons["flip"] = f"no weights have the {_MAJORITY} replicas that it takes to outvote one"
         said = [f"{kind} is left out: {reason}" for kind, reason in reasons.items()]
-        if said and ("kinds" in self._own or len(reasons) == len(KINDS)):
+        if said and ("kinds" in self._own or len(reasons) == len(REPORTED_AS)):
             raise UsageError("; ".join(said).replace("is left out", "cannot strike"))
         _say(*(f"{line}." for line in said))
         return [kind for kind in kinds if kind not in reasons]
@@ -154,7 +156,7 @@ class _Drill:
                     f"{last.fault.kind!r} on rank {last.fault.rank} in step {last.strike and last.strike.step}. "
                     "Pass all "
                     "that changes from step to step to job.protect(), and change shared state only in job.update().",
-                    *dict.fromkeys(f"The job warned: {event['message']}" for event in struck.events("warning")),
+                    *dict.fromkeys(f"The job warned: {event['message']}" for event in struck.events(WarningEvent)),
                 ]
             apart = found
         names = ", ".join(comparison.unseeded_generators(clean, other))

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankguard.cli.drill.trial import Trial
+from rankguard.faults.drill_faults import REPORTED_AS
 from rankguard.faults.wording import rank_list
-from rankguard.proto.drill_folder import KINDS, Planned, Strike
+from rankguard.proto.drill_folder import Planned, Strike
+from rankguard.proto.events import FaultEvent, RecoveredEvent
 
 Event = dict[str, Any]
 _ROW = "{:<10}{:>5}{:>7}  {:<26}{:<24}{:<12}{:>9}{:>12}"
@@ -30,7 +32,7 @@ class Outcome:
 
     @property
     def is_right(self) -> bool:
-        expected = KINDS[self.fault.kind], self.fault.rank
+        expected = REPORTED_AS[self.fault.kind], self.fault.rank
         return bool(self.blamed and (self.blamed["kind"], self.blamed["rank"]) == expected)
 
 
@@ -67,7 +69,7 @@ def unseeded_generators(first: Trial, second: Trial) -> list[str]:
 
 def outcomes_of(trial: Trial) -> tuple[list[Outcome], list[Event]]:
     """With the fault events that no planned fault accounts for."""
-    events, recoveries, outcomes = trial.events("fault"), trial.events("recovered"), []
+    events, recoveries, outcomes = trial.events(FaultEvent), trial.events(RecoveredEvent), []
     plan = trial.folder.plan()
     strikes = [trial.folder.strike(index) for index in range(len(plan))]
     for index, (fault, strike) in enumerate(zip(plan, strikes, strict=True)):

@@ -3,11 +3,12 @@
 import random
 from collections.abc import Sequence
 
+from rankguard.faults.drill_faults import DrillFault
 from rankguard.proto.drill_folder import Planned
 
 STEPS_FOR_A_FAULT = 3  # one to strike in, one to get past it, and one to be warm again
 _LAST_STEPS_SPARED = 2
-_IN_RECOVERIES = ("kill", "segfault", "device")
+_IN_RECOVERIES = (DrillFault.KILL, DrillFault.SEGFAULT, DrillFault.DEVICE)
 _STAGES = ("stop", "rebuild_group", "repair", "resume")
 _SHARE_IN_RECOVERIES = 0.2
 
@@ -33,6 +34,6 @@ def plan_faults(
         plan.append(first := Planned(deck.pop(), chance.randrange(ranks), step, chance.random() * step_seconds))
         if index in followed:
             others, kind = [rank for rank in range(ranks) if rank != first.rank], chance.choice(second_kinds)
-            stage = chance.choice(_STAGES if others and kind != "device" else _STAGES[1:])
+            stage = chance.choice(_STAGES if others and kind != DrillFault.DEVICE else _STAGES[1:])
             plan.append(Planned(kind, chance.choice(others or [first.rank]), step, stage=stage))
     return plan

@@ -14,6 +14,7 @@ from typing import Any
 
 from rankguard.launcher.system.linux import die_with_parent
 from rankguard.proto.drill_folder import VARIABLE, DrillFolder, Planned, Reading
+from rankguard.proto.events import Event
 
 
 @dataclass
@@ -38,10 +39,10 @@ class Trial:
     def console(self) -> Path:
         return self.folder.path / "console.log"
 
-    def events(self, name: str) -> list[dict[str, Any]]:
+    def events(self, event_type: type[Event]) -> list[dict[str, Any]]:
         path = self.folder.path / "events.jsonl"
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [event for event in map(json.loads, lines) if event["event"] == name]
+        return [event for event in map(json.loads, lines) if event["event"] == event_type.NAME]
 
     @cached_property
     def readings(self) -> list[dict[int, Reading]]:

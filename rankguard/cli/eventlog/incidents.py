@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankguard.cli.eventlog.reader import Event
+from rankguard.cli.eventlog.reader import LoggedEvent
+from rankguard.proto.events import (
+    FaultEvent,
+    HostJoinedEvent,
+    RecoveredEvent,
+    StageEvent,
+    WaitingEvent,
+    WorkerStartedEvent,
+)
 
 
 @dataclass(frozen=True)
@@ -40,22 +48,24 @@ class Incident:
         """The job went on, and may have lost all that it had done."""
         return self.ended is not None and (self.recovery is None or self.recovery.steps_lost is None)
 
-    def note(self, event: Event, world_size: int) -> None:
+    def note(self, event: LoggedEvent, world_size: int) -> None:
         match event.name:
-            case "fault":
+            case FaultEvent.NAME:
                 kind, rank, step = event.text("kind") or "unknown", event.integer("rank"), event.integer("step")
                 self.faults.append(Fault(event.time, kind, rank, event.text("host"), step, event.text("message")))
-            case "stage":
+            case StageEvent.NAME:
                 self.stages[event.text("name")] = self.stages.get(event.text("name"), 0.0) + event.seconds()
-            case "worker_started" if (rank := event.integer("rank")) is not None:
+            case WorkerStartedEvent.NAME if (rank := event.integer("rank")) is not None:
                 self.restarted.add(rank)
                 if len(self.restarted) == world_size and not self.stages:  # a recovery would have had its stop by now
                     self.ended = event.time
-            case "waiting":
+            case WaitingEvent.NAME:
                 self.waits.append((event.time, None))
-            case "host_joined" if missing := [index for index, (_, until) in enumerate(self.waits) if until is None]:
+            case HostJoinedEvent.NAME if missing := [
+                index for index, (_, until) in enumerate(self.waits) if until is None
+            ]:
                 self.waits[missing[0]] = self.waits[missing[0]][0], event.time
-            case "recovered":
+            case RecoveredEvent.NAME:
                 step, lost = event.integer("step"), event.integer("steps_lost")
                 lost = None if lost is None else max(0, lost)
                 seconds, setup = min(event.seconds(), event.time), event.seconds("setup_seconds")
@@ -63,13 +73,13 @@ class Incident:
                 self.began, self.ended = event.time - seconds, event.time  # a culprit is named only after the stop
 
 
-def incidents_in(events: Iterable[Event], world_size: int) -> list[Incident]:
+def incidents_in(events: Iterable[LoggedEvent], world_size: int) -> list[Incident]:
     incidents: list[Incident] = []
     for event in events:
         if not incidents or incidents[-1].ended is not None:
-            if event.name not in ("fault", "stage", "recovered"):
+            if not event.is_a(FaultEvent, StageEvent, RecoveredEvent):
                 continue
-            if event.name == "fault" or not incidents or incidents[-1].recovery:
+            if event.is_a(FaultEvent) or not incidents or incidents[-1].recovery:
                 incidents.append(Incident(event.time))
             incidents[-1].ended = None
         incidents[-1].note(event, world_size)

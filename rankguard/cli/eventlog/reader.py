@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.launcher.logs.file_names import EVENTS_FILE, host_files
+from rankguard.proto.events import Event, HostLeftEvent, JobEndedEvent, JobStartedEvent
 
 _LARGEST = 2.0**63  # sums of such numbers stay finite
 _LAST_TIME = 2.0**37  # within the calendar
@@ -19,13 +20,16 @@ _MEASURED = ("seconds", "step_seconds", "goodput")  # to the microsecond, so onl
 
 
 @dataclass(slots=True)
-class Event:
+class LoggedEvent:
     """A field that is missing, or of another type, reads as None or as empty."""
 
     time: float
     name: str
     generation: int
     fields: Mapping[str, object]
+
+    def is_a(self, *event_types: type[Event]) -> bool:
+        return any(self.name == event_type.NAME for event_type in event_types)
 
     def number(self, key: str) -> float | None:
         value = self.fields.get(key)
@@ -45,7 +49,7 @@ class Event:
 
 @dataclass
 class Log:
-    events: list[Event]
+    events: list[LoggedEvent]
     unreadable_lines: int
 
 
@@ -71,9 +75,9 @@ def _read_with_host_files(path: Path) -> Log:
     late = sorted(filter(None, map(_parse, others)), key=lambda event: event.time)
     unreadable = len(lines) + len(others) - len(events) - len(late)
     # A further host's start is no new launch, unless it came after all else and its log never got a writer.
-    has_ended = bool(events) and events[-1].name in ("job_ended", "host_left")
+    has_ended = bool(events) and events[-1].is_a(JobEndedEvent, HostLeftEvent)
     last = events[-1].time if events else 0.0
-    late = [e for e in late if e.name != "job_started" or (e.time > last and not has_ended)]
+    late = [e for e in late if not e.is_a(JobStartedEvent) or (e.time > last and not has_ended)]
     return Log(list(heapq.merge(events, late, key=lambda event: event.time)), unreadable)
 
 
@@ -85,7 +89,7 @@ def _lines(path: Path) -> Iterator[str]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(line: str) -> Event | None:
+def _parse(line: str) -> LoggedEvent | None:
     # A host that lost power leaves half a line, and the next launch appends to that.
     for text in (line, line[line.rfind('{"time": ') :]):
         try:
@@ -96,11 +100,11 @@ def _parse(line: str) -> Event | None:
             case {"time": int(time) | float(time), "event": str(name)} if 0 <= time < _LAST_TIME:
                 del record["time"], record["event"]
                 generation = record.pop("generation", 0)
-                return Event(time, name, generation if isinstance(generation, int) else 0, record)
+                return LoggedEvent(time, name, generation if isinstance(generation, int) else 0, record)
     return None
 
 
-def _not_yet_known(events: list[Event], known: dict[str, list[float]]) -> list[Event]:
+def _not_yet_known(events: list[LoggedEvent], known: dict[str, list[float]]) -> list[LoggedEvent]:
     """Sets this folder's clock by the events that it shares with those before it, and adds its own to `known`."""
     keys = [repr((event.name, event.generation, event.fields)) for event in events]
     gaps = [
@@ -116,7 +120,7 @@ def _not_yet_known(events: list[Event], known: dict[str, list[float]]) -> list[E
         slack = _LAST_TIME if event.seconds() else _DELIVERY_SECONDS
         times = known[key]
         index = bisect_left(times, event.time - slack, lo=matched[key])
-        if index == len(times) or times[index] > event.time + slack or event.name == "job_started":
+        if index == len(times) or times[index] > event.time + slack or event.is_a(JobStartedEvent):
             times.insert(index, event.time)
             new.append(event)
         matched[key] = index + 1

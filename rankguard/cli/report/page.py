@@ -15,11 +15,13 @@ from rankguard.cli.eventlog.launches import Launch
 from rankguard.cli.report import tables, wording
 from rankguard.cli.report.plot import plot_of
 from rankguard.cli.report.time_accounting import Use, account_for
+from rankguard.faults.kinds import TRAITS, FaultKind
 from rankguard.faults.wording import rank_list
 from rankguard.launcher.logs.job_log import printable
+from rankguard.proto.events import ProgressEvent, RecoveredEvent, ResumedEvent
 
 _LONGEST_TEXT = 2000
-_TELL_THE_STEP = ("progress", "recovered", "resumed")
+_TELL_THE_STEP = (ProgressEvent, RecoveredEvent, ResumedEvent)
 
 
 def render(launches: Sequence[Launch], launches_left_out: int, unreadable_lines: int) -> str:
@@ -28,8 +30,8 @@ def render(launches: Sequence[Launch], launches_left_out: int, unreadable_lines:
     seconds = tables.seconds_by_use(spans)
     recoveries = [case.incident.recovery for case in cases if case.incident.recovery]
     stages = [case.incident.stages for case in cases if case.incident.recovery]
-    tells_steps = any(launch.named("progress") for launch in launches)
-    steps = [e.integer("step") for launch in launches for e in launch.events if e.name in _TELL_THE_STEP]
+    tells_steps = any(launch.named(ProgressEvent) for launch in launches)
+    steps = [e.integer("step") for launch in launches for e in launch.events if e.is_a(*_TELL_THE_STEP)]
     offset = datetime.fromtimestamp(launches[0].began).astimezone().utcoffset()
     assert offset is not None
     zone = timezone(offset)  # fixed, so that the axis has no jump
@@ -67,11 +69,16 @@ def render(launches: Sequence[Launch], launches_left_out: int, unreadable_lines:
         hosts=tables.hosts_of(launches, cases),
         remarks=tables.remarks_of(launches),
         wording=wording,
+        FaultKind=FaultKind,
         plot=plot_of(launches, spans, cases) | {"clock": launches[0].began + offset.total_seconds()},
-        style=Markup(_source("page.css")),
+        style=Markup(_source("page.css") + _kind_styles()),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _kind_styles() -> str:
+    return "".join(f".{kind} {{ --tint: {row.colour}; --shape: {row.shape}; }}\n" for kind, row in TRAITS.items())
 
 
 def _source(name: str) -> str:

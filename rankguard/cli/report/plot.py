@@ -6,8 +6,10 @@ from rankguard.cli.eventlog.incidents import Fault
 from rankguard.cli.eventlog.launches import Launch, ranks_placed_by
 from rankguard.cli.report.tables import Case
 from rankguard.cli.report.time_accounting import Span, Use
-from rankguard.cli.report.wording import KINDS, STAGES
+from rankguard.cli.report.wording import STAGES
+from rankguard.faults.kinds import TRAITS, FaultKind
 from rankguard.launcher.logs.job_log import printable
+from rankguard.proto.events import CheckpointSavedEvent, Event, HostJoinedEvent, ProgressEvent, StragglerEvent
 
 
 def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[Case]) -> dict[str, object]:
@@ -16,11 +18,11 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
     def at(time: float) -> float:
         return round(time - origin, 3)
 
-    def listed(name: str, *keys: str) -> list[list[float | None]]:
-        events = (event for launch in launches for event in launch.named(name))
+    def listed(event_type: type[Event], *keys: str) -> list[list[float | None]]:
+        events = (event for launch in launches for event in launch.named(event_type))
         return sorted(([at(e.time), *(_short(e.number(key)) for key in keys)] for e in events), key=lambda r: r[0] or 0)
 
-    joins = (ranks_placed_by(event) for launch in launches for event in launch.named("host_joined"))
+    joins = (ranks_placed_by(event) for launch in launches for event in launch.named(HostJoinedEvent))
     slots = {ranks[0]: ranks for ranks in joins if ranks}
     incidents = []
     for case in cases:
@@ -43,17 +45,17 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
         "hosts": _runs(launches[-1].hosts.items()),
         "spans": [[at(span.began), at(span.ended), span.use.name.lower()] for span in spans],
         "incidents": incidents,
-        "progress": listed("progress", "step", "step_seconds", "loss"),
-        "checkpoints": listed("checkpoint_saved", "step"),
-        "stragglers": listed("straggler", "rank", "slowdown"),
+        "progress": listed(ProgressEvent, "step", "step_seconds", "loss"),
+        "checkpoints": listed(CheckpointSavedEvent, "step"),
+        "stragglers": listed(StragglerEvent, "rank", "slowdown"),
     }
 
 
 def _commit_indices(fault: Fault, slots: Mapping[int, list[int]]) -> list[tuple[str, int]]:
     """A lost host has one on each of its ranks, and a fault with no culprit has one on rank -1."""
     first = -1 if fault.rank is None else fault.rank
-    ranks = slots.get(first, [first]) if fault.kind == "host" else [first]
-    return [(fault.kind if fault.kind in KINDS else "unknown", rank) for rank in ranks]
+    ranks = slots.get(first, [first]) if fault.kind == FaultKind.HOST else [first]
+    return [(fault.kind if fault.kind in TRAITS else "unknown", rank) for rank in ranks]
 
 
 def _short(number: float | None) -> float | None:

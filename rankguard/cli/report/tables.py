@@ -8,6 +8,8 @@ from rankguard.cli.eventlog.incidents import Fault, Incident
 from rankguard.cli.eventlog.launches import Launch, ranks_placed_by
 from rankguard.cli.report.time_accounting import Span, Use
 from rankguard.cli.report.wording import remark
+from rankguard.faults.kinds import FaultKind
+from rankguard.proto.events import HostRetiredEvent, StragglerEvent
 
 
 @dataclass
@@ -75,12 +77,12 @@ def hosts_of(launches: Sequence[Launch], cases: Iterable[Case]) -> list[HostRow]
     for event in (event for launch in launches for event in launch.events):
         if ranks_placed_by(event):
             row(event.text("host"))
-        elif note := {"straggler": "straggler", "host_retired": "retired"}.get(event.name):
+        elif note := {StragglerEvent.NAME: "straggler", HostRetiredEvent.NAME: "retired"}.get(event.name):
             row(event.text("host")).notes.add(note)
     for case in cases:
         for fault in case.incident.faults:
             row(fault.host).faults[fault.kind] += 1
-            if fault.rank is not None and fault.kind != "host":
+            if fault.rank is not None and fault.kind != FaultKind.HOST:
                 row(fault.host).ranks.add(fault.rank)
         blamed, cost = {fault.host for fault in case.incident.faults}, case.cost
         for name in blamed:

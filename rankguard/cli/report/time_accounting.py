@@ -10,8 +10,10 @@ from typing import NamedTuple
 from rankguard.cli.eventlog.incidents import Incident
 from rankguard.cli.eventlog.launches import Launch
 from rankguard.cli.report.step_timeline import StepTime, StepTimeline
+from rankguard.faults.kinds import TRAITS
+from rankguard.proto.events import JobStartedEvent, PausedEvent, ProgressEvent, ResumedEvent, WorkerStartedEvent
 
-_SILENT_KINDS = ("hang", "host")  # found only when a time limit runs out
+_FOUND_BY_TIMEOUT = {kind for kind, traits in TRAITS.items() if traits.found_by_timeout}
 
 
 class Use(enum.IntEnum):
@@ -41,7 +43,7 @@ def account_for(launches: Sequence[Launch]) -> list[Span]:
     began, ended = launches[0].began, max(launch.last_heard for launch in launches)
     claims = [Span(began, ended, Use.TRAINING)]
     claims += (Span(earlier.last_heard, later.began, Use.BETWEEN) for earlier, later in pairwise(launches))
-    tells_steps = any(launch.named("progress") for launch in launches)
+    tells_steps = any(launch.named(ProgressEvent) for launch in launches)
     timeline, index, fatal = StepTimeline(), 0, None
     for launch in launches:
         resumed_at = launch.resumed_at
@@ -62,26 +64,26 @@ def account_for(launches: Sequence[Launch]) -> list[Span]:
 
 def _start_of_training(launch: Launch, tells_steps: bool) -> float:
     """No event commit indices it, so it is reckoned back from the first steps."""
-    starts = [event.time for event in launch.named("worker_started") if not event.generation]
+    starts = [event.time for event in launch.named(WorkerStartedEvent) if not event.generation]
     ready = max(starts, default=launch.began)
-    for first in launch.named("progress")[:1]:
+    for first in launch.named(ProgressEvent)[:1]:
         steps = (first.integer("step") or 0) - (launch.resumed_at or 0)
         return max(ready, first.time - steps * first.seconds("step_seconds"))
     never_trained = tells_steps and launch.ending and launch.ending.goodput is None
-    never_ran = launch.named("job_started") and not (starts or launch.generation or launch.checkpoint)
+    never_ran = launch.named(JobStartedEvent) and not (starts or launch.generation or launch.checkpoint)
     return launch.last_heard if never_trained or never_ran else ready
 
 
 def _course_of(launch: Launch, start_of_training: float) -> Iterator[Span]:
     yield Span(launch.began, start_of_training, Use.STARTING)
     if launch.ending:
-        last_step = next((event.time for event in launch.named("progress")[-1:]), launch.ending.time)
+        last_step = next((event.time for event in launch.named(ProgressEvent)[-1:]), launch.ending.time)
         yield Span(last_step, launch.last_heard, Use.ENDING)
     paused_since = None
     for event in launch.events:
-        if event.name == "paused" and paused_since is None:
+        if event.is_a(PausedEvent) and paused_since is None:
             paused_since = event.time
-        elif event.name == "resumed" and paused_since is not None:
+        elif event.is_a(ResumedEvent) and paused_since is not None:
             yield Span(paused_since, event.time, Use.PAUSED)
             paused_since = None
     if paused_since is not None:
@@ -92,7 +94,7 @@ def _costs_of(launch: Launch, timeline: StepTimeline, first_index: int) -> Itera
     probe_results = deque(
         StepTime(event.time, step, event.seconds("step_seconds"))
         for event in launch.events
-        if (event.name in ("progress", "paused") or (event.name == "resumed" and event.text("source") == "pause"))
+        if (event.is_a(ProgressEvent, PausedEvent) or (event.is_a(ResumedEvent) and event.text("source") == "pause"))
         and (step := event.integer("step")) is not None
     )
     for index, incident in enumerate(launch.incidents, first_index):
@@ -111,7 +113,7 @@ def _costs_of(launch: Launch, timeline: StepTimeline, first_index: int) -> Itera
 def _stall_and_loss(incident: Incident, timeline: StepTimeline, index: int) -> Iterator[Span]:
     stood_still = incident.began
     for fault in incident.faults[:1]:
-        if fault.kind in _SILENT_KINDS and fault.step and (arrival := timeline.arrival_at(fault.step)):
+        if fault.kind in _FOUND_BY_TIMEOUT and fault.step and (arrival := timeline.arrival_at(fault.step)):
             stood_still = min(arrival, stood_still)
             yield Span(stood_still, incident.began, Use.UNNOTICED, index)
     if (recovery := incident.recovery) and recovery.step is not None and incident.ended is not None:

@@ -1,9 +1,20 @@
 """How the page puts things."""
 
 from rankguard.cli.eventlog.launches import Launch
-from rankguard.cli.eventlog.reader import Event
+from rankguard.cli.eventlog.reader import LoggedEvent
 from rankguard.cli.report.time_accounting import Use
 from rankguard.proto.constants import RESUMABLE, SIGNALLED
+from rankguard.proto.events import (
+    AdviceEvent,
+    BatchSkippedEvent,
+    CheckpointFailedEvent,
+    ControllerRestartedEvent,
+    HostLeftEvent,
+    HostRetiredEvent,
+    RequestedEvent,
+    StragglerEvent,
+    WarningEvent,
+)
 
 USES = {
     Use.TRAINING: "Training",
@@ -18,7 +29,6 @@ USES = {
     Use.BETWEEN: "Between launches",
 }
 STAGES = ("stop", "clean", "rebuild_group", "repair", "resume")
-KINDS = ("exit", "hang", "device", "communication", "host", "result", "memory", "user")
 SOURCES = {
     "own": "own state",
     "replica": "a replica",
@@ -57,27 +67,27 @@ def outcome(launch: Launch) -> tuple[str, str]:
     return "bad", "Interrupted" if code is not None and code > SIGNALLED else "Failed"
 
 
-def remark(event: Event) -> str:
+def remark(event: LoggedEvent) -> str:
     """For an event that no chart shows in full, else nothing."""
     step, host, message = event.integer("step"), event.text("host"), event.text("message")
     match event.name:
-        case "warning":
+        case WarningEvent.NAME:
             return message
-        case "straggler":
+        case StragglerEvent.NAME:
             own, usual = duration(event.seconds("own_seconds")), duration(event.seconds("usual_seconds"))
             return f"rank {event.integer('rank')} on {host} works {own} a step, and the others {usual}"
-        case "checkpoint_failed":
+        case CheckpointFailedEvent.NAME:
             return f"step {step}: {message}"
-        case "batch_skipped":
+        case BatchSkippedEvent.NAME:
             return f"step {step} failed every time"
-        case "host_retired":
+        case HostRetiredEvent.NAME:
             return f"{host}: {message}"
-        case "host_left":
+        case HostLeftEvent.NAME:
             return f"{host}, with exit code {event.integer('exit_code')}: {event.text('reason')}"
-        case "controller_restarted":
+        case ControllerRestartedEvent.NAME:
             return "a new controller has learnt the job from its hosts"
-        case "requested":
+        case RequestedEvent.NAME:
             return f"{event.text('command')}, by {event.text('by')}"
-        case "advice":
+        case AdviceEvent.NAME:
             return f"the best interval is --checkpoint_every={event.integer('checkpoint_every')}"
     return ""

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from rankguard.cli.status.job_status import Incident, JobStatus, Rank
 from rankguard.faults.classify import clip
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.wording import count, rank_list
 from rankguard.launcher.logs.job_log import printable
 
@@ -122,7 +123,7 @@ def _incidents(status: JobStatus, now: float) -> Iterator[Text]:
 def _culprit(incident: Incident) -> str:
     if incident.rank is None:
         return "not known"
-    return f"host {incident.host}" if incident.kind == "host" else f"rank {incident.rank} on {incident.host}"
+    return f"host {incident.host}" if incident.kind == FaultKind.HOST else f"rank {incident.rank} on {incident.host}"
 
 
 def _outcome(incident: Incident, status: JobStatus) -> str:

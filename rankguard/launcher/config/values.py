@@ -12,11 +12,11 @@ from typing import Any
 
 from rankguard.common.paths import refuse_url
 from rankguard.common.quantities import parse_count, parse_duration
+from rankguard.faults.kinds import INJECTABLE, FaultKind
 from rankguard.proto import control_pb2 as pb
 
-INJECTABLE = ("exit", "device", "communication", "memory", "user", "result", "hang")
 MAX_JSON_BYTES = 32 << 20
-_INJECT_ALIASES = {"kill": "exit", "link": "communication"}
+_INJECT_ALIASES: dict[str, str] = {"kill": FaultKind.EXIT, "link": FaultKind.COMMUNICATION}
 _TRUTHS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 _LARGEST = 2**31 - 1
 _LAST_PORT = 65535

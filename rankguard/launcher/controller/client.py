@@ -18,6 +18,7 @@ from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.constants import health_seconds
+from rankguard.proto.events import WaitingEvent
 from rankguard.proto.security.keys import Keys
 from rankguard.proto.security.tls import Mismatch, find_mismatch
 from rankguard.proto.security.token import HOW_TO_SHARE, SHORT_TOKEN
@@ -212,4 +213,4 @@ class ControllerClient:
             if self._rendezvous.apart:
                 unset = ", or unset MS_TFT_IP and MS_TFT_PORT" * ("MS_TFT_IP" in os.environ and not self.has_answered)
                 text += f"; start it with `rankguard controller`{unset}"
-            self._job_log.event("waiting", text, message=text)
+            self._job_log.event(WaitingEvent(message=text), text)

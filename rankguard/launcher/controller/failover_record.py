@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.events import FaultEvent
 
 _HOLD_UNTIL_THE_NEXT_FORM = ("halted", "ready", "stuck", "finished", "paused", "exited", "fault", "bad_state")
 _OF_A_STOP = ("halted", "ready", "stuck")
@@ -55,7 +56,7 @@ class FailoverRecorder:
                 rank.forget("finished", "paused")
             elif body == "proceed":
                 rank.forget("paused")
-            elif order.notice.event == "fault":
+            elif order.notice.event == FaultEvent.NAME:
                 rank.forget("fault", "bad_state")
 
     def note_report(self, report: pb.Report) -> None:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Coroutine, Mapping
 
 from rankguard.faults import xids
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.xids import XidAction
 from rankguard.launcher.config.resolve import Options
 from rankguard.launcher.controller.stream import HostLeaving
@@ -175,7 +176,9 @@ class GpuMonitor:
         return (self._unfit is not None and self._ranks_on(self._unfit)) or list(self._ranks.values())
 
     def _blame(self, rank: LocalRank, text: str, final: bool) -> None:
-        fault = pb.Fault(kind="device", step=rank.page.step, message=text, hint=_HINT * final, sticky=True, final=final)
+        fault = pb.Fault(
+            kind=FaultKind.DEVICE, step=rank.page.step, message=text, hint=_HINT * final, sticky=True, final=final
+        )
         self._job_log.tell_rank_log(rank.number, f"device fault in step {fault.step}: {text}")
         self._report(pb.Report(rank=rank.number, fault=fault))
 

@@ -3,6 +3,8 @@
 import glob
 from pathlib import Path
 
+from rankguard.proto.events import JobStartedEvent
+
 EVENTS_FILE, SCHEDULER_FILE = "events.jsonl", "scheduler.log"
 HOSTS_FOLDER = "hosts"
 
@@ -16,4 +18,4 @@ def host_files(log: Path) -> list[Path]:
 
 
 def is_start(line: bytes) -> bool:
-    return b'"event": "job_started"' in line
+    return f'"event": "{JobStartedEvent.NAME}"'.encode() in line

@@ -22,6 +22,7 @@ from rankguard.launcher.logs.file_names import EVENTS_FILE, SCHEDULER_FILE
 from rankguard.launcher.logs.log_file import LogFile, gap_sentence, gap_text
 from rankguard.launcher.logs.streams import Reader
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.events import Event, HostLeftEvent, JobEndedEvent, WarningEvent
 
 _STALLED_SECONDS = 30.0  # at the end, a disk that finishes no write in this time is given up
 _BRIEF_SECONDS = 2.0
@@ -33,8 +34,8 @@ def printable(line: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.expandtabs(4))
 
 
-def notice_of(event: str, sentence: str, **fields: object) -> pb.Notice:
-    return pb.Notice(event=event, sentence=printable(sentence), fields_json=json.dumps(fields))
+def notice_of(event: Event, sentence: str) -> pb.Notice:
+    return event.notice(printable(sentence))
 
 
 class JobLog:
@@ -112,9 +113,9 @@ class JobLog:
     def tell_rank_log(self, rank: int, text: str) -> None:
         self.rank_logs[rank].write(f"rankguard: {text.rstrip()}\n".encode())
 
-    def event(self, event: str, sentence: str, **fields: object) -> None:
+    def event(self, event: Event, sentence: str) -> None:
         """An event that the agent sees for itself."""
-        self._write_event(notice_of(event, sentence, **fields), self.generation)
+        self._write_event(notice_of(event, sentence), self.generation)
         self.say(f"rankguard: {sentence}")
 
     def warn(self, text: str, once: bool = False) -> None:
@@ -122,16 +123,16 @@ class JobLog:
             if once and text in self._warned:
                 return
             self._warned.update([text] * once)
-        self.event("warning", f"warning: {text}", message=text)
+        self.event(WarningEvent(message=text), f"warning: {text}")
 
     def job_ended(self, exit_code: int, reason: str, only_here: bool = False) -> None:
         """For an end that the controller did not order. Other hosts may go on, and may share this log."""
         if only_here:
             sentence = f"this host leaves with exit code {exit_code}: {reason}"
-            self.event("host_left", sentence, host=socket.gethostname(), exit_code=exit_code, reason=reason)
+            self.event(HostLeftEvent(host=socket.gethostname(), exit_code=exit_code, reason=reason), sentence)
         else:
             sentence = f"job ended with exit code {exit_code}: {reason}"
-            self.event("job_ended", sentence, exit_code=exit_code, reason=reason, goodput=None)
+            self.event(JobEndedEvent(exit_code=exit_code, reason=reason, goodput=None), sentence)
 
     def say(self, line: str, logged: bool = True) -> None:
         text = printable(line).encode() + b"\n"
@@ -215,7 +216,7 @@ class JobLog:
             self._take_over(self.scheduler_log)
 
     def _gap_event(self, size: int) -> bytes:
-        return _event_line(notice_of("warning", "", message=gap_sentence(size)), self.generation)
+        return _event_line(notice_of(WarningEvent(message=gap_sentence(size)), ""), self.generation)
 
     def _note_overflow(self, path: Path) -> None:
         self.warn(f"the disk does not keep up, so {path} will have gaps, each marked with its size", once=True)

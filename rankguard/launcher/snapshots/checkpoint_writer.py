@@ -16,6 +16,7 @@ from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.snapshots.write_access import WriteAccess
 from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.events import CheckpointFailedEvent, CheckpointSavedEvent, WarningEvent
 from rankguard.state.disk import checkpoint_files
 from rankguard.state.disk.folder import Folder, age
 from rankguard.state.disk.manifest import read_manifest
@@ -104,13 +105,13 @@ class CheckpointWriter:
         newest = self._newest_known()
         kept = f"the newest checkpoint is still of step {age(newest)[0]}" if newest else "there is no checkpoint"
         sentence = f"step {snapshot.step} was NOT saved: {problem}; {kept}"
-        self._context.announce("checkpoint_failed", sentence, step=snapshot.step, message=problem)
+        self._context.announce(CheckpointFailedEvent(step=snapshot.step, message=problem), sentence)
         self._context.tell_stored(snapshot, 0.0, error=printable(problem))
 
     async def set_aside_displaced(self) -> None:
         """Raises OSError."""
         if sentence := await in_background(self._reader.set_aside_displaced):
-            self._context.announce("warning", f"warning: {sentence}", message=sentence)
+            self._context.announce(WarningEvent(message=sentence), f"warning: {sentence}")
 
     async def _work_off(self) -> None:
         while self.queue:
@@ -200,7 +201,7 @@ class CheckpointWriter:
         seconds = time.monotonic() - began
         sentence = f"saved step {snapshot.step} in {path} ({size / 1e6:,.1f} MB, {seconds:.2f} s in the background)"
         context.announce(
-            "checkpoint_saved", sentence, step=snapshot.step, path=str(path), bytes=size, seconds=round(seconds, 6)
+            CheckpointSavedEvent(step=snapshot.step, path=str(path), bytes=size, seconds=round(seconds, 6)), sentence
         )
         if snapshot.id in self._lost_user_files:
             context.job_log.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")

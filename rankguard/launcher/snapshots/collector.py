@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.wording import count
 from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.buddy import Buddy
@@ -157,7 +158,9 @@ class SnapshotCollector:
     def _note_not_finite(self, snapshot: Snapshot, name: str) -> None:
         snapshot.error = printable(f"{name.removeprefix('item/')} is not finite after {count(snapshot.step, 'step')}")
         self._bad_state = generation_of(snapshot.id) == self._generation
-        fault = pb.Fault(kind="result", step=snapshot.step, message=snapshot.error, bad_state=True, anonymous=True)
+        fault = pb.Fault(
+            kind=FaultKind.RESULT, step=snapshot.step, message=snapshot.error, bad_state=True, anonymous=True
+        )
         pool = self._context.pool
         pool.report(pb.Report(rank=min(pool.ranks), generation=generation_of(snapshot.id), bad_state=fault))
 

@@ -15,6 +15,7 @@ from rankguard.launcher.system.background import Changes
 from rankguard.launcher.system.tasks import Tasks
 from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.events import Event
 from rankguard.state.disk.folder import Folder
 
 
@@ -63,9 +64,9 @@ class SnapshotContext:
         stored.destination = destination
         self.controller_client.send(pb.AgentMessage(stored=stored))
 
-    def announce(self, event: str, sentence: str, **fields: object) -> None:
+    def announce(self, event: Event, sentence: str) -> None:
         """To all hosts' logs, if they can be reached."""
         if self.placement.several and self.controller_client.is_open:
-            self.controller_client.send(pb.AgentMessage(notice=notice_of(event, sentence, **fields)))
+            self.controller_client.send(pb.AgentMessage(notice=notice_of(event, sentence)))
         else:
-            self.job_log.event(event, sentence, **fields)
+            self.job_log.event(event, sentence)

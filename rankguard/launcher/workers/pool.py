@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.launcher.config.resolve import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
@@ -149,7 +150,7 @@ class WorkerPool:
     # Reports
 
     def report(self, report: pb.Report) -> None:
-        if report.fault.kind == "device":
+        if report.fault.kind == FaultKind.DEVICE:
             self._tasks.start(self.gpus.check())
         match report.WhichOneof("body"):
             case "imported":

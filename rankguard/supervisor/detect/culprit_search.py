@@ -7,6 +7,7 @@ or may be stuck.
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
@@ -33,7 +34,7 @@ class CulpritSearch:
         others = [rank for rank in ranks if rank.number not in failed]
         living = [rank for rank in others if rank.status is Status.BOOTING and rank.sighted > self.began]
         first = self.first.fault
-        if first.kind != "communication":
+        if first.kind != FaultKind.COMMUNICATION:
             return None
         for rank in living:
             failing = rank.probe_result.failing
@@ -49,11 +50,13 @@ class CulpritSearch:
                 message = (
                     f"is {stuck.probe_result.place}, and rank {self.first.rank.number} gave up waiting: {first.message}"
                 )
-                return Symptom(stuck, pb.Fault(kind="hang", message=message, details=stuck.probe_result.stack))
+                return Symptom(stuck, pb.Fault(kind=FaultKind.HANG, message=message, details=stuck.probe_result.stack))
         left = min((rank for rank in others if rank.status is Status.EXITED), key=lambda rank: rank.since, default=None)
         if left and (first.secondary or first.waited):
             message = f"exited with code 0 while rank {self.first.rank.number} still needed it"
-            return Symptom(left, pb.Fault(kind="exit", message=message, hint="all ranks must run the same collectives"))
+            return Symptom(
+                left, pb.Fault(kind=FaultKind.EXIT, message=message, hint="all ranks must run the same collectives")
+            )
         return None
 
     def is_over(self, ranks: Collection[Rank], now: float) -> bool:
@@ -61,5 +64,5 @@ class CulpritSearch:
         unseen = any(rank.sighted <= self.began for rank in living)
         first = self.first.fault
         # A lost link always has its cause elsewhere, so the culprit's exit is still to come.
-        hopeful = first.kind == "communication" and (unseen if first.waited else first.secondary)
+        hopeful = first.kind == FaultKind.COMMUNICATION and (unseen if first.waited else first.secondary)
         return not living or now - self.began > (_LONG_HANG_TIMEOUTS_SECONDS if hopeful else _HANG_TIMEOUTS_SECONDS)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.wording import disagreement
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank
@@ -38,7 +39,9 @@ class DeadlockWatch:
         votes = Counter(vote_kinds.values())
         odd = min(ranks, key=lambda r: (votes[vote_kinds[r.number]], vote_kinds[r.number] == pb.NO_VOTE))
         step = odd.health.step
-        return Symptom(odd, pb.Fault(kind="user", step=step, message=disagreement(vote_kinds, step), final=True))
+        return Symptom(
+            odd, pb.Fault(kind=FaultKind.USER, step=step, message=disagreement(vote_kinds, step), final=True)
+        )
 
 
 def _contradict(healths: Collection[pb.Health]) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import SILENCE_SECONDS, Rank
 from rankguard.supervisor.detect.root_cause import Symptom
@@ -108,7 +109,7 @@ class HangWatch:
             doing += "; no other rank is waiting, so all may be stuck"
         message = f"no progress for {self._stalled:.0f} s (the limit is {limit.seconds:.0f} s, {limit.name}): {doing}"
         hint = "if this work is meant to take long, put it in job.phase(name, timeout=...)"
-        fault = pb.Fault(kind="hang", step=rank.health.step, message=message, hint=hint, sticky=True)
+        fault = pb.Fault(kind=FaultKind.HANG, step=rank.health.step, message=message, hint=hint, sticky=True)
         fault.details = probe_result.stack
         return Symptom(rank, fault, seen_from_outside=True)
 

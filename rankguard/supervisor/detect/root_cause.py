@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from rankguard.faults.kinds import FaultKind, traits_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank
 
-# Two devices or two processes fail apart from each other. The same error on several ranks is one error.
-_BLAMED_ON_EACH_RANK = ("exit", "device", "host")
-
 
 def may_come_from_elsewhere(fault: pb.Fault) -> bool:
-    return fault.kind == "communication" or fault.secondary
+    return fault.kind == FaultKind.COMMUNICATION or fault.secondary
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class RootCause:
             return False
         if not fault.anonymous:
             self._ranks.add(symptom.rank.number)
-        if fault.kind in self._kinds and fault.kind not in _BLAMED_ON_EACH_RANK and not relapse:
+        if fault.kind in self._kinds and not traits_of(fault.kind).blamed_on_each_rank and not relapse:
             return False
         self._kinds.add(fault.kind)
         self.culprits.append(symptom)
@@ -86,4 +84,4 @@ class RootCause:
 
 def _innocence(symptom: Symptom) -> tuple[bool, bool]:
     """An abort that gave no reason is more suspect than an error that says a peer is gone."""
-    return symptom.fault.secondary, symptom.fault.kind == "communication"
+    return symptom.fault.secondary, symptom.fault.kind == FaultKind.COMMUNICATION

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank, Status
@@ -73,7 +74,7 @@ class StartupWait:
         )
         if 0 <= self.limit <= waited:
             late = absent[0]
-            fault = pb.Fault(kind="hang", message=text, details=late.probe_result.stack, hint=_HINT, final=True)
+            fault = pb.Fault(kind=FaultKind.HANG, message=text, details=late.probe_result.stack, hint=_HINT, final=True)
             fault.step = late.health.step
             reason = f"a rank did not arrive in {self.limit:g} s (--cluster_time_out)"
             return Symptom(late, fault, seen_from_outside=True, why_final=reason)
@@ -99,4 +100,4 @@ def _who(absent: list[Rank], waited: float, now: float) -> str:
 
 def _deserter(rank: Rank, what: str) -> Symptom:
     message = f"rank {rank.number} {what}, while other ranks waited there"
-    return Symptom(rank, pb.Fault(kind="user", step=rank.health.step, message=message, final=True))
+    return Symptom(rank, pb.Fault(kind=FaultKind.USER, step=rank.health.step, message=message, final=True))

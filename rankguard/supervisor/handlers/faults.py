@@ -1,5 +1,6 @@
 """Acts on a fault: stops the ranks, names the culprit, and applies the remedy or gives up."""
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.supervisor import events
 from rankguard.supervisor.cluster.ranks import Status
 from rankguard.supervisor.detect.culprit_search import CulpritSearch
@@ -75,7 +76,7 @@ class FaultHandler:
     def _look_into(self, symptom: Symptom) -> None:
         run = self._run
         if symptom.fault.mistake_at_start and not run.goodput.begun:
-            symptom.fault.kind, symptom.fault.final = "user", True
+            symptom.fault.kind, symptom.fault.final = FaultKind.USER, True
         opens_round = run.state is State.WORKING or run.incident_began is None
         if run.incident_began is None:
             run.incident_began = run.now
@@ -100,7 +101,7 @@ class FaultHandler:
         fatal = isinstance(remedy, GiveUp)
         run.out.order(notice=events.fault(symptom, run.knows_step, fatal), generation=run.round.struck_generation)
         run.watch.save_schedule.faults += 1
-        run.device_faults += [symptom.rank.number] * (symptom.fault.kind == "device")
+        run.device_faults += [symptom.rank.number] * (symptom.fault.kind == FaultKind.DEVICE)
         if symptom.fault.bad_state or remedy is Remedy.ROLL_BACK:
             self._state_source.note_bad_state()
         if symptom.fault.error_type == "Spike":
@@ -122,7 +123,7 @@ class FaultHandler:
         run = self._run
         if run.state is State.RELEASED:
             return _AFTER_RELEASE
-        if symptom.fault.kind == "host" and not (run.begun or run.startup_wait.complete):
+        if symptom.fault.kind == FaultKind.HOST and not (run.begun or run.startup_wait.complete):
             return Remedy.REPLACE  # nothing has run yet, so this is only a late arrival
         if not run.job.uses_api:
             spent = run.budget.spend(run.max_restarts)

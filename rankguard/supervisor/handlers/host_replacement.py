@@ -1,5 +1,6 @@
 """What becomes of the ranks of a host that is lost, until another takes them or the wait is over."""
 
+from rankguard.faults.kinds import FaultKind
 from rankguard.faults.wording import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.hosts import Host, Slot
@@ -95,4 +96,4 @@ class HostReplacement:
     def _loss_of(self, slot: Slot, host: Host, why: str) -> Symptom:
         rank, message = self._run.ranks[slot.ranks.start], f"host {host}, with {rank_list(slot.ranks)}, {why}"
         step = max(rank.health.step, self._run.committed_steps)
-        return Symptom(rank, pb.Fault(kind="host", step=step, message=message), dead=True)
+        return Symptom(rank, pb.Fault(kind=FaultKind.HOST, step=step, message=message), dead=True)

@@ -1,6 +1,7 @@
 """Moves the job on once all ranks have done their part: settles, forms the group, resumes and releases."""
 
 from rankguard.faults.injecting import cannot_inject
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import events
 from rankguard.supervisor.cluster.ranks import Status
@@ -156,7 +157,7 @@ class Recovery:
         run, plan = self._run, self._plan
         lost = max(0, run.committed_steps - plan.step)
         redone = self._seconds_outside_loops
-        if redone < _NOTICEABLE_SECONDS or (run.incident and run.incident.kind == "hang"):
+        if redone < _NOTICEABLE_SECONDS or (run.incident and run.incident.kind == FaultKind.HANG):
             redone = 0.0  # a hang's time counts as lost already, and was no work
         unprotected = run.round.unprotected and plan.step > 0
         if run.incident_began is not None:

@@ -1,18 +1,31 @@
 """What has happened to the job, in a bounded record. It rides in the controller state, so that it outlives a controller."""
 
-import json
 from bisect import bisect_left
 from collections.abc import MutableMapping
-from typing import Any, TypeVar
+from dataclasses import asdict
+from typing import TypeVar
 
 from rankguard.faults.classify import clip
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.events import (
+    BatchSkippedEvent,
+    ControllerRestartedEvent,
+    Event,
+    FaultEvent,
+    RecoveredEvent,
+    ResumedEvent,
+    StageEvent,
+)
 
 RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)  # seconds
 MOST_CULPRITS = 32
 _INCIDENTS, _MESSAGE_CHARACTERS = 8, 200
 _RESTART = "restart"  # of all ranks, which is how a script without the API recovers
-_TOLD = ("fault", "stage", "recovered", "resumed", "batch_skipped", "controller_restarted")
+_RECORDED = {
+    event.NAME: event
+    for event in (FaultEvent, StageEvent, RecoveredEvent, ResumedEvent, BatchSkippedEvent, ControllerRestartedEvent)
+}
 
 Key = TypeVar("Key", int, str)
 
@@ -31,8 +44,8 @@ class IncidentRecorder:
         self._record = _moved(incident_history, written_at)
 
     def note_order(self, order: pb.Order, now: float) -> None:
-        if order.notice.event in _TOLD:
-            self._note_event(order.notice.event, json.loads(order.notice.fields_json), now)
+        if order.notice.event in _RECORDED:
+            self._note_event(_RECORDED[order.notice.event].from_notice(order.notice), now)
         elif order.start.restart_count > self._record.recoveries.get(_RESTART, 0):
             self._note_recovery(pb.IncidentRecord(source=_RESTART))
 
@@ -57,35 +70,35 @@ class IncidentRecorder:
         self._record = self.moved_by(0.0)
         return self._record
 
-    def _note_event(self, event: str, fields: dict[str, Any], now: float) -> None:
+    def _note_event(self, event: Event, now: float) -> None:
         record = self._renewed()
         match event:
-            case "fault":
-                self._note_fault(fields, now)
-            case "stage":
-                record.stage_seconds[fields["name"]] += fields["seconds"]
-            case "recovered":
-                outcome = pb.IncidentRecord(**{key: fields[key] for key in ("source", "seconds", "steps_lost")})
+            case FaultEvent():
+                self._note_fault(event, now)
+            case StageEvent():
+                record.stage_seconds[event.name] += event.seconds
+            case RecoveredEvent():
+                outcome = pb.IncidentRecord(source=event.source, seconds=event.seconds, steps_lost=event.steps_lost)
                 self._note_recovery(outcome)
                 record.steps_lost += outcome.steps_lost
                 record.recovery_seconds += outcome.seconds
                 record.recoveries_by_bound[bisect_left(RECOVERY_BOUNDS, outcome.seconds)] += 1
-            case "resumed" if "path" in fields:
-                record.checkpoint.CopyFrom(pb.SaveRecord(step=fields["step"], path=fields["path"]))
-            case "batch_skipped":
+            case ResumedEvent() if event.path is not None:
+                record.checkpoint.CopyFrom(pb.SaveRecord(step=event.step, path=event.path))
+            case BatchSkippedEvent():
                 record.skipped_batches += 1
-            case "controller_restarted":
+            case ControllerRestartedEvent():
                 record.controller_restarts += 1
 
-    def _note_fault(self, fault: dict[str, Any], now: float) -> None:
+    def _note_fault(self, fault: FaultEvent, now: float) -> None:
         record = self._record
-        record.faults[fault["kind"]] += 1
-        if fault["rank"] is not None:
-            _count(record.host_faults, fault["host"])
-            if fault["kind"] != "host":
-                _count(record.rank_faults, fault["rank"])
+        record.faults[fault.kind] += 1
+        if fault.rank is not None and fault.host is not None:
+            _count(record.host_faults, fault.host)
+            if fault.kind != FaultKind.HOST:
+                _count(record.rank_faults, fault.rank)
         if not record.incidents or record.incidents[-1].source:
-            record.incidents.add(**fault | {"time": now, "message": clip(fault["message"], _MESSAGE_CHARACTERS)})
+            record.incidents.add(**asdict(fault) | {"time": now, "message": clip(fault.message, _MESSAGE_CHARACTERS)})
             del record.incidents[:-_INCIDENTS]
         record.incidents[-1].faults += 1
 

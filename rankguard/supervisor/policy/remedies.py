@@ -5,15 +5,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from rankguard.faults.kinds import FaultKind, OnRepeat, traits_of
 from rankguard.faults.wording import gist
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.detect.root_cause import Symptom
 
 DEFAULT_MAX_RESTARTS = 3
-MODE_FOR = {"communication": "HCCE", "device": "UCE", "exit": "ARF", "hang": "ARF", "result": "TRE"}
-# If these keep coming back, the cause may sit in a process that is not blamed for them.
-_MAY_LIE_IN_ANY_PROCESS = ("communication", "device", "hang")
-_ONE_RETRY = ("memory", "user", "result")
 _STEPS_IN_A_ROW = 3
 _STRIKES_IN_ALL = 5
 _CONTROLLER_STATE_ENTRIES = 64  # of each table that grows with the job's age
@@ -37,15 +34,17 @@ def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
     fault = symptom.fault
     if fault.final:
         # Only a lost device is final, and the job can go on elsewhere.
-        return GiveUp(symptom.why_final or "trying again cannot mend this error", resumable=fault.kind == "device")
-    mode = "ARF" if symptom.dead else MODE_FOR.get(fault.kind)
+        return GiveUp(
+            symptom.why_final or "trying again cannot mend this error", resumable=fault.kind == FaultKind.DEVICE
+        )
+    mode = "ARF" if symptom.dead else traits_of(fault.kind).mode
     if mode is None or mode in modes:
         return Remedy.REPLACE if symptom.needs_new_process else Remedy.IN_PLACE
-    if fault.kind == "device" and "ARF" in modes:
+    if fault.kind == FaultKind.DEVICE and "ARF" in modes:
         return Remedy.REPLACE
-    if "RSC" in modes and fault.kind != "result":
+    if "RSC" in modes and fault.kind != FaultKind.RESULT:
         return Remedy.RESTART_ALL
-    return GiveUp(f"recovery from this fault needs mode {mode}, which is off", resumable=fault.kind != "result")
+    return GiveUp(f"recovery from this fault needs mode {mode}, which is off", resumable=fault.kind != FaultKind.RESULT)
 
 
 @dataclass
@@ -120,10 +119,12 @@ class Budget:
         """What a fault calls for, given those before it."""
         if reason := self._check_repeat(symptom):
             return reason
-        if symptom.fault.kind == "result" and remedy is Remedy.IN_PLACE:
+        on_repeat = traits_of(symptom.fault.kind).on_repeat
+        if on_repeat is OnRepeat.ROLL_BACK and remedy is Remedy.IN_PLACE:
             return self._after_bad_result(symptom, job.max_skipped_batches)
-        (tries := self._tries.setdefault(kind := symptom.fault.kind, set())).add(self._spent)
-        last_try = self._spent == limit and kind in _MAY_LIE_IN_ANY_PROCESS and len(tries) >= max(limit, 2)
+        tries = self._tries.setdefault(symptom.fault.kind, set())
+        tries.add(self._spent)
+        last_try = self._spent == limit and on_repeat is OnRepeat.RESTART_ALL and len(tries) >= max(limit, 2)
         return Remedy.RESTART_ALL if last_try and "RSC" in job.modes else remedy
 
     def _after_bad_result(self, symptom: Symptom, max_skipped: int) -> Remedy | GiveUp:
@@ -141,10 +142,11 @@ class Budget:
 
     def _check_repeat(self, symptom: Symptom) -> GiveUp | None:
         fault, health = symptom.fault, symptom.rank.health
-        if fault.kind not in _ONE_RETRY or fault.bad_state:
+        on_repeat = traits_of(fault.kind).on_repeat
+        if on_repeat not in (OnRepeat.GIVE_UP, OnRepeat.ROLL_BACK) or fault.bad_state:
             return None
         failure = gist(fault)
-        if (failure, fault.step, health.commit_index) in self._failures and fault.kind != "result":
+        if (failure, fault.step, health.commit_index) in self._failures and on_repeat is OnRepeat.GIVE_UP:
             return GiveUp(
                 f"the same error struck twice {'at the same step' if health.commit_index else 'before any loop'}"
             )
@@ -155,6 +157,6 @@ class Budget:
             steps.append(fault.step)
             if steps[-_STEPS_IN_A_ROW:] == list(range(fault.step - _STEPS_IN_A_ROW + 1, fault.step + 1)):
                 return GiveUp(f"the same error struck {_STEPS_IN_A_ROW} steps in a row")
-            if fault.kind == "user" and len(steps) >= _STRIKES_IN_ALL:
+            if fault.kind == FaultKind.USER and len(steps) >= _STRIKES_IN_ALL:
                 return GiveUp(f"the same error struck {len(steps)} times in code that is not retried")
         return None

@@ -18,6 +18,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from rankguard.errors import UsageError
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.names import STAGE_NAMES
@@ -25,7 +26,6 @@ from rankguard.supervisor.job.incident_history import RECOVERY_BOUNDS
 from rankguard.supervisor.job.overview import ANOMALIES, JOB_STATES, RANK_STATES
 
 # Each series is there from the start, or rate() would miss its first event.
-_KINDS = ("communication", "device", "exit", "hang", "host", "memory", "result", "user")
 _SOURCES = ("own", "replica", "snapshot", "buddy", "checkpoint", "scratch", "restart")
 _STAGES = tuple(STAGE_NAMES.values())
 _VERSION = version("rankguard")
@@ -108,7 +108,9 @@ def _ranks(overview: pb.Overview) -> Iterator[Metric]:
 
 
 def _faults(incident_history: pb.IncidentHistory) -> Iterator[Metric]:
-    yield _counters("faults", "Faults, one for each culprit.", "kind", _from_zero(_KINDS, incident_history.faults))
+    yield _counters(
+        "faults", "Faults, one for each culprit.", "kind", _from_zero(sorted(FaultKind), incident_history.faults)
+    )
     yield _counters("host_faults", "Faults of the hosts that have had the most.", "host", incident_history.host_faults)
     sources, stages = (
         _from_zero(_SOURCES, incident_history.recoveries),

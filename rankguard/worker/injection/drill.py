@@ -13,8 +13,9 @@ from dataclasses import replace
 
 import xxhash
 
+from rankguard.faults.drill_faults import REPORTED_AS, DrillFault
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.drill_folder import KINDS, DrillFolder, Planned, Reading, Strike
+from rankguard.proto.drill_folder import DrillFolder, Planned, Reading, Strike
 from rankguard.proto.names import PHASE_NAMES, STAGE_NAMES
 from rankguard.proto.status_page import StatusPage
 from rankguard.state.format.local_state import BUFFER
@@ -24,8 +25,8 @@ from rankguard.worker.local_state.rng import GLOBAL
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step.commit import Committer
 
-_STALLS = ("freeze", "hang", "gil")
-_AT_ANY_MOMENT = ("kill", "segfault", "freeze", "gil")
+_STALLS = (DrillFault.FREEZE, DrillFault.HANG, DrillFault.GIL)
+_AT_ANY_MOMENT = (DrillFault.KILL, DrillFault.SEGFAULT, DrillFault.FREEZE, DrillFault.GIL)
 _SMALLEST_TARGET = 16  # in bytes; what is smaller is a counter, not a weight
 _SHORTEST_DELAY = 0.001
 _WARM_STEPS = 1  # a stall in a first step would be left to that step's long limit
@@ -65,18 +66,18 @@ class Drill:
         if (fault := self._due()) and fault.kind in _AT_ANY_MOMENT and fault.delay > _SHORTEST_DELAY:
             self._timer = threading.Timer(fault.delay, self._strike_if_timely)
             self._timer.start()
-        elif fault and fault.kind in (*_AT_ANY_MOMENT, "hang"):
+        elif fault and fault.kind in (*_AT_ANY_MOMENT, DrillFault.HANG):
             self._strike()
 
     def before_update(self) -> bool:
         """Whether the step's first value is to count as NaN."""
-        if (fault := self._due()) and fault.kind in ("device", "link", "nan"):
+        if (fault := self._due()) and fault.kind in (DrillFault.DEVICE, DrillFault.LINK, DrillFault.NAN):
             self._strike()
             return True
         return False
 
     def after_update(self, protected: Protected) -> None:
-        if (fault := self._due()) and fault.kind == "flip":
+        if (fault := self._due()) and fault.kind == DrillFault.FLIP:
             items = protected.shared()
             _, _, key, index = self._target(items, protected)
             self._strike()
@@ -112,16 +113,16 @@ class Drill:
         generation = page.generation - bool(moment)  # a recovery has the number of the one that it forms
         moment = moment or PHASE_NAMES[page.phase]
         self._folder.note_strike(index, Strike(time.time(), page.step, generation, moment))
-        if fault.kind == "freeze":
+        if fault.kind == DrillFault.FREEZE:
             os.kill(os.getpid(), signal.SIGSTOP)
-        elif fault.kind == "segfault":
+        elif fault.kind == DrillFault.SEGFAULT:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             ctypes.string_at(0)
-        elif fault.kind == "gil":
+        elif fault.kind == DrillFault.GIL:
             while True:
                 ctypes.PyDLL(None).pause()  # a PyDLL's calls keep the GIL
-        elif fault.kind not in ("nan", "flip"):
-            strike_with(KINDS[fault.kind])
+        elif fault.kind not in (DrillFault.NAN, DrillFault.FLIP):
+            strike_with(REPORTED_AS[fault.kind])
 
     def _target(self, items: Mapping[str, Packed], protected: Protected) -> tuple[int, int, str, int]:
         """Of the arrays that audits cover, the largest with the most replicas: those, its size, item and index."""

@@ -4,17 +4,9 @@ import os
 import signal
 import threading
 
-from rankguard.errors import ResultError
+from rankguard.faults.kinds import FaultKind, traits_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.comm.agent_link import AgentLink
-
-_ERRORS: dict[str, tuple[type[Exception], str]] = {
-    "device": (RuntimeError, "UCEError: uncorrectable error in device memory"),
-    "communication": (RuntimeError, "HCCEError: the link to a peer failed"),
-    "memory": (MemoryError, "cannot allocate memory"),
-    "result": (ResultError, "the loss is not plausible"),
-    "user": (RuntimeError, "an error in the script"),
-}
 
 
 class Injector:
@@ -31,9 +23,11 @@ class Injector:
 
 
 def strike_with(kind: str) -> None:
-    if kind == "exit":
+    if kind == FaultKind.EXIT:
         os.kill(os.getpid(), signal.SIGKILL)
-    if kind == "hang":
+    if kind == FaultKind.HANG:
         threading.Event().wait()
-    error, text = _ERRORS[kind]
+    injected_error = traits_of(kind).injected_error
+    assert injected_error, f"a {kind} fault cannot be injected"
+    error, text = injected_error
     raise error(f"{text} (injected)")

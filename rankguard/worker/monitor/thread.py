@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from rankguard.errors import PeerFailed
 from rankguard.faults.classify import from_exception, harms_process
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.comm.agent_link import AgentLink
@@ -247,7 +248,7 @@ class MonitorThread(Monitor):
         if self.page.phase in (pb.STEP, pb.WORK):
             self.page.waiting_in = self.sharing or self._group.awaited(main_frame(), self.collectives_at_top)
         if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
-            self._link.send(fault=pb.Fault(kind="communication", step=self.page.step, message=failure))
+            self._link.send(fault=pb.Fault(kind=FaultKind.COMMUNICATION, step=self.page.step, message=failure))
 
     def _check_limits(self) -> None:
         def waits_for_peers() -> bool:
@@ -256,7 +257,7 @@ class MonitorThread(Monitor):
         if self.hold is Hold.OUT or not self.stopping:
             for message in self._limits.new_overruns(waits_for_peers):
                 stack = self._interrupter.main_stack()
-                fault = pb.Fault(kind="hang", step=self.page.step, message=message, details=stack, sticky=True)
+                fault = pb.Fault(kind=FaultKind.HANG, step=self.page.step, message=message, details=stack, sticky=True)
                 self._link.send(fault=fault)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from rankguard.errors import UsageError
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import drill_folder
 from rankguard.proto.status_page import StatusPage
@@ -113,7 +114,7 @@ class _RecoveryLoop(Generic[R]):
                 return outcome()
             # The exception is gone here, and with it the frames that held the failed step's tensors.
             try:
-                self._clean(distrust=fault is not None and fault.kind == "device")
+                self._clean(distrust=fault is not None and fault.kind == FaultKind.DEVICE)
             except Exception as error:
                 _fail(monitor, error)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from logbook import STAGES, Logbook
 
 from rankguard.cli.eventlog.launches import launches_in
-from rankguard.cli.eventlog.reader import Event, read_log
+from rankguard.cli.eventlog.reader import LoggedEvent, read_log
 from rankguard.cli.main import main
 from rankguard.cli.report.page import render
 from rankguard.cli.report.tables import cases_of, hosts_of, seconds_by_use
@@ -87,7 +87,9 @@ VALUES = st.sampled_from(
     [0, 1, 2, 9, -1, 0.5, 1e18, float("nan"), None, [0, "x"], "hang", "checkpoint", "stop", "\ud800"]
 )
 FIELDS = st.lists(VALUES, min_size=15, max_size=15).map(lambda values: dict(zip(KEYS.split(), values, strict=True)))
-EVENTS = st.builds(Event, st.integers(0, 30).map(float), st.sampled_from(NAMES.split()), st.integers(0, 1), FIELDS)
+EVENTS = st.builds(
+    LoggedEvent, st.integers(0, 30).map(float), st.sampled_from(NAMES.split()), st.integers(0, 1), FIELDS
+)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

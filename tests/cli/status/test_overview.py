@@ -185,7 +185,10 @@ def test_the_incident_history_stay_small_and_keep_the_worst_host():
     incident_history = IncidentRecorder()
     for rank in [7, 7, *range(1000)]:
         fault = {"kind": "exit", "rank": rank, "host": f"node{rank}", "step": 1, "message": "x" * 5000}
-        for event, fields in (("fault", fault), ("recovered", {"source": "own", "seconds": 1, "steps_lost": 0})):
+        for event, fields in (
+            ("fault", fault),
+            ("recovered", {"source": "own", "seconds": 1, "steps_lost": 0, "step": 1, "setup_seconds": 0}),
+        ):
             incident_history.note_order(pb.Order(notice=pb.Notice(event=event, fields_json=json.dumps(fields))), 0)
     record = incident_history.moved_by(0)
     assert (record.faults["exit"], record.host_faults["node7"], len(record.host_faults)) == (1002, 3, MOST_CULPRITS)
