@@ -199,13 +199,13 @@ def test_a_signal_while_the_agent_tidies_up_leaves_the_exit_code(job, number):
     late = f"""if True:
         import os, sys
         from rankguard.cli.main import main
-        from rankguard.launcher.logs.job_log import Journal
+        from rankguard.launcher.logs.job_log import JobLog
 
-        def signal_the_agent(journal):  # as Slurm does, which signals every process of a job
+        def signal_the_agent(job_log):  # as Slurm does, which signals every process of a job
             os.write(2, b"signalled late")
             os.kill(os.getpid(), {number:d})
 
-        Journal.remove_empty_folders = signal_the_agent
+        JobLog.remove_empty_folders = signal_the_agent
         sys.exit(main())
     """
     run = job(launcher=[sys.executable, "-c", late])

@@ -17,8 +17,9 @@ READ_ON_LOAD = re.compile(
     r"(G?OMP|KMP|MKL|OPENBLAS|GOTO|BLIS|NPY|NUMPY|ATEN|C10|CAFFE2|GLOG|DNNL|ONEDNN|KINETO|CUDA|HIP|ROCR|TQDM|JAX|XLA"
     r"|PROTOCOL_BUFFERS)_|(PY)?TORCH(?!ELASTIC)"
 )
-_ADAPTER = re.compile(r"rankguard\.worker\.(torch|jax)\b")
-_LAST_CHANCE = re.compile(r"rankguard\.worker\.(\w+\.adapter|plain)")
+# Importing one of our adapters counts as importing its framework.
+_ADAPTER = re.compile(r"rankguard\.worker\.frameworks\.(torch|jax)\b")
+_LAST_CHANCE = re.compile(r"rankguard\.worker\.frameworks\.(\w+\.adapter|no_framework)")
 
 
 @dataclass(frozen=True)
