@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 from rankguard.errors import UsageError
 from rankguard.launcher.config import values
+from rankguard.launcher.config.checks.metrics import resolve_metrics
 from rankguard.launcher.config.flags import SECTIONS
-from rankguard.launcher.config.metrics import resolve_metrics
-from rankguard.launcher.config.rendezvous import controller_from, own_address
-from rankguard.launcher.config.settings import Settings, Source, read_setting
+from rankguard.launcher.config.sources.controller_variables import controller_from
+from rankguard.launcher.config.sources.settings import Settings, ValueSource, read_setting
 from rankguard.launcher.logs.job_log import printable
+from rankguard.launcher.system.network import own_address
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.security.keys import derive_keys
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 def _metrics(args: argparse.Namespace) -> tuple[str, int] | None:
     flags = SECTIONS["Monitoring"]
     texts = {flag: text for flag in flags if (text := getattr(args, flag.name)) is not None}
-    typed = {flag.name: read_setting(flag, text, Source.FLAG) for flag, text in texts.items()}
+    typed = {flag.name: read_setting(flag, text, ValueSource.FLAG) for flag, text in texts.items()}
     return resolve_metrics(Settings(typed, {flag.variable: os.environ.get(flag.variable, "") for flag in flags}, {}))
 
 

@@ -18,9 +18,10 @@ from rankguard.cli.drill import command as drill
 from rankguard.cli.parser import Parser
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.launcher import parent_process
-from rankguard.launcher.config import command_line, help_page
-from rankguard.launcher.config.resolve import Options, resolve
-from rankguard.launcher.config.task.script_scan import Reading
+from rankguard.launcher.config import help_page
+from rankguard.launcher.config.options import Options, ScriptScan
+from rankguard.launcher.config.resolve import resolve
+from rankguard.launcher.config.sources import command_line
 from rankguard.launcher.logs.job_log import JobLog, printable
 from rankguard.proto.security.token import load_token
 from rankguard.state.disk.folder import enclosing_checkpoint
@@ -66,13 +67,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
-def _run(line: command_line.CommandLine, reading: Reading | None = None) -> int:
+def _run(line: command_line.CommandLine, scan: ScriptScan | None = None) -> int:
     if line.wants_help:
         with contextlib.suppress(BrokenPipeError):
             os.write(1, help_page.help_text().encode())
         return 0
     _fill_closed_streams()
-    options = resolve(line, os.environ, reading)
+    options = resolve(line, os.environ, scan)
     token = load_token()
     _allow_descriptors(options)
     folder = options.protection.named_folder

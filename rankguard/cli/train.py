@@ -14,11 +14,11 @@ from typing import Any
 from rankguard.cli.parser import Parser
 from rankguard.common.paths import refuse_url
 from rankguard.errors import UsageError
-from rankguard.launcher.config import command_line
-from rankguard.launcher.config.command_line import CommandLine
 from rankguard.launcher.config.flags import FLAGS, canonical
+from rankguard.launcher.config.options import ScriptScan
 from rankguard.launcher.config.resolve import resolve
-from rankguard.launcher.config.task.script_scan import Reading
+from rankguard.launcher.config.sources import command_line
+from rankguard.launcher.config.sources.command_line import CommandLine
 from rankguard.launcher.system.linux import die_with_parent
 from rankguard.state.disk.folder import Folder
 
@@ -43,7 +43,7 @@ class CheckFailed(Exception):
     """The user's code has ended the check, and has said why."""
 
 
-def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
+def prepare(words: Sequence[str]) -> tuple[CommandLine, ScriptScan]:
     options, others = _parser().parse_known_args(words)
     if options.__dict__.pop("init_frz_model") is not None:
         raise UsageError("--init-frz-model is not supported; --init-model and --finetune start from a checkpoint")
@@ -54,14 +54,14 @@ def prepare(words: Sequence[str]) -> tuple[CommandLine, Reading]:
             refuse_url(path, f"--{name.replace('_', '-')}={path}")
     arguments = [line.task[0], json.dumps({name: value for name, value in vars(options).items() if value is not None})]
     line.task = [sys.executable, "-m", _TRAINER]
-    protection = resolve(line, os.environ, Reading(names_the_api=True)).protection
+    protection = resolve(line, os.environ, ScriptScan(names_the_api=True)).protection
     resumes = protection.resume_from or (protection.named_folder and Folder(protection.named_folder).checkpoints())
     answer = _check("resume" if resumes else "start", arguments)
     if "error" in answer:
         raise UsageError(answer["error"])
     columns = shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else 0
     line.task += ["work", *arguments, answer["backend"], str(columns)]
-    return line, Reading(names_the_api=True, frameworks=(*_LIBRARIES.get(answer["framework"], ()), _TRAINER))
+    return line, ScriptScan(names_the_api=True, frameworks=(*_LIBRARIES.get(answer["framework"], ()), _TRAINER))
 
 
 def _parser() -> argparse.ArgumentParser:

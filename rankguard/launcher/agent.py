@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NoReturn
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import count, rank_list
-from rankguard.launcher.config.ato_file import write_history
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
+from rankguard.launcher.config.sources.ato_file import write_history
 from rankguard.launcher.controller.address_file import AddressFile
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
@@ -198,7 +198,7 @@ class Agent:
 
     def _greet(self, reached_from: str) -> list[pb.AgentMessage]:
         if self._store_port is None:
-            self._options = self._options.at(self._options.rendezvous.address or reached_from)
+            self._options = self._options.with_address(self._options.rendezvous.address or reached_from)
             rendezvous = self._options.rendezvous
             self._store_port = StorePort(rendezvous.address, rendezvous.store_port)
             self._pool.next_store_port = self._store_port.number
@@ -249,7 +249,7 @@ class Agent:
         self._job_log.note_log_writer(placement.agent in membership.log_writers)
         self._was_spare |= placement.index is None and bool(membership.slots)
         if placement.index is not None and not self._pool.ranks:
-            self._options = self._options.assigned(ranks_on(placement.slot), placement.index, len(membership.slots))
+            self._options = self._options.with_slot(ranks_on(placement.slot), placement.index, len(membership.slots))
             self._pool.take_slot(self._options, membership.fresh)
             self._tasks.start(self._prepare(membership.fresh))
         if self._options.rendezvous.spread:

@@ -10,10 +10,11 @@ from rankguard.cli.status.command import _parse as parse_status
 from rankguard.common.modes import modes_from
 from rankguard.common.quantities import parse_count, parse_duration
 from rankguard.errors import UsageError
-from rankguard.launcher.config import command_line, values
-from rankguard.launcher.config.config_file import read_config
+from rankguard.launcher.config import values
 from rankguard.launcher.config.flags import FLAGS
-from rankguard.launcher.config.settings import Settings
+from rankguard.launcher.config.sources import command_line
+from rankguard.launcher.config.sources.config_file import read_config
+from rankguard.launcher.config.sources.settings import Settings
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.monitor.base import Monitor

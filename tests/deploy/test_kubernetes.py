@@ -10,8 +10,8 @@ import pytest
 from launching import JOBS, wait_for
 from pods import CONTAINER, JOB, MANIFESTS, POD, ROOT, Pods, PodsInNamespaces, action_on, command_of, name_of
 
-from rankguard.launcher.config import command_line
 from rankguard.launcher.config.resolve import resolve
+from rankguard.launcher.config.sources import command_line
 from rankguard.proto.constants import RESUMABLE
 
 long, hosts = pytest.mark.long, pytest.mark.hosts

@@ -14,9 +14,11 @@ from rankguard.errors import UsageError
 from rankguard.faults import wording
 from rankguard.faults.drill_faults import REPORTED_AS, DrillFault
 from rankguard.faults.kinds import TRAITS, FaultKind
-from rankguard.launcher.config import command_line, values
+from rankguard.launcher.config import values
 from rankguard.launcher.config.flags import OURS, Flag
-from rankguard.launcher.config.resolve import Options, resolve
+from rankguard.launcher.config.options import Options
+from rankguard.launcher.config.resolve import resolve
+from rankguard.launcher.config.sources import command_line
 from rankguard.launcher.logs.job_log import printable
 from rankguard.proto.drill_folder import DrillFolder, Planned
 from rankguard.proto.events import WarningEvent
@@ -61,7 +63,7 @@ def run(words: Sequence[str]) -> int:
 class _Drill:
     def __init__(self, line: command_line.CommandLine) -> None:
         self._own = {flag.name: line.typed.pop(flag.name).value for flag in _FLAGS if flag.name in line.typed}
-        self._flags = [f"--{name}={text}" for name, text in line.spelt if name not in self._own]
+        self._flags = [f"--{name}={text}" for name, text in line.as_typed if name not in self._own]
         self._task, self._options = line.task, resolve(line, os.environ)
         _refuse_what_cannot_be_drilled(self._options)
         try:

@@ -23,7 +23,7 @@ _LAST_CHANCE = re.compile(r"rankguard\.worker\.frameworks\.(\w+\.adapter|no_fram
 
 
 @dataclass(frozen=True)
-class _Import:
+class _PreloadedPackage:
     read: set[str]
     written: dict[str, str]
 
@@ -34,13 +34,13 @@ class ForkCheck:
         self._presets = dict(presets)
         self._environment = self._start | self._presets
         self._path = list(sys.path)
-        self._imports: dict[str, _Import] = {}  # by package
+        self._imports: dict[str, _PreloadedPackage] = {}  # by package
 
     # In the fork server
 
     def preload(self, module: str) -> None:
         """For a module that the script is expected to import."""
-        record = self._imports.setdefault(module.partition(".")[0], _Import(set(), {}))
+        record = self._imports.setdefault(module.partition(".")[0], _PreloadedPackage(set(), {}))
         with self.as_the_script_has_it(), _recording_reads(record.read):
             importlib.import_module(module)
             record.written.update(os.environ.copy().items() - self._environment.items())
@@ -58,7 +58,7 @@ class ForkCheck:
 
     # In a worker
 
-    def clash_with(self, variables: Mapping[str, str]) -> str:
+    def conflict_with(self, variables: Mapping[str, str]) -> str:
         """Why a worker with these variables of its own cannot use the fork server's imports, or nothing."""
         for package, record in self._imports.items():
             if names := [name for name in record.read & variables.keys() if variables[name] != self._start.get(name)]:
@@ -67,12 +67,15 @@ class ForkCheck:
 
     def watch_imports(self, variables: Mapping[str, str], start_afresh: Callable[[str], None]) -> None:
         """Checks each preloaded package at the moment when a fresh process would load it."""
-        awaited, original, pid = dict(self._imports), builtins.__import__, os.getpid()
+        awaited = dict(self._imports)
+        original = builtins.__import__
+        pid = os.getpid()
         # A rank's own variables are no difference: CUDA_VISIBLE_DEVICES is read when a device is opened.
         self._environment |= {name: value for name, value in variables.items() if name not in self._presets}
 
         def watching(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-            package = adapter[1] if (adapter := _ADAPTER.match(name)) else name.partition(".")[0]
+            adapter = _ADAPTER.match(name)
+            package = adapter[1] if adapter else name.partition(".")[0]
             # A resilient function is about to run, and then it is too late to start afresh.
             packages = list(awaited) if _LAST_CHANCE.fullmatch(name) else [package]
             for package in () if level else packages:
@@ -91,11 +94,10 @@ class ForkCheck:
         if awaited:
             builtins.__import__ = watching
 
-    def _difference(self, package: str, record: _Import) -> str:
+    def _difference(self, package: str, record: _PreloadedPackage) -> str:
         for name in sorted(os.environ.keys() | self._environment.keys()):
-            if (name in record.read or READ_ON_LOAD.match(name)) and os.environ.get(name) != self._environment.get(
-                name
-            ):
+            is_read = name in record.read or READ_ON_LOAD.match(name)
+            if is_read and os.environ.get(name) != self._environment.get(name):
                 return f"the script sets {name} before importing {package}"
         found = PathFinder.find_spec(package) if sys.path != self._path else None
         if found and found.origin and found.origin != sys.modules[package].__file__:

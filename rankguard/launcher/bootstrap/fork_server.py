@@ -1,4 +1,4 @@
-"""The warm fork server: imports the framework once, never touches a device, and forks workers."""
+"""The fork server: imports the framework once, never touches a device, and forks workers."""
 
 import contextlib
 import gc
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from rankguard.faults import classify
 from rankguard.launcher.bootstrap.fork_check import ForkCheck
-from rankguard.launcher.bootstrap.runner import pose_as
+from rankguard.launcher.bootstrap.runner import set_argv_and_path
 from rankguard.launcher.bootstrap.worker_main import AGENT_FD, LOG_FD, become_worker
 from rankguard.launcher.system.linux import die_with_parent
 from rankguard.proto import control_pb2 as pb
@@ -29,7 +29,7 @@ def main() -> None:
     os.set_inheritable(AGENT_FD, False)
     with socket.socket(fileno=AGENT_FD) as agent:
         preload, _ = receive_frame(agent, pb.Preload)
-        pose_as(command)
+        set_argv_and_path(command)
         fork_check = ForkCheck(preload.presets)
         worker_socket = _serve(agent, preload, fork_check)
     if worker_socket is not None:
@@ -42,7 +42,8 @@ def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> 
     classify.prepare()
     # Other packages may read RANK when they are imported, so only these are ever learnt.
     packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
-    packages -= set() if preload.compiler or "torch" in preload.modules else {"torch"}
+    if not (preload.compiler or "torch" in preload.modules):
+        packages.discard("torch")
     while True:
         gc.freeze()  # keeps the workers' collections cheap, and these pages shared
         try:
@@ -64,7 +65,8 @@ def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> 
 
 def _preload(preload: pb.Preload, fork_check: ForkCheck) -> str:
     frameworks = list(filter(importlib.util.find_spec, preload.frameworks))
-    for name in [*["numpy"] * bool(frameworks), *frameworks, *preload.modules]:
+    modules = ["numpy", *frameworks, *preload.modules] if frameworks else preload.modules
+    for name in modules:
         try:
             fork_check.preload(name)
         except Exception as error:
@@ -72,8 +74,9 @@ def _preload(preload: pb.Preload, fork_check: ForkCheck) -> str:
     if "jax" in frameworks:
         _try_importing(["rankguard.worker.frameworks.jax.adapter"], fork_check)
     if "torch" in frameworks:
-        # The first optimizer imports torch._dynamo, which takes as long as torch itself.
-        _try_importing(["rankguard.worker.frameworks.torch.adapter", *["torch._dynamo"] * preload.compiler], fork_check)
+        _try_importing(["rankguard.worker.frameworks.torch.adapter"], fork_check)
+        if preload.compiler:  # the first optimizer imports it, which takes as long as torch itself
+            _try_importing(["torch._dynamo"], fork_check)
     return ""
 
 
@@ -87,9 +90,9 @@ def _try_importing(modules: Iterable[str], fork_check: ForkCheck) -> None:
 def _fork_orphan() -> int:
     """Forks twice, so that the agent adopts the worker and sees its exit. Returns 0 in the worker."""
     reader, writer = os.pipe()
-    if go_between := os.fork():
+    if intermediate := os.fork():
         os.close(writer)
-        os.waitpid(go_between, 0)
+        os.waitpid(intermediate, 0)
         with os.fdopen(reader, "rb") as pipe:
             return int(pipe.read())
     os.close(reader)

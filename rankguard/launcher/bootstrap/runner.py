@@ -19,18 +19,18 @@ _OUR_FOLDER = str(Path(__file__).parent)
 _ENTRY = "import sys; sys.flags.safe_path or sys.path.pop(0); from rankguard.launcher.bootstrap.{} import main; main()"
 
 
-def entering(module: str, command: Sequence[str]) -> list[str]:
+def bootstrap_command(module: str, command: Sequence[str]) -> list[str]:
     """Starts `main` of a module in this package, with the task's command as its arguments."""
     return [*PYTHON, "-c", _ENTRY.format(module), *command]
 
 
 def main() -> None:
     command = sys.argv[1:]
-    pose_as(command)
+    set_argv_and_path(command)
     run_as_main(command)
 
 
-def pose_as(command: Sequence[str]) -> None:
+def set_argv_and_path(command: Sequence[str]) -> None:
     """Gives `sys.argv` and `sys.path` what `python SCRIPT` or `python -m MODULE` would."""
     python_arguments = command[len(PYTHON) :]
     is_module = python_arguments[0] == "-m"
@@ -72,7 +72,8 @@ def _hide_our_frames() -> None:
         kept = []
         stack = stack and stack.tb_next  # the command line's own frame
         while stack:
-            kept += [] if stack.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER) else [stack]
+            if not stack.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+                kept.append(stack)
             stack = stack.tb_next
         for link in reversed(kept):
             stack = TracebackType(stack, link.tb_frame, link.tb_lasti, link.tb_lineno)

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from rankguard.launcher.bootstrap.fork_check import ForkCheck
-from rankguard.launcher.bootstrap.runner import entering, run_as_main
+from rankguard.launcher.bootstrap.runner import bootstrap_command, run_as_main
 from rankguard.launcher.system import linux
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import worker_context
 from rankguard.proto.frames import receive_frame, send_frame
 
-AGENT_FD, LOG_FD = 3, 4
+AGENT_FD = 3
+LOG_FD = 4
 _CANNOT_EXECUTE = 126  # as a shell has it
 _LOCAL_RANK_MACRO = "${local_rank}"  # torchrun fills it in too
 
@@ -30,8 +31,8 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
         try:
             assignment, (stdout, stderr, *memory) = receive_frame(link, pb.Assignment)
         except (EOFError, ConnectionError):
-            os._exit(0)  # a spare that was never needed
-        place = worker_context.offer(assignment, link.detach(), *memory)
+            os._exit(0)  # an idle process that was never needed
+        context = worker_context.offer(assignment, link.detach(), *memory)
     if assignment.dry_run:  # with no peers, a resilient function runs as it does under plain python
         del os.environ[worker_context.CONTEXT_VARIABLE]
     linux.die_with_parent()
@@ -44,11 +45,11 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
     variables = {name: os.fsdecode(value) for name, value in assignment.environment.items()}
     os.environ.update(variables)
     command = [word.replace(_LOCAL_RANK_MACRO, str(assignment.local_rank)) for word in command]
-    fresh_command = entering("runner", command) if assignment.runs_in_our_python else command
+    fresh_command = bootstrap_command("runner", command) if assignment.runs_in_our_python else command
     if fork_check is None:
         _execute(fresh_command, dict(os.environ))
-    start_afresh = _FreshStart(fresh_command, place.socket_fd)
-    if reason := fork_check.clash_with(variables):
+    start_afresh = _FreshStart(fresh_command, context.socket_fd)
+    if reason := fork_check.conflict_with(variables):
         start_afresh(reason)
     fork_check.watch_imports(variables, lambda why: start_afresh(f"{why} (its lines up to there ran twice)"))
     run_as_main(command)
@@ -58,8 +59,10 @@ class _FreshStart:
     """Turns this process into a fresh interpreter, in the state in which it began."""
 
     def __init__(self, command: Sequence[str], link_fd: int) -> None:
-        self._command, self._link_fd = command, link_fd
-        self._environment, self._folder = dict(os.environ), Path.cwd()
+        self._command = command
+        self._link_fd = link_fd
+        self._environment = dict(os.environ)
+        self._folder = Path.cwd()
         self._streams = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, worker_context.FIRST_FD) for fd in range(3)]
 
     def __call__(self, reason: str) -> NoReturn:

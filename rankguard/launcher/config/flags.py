@@ -8,7 +8,10 @@ from rankguard.common.quantities import parse_duration
 from rankguard.launcher.config import values as v
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
 
-MSRUN, TORCHRUN, BOTH, OURS = ("msrun",), ("torchrun",), ("msrun", "torchrun"), ()
+MSRUN = ("msrun",)
+TORCHRUN = ("torchrun",)
+BOTH = ("msrun", "torchrun")
+OURS = ()
 _WITHOUT_PET = ("logs_specs", "numa_binding")
 
 
@@ -27,8 +30,12 @@ class Flag:
 
     @property
     def variables(self) -> list[str]:
-        pet = "torchrun" in self.origins and self.name not in _WITHOUT_PET
-        return [f"PET_{self.name.upper()}"] * pet + [self.variable] * bool(self.variable)
+        names = []
+        if "torchrun" in self.origins and self.name not in _WITHOUT_PET:
+            names.append(f"PET_{self.name.upper()}")
+        if self.variable:
+            names.append(self.variable)
+        return names
 
 
 # fmt: off
@@ -97,7 +104,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("no_python", TORCHRUN, "", v.switch, "TASK is a program, whatever it looks like."),
         Flag("run_path", TORCHRUN, "", v.switch, "TASK is a Python script, whatever it looks like."),
         Flag("preload", OURS, "MODULES", v.names,
-             "Modules for the warm template to import beside torch. They must not start a device.", repeats=True),
+             "Modules for the fork server to import beside torch. They must not start a device.", repeats=True),
         Flag("no_preload", OURS, "", v.switch, "Starts each worker as a fresh interpreter."),
         Flag("start_method", TORCHRUN, "METHOD", v.one_of("spawn", "fork", "forkserver"),
              "spawn, fork or forkserver. A script starts the same way under each, as it does in torchrun.", "spawn"),
@@ -112,7 +119,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              "Recoveries allowed without progress; without the API, restarts of all ranks.",
              otherwise="3, or 0 without the API"),
         Flag("inject", OURS, "KIND:RANK:STEP", v.injections,
-             "Strikes once, at the top of that step, with exit (SIGKILL; also kill), device, communication "
+             "Injects one fault at the top of that step: exit (SIGKILL; also kill), device, communication "
              "(also link), memory, user, result or hang. It needs a loop of a resilient function.", repeats=True),
         Flag("monitor_interval", TORCHRUN, "DURATION", v.duration,
              "Any interval is met: a worker's exit is noticed at once, with no polling."),

@@ -9,7 +9,7 @@ from rankguard.launcher.config.flags import SECTIONS, Flag
 _USAGE = """\
 usage: rankguard run [options] TASK [its arguments]
 
-Runs TASK on several ranks, and mends their faults. TASK is a Python script, `python ...`, `pytest ...`, a shell
+Runs TASK on several ranks, and recovers from their faults. TASK is a Python script, `python ...`, `pytest ...`, a shell
 script or any program. The options are msrun's and torchrun's, with `_` or `-`. A flag beats its variable, which
 beats --config. RANKGUARD_MODES or MS_ENABLE_TFT names the fault modes, as in '{ARF:1,UCE:1}'; unset, all are on.
 

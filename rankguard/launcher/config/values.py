@@ -205,7 +205,7 @@ def rendezvous_wait(text: str) -> float | None:
 
 
 @dataclass(frozen=True)
-class Streams:
+class StreamChoice:
     """A choice of streams for each local rank, as bits: 1 is stdout and 2 is stderr."""
 
     everyone: int = 0
@@ -215,13 +215,13 @@ class Streams:
         return bool(dict(self.by_rank).get(local_rank, self.everyone) & fd)
 
 
-def streams(text: str) -> Streams:
+def streams(text: str) -> StreamChoice:
     if text.strip() in ("0", "1", "2", "3"):
-        return Streams(int(text))
+        return StreamChoice(int(text))
     pairs = [re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-3])\s*", item) for item in text.split(",")]
     if not all(pairs):
         raise ValueError("is not 0, 1, 2 or 3, nor a list of LOCAL_RANK:STREAMS, as in 0:1,1:2")
-    return Streams(by_rank=tuple((int(pair[1]), int(pair[2])) for pair in pairs if pair))
+    return StreamChoice(by_rank=tuple((int(pair[1]), int(pair[2])) for pair in pairs if pair))
 
 
 def signals(text: str) -> tuple[signal.Signals, ...]:

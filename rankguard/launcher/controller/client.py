@@ -9,12 +9,12 @@ from collections.abc import Callable
 import grpc
 
 from rankguard.errors import UsageError
-from rankguard.launcher.config.rendezvous import is_loopback, own_address
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.process import ControllerProcess
 from rankguard.launcher.controller.stream import ControllerStream, StreamDown
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.background import in_background
+from rankguard.launcher.system.network import is_loopback, own_address
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.constants import health_seconds

@@ -1,7 +1,7 @@
 """When a host that has no controller gives up. While its ranks get on, it never does."""
 
 from rankguard.faults.classify import signal_name
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
 from rankguard.launcher.controller.stream import HostLeaving

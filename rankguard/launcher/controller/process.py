@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from rankguard.launcher.config.binding.plan import SCHEDULER
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import SCHEDULER, Options
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.system.linux import bind_memory
 from rankguard.launcher.system.processes import Child, ProcessTree, spawn

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from rankguard.faults import xids
 from rankguard.faults.kinds import FaultKind
 from rankguard.faults.xids import XidAction
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.health import visible_gpus
 from rankguard.launcher.health.nvml_client import NvmlClient, has_nvml
@@ -72,11 +72,11 @@ class GpuMonitor:
     def _start_probe(self) -> None:
         options = self._options
         environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
-        as_the_script_has_it = environment | options.reading.presets
+        as_the_script_has_it = environment | options.scan.presets
         listed = as_the_script_has_it.get(visible_gpus.VARIABLE)
         named = None if listed is None else visible_gpus.entries(listed)
         if named != [] and options.gpu_check_seconds and options.layout.sim_level is None and has_nvml():
-            takes_all = options.layout.local_size == 1 and "jax" in options.reading.frameworks
+            takes_all = options.layout.local_size == 1 and "jax" in options.scan.frameworks
             wanted = {
                 "named": named,
                 "most": None if takes_all else options.layout.local_size,

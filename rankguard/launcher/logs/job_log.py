@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from rankguard.errors import UsageError
-from rankguard.launcher.config.resolve import Output
+from rankguard.launcher.config.options import OutputOptions
 from rankguard.launcher.logs.appenders import Appender, MergingAppender, SharedAppender, open_to_append
 from rankguard.launcher.logs.console import STDERR, Console
 from rankguard.launcher.logs.disk_calls import DiskCalls
@@ -41,7 +41,7 @@ def notice_of(event: Event, sentence: str) -> pb.Notice:
 class JobLog:
     """Once it is made, nothing here waits long for the disk, except `flush` and `close`."""
 
-    def __init__(self, output: Output, run_id: str, spread: bool) -> None:
+    def __init__(self, output: OutputOptions, run_id: str, spread: bool) -> None:
         self.folder = output.log_dir
         self.keeps_logs = self.folder != Path(os.devnull)
         try:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.lines import Lines

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankguard.launcher.config.protection import Protection
+from rankguard.launcher.config.options import ProtectionOptions
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.placement import HostPlacement
 from rankguard.launcher.logs.job_log import JobLog, notice_of
@@ -21,7 +21,7 @@ from rankguard.state.disk.folder import Folder
 
 @dataclass(frozen=True)
 class SnapshotContext:
-    protection: Protection
+    protection: ProtectionOptions
     world_size: int
     job_log: JobLog
     placement: HostPlacement

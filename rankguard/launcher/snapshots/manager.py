@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from rankguard.errors import CheckpointError, PeerError, UsageError
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.placement import HostPlacement
 from rankguard.launcher.logs.job_log import JobLog, printable

@@ -4,28 +4,20 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
+from rankguard.launcher.config.options import Options, thread_default
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.proto.security.token import TOKEN_VARIABLE
 from rankguard.proto.worker_context import CONTEXT_VARIABLE
 
-if TYPE_CHECKING:
-    from rankguard.launcher.config.resolve import Options
-
 _DRY_SITE = Path(__file__).parents[1] / "bootstrap" / "dry_run_site"
 _SCHEDULER_VARIABLES = ("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT", "MS_TOPO_TIMEOUT")
 
 
-def thread_default(local_size: int) -> dict[str, str]:
-    """As torchrun has it. The thread count changes the bits of sums."""
-    return {"OMP_NUM_THREADS": "1"} if local_size > 1 else {}
-
-
-def shared_variables(options: "Options") -> dict[str, str]:
+def shared_variables(options: Options) -> dict[str, str]:
     """What is the same for all ranks. Libraries read some of it on import, so the fork server has it too."""
     layout, rendezvous = options.layout, options.rendezvous
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **thread_default(layout.local_size)}
@@ -53,7 +45,7 @@ def shared_variables(options: "Options") -> dict[str, str]:
     return {name: value for name, value in merged.items() if name not in withheld}
 
 
-def own_variables(options: "Options", rank: int, start: pb.Start, error_file: Path) -> dict[str, str]:
+def own_variables(options: Options, rank: int, start: pb.Start, error_file: Path) -> dict[str, str]:
     local_rank = options.layout.local_rank(rank)
     own: dict[str, object] = {
         **dict.fromkeys(("RANK", "ROLE_RANK", "RANK_ID", "MS_NODE_ID"), rank),
@@ -69,7 +61,7 @@ def own_variables(options: "Options", rank: int, start: pb.Start, error_file: Pa
     }
     if options.layout.sim_level is None:
         own["MS_SCHED_PORT"] = options.rendezvous.controller_port or start.store.port
-    if "jax" in options.reading.frameworks and not options.reading.names_the_api and options.layout.sim_level is None:
+    if "jax" in options.scan.frameworks and not options.scan.names_the_api and options.layout.sim_level is None:
         own |= _for_jax(rank, 0 if options.visible_devices else local_rank, options.layout.world_size, start.store)
     if options.visible_devices:
         own |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.visible_devices[local_rank]}

@@ -10,7 +10,7 @@ import socket
 import sys
 from functools import partial
 
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.system.processes import Child, ProcessTree, spawn
 from rankguard.launcher.system.tasks import Tasks
 from rankguard.launcher.workers.environment import shared_variables

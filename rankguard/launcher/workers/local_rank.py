@@ -15,7 +15,7 @@ import psutil
 from rankguard.errors import UsageError
 from rankguard.faults import exits
 from rankguard.faults.wording import gist
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
 from rankguard.launcher.logs.error_file import Record, read_record
 from rankguard.launcher.logs.job_log import JobLog

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from rankguard.errors import UsageError
 from rankguard.launcher.bootstrap import worker_main
-from rankguard.launcher.bootstrap.runner import entering
-from rankguard.launcher.config.resolve import Options
+from rankguard.launcher.bootstrap.runner import bootstrap_command
+from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.processes import Child, ProcessTree, spawn
 from rankguard.launcher.workers.environment import shared_variables
@@ -73,13 +73,13 @@ class Spawner:
             self._warn_of_cold(reason)
 
     def _fork_would_serve(self) -> bool:
-        options, reading = self._options, self._options.reading
+        options, scan = self._options, self._options.scan
         if options.preload is None or not options.task.python_arguments:
             return False
-        if not (reading.needs_framework or options.preload):
+        if not (scan.needs_framework or options.preload):
             return False
-        if reading.unforeseeable:
-            self._warn_of_cold(reading.unforeseeable)
+        if scan.why_not_forked:
+            self._warn_of_cold(scan.why_not_forked)
             return False
         # Left to itself, OpenMP sizes its pool by the CPUs that it has when it loads.
         return "OMP_NUM_THREADS" in self._environment or not options.bindings.cpus
@@ -98,9 +98,9 @@ class Spawner:
         os.close(writer)
         preload = pb.Preload(
             modules=options.preload,
-            frameworks=options.reading.frameworks,
-            compiler=not options.reading.tunes_compiler,
-            presets=options.reading.presets,
+            frameworks=options.scan.frameworks,
+            compiler=not options.scan.tunes_compiler,
+            presets=options.scan.presets,
         )
         send_frame(self._fork_server, preload)
         self._fork_server.setblocking(False)
@@ -154,5 +154,8 @@ class Spawner:
     def _start(self, module: str, fds: dict[int, int]) -> IdleProcess:
         ours, theirs = socket.socketpair()
         with theirs:
-            command, fds = entering(module, self._options.task.command), fds | {worker_main.AGENT_FD: theirs.fileno()}
+            command, fds = (
+                bootstrap_command(module, self._options.task.command),
+                fds | {worker_main.AGENT_FD: theirs.fileno()},
+            )
             return IdleProcess(self._process_tree.adopt(spawn(command, self._environment, fds)), ours)

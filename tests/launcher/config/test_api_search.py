@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from rankguard.errors import UsageError
-from rankguard.launcher.config import command_line
 from rankguard.launcher.config.resolve import resolve
+from rankguard.launcher.config.sources import command_line
 
 LOOP = "import rankguard\n@rankguard.resilient\ndef train(job):\n    for _ in job.steps(9): pass\n"
 

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from rankguard.errors import UsageError
-from rankguard.launcher.config import command_line
 from rankguard.launcher.config.binding import plan, topology
-from rankguard.launcher.config.binding.accelerators import Accelerators
-from rankguard.launcher.config.settings import Settings
+from rankguard.launcher.config.sources import command_line
+from rankguard.launcher.config.sources.settings import Settings
+from rankguard.launcher.system.accelerators import Accelerators
 
 
 @pytest.fixture

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from rankguard.errors import UsageError
-from rankguard.launcher.config import command_line, help_page, layout
-from rankguard.launcher.config.binding.accelerators import Accelerators
-from rankguard.launcher.config.config_file import MAX_BYTES
+from rankguard.launcher.config import help_page
 from rankguard.launcher.config.flags import FLAGS
 from rankguard.launcher.config.resolve import resolve
+from rankguard.launcher.config.sources import command_line, rank_counts
+from rankguard.launcher.config.sources.config_file import MAX_BYTES
+from rankguard.launcher.system.accelerators import Accelerators
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +164,7 @@ def test_variables():
     [("cpu", ("cuda", 5), None), ("auto", ("", 0), None), ("auto", ("xpu", 5), 5), ("gpu", ("cuda", 3), 3)],
 )
 def test_counting_devices(monkeypatch, wanted, found, count):
-    monkeypatch.setattr(layout, "find_accelerators", lambda: Accelerators(*found))
+    monkeypatch.setattr(rank_counts, "find_accelerators", lambda: Accelerators(*found))
     assert options(f"--nproc_per_node={wanted}").layout.world_size == (count or len(os.sched_getaffinity(0)))
 
 
@@ -388,7 +389,7 @@ def test_wrong_protection(flags, modes, named):
     ],
 )
 def test_where_several_hosts_meet(flags, variables, expected, monkeypatch):
-    monkeypatch.setattr("rankguard.launcher.config.rendezvous.own_address", lambda host: None)
+    monkeypatch.setattr("rankguard.launcher.config.checks.rendezvous.own_address", lambda host: None)
     resolved = options(flags, **variables)
     rendezvous = resolved.rendezvous
     assert rendezvous.spread

@@ -3,14 +3,14 @@
 import pytest
 
 from rankguard.launcher.config.task.command import resolve_task
-from rankguard.launcher.config.task.script_scan import read_task
+from rankguard.launcher.config.task.script_scan import scan_task
 
 SET = "os.environ['OMP_NUM_THREADS'] = '3'\n"
 
 
 @pytest.fixture
 def read(script):
-    return lambda source: read_task(resolve_task([str(script("import os\n" + source))], None, {}), {"MKL_OLD"}, [])
+    return lambda source: scan_task(resolve_task([str(script("import os\n" + source))], None, {}), {"MKL_OLD"}, [])
 
 
 @pytest.mark.parametrize(
@@ -25,10 +25,10 @@ def read(script):
         ("def later():\n    " + SET + "import torch\nlater()", {}),
     ],
 )
-def test_what_the_template_can_share(read, script, source, presets):
+def test_what_the_fork_server_can_share(read, script, source, presets):
     script("import os\n" + SET, "settings.py")
     reading = read(source)
-    assert (reading.presets, reading.unforeseeable, reading.needs_framework) == (presets, "", True)
+    assert (reading.presets, reading.why_not_forked, reading.needs_framework) == (presets, "", True)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,12 @@ def test_what_the_template_can_share(read, script, source, presets):
     ],
 )
 def test_what_needs_a_fresh_interpreter(read, source):
-    assert read(source).unforeseeable.startswith("script.py:")
+    assert read(source).why_not_forked.startswith("script.py:")
 
 
 def test_a_module_that_hides_one_of_pythons(read, script):
     script("", "socket.py")
-    assert "socket.py hides" in read("import socket, torch").unforeseeable
+    assert "socket.py hides" in read("import socket, torch").why_not_forked
 
 
 def test_whether_a_framework_is_needed(read, script):

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from rankguard.errors import UsageError
-from rankguard.launcher.config import command_line
 from rankguard.launcher.config.resolve import resolve
-from rankguard.launcher.config.slurm import first_host
+from rankguard.launcher.config.sources import command_line
+from rankguard.launcher.config.sources.slurm import first_host
 
 STEP = {
     "SLURM_JOB_ID": "812",

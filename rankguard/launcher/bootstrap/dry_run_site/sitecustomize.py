@@ -14,7 +14,7 @@ _HOME = "torch.distributed.distributed_c10d"
 _REPLACED = ("init_process_group", "new_group", "broadcast_object_list")
 
 
-class _Finder:
+class _ImportHook:
     """Acts as that module finishes loading, before others copy its names."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
@@ -46,5 +46,5 @@ def _run_the_module_that_this_one_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _ImportHook())
     _run_the_module_that_this_one_hides()

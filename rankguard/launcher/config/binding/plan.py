@@ -4,34 +4,18 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.faults.wording import count, rank_list
 from rankguard.launcher.config import values
 from rankguard.launcher.config.binding.topology import Cpus, Topology
-from rankguard.launcher.config.settings import Settings
+from rankguard.launcher.config.options import Bindings, Ids
+from rankguard.launcher.config.sources.settings import Settings
 from rankguard.launcher.system.linux import bind_memory
 
-SCHEDULER = "scheduler"
 _OPTIONS = ("bind_core", "bind_numa", "numa_binding")
 _MODES = {"bind_cpu_mode": ("cpu", "numa", "none"), "bind_memory_mode": ("numa", "none")}
-
-Ids = dict[str, frozenset[int]]  # by `deviceN` or `scheduler`
-
-
-@dataclass
-class Bindings:
-    devices: list[str] = field(default_factory=list)  # each local rank's key
-    cpus: Ids = field(default_factory=dict)
-    memory: Ids = field(default_factory=dict)
-    variables: dict[str, str] = field(default_factory=dict)
-
-    def of(self, local_rank: int) -> tuple[list[int], list[int]]:
-        """Its CPUs and its NUMA nodes. An empty list leaves it free."""
-        key = self.devices[local_rank] if self.devices else ""
-        return sorted(self.cpus.get(key, ())), sorted(self.memory.get(key, ()))
 
 
 def plan_bindings(
@@ -43,21 +27,21 @@ def plan_bindings(
         return Bindings()
     if settings["numa_binding"] and len(asked) > 1:
         raise UsageError(f"--numa_binding and --{asked[0]} contradict each other")
-    planner = _Planner(settings, topology or Topology(), _devices(workers, environment))
+    planner = _BindingPlanner(settings, topology or Topology(), _devices(workers, environment))
     if settings["numa_binding"]:
         planner.near_devices(settings["numa_binding"])
     elif isinstance(settings["bind_numa"], Path):
-        with _blaming(settings, "bind_numa"):
+        with _refusing(settings, "bind_numa"):
             planner.from_file(settings["bind_numa"])
     else:
-        with _blaming(settings, "bind_numa"):
+        with _refusing(settings, "bind_numa"):
             planner.to_nodes(settings["bind_numa"])
-        with _blaming(settings, "bind_core"):
+        with _refusing(settings, "bind_core"):
             planner.to_cores(settings["bind_core"])
     return planner.finish()
 
 
-class _Planner:
+class _BindingPlanner:
     def __init__(self, settings: Settings, topology: Topology, devices: list[str]) -> None:
         self._settings = settings
         self._topology = topology
@@ -65,7 +49,7 @@ class _Planner:
         self._plan = Bindings(devices)
 
     def near_devices(self, mode: str) -> None:
-        for cpus, devices in self._neighbourhoods().items():
+        for cpus, devices in self._cpu_pools().items():
             if mode == "exclusive":
                 self._share(cpus, devices)
                 continue
@@ -79,13 +63,14 @@ class _Planner:
         if wanted is True:
             wanted = self._a_node_each()
         if wanted:
-            self._plan.cpus, self._plan.memory = self._cpus_of(wanted), dict(wanted)
+            self._plan.cpus = self._cpus_of(wanted)
+            self._plan.memory = dict(wanted)
 
     def to_cores(self, wanted: bool | Ids) -> None:
         if wanted is True and not (self._plan.cpus or self._topology.gpu_nodes(len(self._devices))):
             self._share(self._topology.allowed, self._devices)
         elif wanted is True:
-            for cpus, devices in self._neighbourhoods().items():
+            for cpus, devices in self._cpu_pools().items():
                 self._share(cpus, devices)
         elif wanted:
             self._plan.cpus |= _checked(wanted, self._topology.allowed, "CPU")
@@ -108,7 +93,8 @@ class _Planner:
         self._plan.variables = {"MSRUN_BIND_FILE": str(path), "MSRUN_BIND_FILE_HASH": hashlib.sha256(data).hexdigest()}
 
     def finish(self) -> Bindings:
-        plan, settings = self._plan, self._settings
+        plan = self._plan
+        settings = self._settings
         try:
             with ThreadPoolExecutor(1) as probe:  # a memory policy belongs to one thread
                 list(probe.map(bind_memory, set(plan.memory.values())))
@@ -130,18 +116,18 @@ class _Planner:
                 f"--bind_numa=True binds nothing: {count(len(usable), 'NUMA node')} for {len(self._devices)} workers"
             )
             return {}
-        homes = self._topology.homes(len(self._devices))
-        return {device: frozenset([home]) for device, home in zip(self._devices, homes, strict=True)}
+        home_nodes = self._topology.home_nodes(len(self._devices))
+        return {device: frozenset([home]) for device, home in zip(self._devices, home_nodes, strict=True)}
 
     def _cpus_of(self, nodes: Ids) -> Ids:
         known = self._topology.nodes
         _checked(nodes, self._topology.usable_nodes, "NUMA node")
         return {key: frozenset(cpu for node in ids for cpu in known[node]) for key, ids in nodes.items()}
 
-    def _neighbourhoods(self) -> dict[Cpus, list[str]]:
+    def _cpu_pools(self) -> dict[Cpus, list[str]]:
         """The workers that draw on each pool of CPUs: the nodes that they are bound to, else their home node."""
         pools: dict[Cpus, list[str]] = {}
-        for device, home in zip(self._devices, self._topology.homes(len(self._devices)), strict=True):
+        for device, home in zip(self._devices, self._topology.home_nodes(len(self._devices)), strict=True):
             pools.setdefault(self._plan.cpus.get(device) or self._topology.nodes[home], []).append(device)
         return pools
 
@@ -191,7 +177,7 @@ def _entries(document: Mapping[str, object], name: str) -> Ids:
 
 
 @contextmanager
-def _blaming(settings: Settings, option: str) -> Iterator[None]:
+def _refusing(settings: Settings, option: str) -> Iterator[None]:
     try:
         yield
     except ValueError as problem:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from rankguard.launcher.config.binding.accelerators import find_accelerators
 from rankguard.launcher.config.values import id_set
+from rankguard.launcher.system.accelerators import find_accelerators
 
 Cpus = frozenset[int]
 
@@ -28,7 +28,7 @@ class Topology:
         near = [int(self._read(f"bus/pci/devices/{address}/numa_node") or -1) for address in addresses[:workers]]
         return near if len(near) == workers and set(near) <= set(self.usable_nodes) else None
 
-    def homes(self, workers: int) -> list[int]:
+    def home_nodes(self, workers: int) -> list[int]:
         """Each worker's NUMA node: its GPU's, else an even spread."""
         usable = self.usable_nodes
         return self.gpu_nodes(workers) or [usable[worker * len(usable) // workers] for worker in range(workers)]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib.machinery import all_suffixes
 from pathlib import Path
 
-from rankguard.launcher.config.task.command import Task
+from rankguard.launcher.config.options import UserTask
 
 # These know nothing of rankguard, and run only the code that they are handed.
 _LIBRARIES = frozenset(
@@ -33,37 +33,38 @@ _LOOPS = ("steps", "batches")
 _SETTINGS = ("args", "cfg", "config")  # whose `steps` is a number
 _IMPORTS_API = re.compile(r"^rankguard(\.|$)|(import|from|-m)\s+rankguard\b")
 _WORD = re.compile(r"[\w./-]+")
-_MOST_FILES, _MOST_BYTES = 200, 1 << 20
+_MOST_FILES = 200
+_MOST_BYTES = 1 << 20
 
 
 @dataclass
-class Findings:
+class ApiUse:
     imports_api: bool = False
     has_loop: bool = False  # something may be job.steps() or job.batches()
     complete: bool = True  # all code that the task can run was read, so what was not found is not there
 
 
-def search_for_api(task: Task, preloaded: Iterable[str], environment: Mapping[str, str]) -> Findings:
+def search_for_api(task: UserTask, preloaded: Iterable[str], environment: Mapping[str, str]) -> ApiUse:
     is_script = bool(task.python_arguments) and task.python_arguments[0] != "-m"
     first = Path(task.name).resolve().parent if is_script else Path.cwd()
-    search = _Search([first, *map(Path, filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))])
+    search = _ApiSearch([first, *map(Path, filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))])
     if is_script:
         search.add_file(Path(task.name))
     elif task.python_arguments:
         search.add_module(f"{task.name}.__main__")
     else:
-        search.findings.complete = False
+        search.api_use.complete = False
     for module in preloaded:
         search.add_module(module)
     search.read_files()
-    if not search.findings.complete:
+    if not search.api_use.complete:
         search.guess_from(task.command)
-    return search.findings
+    return search.api_use
 
 
-class _Search:
+class _ApiSearch:
     def __init__(self, folders: list[Path]) -> None:
-        self.findings = Findings()
+        self.api_use = ApiUse()
         self._folders = folders
         self._seen: set[Path] = set()
         self._unread: deque[Path] = deque()
@@ -79,24 +80,24 @@ class _Search:
     def add_module(self, module: str) -> None:
         package = module.partition(".")[0]
         if package == "rankguard":
-            self.findings.imports_api = True
-            self.findings.has_loop |= module.startswith("rankguard.trainer")
+            self.api_use.imports_api = True
+            self.api_use.has_loop |= module.startswith("rankguard.trainer")
             return
         is_known = package in sys.stdlib_module_names or package in _LIBRARIES
         own = [file for folder in self._folders for file in _files_of(module, folder)]
-        installed = [] if is_known else [file for home in _homes_of(package) for file in _files_of(module, home)]
+        installed = [] if is_known else [file for home in _install_folders(package) for file in _files_of(module, home)]
         for file in own:
             self.add_file(file)
         for file in installed:
             self.add_file(file, installed=True)
         if package in _LOADING_MODULES or _LOADING_NAMES.fullmatch(module) or not (is_known or own or installed):
-            self.findings.complete = False
+            self.api_use.complete = False
 
     def read_files(self) -> None:
         while queue := self._unread or self._installed:
             is_installed = queue is self._installed
             if is_installed and self._files_read >= _MOST_FILES:
-                self.findings.complete = False
+                self.api_use.complete = False
                 return
             self._files_read += is_installed
             self._read(queue.popleft(), is_installed)
@@ -107,7 +108,7 @@ class _Search:
         tried: set[str] = set()
         while self._texts:
             text = self._texts.pop()
-            self.findings.imports_api |= bool(_IMPORTS_API.search(text))
+            self.api_use.imports_api |= bool(_IMPORTS_API.search(text))
             words = set(_WORD.findall(text)) - tried
             tried |= words
             for word in sorted(words):
@@ -142,7 +143,7 @@ class _Search:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(file.read_bytes())
         except (OSError, SyntaxError, ValueError, RecursionError):
-            self.findings.complete = False
+            self.api_use.complete = False
             return
         for node in ast.walk(tree):
             match node:
@@ -157,9 +158,9 @@ class _Search:
                 case ast.Attribute():
                     owner = getattr(node.value, "id", "")
                     self._note_name(f"{owner}.{node.attr}")
-                    self.findings.has_loop |= node.attr in _LOOPS and owner not in _SETTINGS
+                    self.api_use.has_loop |= node.attr in _LOOPS and owner not in _SETTINGS
                 case ast.Constant(value=str(text)) if not installed:
-                    self.findings.has_loop |= text in _LOOPS
+                    self.api_use.has_loop |= text in _LOOPS
                     self._texts.append(text)
 
     def _import_from(self, node: ast.ImportFrom, name: str, importer: Path, installed: bool) -> None:
@@ -171,11 +172,11 @@ class _Search:
         for file in files:
             self.add_file(file, installed)
         if node.module and not files:  # compiled, perhaps
-            self.findings.complete = False
+            self.api_use.complete = False
 
     def _note_name(self, name: str) -> None:
         if _LOADING_NAMES.fullmatch(name):
-            self.findings.complete = False
+            self.api_use.complete = False
 
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
@@ -188,7 +189,7 @@ def _files_of(module: str, folder: Path) -> Iterator[Path]:
         folder /= part
 
 
-def _homes_of(package: str) -> list[Path]:
+def _install_folders(package: str) -> list[Path]:
     """The folders in which the launcher's interpreter finds it."""
     try:
         spec = importlib.util.find_spec(package)

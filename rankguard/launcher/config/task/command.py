@@ -6,31 +6,24 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from rankguard.common.paths import refuse_url
 from rankguard.errors import UsageError
 from rankguard.launcher.bootstrap.runner import PYTHON
+from rankguard.launcher.config.options import UserTask
 
 _ALWAYS_PROGRAMS = ("python", "python3", "pytest")
 _SHELLS = {".sh": "bash", ".bash": "bash", ".zsh": "zsh"}
+_FIRST_LINE_BYTES = 256
 
 
-@dataclass(frozen=True)
-class Task:
-    name: str
-    command: tuple[str, ...]
-    # What follows `python`, if this interpreter runs a script or module, and a forked worker therefore can.
-    python_arguments: tuple[str, ...] = ()
-
-
-def resolve_task(words: Sequence[str], form: str | None, environment: Mapping[str, str]) -> Task:
+def resolve_task(words: Sequence[str], form: str | None, environment: Mapping[str, str]) -> UserTask:
     """`form` is the option, if any, that says what the first word is."""
     name, *arguments = words
     refuse_url(name, f"the task {name}")
-    finder = _Finder(environment)
+    finder = _ProgramFinder(environment)
     if form == "module":
         return _python(finder.default_python(), ["-m", *words])
     if form == "run_path":
@@ -45,7 +38,7 @@ def resolve_task(words: Sequence[str], form: str | None, environment: Mapping[st
     return _python(finder.default_python(), [_script(name), *arguments])
 
 
-class _Finder:
+class _ProgramFinder:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         # The launcher may have been called by its path, with its environment not activated.
@@ -68,7 +61,7 @@ class _Finder:
         return self.program(chosen, f"PYTHON_EXEC={chosen}") if chosen else sys.executable
 
 
-def _program(path: str, arguments: list[str], finder: _Finder) -> Task:
+def _program(path: str, arguments: list[str], finder: _ProgramFinder) -> UserTask:
     if re.fullmatch(r"python[0-9.]*", Path(path).name):
         return _python(path, arguments)
     head = _first_line(path) if os.access(path, os.R_OK) else b""
@@ -77,29 +70,30 @@ def _program(path: str, arguments: list[str], finder: _Finder) -> Task:
     if len(named) == 1 and _is_this_python(finder.find(named[0])):
         return _python(sys.executable, [path, *arguments])  # such as pytest's own script
     if not interpreter and Path(path).suffix in _SHELLS:
-        interpreter = named = [_SHELLS[Path(path).suffix]]
+        interpreter = [_SHELLS[Path(path).suffix]]
+        named = interpreter
     if interpreter:
         if head.endswith(b"\r\n") and any(word.endswith("sh") for word in named):
             raise UsageError(f"{path} has Windows line ends, which a shell takes for text; save it with Unix ones")
         interpreter[0] = finder.program(interpreter[0], f"{interpreter[0]}, the interpreter of {path}")
     elif not os.access(path, os.X_OK):
         raise UsageError(f"cannot run {path}: it is not executable")
-    return Task(path, (*interpreter, path, *arguments))
+    return UserTask(path, (*interpreter, path, *arguments))
 
 
-def _python(interpreter: str, arguments: list[str]) -> Task:
+def _python(interpreter: str, arguments: list[str]) -> UserTask:
     rest = arguments[1:] if arguments[:1] == ["-u"] else arguments
     module = rest[1] if rest[:1] == ["-m"] and len(rest) > 1 else None
     if not (module or (rest and not rest[0].startswith("-"))):  # options of Python's own
-        return Task(interpreter, (interpreter, "-u", *arguments))
+        return UserTask(interpreter, (interpreter, "-u", *arguments))
     name = module or rest[0]
     if not _is_this_python(interpreter):
-        return Task(name, (interpreter, "-u", *rest))
+        return UserTask(name, (interpreter, "-u", *rest))
     if module:
         _check_module(module)
     elif Path(_script(name)).is_dir() or Path(name).suffix in (".pyc", ".pyz", ".zip"):
-        return Task(name, (*PYTHON, *rest))
-    return Task(name, (*PYTHON, *rest), tuple(rest))
+        return UserTask(name, (*PYTHON, *rest))
+    return UserTask(name, (*PYTHON, *rest), tuple(rest))
 
 
 def _is_this_python(path: str | None) -> bool:
@@ -123,6 +117,6 @@ def _first_line(name: str) -> bytes:
     path = Path(name)
     try:
         with (path / "__main__.py" if path.is_dir() else path).open("rb") as file:
-            return file.readline(256)
+            return file.readline(_FIRST_LINE_BYTES)
     except OSError as error:
         raise UsageError(f"cannot read the script {name}: {error.strerror}") from None

@@ -1,6 +1,6 @@
 """A look at the user's script, and the modules beside it, before any worker runs it.
 
-It foresees whether a forked worker can serve. What it misses, `warmth.py` sees in the worker.
+It foresees whether a forked worker can serve. What it misses, `bootstrap/fork_check.py` sees in the worker.
 """
 
 import ast
@@ -9,12 +9,11 @@ import re
 import sys
 import warnings
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.launcher.bootstrap.fork_check import READ_ON_LOAD
-from rankguard.launcher.config.task.command import Task
+from rankguard.launcher.config.options import ScriptScan, UserTask
 
 _COMPILER_SETTING = re.compile(rb"TORCH_?(DYNAMO|INDUCTOR|COMPILE)_|TRITON_|AOT_?INDUCTOR_")
 _IMPORTS_BY_NAME = re.compile(rb"torch|jax|import_module|__import__|runpy")
@@ -22,65 +21,56 @@ _ANY_VARIABLE = "variables"
 _JAX_LIBRARIES = ("jax", "optax", "flax")  # none of them reads a rank's variables when it is imported
 
 
-@dataclass
-class Reading:
-    names_the_api: bool = False  # tells how to treat a death before any rank calls the function
-    needs_framework: bool = True
-    frameworks: tuple[str, ...] = ("torch",)  # with their libraries, as the script and its modules import them
-    tunes_compiler: bool = False  # torch._dynamo reads its variables on import, long after `import torch`
-    presets: dict[str, str] = field(default_factory=dict)  # set before any import, so the fork server can have them too
-    unforeseeable: str = ""  # why no fork server can be right for this script
-
-
-def read_task(task: Task, variables_set: Collection[str], preloaded: list[str]) -> Reading:
+def scan_task(task: UserTask, variables_set: Collection[str], preloaded: list[str]) -> ScriptScan:
     """Raises UsageError if the script cannot be read, and SyntaxError if it cannot be compiled."""
     if not task.python_arguments:
-        return Reading()
-    reading, packages = _read(task, variables_set, ("torch",), preloaded)
+        return ScriptScan()
+    scan, packages = _scan(task, variables_set, ("torch",), preloaded)
     if packages.union(preloaded).isdisjoint(_JAX_LIBRARIES):
-        return reading
+        return scan
     frameworks = tuple(name for name in ("torch", *_JAX_LIBRARIES) if name in packages or name == "jax")
-    return _read(task, variables_set, frameworks, preloaded)[0]
+    return _scan(task, variables_set, frameworks, preloaded)[0]
 
 
-def _read(
-    task: Task, variables_set: Collection[str], frameworks: tuple[str, ...], preloaded: list[str]
-) -> tuple[Reading, set[str]]:
+def _scan(
+    task: UserTask, variables_set: Collection[str], frameworks: tuple[str, ...], preloaded: list[str]
+) -> tuple[ScriptScan, set[str]]:
     """Also returns the packages that are imported anywhere."""
     is_module = task.python_arguments[0] == "-m"
     folder = Path.cwd() if is_module else Path(task.name).resolve().parent
-    reader = _Reader(folder, variables_set, {*frameworks, *(name.partition(".")[0] for name in preloaded)})
-    reader.reading.frameworks = frameworks
+    scanner = _Scanner(folder, variables_set, {*frameworks, *(name.partition(".")[0] for name in preloaded)})
+    scanner.scan.frameworks = frameworks
     if is_module:
-        files = list(reader.files_of(f"{task.name}.__main__"))
+        files = list(scanner.files_of(f"{task.name}.__main__"))
         if not files:
-            return Reading(), set()
+            return ScriptScan(), set()
     else:
         files = [Path(task.name)]
-    trees = [reader.parse(file) for file in files]
+    trees = [scanner.parse(file) for file in files]
     with contextlib.suppress(RecursionError):  # the worker's own check still holds
         for tree, file in zip(trees, files, strict=True):
-            reader.walk_module(tree, file)
+            scanner.walk_module(tree, file)
     nodes = list(ast.walk(trees[-1]))
     names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
-    reader.reading.names_the_api = {"resilient", "rankguard"} <= names or any(
+    scanner.scan.names_the_api = {"resilient", "rankguard"} <= names or any(
         f"{module}.".startswith("rankguard.trainer.")
         for node in nodes
         if isinstance(node, ast.Import | ast.ImportFrom)
         for module in _imported(node)
     )
-    return reader.reading, reader.packages
+    return scanner.scan, scanner.packages
 
 
-class _Reader:
+class _Scanner:
     """Follows statements in the order that they run, until every preloaded package has been imported."""
 
     def __init__(self, folder: Path, variables_set: Collection[str], preloaded: set[str]) -> None:
-        self.reading = Reading(needs_framework=False)
+        self.scan = ScriptScan(needs_framework=False)
         self.packages: set[str] = set()
         self._folder = folder
         self._variables_set = variables_set
-        self._preloaded, self._awaited = preloaded, set(preloaded)
+        self._preloaded = preloaded
+        self._awaited = set(preloaded)
         self._libraries_loaded = False
         self._seen: set[Path] = set()
         self._functions: dict[str, tuple[ast.FunctionDef, Path]] = {}
@@ -100,8 +90,8 @@ class _Reader:
             raise UsageError(f"cannot read the script {file}: {error.strerror}") from None
         if b"\0" in source:
             raise UsageError(f"{file} is not a Python script: it holds null bytes")
-        self.reading.tunes_compiler |= bool(_COMPILER_SETTING.search(source))
-        self.reading.needs_framework |= bool(_IMPORTS_BY_NAME.search(source))
+        self.scan.tunes_compiler |= bool(_COMPILER_SETTING.search(source))
+        self.scan.needs_framework |= bool(_IMPORTS_BY_NAME.search(source))
         with warnings.catch_warnings(action="ignore"):  # the workers will show them
             compile(source, file, "exec", dont_inherit=True)
             return ast.parse(source, file)
@@ -111,7 +101,7 @@ class _Reader:
             self._walk(statement, file, certain)
         for node in ast.walk(tree):  # whatever no call was seen to reach
             if isinstance(node, ast.Import | ast.ImportFrom):
-                self.reading.needs_framework |= any(map(self._is_library, _imported(node)))
+                self.scan.needs_framework |= any(map(self._is_library, _imported(node)))
                 self.packages.update(module.partition(".")[0] for module in _imported(node))
 
     def _walk(self, node: ast.AST, file: Path, certain: bool) -> None:
@@ -135,7 +125,7 @@ class _Reader:
             package = module.partition(".")[0]
             files = list(self.files_of(module, importer.joinpath(*[".."] * level).resolve() if level else None))
             if files and not level and package in sys.stdlib_module_names:
-                self.reading.unforeseeable = f"{files[0].name} hides a module of the standard library"
+                self.scan.why_not_forked = f"{files[0].name} hides a module of the standard library"
             for file in files if package not in self._preloaded else ():
                 if file not in self._seen:
                     with contextlib.suppress(SyntaxError, UsageError):  # the import may be meant to fail
@@ -150,13 +140,13 @@ class _Reader:
         return module.partition(".")[0] not in sys.stdlib_module_names and not any(self.files_of(module))
 
     def _note_change(self, name: str, value: str | None, keeps_old: bool, certain: bool, place: str) -> None:
-        presets = self.reading.presets
+        presets = self.scan.presets
         if not self._awaited or (keeps_old and (name in self._variables_set or name in presets)):
             return
         if certain and value is not None and not self._libraries_loaded:
             presets[name] = value
         elif name == _ANY_VARIABLE or READ_ON_LOAD.match(name):
-            self.reading.unforeseeable = f"{place} sets {name} before importing {min(self._awaited)}"
+            self.scan.why_not_forked = f"{place} sets {name} before importing {min(self._awaited)}"
 
 
 def _imported(node: ast.Import | ast.ImportFrom) -> list[str]:

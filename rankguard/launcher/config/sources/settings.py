@@ -13,7 +13,7 @@ from rankguard.launcher.config.flags import FLAGS, Flag
 _QUOTED_CHARACTERS = 120
 
 
-class Source(enum.IntEnum):
+class ValueSource(enum.IntEnum):
     DEFAULT = 0
     SLURM = 1
     FILE = 2
@@ -24,11 +24,11 @@ class Source(enum.IntEnum):
 @dataclass(frozen=True)
 class Setting:
     value: Any
-    source: Source
+    source: ValueSource
     said: str  # as the user wrote it, for messages
 
 
-def read_setting(flag: Flag, text: str, source: Source, place: str = "") -> Setting:
+def read_setting(flag: Flag, text: str, source: ValueSource, place: str = "") -> Setting:
     """`place` is the variable, or the file and line."""
     shown = shlex.quote(text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "...")
     said = f"--{flag.name}={shown}" + (f" (from {place})" if place else "")
@@ -42,9 +42,9 @@ def read_setting(flag: Flag, text: str, source: Source, place: str = "") -> Sett
 
 
 class Settings:
-    def __init__(self, typed: Mapping[str, Setting], environment: Mapping[str, str], filed: Mapping[str, Setting]):
+    def __init__(self, typed: Mapping[str, Setting], environment: Mapping[str, str], from_file: Mapping[str, Setting]):
         self._chosen = {
-            name: typed.get(name) or _from_environment(flag, environment) or filed.get(name) or _default(flag)
+            name: typed.get(name) or _from_environment(flag, environment) or from_file.get(name) or _default(flag)
             for name, flag in FLAGS.items()
         }
         self.warnings: list[str] = []
@@ -55,14 +55,14 @@ class Settings:
     def said(self, name: str) -> str:
         return self._chosen[name].said
 
-    def source(self, *names: str) -> Source:
+    def source(self, *names: str) -> ValueSource:
         """The strongest among these options'."""
         return max(self._chosen[name].source for name in names)
 
     def offer(self, name: str, value: object) -> None:
         """Slurm's value, which holds unless the user gave one."""
         if not self.source(name):
-            self._chosen[name] = read_setting(FLAGS[name], str(value), Source.SLURM, "Slurm")
+            self._chosen[name] = read_setting(FLAGS[name], str(value), ValueSource.SLURM, "Slurm")
 
     def choose_between(self, *groups: tuple[str, ...]) -> None:
         """The groups say one thing in different words, so a stronger source's group silences the others."""
@@ -78,11 +78,11 @@ class Settings:
 def _from_environment(flag: Flag, environment: Mapping[str, str]) -> Setting | None:
     for variable in flag.variables:
         if text := environment.get(variable, "").strip():
-            return read_setting(flag, text, Source.ENVIRONMENT, variable)
+            return read_setting(flag, text, ValueSource.ENVIRONMENT, variable)
     return None
 
 
 def _default(flag: Flag) -> Setting:
     if flag.default is None:
-        return Setting(None, Source.DEFAULT, f"--{flag.name}")
-    return read_setting(flag, flag.default, Source.DEFAULT)
+        return Setting(None, ValueSource.DEFAULT, f"--{flag.name}")
+    return read_setting(flag, flag.default, ValueSource.DEFAULT)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from rankguard.errors import UsageError
 from rankguard.launcher.config.flags import BOTH, FLAGS, Flag, canonical, suggestion
-from rankguard.launcher.config.settings import Setting, Source, read_setting
+from rankguard.launcher.config.sources.settings import Setting, ValueSource, read_setting
 
 _BY_SHORT_NAME = {flag.short: flag for flag in FLAGS.values() if flag.short}
 
@@ -17,14 +17,15 @@ _BY_SHORT_NAME = {flag.short: flag for flag in FLAGS.values() if flag.short}
 @dataclass
 class CommandLine:
     typed: dict[str, Setting] = field(default_factory=dict)
-    spelt: list[tuple[str, str]] = field(default_factory=list)  # each flag's name and text, to hand them on
+    as_typed: list[tuple[str, str]] = field(default_factory=list)  # each flag's name and text, to hand them on
     task: list[str] = field(default_factory=list)
     wants_help: bool = False
 
 
 def parse(arguments: Sequence[str], command: str = "run", own: Sequence[Flag] = ()) -> CommandLine:
     """`own` are a command's further flags, which have no short forms."""
-    line, words = CommandLine(), deque(arguments)
+    line = CommandLine()
+    words = deque(arguments)
     while words and words[0].startswith("-") and (word := words.popleft()) != "--":
         if word in ("-h", "--help"):
             return CommandLine(wants_help=True)
@@ -33,8 +34,10 @@ def parse(arguments: Sequence[str], command: str = "run", own: Sequence[Flag] = 
             if not words or words[0].startswith("--"):
                 raise UsageError(f"--{flag.name} needs a value: --{flag.name}={flag.metavar}")
             text = words.popleft()
-        line.spelt.append((flag.name, "True" if text is None else text))
-        setting = read_setting(flag, line.spelt[-1][1], Source.FLAG)
+        if text is None:
+            text = "True"
+        line.as_typed.append((flag.name, text))
+        setting = read_setting(flag, text, ValueSource.FLAG)
         if flag.repeats and flag.name in line.typed:
             setting = replace(setting, value=line.typed[flag.name].value + setting.value)
         line.typed[flag.name] = setting

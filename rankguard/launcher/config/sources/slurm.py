@@ -1,6 +1,7 @@
 """Under srun, the options that the user left open come from the job step. Each of its nodes runs one launcher."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -10,19 +11,20 @@ import psutil
 
 from rankguard.errors import UsageError
 from rankguard.launcher.config import values
-from rankguard.launcher.config.layout import choose_counts, ranks_on_a_host
-from rankguard.launcher.config.rendezvous import controller_from
-from rankguard.launcher.config.settings import Settings
+from rankguard.launcher.config.sources.controller_variables import controller_from
+from rankguard.launcher.config.sources.rank_counts import choose_counts, ranks_on_a_host
+from rankguard.launcher.config.sources.settings import Settings
 
 _PORTS = range(20000, 29000)  # below torchrun's, and below those that the kernel hands out
 # Jobs that run side by side have close numbers, so a job's next step or requeue goes far off.
-_STEP_STRIDE, _REQUEUE_STRIDE = 3433, 1031
+_STEP_STRIDE = 3433
+_REQUEUE_STRIDE = 1031
 _LARGEST_ID = 2**32 - 1
 _RANGES = r"\[(\d+)[\d,-]*\]"
 
 
 @dataclass(frozen=True)
-class Step:
+class SlurmStep:
     name: str
     nodes: int
     tasks: int
@@ -69,7 +71,7 @@ def first_host(node_list: str) -> str:
     return re.sub(_RANGES, r"\1", first[0])
 
 
-def _read_step(environment: Mapping[str, str]) -> Step | None:
+def _read_step(environment: Mapping[str, str]) -> SlurmStep | None:
     def number(name: str, least: int = 0, default: str = "") -> int:
         try:
             return values.whole_number(least, _LARGEST_ID)(text := environment.get(name, default))
@@ -78,9 +80,10 @@ def _read_step(environment: Mapping[str, str]) -> Step | None:
 
     if not environment.get("SLURM_STEP_NODELIST") or _is_typed_into_a_shell(environment) or _is_in_a_batch_script():
         return None
-    job, step = number("SLURM_JOB_ID"), number("SLURM_STEP_ID")
+    job = number("SLURM_JOB_ID")
+    step = number("SLURM_STEP_ID")
     place = job + _STEP_STRIDE * step + _REQUEUE_STRIDE * number("SLURM_RESTART_COUNT", default="0")
-    return Step(
+    return SlurmStep(
         name=f"slurm-{job}.{step}",
         nodes=number("SLURM_STEP_NUM_NODES", 1),
         tasks=number("SLURM_STEP_NUM_TASKS", 1),
@@ -108,13 +111,16 @@ def _is_in_a_batch_script() -> bool:
     return False
 
 
-def _working_hosts(settings: Settings, step: Step) -> int:
+def _working_hosts(settings: Settings, step: SlurmStep) -> int:
     """The step's other nodes are spares."""
-    world, local = settings["worker_num"], ranks_on_a_host(settings)
+    world = settings["worker_num"]
+    local = ranks_on_a_host(settings)
     if settings["nnodes"]:
-        option, hosts = "nnodes", int(settings["nnodes"])
+        option = "nnodes"
+        hosts = int(settings["nnodes"])
     elif world and local:
-        option, hosts = "worker_num", -(-world // local)
+        option = "worker_num"
+        hosts = math.ceil(world / local)
     elif (hosts := step.nodes - int(settings["spares"])) > 0:
         return hosts
     else:
@@ -129,7 +135,8 @@ def _working_hosts(settings: Settings, step: Step) -> int:
 
 def _fill_counts(settings: Settings, hosts: int, gpus: int) -> None:
     """In the words that the user began with, msrun's or torchrun's: the others would be silenced."""
-    world, local = settings["worker_num"], ranks_on_a_host(settings)
+    world = settings["worker_num"]
+    local = ranks_on_a_host(settings)
     if world and not local:
         if world % hosts:
             raise settings.refusal("worker_num", f"cannot be shared evenly among {hosts} of srun's nodes")

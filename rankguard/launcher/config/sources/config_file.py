@@ -15,7 +15,7 @@ from yaml.resolver import Resolver
 from rankguard.errors import UsageError
 from rankguard.launcher.config import values
 from rankguard.launcher.config.flags import FLAGS, Flag, canonical, suggestion
-from rankguard.launcher.config.settings import Setting, Source, read_setting
+from rankguard.launcher.config.sources.settings import Setting, ValueSource, read_setting
 
 MAX_BYTES = 64 << 10
 _MAX_DEPTH = 3  # a map of lists
@@ -52,7 +52,7 @@ def read_config(path: Path) -> dict[str, Setting]:
         except ValueError as problem:
             raise UsageError(f"--config={path}, line {line}: {problem}") from None
         if text:
-            settings[flag.name] = read_setting(flag, text, Source.FILE, f"--config={path}, line {line}")
+            settings[flag.name] = read_setting(flag, text, ValueSource.FILE, f"--config={path}, line {line}")
     return settings
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rankguard.launcher.config import values
-from rankguard.launcher.config.layout import Layout
+from rankguard.launcher.config.options import Layout
 
 
 def check_rank_table(path: Path, layout: Layout) -> None:

@@ -1,36 +1,23 @@
 """What is saved and checked, and how long a job may stand still."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.common.modes import Modes
 from rankguard.errors import UsageError
-from rankguard.launcher.config.ato_file import read_history
 from rankguard.launcher.config.flags import SECTIONS
-from rankguard.launcher.config.settings import Settings
+from rankguard.launcher.config.options import ProtectionOptions
+from rankguard.launcher.config.sources.ato_file import read_history
+from rankguard.launcher.config.sources.settings import Settings
 from rankguard.launcher.config.values import Period
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.disk.lineage import merged
 
 _DEFAULT_CHECKPOINT_PERIOD = Period(seconds=1800)
+_LARGEST_COUNT = 2**31
 _NEED_THE_API = [flag.name for title in ("Saved state", "Bad results and hangs") for flag in SECTIONS[title]]
 
 
-@dataclass(frozen=True)
-class Protection:
-    job: pb.JobSpec  # only the fields about this
-    named_folder: Path | None
-    resume_from: Path | None
-    keep: int
-    history_file: Path | None
-    asked_for: str  # one of these options, if the user gave any
-
-    @property
-    def schedule(self) -> pb.Schedule:
-        return self.job.schedule
-
-
-def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protection:
+def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> ProtectionOptions:
     for name in ("audit_every", "spike_factor", "max_skipped_batches"):
         if settings[name] and settings[name] != Period() and "TRE" not in modes.enabled:
             raise settings.refusal(name, f"needs mode TRE, which is off ({modes.origin})")
@@ -40,7 +27,7 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
     folder = None if dry else settings["checkpoint_dir"]  # a dry run's numbers must not get among real ones
     checkpoints = settings["checkpoint_every"] or (_DEFAULT_CHECKPOINT_PERIOD if folder else Period())
     steps = int(modes.items.get("TRE_SNAPSHOT_STEPS", 0))
-    if steps > 2**31:
+    if steps > _LARGEST_COUNT:
         raise UsageError("TRE_SNAPSHOT_STEPS is too large")
     snapshots = settings["snapshot_every"] or Period(steps, auto=not steps)
     audits = settings["audit_every"] or Period(auto="TRE" in modes.enabled and not dry)
@@ -73,7 +60,7 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         roll_back_to_checkpoint=modes.items.get("TRE") == "1",
         ato_counts=read_history(history_file) if history_file else None,
     )
-    job.ato_counts.threshold = min(int(modes.items.get("ATO_THRESHOLD", 1)), 2**31)
+    job.ato_counts.threshold = min(int(modes.items.get("ATO_THRESHOLD", 1)), _LARGEST_COUNT)
     asked_for = next((settings.said(name) for name in _NEED_THE_API if settings.source(name) and not dry), "")
     resume_from = None if dry else settings["resume_from"]
-    return Protection(job, folder, resume_from, settings["checkpoint_keep"], history_file, asked_for)
+    return ProtectionOptions(job, folder, resume_from, settings["checkpoint_keep"], history_file, asked_for)

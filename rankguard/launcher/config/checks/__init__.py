@@ -1,0 +1,1 @@
+"""Checks the settings together. Each module makes one part of the Options, or refuses the job."""
