@@ -83,7 +83,7 @@ def _run(line: command_line.CommandLine, scan: ScriptScan | None = None) -> int:
         parent_process.detach(job_log)
 
     def run_agent(parent_pipe: int) -> int:
-        from rankguard.launcher.agent import run_job  # gRPC must not be loaded before a fork, and is slow to load
+        from rankguard.launcher.agent.main import run_job  # gRPC must not be loaded before a fork, and is slow to load
 
         return run_job(options, token, job_log, parent_pipe, lock)
 

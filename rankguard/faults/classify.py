@@ -27,6 +27,11 @@ def match(texts: Iterable[str]) -> Row | None:
     return min(rows, key=lambda row: row.vague, default=None)
 
 
+def may_come_from_elsewhere(fault: pb.Fault) -> bool:
+    """Whether it may be only the effect of another rank's fault."""
+    return fault.kind == FaultKind.COMMUNICATION or fault.secondary
+
+
 def from_exception(error: BaseException) -> pb.Fault:
     if isinstance(error, UsageError):
         return pb.Fault(kind=FaultKind.USER, message=clip(str(error), 2000), details=_user_stack(error), final=True)

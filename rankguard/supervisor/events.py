@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.kinds import FaultKind, traits_of
 from rankguard.faults.wording import by_rank, count, gist, rank_list
 from rankguard.proto import control_pb2 as pb
@@ -31,7 +32,7 @@ from rankguard.proto.events import (
 from rankguard.proto.names import STAGE_NAMES
 from rankguard.supervisor.cluster.hosts import Host, Slot
 from rankguard.supervisor.cluster.ranks import Rank, Status
-from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
+from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.stragglers import Straggler
 from rankguard.supervisor.policy.repair_plan import RepairPlan
 from rankguard.supervisor.policy.save_schedule import Interval

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable, Coroutine, Mapping
+from typing import Protocol
 
 from rankguard.faults import xids
 from rankguard.faults.kinds import FaultKind
@@ -13,15 +14,28 @@ from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.health import visible_gpus
 from rankguard.launcher.health.nvml_client import NvmlClient, has_nvml
 from rankguard.launcher.logs.job_log import JobLog
-from rankguard.launcher.system.processes import ProcessTree
+from rankguard.launcher.system.processes import Child, ProcessTree
 from rankguard.launcher.system.tasks import Tasks
-from rankguard.launcher.workers.local_rank import LocalRank
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.token import TOKEN_VARIABLE
+from rankguard.proto.status_page import StatusPage
 
 # One failure raises several Xids, and the process that it struck mostly reports it too, with the script's traceback.
 _BURST_SECONDS = 1.0
 _HINT = f"have the GPU reset, or leave it out of {visible_gpus.VARIABLE}"
+
+
+class WatchedRank(Protocol):
+    """What the monitor needs to know of a rank on this host."""
+
+    number: int
+    page: StatusPage
+
+    @property
+    def child(self) -> Child | None: ...
+
+    @property
+    def supervised(self) -> bool: ...
 
 
 class GpuMonitor:
@@ -31,7 +45,7 @@ class GpuMonitor:
         job_log: JobLog,
         process_tree: ProcessTree,
         tasks: Tasks,
-        ranks: Mapping[int, LocalRank],
+        ranks: Mapping[int, WatchedRank],
         report: Callable[[pb.Report], None],
         drop_out: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
@@ -167,15 +181,15 @@ class GpuMonitor:
             self._leaving = True
             self._tasks.start(self._drop_out(trouble))
 
-    def _ranks_on(self, position: int) -> list[LocalRank]:
+    def _ranks_on(self, position: int) -> list[WatchedRank]:
         ranks = list(self._ranks.values())
         return [ranks[local] for local in visible_gpus.local_ranks_on(position, len(self._names), len(ranks))]
 
-    def _ranks_struck(self) -> list[LocalRank]:
+    def _ranks_struck(self) -> list[WatchedRank]:
         """All, unless the unfit GPU is known to be that of some."""
         return (self._unfit is not None and self._ranks_on(self._unfit)) or list(self._ranks.values())
 
-    def _blame(self, rank: LocalRank, text: str, final: bool) -> None:
+    def _blame(self, rank: WatchedRank, text: str, final: bool) -> None:
         fault = pb.Fault(
             kind=FaultKind.DEVICE, step=rank.page.step, message=text, hint=_HINT * final, sticky=True, final=final
         )

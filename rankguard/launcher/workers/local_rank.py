@@ -14,6 +14,7 @@ import psutil
 
 from rankguard.errors import UsageError
 from rankguard.faults import exits
+from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.wording import gist
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
@@ -28,7 +29,6 @@ from rankguard.launcher.workers.spawner import IdleProcess
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 from rankguard.state.memory.files import ArenaFiles, FileLimitError, file_limit, new_local_buffer_files
-from rankguard.supervisor.detect.root_cause import may_come_from_elsewhere
 
 _LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
 _LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death

@@ -7,10 +7,11 @@ or may be stuck.
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank, Status
-from rankguard.supervisor.detect.root_cause import Symptom, may_come_from_elsewhere
+from rankguard.supervisor.detect.root_cause import Symptom
 
 _LOOK_SECONDS = 0.4
 _HANG_TIMEOUTS_SECONDS = 1.0

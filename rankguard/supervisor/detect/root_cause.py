@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.kinds import FaultKind, traits_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank
-
-
-def may_come_from_elsewhere(fault: pb.Fault) -> bool:
-    return fault.kind == FaultKind.COMMUNICATION or fault.secondary
 
 
 @dataclass(frozen=True)

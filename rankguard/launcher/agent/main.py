@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, NoReturn
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.faults.wording import count, rank_list
+from rankguard.launcher.agent.outage import Outage
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.config.sources.ato_file import write_history
 from rankguard.launcher.controller.address_file import AddressFile
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
-from rankguard.launcher.controller.outage import Outage
 from rankguard.launcher.controller.placement import HostPlacement, ranks_on
 from rankguard.launcher.controller.process import ControllerProcess
 from rankguard.launcher.controller.stream import HostLeaving
