@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from yaml.composer import Composer
-from yaml.cyaml import CParser  # type: ignore[attr-defined]
-from yaml.resolver import Resolver
 
+from rankguard.common.yaml_file import NULL_TAG, TAG_PREFIX, Loader, describe_error
 from rankguard.errors import UsageError
 from rankguard.launcher.config import values
 from rankguard.launcher.config.flags import FLAGS, Flag, canonical, suggestion
@@ -19,24 +17,19 @@ from rankguard.launcher.config.sources.settings import Setting, ValueSource, rea
 
 MAX_BYTES = 64 << 10
 _MAX_DEPTH = 3  # a map of lists
-_NULL = "tag:yaml.org,2002:null"
+_MAX_ALIAS_LENGTH = 255
 
 
 def read_config(path: Path) -> dict[str, Setting]:
     try:
         data = values.read_file(path, MAX_BYTES)
-        documents = yaml.compose_all(data, _Loader)  # type: ignore[arg-type]
-        roots = [document for document in documents if document.tag != _NULL]
+        root = _ShallowLoader(data).root()
     except ValueError as problem:
         raise UsageError(f"--config={path} {problem}") from None
     except yaml.YAMLError as error:
-        pasted = "; it holds no-break spaces, as text from a web page does" if "\xa0".encode() in data else ""
-        raise UsageError(f"--config={path} is not valid YAML: {_in_one_line(error)}{pasted}") from None
-    if len(roots) > 1:
-        raise UsageError(f"--config={path} holds more than one document, parted by ---")
-    if not roots:
+        raise UsageError(f"--config={path} is not valid YAML: {describe_error(error, data)}") from None
+    if root is None:
         return {}
-    (root,) = roots
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"--config={path} must hold lines such as `worker_num: 4`, with a space after the colon")
     settings: dict[str, Setting] = {}
@@ -56,24 +49,23 @@ def read_config(path: Path) -> dict[str, Setting]:
     return settings
 
 
-class _Loader(Composer, CParser, Resolver):
-    """libyaml's parser, which allows tabs where YAML does, under a composer that bounds the work."""
+class _ShallowLoader(Loader):
+    """Refuses deep nesting and large aliases as it reads, which bounds the work."""
 
     def __init__(self, data: bytes) -> None:
-        CParser.__init__(self, data)
-        Composer.__init__(self)
-        Resolver.__init__(self)
+        super().__init__(data)
         self._depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         event: Any = self.peek_event()
-        alias, line = isinstance(event, yaml.AliasEvent), event.start_mark.line + 1
+        line = event.start_mark.line + 1
         if self._depth > _MAX_DEPTH:
             raise ValueError(f"is nested deeper than any option needs, at line {line}")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
-        if alias and not (isinstance(node, yaml.ScalarNode) and len(node.value) < 256):
+        is_short = isinstance(node, yaml.ScalarNode) and len(node.value) <= _MAX_ALIAS_LENGTH
+        if isinstance(event, yaml.AliasEvent) and not is_short:
             raise ValueError(f"has an alias of more than one short value, at line {line}")
         return node
 
@@ -88,7 +80,7 @@ def _flag_for(key: yaml.Node) -> Flag:
 
 
 def _plain(node: yaml.Node) -> Any:
-    if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+    if not node.tag.startswith(TAG_PREFIX) or "python" in node.tag:
         raise ValueError(f"the tag {node.tag} means nothing here")
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item) for item in node.value]
@@ -97,7 +89,7 @@ def _plain(node: yaml.Node) -> Any:
         if len(items) < len(node.value):
             raise ValueError("a key is given twice")
         return items
-    return "" if node.tag == _NULL else node.value.strip("\n")
+    return "" if node.tag == NULL_TAG else node.value.strip("\n")
 
 
 def _as_typed(flag: Flag, value: Any) -> str:
@@ -114,9 +106,3 @@ def _as_typed(flag: Flag, value: Any) -> str:
     raise ValueError(
         f"{flag.name} takes {flag.metavar or 'true or false'}, not this list or map; quote it if it is text"
     )
-
-
-def _in_one_line(error: yaml.YAMLError) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {', '.join(filter(None, [error.context, error.problem]))}"
-    return f"{str(error).splitlines()[0]}; save it as UTF-8"
