@@ -8,13 +8,12 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from rankguard.trainer.backend import Backend
 from rankguard.trainer.checkpoints import transfer
 from rankguard.trainer.checkpoints.contents import Checkpoint, locate, open_checkpoint
 from rankguard.trainer.checkpoints.finetune import Warn, rules_for, with_pretrained_settings
 from rankguard.trainer.config.config_file import read_config
+from rankguard.trainer.config.digest import RUN_SECTIONS, digest
 from rankguard.trainer.config.factories import Factories
 from rankguard.trainer.config.plan import Plan, Request
 from rankguard.trainer.config.schema import Config
@@ -53,7 +52,7 @@ class Inputs:
 
     @property
     def origin(self) -> str:
-        return _digest(self.config.model_dump())
+        return digest(self.config)
 
 
 class Planner:
@@ -85,7 +84,7 @@ class Planner:
             seed = checkpoint.progress.seed if seed is None else seed
         training = config.training.model_copy(update={"seed": secrets.randbits(31) if seed is None else seed})
         config = config.model_copy(update={"training": training})
-        run = run or _digest(config.model_dump(include={"model", "training", "optimizer", "learning_rate"}))
+        run = run or digest(config, RUN_SECTIONS)
         return Plan(config, inputs.request, first_step=first_step, unsettled=unsettled, run=run, origin=inputs.origin)
 
     @property
@@ -129,10 +128,6 @@ class Planner:
         config = validate(changed)
         _check_factories(config, factories, model_args=True)
         return replace(plan, config=config, pre_pass=results)
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
 
 
 def _backend_named(name: str, factories: Factories) -> type[Backend]:

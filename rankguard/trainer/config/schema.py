@@ -1,6 +1,6 @@
 """Every key of a config, once. Validation and the manual's table both come from here.
 
-The fields' names, order and defaults are part of the file format: a job's checkpoints hold a digest of the config.
+Checkpoints hold a config and its digest, so a key keeps its name and its default. A new key needs a default.
 """
 
 import contextlib
