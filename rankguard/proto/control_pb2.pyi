@@ -862,7 +862,7 @@ class CopySummary(_message.Message):
     def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[PartSummary, _Mapping]]] = ..., effect: _Optional[int] = ...) -> None: ...
 
 class PartSummary(_message.Message):
-    __slots__ = ("name", "digests", "unvouched", "arrays")
+    __slots__ = ("name", "digests", "undeclared", "arrays")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -879,13 +879,13 @@ class PartSummary(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
-    UNVOUCHED_FIELD_NUMBER: _ClassVar[int]
+    UNDECLARED_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     name: int
     digests: _containers.ScalarMap[str, int]
-    unvouched: _containers.RepeatedScalarFieldContainer[str]
+    undeclared: _containers.RepeatedScalarFieldContainer[str]
     arrays: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., unvouched: _Optional[_Iterable[str]] = ..., arrays: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[int] = ..., digests: _Optional[_Mapping[str, int]] = ..., undeclared: _Optional[_Iterable[str]] = ..., arrays: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class NeededParts(_message.Message):
     __slots__ = ("parts",)

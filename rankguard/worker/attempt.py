@@ -11,8 +11,8 @@ from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.comm.object_collectives import ObjectCollectives, Share
 from rankguard.worker.frameworks.interface import Framework
-from rankguard.worker.local_state.loader_position import Feed, plain_feed
-from rankguard.worker.local_state.rng import Generators, find_generators
+from rankguard.worker.local_state.loader_position import ResumableLoader, make_resumable
+from rankguard.worker.local_state.rng import RngSet, find_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
@@ -21,7 +21,7 @@ from rankguard.worker.step.commit import Committer
 from rankguard.worker.step.loops import Loops
 from rankguard.worker.step.vote import Exchange
 
-_REMEMBERED_FEEDS = 3
+_REMEMBERED_LOADERS = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Process:
     framework: Framework
     monitor: Monitor
     hooks: Hooks
-    generators: Generators
+    generators: RngSet
     setup_replay: SetupReplay
     local_buffers: LocalBuffers | None  # None if nobody supervises
     spent: weakref.WeakSet[Iterator[object]] = field(default_factory=weakref.WeakSet)
@@ -53,37 +53,37 @@ class Attempt:
         self.repair = Repair(source, monitor, process.hooks, self.objects, self.protected, self.committer, release)
         self.loops = Loops(monitor, self.committer, self.objects, self.protected, self.repair, process.setup_replay)
         self.sharing = ObjectCollectives(monitor, self.objects, share)
-        self._feeds: list[Feed] = []
+        self._resumables: list[ResumableLoader] = []
         self._iterators: list[Iterator[object]] = []
 
-    def feed_for(self, loader: Iterable[object]) -> Feed:
+    def resumable_for(self, loader: Iterable[object]) -> ResumableLoader:
         """A loader that an earlier loop used goes on from there: its generators and workers have moved."""
-        feed = next((feed for feed in self._feeds if feed.loader is loader), None)
-        others = [other for other in self._feeds if other is not feed]
-        kept = [other for other in others if other.has_memory][-_REMEMBERED_FEEDS:]
+        resumable = next((resumable for resumable in self._resumables if resumable.loader is loader), None)
+        others = [other for other in self._resumables if other is not resumable]
+        kept = [other for other in others if other.has_memory][-_REMEMBERED_LOADERS:]
         for other in others:
             if other not in kept:
                 other.close()
                 self.committer.parts.remove(other)
-        if feed is None:
-            feed = self._new_feed(loader)
-            self.committer.parts.append(feed)
-        feed.end_epoch()
-        self._feeds = [*kept, feed]
-        return feed
+        if resumable is None:
+            resumable = self._new_resumable(loader)
+            self.committer.parts.append(resumable)
+        resumable.end_epoch()
+        self._resumables = [*kept, resumable]
+        return resumable
 
     def unhook(self) -> None:
         """The function has returned: its objects are the script's again."""
         self.objects.unhook()
 
     def close(self) -> None:
-        for feed in self._feeds:
-            feed.close()
+        for resumable in self._resumables:
+            resumable.close()
         self.objects.close()
         self.process.spent.update(self._iterators)
         self.process.setup_replay.leave()
 
-    def _new_feed(self, loader: Iterable[object]) -> Feed:
+    def _new_resumable(self, loader: Iterable[object]) -> ResumableLoader:
         if isgenerator(loader):
             if loader in self.process.spent:
                 raise UsageError(
@@ -91,8 +91,8 @@ class Attempt:
                 )
             self._iterators.append(loader)
         key = f"{LOADER}{self.loops.begun}"
-        generators = Generators(
+        generators = RngSet(
             self.process.generators.members | find_generators(loader, key, self.process.framework.generator)
         )
-        feed = self.process.framework.feed(loader, key, generators, self.protected.generator_objects())
-        return feed or plain_feed(loader, key, generators, self.objects)
+        resumable = self.process.framework.resumable(loader, key, generators, self.protected.generator_objects())
+        return resumable or make_resumable(loader, key, generators, self.objects)

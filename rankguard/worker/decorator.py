@@ -11,7 +11,8 @@ from rankguard.proto.status_page import StatusPage
 from rankguard.worker.attempt import Attempt, Process
 from rankguard.worker.callbacks import Callback, Hooks
 from rankguard.worker.comm.object_collectives import share_over
-from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework, load_framework
+from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework
+from rankguard.worker.frameworks.loading import load_framework
 from rankguard.worker.job import Job
 from rankguard.worker.local_state.rng import global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay

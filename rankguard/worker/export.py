@@ -13,7 +13,7 @@ from rankguard.state.disk.folder import Folder, checkpoints_at, is_one_checkpoin
 from rankguard.state.disk.manifest import Damaged
 from rankguard.state.format.reader import SavedState
 from rankguard.state.format.tree import Packed, Unpackable, pack, unpack, without_nodes
-from rankguard.worker.frameworks.interface import host_arrays
+from rankguard.worker.frameworks.loading import host_arrays
 
 
 def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
@@ -40,25 +40,27 @@ def save(path: str | os.PathLike[str], items: Mapping[str, object], framework: s
         packed = {name: pack(value, host_arrays(framework)) for name, value in items.items()}
     except Unpackable as error:
         raise UsageError(f"cannot save {error.what}, at {error.path or 'the top of an item'}") from None
-    (folder := Path(path).expanduser()).mkdir(parents=True)
+    folder = Path(path).expanduser()
+    folder.mkdir(parents=True)
     write_alone(folder, step, packed, framework)
 
 
 def _items(state: SavedState, rank: int) -> dict[str, Any]:
     rank_file = state.rank_file(rank)
-    arrays = host_arrays(rank_file.contents.notes.framework)
-    leaves, exports = rank_file.leaves, rank_file.contents.notes.exports
+    arrays = host_arrays(rank_file.header.metadata.framework)
+    local_state = rank_file.local_state
+    exports = rank_file.header.metadata.exports
     items = {
-        key: state.whole(key, rank, lambda spread: arrays.from_raw(*spread.whole(), share=True))
-        for key in rank_file.contents.skeletons
+        key: state.whole(key, rank, lambda saved: arrays.from_raw(*saved.whole(), share=True))
+        for key in rank_file.header.skeletons
     }
     for key, export in exports.items():
-        if (own := export.get("own")) in leaves:
-            items[key] = unpack(Packed.from_bytes(leaves[own]), arrays, share=True)
+        if (own := export.get("own")) in local_state:
+            items[key] = unpack(Packed.from_bytes(local_state[own]), arrays, share=True)
         if key in items and "keys" in export:
             items[key] = {
-                plain: arrays.from_leaf(leaves[leaf], share=True) if leaf else items[key][name]
-                for name, (plain, leaf) in export["keys"].items()
+                plain: arrays.from_entry(local_state[entry], share=True) if entry else items[key][name]
+                for name, (plain, entry) in export["keys"].items()
             }
     return {key: without_nodes(item) for key, item in items.items()}
 

@@ -12,7 +12,7 @@ from rankguard.errors import UsageError
 from rankguard.worker.attempt import Attempt
 from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.monitor.base import Hold
-from rankguard.worker.protected.items import State
+from rankguard.worker.protected.api import State
 from rankguard.worker.step.loops import Work
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Job:
         per_step = _count("job.batches(per_step=)", per_step)
         if epochs > 1 and isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools"):
             raise UsageError(f"job.batches() cannot run {epochs} epochs over a {type(loader).__name__}: one uses it up")
-        loop = attempt.loops.run(epochs, lambda: attempt.feed_for(loader), per_step)
+        loop = attempt.loops.run(epochs, lambda: attempt.resumable_for(loader), per_step)
         return ((step, batches if per_step > 1 else batches[0]) for step, batches in loop)
 
     def update(self, *values: object) -> contextlib.AbstractContextManager[None]:

@@ -21,7 +21,7 @@ from rankguard.launcher.system.background import Changes
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.keys import Identity, derive_keys
 from rankguard.proto.security.session import Session, peer_secret, perform
-from rankguard.state.memory.snapshot_client import SnapshotClient, mirror_key
+from rankguard.state.memory.snapshot_client import SnapshotClient, local_state_key
 from rankguard.worker.comm.peers import Peers
 
 TOKEN = "the token of this job"
@@ -111,7 +111,7 @@ def snapshot_server_with(stack):
 def deliver(port, own):
     with contextlib.closing(SnapshotClient(at(port), own)) as snapshot_client:
         snapshot_client.deliver(pb.Delivery(agent="ward", rank=0).SerializeToString(), memoryview(STATE))
-        return snapshot_client.fetch(mirror_key(0)).tobytes()
+        return snapshot_client.fetch(local_state_key(0)).tobytes()
 
 
 def repair(ranks, pool):
@@ -141,7 +141,7 @@ def test_state_for_a_buddy_is_encrypted_if_either_agent_asks(snapshot_server_wit
     relay = relay_to(snapshot_server_with(secret(encrypts=asked[0]))[1])
     assert deliver(relay.port, secret(encrypts=asked[1])) == STATE
     assert len(relay.recorded) > 2 * len(STATE)
-    assert TOKEN.encode() not in relay.recorded and b"mirror" not in relay.recorded
+    assert TOKEN.encode() not in relay.recorded and b"local_state" not in relay.recorded
     assert (WORDS not in relay.recorded) == any(asked)
 
 
@@ -156,7 +156,7 @@ def test_a_buddy_keeps_no_encrypted_state_that_was_changed_on_its_way(snapshot_s
     snapshot_server, port = snapshot_server_with(secret(encrypts=True))
     with pytest.raises(PeerError):
         deliver(relay_to(port, change=spoil).port, secret())
-    assert snapshot_server.mirrors == {}
+    assert snapshot_server.local_state_replicas == {}
 
 
 def test_a_rank_refuses_a_callee_without_the_token(two_ranks):
@@ -186,7 +186,7 @@ def test_a_snapshot_server_refuses_a_caller_without_the_token(snapshot_server_wi
     context.load_verify_locations(cadata=derive_keys(TOKEN).peer.authority)
     with context.wrap_socket(socket.create_connection(("127.0.0.1", port), 5), server_hostname="rankguard") as bare:
         assert bare.recv(1) == b""  # it has shown no certificate at all
-    assert snapshot_server.mirrors == {}
+    assert snapshot_server.local_state_replicas == {}
     assert deliver(port, secret()) == STATE
 
 

@@ -70,9 +70,9 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, referenc
     assert results_in(run.folder, "standard") == reference("standard")
     assert sorted(run.blamed()) == [("exit", 0), ("exit", 2), ("exit", 3)]
     assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(13, "replica")]
-    stuck, *unvouched = run.warnings()
+    stuck, *undeclared = run.warnings()
     assert stuck == "rank 1 did not come out of its step in time, and is replaced without blame"
-    assert [text.split()[0] for text in unvouched] == ["'weak'"] * (adapter == "jax")  # it is on a rank's own device
+    assert [text.split()[0] for text in undeclared] == ["'weak'"] * (adapter == "jax")  # it is on a rank's own device
 
 
 @on_both

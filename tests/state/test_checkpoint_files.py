@@ -18,7 +18,7 @@ from rankguard.state.disk.checkpoint_files import clear_receipts, read_checkpoin
 from rankguard.state.disk.folder import Folder
 from rankguard.state.disk.manifest import Lineage
 from rankguard.state.format.finite import not_finite
-from rankguard.state.format.rank_file import Contents, Notes, RankFile
+from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
 from rankguard.state.format.tree import pack
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.files import Location
@@ -31,8 +31,8 @@ def rank_files_of(items, step=1, ranks=2):
     packed = {key: pack(value, host_tensors()) for key, value in items.items()}
 
     def rank_file(rank):
-        contents = Contents(step + 1, step, 0, ranks, Notes([key for key in items if key != "history"]))
-        return np.concatenate(RankFile.of_rank(rank, contents, packed, {"random": b"%d" % rank}).pieces())
+        header = RankFileHeader(step + 1, step, 0, ranks, ItemMetadata([key for key in items if key != "history"]))
+        return np.concatenate(RankFile.of_rank(rank, header, packed, {"random": b"%d" % rank}).pieces())
 
     return [rank_file(rank) for rank in range(ranks)]
 
@@ -91,7 +91,7 @@ def test_every_byte_is_checksummed(tmp_path):
             with pytest.raises(rankguard.CheckpointError):
                 read_checkpoint(path)
         file.write_bytes(whole)
-    assert read_checkpoint(path).rank_file(0).contents.step == 1
+    assert read_checkpoint(path).rank_file(0).header.step == 1
 
 
 @pytest.mark.parametrize("link", [None, "step_00000001", "nowhere"])
@@ -165,7 +165,7 @@ def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
             finally:
                 os._exit(0)
         killed = os.waitpid(writer, 0)[1]
-        assert [read_checkpoint(path).rank_file(0).contents.step for path in folder.checkpoints()] in ([1], [2, 1], [2])
+        assert [read_checkpoint(path).rank_file(0).header.step for path in folder.checkpoints()] in ([1], [2, 1], [2])
         assert rankguard.load(folder.path / "latest")["w"][0] in (1, 2)
         found.append(int(rankguard.load(folder.path)["w"][0]))
         folder.sweep()

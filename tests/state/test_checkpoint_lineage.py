@@ -10,19 +10,19 @@ from rankguard.state.disk import checkpoint_files, manifest
 from rankguard.state.disk.folder import Folder, enclosing_checkpoint
 from rankguard.state.disk.lineage import Resumption
 from rankguard.state.disk.manifest import Lineage, Manifest, ShardTable, Stamp, read_manifest
-from rankguard.state.format.rank_file import Contents, Notes, RankFile
+from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
 from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import pack
-from rankguard.worker.frameworks.interface import host_arrays
+from rankguard.worker.frameworks.loading import host_arrays
 
 
 def rank_file_of(step, rank=0, ranks=1, shard=None):
     packed = pack({"w": np.full(4, step)}, host_arrays("numpy"))
     rank_file = RankFile.of_rank(
-        rank, Contents(step + 1, step, 0, ranks, Notes([], framework="numpy")), {"x": packed}, {}
+        rank, RankFileHeader(step + 1, step, 0, ranks, ItemMetadata([], framework="numpy")), {"x": packed}, {}
     )
     if shard:
-        rank_file.contents.shards["item/x/w"] = (*shard, [8])
+        rank_file.header.shards["item/x/w"] = (*shard, [8])
     return np.concatenate(rank_file.pieces())
 
 

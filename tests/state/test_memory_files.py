@@ -13,7 +13,7 @@ from rankguard.errors import UsageError
 from rankguard.launcher.snapshots.regions import Regions
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.files import ArenaFiles, ArenaLink, FileLimitError, new_local_buffer_files
-from rankguard.state.memory.local_buffers import LocalBuffers, Moment
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 
 LIMIT = 1_000_000
 
@@ -66,20 +66,22 @@ def test_rank_local_state_may_nearly_fill_the_limit_and_passes_to_another_host()
     local_buffers, other = LocalBuffers(new_local_buffer_files()), LocalBuffers(new_local_buffer_files())
     states = {commit_index: {"state": os.urandom(LIMIT - 100)} for commit_index in range(1, 5)}
     with limited():
-        for commit_index, leaves in states.items():
-            local_buffers.write(commit_index, Moment.TOP, leaves)
+        for commit_index, local_state in states.items():
+            local_buffers.write(commit_index, StepPoint.STEP_START, local_state)
         for index in [*range(500), 7]:
-            local_buffers.write_milestone(index, {"generator": os.urandom(1000)})
+            local_buffers.write_setup_rng(index, {"generator": os.urandom(1000)})
         other.take_over(local_buffers.export())
         with pytest.raises(UsageError, match="ulimit -f"):
-            local_buffers.write(5, Moment.TOP, {"state": bytes(LIMIT)})
+            local_buffers.write(5, StepPoint.STEP_START, {"state": bytes(LIMIT)})
     assert {commit_index: other.read(commit_index)[1] for commit_index in other.scan()} == states
-    assert other.milestones(498) == local_buffers.milestones(498) and len(other.milestones(498)) == 500
+    assert (
+        other.setup_rng_states(498) == local_buffers.setup_rng_states(498) and len(other.setup_rng_states(498)) == 500
+    )
 
 
-def test_a_torn_milestone_is_replaced_by_the_next():
-    LocalBuffers(fds := new_local_buffer_files()).write_milestone(0, {"a": b"first"})
-    LocalBuffers(fds).write_milestone(0, {"a": b"\xff" * 900})
+def test_a_torn_record_of_the_setup_rng_is_replaced_by_the_next():
+    LocalBuffers(fds := new_local_buffer_files()).write_setup_rng(0, {"a": b"first"})
+    LocalBuffers(fds).write_setup_rng(0, {"a": b"\xff" * 900})
     os.ftruncate(fds[-1], os.fstat(fds[-1]).st_size - 1)
-    LocalBuffers(fds).write_milestone(1, {"a": b"next"})
-    assert LocalBuffers(fds).milestones(0) == {"milestone/0/a": b"first", "milestone/1/a": b"next"}
+    LocalBuffers(fds).write_setup_rng(1, {"a": b"next"})
+    assert LocalBuffers(fds).setup_rng_states(0) == {"milestone/0/a": b"first", "milestone/1/a": b"next"}

@@ -13,10 +13,10 @@ from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.memory.local_buffers import LocalBuffers
-from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, mirror_key
+from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, local_state_key
 
-_MIRROR_SECONDS = 0.05
-_MIRROR_SHARE = 0.05  # of the time, at most
+_REPLICATE_SECONDS = 0.05
+_REPLICATE_SHARE = 0.05  # of the time, at most
 _REST_SECONDS = 30.0  # after a failure, so that a buddy out of reach does not hold up every snapshot
 _NEWS_SECONDS = 5.0  # for the controller to say that it is lost, which needs no warning of ours
 
@@ -30,7 +30,7 @@ class Buddy:
         self._idle: list[SnapshotClient] = []  # to the buddy
         self._agent = ""
         self._failed_at = -_REST_SECONDS
-        self._mirrored: dict[int, bytes] = {}  # fingerprints, by rank
+        self._replicated: dict[int, bytes] = {}  # fingerprints, by rank
         self._local_buffers: dict[int, LocalBuffers] = {}
 
     def note_membership(self) -> None:
@@ -41,7 +41,7 @@ class Buddy:
         ]:
             snapshot_client.abort()
         if (agent := placement.buddy.agent if placement.buddy else "") != self._agent:
-            self._agent, self._failed_at, self._mirrored = agent, -_REST_SECONDS, {}
+            self._agent, self._failed_at, self._replicated = agent, -_REST_SECONDS, {}
             while self._idle:
                 self._idle.pop().close()
 
@@ -73,38 +73,40 @@ class Buddy:
 
         return await self._supply(deliver)
 
-    async def keep_mirroring(self) -> None:
+    async def keep_replicating(self) -> None:
         while True:
             began = time.monotonic()
-            await self.mirror()
-            await asyncio.sleep(min(max(_MIRROR_SECONDS, (time.monotonic() - began) / _MIRROR_SHARE), _REST_SECONDS))
+            await self.replicate_local_state()
+            await asyncio.sleep(
+                min(max(_REPLICATE_SECONDS, (time.monotonic() - began) / _REPLICATE_SHARE), _REST_SECONDS)
+            )
 
-    async def mirror(self) -> None:
+    async def replicate_local_state(self) -> None:
         """With it, and a live replica of the rest, a rank of a lost host loses no step."""
         if not self._context.pool.supervised:
             return
         self._local_buffers = self._local_buffers or {
             number: LocalBuffers(rank.local_buffer_fds) for number, rank in self._context.pool.ranks.items()
         }
-        mirrored, now = (
-            self._mirrored,
+        replicated, now = (
+            self._replicated,
             {number: local_buffers.fingerprint() for number, local_buffers in self._local_buffers.items()},
         )
-        changed = {number: fingerprint for number, fingerprint in now.items() if fingerprint != mirrored.get(number)}
+        changed = {number: fingerprint for number, fingerprint in now.items() if fingerprint != replicated.get(number)}
 
         def deliver(snapshot_client: SnapshotClient) -> None:
             for number in changed:
                 snapshot_client.deliver(self._delivery(number), memoryview(self._local_buffers[number].export()))
 
         if changed and await self._supply(deliver):
-            mirrored |= changed
+            replicated |= changed
 
-    async def fetch_mirrors(self) -> None:
+    async def fetch_local_state(self) -> None:
         """For a host that takes a lost one's slot."""
 
         def fetch(snapshot_client: SnapshotClient) -> None:
             for number, rank in self._context.pool.ranks.items():
-                LocalBuffers(rank.local_buffer_fds).take_over(snapshot_client.fetch(mirror_key(number)).tobytes())
+                LocalBuffers(rank.local_buffer_fds).take_over(snapshot_client.fetch(local_state_key(number)).tobytes())
 
         if buddy := self._context.placement.buddy:
             with contextlib.suppress(PeerError):  # then the job goes back to a snapshot

@@ -96,9 +96,9 @@ class CheckpointReader:
         )
         try:
             for region in snapshot.regions.values():
-                contents = RankFile.parse(region.view()).contents
-                snapshot.commit_index = contents.commit_index
-                snapshot.loop = contents.loop
+                header = RankFile.parse(region.view()).header
+                snapshot.commit_index = header.commit_index
+                snapshot.loop = header.loop
         except ValueError as error:
             raise Damaged(str(error)) from None
         self.resumption.start_at(path, listing)

@@ -169,7 +169,7 @@ def _first_not_finite(snapshot: Snapshot) -> str | None:
     """It also learns the snapshot's loop."""
     for region in snapshot.regions.values():
         rank_file = RankFile.parse(region.view())
-        snapshot.loop = rank_file.contents.loop
+        snapshot.loop = rank_file.header.loop
         if names := not_finite(rank_file):
             return names[0]
     return None

@@ -22,10 +22,10 @@ from rankguard.state.disk.checkpoint_files import USER_FOLDER
 from rankguard.state.format.rank_file import RankFile
 from rankguard.state.format.shards import part_name
 from rankguard.state.format.tree import Raw
-from rankguard.state.memory.copies import Copy, Handover, holdings, needs_at, repaired
+from rankguard.state.memory.copies import Handover, StateCopy, needs_at, ready_report, repaired
 from rankguard.state.memory.files import new_local_buffer_files
 from rankguard.state.memory.local_buffers import LocalBuffers
-from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, sketch_key
+from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, copy_header_key
 
 _HAND_IN_SECONDS = 600.0
 
@@ -45,7 +45,7 @@ class FinalSnapshotMaker:
 
     def left_by(self, rank: int) -> pb.Ready:
         """What a new process of this rank would find, here or at the buddy of its lost host."""
-        ready = holdings(self._copies_of(rank), self._local_buffers_of(rank))
+        ready = ready_report(self._copies_of(rank), self._local_buffers_of(rank))
         ready.report_from_memory = True
         return ready
 
@@ -55,10 +55,10 @@ class FinalSnapshotMaker:
         try:
             self._check_memory()
             await self._have_copies_handed_in(final_snapshot, snapshot)
-            await self._offer_sketches(final_snapshot, snapshot_id)
+            await self._offer_copy_headers(final_snapshot, snapshot_id)
             for rank in (*context.pool.ranks, *(ranks_on(replicated_host) if replicated_host.vacant else ())):
                 transfers = [transfer for transfer in final_snapshot.transfers if transfer.receiver == rank]
-                received = [(t.parts, await self._sketch_of(t.donor, snapshot_id)) for t in transfers]
+                received = [(t.parts, await self._copy_header_of(t.donor, snapshot_id)) for t in transfers]
                 pieces = await in_background(partial(self._pieces, rank, final_snapshot, received))
                 region = snapshot.regions[rank] = context.regions.take(rank, sum(map(len, pieces)))
                 await in_background(partial(region.arena.write, region.number, pieces, region.held))
@@ -95,39 +95,41 @@ class FinalSnapshotMaker:
                     lambda: all(n in handed_over or c.exit.done() for n, c in children.items())
                 )
 
-    async def _offer_sketches(self, final_snapshot: pb.FinalSnapshot, snapshot_id: int) -> None:
+    async def _offer_copy_headers(self, final_snapshot: pb.FinalSnapshot, snapshot_id: int) -> None:
         """A rank that has no copy needs only the structure of its donors', since those write the bytes."""
 
-        def sketch(rank: int) -> bytes:
+        def copy_header(rank: int) -> bytes:
             out = io.BytesIO()
             if copy := self._copy_of(rank, final_snapshot.commit_index):
                 copy.only(()).write(lambda buffers: out.writelines(buffer.data for buffer in buffers))
             return out.getvalue()
 
         for donor in {transfer.donor for transfer in final_snapshot.transfers} & self._context.pool.ranks.keys():
-            self._snapshot_server.sketches[sketch_key(snapshot_id, donor)] = await in_background(partial(sketch, donor))
+            self._snapshot_server.copy_headers[copy_header_key(snapshot_id, donor)] = await in_background(
+                partial(copy_header, donor)
+            )
             self._context.changes.notify()
 
-    async def _sketch_of(self, donor: int, snapshot_id: int) -> Copy:
-        key = sketch_key(snapshot_id, donor)
-        if key not in self._snapshot_server.sketches:
+    async def _copy_header_of(self, donor: int, snapshot_id: int) -> StateCopy:
+        key = copy_header_key(snapshot_id, donor)
+        if key not in self._snapshot_server.copy_headers:
             slot = self._context.placement.slot_with(donor)
             fetched = await self._buddy.call(
                 slot, partial(SnapshotClient.fetch, key=key), _HAND_IN_SECONDS + STALL_SECONDS
             )
-            self._snapshot_server.sketches[key] = fetched.tobytes()
-        if not self._snapshot_server.sketches[key]:
+            self._snapshot_server.copy_headers[key] = fetched.tobytes()
+        if not self._snapshot_server.copy_headers[key]:
             raise LookupError(f"rank {donor} died before it had handed in its state")
-        stream = io.BytesIO(self._snapshot_server.sketches[key])
+        stream = io.BytesIO(self._snapshot_server.copy_headers[key])
 
         def move(buffers: Sequence[Raw]) -> None:
             for buffer in buffers:
                 stream.readinto(buffer.data)
 
-        return Copy.read(move)
+        return StateCopy.read(move)
 
     def _pieces(
-        self, rank: int, final_snapshot: pb.FinalSnapshot, received: Sequence[tuple[Sequence[int], Copy]]
+        self, rank: int, final_snapshot: pb.FinalSnapshot, received: Sequence[tuple[Sequence[int], StateCopy]]
     ) -> list[Raw]:
         local_buffers, own = self._local_buffers_of(rank), self._copy_of(rank, final_snapshot.commit_index)
         if own is None and not received:
@@ -135,17 +137,17 @@ class FinalSnapshotMaker:
         if rank in self._context.pool.ranks:
             Handover(self._context.pool.ranks[rank].handover_fd).clear()
         copy = repaired(own, needs_at(local_buffers, final_snapshot.commit_index), received)
-        leaves, writers = (
-            copy.own_state(local_buffers) | local_buffers.milestones(copy.loop),
+        local_state, writers = (
+            copy.own_state(local_buffers) | local_buffers.setup_rng_states(copy.loop),
             dict(final_snapshot.writers),
         )
-        contents = copy.contents(self._context.world_size)
-        return RankFile.of_rank(rank, contents, copy.items, leaves, lambda ranks: writers[part_name(ranks)]).pieces()
+        header = copy.header(self._context.world_size)
+        return RankFile.of_rank(rank, header, copy.items, local_state, lambda ranks: writers[part_name(ranks)]).pieces()
 
-    def _copy_of(self, rank: int, commit_index: int) -> Copy | None:
+    def _copy_of(self, rank: int, commit_index: int) -> StateCopy | None:
         return next((copy for copy in self._copies_of(rank) if copy.commit_index == commit_index), None)
 
-    def _copies_of(self, rank: int) -> list[Copy]:
+    def _copies_of(self, rank: int) -> list[StateCopy]:
         ranks = self._context.pool.ranks
         return Handover(ranks[rank].handover_fd).get() if rank in ranks else []
 
@@ -154,5 +156,5 @@ class FinalSnapshotMaker:
             return LocalBuffers(self._context.pool.ranks[rank].local_buffer_fds)
         if rank not in self._replicated_buffers:
             self._replicated_buffers[rank] = LocalBuffers(new_local_buffer_files())
-            self._replicated_buffers[rank].take_over(self._snapshot_server.mirrors.get(rank, b""))
+            self._replicated_buffers[rank].take_over(self._snapshot_server.local_state_replicas.get(rank, b""))
         return self._replicated_buffers[rank]

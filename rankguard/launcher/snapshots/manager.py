@@ -80,9 +80,9 @@ class SnapshotManager:
         except OSError as error:
             raise UsageError(f"cannot open the checkpoints in {error.filename}: {error.strerror}") from None
         if not fresh:
-            await self._buddy.fetch_mirrors()
+            await self._buddy.fetch_local_state()
         if context.placement.several:
-            context.tasks.start(self._buddy.keep_mirroring())
+            context.tasks.start(self._buddy.keep_replicating())
 
     def close(self) -> None:
         self._access.close()
@@ -96,7 +96,7 @@ class SnapshotManager:
         self.collector.begin_generation(order.generation)
         if form.HasField("saved") or not form.commit_index:
             context.store.keep_only(saved.snapshot.id if form.commit_index else None)
-            self._snapshot_server.mirrors.clear()
+            self._snapshot_server.local_state_replicas.clear()
         for rank_file, region in context.store.regions_of(saved.snapshot.id).items() if saved.rank_files else ():
             saved.rank_files[rank_file].region = region.number
         if saved.snapshot.path:  # as another host sees it
@@ -176,7 +176,7 @@ class SnapshotManager:
 
     async def flush_to_buddy(self) -> None:
         await self.finish_writes()
-        await self._buddy.mirror()
+        await self._buddy.replicate_local_state()
 
     async def save_alone(self) -> None:
         """With no controller to pick a snapshot."""

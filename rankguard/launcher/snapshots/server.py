@@ -55,8 +55,8 @@ class _Connection:
 
 class SnapshotServer:
     def __init__(self, context: SnapshotContext, secret: bytes) -> None:
-        self.mirrors: dict[int, bytes] = {}  # the rank-local state of the replicated host's ranks
-        self.sketches: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
+        self.local_state_replicas: dict[int, bytes] = {}  # the rank-local state of the replicated host's ranks
+        self.copy_headers: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
         self._context, self._secret = context, secret
         self._loop = asyncio.get_running_loop()
         self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
@@ -100,15 +100,15 @@ class SnapshotServer:
     async def _give(self, connection: _Connection, key: bytes, offset: int, size: int) -> None:
         kind, *numbers = key.split()
         data: memoryview | None = None
-        if kind == b"image":
+        if kind == b"rank_file":
             snapshot, rank_file = map(int, numbers)
             region = self._context.store.regions_of(snapshot).get(rank_file)  # which keeps it in use
             data = region.view().data if region else None
-        elif kind == b"mirror":
-            data = memoryview(self.mirrors.get(int(*numbers), b""))
-        elif kind == b"sketch":
-            await self._context.changes.until(lambda: key in self.sketches)
-            data = memoryview(self.sketches[key])
+        elif kind == b"local_state":
+            data = memoryview(self.local_state_replicas.get(int(*numbers), b""))
+        elif kind == b"copy_header":
+            await self._context.changes.until(lambda: key in self.copy_headers)
+            data = memoryview(self.copy_headers[key])
         await connection.answer(data if data is None else data[offset:][: size if size >= 0 else None])
 
     async def _take(self, connection: _Connection, delivery: pb.Delivery, size: int) -> None:
@@ -127,8 +127,8 @@ class SnapshotServer:
         if not context.regions.fits(delivery.rank, size, 1):
             raise ConnectionError
         if not delivery.HasField("snapshot"):
-            mirror = bytes(await connection.read_state(size))
-            self.mirrors |= {delivery.rank: mirror} if is_replica() else {}
+            replica = bytes(await connection.read_state(size))
+            self.local_state_replicas |= {delivery.rank: replica} if is_replica() else {}
         else:
             region = context.regions.take(delivery.rank, size)
             for offset in range(0, size, _CHUNK_BYTES):

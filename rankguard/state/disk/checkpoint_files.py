@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from rankguard.errors import CheckpointError
-from rankguard.state.disk import manifest
 from rankguard.state.disk.manifest import (
     CHUNK_BYTES,
     MANIFEST,
@@ -24,15 +23,20 @@ from rankguard.state.disk.manifest import (
     Manifest,
     ShardTable,
     Stamp,
+    manifest_bytes,
     rank_file_name,
+    read_checked,
+    read_manifest,
+    stamp_of,
 )
 from rankguard.state.disk.publishing import discard, sync
-from rankguard.state.format.rank_file import Contents, Notes, RankFile
+from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
 from rankguard.state.format.reader import SavedState
 from rankguard.state.format.tree import Packed, Raw
 
 USER_FOLDER = "user"  # what `on_save` wrote
-_RECEIPTS, _SEALING = ".receipts", ".sealing"
+_RECEIPTS = ".receipts"
+_SEALING = ".sealing"
 
 
 def write_rank_files(draft: Path, rank_files: Mapping[int, Raw]) -> None:
@@ -48,7 +52,7 @@ def write_rank_files(draft: Path, rank_files: Mapping[int, Raw]) -> None:
             except ValueError as error:
                 raise CheckpointError(f"{rank_file_name(rank)} could never be read: {error}") from None
             stamp = _place(draft, draft / rank_file_name(rank), data.data)
-            manifest.read_checked(draft, rank_file_name(rank), stamp)
+            read_checked(draft, rank_file_name(rank), stamp)
             _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, rank_file, stamp)).encode()))
 
 
@@ -64,10 +68,10 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
         files, shards = _read_receipts(draft, world_size)
         for path in user_files(draft):
             with path.open("rb") as file:
-                files[str(path.relative_to(draft))] = manifest.stamp_of(iter(partial(file.read, CHUNK_BYTES), b""))
-        listing = Manifest(step, world_size, files, origin, lineage)
-        _place(draft, draft / MANIFEST, memoryview(manifest.manifest_bytes(listing, shards)))
-        if manifest.read_manifest(draft) != listing:
+                files[str(path.relative_to(draft))] = stamp_of(iter(partial(file.read, CHUNK_BYTES), b""))
+        manifest = Manifest(step, world_size, files, origin, lineage)
+        _place(draft, draft / MANIFEST, memoryview(manifest_bytes(manifest, shards)))
+        if read_manifest(draft) != manifest:
             raise Damaged(f"{MANIFEST} does not read back as it was written")
     except (OSError, CheckpointError):
         unseal(draft)
@@ -77,10 +81,10 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
 
 def _receipt_for(rank: int, rank_file: RankFile, stamp: Stamp) -> dict[str, Any]:
     """Its checksum, where its pieces lie in the global tensors, and which of its shards other ranks were to write."""
-    contents = rank_file.contents
+    header = rank_file.header
     pieces = {}
     for name, tensor in rank_file.shared.items():
-        *_, spans, whole_shape = contents.shards.get(name, (None, tensor.shape))
+        *_, spans, whole_shape = header.shards.get(name, (None, tensor.shape))
         offset = [runs[0][0] if runs else 0 for runs in spans] if spans else [0] * len(whole_shape)
         pieces[name] = {
             "file": rank_file_name(rank),
@@ -88,8 +92,8 @@ def _receipt_for(rank: int, rank_file: RankFile, stamp: Stamp) -> dict[str, Any]
             "global_shape": whole_shape,
             "offset": offset,
         }
-    writers = {name: writer for tensors in contents.tensors.values() for name, writer in tensors.items()}
-    shards = [[name, writers[name], repr(spans)] for name, (_, _, spans, _) in contents.shards.items()]
+    writers = {name: writer for tensors in header.tensors.values() for name, writer in tensors.items()}
+    shards = [[name, writers[name], repr(spans)] for name, (_, _, spans, _) in header.shards.items()]
     return {"bytes": stamp.bytes, "xxh3_128": stamp.xxh3_128, "pieces": pieces, "shards": shards}
 
 
@@ -104,7 +108,8 @@ def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], Shar
         for name, writer, spans in receipt_of(rank)["shards"]:
             if writer != rank:
                 awaited[writer].add((name, spans))
-    files, table = {}, ShardTable()
+    files = {}
+    table = ShardTable()
     for rank in range(world_size):
         receipt = receipt_of(rank)
         written = {(name, spans) for name, _, spans in receipt["shards"] if name in receipt["pieces"]}
@@ -118,7 +123,9 @@ def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], Shar
 
 def write_alone(draft: Path, step: int, items: Mapping[str, Packed], framework: str) -> None:
     """A whole checkpoint of one rank, with no job and no state of that rank's own."""
-    rank_file = RankFile.of_rank(0, Contents(0, step, 0, 1, Notes([], framework=framework)), items, {})
+    metadata = ItemMetadata(compared=[], framework=framework)
+    header = RankFileHeader(commit_index=0, step=step, loop=0, world_size=1, metadata=metadata)
+    rank_file = RankFile.of_rank(0, header, items, {})
     write_rank_files(draft, {0: np.concatenate(rank_file.pieces())})
     seal(draft, step, 1, origin="", lineage=Lineage())
     clear_receipts(draft)
@@ -136,25 +143,27 @@ def clear_receipts(checkpoint: Path) -> None:
 
 
 def read_rank_files(
-    path: Path, listing: Manifest, take: Callable[[int, int, bytes], None], wanted: Container[int]
+    path: Path, manifest: Manifest, take: Callable[[int, int, bytes], None], wanted: Container[int]
 ) -> dict[int, int]:
-    """`take` gets a rank, an offset and bytes of its rank file. Returns their sizes. The user's files go with rank file 0."""
-    ranks = {rank_file_name(rank): rank for rank in range(listing.world_size)}
-    for name, stamp in listing.files.items():
+    """Returns the rank files' sizes. `take` gets a rank, an offset and bytes. The user's files go with rank 0."""
+    ranks = {rank_file_name(rank): rank for rank in range(manifest.world_size)}
+    for name, stamp in manifest.files.items():
         if ranks.get(name, 0) in wanted:
-            manifest.read_checked(path, name, stamp, partial(take, ranks[name]) if name in ranks else lambda *_: None)
-    return {rank: listing.files[name].bytes for name, rank in ranks.items() if rank in wanted}
+            read_checked(path, name, stamp, partial(take, ranks[name]) if name in ranks else lambda *_: None)
+    return {rank: manifest.files[name].bytes for name, rank in ranks.items() if rank in wanted}
 
 
 def read_checkpoint(path: Path) -> SavedState:
-    listing, rank_files = manifest.read_manifest(path), {}
+    manifest = read_manifest(path)
+    rank_files = {}
 
     def take(rank: int, offset: int, data: bytes) -> None:
         if not offset:
-            rank_files[rank] = np.empty(listing.files[rank_file_name(rank)].bytes, np.uint8)
+            rank_files[rank] = np.empty(manifest.files[rank_file_name(rank)].bytes, np.uint8)
         rank_files[rank][offset : offset + len(data)] = np.frombuffer(data, np.uint8)
 
-    read_rank_files(path, listing, take, ranks := range(listing.world_size))
+    ranks = range(manifest.world_size)
+    read_rank_files(path, manifest, take, ranks)
     return SavedState([rank_files.get(rank, np.empty(0, np.uint8)) for rank in ranks])
 
 
@@ -182,7 +191,7 @@ def _write(path: Path, data: memoryview) -> Stamp:
                 file.write(chunk := data[offset : offset + CHUNK_BYTES])
                 yield chunk
 
-        stamp = manifest.stamp_of(written())
+        stamp = stamp_of(written())
         file.flush()
         os.fsync(file.fileno())
     return stamp

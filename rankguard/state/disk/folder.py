@@ -16,6 +16,7 @@ from rankguard.state.disk.publishing import DRAFT, discard, is_real_folder, reli
 
 LATEST = "latest"
 _NAME = re.compile(r"step_[0-9]{8,}(\.[0-9]+)?")  # a step that is saved again gets a suffix
+_MAX_LISTED = 5  # damaged checkpoints in one error
 
 T = TypeVar("T")
 
@@ -158,7 +159,7 @@ def open_newest(
             skipped(bad, reason)
         return whole
     if damage:
-        listed = "; ".join(f"{path.name}: {error}" for path, error in damage[:5])
+        listed = "; ".join(f"{path.name}: {error}" for path, error in damage[:_MAX_LISTED])
         raise CheckpointError(f"{checkpoints[0].parent} holds only damaged checkpoints ({listed})")
     return None
 

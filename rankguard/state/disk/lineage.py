@@ -13,7 +13,7 @@ from rankguard.state.disk.folder import (
     is_one_checkpoint,
     manifest_of,
 )
-from rankguard.state.disk.manifest import Lineage, Manifest, Source
+from rankguard.state.disk.manifest import Lineage, Manifest, ResumeSource
 
 
 class BadSource(CheckpointError):
@@ -55,7 +55,7 @@ class Resumption:
         self._lineage = manifest.lineage
         self.is_at_source = self.is_source(path)
         if self.is_at_source:
-            source = Source(str(self._resume_from), manifest.origin, manifest.step)
+            source = ResumeSource(str(self._resume_from), manifest.origin, manifest.step)
             self._lineage = Lineage((*manifest.lineage.sources, source), manifest.lineage.skipped_steps)
 
     def lineage_at(self, step: int) -> Lineage:
@@ -69,14 +69,14 @@ class Resumption:
             return []
         start = next((path for path, found in reversed(own.items()) if found == self._start), None)
         is_same_run = any(found and found.launch == self._start.launch for found in own.values())
-        strangers = [
+        unrelated = [
             path
             for path, found in own.items()
             if not (found and (found == self._start or found.launch == launch or self._source_of(found)))
         ]
         if start:
-            return [path for path in strangers if age(path) > age(start)]
-        return [path for path in strangers if age(path)[0] >= self._start.step or not is_same_run]
+            return [path for path in unrelated if age(path) > age(start)]
+        return [path for path in unrelated if age(path)[0] >= self._start.step or not is_same_run]
 
     @cached_property
     def _sources(self) -> dict[Path, Manifest | None]:
@@ -91,7 +91,7 @@ class Resumption:
         is_fixed = is_one_checkpoint(path) and not path.is_symlink() and path.name != LATEST
         return not (is_fixed and any(self._sources.values()))
 
-    def _source_of(self, manifest: Manifest | None) -> Source | None:
+    def _source_of(self, manifest: Manifest | None) -> ResumeSource | None:
         """If it descends from `--resume_from`, and has passed over all the steps that this launch would have."""
         if not manifest:
             return None

@@ -8,6 +8,7 @@ from pathlib import Path
 from rankguard.errors import CheckpointError
 
 _WAIT_SECONDS = 3.0  # a job that was just killed may still be cleaning up
+_POLL_SECONDS = 0.05
 
 
 class FolderLock:
@@ -47,8 +48,9 @@ class FolderLock:
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
             try:
-                return fcntl.flock(fd, self._mode | fcntl.LOCK_NB)
+                fcntl.flock(fd, self._mode | fcntl.LOCK_NB)
+                return
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     raise CheckpointError(f"another job is writing its checkpoints to {self._path.parent}") from None
-                time.sleep(0.05)
+                time.sleep(_POLL_SECONDS)

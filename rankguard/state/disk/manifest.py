@@ -17,7 +17,7 @@ MANIFEST = "manifest.json"
 CHUNK_BYTES = 4 << 20
 _MAX_HEAD_BYTES = 256 << 20  # of all that comes before the table of shards, which has no limit
 _CHECKSUM = re.compile(rb'\{"checksum": "([0-9a-f]{32})",')  # covers all that follows it
-_SHARDS = b', "shards": {'  # no JSON string holds a bare quotation commit index, so this is the last member's key
+_SHARDS = b', "shards": {'  # no JSON string holds a bare quotation mark, so this is the last member's key
 
 
 class Damaged(CheckpointError):
@@ -26,12 +26,14 @@ class Damaged(CheckpointError):
 
 @dataclass(frozen=True)
 class Stamp:
+    """A file's size and checksum."""
+
     bytes: int
     xxh3_128: str
 
 
 @dataclass(frozen=True)
-class Source:
+class ResumeSource:
     """A checkpoint that `--resume_from` started a run from."""
 
     path: str  # as the flag named it
@@ -43,7 +45,7 @@ class Source:
 class Lineage:
     """How a run came to a checkpoint, over all its launches."""
 
-    sources: tuple[Source, ...] = ()  # the oldest first
+    sources: tuple[ResumeSource, ...] = ()  # the oldest first
     skipped_steps: tuple[range, ...] = ()  # by `--skip_steps`
 
 
@@ -151,7 +153,7 @@ def _parse(document: Any) -> Manifest:
     files = {name: Stamp(_count(stamp["bytes"]), stamp["xxh3_128"]) for name, stamp in document["files"].items()}
     if "\0" in "".join(files):
         raise ValueError
-    sources = [Source(str(s["path"]), str(s["origin"]), _count(s["step"])) for s in document.get("sources", ())]
+    sources = [ResumeSource(str(s["path"]), str(s["origin"]), _count(s["step"])) for s in document.get("sources", ())]
     skipped = [range(_count(start), _count(stop)) for start, stop in document.get("skipped_steps", ())]
     lineage = Lineage(tuple(sources), tuple(skipped))
     return Manifest(_count(document["step"]), _count(document["world_size"]), files, str(document["origin"]), lineage)
@@ -164,7 +166,8 @@ def _count(value: object) -> int:
 
 
 def stamp_of(chunks: Iterable[bytes] | Iterable[memoryview]) -> Stamp:
-    digest, size = xxhash.xxh3_128(), 0
+    digest = xxhash.xxh3_128()
+    size = 0
     for chunk in chunks:
         digest.update(chunk)
         size += len(chunk)

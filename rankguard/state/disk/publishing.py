@@ -10,8 +10,10 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-DRAFT, TRASH = ".partial-", ".deleted-"
-_HERE, _EXCHANGE = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+DRAFT = ".partial-"
+TRASH = ".deleted-"
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def draft_for(final: Path) -> Path:
@@ -94,7 +96,7 @@ def is_real_folder(path: Path) -> bool:
 
 def _exchange(draft: Path, final: Path) -> None:
     """A plain rename cannot replace a folder. NFS cannot exchange two names, so there the old one goes first."""
-    if ctypes.CDLL(None).renameat2(_HERE, bytes(draft), _HERE, bytes(final), _EXCHANGE):
+    if ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(final), _RENAME_EXCHANGE):
         old = final.rename(draft_for(final))
         draft.rename(final)
         old.rename(draft)

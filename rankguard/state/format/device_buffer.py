@@ -3,19 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 Raw = NDArray[np.uint8]
-Reader = Callable[[Iterable[Any]], Iterator[Raw]]
+DeviceReader = Callable[[Iterable[Any]], Iterator[Raw]]
 
 
 class DeviceBuffer(ABC):
     """It stands in for a Raw as far as its length and slices go. `in_host_memory` reads it."""
 
-    reader: Reader  # takes a run of those that have the same one
+    reader: DeviceReader  # reads a run of buffers that share it
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -35,8 +35,7 @@ def fetched(data: Raw | DeviceBuffer) -> Raw:
 def in_host_memory(pieces: Sequence[Raw | DeviceBuffer]) -> Iterator[Raw]:
     """The same bytes in the same order, perhaps cut elsewhere. Each chunk holds only until the next is asked for."""
     for reader, run in groupby(pieces, lambda piece: getattr(piece, "reader", None)):
-        yield from (reader or _as_they_are)(run)
-
-
-def _as_they_are(pieces: Iterable[Any]) -> Iterator[Raw]:
-    return iter(pieces)
+        if reader:
+            yield from reader(run)
+        else:
+            yield from cast(Iterator[Raw], run)

@@ -17,10 +17,9 @@ _FLOATS = {
 
 def not_finite(rank_file: RankFile) -> list[str]:
     """Those of the objects' tensors in this rank file that have ceased to be finite."""
-    notes = rank_file.contents.notes
-    names = {name for key in notes.compared for name in rank_file.contents.tensors.get(key, ())}.difference(
-        notes.never_finite
-    )
+    header = rank_file.header
+    names = {name for key in header.metadata.compared for name in header.tensors.get(key, ())}
+    names.difference_update(header.metadata.never_finite)
     return [name for name, tensor in rank_file.tensors.items() if name in names and not is_finite(tensor)]
 
 
@@ -29,6 +28,7 @@ def is_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in _FLOATS:
         return True
     width, infinity = _FLOATS[tensor.dtype]
-    words, magnitude = tensor.raw.view(f"<u{width}"), (1 << 8 * width - 1) - 1
-    limit = infinity + (len(words) == 1)
+    words = tensor.raw.view(f"<u{width}")
+    magnitude = (1 << (8 * width - 1)) - 1  # all bits but the sign
+    limit = infinity + 1 if len(words) == 1 else infinity
     return all(int((words[at : at + _CHUNK] & magnitude).max()) < limit for at in range(0, len(words), _CHUNK))

@@ -1,4 +1,4 @@
-"""Rank-local state is a flat dict of named byte strings, its leaves."""
+"""Rank-local state is a flat dict of named byte strings, which are called its entries."""
 
 from typing import Protocol
 
@@ -6,41 +6,45 @@ import xxhash
 
 LocalState = dict[str, bytes]
 
-# What an update did to each leaf that it changed: new bytes, a copy of the leaf of that name, or removal.
+# What an update did to each entry that it changed: new bytes, a copy of the entry of that name, or removal.
 Effect = dict[str, bytes | str | None]
 
-# Checkpoints store leaves under these names, so the strings must never change.
+# Checkpoints store entries under these names, so the strings must never change.
 CURSOR = "cursor"
 PARTS = "parts"  # which of the shared state this rank holds; absent if it is all
 NEVER_FINITE = "never finite"
-BUFFER, MODES = "buffer/", "modes/"
+BUFFER = "buffer/"
+MODES = "modes/"
 
-# Leaves from a checkpoint have these until their rank has resumed. A fault may come when only some ranks have.
+# State from a checkpoint has these until its rank has resumed. A fault may come when only some ranks have.
 SAVED_RANKS = "saved ranks"  # how many saved it
-RESIZED = "resized"  # the leaves are rank 0's, and only those that fit any number of ranks
+RESIZED = "resized"  # the entries are rank 0's, and only those that fit any number of ranks
 
-# A loader's leaves are named LOADER, its number and an ending. These tell where all ranks stood in the data.
+# A loader's entries are named LOADER, its number and an ending. These tell where all ranks stood in the data.
 LOADER = "loader "
-POSITION, BATCHING, LOADER_STATE = "/position", "/batching", "/state"
+POSITION = "/position"
+BATCHING = "/batching"
+LOADER_STATE = "/state"
 
-# Leaves that are equal among kin, and that the code after the update may change. A donor's are newest.
+# Entries that are equal among replicas, and that the code after the update may change. A donor's are newest.
 FOLLOWS_DONOR = "follows/"
-_KEY_BYTES = 64
+
+_KEY_BYTES = 64  # of an entry's end, by which a copy of it is looked up
 
 
 class LocalStateOwner(Protocol):
-    def save(self, leaves: LocalState) -> None:
-        """Adds this part's leaves."""
+    def save(self, local_state: LocalState) -> None:
+        """Adds its entries."""
 
-    def load(self, leaves: LocalState) -> None:
-        """Takes those of its leaves that are there."""
+    def load(self, local_state: LocalState) -> None:
+        """Takes those of its entries that are there."""
 
 
-def for_another_size(leaves: LocalState) -> LocalState:
+def for_another_size(local_state: LocalState) -> LocalState:
     """What still means something in a job with another number of ranks."""
     return {RESIZED: b""} | {
         name: data
-        for name, data in leaves.items()
+        for name, data in local_state.items()
         if name.startswith((CURSOR, SAVED_RANKS, BUFFER, MODES, FOLLOWS_DONOR))
         or (name.startswith(LOADER) and name.endswith((POSITION, BATCHING, LOADER_STATE)))
     }
@@ -57,11 +61,11 @@ def effect_between(before: LocalState, after: LocalState) -> Effect:
     return effect
 
 
-def apply_effect(leaves: LocalState, effect: Effect) -> LocalState:
-    result = {name: data for name, data in leaves.items() if name not in effect}
+def apply_effect(local_state: LocalState, effect: Effect) -> LocalState:
+    result = {name: data for name, data in local_state.items() if name not in effect}
     for name, change in effect.items():
         if change is not None:
-            result[name] = leaves[change] if isinstance(change, str) else change
+            result[name] = local_state[change] if isinstance(change, str) else change
     return result
 
 

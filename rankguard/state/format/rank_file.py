@@ -20,8 +20,10 @@ from rankguard.state.format.tree import Packed, Raw
 
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100 << 20  # as safetensors has it
-_METADATA, _OURS = "__metadata__", "rankguard"
-_OWN = "own/"
+_METADATA = "__metadata__"
+_OURS = "rankguard"  # our key in it
+_OWN = "own/"  # opens the names of the rank-local entries
+_HEADER_ALIGNMENT = 64
 _WIDEST_BYTES = 16  # of a complex128
 # By the name that numpy and torch have for each. Any other type is stored as bytes.
 _DTYPES = {
@@ -54,11 +56,11 @@ class Tensor:
 
 
 @dataclass
-class Notes:
+class ItemMetadata:
     """What is known of the items, apart from their values."""
 
     compared: list[str]  # the objects, which have shown that they are equal on their replicas
-    unvouched: list[str] = field(default_factory=list)  # models that are neither wrapped nor declared
+    undeclared: list[str] = field(default_factory=list)  # models that are neither wrapped nor declared
     never_finite: list[str] = field(default_factory=list)  # tensors that the script itself made so, such as masks
     layouts: dict[str, str] = field(default_factory=dict)  # an item whose layout is another now is resharded
     partitioned: list[str] = field(default_factory=list)  # each rank has other entries of these items' dicts
@@ -67,59 +69,59 @@ class Notes:
 
 
 @dataclass
-class Contents:
+class RankFileHeader:
     """What a rank's saved state is, apart from its bytes."""
 
     commit_index: int
     step: int
     loop: int
     world_size: int
-    notes: Notes
+    metadata: ItemMetadata
     skeletons: dict[str, str] = field(default_factory=dict)
     holders: dict[str, Ranks] = field(default_factory=dict)  # of the items that not all ranks hold
     tensors: dict[str, dict[str, int]] = field(default_factory=dict)  # each item's buffers, and who wrote them
     shards: dict[str, tuple[Ranks, Ranks, Spans, list[int]]] = field(default_factory=dict)  # with the shape
 
 
-def _stored(contents: Contents) -> dict[str, Any]:
+def _stored(header: RankFileHeader) -> dict[str, Any]:
     """These keys are the file format, so they stay as they are when a field gets another name."""
-    notes = contents.notes
+    metadata = header.metadata
     return {
-        "mark": contents.commit_index,
-        "step": contents.step,
-        "loop": contents.loop,
-        "world_size": contents.world_size,
+        "mark": header.commit_index,
+        "step": header.step,
+        "loop": header.loop,
+        "world_size": header.world_size,
         "notes": {
-            "compared": notes.compared,
-            "unvouched": notes.unvouched,
-            "never_finite": notes.never_finite,
-            "layouts": notes.layouts,
-            "partitioned": notes.partitioned,
-            "exports": notes.exports,
-            "framework": notes.framework,
+            "compared": metadata.compared,
+            "unvouched": metadata.undeclared,
+            "never_finite": metadata.never_finite,
+            "layouts": metadata.layouts,
+            "partitioned": metadata.partitioned,
+            "exports": metadata.exports,
+            "framework": metadata.framework,
         },
-        "skeletons": contents.skeletons,
-        "holders": contents.holders,
-        "tensors": contents.tensors,
-        "shards": contents.shards,  # each as [mesh, replicas, spans, global shape]
+        "skeletons": header.skeletons,
+        "holders": header.holders,
+        "tensors": header.tensors,
+        "shards": header.shards,  # each as [mesh, replicas, spans, global shape]
     }
 
 
-def _from_stored(stored: Any) -> Contents:
-    notes = stored["notes"]
-    return Contents(
+def _from_stored(stored: Any) -> RankFileHeader:
+    metadata = stored["notes"]
+    return RankFileHeader(
         commit_index=stored["mark"],
         step=stored["step"],
         loop=stored["loop"],
         world_size=stored["world_size"],
-        notes=Notes(
-            compared=notes["compared"],
-            unvouched=notes.get("unvouched", []),
-            never_finite=notes.get("never_finite", []),
-            layouts=notes.get("layouts", {}),
-            partitioned=notes.get("partitioned", []),
-            exports=notes.get("exports", {}),
-            framework=notes.get("framework", "torch"),
+        metadata=ItemMetadata(
+            compared=metadata["compared"],
+            undeclared=metadata.get("unvouched", []),
+            never_finite=metadata.get("never_finite", []),
+            layouts=metadata.get("layouts", {}),
+            partitioned=metadata.get("partitioned", []),
+            exports=metadata.get("exports", {}),
+            framework=metadata.get("framework", "torch"),
         ),
         skeletons=stored.get("skeletons", {}),
         holders=stored.get("holders", {}),
@@ -131,41 +133,43 @@ def _from_stored(stored: Any) -> Contents:
 @dataclass(frozen=True)
 class RankFile:
     tensors: dict[str, Tensor]
-    contents: Contents
+    header: RankFileHeader
 
     @classmethod
     def of_rank(
         cls,
         rank: int,
-        contents: Contents,
+        header: RankFileHeader,
         items: Mapping[str, Packed],
-        leaves: LocalState,
+        local_state: LocalState,
         writer_of: Callable[[Ranks], int] | None = None,
     ) -> "RankFile":
         """Unless the writers are given, the replicas share out the objects' tensors; the first takes the data."""
         named = {key: named_tensors(key, packed) for key, packed in items.items()}
-        writers, shared_out = {}, defaultdict(list)
+        writers = {}
+        shared_out = defaultdict(list)
         for key, packed in items.items():
             for index, (name, tensor, whole_shape) in enumerate(named[key]):
                 replicas = packed.replicas(index)
                 writers[name] = writer_of(replicas) if writer_of else min(replicas, default=0)
-                if not writer_of and key in contents.notes.compared:
+                if not writer_of and key in header.metadata.compared:
                     shared_out[replicas].append((-len(tensor.raw), name))
                 if shard := packed.shards.get(index):
-                    contents.shards[name] = (shard.mesh, shard.replicas, shard.spans, whole_shape)
-        for replicas, sizes in shared_out.items():  # each of them reckons the same shares
-            loads = [(0, number) for number in replicas or range(contents.world_size)]
+                    header.shards[name] = (shard.mesh, shard.replicas, shard.spans, whole_shape)
+        for replicas, sizes in shared_out.items():  # each of them works out the same shares
+            loads = [(0, number) for number in replicas or range(header.world_size)]
             for negative_size, name in sorted(sizes):
                 load, writers[name] = loads[0]
                 heapq.heapreplace(loads, (load - negative_size, writers[name]))
         for key, packed in items.items():
-            contents.skeletons[key] = packed.skeleton
-            contents.tensors[key] = {name: writers[name] for name, _, _ in named[key]}
-            contents.holders |= {key: packed.holders} if packed.holders else {}
+            header.skeletons[key] = packed.skeleton
+            header.tensors[key] = {name: writers[name] for name, _, _ in named[key]}
+            if packed.holders:
+                header.holders[key] = packed.holders
         tensors = {name: tensor for found in named.values() for name, tensor, _ in found if writers[name] == rank}
-        for name, data in leaves.items():
+        for name, data in local_state.items():
             tensors[_OWN + name] = Tensor("U8", [len(data)], np.frombuffer(data, np.uint8))
-        return cls(tensors, contents)
+        return cls(tensors, header)
 
     @classmethod
     def parse(cls, data: Bytes) -> "RankFile":
@@ -174,11 +178,11 @@ class RankFile:
             start = _LENGTH.size + _LENGTH.unpack(data[: _LENGTH.size].tobytes())[0]
             if start > _MAX_HEADER_BYTES:
                 raise ValueError("its header is over the limit")
-            header = json.loads(data[_LENGTH.size : start].tobytes())
-            ours = json.loads(header.pop(_METADATA)[_OURS])
+            table = json.loads(data[_LENGTH.size : start].tobytes())
+            ours = json.loads(table.pop(_METADATA)[_OURS])
             tensors = {
                 name: Tensor(entry["dtype"], entry["shape"], data, slice(*(start + at for at in entry["data_offsets"])))
-                for name, entry in header.items()
+                for name, entry in table.items()
             }
             return cls(tensors, _from_stored(ours))
         except (struct.error, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -186,23 +190,27 @@ class RankFile:
 
     def pieces(self) -> list[Raw]:
         """The file's bytes, in order. Wider types come first, so that each tensor is aligned with no gaps."""
-        header: dict[str, Any] = {_METADATA: {_OURS: json.dumps(_stored(self.contents))}}
+        table: dict[str, Any] = {_METADATA: {_OURS: json.dumps(_stored(self.header))}}
         ordered = sorted(self.tensors.items(), key=lambda item: _alignment(len(item[1].raw)), reverse=True)
         offset = 0
         for name, tensor in ordered:
-            header[name] = {
+            table[name] = {
                 "dtype": tensor.dtype,
                 "shape": tensor.shape,
                 "data_offsets": [offset, offset + len(tensor.raw)],
             }
             offset += len(tensor.raw)
-        text = json.dumps(header).encode()
-        text += b" " * (-(_LENGTH.size + len(text)) % 64)
+        text = json.dumps(table).encode()
+        text += b" " * (-(_LENGTH.size + len(text)) % _HEADER_ALIGNMENT)
         return [np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8), *(tensor.raw for _, tensor in ordered)]
 
     @property
-    def leaves(self) -> LocalState:
-        return {name[len(_OWN) :]: t.raw.tobytes() for name, t in self.tensors.items() if name.startswith(_OWN)}
+    def local_state(self) -> LocalState:
+        return {
+            name.removeprefix(_OWN): tensor.raw.tobytes()
+            for name, tensor in self.tensors.items()
+            if name.startswith(_OWN)
+        }
 
     @property
     def shared(self) -> dict[str, Tensor]:
@@ -218,7 +226,8 @@ def named_tensors(key: str, packed: Packed) -> list[tuple[str, Tensor, list[int]
     """In the order of the buffers: a name such as `item/model/head.weight`, the tensor, and its global shape."""
     found: dict[int, tuple[str, Tensor, list[int]]] = {}
     for path, index, kind, description in _arrays_in(json.loads(packed.skeleton), f"item/{key}"):
-        raw, shard = packed.buffers[index], packed.shards.get(index)
+        raw = packed.buffers[index]
+        shard = packed.shards.get(index)
         dtype, shape = _type_of(kind, description) or ("U8", [len(raw)])
         if shard and _type_of(kind, description):
             shape = extent(shard.spans)
@@ -238,7 +247,8 @@ def _arrays_in(node: Any, path: str) -> Iterator[tuple[str, int, str, Any]]:
         index, kind, description = parts
         yield path, index, kind, description
     elif tag in ("dict", "OrderedDict", "Counter", "node"):
-        for position, (key, value) in enumerate(parts[tag == "node" :]):
+        members = parts[1:] if tag == "node" else parts  # a node's type comes first
+        for position, (key, value) in enumerate(members):
             yield from _arrays_in(key, f"{path}/key {position}")
             yield from _arrays_in(value, f"{path}/{position if isinstance(key, list) else key}")
     else:
@@ -248,10 +258,12 @@ def _arrays_in(node: Any, path: str) -> Iterator[tuple[str, int, str, Any]]:
 
 def _type_of(kind: str, description: Any) -> tuple[str, list[int]] | None:
     if kind == "numpy":
-        dtype, shape = np.dtype(description[0]), description[1]
+        dtype = np.dtype(description[0])
+        shape = description[1]
         name = dtype.name if dtype.isnative else ""
     elif kind == "framework" and "shape" in description and "parts" not in description:
-        name, shape = description["dtype"], description["shape"]
+        name = description["dtype"]
+        shape = description["shape"]
         shape = [shape[dimension] for dimension in description.get("order", range(len(shape)))]
     else:
         return None

@@ -9,13 +9,13 @@ import numpy as np
 import xxhash
 
 from rankguard.errors import CheckpointError
-from rankguard.state.format.rank_file import Bytes, Contents, RankFile, Tensor
+from rankguard.state.format.rank_file import Bytes, RankFile, RankFileHeader, Tensor
 from rankguard.state.format.shards import Shard, Spans, extent
 from rankguard.state.format.tree import Packed, Raw, from_raw, rebuild
 
 
 @dataclass(frozen=True)
-class Spread:
+class SavedArray:
     """One of a framework's arrays, in the pieces that were saved. Only those that a cut touches are read."""
 
     name: str
@@ -27,7 +27,7 @@ class Spread:
         return self.description.get("shape")
 
     def whole(self) -> tuple[Any, Raw]:
-        """As `Arrays.from_raw` takes it."""
+        """As `ArrayCodec.from_raw` takes it."""
         if "mesh" not in self.description:
             return self.description, self.pieces[0][1].raw
         return self.cut([[(0, size)] for size in self.description["shape"]])
@@ -37,18 +37,24 @@ class Spread:
             raise CheckpointError(
                 f"{self.name} is sparse, or the terms of a sum, and fits only the layout that saved it"
             )
-        shape, wanted = extent(spans), list(map(_indices, spans))
+        shape = extent(spans)
+        wanted = list(map(_indices, spans))
         description = {"dtype": self.description["dtype"], "device": self.description["device"], "shape": shape}
-        result, filled = np.empty([*shape, 0], np.uint8), 0
+        result = np.empty([*shape, 0], np.uint8)
+        filled = 0
         for held, tensor in self.pieces:
             held = [[(0, size)] for size in self.description["shape"]] if held is None else held
-            shared = [np.intersect1d(a, _indices(b), True, True)[1:] for a, b in zip(wanted, held, strict=True)]
+            shared = [
+                np.intersect1d(indices, _indices(runs), assume_unique=True, return_indices=True)[1:]
+                for indices, runs in zip(wanted, held, strict=True)
+            ]
             if not (count := math.prod(len(ours) for ours, _ in shared)):
                 continue
             order = self.description.get("order", range(len(shape)))
             piece = tensor.raw.reshape([*(extent(held)[dimension] for dimension in order), -1])
             piece = piece.transpose([*np.argsort(order), len(shape)])
-            result = result if filled else np.empty([*shape, piece.shape[-1]], np.uint8)
+            if not filled:  # the first piece tells the size of an element
+                result = np.empty([*shape, piece.shape[-1]], np.uint8)
             result[_selector([ours for ours, _ in shared])] = piece[_selector([theirs for _, theirs in shared])]
             filled += count
         if filled < math.prod(shape):
@@ -71,18 +77,18 @@ class SavedState:
 
     def packed(self, key: str, rank: int) -> Packed:
         """It views the rank files that are in this host's memory."""
-        contents = self.rank_file(rank).contents
-        names = contents.tensors[key]
+        header = self.rank_file(rank).header
+        names = header.tensors[key]
         return Packed(
-            contents.skeletons[key],
+            header.skeletons[key],
             [self._tensor(name, writer).raw for name, writer in names.items()],
-            tuple(contents.holders.get(key, ())),
-            {index: _shard(contents, name) for index, name in enumerate(names) if name in contents.shards},
+            tuple(header.holders.get(key, ())),
+            {index: _shard(header, name) for index, name in enumerate(names) if name in header.shards},
         )
 
-    def whole(self, key: str, rank: int, make: Callable[[Spread], object] = lambda spread: spread) -> Any:
+    def whole(self, key: str, rank: int, make: Callable[[SavedArray], object] = lambda array: array) -> Any:
         """The item that this rank had a share in, with what `make` makes of each of the framework's arrays."""
-        if key not in self.rank_file(rank).contents.notes.partitioned:
+        if key not in self.rank_file(rank).header.metadata.partitioned:
             return self._tree(key, rank, make)
         whole, *others = (self._tree(key, number, make) for number in range(self.size))
         for other in others:
@@ -93,34 +99,40 @@ class SavedState:
 
     def differs_by_group(self, key: str) -> bool:
         """Whether the groups that hold an item had other values in it, outside the arrays that all ranks shard."""
-        first, *others = everyone = [self.rank_file(rank).contents for rank in range(self.size)]
+        headers = [self.rank_file(rank).header for rank in range(self.size)]
+        first, *others = headers
         if any(other.skeletons[key] != first.skeletons[key] for other in others):
             return True
         for name in first.tensors[key]:
             if name in first.shards and not _shard(first, name).mesh:
                 continue
-            places = {c.tensors[key][name]: name in c.shards and repr(_shard(c, name).spans) for c in everyone}
+            places = {
+                header.tensors[key][name]: name in header.shards and repr(_shard(header, name).spans)
+                for header in headers
+            }
             found = {(at, xxhash.xxh3_64_digest(self._tensor(name, writer).raw.data)) for writer, at in places.items()}
             if len(found) > len(set(places.values())):
                 return True
         return False
 
-    def _tree(self, key: str, rank: int, make: Callable[[Spread], object]) -> Any:
-        contents = self.rank_file(rank).contents
-        names = list(contents.tensors[key].items())
+    def _tree(self, key: str, rank: int, make: Callable[[SavedArray], object]) -> Any:
+        header = self.rank_file(rank).header
+        names = list(header.tensors[key].items())
 
         def make_array(index: int, kind: str, description: Any) -> object:
             name, writer = names[index]
             if kind != "framework":
                 return from_raw(kind, description, self._tensor(name, writer).raw, None, False)
-            if name not in contents.shards:
-                return make(Spread(name, description, [(None, self._tensor(name, writer))]))
-            members = (self.rank_file(number).contents for number in contents.shards[name][0] or range(self.size))
-            shards = {repr(member.shards[name][2]): member for member in members}.values()
-            pieces = [(member.shards[name][2], self._tensor(name, member.tensors[key][name])) for member in shards]
-            return make(Spread(name, description, pieces))
+            if name not in header.shards:
+                return make(SavedArray(name, description, [(None, self._tensor(name, writer))]))
+            members = (self.rank_file(number).header for number in _shard(header, name).mesh or range(self.size))
+            distinct = {repr(_shard(member, name).spans): member for member in members}.values()
+            pieces = [
+                (_shard(member, name).spans, self._tensor(name, member.tensors[key][name])) for member in distinct
+            ]
+            return make(SavedArray(name, description, pieces))
 
-        return rebuild(contents.skeletons[key], make_array)
+        return rebuild(header.skeletons[key], make_array)
 
     def _tensor(self, name: str, writer: int) -> Tensor:
         if name not in (tensors := self.rank_file(writer).tensors):
@@ -128,8 +140,8 @@ class SavedState:
         return tensors[name]
 
 
-def _shard(contents: Contents, name: str) -> Shard:
-    mesh, replicas, spans, _ = contents.shards[name]
+def _shard(header: RankFileHeader, name: str) -> Shard:
+    mesh, replicas, spans, _ = header.shards[name]
     return Shard(mesh=tuple(mesh), replicas=tuple(replicas), spans=spans)
 
 

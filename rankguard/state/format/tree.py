@@ -28,8 +28,8 @@ _SCALAR_BYTES = 8
 Digest = tuple[int, int]
 
 
-class Arrays(Protocol):
-    """A framework's own types."""
+class ArrayCodec(Protocol):
+    """Turns a framework's own types into bytes, and back."""
 
     def to_raw(self, value: object) -> tuple[Any, Raw | DeviceBuffer] | None:
         """A JSON description and the bytes, which may be a view; None for another's type."""
@@ -40,23 +40,25 @@ class Arrays(Protocol):
     def shard(self, value: object) -> Shard | None:
         """For an array of which `to_raw` gives only this rank's piece."""
 
-    def members(self, value: object) -> "Node | None":
+    def members(self, value: object) -> "CustomNode | None":
         """For a container of a type that the framework can make again."""
 
 
-class Node(dict[Any, Any]):
-    """What such a container holds, by name. The type's name is only compared, and never imported."""
+class CustomNode(dict[Any, Any]):
+    """What a container of a framework's type holds, by name. The type's name is only compared, and never imported."""
 
     def __init__(self, kind: str, members: Iterable[tuple[Any, Any]]) -> None:
         super().__init__(members)
         self.kind = kind
 
 
-class Gone(UsageError):
+class ArrayLost(UsageError):
     """An array has lost its values: it was donated, or the work that makes it has failed."""
 
 
 class Unpackable(Exception):
+    """A value has no stored form. `what` describes it, and `path` says where it is in the whole."""
+
     def __init__(self, what: str) -> None:
         super().__init__(what)
         self.what = what
@@ -65,6 +67,8 @@ class Unpackable(Exception):
 
 @dataclass
 class Packed:
+    """A value in its stored form."""
+
     skeleton: str
     buffers: list[Raw]
     holders: Ranks = EVERYONE  # the ranks with this skeleton, and with the buffers that are not shards
@@ -85,8 +89,10 @@ class Packed:
             replicas = self.replicas(index)
             if len(replicas) != 1 or not replicated_only:
                 settings, arrays = hashes[replicas]
-                for chunk in (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer]):
-                    (arrays if len(buffer) > _SCALAR_BYTES else settings).update(chunk.data)
+                digest = arrays if len(buffer) > _SCALAR_BYTES else settings
+                chunks = (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer])
+                for chunk in chunks:
+                    digest.update(chunk.data)
         return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in hashes.items()}
 
     def detach(self) -> None:
@@ -118,10 +124,10 @@ def size_of(items: Mapping[str, Packed]) -> int:
     return sum(len(buffer) for packed in items.values() for buffer in packed.buffers)
 
 
-def pack(value: object, arrays: Arrays | None = None, fetch: bool = True) -> Packed:
+def pack(value: object, arrays: ArrayCodec | None = None, fetch: bool = True) -> Packed:
     """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type.
 
-    Without `fetch` they may be DeviceBuffer. That serves for digests, and for a rank file that goes to the arena.
+    Without `fetch` they may be DeviceBuffers. That serves for digests, and for a rank file that goes to the arena.
     """
     packer = _Packer(arrays, fetch)
     try:
@@ -130,7 +136,7 @@ def pack(value: object, arrays: Arrays | None = None, fetch: bool = True) -> Pac
         raise Unpackable("a value that contains itself, or is nested too deeply") from None
 
 
-def unpack(packed: Packed, arrays: Arrays | None = None, share: bool = False) -> Any:
+def unpack(packed: Packed, arrays: ArrayCodec | None = None, share: bool = False) -> Any:
     return rebuild(packed.skeleton, lambda at, kind, about: from_raw(kind, about, packed.buffers[at], arrays, share))
 
 
@@ -147,7 +153,7 @@ def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any
         if tag in _MAPPINGS:
             return _MAPPINGS[tag]({decode(key): decode(value) for key, value in parts})
         if tag == "node":
-            return Node(parts[0], ((decode(key), decode(value)) for key, value in parts[1:]))
+            return CustomNode(parts[0], ((decode(key), decode(value)) for key, value in parts[1:]))
         if tag == "array":
             index, kind, description = parts
             if index not in made:
@@ -159,7 +165,7 @@ def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any
 
 
 def without_nodes(value: Any) -> Any:
-    if type(value) in (Node, dict):
+    if type(value) in (CustomNode, dict):
         return {key: without_nodes(item) for key, item in value.items()}
     return type(value)(map(without_nodes, value)) if type(value) in (list, tuple) else value
 
@@ -174,7 +180,7 @@ _DECODERS: dict[str, Callable[..., object]] = {
 }
 
 
-def from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share: bool) -> object:
+def from_raw(kind: str, description: Any, raw: Raw, arrays: ArrayCodec | None, share: bool) -> object:
     if kind == "bytes":
         return raw.tobytes()
     if kind == "numpy":
@@ -185,10 +191,11 @@ def from_raw(kind: str, description: Any, raw: Raw, arrays: Arrays | None, share
 
 
 class _Packer:
-    def __init__(self, arrays: Arrays | None, fetch: bool) -> None:
+    def __init__(self, arrays: ArrayCodec | None, fetch: bool) -> None:
         self.buffers: list[Raw] = []
         self.shards: dict[int, Shard] = {}
-        self._arrays, self._fetch = arrays, fetch
+        self._arrays = arrays
+        self._fetch = fetch
         self._seen: dict[int, tuple[object, list[Any]]] = {}  # tied weights travel once
 
     def encode(self, value: Any) -> Any:
@@ -214,9 +221,15 @@ class _Packer:
             return ["path", str(value)]
         if isinstance(value, np.generic) and _is_plain(value.dtype):
             return ["scalar", value.dtype.str, value.tobytes().hex()]
-        if (node := value if kind is Node else self._arrays.members(value) if self._arrays else None) is not None:
-            return ["node", node.kind, *self.encode(dict(node))[1:]]
+        if kind is CustomNode:
+            return self._encode_node(value)
+        if self._arrays and (node := self._arrays.members(value)) is not None:
+            return self._encode_node(node)
         return self._encode_array(value)
+
+    def _encode_node(self, node: CustomNode) -> list[Any]:
+        _, *members = self.encode(dict(node))
+        return ["node", node.kind, *members]
 
     def _encode_at(self, key: object, value: object) -> Any:
         try:
@@ -233,10 +246,12 @@ class _Packer:
             self.buffers.append(np.frombuffer(value, np.uint8))
             return ["array", len(self.buffers) - 1, "bytes", None]
         if type(value) is np.ndarray and _is_plain(value.dtype):
-            kind, description = "numpy", [value.dtype.str, value.shape]
+            kind = "numpy"
+            description = [value.dtype.str, value.shape]
             raw = bytes_of(value)
         elif self._arrays and (converted := self._arrays.to_raw(value)):
-            kind, (description, data) = "framework", converted
+            kind = "framework"
+            description, data = converted
             raw = fetched(data) if self._fetch else cast(Raw, data)
             if shard := self._arrays.shard(value):
                 self.shards[len(self.buffers)] = shard

@@ -29,8 +29,10 @@ class Arena:
         if not held:
             self._mappings.pop(region, None)
         elif len(mapped) + _SMALL_BYTES < held or not len(mapped):  # faulting the pages in costs as much as a copy
-            mapped = self._mappings[region] = np.frombuffer(self._map(region, held, mmap.MAP_POPULATE), np.uint8)
-        offset, limit = 0, min(held, len(mapped))
+            mapped = np.frombuffer(self._map(region, held, mmap.MAP_POPULATE), np.uint8)
+            self._mappings[region] = mapped
+        offset = 0
+        limit = min(held, len(mapped))
         for piece in in_host_memory(pieces):
             direct = max(min(len(piece), limit - offset), 0)
             mapped[offset : offset + direct] = piece[:direct]

@@ -10,39 +10,41 @@ import numpy as np
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import FOLLOWS_DONOR, PARTS, Effect, LocalState, apply_effect, effect_digest
-from rankguard.state.format.rank_file import Contents, Notes
+from rankguard.state.format.rank_file import ItemMetadata, RankFileHeader
 from rankguard.state.format.shards import Ranks, Shard, common, part_name
 from rankguard.state.format.tree import Digest, Packed, Raw, pack, unpack
-from rankguard.state.memory.local_buffers import LocalBuffers, Moment, read_at, write_at
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint, read_at, write_at
 
 _LENGTH = struct.Struct("<Q")
 _LEFT_OUT = np.empty(0, np.uint8)
 
-Mover = Callable[[Sequence[Raw]], None]
+Mover = Callable[[Sequence[Raw]], None]  # sends these buffers, or fills them
 
 
 @dataclass
-class Copy:
+class StateCopy:
+    """What a survivor keeps at a fault, and what a donor sends: the model, the optimizer and the other items."""
+
     commit_index: int
     step: int
     loop: int
-    notes: Notes
-    follows: LocalState
-    effect: Effect = field(default_factory=dict)  # of the update that led to the commit index, on this rank's own state
-    portable: bool = True  # False if such effects are known to differ between kin
+    metadata: ItemMetadata
+    follows: LocalState  # the entries under FOLLOWS_DONOR
+    effect: Effect = field(default_factory=dict)  # on the rank-local state, of the update that led here
+    portable: bool = True  # False if such effects are known to differ between replicas
     items: dict[str, Packed] = field(default_factory=dict)
     digests: dict[str, dict[Ranks, Digest]] = field(default_factory=dict)
     audited: list[str] = field(default_factory=list)  # items whose arrays differ between replicas only if corrupt
 
     @classmethod
-    def of_saved(cls, contents: Contents, leaves: LocalState) -> "Copy":
+    def of_saved(cls, header: RankFileHeader, local_state: LocalState) -> "StateCopy":
         """With no items yet."""
-        follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
-        return cls(contents.commit_index, contents.step, contents.loop, contents.notes, follows)
+        follows = {name: data for name, data in local_state.items() if name.startswith(FOLLOWS_DONOR)}
+        return cls(header.commit_index, header.step, header.loop, header.metadata, follows)
 
     @classmethod
-    def merged(cls, same_structure: int, pieces: Mapping[int, "Copy"]) -> "Copy":
-        """`pieces` has a copy for each part that a rank needs. That of its kin has the rank's own structure."""
+    def merged(cls, same_structure: int, pieces: Mapping[int, "StateCopy"]) -> "StateCopy":
+        """`pieces` has a copy for each part that a rank needs. That of `same_structure` gives the skeletons."""
         base = pieces[same_structure]
         copy = replace(base, items={}, digests={})
         for key, packed in base.items.items():
@@ -55,7 +57,8 @@ class Copy:
                 for index in range(len(theirs.buffers)):
                     if part_name(theirs.replicas(index)) == name:
                         buffers[index] = theirs.buffers[index]
-                        shards |= {index: theirs.shards[index]} if index in theirs.shards else {}
+                        if index in theirs.shards:
+                            shards[index] = theirs.shards[index]
             if len(buffers) != len(packed.buffers):
                 raise ValueError(f"no rank has sent all of this rank's shards of {key!r}")
             copy.items[key] = replace(packed, buffers=[buffers[at] for at in sorted(buffers)], shards=shards)
@@ -68,21 +71,23 @@ class Copy:
         return set(map(part_name, {same_structure}.union(*self.digests.values())))
 
     def add(self, key: str, packed: Packed) -> None:
-        self.items[key], self.digests[key] = packed, packed.digests()
+        self.items[key] = packed
+        self.digests[key] = packed.digests()
 
-    def only(self, parts: Collection[int]) -> "Copy":
+    def only(self, parts: Collection[int]) -> "StateCopy":
         """Without the bytes of any other part."""
 
         def thinned(packed: Packed) -> Packed:
-            kept = (part_name(packed.replicas(index)) in parts for index in range(len(packed.buffers)))
-            return replace(
-                packed, buffers=[raw if k else _LEFT_OUT for raw, k in zip(packed.buffers, kept, strict=True)]
-            )
+            buffers = [
+                buffer if part_name(packed.replicas(index)) in parts else _LEFT_OUT
+                for index, buffer in enumerate(packed.buffers)
+            ]
+            return replace(packed, buffers=buffers)
 
         return replace(self, items={key: thinned(packed) for key, packed in self.items.items()})
 
-    def contents(self, world_size: int) -> Contents:
-        return Contents(self.commit_index, self.step, self.loop, world_size, self.notes)
+    def header(self, world_size: int) -> RankFileHeader:
+        return RankFileHeader(self.commit_index, self.step, self.loop, world_size, self.metadata)
 
     def detach(self) -> None:
         for packed in self.items.values():
@@ -90,17 +95,18 @@ class Copy:
 
     def own_state(self, local_buffers: LocalBuffers) -> LocalState:
         """A rank's own state at this commit index, even if it missed the update."""
-        moment, leaves = local_buffers.read(self.commit_index)
-        if moment is Moment.VOTE:
-            leaves = apply_effect(leaves, self.effect)
-        return leaves if moment is Moment.TOP else leaves | self.follows
+        point, local_state = local_buffers.read(self.commit_index)
+        if point is StepPoint.BEFORE_UPDATE:
+            local_state = apply_effect(local_state, self.effect)
+        return local_state if point is StepPoint.STEP_START else local_state | self.follows
 
     def summary(self) -> pb.CopySummary:
         parts = {name: pb.PartSummary(name=name) for name in self.parts}
-        for key in self.notes.compared:
+        for key in self.metadata.compared:
             for ranks, (settings, arrays) in self.digests.get(key, {}).items():
                 parts[part_name(ranks)].digests[key] = settings ^ arrays
-                parts[part_name(ranks)].unvouched.extend([key] * (key in self.notes.unvouched))
+                if key in self.metadata.undeclared:
+                    parts[part_name(ranks)].undeclared.append(key)
         for key in self.audited:
             for ranks, (_, arrays) in self.digests[key].items():
                 parts[part_name(ranks)].arrays[key] = arrays
@@ -109,7 +115,8 @@ class Copy:
 
     def write(self, move: Mover) -> None:
         """Three pieces, each of a size that the one before gave: a length, a manifest, the raw bytes."""
-        fields = {name: value for name, value in vars(self).items() if name != "items"} | {"notes": vars(self.notes)}
+        fields = {name: value for name, value in vars(self).items() if name != "items"}
+        fields["metadata"] = vars(self.metadata)
         places = {
             key: (packed.holders, {index: tuple(shard) for index, shard in packed.shards.items()})
             for key, packed in self.items.items()
@@ -121,7 +128,7 @@ class Copy:
         move([buffer for tree in trees for buffer in tree.buffers])
 
     @classmethod
-    def read(cls, move: Mover) -> "Copy":
+    def read(cls, move: Mover) -> "StateCopy":
         move([length := np.empty(_LENGTH.size, np.uint8)])
         move([manifest := np.empty(_LENGTH.unpack(length.tobytes())[0], np.uint8)])
         layout = json.loads(manifest.tobytes())
@@ -129,8 +136,10 @@ class Copy:
         move([buffer for tree in trees for buffer in tree.buffers])
         fields, places = unpack(trees[0])
         for tree, (holders, shards) in zip(trees[1:], places.values(), strict=True):
-            tree.holders, tree.shards = holders, {index: Shard(*shard) for index, shard in shards.items()}
-        return cls(**fields | {"notes": Notes(**fields["notes"]), "items": dict(zip(places, trees[1:], strict=True))})
+            tree.holders = holders
+            tree.shards = {index: Shard(*shard) for index, shard in shards.items()}
+        fields["metadata"] = ItemMetadata(**fields["metadata"])
+        return cls(**fields, items=dict(zip(places, trees[1:], strict=True)))
 
 
 class Handover:
@@ -140,17 +149,17 @@ class Handover:
         self._fd = fd
         self._offset = 0
 
-    def put(self, copies: Sequence[Copy]) -> None:
+    def put(self, copies: Sequence[StateCopy]) -> None:
         self.clear()
         self._offset = _LENGTH.size
         for copy in copies:
             copy.write(self._mover(write_at))
         os.pwrite(self._fd, _LENGTH.pack(len(copies)), 0)  # last, so that a kill before it leaves none
 
-    def get(self) -> list[Copy]:
+    def get(self) -> list[StateCopy]:
         (count,) = _LENGTH.unpack(os.pread(self._fd, _LENGTH.size, 0) or bytes(_LENGTH.size))
         self._offset = _LENGTH.size
-        return [Copy.read(self._mover(read_at)) for _ in range(count)]
+        return [StateCopy.read(self._mover(read_at)) for _ in range(count)]
 
     def clear(self) -> None:
         os.ftruncate(self._fd, 0)
@@ -165,27 +174,31 @@ class Handover:
 
 
 def needs_at(local_buffers: LocalBuffers, commit_index: int) -> list[int]:
-    """The names of a rank's parts, with that of its kin first."""
-    return list(json.loads(local_buffers.read(commit_index)[1].get(PARTS, b"[0]")))
+    """The names of a rank's parts, first that of the ranks which hold every item together with it."""
+    _, local_state = local_buffers.read(commit_index)
+    return list(json.loads(local_state.get(PARTS, b"[0]")))
 
 
-def repaired(own: Copy | None, needs: Sequence[int], transfers: Sequence[tuple[Sequence[int], Copy]]) -> Copy:
+def repaired(
+    own: StateCopy | None, needs: Sequence[int], transfers: Sequence[tuple[Sequence[int], StateCopy]]
+) -> StateCopy:
     """A rank's copy, from the parts that donors have sent and those that it has kept."""
     pieces = dict.fromkeys(own.parts, own) if own else {}
     for parts, copy in transfers:
         pieces |= dict.fromkeys(parts, copy)
-    return Copy.merged(needs[0], pieces)
+    return StateCopy.merged(needs[0], pieces)
 
 
-def holdings(copies: Sequence[Copy], local_buffers: LocalBuffers) -> pb.Ready:
-    moments = local_buffers.scan()
-    needs = {commit_index: needs_at(local_buffers, commit_index) for commit_index in moments}
+def ready_report(copies: Sequence[StateCopy], local_buffers: LocalBuffers) -> pb.Ready:
+    """Tells the controller which copies and which rank-local state a rank has, and which parts it needs."""
+    points = local_buffers.scan()
+    needs = {commit_index: needs_at(local_buffers, commit_index) for commit_index in points}
     return pb.Ready(
         needs={commit_index: pb.NeededParts(parts=parts) for commit_index, parts in needs.items() if parts != [0]},
         # An update may shard state anew. Until the ranks have noted that, a dead one's needs are not known.
         copies=[copy.summary() for copy in copies if copy.parts.issubset(needs.get(copy.commit_index, copy.parts))],
-        own_commits=[commit_index for commit_index, moment in moments.items() if moment is not Moment.VOTE],
-        voted_commits=[commit_index for commit_index, moment in moments.items() if moment is Moment.VOTE],
+        own_commits=[commit_index for commit_index, point in points.items() if point is not StepPoint.BEFORE_UPDATE],
+        voted_commits=[commit_index for commit_index, point in points.items() if point is StepPoint.BEFORE_UPDATE],
     )
 
 

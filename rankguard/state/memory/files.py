@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rankguard.errors import CheckpointError
 
-LOCAL_BUFFER_FILES = 5  # of one rank: one for each slot, and the last for its milestones
+LOCAL_BUFFER_FILES = 5  # of one rank: one for each buffer, and the last for the generators of its set-up
 _LONGEST_FILE_BYTES = 1 << 60
 _ROOM_TO_GROW = 8  # a region's capacity, in sizes of its first rank file; it takes no memory
 _REGION = struct.Struct("<q")
@@ -25,7 +25,8 @@ class FileLimitError(CheckpointError, OSError):
             "raise it with `ulimit -f`"
         )
         super().__init__(errno.EFBIG, text)
-        self.errno, self.strerror = errno.EFBIG, text
+        self.errno = errno.EFBIG
+        self.strerror = text
 
     def __str__(self) -> str:
         return str(self.strerror)

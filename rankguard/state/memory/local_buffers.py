@@ -1,7 +1,8 @@
-"""Rank-local state in memory that the agent owns, in slots that a kill in mid-write cannot spoil.
+"""Rank-local state in memory that the agent owns, in buffers that a kill in mid-write cannot spoil.
 
-A write never touches the newest slot of the last three commit indices, and a torn slot fails its checksum.
-Each slot is a file. One more holds the milestones, one after another, of which a later replaces an earlier.
+A write never touches the newest buffer of the last three commit indices, and a torn buffer fails its checksum.
+Each buffer is a file. One more file holds the states that the random generators had at the start of the set-up
+(index 0) and at the end of each loop (its number plus 1). There a later record of an index replaces an earlier one.
 """
 
 import enum
@@ -21,157 +22,167 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.memory.files import LOCAL_BUFFER_FILES, FileLimitError
 
 _ALL_BUFFERS = frozenset(range(LOCAL_BUFFER_FILES - 1))
-_HEADER = struct.Struct("<QQqqQQ")  # checksum, serial, commit index, moment, bytes of the index, bytes of the leaves
+_HEADER = struct.Struct("<QQqqQQ")  # checksum, serial, commit index, step point, bytes of the index and of the data
 _LENGTH = struct.Struct("<Q")  # of an exported file
 _CHECKSUM_BYTES = 8
-_MILESTONE = "milestone/"
+_SETUP_RNG = "milestone/"  # checkpoints store those states under this name
 
 
-class Moment(enum.IntEnum):
-    VOTE = 0  # before the update that leads to the commit index
-    COMMIT = 1
-    TOP = 2  # after the code that follows the update
+class StepPoint(enum.IntEnum):
+    """Where in a step the state was written."""
+
+    BEFORE_UPDATE = 0  # at the vote on the update that leads to the commit index
+    AFTER_UPDATE = 1
+    STEP_START = 2  # of the next step, so after the code that follows the update
 
 
-class _Entry(NamedTuple):
+class _Label(NamedTuple):
     serial: int
     commit_index: int
-    moment: Moment
+    point: StepPoint
 
 
 class LocalBuffers:
     def __init__(self, fds: Sequence[int]) -> None:
-        *self._local_buffer_fds, self._milestones_fd = fds
-        self._milestones: dict[int, int] = {}  # offsets by index
-        self._milestones_end = 0
-        self._newest: dict[int, tuple[int, _Entry]] = {}  # slot and entry by commit index, oldest first
+        *self._buffer_fds, self._setup_rng_fd = fds
+        self._setup_rng_offsets: dict[int, int] = {}  # by index
+        self._setup_rng_end = 0
+        self._newest: dict[int, tuple[int, _Label]] = {}  # buffer and label by commit index, oldest first
         self._serial = 0
         self.scan()
 
-    def scan(self) -> dict[int, Moment]:
-        """The commit indices that are whole in memory, each with its latest moment."""
+    def scan(self) -> dict[int, StepPoint]:
+        """The commit indices that are whole in memory, each with its latest step point."""
         whole = [
             (found[0], buffer_index)
-            for buffer_index, fd in enumerate(self._local_buffer_fds)
+            for buffer_index, fd in enumerate(self._buffer_fds)
             if (found := _parse(_record_at(fd)))
         ]
         self._newest = {}
-        for entry, buffer_index in sorted(whole):
-            self._note(buffer_index, entry)
-        return {commit_index: entry.moment for commit_index, (_, entry) in self._newest.items()}
+        for label, buffer_index in sorted(whole):
+            self._note(buffer_index, label)
+        return {commit_index: label.point for commit_index, (_, label) in self._newest.items()}
 
-    def write(self, commit_index: int, moment: Moment, leaves: LocalState) -> None:
+    def write(self, commit_index: int, point: StepPoint, local_state: LocalState) -> None:
         free = _ALL_BUFFERS.difference([buffer_index for buffer_index, _ in self._newest.values()])
-        buffer_index = min(free) if free else self._newest.pop(next(iter(self._newest)))[0]
-        entry = _Entry(self._serial + 1, commit_index, moment)
-        _write(self._local_buffer_fds[buffer_index], 0, entry, leaves)
-        self._note(buffer_index, entry)
+        if free:
+            buffer_index = min(free)
+        else:
+            oldest = next(iter(self._newest))
+            buffer_index, _ = self._newest.pop(oldest)
+        label = _Label(self._serial + 1, commit_index, point)
+        _write(self._buffer_fds[buffer_index], 0, label, local_state)
+        self._note(buffer_index, label)
 
-    def read(self, commit_index: int) -> tuple[Moment, LocalState]:
-        buffer_index, entry = self._newest[commit_index]
-        found = _parse(_record_at(self._local_buffer_fds[buffer_index]))
+    def read(self, commit_index: int) -> tuple[StepPoint, LocalState]:
+        buffer_index, label = self._newest[commit_index]
+        found = _parse(_record_at(self._buffer_fds[buffer_index]))
         assert found is not None
-        return entry.moment, found[1]
+        return label.point, found[1]
 
     def forget_commits(self) -> None:
-        for fd in self._local_buffer_fds:
+        for fd in self._buffer_fds:
             os.pwrite(fd, bytes(_HEADER.size), 0)
         self.scan()
 
-    def write_milestone(self, index: int, leaves: LocalState) -> None:
-        """Keeps a few small leaves for the rest of the job."""
-        if self.read_milestone(index) != leaves:
-            _write(self._milestones_fd, self._milestones_end, _Entry(0, index, Moment.TOP), leaves)
+    def write_setup_rng(self, index: int, local_state: LocalState) -> None:
+        """Keeps the generators' states for the rest of the job."""
+        if self.read_setup_rng(index) != local_state:
+            _write(self._setup_rng_fd, self._setup_rng_end, _Label(0, index, StepPoint.STEP_START), local_state)
 
-    def read_milestone(self, index: int) -> LocalState | None:
-        self._scan_milestones()
-        if index not in self._milestones:
+    def read_setup_rng(self, index: int) -> LocalState | None:
+        self._scan_setup_rng()
+        if index not in self._setup_rng_offsets:
             return None
-        found = _parse(_record_at(self._milestones_fd, self._milestones[index]))
+        found = _parse(_record_at(self._setup_rng_fd, self._setup_rng_offsets[index]))
         return found and found[1]
 
-    def milestones(self, loop: int) -> LocalState:
-        """Those of the entry and of the loops up to this one, as leaves to save beside the rank's others."""
-        found = ((index, self.read_milestone(index) or {}) for index in range(loop + 2))
-        return {f"{_MILESTONE}{index}/{name}": data for index, leaves in found for name, data in leaves.items()}
+    def setup_rng_states(self, loop: int) -> LocalState:
+        """Those of the set-up and of the loops up to this one, as entries to save beside the rank's others."""
+        found = ((index, self.read_setup_rng(index) or {}) for index in range(loop + 2))
+        return {
+            f"{_SETUP_RNG}{index}/{name}": data for index, local_state in found for name, data in local_state.items()
+        }
 
     def reset_to(self, commit_index: int, saved: LocalState) -> None:
         """Forgets every commit index for this one, from a saved state."""
-        milestones: dict[int, LocalState] = {}
+        setup_rng_states: dict[int, LocalState] = {}
         for key, data in saved.items():
-            if key.startswith(_MILESTONE):
+            if key.startswith(_SETUP_RNG):
                 _, index, name = key.split("/", 2)
-                milestones.setdefault(int(index), {})[name] = data
-        for number, leaves in milestones.items():
-            self.write_milestone(number, leaves)
+                setup_rng_states.setdefault(int(index), {})[name] = data
+        for number, local_state in setup_rng_states.items():
+            self.write_setup_rng(number, local_state)
         self.forget_commits()
-        self.write(
-            commit_index, Moment.TOP, {key: data for key, data in saved.items() if not key.startswith(_MILESTONE)}
-        )
+        others = {key: data for key, data in saved.items() if not key.startswith(_SETUP_RNG)}
+        self.write(commit_index, StepPoint.STEP_START, others)
 
     def fingerprint(self) -> bytes:
-        """Changes with each write of a slot."""
-        return b"".join(os.pread(fd, _HEADER.size, 0) for fd in self._local_buffer_fds)
+        """Changes with each write of a buffer."""
+        return b"".join(os.pread(fd, _HEADER.size, 0) for fd in self._buffer_fds)
 
     def export(self) -> bytes:
-        """All slots and milestones, for another host. A slot that is being written fails its checksum there."""
-        milestones = memoryview(bytearray(os.fstat(self._milestones_fd).st_size))
-        read_at(self._milestones_fd, milestones, 0)
-        files = [*map(_record_at, self._local_buffer_fds), milestones]
+        """All files, for another host. A buffer that is being written fails its checksum there."""
+        setup_rng_states = memoryview(bytearray(os.fstat(self._setup_rng_fd).st_size))
+        read_at(self._setup_rng_fd, setup_rng_states, 0)
+        files = [*map(_record_at, self._buffer_fds), setup_rng_states]
         return b"".join(chain.from_iterable((_LENGTH.pack(len(file)), file) for file in files))
 
     def take_over(self, exported: bytes) -> None:
+        """Replaces all files with what `export` gave. With no bytes, they stay as they are."""
         rest = memoryview(exported)
-        for fd in (*self._local_buffer_fds, self._milestones_fd) if rest else ():
+        for fd in (*self._buffer_fds, self._setup_rng_fd) if rest else ():
             (size,) = _LENGTH.unpack_from(rest)
             os.ftruncate(fd, 0)
             write_at(fd, rest[_LENGTH.size :][:size], 0)
             rest = rest[_LENGTH.size + size :]
-        self._milestones, self._milestones_end = {}, 0
+        self._setup_rng_offsets = {}
+        self._setup_rng_end = 0
         self.scan()
 
-    def _scan_milestones(self) -> None:
+    def _scan_setup_rng(self) -> None:
         """It stops before a torn one, which the next write then replaces."""
-        while found := _parse(record := _record_at(self._milestones_fd, self._milestones_end)):
-            self._milestones[found[0].commit_index] = self._milestones_end
-            self._milestones_end += len(record)
+        while found := _parse(record := _record_at(self._setup_rng_fd, self._setup_rng_end)):
+            self._setup_rng_offsets[found[0].commit_index] = self._setup_rng_end
+            self._setup_rng_end += len(record)
 
-    def _note(self, buffer_index: int, entry: _Entry) -> None:
-        self._newest.pop(entry.commit_index, None)
-        self._newest[entry.commit_index] = (buffer_index, entry)
-        self._serial = entry.serial
+    def _note(self, buffer_index: int, label: _Label) -> None:
+        self._newest.pop(label.commit_index, None)
+        self._newest[label.commit_index] = (buffer_index, label)
+        self._serial = label.serial
 
 
-def _write(fd: int, offset: int, entry: _Entry, leaves: LocalState) -> None:
-    sizes = tuple(map(len, leaves.values()))
-    index = _index(tuple(leaves), sizes)
-    header = _HEADER.pack(0, entry.serial, entry.commit_index, entry.moment, len(index), sum(sizes))
-    record = memoryview(bytearray().join([header, index, *leaves.values()]))
+def _write(fd: int, offset: int, label: _Label, local_state: LocalState) -> None:
+    sizes = tuple(map(len, local_state.values()))
+    index = _index(tuple(local_state), sizes)
+    header = _HEADER.pack(0, label.serial, label.commit_index, label.point, len(index), sum(sizes))
+    record = memoryview(bytearray().join([header, index, *local_state.values()]))
     record[:_CHECKSUM_BYTES] = xxhash.xxh3_64_digest(record[_CHECKSUM_BYTES:])
     try:
         write_at(fd, record, offset)
     except FileLimitError as error:
-        raise UsageError(str(error)) from None  # no retry can mend it
+        raise UsageError(str(error)) from None  # no retry can help
 
 
 def _record_at(fd: int, offset: int = 0) -> memoryview:
     header = os.pread(fd, _HEADER.size, offset).ljust(_HEADER.size, b"\0")
-    *_, index_bytes, leaf_bytes = _HEADER.unpack(header)
-    size = min(index_bytes + leaf_bytes, os.fstat(fd).st_size)  # what is left of a torn record may claim any size
+    *_, index_bytes, entry_bytes = _HEADER.unpack(header)
+    size = min(index_bytes + entry_bytes, os.fstat(fd).st_size)  # what is left of a torn record may claim any size
     record = memoryview(bytearray(_HEADER.size + size))
     read_at(fd, record, offset)
     return record
 
 
-def _parse(record: memoryview) -> tuple[_Entry, LocalState] | None:
-    _, serial, commit_index, moment, index_bytes, _ = _HEADER.unpack_from(record)
+def _parse(record: memoryview) -> tuple[_Label, LocalState] | None:
+    _, serial, commit_index, point, index_bytes, _ = _HEADER.unpack_from(record)
     if xxhash.xxh3_64_digest(record[_CHECKSUM_BYTES:]) != record[:_CHECKSUM_BYTES]:
         return None
-    leaves, start = {}, _HEADER.size + index_bytes
+    local_state = {}
+    start = _HEADER.size + index_bytes
     for name, size in json.loads(bytes(record[_HEADER.size : start])).items():
-        leaves[name] = bytes(record[start : start + size])
+        local_state[name] = bytes(record[start : start + size])
         start += size
-    return _Entry(serial, commit_index, Moment(moment)), leaves
+    return _Label(serial, commit_index, StepPoint(point)), local_state
 
 
 @functools.lru_cache(maxsize=4)
@@ -187,9 +198,11 @@ def write_at(fd: int, data: memoryview, offset: int) -> None:
             if error.errno == errno.EFBIG:
                 raise FileLimitError(offset + len(data)) from None
             raise
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset = offset + written
 
 
 def read_at(fd: int, into: memoryview, offset: int) -> None:
     while into and (count := os.preadv(fd, [into], offset)):
-        into, offset = into[count:], offset + count
+        into = into[count:]
+        offset = offset + count

@@ -1,4 +1,4 @@
-"""The client of a host's snapshot server, where its agent serves the saved state that it holds, and takes in its replicated host's.
+"""The client of a snapshot server, which serves the saved state on its host and takes in replicas from another.
 
 A connection is a `Session`, so both ends have proved themselves. A request is a header, a key, and for a delivery the
 bytes. Each answer opens with a size, which is negative for a refusal.
@@ -22,24 +22,26 @@ STALL_SECONDS = 30.0
 
 
 def rank_file_key(snapshot: int, rank_file: int) -> bytes:
-    return b"image %d %d" % (snapshot, rank_file)
+    return b"rank_file %d %d" % (snapshot, rank_file)
 
 
-def mirror_key(rank: int) -> bytes:
-    return b"mirror %d" % rank
+def local_state_key(rank: int) -> bytes:
+    """For the replica of a rank's local buffers, which its host's buddy keeps."""
+    return b"local_state %d" % rank
 
 
-def sketch_key(snapshot: int, rank: int) -> bytes:
-    return b"sketch %d %d" % (snapshot, rank)
+def copy_header_key(snapshot: int, rank: int) -> bytes:
+    """For a rank's `StateCopy` without its tensors, which other hosts need for a final snapshot."""
+    return b"copy_header %d %d" % (snapshot, rank)
 
 
 class SnapshotClient:
     """Blocks, and raises PeerError. It connects at its first use, and again after a failure."""
 
-    def __init__(self, snapshot_server: pb.Endpoint, secret: bytes, patience: float = STALL_SECONDS) -> None:
+    def __init__(self, snapshot_server: pb.Endpoint, secret: bytes, timeout: float = STALL_SECONDS) -> None:
         self.snapshot_server = snapshot_server
         self._secret = secret
-        self._patience = patience
+        self._timeout = timeout
         self._socket: socket.socket | None = None
         self._session: Session | None = None
         self._aborted = False
@@ -58,7 +60,9 @@ class SnapshotClient:
                 sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        sock, self._socket, self._session = self._socket, None, None
+        sock = self._socket
+        self._socket = None
+        self._session = None
         if sock:
             sock.close()
 
@@ -78,10 +82,11 @@ class SnapshotClient:
             raise PeerError(f"the connection to the agent at {self.snapshot_server.address} failed: {error}") from None
 
     def _connect(self) -> tuple[socket.socket, Session]:
-        sock = self._socket = socket.socket(family_of(self.snapshot_server.address))
+        sock = socket.socket(family_of(self.snapshot_server.address))
+        self._socket = sock  # from here on, `abort` finds it
         if self._aborted:
             raise ConnectionError("it was given up")
-        sock.settimeout(self._patience)
+        sock.settimeout(self._timeout)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         sock.connect((self.snapshot_server.address, self.snapshot_server.port))
         session = Session(self._secret, accepts=False)
@@ -91,8 +96,11 @@ class SnapshotClient:
 
 
 class RemoteRankFile:
+    """A rank file in another host's memory. Each slice of it is fetched when it is asked for."""
+
     def __init__(self, snapshot_client: SnapshotClient, key: bytes) -> None:
-        self._snapshot_client, self._key = snapshot_client, key
+        self._snapshot_client = snapshot_client
+        self._key = key
 
     def __getitem__(self, span: slice) -> Raw:
         start = span.start or 0

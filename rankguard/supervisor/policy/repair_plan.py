@@ -46,14 +46,14 @@ class _Holders:
         self.keeping = everyone if audited else self.agreeing
         self.outvoted = everyone - self.keeping
         self.disputed = {name for digests in camps for name, _ in digests ^ agreed}
-        self.unvouched = set(next(part for ranks, part in parts if ranks[0] in self.agreeing).unvouched)
+        self.undeclared = set(next(part for ranks, part in parts if ranks[0] in self.agreeing).undeclared)
         by_arrays = _camps((ranks, part.arrays) for ranks, part in parts)
         usual, most = max(by_arrays.items(), key=lambda camp: len(camp[1]))
         self.diverged = {
             name for digests in by_arrays for name, digest in digests if dict(usual).get(name, digest) != digest
         }
         self.odd = everyone.difference(most) if self.diverged and 2 * len(most) > len(everyone) else set()
-        self.parted = (self.diverged if audited else self.disputed) & self.unvouched
+        self.parted = (self.diverged if audited else self.disputed) & self.undeclared
 
 
 def _camps(holdings: Iterable[tuple[list[int], Mapping[str, int]]]) -> dict[frozenset[tuple[str, int]], list[int]]:
@@ -125,6 +125,6 @@ def _plan_at(
         writers={name: part.donors[0] for name, part in holders.items()},
         diverged=tuple(sorted({name for part in holders.values() for name in part.diverged})),
         odd=tuple(sorted({rank for part in holders.values() for rank in part.odd})),
-        unconfirmed=tuple(sorted({key for name in lone for key in holders[name].unvouched})),
+        unconfirmed=tuple(sorted({key for name in lone for key in holders[name].undeclared})),
         parted=tuple(sorted({key for part in holders.values() for key in part.parted})),
     )

@@ -20,7 +20,7 @@ from rankguard.worker.step.vote import Exchange, PeerBadResult
 
 _SHARE = 0.004  # of the time; the rest of 0.5% allows for an audit that is slower than the last
 _SHORTEST_SECONDS = 2.0
-_LEAF = FOLLOWS_DONOR + "audits"
+_ENTRY_NAME = FOLLOWS_DONOR + "audits"
 
 
 class Auditor:
@@ -38,7 +38,7 @@ class Auditor:
         self._due_at = time.monotonic() + (monitor.schedule.audit_seconds or _SHORTEST_SECONDS)
         self._trained: set[str] = set()  # data whose arrays have changed, and stayed equal on all replicas
         self._last_arrays: dict[str, list[int]] = {}
-        self._leaves: LocalState = {}
+        self._local_state: LocalState = {}
 
     def note_form(self, form: pb.FormGroup) -> None:
         schedule = self._monitor.schedule
@@ -128,13 +128,13 @@ class Auditor:
     def settle(self) -> None:
         """Call it at a top: in an update, what was learnt would count as a rank's own doing."""
         if self.differing or self._trained:
-            self._leaves = {_LEAF: json.dumps([sorted(self.differing), sorted(self._trained)]).encode()}
+            self._local_state = {_ENTRY_NAME: json.dumps([sorted(self.differing), sorted(self._trained)]).encode()}
 
-    def save(self, leaves: LocalState) -> None:
-        leaves.update(self._leaves)
+    def save(self, local_state: LocalState) -> None:
+        local_state.update(self._local_state)
 
-    def load(self, leaves: LocalState) -> None:
-        self.differing, self._trained = map(set, json.loads(leaves.get(_LEAF, b"[[], []]")))
+    def load(self, local_state: LocalState) -> None:
+        self.differing, self._trained = map(set, json.loads(local_state.get(_ENTRY_NAME, b"[[], []]")))
         self.settle()
 
     def _note_trained(self, digests: Digests) -> None:

@@ -2,7 +2,7 @@
 
 Shutting its sockets down fails most operations. It does not wake a thread whose message was half sent or
 half received, one that receives from any rank, or one that waits for a dead peer to connect. Those would
-sit out the group's timeout, so each gets a push of its own.
+sit out the group's timeout, so each is woken in a way of its own.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from typing import Literal, Protocol
 from rankguard.worker.system import native
 
 _DRAIN_SECONDS = 0.2  # for gloo to notice the cut, and close the sockets
+_CONNECT_SECONDS = 1.0
 _SEQUENCE_NUMBER = struct.Struct("n")
 _BUFFER_WORDS = 64  # an UnboundBuffer is smaller than this
 
@@ -40,7 +41,8 @@ class GlooStopper:
         self._answered: set[int] = set()
 
     def sweep(self, forming: bool) -> None:
-        now, drained = time.monotonic(), True
+        now = time.monotonic()
+        drained = True
         with native.Memory() as memory:
             # A socket is gloo's exactly if its epoll handler is one of gloo's objects.
             for fd, inode, handler in native.polled_descriptors():
@@ -53,12 +55,13 @@ class GlooStopper:
                 elif owner == "listener" and forming and inode not in self._answered:
                     self._answered.add(inode)
                     native.on_socket(fd, inode, self._connect_for_every_peer)
-            # Once no socket can wake them, the sleepers' buffers cannot be freed under us.
+            # Once no socket can wake them, the waiting threads' buffers cannot be freed under us.
             if drained:
-                self._wake_sleepers(memory)
+                self._wake_waiting_threads(memory)
 
-    def _wake_sleepers(self, memory: native.Memory) -> None:
-        before, self._waiting = self._waiting, set(native.futex_waits())
+    def _wake_waiting_threads(self, memory: native.Memory) -> None:
+        before = self._waiting
+        self._waiting = set(native.futex_waits())
         for futex in before & self._waiting:
             if buffer := _buffer_around(self._gloo, memory, futex):
                 self._waiting.remove(futex)
@@ -67,10 +70,10 @@ class GlooStopper:
     def _connect_for_every_peer(self, listener: socket.socket) -> None:
         """A peer's connection opens with its rank. Ours then closes, which fails the pair."""
         for rank in range(self._world_size):
-            with contextlib.suppress(OSError), socket.socket(listener.family) as report_from_memory:
-                report_from_memory.settimeout(1.0)
-                report_from_memory.connect(listener.getsockname())
-                report_from_memory.sendall(_SEQUENCE_NUMBER.pack(rank))
+            with contextlib.suppress(OSError), socket.socket(listener.family) as fake_peer:
+                fake_peer.settimeout(_CONNECT_SECONDS)
+                fake_peer.connect(listener.getsockname())
+                fake_peer.sendall(_SEQUENCE_NUMBER.pack(rank))
 
 
 def waits_in(gloo: Gloo) -> bool:

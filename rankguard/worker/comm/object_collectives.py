@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rankguard.errors import PeerFailed, UsageError
-from rankguard.state.format.tree import Arrays, Packed, Unpackable, pack, unpack
+from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.vote import Exchange
 
@@ -21,7 +21,7 @@ _WORD = struct.calcsize("q")
 
 
 class ObjectCollectives:
-    def __init__(self, monitor: Monitor, arrays: Arrays, share: Share) -> None:
+    def __init__(self, monitor: Monitor, arrays: ArrayCodec, share: Share) -> None:
         self._monitor = monitor
         self._arrays = arrays
         self._share = share

@@ -11,6 +11,7 @@ import struct
 import time
 from array import array
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from rankguard.errors import PeerError
 from rankguard.proto import control_pb2 as pb
@@ -24,8 +25,8 @@ _HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee
 _WELCOME = b"\1"
 _LENGTH = struct.Struct("<I")
 _PIECE = struct.Struct("<II")  # a rank, and how many bytes of its own follow
-_WAIT_SECONDS = 7 * 86400.0  # the controller finds hangs, and knows who is to blame
-_MAX_UNPROVEN = 256
+_WAIT_SECONDS = timedelta(days=7).total_seconds()  # the controller finds hangs, and knows who is to blame
+_MAX_UNAUTHENTICATED = 256
 
 
 class Peers:
@@ -38,40 +39,45 @@ class Peers:
         self._listener.settimeout(_WAIT_SECONDS)
         self.port: int = self._listener.getsockname()[1]
         self._sockets = [self._listener]
-        self._callers: dict[tuple[int, bool], Stream] = {}
-        self._unproven: dict[socket.socket, _Caller] = {}
+        self._callers: dict[tuple[int, bool], PeerConnection] = {}
+        self._unauthenticated: dict[socket.socket, _Admission] = {}
         self._endpoints: Sequence[pb.Endpoint] = ()
         self._generation = 0
-        self._parent: Stream | None = None
-        self._children: list[Stream] = []
+        self._parent: PeerConnection | None = None
+        self._children: list[PeerConnection] = []
         self._snapshot_clients: dict[tuple[str, int], SnapshotClient] = {}
 
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
-        self._generation, self._endpoints = generation, endpoints
+        self._generation = generation
+        self._endpoints = endpoints
         if self._rank:
             self._parent = self._call((self._rank - 1) // _FAN_OUT, to_vote=True)
-        children = range(len(endpoints))[self._rank * _FAN_OUT + 1 :][:_FAN_OUT]
+        first_child = self._rank * _FAN_OUT + 1
+        children = range(first_child, min(first_child + _FAN_OUT, len(endpoints)))
         self._children = [self._answer(child, to_vote=True) for child in children]
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank. All must give equally many."""
-        rows = self._pool(array("q", [self._rank, *numbers]).tobytes())
-        flat, width = array("q", rows).tolist(), len(numbers) + 1
+        rows = self._all_gather(array("q", [self._rank, *numbers]).tobytes())
+        flat = array("q", rows).tolist()
+        width = len(numbers) + 1
         return [row[1:] for row in sorted(flat[start : start + width] for start in range(0, len(flat), width))]
 
     def share(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, by rank."""
-        pooled, pieces, offset = self._pool(_PIECE.pack(self._rank, len(data)) + data), {}, 0
-        while offset < len(pooled):
-            rank, size = _PIECE.unpack_from(pooled, offset)
+        gathered = self._all_gather(_PIECE.pack(self._rank, len(data)) + data)
+        pieces = {}
+        offset = 0
+        while offset < len(gathered):
+            rank, size = _PIECE.unpack_from(gathered, offset)
             offset += _PIECE.size + size
-            pieces[rank] = pooled[offset - size : offset]
+            pieces[rank] = gathered[offset - size : offset]
         return [pieces[rank] for rank in sorted(pieces)]
 
-    def sender_to(self, rank: int) -> "Stream":
+    def sender_to(self, rank: int) -> "PeerConnection":
         return self._call(rank, to_vote=False)
 
-    def receiver_from(self, rank: int) -> "Stream":
+    def receiver_from(self, rank: int) -> "PeerConnection":
         return self._answer(rank, to_vote=False)
 
     def snapshot_client_to(self, snapshot_server: pb.Endpoint) -> SnapshotClient:
@@ -94,7 +100,7 @@ class Peers:
         while self._snapshot_clients:
             self._snapshot_clients.popitem()[1].close()
 
-    def _pool(self, data: bytes) -> bytes:
+    def _all_gather(self, data: bytes) -> bytes:
         """All ranks' bytes in a row, in the tree's order."""
         with _as_peer_error():
             data += b"".join(child.receive_frame() for child in self._children)
@@ -105,36 +111,39 @@ class Peers:
                 child.send_frame(data)
         return data
 
-    def _call(self, rank: int, to_vote: bool) -> "Stream":
+    def _call(self, rank: int, to_vote: bool) -> "PeerConnection":
         endpoint = self._endpoints[rank]
         with _as_peer_error():
-            sock = self._own(socket.socket(family_of(endpoint.address)))
+            sock = self._track(socket.socket(family_of(endpoint.address)))
             sock.connect((endpoint.address, endpoint.port))
             session = Session(self._secret, accepts=False)
             perform(sock, session.handshake())
             perform(sock, session.send(_HELLO.pack(self._generation, self._rank, rank, to_vote)))
             perform(sock, session.receive(memoryview(bytearray(len(_WELCOME)))))
-        return Stream(sock, session)
+        return PeerConnection(sock, session)
 
-    def _answer(self, rank: int, to_vote: bool) -> "Stream":
+    def _answer(self, rank: int, to_vote: bool) -> "PeerConnection":
         deadline = time.monotonic() + _WAIT_SECONDS
         with _as_peer_error():
             while (rank, to_vote) not in self._callers:
                 if time.monotonic() > deadline:
                     raise TimeoutError("timed out")
-                with selectors.PollSelector() as selector:  # a silent stranger must not hold up a peer
-                    for sock in (self._listener, *self._unproven):
+                with selectors.PollSelector() as selector:  # a silent caller must not hold up a peer
+                    for sock in (self._listener, *self._unauthenticated):
                         selector.register(sock, selectors.EVENT_READ, sock)
                     ready = [key.data for key, _ in selector.select(_WAIT_SECONDS)]
                 for sock in ready:
-                    self._accept() if sock is self._listener else self._hear(sock)
+                    if sock is self._listener:
+                        self._accept()
+                    else:
+                        self._advance(sock)
         return self._callers[rank, to_vote]
 
     def _accept(self) -> None:
-        sock = self._own(self._listener.accept()[0])
-        self._unproven[sock] = _Caller(sock, self._admit(sock))
-        if len(self._unproven) > _MAX_UNPROVEN:
-            self._drop(next(iter(self._unproven)))
+        sock = self._track(self._listener.accept()[0])
+        self._unauthenticated[sock] = _Admission(sock, self._admit(sock))
+        if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
+            self._drop(next(iter(self._unauthenticated)))
 
     def _admit(self, sock: socket.socket) -> Steps:
         session = Session(self._secret, accepts=True)
@@ -144,32 +153,33 @@ class Peers:
         if (generation, callee) != (self._generation, self._rank):
             raise ConnectionError("it has called another rank, which once had this port")
         yield from session.send(_WELCOME)
-        self._callers[caller, to_vote] = Stream(sock, session)
+        self._callers[caller, to_vote] = PeerConnection(sock, session)
 
-    def _hear(self, sock: socket.socket) -> None:
+    def _advance(self, sock: socket.socket) -> None:
         try:
-            if sock in self._unproven and self._unproven[sock].advance():  # it may just have been dropped
-                del self._unproven[sock]
-        except OSError:  # a stranger, or a peer that has died since
+            if sock in self._unauthenticated and self._unauthenticated[sock].advance():  # it may just have been dropped
+                del self._unauthenticated[sock]
+        except OSError:  # not one of this job's ranks, or a peer that has died since
             self._drop(sock)
 
     def _drop(self, sock: socket.socket) -> None:
-        self._unproven.pop(sock, None)
+        self._unauthenticated.pop(sock, None)
         self._sockets = [kept for kept in self._sockets if kept is not sock]
         sock.close()
 
-    def _own(self, sock: socket.socket) -> socket.socket:
+    def _track(self, sock: socket.socket) -> socket.socket:
         self._sockets.append(sock)
         sock.settimeout(_WAIT_SECONDS)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         return sock
 
 
-class _Caller:
+class _Admission:
     """Takes the steps of an admission as the bytes come, so that it never waits for them."""
 
     def __init__(self, sock: socket.socket, steps: Steps) -> None:
-        self._socket, self._steps = sock, steps
+        self._socket = sock
+        self._steps = steps
         self._wanted = memoryview(b"")
 
     def advance(self) -> bool:
@@ -186,11 +196,12 @@ class _Caller:
         return False
 
 
-class Stream:
+class PeerConnection:
     """To one other rank: frames for votes, or raw state from a donor's buffers to a receiver's."""
 
     def __init__(self, sock: socket.socket, session: Session) -> None:
-        self._socket, self._session = sock, session
+        self._socket = sock
+        self._session = session
 
     def send(self, buffers: Sequence[Raw]) -> None:
         with _as_peer_error():

@@ -1,26 +1,26 @@
-"""All that the worker needs from a framework. Nothing outside an adapter imports one."""
+"""All that the worker needs from a framework. `loading` chooses the adapter that provides it."""
 
-import contextlib
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
-from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
-from rankguard.state.format.tree import Arrays, Packed
-from rankguard.worker.local_state.loader_position import Feed
-from rankguard.worker.local_state.rng import Generator, Generators
+from rankguard.state.format.tree import ArrayCodec, Packed
+from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.rng import Rng, RngSet
 
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "numpy": "numpy"}
 FIXED_LAYOUT = "fixed "  # opens the layout of an item whose pieces cannot be put together
 
 
 @dataclass(frozen=True)
-class Rendezvous:
+class GroupRendezvous:
+    """Where the ranks of one generation meet to form their process groups."""
+
     address: str
     port: int
     listener: socket.socket | None  # on the rank that hosts the store
@@ -31,7 +31,7 @@ class Rendezvous:
     advise: Callable[[str], None]
 
 
-class Group(Protocol):
+class ProcessGroups(Protocol):
     """The job's process groups."""
 
     device: Any
@@ -42,7 +42,7 @@ class Group(Protocol):
     def beyond_recall(self) -> bool:
         """Whether the main thread is in a wait that no abort will end."""
 
-    def join(self, rendezvous: Rendezvous | None) -> None:
+    def join(self, rendezvous: GroupRendezvous | None) -> None:
         """Forms the world group. With no rendezvous, as the framework would without rankguard."""
 
     def abort(self, first: bool) -> None:
@@ -76,8 +76,8 @@ class Group(Protocol):
         """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted."""
 
 
-class Objects(Arrays, LocalStateOwner, Protocol):
-    """The framework's objects in one entry of the function. As a LocalStateOwner, their rank-local state."""
+class Objects(ArrayCodec, LocalStateOwner, Protocol):
+    """The framework's objects in one attempt. As a LocalStateOwner, their rank-local state."""
 
     cold_steps: int  # how many of a loop's first steps may be slow
 
@@ -96,7 +96,7 @@ class Objects(Arrays, LocalStateOwner, Protocol):
     def holders(self, value: object) -> Ranks | None:
         """The ranks that hold an object together, if its wrappers, meshes or parameters say so."""
 
-    def is_bare(self, value: object) -> bool:
+    def is_undeclared_model(self, value: object) -> bool:
         """Whether it is a model that nothing is known to keep equal among the ranks."""
 
     def is_partitioned(self, value: object) -> bool:
@@ -108,7 +108,7 @@ class Objects(Arrays, LocalStateOwner, Protocol):
         """Changes if the item is wrapped or sharded in another way."""
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
-        """What `read` would give, cut from a tree of Spreads. Raises CheckpointError if that does not fit."""
+        """What `read` would give, cut from a tree of SavedArrays. Raises CheckpointError if that does not fit."""
 
     def read(self, value: Any) -> object:
         """The state of an object that has `state_dict`, less what is rank-local."""
@@ -116,7 +116,7 @@ class Objects(Arrays, LocalStateOwner, Protocol):
     def write(self, value: Any, state: Packed) -> None: ...
 
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
-        """For a model: each key of its state dict, as it is without wrappers, and its leaf if it is rank-local."""
+        """For a model: each key of its state dict, as it is without wrappers, and its entry's name if rank-local."""
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         """What is to stand in the target's place, which may be itself. None leaves the matter to the caller."""
@@ -146,59 +146,27 @@ class Objects(Arrays, LocalStateOwner, Protocol):
         """Unhooks, and drops gradients and whatever else the broken step left on objects that live on."""
 
 
-class HostArrays(Arrays, Protocol):
-    def from_leaf(self, leaf: bytes, share: bool = False) -> object: ...
+class HostArrayCodec(ArrayCodec, Protocol):
+    """Makes the arrays of a checkpoint on the CPU, with no job."""
+
+    def from_entry(self, entry: bytes, share: bool = False) -> object: ...
 
 
 class Framework(Protocol):
+    """An adapter. A process has one."""
+
     name: str
-    group: Group
+    group: ProcessGroups
 
-    def enter(self) -> Objects: ...
+    def enter(self) -> Objects:
+        """At the start of each attempt."""
 
-    def global_generators(self) -> dict[str, Generator]: ...
+    def global_generators(self) -> dict[str, Rng]: ...
 
-    def generator(self, value: object) -> Generator | None:
+    def generator(self, value: object) -> Rng | None:
         """Recognises a generator object: the framework's, numpy's or Python's."""
 
-    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> Feed | None:
+    def resumable(
+        self, loader: object, key: str, generators: RngSet, named: Mapping[str, object]
+    ) -> ResumableLoader | None:
         """For the framework's own kind of loader. `named` are the generator objects that the script protects."""
-
-
-def host_arrays(name: str) -> HostArrays:
-    """For reading a checkpoint with no job."""
-    with _needing(name):
-        if name == "numpy":
-            from rankguard.worker.frameworks.no_framework import NoArrays
-
-            return NoArrays()
-        if name == "jax":
-            from rankguard.worker.frameworks.jax.arrays import OnHost
-
-            return OnHost()
-        from rankguard.worker.frameworks.torch.state.tensors import host_tensors
-    return host_tensors()
-
-
-def load_framework(name: str, backend: str | None) -> Framework:
-    with _needing(name):
-        if name == "numpy":
-            from rankguard.worker.frameworks.no_framework import NoFramework
-
-            return NoFramework(backend)
-        if name == "jax":
-            from rankguard.worker.frameworks.jax.adapter import Jax
-
-            return Jax(backend)
-        from rankguard.worker.frameworks.torch.adapter import Torch
-    return Torch(backend)
-
-
-@contextlib.contextmanager
-def _needing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise UsageError(f"{FRAMEWORKS[name]} is not installed; install rankguard with its [{name}] extra") from None

@@ -8,10 +8,10 @@ from typing import Any
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
-from rankguard.state.format.tree import Node, Packed, Raw, Unpackable, unpack
-from rankguard.worker.frameworks.interface import Group, Objects, Rendezvous
+from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, unpack
+from rankguard.worker.frameworks.interface import GroupRendezvous, Objects, ProcessGroups
 from rankguard.worker.local_state.loader_position import is_stateful
-from rankguard.worker.local_state.rng import Generator, Generators, standard_generator
+from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 
 
 class NoArrays:
@@ -21,13 +21,13 @@ class NoArrays:
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
         raise ValueError("a job with no framework has only numpy's arrays")
 
-    def from_leaf(self, leaf: bytes, share: bool = False) -> object:
+    def from_entry(self, entry: bytes, share: bool = False) -> object:
         raise ValueError("only torch's modules have buffers")
 
     def shard(self, value: object) -> Shard | None:
         return None
 
-    def members(self, value: object) -> Node | None:
+    def members(self, value: object) -> CustomNode | None:
         return None
 
 
@@ -37,7 +37,8 @@ class PlainObjects(NoArrays):
     cold_steps = 1
 
     def ranks_in(self, group: Any) -> Ranks:
-        rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        rank = int(os.environ.get("RANK", "0"))
+        size = int(os.environ.get("WORLD_SIZE", "1"))
         if not (isinstance(group, list | tuple | range | set) and all(member in range(size) for member in group)):
             raise Unpackable("in a group that is neither a mesh nor a list of this job's ranks")
         if rank not in group:
@@ -56,7 +57,7 @@ class PlainObjects(NoArrays):
     def holders(self, value: object) -> None:
         return None
 
-    def is_bare(self, value: object) -> bool:
+    def is_undeclared_model(self, value: object) -> bool:
         return is_stateful(value)
 
     def is_partitioned(self, value: object) -> bool:
@@ -89,10 +90,10 @@ class PlainObjects(NoArrays):
     def version(self, value: object) -> object:
         return None
 
-    def save(self, leaves: LocalState) -> None:
+    def save(self, local_state: LocalState) -> None:
         pass
 
-    def load(self, leaves: LocalState) -> None:
+    def load(self, local_state: LocalState) -> None:
         pass
 
     def before_save(self) -> None:
@@ -115,12 +116,14 @@ class PlainObjects(NoArrays):
 
 
 class NoGroup:
-    """The runtime's own connections are all that such a job has."""
+    """rankguard's own connections are all that such a job has."""
 
     device = None
-    rejoins, aborts_silently, beyond_recall = True, False, False
+    rejoins = True
+    aborts_silently = False
+    beyond_recall = False
 
-    def join(self, rendezvous: Rendezvous | None) -> None:
+    def join(self, rendezvous: GroupRendezvous | None) -> None:
         if rendezvous is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UsageError("with framework='numpy', several ranks need rankguard as their launcher, and no dry run")
         if rendezvous and rendezvous.listener:
@@ -163,16 +166,16 @@ class NoFramework:
     def __init__(self, backend: str | None) -> None:
         if backend is not None:
             raise UsageError("backend= is for torch")
-        self.group: Group = NoGroup()
+        self.group: ProcessGroups = NoGroup()
 
     def enter(self) -> Objects:
         return PlainObjects()
 
-    def global_generators(self) -> dict[str, Generator]:
+    def global_generators(self) -> dict[str, Rng]:
         return {}
 
-    def generator(self, value: object) -> Generator | None:
+    def generator(self, value: object) -> Rng | None:
         return standard_generator(value)
 
-    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> None:
+    def resumable(self, loader: object, key: str, generators: RngSet, named: Mapping[str, object]) -> None:
         return None

@@ -49,11 +49,11 @@ class Drill:
             for buffer in packed.buffers:
                 hashes[key].update(buffer.data)
         generators = {}
-        for leaf, data in committer.leaves.items():
-            if leaf.startswith(GLOBAL):
-                generators[leaf.removeprefix(GLOBAL)] = xxhash.xxh32_intdigest(data)
-            elif leaf.startswith((BUFFER, "item/")):
-                hashes[leaf.split("/")[1]].update(data)
+        for entry, data in committer.local_state.items():
+            if entry.startswith(GLOBAL):
+                generators[entry.removeprefix(GLOBAL)] = xxhash.xxh32_intdigest(data)
+            elif entry.startswith((BUFFER, "item/")):
+                hashes[entry.split("/")[1]].update(data)
         digests = {key: digest.intdigest() for key, digest in hashes.items()}
         replicas = self._target(items, protected)[0]
         reading = Reading(committer.commit_index, committer.cursor.step, time.time(), digests, generators, replicas)

@@ -55,7 +55,7 @@ class Batching:
         }
 
     @cached_property
-    def leaf(self) -> bytes:
+    def as_entry(self) -> bytes:
         return json.dumps(self.to_stored()).encode()
 
     @property
@@ -66,10 +66,10 @@ class Batching:
     def end(self) -> int:
         """Where the epoch ends in the order. Past the last sample, that begins again."""
         rest = self.samples - self.start
-        leaves_one_out = self.batch_size == 1 or rest < self.replicas  # every replica needs a sample in each round
+        would_leave_one_out = self.batch_size == 1 or rest < self.replicas  # every replica needs a sample in each round
         if self.drops_samples:
             rest -= rest % self.replicas
-        elif self.pads or (leaves_one_out and not self.drops_batch):
+        elif self.pads or (would_leave_one_out and not self.drops_batch):
             rest += -rest % self.replicas
         if self.drops_batch:
             rest -= rest % self.round_size
@@ -78,7 +78,7 @@ class Batching:
     @property
     def batches(self) -> int:
         """From `start` on."""
-        return -((self.start - self.end) // self.round_size)
+        return _divide_up(self.end - self.start, self.round_size)
 
     def cuts_like(self, other: "Batching") -> bool:
         return (self.batch_size, self.replicas) == (other.batch_size, other.replicas)
@@ -107,11 +107,15 @@ class Batching:
         """That of so many batches in an epoch, if only one batch size gives this many."""
         whole = replace(self, replicas=replicas, batch_size=1, drops_batch=False)
         own = whole.batches
-        nearest = own // batches if self.drops_batch else -(-own // batches)
+        nearest = own // batches if self.drops_batch else _divide_up(own, batches)
         sizes = (size for size in (nearest - 1, nearest, nearest + 1) if size > 0)
         candidates = (replace(self, replicas=replicas, batch_size=size) for size in sizes)
         fitting = [candidate for candidate in candidates if candidate.batches == batches]
         return fitting[0] if len(fitting) == 1 else None
+
+
+def _divide_up(number: int, divisor: int) -> int:
+    return -(-number // divisor)
 
 
 def batch_size_of(loader: object) -> int:

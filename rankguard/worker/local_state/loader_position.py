@@ -9,17 +9,17 @@ from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, RESIZED, LocalState
-from rankguard.state.format.tree import Arrays, Packed, Unpackable, pack, unpack
+from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
 from rankguard.worker.local_state.batching import Batching, batch_size_of
-from rankguard.worker.local_state.rng import Generators
+from rankguard.worker.local_state.rng import RngSet
 
 
-class Bookmark:
+class LoaderState:
     """The state of a loader or dataset that has `state_dict`, as it was after the last batch."""
 
-    def __init__(self, source: Any, key: str, arrays: Arrays) -> None:
+    def __init__(self, source: Any, key: str, arrays: ArrayCodec) -> None:
         self._source = source
-        self._leaf = key + LOADER_STATE
+        self._entry_name = key + LOADER_STATE
         self._arrays = arrays
         self._state = b""
         self._pending = False
@@ -27,7 +27,7 @@ class Bookmark:
         self._before_load = b""
 
     @property
-    def is_blank(self) -> bool:
+    def is_empty(self) -> bool:
         return not self._state
 
     def note(self) -> None:
@@ -39,22 +39,26 @@ class Bookmark:
 
     def forget(self) -> None:
         """Undoes `load`."""
-        self._state, self._pending = self._before_load, False
+        self._state = self._before_load
+        self._pending = False
 
     def put_back(self) -> bool:
         """Hands a loaded state to the source, once."""
-        pending, self._pending = self._pending, False
+        pending = self._pending
+        self._pending = False
         if pending:
             self._source.load_state_dict(unpack(Packed.from_bytes(self._state), self._arrays))
         return pending
 
-    def save(self, leaves: LocalState) -> None:
-        leaves[self._leaf] = self._state
+    def save(self, local_state: LocalState) -> None:
+        local_state[self._entry_name] = self._state
 
-    def load(self, leaves: LocalState) -> None:
-        self._before_load, self._loaded = self._state, leaves.get(self._leaf, b"")
-        if RESIZED not in leaves:
-            self._state, self._pending = self._loaded, bool(self._loaded)
+    def load(self, local_state: LocalState) -> None:
+        self._before_load = self._state
+        self._loaded = local_state.get(self._entry_name, b"")
+        if RESIZED not in local_state:
+            self._state = self._loaded
+            self._pending = bool(self._loaded)
 
     def _read(self) -> bytes:
         try:
@@ -63,10 +67,10 @@ class Bookmark:
             raise UsageError(f"cannot protect the loader: its state_dict(){error.path} is {error.what}") from None
 
 
-class Feed:
-    """Serves any iterable. It finds its position again by the bookmark, or by loading and discarding batches."""
+class ResumableLoader:
+    """Takes batches from any iterable. It finds its position again by a `LoaderState`, or by discarding batches."""
 
-    def __init__(self, loader: Any, key: str, generators: Generators, bookmark: Bookmark | None = None) -> None:
+    def __init__(self, loader: Any, key: str, generators: RngSet, loader_state: LoaderState | None = None) -> None:
         """`generators` are the global ones and the loader's own."""
         self.loader = loader
         self.position = 0  # batches taken in this epoch, since its batching's start
@@ -74,9 +78,9 @@ class Feed:
         self.exhausted = False
         self.caveat = ""  # why a recovery would not be exact, once that is seen
         self._key = key
-        self._bookmark = bookmark
+        self._loader_state = loader_state
         self._generators = generators
-        self._own_generators = Generators({n: g for n, g in generators.members.items() if n.startswith(key)})
+        self._own_generators = RngSet({name: rng for name, rng in generators.members.items() if name.startswith(key)})
         self._epoch_start = b""
         self._iterator: Iterator[Any] | None = None
 
@@ -87,12 +91,12 @@ class Feed:
 
     @property
     def replays(self) -> bool:
-        return self._bookmark is None
+        return self._loader_state is None
 
     @property
     def has_memory(self) -> bool:
         """Whether a later loop over this loader depends on this one."""
-        return bool(self._own_generators.members or self._bookmark)
+        return bool(self._own_generators.members or self._loader_state)
 
     @property
     def start(self) -> int:
@@ -105,7 +109,7 @@ class Feed:
 
     def state_outlasts_epoch(self) -> bool:
         """After `load`: whether later epochs may depend on the state that the loader had."""
-        return bool(self._bookmark and not self._epoch_setters() and self._bookmark.had_moved())
+        return bool(self._loader_state and not self._epoch_setters() and self._loader_state.had_moved())
 
     def take(self, epoch: int, count: int) -> list[Any]:
         """The next batches: fewer at the end of the epoch, and then none."""
@@ -122,29 +126,33 @@ class Feed:
             batches.append(batch)
             self._took_batch()
         self.exhausted = len(batches) < count
-        if self._bookmark:
-            self._bookmark.note()
+        if self._loader_state:
+            self._loader_state.note()
         return batches
 
     def end_epoch(self) -> None:
-        self.position, self.exhausted, self._epoch_start, self._iterator = 0, False, b"", None
+        self.position = 0
+        self.exhausted = False
+        self._epoch_start = b""
+        self._iterator = None
         self.batching = None
 
     def restart_epoch(self) -> None:
         """After `load`: forgets the position."""
         self.end_epoch()
-        if self._bookmark:
-            self._bookmark.forget()
+        if self._loader_state:
+            self._loader_state.forget()
 
     def pass_epoch(self) -> None:
         """After `load`: the epoch has no batch left, however the loader cuts it now."""
         self.exhausted = True
-        if self._bookmark:
-            self._bookmark.forget()
+        if self._loader_state:
+            self._loader_state.forget()
 
     def go_on_with(self, batching: Batching) -> None:
         """After `load`: the rest of the epoch is cut in this way."""
-        self.position, self.batching = 0, batching
+        self.position = 0
+        self.batching = batching
         self._epoch_start = self._epoch_start or pack(self._generators.states()).to_bytes()
 
     def seek(self, epoch: int) -> None:
@@ -156,23 +164,23 @@ class Feed:
             self._iterator = self._open()
             self._generators.load(now)
 
-    def save(self, leaves: LocalState) -> None:
-        leaves[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
-        leaves[self._key + BATCHING] = self.batching.leaf if self.batching else b""
-        leaves[f"{self._key}/epoch start"] = self._epoch_start
-        self._own_generators.save(leaves)
-        if self._bookmark:
-            self._bookmark.save(leaves)
+    def save(self, local_state: LocalState) -> None:
+        local_state[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
+        local_state[self._key + BATCHING] = self.batching.as_entry if self.batching else b""
+        local_state[f"{self._key}/epoch start"] = self._epoch_start
+        self._own_generators.save(local_state)
+        if self._loader_state:
+            self._loader_state.save(local_state)
 
-    def load(self, leaves: LocalState) -> None:
-        if position := leaves.get(self._key + POSITION):
+    def load(self, local_state: LocalState) -> None:
+        if position := local_state.get(self._key + POSITION):
             self.position, self.exhausted = json.loads(position)
-            batching = leaves.get(self._key + BATCHING)
+            batching = local_state.get(self._key + BATCHING)
             self.batching = Batching.from_stored(json.loads(batching)) if batching else None
-            self._epoch_start = leaves.get(f"{self._key}/epoch start", b"")
-            self._own_generators.load(leaves)
-            if self._bookmark:
-                self._bookmark.load(leaves)
+            self._epoch_start = local_state.get(f"{self._key}/epoch start", b"")
+            self._own_generators.load(local_state)
+            if self._loader_state:
+                self._loader_state.load(local_state)
 
     def set_epoch(self, epoch: int) -> None:
         for holder in self._epoch_setters():
@@ -184,8 +192,8 @@ class Feed:
 
     def _open(self) -> Iterator[Any]:
         """An iterator that stands at `position`."""
-        if self._bookmark:
-            self._bookmark.put_back()
+        if self._loader_state:
+            self._loader_state.put_back()
         return discard(iter(self.loader), self.position if self.replays else 0)
 
     def _took_batch(self) -> None:
@@ -199,7 +207,9 @@ class Feed:
         return [holder for holder in distinct if getattr(holder, "set_epoch", None)]
 
 
-class SequenceFeed(Feed):
+class ResumableSequence(ResumableLoader):
+    """Serves a list or the like, whose position is an index."""
+
     @property
     def replays(self) -> bool:
         return False
@@ -212,31 +222,31 @@ class SequenceFeed(Feed):
         return (self.loader[index] for index in range(self.position, len(self.loader)))
 
 
-class IteratorFeed(Feed):
+class ResumableIterable(ResumableLoader):
     """Serves an iterable whose iterators may have `get_state` and `set_state`, as Grain's do."""
 
-    def __init__(self, loader: Any, key: str, generators: Generators, arrays: Arrays) -> None:
+    def __init__(self, loader: Any, key: str, generators: RngSet, arrays: ArrayCodec) -> None:
         super().__init__(loader, key, generators)
         self._methods = SimpleNamespace()
-        self._place = Bookmark(self._methods, f"{key}/iterator", arrays)
+        self._iterator_state = LoaderState(self._methods, f"{key}/iterator", arrays)
 
     @property
     def replays(self) -> bool:
-        return self._place.is_blank
+        return self._iterator_state.is_empty
 
     def take(self, epoch: int, count: int) -> list[Any]:
         batches = super().take(epoch, count)
         if vars(self._methods):
-            self._place.note()
+            self._iterator_state.note()
         return batches
 
-    def save(self, leaves: LocalState) -> None:
-        super().save(leaves)
-        self._place.save(leaves)
+    def save(self, local_state: LocalState) -> None:
+        super().save(local_state)
+        self._iterator_state.save(local_state)
 
-    def load(self, leaves: LocalState) -> None:
-        super().load(leaves)
-        self._place.load(leaves)
+    def load(self, local_state: LocalState) -> None:
+        super().load(local_state)
+        self._iterator_state.load(local_state)
 
     def close(self) -> None:
         super().close()
@@ -248,7 +258,7 @@ class IteratorFeed(Feed):
             return discard(iterator, self.position)
         vars(self._methods).update(vars(methods))
         if self.position:
-            self._place.put_back()
+            self._iterator_state.put_back()
         return iterator
 
 
@@ -257,15 +267,17 @@ def is_stateful(value: object) -> bool:
     return not isinstance(value, type) and all(map(callable, methods))
 
 
-def plain_feed(loader: object, key: str, generators: Generators, arrays: Arrays) -> Feed:
+def make_resumable(loader: object, key: str, generators: RngSet, arrays: ArrayCodec) -> ResumableLoader:
+    """For a loader of a kind that the framework's adapter does not know."""
     if is_stateful(loader):
-        return Feed(loader, key, generators, Bookmark(loader, key, arrays))
+        return ResumableLoader(loader, key, generators, LoaderState(loader, key, arrays))
     if isinstance(loader, Iterator) and (methods := _as_stateful(loader)):
-        (bookmark := Bookmark(methods, key, arrays)).note()  # one made outside the function may have to go back here
-        return Feed(loader, key, generators, bookmark)
+        loader_state = LoaderState(methods, key, arrays)
+        loader_state.note()  # one made outside the function may have to go back here
+        return ResumableLoader(loader, key, generators, loader_state)
     if isinstance(loader, Sequence):
-        return SequenceFeed(loader, key, generators)
-    return IteratorFeed(loader, key, generators, arrays)
+        return ResumableSequence(loader, key, generators)
+    return ResumableIterable(loader, key, generators, arrays)
 
 
 def _as_stateful(value: Any) -> SimpleNamespace | None:

@@ -5,7 +5,7 @@ import os
 from rankguard.errors import UsageError
 from rankguard.faults.wording import count
 from rankguard.worker.local_state.batching import Batching, obstacle
-from rankguard.worker.local_state.loader_position import Feed
+from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.cursor import Cursor
 
@@ -34,53 +34,53 @@ class LoaderResize:
         if loaders and self.resized and self._cursor.step and not self._cursor.ended:
             self.give_up(f"{loaders[0]!r} cannot find its place {self._change()}: its state is each rank's own")
 
-    def move(self, feed: Feed, per_step: int) -> None:
-        has_begun = bool(feed.position or feed.start)
-        if not (self.resized or (has_begun and self._is_cut_otherwise(feed, per_step))):
-            if has_begun and not feed.batching:  # an older checkpoint; the next one is to record it
-                feed.set_epoch(self._cursor.epoch)
-                feed.batching = feed.describe(per_step)
+    def move(self, resumable: ResumableLoader, per_step: int) -> None:
+        has_begun = bool(resumable.position or resumable.start)
+        if not (self.resized or (has_begun and self._is_cut_otherwise(resumable, per_step))):
+            if has_begun and not resumable.batching:  # an older checkpoint; the next one is to record it
+                resumable.set_epoch(self._cursor.epoch)
+                resumable.batching = resumable.describe(per_step)
             return
         if self._cursor.finishing:  # it takes no more batches
-            feed.restart_epoch()
-        elif problem := self._go_on(feed, per_step) if has_begun else self._state_problem(feed):
+            resumable.restart_epoch()
+        elif problem := self._go_on(resumable, per_step) if has_begun else self._state_problem(resumable):
             self.give_up(
-                f"the loader ({type(feed.loader).__name__}) cannot find its place in epoch {self._cursor.epoch} "
+                f"the loader ({type(resumable.loader).__name__}) cannot find its place in epoch {self._cursor.epoch} "
                 f"{self._change()}: {problem}"
             )
-            feed.restart_epoch()
+            resumable.restart_epoch()
 
-    def _is_cut_otherwise(self, feed: Feed, per_step: int) -> bool:
-        earlier = feed.batching
-        if earlier and not earlier.cuts_like(feed.describe(per_step)):
-            feed.set_epoch(self._cursor.epoch)  # the batch size may follow from it
-            return not earlier.cuts_like(feed.describe(per_step))
+    def _is_cut_otherwise(self, resumable: ResumableLoader, per_step: int) -> bool:
+        earlier = resumable.batching
+        if earlier and not earlier.cuts_like(resumable.describe(per_step)):
+            resumable.set_epoch(self._cursor.epoch)  # the batch size may follow from it
+            return not earlier.cuts_like(resumable.describe(per_step))
         if earlier and earlier.samples:
             return False
-        return not self._has_saved_length(feed)
+        return not self._has_saved_length(resumable)
 
-    def _has_saved_length(self, feed: Feed) -> bool:
+    def _has_saved_length(self, resumable: ResumableLoader) -> bool:
         """A loader's length may follow from its epoch, and it is not known in which one it was noted."""
         length = self._cursor.length
-        if length in (0, feed.length or length):
+        if length in (0, resumable.length or length):
             return True
         for epoch in range(self._cursor.epoch, -1, -1):
-            feed.set_epoch(epoch)
-            if feed.length == length:
+            resumable.set_epoch(epoch)
+            if resumable.length == length:
                 return True
         return False
 
-    def _go_on(self, feed: Feed, per_step: int) -> str:
-        """Returns the problem, if the feed cannot."""
-        earlier, length = feed.batching, self._cursor.length
+    def _go_on(self, resumable: ResumableLoader, per_step: int) -> str:
+        """Returns the problem, if the resumable cannot."""
+        earlier, length = resumable.batching, self._cursor.length
         if earlier and earlier.samples:
             length = earlier.batches
-        if feed.exhausted or (length and feed.position == length):
-            problem = self._state_problem(feed)
-            feed.pass_epoch()
+        if resumable.exhausted or (length and resumable.position == length):
+            problem = self._state_problem(resumable)
+            resumable.pass_epoch()
             return problem
-        feed.set_epoch(self._cursor.epoch)
-        now = feed.describe(per_step)
+        resumable.set_epoch(self._cursor.epoch)
+        now = resumable.describe(per_step)
         if problem := obstacle(earlier or now, now, same_ranks=not self.resized):
             return problem
         if not (earlier := earlier or self._work_out(now)):
@@ -88,7 +88,7 @@ class LoaderResize:
                 "the checkpoint does not record its batch size, and that cannot be worked out; one that is saved "
                 "after resuming as before does record it"
             )
-        feed.go_on_with(rest := now.after(earlier, feed.position))
+        resumable.go_on_with(rest := now.after(earlier, resumable.position))
         self._monitor.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {account_of(rest)}")
         return ""
 
@@ -104,8 +104,8 @@ class LoaderResize:
             )
         return earlier
 
-    def _state_problem(self, feed: Feed) -> str:
-        return "it keeps a state from one epoch to the next" if feed.state_outlasts_epoch() else ""
+    def _state_problem(self, resumable: ResumableLoader) -> str:
+        return "it keeps a state from one epoch to the next" if resumable.state_outlasts_epoch() else ""
 
     def _change(self) -> str:
         if self.resized:
@@ -117,7 +117,7 @@ def account_of(rest: Batching) -> str:
     """For the log."""
     text = f"after {rest.start} of its {rest.samples} samples"
     if rest.end < rest.samples:
-        return f"{text}; drop_last leaves out the last {rest.samples - rest.end}"
+        return f"{text}; drop_last local_state out the last {rest.samples - rest.end}"
     if rest.end > rest.samples:
         return f"{text}; its last batch is padded with {count(rest.end - rest.samples, 'sample')} from its first"
     if (rest.end - rest.start) % rest.replicas:

@@ -20,41 +20,43 @@ _SEARCH_WIDTH = 64  # a longer list holds samples, not transforms
 _SEARCH_OBJECTS = 5000
 
 
-class Generator(NamedTuple):
+class Rng(NamedTuple):
+    """Reads and sets the state of one random generator, of whatever library."""
+
     get: Callable[[], bytes]
     set: Callable[[bytes], None]
 
 
-Recognizer = Callable[[object], Generator | None]
+Recognizer = Callable[[object], Rng | None]
 
 
-class Generators:
-    """Some generators by leaf name, as a LocalStateOwner."""
+class RngSet:
+    """Some generators by the names of their entries, as a LocalStateOwner."""
 
-    def __init__(self, members: Mapping[str, Generator]) -> None:
+    def __init__(self, members: Mapping[str, Rng]) -> None:
         self.members = dict(members)
 
-    def save(self, leaves: LocalState) -> None:
+    def save(self, local_state: LocalState) -> None:
         for name, generator in self.members.items():
-            leaves[name] = generator.get()
+            local_state[name] = generator.get()
 
-    def load(self, leaves: LocalState) -> None:
+    def load(self, local_state: LocalState) -> None:
         for name, generator in self.members.items():
-            if name in leaves:
-                generator.set(leaves[name])
+            if name in local_state:
+                generator.set(local_state[name])
 
     def states(self) -> LocalState:
-        leaves: LocalState = {}
-        self.save(leaves)
-        return leaves
+        local_state: LocalState = {}
+        self.save(local_state)
+        return local_state
 
 
-def global_generators(of_framework: Mapping[str, Generator]) -> Generators:
+def global_generators(of_framework: Mapping[str, Rng]) -> RngSet:
     members = {"Python": _python_global(), "numpy": _numpy_global(), **of_framework}
-    return Generators({GLOBAL + name: generator for name, generator in members.items()})
+    return RngSet({GLOBAL + name: generator for name, generator in members.items()})
 
 
-def standard_generator(value: object) -> Generator | None:
+def standard_generator(value: object) -> Rng | None:
     """Recognises the generator objects of Python and numpy."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _python(value)
@@ -66,9 +68,10 @@ def standard_generator(value: object) -> Generator | None:
     return None
 
 
-def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[str, Generator]:
+def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[str, Rng]:
     """The generators that a loader holds in its sampler, dataset or transforms, named by their paths."""
-    found, seen = {}, {id(root)}
+    found = {}
+    seen = {id(root)}
     level = [(prefix, root)]
     for _ in range(_SEARCH_DEPTH):
         deeper = []
@@ -96,7 +99,7 @@ def _members(holder: object) -> Iterator[tuple[object, object]]:
         yield from (member for member in getattr(holder, "__dict__", {}).items() if member[0] != "_iterator")
 
 
-def _python(source: Any) -> Generator:
+def _python(source: Any) -> Rng:
     def get() -> bytes:
         version, words, gauss = source.getstate()
         return _MERSENNE.pack(*words) + json.dumps([version, gauss]).encode()
@@ -105,10 +108,10 @@ def _python(source: Any) -> Generator:
         version, gauss = json.loads(state[_MERSENNE.size :])
         source.setstate((version, _MERSENNE.unpack_from(state), gauss))
 
-    return Generator(get, put)
+    return Rng(get, put)
 
 
-def _numpy_legacy(source: Any) -> Generator:
+def _numpy_legacy(source: Any) -> Rng:
     return _from_tree(lambda: source.get_state(legacy=False), source.set_state)
 
 
@@ -116,11 +119,14 @@ def _numpy_legacy(source: Any) -> Generator:
 # state is slow, so it is asked again only when the twister's own memory has changed.
 
 
-def _python_global() -> Generator:
-    slow, instance = _python(random), random.getstate.__self__  # type: ignore[attr-defined]
-    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+def _python_global() -> Rng:
+    slow = _python(random)
+    instance = random.getstate.__self__  # type: ignore[attr-defined]
+    start = object.__basicsize__
+    end = random.Random.__mro__[1].__basicsize__
     twister = _view(id(instance) + start, end - start)
-    seen, data = None, b""
+    seen = None
+    data = b""
 
     def get() -> bytes:
         nonlocal seen, data
@@ -129,16 +135,18 @@ def _python_global() -> Generator:
             seen = now
         return data
 
-    return Generator(get, slow.set)
+    return Rng(get, slow.set)
 
 
-def _numpy_global() -> Generator:
-    slow, current_bits = _numpy_legacy(np.random), np.random.get_bit_generator  # type: ignore[attr-defined]
+def _numpy_global() -> Rng:
+    slow = _numpy_legacy(np.random)
+    current_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
     bits = current_bits()
     if type(bits) is not np.random.MT19937:
         return slow
     twister = _view(bits.ctypes.state_address, _MERSENNE.size)
-    seen, data = b"", b""
+    seen = b""
+    data = b""
 
     def get() -> bytes:
         nonlocal seen, data
@@ -155,12 +163,12 @@ def _numpy_global() -> Generator:
         seen = b""
         slow.set(state)
 
-    return Generator(get, put)
+    return Rng(get, put)
 
 
 def _view(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * size).from_address(address)
 
 
-def _from_tree(get: Callable[[], object], put: Callable[[Any], None]) -> Generator:
-    return Generator(lambda: pack(get()).to_bytes(), lambda data: put(unpack(Packed.from_bytes(data))))
+def _from_tree(get: Callable[[], object], put: Callable[[Any], None]) -> Rng:
+    return Rng(lambda: pack(get()).to_bytes(), lambda data: put(unpack(Packed.from_bytes(data))))

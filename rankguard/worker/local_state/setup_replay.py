@@ -6,20 +6,20 @@ from typing import Any
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.memory.local_buffers import LocalBuffers
-from rankguard.worker.local_state.rng import Generators
+from rankguard.worker.local_state.rng import RngSet
 
 
 class SetupReplay:
-    """One a process. The generators are kept with the agent, so a replacement finds its predecessor's."""
+    """A process has one. The generators are kept with the agent, so a replacement finds its predecessor's."""
 
-    def __init__(self, generators: Generators, local_buffers: LocalBuffers | None) -> None:
+    def __init__(self, generators: RngSet, local_buffers: LocalBuffers | None) -> None:
         self._generators = generators
         self._local_buffers = local_buffers
         self._results: dict[Hashable, tuple[Any, LocalState]] = {}
         self._functions: dict[Hashable, list[Callable[[], Any]]] = {}
 
     def enter(self) -> None:
-        if not self._list_saved(0):
+        if not self._restore(0):
             self._note(0)
 
     def leave(self) -> None:
@@ -29,10 +29,10 @@ class SetupReplay:
         self._note(loop + 1)
 
     def recall_loop_end(self, loop: int) -> None:
-        self._list_saved(loop + 1)
+        self._restore(loop + 1)
 
     def once(self, function: Callable[[], Any], in_loop: bool) -> Any:
-        """Each entry makes new lambdas, so a function is known by its code and by its turn in the set-up."""
+        """Each attempt makes new lambdas, so a function is known by its code and by its turn in the set-up."""
         code = _code_of(function)
         turns = self._functions.setdefault(code, [])
         repeated = function in turns or (in_loop and bool(turns))
@@ -50,10 +50,10 @@ class SetupReplay:
 
     def _note(self, index: int) -> None:
         if self._local_buffers:
-            self._local_buffers.write_milestone(index, self._generators.states())
+            self._local_buffers.write_setup_rng(index, self._generators.states())
 
-    def _list_saved(self, index: int) -> bool:
-        if states := self._local_buffers and self._local_buffers.read_milestone(index):
+    def _restore(self, index: int) -> bool:
+        if states := self._local_buffers and self._local_buffers.read_setup_rng(index):
             self._generators.load(states)
         return bool(states)
 

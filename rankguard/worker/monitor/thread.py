@@ -16,7 +16,7 @@ from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.comm.agent_link import AgentLink
-from rankguard.worker.frameworks.interface import Group
+from rankguard.worker.frameworks.interface import ProcessGroups
 from rankguard.worker.injection.injector import Injector
 from rankguard.worker.monitor.base import Hold, Interrupted, Monitor
 from rankguard.worker.monitor.busy_sampler import BusySampler
@@ -53,7 +53,7 @@ class MonitorThread(Monitor):
         self._limits = TimeLimits(page)
         self._has_stepped = False
 
-    def start(self, group: Group, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
+    def start(self, group: ProcessGroups, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
         self._group, self._abort, self._hand_over = group, abort, hand_over
         self._interrupter = Interrupter(self._may_interrupt)
         self._deferred_signals = DeferredSignals(self.page, self._stop_signals)

@@ -12,32 +12,31 @@ from rankguard.state.format.tree import Packed
 
 class SharedStateNotes:
     def __init__(self) -> None:
-        self.same_structure = part_name(EVERYONE)
+        self.same_structure = part_name(EVERYONE)  # names the ranks that hold every item together with this one
         self.never_finite: list[str] = []
-        self._same_structure = EVERYONE
+        self._common_holders = EVERYONE
         self._parts: set[Ranks] = set()
-        self._leaves: LocalState = {}
+        self._local_state: LocalState = {}
 
     def add(self, item: Packed) -> None:
-        self._same_structure = common([self._same_structure, item.holders])
+        self._common_holders = common([self._common_holders, item.holders])
         self._parts |= item.parts()
-        self.same_structure = part_name(self._same_structure)
+        self.same_structure = part_name(self._common_holders)
         if self._parts != {EVERYONE}:
-            self._leaves[PARTS] = json.dumps(
-                [self.same_structure, *sorted(map(part_name, self._parts - {self._same_structure}))]
-            ).encode()
+            others = sorted(map(part_name, self._parts - {self._common_holders}))
+            self._local_state[PARTS] = json.dumps([self.same_structure, *others]).encode()
 
     def note_never_finite(self, items: Mapping[str, Packed]) -> None:
         tensors = (found for key, packed in items.items() for found in named_tensors(key, packed))
         self._extend([name for name, tensor, _ in tensors if not is_finite(tensor)])
 
-    def save(self, leaves: LocalState) -> None:
-        leaves.update(self._leaves)
+    def save(self, local_state: LocalState) -> None:
+        local_state.update(self._local_state)
 
-    def load(self, leaves: LocalState) -> None:
-        self._extend(json.loads(leaves.get(NEVER_FINITE, b"[]")))
+    def load(self, local_state: LocalState) -> None:
+        self._extend(json.loads(local_state.get(NEVER_FINITE, b"[]")))
 
     def _extend(self, names: list[str]) -> None:
         if names:
             self.never_finite = sorted({*self.never_finite, *names})
-            self._leaves[NEVER_FINITE] = json.dumps(self.never_finite).encode()
+            self._local_state[NEVER_FINITE] = json.dumps(self.never_finite).encode()

@@ -14,14 +14,14 @@ from rankguard.proto import drill_folder
 from rankguard.proto.status_page import StatusPage
 from rankguard.proto.worker_context import WorkerContext
 from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.copies import Copy, Handover, holdings
+from rankguard.state.memory.copies import Handover, StateCopy, ready_report
 from rankguard.state.memory.files import ArenaLink
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.attempt import Attempt, Process
 from rankguard.worker.callbacks import Callback, Hooks, Incident
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.comm.peers import Peers, listen_on
-from rankguard.worker.frameworks.interface import Framework, Rendezvous
+from rankguard.worker.frameworks.interface import Framework, GroupRendezvous
 from rankguard.worker.injection.drill import Drill
 from rankguard.worker.job import Job
 from rankguard.worker.local_state.rng import global_generators
@@ -118,10 +118,10 @@ class _RecoveryLoop(Generic[R]):
             except Exception as error:
                 _fail(monitor, error)
 
-    def _await_form(self) -> tuple[pb.Order, Rendezvous]:
+    def _await_form(self) -> tuple[pb.Order, GroupRendezvous]:
         listener = listen_on(self._assignment.address)
         self._peers = Peers(self._monitor.rank, self._assignment.address, self._assignment.peer_secret)
-        ready = holdings(self._kept, self._local_buffers)
+        ready = ready_report(self._kept, self._local_buffers)
         ready.store_port, ready.peer_port = listener.getsockname()[1], self._peers.port
         ready.pristine, ready.loops_begun = self._pristine, self._loops_begun
         self._link.send(ready=ready)
@@ -131,7 +131,7 @@ class _RecoveryLoop(Generic[R]):
         hosts_store = order.form.store_rank == self._monitor.rank
         if not hosts_store:
             listener.close()
-        return order, Rendezvous(
+        return order, GroupRendezvous(
             order.form.peers[order.form.store_rank].address,
             order.form.store_port,
             listener if hosts_store else None,
@@ -153,7 +153,7 @@ class _RecoveryLoop(Generic[R]):
                 self._monitor.advise(f"on_save failed, so the last checkpoint may lack its files: {error!r}")
         self._link.send(handed_over=pb.HandedOver())
 
-    def _attempt(self, order: pb.Order, rendezvous: Rendezvous) -> Callable[[], R]:
+    def _attempt(self, order: pb.Order, rendezvous: GroupRendezvous) -> Callable[[], R]:
         """Returns once every rank has come to the function's end. The result ends the call as the function did."""
         monitor, form = self._monitor, order.form
         self._kept = [
@@ -233,7 +233,7 @@ class _RecoveryLoop(Generic[R]):
         if not self._monitor.page.generation % _GENERATIONS_A_TRIM:
             native.trim_heap()
 
-    def _copies(self) -> list[Copy]:
+    def _copies(self) -> list[StateCopy]:
         is_live = self._entry and not self._entry.repair.pending and self._group.rejoins  # else the device may hang
         return self._entry.committer.copies() if self._entry and is_live else self._kept
 

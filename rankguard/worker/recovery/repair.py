@@ -11,11 +11,12 @@ from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import RESIZED, SAVED_RANKS, LocalState
 from rankguard.state.format.reader import SavedState
-from rankguard.state.memory.copies import Copy
+from rankguard.state.memory.copies import StateCopy
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.monitor.base import Hold, Monitor
 from rankguard.worker.protected.items import Protected
+from rankguard.worker.protected.restore import load_saved_item, restore_items, verify_restored
 from rankguard.worker.step.commit import Committer
 
 
@@ -23,8 +24,8 @@ from rankguard.worker.step.commit import Committer
 class Source:
     """All state of this rank at the commit index that the job resumes from."""
 
-    copy: Copy
-    leaves: LocalState
+    copy: StateCopy
+    local_state: LocalState
     saved: SavedState | None = None  # the copy's items are then taken from there, as they are protected
     user_folder: Path | None = None  # if it was read from a checkpoint
 
@@ -43,8 +44,8 @@ class Repair:
         release: Callable[[], None],
     ) -> None:
         self.pending = True
-        self.saved_ranks = int(source.leaves.get(SAVED_RANKS, 0)) if source else 0  # 0 unless from a checkpoint
-        self.resized = bool(source and RESIZED in source.leaves)
+        self.saved_ranks = int(source.local_state.get(SAVED_RANKS, 0)) if source else 0  # 0 unless from a checkpoint
+        self.resized = bool(source and RESIZED in source.local_state)
         self._source = source
         self._monitor = monitor
         self._hooks = hooks
@@ -56,7 +57,7 @@ class Repair:
         self._entered = time.monotonic()
         self._our_seconds = 0.0
         if source:
-            committer.cursor.load(source.leaves)
+            committer.cursor.load(source.local_state)
 
     def restore(self, keys: list[str]) -> None:
         """Fills the items that protect() has just been given."""
@@ -69,9 +70,9 @@ class Repair:
             for key in keys:
                 with contextlib.suppress(ValueError, KeyError, RuntimeError):
                     self._fetch(source, key)
-                    self._protected.restore(source.copy, [key])
-            self._protected.load(source.leaves)
-            self._objects.load(source.leaves)
+                    restore_items(self._protected, source.copy, [key])
+            self._protected.load(source.local_state)
+            self._objects.load(source.local_state)
         if not self._repaired:
             self._repaired = True
             if source and source.user_folder:
@@ -86,18 +87,18 @@ class Repair:
         if not self._repaired:
             self.restore([])
         if source := self._source:
-            self._objects.load(source.leaves)
+            self._objects.load(source.local_state)
             self._objects.resume()
-            for key in source.copy.notes.layouts:
+            for key in source.copy.metadata.layouts:
                 try:
                     self._fetch(source, key)
                 except ValueError as error:
                     raise UsageError(f"cannot load {key!r}: {error}") from None
-            self._protected.verify(source.copy, complete=bool(source.user_folder))
+            verify_restored(self._protected, source.copy, complete=bool(source.user_folder))
         self._hooks.call("on_resume")  # before the generators are put back, in case it draws from them
         if source:
             for part in self._committer.parts:
-                part.load(source.leaves)
+                part.load(source.local_state)
             adjust()
             hold, self._monitor.hold = self._monitor.hold, Hold.VOTE
             self._committer.resume(source.copy)
@@ -110,5 +111,5 @@ class Repair:
     def _fetch(self, source: Source, key: str) -> None:
         if source.saved and key not in source.copy.items:
             rank, world_size = self._monitor.rank, int(os.environ["WORLD_SIZE"])
-            if packed := self._protected.fetch(source.saved, key, rank, world_size):
+            if packed := load_saved_item(self._protected, source.saved, key, rank, world_size):
                 source.copy.add(key, packed)

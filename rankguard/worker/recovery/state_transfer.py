@@ -8,7 +8,7 @@ from rankguard.state.disk.checkpoint_files import USER_FOLDER
 from rankguard.state.format.local_state import SAVED_RANKS, for_another_size
 from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.copies import Copy, needs_at, repaired
+from rankguard.state.memory.copies import StateCopy, needs_at, repaired
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
@@ -16,7 +16,9 @@ from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.recovery.repair import Source
 
 
-def from_ranks(form: pb.FormGroup, rank: int, own: Copy | None, local_buffers: LocalBuffers, peers: Peers) -> Source:
+def from_ranks(
+    form: pb.FormGroup, rank: int, own: StateCopy | None, local_buffers: LocalBuffers, peers: Peers
+) -> Source:
     """All ranks go through the transfers in one order, so none waits in a circle."""
     received = []
     for transfer in form.transfers:
@@ -24,7 +26,7 @@ def from_ranks(form: pb.FormGroup, rank: int, own: Copy | None, local_buffers: L
             assert own is not None
             own.only(transfer.parts).write(peers.sender_to(transfer.receiver).send)
         elif transfer.receiver == rank:
-            received.append((transfer.parts, Copy.read(peers.receiver_from(transfer.donor).receive)))
+            received.append((transfer.parts, StateCopy.read(peers.receiver_from(transfer.donor).receive)))
     copy = repaired(own, needs_at(local_buffers, form.commit_index), received)
     return Source(copy, copy.own_state(local_buffers))
 
@@ -43,7 +45,7 @@ def from_saved(form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers
     rank_file = saved.rank_file(0 if resized else monitor.rank)
     origin = {SAVED_RANKS: str(saved.size).encode()} if resized or snapshot.path else {}
     local_buffers.reset_to(
-        form.commit_index, origin | (for_another_size(rank_file.leaves) if resized else rank_file.leaves)
+        form.commit_index, origin | (for_another_size(rank_file.local_state) if resized else rank_file.local_state)
     )
     if resized and not monitor.rank:
         monitor.advise(
@@ -51,6 +53,6 @@ def from_saved(form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers
             "own cannot carry over: generators and per_rank items are as the set-up leaves them, so data that is drawn "
             "with them may repeat, and all ranks get rank 0's buffers"
         )
-    leaves = local_buffers.read(form.commit_index)[1]
+    local_state = local_buffers.read(form.commit_index)[1]
     user_folder = Path(os.fsdecode(snapshot.path), USER_FOLDER) if snapshot.path else None
-    return Source(Copy.of_saved(rank_file.contents, leaves), leaves, saved, user_folder)
+    return Source(StateCopy.of_saved(rank_file.header, local_state), local_state, saved, user_folder)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import snapshot_id
-from rankguard.state.format.rank_file import Contents, RankFile
+from rankguard.state.format.rank_file import RankFile, RankFileHeader
 from rankguard.state.format.tree import Packed
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.local_buffers import LocalBuffers
@@ -17,8 +17,8 @@ from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Digests, compare
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.comm.agent_link import AgentLink
-from rankguard.worker.frameworks.interface import Group
-from rankguard.worker.local_state.rng import Generators
+from rankguard.worker.frameworks.interface import ProcessGroups
+from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.monitor.base import Hold, Interrupted
 from rankguard.worker.monitor.thread import MonitorThread
 from rankguard.worker.protected.items import Protected
@@ -46,9 +46,9 @@ class ActionContext:
     monitor: MonitorThread
     link: AgentLink
     arena: Arena
-    group: Group
+    group: ProcessGroups
     hooks: Hooks
-    generators: Generators
+    generators: RngSet
     local_buffers: LocalBuffers
 
 
@@ -137,20 +137,20 @@ class ActionRunner:
             began, items = time.monotonic(), self._protected.shared(fetch=False)
             self._protected.note_parts(items)
             self._audit(items, began)
-            self._check_unvouched(items)
+            self._check_undeclared(items)
             self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
 
     def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
         context, committer, cursor = self._context, self._committer, self._committer.cursor
         context.monitor.page.phase = pb.SAVING
-        contents = Contents(
-            committer.commit_index, cursor.step, cursor.loop, self._world_size, self._protected.notes(items)
+        header = RankFileHeader(
+            committer.commit_index, cursor.step, cursor.loop, self._world_size, self._protected.metadata(items)
         )
-        leaves = committer.leaves | context.local_buffers.milestones(cursor.loop)
+        local_state = committer.local_state | context.local_buffers.setup_rng_states(cursor.loop)
         # Shares of objects that differ would make a state that no rank has had.
-        share_out &= not self._audits.differing.intersection(contents.notes.compared)
+        share_out &= not self._audits.differing.intersection(header.metadata.compared)
         writer_of = None if share_out else lambda replicas: min(replicas, default=0)
-        pieces = RankFile.of_rank(context.monitor.rank, contents, items, leaves, writer_of).pieces()
+        pieces = RankFile.of_rank(context.monitor.rank, header, items, local_state, writer_of).pieces()
         snapshot_request = pb.SnapshotRequest(
             id=next(self._ids),
             commit_index=committer.commit_index,
@@ -189,10 +189,10 @@ class ActionRunner:
                 self._audits.run(items, digests, self._audit_step, Trust.PASSING if self._awaits_redo else trust)
             self._audits.note_cost(time.monotonic() - began)
 
-    def _check_unvouched(self, items: dict[str, Packed]) -> None:
+    def _check_undeclared(self, items: dict[str, Packed]) -> None:
         """The replicas share out the writing, which would mix models that have come to differ."""
         if self._world_size > 1 and (self._audits.differing or not self._audits.enabled):
-            self._context.monitor.page.phase, keys = pb.SAVING, self._protected.unvouched_among(items)
+            self._context.monitor.page.phase, keys = pb.SAVING, self._protected.undeclared_among(items)
             if self._audits.enabled:
                 keys = [key for key in keys if key in self._audits.differing]
             digests = {key: items[key].digests() if key in keys else {} for key in items}

@@ -20,13 +20,13 @@ from rankguard.state.format.local_state import (
     effect_between,
     effect_digest,
 )
-from rankguard.state.format.tree import Gone, Packed, size_of
-from rankguard.state.memory.copies import Copy
-from rankguard.state.memory.local_buffers import LocalBuffers, Moment
+from rankguard.state.format.tree import ArrayLost, Packed, size_of
+from rankguard.state.memory.copies import StateCopy
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.audit.auditor import Auditor
 from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Difference, Digests, compare
-from rankguard.worker.frameworks.interface import Group, Objects
+from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.monitor.base import Hold, Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
@@ -49,7 +49,7 @@ class Committer:
     def __init__(
         self,
         monitor: Monitor,
-        group: Group,
+        group: ProcessGroups,
         objects: Objects,
         protected: Protected,
         local_buffers: LocalBuffers | None,
@@ -69,11 +69,13 @@ class Committer:
         self._protected = protected
         self._local_buffers = local_buffers
         self._intact = True
-        self._undo: Copy | None = None  # of the commit index before, while an update may have to be undone
-        self._held: Callable[[], Copy] | None = (
+        self._undo: StateCopy | None = None  # of the commit index before, while an update may have to be undone
+        self._held: Callable[[], StateCopy] | None = (
             None  # of this commit index as at its top, for nothing, if state is immutable
         )
-        self._frozen: Copy | None = None  # of this commit index, while code outside the loops may change live state
+        self._frozen: StateCopy | None = (
+            None  # of this commit index, while code outside the loops may change live state
+        )
         self._suspect_update = False  # counts only if every rank has committed it
         self._saved: LocalState = {}
         self._effect: Effect = {}
@@ -84,7 +86,7 @@ class Committer:
         self._collectives_at_vote = 0
 
     @property
-    def leaves(self) -> LocalState:
+    def local_state(self) -> LocalState:
         """This rank's own state, as last saved."""
         return self._saved
 
@@ -94,14 +96,14 @@ class Committer:
         return self.commit_index if self._intact and not self.cursor.ended else 0
 
     @property
-    def frozen(self) -> Copy | None:
+    def frozen(self) -> StateCopy | None:
         """The copy from the last loop's end, if there was room for it."""
         return self._frozen
 
-    def resume(self, copy: Copy) -> None:
+    def resume(self, copy: StateCopy) -> None:
         self.commit_index, self._effect = copy.commit_index, copy.effect
         self.resumed_commit = copy.commit_index
-        self._saved = self._save(self.commit_index, Moment.TOP)
+        self._saved = self._save(self.commit_index, StepPoint.STEP_START)
         self.audits.resume(copy.digests)
         self._frozen = copy if self.cursor.ended else None
         if self._frozen:
@@ -121,7 +123,7 @@ class Committer:
         monitor, before = self._monitor, self._saved
         monitor.hold = Hold.VOTE
         self.audits.settle()
-        self._saved = self._save(self.commit_index, Moment.TOP, unless=before)
+        self._saved = self._save(self.commit_index, StepPoint.STEP_START, unless=before)
         if monitor.page.phase == pb.TAIL:
             script_checks.note_draws(
                 monitor, (name for name, data in before.items() if self._saved.get(name) != data), "after"
@@ -166,7 +168,7 @@ class Committer:
             spike.position if spike else 0,
             self._protected.same_structure,
         )
-        self._saved = self._save(self.commit_index + 1, Moment.VOTE)
+        self._saved = self._save(self.commit_index + 1, StepPoint.BEFORE_UPDATE)
         monitor.hold = Hold.VOTE
         monitor.check()
         on_world, self._collectives_at_vote = group.collectives()
@@ -185,7 +187,7 @@ class Committer:
             script_checks.note_personal_effect(monitor, self._effect)
         self._undo = None
         if vote_kind in _UPDATES and self._needs_undo():
-            with contextlib.suppress(Gone):
+            with contextlib.suppress(ArrayLost):
                 undo = (self._held or self._copy)()
                 undo.detach()
                 self._undo = undo
@@ -206,7 +208,7 @@ class Committer:
                 self.cursor.update_communicates = True
                 if not self._objects.optimizer_communicates():  # the script could not move that one
                     script_checks.note_collective(monitor)
-        before, self._saved = self._saved, self._save(self.commit_index + 1, Moment.COMMIT)
+        before, self._saved = self._saved, self._save(self.commit_index + 1, StepPoint.AFTER_UPDATE)
         self._effect = effect_between(before, self._saved)
         self._effect_digest = as_int64(effect_digest(self._effect))
         self._protected.commit()
@@ -230,10 +232,10 @@ class Committer:
         self._orders |= rows[0][1]
         return max(rows)[0] / 1e6
 
-    def copies(self) -> list[Copy]:
+    def copies(self) -> list[StateCopy]:
         """The whole copies of shared state that this rank has. That of the current commit index views live objects."""
         current = []
-        with contextlib.suppress(Gone):
+        with contextlib.suppress(ArrayLost):
             if self.commit_index and (self._intact or (self._held and not self._undo)):
                 current = [(self._intact and self._frozen) or (self._held or self._copy)()]
         return current + ([self._undo] if self._undo else [])
@@ -269,29 +271,29 @@ class Committer:
         except Exception as error:
             raise _VoteCut(error) from None
 
-    def _save(self, commit_index: int, moment: Moment, unless: LocalState | None = None) -> LocalState:
-        leaves: LocalState = {}
+    def _save(self, commit_index: int, point: StepPoint, unless: LocalState | None = None) -> LocalState:
+        local_state: LocalState = {}
         if self._local_buffers:
             for part in self.parts:
-                part.save(leaves)
-            if leaves != unless:
-                self._local_buffers.write(commit_index, moment, leaves)
-            if moment is not Moment.VOTE:
-                self._follows = {name: data for name, data in leaves.items() if name.startswith(FOLLOWS_DONOR)}
-        return leaves
+                part.save(local_state)
+            if local_state != unless:
+                self._local_buffers.write(commit_index, point, local_state)
+            if point is not StepPoint.BEFORE_UPDATE:
+                self._follows = {name: data for name, data in local_state.items() if name.startswith(FOLLOWS_DONOR)}
+        return local_state
 
-    def _copy(self) -> Copy:
+    def _copy(self) -> StateCopy:
         return self._copy_of(self._protected.shared, self.cursor.step, self.cursor.loop)
 
-    def _copy_of(self, read: Callable[[], dict[str, Packed]], step: int, loop: int) -> Copy:
+    def _copy_of(self, read: Callable[[], dict[str, Packed]], step: int, loop: int) -> StateCopy:
         items = read()
-        return Copy(
+        return StateCopy(
             commit_index=self.commit_index,
             step=step,
             loop=loop,
             items=items,
             digests={key: packed.digests() for key, packed in items.items()},
-            notes=self._protected.notes(items),
+            metadata=self._protected.metadata(items),
             effect=self._effect,
             portable=not (self.cursor.update_is_personal or self._suspect_update),
             follows=self._follows,
@@ -317,7 +319,7 @@ class Committer:
             return {}
         try:
             items = self._protected.shared(committed_only=False)
-        except Gone:
+        except ArrayLost:
             if self._monitor.schedule.snapshot_steps != 1:
                 script_checks.note_donation(self._monitor)
             return {}

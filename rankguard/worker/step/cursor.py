@@ -24,8 +24,8 @@ class Cursor:
 
     due: list[int] = field(default_factory=list)  # job.every work that has yet to be done
 
-    def save(self, leaves: LocalState) -> None:
-        """The order is the stored format. The list at its end leaves no room, so a new field needs its own leaf."""
+    def save(self, local_state: LocalState) -> None:
+        """The order is the stored format. The list at its end leaves no room, so a new field needs its own entry."""
         numbers = [
             self.step,
             self.epoch,
@@ -40,10 +40,10 @@ class Cursor:
             self.update_is_personal,
             *self.due,
         ]
-        leaves[CURSOR] = array("q", numbers).tobytes()
+        local_state[CURSOR] = array("q", numbers).tobytes()
 
-    def load(self, leaves: LocalState) -> None:
-        numbers = array("q", leaves[CURSOR])
+    def load(self, local_state: LocalState) -> None:
+        numbers = array("q", local_state[CURSOR])
         self.step, self.epoch, self.loop, self.count, self.length, self.stop_at, self.changed_at = numbers[:7]
         self.finishing, self.ended, self.update_communicates, self.update_is_personal = map(bool, numbers[7:11])
         self.due = list(numbers[11:])

@@ -11,7 +11,7 @@ from rankguard.errors import UsageError
 from rankguard.faults import wording
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.frameworks.interface import Objects
-from rankguard.worker.local_state.loader_position import Feed
+from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.monitor.base import Monitor
@@ -76,31 +76,31 @@ class Loops:
         return self._cursor.step - bool(unit and unit.is_step and unit.committed)
 
     def run(
-        self, count: int, open_feed: Callable[[], Feed] | None, per_step: int = 1
+        self, count: int, open_loader: Callable[[], ResumableLoader] | None, per_step: int = 1
     ) -> Iterator[tuple[int, list[Any]]]:
-        """`count` is of epochs if there is a feed, else of steps."""
+        """`count` is of epochs if there is a loader, else of steps."""
         if self.active is not None and self._unit and not self._unit.is_step:
             raise UsageError("a loop of the job cannot start inside job.every work")
         cursor, index = self._cursor, self.begun
-        feed = open_feed() if open_feed else None
+        resumable = open_loader() if open_loader else None
         self.begun += 1
         self._note_break()
         if index < cursor.loop:
             self._setup_replay.recall_loop_end(index)
             return
         if self._repair.pending:
-            self._repair.resume(lambda: self._take_up(count, feed, per_step))
+            self._repair.resume(lambda: self._take_up(count, resumable, per_step))
         self.active, self._monitor.page.warm_steps, self._steps_done = index, 0, 0
         try:
             if index > cursor.loop:
-                self._start(index, count, feed)
+                self._start(index, count, resumable)
             while not cursor.ended:
                 if cursor.due:
                     self._do_work()
-                elif cursor.finishing or (cursor.epoch if feed else cursor.step) >= cursor.stop_at:
+                elif cursor.finishing or (cursor.epoch if resumable else cursor.step) >= cursor.stop_at:
                     self._end(index)
                 else:
-                    yield from self._step(feed, per_step)
+                    yield from self._step(resumable, per_step)
                     if self.active != index:
                         raise UsageError("the job's loops cannot be nested; run them one after the other")
         finally:
@@ -146,44 +146,44 @@ class Loops:
         self.skips.note_end(self._cursor.step)
         self._committer.roll_call()
 
-    def _take_up(self, count: int, feed: Feed | None, per_step: int) -> None:
+    def _take_up(self, count: int, resumable: ResumableLoader | None, per_step: int) -> None:
         cursor = self._cursor
-        position = cursor.epoch if feed else cursor.step
+        position = cursor.epoch if resumable else cursor.step
         # A script may also count from where it stands, as in job.steps(total - job.step).
         if self._repair.saved_ranks and count not in (cursor.count, cursor.stop_at - position):
-            had = wording.count(cursor.count, "epoch" if feed else "step")
+            had = wording.count(cursor.count, "epoch" if resumable else "step")
             self._monitor.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
             cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
             cursor.ended &= cursor.finishing or position >= cursor.stop_at
         if self._repair.saved_ranks:
             self.skips.note_resumption(cursor.step)
             self.carry_over.check_items(self._protected.own_loaders())
-            if feed:
-                self.carry_over.move(feed, per_step)
-        if feed and cursor.length not in (0, feed.length or cursor.length):
+            if resumable:
+                self.carry_over.move(resumable, per_step)
+        if resumable and cursor.length not in (0, resumable.length or cursor.length):
             self._monitor.advise(
-                f"an epoch had {cursor.length} batches when the state was saved, and now has {feed.length}"
+                f"an epoch had {cursor.length} batches when the state was saved, and now has {resumable.length}"
             )
-            cursor.length = feed.length or 0
-        if feed and not cursor.ended:
-            self._seek(feed)
+            cursor.length = resumable.length or 0
+        if resumable and not cursor.ended:
+            self._seek(resumable)
 
-    def _seek(self, feed: Feed) -> None:
-        if feed.replays and feed.position:
+    def _seek(self, resumable: ResumableLoader) -> None:
+        if resumable.replays and resumable.position:
             self._monitor.advise(
-                f"the loader ({type(feed.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
+                f"the loader ({type(resumable.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
                 "batches to find its place; a map-style dataset, torchdata's StatefulDataLoader or Grain avoids that"
             )
-        feed.seek(self._cursor.epoch)
+        resumable.seek(self._cursor.epoch)
 
-    def _start(self, index: int, count: int, feed: Feed | None) -> None:
+    def _start(self, index: int, count: int, resumable: ResumableLoader | None) -> None:
         cursor = self._cursor
-        length = feed.length if feed else count
+        length = resumable.length if resumable else count
         self._committer.vote(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.works), count)
         cursor.loop, cursor.finishing, cursor.ended = index, False, False
         cursor.due = [] if index else self._due_after_step()
-        cursor.length = (feed and feed.length) or 0
-        cursor.count, cursor.stop_at = count, (cursor.epoch if feed else cursor.step) + count
+        cursor.length = (resumable and resumable.length) or 0
+        cursor.count, cursor.stop_at = count, (cursor.epoch if resumable else cursor.step) + count
         self._committer.commit()
 
     def _end(self, index: int) -> None:
@@ -195,17 +195,17 @@ class Loops:
         self._committer.freeze()
         self._committer.top(pb.SETUP)
 
-    def _step(self, feed: Feed | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
+    def _step(self, resumable: ResumableLoader | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
         self._committer.top(pb.LOAD)
         cursor, began = self._cursor, time.monotonic()
-        batches = feed.take(cursor.epoch, per_step) if feed else []
-        if feed and feed.caveat:
-            self._monitor.advise(feed.caveat)
-        if feed and not batches:
+        batches = resumable.take(cursor.epoch, per_step) if resumable else []
+        if resumable and resumable.caveat:
+            self._monitor.advise(resumable.caveat)
+        if resumable and not batches:
             is_later_epoch = cursor.epoch > cursor.stop_at - cursor.count
-            if is_later_epoch and not feed.position and isinstance(feed.loader, Iterator):
+            if is_later_epoch and not resumable.position and isinstance(resumable.loader, Iterator):
                 raise UsageError("job.batches() got an iterator, which its first epoch has used up; pass the dataset")
-            feed.end_epoch()
+            resumable.end_epoch()
             self._committer.vote(pb.END_EPOCH)
             cursor.epoch += 1
             cursor.due = [i for i, work in enumerate(self.works) if work.after_epoch and work.after_epoch(cursor.epoch)]

@@ -14,10 +14,10 @@ _UNDO_COST = "From now on each update first copies the protected state, so that 
 
 
 def note_draws(monitor: Monitor, changed: Iterable[str], where: str) -> None:
-    for leaf in changed:
-        if leaf.startswith(GLOBAL):
+    for entry in changed:
+        if entry.startswith(GLOBAL):
             monitor.advise(
-                f"the script draws random numbers from {leaf.removeprefix(GLOBAL)} {where} job.update(); a "
+                f"the script draws random numbers from {entry.removeprefix(GLOBAL)} {where} job.update(); a "
                 "repaired rank does not run that code, so draw them before the block"
             )
 
@@ -50,7 +50,7 @@ def note_unequal_object(monitor: Monitor, key: str) -> None:
 
 
 def note_personal_effect(monitor: Monitor, changed: Iterable[str]) -> None:
-    names = [leaf for leaf in changed if leaf != "cursor" and not leaf.startswith(FOLLOWS_DONOR)]
+    names = [entry for entry in changed if entry != "cursor" and not entry.startswith(FOLLOWS_DONOR)]
     shown = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""
     if not monitor.rank:  # the names may differ between ranks, and one warning is enough
         monitor.advise(f"the block of job.update() changes state that differs between ranks{shown}. {_UNDO_COST}")

@@ -9,7 +9,7 @@ from rankguard.worker.step.vote import Spiked
 
 _WINDOW = 32
 _WARM_UP = 5
-_LEAF = "recent values/"
+_ENTRY_NAME = "recent values/"
 
 
 class Spikes:
@@ -30,10 +30,12 @@ class Spikes:
             del recent[:-_WINDOW]
         return None
 
-    def save(self, leaves: LocalState) -> None:
-        leaves.update({f"{_LEAF}{index}": recent.tobytes() for index, recent in self._recent.items()})
+    def save(self, local_state: LocalState) -> None:
+        local_state.update({f"{_ENTRY_NAME}{index}": recent.tobytes() for index, recent in self._recent.items()})
 
-    def load(self, leaves: LocalState) -> None:
+    def load(self, local_state: LocalState) -> None:
         self._recent = {
-            int(name[len(_LEAF) :]): array("d", data) for name, data in leaves.items() if name.startswith(_LEAF)
+            int(name[len(_ENTRY_NAME) :]): array("d", data)
+            for name, data in local_state.items()
+            if name.startswith(_ENTRY_NAME)
         }

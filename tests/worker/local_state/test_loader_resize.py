@@ -1,4 +1,4 @@
-"""The position in the data on other ranks or with another batch size. The ranks' feeds all run in this process."""
+"""The position in the data on other ranks or with another batch size. The ranks' loaders all run in this process."""
 
 import itertools
 import struct
@@ -17,7 +17,7 @@ from rankguard.state.format.local_state import BATCHING, for_another_size
 from rankguard.worker.frameworks.torch.adapter import Torch
 from rankguard.worker.frameworks.torch.rng import torch_generator
 from rankguard.worker.frameworks.torch.state.tensors import Tensors
-from rankguard.worker.local_state.loader_position import plain_feed
+from rankguard.worker.local_state.loader_position import make_resumable
 from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.local_state.rng import global_generators
 from rankguard.worker.monitor.base import Monitor
@@ -32,25 +32,25 @@ class Launch:
     def __init__(self, patch, make, ranks, earlier=None, per_step=1, restart=False, old_format=False):
         patch.setenv("WORLD_SIZE", str(ranks))
         self.per_step, self.log = per_step, []
-        self.feeds = [feed_of(make(ranks, rank)) for rank in range(ranks)]
-        self.length = self.feeds[0].length or 0
+        self.resumables = [resumable_of(make(ranks, rank)) for rank in range(ranks)]
+        self.length = self.resumables[0].length or 0
         monitor = Monitor(0, StatusPage())
         monitor.schedule, monitor.advise = pb.Schedule(restart_epoch=restart), self.log.append
-        for rank, feed in enumerate(self.feeds if earlier else ()):
-            resized = ranks != len(earlier.feeds)
-            earlier.feeds[0 if resized else rank].save(leaves := {})
+        for rank, resumable in enumerate(self.resumables if earlier else ()):
+            resized = ranks != len(earlier.resumables)
+            earlier.resumables[0 if resized else rank].save(local_state := {})
             if old_format:
-                del leaves[KEY + BATCHING]
-            feed.load(for_another_size(leaves) if resized else leaves)
-            LoaderResize(monitor, Cursor(epoch=1, length=earlier.length), len(earlier.feeds), resized).move(
-                feed, per_step
+                del local_state[KEY + BATCHING]
+            resumable.load(for_another_size(local_state) if resized else local_state)
+            LoaderResize(monitor, Cursor(epoch=1, length=earlier.length), len(earlier.resumables), resized).move(
+                resumable, per_step
             )
-            feed.seek(1)
+            resumable.seek(1)
 
     def steps(self, count=None):
         """For each step, each rank's batches."""
         steps = []
-        while len(steps) != count and any(step := [feed.take(1, self.per_step) for feed in self.feeds]):
+        while len(steps) != count and any(step := [resumable.take(1, self.per_step) for resumable in self.resumables]):
             assert len(set(map(len, step))) == 1
             steps.append([[torch.as_tensor(batch).reshape(-1).tolist() for batch in own] for own in step])
         return steps
@@ -61,10 +61,10 @@ def begin(monkeypatch):
     return partial(Launch, monkeypatch)
 
 
-def feed_of(loader):
+def resumable_of(loader):
     generators = global_generators({"torch": torch_generator(torch.default_generator)})
-    feed = Torch("gloo").feed(loader, KEY, generators, {})
-    return feed or plain_feed(loader, KEY, generators, Tensors(torch.device("cpu")))
+    resumable = Torch("gloo").resumable(loader, KEY, generators, {})
+    return resumable or make_resumable(loader, KEY, generators, Tensors(torch.device("cpu")))
 
 
 def sharded(samples, batch, drop_last=False, sampler=(), kind=DataLoader, sampler_kind=DistributedSampler):
@@ -253,8 +253,8 @@ def test_after_an_epochs_last_step_nothing_is_refused_or_repeated(begin, make):
     first.steps(first.length)
     second = begin(make, 3, first)
     assert second.steps() == []
-    for feed in second.feeds:
-        feed.end_epoch()
+    for resumable in second.resumables:
+        resumable.end_epoch()
     assert second.steps() == begin(make, 3).steps()
 
 
@@ -262,14 +262,14 @@ def test_after_an_epochs_last_step_nothing_is_refused_or_repeated(begin, make):
 def test_between_epochs_nothing_is_refused(begin, make):
     first = begin(make, 2)
     first.steps()
-    first.feeds[0].end_epoch()
+    first.resumables[0].end_epoch()
     assert begin(make, 3, first).steps() == begin(make, 3).steps()
 
 
 def test_a_state_that_outlasts_its_epoch_is_not_dropped(begin):
     first = begin(lambda *_: Endless(), 2)
     first.steps()
-    first.feeds[0].end_epoch()
+    first.resumables[0].end_epoch()
     with pytest.raises(UsageError, match="keeps a state from one epoch to the next"):
         begin(lambda *_: Endless(), 3, first)
 
@@ -303,17 +303,17 @@ def test_the_stored_form_of_the_cursor():
     for index, name in enumerate(["finishing", "ended", "update_communicates", "update_is_personal"]):
         flags = [index == place for place in range(4)]
         stored = {"cursor": struct.pack("<13q", 7, 2, 1, 5, 3, 6, 9, *flags, 4, 8)}
-        (expected := replace(cursor, **{name: True})).save(leaves := {})
+        (expected := replace(cursor, **{name: True})).save(local_state := {})
         (loaded := Cursor()).load(stored)
-        assert (leaves, loaded) == (stored, expected)
+        assert (local_state, loaded) == (stored, expected)
 
 
 def test_the_stored_form_of_a_position(begin):
     launch = begin(sharded(48, 2, drop_last=True, sampler={"seed": 5}), 3)
     launch.steps(4)
-    launch.feeds[0].save(leaves := {})
-    assert leaves["loader 0/position"] == b"[4, false]"
-    assert leaves["loader 0/batching"] == (
+    launch.resumables[0].save(local_state := {})
+    assert local_state["loader 0/position"] == b"[4, false]"
+    assert local_state["loader 0/batching"] == (
         b'{"batch_size": 2, "samples": 48, "order": "shuffled with seed 5", "replicas": 3, "drops_samples": false, '
         b'"drops_batch": true, "per_step": 1, "start": 0, "pads": true}'
     )

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from rankguard.state.format.local_state import apply_effect, effect_between, effect_digest
-from rankguard.state.memory import local_buffers as slots_module
+from rankguard.state.memory import local_buffers as local_buffers_module
 from rankguard.state.memory.files import new_local_buffer_files
-from rankguard.state.memory.local_buffers import LocalBuffers, Moment
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.local_state.rng import global_generators
 
 
@@ -19,55 +19,57 @@ def memory():
         os.close(fd)
 
 
-def leaves_at(commit_index, moment):
-    return {"state": f"{commit_index} {moment}".encode() * (50 + commit_index), "empty": b""}
+def local_state_at(commit_index, point):
+    return {"state": f"{commit_index} {point}".encode() * (50 + commit_index), "empty": b""}
 
 
 @pytest.mark.parametrize("share", [0.0, 0.05, 0.5, 0.99])
 def test_a_kill_in_any_write_spoils_no_commit_that_may_be_needed(memory, monkeypatch, share):
-    write_at, whole = slots_module.write_at, {}
+    write_at, whole = local_buffers_module.write_at, {}
     for commit_index in range(1, 9):
-        for moment in Moment:
+        for point in StepPoint:
             with monkeypatch.context() as patch:
                 patch.setattr(
-                    slots_module, "write_at", lambda fd, data, at: write_at(fd, data[: int(share * len(data))], at)
+                    local_buffers_module,
+                    "write_at",
+                    lambda fd, data, at: write_at(fd, data[: int(share * len(data))], at),
                 )
-                LocalBuffers(memory).write(commit_index, moment, {"state": os.urandom(900)})
+                LocalBuffers(memory).write(commit_index, point, {"state": os.urandom(900)})
             successor = LocalBuffers(memory)
             for recent in sorted(whole)[-3:]:
-                assert successor.read(recent) == (whole[recent], leaves_at(recent, whole[recent]))
-            successor.write(commit_index, moment, leaves_at(commit_index, moment))
-            whole[commit_index] = moment
+                assert successor.read(recent) == (whole[recent], local_state_at(recent, whole[recent]))
+            successor.write(commit_index, point, local_state_at(commit_index, point))
+            whole[commit_index] = point
 
 
 def test_a_step_that_is_redone_replaces_its_first_try(memory):
     local_buffers = LocalBuffers(memory)
-    for commit_index, moment in [
-        (1, Moment.TOP),
-        (2, Moment.VOTE),
-        (2, Moment.COMMIT),
-        (1, Moment.TOP),
-        (2, Moment.VOTE),
+    for commit_index, point in [
+        (1, StepPoint.STEP_START),
+        (2, StepPoint.BEFORE_UPDATE),
+        (2, StepPoint.AFTER_UPDATE),
+        (1, StepPoint.STEP_START),
+        (2, StepPoint.BEFORE_UPDATE),
     ]:
-        local_buffers.write(commit_index, moment, leaves_at(commit_index, moment))
-    assert LocalBuffers(memory).scan() == {1: Moment.TOP, 2: Moment.VOTE}
+        local_buffers.write(commit_index, point, local_state_at(commit_index, point))
+    assert LocalBuffers(memory).scan() == {1: StepPoint.STEP_START, 2: StepPoint.BEFORE_UPDATE}
 
 
-def test_milestones_outlast_the_commits(memory):
+def test_the_setup_rng_outlasts_the_commits(memory):
     local_buffers = LocalBuffers(memory)
-    local_buffers.write_milestone(3, {"a": b"b"})
-    local_buffers.write(1, Moment.TOP, {})
+    local_buffers.write_setup_rng(3, {"a": b"b"})
+    local_buffers.write(1, StepPoint.STEP_START, {})
     local_buffers.forget_commits()
-    assert (local_buffers.scan(), local_buffers.read_milestone(3), local_buffers.read_milestone(2)) == (
+    assert (local_buffers.scan(), local_buffers.read_setup_rng(3), local_buffers.read_setup_rng(2)) == (
         {},
         {"a": b"b"},
         None,
     )
 
 
-def test_an_effect_that_copies_a_ranks_own_leaf_carries_over():
-    def update(leaves):
-        return {"count": b"2", "mean": leaves["mean"], "average": leaves["mean"]}
+def test_an_effect_that_copies_a_ranks_own_entry_carries_over():
+    def update(local_state):
+        return {"count": b"2", "mean": local_state["mean"], "average": local_state["mean"]}
 
     donor, other = ({"count": b"1", "mean": mean, "average": b"old", "gradient": mean * 2} for mean in (b"a", b"b"))
     effect = effect_between(donor, update(donor))

@@ -1,1 +1,1 @@
-"""JAX behind the worker's framework interface."""
+"""The JAX adapter. Whatever it needs of JAX's private API is in `private`."""

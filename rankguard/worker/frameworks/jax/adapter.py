@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from rankguard.errors import UsageError
-from rankguard.worker.frameworks.interface import Group, Objects
+from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.frameworks.jax.group import JaxGroup
 from rankguard.worker.frameworks.jax.objects import JaxObjects
-from rankguard.worker.local_state.rng import Generator, Generators, standard_generator
+from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 
 
 class Jax:
@@ -15,16 +15,16 @@ class Jax:
     def __init__(self, backend: str | None) -> None:
         if backend is not None:
             raise UsageError("backend= is for torch; JAX takes its platform from JAX_PLATFORMS")
-        self.group: Group = JaxGroup()
+        self.group: ProcessGroups = JaxGroup()
 
     def enter(self) -> Objects:
         return JaxObjects()
 
-    def global_generators(self) -> dict[str, Generator]:
+    def global_generators(self) -> dict[str, Rng]:
         return {}
 
-    def generator(self, value: object) -> Generator | None:
+    def generator(self, value: object) -> Rng | None:
         return standard_generator(value)
 
-    def feed(self, loader: object, key: str, generators: Generators, named: Mapping[str, object]) -> None:
+    def resumable(self, loader: object, key: str, generators: RngSet, named: Mapping[str, object]) -> None:
         return None

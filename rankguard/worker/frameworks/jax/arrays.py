@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from rankguard.errors import CheckpointError
-from rankguard.state.format.reader import Spread
+from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Shard, extent
-from rankguard.state.format.tree import Gone, Raw, Unpackable, bytes_of
+from rankguard.state.format.tree import ArrayLost, Raw, Unpackable, bytes_of
 from rankguard.worker.frameworks.jax import private, shardings
 from rankguard.worker.frameworks.no_framework import NoArrays
 
 
-class Arrays:
-    """For one generation: it keeps what it has worked out about that one's devices."""
+class JaxArrays:
+    """The ArrayCodec for one generation: it keeps what it has worked out about that one's devices."""
 
     def __init__(self) -> None:
         self._describe = functools.cache(shardings.describe)
@@ -30,23 +30,28 @@ class Arrays:
         if isinstance(value, jax.core.Tracer):
             raise Unpackable("a tracer that has escaped from a transformation")
         if value.is_deleted():
-            raise Gone("one of its arrays was donated or deleted; assign the new ones inside job.update()")
+            raise ArrayLost("one of its arrays was donated or deleted; assign the new ones inside job.update()")
         data = _data_of(value)
         description = {"dtype": data.dtype.name, "shape": list(data.shape), **self.place_of(value)}
-        description |= {"key": str(jax.random.key_impl(value))} if data is not value else {}
-        description |= {"weak": True} if data.weak_type else {}
+        if data is not value:
+            description["key"] = str(jax.random.key_impl(value))
+        if data.weak_type:
+            description["weak"] = True
         share = self._share_of(data.sharding, data.shape)
         try:
-            blocks = {str(at := share.places[s.device]): (at, s.data) for s in data.addressable_shards}.values()
-            pieces = [(at, np.asarray(block)) for at, block in blocks]
+            placed = [(share.places[shard.device], shard.data) for shard in data.addressable_shards]
+            distinct = {str(at): (at, block) for at, block in placed}.values()
+            pieces = [(at, np.asarray(block)) for at, block in distinct]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise Gone(f"the work that makes one of its arrays has failed: {error}") from None
+            raise ArrayLost(f"the work that makes one of its arrays has failed: {error}") from None
         joined = pieces[0][1]
         if len(pieces) > 1:
             joined = np.empty(extent(share.spans), data.dtype)
             for at, piece in pieces:
                 joined[at] = piece
-        return description | ({"mesh": 0} if share.shard else {}), bytes_of(joined)
+        if share.shard:
+            description["mesh"] = 0
+        return description, bytes_of(joined)
 
     def shard(self, value: Any) -> Shard | None:
         data = _data_of(value)
@@ -54,15 +59,16 @@ class Arrays:
 
     def place_of(self, array: jax.Array) -> dict[str, Any]:
         data = _data_of(array)
-        platform = min(data.sharding.addressable_devices, key=str, default=None)
+        device = min(data.sharding.addressable_devices, key=str, default=None)
         return {
-            "device": platform and platform.platform,
+            "device": device and device.platform,
             "sharding": self._describe(data.sharding),
             "committed": data.committed,
         }
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> Any:
-        sharding, shape = self._sharding_of(json.dumps(description["sharding"])), tuple(description["shape"])
+        sharding = self._sharding_of(json.dumps(description["sharding"]))
+        shape = tuple(description["shape"])
         ours = self._share_of(sharding, shape)
         joined = _view(raw, description["dtype"], extent(ours.spans))
         # Copied, since on CPUs an array may keep the very memory that it is given.
@@ -78,7 +84,7 @@ class Arrays:
                 return jax.random.wrap_key_data(array, impl=description["key"])
             return private.weakened(array) if "weak" in description else array
 
-    def cut_like(self, live: object, saved: Spread) -> Any:
+    def cut_like(self, live: object, saved: SavedArray) -> Any:
         """With the sharding of the live array, or else whole."""
         place = self.place_of(live if isinstance(live, jax.Array) else jax.device_put(0))
         shape = tuple(saved.description["shape"])

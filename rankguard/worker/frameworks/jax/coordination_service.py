@@ -17,7 +17,8 @@ def serve(address: str, size: int) -> None:
     while os.read(0, 1):
         with listen_on(address) as probe:
             port = probe.getsockname()[1]
-        last, service = service, private.start_service(endpoint_of(address, port), size)
+        last = service
+        service = private.start_service(endpoint_of(address, port), size)
         os.write(0, b"%d" % port)
         if last:
             last.shutdown()

@@ -17,7 +17,7 @@ from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.worker.comm import gloo_abort
-from rankguard.worker.frameworks.interface import Rendezvous
+from rankguard.worker.frameworks.interface import GroupRendezvous
 from rankguard.worker.frameworks.jax import private, processes, settings
 
 _CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
@@ -32,20 +32,22 @@ class JaxGroup:
     def __init__(self) -> None:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
-        self._lacks = private.missing()
-        self.rejoins = settings.wants_to_rejoin() and not self._lacks
+        self._missing_api = private.missing()
+        self.rejoins = settings.wants_to_rejoin() and not self._missing_api
         self.device: Any = None
         self._client: Any = None
         self._backend: Callable[[], object] = lambda: None
         self._stopper = gloo_abort.GlooStopper(private, self._size)
-        self._has_joined = self._connecting = False
-        self._synchronized_at = self._aborted_at = 0.0
+        self._has_joined = False
+        self._connecting = False
+        self._synchronized_at = 0.0
+        self._aborted_at = 0.0
 
     @property
     def beyond_recall(self) -> bool:
         return self._connecting and 0 < self._aborted_at < time.monotonic() - _CONNECT_SECONDS
 
-    def join(self, rendezvous: Rendezvous | None) -> None:
+    def join(self, rendezvous: GroupRendezvous | None) -> None:
         self._aborted_at = 0.0
         if rendezvous is None:
             self._join_alone()
@@ -59,7 +61,10 @@ class JaxGroup:
                     "the script or a library keeps an array, mesh or device from before the fault, and with it that "
                     "generation's threads and memory; keep them out of globals and of job.once()"
                 )
-            self._initialize(rendezvous.address, rendezvous.port) if self._lacks else self._join_service(rendezvous)
+            if self._missing_api:
+                self._initialize(rendezvous.address, rendezvous.port)
+            else:
+                self._join_service(rendezvous)
         self.device = jax.local_devices()[0]
         self._backend = weakref.ref(self.device.client)
         if rendezvous:
@@ -69,7 +74,8 @@ class JaxGroup:
         if not self.rejoins:
             return
         if first:
-            self._stopper, self._aborted_at = gloo_abort.GlooStopper(private, self._size), time.monotonic()
+            self._stopper = gloo_abort.GlooStopper(private, self._size)
+            self._aborted_at = time.monotonic()
         self._disconnect()
         self._stopper.sweep(forming=not first)  # each set of devices connects at its first collective
 
@@ -117,20 +123,20 @@ class JaxGroup:
             return self.waits_for_peers(frame)
         return time.monotonic() - self._synchronized_at > _STALL_SECONDS and gloo_abort.waits_in(private)
 
-    def _prepare(self, rendezvous: Rendezvous) -> None:
+    def _prepare(self, rendezvous: GroupRendezvous) -> None:
         if jax.distributed.is_initialized():
             raise UsageError("the script calls jax.distributed.initialize() itself; remove that, rankguard does it")
-        if not self._lacks and private.backends_have_started():
+        if not self._missing_api and private.backends_have_started():
             raise UsageError(
                 "the script makes arrays, or asks JAX for its devices, before the resilient function; move that "
                 "into it, since devices belong to one generation"
             )
         self._has_joined = True
-        if self._lacks:
+        if self._missing_api:
             jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
             rendezvous.advise(
-                f"jax {jax.__version__} lacks {self._lacks}, so a fault replaces all processes, and the job goes on "
-                "from its last snapshot"
+                f"jax {jax.__version__} lacks {self._missing_api}, so a fault replaces all processes, and the job goes "
+                "on from its last snapshot"
             )
         elif not settings.has_accelerator():
             private.listen_on(rendezvous.own_address)
@@ -145,7 +151,7 @@ class JaxGroup:
                 gc.collect()
         return self._backend() is not None
 
-    def _join_service(self, rendezvous: Rendezvous) -> None:
+    def _join_service(self, rendezvous: GroupRendezvous) -> None:
         port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0
         service = pb.Endpoint(address=rendezvous.address, port=max(rendezvous.exchange([port]))[0])
         relay = rendezvous.ask_agent(pb.Coordinate(service=service))
@@ -153,8 +159,9 @@ class JaxGroup:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
         client = private.new_client(endpoint_of(relay.address, relay.port), self._rank, self._size)
         self._connecting = True
-        client.connect()  # no interrupt is raised in our own frames, so the next line always runs
-        self._client, self._connecting = client, False
+        client.connect()  # no interrupt is raised in our own frames, so the next lines always run
+        self._client = client
+        self._connecting = False
 
     def _join_alone(self) -> None:
         has_peers = self._size > 1 and "MS_SIMULATION_LEVEL" not in os.environ
@@ -173,7 +180,8 @@ class JaxGroup:
         )
 
     def _disconnect(self) -> None:
-        client, self._client = self._client, None
+        client = self._client
+        self._client = None
         if client:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 client.shutdown()

@@ -1,4 +1,4 @@
-"""The pytrees that one entry of the function protects. Arrays are immutable, so none has rank-local state."""
+"""The pytrees that one attempt protects. Arrays are immutable, so none has rank-local state."""
 
 import math
 import numbers
@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from rankguard.state.format.reader import Spread
+from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Ranks
-from rankguard.state.format.tree import Node, Packed, unpack
+from rankguard.state.format.tree import CustomNode, Packed, unpack
 from rankguard.worker.frameworks.jax import processes
-from rankguard.worker.frameworks.jax.arrays import Arrays
+from rankguard.worker.frameworks.jax.arrays import JaxArrays
 from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays
 from rankguard.worker.frameworks.no_framework import PlainObjects
 from rankguard.worker.local_state.loader_position import is_stateful
@@ -23,14 +23,14 @@ from rankguard.worker.local_state.loader_position import is_stateful
 _IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
 
 
-class JaxObjects(Arrays, PlainObjects):
+class JaxObjects(JaxArrays, PlainObjects):
     cold_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
 
     def __init__(self) -> None:
         super().__init__()
         self._trees = Trees()
 
-    def members(self, value: object) -> Node | None:
+    def members(self, value: object) -> CustomNode | None:
         return self._trees.members(value)
 
     def ranks_in(self, group: Any) -> Ranks:
@@ -49,7 +49,7 @@ class JaxObjects(Arrays, PlainObjects):
         is_immutable = all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, leaves)))
         return partial(structure.unflatten, leaves) if is_immutable else None
 
-    def is_bare(self, value: object) -> bool:
+    def is_undeclared_model(self, value: object) -> bool:
         """Weights on a rank's own devices may be equal to its peers', but no sharding says so."""
         own = (array for array in self._arrays_in(value) if array.is_fully_addressable)
         return jax.process_count() > 1 and any(array.ndim and jnp.issubdtype(array.dtype, jnp.inexact) for array in own)
@@ -60,7 +60,7 @@ class JaxObjects(Arrays, PlainObjects):
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
         def cut(live: object, saved: object) -> object:
-            return self.cut_like(live, saved) if isinstance(saved, Spread) else saved
+            return self.cut_like(live, saved) if isinstance(saved, SavedArray) else saved
 
         return self._trees.shaped_like(self._tree_of(value), whole, cut)
 

@@ -54,16 +54,19 @@ def missing() -> str | None:
 
 def start_service(endpoint: str, size: int) -> Any:
     """In a recoverable one, a client leaves without waiting for the others."""
-    patience = dict.fromkeys(("heartbeat_timeout", "cluster_register_timeout"), _FOREVER_SECONDS)
-    return _get("service")(endpoint, size, recoverable=True, **patience)
+    timeouts = dict.fromkeys(("heartbeat_timeout", "cluster_register_timeout"), _FOREVER_SECONDS)
+    return _get("service")(endpoint, size, recoverable=True, **timeouts)
 
 
 def new_client(endpoint: str, rank: int, size: int) -> Any:
     """Its `connect` waits for all ranks, and nothing interrupts that. Its `shutdown` then fails every wait on it."""
-    patience = dict.fromkeys(("heartbeat_timeout", "init_timeout"), _FOREVER_SECONDS)
-    client = _get("client")(endpoint, rank, shutdown_on_destruction=False, use_compression=True, **patience)
+    timeouts = dict.fromkeys(("heartbeat_timeout", "init_timeout"), _FOREVER_SECONDS)
+    client = _get("client")(endpoint, rank, shutdown_on_destruction=False, use_compression=True, **timeouts)
     state = _get("state")
-    state.client, state.coordinator_address, state.process_id, state.num_processes = client, endpoint, rank, size
+    state.client = client
+    state.coordinator_address = endpoint
+    state.process_id = rank
+    state.num_processes = size
     return client
 
 
@@ -95,7 +98,8 @@ def forget_backends() -> None:
     if cached := getattr(sys.modules.get(ORBAX_SIGNALS), "get_signaling_client", None):
         cached.cache_clear()  # it would go on using this generation's client
     _get("tokens").clear()  # those of failed work would raise again
-    caches, traces = _get("caches"), _get("trace")
+    caches = _get("caches")
+    traces = _get("trace")
     label = caches.pop(traces, None)
     try:
         _get("clear")()
@@ -107,10 +111,12 @@ def forget_backends() -> None:
 @functools.cache
 def let_every_rank_write_the_cache() -> None:
     """On CPUs each process has its own keys in the compilation cache, and yet only process 0 writes to it."""
-    write, state = _get("write cache"), _get("state")
+    write = _get("write cache")
+    state = _get("state")
 
     def write_as_first(*arguments: Any) -> None:
-        rank, state.process_id = state.process_id, 0
+        rank = state.process_id
+        state.process_id = 0
         try:
             write(*arguments)
         finally:

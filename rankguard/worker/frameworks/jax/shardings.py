@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ Block = tuple[tuple[int, int], ...]  # a start and a stop in each dimension
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """What this rank has of an array: its devices' blocks, joined into one."""
 
     spans: Spans
@@ -57,24 +56,20 @@ def sharding_of(description: dict[str, Any]) -> Sharding:
     return NamedSharding(mesh, spec, memory_kind=description["memory"])
 
 
-def share_of(sharding: Any, shape: tuple[int, ...]) -> Share:
+def share_of(sharding: Any, shape: tuple[int, ...]) -> RankShare:
     blocks: dict[int, dict[Any, Block]] = defaultdict(dict)
     for device, index in sharding.devices_indices_map(shape).items():
         block = tuple(cut.indices(length)[:2] for cut, length in zip(index, shape, strict=True))
         blocks[rank_of(device.process_index)][device] = block
     spans = {rank: _spans(set(own.values())) for rank, own in blocks.items()}
     own_rank = rank_of(jax.process_index())
-    ours, size = spans[own_rank], jax.process_count()
-    places = {
-        device: tuple(
-            slice(at := _offset(runs, run[0]), at + run[1] - run[0]) for run, runs in zip(b, ours, strict=True)
-        )
-        for device, b in blocks[own_rank].items()
-    }
+    ours = spans[own_rank]
+    size = jax.process_count()
+    places = {device: _place_in(ours, block) for device, block in blocks[own_rank].items()}
     replicas = ranks_of((rank for rank in spans if spans[rank] == ours), size)
     if sharding.is_fully_addressable or not replicas:
-        return Share(ours, places, None)
-    return Share(ours, places, Shard(ranks_of(spans, size), replicas, ours))
+        return RankShare(ours, places, None)
+    return RankShare(ours, places, Shard(ranks_of(spans, size), replicas, ours))
 
 
 def _spans(blocks: set[Block]) -> Spans:
@@ -84,5 +79,10 @@ def _spans(blocks: set[Block]) -> Spans:
     return spans
 
 
-def _offset(runs: Iterable[Sequence[int]], start: int) -> int:
-    return sum(run[1] - run[0] for run in runs if run[0] < start)
+def _place_in(spans: Spans, block: Block) -> tuple[slice, ...]:
+    """Where a block lies once all runs of `spans` are joined."""
+    place = []
+    for (start, stop), runs in zip(block, spans, strict=True):
+        offset = sum(run[1] - run[0] for run in runs if run[0] < start)
+        place.append(slice(offset, offset + stop - start))
+    return tuple(place)

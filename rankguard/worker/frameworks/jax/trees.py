@@ -2,18 +2,23 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import tree_util
 
 from rankguard.errors import UsageError
-from rankguard.state.format.tree import Node, Unpackable
+from rankguard.state.format.tree import CustomNode, Unpackable
 
 _MODULE = (
     "an NNX object, which steps change in place. Protect its state, from nnx.split(), and assign the new state "
     "inside job.update()"
 )
+
+
+class _Opened(NamedTuple):
+    node: CustomNode
+    structure: Any  # JAX's, of this one level
 
 
 class Trees:
@@ -22,27 +27,31 @@ class Trees:
         self._known: dict[tuple[Any, ...], list[Any]] = {}  # one level of structure, by type and members' names
 
     def learn(self, value: object) -> None:
-        if (opened := _open(value)) and opened[1] not in (alike := self._known.setdefault(_name(opened[0]), [])):
-            alike.append(opened[1])
-        for member in _members(opened[0] if opened else value).values():
+        if opened := _open(value):
+            known = self._known.setdefault(_name(opened.node), [])
+            if opened.structure not in known:
+                known.append(opened.structure)
+        for member in _members(opened.node if opened else value).values():
             self.learn(member)
 
-    def members(self, value: object) -> Node | None:
+    def members(self, value: object) -> CustomNode | None:
         if not (opened := _open(value)):
             return None
-        if _name(opened[0]) not in self._known:
-            raise Unpackable(f"a {opened[0].kind} with other members than any that job.protect() was given")
-        if opened[1] not in self._known[_name(opened[0])]:
-            self.changed.add(opened[0].kind)
-        return opened[0]
+        if _name(opened.node) not in self._known:
+            raise Unpackable(f"a {opened.node.kind} with other members than any that job.protect() was given")
+        if opened.structure not in self._known[_name(opened.node)]:
+            self.changed.add(opened.node.kind)
+        return opened.node
 
     def shaped_like(self, live: object, saved: Any, leaf: Callable[[object, Any], object] = lambda _, it: it) -> Any:
         """`saved`, with real nodes. `leaf` gets each of its leaves after what the live tree has in that place."""
         opened = _open(live)
-        models = _members(opened[0] if opened else live)
+        models = _members(opened.node if opened else live)
         members = {key: self.shaped_like(models.get(key), member, leaf) for key, member in _members(saved).items()}
-        if isinstance(saved, Node):
-            fitting = [opened[1]] if opened and _name(opened[0]) == _name(saved) else self._known.get(_name(saved))
+        if isinstance(saved, CustomNode):
+            fitting = (
+                [opened.structure] if opened and _name(opened.node) == _name(saved) else self._known.get(_name(saved))
+            )
             if not fitting:
                 raise UsageError(f"the saved state has a {saved.kind} of {list(saved)}, and no protected item has one")
             return fitting[0].unflatten(members.values())
@@ -54,18 +63,24 @@ class Trees:
 
 def holds_arrays(value: object) -> bool:
     """JAX's own, or nodes that only it knows."""
-    return isinstance(value, jax.Array | Node) or bool(_open(value)) or any(map(holds_arrays, _members(value).values()))
+    return (
+        isinstance(value, jax.Array | CustomNode)
+        or bool(_open(value))
+        or any(map(holds_arrays, _members(value).values()))
+    )
 
 
-def _open(value: object) -> tuple[Node, Any] | None:
+def _open(value: object) -> _Opened | None:
     """A node of a type that is not built in: its members, and its structure."""
     if type(value).__module__ in ("builtins", "collections") or tree_util.all_leaves([value]):
         return None
     if isinstance(value, getattr(sys.modules.get("flax.nnx"), "Pytree", ())):
         raise Unpackable(_MODULE)
     found, structure = tree_util.tree_flatten_with_path(value, is_leaf=lambda member: member is not value)
-    node = Node(type(value).__qualname__, ((_key(path[0]), member) for path, member in found))
-    return node if len(node) == len(found) else Node(node.kind, enumerate(m for _, m in found)), structure
+    node = CustomNode(type(value).__qualname__, ((_key(path[0]), member) for path, member in found))
+    if len(node) != len(found):  # two members have one name
+        node = CustomNode(node.kind, enumerate(member for _, member in found))
+    return _Opened(node, structure)
 
 
 def _key(entry: Any) -> object:
@@ -74,8 +89,10 @@ def _key(entry: Any) -> object:
 
 
 def _members(value: object) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list | tuple) else {}
+    if isinstance(value, dict):
+        return value
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else {}
 
 
-def _name(node: Node) -> tuple[Any, ...]:
+def _name(node: CustomNode) -> tuple[Any, ...]:
     return node.kind, *node

@@ -6,26 +6,26 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from rankguard.worker.frameworks.interface import Group, Objects
+from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.frameworks.torch.group import TorchGroup
-from rankguard.worker.frameworks.torch.loader import LoaderFeed
+from rankguard.worker.frameworks.torch.loader import ResumableDataLoader
 from rankguard.worker.frameworks.torch.rng import any_generator, cuda_generator, torch_generator
 from rankguard.worker.frameworks.torch.state.objects import TorchObjects
 from rankguard.worker.frameworks.torch.state.tensors import Tensors
-from rankguard.worker.local_state.loader_position import Feed
-from rankguard.worker.local_state.rng import Generator, Generators
+from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.rng import Rng, RngSet
 
 
 class Torch:
     name = "torch"
 
     def __init__(self, backend: str | None) -> None:
-        self.group: Group = TorchGroup(backend)
+        self.group: ProcessGroups = TorchGroup(backend)
 
     def enter(self) -> Objects:
         return TorchObjects(self.group.device)
 
-    def global_generators(self) -> dict[str, Generator]:
+    def global_generators(self) -> dict[str, Rng]:
         generators = {"torch": torch_generator(torch.default_generator)}
         if self.group.device.type == "cuda":
             torch.cuda.init()
@@ -33,12 +33,14 @@ class Torch:
             generators["torch.cuda"] = cuda_generator()
         return generators
 
-    def generator(self, value: object) -> Generator | None:
+    def generator(self, value: object) -> Rng | None:
         return any_generator(value)
 
-    def feed(self, loader: Any, key: str, generators: Generators, named: Mapping[str, object]) -> Feed | None:
+    def resumable(
+        self, loader: Any, key: str, generators: RngSet, named: Mapping[str, object]
+    ) -> ResumableLoader | None:
         # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
         known = ("torch.utils.data.", "torchdata.")
         if isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(known):
-            return LoaderFeed(loader, key, generators, named, Tensors(self.group.device))
+            return ResumableDataLoader(loader, key, generators, named, Tensors(self.group.device))
         return None

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from rankguard.errors import UsageError
 from rankguard.worker.comm.gloo_abort import GlooStopper
-from rankguard.worker.frameworks.interface import Rendezvous
+from rankguard.worker.frameworks.interface import GroupRendezvous
 from rankguard.worker.frameworks.torch import nccl, private
 from rankguard.worker.frameworks.torch.store import cut_store, open_store
 from rankguard.worker.system.stacks import main_frame
@@ -23,22 +23,24 @@ _TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to 
 
 
 class TorchGroup:
-    rejoins, beyond_recall = True, False
+    rejoins = True
+    beyond_recall = False
 
     def __init__(self, backend: str | None) -> None:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
         self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        self._uses_nccl = self.aborts_silently = "nccl" in self._backend
+        self._uses_nccl = "nccl" in self._backend
+        self.aborts_silently = self._uses_nccl
         self._nccl_abort: threading.Thread | None = None
         self.device = _claim_device() if self._uses_nccl else torch.device("cpu")
         self._lock = threading.Lock()  # the monitor thread must never hold the last reference to a group
         self._store: dist.Store | None = None
-        self._rendezvous: Rendezvous | None = None
+        self._rendezvous: GroupRendezvous | None = None
         self._held: list[dist.ProcessGroup] = []
         self._stopper: GlooStopper | None = None
 
-    def join(self, rendezvous: Rendezvous | None) -> None:
+    def join(self, rendezvous: GroupRendezvous | None) -> None:
         if rendezvous is not None:
             self._join_supervised(rendezvous)
         elif not dist.is_initialized():
@@ -70,7 +72,8 @@ class TorchGroup:
             private.reset_group_names()
         gc.collect()
         with self._lock:
-            last, self._held = self._held, []
+            last = self._held
+            self._held = []
         last.clear()
         self._store = None
 
@@ -110,8 +113,9 @@ class TorchGroup:
     def awaited(self, frame: FrameType, since: int) -> int:
         return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
 
-    def _join_supervised(self, rendezvous: Rendezvous) -> None:
-        first, self._rendezvous = self._rendezvous is None, rendezvous
+    def _join_supervised(self, rendezvous: GroupRendezvous) -> None:
+        first = self._rendezvous is None
+        self._rendezvous = rendezvous
         if first:
             if dist.is_initialized():
                 raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
@@ -131,7 +135,8 @@ class TorchGroup:
 
 
 def _claim_device() -> torch.device:
-    local_rank, devices = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    devices = torch.cuda.device_count()
     if local_rank >= devices:
         raise UsageError(
             f"NCCL needs a CUDA device for each rank, and this host has {devices}; "

@@ -14,20 +14,23 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from rankguard.state.format.local_state import LocalState
-from rankguard.state.format.tree import Arrays, Packed, pack, unpack
+from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.rng import any_generator, torch_generator
 from rankguard.worker.frameworks.torch.samplers import batching_of, rest_of_epoch
 from rankguard.worker.local_state.batching import Batching
-from rankguard.worker.local_state.loader_position import Bookmark, Feed, discard, is_stateful
-from rankguard.worker.local_state.rng import GLOBAL, Generators, find_generators, global_generators
+from rankguard.worker.local_state.loader_position import LoaderState, ResumableLoader, discard, is_stateful
+from rankguard.worker.local_state.rng import GLOBAL, RngSet, find_generators, global_generators
 
 _WORKER_GRACE_SECONDS = 0.05
+# Checkpoints store the entries under these endings.
+_SEED_STATE = "/seeder"
+_FIRST_SEED_STATE = "/birth"
 
 
-class LoaderFeed(Feed):
+class ResumableDataLoader(ResumableLoader):
     def __init__(
-        self, loader: DataLoader[Any], key: str, generators: Generators, named: Mapping[str, object], arrays: Arrays
+        self, loader: DataLoader[Any], key: str, generators: RngSet, named: Mapping[str, object], arrays: ArrayCodec
     ) -> None:
         self._named = named
         self._workers = loader.num_workers
@@ -36,10 +39,10 @@ class LoaderFeed(Feed):
         # With workers, a dataset's state moves in their copies of it, not in ours.
         candidates = [loader] if self._indexed or self._workers else [loader, loader.dataset]
         source = next(filter(is_stateful, candidates), None)
-        super().__init__(loader, key, generators, None if source is None else Bookmark(source, key, arrays))
+        super().__init__(loader, key, generators, None if source is None else LoaderState(source, key, arrays))
         self._running: Any = None  # torch's iterator
-        self._seeder = b""  # the generator that seeded the running workers, as it was then
-        self._birth = b""  # the same, once persistent workers have outlived their first epoch
+        self._seed_state = b""  # of the generator that seeded the running workers, as it was then
+        self._first_seed_state = b""  # the same, once persistent workers have outlived their first epoch
         self._latest: dict[int, bytes] = {}  # each worker's generators after its last batch
         self._restart_from: dict[int, bytes] = {}  # the same, at the position that new workers would start at
 
@@ -67,8 +70,9 @@ class LoaderFeed(Feed):
     def end_epoch(self) -> None:
         super().end_epoch()
         if not self._persistent:
-            self._latest, self._running = {}, None
-        self._birth = self._birth or self._seeder
+            self._latest = {}
+            self._running = None
+        self._first_seed_state = self._first_seed_state or self._seed_state
         self._restart_from = dict(self._latest)
 
     def take(self, epoch: int, count: int) -> list[Any]:
@@ -84,15 +88,17 @@ class LoaderFeed(Feed):
             self._restart_from = dict(self._latest)
         return batches
 
-    def save(self, leaves: LocalState) -> None:
-        super().save(leaves)
-        leaves[f"{self._key}/birth"], leaves[f"{self._key}/seeder"] = self._birth, self._seeder
-        leaves.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
+    def save(self, local_state: LocalState) -> None:
+        super().save(local_state)
+        local_state[self._key + _FIRST_SEED_STATE] = self._first_seed_state
+        local_state[self._key + _SEED_STATE] = self._seed_state
+        local_state.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
 
-    def load(self, leaves: LocalState) -> None:
-        super().load(leaves)
-        self._birth, self._seeder = (leaves.get(f"{self._key}/{name}", b"") for name in ("birth", "seeder"))
-        found = ((worker, leaves.get(f"{self._key}/worker {worker}")) for worker in range(self._workers))
+    def load(self, local_state: LocalState) -> None:
+        super().load(local_state)
+        self._first_seed_state = local_state.get(self._key + _FIRST_SEED_STATE, b"")
+        self._seed_state = local_state.get(self._key + _SEED_STATE, b"")
+        found = ((worker, local_state.get(f"{self._key}/worker {worker}")) for worker in range(self._workers))
         self._restart_from = {worker: states for worker, states in found if states}
         self._latest = dict(self._restart_from)
 
@@ -108,18 +114,19 @@ class LoaderFeed(Feed):
 
     def _took_batch(self) -> None:
         # Batches go to the workers in turn, so only at the end of a round can new ones take over.
-        if self._bookmark or (self._indexed and self._workers and self.position % self._workers == 0):
+        if self._loader_state or (self._indexed and self._workers and self.position % self._workers == 0):
             self._restart_from = dict(self._latest)
 
     def _open(self) -> Iterator[Any]:
         done = 0 if self.replays else self.position
         if self._indexed and self._workers:
             done -= done % self._workers
-        if self._bookmark and self._bookmark.put_back() and not self.position and is_stateful(self.loader):
+        if self._loader_state and self._loader_state.put_back() and not self.position and is_stateful(self.loader):
             self._use_up_finished_state()
         with self._altered(skip=done if self._indexed else 0):
             self._running = iter(self.loader)
-        return discard(self._unwrapped(self._running) if self._workers else self._running, self.position - done)
+        batches = self._unwrapped(self._running) if self._workers else self._running
+        return discard(batches, self.position - done)
 
     def _use_up_finished_state(self) -> None:
         """Given the state of a finished epoch, a StatefulDataLoader opens twice, and draws seeds for both."""
@@ -133,24 +140,27 @@ class LoaderFeed(Feed):
         """An iterator takes what it needs from its loader when it is made, so the script never sees this."""
         loader = self.loader
         changes: dict[str, object] = {}
-        reborn = self._persistent and self._running is None and bool(self._birth)
+        restarts_workers = self._persistent and self._running is None and bool(self._first_seed_state)
         source = private.index_source(loader)
-        sampler = resumed = getattr(loader, source)
+        sampler = getattr(loader, source)
+        resumed = sampler
         if self.batching and self.start:
-            resumed, skip = rest_of_epoch(loader, self.batching), skip + 1
-        skipping = _Skipping(sampler, resumed, skip, idle_first=reborn)
-        if skip or (reborn and self._indexed):
+            resumed = rest_of_epoch(loader, self.batching)
+            skip += 1  # its first item is all that is done
+        skipping = _Skipping(sampler, resumed, skip, idle_first=restarts_workers)
+        if skip or (restarts_workers and self._indexed):
             changes[source] = skipping
         if self._workers:
             changes["collate_fn"] = _CollateWithStates(loader.collate_fn, self._named)
             changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._named, self._restart_from)
         if self._persistent and not is_stateful(loader):
             changes[private.PERSISTENT_ITERATOR] = self._running
-        if reborn:  # the unbroken run draws the workers' seed in its first epoch only
-            changes["generator"] = seeder = torch.Generator()
-            torch_generator(seeder).set(self._birth)
+        if restarts_workers:  # the unbroken run draws the workers' seed in its first epoch only
+            generator = torch.Generator()
+            torch_generator(generator).set(self._first_seed_state)
+            changes["generator"] = generator
         elif self._persistent and self._running is None:
-            self._seeder = torch_generator(loader.generator or torch.default_generator).get()
+            self._seed_state = torch_generator(loader.generator or torch.default_generator).get()
         original = {name: vars(loader)[name] for name in changes}
         vars(loader).update(changes)
         try:
@@ -187,14 +197,15 @@ class _Skipping:
     def catch_up(self) -> None:
         """A sampler may draw its seed at the first index, which must come while the epoch's generators are set."""
         discard(self._indices, self._skip)
-        self._skip, self._current = 0, self._sampler
+        self._skip = 0
+        self._current = self._sampler
 
     def _rest(self) -> Iterator[Any]:
         self.catch_up()
         yield from self._indices
 
 
-def _worker_generators(named: Mapping[str, object]) -> Generators:
+def _worker_generators(named: Mapping[str, object]) -> RngSet:
     """In a forked worker, the objects in `named` are its own copies."""
     info = get_worker_info()
     assert info is not None
@@ -208,10 +219,11 @@ def _worker_generators(named: Mapping[str, object]) -> Generators:
 class _CollateWithStates:
     collate: Callable[[Any], Any]
     named: Mapping[str, object]
-    generators: Generators | None = None
+    generators: RngSet | None = None
 
     def __call__(self, samples: Any) -> list[Any]:
-        batch, info = self.collate(samples), get_worker_info()
+        batch = self.collate(samples)
+        info = get_worker_info()
         assert info is not None
         self.generators = self.generators or _worker_generators(self.named)
         return [batch, info.id, pack(self.generators.states()).to_bytes()]

@@ -24,7 +24,8 @@ _DEFAULTS = {
 _YES = ("1", "y", "yes", "t", "true")
 # These turn torch's own handling of errors on again. It reads them in any case.
 _REFUSED = {"TORCH_NCCL_DESYNC_DEBUG": _YES, "NCCL_DESYNC_DEBUG": _YES, "TORCH_DISTRIBUTED_DEBUG": ("detail",)}
-_OLDEST, _CRASHING = (2, 26, 2), ((2, 28, 3), (2, 28, 8))
+_OLDEST = (2, 26, 2)
+_CRASHING = ((2, 28, 3), (2, 28, 8))  # the first and the last such version
 _WAITS_FOR_THE_DEVICE = (torch.cuda.synchronize.__code__, tensors.Tensors.inspect.__code__)
 
 

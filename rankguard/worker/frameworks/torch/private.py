@@ -38,7 +38,8 @@ def wrapper_prefix(model: nn.Module) -> str:
     """What DDP and torch.compile, around a model, put before each key of its state dict."""
     if isinstance(model, DistributedDataParallel):
         return "module." + wrapper_prefix(model.module)
-    return "_orig_mod." + wrapper_prefix(inner) if (inner := model._modules.get("_orig_mod")) is not None else ""
+    inner = model._modules.get("_orig_mod")
+    return "" if inner is None else "_orig_mod." + wrapper_prefix(inner)
 
 
 def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
@@ -200,7 +201,7 @@ def backward_without_forward(ddp: DistributedDataParallel) -> Iterator[None]:
         ddp.reducer._delay_all_reduce()  # type: ignore[attr-defined]
 
 
-class _Nobody(dist.ProcessGroup):
+class _NoOpGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[torch.Tensor], options: object = None) -> Any:  # type: ignore[override]
         done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         done.set_result(tensors)
@@ -210,8 +211,8 @@ class _Nobody(dist.ProcessGroup):
 @contextlib.contextmanager
 def summing_nothing(ddp: DistributedDataParallel) -> Iterator[None]:
     """In the block, the reducer's own sums reach no other rank. Those of a communication hook still do."""
-    nobody = _Nobody(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg]
-    ddp.reducer._update_process_group(nobody)
+    no_op = _NoOpGroup(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg]
+    ddp.reducer._update_process_group(no_op)
     try:
         yield
     finally:

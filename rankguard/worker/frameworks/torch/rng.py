@@ -2,17 +2,17 @@
 
 import torch
 
-from rankguard.worker.local_state.rng import Generator, standard_generator
+from rankguard.worker.local_state.rng import Rng, standard_generator
 
 
-def torch_generator(generator: torch.Generator) -> Generator:
+def torch_generator(generator: torch.Generator) -> Rng:
     def put(data: bytes) -> None:
         generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
-    return Generator(lambda: generator.get_state().numpy().tobytes(), put)
+    return Rng(lambda: generator.get_state().numpy().tobytes(), put)
 
 
-def cuda_generator() -> Generator:
+def cuda_generator() -> Rng:
     """That of the current device. A job that never starts CUDA is not made to."""
 
     def get() -> bytes:
@@ -25,8 +25,8 @@ def cuda_generator() -> Generator:
         elif torch.cuda.is_initialized():  # nothing had been drawn then
             torch.cuda.manual_seed(torch.cuda.initial_seed())
 
-    return Generator(get, put)
+    return Rng(get, put)
 
 
-def any_generator(value: object) -> Generator | None:
+def any_generator(value: object) -> Rng | None:
     return torch_generator(value) if isinstance(value, torch.Generator) else standard_generator(value)

@@ -24,12 +24,14 @@ def batching_of(loader: DataLoader[Any], per_step: int, is_whole: bool) -> Batch
         sampler = source.sampler
         batching = Batching(source.batch_size, drops_batch=source.drop_last, per_step=per_step)
     elif source is loader.sampler and _iterates_as(source, DistributedSampler):
-        sampler, batching = source, Batching(1, per_step=per_step)
+        sampler = source
+        batching = Batching(1, per_step=per_step)
     else:
         return unknown
     if _iterates_as(sampler, DistributedSampler):
         order = SHUFFLED.format(sampler.seed) if sampler.shuffle else IN_ORDER
-        samples, replicas = len(sampler.dataset), int(sampler.num_replicas)
+        samples = len(sampler.dataset)
+        replicas = int(sampler.num_replicas)
         if abs(sampler.total_size - samples) >= replicas:  # a subclass has set an epoch's length
             return Batching(batching.batch_size)
         return replace(batching, samples=samples, order=order, replicas=replicas, drops_samples=bool(sampler.drop_last))
@@ -71,8 +73,10 @@ class _Rest:
 def _whole_order(sampler: Any) -> Iterable[int]:
     """The order does not depend on the number of replicas, so it is what a single one would get."""
     alone = copy.copy(sampler)
-    alone.num_replicas, alone.rank = 1, 0
-    alone.num_samples = alone.total_size = len(sampler.dataset)
+    alone.num_replicas = 1
+    alone.rank = 0
+    alone.num_samples = len(sampler.dataset)
+    alone.total_size = len(sampler.dataset)
     return list(alone)
 
 

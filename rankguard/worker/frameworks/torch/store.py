@@ -6,35 +6,37 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rankguard.worker.frameworks.interface import Rendezvous
+from rankguard.worker.frameworks.interface import GroupRendezvous
 from rankguard.worker.system import native
 
-_ATTEMPT = timedelta(seconds=5)
+_CONNECT_TIMEOUT = timedelta(seconds=5)
 
 
-def open_store(rendezvous: Rendezvous, timeout: timedelta) -> dist.Store:
-    address, port, listener = rendezvous.address, rendezvous.port, rendezvous.listener
+def open_store(rendezvous: GroupRendezvous, timeout: timedelta) -> dist.Store:
+    address = rendezvous.address
+    port = rendezvous.port
+    listener = rendezvous.listener
     if listener:
         listener.setblocking(False)
         # Without a bound socket it would listen on all interfaces.
         return dist.TCPStore(
             address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-    attempts = int(timeout / _ATTEMPT)
+    tries_left = int(timeout / _CONNECT_TIMEOUT)
     while True:
         # torch calls a dead host again and again until its timeout, and nothing interrupts that. So another
         # thread does the calling, and a stop leaves it behind for the few seconds that it has left.
         caller = ThreadPoolExecutor(1, "rankguard-store")
-        call = caller.submit(dist.TCPStore, address, port, timeout=_ATTEMPT)
+        call = caller.submit(dist.TCPStore, address, port, timeout=_CONNECT_TIMEOUT)
         caller.shutdown(wait=False)
-        attempts -= 1
-        if not (attempts and isinstance(call.exception(), dist.DistError)):
+        tries_left -= 1
+        if not (tries_left and isinstance(call.exception(), dist.DistError)):
             store = call.result()
             store.set_timeout(timeout)
             return store
 
 
-def cut_store(rendezvous: Rendezvous) -> None:
+def cut_store(rendezvous: GroupRendezvous) -> None:
     """Fails every wait on the store."""
 
     def cut_if_client(sock: socket.socket) -> None:

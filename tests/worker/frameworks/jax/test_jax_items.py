@@ -10,7 +10,7 @@ import pytest
 from flax import nnx, struct
 
 import rankguard
-from rankguard.state.format.tree import Gone, Packed, Unpackable, pack, unpack
+from rankguard.state.format.tree import ArrayLost, Packed, Unpackable, pack, unpack
 from rankguard.worker.frameworks.jax.objects import JaxObjects
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -56,7 +56,7 @@ def test_reading_an_array_does_not_keep_it_from_being_donated():
     pack(array, objects := JaxObjects())
     address = array.unsafe_buffer_pointer()
     assert jax.jit(lambda x: x + 1, donate_argnums=0)(array).unsafe_buffer_pointer() == address
-    with pytest.raises(Gone):
+    with pytest.raises(ArrayLost):
         pack(array, objects)
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from rankguard import UsageError
-from rankguard.state.format.rank_file import Contents, Notes, RankFile
+from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
 from rankguard.state.format.tree import pack
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.files import Location
@@ -54,7 +54,9 @@ def state():
 
 
 def pieces_of(packed, rank, ranks):
-    return RankFile.of_rank(rank, Contents(1, 1, 0, ranks, Notes(["model"])), {"model": packed}, {"own": b"1"}).pieces()
+    return RankFile.of_rank(
+        rank, RankFileHeader(1, 1, 0, ranks, ItemMetadata(["model"])), {"model": packed}, {"own": b"1"}
+    ).pieces()
 
 
 @pytest.mark.parametrize("late", [False, True])

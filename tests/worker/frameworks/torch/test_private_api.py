@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from rankguard import UsageError
 from rankguard.worker.frameworks.torch import nccl, private
-from rankguard.worker.frameworks.torch.state.ddp import Wrapper
+from rankguard.worker.frameworks.torch.state.ddp import DdpBuckets
 
 
 @pytest.fixture
@@ -68,18 +68,18 @@ class Backwards(nn.Sequential):
 def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph):
     def wrap():
         layers = Backwards(*(nn.Linear(size + 1, size) for size in range(20, 24)))
-        return Wrapper(DistributedDataParallel(layers, bucket_cap_mb=0.003, static_graph=static_graph), "wrapper")
+        return DdpBuckets(DistributedDataParallel(layers, bucket_cap_mb=0.003, static_graph=static_graph), "wrapper")
 
     def buckets(wrapper):
         return [[p.shape for p in b.parameters()] for b in wrapper.ddp.reducer._get_zeros_like_grad_buckets()]
 
-    old, new, leaves = wrap(), wrap(), {}
+    old, new, local_state = wrap(), wrap(), {}
     for _ in range(3):
         old.ddp(torch.ones(24)).sum().backward()
         old.note_layout()
     assert buckets(new) != buckets(old)
-    old.save(leaves)
-    new.load(leaves)
+    old.save(local_state)
+    new.load(local_state)
     new.resume()
     new.note_layout()
     assert buckets(new) == buckets(old)

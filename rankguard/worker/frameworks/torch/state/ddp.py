@@ -16,10 +16,12 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
 
 
-class Wrapper:
-    def __init__(self, ddp: DistributedDataParallel, leaf: str) -> None:
+class DdpBuckets:
+    """The bucket layout of one wrapper, as a LocalStateOwner."""
+
+    def __init__(self, ddp: DistributedDataParallel, key: str) -> None:
         self.ddp = ddp
-        self.leaf = leaf
+        self.key = key
         self._parameters = private.reduced_parameters(ddp)
         self._layout = b""
         self._loaded = b""
@@ -35,14 +37,14 @@ class Wrapper:
         if self._in_first_pass:
             self._hooks.append(ddp.register_forward_pre_hook(self._between_passes))
 
-    def save(self, leaves: LocalState) -> None:
-        leaves[f"{self.leaf}/buckets"] = self._layout
-        leaves[f"{self.leaf}/syncs buffers"] = bytes([self.ddp.require_forward_param_sync])
+    def save(self, local_state: LocalState) -> None:
+        local_state[f"{self.key}/buckets"] = self._layout
+        local_state[f"{self.key}/syncs buffers"] = bytes([self.ddp.require_forward_param_sync])
 
-    def load(self, leaves: LocalState) -> None:
-        if syncs := leaves.get(f"{self.leaf}/syncs buffers"):
+    def load(self, local_state: LocalState) -> None:
+        if syncs := local_state.get(f"{self.key}/syncs buffers"):
             self.ddp.require_forward_param_sync = bool(syncs[0])
-            self._loaded = leaves[f"{self.leaf}/buckets"]
+            self._loaded = local_state[f"{self.key}/buckets"]
 
     def note_layout(self) -> None:
         """Call it on all ranks, at a vote or a commit."""

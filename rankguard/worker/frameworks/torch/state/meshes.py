@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def is_spread(value: object) -> TypeGuard["DTensor"]:
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     module = sys.modules.get("torch.distributed.tensor")  # slow to load, and no script has one without it
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    return private.local_tensor(tensor) if is_spread(tensor) else tensor
+    return private.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 class Meshes:
-    """A description names its mesh by the order in which meshes were met, which each entry and replica repeats."""
+    """A description names its mesh by the order in which meshes were met, which each attempt and replica repeats."""
 
     def __init__(self) -> None:
         self._met: dict[DeviceMesh, int] = {}
@@ -37,12 +37,15 @@ class Meshes:
         """It is the same on all ranks of the mesh."""
         if tensor.device_mesh.get_coordinate() is None:
             raise Unpackable("a DTensor on a mesh that this rank is not part of")
-        return {
+        description = {
             "shape": list(tensor.shape),
             "mesh": self._met.setdefault(tensor.device_mesh, len(self._met)),
             "placements": list(map(private.describe_placement, tensor.placements)),
             "strides": list(tensor.stride()),
-        } | ({"summed": True} if any(placement.is_partial() for placement in tensor.placements) else {})
+        }
+        if any(placement.is_partial() for placement in tensor.placements):
+            description["summed"] = True
+        return description
 
     def shard(self, tensor: "DTensor") -> Shard:
         shard = self._shard(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))
@@ -56,7 +59,8 @@ class Meshes:
     def make(self, description: Any, piece: torch.Tensor) -> "DTensor":
         from torch.distributed.tensor import DTensor
 
-        shape, strides = torch.Size(description["shape"]), tuple(description["strides"])
+        shape = torch.Size(description["shape"])
+        strides = tuple(description["strides"])
         return DTensor.from_local(piece, *self._place(description), run_check=False, shape=shape, stride=strides)
 
     def _place(self, description: Any) -> tuple["DeviceMesh", tuple[Any, ...]]:
@@ -66,7 +70,8 @@ class Meshes:
 
     def _shard(self, mesh: "DeviceMesh", placements: tuple[Any, ...], shape: tuple[int, ...]) -> Shard:
         if (key := (mesh, placements, shape)) not in self._shards:
-            here, size = mesh.get_coordinate() or (), dist.get_world_size()
+            here = mesh.get_coordinate() or ()
+            size = dist.get_world_size()
             same = tuple(slice(None) if p.is_replicate() else at for p, at in zip(placements, here, strict=True))
             ranks, replicas = (ranks_of(part.flatten().tolist(), size) for part in (mesh.mesh, mesh.mesh[same]))
             self._shards[key] = Shard(ranks, replicas, _spans(mesh, placements, shape))

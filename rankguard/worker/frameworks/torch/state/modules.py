@@ -8,11 +8,12 @@ from torch import nn
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import BUFFER, FOLLOWS_DONOR, MODES, LocalState
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state.meshes import is_spread, local
+from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
 from rankguard.worker.frameworks.torch.state.tensors import Tensors, copy_into
 
 _FLAGS = FOLLOWS_DONOR + "parameters"
-_TRAINS, _HAS_GRADIENT = 1, 2
+_TRAINS = 1
+_HAS_GRADIENT = 2
 
 
 class Buffers:
@@ -24,7 +25,7 @@ class Buffers:
         self._kinds: list[tuple[str, list[nn.Module]]] = []
 
     def watch(self, key: str, root: nn.Module) -> None:
-        """A buffer's leaf has the same name in any wrapper, so that it carries over to another."""
+        """A buffer's entry has the same name in any wrapper, so that it carries over to another."""
         prefix = private.wrapper_prefix(root)
         for path, module in root.named_modules():
             self._modules.setdefault(module, f"{BUFFER}{key}/" + f"{path}.".lstrip(".").removeprefix(prefix))
@@ -32,7 +33,7 @@ class Buffers:
     def __contains__(self, module: nn.Module) -> bool:
         return module in self._modules
 
-    def leaves_by_id(self) -> dict[int, str]:
+    def entry_names_by_id(self) -> dict[int, str]:
         return {
             id(buffer): path + name
             for module, path in self._modules.items()
@@ -40,24 +41,24 @@ class Buffers:
             if buffer is not None
         }
 
-    def save(self, leaves: LocalState) -> None:
-        for leaf, modules in self._by_kind():
-            leaves[leaf] = bytes(module.training for module in modules)
+    def save(self, local_state: LocalState) -> None:
+        for entry, modules in self._by_kind():
+            local_state[entry] = bytes(module.training for module in modules)
         for module, path in self._modules.items():
             for name, buffer in private.own_buffers(module).items():
-                leaves[path + name] = self._tensors.to_leaf(buffer if buffer is None else local(buffer))
+                local_state[path + name] = self._tensors.to_entry(buffer if buffer is None else local(buffer))
 
-    def load(self, leaves: LocalState) -> None:
-        for leaf, modules in self._by_kind():
-            for module, training in zip(modules, leaves.get(leaf, b""), strict=False):
+    def load(self, local_state: LocalState) -> None:
+        for entry, modules in self._by_kind():
+            for module, training in zip(modules, local_state.get(entry, b""), strict=False):
                 module.training = bool(training)
         for module, path in self._modules.items():
             buffers = private.own_buffers(module)
             for name, buffer in buffers.items():
-                if (data := leaves.get(path + name)) is not None:
-                    saved = self._tensors.from_leaf(data)
+                if (data := local_state.get(path + name)) is not None:
+                    saved = self._tensors.from_entry(data)
                     if buffer is None or saved is None or not copy_into(local(buffer), saved):
-                        if is_spread(buffer):
+                        if is_dtensor(buffer):
                             raise UsageError(f"cannot load {path}{name}: a sharded buffer fits only its own layout")
                         buffers[name] = saved
 
@@ -82,29 +83,37 @@ class Gradients:
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         self._parameters.update((id(parameter), parameter) for parameter in parameters)
 
-    def save(self, leaves: LocalState) -> None:
+    def save(self, local_state: LocalState) -> None:
         parameters = self._parameters.values()
-        leaves[_FLAGS] = bytes(_TRAINS * p.requires_grad + _HAS_GRADIENT * (p.grad is not None) for p in parameters)
+        local_state[_FLAGS] = bytes(map(_flags_of, parameters))
         for index, parameter in enumerate(parameters if self._carried else ()):
             if index in self._carried:
-                leaves[f"gradient {index}"] = self._tensors.to_leaf(parameter.grad)
+                local_state[f"gradient {index}"] = self._tensors.to_entry(parameter.grad)
 
-    def load(self, leaves: LocalState) -> None:
-        self._carried = {index for index in range(len(self._parameters)) if f"gradient {index}" in leaves}
-        for index, (parameter, flags) in enumerate(zip(self._parameters.values(), leaves[_FLAGS], strict=False)):
+    def load(self, local_state: LocalState) -> None:
+        self._carried = {index for index in range(len(self._parameters)) if f"gradient {index}" in local_state}
+        for index, (parameter, flags) in enumerate(zip(self._parameters.values(), local_state[_FLAGS], strict=False)):
             parameter.requires_grad_(bool(flags & _TRAINS))
             if not flags & _HAS_GRADIENT:
                 parameter.grad = None
-            elif (saved := self._tensors.from_leaf(leaves.get(f"gradient {index}", b""))) is not None:
+            elif (saved := self._tensors.from_entry(local_state.get(f"gradient {index}", b""))) is not None:
                 parameter.grad = saved
             else:  # an optimizer decays a parameter whose gradient is zero, and leaves one whose is None
                 parameter.grad = torch.zeros_like(parameter)
 
-    def note_step(self, spent: Container[int] | None) -> None:
-        """`spent` has the ids of the parameters that an optimizer has just stepped; None stands for all."""
-        parameters = enumerate(() if spent is None else self._parameters.values())
-        self._carried = {index for index, p in parameters if p.grad is not None and id(p) not in (spent or ())}
+    def note_step(self, stepped: Container[int] | None) -> None:
+        """`stepped` has the ids of the parameters that an optimizer has just stepped; None stands for all."""
+        if stepped is None:
+            self._carried = set()
+        else:
+            parameters = enumerate(self._parameters.values())
+            self._carried = {index for index, p in parameters if p.grad is not None and id(p) not in stepped}
 
     def drop(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
+
+
+def _flags_of(parameter: torch.Tensor) -> int:
+    trains = _TRAINS if parameter.requires_grad else 0
+    return trains if parameter.grad is None else trains | _HAS_GRADIENT

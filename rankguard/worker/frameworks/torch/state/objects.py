@@ -1,4 +1,4 @@
-"""torch's objects in one entry of the function."""
+"""The state of torch's objects in one attempt: what replicas share, and what is rank-local."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -19,8 +19,8 @@ from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed, unpack
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state.ddp import Wrapper
-from rankguard.worker.frameworks.torch.state.meshes import is_spread
+from rankguard.worker.frameworks.torch.state.ddp import DdpBuckets
+from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 from rankguard.worker.frameworks.torch.state.modules import Buffers, Gradients
 from rankguard.worker.frameworks.torch.state.optimizers import read_optimizer, write_optimizer
 from rankguard.worker.frameworks.torch.state.replica_groups import (
@@ -43,10 +43,10 @@ class TorchObjects(Tensors):
         self._buffers = Buffers(self)
         self._gradients = Gradients(self)
         self._adopted: list[object] = []
-        self._holders = ReplicaGroups()
+        self._replica_groups = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._new_wrappers: list[DistributedDataParallel] = []
-        self._wrappers: list[Wrapper] = []
+        self._wrappers: list[DdpBuckets] = []
         self._optimizer_steps: Counter[int] = Counter()
         self._stepped: set[int] = set()  # ids of parameters, since the last step's end
         self._oversights: list[str] = []
@@ -72,18 +72,18 @@ class TorchObjects(Tensors):
         refuse_unknown_sharding(value)
         self._adopted.append(value)
         if declared is not None:
-            self._holders.declare(value, declared)
+            self._replica_groups.declare(value, declared)
         if isinstance(value, nn.Module):
             self._watch(key, value)
-            self._shards[value] = {name: p for name, p in value.state_dict(keep_vars=True).items() if is_spread(p)}
+            self._shards[value] = {name: p for name, p in value.state_dict(keep_vars=True).items() if is_dtensor(p)}
         elif isinstance(value, Optimizer):
             self._gradients.watch(parameters_of(value))
 
     def holders(self, value: object) -> Ranks | None:
         wrappers = chain(filter(private.has_reducer, self._new_wrappers), (wrapper.ddp for wrapper in self._wrappers))
-        return self._holders.of(value, wrappers) if isinstance(value, nn.Module | Optimizer) else None
+        return self._replica_groups.of(value, wrappers) if isinstance(value, nn.Module | Optimizer) else None
 
-    def is_bare(self, value: object) -> bool:
+    def is_undeclared_model(self, value: object) -> bool:
         return isinstance(value, nn.Module) and self.holders(value) is None and bool(parameters_of(value))
 
     def is_partitioned(self, value: Any) -> bool:
@@ -93,21 +93,27 @@ class TorchObjects(Tensors):
         return any(map(is_zero, self._adopted))
 
     def layout(self, value: Any) -> str:
+        """Checkpoints store the result, so it must stay the same for the same layout."""
+        if isinstance(value, nn.Module):
+            wrapper = private.wrapper_prefix(value)
+        elif is_zero(value):
+            wrapper = "ZeRO" if self.is_partitioned(value) else FIXED_LAYOUT + "ZeRO"
+        else:
+            wrapper = ""
         arrays = parameters_of(value) or private.tree_leaves(value)
-        spread = [(tuple(array.device_mesh.shape), array.placements) for array in arrays if is_spread(array)]
-        wrapper = private.wrapper_prefix(value) if isinstance(value, nn.Module) else "ZeRO" * is_zero(value)
-        wrapper = FIXED_LAYOUT * (is_zero(value) and not self.is_partitioned(value)) + wrapper
-        return wrapper + xxhash.xxh3_64_hexdigest(repr(spread).encode()) * bool(spread)
+        shardings = [(tuple(array.device_mesh.shape), array.placements) for array in arrays if is_dtensor(array)]
+        return wrapper + xxhash.xxh3_64_hexdigest(repr(shardings).encode()) if shardings else wrapper
 
     def read(self, value: Any) -> Any:
         if isinstance(value, Optimizer):
             return read_optimizer(value)
         if not isinstance(value, nn.Module):
             return value.state_dict()
-        buffers, shards = {id(buffer) for buffer in value.buffers()}, self._shards.get(value, {})
+        buffers = {id(buffer) for buffer in value.buffers()}
+        shards = self._shards.get(value, {})
         # A stop may catch fully_shard while it swaps the gathered parameters in.
         state = {key: item for key, item in value.state_dict(keep_vars=True).items() if id(item) not in buffers}
-        return {key: item if is_spread(item) else shards.get(key, item) for key, item in state.items()}
+        return {key: item if is_dtensor(item) else shards.get(key, item) for key, item in state.items()}
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
         if isinstance(value, nn.Module):
@@ -119,18 +125,18 @@ class TorchObjects(Tensors):
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
         if not isinstance(value, nn.Module):
             return None
-        leaves, prefix = self._buffers.leaves_by_id(), private.wrapper_prefix(value)
+        entries = self._buffers.entry_names_by_id()
+        prefix = private.wrapper_prefix(value)
         state = value.state_dict(keep_vars=True)
-        return {key: (key.removeprefix(prefix), leaves.get(id(item))) for key, item in state.items()}
+        return {key: (key.removeprefix(prefix), entries.get(id(item))) for key, item in state.items()}
 
     def write(self, value: Any, state: Packed) -> None:
         if isinstance(value, nn.Module):
-            whole = value.state_dict()  # has the buffers, and the version commit indices that loading consults
+            whole = value.state_dict()  # has the buffers, and the version numbers that loading consults
             extra_state = any(key.endswith("_extra_state") for key in whole)  # which the module would keep
             whole.update(unpack(state, self, share=not extra_state))
             value.load_state_dict(whole)
-            return
-        if isinstance(value, Optimizer):
+        elif isinstance(value, Optimizer):
             write_optimizer(value, unpack(state, self))
         else:
             value.load_state_dict(unpack(state, self))
@@ -142,14 +148,14 @@ class TorchObjects(Tensors):
 
     # Rank-local state
 
-    def save(self, leaves: LocalState) -> None:
-        for part in self._parts():
-            part.save(leaves)
+    def save(self, local_state: LocalState) -> None:
+        for owner in self._owners():
+            owner.save(local_state)
 
-    def load(self, leaves: LocalState) -> None:
+    def load(self, local_state: LocalState) -> None:
         self._find_wrappers()
-        for part in self._parts():
-            part.load(leaves)
+        for owner in self._owners():
+            owner.load(local_state)
 
     def before_save(self) -> None:
         self._find_wrappers()
@@ -157,9 +163,9 @@ class TorchObjects(Tensors):
             wrapper.note_layout()
             if (module := wrapper.ddp.module) not in self._buffers:
                 # It may be part of an item that has a state_dict of its own, and its buffers are still ours.
-                self._watch(f"{wrapper.leaf} module", module)
+                self._watch(f"{wrapper.key} module", module)
                 if not (self._is_protected(module) or self._is_protected(wrapper.ddp)):
-                    self._overlook(f"a model ({type(module).__name__})")
+                    self._note_unprotected(f"a model ({type(module).__name__})")
 
     def note_step(self, updated: bool) -> None:
         has_optimizer = any(isinstance(value, Optimizer) for value in self._adopted)
@@ -193,7 +199,7 @@ class TorchObjects(Tensors):
                 private.forget_unscaling(value)
         torch.set_grad_enabled(self._grad_enabled)
 
-    def _parts(self) -> list[LocalStateOwner]:
+    def _owners(self) -> list[LocalStateOwner]:
         return [self._buffers, self._gradients, *self._wrappers]
 
     def _watch(self, key: str, module: nn.Module) -> None:
@@ -208,19 +214,19 @@ class TorchObjects(Tensors):
         while self._new_wrappers:
             ddp = self._new_wrappers.pop(0)
             if private.has_reducer(ddp):
-                self._wrappers.append(Wrapper(ddp, f"wrapper {len(self._wrappers)}"))
+                self._wrappers.append(DdpBuckets(ddp, f"wrapper {len(self._wrappers)}"))
 
     def _optimizer_stepped(self, optimizer: Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
             self._stepped.update(map(id, group["params"]))
         self._optimizer_steps[id(optimizer)] += 1
         if self._optimizer_steps[id(optimizer)] == 1 and optimizer.state and not self._is_protected(optimizer):
-            self._overlook(f"an optimizer ({type(optimizer).__name__})")
+            self._note_unprotected(f"an optimizer ({type(optimizer).__name__})")
 
     def _is_protected(self, thing: object) -> bool:
         """Itself, or as an attribute of an item. A schedule refers to its optimizer, but does not save it."""
         holders = (v for v in self._adopted if not isinstance(v, torch.optim.lr_scheduler.LRScheduler))
         return any(thing is member for value in holders for member in (value, *getattr(value, "__dict__", {}).values()))
 
-    def _overlook(self, what: str) -> None:
+    def _note_unprotected(self, what: str) -> None:
         self._oversights.append(f"{what} was not passed to job.protect(), so a fault would reset it")

@@ -15,11 +15,11 @@ from torch.optim.swa_utils import AveragedModel
 
 from rankguard.state.format.shards import EVERYONE, Ranks, common, ranks_of
 from rankguard.state.format.tree import Unpackable
-from rankguard.worker.frameworks.torch.state.meshes import is_spread
+from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 
 # Looked up only if the script has imported them.
 _REFUSED = {
-    ("torch.distributed.optim", "PostLocalSGDOptimizer"): "whose ranks part between its averages",
+    ("torch.distributed.optim", "PostLocalSGDOptimizer"): "whose ranks diverge between its averages",
     ("torch.distributed.fsdp", "FullyShardedDataParallel"): "whose flat parameters hide their layout; use fully_shard",
 }
 
@@ -42,7 +42,8 @@ def refuse_unknown_sharding(value: object) -> None:
 
 
 def ranks_in(group: Any) -> Ranks:
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     if isinstance(group, DeviceMesh):
         group = group.mesh.flatten().tolist()
     elif isinstance(group, dist.ProcessGroup):
@@ -77,6 +78,8 @@ class ReplicaGroups:
             )
             known.update(dict.fromkeys(map(id, kept_equal), ranks_in(wrapper.process_group)))
         known |= self._declared
-        meshes = {p.device_mesh for p in parameters_of(value) if is_spread(p) and id(p) not in self._declared}
+        meshes = {p.device_mesh for p in parameters_of(value) if is_dtensor(p) and id(p) not in self._declared}
         groups = [known[id(p)] for p in parameters_of(value) if id(p) in known] + list(map(ranks_in, meshes))
-        return common(groups) if groups else EVERYONE if isinstance(value, AveragedModel) else None
+        if groups:
+            return common(groups)
+        return EVERYONE if isinstance(value, AveragedModel) else None

@@ -10,12 +10,14 @@ import torch
 from rankguard.state.format.device_buffer import DeviceBuffer, Raw
 
 DEVICE_TYPES = ("cuda",)
+_SLABS = 2
 SLAB_BYTES = 16 << 20  # torch rounds pinned blocks up to a power of two, and keeps them
 
 
 class OnDevice(DeviceBuffer):
     def __init__(self, flat: torch.Tensor) -> None:
-        self.flat, self.reader = flat, _reader_for(flat.device)
+        self.flat = flat
+        self.reader = _reader_for(flat.device)
 
     def __len__(self) -> int:
         return self.flat.numel()
@@ -27,23 +29,25 @@ class OnDevice(DeviceBuffer):
         return self.flat.cpu().numpy()
 
 
-class _Reader:
+class _SlabReader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._api: Any = torch.get_device_module(device)
         self._stream: Any = None
 
     def __call__(self, pieces: Iterable[OnDevice]) -> Iterator[Raw]:
-        api, device = self._api, self._device
-        self._stream = stream = self._stream or api.Stream(device)
+        api = self._api
+        device = self._device
+        self._stream = self._stream or api.Stream(device)
+        stream = self._stream
         stream.wait_stream(api.current_stream(device))
         # If the reading is broken off, torch's allocator holds a slab back until the copies into it have ended.
-        slabs = [
-            torch.empty(SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=device.type != "cpu") for _ in "ab"
-        ]
+        pinned = device.type != "cpu"
+        slabs = [torch.empty(SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(_SLABS)]
         under_way: list[tuple[Any, torch.Tensor]] = []
         for slab, load in zip(cycle(slabs), _slab_loads(pieces)):
-            filled, arrival = 0, api.Event()
+            filled = 0
+            arrival = api.Event()
             with api.stream(stream):
                 for part in load:
                     slab[filled : filled + len(part)].copy_(part, non_blocking=True)
@@ -55,7 +59,7 @@ class _Reader:
         yield from (_arrived(*last) for last in under_way)
 
 
-_reader_for = functools.cache(_Reader)
+_reader_for = functools.cache(_SlabReader)
 
 
 def _slab_loads(pieces: Iterable[OnDevice]) -> Iterator[list[torch.Tensor]]:
@@ -65,7 +69,9 @@ def _slab_loads(pieces: Iterable[OnDevice]) -> Iterator[list[torch.Tensor]]:
         rest = piece.flat
         while len(rest) >= room:
             yield [*load, rest[:room]]
-            load, rest, room = [], rest[room:], SLAB_BYTES
+            load = []
+            rest = rest[room:]
+            room = SLAB_BYTES
         if len(rest):
             load.append(rest)
             room -= len(rest)

@@ -12,13 +12,15 @@ from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import Raw, Unpackable
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state import staging
-from rankguard.worker.frameworks.torch.state.meshes import Meshes, is_spread, local
+from rankguard.worker.frameworks.torch.state.meshes import Meshes, is_dtensor, local
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0, np.uint8)
 
 
 class Tensors:
+    """The ArrayCodec for torch."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.meshes = Meshes()
@@ -32,7 +34,7 @@ class Tensors:
             return {"size": list(value)}, _NOTHING
         if not isinstance(value, torch.Tensor):
             return None
-        if is_spread(value) and (piece := self.to_raw(local(value).contiguous())):
+        if is_dtensor(value) and (piece := self.to_raw(local(value).contiguous())):
             return piece[0] | self.meshes.describe(value), piece[1]
         if type(value) not in _PLAIN:
             raise Unpackable(f"a {type(value).__name__}, which is neither a plain tensor nor a DTensor")
@@ -49,14 +51,15 @@ class Tensors:
             description |= {"parts": [list(part.shape) for part in parts], "coalesced": tensor.is_coalesced()}
             return description, np.concatenate([_bytes_of(part) for part in parts])
         if not tensor.is_contiguous():  # channels-last kernels sum in another order, so the layout counts
-            description["order"] = order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            description["order"] = order
             tensor = tensor.permute(order)
         if description["device"] in staging.DEVICE_TYPES and tensor.is_contiguous():
             return description, staging.OnDevice(_flat(tensor)) if tensor.numel() else _NOTHING
         return description, _bytes_of(tensor)
 
     def shard(self, value: object) -> Shard | None:
-        return self.meshes.shard(value) if is_spread(value) else None
+        return self.meshes.shard(value) if is_dtensor(value) else None
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> Any:
         if "mesh" in description:
@@ -66,44 +69,42 @@ class Tensors:
             return torch.Size(description["size"])
         if "shape" not in description:
             return self._place(description["device"]) if "device" in description else _DTYPES[description["dtype"]]
-        dtype, shape = _DTYPES[description["dtype"]], description["shape"]
+        dtype = _DTYPES[description["dtype"]]
+        shape = description["shape"]
         if "parts" in description:
             of_indices, of_values = description["parts"]
             split = math.prod(of_indices) * torch.int64.itemsize
-            indices, values = (
-                _view(raw[:split], torch.int64, of_indices),
-                _view(raw[split:], dtype, of_values),
-            )
+            indices = _view(raw[:split], torch.int64, of_indices)
+            values = _view(raw[split:], dtype, of_values)
             coalesced = description["coalesced"]
             tensor = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
         else:
             order = description.get("order", range(len(shape)))
-            tensor = _view(raw, dtype, [shape[dim] for dim in order]).permute(
-                [order.index(d) for d in range(len(shape))]
-            )
+            stored = _view(raw, dtype, [shape[dim] for dim in order])
+            tensor = stored.permute([order.index(dim) for dim in range(len(shape))])
         return tensor if share else tensor.to(self._place(description["device"]), copy=True)
 
-    def to_leaf(self, tensor: torch.Tensor | None) -> bytes:
+    def to_entry(self, tensor: torch.Tensor | None) -> bytes:
         if converted := self.to_raw(tensor):
             return b"\n".join([json.dumps(converted[0]).encode(), fetched(converted[1]).data])
         return b""
 
-    def from_leaf(self, leaf: bytes, share: bool = False) -> torch.Tensor | None:
-        description, _, data = leaf.partition(b"\n")
-        return self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), share) if leaf else None
+    def from_entry(self, entry: bytes, share: bool = False) -> torch.Tensor | None:
+        if not entry:
+            return None
+        description, _, data = entry.partition(b"\n")
+        tensor: torch.Tensor = self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), share)
+        return tensor
 
     def members(self, value: object) -> None:
         return None
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         # A nested tensor may view something else, as a model's state_dict does. One that trains is an optimizer's.
-        if (
-            isinstance(target, torch.Tensor)
-            and isinstance(source, torch.Tensor)
-            and (target.requires_grad or not nested)
-        ):
-            return target if copy_into(target, source) else None
-        return None
+        if not (isinstance(target, torch.Tensor) and isinstance(source, torch.Tensor)):
+            return None
+        may_write = target.requires_grad or not nested
+        return target if may_write and copy_into(target, source) else None
 
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         if not isinstance(value, torch.Tensor):
@@ -124,21 +125,20 @@ def host_tensors() -> Tensors:
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> bool:
     """False if it cannot."""
-    if is_spread(target) or is_spread(source):
-        alike = is_spread(target) and is_spread(source) and target.placements == source.placements
+    if is_dtensor(target) or is_dtensor(source):
+        alike = is_dtensor(target) and is_dtensor(source) and target.placements == source.placements
         return alike and copy_into(local(target), local(source))
-    if (target.shape, target.dtype, target.layout, target.device) != (
-        source.shape,
-        source.dtype,
-        source.layout,
-        source.device,
-    ):
+    if _form_of(target) != _form_of(source):
         return False
     if target.is_inference() or (not target.is_sparse and 0 in target.stride() and target.numel() > 1):
         return False  # made under inference_mode or by expand(), so it cannot be written
     with torch.no_grad():
         target.copy_(source)
     return True
+
+
+def _form_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.layout, tensor.device
 
 
 def _bytes_of(tensor: torch.Tensor) -> Raw:
