@@ -117,7 +117,7 @@ def account_of(rest: Batching) -> str:
     """For the log."""
     text = f"after {rest.start} of its {rest.samples} samples"
     if rest.end < rest.samples:
-        return f"{text}; drop_last local_state out the last {rest.samples - rest.end}"
+        return f"{text}; drop_last leaves out the last {rest.samples - rest.end}"
     if rest.end > rest.samples:
         return f"{text}; its last batch is padded with {count(rest.end - rest.samples, 'sample')} from its first"
     if (rest.end - rest.start) % rest.replicas:
