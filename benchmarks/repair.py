@@ -119,7 +119,7 @@ def time_deliveries(rounds, count):
         name: SnapshotClient(snapshot_server, secrets[name])
         for name, snapshot_server in zip(secrets, snapshot_servers, strict=True)
     }
-    delivery = pb.Delivery(agent="ward", snapshot=pb.HeldSnapshot()).SerializeToString()
+    delivery = pb.BuddyDelivery(agent="ward", snapshot=pb.HeldSnapshot()).SerializeToString()
     state, seconds = memoryview(b"\1" * (count * TENSOR_BYTES)), {name: [] for name in snapshot_clients}
     for _ in range(rounds + 1):
         for name, snapshot_client in snapshot_clients.items():

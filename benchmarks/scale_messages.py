@@ -44,13 +44,13 @@ def answers(order, ranks, commit_index):
             for rank in set(ranks) - {VICTIM}:
                 yield report(rank, halted=pb.Halted(passed=commit_index))
                 yield from (
-                    report(rank, reached=pb.StageDone(stage=pb.STOP)),
+                    report(rank, stage_done=pb.StageDone(stage=pb.STOP)),
                     report(rank, ready=ready(commit_index, True)),
                 )
         case "form":
             for rank in ranks:
                 yield from (
-                    report(rank, reached=pb.StageDone(stage=s)) for s in (pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME)
+                    report(rank, stage_done=pb.StageDone(stage=s)) for s in (pb.REBUILD_GROUP, pb.REPAIR, pb.RESUME)
                 )
         case "list_saved":
             yield pb.AgentMessage(saved_list=pb.SavedList(serial=order.list_saved.serial))

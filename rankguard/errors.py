@@ -17,21 +17,21 @@ class Spike(ResultError):
     """A value passed to `job.update()` is far above its recent ones."""
 
 
-class Unattributed(ResultError):
+class BadResultOnAllRanks(ResultError):
     """All ranks have the same bad value, so it does not show which of them made it."""
 
 
 class Corruption(ResultError):
-    """Replicas differ. If they are `anonymous`, no majority says which is wrong."""
+    """Replicas differ. With `culprit_unknown`, no majority says which is wrong."""
 
-    def __init__(self, message: str, anonymous: bool) -> None:
+    def __init__(self, message: str, culprit_unknown: bool) -> None:
         super().__init__(message)
-        self.anonymous = anonymous
+        self.culprit_unknown = culprit_unknown
 
 
 class PeerFailed(Exception):
     """The function of a `job.broadcast()` has raised on rank 0. The other ranks get this, and are not blamed."""
 
 
-class PeerError(Exception):
+class PeerConnectionError(Exception):
     """rankguard's own connection to another rank broke."""

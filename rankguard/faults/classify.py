@@ -5,9 +5,9 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rankguard.errors import Corruption, Unattributed, UsageError
+from rankguard.errors import BadResultOnAllRanks, Corruption, UsageError
+from rankguard.faults.error_patterns import ROWS, UNKNOWN, Row
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.table import ROWS, UNKNOWN, Row
 from rankguard.proto import control_pb2 as pb
 
 PACKAGE_PATH = str(Path(__file__).parent.parent) + "/"
@@ -16,7 +16,7 @@ _TEXT_CHARACTERS = 20_000
 _NEVER_RETRIED = ("SyntaxError", "IndentationError", "TabError", "ModuleNotFoundError")
 
 
-def prepare() -> None:
+def compile_patterns() -> None:
     """Spares the first fault the compiling of the table's patterns."""
     match([""])
 
@@ -40,18 +40,18 @@ def from_exception(error: BaseException) -> pb.Fault:
         return fault_from(Row(FaultKind.EXIT, (), sticky=True), f"exited with code {code}", _user_stack(error))
     if isinstance(error, Corruption):
         return pb.Fault(
-            kind=FaultKind.RESULT, message=clip(str(error), 2000), bad_state=True, anonymous=error.anonymous
+            kind=FaultKind.RESULT, message=clip(str(error), 2000), bad_state=True, culprit_unknown=error.culprit_unknown
         )
-    if isinstance(error, Unattributed):
-        return pb.Fault(kind=FaultKind.RESULT, message=str(error), details=_user_stack(error), anonymous=True)
+    if isinstance(error, BadResultOnAllRanks):
+        return pb.Fault(kind=FaultKind.RESULT, message=str(error), details=_user_stack(error), culprit_unknown=True)
     row, texts = _row_of(error)
     telling = next((text for text in texts if row.fragments and row.pattern.search(text)), texts[-1])
     return fault_from(row, telling, _user_traceback(error), type(error).__name__)
 
 
-def harms_process(error: BaseException) -> bool:
+def damages_process(error: BaseException) -> bool:
     """Whether its fault is sticky or the device's. Much cheaper than making the fault, with its traceback."""
-    if isinstance(error, UsageError | SystemExit | Corruption | Unattributed):
+    if isinstance(error, UsageError | SystemExit | Corruption | BadResultOnAllRanks):
         return isinstance(error, SystemExit)
     row, _ = _row_of(error)
     return row.sticky or row.kind == FaultKind.DEVICE
@@ -79,7 +79,7 @@ def fault_from(row: Row, text: str, details: str = "", error_type: str = "") -> 
         final=row.final or error_type in _NEVER_RETRIED,
         mistake_at_start=row.mistake_at_start,
         secondary=row.secondary,
-        waited=row.waited,
+        timed_out=row.timed_out,
         error_type=clip(error_type, 100),
     )
 

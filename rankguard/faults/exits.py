@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
 from rankguard.faults.classify import PACKAGE_PATH, fault_from, match, signal_name, without_loader_frames
+from rankguard.faults.error_patterns import UNKNOWN, Row
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.table import UNKNOWN, Row
 from rankguard.proto import control_pb2 as pb
 
 _EXIT = Row(FaultKind.EXIT, ())
@@ -49,7 +49,7 @@ def from_record(message: str, stack: str) -> pb.Fault:
     return _raised(message, stack, f"{message}\n{_exception_lines(stack.splitlines())}")
 
 
-def from_last_words(stderr: Sequence[str], stdout: Sequence[str]) -> pb.Fault | None:
+def from_last_output(stderr: Sequence[str], stdout: Sequence[str]) -> pb.Fault | None:
     """What a living process is dying of. It may also print a traceback and go on, so only an uncaught one counts."""
     return _from_pytest(stdout) or _from_traceback([line for line in stderr if _RANK_PREFIX.match(line)])
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-VARIABLE = "RANKGUARD_DRILL"
+DRILL_VARIABLE = "RANKGUARD_DRILL"
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedFault:
     """It strikes only after the one before it has, so that each has its own line in the log."""
 
     kind: str
@@ -20,7 +20,7 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Strike:
+class InjectedFault:
     time: float
     step: int
     generation: int  # the last that was at work
@@ -28,7 +28,7 @@ class Strike:
 
 
 @dataclass(frozen=True)
-class Reading:
+class StateDigests:
     """A rank's state after a commit."""
 
     commit_index: int
@@ -43,27 +43,27 @@ class DrillFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def write_plan(self, plan: list[Planned]) -> None:
+    def write_plan(self, plan: list[PlannedFault]) -> None:
         self.path.mkdir(parents=True)
         (self.path / "plan.json").write_text(json.dumps(list(map(asdict, plan))))
 
-    def plan(self) -> list[Planned]:
-        return [Planned(**fault) for fault in json.loads((self.path / "plan.json").read_text())]
+    def plan(self) -> list[PlannedFault]:
+        return [PlannedFault(**fault) for fault in json.loads((self.path / "plan.json").read_text())]
 
-    def note_strike(self, index: int, strike: Strike) -> None:
+    def record_injection(self, index: int, strike: InjectedFault) -> None:
         (draft := self.path / f"striking_{index}").write_text(json.dumps(asdict(strike)))
         draft.rename(self.path / f"struck_{index}.json")
 
-    def strike(self, index: int) -> Strike | None:
+    def injection(self, index: int) -> InjectedFault | None:
         path = self.path / f"struck_{index}.json"
-        return Strike(**json.loads(path.read_text())) if path.exists() else None
+        return InjectedFault(**json.loads(path.read_text())) if path.exists() else None
 
-    def note_reading(self, rank: int, reading: Reading) -> None:
+    def record_state(self, rank: int, reading: StateDigests) -> None:
         with (self.path / f"digests_{rank}.jsonl").open("a") as file:
             file.write(f"\n{json.dumps(vars(reading))};")  # a kill may leave a line without its end
 
-    def readings(self, rank: int) -> Iterator[Reading]:
+    def states(self, rank: int) -> Iterator[StateDigests]:
         if (path := self.path / f"digests_{rank}.jsonl").exists():
             with path.open() as file:
                 whole = (line.rstrip() for line in file if line.rstrip().endswith("};"))
-                yield from (Reading(**json.loads(line[:-1])) for line in whole)
+                yield from (StateDigests(**json.loads(line[:-1])) for line in whole)

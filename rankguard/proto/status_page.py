@@ -32,14 +32,14 @@ class StatusPage(ctypes.Structure):
         ("waiting_in", ctypes.c_int64),
         ("heartbeat", ctypes.c_int64),
         ("phase_changes", ctypes.c_int64),
-        ("allowance", ctypes.c_int64),
+        ("declared_timeout", ctypes.c_int64),
         ("warm_steps", ctypes.c_int64),
         ("before_update", ctypes.c_int64),
         ("samples", ctypes.c_int64),
         ("working_samples", ctypes.c_int64),
         ("claimed", ctypes.c_int64),  # a process of this rank has called a resilient function
-        ("warned", ctypes.c_int64),  # the launcher has had a signal to save and stop
-        ("dismissed", ctypes.c_int64),  # the agent is ending this process
+        ("stop_requested", ctypes.c_int64),  # the launcher has had a signal to save and stop
+        ("terminating", ctypes.c_int64),  # the agent is ending this process
         # Counts for each between-step action. The agent writes one, and the worker the other, so neither loses a change.
         ("asked", ctypes.c_int64 * len(_ACTIONS)),
         ("taken", ctypes.c_int64 * len(_ACTIONS)),
@@ -52,11 +52,11 @@ class StatusPage(ctypes.Structure):
         os.ftruncate(fd, ctypes.sizeof(cls))
         return cls.from_buffer(mmap.mmap(fd, ctypes.sizeof(cls)))
 
-    def ask(self, orders: int) -> None:
+    def request_actions(self, orders: int) -> None:
         for index, action in enumerate(_ACTIONS):
             self.asked[index] += bool(orders & action)
 
-    def take_orders(self) -> int:
+    def take_actions(self) -> int:
         if (asked := self.asked[:]) == (taken := self.taken[:]):
             return 0
         self.taken[:] = asked
@@ -81,7 +81,7 @@ class StatusPage(ctypes.Structure):
             waiting_in=self.waiting_in,
             heartbeat=self.heartbeat,
             phase_changes=self.phase_changes,
-            allowance=self.allowance,
+            declared_timeout=self.declared_timeout,
             warm_steps=self.warm_steps,
             before_update=bool(self.before_update),
             samples=self.samples,

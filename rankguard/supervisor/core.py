@@ -5,7 +5,7 @@ Where the job stands is in `JobState`. What becomes of the ranks is decided by t
 """
 
 from rankguard.faults.classify import signal_name
-from rankguard.faults.wording import rank_list
+from rankguard.faults.phrases import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MANY_HOSTS, RESUMABLE, SIGNALLED
 from rankguard.proto.events import HostJoinedEvent, ProgressEvent, WaitingEvent, WorkerStartedEvent

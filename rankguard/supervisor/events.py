@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.kinds import FaultKind, traits_of
-from rankguard.faults.wording import by_rank, count, gist, rank_list
+from rankguard.faults.phrases import by_rank, count, error_signature, rank_list
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.enum_names import STAGE_NAMES
 from rankguard.proto.events import (
     AdviceEvent,
     BatchSkippedEvent,
@@ -29,7 +30,6 @@ from rankguard.proto.events import (
     WarningEvent,
     WorkerStartedEvent,
 )
-from rankguard.proto.names import STAGE_NAMES
 from rankguard.supervisor.cluster.hosts import Host, Slot
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.root_cause import Symptom
@@ -54,7 +54,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
     when = f" in step {fault.step}" if begun else ""
     if fault.kind == FaultKind.HOST:
         sentence = fault.message + (f" (step {fault.step})" if begun else "")
-    elif fault.anonymous:
+    elif fault.culprit_unknown:
         what = "the job's state is bad" if fault.bad_state else f"a bad result{when}, of no known rank"
         sentence = f"{what}: {fault.message}"
     elif fatal:
@@ -66,8 +66,8 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
         sentence = f"{who} {traits_of(fault.kind).phrase}{when}: {fault.message} (log: {rank.log})"
     notice = FaultEvent(
         kind=fault.kind,
-        rank=None if fault.anonymous else rank.number,
-        host=None if fault.anonymous else rank.host,
+        rank=None if fault.culprit_unknown else rank.number,
+        host=None if fault.culprit_unknown else rank.host,
         step=fault.step if begun else None,
         message=fault.message,
     ).notice(sentence)
@@ -295,7 +295,11 @@ def resumed_unprotected(step: int) -> pb.Notice:
 
 
 def cause(culprit: Symptom) -> str:
-    return culprit.fault.message if culprit.fault.anonymous else f"rank {culprit.rank.number}: {culprit.fault.message}"
+    return (
+        culprit.fault.message
+        if culprit.fault.culprit_unknown
+        else f"rank {culprit.rank.number}: {culprit.fault.message}"
+    )
 
 
 def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks: Iterable[Rank]) -> pb.Notice:
@@ -311,7 +315,7 @@ def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks
 def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
     rank, fault = symptom.rank, symptom.fault
     others = {r.number: _part_of(r, heard.get(r.number, r.probe_result.failing), fault) for r in ranks if r is not rank}
-    who = "not known" if fault.anonymous else f"rank {rank.number} on {rank.host}"
+    who = "not known" if fault.culprit_unknown else f"rank {rank.number} on {rank.host}"
     if fault.kind == FaultKind.HOST:
         return [f"  culprit: host {rank.host}" + f", in step {fault.step}" * begun, f"  cause:   {fault.message}"]
     details = fault.details.splitlines()
@@ -323,13 +327,13 @@ def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping
         f"  cause:   {fault.message}",
         *([f"  hint:    {fault.hint}"] if fault.hint else []),
         f"  log:     {rank.log}",
-        *([f"  others:  {by_rank(others)}"] if others and not fault.anonymous else []),
+        *([f"  others:  {by_rank(others)}"] if others and not fault.culprit_unknown else []),
     ]
 
 
 def _part_of(rank: Rank, own: pb.Fault, cause: pb.Fault) -> str:
     if not own.kind:
         return "had finished" if rank.status is Status.EXITED else _BYSTANDER
-    if gist(own) == gist(cause):
+    if error_signature(own) == error_signature(cause):
         return "failed in the same way"
     return _BYSTANDER if may_come_from_elsewhere(own) else "then failed too"

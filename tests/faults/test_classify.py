@@ -6,7 +6,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from rankguard import ResultError
-from rankguard.faults.classify import from_exception, harms_process
+from rankguard.faults.classify import damages_process, from_exception
 from rankguard.faults.exits import from_exit
 
 
@@ -15,7 +15,7 @@ def raised(error, cause=None):
         raise error from cause
     except BaseException as caught:
         fault = from_exception(caught)
-        assert harms_process(caught) == (fault.sticky or fault.kind == "device")
+        assert damages_process(caught) == (fault.sticky or fault.kind == "device")
         return fault
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rankguard.faults.exits import from_exit, from_last_words
+from rankguard.faults.exits import from_exit, from_last_output
 from rankguard.launcher.logs.error_file import read_record
 from rankguard.launcher.system import oom
 
@@ -53,8 +53,8 @@ def test_the_cause(code, stderr, kind, message):
 
 def test_a_living_process_is_failing_only_of_an_uncaught_exception():
     lines = [*TRACEBACK, "KeyError: 'a'"]
-    assert from_last_words(lines, []) is None
-    assert from_last_words([f"[rank2]: {line}" for line in lines], []).message == "KeyError: 'a'"
+    assert from_last_output(lines, []) is None
+    assert from_last_output([f"[rank2]: {line}" for line in lines], []).message == "KeyError: 'a'"
 
 
 def test_a_caught_and_printed_lost_link_is_an_echo():

@@ -30,7 +30,7 @@ def test_a_plain_script_does_not_start(launch, script):
 def test_a_task_that_cannot_be_read_is_ended_once_it_has_its_own_group(launch, script):
     run = launch("--worker_num=2", "--inject=exit:1:3", script(f"python {script(OWN_GROUP)}", "run.sh"))
     assert (run.code, run.blamed()) == (2, [])
-    assert "--inject strikes only" in run.verdict and "a process group of its own" in run.verdict
+    assert "--inject works only" in run.verdict and "a process group of its own" in run.verdict
 
 
 @pytest.mark.parametrize(

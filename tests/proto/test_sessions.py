@@ -15,7 +15,7 @@ import pytest
 from cryptography import x509
 from relay import Relay
 
-from rankguard.errors import PeerError
+from rankguard.errors import PeerConnectionError
 from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.system.background import Changes
 from rankguard.proto import control_pb2 as pb
@@ -110,7 +110,7 @@ def snapshot_server_with(stack):
 
 def deliver(port, own):
     with contextlib.closing(SnapshotClient(at(port), own)) as snapshot_client:
-        snapshot_client.deliver(pb.Delivery(agent="ward", rank=0).SerializeToString(), memoryview(STATE))
+        snapshot_client.deliver(pb.BuddyDelivery(agent="ward", rank=0).SerializeToString(), memoryview(STATE))
         return snapshot_client.fetch(local_state_key(0)).tobytes()
 
 
@@ -148,39 +148,39 @@ def test_state_for_a_buddy_is_encrypted_if_either_agent_asks(snapshot_server_wit
 def test_an_encrypted_repair_that_was_changed_on_its_way_is_refused(two_ranks, pool):
     ranks, _, connections = two_ranks([secret(encrypts=True), secret()], change=spoil)
     assert [connection.result() for connection in connections] == [None, None]
-    with pytest.raises(PeerError, match="SSL"):
+    with pytest.raises(PeerConnectionError, match="SSL"):
         repair(ranks, pool)
 
 
 def test_a_buddy_keeps_no_encrypted_state_that_was_changed_on_its_way(snapshot_server_with, relay_to):
     snapshot_server, port = snapshot_server_with(secret(encrypts=True))
-    with pytest.raises(PeerError):
+    with pytest.raises(PeerConnectionError):
         deliver(relay_to(port, change=spoil).port, secret())
     assert snapshot_server.local_state_replicas == {}
 
 
 def test_a_rank_refuses_a_callee_without_the_token(two_ranks):
     _, _, connections = two_ranks([impostor(), secret()])
-    with pytest.raises(PeerError, match="does not have this job's token"):
+    with pytest.raises(PeerConnectionError, match="does not have this job's token"):
         connections[1].result()
 
 
 def test_a_rank_refuses_a_caller_without_the_token(two_ranks):
     _, _, connections = two_ranks([secret(), impostor()])
-    assert isinstance(connections[1].exception(), PeerError)
+    assert isinstance(connections[1].exception(), PeerConnectionError)
     assert not connections[0].done()
 
 
 def test_no_state_goes_to_a_snapshot_server_without_the_token(snapshot_server_with, relay_to):
     relay = relay_to(snapshot_server_with(impostor())[1])
-    with pytest.raises(PeerError, match="does not have this job's token"):
+    with pytest.raises(PeerConnectionError, match="does not have this job's token"):
         deliver(relay.port, secret())
     assert WORDS not in relay.recorded
 
 
 def test_a_snapshot_server_refuses_a_caller_without_the_token(snapshot_server_with):
     snapshot_server, port = snapshot_server_with(secret())
-    with pytest.raises(PeerError):
+    with pytest.raises(PeerConnectionError):
         deliver(port, impostor())
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=derive_keys(TOKEN).peer.authority)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rankguard.errors import PeerError, UsageError
+from rankguard.errors import PeerConnectionError, UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, receive_frame, send_frame
 from rankguard.proto.security.keys import derive_keys
@@ -18,7 +18,7 @@ from rankguard.worker.comm.peers import Peers
 
 
 def test_frames_survive_being_cut_anywhere():
-    messages = [pb.Report(), pb.Report(rank=3, advice=pb.Advice(text="x" * 300)), pb.Report(rank=1)]
+    messages = [pb.Report(), pb.Report(rank=3, warning=pb.WorkerWarning(text="x" * 300)), pb.Report(rank=1)]
     near, far = socket.socketpair()
     with near, far:
         for message in messages:
@@ -93,7 +93,7 @@ def test_a_caller_from_another_generation_or_job_is_not_let_in():
 
     def call(endpoints):
         for generation, peers in enumerate(strangers):
-            with pytest.raises(PeerError), contextlib.closing(peers):
+            with pytest.raises(PeerConnectionError), contextlib.closing(peers):
                 peers.connect(generation, endpoints)
 
     host, guest = Peers(0, "127.0.0.1", secret()), Peers(1, "127.0.0.1", secret())
@@ -129,4 +129,4 @@ def test_state_moves_and_an_abort_ends_a_wait(connect):
     assert np.array_equal(sent, received)
     vote = pool.submit(ranks[1].exchange, [1])
     ranks[1].abort()
-    assert isinstance(vote.exception(60), PeerError)
+    assert isinstance(vote.exception(60), PeerConnectionError)

@@ -16,7 +16,7 @@ from safetensors import safe_open
 import rankguard
 from rankguard.cli.main import main
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.names import PHASE_NAMES, STAGE_NAMES
+from rankguard.proto.enum_names import PHASE_NAMES, STAGE_NAMES
 
 RELEASE = Path(__file__).parents[1] / "fixtures/release"
 MIDDLE = "step_00000006"

@@ -7,7 +7,7 @@ from rankguard.faults.classify import from_exception
 TRAINING = ("step", "gate", "update", "tail", "snapshot")
 RECOVERY = ("stop", "clean", "boot", "ready", "rebuild group", "repair", "resume")
 PHASES = (*TRAINING, *RECOVERY, "finished", "exit")
-_ORDERS = ("membership", "settle", "start", "list_saved", "form", "release", "report_from_memory", "persist")
+_ORDERS = ("membership", "resolve_vote", "start", "list_saved", "form", "release", "report_from_memory", "persist")
 _WEIGHTS = {
     "kill": 10,
     "device error": 2,

@@ -159,7 +159,7 @@ class Vault:
         if any(copy.flaw == NOT_FINITE for copy in snapshot.regions.values()):
             self._bad_state = generation_of(snapshot.id) == self._generation
             fault = pb.Fault(
-                kind="result", step=snapshot.step, message="w is not finite", bad_state=True, anonymous=True
+                kind="result", step=snapshot.step, message="w is not finite", bad_state=True, culprit_unknown=True
             )
             rank = min(self._agent.memory)
             self._job.referee.note_found_bad(generation_of(snapshot.id))
@@ -177,7 +177,7 @@ class Vault:
                 for rank, copy in snapshot.regions.items():
                     vault.store.add_replica(snapshot.held(), rank, copy)
                 self.secured = snapshot.id
-        self._agent.send(stored=pb.SaveResult(commit_index=snapshot.commit_index, step=snapshot.step))
+        self._agent.send(save_result=pb.SaveResult(commit_index=snapshot.commit_index, step=snapshot.step))
 
     def _write(self, snapshot):
         yield 0.2 * self._job.random.random()
@@ -189,7 +189,9 @@ class Vault:
             self._disk.published[snapshot.commit_index] = draft
             self._note_read(snapshot.commit_index)
             self._agent.send(
-                stored=pb.SaveResult(commit_index=snapshot.commit_index, step=snapshot.step, on_disk=True, path="ckpt")
+                save_result=pb.SaveResult(
+                    commit_index=snapshot.commit_index, step=snapshot.step, on_disk=True, path="ckpt"
+                )
             )
 
     def _final_snapshot(self, final_snapshot, new_id):

@@ -62,8 +62,8 @@ class Worker(Process):
         if not self.alive:
             return
         body, memory = order.WhichOneof("body"), self.memory
-        if body == "settle":
-            self._settle = order.settle
+        if body == "resolve_vote":
+            self._settle = order.resolve_vote
         else:
             self._orders.append(order)
         if body == "form":
@@ -88,7 +88,7 @@ class Worker(Process):
 
     def _reached(self, stage):
         if stage == pb.STOP or not self.stopping:
-            self._send(reached=pb.StageDone(stage=stage))
+            self._send(stage_done=pb.StageDone(stage=stage))
 
     # The main thread
 

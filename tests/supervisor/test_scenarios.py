@@ -279,14 +279,15 @@ class Player:
             commit_index=self.commit_index, step=self.step, on_disk=on_disk, path="ckpt", error=error
         )
         stored.stall_seconds = stored.work_seconds = 0.5
-        self.send(assigned[0], stored=stored)
+        self.send(assigned[0], save_result=stored)
 
     def checkpoint(self, **settings):
         self.snapshot(on_disk=True, **settings)
 
     def bad_state(self):
         self.report(
-            0, bad_state=pb.Fault(kind="result", step=self.step, message="w is NaN", bad_state=True, anonymous=True)
+            0,
+            bad_state=pb.Fault(kind="result", step=self.step, message="w is NaN", bad_state=True, culprit_unknown=True),
         )
 
     def controller(self, _restarts, missing=""):
@@ -385,7 +386,7 @@ class Player:
         self.report(rank, generation, ready=ready)
 
     def on_resume(self, rank, generation=None, **_):
-        self.report(rank, generation, reached=pb.StageDone(stage=pb.RESUME))
+        self.report(rank, generation, stage_done=pb.StageDone(stage=pb.RESUME))
 
     def on_return(self, rank, generation=None, **_):
         self.report(rank, generation, finished=pb.Finished())
@@ -397,13 +398,13 @@ class Player:
     def on_stick(self, rank, **_):
         self.report(rank, stuck=pb.Stuck())
 
-    def on_show(self, rank, phase, vote_kind="NO_VOTE", collectives="0", allowance=0, generation=None, **_):
+    def on_show(self, rank, phase, vote_kind="NO_VOTE", collectives="0", declared_timeout=0, generation=None, **_):
         self.health(
             rank,
             generation=int(generation or self.core.run.generation),
             phase=phase,
             vote_kind=vote_kind,
-            allowance=int(allowance),
+            declared_timeout=int(declared_timeout),
             collectives=int(collectives),
             waiting_in=int(collectives),
         )
@@ -426,8 +427,8 @@ def describe(order):
             return [f"order  {to}: start anew, for generation {order.generation}"]
         case "stop":
             return [f"order  {to}: stop, and get ready for generation {order.generation}"]
-        case "settle":
-            return [f"order  {to}: voters go on up to commit {order.settle.passed}"]
+        case "resolve_vote":
+            return [f"order  {to}: voters go on up to commit {order.resolve_vote.passed}"]
         case "form":
             transfers = "".join(f", {transfer.donor} repairs {transfer.receiver}" for transfer in order.form.transfers)
             transfers += ", from saved state" * order.form.HasField("saved")
@@ -448,7 +449,7 @@ def describe(order):
                 f"order  write commit {order.persist.saved.snapshot.commit_index}{where.get(order.persist.destination, '')}"
             ]
         case "actions" | "proceed" as kind:
-            bits = getattr(order, kind).orders
+            bits = getattr(order, kind).bits
             actions = ", ".join(name.lower() for name, bit in pb.StepAction.items() if bits & bit) or "go on"
             return [f"order  {'at the next vote' if kind == 'actions' else 'paused ranks'}: {actions}"]
         case "answer":

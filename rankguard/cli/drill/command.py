@@ -11,7 +11,7 @@ from rankguard.cli.drill import comparison
 from rankguard.cli.drill.fault_plan import STEPS_FOR_A_FAULT, plan_faults, room_for
 from rankguard.cli.drill.trial import Trial
 from rankguard.errors import UsageError
-from rankguard.faults import wording
+from rankguard.faults import phrases
 from rankguard.faults.drill_faults import REPORTED_AS, DrillFault
 from rankguard.faults.kinds import TRAITS, FaultKind
 from rankguard.launcher.config import values
@@ -20,7 +20,7 @@ from rankguard.launcher.config.options import Options
 from rankguard.launcher.config.resolve import resolve
 from rankguard.launcher.config.sources import command_line
 from rankguard.launcher.logs.job_log import printable
-from rankguard.proto.drill_folder import DrillFolder, Planned
+from rankguard.proto.drill_folder import DrillFolder, PlannedFault
 from rankguard.proto.events import WarningEvent
 from rankguard.proto.schedule import has_audits
 
@@ -93,19 +93,19 @@ class _Drill:
             problems.append("No fault struck, so nothing is shown.")
         else:
             names = ", ".join(dict.fromkeys(key for reading in clean.readings[0].values() for key in reading.digests))
-            faults = wording.count(len(hits), "fault")
+            faults = phrases.count(len(hits), "fault")
             _say(f"The bits are the same through {faults}, after each of {clean.steps} steps: {names}.")
         _say(*problems)
         return int(bool(problems))
 
-    def _trial(self, name: str, plan: Sequence[Planned] = (), added: Sequence[str] = ()) -> Trial:
+    def _trial(self, name: str, plan: Sequence[PlannedFault] = (), added: Sequence[str] = ()) -> Trial:
         trial = Trial(DrillFolder(self._folder / name), self._options.layout.world_size)
         # Each run must start from nothing, and leave the user's checkpoints alone.
         saving = [f"--checkpoint_dir={trial.folder.path / 'checkpoints'}"] * bool(self._options.protection.named_folder)
         trial.run([*self._flags, *added, *saving], self._task, list(plan))
         return trial
 
-    def _plan(self, clean: Trial) -> tuple[list[Planned], list[str]]:
+    def _plan(self, clean: Trial) -> tuple[list[PlannedFault], list[str]]:
         """With the options that those faults need."""
         if not any(reading.digests for reading in clean.readings[0].values()):
             raise UsageError("the job protects nothing, or runs no loop of a resilient function; a drill needs both")
@@ -120,7 +120,7 @@ class _Drill:
             added.append(f"--hang_timeout={math.ceil(max(_SHORTEST_HANG_SECONDS, _MARGIN * max(clean.pauses)))}")
         if any(fault.kind == DrillFault.FLIP for fault in plan) and not job.schedule.audit_steps:
             added.append(f"--audit_every={STEPS_FOR_A_FAULT}")
-        _say(f"Running it through {wording.count(count, 'fault')}, with {' '.join([f'--seed={seed}', *added])}.")
+        _say(f"Running it through {phrases.count(count, 'fault')}, with {' '.join([f'--seed={seed}', *added])}.")
         return plan, added
 
     def _usable_kinds(self, clean: Trial) -> list[str]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from rankguard.cli.drill.trial import Trial
 from rankguard.faults.drill_faults import REPORTED_AS
-from rankguard.faults.wording import rank_list
-from rankguard.proto.drill_folder import Planned, Strike
+from rankguard.faults.phrases import rank_list
+from rankguard.proto.drill_folder import InjectedFault, PlannedFault
 from rankguard.proto.events import FaultEvent, RecoveredEvent
 
 Event = dict[str, Any]
@@ -25,8 +25,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Outcome:
-    fault: Planned
-    strike: Strike | None
+    fault: PlannedFault
+    strike: InjectedFault | None
     blamed: Event | None
     recovery: Event | None
 
@@ -71,7 +71,7 @@ def outcomes_of(trial: Trial) -> tuple[list[Outcome], list[Event]]:
     """With the fault events that no planned fault accounts for."""
     events, recoveries, outcomes = trial.events(FaultEvent), trial.events(RecoveredEvent), []
     plan = trial.folder.plan()
-    strikes = [trial.folder.strike(index) for index in range(len(plan))]
+    strikes = [trial.folder.injection(index) for index in range(len(plan))]
     for index, (fault, strike) in enumerate(zip(plan, strikes, strict=True)):
         later = zip(plan[index + 1 :], strikes[index + 1 :], strict=True)
         until = next((other.time for planned, other in later if other and not planned.stage), float("inf"))

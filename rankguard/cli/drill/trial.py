@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rankguard.launcher.system.linux import die_with_parent
-from rankguard.proto.drill_folder import VARIABLE, DrillFolder, Planned, Reading
+from rankguard.proto.drill_folder import DRILL_VARIABLE, DrillFolder, PlannedFault, StateDigests
 from rankguard.proto.events import Event
 
 
@@ -23,12 +23,12 @@ class Trial:
     ranks: int
     exit_code: int = 0
 
-    def run(self, flags: Sequence[str], task: Sequence[str], plan: list[Planned]) -> None:
+    def run(self, flags: Sequence[str], task: Sequence[str], plan: list[PlannedFault]) -> None:
         self.folder.write_plan(plan)
         with self.console.open("wb") as console:
             self.exit_code = subprocess.call(
                 [sys.executable, "-m", "rankguard", "run", *flags, f"--log_dir={self.folder.path}", "--", *task],
-                env=os.environ | {VARIABLE: str(self.folder.path.absolute())},
+                env=os.environ | {DRILL_VARIABLE: str(self.folder.path.absolute())},
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
@@ -45,9 +45,9 @@ class Trial:
         return [event for event in map(json.loads, lines) if event["event"] == event_type.NAME]
 
     @cached_property
-    def readings(self) -> list[dict[int, Reading]]:
+    def readings(self) -> list[dict[int, StateDigests]]:
         """By rank and commit index. After a roll-back, the later reading counts."""
-        return [{reading.commit_index: reading for reading in self.folder.readings(rank)} for rank in range(self.ranks)]
+        return [{reading.commit_index: reading for reading in self.folder.states(rank)} for rank in range(self.ranks)]
 
     @property
     def steps(self) -> int:

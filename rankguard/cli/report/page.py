@@ -16,7 +16,7 @@ from rankguard.cli.report import tables, wording
 from rankguard.cli.report.plot import plot_of
 from rankguard.cli.report.time_accounting import Use, account_for
 from rankguard.faults.kinds import TRAITS, FaultKind
-from rankguard.faults.wording import rank_list
+from rankguard.faults.phrases import rank_list
 from rankguard.launcher.logs.job_log import printable
 from rankguard.proto.events import ProgressEvent, RecoveredEvent, ResumedEvent
 

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from rankguard.cli.status.job_status import Checkpoint, Group, Incident, JobStatus, Rank, Stack
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.names import PHASE_NAMES
+from rankguard.proto.enum_names import PHASE_NAMES
 
 
 def from_overview(overview: pb.Overview, with_stacks: bool) -> JobStatus:

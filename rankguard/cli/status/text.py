@@ -9,7 +9,7 @@ from rich.text import Text
 from rankguard.cli.status.job_status import Incident, JobStatus, Rank
 from rankguard.faults.classify import clip
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.wording import count, rank_list
+from rankguard.faults.phrases import count, rank_list
 from rankguard.launcher.logs.job_log import printable
 
 _GOOD, _BAD = ("training", "running", "finished"), ("failed", "killed", "unreachable", "waiting_for_host")

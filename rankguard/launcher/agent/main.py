@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from rankguard.errors import UsageError
 from rankguard.faults.classify import signal_name
-from rankguard.faults.wording import count, rank_list
+from rankguard.faults.phrases import count, rank_list
 from rankguard.launcher.agent.outage import Outage
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.config.sources.ato_file import write_history
@@ -312,7 +312,7 @@ class Agent:
                 self._answer(pool.probe(order.probe))
             case "actions":
                 if 0 in pool.ranks:
-                    pool.ranks[0].page.ask(order.actions.orders)
+                    pool.ranks[0].page.request_actions(order.actions.bits)
             case "list_saved":
                 self._answer(self._snapshot_manager.list_saved(order, self._prepared))
             case "persist":
@@ -364,7 +364,7 @@ class Agent:
         if number in self._options.stop_signals:
             signalled.save_seconds = self._options.grace(_GRACE_AFTER_SIGNAL_SECONDS)
             for rank in self._pool.ranks.values():
-                rank.page.warned = 1
+                rank.page.stop_requested = 1
         self._last_signal = [pb.AgentMessage(signalled=signalled)]
         self._controller_client.send(self._last_signal[0])
         unanswered = HostLeaving(SIGNALLED + number, f"the launcher got {signal_name(number)}")

@@ -39,7 +39,7 @@ def main() -> None:
 def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> int | None:
     """Returns a new worker's socket in that worker, and None in the fork server once the agent is done."""
     problem = _preload(preload, fork_check)
-    classify.prepare()
+    classify.compile_patterns()
     # Other packages may read RANK when they are imported, so only these are ever learnt.
     packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
     if not (preload.compiler or "torch" in preload.modules):
@@ -50,8 +50,10 @@ def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> 
             request, fds = receive_frame(agent, pb.ForkServerRequest)
         except EOFError:
             return None
-        if request.HasField("learn"):
-            _try_importing((name for name in request.learn.names if name.partition(".")[0] in packages), fork_check)
+        if request.HasField("import_modules"):
+            _try_importing(
+                (name for name in request.import_modules.names if name.partition(".")[0] in packages), fork_check
+            )
             send_frame(agent, pb.ForkServerReply())
         elif problem:
             send_frame(agent, pb.ForkServerReply(error=problem))

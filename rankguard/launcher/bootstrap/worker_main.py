@@ -67,7 +67,7 @@ class _FreshStart:
 
     def __call__(self, reason: str) -> NoReturn:
         with socket.socket(fileno=os.dup(self._link_fd)) as link:
-            send_frame(link, pb.Report(cold=pb.Advice(text=reason)))
+            send_frame(link, pb.Report(cold_start=pb.WorkerWarning(text=reason)))
         for standard, fd in enumerate(self._streams):
             os.dup2(fd, standard)
         os.chdir(self._folder)

@@ -69,7 +69,7 @@ class FailoverRecorder:
         elif body == "exited":
             rank.process_state = pb.GONE
             rank.forget(*_OF_A_STOP, "finished", "paused")
-        elif report.reached.stage == pb.RESUME:
+        elif report.stage_done.stage == pb.RESUME:
             self._known.resumed = report.generation
         elif body in _OF_A_STOP and rank.process_state != pb.WORKING:
             report.generation = self._known.generation

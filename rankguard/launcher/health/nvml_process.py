@@ -15,7 +15,7 @@ from typing import Any
 
 import pynvml
 
-from rankguard.faults.wording import count
+from rankguard.faults.phrases import count
 from rankguard.launcher.health import visible_gpus
 
 _POLL_SECONDS = 0.1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from rankguard.errors import PeerError
+from rankguard.errors import PeerConnectionError
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
@@ -51,7 +51,7 @@ class Buddy:
             snapshot_client.abort()
 
     async def call(self, slot: pb.HostSlot, work: Callable[[SnapshotClient], T], patience: float = STALL_SECONDS) -> T:
-        """Raises PeerError, at once if that host is found to be lost."""
+        """Raises PeerConnectionError, at once if that host is found to be lost."""
         reuse = self._idle and slot.agent == self._agent and patience == STALL_SECONDS
         snapshot_client = self._idle.pop() if reuse else SnapshotClient(slot.snapshot_server, self._secret, patience)
         self._calls[snapshot_client] = slot.agent
@@ -109,7 +109,7 @@ class Buddy:
                 LocalBuffers(rank.local_buffer_fds).take_over(snapshot_client.fetch(local_state_key(number)).tobytes())
 
         if buddy := self._context.placement.buddy:
-            with contextlib.suppress(PeerError):  # then the job goes back to a snapshot
+            with contextlib.suppress(PeerConnectionError):  # then the job goes back to a snapshot
                 await self.call(buddy, fetch)
 
     async def _supply(self, deliver: Callable[[SnapshotClient], None]) -> bool:
@@ -117,7 +117,7 @@ class Buddy:
             return False
         try:
             await self.call(buddy, deliver)
-        except PeerError as error:
+        except PeerConnectionError as error:
             if buddy.agent == self._agent:
                 self._failed_at = max(self._failed_at, time.monotonic())
                 asyncio.get_running_loop().call_later(_NEWS_SECONDS, self._warn, buddy, str(error))
@@ -133,4 +133,4 @@ class Buddy:
             )
 
     def _delivery(self, rank: int, snapshot: pb.HeldSnapshot | None = None) -> bytes:
-        return pb.Delivery(agent=self._context.placement.agent, rank=rank, snapshot=snapshot).SerializeToString()
+        return pb.BuddyDelivery(agent=self._context.placement.agent, rank=rank, snapshot=snapshot).SerializeToString()

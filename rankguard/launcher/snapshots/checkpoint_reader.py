@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from rankguard.errors import CheckpointError
-from rankguard.faults.wording import count
+from rankguard.faults.phrases import count
 from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot

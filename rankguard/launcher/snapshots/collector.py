@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.wording import count
+from rankguard.faults.phrases import count
 from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.buddy import Buddy
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
@@ -57,8 +57,8 @@ class SnapshotCollector:
             self._ranks_done[snapshot.id].add(report.rank)
             if len(self._ranks_done[snapshot.id]) == len(context.pool.ranks):
                 del self._ranks_done[snapshot.id], self._filling[snapshot.id]
-                if snapshot_done.common > 0:
-                    context.store.note_common(snapshot_done.common)
+                if snapshot_done.replicated_by_all > 0:
+                    context.store.note_common(snapshot_done.replicated_by_all)
                 self.submit(snapshot)
         context.changes.notify()
 
@@ -102,7 +102,7 @@ class SnapshotCollector:
                 to_disk=snapshot_request.to_disk,
             ),
         )
-        grant = pb.SnapshotGrant(secured=self._secured if context.placement.several else None)
+        grant = pb.SnapshotGrant(replicated=self._secured if context.placement.several else None)
         if snapshot_request.to_disk:
             self._checkpoint_writer.wanted_commit = snapshot_request.commit_index
             grant.user_folder = os.fsencode(self._checkpoint_writer.draft_of(snapshot) / USER_FOLDER)
@@ -144,7 +144,7 @@ class SnapshotCollector:
                 context.job_log.warn(f"a snapshot failed: {snapshot.error}", once=True)
                 # Training has waited for its audit all the same, and the interval must follow that.
                 failed = pb.SaveResult(error=snapshot.error, stall_seconds=snapshot.stall_seconds)
-                context.controller_client.send(pb.AgentMessage(stored=failed))
+                context.controller_client.send(pb.AgentMessage(save_result=failed))
             return
         context.store.add(snapshot)
         if not context.placement.several:
@@ -159,7 +159,7 @@ class SnapshotCollector:
         snapshot.error = printable(f"{name.removeprefix('item/')} is not finite after {count(snapshot.step, 'step')}")
         self._bad_state = generation_of(snapshot.id) == self._generation
         fault = pb.Fault(
-            kind=FaultKind.RESULT, step=snapshot.step, message=snapshot.error, bad_state=True, anonymous=True
+            kind=FaultKind.RESULT, step=snapshot.step, message=snapshot.error, bad_state=True, culprit_unknown=True
         )
         pool = self._context.pool
         pool.report(pb.Report(rank=min(pool.ranks), generation=generation_of(snapshot.id), bad_state=fault))

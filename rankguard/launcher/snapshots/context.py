@@ -62,7 +62,7 @@ class SnapshotContext:
         stored.stall_seconds = snapshot.stall_seconds
         stored.work_seconds = seconds
         stored.destination = destination
-        self.controller_client.send(pb.AgentMessage(stored=stored))
+        self.controller_client.send(pb.AgentMessage(save_result=stored))
 
     def announce(self, event: Event, sentence: str) -> None:
         """To all hosts' logs, if they can be reached."""

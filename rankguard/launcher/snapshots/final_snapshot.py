@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from rankguard.common.memory import available_memory
-from rankguard.errors import PeerError
+from rankguard.errors import PeerConnectionError
 from rankguard.launcher.controller.placement import ranks_on
 from rankguard.launcher.snapshots.buddy import Buddy
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
@@ -62,7 +62,7 @@ class FinalSnapshotMaker:
                 pieces = await in_background(partial(self._pieces, rank, final_snapshot, received))
                 region = snapshot.regions[rank] = context.regions.take(rank, sum(map(len, pieces)))
                 await in_background(partial(region.arena.write, region.number, pieces, region.held))
-        except (OSError, MemoryError, PeerError, LookupError, ValueError) as error:
+        except (OSError, MemoryError, PeerConnectionError, LookupError, ValueError) as error:
             self._checkpoint_writer.abandon(snapshot)
             context.job_log.warn(f"cannot gather the last step, so the newest snapshot serves: {error!r}")
         else:
@@ -83,7 +83,7 @@ class FinalSnapshotMaker:
             parts = [part for part, writer in final_snapshot.writers.items() if writer == number]
             ranks[number].send(
                 pb.Order(
-                    hand=pb.HandOver(
+                    hand_over=pb.HandOver(
                         commit_index=final_snapshot.commit_index, parts=parts, user_folder=user_folder * bool(parts)
                     )
                 )

@@ -6,7 +6,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from rankguard.errors import CheckpointError, PeerError, UsageError
+from rankguard.errors import CheckpointError, PeerConnectionError, UsageError
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.placement import HostPlacement
@@ -265,5 +265,5 @@ class SnapshotManager:
                     )
                     snapshot.regions[rank_file] = context.regions.take(rank_file, len(data))
                     await in_background(partial(snapshot.regions[rank_file].write, 0, data.data))
-        except (PeerError, OSError, MemoryError) as error:
+        except (PeerConnectionError, OSError, MemoryError) as error:
             snapshot.error = f"the hosts share no folder, and this one cannot gather their state: {error}"

@@ -10,7 +10,7 @@ from rankguard.launcher.controller.placement import ranks_on
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.security.session import Send, Session, Steps, after
+from rankguard.proto.security.session import Send, Session, Steps, left_to_fill
 from rankguard.state.memory import snapshot_client
 
 _PROOF_SECONDS = 10.0
@@ -49,7 +49,7 @@ class _Connection:
             else:
                 view = step.view
                 while view:
-                    view = after(view, await loop.sock_recv_into(self._socket, view))
+                    view = left_to_fill(view, await loop.sock_recv_into(self._socket, view))
             await asyncio.sleep(0)  # a socket that is always ready would keep the agent's other tasks waiting
 
 
@@ -93,7 +93,7 @@ class SnapshotServer:
                 )
                 key = await connection.read(min(key_bytes, _MAX_KEY_BYTES))
                 if delivers:
-                    await self._take(connection, pb.Delivery.FromString(key), size)
+                    await self._take(connection, pb.BuddyDelivery.FromString(key), size)
                 else:
                     await self._give(connection, key, offset, size)
 
@@ -111,7 +111,7 @@ class SnapshotServer:
             data = memoryview(self.copy_headers[key])
         await connection.answer(data if data is None else data[offset:][: size if size >= 0 else None])
 
-    async def _take(self, connection: _Connection, delivery: pb.Delivery, size: int) -> None:
+    async def _take(self, connection: _Connection, delivery: pb.BuddyDelivery, size: int) -> None:
         context = self._context
 
         def is_replica() -> bool:

@@ -28,7 +28,7 @@ class Coordination:
         self._service: tuple[Child, socket.socket] | None = None
         self._relay: tuple[pb.Endpoint, asyncio.Server] | None = None
 
-    async def answer(self, request: pb.Coordinate, address: str) -> pb.Coordinator:
+    async def answer(self, request: pb.CoordinatorRequest, address: str) -> pb.Coordinator:
         try:
             async with self._turn:
                 address = _LOOPBACK if request.service.port else address

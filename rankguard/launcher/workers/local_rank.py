@@ -15,7 +15,7 @@ import psutil
 from rankguard.errors import UsageError
 from rankguard.faults import exits
 from rankguard.faults.classify import may_come_from_elsewhere
-from rankguard.faults.wording import gist
+from rankguard.faults.phrases import error_signature
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
 from rankguard.launcher.logs.error_file import Record, read_record
@@ -99,7 +99,7 @@ class LocalRank:
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(idle.child.pid).cpu_affinity(cpus)
         self.page.phase = pb.SETUP
-        self.page.claimed = self.page.dismissed = self.page.allowance = 0
+        self.page.claimed = self.page.terminating = self.page.declared_timeout = 0
         self._report(pb.Report(rank=number, started=pb.Started(pid=idle.child.pid, passed=self.page.passed)))
         stdout, stderr = (
             OutputPipe(stream, number, folder, options, self._job_log, lambda: self.supervised)
@@ -139,7 +139,7 @@ class LocalRank:
             process.stderr.show_unfinished()
             if process.stderr.crashed_for() > _LINGER_SECONDS and not self._warned_of_lingering:
                 self._warned_of_lingering = True
-                fault = exits.from_last_words(*process.last_lines())
+                fault = exits.from_last_output(*process.last_lines())
                 self._job_log.warn(
                     f"rank {self.number} has not exited {_LINGER_SECONDS:.0f} s after an uncaught exception; a thread "
                     f"or an exit handler may be keeping it: {fault.message if fault else 'see its log'}"
@@ -149,7 +149,9 @@ class LocalRank:
         if not (self._process and exited.code > 0 and exited.fault.details):
             return False
         self._process.drain()
-        return gist(exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))) == gist(exited.fault)
+        return error_signature(
+            exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))
+        ) == error_signature(exited.fault)
 
     def record(self) -> Record | None:
         return self._job_log.disk.read(partial(read_record, self._error_file))
@@ -161,13 +163,13 @@ class LocalRank:
         if not self._process:
             return None
         self._process.drain()
-        return exits.from_last_words(*self._process.last_lines(_LAST_WORDS_SECONDS))
+        return exits.from_last_output(*self._process.last_lines(_LAST_WORDS_SECONDS))
 
     def dismiss(self) -> WorkerProcess | None:
         """The process is to end on the controller's order, so its exit is not reported."""
         process, self._process = self._process, None
         if process:
-            process.dismissed = self.page.dismissed = True
+            process.dismissed = self.page.terminating = True
         return process
 
     def _heard(self, report: pb.Report) -> None:

@@ -155,8 +155,8 @@ class WorkerPool:
         match report.WhichOneof("body"):
             case "imported":
                 return self._tasks.start(self._spawner.learn(report.imported.names))
-            case "cold":
-                return self._spawner.go_cold(report.cold.text)
+            case "cold_start":
+                return self._spawner.go_cold(report.cold_start.text)
             case "coordinate":
                 return self._tasks.start(self._coordinate(report))
             case "snapshot_request" | "snapshot_done" | "handed_over":
@@ -185,7 +185,9 @@ class WorkerPool:
     def _report_failure(self, report: pb.Report) -> None:
         self.send_health()
         if self._job_log.show_workers and not (self.supervised or self._signalled()):
-            report.exited.alike.extend(n for n, rank in self.ranks.items() if rank.is_failing_like(report.exited))
+            report.exited.ranks_with_same_error.extend(
+                n for n, rank in self.ranks.items() if rank.is_failing_like(report.exited)
+            )
             self._job_log.show_workers = False  # a verdict or a restart follows, and the rest is echoes
         if not self.supervised:
             self._report_earlier_records(self.ranks[report.rank], report.exited.code)

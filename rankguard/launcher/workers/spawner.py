@@ -58,7 +58,7 @@ class Spawner:
         if new := [name for name in modules if name not in self._learnt]:
             self._learnt.update(new)
             async with self._turn:
-                await self._ask(pb.ForkServerRequest(learn=pb.Modules(names=new)))
+                await self._ask(pb.ForkServerRequest(import_modules=pb.Modules(names=new)))
             await self._make_spare()
 
     async def kill_strays(self) -> None:

@@ -125,10 +125,10 @@ def perform(sock: socket.socket, steps: Steps) -> None:
             continue
         view = step.view
         while view:
-            view = after(view, sock.recv_into(view))
+            view = left_to_fill(view, sock.recv_into(view))
 
 
-def after(view: memoryview, received: int) -> memoryview:
+def left_to_fill(view: memoryview, received: int) -> memoryview:
     """What is left to fill."""
     if not received:
         raise ConnectionError("it was closed")

@@ -10,7 +10,7 @@ import struct
 
 import numpy as np
 
-from rankguard.errors import PeerError
+from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
 from rankguard.proto.security.session import Session, perform
@@ -36,7 +36,7 @@ def copy_header_key(snapshot: int, rank: int) -> bytes:
 
 
 class SnapshotClient:
-    """Blocks, and raises PeerError. It connects at its first use, and again after a failure."""
+    """Blocks, and raises PeerConnectionError. It connects at its first use, and again after a failure."""
 
     def __init__(self, snapshot_server: pb.Endpoint, secret: bytes, timeout: float = STALL_SECONDS) -> None:
         self.snapshot_server = snapshot_server
@@ -79,7 +79,9 @@ class SnapshotClient:
             return answer
         except OSError as error:
             self.close()
-            raise PeerError(f"the connection to the agent at {self.snapshot_server.address} failed: {error}") from None
+            raise PeerConnectionError(
+                f"the connection to the agent at {self.snapshot_server.address} failed: {error}"
+            ) from None
 
     def _connect(self) -> tuple[socket.socket, Session]:
         sock = socket.socket(family_of(self.snapshot_server.address))

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import accumulate
 from operator import attrgetter
 
-from rankguard.faults.wording import count
+from rankguard.faults.phrases import count
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MANY_HOSTS, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, health_seconds
 

@@ -41,7 +41,7 @@ class CulpritSearch:
             failing = rank.probe_result.failing
             if failing.kind and not may_come_from_elsewhere(failing):
                 return Symptom(rank, failing)
-        if first.waited:
+        if first.timed_out:
             idle = [
                 r
                 for r in living
@@ -53,7 +53,7 @@ class CulpritSearch:
                 )
                 return Symptom(stuck, pb.Fault(kind=FaultKind.HANG, message=message, details=stuck.probe_result.stack))
         left = min((rank for rank in others if rank.status is Status.EXITED), key=lambda rank: rank.since, default=None)
-        if left and (first.secondary or first.waited):
+        if left and (first.secondary or first.timed_out):
             message = f"exited with code 0 while rank {self.first.rank.number} still needed it"
             return Symptom(
                 left, pb.Fault(kind=FaultKind.EXIT, message=message, hint="all ranks must run the same collectives")
@@ -65,5 +65,5 @@ class CulpritSearch:
         unseen = any(rank.sighted <= self.began for rank in living)
         first = self.first.fault
         # A lost link always has its cause elsewhere, so the culprit's exit is still to come.
-        hopeful = first.kind == FaultKind.COMMUNICATION and (unseen if first.waited else first.secondary)
+        hopeful = first.kind == FaultKind.COMMUNICATION and (unseen if first.timed_out else first.secondary)
         return not living or now - self.began > (_LONG_HANG_TIMEOUTS_SECONDS if hopeful else _HANG_TIMEOUTS_SECONDS)

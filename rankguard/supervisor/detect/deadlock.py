@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.wording import disagreement
+from rankguard.faults.phrases import disagreement
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.detect.root_cause import Symptom

@@ -71,7 +71,7 @@ class HangWatch:
         if stretch == "pause" or (hang_timeouts.HasField("step") and not hang_timeouts.step):
             return Limit(0, "")
         if stretch == "declared":
-            return Limit(max(rank.health.allowance for rank in ranks) + _OWN_LIMIT_SECONDS, "a declared timeout")
+            return Limit(max(rank.health.declared_timeout for rank in ranks) + _OWN_LIMIT_SECONDS, "a declared timeout")
         step = self._step_limit(ranks)
         # A save may be slow, but a rank that is saving still shows life.
         has_silent = any(rank.looked - rank.heard > max(step.seconds, SILENCE_SECONDS) for rank in ranks)
@@ -118,7 +118,7 @@ def _stretch(ranks: Collection[Rank]) -> str:
     phases = {rank.health.phase for rank in ranks}
     if phases == {pb.PAUSED}:
         return "step" if any(rank.looked - rank.heard > SILENCE_SECONDS for rank in ranks) else "pause"
-    if any(rank.health.allowance for rank in ranks):
+    if any(rank.health.declared_timeout for rank in ranks):
         return "declared"
     if phases & {pb.SETUP, pb.RECOVERY} or any(rank.health.warm_steps < 0 for rank in ranks):
         return "setup"

@@ -28,7 +28,7 @@ class Symptom:
     def incident(self) -> pb.Incident:
         return pb.Incident(
             kind=self.fault.kind,
-            rank=-1 if self.fault.anonymous else self.rank.number,
+            rank=-1 if self.fault.culprit_unknown else self.rank.number,
             host=self.rank.host,
             step=self.fault.step,
             message=self.fault.message,
@@ -63,7 +63,7 @@ class RootCause:
             if symptom.dead:
                 self._ranks.add(symptom.rank.number)
             return False
-        if not fault.anonymous:
+        if not fault.culprit_unknown:
             self._ranks.add(symptom.rank.number)
         if fault.kind in self._kinds and not traits_of(fault.kind).blamed_on_each_rank and not relapse:
             return False

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.wording import rank_list
+from rankguard.faults.phrases import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.root_cause import Symptom

@@ -61,7 +61,7 @@ class CommandQueue:
     def _ask(self) -> None:
         orders = pb.SAVE * bool(self._waiting["save"]) | (pb.SAVE | pb.HOLD) * self.stop_wanted
         if orders := orders | pb.PAUSE * (self.pause_wanted and not self._standing):
-            self._order(actions=pb.StepActions(orders=orders))
+            self._order(actions=pb.StepActions(bits=orders))
 
     def note_paused(self, rank: int, paused: pb.Paused) -> None:
         self._standing[rank] = paused
@@ -126,7 +126,7 @@ class CommandQueue:
 
     def _proceed(self, orders: int) -> None:
         self._standing.clear()
-        self._order(proceed=pb.StepActions(orders=orders))
+        self._order(proceed=pb.StepActions(bits=orders))
 
     def _answer_saves(self, stored: pb.SaveResult) -> None:
         text = (

@@ -64,8 +64,8 @@ class Dispatcher:
                 self._reports.note_probe_results(filter(is_its, message.probe_results.ranks))
             case "signalled":
                 self.commands.note_signal(message.signalled)
-            case "stored":
-                self._reports.note_stored(message.stored, sender)
+            case "save_result":
+                self._reports.note_stored(message.save_result, sender)
             case "saved_list":
                 self._saved_query.note(sender, message.saved_list)
             case "persisted":

@@ -50,7 +50,7 @@ class FaultHandler:
         elif culprit_search.is_over(run.ranks.values(), run.now):
             self.conclude()
         elif not run.out.looking and culprit_search.take_turn_to_look(run.now):
-            run.out.probe(all_stacks=culprit_search.first.fault.waited)
+            run.out.probe(all_stacks=culprit_search.first.fault.timed_out)
 
     def await_arrivals(self) -> None:
         run = self._run

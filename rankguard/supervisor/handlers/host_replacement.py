@@ -1,7 +1,7 @@
 """What becomes of the ranks of a host that is lost, until another takes them or the wait is over."""
 
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.wording import rank_list
+from rankguard.faults.phrases import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.hosts import Host, Slot
 from rankguard.supervisor.cluster.ranks import Status

@@ -1,7 +1,7 @@
 """Moves the job on once all ranks have done their part: settles, forms the group, resumes and releases."""
 
-from rankguard.faults.injecting import cannot_inject
 from rankguard.faults.kinds import FaultKind
+from rankguard.faults.phrases import cannot_inject
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import events
 from rankguard.supervisor.cluster.ranks import Status
@@ -49,7 +49,7 @@ class Recovery:
             if run.state is State.GATHERING and not round_.settled:
                 round_.settled = True
                 if run.generation:
-                    run.out.order(settle=pb.ResolveVote(passed=round_.passed, incident=run.incident))
+                    run.out.order(resolve_vote=pb.ResolveVote(passed=round_.passed, incident=run.incident))
         if run.state is State.GATHERING and round_.all_ready():
             self._form()
         if run.state in (State.GATHERING, State.WORKING) and not run.ending:

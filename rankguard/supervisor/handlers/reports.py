@@ -85,7 +85,7 @@ class Reports:
             return
         if rank.status is Status.VACANT and not (body == "halted" or report.ready.report_from_memory):
             return
-        if report.reached.stage == pb.RESUME:
+        if report.stage_done.stage == pb.RESUME:
             self._state_source.note_resumed(report.generation)
         # These are about the process, so they hold whatever its generation.
         if body == "started":
@@ -98,9 +98,9 @@ class Reports:
             self._note_exit(rank, report.exited)
         elif body == "fault":
             self._fault_handler.note_symptom(Symptom(rank, report.fault))
-        elif body == "advice" and report.advice.text not in self._advice_given:
-            self._advice_given.add(report.advice.text)
-            run.out.announce(events.warning(report.advice.text, rank=rank.number))
+        elif body == "warning" and report.warning.text not in self._advice_given:
+            self._advice_given.add(report.warning.text)
+            run.out.announce(events.warning(report.warning.text, rank=rank.number))
         elif report.generation == run.generation:
             self._note_progress(rank, report)
 
@@ -127,11 +127,11 @@ class Reports:
                 rank.ready, rank.store_port = run.round.shared(report.ready), report.ready.store_port
                 rank.endpoint = pb.Endpoint(address=rank.address, port=report.ready.peer_port)
                 run.round.reach(rank.number, pb.CLEAN)
-            case "reached" if report.reached.stage == pb.RESUME:
-                run.round.resumed(report.reached.setup_seconds)
-            case "reached":
-                run.round.unprotected |= report.reached.unprotected
-                run.round.reach(rank.number, report.reached.stage)
+            case "stage_done" if report.stage_done.stage == pb.RESUME:
+                run.round.resumed(report.stage_done.setup_seconds)
+            case "stage_done":
+                run.round.unprotected |= report.stage_done.unprotected
+                run.round.reach(rank.number, report.stage_done.stage)
             case "finished":
                 run.returned.add(rank.number)
 
@@ -142,7 +142,7 @@ class Reports:
         rank.become(Status.EXITED, run.now)
         rank.exit_code = exited.code
         run.exited.add(rank.number)
-        for number in exited.alike:
+        for number in exited.ranks_with_same_error:
             run.round.root_cause.heard.setdefault(number, exited.fault)
         if exited.code or not expected:
             self._fault_handler.note_symptom(Symptom(rank, exited.fault, dead=True))

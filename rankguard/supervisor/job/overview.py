@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
 
-from rankguard.faults.wording import rank_list
+from rankguard.faults.phrases import rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank, Status
 from rankguard.supervisor.detect.hangs import says_it_waits

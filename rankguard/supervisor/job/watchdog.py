@@ -31,7 +31,7 @@ class Watchdog:
             self._stragglers.restart()
             return []
         if orders := self.save_schedule.due(now):
-            self._outbox.order(actions=pb.StepActions(orders=orders))
+            self._outbox.order(actions=pb.StepActions(bits=orders))
         for straggler in self._stragglers.probe(ranks, now):
             self._outbox.announce(events.straggler(straggler))
         return []

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from rankguard.faults.kinds import FaultKind, OnRepeat, traits_of
-from rankguard.faults.wording import gist
+from rankguard.faults.phrases import error_signature
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.detect.root_cause import Symptom
 
@@ -80,13 +80,13 @@ class Budget:
             self.skipped_steps,
         )
         unretried = sorted(self._unretried.items(), key=lambda item: item[1][-1])[-_CONTROLLER_STATE_ENTRIES:]
-        repeats = pb.Repeats(
-            tries={kind: pb.Repeats.Numbers(numbers=sorted(tries)) for kind, tries in self._tries.items()},
+        repeats = pb.RepeatedFaults(
+            tries={kind: pb.RepeatedFaults.Numbers(numbers=sorted(tries)) for kind, tries in self._tries.items()},
             failures=[
-                pb.Repeats.Failure(gist=text, step=step, commit_index=commit_index)
+                pb.RepeatedFaults.Failure(signature=text, step=step, commit_index=commit_index)
                 for text, step, commit_index in sorted(self._failures)
             ],
-            unretried={text: pb.Repeats.Numbers(numbers=steps[-_STRIKES_IN_ALL:]) for text, steps in unretried},
+            unretried={text: pb.RepeatedFaults.Numbers(numbers=steps[-_STRIKES_IN_ALL:]) for text, steps in unretried},
             bad_results=dict(sorted(self._bad_results.items())[-_CONTROLLER_STATE_ENTRIES:]),
             good_commit=self._good_commit,
             bad_state_after=self._bad_state_after,
@@ -101,7 +101,7 @@ class Budget:
         )
         repeats = counters.repeats
         self._tries = {kind: set(tries.numbers) for kind, tries in repeats.tries.items()}
-        self._failures = {(failure.gist, failure.step, failure.commit_index) for failure in repeats.failures}
+        self._failures = {(failure.signature, failure.step, failure.commit_index) for failure in repeats.failures}
         self._unretried = {text: list(steps.numbers) for text, steps in repeats.unretried.items()}
         self._bad_results = Counter(dict(repeats.bad_results))
         self._good_commit = repeats.good_commit
@@ -145,7 +145,7 @@ class Budget:
         on_repeat = traits_of(fault.kind).on_repeat
         if on_repeat not in (OnRepeat.GIVE_UP, OnRepeat.ROLL_BACK) or fault.bad_state:
             return None
-        failure = gist(fault)
+        failure = error_signature(fault)
         if (failure, fault.step, health.commit_index) in self._failures and on_repeat is OnRepeat.GIVE_UP:
             return GiveUp(
                 f"the same error struck twice {'at the same step' if health.commit_index else 'before any loop'}"

@@ -21,7 +21,7 @@ from rankguard.errors import UsageError
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
-from rankguard.proto.names import STAGE_NAMES
+from rankguard.proto.enum_names import STAGE_NAMES
 from rankguard.supervisor.job.incident_history import RECOVERY_BOUNDS
 from rankguard.supervisor.job.overview import ANOMALIES, JOB_STATES, RANK_STATES
 

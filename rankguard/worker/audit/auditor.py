@@ -5,7 +5,7 @@ import time
 from collections.abc import Container, Iterable, Mapping
 
 from rankguard.errors import Corruption
-from rankguard.faults.wording import divergence
+from rankguard.faults.phrases import divergence
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.schedule import has_audits
 from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
@@ -150,7 +150,7 @@ class Auditor:
             odd = sorted({number for difference in differences for number in difference.odd})
             message = divergence(list(dict.fromkeys(difference.key for difference in differences)), odd, step)
             is_reporter = self._monitor.rank == min(odd, default=0)
-            raise Corruption(message, anonymous=not odd) if is_reporter else PeerBadResult(message)
+            raise Corruption(message, culprit_unknown=not odd) if is_reporter else PeerBadResult(message)
 
 
 def _on_any_rank(chosen: Container[str], keys: list[str], exchange: Exchange) -> set[str]:

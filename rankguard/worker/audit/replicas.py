@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import xxhash
 
 from rankguard.errors import UsageError
-from rankguard.faults.wording import by_rank, rank_list
+from rankguard.faults.phrases import by_rank, rank_list
 from rankguard.state.format.shards import Ranks, part_name
 from rankguard.state.format.tree import Digest
 from rankguard.worker.step.vote import Exchange, as_int64

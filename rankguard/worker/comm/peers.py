@@ -13,10 +13,10 @@ from array import array
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from rankguard.errors import PeerError
+from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.security.session import Send, Session, Steps, after, perform
+from rankguard.proto.security.session import Send, Session, Steps, left_to_fill, perform
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.snapshot_client import SnapshotClient
 
@@ -185,7 +185,7 @@ class _Admission:
     def advance(self) -> bool:
         """Call it when the socket can be read. Says whether all steps are taken."""
         if self._wanted:
-            self._wanted = after(self._wanted, self._socket.recv_into(self._wanted))
+            self._wanted = left_to_fill(self._wanted, self._socket.recv_into(self._wanted))
         while not self._wanted:
             if (step := next(self._steps, None)) is None:
                 return True
@@ -231,4 +231,4 @@ def _as_peer_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise PeerError(f"the connection to another rank failed: {error}") from None
+        raise PeerConnectionError(f"the connection to another rank failed: {error}") from None

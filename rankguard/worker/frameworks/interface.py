@@ -27,7 +27,7 @@ class GroupRendezvous:
     own_address: str
     log_folder: str  # empty if no logs are kept
     exchange: Callable[[Sequence[int]], list[list[int]]]  # over rankguard's own connections, which are up by now
-    ask_agent: Callable[[pb.Coordinate], pb.Endpoint]
+    ask_agent: Callable[[pb.CoordinatorRequest], pb.Endpoint]
     advise: Callable[[str], None]
 
 

@@ -15,8 +15,8 @@ import xxhash
 
 from rankguard.faults.drill_faults import REPORTED_AS, DrillFault
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.drill_folder import DrillFolder, Planned, Reading, Strike
-from rankguard.proto.names import PHASE_NAMES, STAGE_NAMES
+from rankguard.proto.drill_folder import DrillFolder, InjectedFault, PlannedFault, StateDigests
+from rankguard.proto.enum_names import PHASE_NAMES, STAGE_NAMES
 from rankguard.proto.status_page import StatusPage
 from rankguard.state.format.local_state import BUFFER
 from rankguard.state.format.tree import Packed
@@ -36,7 +36,7 @@ class Drill:
     def __init__(self, folder: DrillFolder, rank: int, page: StatusPage) -> None:
         self._folder, self._rank, self._page = folder, rank, page
         ours = ((index, fault) for index, fault in enumerate(folder.plan()) if fault.rank == rank)
-        self._left = deque((index, fault) for index, fault in ours if not folder.strike(index))
+        self._left = deque((index, fault) for index, fault in ours if not folder.injection(index))
         self._timer: threading.Timer | None = None
 
     def record(self, committer: Committer, protected: Protected) -> None:
@@ -56,8 +56,10 @@ class Drill:
                 hashes[entry.split("/")[1]].update(data)
         digests = {key: digest.intdigest() for key, digest in hashes.items()}
         replicas = self._target(items, protected)[0]
-        reading = Reading(committer.commit_index, committer.cursor.step, time.time(), digests, generators, replicas)
-        self._folder.note_reading(self._rank, reading)
+        reading = StateDigests(
+            committer.commit_index, committer.cursor.step, time.time(), digests, generators, replicas
+        )
+        self._folder.record_state(self._rank, reading)
 
     def step_begins(self) -> None:
         if self._timer:
@@ -87,23 +89,23 @@ class Drill:
 
     def stage_ends(self, stage: pb.Stage) -> None:
         name = STAGE_NAMES[stage]
-        if self._left and self._left[0][1].stage == name and self._folder.strike(self._left[0][0] - 1):
+        if self._left and self._left[0][1].stage == name and self._folder.injection(self._left[0][0] - 1):
             self._strike(f"recovery ({name.replace('_', ' ')})")
 
-    def _due(self) -> Planned | None:
+    def _due(self) -> PlannedFault | None:
         if not self._left or self._timer:
             return None
         (index, fault), page = self._left[0], self._page
         if fault.stage or page.step < fault.step or (fault.kind in _STALLS and page.warm_steps < _WARM_STEPS):
             return None
-        before = self._folder.strike(index - 1)
+        before = self._folder.injection(index - 1)
         is_recoverable = before and page.generation > before.generation and page.step > before.step
         return fault if is_recoverable or not index else None
 
     def _strike_if_timely(self) -> None:
         """A stall outside a step would be left to a long limit, so it tries again sooner in the next."""
         index, fault = self._left[0]
-        if fault.kind not in _STALLS or (self._page.phase == pb.STEP and not self._page.allowance):
+        if fault.kind not in _STALLS or (self._page.phase == pb.STEP and not self._page.declared_timeout):
             self._strike()
         else:
             self._left[0] = index, replace(fault, delay=fault.delay / 4)
@@ -112,7 +114,7 @@ class Drill:
         (index, fault), page = self._left.popleft(), self._page
         generation = page.generation - bool(moment)  # a recovery has the number of the one that it forms
         moment = moment or PHASE_NAMES[page.phase]
-        self._folder.note_strike(index, Strike(time.time(), page.step, generation, moment))
+        self._folder.record_injection(index, InjectedFault(time.time(), page.step, generation, moment))
         if fault.kind == DrillFault.FREEZE:
             os.kill(os.getpid(), signal.SIGSTOP)
         elif fault.kind == DrillFault.SEGFAULT:

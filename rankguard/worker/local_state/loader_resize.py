@@ -3,7 +3,7 @@
 import os
 
 from rankguard.errors import UsageError
-from rankguard.faults.wording import count
+from rankguard.faults.phrases import count
 from rankguard.worker.local_state.batching import Batching, obstacle
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.monitor.base import Monitor

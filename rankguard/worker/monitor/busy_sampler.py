@@ -28,7 +28,7 @@ class BusySampler:
         page = self._page
         if page.phase == pb.VOTE and page.vote_kind in (pb.APPLY_STEP, pb.SKIP_STEP):
             page.samples += 1
-        elif page.phase in _IN_A_STEP and not page.allowance:
+        elif page.phase in _IN_A_STEP and not page.declared_timeout:
             page.samples += 1
             # A backward pass both computes and waits. The kernel knows which.
             page.working_samples += not (

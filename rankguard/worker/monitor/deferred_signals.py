@@ -23,7 +23,7 @@ class DeferredSignals:
 
     def check(self) -> None:
         """From the monitor thread."""
-        if self._caught and not self._page.warned and time.monotonic() - self._caught[1] > _LAUNCHER_SECONDS:
+        if self._caught and not self._page.stop_requested and time.monotonic() - self._caught[1] > _LAUNCHER_SECONDS:
             _die_of(self._caught[0])
 
     def end(self) -> None:
@@ -32,7 +32,7 @@ class DeferredSignals:
                 signal.signal(number, signal.SIG_DFL)
 
     def _handle(self, number: int, _: object) -> None:
-        if self._page.dismissed:
+        if self._page.terminating:
             _die_of(number)
         self._caught = self._caught or (number, time.monotonic())
 

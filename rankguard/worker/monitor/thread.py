@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from rankguard.errors import PeerFailed
-from rankguard.faults.classify import from_exception, harms_process
+from rankguard.faults.classify import damages_process, from_exception
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
@@ -86,7 +86,7 @@ class MonitorThread(Monitor):
     def reached(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
         with self._lock:  # after a stop, the report would carry the next generation's number
             if stage == pb.STOP or not self.stopping:
-                self._link.send(reached=pb.StageDone(stage=stage, setup_seconds=setup_seconds))
+                self._link.send(stage_done=pb.StageDone(stage=stage, setup_seconds=setup_seconds))
         if self.drill:
             self.drill.stage_ends(stage)
 
@@ -94,7 +94,7 @@ class MonitorThread(Monitor):
         """Returns the fault, if the error is one. After a stop order, errors are mostly its echoes."""
         if isinstance(error, Interrupted | PeerBadResult | PeerFailed):
             return None
-        if self.stopping and not always and not harms_process(error):
+        if self.stopping and not always and not damages_process(error):
             return None
         fault = from_exception(error)
         fault.step = self.page.step
@@ -133,7 +133,7 @@ class MonitorThread(Monitor):
         self._give_up()
         wait_to_be_ended()
 
-    def ask_agent(self, coordinate: pb.Coordinate) -> pb.Endpoint:
+    def ask_agent(self, coordinate: pb.CoordinatorRequest) -> pb.Endpoint:
         self._link.send(coordinate=coordinate)
         if not (order := self.next_order()).HasField("coordinator"):
             raise Interrupted
@@ -164,7 +164,7 @@ class MonitorThread(Monitor):
         self._deferred_signals.end()
 
     def _publish_advice(self, text: str) -> None:
-        self._link.send(advice=pb.Advice(text=text))
+        self._link.send(warning=pb.WorkerWarning(text=text))
 
     def _may_interrupt(self) -> bool:
         waited = time.monotonic() - self._patience_from
@@ -192,8 +192,8 @@ class MonitorThread(Monitor):
             os._exit(1)  # without its monitor thread a rank cannot be stopped, so let it be replaced
 
     def _obey(self, order: pb.Order) -> None:
-        if order.HasField("settle"):
-            self._settle = order.settle
+        if order.HasField("resolve_vote"):
+            self._settle = order.resolve_vote
             self._settled.set()
             return
         if order.HasField("stop"):

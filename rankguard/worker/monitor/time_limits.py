@@ -56,4 +56,4 @@ class TimeLimits:
     def _show(self, limits: list[_Limit]) -> None:
         self._open = limits
         self._page.phase_changes += 1
-        self._page.allowance = math.ceil(max((limit.seconds for limit in limits), default=0))
+        self._page.declared_timeout = math.ceil(max((limit.seconds for limit in limits), default=0))

@@ -48,7 +48,7 @@ def run_supervised(
     if not _called.acquire(blocking=False):
         _fail(monitor, UsageError("a script may call one resilient function, once; run several loops inside it"))
     page.generation = context.assignment.generation
-    if folder := os.environ.get(drill_folder.VARIABLE):
+    if folder := os.environ.get(drill_folder.DRILL_VARIABLE):
         monitor.drill = Drill(drill_folder.DrillFolder(Path(folder)), monitor.rank, page)
     try:
         if threading.current_thread() is not threading.main_thread():
@@ -105,7 +105,7 @@ class _RecoveryLoop(Generic[R]):
             try:
                 outcome = self._attempt(order, rendezvous)
             except BaseException as error:
-                if monitor.page.dismissed and not monitor.stopping:  # Ctrl-C, or its echo: no order to stop will come
+                if monitor.page.terminating and not monitor.stopping:  # Ctrl-C, or its echo: no order to stop will come
                     raise
                 monitor.come_out()
                 fault = monitor.report(error)
@@ -126,8 +126,8 @@ class _RecoveryLoop(Generic[R]):
         ready.pristine, ready.loops_begun = self._pristine, self._loops_begun
         self._link.send(ready=ready)
         while not (order := self._monitor.next_order()).HasField("form"):
-            if order.HasField("hand"):
-                self._hand_in(order.hand)
+            if order.HasField("hand_over"):
+                self._hand_in(order.hand_over)
         hosts_store = order.form.store_rank == self._monitor.rank
         if not hosts_store:
             listener.close()
@@ -227,7 +227,7 @@ class _RecoveryLoop(Generic[R]):
     def _release(self) -> None:
         assert self._entry and self._job
         if self._job.step and self._entry.protected.is_empty:
-            self._link.send(reached=pb.StageDone(stage=pb.REPAIR, unprotected=True), generation=self._job.generation)
+            self._link.send(stage_done=pb.StageDone(stage=pb.REPAIR, unprotected=True), generation=self._job.generation)
         self._kept = []
         self._handover.clear()
         if not self._monitor.page.generation % _GENERATIONS_A_TRIM:

@@ -111,10 +111,10 @@ class ActionRunner:
             self._context.link.send(
                 paused=pb.Paused(step=step, saved=self._saved_commit == commit_index, commit_index=commit_index)
             )
-            orders = self._await("proceed").proceed.orders
+            orders = self._await("proceed").proceed.bits
             self._context.monitor.page.phase = pb.SAVING
             if orders & pb.SAVE:
-                self._context.monitor.page.take_orders()  # the same request may have been left for the next commit vote
+                self._context.monitor.page.take_actions()  # the same request may have been left for the next commit vote
             self._save(orders)
 
     def at_return(self) -> None:
@@ -161,8 +161,8 @@ class ActionRunner:
         context.link.send(snapshot_request=snapshot_request)
         grant = self._await("grant").grant
         snapshot_done = pb.SnapshotDone(id=snapshot_request.id)
-        if grant.HasField("secured") and len({row[0] for row in committer.exchange([grant.secured])}) == 1:
-            snapshot_done.common = grant.secured
+        if grant.HasField("replicated") and len({row[0] for row in committer.exchange([grant.replicated])}) == 1:
+            snapshot_done.replicated_by_all = grant.replicated
         if grant.HasField("region"):
             try:
                 context.arena.write(grant.region, pieces, grant.held)

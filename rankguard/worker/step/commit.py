@@ -174,7 +174,7 @@ class Committer:
         on_world, self._collectives_at_vote = group.collectives()
         monitor.page.collectives = on_world - monitor.collectives_at_top
         monitor.page.vote_kind, monitor.page.phase = vote_kind, pb.VOTE
-        vote = vote._replace(orders=monitor.page.take_orders() | self.audits.orders())
+        vote = vote._replace(orders=monitor.page.take_actions() | self.audits.orders())
         votes, error = self._poll(vote, items, digests, spike)
         self._orders |= votes[0].orders if votes else 0
         monitor.pass_vote(self.commit_index + 1, error)
@@ -228,7 +228,7 @@ class Committer:
 
     def muster(self, seconds: float) -> float:
         """Waits for all ranks, and returns the most that one of them gave. A paused job stays so through this."""
-        rows = self.exchange([int(seconds * 1e6), self._monitor.page.take_orders()])
+        rows = self.exchange([int(seconds * 1e6), self._monitor.page.take_actions()])
         self._orders |= rows[0][1]
         return max(rows)[0] / 1e6
 

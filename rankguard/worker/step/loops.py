@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.faults import wording
+from rankguard.faults import phrases
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.local_state.loader_position import ResumableLoader
@@ -151,7 +151,7 @@ class Loops:
         position = cursor.epoch if resumable else cursor.step
         # A script may also count from where it stands, as in job.steps(total - job.step).
         if self._repair.saved_ranks and count not in (cursor.count, cursor.stop_at - position):
-            had = wording.count(cursor.count, "epoch" if resumable else "step")
+            had = phrases.count(cursor.count, "epoch" if resumable else "step")
             self._monitor.advise(f"the loop had {had} when the checkpoint was saved, and now has {count}")
             cursor.count, cursor.stop_at = count, cursor.stop_at - cursor.count + count
             cursor.ended &= cursor.finishing or position >= cursor.stop_at

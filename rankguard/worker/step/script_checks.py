@@ -4,7 +4,7 @@ import os
 from collections.abc import Container, Iterable, Mapping
 
 from rankguard.errors import UsageError
-from rankguard.faults.wording import rank_list
+from rankguard.faults.phrases import rank_list
 from rankguard.state.format.local_state import FOLLOWS_DONOR
 from rankguard.worker.audit.replicas import Difference
 from rankguard.worker.local_state.rng import GLOBAL

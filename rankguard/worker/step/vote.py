@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankguard.errors import ResultError, Spike, Unattributed, UsageError
-from rankguard.faults.wording import by_rank, disagreement
+from rankguard.errors import BadResultOnAllRanks, ResultError, Spike, UsageError
+from rankguard.faults.phrases import by_rank, disagreement
 from rankguard.worker.frameworks.interface import Objects
 
 NO_LENGTH = -1
@@ -67,7 +67,9 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike: Spiked |
         everywhere = len(votes) > 1 and all(vote.bad_value == argument for vote in votes)  # as a mean over ranks is
         where = "all ranks alike" if everywhere else f"rank {culprit}"
         message = f"argument {argument} of job.update() is not finite on {where}"
-        raise (Unattributed if everywhere else ResultError)(message) if culprit == rank else PeerBadResult(message)
+        raise (
+            (BadResultOnAllRanks if everywhere else ResultError)(message) if culprit == rank else PeerBadResult(message)
+        )
     if spiked := [(vote.spike, number) for number, vote in enumerate(votes) if vote.spike]:
         culprit = min(spiked)[1]
         raise Spike(spike.message) if spike and culprit == rank else PeerBadResult(f"a value spiked on rank {culprit}")

@@ -213,7 +213,7 @@ def test_8192_ranks_fit_one_screen_and_add_no_series():
             for node in range(hosts):
                 orders = player.core.handle(pb.AgentMessage(saved_list={"serial": list_saved.serial}), 0, str(node))
         for rank in range(8 * hosts):
-            report(rank, reached={"stage": pb.RESUME})
+            report(rank, stage_done={"stage": pb.RESUME})
         report(8 * hosts - 5, exited=pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="was killed")))
         return player
 

@@ -19,7 +19,7 @@ def test_a_loss_that_cannot_be_counted_stays_so_under_a_new_controller():
     player = played("job ranks=2", "train to step 45")
     assert samples_of(player).keys() >= LOSSES
     played("rank 1 exits SIGKILL", "rank 1 starts", "rank 0 halts", "ranks 0,1 clean", player=player)
-    player.report(0, reached=pb.StageDone(stage=pb.REPAIR, unprotected=True))
+    player.report(0, stage_done=pb.StageDone(stage=pb.REPAIR, unprotected=True))
     played("ranks 0,1 resume", "controller restarts", "train to step 50", player=player)
     picture = picture_of(player)
     assert (picture.step, picture.steps_lost, picture.goodput) == (50, None, None)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankguard.errors import PeerError
+from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import receive_frame, send_frame
 from rankguard.proto.status_page import StatusPage
@@ -22,16 +22,16 @@ def test_a_voter_heeds_this_incidents_word_and_not_the_last_ones(earlier, now):
     monitor = MonitorThread(0, page, AgentLink(worker.fileno(), page), pb.Assignment())
     group = SimpleNamespace(silent_failure=lambda: None)
     monitor.start(group, abort=lambda first: None, hand_over=lambda: None)
-    send_frame(agent, pb.Order(generation=1, settle=pb.ResolveVote(passed=earlier)))
+    send_frame(agent, pb.Order(generation=1, resolve_vote=pb.ResolveVote(passed=earlier)))
     send_frame(agent, pb.Order(generation=1, form=pb.FormGroup(commit_index=7)))
     monitor.next_order()
     monitor.hold = Hold.VOTE
     with ThreadPoolExecutor(1) as pool:
-        vote = pool.submit(monitor.pass_vote, 8, PeerError("cut"))
+        vote = pool.submit(monitor.pass_vote, 8, PeerConnectionError("cut"))
         assert receive_frame(agent, pb.Report)[0].fault.kind == "communication"
         send_frame(agent, pb.Order(generation=2, stop=pb.Stop()))
         assert receive_frame(agent, pb.Report)[0].halted.passed == 7
-        send_frame(agent, pb.Order(generation=2, settle=pb.ResolveVote(passed=now)))
+        send_frame(agent, pb.Order(generation=2, resolve_vote=pb.ResolveVote(passed=now)))
         outcome = vote.exception(60)
     monitor.come_out()
     monitor.retire()

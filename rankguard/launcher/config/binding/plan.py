@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rankguard.errors import UsageError
-from rankguard.faults.wording import count, rank_list
+from rankguard.faults.phrases import count, rank_list
 from rankguard.launcher.config import values
 from rankguard.launcher.config.binding.topology import Cpus, Topology
 from rankguard.launcher.config.options import Bindings, Ids

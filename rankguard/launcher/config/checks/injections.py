@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rankguard.errors import UsageError
-from rankguard.faults.injecting import cannot_inject
+from rankguard.faults.phrases import cannot_inject
 from rankguard.launcher.config.options import Layout, UserTask
 from rankguard.launcher.config.sources.settings import Settings
 from rankguard.launcher.config.task.api_search import ApiUse, search_for_api

@@ -152,9 +152,9 @@ class JaxGroup:
         return self._backend() is not None
 
     def _join_service(self, rendezvous: GroupRendezvous) -> None:
-        port = rendezvous.ask_agent(pb.Coordinate()).port if rendezvous.listener else 0
+        port = rendezvous.ask_agent(pb.CoordinatorRequest()).port if rendezvous.listener else 0
         service = pb.Endpoint(address=rendezvous.address, port=max(rendezvous.exchange([port]))[0])
-        relay = rendezvous.ask_agent(pb.Coordinate(service=service))
+        relay = rendezvous.ask_agent(pb.CoordinatorRequest(service=service))
         if devices := settings.own_devices():
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
         client = private.new_client(endpoint_of(relay.address, relay.port), self._rank, self._size)

@@ -24,7 +24,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
-def gist(fault: pb.Fault) -> str:
+def error_signature(fault: pb.Fault) -> str:
     """Sizes, addresses, ranks and process ids vary between two strikes of one error."""
     return re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
 
@@ -71,3 +71,11 @@ def disagreement(vote_kinds: Mapping[int, int], step: int) -> str:
     if pb.SKIP_STEP in vote_kinds.values():
         return f"only some ranks skipped a step: {by_rank(doing)}. All ranks must skip a step, or none."
     return f"ranks took different paths: {by_rank(doing)}. All ranks must run the same loops and steps."
+
+
+def cannot_inject(why: str) -> str:
+    """The refusal of --inject. The launcher gives it if it can tell, and else the controller."""
+    return (
+        f"--inject works only in a resilient function's loop over job.steps() or job.batches(), and {why}; "
+        "remove the flag, and kill a worker's process to try a fault"
+    )

@@ -17,7 +17,7 @@ class Row:
     sticky: bool = False  # the process cannot go on
     final: bool = False  # trying again cannot help
     secondary: bool = False  # the usual consequence of a fault somewhere else
-    waited: bool = False  # a wait for a peer ran out
+    timed_out: bool = False  # a wait for a peer ran out
     mistake_at_start: bool = False  # before the first step it is the user's, and final
     vague: bool = False  # counts only if nothing else in the exception chain matches
 
@@ -96,7 +96,7 @@ ROWS = (
          "Timed out waiting ...ms for recv operation to complete",
          "Timed out waiting ...ms for send operation to complete",
          "Timed out after ...ms: Rank ... waiting for"),
-        "this rank waited too long for another, which is slow or stuck", waited=True),
+        "this rank waited too long for another, which is slow or stuck", timed_out=True),
     Row(FaultKind.COMMUNICATION,
         ("Gloo connectFullMesh failed", "Connect timeout",
          "Gloo context initialization failed"),
@@ -106,12 +106,12 @@ ROWS = (
          "NCCL communicator was aborted on rank", "Connection closed by peer",
          "Read error...Connection reset by peer", "Application timeout caused pair closure",
          "gloo/transport/tcp/pair.cc...Socket closed", "ForceStopError", "SuspectRemoteError",
-         "ARF FINISH", "PeerError"),
+         "ARF FINISH", "PeerConnectionError"),
         "the link to a peer broke", secondary=True),
     Row(FaultKind.COMMUNICATION,
         ("The client socket has timed out after", "seconds waiting for clients",
          "wait timeout after", "Socket Timeout"),
-        "the store's host is gone, or a rank never arrived", secondary=True, waited=True),
+        "the store's host is gone, or a rank never arrived", secondary=True, timed_out=True),
     Row(FaultKind.COMMUNICATION, ("Failed to recv, got 0 bytes",), "the store's host is gone", secondary=True),
     Row(FaultKind.COMMUNICATION,
         ("heartbeat timeout", "stopped sending heartbeats", "Barrier timed out",
