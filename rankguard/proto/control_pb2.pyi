@@ -341,14 +341,14 @@ class SaveRecord(_message.Message):
     def __init__(self, step: _Optional[int] = ..., path: _Optional[str] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "stored", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start")
+    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "save_result", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     SIGNALLED_FIELD_NUMBER: _ClassVar[int]
     PROBE_RESULTS_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
-    STORED_FIELD_NUMBER: _ClassVar[int]
+    SAVE_RESULT_FIELD_NUMBER: _ClassVar[int]
     SAVED_LIST_FIELD_NUMBER: _ClassVar[int]
     PERSISTED_FIELD_NUMBER: _ClassVar[int]
     LEFT_FIELD_NUMBER: _ClassVar[int]
@@ -361,14 +361,14 @@ class AgentMessage(_message.Message):
     signalled: Signalled
     probe_results: ProbeResults
     command: Command
-    stored: SaveResult
+    save_result: SaveResult
     saved_list: SavedList
     persisted: Persisted
     left: Left
     notice: Notice
     stacks: Stacks
     cannot_start: CannotStart
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., stored: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., save_result: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "snapshot_server_port", "store_port", "log_identity", "runs_controller", "failover_record")
@@ -675,7 +675,7 @@ class HealthBatch(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
 
 class Health(_message.Message):
-    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "allowance", "warm_steps", "before_update", "samples", "working_samples", "steps")
+    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "declared_timeout", "warm_steps", "before_update", "samples", "working_samples", "steps")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -686,7 +686,7 @@ class Health(_message.Message):
     WAITING_IN_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     PHASE_CHANGES_FIELD_NUMBER: _ClassVar[int]
-    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     WARM_STEPS_FIELD_NUMBER: _ClassVar[int]
     BEFORE_UPDATE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -702,13 +702,13 @@ class Health(_message.Message):
     waiting_in: int
     heartbeat: int
     phase_changes: int
-    allowance: int
+    declared_timeout: int
     warm_steps: int
     before_update: bool
     samples: int
     working_samples: int
     steps: _containers.RepeatedCompositeFieldContainer[StepReport]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., allowance: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., declared_timeout: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("step", "seconds", "value")
@@ -721,7 +721,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "reached", "finished", "advice", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold_start")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -730,9 +730,9 @@ class Report(_message.Message):
     HALTED_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     STUCK_FIELD_NUMBER: _ClassVar[int]
-    REACHED_FIELD_NUMBER: _ClassVar[int]
+    STAGE_DONE_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
-    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     BAD_STATE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -741,7 +741,7 @@ class Report(_message.Message):
     COORDINATE_FIELD_NUMBER: _ClassVar[int]
     INJECTED_FIELD_NUMBER: _ClassVar[int]
     IMPORTED_FIELD_NUMBER: _ClassVar[int]
-    COLD_FIELD_NUMBER: _ClassVar[int]
+    COLD_START_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
     started: Started
@@ -750,19 +750,19 @@ class Report(_message.Message):
     halted: Halted
     ready: Ready
     stuck: Stuck
-    reached: StageDone
+    stage_done: StageDone
     finished: Finished
-    advice: Advice
+    warning: WorkerWarning
     paused: Paused
     bad_state: Fault
     snapshot_request: SnapshotRequest
     snapshot_done: SnapshotDone
     handed_over: HandedOver
-    coordinate: Coordinate
+    coordinate: CoordinatorRequest
     injected: Injection
     imported: Modules
-    cold: Advice
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., reached: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[Coordinate, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
+    cold_start: WorkerWarning
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -773,19 +773,19 @@ class Started(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., passed: _Optional[int] = ...) -> None: ...
 
 class Exited(_message.Message):
-    __slots__ = ("code", "passed", "fault", "alike")
+    __slots__ = ("code", "passed", "fault", "ranks_with_same_error")
     CODE_FIELD_NUMBER: _ClassVar[int]
     PASSED_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
-    ALIKE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_WITH_SAME_ERROR_FIELD_NUMBER: _ClassVar[int]
     code: int
     passed: int
     fault: Fault
-    alike: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., alike: _Optional[_Iterable[int]] = ...) -> None: ...
+    ranks_with_same_error: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, code: _Optional[int] = ..., passed: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., ranks_with_same_error: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Fault(_message.Message):
-    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "secondary", "error_type", "mistake_at_start", "waited", "bad_state", "anonymous")
+    __slots__ = ("kind", "step", "message", "details", "hint", "sticky", "final", "secondary", "error_type", "mistake_at_start", "timed_out", "bad_state", "culprit_unknown")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -796,9 +796,9 @@ class Fault(_message.Message):
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
     ERROR_TYPE_FIELD_NUMBER: _ClassVar[int]
     MISTAKE_AT_START_FIELD_NUMBER: _ClassVar[int]
-    WAITED_FIELD_NUMBER: _ClassVar[int]
+    TIMED_OUT_FIELD_NUMBER: _ClassVar[int]
     BAD_STATE_FIELD_NUMBER: _ClassVar[int]
-    ANONYMOUS_FIELD_NUMBER: _ClassVar[int]
+    CULPRIT_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     kind: str
     step: int
     message: str
@@ -809,10 +809,10 @@ class Fault(_message.Message):
     secondary: bool
     error_type: str
     mistake_at_start: bool
-    waited: bool
+    timed_out: bool
     bad_state: bool
-    anonymous: bool
-    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., secondary: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., waited: bool = ..., bad_state: bool = ..., anonymous: bool = ...) -> None: ...
+    culprit_unknown: bool
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[str] = ..., hint: _Optional[str] = ..., sticky: bool = ..., final: bool = ..., secondary: bool = ..., error_type: _Optional[str] = ..., mistake_at_start: bool = ..., timed_out: bool = ..., bad_state: bool = ..., culprit_unknown: bool = ...) -> None: ...
 
 class Halted(_message.Message):
     __slots__ = ("passed",)
@@ -925,20 +925,20 @@ class Paused(_message.Message):
     commit_index: int
     def __init__(self, step: _Optional[int] = ..., saved: bool = ..., commit_index: _Optional[int] = ...) -> None: ...
 
-class Advice(_message.Message):
+class WorkerWarning(_message.Message):
     __slots__ = ("text",)
     TEXT_FIELD_NUMBER: _ClassVar[int]
     text: str
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "agents", "generation", "start", "stop", "settle", "form", "release", "notice", "end", "probe", "actions", "proceed", "list_saved", "report_from_memory", "persist", "answer", "membership", "controller_state", "refusal", "retire", "grant", "hand", "coordinator")
+    __slots__ = ("ranks", "agents", "generation", "start", "stop", "resolve_vote", "form", "release", "notice", "end", "probe", "actions", "proceed", "list_saved", "report_from_memory", "persist", "answer", "membership", "controller_state", "refusal", "retire", "grant", "hand_over", "coordinator")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     AGENTS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
-    SETTLE_FIELD_NUMBER: _ClassVar[int]
+    RESOLVE_VOTE_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
@@ -955,14 +955,14 @@ class Order(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
-    HAND_FIELD_NUMBER: _ClassVar[int]
+    HAND_OVER_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedScalarFieldContainer[int]
     agents: _containers.RepeatedScalarFieldContainer[str]
     generation: int
     start: Start
     stop: Stop
-    settle: ResolveVote
+    resolve_vote: ResolveVote
     form: FormGroup
     release: Release
     notice: Notice
@@ -979,9 +979,9 @@ class Order(_message.Message):
     refusal: Refusal
     retire: Retire
     grant: SnapshotGrant
-    hand: HandOver
+    hand_over: HandOver
     coordinator: Coordinator
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., settle: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., resolve_vote: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("restart_count", "max_restarts", "store", "hold")
@@ -1089,20 +1089,20 @@ class Counters(_message.Message):
     useful_seconds: float
     running: bool
     losses_unknown: bool
-    repeats: Repeats
-    def __init__(self, highest_commit: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ..., losses_unknown: bool = ..., repeats: _Optional[_Union[Repeats, _Mapping]] = ...) -> None: ...
+    repeats: RepeatedFaults
+    def __init__(self, highest_commit: _Optional[int] = ..., spent: _Optional[int] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., faults: _Optional[int] = ..., committed_steps: _Optional[int] = ..., counted_steps: _Optional[int] = ..., elapsed_seconds: _Optional[float] = ..., useful_seconds: _Optional[float] = ..., running: bool = ..., losses_unknown: bool = ..., repeats: _Optional[_Union[RepeatedFaults, _Mapping]] = ...) -> None: ...
 
-class Repeats(_message.Message):
+class RepeatedFaults(_message.Message):
     __slots__ = ("tries", "failures", "unretried", "bad_results", "good_commit", "bad_state_after")
     class Failure(_message.Message):
-        __slots__ = ("gist", "step", "commit_index")
-        GIST_FIELD_NUMBER: _ClassVar[int]
+        __slots__ = ("signature", "step", "commit_index")
+        SIGNATURE_FIELD_NUMBER: _ClassVar[int]
         STEP_FIELD_NUMBER: _ClassVar[int]
         COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
-        gist: str
+        signature: str
         step: int
         commit_index: int
-        def __init__(self, gist: _Optional[str] = ..., step: _Optional[int] = ..., commit_index: _Optional[int] = ...) -> None: ...
+        def __init__(self, signature: _Optional[str] = ..., step: _Optional[int] = ..., commit_index: _Optional[int] = ...) -> None: ...
     class Numbers(_message.Message):
         __slots__ = ("numbers",)
         NUMBERS_FIELD_NUMBER: _ClassVar[int]
@@ -1113,15 +1113,15 @@ class Repeats(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Repeats.Numbers
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Repeats.Numbers, _Mapping]] = ...) -> None: ...
+        value: RepeatedFaults.Numbers
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[RepeatedFaults.Numbers, _Mapping]] = ...) -> None: ...
     class UnretriedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Repeats.Numbers
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Repeats.Numbers, _Mapping]] = ...) -> None: ...
+        value: RepeatedFaults.Numbers
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[RepeatedFaults.Numbers, _Mapping]] = ...) -> None: ...
     class BadResultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1135,13 +1135,13 @@ class Repeats(_message.Message):
     BAD_RESULTS_FIELD_NUMBER: _ClassVar[int]
     GOOD_COMMIT_FIELD_NUMBER: _ClassVar[int]
     BAD_STATE_AFTER_FIELD_NUMBER: _ClassVar[int]
-    tries: _containers.MessageMap[str, Repeats.Numbers]
-    failures: _containers.RepeatedCompositeFieldContainer[Repeats.Failure]
-    unretried: _containers.MessageMap[str, Repeats.Numbers]
+    tries: _containers.MessageMap[str, RepeatedFaults.Numbers]
+    failures: _containers.RepeatedCompositeFieldContainer[RepeatedFaults.Failure]
+    unretried: _containers.MessageMap[str, RepeatedFaults.Numbers]
     bad_results: _containers.ScalarMap[int, int]
     good_commit: int
     bad_state_after: int
-    def __init__(self, tries: _Optional[_Mapping[str, Repeats.Numbers]] = ..., failures: _Optional[_Iterable[_Union[Repeats.Failure, _Mapping]]] = ..., unretried: _Optional[_Mapping[str, Repeats.Numbers]] = ..., bad_results: _Optional[_Mapping[int, int]] = ..., good_commit: _Optional[int] = ..., bad_state_after: _Optional[int] = ...) -> None: ...
+    def __init__(self, tries: _Optional[_Mapping[str, RepeatedFaults.Numbers]] = ..., failures: _Optional[_Iterable[_Union[RepeatedFaults.Failure, _Mapping]]] = ..., unretried: _Optional[_Mapping[str, RepeatedFaults.Numbers]] = ..., bad_results: _Optional[_Mapping[int, int]] = ..., good_commit: _Optional[int] = ..., bad_state_after: _Optional[int] = ...) -> None: ...
 
 class EndDecision(_message.Message):
     __slots__ = ("exit_code", "reason", "rank", "fault")
@@ -1242,10 +1242,10 @@ class FileLocation(_message.Message):
     def __init__(self, snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., size: _Optional[int] = ..., region: _Optional[int] = ...) -> None: ...
 
 class StepActions(_message.Message):
-    __slots__ = ("orders",)
-    ORDERS_FIELD_NUMBER: _ClassVar[int]
-    orders: int
-    def __init__(self, orders: _Optional[int] = ...) -> None: ...
+    __slots__ = ("bits",)
+    BITS_FIELD_NUMBER: _ClassVar[int]
+    bits: int
+    def __init__(self, bits: _Optional[int] = ...) -> None: ...
 
 class ListSaved(_message.Message):
     __slots__ = ("serial", "from_disk", "no_newer", "closing", "final_snapshot")
@@ -1359,7 +1359,7 @@ class End(_message.Message):
     out_of_time: bool
     def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., saved: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., ato_counts: _Optional[_Union[AtoCounts, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
 
-class Delivery(_message.Message):
+class BuddyDelivery(_message.Message):
     __slots__ = ("agent", "rank", "snapshot")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -1419,30 +1419,30 @@ class SnapshotRequest(_message.Message):
     def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
 class SnapshotGrant(_message.Message):
-    __slots__ = ("region", "held", "user_folder", "secured")
+    __slots__ = ("region", "held", "user_folder", "replicated")
     REGION_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
-    SECURED_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_FIELD_NUMBER: _ClassVar[int]
     region: int
     held: int
     user_folder: bytes
-    secured: int
-    def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., secured: _Optional[int] = ...) -> None: ...
+    replicated: int
+    def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., replicated: _Optional[int] = ...) -> None: ...
 
 class SnapshotDone(_message.Message):
-    __slots__ = ("id", "common", "seconds", "error", "disk_error")
+    __slots__ = ("id", "replicated_by_all", "seconds", "error", "disk_error")
     ID_FIELD_NUMBER: _ClassVar[int]
-    COMMON_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_BY_ALL_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
     id: int
-    common: int
+    replicated_by_all: int
     seconds: float
     error: str
     disk_error: str
-    def __init__(self, id: _Optional[int] = ..., common: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., replicated_by_all: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
 
 class HandOver(_message.Message):
     __slots__ = ("commit_index", "user_folder", "parts")
@@ -1458,7 +1458,7 @@ class HandedOver(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Coordinate(_message.Message):
+class CoordinatorRequest(_message.Message):
     __slots__ = ("service",)
     SERVICE_FIELD_NUMBER: _ClassVar[int]
     service: Endpoint
@@ -1508,12 +1508,12 @@ class Preload(_message.Message):
     def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ..., frameworks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ForkServerRequest(_message.Message):
-    __slots__ = ("learn", "fork")
-    LEARN_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("import_modules", "fork")
+    IMPORT_MODULES_FIELD_NUMBER: _ClassVar[int]
     FORK_FIELD_NUMBER: _ClassVar[int]
-    learn: Modules
+    import_modules: Modules
     fork: Fork
-    def __init__(self, learn: _Optional[_Union[Modules, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ...) -> None: ...
+    def __init__(self, import_modules: _Optional[_Union[Modules, _Mapping]] = ..., fork: _Optional[_Union[Fork, _Mapping]] = ...) -> None: ...
 
 class Fork(_message.Message):
     __slots__ = ()
