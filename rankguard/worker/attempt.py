@@ -77,6 +77,7 @@ class Attempt:
         self.objects.unhook()
 
     def close(self) -> None:
+        self.loops.close()
         for resumable in self._resumables:
             resumable.close()
         self.objects.close()

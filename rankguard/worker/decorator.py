@@ -17,6 +17,7 @@ from rankguard.worker.job import Job
 from rankguard.worker.local_state.rng import global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.phases import Trigger
 from rankguard.worker.recovery.loop import run_supervised
 
 P = ParamSpec("P")
@@ -72,9 +73,12 @@ def _run_alone(framework: Framework, body: Callable[[Job], R]) -> R:
     """Under plain python or torchrun: the same steps and commit votes, and no recovery."""
     monitor = Monitor(int(os.environ.get("RANK", "0")), StatusPage())
     generators = global_generators(framework.global_generators())
+    monitor.phases.fire(Trigger.FORM_GROUP)
     framework.group.join(None)
+    monitor.phases.fire(Trigger.DONE)
     process = Process(framework, monitor, Hooks((), monitor), generators, SetupReplay(generators, None), None)
     attempt = Attempt(process, None, framework.group.exchange, share_over(framework.group.exchange), lambda: None)
+    monitor.phases.fire(Trigger.DONE)
     try:
         result = body(Job(attempt, generation=0))
         attempt.loops.function_returned()

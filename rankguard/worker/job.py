@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from rankguard.errors import UsageError
 from rankguard.worker.attempt import Attempt
 from rankguard.worker.local_state.loader_resize import LoaderResize
-from rankguard.worker.monitor.base import Hold
 from rankguard.worker.protected.api import State
 from rankguard.worker.step.loops import Work
 
@@ -107,12 +106,8 @@ class Job:
         if not callable(fn):
             raise UsageError("job.once() takes a function, as in job.once(lambda: load(path))")
         process = self._attempt.process
-        hold = process.monitor.hold
-        process.monitor.hold = Hold.BRIEF if hold is Hold.NONE else hold
-        try:
+        with process.monitor.phases.running_once():
             result: T = process.setup_replay.once(fn, in_loop=self._attempt.loops.active is not None)
-        finally:
-            process.monitor.hold = hold
         return result
 
     def gather(self, value: T) -> list[T]:

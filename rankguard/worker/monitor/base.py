@@ -1,13 +1,13 @@
 """What the job's code asks of its supervisor. This base class is the answer when there is none."""
 
 import contextlib
-import enum
 import sys
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
+from rankguard.worker.phases import PhaseMachine, Trigger
 
 if TYPE_CHECKING:
     from rankguard.worker.injection.drill import Drill
@@ -15,16 +15,6 @@ if TYPE_CHECKING:
 
 class Interrupted(BaseException):
     """Takes the main thread out of the function. Not an Exception, so that `except Exception` lets it by."""
-
-
-class Hold(enum.Enum):
-    """How a stop order may treat the main thread."""
-
-    NONE = enum.auto()  # interrupt it
-    BRIEF = enum.auto()  # in code that runs at most once: let it finish, if it is quick
-    VOTE = enum.auto()  # in our own code, which checks for a stop itself
-    UPDATE = enum.auto()  # state is half-written
-    OUT = enum.auto()  # not in the function
 
 
 class Monitor:
@@ -37,7 +27,7 @@ class Monitor:
     def __init__(self, rank: int, page: StatusPage) -> None:
         self.rank = rank
         self.page = page
-        self.hold = Hold.OUT
+        self.phases = PhaseMachine(page)
         self.collectives_at_top = 0
         self._advised: set[str] = set()
 
@@ -52,6 +42,7 @@ class Monitor:
         """Returns if the job goes on to this commit index. `error` is what the vote raised."""
         if error:
             raise error
+        self.phases.fire(Trigger.PASS)
 
     def advise(self, text: str) -> None:
         """Warns once."""

@@ -18,11 +18,12 @@ from rankguard.proto.status_page import StatusPage
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import ProcessGroups
 from rankguard.worker.injection.injector import Injector
-from rankguard.worker.monitor.base import Hold, Interrupted, Monitor
+from rankguard.worker.monitor.base import Interrupted, Monitor
 from rankguard.worker.monitor.busy_sampler import BusySampler
 from rankguard.worker.monitor.deferred_signals import DeferredSignals
 from rankguard.worker.monitor.interrupt import Interrupter
 from rankguard.worker.monitor.time_limits import TimeLimits
+from rankguard.worker.phases import OnStop, Trigger
 from rankguard.worker.step.vote import PeerBadResult
 from rankguard.worker.system.stacks import main_frame
 
@@ -66,7 +67,8 @@ class MonitorThread(Monitor):
     def pass_vote(self, commit_index: int, error: Exception | None) -> None:
         with self._lock:
             if not (error or self.stopping):
-                self.page.passed, self.hold = commit_index, Hold.UPDATE
+                self.page.passed = commit_index
+                self.phases.fire(Trigger.PASS)
                 return
             self._doubting = True
         # This rank has voted, so others may have passed. It keeps its gradients and asks.
@@ -77,7 +79,8 @@ class MonitorThread(Monitor):
             self._doubting, self._patience_from = False, time.monotonic()
             if passed < commit_index or self._abandoned:
                 raise Interrupted
-            self.page.passed, self.hold = commit_index, Hold.UPDATE
+            self.page.passed = commit_index
+            self.phases.fire(Trigger.PASS)
 
     def check_unaborted(self) -> None:
         if self._aborted:
@@ -120,10 +123,10 @@ class MonitorThread(Monitor):
         """One that the main thread waits for; or Stop, which the monitor thread has acted on already."""
         return self._orders.get()
 
-    def come_out(self) -> None:
+    def come_out(self, trigger: Trigger) -> None:
         """The main thread has left the function. Never returns if this process was given up meanwhile."""
         with self._lock:
-            self.hold = Hold.OUT
+            self.phases.fire(trigger)
         self._limits.clear()
         if self._abandoned:
             wait_to_be_ended()
@@ -168,7 +171,9 @@ class MonitorThread(Monitor):
 
     def _may_interrupt(self) -> bool:
         waited = time.monotonic() - self._patience_from
-        return self.stopping and (self.hold is Hold.NONE or (self.hold is Hold.BRIEF and waited > _BRIEF_GRACE))
+        if self.phases.on_stop is OnStop.INTERRUPT_LATE:
+            return self.stopping and waited > _BRIEF_GRACE
+        return self.stopping and self.phases.on_stop is OnStop.INTERRUPT
 
     # The monitor thread
 
@@ -218,11 +223,11 @@ class MonitorThread(Monitor):
         with self._lock:
             if not self.stopping:
                 return
-            if self._aborted or self.hold is not Hold.UPDATE or waited > _UPDATE_GRACE:
+            if self._aborted or self.phases.on_stop is not OnStop.WAIT_FOR_UPDATE or waited > _UPDATE_GRACE:
                 first, self._aborted = not self._aborted, True
                 self._abort(first)
-            excused = self._doubting or self._abandoned or self.hold is Hold.OUT
-            overdue = waited > (_STUCK_IN_UPDATE if self.hold is Hold.UPDATE else _STUCK)
+            excused = self._doubting or self._abandoned or self.phases.on_stop is OnStop.NOTHING
+            overdue = waited > (_STUCK_IN_UPDATE if self.phases.on_stop is OnStop.WAIT_FOR_UPDATE else _STUCK)
             stuck = not excused and (overdue or self._group.beyond_recall or not self._group.rejoins)
             self._abandoned |= stuck
         if stuck:
@@ -247,14 +252,14 @@ class MonitorThread(Monitor):
         self._watched_at = time.monotonic()
         if self.page.phase in (pb.STEP, pb.WORK):
             self.page.waiting_in = self.sharing or self._group.awaited(main_frame(), self.collectives_at_top)
-        if self.hold is not Hold.OUT and (failure := self._group.silent_failure()):
+        if self.phases.on_stop is not OnStop.NOTHING and (failure := self._group.silent_failure()):
             self._link.send(fault=pb.Fault(kind=FaultKind.COMMUNICATION, step=self.page.step, message=failure))
 
     def _check_limits(self) -> None:
         def waits_for_peers() -> bool:
             return self.page.phase == pb.VOTE or self._may_wait()
 
-        if self.hold is Hold.OUT or not self.stopping:
+        if self.phases.on_stop is OnStop.NOTHING or not self.stopping:
             for message in self._limits.new_overruns(waits_for_peers):
                 stack = self._interrupter.main_stack()
                 fault = pb.Fault(kind=FaultKind.HANG, step=self.page.step, message=message, details=stack, sticky=True)

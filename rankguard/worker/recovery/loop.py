@@ -26,8 +26,9 @@ from rankguard.worker.injection.drill import Drill
 from rankguard.worker.job import Job
 from rankguard.worker.local_state.rng import global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
-from rankguard.worker.monitor.base import Hold, Interrupted
+from rankguard.worker.monitor.base import Interrupted
 from rankguard.worker.monitor.thread import MonitorThread, wait_to_be_ended
+from rankguard.worker.phases import Trigger
 from rankguard.worker.recovery import state_transfer
 from rankguard.worker.recovery.repair import Source
 from rankguard.worker.step.between_steps import ActionContext, ActionRunner
@@ -107,7 +108,7 @@ class _RecoveryLoop(Generic[R]):
             except BaseException as error:
                 if monitor.page.terminating and not monitor.stopping:  # Ctrl-C, or its echo: no order to stop will come
                     raise
-                monitor.come_out()
+                monitor.come_out(Trigger.FAIL)
                 fault = monitor.report(error)
             else:
                 monitor.retire()
@@ -159,17 +160,14 @@ class _RecoveryLoop(Generic[R]):
         self._kept = [
             copy for copy in self._kept if copy.commit_index <= form.commit_index and not form.HasField("saved")
         ]
-        monitor.page.commit_index, monitor.page.phase, monitor.skipped_steps = (
-            form.commit_index,
-            pb.SETUP,
-            set(form.skipped_steps),
-        )
+        monitor.page.commit_index = form.commit_index
+        monitor.skipped_steps = set(form.skipped_steps)
         self._live_commit = monitor.page.before_update = 0
         monitor.page.warm_steps = -1
         if not form.commit_index:
             self._local_buffers.forget_commits()
         self._hooks.incident = _incident(form.incident, order.generation) if form.HasField("incident") else None
-        monitor.hold = Hold.NONE
+        monitor.phases.fire(Trigger.FORM_GROUP)
         self._peers.connect(order.generation, form.peers)
         self._group.join(rendezvous)
         monitor.reached(pb.REBUILD_GROUP)
@@ -186,25 +184,26 @@ class _RecoveryLoop(Generic[R]):
             outcome = partial(_raise, exit_)
         self._entry.loops.function_returned()
         actions.at_return()
-        monitor.page.phase = pb.VOTE
+        monitor.phases.fire(Trigger.FINISH)
         self._link.send(finished=pb.Finished(), generation=order.generation)
         if not monitor.next_order().HasField("release"):
             raise Interrupted
-        monitor.come_out()
+        monitor.come_out(Trigger.DONE)
         self._entry.unhook()
         self._peers.close()
         return outcome
 
     def _enter(self, form: pb.FormGroup, generation: int) -> ActionRunner:
         source = self._source(form)
-        self._monitor.hold, self._pristine = Hold.VOTE, False
+        self._monitor.phases.fire(Trigger.DONE)
+        self._pristine = False
         self._entry = Attempt(self._process, source, self._peers.exchange, self._peers.share, self._release)
         actions = ActionRunner(self._action_context, form, generation, self._entry.committer, self._entry.protected)
         self._entry.committer.run_actions = actions.at_top
         self._job = Job(self._entry, generation)
         self._process.setup_replay.enter()
         self._monitor.page.step = self._job.step
-        self._monitor.hold = Hold.NONE
+        self._monitor.phases.fire(Trigger.DONE)
         self._monitor.check()
         return actions
 
@@ -241,7 +240,7 @@ class _RecoveryLoop(Generic[R]):
         monitor = self._monitor
         monitor.await_stop()
         monitor.reached(pb.STOP)
-        monitor.page.phase = pb.RECOVERY
+        monitor.phases.fire(Trigger.DONE)
         self._call_back("on_stop")
         if not self._group.rejoins:
             monitor.stand_down()
@@ -262,6 +261,7 @@ class _RecoveryLoop(Generic[R]):
         self._call_back("on_clean")
         monitor.rearm()
         self._peers.close()
+        monitor.phases.fire(Trigger.DONE)
 
     def _call_back(self, name: str) -> None:
         if self._hooks.callbacks:

@@ -14,7 +14,8 @@ from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.copies import StateCopy
 from rankguard.worker.callbacks import Hooks
 from rankguard.worker.frameworks.interface import Objects
-from rankguard.worker.monitor.base import Hold, Monitor
+from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.phases import Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.protected.restore import load_saved_item, restore_items, verify_restored
 from rankguard.worker.step.commit import Committer
@@ -100,9 +101,9 @@ class Repair:
             for part in self._committer.parts:
                 part.load(source.local_state)
             adjust()
-            hold, self._monitor.hold = self._monitor.hold, Hold.VOTE
+            self._monitor.phases.fire(Trigger.RESUME)
             self._committer.resume(source.copy)
-            self._monitor.hold = hold
+            self._monitor.phases.fire(Trigger.DONE)
         self.pending, self._source = False, None
         self._release()
         # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.

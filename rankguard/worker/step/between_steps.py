@@ -19,8 +19,9 @@ from rankguard.worker.callbacks import Hooks
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import ProcessGroups
 from rankguard.worker.local_state.rng import RngSet
-from rankguard.worker.monitor.base import Hold, Interrupted
+from rankguard.worker.monitor.base import Interrupted
 from rankguard.worker.monitor.thread import MonitorThread
+from rankguard.worker.phases import Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
 from rankguard.worker.step.commit import Committer
@@ -59,6 +60,7 @@ class ActionRunner:
         self, context: ActionContext, form: pb.FormGroup, generation: int, committer: Committer, protected: Protected
     ) -> None:
         self._context = context
+        self._phases = context.monitor.phases
         self._committer = committer
         self._protected = protected
         self._world_size = len(form.peers)
@@ -96,26 +98,30 @@ class ActionRunner:
             return
         self._context.monitor.check()
         self._context.group.synchronize()
-        if (loop_ended or orders & pb.AUDIT) and not orders & (pb.SNAPSHOT | pb.SAVE):
-            began = time.monotonic()
-            if loop_ended and (frozen := self._committer.frozen):
-                self._audit(frozen.items, began, frozen.digests)
+        if loop_ended or orders & (pb.AUDIT | pb.SNAPSHOT | pb.SAVE):
+            self._phases.fire(Trigger.SAVE)
+            if orders & (pb.SNAPSHOT | pb.SAVE):
+                self._save(orders)
+            elif loop_ended and (frozen := self._committer.frozen):
+                self._audit(frozen.items, time.monotonic(), frozen.digests)
             else:
+                began = time.monotonic()
                 self._audit(self._protected.shared(fetch=False), began)
-        self._save(orders)
+            self._phases.fire(Trigger.DONE)
         if orders & pb.PAUSE:
             self._call_back("on_pause", "pause")
         while orders & (pb.PAUSE | pb.HOLD):
-            self._context.monitor.page.phase = pb.PAUSED
+            self._phases.fire(Trigger.PAUSE)
             commit_index = self._committer.commit_index
             self._context.link.send(
                 paused=pb.Paused(step=step, saved=self._saved_commit == commit_index, commit_index=commit_index)
             )
             orders = self._await("proceed").proceed.bits
-            self._context.monitor.page.phase = pb.SAVING
+            self._phases.fire(Trigger.SAVE)
             if orders & pb.SAVE:
-                self._context.monitor.page.take_actions()  # the same request may have been left for the next commit vote
+                self._context.monitor.page.take_actions()  # the same request may have been left for the next vote
             self._save(orders)
+            self._phases.fire(Trigger.DONE)
 
     def at_return(self) -> None:
         """The last checkpoint holds the last step. The script may have changed live objects since."""
@@ -123,9 +129,11 @@ class ActionRunner:
         is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_commit
         if self._context.schedule.final_checkpoint and is_news and (copies := self._committer.copies()):
             # After a `break` there is no copy from the loop's end, and the ranks' objects may have parted since.
+            self._phases.fire(Trigger.SAVE)
             began = time.monotonic()
             self._audit(copies[0].items, began, trust=Trust.PASSING)
             self._snapshot(copies[0].items, began, to_disk=True, share_out=cursor.ended)
+            self._phases.fire(Trigger.DONE)
 
     @property
     def _awaits_redo(self) -> bool:
@@ -142,7 +150,6 @@ class ActionRunner:
 
     def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
         context, committer, cursor = self._context, self._committer, self._committer.cursor
-        context.monitor.page.phase = pb.SAVING
         header = RankFileHeader(
             committer.commit_index, cursor.step, cursor.loop, self._world_size, self._protected.metadata(items)
         )
@@ -182,7 +189,6 @@ class ActionRunner:
         self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
     ) -> None:
         if self._audits.enabled:
-            self._context.monitor.page.phase = pb.SAVING
             self._audit_step = self._committer.cursor.step
             if self._world_size > 1:
                 digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
@@ -192,7 +198,7 @@ class ActionRunner:
     def _check_undeclared(self, items: dict[str, Packed]) -> None:
         """The replicas share out the writing, which would mix models that have come to differ."""
         if self._world_size > 1 and (self._audits.differing or not self._audits.enabled):
-            self._context.monitor.page.phase, keys = pb.SAVING, self._protected.undeclared_among(items)
+            keys = self._protected.undeclared_among(items)
             if self._audits.enabled:
                 keys = [key for key in keys if key in self._audits.differing]
             digests = {key: items[key].digests() if key in keys else {} for key in items}
@@ -205,14 +211,14 @@ class ActionRunner:
         context, disk_error = self._context, ""
         if context.hooks.overridden(name):
             # These come at moments that differ from run to run, so they must not move the generators.
-            states, context.monitor.hold = context.generators.states(), Hold.BRIEF
+            states = context.generators.states()
             try:
-                context.hooks.call_about(name, kind, self._committer.cursor.step, path)
+                with self._phases.running_once():
+                    context.hooks.call_about(name, kind, self._committer.cursor.step, path)
             except OSError as error:
                 if not path or error.errno not in _DISK_ERRORS:
                     raise
                 disk_error = f"{name} failed on rank {context.monitor.rank}: {error}".encode(errors="replace").decode()
-            context.monitor.hold = Hold.VOTE
             context.generators.load(states)
         return disk_error
 

@@ -27,7 +27,8 @@ from rankguard.worker.audit.auditor import Auditor
 from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Difference, Digests, compare
 from rankguard.worker.frameworks.interface import Objects, ProcessGroups
-from rankguard.worker.monitor.base import Hold, Monitor
+from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
 from rankguard.worker.step.cursor import Cursor
@@ -68,7 +69,7 @@ class Committer:
         self._objects = objects
         self._protected = protected
         self._local_buffers = local_buffers
-        self._intact = True
+        self._phases = monitor.phases
         self._undo: StateCopy | None = None  # of the commit index before, while an update may have to be undone
         self._held: Callable[[], StateCopy] | None = (
             None  # of this commit index as at its top, for nothing, if state is immutable
@@ -93,7 +94,7 @@ class Committer:
     @property
     def live_commit(self) -> int:
         """The commit index whose state the script's objects hold, if they are known to hold one."""
-        return self.commit_index if self._intact and not self.cursor.ended else 0
+        return self.commit_index if self._phases.state_is_whole and not self.cursor.ended else 0
 
     @property
     def frozen(self) -> StateCopy | None:
@@ -109,34 +110,38 @@ class Committer:
         if self._frozen:
             copy.detach()  # it may view a snapshot, whose memory will be used again
 
-    def freeze(self) -> None:
+    def _freeze(self) -> None:
         """At a loop's end. The code that follows runs again after a fault, so it must find the same state."""
         if self._local_buffers:
-            self._monitor.hold, copy = Hold.VOTE, self._copy()
+            copy = self._copy()
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             if size_of(copy.items) * ranks_here < _FREEZE_SHARE * available_memory():
                 copy.detach()
                 self._frozen = copy
 
-    def top(self, phase: pb.Phase) -> None:
+    def top(self, then: Trigger) -> None:
         """Ends the tail. Whatever follows, up to the next commit vote, may be run again."""
         monitor, before = self._monitor, self._saved
-        monitor.hold = Hold.VOTE
+        after_tail = self._phases.current is Phase.TAIL
+        loop_ended = then is Trigger.END_LOOP
+        self._phases.fire(Trigger.NEXT)
+        if loop_ended:
+            self._freeze()
         self.audits.settle()
         self._saved = self._save(self.commit_index, StepPoint.STEP_START, unless=before)
-        if monitor.page.phase == pb.TAIL:
+        if after_tail:
             script_checks.note_draws(
                 monitor, (name for name, data in before.items() if self._saved.get(name) != data), "after"
             )
         monitor.page.step, orders, self._orders = self.cursor.step, self._orders, 0
-        self.run_actions(orders, phase == pb.SETUP)
+        self.run_actions(orders, loop_ended)
         if monitor.drill:
             monitor.drill.record(self, self._protected)
         if self._local_buffers and (items := self._protected.hold()):
             self._held = partial(self._copy_of, items, self.cursor.step, self.cursor.loop)
         monitor.collectives_at_top = self._group.collectives()[0]
-        monitor.page.waiting_in, monitor.page.phase = 0, phase
-        monitor.hold = Hold.NONE
+        monitor.page.waiting_in = 0
+        self._phases.fire(then)
         monitor.check()
 
     def vote(
@@ -169,16 +174,16 @@ class Committer:
             self._protected.same_structure,
         )
         self._saved = self._save(self.commit_index + 1, StepPoint.BEFORE_UPDATE)
-        monitor.hold = Hold.VOTE
-        monitor.check()
         on_world, self._collectives_at_vote = group.collectives()
         monitor.page.collectives = on_world - monitor.collectives_at_top
-        monitor.page.vote_kind, monitor.page.phase = vote_kind, pb.VOTE
+        monitor.page.vote_kind = vote_kind
+        self._phases.fire(Trigger.VOTE)
+        monitor.check()
         vote = vote._replace(orders=monitor.page.take_actions() | self.audits.orders())
         votes, error = self._poll(vote, items, digests, spike)
         self._orders |= votes[0].orders if votes else 0
         monitor.pass_vote(self.commit_index + 1, error)
-        monitor.hold, monitor.page.phase, monitor.page.before_update = Hold.UPDATE, pb.UPDATE, 0
+        monitor.page.before_update = 0
         personal = len({(vote.same_structure, vote.last_effect) for vote in votes}) > len(
             {vote.same_structure for vote in votes}
         )
@@ -191,7 +196,7 @@ class Committer:
                 undo = (self._held or self._copy)()
                 undo.detach()
                 self._undo = undo
-        self._intact = False
+        self._phases.fire(Trigger.DONE)
 
     def commit(self) -> None:
         monitor = self._monitor
@@ -213,18 +218,19 @@ class Committer:
         self._effect_digest = as_int64(effect_digest(self._effect))
         self._protected.commit()
         self._versions = self._protected.versions()
-        self.commit_index, self._frozen = self.commit_index + 1, None
-        self._intact, self._held = True, None
-        monitor.page.commit_index, monitor.page.phase = self.commit_index, pb.TAIL
-        monitor.hold = Hold.BRIEF
+        self._frozen = self._held = None
+        self.commit_index += 1
+        monitor.page.commit_index = self.commit_index
+        self._phases.fire(Trigger.COMMIT)
         script_checks.note_draws(monitor, self._effect, "inside")
 
     def roll_call(self) -> None:
         """A vote that commits nothing: has every rank returned from the function?"""
-        self._monitor.hold = Hold.VOTE
-        self._monitor.page.vote_kind, self._monitor.page.phase = pb.RETURN, pb.VOTE
+        self._monitor.page.vote_kind = pb.RETURN
+        self._phases.fire(Trigger.RETURN)
         if error := self._poll(Vote(pb.RETURN), {}, {})[1]:
             raise error
+        self._phases.fire(Trigger.PASS)
 
     def muster(self, seconds: float) -> float:
         """Waits for all ranks, and returns the most that one of them gave. A paused job stays so through this."""
@@ -236,8 +242,8 @@ class Committer:
         """The whole copies of shared state that this rank has. That of the current commit index views live objects."""
         current = []
         with contextlib.suppress(ArrayLost):
-            if self.commit_index and (self._intact or (self._held and not self._undo)):
-                current = [(self._intact and self._frozen) or (self._held or self._copy)()]
+            if self.commit_index and (self._phases.state_is_whole or (self._held and not self._undo)):
+                current = [(self._phases.state_is_whole and self._frozen) or (self._held or self._copy)()]
         return current + ([self._undo] if self._undo else [])
 
     def _poll(

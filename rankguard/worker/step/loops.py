@@ -15,6 +15,7 @@ from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.repair import Repair
 from rankguard.worker.step.commit import Committer
@@ -106,8 +107,8 @@ class Loops:
         finally:
             if self.active == index:
                 self.active, self._monitor.page.warm_steps = None, -1
-                if self._monitor.page.phase == pb.STEP:  # left with `break`; nobody is to wait for this step
-                    self._monitor.page.phase = pb.SETUP
+                if self._monitor.phases.current is Phase.STEP:  # left with `break`; nobody is to wait for this step
+                    self._monitor.phases.fire(Trigger.LEAVE_LOOP)
 
     @contextlib.contextmanager
     def update(self, values: Sequence[object]) -> Iterator[None]:
@@ -145,6 +146,10 @@ class Loops:
             self._repair.resume()
         self.skips.note_end(self._cursor.step)
         self._committer.roll_call()
+
+    def close(self) -> None:
+        """The script may still hold a loop's iterator, whose end must not touch the next attempt."""
+        self.active = None
 
     def _take_up(self, count: int, resumable: ResumableLoader | None, per_step: int) -> None:
         cursor = self._cursor
@@ -187,16 +192,15 @@ class Loops:
         self._committer.commit()
 
     def _end(self, index: int) -> None:
-        self._committer.top(pb.LOAD)
+        self._committer.top(Trigger.BEGIN_STEP)
         self._setup_replay.note_loop_end(index)
         self._committer.vote(pb.END_LOOP)
         self._cursor.ended = True
         self._committer.commit()
-        self._committer.freeze()
-        self._committer.top(pb.SETUP)
+        self._committer.top(Trigger.END_LOOP)
 
     def _step(self, resumable: ResumableLoader | None, per_step: int) -> Iterator[tuple[int, list[Any]]]:
-        self._committer.top(pb.LOAD)
+        self._committer.top(Trigger.BEGIN_STEP)
         cursor, began = self._cursor, time.monotonic()
         batches = resumable.take(cursor.epoch, per_step) if resumable else []
         if resumable and resumable.caveat:
@@ -212,7 +216,8 @@ class Loops:
             self._committer.commit()
             return
         unit = self._unit = _Unit(is_step=True, began=began)
-        self._monitor.page.phase, self._monitor.page.before_update = pb.STEP, 1
+        self._monitor.page.before_update = 1
+        self._monitor.phases.fire(Trigger.DONE)
         if cursor.step not in self._monitor.skipped_steps:
             self._monitor.step_begins(cursor.step)
             unit.ran = not self.skips.passes_over(cursor.step)
@@ -223,7 +228,7 @@ class Loops:
         self._close(unit, pb.SKIP_STEP)
 
     def _do_work(self) -> None:
-        self._committer.top(pb.WORK)
+        self._committer.top(Trigger.BEGIN_WORK)
         if self._cursor.due[0] >= len(self.works):
             raise UsageError("the function must make the same job.every() calls each time it is entered")
         unit = self._unit = _Unit(is_step=False, began=time.monotonic())
@@ -272,3 +277,5 @@ class Loops:
             self._monitor.advise(
                 "a loop was left with break or return, which a fault can undo; job.finish() is remembered"
             )
+        if self._monitor.phases.current is not Phase.SETUP:
+            self._monitor.phases.fire(Trigger.LEAVE_LOOP)

@@ -11,8 +11,9 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import receive_frame, send_frame
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.comm.agent_link import AgentLink
-from rankguard.worker.monitor.base import Hold, Interrupted
+from rankguard.worker.monitor.base import Interrupted
 from rankguard.worker.monitor.thread import MonitorThread
+from rankguard.worker.phases import Trigger
 
 
 @pytest.mark.parametrize(("earlier", "now"), [(3, 8), (9, 7)])
@@ -25,7 +26,8 @@ def test_a_voter_heeds_this_incidents_word_and_not_the_last_ones(earlier, now):
     send_frame(agent, pb.Order(generation=1, resolve_vote=pb.ResolveVote(passed=earlier)))
     send_frame(agent, pb.Order(generation=1, form=pb.FormGroup(commit_index=7)))
     monitor.next_order()
-    monitor.hold = Hold.VOTE
+    for trigger in (Trigger.FORM_GROUP, Trigger.DONE, Trigger.DONE, Trigger.VOTE):
+        monitor.phases.fire(trigger)
     with ThreadPoolExecutor(1) as pool:
         vote = pool.submit(monitor.pass_vote, 8, PeerConnectionError("cut"))
         assert receive_frame(agent, pb.Report)[0].fault.kind == "communication"
@@ -33,6 +35,6 @@ def test_a_voter_heeds_this_incidents_word_and_not_the_last_ones(earlier, now):
         assert receive_frame(agent, pb.Report)[0].halted.passed == 7
         send_frame(agent, pb.Order(generation=2, resolve_vote=pb.ResolveVote(passed=now)))
         outcome = vote.exception(60)
-    monitor.come_out()
+    monitor.come_out(Trigger.FAIL)
     monitor.retire()
     assert (page.passed, type(outcome)) == (now, type(None) if now == 8 else Interrupted)
