@@ -9,7 +9,8 @@ from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LOADER
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.callbacks import Hooks
-from rankguard.worker.comm.object_collectives import ObjectCollectives, Share
+from rankguard.worker.comm.exchange import Exchange, Share
+from rankguard.worker.comm.object_collectives import ObjectCollectives
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.local_state.loader_position import ResumableLoader, make_resumable
 from rankguard.worker.local_state.rng import RngSet, find_generators
@@ -19,7 +20,6 @@ from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.repair import Repair, Source
 from rankguard.worker.step.commit import Committer
 from rankguard.worker.step.loops import Loops
-from rankguard.worker.step.vote import Exchange
 
 _REMEMBERED_LOADERS = 3
 

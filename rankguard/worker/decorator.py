@@ -10,7 +10,7 @@ from rankguard.proto import worker_context
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.attempt import Attempt, Process
 from rankguard.worker.callbacks import Callback, Hooks
-from rankguard.worker.comm.object_collectives import share_over
+from rankguard.worker.comm.exchange import share_over
 from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework
 from rankguard.worker.frameworks.loading import load_framework
 from rankguard.worker.job import Job

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from rankguard.errors import UsageError
 from rankguard.worker.attempt import Attempt
-from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.protected.api import State
+from rankguard.worker.step.loader_resize import LoaderResize
 from rankguard.worker.step.loops import Work
 
 T = TypeVar("T")

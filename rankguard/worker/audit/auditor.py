@@ -13,10 +13,11 @@ from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.corruption import Evidence, Trust, is_corruption
 from rankguard.worker.audit.extent import measure_extent
 from rankguard.worker.audit.replicas import Difference, Digests, compare
+from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
-from rankguard.worker.step.vote import Exchange, PeerBadResult
+from rankguard.worker.step.vote import PeerBadResult
 
 _SHARE = 0.004  # of the time; the rest of 0.5% allows for an audit that is slower than the last
 _SHORTEST_SECONDS = 2.0

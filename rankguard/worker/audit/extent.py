@@ -9,7 +9,8 @@ from rankguard.state.format.device_buffer import Raw, fetched
 from rankguard.state.format.shards import part_name
 from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.replicas import Difference
-from rankguard.worker.step.vote import Exchange, as_int64
+from rankguard.worker.comm.exchange import Exchange
+from rankguard.worker.step.vote import as_int64
 
 _SLICES = 8  # of each array
 _BUCKETS = 256  # neighbouring slices share one if there are more

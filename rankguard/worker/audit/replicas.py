@@ -10,7 +10,8 @@ from rankguard.errors import UsageError
 from rankguard.faults.phrases import by_rank, rank_list
 from rankguard.state.format.shards import Ranks, part_name
 from rankguard.state.format.tree import Digest
-from rankguard.worker.step.vote import Exchange, as_int64
+from rankguard.worker.comm.exchange import Exchange
+from rankguard.worker.step.vote import as_int64
 
 Digests = Mapping[str, Mapping[Ranks, Digest]]  # by item and part
 _WIDTH = 4  # item, part, the part's number of ranks, digest

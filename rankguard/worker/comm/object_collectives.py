@@ -1,27 +1,29 @@
 """Values that the script passes between its ranks, the same way under any framework."""
 
 import contextlib
-import struct
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any, Protocol, TypeVar
 
 from rankguard.errors import PeerFailed, UsageError
 from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
-from rankguard.worker.monitor.base import Monitor
-from rankguard.worker.step.vote import Exchange
+from rankguard.worker.comm.exchange import Share
 
 T = TypeVar("T")
 
-# Takes this rank's bytes, and returns every rank's.
-Share = Callable[[bytes], list[bytes]]
 
-_WORD = struct.calcsize("q")
+class _Monitor(Protocol):
+    """What these collectives need of the worker's monitor."""
+
+    rank: int
+    sharing: bool
+
+    def check(self) -> None: ...
 
 
 class ObjectCollectives:
-    def __init__(self, monitor: Monitor, arrays: ArrayCodec, share: Share) -> None:
+    """`job.gather()` and `job.broadcast()`."""
+
+    def __init__(self, monitor: _Monitor, arrays: ArrayCodec, share: Share) -> None:
         self._monitor = monitor
         self._arrays = arrays
         self._share = share
@@ -30,7 +32,7 @@ class ObjectCollectives:
         return [self._decode(data) for data in self._from_all(self._encode(value))]
 
     def broadcast(self, function: Callable[[], T]) -> T:
-        if self._monitor.rank:
+        if self._monitor.rank != 0:
             failure, result = self._decode(self._from_all(b"")[0])
             if failure:
                 raise PeerFailed(f"rank 0 has failed: {failure}")
@@ -60,15 +62,3 @@ class ObjectCollectives:
 
     def _decode(self, data: bytes) -> Any:
         return unpack(Packed.from_bytes(data), self._arrays)
-
-
-def share_over(exchange: Exchange) -> Share:
-    """For a job with no connections of its own. An exchange takes equally many numbers from each rank."""
-
-    def share(data: bytes) -> list[bytes]:
-        sizes = [size for (size,) in exchange([len(data)])]
-        padded = data.ljust(max(sizes) + -max(sizes) % _WORD, b"\0")
-        rows = exchange(np.frombuffer(padded, np.int64).tolist())
-        return [np.array(row, np.int64).tobytes()[:size] for row, size in zip(rows, sizes, strict=True)]
-
-    return share

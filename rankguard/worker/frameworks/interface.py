@@ -10,6 +10,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import ArrayCodec, Packed
+from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import Rng, RngSet
 
@@ -26,7 +27,7 @@ class GroupRendezvous:
     listener: socket.socket | None  # on the rank that hosts the store
     own_address: str
     log_folder: str  # empty if no logs are kept
-    exchange: Callable[[Sequence[int]], list[list[int]]]  # over rankguard's own connections, which are up by now
+    exchange: Exchange  # over rankguard's own connections, which are up by now
     ask_agent: Callable[[pb.CoordinatorRequest], pb.Endpoint]
     advise: Callable[[str], None]
 

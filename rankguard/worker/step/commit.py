@@ -26,13 +26,14 @@ from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.audit.auditor import Auditor
 from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Difference, Digests, compare
+from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import script_checks
 from rankguard.worker.step.cursor import Cursor
-from rankguard.worker.step.vote import NO_LENGTH, Exchange, Spiked, Vote, as_int64, check_agreement
+from rankguard.worker.step.vote import NO_LENGTH, Spiked, Vote, as_int64, check_agreement
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
 # Until its first updates have shown what they do, a small job is undone rather than started over.

@@ -12,13 +12,13 @@ from rankguard.faults import phrases
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.local_state.loader_position import ResumableLoader
-from rankguard.worker.local_state.loader_resize import LoaderResize
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.repair import Repair
 from rankguard.worker.step.commit import Committer
+from rankguard.worker.step.loader_resize import LoaderResize
 from rankguard.worker.step.skips import Skips
 from rankguard.worker.step.spikes import Spikes
 from rankguard.worker.step.vote import NO_LENGTH, inspect_values

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,6 @@ from rankguard.faults.phrases import by_rank, disagreement
 from rankguard.worker.frameworks.interface import Objects
 
 NO_LENGTH = -1
-
-# Takes this rank's numbers, and returns every rank's.
-Exchange = Callable[[Sequence[int]], list[list[int]]]
 
 
 class Vote(NamedTuple):

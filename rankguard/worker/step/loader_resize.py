@@ -43,7 +43,9 @@ class LoaderResize:
             return
         if self._cursor.finishing:  # it takes no more batches
             resumable.restart_epoch()
-        elif problem := self._go_on(resumable, per_step) if has_begun else self._state_problem(resumable):
+            return
+        problem = self._continue_epoch(resumable, per_step) if has_begun else self._state_problem(resumable)
+        if problem:
             self.give_up(
                 f"the loader ({type(resumable.loader).__name__}) cannot find its place in epoch {self._cursor.epoch} "
                 f"{self._change()}: {problem}"
@@ -62,7 +64,7 @@ class LoaderResize:
     def _has_saved_length(self, resumable: ResumableLoader) -> bool:
         """A loader's length may follow from its epoch, and it is not known in which one it was noted."""
         length = self._cursor.length
-        if length in (0, resumable.length or length):
+        if not length or not resumable.length or resumable.length == length:
             return True
         for epoch in range(self._cursor.epoch, -1, -1):
             resumable.set_epoch(epoch)
@@ -70,9 +72,10 @@ class LoaderResize:
                 return True
         return False
 
-    def _go_on(self, resumable: ResumableLoader, per_step: int) -> str:
-        """Returns the problem, if the resumable cannot."""
-        earlier, length = resumable.batching, self._cursor.length
+    def _continue_epoch(self, resumable: ResumableLoader, per_step: int) -> str:
+        """Returns the problem, if the loader cannot go on where it was."""
+        earlier = resumable.batching
+        length = self._cursor.length
         if earlier and earlier.samples:
             length = earlier.batches
         if resumable.exhausted or (length and resumable.position == length):
@@ -83,16 +86,18 @@ class LoaderResize:
         now = resumable.describe(per_step)
         if problem := obstacle(earlier or now, now, same_ranks=not self.resized):
             return problem
-        if not (earlier := earlier or self._work_out(now)):
+        earlier = earlier or self._infer_batching(now)
+        if not earlier:
             return (
                 "the checkpoint does not record its batch size, and that cannot be worked out; one that is saved "
                 "after resuming as before does record it"
             )
-        resumable.go_on_with(rest := now.after(earlier, resumable.position))
-        self._monitor.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {account_of(rest)}")
+        rest = now.after(earlier, resumable.position)
+        resumable.go_on_with(rest)
+        self._monitor.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {_describe_rest(rest)}")
         return ""
 
-    def _work_out(self, now: Batching) -> Batching | None:
+    def _infer_batching(self, now: Batching) -> Batching | None:
         """An older checkpoint has only the number of batches in an epoch, and the number of ranks."""
         if not self._cursor.length or (self.resized and now.replicas != self._ranks):
             return None
@@ -113,7 +118,7 @@ class LoaderResize:
         return "with other batches than the checkpoint's"
 
 
-def account_of(rest: Batching) -> str:
+def _describe_rest(rest: Batching) -> str:
     """For the log."""
     text = f"after {rest.start} of its {rest.samples} samples"
     if rest.end < rest.samples:
