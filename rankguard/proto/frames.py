@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
+from rankguard.proto.sockets import receive_into
+
 MAX_FRAME_BYTES = 16 << 20
 _MAX_DESCRIPTORS = 16
 _LENGTH = struct.Struct("<I")
@@ -56,9 +58,6 @@ def _body_length(header: bytes | bytearray) -> int:
 
 
 def _read(sock: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (chunk := sock.recv(count - len(data))):
-            raise EOFError
-        data += chunk
-    return data
+    data = bytearray(count)
+    receive_into(sock, memoryview(data))
+    return bytes(data)

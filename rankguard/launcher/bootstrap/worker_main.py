@@ -30,7 +30,7 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
     with socket.socket(fileno=socket_fd) as link:
         try:
             assignment, (stdout, stderr, *memory) = receive_frame(link, pb.Assignment)
-        except (EOFError, ConnectionError):
+        except ConnectionError:
             os._exit(0)  # an idle process that was never needed
         context = worker_context.offer(assignment, link.detach(), *memory)
     if assignment.dry_run:  # with no peers, a resilient function runs as it does under plain python

@@ -294,17 +294,6 @@ def json_object(source: str | bytes) -> dict[str, Any]:
     return document
 
 
-def read_file(file: Path, limit: int) -> bytes:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(limit + 1)
-    except OSError as error:
-        raise ValueError(f"cannot be read: {error.strerror}") from None
-    if len(data) > limit:
-        raise ValueError(f"is over the limit of {limit:,} bytes")
-    return data
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     items: dict[str, Any] = {}
     for key, value in pairs:

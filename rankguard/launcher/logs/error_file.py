@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankguard.common.files import read_file
 from rankguard.faults.exits import from_record
 from rankguard.launcher.config import values
 from rankguard.proto import control_pb2 as pb
@@ -22,7 +23,7 @@ class Record:
 def read_record(path: Path) -> Record | None:
     """None if there is no such file, or it is not whole."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        message = values.json_object(values.read_file(path, _MAX_BYTES))["message"]
+        message = values.json_object(read_file(path, _MAX_BYTES))["message"]
         if isinstance(message, str):
             message = {"message": message}
         stack = message.get("extraInfo", {}).get("py_callstack", "")

@@ -10,7 +10,8 @@ from rankguard.launcher.controller.placement import ranks_on
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.security.session import Send, Session, Steps, left_to_fill
+from rankguard.proto.security.session import Send, Session, Steps
+from rankguard.proto.sockets import left_to_fill
 from rankguard.state.memory import snapshot_client
 
 _PROOF_SECONDS = 10.0

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankguard.proto.security.keys import NAME, Identity
+from rankguard.proto.sockets import receive_into
 
 _BATCH_BYTES = 256 << 10  # of TLS at a time, which stays in the processor's cache
 _BARE_BYTES = 4 << 20  # at a time, since a socket's timeout is for a whole sendall
@@ -122,17 +123,14 @@ def perform(sock: socket.socket, steps: Steps) -> None:
     for step in steps:
         if isinstance(step, Send):
             sock.sendall(step.data)
-            continue
-        view = step.view
-        while view:
-            view = left_to_fill(view, sock.recv_into(view))
+        else:
+            receive_into(sock, step.view)
 
 
-def left_to_fill(view: memoryview, received: int) -> memoryview:
-    """What is left to fill."""
-    if not received:
-        raise ConnectionError("it was closed")
-    return view[received:]
+def receive_bytes(sock: socket.socket, session: Session, size: int) -> bytes:
+    data = bytearray(size)
+    perform(sock, session.receive(memoryview(data)))
+    return bytes(data)
 
 
 @functools.cache

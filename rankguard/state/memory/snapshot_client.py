@@ -13,7 +13,7 @@ import numpy as np
 from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.security.session import Session, perform
+from rankguard.proto.security.session import Session, perform, receive_bytes
 from rankguard.state.format.tree import Raw
 
 REQUEST = struct.Struct("<?IQq")  # whether it delivers, bytes of the key, offset, size (negative for all)
@@ -71,8 +71,8 @@ class SnapshotClient:
             sock, session = (self._socket, self._session) if self._socket and self._session else self._connect()
             perform(sock, session.send(request))
             perform(sock, session.send_state(data))
-            perform(sock, session.receive(header := memoryview(bytearray(SIZE.size))))
-            if (size := SIZE.unpack(header)[0]) < 0:
+            (size,) = SIZE.unpack(receive_bytes(sock, session, SIZE.size))
+            if size < 0:
                 raise ConnectionError("it refused")
             answer = np.empty(size, np.uint8)
             perform(sock, session.receive_state(answer.data))

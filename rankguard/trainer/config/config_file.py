@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from rankguard.common.files import read_file
 from rankguard.common.yaml_file import TAG_PREFIX, Loader, SeveralDocuments, describe_error
 from rankguard.trainer.errors import ConfigError
 
@@ -18,12 +19,11 @@ def read_config(path: Path) -> Any:
     try:
         if path.exists() and not path.is_file():  # a replaced worker may have to read it again
             raise ConfigError("is not a regular file")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_file(path, MAX_BYTES)
     except OSError as error:
         raise ConfigError(f"cannot be read: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"is over the limit of {MAX_BYTES:,} bytes")
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
     try:
         if path.suffix.lower() == ".json":
             return json.loads(data, object_pairs_hook=_unique)

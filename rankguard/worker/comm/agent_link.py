@@ -30,7 +30,7 @@ class AgentLink:
             return None
         try:
             return receive_frame(self._socket, pb.Order)[0]
-        except (EOFError, ConnectionError):
+        except ConnectionError:
             if not self._closed:
                 os._exit(1)  # the agent is gone, and no process outlives its launcher
             return None

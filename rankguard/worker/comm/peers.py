@@ -16,7 +16,8 @@ from datetime import timedelta
 from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.security.session import Send, Session, Steps, left_to_fill, perform
+from rankguard.proto.security.session import Send, Session, Steps, perform, receive_bytes
+from rankguard.proto.sockets import left_to_fill
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.snapshot_client import SnapshotClient
 
@@ -119,7 +120,7 @@ class Peers:
             session = Session(self._secret, accepts=False)
             perform(sock, session.handshake())
             perform(sock, session.send(_HELLO.pack(self._generation, self._rank, rank, to_vote)))
-            perform(sock, session.receive(memoryview(bytearray(len(_WELCOME)))))
+            receive_bytes(sock, session, len(_WELCOME))
         return PeerConnection(sock, session)
 
     def _answer(self, rank: int, to_vote: bool) -> "PeerConnection":
@@ -148,7 +149,8 @@ class Peers:
     def _admit(self, sock: socket.socket) -> Steps:
         session = Session(self._secret, accepts=True)
         yield from session.handshake()
-        yield from session.receive(hello := memoryview(bytearray(_HELLO.size)))
+        hello = memoryview(bytearray(_HELLO.size))
+        yield from session.receive(hello)
         generation, caller, callee, to_vote = _HELLO.unpack(hello)
         if (generation, callee) != (self._generation, self._rank):
             raise ConnectionError("it has called another rank, which once had this port")
@@ -217,9 +219,8 @@ class PeerConnection:
         perform(self._socket, self._session.send(_LENGTH.pack(len(data)) + data))
 
     def receive_frame(self) -> bytes:
-        perform(self._socket, self._session.receive(length := memoryview(bytearray(_LENGTH.size))))
-        perform(self._socket, self._session.receive(data := memoryview(bytearray(_LENGTH.unpack(length)[0]))))
-        return data.tobytes()
+        (length,) = _LENGTH.unpack(receive_bytes(self._socket, self._session, _LENGTH.size))
+        return receive_bytes(self._socket, self._session, length)
 
 
 def listen_on(address: str) -> socket.socket:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from rankguard.common.files import read_file
 from rankguard.errors import UsageError
 from rankguard.faults.phrases import count, rank_list
 from rankguard.launcher.config import values
@@ -76,7 +77,7 @@ class _BindingPlanner:
             self._plan.cpus |= _checked(wanted, self._topology.allowed, "CPU")
 
     def from_file(self, path: Path) -> None:
-        data = values.read_file(path, values.MAX_JSON_BYTES)
+        data = read_file(path, values.MAX_JSON_BYTES)
         document = values.json_object(data)
         modes = dict.fromkeys(_MODES, "none") | _section(document, "bind_config")
         if unknown := [*(document.keys() - {"bind_config", "bind_cpu", "bind_memory"}), *(modes.keys() - _MODES)]:

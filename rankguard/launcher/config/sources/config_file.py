@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from rankguard.common.files import read_file
 from rankguard.common.yaml_file import NULL_TAG, TAG_PREFIX, Loader, describe_error
 from rankguard.errors import UsageError
 from rankguard.launcher.config import values
@@ -22,7 +23,7 @@ _MAX_ALIAS_LENGTH = 255
 
 def read_config(path: Path) -> dict[str, Setting]:
     try:
-        data = values.read_file(path, MAX_BYTES)
+        data = read_file(path, MAX_BYTES)
         root = _ShallowLoader(data).root()
     except ValueError as problem:
         raise UsageError(f"--config={path} {problem}") from None
