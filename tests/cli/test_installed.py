@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from launching import environment_for, on_both
+from launching import environment_for, on_torch_and_jax
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,7 +56,7 @@ def test_a_job_recovers(tmp_path, source):
 
 
 @pytest.mark.long
-@on_both
+@on_torch_and_jax
 def test_the_demo_on_a_text_of_the_users(tmp_path, adapter):
     (text := tmp_path / "mine.txt").write_text("Grüße, world. " * 500)
     demo = [sys.executable, ROOT / "examples/demo.py", "--steps=12", "--text", text, "--framework", adapter]

@@ -158,7 +158,7 @@ def test_a_job_that_loses_its_first_node_is_saved_and_requeued_by_the_others(slu
     slurm.ask("scontrol", "update", f"NodeName={NODES[0]}", "State=DOWN", "Reason=dead")
     wait_for(lambda: slurm.job(job.id)["JobState"] == "PENDING")
     job.hurry()
-    slurm.mend(idle=False)
+    slurm.start_nodes(idle=False)
     assert job.outcome() == ("COMPLETED", "0:0", 1)
     assert job.results() == undisturbed and job.events("resumed")[0]["step"] >= 2
 

@@ -32,7 +32,7 @@ def unbroken(device, tmp_path_factory):
 
 @pytest.fixture
 def train(device, unbroken, tmp_path):
-    """Asserts that the faults struck, and that weights, moments and generators end in the bits of a run with none."""
+    """Asserts that the faults occurred, and that weights, moments and generators end in the bits of a run with none."""
 
     def run_through(ranks, *faults):
         run = run_job(tmp_path, device, ranks, *faults, flags=["--snapshot_every=4"])
@@ -65,12 +65,12 @@ def test_a_rank_that_ran_out_of_memory_goes_on_in_its_process(train):
 
 
 def test_groups_are_aborted_and_made_again_and_nothing_piles_up(train):
-    struck = range(2, 11)
-    run = train(1, *(("communication", 0, "collective", step) for step in struck))
-    assert (run.recoveries(), run.started()) == ([("own", step) for step in struck], [0])
+    steps = range(2, 11)
+    run = train(1, *(("communication", 0, "collective", step) for step in steps))
+    assert (run.recoveries(), run.started()) == ([("own", step) for step in steps], [0])
     early, *_, late = run.traced("step")[3:]
     for held in ("threads", "files"):
-        assert late[held] - early[held] < len(struck) - 2
+        assert late[held] - early[held] < len(steps) - 2
 
 
 def test_a_snapshot_pins_little_memory_and_its_stall_is_shown(device, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Strikes a test job at named points, each fault once, and records what each rank did."""
+"""Injects faults into a test job at named points, each once, and records what each rank did."""
 
 import ctypes
 import hashlib
@@ -25,16 +25,16 @@ ERRORS = {
 }
 SIGNALS = {"exit": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.SIGSTOP}
 
-spoil_on_device_error = []
+weights_to_corrupt = []
 optimizers = []
 
 
 def due(point, step=None):
-    """The kind of fault that strikes this rank here and now, if any."""
+    """The kind of fault that is due on this rank here and now, if any."""
     for index, (kind, rank, planned_point, planned_step) in enumerate(PLANNED):
         if (rank, planned_point) == (RANK, point) and planned_step in (None, step):
             try:
-                (OUT / f"struck_{index}").touch(exist_ok=False)
+                (OUT / f"injected_{index}").touch(exist_ok=False)
             except FileExistsError:
                 continue
             return kind
@@ -49,25 +49,25 @@ def at(point, step=None):
         cut_links()
     elif kind == "sleep":
         threading.Event().wait()
-    elif kind == "deaf":
+    elif kind == "block_signals":
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         threading.Event().wait()
-    elif kind == "spin":
+    elif kind == "hold_gil":
         ctypes.PyDLL(None).sleep(3600)  # keeps the GIL
     elif kind == "hold":
         while not (OUT / "go").exists():
             time.sleep(0.005)
-    elif kind == "dawdle":
-        time.sleep(float(os.environ["TEST_DAWDLE"]))
-    elif kind == "poison":
-        spoil_on_device_error[-1].data[0] = float("nan")
+    elif kind == "delay":
+        time.sleep(float(os.environ["TEST_DELAY"]))
+    elif kind == "nan_weight":
+        weights_to_corrupt[-1].data[0] = float("nan")
     elif kind in ("flip", "flip_moment"):
-        weight = spoil_on_device_error[-1]
+        weight = weights_to_corrupt[-1]
         tensor = weight.data if kind == "flip" else optimizers[-1].state[weight]["exp_avg_sq"]
         tensor.view(sys.modules["torch"].int32)[0] ^= 1 << 12
     elif kind:
         if kind == "device":
-            for tensor in spoil_on_device_error:
+            for tensor in weights_to_corrupt:
                 tensor.data.fill_(123.0)
         raise ERRORS[kind]()
 

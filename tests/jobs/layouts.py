@@ -55,7 +55,7 @@ def layout(build):
     def train(job):
         model, seed, options = build(job)
         optimizer = options.get("optimizer") or torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
-        faults.spoil_on_device_error[:] = own_pieces(model, optimizer)["model"]
+        faults.weights_to_corrupt[:] = own_pieces(model, optimizer)["model"]
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.7)
         declared = job.per_group(model, options["group"]) if "group" in options else model
         state = job.protect(optimizer=optimizer, model=declared, schedule=schedule, seen=0)

@@ -24,7 +24,7 @@ torch.use_deterministic_algorithms(True)
 torch.manual_seed(faults.RANK)
 
 
-def strike(step, group):
+def inject(step, group):
     faults.at("backward", step)
     if faults.due("index", step):
         torch.ones(2, device=DEVICE)[torch.tensor([2], device=DEVICE)].item()
@@ -53,7 +53,7 @@ def train(job):
         inputs = torch.randn(16, 8, device=DEVICE) + torch.rand(16, 8, device=DEVICE, generator=noise)
         loss = (model(inputs) - inputs[:, :1]).square().mean()
         loss.backward()
-        strike(step, group)
+        inject(step, group)
         dist.all_reduce(loss := loss.detach(), group=group)
         with job.update(loss):
             optimizer.step()

@@ -67,7 +67,7 @@ class Net(nn.Module):
 
 
 def wrap(model, **options):
-    faults.spoil_on_device_error[:] = model.parameters()
+    faults.weights_to_corrupt[:] = model.parameters()
     return DistributedDataParallel(model, bucket_cap_mb=0.004, **options)
 
 

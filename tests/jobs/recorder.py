@@ -1,4 +1,4 @@
-"""A callback that traces each call, and can be struck in it."""
+"""A callback that traces each call, and has a fault point in each."""
 
 import random
 

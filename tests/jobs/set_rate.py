@@ -13,7 +13,7 @@ def train(job):
     torch.manual_seed(job.rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer = torch.optim.Adam(model.parameters())
-    faults.spoil_on_device_error[:] = model.parameters()
+    faults.weights_to_corrupt[:] = model.parameters()
     state = job.protect(model=model, optimizer=optimizer, scale=torch.ones(8))
     for step in job.steps(int(sys.argv[1])):
         faults.at("top", step)

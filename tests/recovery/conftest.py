@@ -21,7 +21,7 @@ def variables_of(name):
 
 @pytest.fixture
 def adapter():
-    """`on_both` overrides it."""
+    """`on_torch_and_jax` overrides it."""
     return "torch"
 
 
@@ -51,7 +51,7 @@ def reference(tmp_path_factory, adapter):
 
 @pytest.fixture
 def train(launch, reference, job):
-    """Runs a recipe through some faults, and asserts that they struck and that the bits are the reference's."""
+    """Runs a recipe through some faults, and asserts that they occurred and that the bits are the reference's."""
 
     def run_recipe(name, *faults, flags=(), **variables):
         run = launch(f"--worker_num={RANKS}", *flags, job, name, faults=faults, **variables_of(name), **variables)

@@ -86,7 +86,7 @@ def test_a_save_on_request_has_no_flipped_bit(start, unbroken, verb):
     faults = [("speed", 0, "flip", 9), ("hold", 0, "top", 10)]
     flags = ["--worker_num=2", "--no_preload", "--checkpoint_dir=saved", "--snapshot_every=4"]
     run = start(*flags, JOB, "set", faults=faults)
-    wait_for((run.folder / "struck_1").exists)
+    wait_for((run.folder / "injected_1").exists)
     command = run.process.terminate() if verb == "SIGTERM" else run.command(verb, "--log_dir=logs")
     wait_for(lambda: "asked to" in run.console)
     (run.folder / "go").touch()
@@ -135,8 +135,8 @@ def test_with_audits_off_the_culprit_overwrites_no_healthy_rank(train):
 @long
 def test_torch_through_a_mistake_a_kill_and_a_flip(launch):
     faults = [("user", 0, "top", 5), ("exit", 1, "top", 7), ("flip", 1, "top", 10)]
-    struck = launch("--worker_num=2", TORCH_JOB, 14, faults=faults).assert_finished()
+    faulty = launch("--worker_num=2", TORCH_JOB, 14, faults=faults).assert_finished()
     clean = launch("--worker_num=2", TORCH_JOB, 14).assert_finished()
-    assert (struck.blamed(), struck.warnings()) == ([("user", 0), ("exit", 1), ("result", None)], [])
-    assert struck.recoveries()[:2] == [("own", 5), ("replica", 7)]
-    assert results_in(struck.folder, "set_rate") == results_in(clean.folder, "set_rate")
+    assert (faulty.blamed(), faulty.warnings()) == ([("user", 0), ("exit", 1), ("result", None)], [])
+    assert faulty.recoveries()[:2] == [("own", 5), ("replica", 7)]
+    assert results_in(faulty.folder, "set_rate") == results_in(clean.folder, "set_rate")

@@ -77,7 +77,7 @@ def test_weights_that_turn_nan_before_a_save_are_never_saved(train, tmp_path):
         "--checkpoint_keep=9",
         "--snapshot_every=off",
     ]
-    run = train("standard", *(("poison", rank, "update", 19) for rank in range(4)), flags=flags)
+    run = train("standard", *(("nan_weight", rank, "update", 19) for rank in range(4)), flags=flags)
     assert (run.recoveries()[-1], run.saved_steps()) == (("snapshot", 10), [10, 20, 30, 40, 40])
     assert "is not finite after 20 steps" in run.events("checkpoint_failed")[0]["message"]
     for checkpoint in (tmp_path / "saved").glob("step_*"):
@@ -108,7 +108,7 @@ def test_corrupt_state_is_not_donated(train):
 @long
 def test_two_replicas_name_no_culprit(launch):
     flags = ["--worker_num=2", "--audit_every=10", JOBS / "protected.py", "standard"]
-    struck, clean = launch(*flags, faults=[("flip", 0, "top", 13)]).assert_finished(), launch(*flags).assert_finished()
-    assert (struck.blamed(), struck.recoveries()) == ([("result", None)], [("snapshot", 10)])
-    assert "no culprit is known" in struck.console
-    assert len({(run.folder / "result_standard_0.json").read_text() for run in (struck, clean)}) == 1
+    faulty, clean = launch(*flags, faults=[("flip", 0, "top", 13)]).assert_finished(), launch(*flags).assert_finished()
+    assert (faulty.blamed(), faulty.recoveries()) == ([("result", None)], [("snapshot", 10)])
+    assert "no culprit is known" in faulty.console
+    assert len({(run.folder / "result_standard_0.json").read_text() for run in (faulty, clean)}) == 1

@@ -1,4 +1,4 @@
-"""Snapshots, checkpoints and last-gasp saves of real jobs. Every resumed run must end in torchrun's bits."""
+"""Snapshots, checkpoints and final saves of real jobs. Every resumed run must end in torchrun's bits."""
 
 import os
 import shlex
@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from launching import JOBS, RANKGUARD, on_both, results_in, wait_for
+from launching import JOBS, RANKGUARD, on_torch_and_jax, results_in, wait_for
 
 import rankguard
 
@@ -40,7 +40,7 @@ def everyone(kind, point, step):
     return [(kind, rank, point, step) for rank in range(4)]
 
 
-@on_both
+@on_torch_and_jax
 def test_the_same_command_resumes_past_a_damaged_and_a_partial_checkpoint(begin, train, tmp_path):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--checkpoint_every=6", "--checkpoint_keep=2"]
     first = begin(*flags, faults=[("hold", 0, "top", 21)])
@@ -103,7 +103,7 @@ def test_a_checkpoint_of_other_items_fails_loudly(launch, script, tmp_path, firs
 
 
 @pytest.mark.parametrize(("modes", "code"), [("{TTP:1}", 75), pytest.param("{TTP:0}", 1, marks=long)])
-@on_both
+@on_torch_and_jax
 def test_the_last_step_is_saved_with_rank_0_dead(begin, resume, tmp_path, modes, code):
     run = begin(
         f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("exit", 0, "update", 13)], MS_ENABLE_TFT=modes
@@ -121,7 +121,7 @@ def test_a_job_that_fails_every_time_stops_soon_with_its_traceback_and_its_state
     assert resume(shlex.split(run.verdict_line("saved"))[-1].partition("=")[2]) == 9
 
 
-@on_both
+@on_torch_and_jax
 def test_half_written_state_is_never_saved(begin, resume, tmp_path):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--snapshot_every=5", "--max_restarts=0"]
     run = begin(*flags, faults=everyone("exit", "update", 12)).wait()
@@ -138,7 +138,7 @@ def test_half_written_state_is_never_saved(begin, resume, tmp_path):
     ],
     ids=["all die", "repair is off", "repair has failed"],
 )
-@on_both
+@on_torch_and_jax
 def test_all_workers_restart_from_a_snapshot(train, faults, modes):
     run = train("standard", *faults, flags=["--snapshot_every=8"], RANKGUARD_MODES=modes)
     assert (run.recoveries()[-1], run.events("recovered")[-1]["steps_lost"]) == (("snapshot", 16), 2)
@@ -146,11 +146,11 @@ def test_all_workers_restart_from_a_snapshot(train, faults, modes):
 
 
 @long
-@on_both
+@on_torch_and_jax
 def test_a_job_that_is_preempted_again_and_again_finishes(begin, reference, tmp_path):
     for step in (5, 17, 31):
         run = begin(f"--checkpoint_dir={tmp_path / 'saved'}", "--max_restarts=0", faults=[("hold", 3, "top", step)])
-        wait_for((run.folder / "struck_0").exists)
+        wait_for((run.folder / "injected_0").exists)
         run.process.terminate()
         wait_for(lambda run=run: run.events("requested"))
         (run.folder / "go").touch()
@@ -195,7 +195,7 @@ def test_a_save_gets_the_grace_period_that_is_set(begin, script, tmp_path, grace
     (slow := tmp_path / "run0/slow").touch()
     flags = [f"--shutdown_timeout={grace}", "--checkpoint_every=5", "--hang_timeout=2"]
     run = begin(*flags, faults=[("hold", 0, "on_save", 20)], launcher=[sys.executable, script(FAILING_DISK)])
-    wait_for((run.folder / "struck_0").exists)  # so training has not waited for the disk
+    wait_for((run.folder / "injected_0").exists)  # so training has not waited for the disk
     run.process.terminate()
     wait_for(lambda: run.events("requested"))
     (run.folder / "go").touch()
@@ -224,9 +224,9 @@ def test_state_larger_than_dev_shm(launch, script):
 def test_an_interval_by_the_clock_or_by_the_faults(begin, tmp_path):
     (history := tmp_path / "ato.json").write_text('{"failure_count": 9, "total_steps": 960, "mine": 1}')
     modes = f"{{ARF:1,ATO:1,ATO_THRESHOLD:10,ATO_PATH:{history}}}"
-    faults = [("exit", 1, "top", 3), *(("dawdle", 0, "top", step) for step in range(40))]
+    faults = [("exit", 1, "top", 3), *(("delay", 0, "top", step) for step in range(40))]
     run = (
-        begin("--checkpoint_every=auto", faults=faults, TEST_DAWDLE="0.1", RANKGUARD_MODES=modes)
+        begin("--checkpoint_every=auto", faults=faults, TEST_DELAY="0.1", RANKGUARD_MODES=modes)
         .wait()
         .assert_finished()
     )
@@ -242,7 +242,7 @@ def test_ctrl_c_ends_the_workers_and_saves_nothing(begin):
         "--shutdown_timeout=3600",
         faults=[("hold", 0, "top", 5)],
     )
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     run.process.send_signal(signal.SIGINT)
     assert (run.wait().code, run.saved_steps()) == (130, [])
 

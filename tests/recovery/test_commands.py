@@ -5,14 +5,14 @@ import signal
 
 import psutil
 import pytest
-from launching import JOBS, on_both, results_in, wait_for
+from launching import JOBS, on_torch_and_jax, results_in, wait_for
 
 long = pytest.mark.long
 
 
 def at_step(run, act):
     """Acts while the job is held in a step, and lets it go on once the controller has the request."""
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     result = act()
     wait_for(lambda: run.events("requested"))
     (run.folder / "go").touch()
@@ -23,7 +23,7 @@ def answer(command):
     return command.communicate(timeout=120)[0].strip(), command.returncode
 
 
-@on_both
+@on_torch_and_jax
 def test_pause_save_and_resume(begin, reference):
     run = begin("--hang_timeout=20", faults=[("hold", 0, "top", 11)])
     assert answer(at_step(run, lambda: run.command("pause", "logs"))) == ("paused before step 12", 0)
@@ -42,7 +42,7 @@ def test_pause_save_and_resume(begin, reference):
 
 
 @long
-@on_both
+@on_torch_and_jax
 def test_save_and_stop(begin, resume, tmp_path):
     run = begin(f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("hold", 0, "top", 11)])
     said, code = answer(at_step(run, lambda: run.command("stop", "logs")))
@@ -70,10 +70,10 @@ def test_a_signal_to_every_process_saves_the_step(start, train, tmp_path, number
 
 
 @long
-@on_both
+@on_torch_and_jax
 def test_a_step_that_outlasts_its_share_of_the_grace_is_cut_short(begin, resume, tmp_path):
     run = begin(f"--checkpoint_dir={tmp_path / 'saved'}", "--shutdown_timeout=16", faults=[("sleep", 1, "forward", 7)])
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     run.process.terminate()
     assert (run.wait().code, run.saved_steps(), run.blamed()) == (75, [7], [])
     assert resume(tmp_path / "saved") == 7
@@ -82,7 +82,7 @@ def test_a_step_that_outlasts_its_share_of_the_grace_is_cut_short(begin, resume,
 @long
 def test_sigterm_to_one_worker_is_that_workers_death(begin, reference):
     run = begin(faults=[("hold", 1, "top", 7)])
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     psutil.Process(run.pids()[1]).terminate()
     assert (run.wait().assert_finished().blamed(), run.saved_steps()) == ([("exit", 1)], [])
     assert results_in(run.folder, "standard") == reference("standard")

@@ -4,12 +4,12 @@ import os
 import signal
 
 import pytest
-from launching import on_both, results_in, wait_for
+from launching import on_torch_and_jax, results_in, wait_for
 
 STAGES = ("on_stop", "on_clean", "on_rebuild_group", "on_repair", "on_resume")
 
 
-@on_both
+@on_torch_and_jax
 def test_ranks_that_die_together(train):
     run = train(
         "standard",
@@ -20,7 +20,7 @@ def test_ranks_that_die_together(train):
     assert [(event["step"], event["steps_lost"]) for event in run.events("recovered")] == [(6, 0), (10, 0)]
 
 
-@on_both
+@on_torch_and_jax
 def test_a_kill_in_every_stage_of_one_recovery(train):
     second = [("exit", rank, stage, None) for rank, stage in zip((0, 1, 2, 0, 3), STAGES, strict=True)]
     run = train("standard", ("exit", 2, "update", 11), *second, flags=["--max_restarts=6"])
@@ -39,7 +39,7 @@ def test_an_error_in_every_stage_of_one_recovery(train):
     assert run.started()[4:] == [2, 3]
 
 
-@on_both
+@on_torch_and_jax
 def test_callbacks_run_in_order_and_get_the_incident(train):
     run = train("standard", ("exit", 2, "gate", 7))
     calls = run.traced("callback")
@@ -58,10 +58,10 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
 
 
 @pytest.mark.long
-@on_both
+@on_torch_and_jax
 def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference, adapter):
-    run = begin(faults=[("deaf", 1, "gate", 13)])
-    wait_for((run.folder / "struck_0").exists)
+    run = begin(faults=[("block_signals", 1, "gate", 13)])
+    wait_for((run.folder / "injected_0").exists)
     pids = run.pids()
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for rank in (0, 2, 3):
@@ -75,9 +75,9 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, referenc
     assert [text.split()[0] for text in undeclared] == ["'weak'"] * (adapter == "jax")  # it is on a rank's own device
 
 
-@on_both
+@on_torch_and_jax
 @pytest.mark.long
-def test_a_frozen_bystander_is_replaced(train):
+def test_a_frozen_healthy_rank_is_replaced(train):
     run = train("standard", ("exit", 2, "gate", 7), ("freeze", 0, "on_stop", None))
     assert run.blamed() == [("exit", 2)]
     assert run.started()[4:] == [2, 0]

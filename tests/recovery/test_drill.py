@@ -83,7 +83,7 @@ def test_jobs_that_cannot_be_drilled(launch, words, code, message):
 
 
 @pytest.mark.long
-def test_the_users_checkpoints_are_left_alone_and_modes_that_are_off_are_spared(launch):
+def test_the_users_checkpoints_are_left_alone_and_modes_that_are_off_are_left_out(launch):
     run = launch("--worker_num=2", "--checkpoint_dir=mine", JOB, 12, verb="drill", RANKGUARD_MODES="HCCE:1")
     assert [kind for kind, *_ in table_of(run.assert_finished())] == ["link"] * 3
     assert "kill is left out: mode ARF is off." in run.console
@@ -148,8 +148,8 @@ def test_a_thousand_faults(start, layout, faults):
     def has_come_to(fault):
         return any(run.folder.glob(f"logs/*/faults/struck_{fault}.json")) or run.process.poll() is not None
 
-    for struck in range(10, faults, 10):
-        wait_for(partial(has_come_to, struck), 600)
+    for count in range(10, faults, 10):
+        wait_for(partial(has_come_to, count), 600)
         usage += filter(None, [lasting_usage(run)])
         with contextlib.suppress(psutil.Error):
             seen.update(run.descendants())

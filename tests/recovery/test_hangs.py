@@ -4,7 +4,7 @@ import signal
 
 import psutil
 import pytest
-from launching import on_both, results_in, wait_for
+from launching import on_torch_and_jax, results_in, wait_for
 
 long = pytest.mark.long
 PACED = """
@@ -34,7 +34,7 @@ PACED = """
     [
         (("freeze", 2, "forward", 12), "it is stopped by a signal in at (faults.py"),
         pytest.param(("sleep", 0, "every", 16), "it is in at (faults.py", marks=long),
-        pytest.param(("spin", 1, "update", 12), "holds the GIL", marks=long),
+        pytest.param(("hold_gil", 1, "update", 12), "holds the GIL", marks=long),
         pytest.param(("sleep", 3, "load", 12), "loading a batch", marks=long),
         pytest.param(("sleep", 1, "backward", 12), "it is in at (faults.py", marks=long),
         pytest.param(("skip", 2, "skip_collective", 16), "has not joined the collective", marks=long),
@@ -49,15 +49,15 @@ def test_the_rank_that_the_others_wait_for_is_named_and_replaced(train, fault, s
 
 
 @long
-@on_both
+@on_torch_and_jax
 def test_set_up_and_each_first_step_have_their_own_limits(train):
     slow = [
-        ("dawdle", 1, "setup", None),
-        ("dawdle", 2, "forward", 0),
+        ("delay", 1, "setup", None),
+        ("delay", 2, "forward", 0),
         ("exit", 0, "top", 9),
-        ("dawdle", 0, "forward", 9),
+        ("delay", 0, "forward", 9),
     ]
-    run = train("standard", *slow, flags=["--hang_timeout=2"], TEST_DAWDLE="4")
+    run = train("standard", *slow, flags=["--hang_timeout=2"], TEST_DELAY="4")
     assert run.blamed() == [("exit", 0)]
 
 
@@ -92,7 +92,7 @@ def test_a_declared_phase_is_no_hang(launch, script):
 @long
 def test_a_suspended_job_has_not_hung(begin, reference):
     run = begin("--hang_timeout=3", faults=[("hold", 1, "top", 12)])
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     family = run.descendants()
     for process in family:
         process.send_signal(signal.SIGSTOP)

@@ -16,7 +16,7 @@ def test_a_spare_takes_a_lost_hosts_shards_from_its_buddy(cluster, reference):
     faults = [("sleep", 3, "top", 4), ("exit", 2, "top", 8)]
     cluster.plan(JOB, "fsdp", flags=[EVERY_STEP, "--spares=1"], faults=faults)
     first, second, spare = cluster.start_in_order("first", "second", "spare")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     wait_for(lambda: first.events("spare_joined"))
     cluster.kill(second)
     assert cluster.results(first, spare) == reference("fsdp")
@@ -32,7 +32,7 @@ def test_a_spare_takes_a_lost_hosts_shards_from_its_buddy(cluster, reference):
 def test_the_controllers_host_is_replaced_by_one_with_no_files(cluster, reference):
     cluster.plan(JOB, "standard", flags=[EVERY_STEP], faults=[("sleep", 1, "top", 12)])
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(first)
     assert cluster.results(second, cluster.start("new", "--node_rank=0")) == reference("standard")
     assert second.events("controller_restarted") and second.blamed() == [("host", 0)]
@@ -48,7 +48,7 @@ def test_with_no_host_in_time_the_job_saves_and_exits_75(cluster, train, name, s
     flags = [EVERY_STEP, "--cluster_time_out=20", *["--checkpoint_dir=../saved"] * shared]
     cluster.plan(JOB, name, flags=flags, faults=[("sleep", 3, "top", 7)])
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(second)
     assert first.wait().code == 75 and first.verdict_line("culprit").startswith("host ")
     (saved,) = first.events("checkpoint_saved")
@@ -61,7 +61,7 @@ def test_hosts_write_and_read_checkpoints_together(cluster, reference):
     flags = ["--checkpoint_dir=../saved", "--checkpoint_every=2", "--checkpoint_keep=2"]
     cluster.plan(JOB, "hsdp", flags=flags, faults=[("hold", 0, "top", 6)])
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     second.process.terminate()
     wait_for(lambda: first.events("requested"))
     cluster.release()
@@ -94,14 +94,14 @@ def test_hosts_that_do_not_share_their_folder_are_told(cluster):
 
 
 @long
-def test_training_goes_on_without_the_controller_and_a_new_one_mends_what_broke(cluster, reference):
+def test_training_goes_on_without_the_controller_and_a_new_one_recovers_what_broke(cluster, reference):
     faults = [("hold", 0, "top", 3), ("exit", 2, "top", 20)]
     cluster.plan(JOB, "standard", faults=faults, MS_TFT_IP=cluster.address, MS_TFT_PORT=str(PORT))
     runs, controller = cluster.start_in_order("first", "second"), cluster.start_controller("controller")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(controller)
     cluster.release()
-    cluster.await_fault(1)
+    cluster.wait_for_fault(1)
     assert cluster.results(*runs, cluster.start_controller("next")) == reference("standard")
     assert (runs[0].blamed(), runs[0].recoveries()) == ([("exit", 2)], [("replica", 20)])
 
@@ -112,7 +112,7 @@ def test_training_goes_on_without_the_controller_and_a_new_one_mends_what_broke(
 def test_the_controller_dies_in_the_middle_of_a_recovery(cluster, reference, stage):
     cluster.plan(JOB, "standard", faults=[("exit", 3, "gate", 9), ("hold", 1, stage, None)])
     runs = cluster.start_in_order("first", "second")
-    cluster.await_fault(1)
+    cluster.wait_for_fault(1)
     controller_of(runs[0]).kill()
     wait_for(lambda: runs[0].events("controller_restarted"))
     cluster.release()
@@ -123,7 +123,7 @@ def test_the_controller_dies_in_the_middle_of_a_recovery(cluster, reference, sta
 @long
 def test_a_controller_that_keeps_dying_leaves_a_checkpoint(begin, resume, tmp_path):
     run = begin(EVERY_STEP, f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("sleep", 0, "top", 6)])
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
 
     def has_ended():
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""What is particular to JAX. The tests that are marked `on_both` run over this adapter too."""
+"""What is particular to JAX. The tests that are marked `on_torch_and_jax` run over this adapter too."""
 
 import os
 import random
@@ -106,11 +106,11 @@ def test_a_death_while_the_group_forms(launch, script, reference, function):
         sys.path.insert(0, "{JOBS}")
         import faults
 
-        def strike(frame, event, _):
+        def inject(frame, event, _):
             if event == "call" and frame.f_code.co_name == "{function}" and "jax" in frame.f_code.co_filename:
-                (faults.OUT / "struck_0").exists() and faults.at("forming")
+                (faults.OUT / "injected_0").exists() and faults.at("forming")
 
-        sys.setprofile(strike)
+        sys.setprofile(inject)
         runpy.run_path("{JOBS / "jax_protected.py"}")
     """)
     faults = [("exit", 2, "gate", 5), ("exit", 2, "forming", None)]
@@ -122,7 +122,7 @@ def test_a_death_while_the_group_forms(launch, script, reference, function):
 @more
 def test_the_coordination_service_may_die_too(begin, reference):
     run = begin(faults=[("hold", 0, "top", 3), ("exit", 1, "gate", 5)])
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     (service,) = [
         process
         for process in run.descendants()
@@ -155,7 +155,7 @@ def test_a_hang(train, fault):
 def test_the_host_of_the_coordination_service_is_lost(cluster, reference, job):
     cluster.plan(job, "sharded", flags=[EVERY_STEP], faults=[("sleep", 1, "top", 6)])
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(first)
     assert cluster.results(second, cluster.start("new", "--node_rank=0")) == reference("sharded")
     assert second.blamed() == [("host", 0)] and second.started().count(2) == 1

@@ -26,7 +26,7 @@ def test_a_host_is_killed_whole(cluster, reference):
     """Their names resolve nowhere, so this also shows that hosts give the address that reaches the controller."""
     cluster.plan(JOB, "fsdp", flags=[EVERY_STEP, "--spares=1"], faults=AT_STEP_6)
     first, second, spare = cluster.start_in_order("first", "second", "spare")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(second)
     assert cluster.results(first, spare) == reference("fsdp")
     (fault,) = first.events("fault")
@@ -37,11 +37,11 @@ def test_a_host_is_killed_whole(cluster, reference):
 def test_a_partition_heals(cluster, reference):
     cluster.plan(JOB, "hsdp", flags=[EVERY_STEP], faults=AT_STEP_6)
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.cut(second)
     cluster.release()
     wait_for(first.blamed)
-    cluster.heal(second)
+    cluster.reconnect(second)
     assert cluster.results(first, second) == reference("hsdp")
     assert first.blamed() == [("host", 2)] and steps_lost(first)[0] <= 2
 
@@ -50,7 +50,7 @@ def test_a_partition_does_not_heal_and_both_sides_save(cluster, train):
     flags = [EVERY_STEP, "--cluster_time_out=20", "--checkpoint_dir=../saved", "--checkpoint_keep=1"]
     cluster.plan(JOB, "fsdp", flags=flags, faults=AT_STEP_6)
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.cut(second)
     cluster.release()
     assert (first.wait().code, second.wait().code) == (75, 75)
@@ -63,7 +63,7 @@ def test_two_halves_that_each_lack_a_hosts_state_make_one_checkpoint(cluster, tr
     flags = [EVERY_STEP, "--cluster_time_out=30", "--checkpoint_dir=../saved"]
     cluster.plan(JOB, "fsdp", flags=flags, faults=AT_STEP_6)
     runs = [cluster.start(name, f"--node_rank={node}", size=1) for node, name in enumerate(["first", "b", "c", "d"])]
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.split(*runs[2:])
     cluster.release()
     assert [run.wait().code for run in runs[2:]] == [75, 75] and all(run.wait().code for run in runs[:2])
@@ -75,11 +75,11 @@ def test_a_host_that_was_cut_off_and_replaced_is_fenced(cluster, reference, retu
     flags = [EVERY_STEP, "--spares=1", "--cluster_time_out=25", "--checkpoint_dir=../saved"]
     cluster.plan(JOB, "fsdp", flags=flags, faults=[("sleep", 3, "top", 6), ("hold", 0, "top", 9)])
     first, second, spare = cluster.start_in_order("first", "second", "spare")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.cut(second)
-    cluster.await_fault(1)
+    cluster.wait_for_fault(1)
     if returns:
-        cluster.heal(second)
+        cluster.reconnect(second)
     assert second.wait().code == 75
     assert ("another host has taken its ranks" if returns else "is fenced off") in second.console
     assert not list(cluster.folder.glob("saved/*step_*"))
@@ -91,7 +91,7 @@ def test_a_host_that_was_cut_off_and_replaced_is_fenced(cluster, reference, retu
 def test_the_controllers_host_is_lost(cluster, reference):
     cluster.plan(JOB, "fsdp", flags=[EVERY_STEP], faults=[("sleep", 1, "top", 6)])
     first, second = cluster.start_in_order("first", "second")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(first)
     assert cluster.results(second, cluster.start("first-again", "--node_rank=0")) == reference("fsdp")
     assert second.blamed() == [("host", 0)] and second.recoveries()[0] in [("buddy", step) for step in (4, 5, 6)]
@@ -101,9 +101,9 @@ def test_a_fault_during_the_controllers_absence(cluster, reference):
     faults = [("hold", 0, "top", 3), ("exit", 2, "gate", 20)]
     cluster.plan(JOB, "standard", faults=faults, MS_TFT_IP=cluster.address, MS_TFT_PORT=str(PORT))
     controller, runs = cluster.start_controller("first"), cluster.start_in_order("left", "right")
-    cluster.await_fault()
+    cluster.wait_for_fault()
     cluster.kill(controller)
     cluster.release()
-    cluster.await_fault(1)
+    cluster.wait_for_fault(1)
     assert cluster.results(*runs, cluster.start_controller("first-again")) == reference("standard")
     assert (runs[0].blamed(), runs[0].recoveries()) == ([("exit", 2)], [("replica", 20)])

@@ -9,7 +9,7 @@ from launching import RANKGUARD
 JOB = """
     import os, pathlib, signal, sys, torch, rankguard
 
-    def strike(name, step, now):
+    def inject(name, step, now):
         if step == now and not os.path.exists(name):
             pathlib.Path(name).touch()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -21,7 +21,7 @@ JOB = """
         job.protect(model=model)
         for step, _ in job.batches(range(int(sys.argv[1]))):
             if "kill" in sys.argv:
-                strike("killed", step, 3)
+                inject("killed", step, 3)
             if "leak" in sys.argv and step == 3:
                 pathlib.Path("../memory.current").write_text("99000000")
                 raise ValueError("a bug")

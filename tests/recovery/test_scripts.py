@@ -219,7 +219,7 @@ def test_a_rank_may_work_on_after_all_have_left_a_step_with_break(run_body):
 
 @pytest.mark.long
 def test_a_survivor_whose_native_call_fails_late_keeps_its_process(run_body):
-    """The interrupt is pending when the call raises, and must not strike the recovery loop itself."""
+    """The interrupt is pending when the call raises, and must not reach the recovery loop itself."""
     body = """
         import ctypes
         for number in job.steps(3):
@@ -246,7 +246,7 @@ def test_a_rank_dies_while_the_group_forms(run_body, dead):
         def late_store(*args, store=dist.TCPStore, **options):
             dist.TCPStore = store
             at("store")
-            while not (faults.OUT / "struck_0").exists():
+            while not (faults.OUT / "injected_0").exists():
                 time.sleep(0.001)
             return store(*args, **options)
 

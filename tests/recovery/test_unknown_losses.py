@@ -11,8 +11,8 @@ PRELUDE = """
     import rankguard
 
     def work(step):
-        if step == 45 and os.environ["RANK"] == "1" and not Path("struck").exists():
-            Path("struck").touch()
+        if step == 45 and os.environ["RANK"] == "1" and not Path("injected").exists():
+            Path("injected").touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
     def fit():

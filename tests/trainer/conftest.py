@@ -14,15 +14,17 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def begin(tmp_path):
+def start_trainer(tmp_path):
     """Starts `rankguard train` on three ranks, in a folder of that name."""
     runs = []
 
     def start(name, config, *flags, kind="numpy", **settings):
         (folder := tmp_path / name).mkdir(exist_ok=True)
-        (folder / "job.json").write_text(json.dumps(config | {"backend": "struck:Struck"}))
+        (folder / "job.json").write_text(json.dumps(config | {"backend": "faulty_backend:FaultyBackend"}))
         variables = {
-            "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parents[2], Path(__file__).parent, launching.JOBS])),
+            "PYTHONPATH": os.pathsep.join(
+                map(str, [Path(__file__).parents[2], Path(__file__).with_name("helpers"), launching.JOBS])
+            ),
             "TEST_BACKEND": kind,
             "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch_kit
-from kit import PARTS, SUFFIX, changed, eventful, multiple, names, part, points, results, rows, single
-from launching import on_both
+import torch_models
+from configs import PARTS, SUFFIX, all_features, changed, multiple, part, points, single
+from launching import on_torch_and_jax
+from outputs import names, results, rows
 
 import rankguard
 from rankguard.trainer import ConfigError, TrainingError, train
@@ -34,7 +35,7 @@ def fixed(adapter, index):
     return lambda: layer
 
 
-@on_both
+@on_torch_and_jax
 @pytest.mark.parametrize(
     "optimizer",
     [{"type": "sgd", "momentum": 0.9}, {"type": "adam", "betas": [0.8, 0.9], "eps": 0.1}, {"type": "adamw"}],
@@ -60,9 +61,9 @@ def test_a_step_is_that_of_a_plain_torch_loop(adapter, optimizer):
     np.testing.assert_allclose(arrays(saved["model"]), arrays(plain.state_dict()), atol=1e-5)
 
 
-@on_both
+@on_torch_and_jax
 def test_a_restart_gives_the_same_bytes(adapter):
-    config = eventful(adapter, numb_steps=8)
+    config = all_features(adapter, numb_steps=8)
     train(config)
     expected = results()
     assert {f"model.ckpt-4{SUFFIX[adapter]}", f"model.ckpt{SUFFIX[adapter]}"} < set(names("*", "out"))
@@ -70,7 +71,7 @@ def test_a_restart_gives_the_same_bytes(adapter):
     assert results() == expected
 
 
-@on_both
+@on_torch_and_jax
 def test_idle_and_frozen_parts_stay_and_digits_stay_text(adapter):
     config = multiple(adapter, tasks=["0", "1"], numb_steps=6)
     before = load(train(config))
@@ -83,7 +84,7 @@ def test_idle_and_frozen_parts_stay_and_digits_stay_text(adapter):
     assert list(after["model"]["0"]["head"]) == ([0] if adapter == "jax" else ["weight", "bias"])
 
 
-@on_both
+@on_torch_and_jax
 def test_validation_runs_in_eval_mode_and_training_does_not(adapter):
     batch = {"factory": lambda: [points(8)]}
     config = single(adapter, learning_rate={"start_lr": 0}, training_data=batch, validation_data=batch, disp_freq=1)
@@ -93,7 +94,7 @@ def test_validation_runs_in_eval_mode_and_training_does_not(adapter):
     assert [len({row[column] for row in rows()}) for column in (1, 2)] == [1, 3]
 
 
-@on_both
+@on_torch_and_jax
 def test_labels_are_matched_and_the_head_is_refitted(adapter):
     old = arrays(load(train(single(adapter, model__type_map=["H", "O"])))["model"]["Default"]["head"])[0]
     hooks = {
@@ -105,7 +106,7 @@ def test_labels_are_matched_and_the_head_is_refitted(adapter):
     np.testing.assert_array_equal(new, 2 * np.flip(old, -(adapter == "jax")))
 
 
-@on_both
+@on_torch_and_jax
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -122,17 +123,17 @@ def test_factories_that_return_the_wrong_thing(adapter, changes, message):
 
 def test_a_plain_model_loads_what_a_compiled_one_has_saved():
     config = multiple(
-        "torch", numb_steps=1, model_prob=[1, 0], model__model_dict__a__head__factory="torch_kit:compiled"
+        "torch", numb_steps=1, model_prob=[1, 0], model__model_dict__a__head__factory="torch_models:compiled"
     )
     saved = load(train(config))["model"]
-    assert not torch_kit.head(6, 2).load_state_dict(saved["a"]["head"]).missing_keys
-    assert not torch_kit.backbone(4, 6).load_state_dict(saved["a"]["backbone"]).missing_keys
+    assert not torch_models.head(6, 2).load_state_dict(saved["a"]["head"]).missing_keys
+    assert not torch_models.backbone(4, 6).load_state_dict(saved["a"]["backbone"]).missing_keys
     assert saved["a"]["backbone"]["0.weight"].data_ptr() == saved["b"]["backbone"]["0.weight"].data_ptr()
     assert load(train(changed(config, numb_steps=2), restart="model.ckpt"))["step"] == 2
 
 
 def test_training_mode_comes_back_after_an_error():
-    backbone = torch_kit.backbone(4, 6)
+    backbone = torch_models.backbone(4, 6)
     backbone[1].eval()
     backbone[3].train = lambda mode: (modes.append(mode), setattr(backbone[3], "training", mode))
     modes = []
@@ -206,7 +207,7 @@ class Payload:
 def test_files_that_are_no_checkpoint():
     whole = train(single("torch", model__head=part(PARTS["torch"][2], 6, 2))).read_bytes()
     torch.save({"format_version": 1, "model": Payload()}, "code.pt")
-    torch.save(torch_kit.head(6, 2).state_dict(), "bare.pt")
+    torch.save(torch_models.head(6, 2).state_dict(), "bare.pt")
     Path("cut.pt").write_bytes(whole[:-100])
     at = whole.index(load("model.ckpt.pt")["model"]["Default"]["head"]["weight"].numpy().tobytes())
     Path("flipped.pt").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
@@ -223,10 +224,10 @@ def test_files_that_are_no_checkpoint():
     assert not Path("ran").exists()
 
 
-@on_both
+@on_torch_and_jax
 def test_a_checkpoint_of_format_1_goes_on(adapter):
     path = Path(__file__).parents[1] / f"fixtures/trainer_v1/model.ckpt-4{SUFFIX[adapter]}"
-    resumed, whole = (load(train(eventful(adapter, numb_steps=8), restart=start)) for start in (path, None))
+    resumed, whole = (load(train(all_features(adapter, numb_steps=8), restart=start)) for start in (path, None))
     for ours, theirs in zip(arrays(resumed["model"]["b"]["head"]), arrays(whole["model"]["b"]["head"]), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
 

@@ -9,8 +9,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from kit import eventful, header, names, rows, single
-from launching import on_both
+from configs import all_features, single
+from launching import on_torch_and_jax
+from outputs import header, names, rows
 
 from rankguard.cli.main import main
 from rankguard.trainer import train
@@ -36,7 +37,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples/multitask"
     ],
 )
 def test_refusals_come_before_any_worker(words, message, capsys, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("helpers")))
     train(single())
     Path("beside.py").write_text("1 / 0")
     configs = {"job": single(model__head__args__columns=3), "broken": single(loss="beside:f")}
@@ -48,9 +49,11 @@ def test_refusals_come_before_any_worker(words, message, capsys, monkeypatch):
 
 
 @pytest.mark.long
-def test_a_bar_on_a_terminal_and_plain_lines_elsewhere(begin):
+def test_a_bar_on_a_terminal_and_plain_lines_elsewhere(start_trainer):
     screen, terminal = pty.openpty()
-    run = begin("bar", eventful(), popen={"stdout": terminal, "stderr": terminal}, faults=[("hold", 0, "step", 5)])
+    run = start_trainer(
+        "bar", all_features(), popen={"stdout": terminal, "stderr": terminal}, faults=[("hold", 0, "step", 5)]
+    )
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:
@@ -59,13 +62,13 @@ def test_a_bar_on_a_terminal_and_plain_lines_elsewhere(begin):
                 (run.folder / "go").touch()
     assert run.wait().code == 0
     assert b"step 24: saved" in shown
-    plain = begin("plain", eventful()).wait().assert_finished().console
+    plain = start_trainer("plain", all_features()).wait().assert_finished().console
     assert " left\n" in plain
     assert not re.search(r"[\r\x1b]|%\|", (run.folder.with_name("plain") / "console.txt").read_bytes().decode())
 
 
 @pytest.mark.long
-@on_both
+@on_torch_and_jax
 def test_the_examples_learn(adapter, start, tmp_path):
     folder = shutil.copytree(EXAMPLES, tmp_path / "copy")
     run = start("--worker_num=2", folder / f"{adapter}.yaml", verb="train").wait().assert_finished()

@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 
 import pytest
-from kit import changed, full, multiple, names, single
+from configs import changed, full, multiple, single
+from outputs import names
 
 from rankguard.trainer import ConfigError, train
 from rankguard.trainer.config import reference_page
@@ -101,11 +102,14 @@ def test_the_defaults():
         (single(disp_file="val.log", validating=full()), "val.log is also training.disp_file"),
         (single(save_ckpt="job.json/m"), "training.save_ckpt: .*job.json is not a folder"),
         (single(backend="pytorch"), r"unknown backend 'pytorch'; did you mean 'torch'\?"),
-        (single(loss="kit:erors"), r"loss: .*kit.py has no 'erors'; did you mean 'errors'\?"),
-        (single(loss="kit.errors"), "should have the form module:function"),
+        (single(loss="configs:erors"), r"loss: .*configs.py has no 'erors'; did you mean 'errors'\?"),
+        (single(loss="configs.errors"), "should have the form module:function"),
         (single(loss="no_such:errors"), "loss: no module 'no_such'"),
         (single(loss=...), "loss: is needed"),
-        (single(model__head__args__column=1), r"model.head.args: kit:matrix takes no 'column'; did you mean 'columns'"),
+        (
+            single(model__head__args__column=1),
+            r"model.head.args: configs:matrix takes no 'column'; did you mean 'columns'",
+        ),
         (single(model__head=...), "model.head: is needed"),
         (single(model__head__trainable=False, model__backbone__trainable=False), "neither its backbone nor its head"),
         (single(training_data=...), "training.training_data: is needed"),

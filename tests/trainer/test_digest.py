@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
-from kit import eventful, single
+from configs import all_features, single
 
 import rankguard
 import rankguard.trainer.config
@@ -28,7 +28,7 @@ def later_digest(monkeypatch):
         ),
         "class Config(Section):\n": (
             'class Profiler(Section):\n    steps: int = key(0, about="")\n'
-            'class Config(Section):\n    hooks: Hooks\n'
+            "class Config(Section):\n    hooks: Hooks\n"
             '    profiler: Profiler = key(Profiler.model_construct(), about="")\n'
         ),
     }
@@ -63,7 +63,7 @@ def test_the_run_id_in_a_checkpoint_of_the_first_release_holds(name):
     assert digest.digest(config, digest.RUN_SECTIONS) == plan["run"]
 
 
-@pytest.mark.parametrize("config", [single(), eventful()], ids=["one task", "two tasks"])
+@pytest.mark.parametrize("config", [single(), all_features()], ids=["one task", "two tasks"])
 def test_keys_that_are_added_or_reordered_later_change_nothing(config, later_digest):
     assert later_digest(config) == todays_digest(config)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import SUFFIX, changed, eventful, names, results, single, steps
+from configs import SUFFIX, all_features, changed, single
 from launching import json_lines, torchrun, wait_for
+from outputs import names, results, steps
 
 import rankguard
 from rankguard.trainer import torch_gradients, train
@@ -32,9 +33,9 @@ EVERYWHERE = [
 
 
 @pytest.fixture
-def clean(begin):
+def clean(start_trainer):
     def run(config, kind="numpy"):
-        done = begin("clean", config, kind=kind).wait().assert_finished()
+        done = start_trainer("clean", config, kind=kind).wait().assert_finished()
         assert (done.blamed(), done.warnings()) == ([], [])
         return results(done.folder / "out")
 
@@ -42,9 +43,9 @@ def clean(begin):
 
 
 @pytest.mark.parametrize("kind", ALL)
-def test_faults_in_every_kind_of_work(begin, clean, kind):
-    run = begin("struck", eventful(kind), kind=kind, faults=EVERYWHERE).wait().assert_finished()
-    assert results(run.folder / "out") == clean(eventful(kind), kind)
+def test_faults_in_every_kind_of_work(start_trainer, clean, kind):
+    run = start_trainer("faulty", all_features(kind), kind=kind, faults=EVERYWHERE).wait().assert_finished()
+    assert results(run.folder / "out") == clean(all_features(kind), kind)
     assert run.blamed() == [fault[:2] for fault in EVERYWHERE]
     assert steps(run.folder / "out/lcurve.out") == [1, *range(2, 25, 2)]
     assert {entry["rank"] for what in ("evaluate", "write") for entry in run.traced(what)} == {0}
@@ -53,27 +54,33 @@ def test_faults_in_every_kind_of_work(begin, clean, kind):
 
 
 @pytest.mark.parametrize("kind", ["numpy", pytest.param("torch", marks=pytest.mark.long)])
-def test_rank_0_dies_at_one_file_operation_after_another(begin, clean, kind):
-    config = eventful(kind, disp_freq=1, validating__validation_freq=1, save_freq=1, numb_steps=12)
-    run = begin("struck", config, "--max_restarts=99", kind=kind, TEST_FILE_OPERATIONS="80").wait().assert_finished()
+def test_rank_0_dies_at_one_file_operation_after_another(start_trainer, clean, kind):
+    config = all_features(kind, disp_freq=1, validating__validation_freq=1, save_freq=1, numb_steps=12)
+    run = (
+        start_trainer("faulty", config, "--max_restarts=99", kind=kind, TEST_FILE_OPERATIONS="80")
+        .wait()
+        .assert_finished()
+    )
     assert len(run.blamed()) > 25
     assert set(run.blamed()) == {("exit", 0)}
     assert results(run.folder / "out") == clean(config, kind)
 
 
 @pytest.mark.parametrize("snapshots", ["7", "100"])
-def test_steps_that_are_done_again_after_a_roll_back(begin, clean, snapshots):
+def test_steps_that_are_done_again_after_a_roll_back(start_trainer, clean, snapshots):
     faults = [("nan", 1, "nan", 20)] * 2
-    run = begin("struck", eventful(), f"--snapshot_every={snapshots}", faults=faults).wait().assert_finished()
+    run = (
+        start_trainer("faulty", all_features(), f"--snapshot_every={snapshots}", faults=faults).wait().assert_finished()
+    )
     assert run.recoveries()[-1] == ("snapshot", 14 if snapshots == "7" else 0)
-    assert results(run.folder / "out") == clean(eventful())
+    assert results(run.folder / "out") == clean(all_features())
 
 
 @pytest.mark.parametrize("kind", ["torch", pytest.param("jax", marks=pytest.mark.jax)])
-def test_three_ranks_train_as_one_does_with_their_batches_together(begin, kind, monkeypatch):
-    backbone = "torch_kit:Experts" if kind == "torch" else "jax_kit:head"
+def test_three_ranks_train_as_one_does_with_their_batches_together(start_trainer, kind, monkeypatch):
+    backbone = "torch_models:Experts" if kind == "torch" else "jax_models:head"
     config = single(kind, numb_steps=12, model__backbone__factory=backbone, accumulation_steps=2)
-    run = begin("three", config, kind=kind, faults=[("exit", 1, "step", 5)]).wait().assert_finished()
+    run = start_trainer("three", config, kind=kind, faults=[("exit", 1, "step", 5)]).wait().assert_finished()
     monkeypatch.setattr(torch_gradients, "_BUCKET_BYTES", 1)  # so that it is put back
     alone = train(changed(config, training__training_data__batch_size=12))
     read = partial(torch.load, weights_only=True) if kind == "torch" else rankguard.load
@@ -82,17 +89,17 @@ def test_three_ranks_train_as_one_does_with_their_batches_together(begin, kind, 
         np.testing.assert_allclose(ours[path], leaf, atol=1e-5)
 
 
-def test_a_skipped_batch_is_left_behind(begin):
-    run = begin("struck", eventful(), "--max_skipped_batches=1", TEST_BAD_STEP="6").wait().assert_finished()
+def test_a_skipped_batch_is_left_behind(start_trainer):
+    run = start_trainer("faulty", all_features(), "--max_skipped_batches=1", TEST_BAD_STEP="6").wait().assert_finished()
     assert len(run.events("batch_skipped")) == 1
     assert "the loss is not finite on all ranks alike, in training step 6" in run.console
     positions = rankguard.load(run.folder / "out/model.ckpt.np")["trainer"]["positions"]
     assert sum(taken for _, taken in positions.values()) == 24 * 2 * 3 * 4
 
 
-def stopped(begin, kind, point, step, *flags):
-    run = begin("stopped", eventful(kind), *flags, kind=kind, faults=[("hold", 0, point, step)])
-    wait_for((run.folder / "struck_0").exists)
+def stopped(start_trainer, kind, point, step, *flags):
+    run = start_trainer("stopped", all_features(kind), *flags, kind=kind, faults=[("hold", 0, point, step)])
+    wait_for((run.folder / "injected_0").exists)
     run.process.send_signal(signal.SIGTERM)
     wait_for(lambda: run.events("requested"))
     (run.folder / "go").touch()
@@ -111,54 +118,60 @@ def stopped(begin, kind, point, step, *flags):
         pytest.param("jax", "step", 7, marks=pytest.mark.jax),
     ],
 )
-def test_a_stop_and_a_restart(begin, clean, kind, point, step):
-    run = stopped(begin, kind, point, step)
+def test_a_stop_and_a_restart(start_trainer, clean, kind, point, step):
+    run = stopped(start_trainer, kind, point, step)
     (saved,) = run.saved_steps()
     assert step <= saved < 24
     assert (run.folder / f"out/model.ckpt{SUFFIX[kind]}").readlink().name.startswith(f"model.ckpt-{saved}.")
     faults = [("exit", 0, "join", None), ("exit", 0, "step", 23)]  # by then, what it began from is deleted
-    (run.folder / "struck_0").unlink()
-    begin("stopped", eventful(kind), "--restart", "out/model.ckpt", kind=kind, faults=faults).wait().assert_finished()
-    assert results(run.folder / "out") == clean(eventful(kind), kind)
+    (run.folder / "injected_0").unlink()
+    start_trainer(
+        "stopped", all_features(kind), "--restart", "out/model.ckpt", kind=kind, faults=faults
+    ).wait().assert_finished()
+    assert results(run.folder / "out") == clean(all_features(kind), kind)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["numpy", pytest.param("jax", marks=pytest.mark.jax)])
-def test_a_stop_that_cannot_wait_for_validation(begin, clean, kind):
-    run = begin("stopped", eventful(kind), "--shutdown_timeout=12", kind=kind, faults=[("sleep", 0, "evaluate", 3)])
-    wait_for((run.folder / "struck_0").exists)
+def test_a_stop_that_cannot_wait_for_validation(start_trainer, clean, kind):
+    run = start_trainer(
+        "stopped", all_features(kind), "--shutdown_timeout=12", kind=kind, faults=[("sleep", 0, "evaluate", 3)]
+    )
+    wait_for((run.folder / "injected_0").exists)
     run.process.send_signal(signal.SIGTERM)
     assert run.wait().code == 75, run.console
     assert f"model.ckpt-3.interim{SUFFIX[kind]}" in names("*", run.folder / "out")
-    begin("stopped", eventful(kind), "--restart", "out/model.ckpt", kind=kind).wait().assert_finished()
-    assert results(run.folder / "out") == clean(eventful(kind), kind)
+    start_trainer("stopped", all_features(kind), "--restart", "out/model.ckpt", kind=kind).wait().assert_finished()
+    assert results(run.folder / "out") == clean(all_features(kind), kind)
 
 
 @pytest.mark.long
-def test_streams_find_their_place_before_the_next_step(begin, clean):
-    stream = {f"training__data_dict__{task}__training_data": "struck:stream" for task in "ab"}
-    run = begin("struck", eventful(**stream), faults=[("exit", 1, "step", 17)]).wait().assert_finished()
-    assert results(run.folder / "out") == clean(eventful(**stream))
+def test_streams_find_their_place_before_the_next_step(start_trainer, clean):
+    stream = {f"training__data_dict__{task}__training_data": "faulty_backend:stream" for task in "ab"}
+    run = start_trainer("faulty", all_features(**stream), faults=[("exit", 1, "step", 17)]).wait().assert_finished()
+    assert results(run.folder / "out") == clean(all_features(**stream))
     own = [entry["what"] for entry in json_lines(run.folder / "trace.jsonl") if entry["pid"] == run.pids()[1]]
     assert own.index("task") == 17 * 2 * 3
 
 
 @pytest.mark.long
-def test_the_same_command_resumes_from_the_jobs_own_checkpoint(begin, clean):
-    run = stopped(begin, "numpy", "step", 7, "--checkpoint_dir=own")
-    other = begin("stopped", eventful(disp_freq=1), "--checkpoint_dir=own").wait()
+def test_the_same_command_resumes_from_the_jobs_own_checkpoint(start_trainer, clean):
+    run = stopped(start_trainer, "numpy", "step", 7, "--checkpoint_dir=own")
+    other = start_trainer("stopped", all_features(disp_freq=1), "--checkpoint_dir=own").wait()
     assert other.code == 1
     assert "the config has changed since" in other.verdict
-    begin("stopped", eventful(), "--checkpoint_dir=own", "--restart=gone").wait().assert_finished()
-    assert results(run.folder / "out") == clean(eventful())
+    start_trainer("stopped", all_features(), "--checkpoint_dir=own", "--restart=gone").wait().assert_finished()
+    assert results(run.folder / "out") == clean(all_features())
 
 
-def test_a_branch_resumes_in_the_folder_of_another_run(begin):
-    first = begin("first", eventful(), "--checkpoint_dir=own", "--checkpoint_every=12").wait().assert_finished()
-    other = begin("branch", eventful(seed=77, numb_steps=6)).wait().assert_finished()
+def test_a_branch_resumes_in_the_folder_of_another_run(start_trainer):
+    first = (
+        start_trainer("first", all_features(), "--checkpoint_dir=own", "--checkpoint_every=12").wait().assert_finished()
+    )
+    other = start_trainer("branch", all_features(seed=77, numb_steps=6)).wait().assert_finished()
     others_best = names("best*", other.folder / "out")
     flags = [f"--resume_from={first.folder}/own/step_00000012", "--init-model=gone"]  # a resumed job needs no start
-    branch = begin("branch", eventful(), *flags).wait().assert_finished()
+    branch = start_trainer("branch", all_features(), *flags).wait().assert_finished()
     assert "--init-model is not used" in branch.console
     ours, theirs = (results(run.folder / "out/model.ckpt-24.np") for run in (branch, first))
     assert ours and ours == theirs
@@ -166,36 +179,40 @@ def test_a_branch_resumes_in_the_folder_of_another_run(begin):
 
 
 @pytest.mark.long
-def test_a_job_outlives_its_config(begin, clean):
-    run = begin("struck", eventful(seed=...), faults=[("hold", 1, "step", 5), ("exit", 0, "step", 6)])
-    wait_for((run.folder / "struck_0").exists)
+def test_a_job_outlives_its_config(start_trainer, clean):
+    run = start_trainer("faulty", all_features(seed=...), faults=[("hold", 1, "step", 5), ("exit", 0, "step", 6)])
+    wait_for((run.folder / "injected_0").exists)
     (run.folder / "job.json").unlink()
     (run.folder / "go").touch()
     run.wait().assert_finished()
     seed = json.loads((run.folder / "out.json").read_text())["training"]["seed"]
-    assert results(run.folder / "out") == clean(eventful(seed=seed))
+    assert results(run.folder / "out") == clean(all_features(seed=seed))
 
 
 @pytest.mark.parametrize(("point", "phase"), [("evaluate", "in evaluating"), ("best", "in saving the best")])
-def test_an_error_on_rank_0_ends_all_ranks(begin, point, phase):
-    run = begin("struck", eventful(), faults=[("user", 0, point, 3)] * 2).wait()
+def test_an_error_on_rank_0_ends_all_ranks(start_trainer, point, phase):
+    run = start_trainer("faulty", all_features(), faults=[("user", 0, point, 3)] * 2).wait()
     assert (run.code, run.blamed()) == (1, [("user", 0)] * 2)
     assert f"full validation, {phase}, failed at step 3: ValueError: a passing mistake" in run.verdict
     assert max(entry["step"] for entry in run.traced("task")) == 3
 
 
 @pytest.mark.long
-def test_rank_0_is_blamed_if_its_validation_hangs(begin, clean):
-    run = begin("struck", eventful(work_timeout=2), faults=[("sleep", 0, "evaluate", 3)]).wait().assert_finished()
+def test_rank_0_is_blamed_if_its_validation_hangs(start_trainer, clean):
+    run = (
+        start_trainer("faulty", all_features(work_timeout=2), faults=[("sleep", 0, "evaluate", 3)])
+        .wait()
+        .assert_finished()
+    )
     assert run.blamed() == [("hang", 0)]
-    assert results(run.folder / "out") == clean(eventful(work_timeout=2))
+    assert results(run.folder / "out") == clean(all_features(work_timeout=2))
 
 
 SCRIPT = """
-import os, pathlib, kit, rankguard, torch.distributed as dist
+import os, pathlib, configs, rankguard, torch.distributed as dist
 from rankguard.trainer import train
 try:
-    train(kit.single("torch", validating=kit.full(), validation_data=lambda: iter([kit.points(), None])))
+    train(configs.single("torch", validating=configs.full(), validation_data=lambda: iter([configs.points(), None])))
 except Exception as error:
     pathlib.Path("rank" + os.environ["RANK"]).write_text(f"{dist.is_initialized()} {type(error).__name__}: {error}")
 """
@@ -203,7 +220,7 @@ except Exception as error:
 
 @pytest.mark.long
 def test_under_torchrun_too_an_error_on_rank_0_reaches_every_rank(tmp_path, script, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("helpers")))
     torchrun(tmp_path, 2, script(SCRIPT))
     first, second = (Path(name).read_text() for name in names("rank*"))
     assert first.startswith("False TrainingError: full validation, in evaluating, failed at step 1")
@@ -212,8 +229,11 @@ def test_under_torchrun_too_an_error_on_rank_0_reaches_every_rank(tmp_path, scri
 
 @pytest.mark.long
 def test_a_script_that_calls_train_recovers(launch, script, clean):
-    path = script("import kit\nfrom rankguard.trainer import train\ntrain(kit.eventful(loss=lambda: kit.errors()))")
+    path = script(
+        "import configs\nfrom rankguard.trainer import train\n"
+        "train(configs.all_features(loss=lambda: configs.errors()))"
+    )
     flags = ["--worker_num=3", "--no_preload", "--inject=exit:0:5"]
-    run = launch(*flags, path, PYTHONPATH=str(Path(__file__).parent)).assert_finished()
+    run = launch(*flags, path, PYTHONPATH=str(Path(__file__).with_name("helpers"))).assert_finished()
     assert run.blamed() == [("exit", 0)]
-    assert results(run.folder / "out") == clean(eventful())
+    assert results(run.folder / "out") == clean(all_features())

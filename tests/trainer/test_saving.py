@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import changed, eventful, full, header, multiple, names, points, results, rows, single, steps
+from configs import all_features, changed, full, multiple, points, single
 from numpy_backend import NumpyBackend
+from outputs import header, names, results, rows, steps
 
 import rankguard
 from rankguard.trainer import ConfigError, TrainingError, train
@@ -118,12 +119,12 @@ def test_nothing_is_pruned_until_its_successor_has_been_read_back(periodic):
 
 
 def test_weights_with_nan_displace_nothing():
-    class Spoiling(NumpyBackend):
+    class WritesNan(NumpyBackend):
         def apply(self):
             self.matrices["model.head"] *= math.nan if self.job.step == 1 else 1
 
     with pytest.raises(rankguard.ResultError, match=r"Default\.head\.matrix holds NaN at step 2"):
-        train(single(backend=Spoiling, save_freq=1, max_ckpt_keep=1))
+        train(single(backend=WritesNan, save_freq=1, max_ckpt_keep=1))
     assert rankguard.load("model.ckpt.np")["step"] == 1
 
 
@@ -195,7 +196,7 @@ def test_ranking_without_saving():
 
 
 @pytest.mark.parametrize("writes", [writes_file, writes_folder])
-def test_the_podium_renames_and_deletes_and_leaves_links(writes):
+def test_the_best_are_renamed_and_deleted_and_links_are_left(writes):
     best = BestCheckpoints(Path(), ".x")
     Path("best.ckpt-9.t-1.x").symlink_to("elsewhere")
     for step, ranked in ((1, [1]), (2, [2, 1]), (3, [3, 2])):
@@ -255,7 +256,7 @@ def test_a_failure_names_its_phase_and_chains_its_cause(phase, owner, method, mo
 
 @pytest.mark.parametrize("source", ["model.ckpt-20", "best.ckpt-21.t-2.np", "best.ckpt-24.t-1.np"])
 def test_a_restart_from_any_checkpoint_ends_in_the_same_files(source):
-    config = eventful(learning_rate={"start_lr": 0.005})
+    config = all_features(learning_rate={"start_lr": 0.005})
     train(config)
     expected = results()
     train(changed(config, seed=...), restart=f"out/{source}")
@@ -264,9 +265,9 @@ def test_a_restart_from_any_checkpoint_ends_in_the_same_files(source):
 
 def test_a_checkpoint_of_format_1_goes_on():
     path = Path(__file__).parents[1] / "fixtures/trainer_v1/model.ckpt-4.np"
-    train(eventful(numb_steps=8), restart=path)
+    train(all_features(numb_steps=8), restart=path)
     resumed = rankguard.load("out/model.ckpt.np")
-    train(eventful(numb_steps=8))
+    train(all_features(numb_steps=8))
     whole = rankguard.load("out/model.ckpt.np")
     np.testing.assert_allclose(resumed["model"]["b"]["head"]["matrix"], whole["model"]["b"]["head"]["matrix"])
     assert resumed["trainer"]["positions"] == whole["trainer"]["positions"]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import changed, multiple, part, single, steps
+from configs import changed, multiple, part, single
 from numpy_backend import NumpyBackend
+from outputs import steps
 
 import rankguard
 from rankguard.trainer import ConfigError, train
@@ -24,7 +25,7 @@ def one():
 @pytest.fixture
 def two():
     config = multiple(save_ckpt="two", model__model_dict__b__model_branch_alias=["bee"])
-    config = changed(config, model__model_dict__b__backbone=part("kit:matrix", 4, 6))
+    config = changed(config, model__model_dict__b__backbone=part("configs:matrix", 4, 6))
     return rankguard.load(train(config))["model"]
 
 
@@ -48,7 +49,7 @@ def rewrite(name, **changes):
 
 
 def test_init_model_takes_the_weights_alone(two):
-    config = multiple(model__model_dict__b__backbone=part("kit:matrix", 4, 6))
+    config = multiple(model__model_dict__b__backbone=part("configs:matrix", 4, 6))
     assert origins(two, config, init_model="two") == {"a": ("a", "a"), "b": ("b", "b")}
     assert steps() == [1]
     assert rankguard.load("tuned.np")["trainer"]["drawn"] == 3
@@ -112,7 +113,7 @@ def test_several_tasks_from_several(two):
 
     config = multiple(tasks="cbda", hooks={"refit_head": refit}, model__model_dict__d__finetune_head="bee")
     config = changed(config, model__model_dict__a__finetune_head="RANDOM")
-    config = changed(config, model__model_dict__a__backbone=part("kit:matrix", 4, 6))
+    config = changed(config, model__model_dict__a__backbone=part("configs:matrix", 4, 6))
     expected = {"c": ("b", "new"), "b": ("b", "b"), "d": ("b", "b"), "a": ("a", "new")}
     assert origins(two, config, finetune="two") == expected
     assert sorted(refitted) == [("a", 50), ("c", 50), ("d", 50)]
@@ -137,14 +138,16 @@ def test_a_frozen_part_stays(one):
 
 
 def test_the_pretrained_settings(one, capsys):
-    config = single(model__backbone=part("kit:matrix", 4, 99, trainable=False), model__head="kit:matrix")
+    config = single(model__backbone=part("configs:matrix", 4, 99, trainable=False), model__head="configs:matrix")
     assert origins(one, config, finetune="one", use_pretrain_script=True) == {"Default": ("Default", "Default")}
     said = capsys.readouterr().out
     assert "replace those of model.backbone: columns: 99 -> 6" in said
     assert "replace those of model.head: rows: unset -> 6, columns: unset -> 2" in said
-    assert json.loads(Path("out.json").read_text())["model"]["backbone"] == part("kit:matrix", 4, 6, trainable=False)
+    assert json.loads(Path("out.json").read_text())["model"]["backbone"] == part(
+        "configs:matrix", 4, 6, trainable=False
+    )
     assert origins(one, config, init_model="one", use_pretrain_script=True) == {"Default": ("Default", "Default")}
-    with pytest.raises(ConfigError, match=r"model.head: kit:matrix needs the argument 'rows'"):
+    with pytest.raises(ConfigError, match=r"model.head: configs:matrix needs the argument 'rows'"):
         train(config, finetune="one", model_branch="RANDOM", use_pretrain_script=True)
     rewrite("one.np", config=...)
     with pytest.raises(ConfigError, match="holds no model config"):

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from logbook import STAGES, Logbook
+from event_logs import STAGES, EventLogBuilder
 
 from rankguard.cli.eventlog.launches import launches_in
 from rankguard.cli.eventlog.reader import read_log
@@ -13,7 +13,7 @@ def launches(*folders):
 
 
 def test_a_launch_has_its_incidents_checkpoint_and_end(tmp_path):
-    book = Logbook().launch().train(5).save().train(2).fault().recover("checkpoint", lost=2)
+    book = EventLogBuilder().launch().train(5).save().train(2).fault().recover("checkpoint", lost=2)
     (launch,) = launches(book.train(5).end(goodput=0.8).write(tmp_path))
     (incident,) = launch.incidents
     assert [(fault.kind, fault.rank, fault.host, fault.step) for fault in incident.faults] == [("exit", 1, "node0", 7)]
@@ -24,7 +24,9 @@ def test_a_launch_has_its_incidents_checkpoint_and_end(tmp_path):
 
 
 def test_a_fault_in_a_recovery_belongs_to_its_incident(tmp_path):
-    book = Logbook().launch().train(3).fault().add("stage", name="stop", seconds=1.0).fault("device", 2).recover()
+    book = (
+        EventLogBuilder().launch().train(3).fault().add("stage", name="stop", seconds=1.0).fault("device", 2).recover()
+    )
     (launch,) = launches(book.train(1).fault("user", 0).end(1, "no retry is left").write(tmp_path))
     double, fatal = launch.incidents
     assert ([fault.rank for fault in double.faults], double.stages["stop"]) == ([1, 2], 1.04)
@@ -32,14 +34,14 @@ def test_a_fault_in_a_recovery_belongs_to_its_incident(tmp_path):
 
 
 def test_a_restart_of_all_ranks_ends_the_incident_of_a_script_without_the_api(tmp_path):
-    book = Logbook().launch(2).fault().start(0).add("warning", 9).fault().start(0).end()
+    book = EventLogBuilder().launch(2).fault().start(0).add("warning", 9).fault().start(0).end()
     (launch,) = launches(book.write(tmp_path))
     assert [(i.ended is not None, i.recovery, len(i.faults)) for i in launch.incidents] == [(True, None, 1)] * 2
 
 
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_launches_are_told_apart_with_or_without_an_end(tmp_path, ranks):
-    book = Logbook().launch(ranks).train(2).end(75).launch(ranks, after=5).train(2)
+    book = EventLogBuilder().launch(ranks).train(2).end(75).launch(ranks, after=5).train(2)
     book.launch(ranks, after=5).train(2).fault().recover().launch(ranks, after=5).end()
     assert [launch.ending and launch.ending.exit_code for launch in launches(book.write(tmp_path))] == [
         75,
@@ -51,7 +53,7 @@ def test_launches_are_told_apart_with_or_without_an_end(tmp_path, ranks):
 
 @pytest.mark.parametrize("generation", [0, 1])
 def test_a_host_that_comes_late_starts_no_launch(tmp_path, generation):
-    book = Logbook().launch(8).add("job_started").add("spare_joined").fault("host", 4)
+    book = EventLogBuilder().launch(8).add("job_started").add("spare_joined").fault("host", 4)
     book.add("job_started", 5, generation=0)
     book.generation = generation
     book.add("host_joined", host="new", ranks=[4, 5, 6, 7]).recover().add("job_started", generation=0)
@@ -60,7 +62,7 @@ def test_a_host_that_comes_late_starts_no_launch(tmp_path, generation):
 
 
 def test_folders_merge_without_doubles_whatever_their_clocks_say(tmp_path):
-    book = Logbook().launch(8).train(3)
+    book = EventLogBuilder().launch(8).train(3)
     for _ in range(2):
         book.add("paused", 1, step=3).add("resumed", 1, step=3, source="pause")
     lost = book.write(tmp_path / "lost")
@@ -72,13 +74,13 @@ def test_folders_merge_without_doubles_whatever_their_clocks_say(tmp_path):
 
 
 def test_like_launches_in_two_folders_stay_two(tmp_path):
-    first = Logbook().launch(8).fault().end(1).write(tmp_path / "first")
-    second = Logbook(1_800_000_100).launch(8).fault().end(1).write(tmp_path / "second")
+    first = EventLogBuilder().launch(8).fault().end(1).write(tmp_path / "first")
+    second = EventLogBuilder(1_800_000_100).launch(8).fault().end(1).write(tmp_path / "second")
     assert [len(launch.incidents) for launch in launches(second, first)] == [1, 1]
 
 
 def test_what_cannot_be_read_is_counted_and_the_rest_is_kept(tmp_path):
-    path = Logbook().launch().add("from_the_future", x=[1]).add("fault", rank="one", kind=7).write(tmp_path)
+    path = EventLogBuilder().launch().add("from_the_future", x=[1]).add("fault", rank="one", kind=7).write(tmp_path)
     path /= "events.jsonl"
     whole = path.read_bytes()
     junk = [b"[]", b"\xff\0", b'{"time": NaN, "event": "fault"}', b"[" * 100_000, b'{"time": 1e99, "event": "x"}']

@@ -2,9 +2,9 @@ import itertools
 import json
 
 import pytest
+from event_logs import STAGES, EventLogBuilder
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from logbook import STAGES, Logbook
 
 from rankguard.cli.eventlog.launches import launches_in
 from rankguard.cli.eventlog.reader import LoggedEvent, read_log
@@ -17,7 +17,7 @@ from rankguard.cli.report.wording import duration, percent
 
 @pytest.fixture
 def costs(tmp_path):
-    """Of a logbook: the seconds by use, and those of each incident."""
+    """Of a built log: the seconds by use, and those of each incident."""
 
     def of(book):
         launches = launches_in(read_log([book.write(tmp_path)]).events)
@@ -29,20 +29,20 @@ def costs(tmp_path):
 
 
 def test_each_second_has_one_use(costs):
-    book = Logbook().launch().add("warning", 4).train(20, every=5).fault().recover().train(10)
+    book = EventLogBuilder().launch().add("warning", 4).train(20, every=5).fault().recover().train(10)
     book.add("paused", step=30).add("resumed", 7, step=30, source="pause").train(10).end(after=2)
     assert costs(book) == ({"starting": 5, "training": 40, "recovery": 0.2, "paused": 7, "ending": 2}, [0.2])
 
 
 def test_steps_that_are_lost_twice_count_once_each_time(costs):
-    book = Logbook().launch().train(30, every=10).fault().recover("checkpoint", lost=13)
+    book = EventLogBuilder().launch().train(30, every=10).fault().recover("checkpoint", lost=13)
     book.train(8, every=8).fault().recover("checkpoint", lost=20).train(5)
     assert costs(book) == ({"starting": 1, "training": 10, "redone": 33, "recovery": 0.4}, [13.2, 20.2])
 
 
 @pytest.mark.parametrize("noted_after", [0, 45])
 def test_a_hang_costs_from_the_last_step_on_whenever_that_was_noted(costs, noted_after):
-    book = Logbook().launch().train(10, every=10).train(3, every=3)
+    book = EventLogBuilder().launch().train(10, every=10).train(3, every=3)
     book.events[-1]["time"] += noted_after
     book.now += 60
     book.fault("hang").recover().train(2)
@@ -50,27 +50,27 @@ def test_a_hang_costs_from_the_last_step_on_whenever_that_was_noted(costs, noted
 
 
 def test_the_wait_for_a_host_is_told_from_the_recovery(costs):
-    book = Logbook().launch(8).train(10).fault("host", 4).add("waiting", ranks=[4, 5, 6, 7])
+    book = EventLogBuilder().launch(8).train(10).fault("host", 4).add("waiting", ranks=[4, 5, 6, 7])
     book.add("host_joined", 300, host="new", ranks=[4, 5, 6, 7]).now -= 300
     book.recover("buddy", stages=STAGES | {"clean": 300.02})
     assert costs(book) == ({"starting": 1, "training": 10, "waiting": 300, "recovery": 0.2}, [300.2])
 
 
 def test_a_fatal_fault_answers_for_the_steps_that_the_next_launch_does_again(costs):
-    book = Logbook().launch().train(10).save().train(6).fault("user").end(1, after=3).launch(after=100)
+    book = EventLogBuilder().launch().train(10).save().train(6).fault("user").end(1, after=3).launch(after=100)
     book.step = 10
     book.add("resumed", step=10, source="checkpoint", path="ckpt").train(10)
     assert costs(book) == ({"starting": 2, "training": 20, "redone": 6, "ending": 3, "between": 100}, [9])
 
 
 def test_a_log_with_no_progress_events_still_prices_lost_steps(costs):
-    book = Logbook().launch().train(20).fault().recover("checkpoint", lost=5).train(10).end(goodput=0.8)
+    book = EventLogBuilder().launch().train(20).fault().recover("checkpoint", lost=5).train(10).end(goodput=0.8)
     book.events = [event for event in book.events if event["event"] != "progress"]
     assert costs(book) == ({"starting": 1, "training": 25, "redone": 5, "recovery": 0.2}, [5.2])
 
 
 def test_hosts_share_the_cost_of_an_incident_and_the_worst_comes_first(tmp_path):
-    book = Logbook().launch(12).train(1).fault("device", 9).recover().train(1).fault("exit", 8).fault("exit", 4)
+    book = EventLogBuilder().launch(12).train(1).fault("device", 9).recover().train(1).fault("exit", 8).fault("exit", 4)
     launches = launches_in(read_log([book.recover().write(tmp_path)]).events)
     hosts = hosts_of(launches, cases_of(launches, account_for(launches)))
     assert [(host.name, host.faults.total(), host.ranks, round(host.cost, 3)) for host in hosts] == [
@@ -111,7 +111,7 @@ def test_figures_are_short_and_never_round_to_nothing():
 
 
 def test_the_page_tells_of_the_last_job_unless_all_are_asked_for(tmp_path, capsys):
-    book = Logbook().launch().fault(message="of an old job").recover().end().launch(after=9)
+    book = EventLogBuilder().launch().fault(message="of an old job").recover().end().launch(after=9)
     book.fault(message="of the first launch").end(1).launch(after=9).end().write(tmp_path)
     assert main(["report", str(tmp_path)]) == 0
     assert capsys.readouterr().out == f"{tmp_path / 'report.html'}\n"
@@ -132,7 +132,7 @@ def test_the_page_tells_of_the_last_job_unless_all_are_asked_for(tmp_path, capsy
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, monkeypatch, capsys, words, problem):
     monkeypatch.chdir(tmp_path)
-    Logbook().write(tmp_path / "empty")
-    Logbook().launch().write(tmp_path / "logs")
+    EventLogBuilder().write(tmp_path / "empty")
+    EventLogBuilder().launch().write(tmp_path / "logs")
     assert main(["report", *words]) == 2
     assert problem in capsys.readouterr().err

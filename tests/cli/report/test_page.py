@@ -6,7 +6,7 @@ import subprocess
 
 import launching
 import pytest
-from logbook import Logbook
+from event_logs import EventLogBuilder
 from playwright.sync_api import expect, sync_playwright
 
 from rankguard.cli.main import main
@@ -68,7 +68,7 @@ def test_a_real_job_s_page_agrees_with_its_events(tmp_path, visit):
 
 
 def test_a_fifth_of_a_second_shows_in_three_days_and_opens_into_its_stages(tmp_path, visit):
-    book = Logbook().launch().train(130_000, every=60).fault().recover().train(130_000, every=60).end()
+    book = EventLogBuilder().launch().train(130_000, every=60).fault().recover().train(130_000, every=60).end()
     page = visit(book.write(tmp_path))
     assert 2 <= width_of(page, "svg .recovery") < 4
     page.locator("svg .mark.exit").hover()
@@ -81,7 +81,9 @@ def test_a_fifth_of_a_second_shows_in_three_days_and_opens_into_its_stages(tmp_p
 
 
 def test_dragging_zooms_in(tmp_path, visit):
-    page = visit(Logbook().launch().train(100).fault().recover().train(800).fault("user").recover().write(tmp_path))
+    page = visit(
+        EventLogBuilder().launch().train(100).fault().recover().train(800).fault("user").recover().write(tmp_path)
+    )
     commit_index = page.locator("svg .mark.exit").bounding_box()
     page.mouse.move(commit_index["x"] - 40, commit_index["y"])
     page.mouse.down()
@@ -92,7 +94,7 @@ def test_dragging_zooms_in(tmp_path, visit):
 
 def test_workers_text_stays_text(tmp_path, visit):
     text = """</script><img src=x onerror=alert(1)>"'><!-- {{ 7 * 7 }} &amp;"""
-    book = Logbook().launch(8, script=text)
+    book = EventLogBuilder().launch(8, script=text)
     book.hosts[4] = text
     book.start(4).train(3).fault(text, 4, f"{text}\x1b[2J\u202e\ud800").recover(text, stages={text: 0.1, "stop": 0.1})
     book.add("straggler", rank=4, host=text, slowdown=text).add("warning", message=text).train(3).end(1, text)
@@ -109,7 +111,7 @@ def test_workers_text_stays_text(tmp_path, visit):
 
 
 def test_a_log_that_is_cut_off_anywhere_gives_a_page(tmp_path, visit):
-    path = Logbook().launch(2).train(2).fault().recover().train(1).end().write(tmp_path) / "events.jsonl"
+    path = EventLogBuilder().launch(2).train(2).fault().recover().train(1).end().write(tmp_path) / "events.jsonl"
     lines = path.read_text().splitlines(keepends=True)
     for whole, incident in [(1, None), (4, None), (9, "the log ends here")]:
         path.write_text("".join(lines[:whole]) + lines[whole][:40])
@@ -124,7 +126,7 @@ def test_a_log_that_is_cut_off_anywhere_gives_a_page(tmp_path, visit):
 
 def test_ten_times_a_usual_log_stays_small_and_leads_to_the_bad_rank(tmp_path, visit):
     """A usual one is of a week: 10,000 progress events and 50 incidents."""
-    book, pick = Logbook().launch(8192, per_host=8), random.Random(0)
+    book, pick = EventLogBuilder().launch(8192, per_host=8), random.Random(0)
     for number in range(500):
         rank = pick.randrange(4096) if number % 10 else 5000
         book.train(200 * 60, every=60).fault("device", rank).recover(lost=600 * (number == 321))
@@ -146,7 +148,9 @@ def test_ten_times_a_usual_log_stays_small_and_leads_to_the_bad_rank(tmp_path, v
 
 
 def test_it_follows_the_colour_scheme_and_fits_a_phone(tmp_path, visit):
-    folder = Logbook().launch(script="x" * 300).train(9).fault(message="y" * 10**6).recover().end().write(tmp_path)
+    folder = (
+        EventLogBuilder().launch(script="x" * 300).train(9).fault(message="y" * 10**6).recover().end().write(tmp_path)
+    )
     for scheme in ("light", "dark"):
         page = visit(folder, color_scheme=scheme, viewport={"width": 390, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") == 390
@@ -155,6 +159,6 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(tmp_path, visit):
 
 
 def test_the_tables_need_no_script(tmp_path, visit):
-    page = visit(Logbook().launch().train(9).fault().recover().end().write(tmp_path), java_script_enabled=False)
+    page = visit(EventLogBuilder().launch().train(9).fault().recover().end().write(tmp_path), java_script_enabled=False)
     expect(page.locator("#lost")).to_have_text("200 ms")
     expect(page.locator("summary .culprit")).to_have_text("rank 1 node0")

@@ -4,7 +4,7 @@ import fcntl
 import json
 
 import pytest
-from logbook import Logbook
+from event_logs import EventLogBuilder
 
 from rankguard.cli.main import main
 
@@ -12,7 +12,7 @@ from rankguard.cli.main import main
 @pytest.fixture
 def status(tmp_path, capsys):
     def run(log, *words):
-        assert main(["status", str(log.write(tmp_path) if isinstance(log, Logbook) else log), *words]) == 0
+        assert main(["status", str(log.write(tmp_path) if isinstance(log, EventLogBuilder) else log), *words]) == 0
         said = capsys.readouterr().out
         return json.loads(said) if "--json" in words else said
 
@@ -20,7 +20,7 @@ def status(tmp_path, capsys):
 
 
 def eventful():
-    log = Logbook().launch().train(100, 0.5, every=10).save().train(20, 0.5).fault(rank=2)
+    log = EventLogBuilder().launch().train(100, 0.5, every=10).save().train(20, 0.5).fault(rank=2)
     return log.recover("checkpoint", lost=20).train(5, 0.25, loss=lambda _: 1.5)
 
 
@@ -73,7 +73,7 @@ def test_a_checkpoint_that_failed_last_is_told(status):
 def test_a_workers_words_stay_text(status, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     words = "[bold]:smile:[/nope]\x1b[2J\nrank 9\udc80"
-    said = status(Logbook().launch(script=words).train(1).fault(message=words).end(1, words))
+    said = status(EventLogBuilder().launch(script=words).train(1).fault(message=words).end(1, words))
     assert said.count(r"[bold]:smile:[/nope]\x1b[2J\nrank 9\udc80") == 3 and "\x1b[2J" not in said
 
 
@@ -87,7 +87,7 @@ def test_fields_of_the_wrong_type_give_no_traceback(status):
 
 
 def test_8192_ranks_fit_one_screen_and_all_can_be_listed(status):
-    log = Logbook().launch(ranks=8192, per_host=8).train(3)
+    log = EventLogBuilder().launch(ranks=8192, per_host=8).train(3)
     for rank in (*range(100, 8000, 100), 5000):
         log.fault(rank=rank).recover()
     lines = status(log.end()).splitlines()
@@ -111,13 +111,13 @@ def test_8192_ranks_fit_one_screen_and_all_can_be_listed(status):
 def test_wrong_input_is_named(tmp_path, monkeypatch, capsys, words, code, cause):
     monkeypatch.chdir(tmp_path)
     eventful().write(tmp_path / "logs")
-    Logbook().write(tmp_path / "empty")
+    EventLogBuilder().write(tmp_path / "empty")
     assert main(["status", *words]) == code
     assert cause in capsys.readouterr().err
 
 
 def test_a_launcher_that_has_written_no_event_yet_is_joining(tmp_path, capsys):
-    Logbook().write(tmp_path)
+    EventLogBuilder().write(tmp_path)
     with (tmp_path / ".node1.address").open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert main(["status", str(tmp_path)]) == 0

@@ -12,7 +12,7 @@ import pytest
 from cluster import PORT, controller_of
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from launching import RANKGUARD, environment_for, wait_for
-from watching import WATCHED, await_metrics, free_port, status
+from monitoring import ENDLESS_JOB, free_port, status, wait_for_metrics
 
 from rankguard.launcher.controller.address_file import running_jobs
 from rankguard.proto import control_pb2 as pb
@@ -29,12 +29,12 @@ def listeners(process):
 def test_a_job_is_seen_through_a_fault_a_stall_a_new_controller_and_its_end(start):
     port = free_port()
     flags = ["--worker_num=3", "--inject=exit:2:5", "--checkpoint_dir=ckpt", "--checkpoint_every=10"]
-    run = start(*flags, f"--metrics_port={port}", WATCHED)
-    await_metrics(port, lambda found: found.get("checkpoint_step"))
+    run = start(*flags, f"--metrics_port={port}", ENDLESS_JOB)
+    wait_for_metrics(port, lambda found: found.get("checkpoint_step"))
     assert ("127.0.0.1", port) in listeners(controller_of(run))
 
     (run.folder / "hold").touch()
-    await_metrics(port, lambda found: found["unusual_ranks awaited"] == 1)
+    wait_for_metrics(port, lambda found: found["unusual_ranks awaited"] == 1)
     live = status(run, "logs", "--json", "--stacks")
     assert (live["state"], live["generation"], live["faults"]) == ("training", 1, {"exit": 1})
     assert [(rank["rank"], rank["unusual"]) for rank in live["ranks"]] == [(1, "awaited"), (2, "faulted"), (0, None)]
@@ -46,7 +46,7 @@ def test_a_job_is_seen_through_a_fault_a_stall_a_new_controller_and_its_end(star
     assert live["checkpoint"]["step"] == live["step"] // 10 * 10
 
     controller_of(run).kill()
-    found = await_metrics(port, lambda found: found.get("controller_restarts_total"))
+    found = wait_for_metrics(port, lambda found: found.get("controller_restarts_total"))
     assert (found["faults_total exit"], found["recoveries_total replica"]) == (1, 1)
     assert found["checkpoint_timestamp_seconds"] == pytest.approx(run.events("checkpoint_saved")[-1]["time"], abs=5)
 
@@ -79,8 +79,8 @@ def test_metrics_that_cannot_be_served_are_refused_before_a_worker_starts(launch
 
 @pytest.mark.long
 def test_a_job_goes_on_if_a_new_controller_finds_the_metrics_port_taken(start):
-    run = start(f"--metrics_port={(port := free_port())}", WATCHED)
-    await_metrics(port, lambda found: found.get("step"))
+    run = start(f"--metrics_port={(port := free_port())}", ENDLESS_JOB)
+    wait_for_metrics(port, lambda found: found.get("step"))
     (agent := (controller := controller_of(run)).parent()).suspend()
     try:
         controller.kill()
@@ -98,20 +98,20 @@ def test_a_job_goes_on_if_a_new_controller_finds_the_metrics_port_taken(start):
 def test_a_controller_apart_from_its_first_moment_through_the_loss_of_a_host(cluster):
     port, address = free_port(), f"{cluster.address}:{PORT}"
     controller = cluster.start_controller("controller", address, f"--metrics-port={port}")
-    await_metrics(port, lambda found: found.get("job_state joining"))
+    wait_for_metrics(port, lambda found: found.get("job_state joining"))
     assert status(controller, address).strip() == "JOINING: no host has come"
 
-    cluster.plan(WATCHED, flags=[f"--controller={address}"])
+    cluster.plan(ENDLESS_JOB, flags=[f"--controller={address}"])
     first = cluster.start("first", "--node_rank=0", f"--metrics_port={port}")
-    await_metrics(port, lambda found: found["hosts working"] == 1)
+    wait_for_metrics(port, lambda found: found["hosts working"] == 1)
     assert "missing: node 1 (2 ranks of 4)" in status(controller, address, "--stacks")
     assert "has no effect; give it to `rankguard controller`" in first.warnings()[0]
     second = cluster.start("second", "--node_rank=1")
-    await_metrics(port, lambda found: found.get("step"))
+    wait_for_metrics(port, lambda found: found.get("step"))
     assert status(controller, address, "--json")["hosts"] == {"working": 2, "spare": 0, "missing": 0}
 
     cluster.kill(second)
-    await_metrics(port, lambda found: found["hosts missing"] and found["ranks ready"] == 2)
+    wait_for_metrics(port, lambda found: found["hosts missing"] and found["ranks ready"] == 2)
     said = status(first, "logs", "--stacks")
     assert said.startswith("WAITING FOR HOST: to take ranks 2, 3") and "ranks 2, 3: not seen" in said
     assert status(second, "logs", "--json")["state"] == "killed"
@@ -134,7 +134,7 @@ def test_a_job_that_has_no_controller_yet_is_not_taken_for_killed(start):
 
 @pytest.mark.long
 def test_a_terminal_is_redrawn_in_place_until_the_job_ends(start):
-    run = start(WATCHED)
+    run = start(ENDLESS_JOB)
     wait_for(lambda: run.events("progress"))
     ours, theirs = pty.openpty()
     environment = environment_for(run.folder, TERM="xterm", COLUMNS="50", LINES="24")

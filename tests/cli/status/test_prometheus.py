@@ -12,7 +12,7 @@ import pytest
 import yaml
 from cluster import controller_of
 from launching import wait_for
-from watching import WATCHED, await_metrics, fetch, free_port
+from monitoring import ENDLESS_JOB, fetch, free_port, wait_for_metrics
 
 pytestmark = pytest.mark.tools
 ROOT = Path(__file__).parents[3]
@@ -70,7 +70,7 @@ def test_every_query_has_an_answer_for_a_job_with_faults(start, prometheus):
     target = f"127.0.0.1:{(port := free_port())}"
     api = prometheus(target)
     flags = ["--worker_num=3", "--checkpoint_dir=ckpt", "--checkpoint_every=20", f"--metrics_port={port}"]
-    run = start(*flags, "--inject=device:2:5,device:2:10,device:2:15", WATCHED)
+    run = start(*flags, "--inject=device:2:5,device:2:10,device:2:15", ENDLESS_JOB)
     (run.folder / "slow").touch()
 
     def values(query):
@@ -78,7 +78,7 @@ def test_every_query_has_an_answer_for_a_job_with_faults(start, prometheus):
         assert answer, f"Prometheus refuses {query}"
         return [float(series["value"][1]) for series in answer["result"]]
 
-    await_metrics(port, lambda found: found.get("unusual_ranks straggler") and found.get("checkpoint_step"))
+    wait_for_metrics(port, lambda found: found.get("unusual_ranks straggler") and found.get("checkpoint_step"))
     promtool("check", "metrics", input=(scraped := fetch(f"http://{target}/metrics")))
     assert names_in((PROMETHEUS / "rules.yml").read_text()) <= names_in(scraped)
     documented = re.findall(r"`(\w+)[{`]", (ROOT / "docs/monitoring.md").read_text())

@@ -17,7 +17,7 @@ from rankguard.launcher.health import visible_gpus
 
 long = pytest.mark.long
 HANG, CRASH = -1, -2
-JOB = ["--no_preload", JOBS / "held.py"]
+JOB = ["--no_preload", JOBS / "numpy_job.py"]
 HOLD = ("hold", 0, "top", 5)
 
 
@@ -28,7 +28,7 @@ def name_of(index):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     run = start_in(tmp_path_factory.mktemp("unbroken"), "--worker_num=2", *JOB).wait().assert_finished()
-    return results_in(run.folder, "held")
+    return results_in(run.folder, "numpy_job")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def held(start, gpus):
 
     def start_held(*flags, then=(), **variables):
         run = start("--worker_num=2", *flags, *JOB, faults=[HOLD, *then], **gpus.variables, **variables)
-        wait_for((run.folder / "struck_0").exists)
+        wait_for((run.folder / "injected_0").exists)
         return run
 
     return start_held
@@ -141,7 +141,7 @@ def test_the_scripts_own_choice_of_gpus_counts_and_the_check_can_be_turned_off(l
 @long
 def test_a_host_without_gpus_runs_no_probe(start):
     run = start("--worker_num=2", *JOB, faults=[HOLD], CUDA_VISIBLE_DEVICES="")
-    wait_for((run.folder / "struck_0").exists)
+    wait_for((run.folder / "injected_0").exists)
     assert not probe_of(run)
     release(run).assert_finished()
 
@@ -152,7 +152,7 @@ def test_an_xid_gets_the_rank_on_that_gpu_a_new_process(held, gpus, unbroken):
     gpus.raise_xids(3, 45, 92, 92, 999)
     gpus.raise_xids(2, 94, 31, 43)
     run.wait().assert_finished()
-    assert results_in(run.folder, "held") == unbroken
+    assert results_in(run.folder, "numpy_job") == unbroken
     assert (run.blamed(), run.started()) == ([("device", 1)], [0, 1, 1])
     assert run.events("fault")[0]["message"] == f"{name_of(2)} reports Xid 94 (a contained memory error)"
     assert [said.partition("Xid ")[2].split()[0] for said in run.warnings()] == ["92", "999", "94", "43"]
@@ -165,9 +165,9 @@ def test_an_error_that_the_rank_reports_too_is_one_fault(held, gpus, unbroken):
     probe.terminate()  # as a scheduler does to every process
     gpus.raise_xids(0, 13)
     (run.folder / "go").touch()
-    wait_for((run.folder / "struck_2").exists)
+    wait_for((run.folder / "injected_2").exists)
     gpus.raise_xids(1, 8)  # its turn comes after that of the first
-    assert results_in(run.wait().assert_finished().folder, "held") == unbroken
+    assert results_in(run.wait().assert_finished().folder, "numpy_job") == unbroken
     assert (run.blamed(), run.started()) == ([("device", 0), ("device", 1)], [0, 1, 0, 1])
 
 
@@ -175,7 +175,7 @@ def test_an_error_that_the_rank_reports_too_is_one_fault(held, gpus, unbroken):
 def test_a_second_link_error_ends_the_job(held, gpus):
     run = held(then=[("sleep", 0, "top", 8)])
     gpus.raise_xids(1, 74, 74, 74)
-    wait_for((run.folder / "struck_1").exists)
+    wait_for((run.folder / "injected_1").exists)
     gpus.raise_xids(1, 74)
     assert run.wait().code == 75 and run.verdict_line("cause").endswith("Xid 74 (an NVLink error) again")
     assert run.recoveries() == [("replica", 5)] and run.saved_steps() == [8]
@@ -197,7 +197,7 @@ def test_a_lone_host_that_loses_a_gpu_saves_and_exits_75(held, launch, gpus, unb
     assert run.wait().code == 75 and run.verdict_line("culprit").startswith("rank 1 ")
     assert run.verdict_line("cause").startswith(name_of(1)) and "reset" in run.verdict_line("hint")
     again = launch("--worker_num=2", saved, *JOB).assert_finished()
-    assert again.events("resumed")[0]["step"] >= 5 and results_in(again.folder, "held") == unbroken
+    assert again.events("resumed")[0]["step"] >= 5 and results_in(again.folder, "numpy_job") == unbroken
 
 
 @long
@@ -214,7 +214,7 @@ def test_a_job_outlives_its_probe(held, unbroken):
     run = held(then=[("sticky", 1, "top", 7)])
     os.kill(probe_of(run)[0].pid, signal.SIGKILL)
     wait_for(run.warnings)
-    assert results_in(release(run).assert_finished().folder, "held") == unbroken
+    assert results_in(release(run).assert_finished().folder, "numpy_job") == unbroken
 
 
 @long
@@ -237,11 +237,11 @@ def test_a_lost_gpu_takes_its_host_out_and_a_spare_goes_on(cluster, new_gpus, un
         for index in range(4)
     )
     bad, good = hosts[node], hosts[1 - node]
-    cluster.await_fault()
+    cluster.wait_for_fault()
     wait_for(lambda: unfit.events("spare_joined") and len({e["time"] for e in good.events("spare_joined")}) == 2)
     gpus[2].set("0.action", 1)  # the spare whose turn it is, or else the other takes the ranks at once
     gpus[node].set("0.error", NVML_ERROR_GPU_IS_LOST).raise_xids(0, 79)
-    assert cluster.results(good, spare, name="held") == unbroken
+    assert cluster.results(good, spare, name="numpy_job") == unbroken
     assert bad.wait().code == 75 and "Xid 79" in bad.events("host_left")[0]["reason"]
     assert good.blamed()[0] == ("host", node) and "fallen off the bus" in good.events("fault")[0]["message"]
     assert good.recoveries()[-1][1] >= 3 and good.started().count(1 - node) == 1
@@ -253,9 +253,9 @@ def test_a_jobs_only_host_saves_for_its_spare(cluster, new_gpus, unbroken):
     cluster.plan(*JOB, flags=["--spares=1", "--snapshot_every=1", "--checkpoint_dir=../saved"], faults=[HOLD])
     gpus = new_gpus()
     first = cluster.start("first", "--node_rank=0", total=2, **gpus.variables)
-    cluster.await_fault()
+    cluster.wait_for_fault()
     spare = cluster.start("spare", total=2)
     wait_for(lambda: first.events("spare_joined"))
     gpus.raise_xids(0, 95)
-    assert cluster.results(spare, name="held") == unbroken
+    assert cluster.results(spare, name="numpy_job") == unbroken
     assert first.wait().code == 75 and spare.recoveries()[0] in (("checkpoint", 4), ("checkpoint", 5))

@@ -8,8 +8,8 @@ import threading
 from pathlib import Path
 
 import pytest
+from event_logs import EventLogBuilder
 from launching import wait_for
-from logbook import Logbook
 
 from rankguard.cli.eventlog.launches import launches_in
 from rankguard.cli.eventlog.reader import read_log
@@ -101,7 +101,7 @@ def test_a_later_launch_appends_to_the_same_file(log):
 
 
 def test_readers_find_what_no_holder_has_added(tmp_path):
-    folder = Logbook().launch(2).train(2).write(tmp_path)
+    folder = EventLogBuilder().launch(2).train(2).write(tmp_path)
     (launch,) = launches_in(read_log([folder]).events)
     (folder / ".events.jsonl.writer").write_text("a host that died")
     ending = {"time": launch.last_heard + 5, "event": "host_left", "exit_code": 75}

@@ -6,8 +6,8 @@ import pkgutil
 import signal
 import sys
 
+import configs
 import faults
-import kit
 
 _BACKENDS = {
     "numpy": "numpy_backend:NumpyBackend",
@@ -17,7 +17,7 @@ _BACKENDS = {
 _FILE_EVENTS = ("open", "os.rename", "os.remove", "os.symlink", "os.truncate", "os.mkdir", "os.rmdir")
 
 
-class Struck(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
+class FaultyBackend(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
     """Steps count from 1, as the trainer shows them."""
 
     def join(self, job):
@@ -31,9 +31,9 @@ class Struck(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
 
     def compute(self, task, batches, rate):
         faults.trace("task", step=self.done + 1, task=task)
-        is_spoilt = faults.due("nan", self.done + 1) or os.environ.get("TEST_BAD_STEP") == str(self.done + 1)
+        is_nan = faults.due("nan", self.done + 1) or os.environ.get("TEST_BAD_STEP") == str(self.done + 1)
         faults.at("step", self.done + 1)
-        return super().compute(task, [(x, y * float("nan")) for x, y in batches] if is_spoilt else batches, rate)
+        return super().compute(task, [(x, y * float("nan")) for x, y in batches] if is_nan else batches, rate)
 
     def apply(self):
         super().apply()
@@ -59,7 +59,7 @@ class Struck(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
 def stream():
     for seed in itertools.count():
         faults.trace("load")
-        yield kit.points(4, seed)
+        yield configs.points(4, seed)
 
 
 class Traced:
@@ -75,13 +75,13 @@ def with_sampler(rank, world_size):
     """Its global batch is 6 on any number of ranks."""
     from torch.utils.data import DataLoader, DistributedSampler
 
-    inputs, targets = kit.points(36)
+    inputs, targets = configs.points(36)
     sampler = DistributedSampler(Traced(), world_size, rank)
     return DataLoader(Traced(), 6 // world_size, sampler=sampler, collate_fn=lambda rows: (inputs[rows], targets[rows]))
 
 
 def own_share(rank, world_size):
-    return [kit.points(4, seed) for seed in range(rank, 36, world_size)]
+    return [configs.points(4, seed) for seed in range(rank, 36, world_size)]
 
 
 def die_at_a_file_operation():
@@ -91,11 +91,11 @@ def die_at_a_file_operation():
         file.write(".")
     fatal, operations = 1 + lives.stat().st_size % int(os.environ["TEST_FILE_OPERATIONS"]), itertools.count(1)
 
-    def hear(event, arguments):
+    def audit_hook(event, arguments):
         if event in _FILE_EVENTS and "out/" in f"{arguments[0]}/{arguments[1]}" and next(operations) == fatal:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    sys.addaudithook(hear)
+    sys.addaudithook(audit_hook)
 
 
 if "TEST_FILE_OPERATIONS" in os.environ and "RANKGUARD_SEAT" in os.environ and not faults.RANK:

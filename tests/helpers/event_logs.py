@@ -5,7 +5,7 @@ import json
 STAGES = {"stop": 0.04, "clean": 0.02, "rebuild_group": 0.02, "repair": 0.07, "resume": 0.05}
 
 
-class Logbook:
+class EventLogBuilder:
     def __init__(self, now=1_800_000_000.0):
         self.now, self.generation, self.step, self.events = now, 0, 0, []
         self.hosts = {}

@@ -1,4 +1,4 @@
-"""A light job to look at, which runs until it is stopped. Rank 1 lingers while the file `hold` or `slow` is there."""
+"""A light job to look at, which runs until it is stopped. Rank 1 stalls while the file `hold` or `slow` is there."""
 
 import os
 import time
@@ -11,7 +11,7 @@ import rankguard
 OUT = Path(os.environ.get("TEST_OUT", "."))
 
 
-def linger():
+def stall():
     time.sleep(0.1 * (OUT / "slow").exists())
     while (OUT / "hold").exists():
         time.sleep(0.1)
@@ -23,7 +23,7 @@ def train(job):
     for step in job.steps(10**9):
         time.sleep(0.02)
         if job.rank == 1:
-            linger()
+            stall()
         with job.update(1 / (step + 1)):
             state.weights += 1
 

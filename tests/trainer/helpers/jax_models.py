@@ -1,3 +1,5 @@
+"""Small JAX parts for the configs."""
+
 import jax
 import jax.numpy as jnp
 

@@ -8,7 +8,7 @@ import yaml
 from cluster import Cluster, Namespaces
 from launching import Run, environment_for, json_lines
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MANIFESTS = {
     manifest["kind"]: manifest
     for path in sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
@@ -82,8 +82,8 @@ class PodsInNamespaces(Pods, Namespaces):
         self._records = {}
 
     def _contain(self, index, name, command):
-        entrance = self.entrance(name)
+        command_prefix = self.command_prefix(name)
         self._records[name_of(index)] = f"10.77.0.{len(self._holders)}"
         (names := self.folder / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in self._records.items()))
         container = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c"]
-        return [*entrance, *container, 'mount --bind "$0" /etc/hosts && exec "$@"', names, *command]
+        return [*command_prefix, *container, 'mount --bind "$0" /etc/hosts && exec "$@"', names, *command]

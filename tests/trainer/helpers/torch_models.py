@@ -1,3 +1,5 @@
+"""Small PyTorch parts for the configs."""
+
 import torch
 from torch import nn
 

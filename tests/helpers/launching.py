@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-JOBS = Path(__file__).parent / "jobs"
+JOBS = Path(__file__).parents[1] / "jobs"
 RANKGUARD = [sys.executable, "-m", "rankguard"]
 DEADLINE_SECONDS = 240
-on_both = pytest.mark.parametrize("adapter", ["torch", pytest.param("jax", marks=pytest.mark.jax)])
+on_torch_and_jax = pytest.mark.parametrize("adapter", ["torch", pytest.param("jax", marks=pytest.mark.jax)])
 
 
 def wait_for(condition, seconds=120):
@@ -131,8 +131,8 @@ class Run:
 
     def assert_finished(self):
         assert self.code == 0, self.console[-6000:]
-        missed = [fault for index, fault in enumerate(self.planned) if not (self.folder / f"struck_{index}").exists()]
-        assert not missed, "these faults never struck"
+        missed = [fault for index, fault in enumerate(self.planned) if not (self.folder / f"injected_{index}").exists()]
+        assert not missed, "these faults never occurred"
         return self
 
 

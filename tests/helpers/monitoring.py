@@ -7,7 +7,7 @@ import urllib.request
 from launching import JOBS, wait_for
 from prometheus_client.parser import text_string_to_metric_families
 
-WATCHED = JOBS / "watched.py"
+ENDLESS_JOB = JOBS / "endless.py"
 
 
 def free_port():
@@ -30,7 +30,7 @@ def samples_in(text):
     return {" ".join([s.name.removeprefix("rankguard_"), *s.labels.values()]): s.value for s in samples}
 
 
-def await_metrics(port, condition):
+def wait_for_metrics(port, condition):
     return wait_for(lambda: condition(found := samples_in(fetch(f"http://127.0.0.1:{port}/metrics"))) and found)
 
 

@@ -55,9 +55,9 @@ class Slurm:
         )
         wait_for((self.folder / "munge.socket").exists)
         self._start("slurmctld", _HEAD, "slurmctld", "-D")
-        self.mend()
+        self.start_nodes()
 
-    def mend(self, idle=True):
+    def start_nodes(self, idle=True):
         """Starts the nodes that are off."""
         for node in NODES:
             if node not in self._daemons:
@@ -97,7 +97,7 @@ class Slurm:
 
     def _on(self, host, *command):
         names = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self.folder / "hosts"]
-        return [*self._network.entrance(host), *map(str, (*names, *command))]
+        return [*self._network.command_prefix(host), *map(str, (*names, *command))]
 
     def _environment(self, **variables):
         """With none of a real cluster's variables, and with a home of its own for the token."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from kit import points, single
+from configs import points, single
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from rankguard.trainer import ConfigError

@@ -1,4 +1,4 @@
-"""A job with no framework that can be struck at the top of each step, and saves its result."""
+"""A job with no framework with a fault point at the top of each step. It saves its result."""
 
 import faults
 import numpy as np
@@ -18,4 +18,4 @@ def train(job):
     return {"weights": state.weights.tolist()}
 
 
-faults.save_result("held", train())
+faults.save_result("numpy_job", train())

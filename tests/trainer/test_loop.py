@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import changed, full, header, multiple, names, points, rows, single, steps
+from configs import changed, full, multiple, points, single
 from launching import environment_for
 from numpy_backend import NumpyBackend
+from outputs import header, names, rows, steps
 
 import rankguard
 from rankguard.trainer import Backend, ConfigError, TrainingError, train
@@ -58,9 +59,10 @@ def of(calls, name):
 
 def test_a_whole_run_imports_no_framework(tmp_path):
     code = (
-        "import kit, sys, rankguard.trainer as t; t.train(kit.eventful()); print({'torch', 'jax'} & set(sys.modules))"
+        "import configs, sys, rankguard.trainer as t; t.train(configs.all_features())\n"
+        "print({'torch', 'jax'} & set(sys.modules))"
     )
-    environment = environment_for(tmp_path, PYTHONPATH=str(Path(__file__).parent))
+    environment = environment_for(tmp_path, PYTHONPATH=str(Path(__file__).with_name("helpers")))
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).endswith("set()\n")
 
 

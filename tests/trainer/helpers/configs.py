@@ -1,15 +1,13 @@
-"""Small configs, their factories, and ways to read what a run has left."""
+"""Small configs, and their factories."""
 
 import copy
-import hashlib
-from pathlib import Path
 
 import numpy as np
 
 PARTS = {
-    "numpy": ("numpy_backend:NumpyBackend", "kit:matrix", "kit:matrix", "kit:errors"),
-    "torch": ("torch", "torch_kit:backbone", "torch_kit:head", "kit:errors"),
-    "jax": ("jax", "jax_kit:backbone", "jax_kit:head", "kit:errors"),
+    "numpy": ("numpy_backend:NumpyBackend", "configs:matrix", "configs:matrix", "configs:errors"),
+    "torch": ("torch", "torch_models:backbone", "torch_models:head", "configs:errors"),
+    "jax": ("jax", "jax_models:backbone", "jax_models:head", "configs:errors"),
 }
 SUFFIX = {"numpy": ".np", "torch": ".pt", "jax": ".jax"}
 
@@ -33,8 +31,8 @@ def part(factory, rows, columns, **others):
 
 def data(**args):
     return {
-        "training_data": {"factory": "kit:points", "args": args, "batch_size": 4},
-        "validation_data": {"factory": "kit:points", "args": {"count": 10, "seed": 9}, "batch_size": 4},
+        "training_data": {"factory": "configs:points", "args": args, "batch_size": 4},
+        "validation_data": {"factory": "configs:points", "args": {"count": 10, "seed": 9}, "batch_size": 4},
     }
 
 
@@ -79,36 +77,7 @@ def full(**keys):
     return {"full_validation": True, "full_val_start": 0, "validation_freq": 1, **keys}
 
 
-def rows(name="lcurve.out"):
-    return [line.split() for line in Path(name).read_text().splitlines() if not line.startswith("#")]
-
-
-def steps(name="lcurve.out"):
-    return [int(row[0]) for row in rows(name)]
-
-
-def header(name="lcurve.out"):
-    return Path(name).read_text().splitlines()[0].split()[2:]
-
-
-def names(pattern="*.ckpt*", folder="."):
-    return sorted(path.name for path in Path(folder).glob(pattern))
-
-
-def results(folder="out"):
-    """Every file and link, hidden ones too."""
-    return {
-        str(path.relative_to(folder)): str(path.readlink()) if path.is_symlink() else _content(path)
-        for path in Path(folder).rglob("*")
-        if path.is_symlink() or not path.is_dir()
-    }
-
-
-def _content(path):
-    return path.read_text() if path.suffix in (".out", ".log") else hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def eventful(kind="numpy", **changes):
+def all_features(kind="numpy", **changes):
     """Two tasks, with all kinds of work at steps that coincide and at steps that do not."""
     config = multiple(kind, numb_steps=24, disp_freq=2, save_freq=4, max_ckpt_keep=2, accumulation_steps=2)
     validating = full(validation_freq=3, max_best_ckpt=2, full_val_file="out/val.log")

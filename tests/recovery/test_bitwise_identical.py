@@ -1,9 +1,9 @@
-"""Each job is struck many times, and must end in the bits of plain loops under torchrun (see `train`)."""
+"""Each job gets many faults, and must end in the bits of plain loops under torchrun (see `train`)."""
 
 from collections import Counter
 
 import pytest
-from launching import JOBS, on_both, results_in, torchrun
+from launching import JOBS, on_torch_and_jax, results_in, torchrun
 
 POINTS = ("top", "load", "forward", "backward", "gate", "update", "tail")
 
@@ -26,7 +26,7 @@ def assert_no_step_done_twice(run):
     assert {event["steps_lost"] for event in run.events("recovered")} == {0}
 
 
-@on_both
+@on_torch_and_jax
 def test_no_fault(train):
     run = train("standard")
     events = [event["event"] for event in run.events() if event["event"] != "progress"]
@@ -40,7 +40,7 @@ def test_the_same_script_under_torchrun(tmp_path, reference):
     assert results_in(tmp_path, "standard") == reference("standard")
 
 
-@on_both
+@on_torch_and_jax
 def test_kills(train):
     faults = at_every_point("exit")
     run = train("standard", *faults)
@@ -56,7 +56,7 @@ def test_kills(train):
 
 
 @pytest.mark.parametrize("kind", ["device", "communication", "memory", "user"])
-@on_both
+@on_torch_and_jax
 def test_raised_errors(train, kind):
     faults = at_every_point(kind)
     run = train("standard", *faults)
@@ -67,7 +67,7 @@ def test_raised_errors(train, kind):
     assert_no_step_done_twice(run)
 
 
-@on_both
+@on_torch_and_jax
 def test_faults_before_the_first_step(train):
     faults = [("exit", 1, "import", None), ("exit", 0, "setup", None), ("device", 2, "protected", None)]
     run = train("standard", *faults, ("exit", 0, "update", 0), ("exit", 0, "update", 1), ("exit", 3, "update", 39))

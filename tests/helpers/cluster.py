@@ -13,13 +13,12 @@ PORT = 8118
 
 
 class Cluster:
-    """Each host has a folder of its own. Results and commit indices of faults go to the one that they share."""
+    """Each host has a folder of its own. Results and records of faults go to the one that they share."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.address = ".".join(
-            map(str, [127, *random.SystemRandom().choices(range(1, 255), k=3)])
-        )  # of this test alone
+        octets = random.SystemRandom().choices(range(1, 255), k=3)
+        self.address = "127.{}.{}.{}".format(*octets)  # of this test alone
         self.task, self.flags, self.faults, self.variables = [], [], [], {}
         self._runs = []
 
@@ -34,7 +33,7 @@ class Cluster:
         )
         variables = {"TEST_OUT": str(self.folder), **self.variables, **variables}
         arguments = [*counts, *self.flags, *flags, *self.task]
-        launcher = [*self.entrance(name), *RANKGUARD]
+        launcher = [*self.command_prefix(name), *RANKGUARD]
         self._runs.append(
             launching.start(self.folder / name, *arguments, faults=self.faults, launcher=launcher, **variables)
         )
@@ -46,16 +45,16 @@ class Cluster:
     def start_controller(self, name, *flags):
         (folder := self.folder / name).mkdir()
         with (folder / "console.txt").open("wb") as console:
-            command = [*self.entrance(name), *RANKGUARD, "controller", *flags]
+            command = [*self.command_prefix(name), *RANKGUARD, "controller", *flags]
             process = subprocess.Popen(command, env=environment_for(folder, **self.variables), stderr=console)
         self._runs.append(Run(folder, process, []))
         return self._runs[-1]
 
-    def entrance(self, name):
+    def command_prefix(self, name):
         return []
 
     def kill(self, run):
-        """All its processes at once, so that none has a last word."""
+        """All its processes at once, so that none can report its end."""
         processes = freeze(run)
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -63,8 +62,8 @@ class Cluster:
         run.process.wait()
         wait_for(lambda: not launching.alive(processes))
 
-    def await_fault(self, index=0):
-        wait_for((self.folder / f"struck_{index}").exists)
+    def wait_for_fault(self, index=0):
+        wait_for((self.folder / f"injected_{index}").exists)
 
     def release(self):
         """Ends a fault of the kind `hold`."""
@@ -78,7 +77,7 @@ class Cluster:
     def results(self, *runs, name=None):
         for run in runs:
             assert run.wait().code == 0, run.console[-6000:]
-        assert all((self.folder / f"struck_{index}").exists() for index in range(len(self.faults)))
+        assert all((self.folder / f"injected_{index}").exists() for index in range(len(self.faults)))
         return results_in(self.folder, name or self.task[-1])
 
     def close(self):
@@ -120,7 +119,7 @@ class Namespaces(Cluster):
         self._hold("switch")
         self._run("switch", "ip link add name bridge0 type bridge", "ip link set bridge0 up")
 
-    def entrance(self, name):
+    def command_prefix(self, name):
         if name not in self._holders:
             number = 1 if name.startswith("first") else len(self._holders) + 1
             pid = self._hold(name)
@@ -150,7 +149,7 @@ class Namespaces(Cluster):
         for run in runs:
             self._run("switch", f"ip link set port{list(self._holders).index(run.folder.name) + 1} master bridge1")
 
-    def heal(self, run):
+    def reconnect(self, run):
         self._run(run.folder.name, "nft delete table inet cut")
 
     def kill(self, run):
@@ -173,4 +172,4 @@ class Namespaces(Cluster):
 
     def _run(self, name, *commands):
         for command in commands:
-            subprocess.run([*self.entrance(name), *command.split()], check=True)
+            subprocess.run([*self.command_prefix(name), *command.split()], check=True)
