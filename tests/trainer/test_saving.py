@@ -241,8 +241,8 @@ def test_a_restart_keeps_the_best_of_another_run():
 
 @pytest.mark.parametrize(
     ("phase", "owner", "method"),
-    [("evaluating", "evaluation.Evaluation", "full"), ("saving the best", "shelves.Podium", "save"),
-     ("writing its log", "tables.ValidationLog", "write")],
+    [("evaluating", "loop.evaluation.Evaluation", "full"), ("saving the best", "checkpoints.retention.BestCheckpoints", "save"),
+     ("writing its log", "loop.tables.ValidationLog", "write")],
 )  # fmt: skip
 def test_a_failure_names_its_phase_and_chains_its_cause(phase, owner, method, monkeypatch):
     def fail(*_, limit=None):
