@@ -87,7 +87,7 @@ def _run(line: command_line.CommandLine, scan: ScriptScan | None = None) -> int:
 
         return run_job(options, token, job_log, parent_pipe, lock)
 
-    return parent_process.keep(run_agent, options.signals, job_log)
+    return parent_process.run_and_wait(run_agent, options.signals, job_log)
 
 
 def _fill_closed_streams() -> None:

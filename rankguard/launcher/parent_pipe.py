@@ -1,4 +1,4 @@
-"""The agent's side of the pipe from the parent process: the signals that the job gets, and the parent process's death."""
+"""The agent's end of the pipe from the parent process, which tells of signals and of that process's death."""
 
 import asyncio
 import os
@@ -13,13 +13,19 @@ _REPEAT_SECONDS = 0.5  # make, timeout and Slurm each deliver one signal by two 
 
 class ParentPipe:
     def __init__(
-        self, fd: int, signals: Collection[signal.Signals], signalled: Callable[[int], None], cut: Callable[[], None]
+        self,
+        fd: int,
+        signals: Collection[signal.Signals],
+        on_signal: Callable[[int], None],
+        on_parent_death: Callable[[], None],
     ) -> None:
-        self._fd, self._signals = fd, handled(signals)
-        self._signalled, self._cut = signalled, cut
-        self._first_at = 0.0
-        self.first: int | None = None
-        self.out_of_patience = False  # after a second Ctrl-C, or with the parent process gone
+        self._fd = fd
+        self._signals = handled(signals)
+        self._on_signal = on_signal
+        self._on_parent_death = on_parent_death
+        self._first_signal_at = 0.0
+        self.first_signal: int | None = None
+        self.must_end_now = False  # after a second Ctrl-C, or with the parent process gone
         loop = asyncio.get_running_loop()
         loop.add_reader(fd, self._read)
         for number in self._signals:
@@ -32,13 +38,14 @@ class ParentPipe:
                 self._note(number)
         if not numbers:
             asyncio.get_running_loop().remove_reader(self._fd)
-            self.out_of_patience = True
-            self._cut()
+            self.must_end_now = True
+            self._on_parent_death()
 
     def _note(self, number: int) -> None:
-        if self.first is None:
-            self.first, self._first_at = number, time.monotonic()
-            self._signalled(number)
-        elif number == signal.SIGINT and time.monotonic() - self._first_at > _REPEAT_SECONDS:
-            self.out_of_patience = True
-            self._signalled(number)  # a save may be under way
+        if self.first_signal is None:
+            self.first_signal = number
+            self._first_signal_at = time.monotonic()
+            self._on_signal(number)
+        elif number == signal.SIGINT and time.monotonic() - self._first_signal_at > _REPEAT_SECONDS:
+            self.must_end_now = True
+            self._on_signal(number)  # a save may be under way

@@ -1,7 +1,7 @@
 """The process that the user started. It forks the agent, and whichever of the two outlives the other cleans up.
 
 The agent has a session of its own, so a SIGKILL for the command's process group misses it. Signals reach it
-as bytes on a pipe, the parent's pipe, whose end tells it that this process is gone.
+as bytes on a pipe, whose closing tells it that this process is gone.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import psutil
 from rankguard.faults.classify import signal_name
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system import linux
-from rankguard.launcher.system.processes import descendants, kill_for_good, reap_all, send_signal, session_of
+from rankguard.launcher.system.processes import descendants, kill_with_cleanup, reap_all, send_signal, session_of
 
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "fish", "busybox")
 
@@ -27,10 +27,10 @@ def handled(signals: Collection[signal.Signals]) -> list[signal.Signals]:
     return [number for number in signals if signal.getsignal(number) != signal.SIG_IGN]
 
 
-def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], job_log: JobLog) -> int:
-    """`run_agent` gets the parent's pipe, and returns the job's exit code."""
+def run_and_wait(run_agent: Callable[[int], int], signals: Collection[signal.Signals], job_log: JobLog) -> int:
+    """Forks the agent, and returns the job's exit code. `run_agent` gets the parent's pipe."""
     # A shell may have started children before it became this program, as in `rankguard run > >(tee log)`.
-    strangers = set(descendants())
+    inherited = set(descendants())
     parent_pipe, our_end = os.pipe()
     os.set_blocking(our_end, False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -43,7 +43,7 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
     if not (agent := os.fork()):
         signal.set_wakeup_fd(-1)
         os.close(our_end)
-        _be_the_agent(run_agent, parent_pipe)
+        _become_agent(run_agent, parent_pipe)
     for number in handled([signal.SIGTSTP]):
         signal.signal(number, lambda *_: _suspend(psutil.Process(agent)))
     while (ended := os.wait())[0] != agent:
@@ -56,7 +56,7 @@ def keep(run_agent: Callable[[int], int], signals: Collection[signal.Signals], j
         signal.raise_signal(signal.SIGINT)
     if code >= 0:
         return code
-    kill_for_good(lambda: [p for p in descendants() if p not in strangers and session_of(p) != os.getsid(0)])
+    kill_with_cleanup(lambda: [p for p in descendants() if p not in inherited and session_of(p) != os.getsid(0)])
     reap_all()
     job_log.job_ended(1, f"rankguard's agent was killed by {signal_name(-code)}")
     job_log.close()
@@ -74,13 +74,13 @@ def detach(job_log: JobLog) -> None:
     os.close(held_until_exit)
     os.read(gone, 1)  # the logs have one writer at a time
     os.close(gone)
-    nowhere = os.open(os.devnull, os.O_RDWR)
+    devnull = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
-        os.dup2(nowhere, fd)
-    os.close(nowhere)
+        os.dup2(devnull, fd)
+    os.close(devnull)
 
 
-def _be_the_agent(run_agent: Callable[[int], int], parent_pipe: int) -> NoReturn:
+def _become_agent(run_agent: Callable[[int], int], parent_pipe: int) -> NoReturn:
     code = 1
     try:
         os.setsid()

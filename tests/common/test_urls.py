@@ -17,7 +17,7 @@ both_forms = pytest.mark.parametrize("url", ["s3://bucket/run.json", "s3:/bucket
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rankguard.launcher.parent_process.keep", lambda *_: pytest.fail("the job was started"))
+    monkeypatch.setattr("rankguard.launcher.parent_process.run_and_wait", lambda *_: pytest.fail("the job was started"))
     Path("t.py").touch()
 
 

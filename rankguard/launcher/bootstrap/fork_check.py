@@ -19,7 +19,7 @@ READ_ON_LOAD = re.compile(
 )
 # Importing one of our adapters counts as importing its framework.
 _ADAPTER = re.compile(r"rankguard\.worker\.frameworks\.(torch|jax)\b")
-_LAST_CHANCE = re.compile(r"rankguard\.worker\.frameworks\.(\w+\.adapter|no_framework)")
+_LAST_IMPORT_BEFORE_TRAINING = re.compile(r"rankguard\.worker\.frameworks\.(\w+\.adapter|no_framework)")
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class ForkCheck:
     def preload(self, module: str) -> None:
         """For a module that the script is expected to import."""
         record = self._imports.setdefault(module.partition(".")[0], _PreloadedPackage(set(), {}))
-        with self.as_the_script_has_it(), _recording_reads(record.read):
+        with self.script_environment(), _recording_reads(record.read):
             importlib.import_module(module)
             record.written.update(os.environ.copy().items() - self._environment.items())
 
     @contextlib.contextmanager
-    def as_the_script_has_it(self) -> Iterator[None]:
+    def script_environment(self) -> Iterator[None]:
         """Afterwards the environment is what a fresh process starts with, whatever an import did to it."""
         os.environ.update(self._environment)
         try:
@@ -77,7 +77,7 @@ class ForkCheck:
             adapter = _ADAPTER.match(name)
             package = adapter[1] if adapter else name.partition(".")[0]
             # A resilient function is about to run, and then it is too late to start afresh.
-            packages = list(awaited) if _LAST_CHANCE.fullmatch(name) else [package]
+            packages = list(awaited) if _LAST_IMPORT_BEFORE_TRAINING.fullmatch(name) else [package]
             for package in () if level else packages:
                 if not (record := awaited.pop(package, None)):
                     continue

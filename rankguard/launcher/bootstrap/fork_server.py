@@ -40,7 +40,7 @@ def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> 
     """Returns a new worker's socket in that worker, and None in the fork server once the agent is done."""
     problem = _preload(preload, fork_check)
     classify.compile_patterns()
-    # Other packages may read RANK when they are imported, so only these are ever learnt.
+    # Other packages may read RANK when they are imported, so only these are ever imported on request.
     packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
     if not (preload.compiler or "torch" in preload.modules):
         packages.discard("torch")
@@ -51,9 +51,8 @@ def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> 
         except EOFError:
             return None
         if request.HasField("import_modules"):
-            _try_importing(
-                (name for name in request.import_modules.names if name.partition(".")[0] in packages), fork_check
-            )
+            names = [name for name in request.import_modules.names if name.partition(".")[0] in packages]
+            _try_importing(names, fork_check)
             send_frame(agent, pb.ForkServerReply())
         elif problem:
             send_frame(agent, pb.ForkServerReply(error=problem))
@@ -83,7 +82,7 @@ def _preload(preload: pb.Preload, fork_check: ForkCheck) -> str:
 
 
 def _try_importing(modules: Iterable[str], fork_check: ForkCheck) -> None:
-    with fork_check.as_the_script_has_it():
+    with fork_check.script_environment():
         for name in modules:
             with contextlib.suppress(Exception):  # some are made at run time and cannot be imported by name
                 importlib.import_module(name)

@@ -48,8 +48,12 @@ class Layout:
     node: int | None = None  # this host's index
     nodes: int = 1
 
+    @property
+    def is_dry_run(self) -> bool:
+        return self.sim_level is not None
+
     def local_rank(self, rank: int) -> int:
-        return rank - self.ranks.start if self.sim_level is None else rank % self.local_size
+        return rank % self.local_size if self.is_dry_run else rank - self.ranks.start
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class Options:
 
     @property
     def uses_api(self) -> bool:
-        return self.scan.names_the_api and self.layout.sim_level is None
+        return self.scan.names_the_api and not self.layout.is_dry_run
 
     @property
     def log_stem(self) -> str:
@@ -160,7 +164,7 @@ class Options:
         return replace(self, rendezvous=replace(self.rendezvous, address=address))
 
     def with_slot(self, ranks: range, node: int, nodes: int) -> "Options":
-        if self.layout.sim_level is not None:
+        if self.layout.is_dry_run:
             return self
         return replace(self, layout=replace(self.layout, ranks=ranks, node=node, nodes=nodes))
 

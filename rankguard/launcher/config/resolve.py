@@ -62,7 +62,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str], scan: ScriptScan 
         output=resolve_output(settings, layout, environment, under_srun),
         bindings=plan_bindings(settings, layout.local_size, environment),
         modes=modes,
-        protection=resolve_protection(settings, modes, dry=layout.sim_level is not None),
+        protection=resolve_protection(settings, modes, dry=layout.is_dry_run),
         max_restarts=settings["max_restarts"],
         injections=injections,
         imports_api=imports_api,

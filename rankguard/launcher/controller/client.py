@@ -1,4 +1,4 @@
-"""Keeps the agent in touch with the controller: calls until it answers, and starts one where that is our part."""
+"""Keeps the agent in touch with the controller: connects until it answers, and starts one if it is this host's turn."""
 
 import asyncio
 import os
@@ -25,9 +25,10 @@ from rankguard.proto.security.token import HOW_TO_SHARE, SHORT_TOKEN
 
 _RETRY_SECONDS = 0.2
 _CONNECT_SECONDS = 1.0
-_SILENT_SECONDS, _FIRST_SILENT_SECONDS = 10, 5
+_SILENT_SECONDS = 10
+_FIRST_SILENT_SECONDS = 5
 _STAND_BY_SECONDS = 3.0  # before a host starts a controller that another was expected to
-_STRANGER_SECONDS = 3.0
+_WRONG_SERVER_SECONDS = 3.0  # before what listens there is taken for another program
 _NOTICE_SECONDS = 3.0
 
 
@@ -37,13 +38,16 @@ class ControllerClient:
         self.has_answered = False
         self.hosts = 0  # that have slots
         self.problem = "it was not called yet"
-        self._rendezvous, self._node = options.rendezvous, options.layout.node
+        self._rendezvous = options.rendezvous
+        self._node = options.layout.node
         self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
-        self._keys, self._job_log, self._process = keys, job_log, process
+        self._keys = keys
+        self._job_log = job_log
+        self._process = process
         self._token_is_short = len(token) < SHORT_TOKEN
-        self._line: ControllerStream | None = None
+        self._stream: ControllerStream | None = None
         self._away_since: float | None = time.monotonic()
-        self._stranger_since: float | None = None
+        self._wrong_server_since: float | None = None
         self._said_waiting = False
 
     @property
@@ -61,70 +65,71 @@ class ControllerClient:
 
     @property
     def is_open(self) -> bool:
-        return self._line is not None
+        return self._stream is not None
 
-    async def is_relied_on(self) -> bool:
-        """By the other hosts, to run the controller."""
+    async def must_host_controller(self) -> bool:
+        """Whether the other hosts count on this one to start it."""
         if self._rendezvous.apart or not (address := await in_background(lambda: own_address(self._host))):
             return False
         return self._node == 0 or not is_loopback(address)
 
     def send(self, message: pb.AgentMessage) -> None:
-        """With no line it is dropped: the next greeting has all that still holds."""
-        if self._line:
-            self._line.send(message)
+        """With no stream it is dropped: the next greeting has all that still holds."""
+        if self._stream:
+            self._stream.send(message)
 
     def reply_later(self) -> Callable[[pb.AgentMessage], None]:
         """An answer is only for the controller that asked."""
-        return self._line.send if self._line else lambda _: None
+        return self._stream.send if self._stream else lambda _: None
 
     async def run(self, greet: Callable[[str], list[pb.AgentMessage]], obey: Callable[[pb.Order], bool]) -> None:
         """`greet` gets our own address on the way there. Returns when `obey` says that no order follows."""
         while True:
-            if way := await self._reach():
-                ours, theirs = way
+            if addresses := await self._reach():
+                ours, theirs = addresses
                 self._warn_of_short_token(theirs)
                 channel = self._rendezvous.tls.channel(
                     endpoint_of(theirs, self.port), self._rendezvous.host, self._keys
                 )
-                self._line = line = ControllerStream(
-                    channel, self._keys.call_key, greet(ours), lambda: self.report_seconds
-                )
+                stream = ControllerStream(channel, self._keys.call_key, greet(ours), lambda: self.report_seconds)
+                self._stream = stream
                 try:
-                    return await self._serve(line, obey)
+                    await self._serve(stream, obey)
+                    return
                 except StreamDown as down:
-                    self._line = None
-                    line.close()
+                    self._stream = None
+                    stream.close()
                     await self._note_down(down, theirs)
             self._say_waiting()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def leave(self, reason: str = "") -> None:
-        line, self._line = self._line, None
-        if line and reason:
-            line.send(pb.AgentMessage(left=pb.Left(reason=reason)))
-            await line.flush()
-        if line:
-            line.close()
+        stream = self._stream
+        if stream is None:
+            return
+        self._stream = None
+        if reason:
+            stream.send(pb.AgentMessage(left=pb.Left(reason=reason)))
+            await stream.flush()
+        stream.close()
 
-    async def _serve(self, line: ControllerStream, obey: Callable[[pb.Order], bool]) -> None:
-        order = await line.receive(
-            _SILENT_SECONDS if self.has_answered or self._process.runs else _FIRST_SILENT_SECONDS
-        )
-        self.has_answered, self._said_waiting, self._away_since = True, False, None
+    async def _serve(self, stream: ControllerStream, obey: Callable[[pb.Order], bool]) -> None:
+        is_known = self.has_answered or self._process.runs
+        order = await stream.receive(_SILENT_SECONDS if is_known else _FIRST_SILENT_SECONDS)
+        self.has_answered = True
+        self._said_waiting = False
+        self._away_since = None
         while obey(order):
-            order = await line.receive(_SILENT_SECONDS)
+            order = await stream.receive(_SILENT_SECONDS)
 
     async def _reach(self) -> tuple[str, str] | None:
         """Our address and the controller's, if something listens there."""
-        if self.port and (way := await self._probe()):
-            return way
-        self._stranger_since = None
-        if (
-            self._rendezvous.apart
-            or self._process.runs
-            or not (address := await in_background(lambda: own_address(self._host)))
-        ):
+        if self.port and (addresses := await self._probe()):
+            return addresses
+        self._wrong_server_since = None
+        if self._rendezvous.apart or self._process.runs:
+            return None
+        if not (address := await in_background(lambda: own_address(self._host))):
             return None
         if self._is_our_turn(address) and (port := await self._process.start(address, self.port)):
             self.port = port
@@ -157,7 +162,8 @@ class ControllerClient:
             return None
 
     async def _note_down(self, down: StreamDown, address: str) -> None:
-        self.problem, mismatch = str(down), None
+        self.problem = str(down)
+        mismatch = None
         if down.code is grpc.StatusCode.UNAVAILABLE and self._away_since is not None:
             mismatch = await in_background(lambda: find_mismatch(address, self.port, self._keys))
         if down.code is grpc.StatusCode.UNAUTHENTICATED or mismatch is Mismatch.ANOTHER_TOKEN:
@@ -166,7 +172,8 @@ class ControllerClient:
                 raise UsageError(f"the controller at {self.endpoint} refused this host: {self.problem}")
             self._job_log.warn(f"the controller at {self.endpoint} refuses this host: {self.problem}", once=True)
         elif self._away_since is None:
-            self._away_since, why = time.monotonic(), f" ({down})" * (down.code is grpc.StatusCode.DEADLINE_EXCEEDED)
+            self._away_since = time.monotonic()
+            why = f" ({down})" if down.code is grpc.StatusCode.DEADLINE_EXCEEDED else ""
             self._job_log.warn(f"lost touch with the controller at {self.endpoint}{why}; the ranks are left running")
         elif mismatch is Mismatch.OWN_CERTIFICATE and not self._rendezvous.tls.authority:
             self.problem = (
@@ -176,28 +183,26 @@ class ControllerClient:
             if not self.has_answered:
                 raise UsageError(f"cannot trust what listens on {self.endpoint}: {self.problem}")
         elif not self.has_answered:
-            self._note_stranger(down)
+            self._note_wrong_server(down)
         if down.code is grpc.StatusCode.DEADLINE_EXCEEDED:
             await self._process.kill()
 
-    def _note_stranger(self, down: StreamDown) -> None:
-        self._stranger_since = self._stranger_since or time.monotonic()
-        if (
-            down.code is grpc.StatusCode.DEADLINE_EXCEEDED
-            or time.monotonic() - self._stranger_since > _STRANGER_SECONDS
-        ):
-            if self._process.runs and self._rendezvous.tls.key:
-                raise UsageError(
-                    f"--tls_cert must be for {self._rendezvous.host}, in date, and signed by "
-                    f"{self._rendezvous.tls.authority}. gRPC says: {down}"
-                )
-            authority = self._rendezvous.tls.authority
-            kind = f"with a certificate signed by {authority}" if authority else "of this version"
+    def _note_wrong_server(self, down: StreamDown) -> None:
+        self._wrong_server_since = self._wrong_server_since or time.monotonic()
+        is_silent = down.code is grpc.StatusCode.DEADLINE_EXCEEDED
+        if not is_silent and time.monotonic() - self._wrong_server_since <= _WRONG_SERVER_SECONDS:
+            return
+        authority = self._rendezvous.tls.authority
+        if self._process.runs and self._rendezvous.tls.key:
             raise UsageError(
-                f"what listens on {self.endpoint} is no rankguard controller {kind}. If the port is taken, choose "
-                f"another --{self._rendezvous.port_option}; else check the version and the --tls options on all hosts. "
-                f"gRPC says: {down}"
+                f"--tls_cert must be for {self._rendezvous.host}, in date, and signed by {authority}. gRPC says: {down}"
             )
+        kind = f"with a certificate signed by {authority}" if authority else "of this version"
+        raise UsageError(
+            f"what listens on {self.endpoint} is no rankguard controller {kind}. If the port is taken, choose "
+            f"another --{self._rendezvous.port_option}; else check the version and the --tls options on all hosts. "
+            f"gRPC says: {down}"
+        )
 
     def _warn_of_short_token(self, address: str) -> None:
         if self._token_is_short and not is_loopback(address):
@@ -209,8 +214,10 @@ class ControllerClient:
 
     def _say_waiting(self) -> None:
         if self.away_seconds > _NOTICE_SECONDS and not (self._said_waiting or self._process.runs):
-            self._said_waiting, text = True, f"waiting for the controller at {self.endpoint}: {self.problem}"
+            self._said_waiting = True
+            text = f"waiting for the controller at {self.endpoint}: {self.problem}"
             if self._rendezvous.apart:
-                unset = ", or unset MS_TFT_IP and MS_TFT_PORT" * ("MS_TFT_IP" in os.environ and not self.has_answered)
-                text += f"; start it with `rankguard controller`{unset}"
+                text += "; start it with `rankguard controller`"
+                if "MS_TFT_IP" in os.environ and not self.has_answered:
+                    text += ", or unset MS_TFT_IP and MS_TFT_PORT"
             self._job_log.event(WaitingEvent(message=text), text)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.events import FaultEvent
 
-_HOLD_UNTIL_THE_NEXT_FORM = ("halted", "ready", "stuck", "finished", "paused", "exited", "fault", "bad_state")
-_OF_A_STOP = ("halted", "ready", "stuck")
+# Kinds of report.
+_KEPT_UNTIL_NEXT_GROUP = ("halted", "ready", "stuck", "finished", "paused", "exited", "fault", "bad_state")
+_ANSWERS_TO_STOP = ("halted", "ready", "stuck")
 
 
 @dataclass
-class _Rank:
+class _RankRecord:
     process_state: pb.ProcessState = pb.UNSTARTED
     reports: dict[str, pb.Report] = field(default_factory=dict)  # the first of each kind that still holds
 
@@ -28,29 +29,33 @@ class FailoverRecorder:
         self._membership: pb.Membership | None = None
         self._controller_state: pb.ControllerState | None = None
         self._controller_state_at = 0.0
-        self._ranks: dict[int, _Rank] = {}
+        self._ranks: dict[int, _RankRecord] = {}
 
     def note_assigned(self, ranks: Iterable[int]) -> None:
-        self._ranks = {number: _Rank() for number in ranks}
+        self._ranks = {number: _RankRecord() for number in ranks}
 
     def is_working(self, rank: int) -> bool:
         return self._ranks[rank].process_state == pb.WORKING
 
     def note_order(self, order: pb.Order) -> None:
-        known, body = self._known, order.WhichOneof("body")
+        known = self._known
+        body = order.WhichOneof("body")
         known.generation = max(known.generation, order.generation)
         if body == "membership":
             self._membership = order.membership
         elif body == "controller_state":
-            self._controller_state, self._controller_state_at = order.controller_state, time.monotonic()
+            self._controller_state = order.controller_state
+            self._controller_state_at = time.monotonic()
         elif body == "form" and self._ranks:
             known.formed = order.generation
         for number in self._ranks.keys() & (order.ranks or self._ranks):
             rank = self._ranks[number]
             if body == "form" and rank.process_state != pb.GONE:
-                self._ranks[number] = _Rank(pb.WORKING)
+                self._ranks[number] = _RankRecord(pb.WORKING)
+            elif body == "start" and not order.start.hold:
+                self._ranks[number] = _RankRecord(pb.ORDERED)
             elif body in ("start", "report_from_memory"):
-                self._ranks[number] = _Rank(pb.ORDERED if body == "start" and not order.start.hold else pb.UNSTARTED)
+                self._ranks[number] = _RankRecord(pb.UNSTARTED)
             elif body == "stop" and rank.process_state == pb.WORKING:
                 rank.process_state = pb.STOPPING
                 rank.forget("finished", "paused")
@@ -61,34 +66,36 @@ class FailoverRecorder:
 
     def note_report(self, report: pb.Report) -> None:
         """A worker is not told of a second stop, so its answers to the first are made to count for that."""
-        rank, body = self._ranks[report.rank], report.WhichOneof("body")
+        rank = self._ranks[report.rank]
+        body = report.WhichOneof("body")
         if body == "started":
             rank.process_state = pb.BOOTING
         elif rank.process_state in (pb.UNSTARTED, pb.ORDERED):
             return
         elif body == "exited":
             rank.process_state = pb.GONE
-            rank.forget(*_OF_A_STOP, "finished", "paused")
+            rank.forget(*_ANSWERS_TO_STOP, "finished", "paused")
         elif report.stage_done.stage == pb.RESUME:
             self._known.resumed = report.generation
-        elif body in _OF_A_STOP and rank.process_state != pb.WORKING:
+        elif body in _ANSWERS_TO_STOP and rank.process_state != pb.WORKING:
             report.generation = self._known.generation
-        if body in _HOLD_UNTIL_THE_NEXT_FORM:
+        if body in _KEPT_UNTIL_NEXT_GROUP:
             rank.reports.setdefault(body, report)
 
     def answer_to_stop(self, rank: int, passed: int) -> Iterator[pb.Report]:
         """For a rank that was in no group when the order came."""
-        process_state, reports = self._ranks[rank].process_state, self._ranks[rank].reports
+        process_state = self._ranks[rank].process_state
+        reports = self._ranks[rank].reports
         if process_state in (pb.BOOTING, pb.GONE, pb.UNSTARTED):
             yield pb.Report(rank=rank, generation=self._known.generation, halted=pb.Halted(passed=passed))
-        for report in (reports[body] for body in _OF_A_STOP if body in reports):
+        for report in (reports[body] for body in _ANSWERS_TO_STOP if body in reports):
             again = pb.Report.FromString(report.SerializeToString())  # the first may still be on its way out
             again.generation = self._known.generation
             yield again
 
     def for_hello(self) -> pb.FailoverRecord:
-        standings = {number: rank.process_state for number, rank in self._ranks.items()}
-        known = pb.FailoverRecord(membership=self._membership, controller_state=self._controller_state, ranks=standings)
+        states = {number: rank.process_state for number, rank in self._ranks.items()}
+        known = pb.FailoverRecord(membership=self._membership, controller_state=self._controller_state, ranks=states)
         known.MergeFrom(self._known)
         known.controller_state_age_seconds = time.monotonic() - self._controller_state_at
         return known

@@ -32,7 +32,8 @@ class HostPlacement:
     @property
     def buddy(self) -> pb.HostSlot | None:
         """The host that keeps copies for this one."""
-        return slot if self.several and (slot := self._next_by(1)).agent and not slot.vacant else None
+        slot = self._next_by(1)
+        return slot if self.several and slot.agent and not slot.vacant else None
 
     @property
     def replicated_host(self) -> pb.HostSlot:
@@ -43,11 +44,10 @@ class HostPlacement:
         return next(slot for slot in self.membership.slots if rank in ranks_on(slot))
 
     def _next_by(self, steps: int) -> pb.HostSlot:
-        return (
-            pb.HostSlot()
-            if self.index is None
-            else self.membership.slots[(self.index + steps) % len(self.membership.slots)]
-        )
+        if self.index is None:
+            return pb.HostSlot()
+        slots = self.membership.slots
+        return slots[(self.index + steps) % len(slots)]
 
 
 def ranks_on(slot: pb.HostSlot) -> range:

@@ -12,24 +12,29 @@ import psutil
 from rankguard.launcher.config.options import SCHEDULER, Options
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.system.linux import bind_memory
-from rankguard.launcher.system.processes import Child, ProcessTree, spawn
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree, spawn
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT, endpoint_of
 from rankguard.proto.security.keys import KEYS_VARIABLE, Keys
 from rankguard.proto.security.token import TOKEN_VARIABLE
 
 _START_SECONDS = 60.0
-_MOST_STARTS, _WITHIN_SECONDS = 10, 30.0
+_MAX_STARTS = 10
+_WITHIN_SECONDS = 30.0
 
 
 class ControllerProcess:
     def __init__(self, options: Options, token: str, keys: Keys, process_tree: ProcessTree, log_fd: int) -> None:
         self.has_run = False
         self.metrics_problem = ""  # of the last that was started
-        self._options, self._token, self._keys = options, token, keys
-        self._process_tree, self._log_fd = process_tree, log_fd
-        self._child: Child | None = None
+        self._options = options
+        self._token = token
+        self._keys = keys
+        self._process_tree = process_tree
+        self._log_fd = log_fd
+        self._child: ChildProcess | None = None
+        # The controller exits when this pipe closes.
         self._parent_pipe, self._kept_open_until_we_exit = os.pipe()
-        self._starts: deque[float] = deque(maxlen=_MOST_STARTS)
+        self._starts: deque[float] = deque(maxlen=_MAX_STARTS)
 
     @property
     def runs(self) -> bool:
@@ -38,7 +43,7 @@ class ControllerProcess:
     async def start(self, address: str, port: int) -> int | None:
         """Returns the port that it listens on, or None if it could not."""
         self._options.rendezvous.tls.check_can_serve()
-        if len(self._starts) == _MOST_STARTS and time.monotonic() - self._starts[0] < _WITHIN_SECONDS:
+        if len(self._starts) == _MAX_STARTS and time.monotonic() - self._starts[0] < _WITHIN_SECONDS:
             how = "keeps dying" if self.has_run else f"cannot listen on {endpoint_of(address, port)}"
             raise HostLeaving(1, f"the controller {how}")
         self._starts.append(time.monotonic())
@@ -69,8 +74,9 @@ class ControllerProcess:
         if self._child:
             await asyncio.wait([self._child.exit], timeout=seconds)
 
-    def _spawn(self, endpoint: str, port_writer: int) -> Child:
-        options, tls = self._options, self._options.rendezvous.tls
+    def _spawn(self, endpoint: str, port_writer: int) -> ChildProcess:
+        options = self._options
+        tls = self._options.rendezvous.tls
         command = [sys.executable, "-P", "-m", "rankguard.supervisor"]  # -P keeps the working folder off its path
         command += [endpoint, str(tls.certificate or ""), str(tls.key or ""), *(str(int(n)) for n in options.signals)]
         fds = {0: self._parent_pipe, 1: port_writer, 2: self._log_fd}

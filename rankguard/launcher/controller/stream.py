@@ -12,7 +12,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.control_pb2_grpc import ControllerStub
 from rankguard.proto.security.token import authorization
 
-_BEAT_AFTER = 1.2  # times the pause between two reports
+_HEARTBEAT_AFTER = 1.2  # times the interval between two reports
 _FLUSH_SECONDS = 1.0
 
 
@@ -32,35 +32,35 @@ class StreamDown(Exception):
 
 class ControllerStream:
     def __init__(
-        self, channel: grpc.Channel, call_key: str, greeting: list[pb.AgentMessage], pause: Callable[[], float]
+        self, channel: grpc.Channel, call_key: str, greeting: list[pb.AgentMessage], report_seconds: Callable[[], float]
     ) -> None:
-        self._pause = pause
+        self._report_seconds = report_seconds
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[pb.Order | StreamDown] = asyncio.Queue()
         self._outbox: queue.SimpleQueue[pb.AgentMessage | None] = queue.SimpleQueue()
-        self._over = asyncio.Event()
+        self._closed = asyncio.Event()
         self._call = ControllerStub(channel).Attach(self._messages(greeting), metadata=[authorization(call_key)])
-        threading.Thread(target=self._listen, name="rankguard-line", daemon=True).start()
+        threading.Thread(target=self._listen, name="rankguard-stream", daemon=True).start()
 
     def send(self, message: pb.AgentMessage) -> None:
         self._outbox.put(message)
 
-    async def receive(self, patience: int) -> pb.Order:
+    async def receive(self, seconds: int) -> pb.Order:
         """Seconds are counted one by one, so that a suspended job does not take its own sleep for silence."""
-        for _ in range(patience):
+        for _ in range(seconds):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     if isinstance(order := await self._inbox.get(), StreamDown):
                         raise order
                     return order
-        raise StreamDown(f"no word for {patience} s", grpc.StatusCode.DEADLINE_EXCEEDED)
+        raise StreamDown(f"no word for {seconds} s", grpc.StatusCode.DEADLINE_EXCEEDED)
 
     async def flush(self) -> None:
         """Nothing can be sent after it."""
         self._outbox.put(None)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._over.wait(), _FLUSH_SECONDS)
+            await asyncio.wait_for(self._closed.wait(), _FLUSH_SECONDS)
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -70,7 +70,7 @@ class ControllerStream:
         yield from greeting
         while True:
             try:
-                if (message := self._outbox.get(timeout=_BEAT_AFTER * self._pause())) is None:
+                if (message := self._outbox.get(timeout=_HEARTBEAT_AFTER * self._report_seconds())) is None:
                     return
             except queue.Empty:
                 message = pb.AgentMessage()
@@ -85,4 +85,4 @@ class ControllerStream:
             except grpc.RpcError as error:
                 down = StreamDown(error.details() or "", error.code())
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, down)
-            self._loop.call_soon_threadsafe(self._over.set)
+            self._loop.call_soon_threadsafe(self._closed.set)

@@ -14,13 +14,13 @@ from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.health import visible_gpus
 from rankguard.launcher.health.nvml_client import NvmlClient, has_nvml
 from rankguard.launcher.logs.job_log import JobLog
-from rankguard.launcher.system.processes import Child, ProcessTree
-from rankguard.launcher.system.tasks import Tasks
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree
+from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.token import TOKEN_VARIABLE
 from rankguard.proto.status_page import StatusPage
 
-# One failure raises several Xids, and the process that it struck mostly reports it too, with the script's traceback.
+# One failure raises several Xids, and the process that it hit mostly reports it too, with the script's traceback.
 _BURST_SECONDS = 1.0
 _HINT = f"have the GPU reset, or leave it out of {visible_gpus.VARIABLE}"
 
@@ -32,7 +32,7 @@ class WatchedRank(Protocol):
     page: StatusPage
 
     @property
-    def child(self) -> Child | None: ...
+    def child(self) -> ChildProcess | None: ...
 
     @property
     def supervised(self) -> bool: ...
@@ -44,33 +44,40 @@ class GpuMonitor:
         options: Options,
         job_log: JobLog,
         process_tree: ProcessTree,
-        tasks: Tasks,
+        tasks: AgentTasks,
         ranks: Mapping[int, WatchedRank],
         report: Callable[[pb.Report], None],
-        drop_out: Callable[[str], Coroutine[None, None, None]],
+        on_failure: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
-        self._options, self._job_log, self._process_tree, self._tasks = options, job_log, process_tree, tasks
-        self._ranks, self._report, self._drop_out = ranks, report, drop_out
-        self._probe: NvmlClient | None = None  # None if there is nothing to watch
+        self._options = options
+        self._job_log = job_log
+        self._process_tree = process_tree
+        self._tasks = tasks
+        self._ranks = ranks
+        self._report = report
+        self._on_failure = on_failure
+        self._nvml: NvmlClient | None = None  # None if there is nothing to watch
         self._names: list[str] = []
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._bursts: set[int] = set()  # GPUs, by position
         self._link_errors: set[int] = set()  # the GPUs that have had one
         self._early_xids: list[tuple[int, int]] = []
-        self._admitted = self._leaving = False
-        self._trouble = ""  # why this host cannot go on
-        self._unfit: int | None = None  # the GPU that has it, if that is known
+        self._admitted = False
+        self._leaving = False
+        self._problem = ""  # why this host cannot go on
+        self._failed_gpu: int | None = None  # the GPU that has it, if that is known
 
     async def admit(self) -> None:
         """Before the host joins. Raises HostLeaving."""
         if not self._admitted:
-            self._start_probe()
+            self._start_nvml()
         await self._examine()
-        if self._trouble:
-            raise HostLeaving(1, f"this host failed its GPU check: {self._trouble}; {_HINT}")
-        self._admitted, early, self._early_xids = True, self._early_xids, []
-        if early:
-            self._heard(early)
+        if self._problem:
+            raise HostLeaving(1, f"this host failed its GPU check: {self._problem}; {_HINT}")
+        self._admitted = True
+        if early := self._early_xids:
+            self._early_xids = []
+            self._on_xids(early)
 
     async def check(self) -> None:
         """After a fault. If the host has to leave, it does not return, so that no process starts there."""
@@ -79,62 +86,62 @@ class GpuMonitor:
             await asyncio.Future()
 
     def note_started(self, number: int) -> None:
-        """The controller does not listen to a rank that it is replacing, so it may have missed the last word."""
-        if self._trouble and not self._leaving and (rank := self._ranks[number]) in self._ranks_struck():
-            self._blame(rank, self._trouble, final=True)
+        """The controller does not listen to a rank that it is replacing, so it may have missed the fault."""
+        if self._problem and not self._leaving and (rank := self._ranks[number]) in self._affected_ranks():
+            self._report_fault(rank, self._problem, final=True)
 
-    def _start_probe(self) -> None:
+    def _start_nvml(self) -> None:
         options = self._options
         environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
-        as_the_script_has_it = environment | options.scan.presets
-        listed = as_the_script_has_it.get(visible_gpus.VARIABLE)
+        script_environment = environment | options.scan.presets
+        listed = script_environment.get(visible_gpus.VARIABLE)
         named = None if listed is None else visible_gpus.entries(listed)
-        if named != [] and options.gpu_check_seconds and options.layout.sim_level is None and has_nvml():
+        if named != [] and options.gpu_check_seconds and not options.layout.is_dry_run and has_nvml():
             takes_all = options.layout.local_size == 1 and "jax" in options.scan.frameworks
             wanted = {
                 "named": named,
-                "most": None if takes_all else options.layout.local_size,
-                "in_bus_order": as_the_script_has_it.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID",
+                "limit": None if takes_all else options.layout.local_size,
+                "in_bus_order": script_environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID",
             }
-            self._probe = NvmlClient(wanted, environment, self._process_tree, self._job_log.scheduler_fd)
-            self._tasks.start(self._listen(self._probe))
+            self._nvml = NvmlClient(wanted, environment, self._process_tree, self._job_log.scheduler_fd)
+            self._tasks.start(self._listen(self._nvml))
 
-    async def _listen(self, probe: NvmlClient) -> None:
-        await probe.listen(self._heard)
-        if self._probe:
-            self._probe = None
+    async def _listen(self, nvml: NvmlClient) -> None:
+        await nvml.listen(self._on_xids)
+        if self._nvml:
+            self._nvml = None
             self._warn("the GPUs are not watched: the process that calls NVML has ended; see scheduler.log")
 
-    def _stop_probe(self) -> None:
-        if probe := self._probe:
-            self._probe = None
-            probe.kill()
+    def _stop_nvml(self) -> None:
+        if nvml := self._nvml:
+            self._nvml = None
+            nvml.kill()
 
     async def _examine(self) -> None:
-        async with self._turn:
-            if not self._probe:
+        async with self._lock:
+            if not self._nvml:
                 return
             try:
-                findings = await asyncio.wait_for(self._probe.check(), limit := self._options.gpu_check_seconds)
+                findings = await asyncio.wait_for(self._nvml.check(), limit := self._options.gpu_check_seconds)
             except TimeoutError:
-                self._condemn(None, f"NVML did not answer in {limit:g} s (--gpu_check_timeout)")
+                self._fail_host(None, f"NVML did not answer in {limit:g} s (--gpu_check_timeout)")
                 return
             if not findings:
                 return
             self._names = findings.names
             for note in findings.notes:
                 self._warn(note)
-            for position, trouble in enumerate(findings.troubles):
-                if trouble:
-                    self._condemn(position, f"{self._names[position]} {trouble}")
+            for position, problem in enumerate(findings.problems):
+                if problem:
+                    self._fail_host(position, f"{self._names[position]} {problem}")
             if not findings.names:
-                self._stop_probe()
+                self._stop_nvml()
 
-    def _heard(self, news: list[tuple[int, int]]) -> None:
+    def _on_xids(self, events: list[tuple[int, int]]) -> None:
         if not self._admitted:
-            self._early_xids += news
+            self._early_xids += events
             return
-        for position, number in news:
+        for position, number in events:
             meaning, action = xids.look_up(number)
             text = f"{self._names[position]} reports Xid {number} ({meaning})"
             repeated = (
@@ -142,57 +149,61 @@ class GpuMonitor:
             )
             if action is XidAction.RESTART_ONCE:
                 self._link_errors.add(position)
-            if action is XidAction.LEAVE or repeated:
-                self._condemn(position, text + " again" * repeated)
+            if repeated:
+                self._fail_host(position, f"{text} again")
+            elif action is XidAction.LEAVE:
+                self._fail_host(position, text)
             elif action is XidAction.REPORT:
                 self._warn(text)
             elif action is not XidAction.NOTHING and position not in self._bursts:
                 self._warn(text, once=False)
                 self._restart_soon(position, text)
-        if not self._turn.locked():
+        if not self._lock.locked():
             self._tasks.start(self._examine())
 
     def _restart_soon(self, position: int, text: str) -> None:
-        """A script without the API is left to its own error: the Xid may be a stranger's, and its restart is dear."""
-        struck = [(rank, rank.child) for rank in self._ranks_on(position) if rank.child and rank.supervised]
+        """A script without the API is left to its own error: the Xid may be another program's."""
+        affected = [(rank, rank.child) for rank in self._ranks_on(position) if rank.child and rank.supervised]
 
         async def restart() -> None:
             await asyncio.sleep(_BURST_SECONDS)
             self._bursts.remove(position)
-            for rank, child in struck:
-                if rank.child is child and not self._trouble:
-                    self._blame(rank, text, final=False)
+            for rank, child in affected:
+                if rank.child is child and not self._problem:
+                    self._report_fault(rank, text, final=False)
 
         self._bursts.add(position)
         self._tasks.start(restart())
 
-    def _condemn(self, position: int | None, trouble: str) -> None:
-        if self._trouble:
+    def _fail_host(self, position: int | None, problem: str) -> None:
+        if self._problem:
             return
-        self._trouble, self._unfit = trouble, position
-        self._stop_probe()
+        self._problem = problem
+        self._failed_gpu = position
+        self._stop_nvml()
         if not self._admitted:
             return
         is_protected = self._options.uses_api or any(rank.supervised for rank in self._ranks.values())
         if is_protected and not self._options.rendezvous.spread:  # no host can take over, so the job saves and ends
-            for rank in self._ranks_struck():
-                self._blame(rank, trouble, final=True)
+            for rank in self._affected_ranks():
+                self._report_fault(rank, problem, final=True)
         else:
             self._leaving = True
-            self._tasks.start(self._drop_out(trouble))
+            self._tasks.start(self._on_failure(problem))
 
     def _ranks_on(self, position: int) -> list[WatchedRank]:
         ranks = list(self._ranks.values())
         return [ranks[local] for local in visible_gpus.local_ranks_on(position, len(self._names), len(ranks))]
 
-    def _ranks_struck(self) -> list[WatchedRank]:
-        """All, unless the unfit GPU is known to be that of some."""
-        return (self._unfit is not None and self._ranks_on(self._unfit)) or list(self._ranks.values())
+    def _affected_ranks(self) -> list[WatchedRank]:
+        """All, unless the failed GPU is known to be that of some."""
+        ranks = [] if self._failed_gpu is None else self._ranks_on(self._failed_gpu)
+        return ranks or list(self._ranks.values())
 
-    def _blame(self, rank: WatchedRank, text: str, final: bool) -> None:
-        fault = pb.Fault(
-            kind=FaultKind.DEVICE, step=rank.page.step, message=text, hint=_HINT * final, sticky=True, final=final
-        )
+    def _report_fault(self, rank: WatchedRank, text: str, final: bool) -> None:
+        fault = pb.Fault(kind=FaultKind.DEVICE, step=rank.page.step, message=text, sticky=True, final=final)
+        if final:
+            fault.hint = _HINT
         self._job_log.tell_rank_log(rank.number, f"device fault in step {fault.step}: {text}")
         self._report(pb.Report(rank=rank.number, fault=fault))
 

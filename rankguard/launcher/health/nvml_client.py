@@ -22,11 +22,11 @@ def has_nvml() -> bool:
 
 
 @dataclass(frozen=True)
-class Findings:
+class GpuFindings:
     """The first two have an entry for each GPU that the job uses, in CUDA's order."""
 
     names: list[str]
-    troubles: list[str]  # empty for one that is fit
+    problems: list[str]  # empty for a healthy one
     notes: list[str]
 
 
@@ -38,24 +38,24 @@ class NvmlClient:
         with theirs:
             command = [sys.executable, "-P", "-m", "rankguard.launcher.health.nvml_process", json.dumps(wanted)]
             self._child = process_tree.adopt(spawn(command, environment, {0: theirs.fileno(), 1: log, 2: log}))
-        self._answers: asyncio.Queue[Findings | None] = asyncio.Queue()
+        self._answers: asyncio.Queue[GpuFindings | None] = asyncio.Queue()
 
-    async def listen(self, heard: Callable[[list[tuple[int, int]]], None]) -> None:
+    async def listen(self, on_xids: Callable[[list[tuple[int, int]]], None]) -> None:
         """Passes on Xids, each after its GPU's position. It lasts as long as the process, and the reverse."""
         reader, writer = await asyncio.open_unix_connection(sock=self._link, limit=_LINE_BYTES)
         try:
             with contextlib.suppress(ConnectionError):
                 while (line := await reader.readline()).endswith(b"\n"):
-                    if "xids" in (news := json.loads(line)):
-                        heard(news["xids"])
+                    if "xids" in (message := json.loads(line)):
+                        on_xids(message["xids"])
                     else:
-                        self._answers.put_nowait(Findings(**news))
+                        self._answers.put_nowait(GpuFindings(**message))
         finally:
             self._answers.put_nowait(None)
             self.kill()
             writer.close()
 
-    async def check(self) -> Findings | None:
+    async def check(self) -> GpuFindings | None:
         """One at a time. None if the process has ended."""
         with contextlib.suppress(OSError):
             self._link.send(b"?")

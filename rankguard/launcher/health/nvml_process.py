@@ -1,6 +1,7 @@
-"""The only process that calls NVML, since a call to a sick GPU may never return. `probe.py` is its other end.
+"""The only process that calls NVML, since a call to a failed GPU may never return.
 
-It answers each byte on its standard input, a socket, with a health check, and tells of Xids unasked.
+It answers each byte on its standard input, a socket, with a health check, and reports Xids as they come.
+`nvml_client.py` is the agent's end.
 """
 
 import json
@@ -21,7 +22,9 @@ from rankguard.launcher.health import visible_gpus
 _POLL_SECONDS = 0.1
 _XIDS_AT_ONCE = 256
 _RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings do not name
-_RESET, _REBOOT, _DRAIN_AND_RESET = 1, 2, 4
+_RESET = 1
+_REBOOT = 2
+_DRAIN_AND_RESET = 4
 _ASKED_FOR = {_RESET: "a reset", _REBOOT: "a reboot of the host"}
 # This GPU, this driver or this user cannot answer the question, which says nothing about health.
 _NO_ANSWER = (
@@ -32,7 +35,7 @@ _NO_ANSWER = (
 )
 
 
-class Unwatchable(Exception):
+class CannotWatch(Exception):
     """With no text if there is nothing to watch."""
 
 
@@ -45,7 +48,7 @@ class Gpu:
     error: str = ""  # why it could not be opened
 
     def __str__(self) -> str:
-        return f"GPU {self.index}" + f" ({self.uuid})" * bool(self.uuid)
+        return f"GPU {self.index} ({self.uuid})" if self.uuid else f"GPU {self.index}"
 
 
 def _all_gpus() -> Iterator[Gpu]:
@@ -53,7 +56,8 @@ def _all_gpus() -> Iterator[Gpu]:
         gpu = Gpu(index)
         try:
             gpu.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            gpu.uuid, gpu.model = pynvml.nvmlDeviceGetUUID(gpu.handle), pynvml.nvmlDeviceGetName(gpu.handle)
+            gpu.uuid = pynvml.nvmlDeviceGetUUID(gpu.handle)
+            gpu.model = pynvml.nvmlDeviceGetName(gpu.handle)
         except pynvml.NVMLError_NoPermission:  # a cgroup keeps it from us, so CUDA does not count it either
             continue
         except pynvml.NVMLError as error:
@@ -61,21 +65,21 @@ def _all_gpus() -> Iterator[Gpu]:
         yield gpu
 
 
-def _used_gpus(named: list[str] | None, most: int | None, in_bus_order: bool, notes: list[str]) -> list[Gpu]:
+def _used_gpus(named: list[str] | None, limit: int | None, in_bus_order: bool, notes: list[str]) -> list[Gpu]:
     try:
         pynvml.nvmlInit()
         gpus = list(_all_gpus())
     except pynvml.NVMLError as error:
         no_gpus = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and named is None
-        raise Unwatchable("" if no_gpus else f"NVML does not start: {error}") from None
+        raise CannotWatch("" if no_gpus else f"NVML does not start: {error}") from None
     if any(entry.startswith("MIG-") for entry in named or ()):
-        raise Unwatchable(f"{visible_gpus.VARIABLE} names MIG instances")
+        raise CannotWatch(f"{visible_gpus.VARIABLE} names MIG instances")
     by_index = named is None or any(map(str.isdecimal, named))
     if by_index and not in_bus_order and len({gpu.model for gpu in gpus if gpu.model}) > 1:
-        raise Unwatchable("CUDA numbers GPUs of different models in its own way; set CUDA_DEVICE_ORDER=PCI_BUS_ID")
+        raise CannotWatch("CUDA numbers GPUs of different models in its own way; set CUDA_DEVICE_ORDER=PCI_BUS_ID")
     if named is None:
-        return gpus[:most]
-    named = named[:most]
+        return gpus[:limit]
+    named = named[:limit]
     used = [gpus[place] for place in visible_gpus.choose(named, [gpu.uuid for gpu in gpus])]
     if missing := named[len(used) :]:
         if not missing[0].isdecimal() and (nameless := [gpu for gpu in gpus if not gpu.uuid]):
@@ -95,7 +99,7 @@ def _ask(question: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _trouble_with(gpu: Gpu, notes: list[str]) -> str:
+def _problem_with(gpu: Gpu, notes: list[str]) -> str:
     try:
         _ask(pynvml.nvmlDeviceGetMemoryInfo, gpu.handle)
         rows = _ask(pynvml.nvmlDeviceGetRemappedRows, gpu.handle)
@@ -113,7 +117,7 @@ def _trouble_with(gpu: Gpu, notes: list[str]) -> str:
     return ""
 
 
-class Events:
+class XidEvents:
     def __init__(self, gpus: list[Gpu], notes: list[str]) -> None:
         self._positions: dict[bytes, int] = {}  # by handle, since a lost GPU no longer tells its UUID
         self._set = None
@@ -128,14 +132,16 @@ class Events:
                 notes.append(f"{gpu} will report no Xids: {error}")
 
     def take(self) -> list[tuple[int, int]] | None:
-        """Each Xid after its GPU's position. None if there is no news, which a first error of NVML's own is."""
-        xids, failed = [], False
+        """Each Xid after its GPU's position. Empty at NVML's first error, and None with nothing to report."""
+        xids = []
+        failed = False
         try:
             for xid in islice(self._waiting(), _XIDS_AT_ONCE):
                 xids.append(xid)
         except pynvml.NVMLError as error:
             failed = error.value != pynvml.NVML_ERROR_TIMEOUT
-        is_news, self._failing = xids or (failed and not self._failing), failed
+        is_news = xids or (failed and not self._failing)
+        self._failing = failed
         return xids if is_news else None
 
     def _waiting(self) -> Iterator[tuple[int, int]]:
@@ -146,23 +152,24 @@ class Events:
 
 
 def _serve(agent: socket.socket, wanted: dict[str, Any]) -> None:
-    def tell(**news: object) -> None:
-        agent.sendall(json.dumps(news).encode() + b"\n")
+    def send(**message: object) -> None:
+        agent.sendall(json.dumps(message).encode() + b"\n")
 
     notes: list[str] = []
     try:
         gpus = _used_gpus(**wanted, notes=notes)
-    except Unwatchable as why:
-        gpus, notes = [], [f"the GPUs are not watched: {why}"] * bool(str(why))
-    events = Events(gpus, notes)
+    except CannotWatch as why:
+        gpus = []
+        notes = [f"the GPUs are not watched: {why}"] if str(why) else []
+    events = XidEvents(gpus, notes)
     while True:
         if (asked := select.select([agent], [], [], _POLL_SECONDS)[0]) and not agent.recv(1):
             return
         if (xids := events.take()) is not None:  # first, so that an Xid is never later than the check after it
-            tell(xids=xids)
+            send(xids=xids)
         if asked:
-            troubles = [gpu.error or _trouble_with(gpu, notes) for gpu in gpus]
-            tell(names=list(map(str, gpus)), troubles=troubles, notes=notes)
+            problems = [gpu.error or _problem_with(gpu, notes) for gpu in gpus]
+            send(names=list(map(str, gpus)), problems=problems, notes=notes)
             notes.clear()
 
 

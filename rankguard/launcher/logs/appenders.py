@@ -45,7 +45,8 @@ class Appender:
         self._close_file()
 
     def _close_file(self) -> None:
-        fd, self._fd = self._fd, None
+        fd = self._fd
+        self._fd = None
         if fd is not None:
             os.close(fd)
 

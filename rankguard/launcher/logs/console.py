@@ -8,34 +8,40 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-STDOUT, STDERR = 1, 2
+STDOUT = 1
+STDERR = 2
 BACKLOG_BYTES = 8 << 20
 _WRITE_BYTES = 1 << 16
 # A reader that takes this much in this time is worth waiting for, and misses nothing.
-_KEEPING_UP_BYTES, _KEEPING_UP_SECONDS = 1 << 20, 0.25
+_KEEPING_UP_BYTES = 1 << 20
+_KEEPING_UP_SECONDS = 0.25
 _BACKLOG_BEFORE_VERDICT = 1 << 16
 _STALLED_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 _ERASE_LINE = b"\r\x1b[K"
 
 
-class Console:
+class BufferedConsole:
     def __init__(self) -> None:
         shared = os.path.sameopenfile(STDOUT, STDERR)  # then their order matters
-        stdout = Outlet(STDOUT)
-        self.outlets = {STDOUT: stdout, STDERR: stdout if shared else Outlet(STDERR)}
+        stdout = ConsoleStream(STDOUT)
+        self.streams = {STDOUT: stdout, STDERR: stdout if shared else ConsoleStream(STDERR)}
 
     def close(self, interrupted: Callable[[], bool]) -> None:
         for fd in (STDERR, STDOUT):
-            self.outlets[fd].flush(interrupted)
+            self.streams[fd].flush(interrupted)
 
 
-class Outlet:
+class ConsoleStream:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._changed = threading.Condition()
-        self._queue: deque[tuple[bytes, bool]] = deque()  # the flag commit indices workers' output
-        self._backlog = self._written = self._written_fast = self._left_out = 0
+        self._queue: deque[tuple[bytes, bool]] = deque()  # each with whether it is workers' output
+        # Counts of bytes.
+        self._backlog = 0
+        self._written = 0
+        self._written_fast = 0  # since the last slow write
+        self._left_out = 0
         self._drawn = b""  # the unfinished line that a terminal shows
         self._writer: threading.Thread | None = None
         self._broken = False
@@ -52,7 +58,7 @@ class Outlet:
             elif self._left_out and self._backlog:
                 self._left_out += len(lines)
             else:
-                self._own_up()
+                self._note_left_out()
                 self._put(lines, from_worker=True)
 
     def draw(self, unfinished: bytes) -> None:
@@ -68,7 +74,7 @@ class Outlet:
             if self._backlog < 2 * BACKLOG_BYTES:
                 self._put(lines, from_worker=False)
 
-    def make_way(self) -> None:
+    def shorten_backlog(self) -> None:
         """The verdict is due, and must not wait behind much else."""
         with self._changed:
             while self._backlog > _BACKLOG_BEFORE_VERDICT and self._keeps_up():
@@ -76,26 +82,30 @@ class Outlet:
             if self._backlog > _BACKLOG_BEFORE_VERDICT:
                 dropped = sum(len(data) for data, from_worker in self._queue if from_worker)
                 self._queue = deque(item for item in self._queue if not item[1])
-                self._backlog, self._left_out = self._backlog - dropped, self._left_out + dropped
-            self._own_up()
+                self._backlog = self._backlog - dropped
+                self._left_out = self._left_out + dropped
+            self._note_left_out()
 
     def flush(self, interrupted: Callable[[], bool]) -> None:
         """Waits for as long as the reader goes on reading."""
         with self._changed:
-            self._own_up()
-            written, since = self._written, time.monotonic()
+            self._note_left_out()
+            written = self._written
+            since = time.monotonic()
             while self._backlog:
                 self._changed.wait(_POLL_SECONDS)
                 if self._written != written:
-                    written, since = self._written, time.monotonic()
+                    written = self._written
+                    since = time.monotonic()
                 if self._backlog and (interrupted() or time.monotonic() - since > _STALLED_SECONDS):
-                    self._broken, self._backlog = True, 0
+                    self._broken = True
+                    self._backlog = 0
 
     def _keeps_up(self) -> bool:
         goal = self._written + _KEEPING_UP_BYTES
         return self._changed.wait_for(lambda: self._written >= goal or not self._backlog, _KEEPING_UP_SECONDS)
 
-    def _own_up(self) -> None:
+    def _note_left_out(self) -> None:
         if self._left_out:
             note = f"rankguard: the console did not keep up, so {self._left_out:,} bytes are only in the logs\n"
             self._put(note.encode(), from_worker=False)
@@ -105,7 +115,8 @@ class Outlet:
         if self._broken:
             return
         if drawn := self._drawn:
-            data, self._drawn = data.removeprefix(drawn) if data.startswith(drawn) else _ERASE_LINE + data, b""
+            data = data.removeprefix(drawn) if data.startswith(drawn) else _ERASE_LINE + data
+            self._drawn = b""
         self._queue.append((data, from_worker))
         self._backlog += len(data)
         if self._writer is None:  # not before it is needed: the launcher forks first
@@ -118,7 +129,8 @@ class Outlet:
             while True:
                 self._write(memoryview(self._next_batch()))
         with self._changed:
-            self._broken, self._backlog = True, 0
+            self._broken = True
+            self._backlog = 0
             self._queue.clear()
             self._changed.notify_all()
 
@@ -133,7 +145,8 @@ class Outlet:
     def _write(self, data: memoryview) -> None:
         while data:
             # Progress shows only when a write returns, so a reader that has not proved fast gets small ones.
-            size, began = _WRITE_BYTES if self._written_fast > _KEEPING_UP_BYTES else select.PIPE_BUF, time.monotonic()
+            size = _WRITE_BYTES if self._written_fast > _KEEPING_UP_BYTES else select.PIPE_BUF
+            began = time.monotonic()
             try:
                 count = os.write(self._fd, data[:size])
             except BlockingIOError:  # another program has made the shared descriptor non-blocking
@@ -142,5 +155,6 @@ class Outlet:
             data = data[count:]
             self._written_fast = self._written_fast + count if time.monotonic() - began < _POLL_SECONDS else 0
             with self._changed:
-                self._backlog, self._written = max(self._backlog - count, 0), self._written + count
+                self._backlog = max(self._backlog - count, 0)
+                self._written = self._written + count
                 self._changed.notify_all()

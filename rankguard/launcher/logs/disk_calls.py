@@ -1,4 +1,4 @@
-"""The agent's other work in the log folder, in a thread that it waits for only briefly."""
+"""Runs the agent's small disk calls in a thread, which it waits for only briefly."""
 
 import contextlib
 import queue
@@ -23,7 +23,8 @@ class DiskCalls:
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._has_thread = False
         self._overdue: Future[object] | None = None  # the last call, if it was not waited for to its end
-        self._allowance, self._allowance_at = longest_wait, time.monotonic()
+        self._allowance = longest_wait
+        self._allowance_at = time.monotonic()
 
     @property
     def is_behind(self) -> bool:

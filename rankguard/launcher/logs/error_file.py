@@ -15,19 +15,19 @@ _MAX_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Record:
+class ErrorRecord:
     fault: pb.Fault
     written: int  # the file's own time, in nanoseconds: the one inside it is whole seconds, and ties
 
 
-def read_record(path: Path) -> Record | None:
+def read_record(path: Path) -> ErrorRecord | None:
     """None if there is no such file, or it is not whole."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         message = values.json_object(read_file(path, _MAX_BYTES))["message"]
         if isinstance(message, str):
             message = {"message": message}
         stack = message.get("extraInfo", {}).get("py_callstack", "")
-        return Record(from_record(str(message["message"]), str(stack)), path.stat().st_mtime_ns)
+        return ErrorRecord(from_record(str(message["message"]), str(stack)), path.stat().st_mtime_ns)
     return None
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rankguard.proto.events import JobStartedEvent
 
-EVENTS_FILE, SCHEDULER_FILE = "events.jsonl", "scheduler.log"
+EVENTS_FILE = "events.jsonl"
+SCHEDULER_FILE = "scheduler.log"
 HOSTS_FOLDER = "hosts"
 
 

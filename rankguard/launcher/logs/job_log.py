@@ -16,11 +16,11 @@ from pathlib import Path
 from rankguard.errors import UsageError
 from rankguard.launcher.config.options import OutputOptions
 from rankguard.launcher.logs.appenders import Appender, MergingAppender, SharedAppender, open_to_append
-from rankguard.launcher.logs.console import STDERR, Console
+from rankguard.launcher.logs.console import STDERR, BufferedConsole
 from rankguard.launcher.logs.disk_calls import DiskCalls
 from rankguard.launcher.logs.file_names import EVENTS_FILE, SCHEDULER_FILE
 from rankguard.launcher.logs.log_file import LogFile, gap_sentence, gap_text
-from rankguard.launcher.logs.streams import Reader
+from rankguard.launcher.logs.streams import PipeReader
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.events import Event, HostLeftEvent, JobEndedEvent, WarningEvent
 
@@ -54,7 +54,8 @@ class JobLog:
         except OSError as error:
             raise _unusable(error) from None
         self.identity = self._identity() if spread else ""  # the same on all hosts that share this folder
-        self.console, self._shared_console = Console(), output.shared_console
+        self.console = BufferedConsole()
+        self._shared_console = output.shared_console
         self.disk = DiskCalls()
         self.rank_logs: dict[int, LogFile] = {}
         self.generation = 0
@@ -67,7 +68,7 @@ class JobLog:
         self.is_log_writer = True  # of the hosts that share this folder, one writes down what all of them are told
         self._take_over_due = not spread
         self._was_named_log_writer = False
-        self._helpers_output: Reader | None = None
+        self._helpers_output: PipeReader | None = None
         self._warned: set[str] = set()
         self._warning = threading.Lock()  # the logs' threads warn too
         self._log_failed = False
@@ -76,13 +77,14 @@ class JobLog:
     def scheduler_fd(self) -> int:
         """For the output of helper processes. It is a pipe, so they do not wait for the disk either."""
         reader, writer = os.pipe()
-        self._helpers_output = Reader(reader, self.scheduler_log.write)
+        self._helpers_output = PipeReader(reader, self.scheduler_log.write)
         return writer
 
     def note_log_writer(self, is_log_writer: bool) -> None:
         """As each membership has it."""
         self._take_over_due |= is_log_writer and not self._was_named_log_writer
-        self.is_log_writer = self._was_named_log_writer = is_log_writer
+        self.is_log_writer = is_log_writer
+        self._was_named_log_writer = is_log_writer
         self._take_over_if_due()
 
     def open_rank_logs(self, stem: str, ranks: range) -> None:
@@ -120,9 +122,10 @@ class JobLog:
 
     def warn(self, text: str, once: bool = False) -> None:
         with self._warning:
-            if once and text in self._warned:
-                return
-            self._warned.update([text] * once)
+            if once:
+                if text in self._warned:
+                    return
+                self._warned.add(text)
         self.event(WarningEvent(message=text), f"warning: {text}")
 
     def job_ended(self, exit_code: int, reason: str, only_here: bool = False) -> None:
@@ -139,7 +142,7 @@ class JobLog:
         if logged:
             self.scheduler_log.write(time.strftime("%Y-%m-%d %H:%M:%S ").encode() + text)
         if logged or not self._shared_console:
-            self.console.outlets[STDERR].say(text)
+            self.console.streams[STDERR].say(text)
 
     def attempt_folder(self, attempt: int, local_rank: int) -> Path:
         folder = self._run_folder / f"attempt_{attempt}" / str(local_rank)
@@ -162,7 +165,8 @@ class JobLog:
 
     def note_failure(self, error: OSError) -> None:
         with self._warning:
-            is_first, self._log_failed = not self._log_failed, True
+            is_first = not self._log_failed
+            self._log_failed = True
         if is_first:
             self.warn(f"cannot write the logs in {self.folder}: {error.strerror}; the job goes on")
 
@@ -202,7 +206,8 @@ class JobLog:
         self, name: str, kind: type[SharedAppender], gap_line: Callable[[int], bytes] = gap_text
     ) -> LogFile:
         appender = kind(self.folder / name, self._launcher) if self.keeps_logs else Appender(self.folder)
-        log = self._logs[self.folder / name] = LogFile(appender, self.note_failure, self._note_overflow, gap_line)
+        log = LogFile(appender, self.note_failure, self._note_overflow, gap_line)
+        self._logs[self.folder / name] = log
         self._take_overs[log] = appender.take_over if isinstance(appender, SharedAppender) else appender.open
         return log
 
@@ -223,7 +228,8 @@ class JobLog:
 
     def _await_logs(self, interrupted: Callable[[], bool]) -> bool:
         """Whether all is written."""
-        began, announced = time.monotonic(), False
+        began = time.monotonic()
+        announced = False
         while busy := [log for log in self._logs.values() if not log.is_idle]:
             busy[0].wait(_POLL_SECONDS)
             now = time.monotonic()
@@ -256,7 +262,7 @@ class JobLog:
         self._show(f"rankguard: warning: the last {size:,} bytes of the logs did not reach {self.folder}, and {fate}")
 
     def _show(self, line: str) -> None:
-        self.console.outlets[STDERR].say(printable(line).encode() + b"\n")
+        self.console.streams[STDERR].say(printable(line).encode() + b"\n")
 
 
 def _event_line(notice: pb.Notice, generation: int) -> bytes:

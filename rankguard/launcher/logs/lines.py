@@ -1,4 +1,4 @@
-"""Cuts a stream into whole lines, so that ranks do not write into each other's, and tames progress bars."""
+"""Cuts a stream into whole lines, so that ranks' output does not mix. A progress bar keeps only its last state."""
 
 import re
 
@@ -13,17 +13,18 @@ def as_last_drawn(line: bytes) -> bytes:
     return line.rstrip(b"\r").rpartition(b"\r")[2]
 
 
-class Lines:
+class LineSplitter:
     def __init__(self) -> None:
         self._open = bytearray()
         self._skipping = False  # the rest of a line that was too long
-        self._returned = self._climbed = False  # what the open line has done with the cursor
+        self._has_return = False  # the open line holds a carriage return
+        self._moved_up = False  # it has moved the cursor up
         self._outer_bar = b""  # shown once an ordinary line follows
 
     @property
     def redrawn(self) -> bool:
         """Whether what is unfinished is a progress bar."""
-        return self._returned or bool(self._outer_bar)
+        return self._has_return or bool(self._outer_bar)
 
     @property
     def unfinished(self) -> bytes:
@@ -39,27 +40,36 @@ class Lines:
         follows_return = self._open.endswith(b"\r")
         self._open += rest
         if follows_return or b"\r" in rest:
-            self._returned, self._climbed = True, self._climbed or _CURSOR_UP in self._open
+            self._has_return = True
+            self._moved_up = self._moved_up or _CURSOR_UP in self._open
             drawn = self._open.rstrip(b"\r")
             self._open = self._open[drawn.rfind(b"\r") + 1 : len(drawn) + 1]
         if len(self._open) > MAX_LINE_BYTES:
             whole += self._open[:MAX_LINE_BYTES] + _CUT
-            self._open, self._skipping, self._returned = bytearray(), True, False
+            self._open = bytearray()
+            self._skipping = True
+            self._has_return = False
         return whole
 
     def close(self) -> bytes:
         whole = self.feed(b"\n") if self._open else b""
-        return whole + (self._outer_bar and self._outer_bar + b"\n")
+        if self._outer_bar:
+            whole += self._outer_bar + b"\n"
+        return whole
 
     def _finish(self, text: bytes) -> bytes:
-        climbed, self._open, self._returned, self._climbed = self._climbed, bytearray(), False, False
-        if not (climbed or self._outer_bar or b"\r" in text or _CURSOR_UP in text):
+        moved_up = self._moved_up
+        self._open = bytearray()
+        self._has_return = False
+        self._moved_up = False
+        if not (moved_up or self._outer_bar or b"\r" in text or _CURSOR_UP in text):
             return text + b"\n"
         kept = []
         for line in text.split(b"\n"):
             drawn = as_last_drawn(line)
-            if climbed or _CURSOR_UP in line:
-                climbed, drawn = False, drawn.rpartition(_CURSOR_UP)[2]
+            if moved_up or _CURSOR_UP in line:
+                moved_up = False
+                drawn = drawn.rpartition(_CURSOR_UP)[2]
                 if not drawn.strip() or _BAR.search(drawn[-200:]):
                     self._outer_bar = drawn if drawn.strip() else self._outer_bar
                     continue

@@ -34,11 +34,13 @@ class LogFile:
     ) -> None:
         self.path = appender.path
         self._appender = appender
-        self._failed, self._overflowed, self._gap_line = failed, overflowed, gap_line
+        self._failed = failed
+        self._overflowed = overflowed
+        self._gap_line = gap_line
         self._changed = threading.Condition()
         self._backlog = bytearray()  # with the bytes that are being written
         self._left_out = 0
-        self._steps: list[Callable[[], None]] = []  # the first is in hand; they go before the backlog
+        self._steps: list[Callable[[], None]] = []  # the first is running; they go before the backlog
         self._has_thread = False
         self.progressed_at = time.monotonic()  # or was given work when it had none
 
@@ -79,10 +81,11 @@ class LogFile:
             self.run(self._appender.close)
 
     def take_unwritten(self) -> bytes:
-        """The disk may yet finish the write that it has in hand, whose bytes are among these."""
+        """The disk may yet finish its current write, whose bytes are among these."""
         with self._changed:
             self._note_gap()
-            unwritten, self._backlog = bytes(self._backlog), bytearray()
+            unwritten = bytes(self._backlog)
+            self._backlog = bytearray()
             return unwritten
 
     def _wake(self) -> None:

@@ -19,7 +19,7 @@ _TAIL_LINE_BYTES = 2000
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
 
-class Reader:
+class PipeReader:
     """Hands a descriptor's bytes to `deliver` as they come. While `must_wait`, only `drain` and `stop` read."""
 
     def __init__(
@@ -67,8 +67,8 @@ class Reader:
         return bool(data)
 
 
-class Tail:
-    """The last things that a stream said."""
+class OutputTail:
+    """The last output of a stream."""
 
     def __init__(self) -> None:
         self._chunks: deque[tuple[float, bytes]] = deque()

@@ -10,9 +10,9 @@ from pathlib import Path
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
 from rankguard.launcher.logs.job_log import JobLog
-from rankguard.launcher.logs.lines import Lines
-from rankguard.launcher.logs.secondary_errors import UNCAUGHT, without_echoes
-from rankguard.launcher.logs.streams import Reader, Tail
+from rankguard.launcher.logs.lines import LineSplitter
+from rankguard.launcher.logs.secondary_errors import UNCAUGHT, without_secondary_errors
+from rankguard.launcher.logs.streams import OutputTail, PipeReader
 
 _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 _BAR_SECONDS = 10.0  # between two lines for one progress bar, where the console is not a terminal
@@ -22,19 +22,18 @@ class OutputPipe:
     def __init__(
         self, stream: int, rank: int, folder: Path, options: Options, job_log: JobLog, supervised: Callable[[], bool]
     ) -> None:
-        output, local_rank = options.output, options.layout.local_rank(rank)
+        output = options.output
+        local_rank = options.layout.local_rank(rank)
         teed = output.tee.includes(local_rank, stream)
         redirected = teed or output.redirects.includes(local_rank, stream)
-        fork_server = string.Template(output.prefix_template)
-        self._prefix = os.fsencode(
-            fork_server.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank)
-        )
+        template = string.Template(output.prefix_template)
+        self._prefix = os.fsencode(template.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank))
         self._console_prefix = self._prefix if teed else b""
         self._shown = options.shows(rank) and (teed or not redirected)
-        self._hides_echoes = stream == STDERR and (len(options.layout.ranks) > 1 or options.rendezvous.spread)
+        self._hides_secondary_errors = stream == STDERR and (len(options.layout.ranks) > 1 or options.rendezvous.spread)
         self._supervised = supervised
         self._job_log = job_log
-        self._outlet = job_log.console.outlets[stream]
+        self._console = job_log.console.streams[stream]
         self._filters = [os.fsencode(text) for text in output.filters[stream]]
         self._logs = [job_log.rank_logs[rank]]
         if redirected:
@@ -42,13 +41,14 @@ class OutputPipe:
         self._filtered_log = (
             job_log.attempt_log(folder.parent / f"filtered_{_NAMES[stream]}.log") if self._filters else None
         )
-        self._lines = Lines()
-        self._last_drawn, self._drawn_at = b"", time.monotonic()
+        self._lines = LineSplitter()
+        self._last_drawn = b""
+        self._drawn_at = time.monotonic()
         self._ends_a_line = True
         self._crashed_at = math.inf
-        self.tail = Tail()
+        self.tail = OutputTail()
         self._fd, self.writer_fd = os.pipe()
-        self._reader = Reader(self._fd, self._feed, self._is_ahead_of_the_disk)
+        self._reader = PipeReader(self._fd, self._feed, self._is_ahead_of_the_disk)
 
     def drain(self) -> None:
         self._reader.drain()
@@ -61,12 +61,13 @@ class OutputPipe:
         """Call it a few times a second. A terminal shows bars and prompts; anything else gets a rare line of a bar."""
         if not (self._shown and self._job_log.show_workers):
             return
-        terminal = self._outlet.is_terminal
+        terminal = self._console.is_terminal
         due = terminal or (self._lines.redrawn and time.monotonic() - self._drawn_at > _BAR_SECONDS)
         if due and (text := self._lines.unfinished) != self._last_drawn and text.strip():
-            self._last_drawn, self._drawn_at = text, time.monotonic()
+            self._last_drawn = text
+            self._drawn_at = time.monotonic()
             if terminal:
-                self._outlet.draw(self._console_prefix + _as_utf8(text))
+                self._console.draw(self._console_prefix + _as_utf8(text))
             else:
                 self._show(text + b"\n")
 
@@ -98,13 +99,13 @@ class OutputPipe:
             kept = (line for line in lines.splitlines(keepends=True) if any(text in line for text in self._filters))
             self._filtered_log.write(b"".join(self._prefix + line for line in kept))
         if self._shown and self._job_log.show_workers:
-            self._show(without_echoes(lines, self._supervised()) if self._hides_echoes else lines)
+            self._show(without_secondary_errors(lines, self._supervised()) if self._hides_secondary_errors else lines)
 
     def _show(self, lines: bytes) -> None:
         if lines and (prefix := self._console_prefix):
             lines = prefix + lines[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
         if lines:
-            self._outlet.show(_as_utf8(lines))
+            self._console.show(_as_utf8(lines))
 
 
 def _as_utf8(data: bytes) -> bytes:

@@ -12,7 +12,7 @@ from rankguard.launcher.logs.job_log import JobLog, notice_of
 from rankguard.launcher.snapshots.regions import Regions
 from rankguard.launcher.snapshots.store import Snapshot, SnapshotStore
 from rankguard.launcher.system.background import Changes
-from rankguard.launcher.system.tasks import Tasks
+from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.events import Event
@@ -27,7 +27,7 @@ class SnapshotContext:
     placement: HostPlacement
     pool: WorkerPool
     controller_client: ControllerClient
-    tasks: Tasks
+    tasks: AgentTasks
     regions: Regions
     store: SnapshotStore = field(default_factory=SnapshotStore)
     changes: Changes = field(default_factory=Changes)

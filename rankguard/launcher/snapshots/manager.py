@@ -22,7 +22,7 @@ from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.snapshots.write_access import WriteAccess
 from rankguard.launcher.system.background import in_background
-from rankguard.launcher.system.tasks import Tasks
+from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.launcher.workers.process import end_processes
 from rankguard.proto import control_pb2 as pb
@@ -44,7 +44,7 @@ class SnapshotManager:
         placement: HostPlacement,
         pool: WorkerPool,
         controller_client: ControllerClient,
-        tasks: Tasks,
+        tasks: AgentTasks,
         secret: bytes,
         lock: FolderLock | None,
     ) -> None:

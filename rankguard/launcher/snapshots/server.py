@@ -1,4 +1,4 @@
-"""Serves the saved state in this host's memory to other hosts, and takes in its replicated host's. `SnapshotClient` is the client."""
+"""The server for `SnapshotClient`: it sends saved state to other hosts, and takes in the replicated host's."""
 
 import asyncio
 import contextlib

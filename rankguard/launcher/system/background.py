@@ -1,4 +1,4 @@
-"""Blocking work, out of the agent's way."""
+"""Runs blocking work off the event loop, and waits for changes of shared state."""
 
 import asyncio
 import threading
@@ -20,7 +20,7 @@ async def in_background(work: Callable[[], T]) -> T:
             except Exception as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, name="rankguard-saving", daemon=True).start()
+    threading.Thread(target=run, name="rankguard-background", daemon=True).start()
     return await asyncio.wrap_future(future)
 
 

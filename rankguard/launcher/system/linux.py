@@ -31,7 +31,7 @@ def adopt_orphans() -> None:
 
 def allow_inspection_by(pid: int) -> None:
     """Lets that process's descendants read our stack, where Yama allows that to ancestors only."""
-    with contextlib.suppress(OSError):  # a kernel without Yama needs no leave
+    with contextlib.suppress(OSError):  # a kernel without Yama needs no permission
         _prctl(_PR_SET_PTRACER, pid)
 
 

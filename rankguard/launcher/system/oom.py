@@ -1,4 +1,4 @@
-"""Tells whether the kernel's out-of-memory killer has just struck in this job's cgroup."""
+"""Tells whether the kernel's out-of-memory killer has just killed a process in this job's cgroup."""
 
 import contextlib
 import re
@@ -27,7 +27,8 @@ class OomWatch:
 
     def confirms_kill(self) -> bool:
         confirmed = self._count() > self._explained
-        self._explained += confirmed
+        if confirmed:
+            self._explained += 1
         return confirmed
 
     def _count(self) -> int:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import psutil
 
 # These outlive a worker on purpose, to unlink the shared memory that it left. Then they exit.
-_JANITORS = ("resource_tracker import main", "torch_shm_manager")
-_JANITOR_SECONDS = 3.0  # torch's waits 2 s for new clients first
+_CLEANUP_COMMANDS = ("resource_tracker import main", "torch_shm_manager")
+_CLEANUP_SECONDS = 3.0  # torch's waits 2 s for new clients first
 _KILL_SECONDS = 5.0
 _POLL_SECONDS = 0.01
 
 
-class Child:
+class ChildProcess:
     """A child that leads a session, which holds whatever it starts."""
 
     def __init__(self, pid: int, process_tree: "ProcessTree") -> None:
@@ -42,19 +42,19 @@ class ProcessTree:
     """All descendants of the agent, which adopts those that lose their parent."""
 
     def __init__(self) -> None:
-        self._children: dict[int, Child] = {}
-        self.expecting = False  # a child is on its way whose id is not known yet
+        self._children: dict[int, ChildProcess] = {}
+        self.fork_under_way = False  # a child is on its way whose id is not known yet
 
-    def adopt(self, pid: int) -> Child:
-        self._children[pid] = Child(pid, self)
+    def adopt(self, pid: int) -> ChildProcess:
+        self._children[pid] = ChildProcess(pid, self)
         return self._children[pid]
 
-    def forget(self, child: Child) -> None:
+    def forget(self, child: ChildProcess) -> None:
         del self._children[child.pid]
 
     def reap_orphans(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while not self.expecting and (zombie := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            while not self.fork_under_way and (zombie := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
                 if zombie.si_pid in self._children:
                     return
                 os.waitpid(zombie.si_pid, 0)
@@ -62,7 +62,7 @@ class ProcessTree:
     def kill_strays(self) -> None:
         """Ends what former workers left behind in sessions of their own. No worker or fork may be under way."""
         spared = {os.getpid(), *self._children}  # by session
-        kill_all(lambda: [p for p in descendants() if session_of(p) not in spared and not _is_janitor(p)])
+        kill_all(lambda: [p for p in descendants() if session_of(p) not in spared and not _is_cleanup_process(p)])
 
 
 def spawn(command: Sequence[str], environment: Mapping[str, str], fds: Mapping[int, int]) -> int:
@@ -75,10 +75,12 @@ def descendants() -> list[psutil.Process]:
     return [process for process in psutil.Process().children(recursive=True) if _runs(process)]
 
 
-def members(leaders: Iterable[Child]) -> list[psutil.Process]:
+def session_members(leaders: Iterable[ChildProcess]) -> list[psutil.Process]:
     """The processes in these children's sessions. A session's id is not used again while it has members."""
     sessions = {leader.pid for leader in leaders}
-    return [process for process in descendants() if session_of(process) in sessions and not _is_janitor(process)]
+    return [
+        process for process in descendants() if session_of(process) in sessions and not _is_cleanup_process(process)
+    ]
 
 
 def session_of(process: psutil.Process) -> int | None:
@@ -96,16 +98,16 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
 def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
     """Goes again for any that forked meanwhile. One that is stuck in the kernel dies when it comes out."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while (doomed := find()) and time.monotonic() < deadline:
-        send_signal(doomed, signal.SIGKILL)
+    while (living := find()) and time.monotonic() < deadline:
+        send_signal(living, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
 
 
-def kill_for_good(find: Callable[[], list[psutil.Process]]) -> None:
-    """For the very end. The janitors go last, so that nothing stays in shared memory."""
-    kill_all(lambda: [process for process in find() if not _is_janitor(process)])
+def kill_with_cleanup(find: Callable[[], list[psutil.Process]]) -> None:
+    """For the very end. The cleanup processes go last, so that nothing stays in shared memory."""
+    kill_all(lambda: [process for process in find() if not _is_cleanup_process(process)])
     send_signal(find(), signal.SIGCONT)
-    deadline = time.monotonic() + _JANITOR_SECONDS
+    deadline = time.monotonic() + _CLEANUP_SECONDS
     while find() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     kill_all(find)
@@ -124,8 +126,8 @@ def _runs(process: psutil.Process) -> bool:
     return False
 
 
-def _is_janitor(process: psutil.Process) -> bool:
+def _is_cleanup_process(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         command = " ".join(process.cmdline())
-        return any(sign in command for sign in _JANITORS)
+        return any(part in command for part in _CLEANUP_COMMANDS)
     return False

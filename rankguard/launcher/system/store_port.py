@@ -10,18 +10,20 @@ class StorePort:
 
     def __init__(self, address: str, chosen: int) -> None:
         self.number = chosen
-        self._address, self._chosen = address, chosen
-        self._parent: socket.socket | None = None
+        self._address = address
+        self._chosen = chosen
+        self._reservation: socket.socket | None = None
         self.renew()
 
     def release(self) -> None:
-        if self._parent:
-            self._parent.close()
+        if self._reservation:
+            self._reservation.close()
 
     def renew(self) -> None:
         """A restart takes another, unless the user chose it: a rank of the last attempt may still be calling."""
         if not self._chosen:
-            parent = socket.socket(family_of(self._address))
-            parent.bind((self._address, 0))
+            reservation = socket.socket(family_of(self._address))
+            reservation.bind((self._address, 0))
             self.release()
-            self._parent, self.number = parent, parent.getsockname()[1]
+            self._reservation = reservation
+            self.number = reservation.getsockname()[1]

@@ -1,10 +1,10 @@
-"""The agent's background work. An error in any of it is the agent's own."""
+"""The agent's asyncio tasks. An error in any of them ends the agent."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 
 
-class Tasks:
+class AgentTasks:
     def __init__(self, fail: Callable[[BaseException], None]) -> None:
         self._fail = fail
         self._running: set[asyncio.Task[None]] = set()

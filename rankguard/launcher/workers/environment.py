@@ -19,7 +19,8 @@ _SCHEDULER_VARIABLES = ("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT", "MS_TOPO_TI
 
 def shared_variables(options: Options) -> dict[str, str]:
     """What is the same for all ranks. Libraries read some of it on import, so the fork server has it too."""
-    layout, rendezvous = options.layout, options.rendezvous
+    layout = options.layout
+    rendezvous = options.rendezvous
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **thread_default(layout.local_size)}
     ours: dict[str, object] = {
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE", "RANK_SIZE", "MS_WORKER_NUM"), layout.world_size),
@@ -33,14 +34,15 @@ def shared_variables(options: Options) -> dict[str, str]:
     withheld = [TOKEN_VARIABLE, CONTEXT_VARIABLE]
     if options.rank_table:
         ours["RANK_TABLE_FILE"] = options.rank_table
-    if layout.sim_level is None:
-        ours |= {"MS_ROLE": "MS_WORKER", "MS_SCHED_HOST": rendezvous.host if rendezvous.spread else rendezvous.address}
-        ours["MS_TOPO_TIMEOUT"] = round(rendezvous.arrival_seconds)
-        withheld.append("MS_SIMULATION_LEVEL")
-    else:
+    if layout.is_dry_run:
         ours["MS_SIMULATION_LEVEL"] = layout.sim_level
         ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_DRY_SITE), os.environ.get("PYTHONPATH")]))
         withheld += _SCHEDULER_VARIABLES
+    else:
+        ours["MS_ROLE"] = "MS_WORKER"
+        ours["MS_SCHED_HOST"] = rendezvous.host if rendezvous.spread else rendezvous.address
+        ours["MS_TOPO_TIMEOUT"] = round(rendezvous.arrival_seconds)
+        withheld.append("MS_SIMULATION_LEVEL")
     merged = {**defaults, **os.environ, **_as_text(ours)}
     return {name: value for name, value in merged.items() if name not in withheld}
 
@@ -59,9 +61,9 @@ def own_variables(options: Options, rank: int, start: pb.Start, error_file: Path
         "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
         "TORCHELASTIC_ERROR_FILE": error_file,
     }
-    if options.layout.sim_level is None:
+    if not options.layout.is_dry_run:
         own["MS_SCHED_PORT"] = options.rendezvous.controller_port or start.store.port
-    if "jax" in options.scan.frameworks and not options.scan.names_the_api and options.layout.sim_level is None:
+    if "jax" in options.scan.frameworks and not options.scan.names_the_api and not options.layout.is_dry_run:
         own |= _for_jax(rank, 0 if options.visible_devices else local_rank, options.layout.world_size, start.store)
     if options.visible_devices:
         own |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.visible_devices[local_rank]}

@@ -11,8 +11,8 @@ import sys
 from functools import partial
 
 from rankguard.launcher.config.options import Options
-from rankguard.launcher.system.processes import Child, ProcessTree, spawn
-from rankguard.launcher.system.tasks import Tasks
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree, spawn
+from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
 
@@ -21,37 +21,45 @@ _START_SECONDS = 120.0
 _CHUNK_BYTES = 1 << 16
 
 
-class Coordination:
-    def __init__(self, options: Options, process_tree: ProcessTree, log_fd: int, tasks: Tasks) -> None:
-        self._options, self._process_tree, self._log_fd, self._tasks = options, process_tree, log_fd, tasks
-        self._turn = asyncio.Lock()
-        self._service: tuple[Child, socket.socket] | None = None
+class JaxCoordination:
+    def __init__(self, options: Options, process_tree: ProcessTree, log_fd: int, tasks: AgentTasks) -> None:
+        self._options = options
+        self._process_tree = process_tree
+        self._log_fd = log_fd
+        self._tasks = tasks
+        self._lock = asyncio.Lock()
+        self._service: tuple[ChildProcess, socket.socket] | None = None  # its process, and our link to that
         self._relay: tuple[pb.Endpoint, asyncio.Server] | None = None
 
     async def answer(self, request: pb.CoordinatorRequest, address: str) -> pb.Coordinator:
         try:
-            async with self._turn:
-                address = _LOOPBACK if request.service.port else address
-                port = await (self._relay_to(request.service) if request.service.port else self._open(address))
+            async with self._lock:
+                if request.service.port:
+                    address = _LOOPBACK
+                    port = await self._relay_to(request.service)
+                else:
+                    port = await self._open(address)
         except (OSError, ValueError) as error:
             return pb.Coordinator(error=f"JAX's coordination service did not start ({error!r}); see scheduler.log")
         return pb.Coordinator(endpoint=pb.Endpoint(address=address, port=port))
 
     async def _open(self, address: str) -> int:
-        """The last one ends: every rank has left it by now."""
+        """Opens a new service, and returns its port. The last one ends, since every rank has left it by now."""
         if not self._service or self._service[0].exit.done():
             self._service = self._spawn(address)
-        loop, line = asyncio.get_running_loop(), self._service[1]
-        await loop.sock_sendall(line, b"\n")
+        process, link = self._service
+        loop = asyncio.get_running_loop()
+        await loop.sock_sendall(link, b"\n")
         try:
-            return int(await asyncio.wait_for(loop.sock_recv(line, _CHUNK_BYTES), _START_SECONDS))
+            return int(await asyncio.wait_for(loop.sock_recv(link, _CHUNK_BYTES), _START_SECONDS))
         except (OSError, ValueError):
-            self._service[0].kill()
+            process.kill()
             self._service = None
             raise
 
-    def _spawn(self, address: str) -> tuple[Child, socket.socket]:
-        options, (ours, theirs) = self._options, socket.socketpair()
+    def _spawn(self, address: str) -> tuple[ChildProcess, socket.socket]:
+        options = self._options
+        (ours, theirs) = socket.socketpair()
         command = [
             sys.executable,
             "-P",
@@ -83,14 +91,14 @@ async def _relay(service: pb.Endpoint, from_client: asyncio.StreamReader, to_cli
     with contextlib.closing(to_client), contextlib.suppress(OSError):
         from_service, to_service = await asyncio.open_connection(service.address, service.port)
         with contextlib.closing(to_service):
-            answers = asyncio.create_task(_pump(from_service, to_client))
+            answers = asyncio.create_task(_copy(from_service, to_client))
             try:
-                await _pump(from_client, to_service)
+                await _copy(from_client, to_service)
             finally:
                 answers.cancel()
 
 
-async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.suppress(OSError):
         while data := await reader.read(_CHUNK_BYTES):
             if not writer.is_closing():

@@ -18,11 +18,11 @@ from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.phrases import error_signature
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.console import STDERR, STDOUT
-from rankguard.launcher.logs.error_file import Record, read_record
+from rankguard.launcher.logs.error_file import ErrorRecord, read_record
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.worker_output import OutputPipe
 from rankguard.launcher.system.oom import OomWatch
-from rankguard.launcher.system.processes import Child, kill_all, members
+from rankguard.launcher.system.processes import ChildProcess, kill_all, session_members
 from rankguard.launcher.workers.environment import own_variables
 from rankguard.launcher.workers.process import WorkerProcess
 from rankguard.launcher.workers.spawner import IdleProcess
@@ -30,7 +30,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 from rankguard.state.memory.files import ArenaFiles, FileLimitError, file_limit, new_local_buffer_files
 
-_LAST_WORDS_SECONDS = 10.0  # what a process said before that is not why it ended
+_RECENT_OUTPUT_SECONDS = 10.0  # what a process printed before that is not why it ended
 _LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death
 _SIGNAL_SPREAD_SECONDS = 0.2
 _LINGER_SECONDS = 10.0
@@ -47,7 +47,7 @@ class LocalRank:
         report: Callable[[pb.Report], None],
     ) -> None:
         self.number = number
-        self.injections = [i for i in options.injections if i.rank == number]  # those that have not struck yet
+        self.injections = [i for i in options.injections if i.rank == number]  # those that have not occurred yet
         self._options = options
         self._job_log = job_log
         self._oom = oom
@@ -68,7 +68,7 @@ class LocalRank:
         self._process: WorkerProcess | None = None
 
     @property
-    def child(self) -> Child | None:
+    def child(self) -> ChildProcess | None:
         return self._process.child if self._process else None
 
     @property
@@ -80,11 +80,12 @@ class LocalRank:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         return health
 
-    def slot(self, idle: IdleProcess, assignment: pb.Assignment, start: pb.Start) -> None:
-        options, number = self._options, self.number
+    def start(self, idle: IdleProcess, assignment: pb.Assignment, start: pb.Start) -> None:
+        options = self._options
+        number = self.number
         assignment.local_rank = options.layout.local_rank(number)
         assignment.runs_in_our_python = bool(options.task.python_arguments)
-        assignment.dry_run = options.layout.sim_level is not None
+        assignment.dry_run = options.layout.is_dry_run
         assignment.schedule.CopyFrom(options.protection.schedule)
         assignment.stop_signals[:] = options.stop_signals
         assignment.log_folder = os.fsencode(self._job_log.folder if self._job_log.keeps_logs else "")
@@ -94,18 +95,21 @@ class LocalRank:
         variables = own_variables(options, number, start, self._error_file)
         assignment.environment.update({name: os.fsencode(value) for name, value in variables.items()})
         assignment.injections.extend(self.injections)
-        cpus, assignment.memory_nodes[:] = options.bindings.of(assignment.local_rank)
+        cpus, memory_nodes = options.bindings.of(assignment.local_rank)
+        assignment.memory_nodes[:] = memory_nodes
         if cpus:
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(idle.child.pid).cpu_affinity(cpus)
         self.page.phase = pb.SETUP
-        self.page.claimed = self.page.terminating = self.page.declared_timeout = 0
+        self.page.claimed = 0
+        self.page.terminating = 0
+        self.page.declared_timeout = 0
         self._report(pb.Report(rank=number, started=pb.Started(pid=idle.child.pid, passed=self.page.passed)))
         stdout, stderr = (
             OutputPipe(stream, number, folder, options, self._job_log, lambda: self.supervised)
             for stream in (STDOUT, STDERR)
         )
-        self._process = WorkerProcess(idle, stdout, stderr, self._heard)
+        self._process = WorkerProcess(idle, stdout, stderr, self._on_report)
         self._process.begin(
             assignment, [self._page_fd, self.handover_fd, self._arena_link.fileno(), *self.local_buffer_fds]
         )
@@ -115,8 +119,8 @@ class LocalRank:
         if self._process:
             self._process.send(order)
 
-    async def follow(self, job_signalled: Callable[[], bool]) -> None:
-        """Waits for the process that was just seated to end, unless it is dismissed first."""
+    async def watch_exit(self, job_signalled: Callable[[], bool]) -> None:
+        """Waits for the process that was just started to end, unless it is dismissed first."""
         process = self._process
         if process is None:
             return
@@ -130,7 +134,7 @@ class LocalRank:
             process.close()
             self._exited(process, code)
             await asyncio.sleep(_LEFTOVER_SECONDS)
-            await asyncio.to_thread(kill_all, lambda: members([process.child]))
+            await asyncio.to_thread(kill_all, lambda: session_members([process.child]))
 
     def tick(self) -> None:
         """Call it a few times a second."""
@@ -149,11 +153,10 @@ class LocalRank:
         if not (self._process and exited.code > 0 and exited.fault.details):
             return False
         self._process.drain()
-        return error_signature(
-            exits.from_exit(exited.code, *self._process.last_lines(_LAST_WORDS_SECONDS))
-        ) == error_signature(exited.fault)
+        fault = exits.from_exit(exited.code, *self._process.last_lines(_RECENT_OUTPUT_SECONDS))
+        return error_signature(fault) == error_signature(exited.fault)
 
-    def record(self) -> Record | None:
+    def record(self) -> ErrorRecord | None:
         return self._job_log.disk.read(partial(read_record, self._error_file))
 
     def failing(self) -> pb.Fault | None:
@@ -163,16 +166,18 @@ class LocalRank:
         if not self._process:
             return None
         self._process.drain()
-        return exits.from_last_output(*self._process.last_lines(_LAST_WORDS_SECONDS))
+        return exits.from_last_output(*self._process.last_lines(_RECENT_OUTPUT_SECONDS))
 
     def dismiss(self) -> WorkerProcess | None:
         """The process is to end on the controller's order, so its exit is not reported."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
-            process.dismissed = self.page.terminating = True
+            process.dismissed = True
+            self.page.terminating = True
         return process
 
-    def _heard(self, report: pb.Report) -> None:
+    def _on_report(self, report: pb.Report) -> None:
         report.rank = self.number
         if report.HasField("injected"):
             self.injections.remove(report.injected)
@@ -189,7 +194,7 @@ class LocalRank:
 
     def _exited(self, process: WorkerProcess, code: int) -> None:
         self._process = None
-        stderr, stdout = process.last_lines(_LAST_WORDS_SECONDS)
+        stderr, stdout = process.last_lines(_RECENT_OUTPUT_SECONDS)
         if code > 0 and not (stderr or stdout):  # it may have been slow to leave
             stderr, stdout = process.last_lines()
         if exits.fatal_signal(code) == signal.SIGKILL and self._oom.confirms_kill():

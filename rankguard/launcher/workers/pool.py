@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine
 
 from rankguard.faults.kinds import FaultKind
 from rankguard.launcher.config.options import Options
@@ -12,12 +12,12 @@ from rankguard.launcher.health.gpu_monitor import GpuMonitor
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.oom import OomWatch
 from rankguard.launcher.system.processes import ProcessTree
-from rankguard.launcher.system.tasks import Tasks
-from rankguard.launcher.workers.jax_coordination import Coordination
+from rankguard.launcher.system.tasks import AgentTasks
+from rankguard.launcher.workers.jax_coordination import JaxCoordination
 from rankguard.launcher.workers.local_rank import LocalRank
 from rankguard.launcher.workers.process import end_processes
 from rankguard.launcher.workers.spawner import Spawner
-from rankguard.launcher.workers.stack_probe import look_at
+from rankguard.launcher.workers.stack_probe import probe_ranks
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.memory.files import ArenaFiles
 
@@ -31,30 +31,37 @@ class WorkerPool:
         options: Options,
         job_log: JobLog,
         spawner: Spawner,
-        coordination: Coordination,
+        coordination: JaxCoordination,
         controller_client: ControllerClient,
         failover_record: FailoverRecorder,
-        tasks: Tasks,
+        tasks: AgentTasks,
         process_tree: ProcessTree,
         signalled: Callable[[], bool],
-        for_snapshot_manager: Callable[[pb.Report], None],
-        drop_out: Callable[[str], Coroutine[None, None, None]],
+        on_snapshot_report: Callable[[pb.Report], None],
+        on_gpu_failure: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
         self.ranks: dict[int, LocalRank] = {}  # empty until this host has a slot
         self.supervised = options.uses_api
         self.arena_files = ArenaFiles()
         self.next_store_port = 0
-        self.gpus = GpuMonitor(options, job_log, process_tree, tasks, self.ranks, self.report, drop_out)
-        self._options, self._job_log, self._spawner = options, job_log, spawner
-        self._controller_client, self._failover_record, self._tasks = controller_client, failover_record, tasks
-        self._signalled, self._for_snapshot_manager = signalled, for_snapshot_manager
-        self._coordination, self._oom = coordination, OomWatch()
-        self._start = pb.Start(restart_count=-1)  # the last
+        self.gpus = GpuMonitor(options, job_log, process_tree, tasks, self.ranks, self.report, on_gpu_failure)
+        self._options = options
+        self._job_log = job_log
+        self._spawner = spawner
+        self._controller_client = controller_client
+        self._failover_record = failover_record
+        self._tasks = tasks
+        self._signalled = signalled
+        self._on_snapshot_report = on_snapshot_report
+        self._coordination = coordination
+        self._oom = OomWatch()
+        self._last_start = pb.Start(restart_count=-1)
         self._starting = asyncio.Lock()
         self._latest: dict[int, pb.Order] = {}  # the order that each rank's process is to come from
 
     def take_slot(self, options: Options, fresh: bool) -> None:
-        self._options, numbers = options, options.layout.ranks
+        self._options = options
+        numbers = options.layout.ranks
         self._job_log.open_rank_logs(options.log_stem, numbers)
         self._failover_record.note_assigned(numbers)
         for number in numbers:
@@ -80,12 +87,16 @@ class WorkerPool:
         return pb.AgentMessage(health=pb.HealthBatch(ranks=healths, store_port=self.next_store_port))
 
     def send_health(self) -> None:
-        if self._controller_client.is_open:  # else the steps wait in the pages
+        if self._controller_client.is_open:  # else the steps wait in the status pages
             self._controller_client.send(self.health())
 
     # Orders
 
-    def stop(self, order: pb.Order, working: Sequence[int]) -> None:
+    def forward(self, order: pb.Order) -> None:
+        for rank in self.named_in(order):
+            rank.send(order)
+
+    def stop(self, order: pb.Order, working: Collection[int]) -> None:
         for number, rank in self.ranks.items():
             if number in working:
                 rank.send(order)
@@ -97,17 +108,19 @@ class WorkerPool:
         self._latest |= {rank.number: order for rank in self.named_in(order)}
         self._tasks.start(self._restart(order, secret, prepared))
 
-    def call_off_starts(self, order: pb.Order) -> None:
+    def cancel_starts(self, order: pb.Order) -> None:
         self._latest |= {rank.number: order for rank in self.named_in(order)}
 
     async def _restart(self, order: pb.Order, secret: bytes, prepared: asyncio.Event) -> None:
         """No new process starts until the old ones are gone: it might connect to their store."""
-        ranks, last, self._start = self.named_in(order), self._start, order.start
-        whole = last.restart_count != order.start.restart_count
+        ranks = self.named_in(order)
+        last = self._last_start
+        self._last_start = order.start
+        restarts_job = last.restart_count != order.start.restart_count
         old = [process for rank in ranks if (process := rank.dismiss())]
         async with self._starting:
-            await end_processes(old, lambda: self._options.grace(GRACE_SECONDS) if whole else 0.0)
-            if whole and last.restart_count >= 0:
+            await end_processes(old, lambda: self._options.grace(GRACE_SECONDS) if restarts_job else 0.0)
+            if restarts_job and last.restart_count >= 0:
                 await self._spawner.kill_strays()
             if order.start.hold:
                 return
@@ -115,37 +128,37 @@ class WorkerPool:
             await self.gpus.check()
             self._job_log.show_workers = True
             idle_processes = [await self._spawner.take() for _ in ranks]
-            for rank, idle in zip(
-                ranks, idle_processes, strict=True
-            ):  # all at once, so that none fails before all are there
+            # All get their ranks at once, so that none fails before all are there.
+            for rank, idle in zip(ranks, idle_processes, strict=True):
                 if self._latest[rank.number] is not order:
                     idle.link.close()  # it exits
                     continue
                 address = self._options.rendezvous.address
                 assignment = pb.Assignment(generation=order.generation, address=address, peer_secret=secret)
-                rank.slot(idle, assignment, order.start)
-                self._tasks.start(rank.follow(self._signalled))
+                rank.start(idle, assignment, order.start)
+                self._tasks.start(rank.watch_exit(self._signalled))
                 self.gpus.note_started(rank.number)
 
     async def probe(self, probe: pb.Probe) -> pb.AgentMessage:
         children = {number: rank.child for number, rank in self.ranks.items() if rank.child}
         leaders = {number: child.pid for number, child in children.items()}
         try:
-            seen = await asyncio.to_thread(look_at, leaders, self._start.store.port, probe.all_stacks)
+            seen = await asyncio.to_thread(probe_ranks, leaders, self._last_start.store.port, probe.all_stacks)
         except Exception as error:  # a host that is short of threads or descriptors may still train
             seen = []
             self._job_log.warn(f"cannot look at the ranks: {error}", once=True)
-        current = [
-            probe_result for probe_result in seen if self.ranks[probe_result.rank].child is children[probe_result.rank]
-        ]
-        for probe_result in current:
-            if fault := self.ranks[probe_result.rank].failing():
-                probe_result.failing.CopyFrom(fault)
+        current = [result for result in seen if self.ranks[result.rank].child is children[result.rank]]
+        for result in current:
+            if fault := self.ranks[result.rank].failing():
+                result.failing.CopyFrom(fault)
         return pb.AgentMessage(probe_results=pb.ProbeResults(ranks=current))
 
     async def end(self, grace: Callable[[], float], number: int = signal.SIGTERM) -> None:
-        self.call_off_starts(pb.Order())
+        self.cancel_starts(pb.Order())
         await end_processes([process for rank in self.ranks.values() if (process := rank.dismiss())], grace, number)
+
+    async def kill(self) -> None:
+        await self.end(lambda: 0.0)
 
     # Reports
 
@@ -154,25 +167,27 @@ class WorkerPool:
             self._tasks.start(self.gpus.check())
         match report.WhichOneof("body"):
             case "imported":
-                return self._tasks.start(self._spawner.learn(report.imported.names))
+                self._tasks.start(self._spawner.preload(report.imported.names))
             case "cold_start":
-                return self._spawner.go_cold(report.cold_start.text)
+                self._spawner.stop_forking(report.cold_start.text)
             case "coordinate":
-                return self._tasks.start(self._coordinate(report))
+                self._tasks.start(self._coordinate(report))
             case "snapshot_request" | "snapshot_done" | "handed_over":
-                return self._for_snapshot_manager(report)
+                self._on_snapshot_report(report)
             case "fault" if "DataLoader worker (pid" in report.fault.message:
                 self.send_health()
                 asyncio.get_running_loop().call_later(_LOADER_SECONDS, self._pass_on, report)
-                return None
             case "exited" if report.exited.code:
-                return self._report_failure(report)
+                self._report_failure(report)
             case "ready":
                 self.supervised = True
                 self.send_health()
+                self._pass_on(report)
             case "fault" | "exited" | "finished" | "paused":
                 self.send_health()  # the controller judges these by how far the job had come
-        return self._pass_on(report)
+                self._pass_on(report)
+            case _:
+                self._pass_on(report)
 
     async def _coordinate(self, report: pb.Report) -> None:
         answer = await self._coordination.answer(report.coordinate, self._options.rendezvous.address)
@@ -185,10 +200,9 @@ class WorkerPool:
     def _report_failure(self, report: pb.Report) -> None:
         self.send_health()
         if self._job_log.show_workers and not (self.supervised or self._signalled()):
-            report.exited.ranks_with_same_error.extend(
-                n for n, rank in self.ranks.items() if rank.is_failing_like(report.exited)
-            )
-            self._job_log.show_workers = False  # a verdict or a restart follows, and the rest is echoes
+            alike = [number for number, rank in self.ranks.items() if rank.is_failing_like(report.exited)]
+            report.exited.ranks_with_same_error.extend(alike)
+            self._job_log.show_workers = False  # a verdict or a restart follows, and the other errors are secondary
         if not self.supervised:
             self._report_earlier_records(self.ranks[report.rank], report.exited.code)
         self._pass_on(report)

@@ -7,9 +7,9 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from rankguard.launcher.logs.streams import Reader
+from rankguard.launcher.logs.streams import PipeReader
 from rankguard.launcher.logs.worker_output import OutputPipe
-from rankguard.launcher.system.processes import kill_all, members, send_signal
+from rankguard.launcher.system.processes import kill_all, send_signal, session_members
 from rankguard.launcher.workers.spawner import IdleProcess
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
@@ -23,11 +23,13 @@ class WorkerProcess:
         idle: IdleProcess,
         stdout: OutputPipe,
         stderr: OutputPipe,
-        heard: Callable[[pb.Report], None],
+        on_report: Callable[[pb.Report], None],
     ) -> None:
-        self.child, self._link = idle.child, idle.link
-        self.stdout, self.stderr = stdout, stderr
-        self._heard = heard
+        self.child = idle.child
+        self._link = idle.link
+        self.stdout = stdout
+        self.stderr = stderr
+        self._on_report = on_report
         self._frames = FrameBuffer(pb.Report)
         self.dismissed = False
 
@@ -36,7 +38,7 @@ class WorkerProcess:
         self.send(assignment, writers + memory)
         for fd in writers:
             os.close(fd)
-        self._reader = Reader(self._link.fileno(), self._received)
+        self._reader = PipeReader(self._link.fileno(), self._received)
 
     def send(self, message: pb.Order | pb.Assignment, fds: list[int] | None = None) -> None:
         with contextlib.suppress(OSError):  # it is dead or frozen, and the controller will learn either
@@ -58,7 +60,7 @@ class WorkerProcess:
     def _received(self, data: bytes) -> None:
         self.drain()  # what the worker printed before it reported must reach the console first
         for report in self._frames.feed(data):
-            self._heard(report)
+            self._on_report(report)
 
 
 async def end_processes(
@@ -70,19 +72,21 @@ async def end_processes(
     """
     children = [process.child for process in processes]
     began = time.monotonic()
+
+    def any_alive() -> bool:
+        return any(not child.exit.done() for child in children) or bool(session_members(children))
+
     try:
         if children and grace():
-            living = members(children)
+            living = session_members(children)
             send_signal(living, number)
             send_signal(living, signal.SIGCONT)
-            while time.monotonic() - began < grace() and (
-                any(not c.exit.done() for c in children) or members(children)
-            ):
+            while time.monotonic() - began < grace() and any_alive():
                 await asyncio.sleep(_POLL_SECONDS)
         for child in children:
             child.kill()
         if children:
-            await asyncio.to_thread(kill_all, lambda: members(children))
+            await asyncio.to_thread(kill_all, lambda: session_members(children))
     finally:
         for process in processes:
             process.close()

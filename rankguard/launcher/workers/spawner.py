@@ -1,4 +1,4 @@
-"""Makes blank worker processes, which wait for their rank: forked from the fork server, or fresh."""
+"""Makes idle worker processes, which wait for their rank: forked from the fork server, or fresh."""
 
 import asyncio
 import contextlib
@@ -12,17 +12,17 @@ from rankguard.launcher.bootstrap import worker_main
 from rankguard.launcher.bootstrap.runner import bootstrap_command
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.job_log import JobLog
-from rankguard.launcher.system.processes import Child, ProcessTree, spawn
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree, spawn
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
 
-_RESTOCK_SECONDS = 0.5  # a fork would take a core from the recovery that has just used the spare
+_REFILL_SECONDS = 0.5  # a fork would take a core from the recovery that has just used the reserve
 
 
 @dataclass(frozen=True)
 class IdleProcess:
-    child: Child
+    child: ChildProcess
     link: socket.socket
 
 
@@ -32,59 +32,62 @@ class Spawner:
         options: Options,
         process_tree: ProcessTree,
         job_log: JobLog,
-        background: Callable[[Coroutine[None, None, None]], object],
+        start_task: Callable[[Coroutine[None, None, None]], object],
     ) -> None:
         self._options = options
         self._process_tree = process_tree
         self._job_log = job_log
-        self._background = background
+        self._start_task = start_task
         self._environment = shared_variables(options)
-        self._turn = asyncio.Lock()
-        self._spare: IdleProcess | None = None
-        self._learnt: set[str] = set()
+        self._lock = asyncio.Lock()
+        self._reserve: IdleProcess | None = None  # made ahead, for the next replacement
+        self._preloaded: set[str] = set()
         self._fork_server: socket.socket | None = None
-        self._cold = not self._fork_would_serve()
-        if not self._cold:
+        self._forks = self._can_fork()
+        if self._forks:
             self._start_fork_server()
 
     async def take(self) -> IdleProcess:
-        spare, self._spare = self._spare, None
-        idle = spare if spare and not spare.child.exit.done() else await self._make()
-        self._background(self._restock())
+        idle = self._reserve
+        self._reserve = None
+        if idle is None or idle.child.exit.done():
+            idle = await self._make()
+        self._start_task(self._refill())
         return idle
 
-    async def learn(self, modules: Iterable[str]) -> None:
+    async def preload(self, modules: Iterable[str]) -> None:
         """Has the fork server import what a worker did, so that a replacement need not."""
-        if new := [name for name in modules if name not in self._learnt]:
-            self._learnt.update(new)
-            async with self._turn:
+        if new := [name for name in modules if name not in self._preloaded]:
+            self._preloaded.update(new)
+            async with self._lock:
                 await self._ask(pb.ForkServerRequest(import_modules=pb.Modules(names=new)))
-            await self._make_spare()
+            await self._make_reserve()
 
     async def kill_strays(self) -> None:
-        async with self._turn:  # a worker that is being forked would look like one
+        async with self._lock:  # a worker that is being forked would look like one
             await asyncio.to_thread(self._process_tree.kill_strays)
 
-    def go_cold(self, reason: str) -> None:
+    def stop_forking(self, reason: str) -> None:
         """From now on, every worker is a fresh interpreter."""
-        if not self._cold:
-            self._cold = True
-            self._stock(None)
-            self._warn_of_cold(reason)
+        if self._forks:
+            self._forks = False
+            self._set_reserve(None)
+            self._warn_of_fresh_starts(reason)
 
-    def _fork_would_serve(self) -> bool:
-        options, scan = self._options, self._options.scan
+    def _can_fork(self) -> bool:
+        options = self._options
+        scan = self._options.scan
         if options.preload is None or not options.task.python_arguments:
             return False
         if not (scan.needs_framework or options.preload):
             return False
         if scan.why_not_forked:
-            self._warn_of_cold(scan.why_not_forked)
+            self._warn_of_fresh_starts(scan.why_not_forked)
             return False
         # Left to itself, OpenMP sizes its pool by the CPUs that it has when it loads.
         return "OMP_NUM_THREADS" in self._environment or not options.bindings.cpus
 
-    def _warn_of_cold(self, reason: str) -> None:
+    def _warn_of_fresh_starts(self, reason: str) -> None:
         self._job_log.warn(f"workers start as fresh interpreters, which is slower: {reason}")
 
     def _start_fork_server(self) -> None:
@@ -105,27 +108,27 @@ class Spawner:
         send_frame(self._fork_server, preload)
         self._fork_server.setblocking(False)
 
-    async def _restock(self) -> None:
-        await asyncio.sleep(_RESTOCK_SECONDS)
-        if self._spare is None and not self._turn.locked():
-            await self._make_spare()
+    async def _refill(self) -> None:
+        await asyncio.sleep(_REFILL_SECONDS)
+        if self._reserve is None and not self._lock.locked():
+            await self._make_reserve()
 
-    async def _make_spare(self) -> None:
+    async def _make_reserve(self) -> None:
         with contextlib.suppress(OSError):  # the job can do without
-            self._stock(await self._make())
+            self._set_reserve(await self._make())
 
-    def _stock(self, idle: IdleProcess | None) -> None:
-        if self._spare:
-            self._spare.link.close()  # it exits
-        self._spare = idle
+    def _set_reserve(self, idle: IdleProcess | None) -> None:
+        if self._reserve:
+            self._reserve.link.close()  # it exits
+        self._reserve = idle
 
     async def _make(self) -> IdleProcess:
-        async with self._turn:
+        async with self._lock:
             ours, theirs = socket.socketpair()
             with theirs:
-                self._process_tree.expecting = True
+                self._process_tree.fork_under_way = True
                 reply = await self._ask(pb.ForkServerRequest(fork=pb.Fork()), theirs.fileno())
-                self._process_tree.expecting = False
+                self._process_tree.fork_under_way = False
             if reply and reply.pid:
                 return IdleProcess(self._process_tree.adopt(reply.pid), ours)
             ours.close()
@@ -139,7 +142,7 @@ class Spawner:
             return None
         frames = FrameBuffer(pb.ForkServerReply)
         try:
-            if not self._cold:
+            if self._forks:
                 send_frame(self._fork_server, request, fds)
                 while data := await asyncio.get_running_loop().sock_recv(self._fork_server, 4096):
                     for reply in frames.feed(data):
@@ -148,14 +151,12 @@ class Spawner:
             pass
         self._fork_server.close()
         self._fork_server = None
-        self.go_cold("the warm template is gone")
+        self.stop_forking("the fork server is gone")
         return None
 
     def _start(self, module: str, fds: dict[int, int]) -> IdleProcess:
         ours, theirs = socket.socketpair()
         with theirs:
-            command, fds = (
-                bootstrap_command(module, self._options.task.command),
-                fds | {worker_main.AGENT_FD: theirs.fileno()},
-            )
+            command = bootstrap_command(module, self._options.task.command)
+            fds = fds | {worker_main.AGENT_FD: theirs.fileno()}
             return IdleProcess(self._process_tree.adopt(spawn(command, self._environment, fds)), ours)

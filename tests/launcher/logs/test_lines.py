@@ -5,7 +5,7 @@ import io
 import pytest
 from tqdm import tqdm
 
-from rankguard.launcher.logs.lines import MAX_LINE_BYTES, Lines
+from rankguard.launcher.logs.lines import MAX_LINE_BYTES, LineSplitter
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 1000])
@@ -20,7 +20,7 @@ from rankguard.launcher.logs.lines import MAX_LINE_BYTES, Lines
     ],
 )
 def test_the_pieces_do_not_matter(written, shown, size):
-    lines = Lines()
+    lines = LineSplitter()
     assert b"".join(lines.feed(written[at : at + size]) for at in range(0, len(written), size)) == shown
 
 
@@ -30,14 +30,14 @@ def test_nested_bars_leave_few_lines(size):
     for _ in tqdm(range(5), file=stream, mininterval=0, desc="outer"):
         for _ in tqdm(range(50), file=stream, mininterval=0, leave=False):
             pass
-    written, lines = stream.getvalue().encode(), Lines()
+    written, lines = stream.getvalue().encode(), LineSplitter()
     shown = b"".join(lines.feed(written[at : at + size]) for at in range(0, len(written), size)) + lines.close()
     assert written.count(b"\n") > 250 and shown.count(b"\n") <= 2
     assert b"outer: 100%" in shown and b"\x1b" not in shown
 
 
 def test_an_endless_line_is_cut_once():
-    lines = Lines()
+    lines = LineSplitter()
     shown = b"".join(lines.feed(b"x" * 65536) for _ in range(100)) + lines.feed(b"x\nnext\n")
     first, second = shown.splitlines()
     assert (first.count(b"x"), second) == (MAX_LINE_BYTES, b"next")

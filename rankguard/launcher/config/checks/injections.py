@@ -12,7 +12,7 @@ from rankguard.proto import control_pb2 as pb
 
 def resolve_injections(settings: Settings, layout: Layout) -> tuple[pb.Injection, ...]:
     injections = tuple(settings["inject"] or ())
-    if injections and layout.sim_level is not None:
+    if injections and layout.is_dry_run:
         raise UsageError("--inject cannot be used in a dry run, which has no recovery")
     for injection in injections:
         if injection.rank >= layout.world_size:

@@ -24,5 +24,5 @@ def check_rank_table(path: Path, layout: Layout) -> None:
         raise ValueError(f"lists {len(ranks)} ranks, but the job has {layout.world_size} (--worker_num)")
     if absent := set(range(len(ranks))).difference(ranks):
         raise ValueError(f"has no rank_id {min(absent)}; they must count from 0, each once")
-    if layout.sim_level is None and layout.local_size not in map(len, servers):
+    if not layout.is_dry_run and layout.local_size not in map(len, servers):
         raise ValueError(f"has no server with {layout.local_size} devices, as this host has (--local_worker_num)")

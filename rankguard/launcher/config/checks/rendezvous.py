@@ -16,7 +16,7 @@ from rankguard.proto.security.tls import Tls
 _MSRUN_PORT = 8118
 _STATIC_PORT = 29500
 _C10D_PORT = 29400
-_LEAST_HOST_SECONDS = 1.0
+_MIN_HOST_SECONDS = 1.0
 
 
 def resolve_rendezvous(
@@ -26,7 +26,7 @@ def resolve_rendezvous(
     settings.choose_between(("cluster_time_out",), ("rdzv_conf",))
     host_option = "master_addr"
     port_option = "master_port"
-    dry = layout.sim_level is not None
+    dry = layout.is_dry_run
     host = settings["master_addr"]
     port = settings["master_port"] or 0
     run_id = settings["rdzv_id"]
@@ -41,8 +41,8 @@ def resolve_rendezvous(
         host = "127.0.0.1"
         port = 0
         run_id = None
-    if settings["host_timeout"] < _LEAST_HOST_SECONDS:
-        raise settings.refusal("host_timeout", f"is below {_LEAST_HOST_SECONDS:g} s")
+    if settings["host_timeout"] < _MIN_HOST_SECONDS:
+        raise settings.refusal("host_timeout", f"is below {_MIN_HOST_SECONDS:g} s")
     wait = settings["rdzv_conf"] if not settings.source("cluster_time_out") else None
     tls = Tls() if dry else Tls.checked(settings["tls_cert"], settings["tls_key"], settings["tls_ca"])
     address = ""

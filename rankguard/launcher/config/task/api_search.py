@@ -33,8 +33,8 @@ _LOOPS = ("steps", "batches")
 _SETTINGS = ("args", "cfg", "config")  # whose `steps` is a number
 _IMPORTS_API = re.compile(r"^rankguard(\.|$)|(import|from|-m)\s+rankguard\b")
 _WORD = re.compile(r"[\w./-]+")
-_MOST_FILES = 200
-_MOST_BYTES = 1 << 20
+_MAX_FILES = 200
+_MAX_BYTES = 1 << 20
 
 
 @dataclass
@@ -96,7 +96,7 @@ class _ApiSearch:
     def read_files(self) -> None:
         while queue := self._unread or self._installed:
             is_installed = queue is self._installed
-            if is_installed and self._files_read >= _MOST_FILES:
+            if is_installed and self._files_read >= _MAX_FILES:
                 self.api_use.complete = False
                 return
             self._files_read += is_installed
@@ -135,7 +135,7 @@ class _ApiSearch:
             return
         self._seen.add(file)
         with contextlib.suppress(OSError, UnicodeError):
-            if file.stat().st_size <= _MOST_BYTES:
+            if file.stat().st_size <= _MAX_BYTES:
                 self._texts.append(file.read_text())
 
     def _read(self, file: Path, installed: bool) -> None:
