@@ -60,7 +60,7 @@ class Attempt:
         """A loader that an earlier loop used goes on from there: its generators and workers have moved."""
         resumable = next((resumable for resumable in self._resumables if resumable.loader is loader), None)
         others = [other for other in self._resumables if other is not resumable]
-        kept = [other for other in others if other.has_memory][-_REMEMBERED_LOADERS:]
+        kept = [other for other in others if other.carries_state][-_REMEMBERED_LOADERS:]
         for other in others:
             if other not in kept:
                 other.close()

@@ -90,7 +90,7 @@ def test_the_side_stream_waits_for_the_work_that_is_queued(cuda):
     for value in (1, 2):  # the first pins memory, which may wait for the device by itself
         torch.cuda._sleep(500_000_000)
         data.fill_(value)
-        assert [(chunk == value).all() for chunk in in_host_memory([staging.OnDevice(data)])] == [True] * 3
+        assert [(chunk == value).all() for chunk in in_host_memory([staging.DeviceBytes(data)])] == [True] * 3
 
 
 @gpu
@@ -103,7 +103,7 @@ def test_what_we_rely_on_in_torchs_nccl_group(cuda, monkeypatch):
         dist.all_reduce(torch.ones(1, device=place))
         assert private.collectives_begun(world) == before + 1
     assert world._get_backend(torch.device(cuda)).get_error().name == "SUCCESS"
-    assert nccl.doubt_about(torch.cuda.nccl.version()) is None
+    assert nccl.version_warning(torch.cuda.nccl.version()) is None
     nccl.start_abort().join()
     assert not dist.is_initialized()
 

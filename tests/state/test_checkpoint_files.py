@@ -111,7 +111,8 @@ def test_the_newest_is_found_whatever_the_link_says(tmp_path, link):
 
 
 def test_damage_is_named_and_skipped_and_never_means_a_fresh_start(tmp_path):
-    older, newer = save(tmp_path, 1), save(tmp_path, 2)
+    older = save(tmp_path, 1)
+    newer = save(tmp_path, 2)
     (newer / "manifest.json").unlink()
     with pytest.warns(UserWarning, match="step_00000002: manifest.json cannot be read"):
         assert rankguard.load(tmp_path)["w"][0] == 1
@@ -146,7 +147,8 @@ def test_retention_spares_what_was_just_written_and_what_is_not_ours(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
-    rank_files, found = rank_files_of({"w": torch.full([3], 2.0)}, step=2), []
+    rank_files = rank_files_of({"w": torch.full([3], 2.0)}, step=2)
+    found = []
     calls = {"open", "write", "flush", "fsync", "mkdir", "rename", "replace", "symlink", "unlink", "rmdir", "close"}
     for fatal in count():
         folder = Folder(tmp_path / str(fatal))
@@ -182,12 +184,13 @@ def test_what_is_not_finite_is_found(dtype, value):
     tensor[-1] = value or 0
     items = {"best": torch.tensor(torch.inf), "history": [torch.tensor(torch.nan)], "model": {"w": tensor.to(dtype)}}
     found = [name for rank_file in rank_files_of(items) for name in not_finite(RankFile.parse(rank_file))]
-    assert found == ["item/model/w"] * bool(value)
+    assert found == (["item/model/w"] if value else [])
 
 
 def test_a_region_holds_what_was_written_last_whatever_its_size():
     os.ftruncate(fd := os.memfd_create("test"), 1 << 50)
-    arena, held = Arena(lambda region: Location(fd, region << 40)), 0
+    arena = Arena(lambda region: Location(fd, region << 40))
+    held = 0
     for size in (10, 200_000, 5, 200_001, 900_000, 900_000, 0, 70_000):
         data = np.random.default_rng(size).integers(256, size=size + 1, dtype=np.uint8)
         arena.write(3, np.array_split(data, 3), held)

@@ -9,7 +9,7 @@ import rankguard
 from rankguard.state.disk import checkpoint_files, manifest
 from rankguard.state.disk.folder import Folder, enclosing_checkpoint
 from rankguard.state.disk.lineage import Resumption
-from rankguard.state.disk.manifest import Lineage, Manifest, ShardTable, Stamp, read_manifest
+from rankguard.state.disk.manifest import FileChecksum, Lineage, Manifest, ShardTable, read_manifest
 from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
 from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import pack
@@ -41,12 +41,12 @@ def launch(folder, name, source, steps, skip=()):
     """Does what an agent does, and returns the step that it started at."""
     resumption = Resumption(Folder(folder), source, skip)
     start = resumption.candidates()[0]
-    resumption.start_at(start, listing := read_manifest(start))
+    resumption.start_at(start, written := read_manifest(start))
     if displaced := resumption.displaced(name):
         Folder(folder).set_aside(displaced, f"aside_{name}")
     for step in steps:
         save(folder, step, name, resumption.lineage_at(step))
-    return listing.step
+    return written.step
 
 
 def steps_in(folder):
@@ -54,7 +54,8 @@ def steps_in(folder):
 
 
 def test_other_skipped_steps_go_back_as_far_as_they_must(tmp_path):
-    source, _ = save(tmp_path, 10), save(tmp_path, 20)
+    source = save(tmp_path, 10)
+    save(tmp_path, 20)
     assert launch(tmp_path, "a", source, [12, 20, 30], skip=[range(14, 16)]) == 10
     assert launch(tmp_path, "b", source, [40], skip=[range(14, 16), range(35, 37)]) == 30
     assert read_manifest(tmp_path / "latest").lineage.skipped_steps == (range(14, 16), range(35, 37))
@@ -63,7 +64,8 @@ def test_other_skipped_steps_go_back_as_far_as_they_must(tmp_path):
 
 
 def test_each_new_source_is_gone_back_to_once_and_outlasts_rotation(tmp_path):
-    first, _ = save(tmp_path, 10), save(tmp_path, 20)
+    first = save(tmp_path, 10)
+    save(tmp_path, 20)
     assert launch(tmp_path, "a", first, [15, 25]) == 10
     assert [launch(tmp_path, name, tmp_path / "step_00000015", [step]) for name, step in (("b", 18), ("c", 22))] == [
         15,
@@ -111,11 +113,12 @@ def test_a_link_named_latest_to_a_jobs_folder_is_such_a_folder(tmp_path):
 def test_the_table_of_shards_has_no_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "_MAX_HEAD_BYTES", 1000)
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 64)
-    listing, table = Manifest(1, 1, {"rank_0.safetensors": Stamp(1, "0")}, ', "shards": {'), ShardTable()
+    written = Manifest(1, 1, {"rank_0.safetensors": FileChecksum(1, "0")}, ', "shards": {')
+    table = ShardTable()
     for offset in range(1000):
         table.add("w", {"offset": [offset]})
-    (tmp_path / "manifest.json").write_bytes(whole := manifest.manifest_bytes(listing, table))
-    assert read_manifest(tmp_path) == listing
+    (tmp_path / "manifest.json").write_bytes(whole := manifest.manifest_bytes(written, table))
+    assert read_manifest(tmp_path) == written
     (tmp_path / "manifest.json").write_bytes(whole.replace(b"999", b"998"))
     with pytest.raises(rankguard.CheckpointError, match="does not match its checksum"):
         read_manifest(tmp_path)

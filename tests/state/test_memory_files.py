@@ -43,7 +43,8 @@ def test_each_rank_file_may_be_as_large_as_the_limit():
 def test_a_region_that_the_state_has_outgrown_gives_its_memory_back():
     regions = Regions(files := ArenaFiles())
     regions.take(0, 8192).write(0, bytes(8192))
-    (large := regions.take(0, 1 << 20)).write(0, bytes(1 << 20))
+    large = regions.take(0, 1 << 20)
+    large.write(0, bytes(1 << 20))
     regions.trim()
     assert os.fstat(files.locate(large.number).fd).st_blocks * 512 == 1 << 20
 
@@ -51,19 +52,22 @@ def test_a_region_that_the_state_has_outgrown_gives_its_memory_back():
 def test_a_worker_gets_its_region_after_a_question_that_was_cut_short():
     with limited():
         regions = Regions(files := ArenaFiles())
-        first, second = regions.take(0, LIMIT), regions.take(0, LIMIT)
+        first = regions.take(0, LIMIT)
+        second = regions.take(0, LIMIT)
     agents_end, workers_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with agents_end, workers_end:
         workers_end.send(first.number.to_bytes(8, "little"))
         files.answer(agents_end)
-        (agent := threading.Thread(target=files.answer, args=[agents_end])).start()
+        agent = threading.Thread(target=files.answer, args=[agents_end])
+        agent.start()
         Arena(ArenaLink(workers_end.fileno()).locate).write(second.number, [np.full(LIMIT, 7, np.uint8)])
         agent.join()
     assert (first.view().max(), second.view().min()) == (0, 7)
 
 
 def test_rank_local_state_may_nearly_fill_the_limit_and_passes_to_another_host():
-    local_buffers, other = LocalBuffers(new_local_buffer_files()), LocalBuffers(new_local_buffer_files())
+    local_buffers = LocalBuffers(new_local_buffer_files())
+    other = LocalBuffers(new_local_buffer_files())
     states = {commit_index: {"state": os.urandom(LIMIT - 100)} for commit_index in range(1, 5)}
     with limited():
         for commit_index, local_state in states.items():

@@ -18,9 +18,9 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import MAX_FRAME_BYTES, FrameBuffer, receive_frame, send_frame
 from rankguard.state.disk.manifest import (
     MANIFEST,
+    FileChecksum,
     Manifest,
     ShardTable,
-    Stamp,
     manifest_bytes,
     rank_file_name,
     read_manifest,
@@ -39,7 +39,9 @@ def modes_of(text):
 def test_modes_are_those_named_and_implied_however_they_are_spelt(named, braces, data):
     text = ",".join(f"{data.draw(blanks)}{mode}{data.draw(blanks)}:{data.draw(blanks)}1" for mode in named)
     implied = {"TTP"} if {"UCE", "ARF"} & set(named) else set()
-    expected = {*named, *implied, *["RSC"] * ("ARF" in named)}
+    expected = {*named, *implied}
+    if "ARF" in named:
+        expected.add("RSC")
     assert set(modes_of(f" {{{text}}} " if braces else text).enabled) == expected
 
 
@@ -61,14 +63,14 @@ def read(data):
         return read_manifest(Path(folder))
 
 
-stamps = st.builds(Stamp, st.integers(0, 2**60), st.text("0123456789abcdef", min_size=32, max_size=32))
+checksums = st.builds(FileChecksum, st.integers(0, 2**60), st.text("0123456789abcdef", min_size=32, max_size=32))
 manifests = st.builds(
     lambda step, origin, rank_files: Manifest(
         step, len(rank_files), {rank_file_name(r): s for r, s in enumerate(rank_files)}, origin
     ),
     st.integers(0, 2**60),
     st.text(),
-    st.lists(stamps, min_size=1, max_size=4),
+    st.lists(checksums, min_size=1, max_size=4),
 )
 
 
@@ -81,7 +83,8 @@ def written(manifest):
 def test_a_manifest_reads_back_and_any_damage_shows(manifest, data):
     whole = written(manifest)
     assert read(whole) == manifest
-    at, bit = data.draw(st.integers(0, len(whole) - 1)), data.draw(st.integers(0, 7))
+    at = data.draw(st.integers(0, len(whole) - 1))
+    bit = data.draw(st.integers(0, 7))
     for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :]):
         with pytest.raises(CheckpointError):
             read(damaged)
@@ -90,7 +93,7 @@ def test_a_manifest_reads_back_and_any_damage_shows(manifest, data):
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 keys = st.sampled_from(["bytes", "xxh3_128", "rank_0.safetensors", "../up", "/root", "nul\0"])
 values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=6)
-ONE = Manifest(1, 1, {rank_file_name(0): Stamp(1, "0")}, "")
+ONE = Manifest(1, 1, {rank_file_name(0): FileChecksum(1, "0")}, "")
 
 
 @seeded
@@ -106,7 +109,9 @@ def test_a_manifest_with_a_right_checksum_is_still_checked(key, value):
         manifest = read(b'{"checksum": "%s",%s' % (xxhash.xxh3_128_hexdigest(rest).encode(), rest))
         assert manifest.step >= 0
         assert rank_file_name(manifest.world_size - 1) in manifest.files
-        assert all(type(stamp.bytes) is int and name == rank_file_name(0) for name, stamp in manifest.files.items())
+        assert all(
+            type(checksum.bytes) is int and name == rank_file_name(0) for name, checksum in manifest.files.items()
+        )
 
 
 messages = st.lists(
@@ -126,7 +131,8 @@ def on_the_wire(faults):
 @seeded
 @given(messages, st.data())
 def test_frames_come_out_whole_however_the_stream_is_cut(faults, data):
-    stream, frames = on_the_wire(faults), FrameBuffer(pb.Fault)
+    stream = on_the_wire(faults)
+    frames = FrameBuffer(pb.Fault)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(stream))))), len(stream)]
     assert [fault for start, stop in pairwise(cuts) for fault in frames.feed(stream[start:stop])] == faults
 
@@ -134,7 +140,8 @@ def test_frames_come_out_whole_however_the_stream_is_cut(faults, data):
 @seeded
 @given(messages, st.data())
 def test_a_stream_that_ends_anywhere_gives_its_whole_frames_and_then_its_end(faults, data):
-    stream, received = on_the_wire(faults), []
+    stream = on_the_wire(faults)
+    received = []
     end = data.draw(st.integers(0, len(stream)))
     ours, theirs = socket.socketpair()
     with ours, theirs, pytest.raises(EOFError):

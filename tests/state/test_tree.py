@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from rankguard.state.format.tree import Packed, Unpackable, pack, unpack
-from rankguard.worker.frameworks.torch.state.tensors import Tensors
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 
-TENSORS = Tensors(torch.device("cpu"))
+TENSORS = TensorCodec(torch.device("cpu"))
 
 
 def round_trip(value):

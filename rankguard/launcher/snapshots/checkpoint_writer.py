@@ -103,7 +103,7 @@ class CheckpointWriter:
         self.abandon(snapshot)
         self.last_write_failed = True
         newest = self._newest_known()
-        kept = f"the newest checkpoint is still of step {age(newest)[0]}" if newest else "there is no checkpoint"
+        kept = f"the newest checkpoint is still of step {age(newest).step}" if newest else "there is no checkpoint"
         sentence = f"step {snapshot.step} was NOT saved: {problem}; {kept}"
         self._context.announce(CheckpointFailedEvent(step=snapshot.step, message=problem), sentence)
         self._context.tell_stored(snapshot, 0.0, error=printable(problem))
@@ -180,13 +180,13 @@ class CheckpointWriter:
         """Whether some host of this launch has published that step, or a later one."""
         with contextlib.suppress(OSError, CheckpointError):
             for path in self.folder.checkpoints()[:1]:
-                return age(path)[0] >= step and read_manifest(path).launch == self._context.placement.membership.job
+                return age(path).step >= step and read_manifest(path).launch == self._context.placement.membership.job
         return False
 
     def _published_as(self, step: int, origin: str) -> Path | None:
         for path in self.folder.checkpoints():
             with contextlib.suppress(CheckpointError):
-                if age(path)[0] == step and read_manifest(path).origin == origin:
+                if age(path).step == step and read_manifest(path).origin == origin:
                     return path
         return None
 
@@ -243,7 +243,7 @@ class CheckpointWriter:
     def how_to_resume(self, end: pb.End) -> str:
         if not (newest := Path(end.saved.path) if end.saved.path else self._newest_known()):
             return ""
-        step = end.saved.step if end.saved.path else age(newest)[0]
+        step = end.saved.step if end.saved.path else age(newest).step
         is_start = printable(str(newest)) == self._resumed_from
         if end.saved.destination if end.saved.path else self._fallback and newest.parent == self._fallback.path:
             return f"step {step}, in another folder; to go on from it, add --resume_from={shlex.quote(str(newest))}"

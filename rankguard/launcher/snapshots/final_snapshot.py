@@ -22,8 +22,9 @@ from rankguard.state.disk.checkpoint_files import USER_FOLDER
 from rankguard.state.format.rank_file import RankFile
 from rankguard.state.format.shards import part_name
 from rankguard.state.format.tree import Raw
-from rankguard.state.memory.copies import Handover, StateCopy, needs_at, ready_report, repaired
+from rankguard.state.memory.copies import StateCopy, needs_at, ready_report, repaired
 from rankguard.state.memory.files import new_local_buffer_files
+from rankguard.state.memory.handover import Handover
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, copy_header_key
 

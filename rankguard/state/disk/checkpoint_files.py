@@ -19,15 +19,15 @@ from rankguard.state.disk.manifest import (
     CHUNK_BYTES,
     MANIFEST,
     Damaged,
+    FileChecksum,
     Lineage,
     Manifest,
     ShardTable,
-    Stamp,
+    checksum_of,
     manifest_bytes,
     rank_file_name,
     read_checked,
     read_manifest,
-    stamp_of,
 )
 from rankguard.state.disk.publishing import discard, sync
 from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
@@ -51,9 +51,9 @@ def write_rank_files(draft: Path, rank_files: Mapping[int, Raw]) -> None:
                 rank_file = RankFile.parse(data)
             except ValueError as error:
                 raise CheckpointError(f"{rank_file_name(rank)} could never be read: {error}") from None
-            stamp = _place(draft, draft / rank_file_name(rank), data.data)
-            read_checked(draft, rank_file_name(rank), stamp)
-            _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, rank_file, stamp)).encode()))
+            checksum = _place(draft, draft / rank_file_name(rank), data.data)
+            read_checked(draft, rank_file_name(rank), checksum)
+            _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, rank_file, checksum)).encode()))
 
 
 def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage) -> bool:
@@ -68,7 +68,7 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
         files, shards = _read_receipts(draft, world_size)
         for path in user_files(draft):
             with path.open("rb") as file:
-                files[str(path.relative_to(draft))] = stamp_of(iter(partial(file.read, CHUNK_BYTES), b""))
+                files[str(path.relative_to(draft))] = checksum_of(iter(partial(file.read, CHUNK_BYTES), b""))
         manifest = Manifest(step, world_size, files, origin, lineage)
         _place(draft, draft / MANIFEST, memoryview(manifest_bytes(manifest, shards)))
         if read_manifest(draft) != manifest:
@@ -79,13 +79,17 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
     return True
 
 
-def _receipt_for(rank: int, rank_file: RankFile, stamp: Stamp) -> dict[str, Any]:
+def _receipt_for(rank: int, rank_file: RankFile, checksum: FileChecksum) -> dict[str, Any]:
     """Its checksum, where its pieces lie in the global tensors, and which of its shards other ranks were to write."""
     header = rank_file.header
     pieces = {}
     for name, tensor in rank_file.shared.items():
-        *_, spans, whole_shape = header.shards.get(name, (None, tensor.shape))
-        offset = [runs[0][0] if runs else 0 for runs in spans] if spans else [0] * len(whole_shape)
+        if name in header.shards:
+            _, _, spans, whole_shape = header.shards[name]
+            offset = [runs[0][0] if runs else 0 for runs in spans]
+        else:
+            whole_shape = tensor.shape
+            offset = [0] * len(whole_shape)
         pieces[name] = {
             "file": rank_file_name(rank),
             "dtype": tensor.dtype,
@@ -94,10 +98,10 @@ def _receipt_for(rank: int, rank_file: RankFile, stamp: Stamp) -> dict[str, Any]
         }
     writers = {name: writer for tensors in header.tensors.values() for name, writer in tensors.items()}
     shards = [[name, writers[name], repr(spans)] for name, (_, _, spans, _) in header.shards.items()]
-    return {"bytes": stamp.bytes, "xxh3_128": stamp.xxh3_128, "pieces": pieces, "shards": shards}
+    return {"bytes": checksum.bytes, "xxh3_128": checksum.xxh3_128, "pieces": pieces, "shards": shards}
 
 
-def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], ShardTable]:
+def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, FileChecksum], ShardTable]:
     """Raises CheckpointError if a shard is missing. It holds one receipt at a time, since all may not fit in memory."""
 
     def receipt_of(rank: int) -> Any:
@@ -115,7 +119,7 @@ def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, Stamp], Shar
         written = {(name, spans) for name, _, spans in receipt["shards"] if name in receipt["pieces"]}
         if missing := awaited.pop(rank, set()) - written:
             raise CheckpointError(f"rank {rank} was to write a shard of {min(missing)[0]}, and has not")
-        files[rank_file_name(rank)] = Stamp(receipt["bytes"], receipt["xxh3_128"])
+        files[rank_file_name(rank)] = FileChecksum(receipt["bytes"], receipt["xxh3_128"])
         for name, piece in receipt["pieces"].items():
             table.add(name, piece)
     return files, table
@@ -147,9 +151,9 @@ def read_rank_files(
 ) -> dict[int, int]:
     """Returns the rank files' sizes. `take` gets a rank, an offset and bytes. The user's files go with rank 0."""
     ranks = {rank_file_name(rank): rank for rank in range(manifest.world_size)}
-    for name, stamp in manifest.files.items():
+    for name, checksum in manifest.files.items():
         if ranks.get(name, 0) in wanted:
-            read_checked(path, name, stamp, partial(take, ranks[name]) if name in ranks else lambda *_: None)
+            read_checked(path, name, checksum, partial(take, ranks[name]) if name in ranks else lambda *_: None)
     return {rank: manifest.files[name].bytes for name, rank in ranks.items() if rank in wanted}
 
 
@@ -171,19 +175,19 @@ def user_files(draft: Path) -> list[Path]:
     return [path for path in sorted((draft / USER_FOLDER).rglob("*")) if path.is_file()]
 
 
-def _place(draft: Path, path: Path, data: memoryview) -> Stamp:
+def _place(draft: Path, path: Path, data: memoryview) -> FileChecksum:
     """By way of a file beside the draft: a host and its buddy may both be writing this one."""
     beside = draft.with_name(f"{draft.name}.{secrets.token_hex(4)}-{path.name}")
     try:
-        stamp = _write(beside, data)
+        checksum = _write(beside, data)
         beside.rename(path)
     except OSError:
         beside.unlink(missing_ok=True)
         raise
-    return stamp
+    return checksum
 
 
-def _write(path: Path, data: memoryview) -> Stamp:
+def _write(path: Path, data: memoryview) -> FileChecksum:
     with path.open("wb") as file:
 
         def written() -> Iterator[memoryview]:
@@ -191,7 +195,7 @@ def _write(path: Path, data: memoryview) -> Stamp:
                 file.write(chunk := data[offset : offset + CHUNK_BYTES])
                 yield chunk
 
-        stamp = stamp_of(written())
+        checksum = checksum_of(written())
         file.flush()
         os.fsync(file.fileno())
-    return stamp
+    return checksum

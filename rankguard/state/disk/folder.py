@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from rankguard.errors import CheckpointError
 from rankguard.state.disk.manifest import MANIFEST, Damaged, Manifest, rank_file_name, read_manifest
@@ -21,7 +21,16 @@ _MAX_LISTED = 5  # damaged checkpoints in one error
 T = TypeVar("T")
 
 
+class Age(NamedTuple):
+    """Sorts checkpoints from the oldest to the newest."""
+
+    step: int
+    repeat: int  # how often that step was saved before
+
+
 class Folder:
+    """A job's folder of checkpoints, with the link to the newest."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._link = path / LATEST
@@ -87,10 +96,12 @@ class Folder:
     def rotate(self, newest: Path, keep: int, damaged: Collection[Path] = ()) -> None:
         """Deletes those that are older than what was just published and read back, but for the last few steps."""
         sources = {source.origin for source in read_manifest(newest).lineage.sources}
-        kept_steps = {age(newest)[0]}
+        kept_steps = {age(newest).step}
         for path in self._usable(damaged):
-            step = age(path)[0]
-            if age(path) >= age(newest) or (sources and (manifest := manifest_of(path)) and manifest.origin in sources):
+            step = age(path).step
+            if age(path) >= age(newest):
+                continue
+            if sources and (manifest := manifest_of(path)) and manifest.origin in sources:
                 continue
             if step not in kept_steps and len(kept_steps) < keep:
                 kept_steps.add(step)
@@ -116,7 +127,7 @@ class Folder:
         return [path for path in self.checkpoints() if path not in damaged and (path / MANIFEST).exists()]
 
     def _free_name(self, step: int) -> Path:
-        taken = [age(path)[1] for path in self.checkpoints() if age(path)[0] == step and path != self._link]
+        taken = [age(path).repeat for path in self.checkpoints() if age(path).step == step and path != self._link]
         return self.path / (f"step_{step:08}.{max(taken) + 1}" if taken else f"step_{step:08}")
 
 
@@ -183,7 +194,6 @@ def standard_name(path: Path) -> str:
     return f"step_{manifest.step if manifest else 0:08}"
 
 
-def age(path: Path) -> tuple[int, int]:
-    """Its step, and how often that step was saved before."""
+def age(path: Path) -> Age:
     step, _, suffix = standard_name(path).removeprefix("step_").partition(".")
-    return int(step), int(suffix or 0)
+    return Age(int(step), int(suffix or 0))

@@ -76,7 +76,7 @@ class Resumption:
         ]
         if start:
             return [path for path in unrelated if age(path) > age(start)]
-        return [path for path in unrelated if age(path)[0] >= self._start.step or not is_same_run]
+        return [path for path in unrelated if age(path).step >= self._start.step or not is_same_run]
 
     @cached_property
     def _sources(self) -> dict[Path, Manifest | None]:
@@ -106,7 +106,7 @@ class Resumption:
     def _fallback_for(self, descendant: Path) -> list[Path]:
         """Its source, in case all descendants are damaged. Hosts know checkpoints by name, so the steps must differ."""
         source = self._source_of(manifest_of(descendant))
-        if not source or source.step >= age(descendant)[0]:
+        if not source or source.step >= age(descendant).step:
             return []
         return [path for path, found in self._sources.items() if found and found.origin == source.origin][:1]
 

@@ -25,7 +25,7 @@ class Damaged(CheckpointError):
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileChecksum:
     """A file's size and checksum."""
 
     bytes: int
@@ -53,7 +53,7 @@ class Lineage:
 class Manifest:
     step: int
     world_size: int
-    files: dict[str, Stamp]
+    files: dict[str, FileChecksum]
     origin: str  # the launch and the snapshot
     lineage: Lineage = Lineage()
 
@@ -91,7 +91,9 @@ def manifest_bytes(manifest: Manifest, shards: ShardTable) -> bytes:
         "origin": manifest.origin,
         "sources": [{"path": source.path, "origin": source.origin, "step": source.step} for source in lineage.sources],
         "skipped_steps": [[steps.start, steps.stop] for steps in lineage.skipped_steps],
-        "files": {name: {"bytes": stamp.bytes, "xxh3_128": stamp.xxh3_128} for name, stamp in manifest.files.items()},
+        "files": {
+            name: {"bytes": checksum.bytes, "xxh3_128": checksum.xxh3_128} for name, checksum in manifest.files.items()
+        },
     }
     members = json.dumps(document).encode()[1:-1]
     rest = b"".join([members, _SHARDS, shards.as_json_members(), b"}}\n"])
@@ -129,11 +131,11 @@ def _read_head(chunks: Iterator[bytes]) -> tuple[bytearray, bool | None]:
     else:
         end = None
     holds = None
-    if checksum := _CHECKSUM.match(head):
-        digest = xxhash.xxh3_128(head[checksum.end() :])
+    if match := _CHECKSUM.match(head):
+        digest = xxhash.xxh3_128(head[match.end() :])
         for chunk in chunks:
             digest.update(chunk)
-        holds = digest.hexdigest() == checksum[1].decode()
+        holds = digest.hexdigest() == match[1].decode()
     return (head if end is None else head[:end] + b"}"), holds
 
 
@@ -150,7 +152,10 @@ def _check_version(folder: Path, version: int, checksum_holds: bool | None) -> N
 
 
 def _parse(document: Any) -> Manifest:
-    files = {name: Stamp(_count(stamp["bytes"]), stamp["xxh3_128"]) for name, stamp in document["files"].items()}
+    files = {
+        name: FileChecksum(_count(checksum["bytes"]), checksum["xxh3_128"])
+        for name, checksum in document["files"].items()
+    }
     if "\0" in "".join(files):
         raise ValueError
     sources = [ResumeSource(str(s["path"]), str(s["origin"]), _count(s["step"])) for s in document.get("sources", ())]
@@ -165,23 +170,25 @@ def _count(value: object) -> int:
     return value
 
 
-def stamp_of(chunks: Iterable[bytes] | Iterable[memoryview]) -> Stamp:
+def checksum_of(chunks: Iterable[bytes] | Iterable[memoryview]) -> FileChecksum:
     digest = xxhash.xxh3_128()
     size = 0
     for chunk in chunks:
         digest.update(chunk)
         size += len(chunk)
-    return Stamp(size, digest.hexdigest())
+    return FileChecksum(size, digest.hexdigest())
 
 
-def read_checked(folder: Path, name: str, stamp: Stamp, take: Callable[[int, bytes], None] = lambda *_: None) -> None:
+def read_checked(
+    folder: Path, name: str, checksum: FileChecksum, take: Callable[[int, bytes], None] = lambda *_: None
+) -> None:
     """Hands the file to `take` in pieces, each with its offset. They count only if this returns."""
     path = folder / name
 
     def chunks() -> Iterator[bytes]:
         try:
-            if (size := path.stat().st_size) != stamp.bytes or not path.is_file():
-                raise Damaged(f"{name} has {size:,} bytes, not {stamp.bytes:,}")
+            if (size := path.stat().st_size) != checksum.bytes or not path.is_file():
+                raise Damaged(f"{name} has {size:,} bytes, not {checksum.bytes:,}")
             with path.open("rb") as file:
                 yield from iter(lambda: file.read(CHUNK_BYTES), b"")
         except OSError as error:
@@ -192,5 +199,5 @@ def read_checked(folder: Path, name: str, stamp: Stamp, take: Callable[[int, byt
             take(index * CHUNK_BYTES, chunk)
             yield chunk
 
-    if stamp_of(taken()) != stamp:
+    if checksum_of(taken()) != checksum:
         raise Damaged(f"{name} does not match its checksum")

@@ -40,8 +40,10 @@ def replicas_within(holders: Ranks, mesh: Ranks, replicas: Ranks) -> Ranks:
 
 @functools.lru_cache(maxsize=1024)
 def part_name(ranks: Ranks) -> int:
+    """A number that stands for these ranks in messages. It is 0 for all ranks."""
     return xxhash.xxh3_64_intdigest(array("q", ranks).tobytes()) >> 1 if ranks else 0
 
 
 def extent(spans: Spans) -> list[int]:
+    """The shape of the shard."""
     return [sum(stop - start for start, stop in runs) for runs in spans]

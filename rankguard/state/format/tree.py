@@ -69,7 +69,7 @@ class Unpackable(Exception):
 class Packed:
     """A value in its stored form."""
 
-    skeleton: str
+    skeleton: str  # JSON, in which each array is the index of its buffer
     buffers: list[Raw]
     holders: Ranks = EVERYONE  # the ranks with this skeleton, and with the buffers that are not shards
     shards: dict[int, Shard] = field(default_factory=dict)  # by buffer
@@ -82,9 +82,11 @@ class Packed:
         return {self.holders, *map(self.replicas, self.shards)}
 
     def digests(self, replicated_only: bool = False) -> dict[Ranks, Digest]:
-        """By part."""
-        hashes = defaultdict[Ranks, tuple[xxhash.xxh3_64, xxhash.xxh3_64]](lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
-        hashes[self.holders][0].update(self.skeleton.encode())
+        """By part. `replicated_only` leaves out the buffers that only one rank has."""
+        hashes: dict[Ranks, tuple[xxhash.xxh3_64, xxhash.xxh3_64]]
+        hashes = defaultdict(lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
+        settings, _ = hashes[self.holders]
+        settings.update(self.skeleton.encode())
         for index, buffer in enumerate(self.buffers):
             replicas = self.replicas(index)
             if len(replicas) != 1 or not replicated_only:
@@ -137,7 +139,10 @@ def pack(value: object, arrays: ArrayCodec | None = None, fetch: bool = True) ->
 
 
 def unpack(packed: Packed, arrays: ArrayCodec | None = None, share: bool = False) -> Any:
-    return rebuild(packed.skeleton, lambda at, kind, about: from_raw(kind, about, packed.buffers[at], arrays, share))
+    def make_array(index: int, kind: str, description: Any) -> object:
+        return from_raw(kind, description, packed.buffers[index], arrays, share)
+
+    return rebuild(packed.skeleton, make_array)
 
 
 def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any:
@@ -165,6 +170,7 @@ def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any
 
 
 def without_nodes(value: Any) -> Any:
+    """With a plain dict in place of each CustomNode."""
     if type(value) in (CustomNode, dict):
         return {key: without_nodes(item) for key, item in value.items()}
     return type(value)(map(without_nodes, value)) if type(value) in (list, tuple) else value

@@ -12,13 +12,14 @@ import numpy as np
 
 from rankguard.state.format.device_buffer import DeviceBuffer, in_host_memory
 from rankguard.state.format.tree import Raw
-from rankguard.state.memory.files import Location
-from rankguard.state.memory.local_buffers import write_at
+from rankguard.state.memory.files import Location, write_at
 
 _SMALL_BYTES = 1 << 16
 
 
 class Arena:
+    """Reads and writes regions, in the agent or in a worker."""
+
     def __init__(self, locate: Callable[[int], Location]) -> None:
         self._locate = locate
         self._mappings: dict[int, Raw] = {}

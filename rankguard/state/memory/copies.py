@@ -1,7 +1,6 @@
 """A copy of the shared state at one commit index, and its ways to another rank or to the agent's memory."""
 
 import json
-import os
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from rankguard.state.format.local_state import FOLLOWS_DONOR, PARTS, Effect, Loc
 from rankguard.state.format.rank_file import ItemMetadata, RankFileHeader
 from rankguard.state.format.shards import Ranks, Shard, common, part_name
 from rankguard.state.format.tree import Digest, Packed, Raw, pack, unpack
-from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint, read_at, write_at
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 
 _LENGTH = struct.Struct("<Q")
 _LEFT_OUT = np.empty(0, np.uint8)
@@ -129,8 +128,10 @@ class StateCopy:
 
     @classmethod
     def read(cls, move: Mover) -> "StateCopy":
-        move([length := np.empty(_LENGTH.size, np.uint8)])
-        move([manifest := np.empty(_LENGTH.unpack(length.tobytes())[0], np.uint8)])
+        length = np.empty(_LENGTH.size, np.uint8)
+        move([length])
+        manifest = np.empty(_LENGTH.unpack(length.tobytes())[0], np.uint8)
+        move([manifest])
         layout = json.loads(manifest.tobytes())
         trees = [Packed(skeleton, [np.empty(size, np.uint8) for size in sizes]) for skeleton, sizes in layout]
         move([buffer for tree in trees for buffer in tree.buffers])
@@ -140,37 +141,6 @@ class StateCopy:
             tree.shards = {index: Shard(*shard) for index, shard in shards.items()}
         fields["metadata"] = ItemMetadata(**fields["metadata"])
         return cls(**fields, items=dict(zip(places, trees[1:], strict=True)))
-
-
-class Handover:
-    """Agent-owned memory, in which a stuck process leaves its copies for its successor."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._offset = 0
-
-    def put(self, copies: Sequence[StateCopy]) -> None:
-        self.clear()
-        self._offset = _LENGTH.size
-        for copy in copies:
-            copy.write(self._mover(write_at))
-        os.pwrite(self._fd, _LENGTH.pack(len(copies)), 0)  # last, so that a kill before it leaves none
-
-    def get(self) -> list[StateCopy]:
-        (count,) = _LENGTH.unpack(os.pread(self._fd, _LENGTH.size, 0) or bytes(_LENGTH.size))
-        self._offset = _LENGTH.size
-        return [StateCopy.read(self._mover(read_at)) for _ in range(count)]
-
-    def clear(self) -> None:
-        os.ftruncate(self._fd, 0)
-
-    def _mover(self, transfer: Callable[[int, memoryview, int], None]) -> Mover:
-        def move(buffers: Sequence[Raw]) -> None:
-            for buffer in buffers:
-                transfer(self._fd, buffer.data, self._offset)
-                self._offset += len(buffer)
-
-        return move
 
 
 def needs_at(local_buffers: LocalBuffers, commit_index: int) -> list[int]:

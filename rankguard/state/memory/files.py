@@ -38,7 +38,26 @@ def file_limit() -> int:
 
 
 def new_local_buffer_files() -> list[int]:
-    return [os.memfd_create("rankguard-slots") for _ in range(LOCAL_BUFFER_FILES)]
+    return [os.memfd_create("rankguard-local-state") for _ in range(LOCAL_BUFFER_FILES)]
+
+
+def write_at(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        try:
+            written = os.pwrite(fd, data, offset)
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise FileLimitError(offset + len(data)) from None
+            raise
+        data = data[written:]
+        offset += written
+
+
+def read_at(fd: int, into: memoryview, offset: int) -> None:
+    """Where the file ends first, the rest of `into` stays as it is."""
+    while into and (count := os.preadv(fd, [into], offset)):
+        into = into[count:]
+        offset += count
 
 
 class Location(NamedTuple):

@@ -6,7 +6,6 @@ Each buffer is a file. One more file holds the states that the random generators
 """
 
 import enum
-import errno
 import functools
 import json
 import os
@@ -19,7 +18,7 @@ import xxhash
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LocalState
-from rankguard.state.memory.files import LOCAL_BUFFER_FILES, FileLimitError
+from rankguard.state.memory.files import LOCAL_BUFFER_FILES, FileLimitError, read_at, write_at
 
 _ALL_BUFFERS = frozenset(range(LOCAL_BUFFER_FILES - 1))
 _HEADER = struct.Struct("<QQqqQQ")  # checksum, serial, commit index, step point, bytes of the index and of the data
@@ -130,8 +129,11 @@ class LocalBuffers:
 
     def take_over(self, exported: bytes) -> None:
         """Replaces all files with what `export` gave. With no bytes, they stay as they are."""
+        if not exported:
+            self.scan()
+            return
         rest = memoryview(exported)
-        for fd in (*self._buffer_fds, self._setup_rng_fd) if rest else ():
+        for fd in (*self._buffer_fds, self._setup_rng_fd):
             (size,) = _LENGTH.unpack_from(rest)
             os.ftruncate(fd, 0)
             write_at(fd, rest[_LENGTH.size :][:size], 0)
@@ -188,21 +190,3 @@ def _parse(record: memoryview) -> tuple[_Label, LocalState] | None:
 @functools.lru_cache(maxsize=4)
 def _index(names: tuple[str, ...], sizes: tuple[int, ...]) -> bytes:
     return json.dumps(dict(zip(names, sizes, strict=True))).encode()
-
-
-def write_at(fd: int, data: memoryview, offset: int) -> None:
-    while data:
-        try:
-            written = os.pwrite(fd, data, offset)
-        except OSError as error:
-            if error.errno == errno.EFBIG:
-                raise FileLimitError(offset + len(data)) from None
-            raise
-        data = data[written:]
-        offset = offset + written
-
-
-def read_at(fd: int, into: memoryview, offset: int) -> None:
-    while into and (count := os.preadv(fd, [into], offset)):
-        into = into[count:]
-        offset = offset + count

@@ -51,7 +51,8 @@ class GlooStopper:
                     if inode not in self._cut:
                         self._cut[inode] = now
                         native.on_socket(fd, inode, lambda sock: sock.shutdown(socket.SHUT_RDWR))
-                    drained &= now - self._cut[inode] > _DRAIN_SECONDS
+                    if now - self._cut[inode] <= _DRAIN_SECONDS:
+                        drained = False
                 elif owner == "listener" and forming and inode not in self._answered:
                     self._answered.add(inode)
                     native.on_socket(fd, inode, self._connect_for_every_peer)

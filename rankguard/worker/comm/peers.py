@@ -51,7 +51,7 @@ class Peers:
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
         self._generation = generation
         self._endpoints = endpoints
-        if self._rank:
+        if self._rank > 0:
             self._parent = self._call((self._rank - 1) // _FAN_OUT, to_vote=True)
         first_child = self._rank * _FAN_OUT + 1
         children = range(first_child, min(first_child + _FAN_OUT, len(endpoints)))

@@ -40,7 +40,7 @@ class ProcessGroups(Protocol):
     rejoins: bool  # whether a process can go on into the next generation; if not, a stop replaces it
 
     @property
-    def beyond_recall(self) -> bool:
+    def cannot_be_aborted(self) -> bool:
         """Whether the main thread is in a wait that no abort will end."""
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:
@@ -80,7 +80,7 @@ class ProcessGroups(Protocol):
 class Objects(ArrayCodec, LocalStateOwner, Protocol):
     """The framework's objects in one attempt. As a LocalStateOwner, their rank-local state."""
 
-    cold_steps: int  # how many of a loop's first steps may be slow
+    warmup_steps: int  # how many of a loop's first steps may be slow
 
     def ranks_in(self, group: object) -> Ranks:
         """Of what the script gave to `per_group`."""
@@ -103,7 +103,8 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def is_partitioned(self, value: object) -> bool:
         """Whether each rank of the job has other entries of the dicts in its state."""
 
-    def optimizer_communicates(self) -> bool: ...
+    def optimizer_communicates(self) -> bool:
+        """Whether a protected optimizer runs collectives in its step, as ZeRO does."""
 
     def layout(self, value: object) -> str:
         """Changes if the item is wrapped or sharded in another way."""
@@ -114,7 +115,8 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def read(self, value: Any) -> object:
         """The state of an object that has `state_dict`, less what is rank-local."""
 
-    def write(self, value: Any, state: Packed) -> None: ...
+    def write(self, value: Any, state: Packed) -> None:
+        """Loads what `read` gave into the object. This is how a model or an optimizer gets its state back."""
 
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
         """For a model: each key of its state dict, as it is without wrappers, and its entry's name if rank-local."""
@@ -134,8 +136,8 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def note_step(self, updated: bool) -> None:
         """A step has run its update, or was skipped."""
 
-    def oversights(self) -> Iterable[str]:
-        """Warnings about objects that train but are not protected."""
+    def warnings(self) -> Iterable[str]:
+        """About objects that train but are not protected."""
 
     def resume(self) -> None:
         """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded."""

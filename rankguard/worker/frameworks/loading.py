@@ -11,13 +11,13 @@ def host_arrays(name: str) -> HostArrayCodec:
     """For reading a checkpoint with no job."""
     with _needing(name):
         if name == "numpy":
-            from rankguard.worker.frameworks.no_framework import NoArrays
+            from rankguard.worker.frameworks.no_framework import NumpyCodec
 
-            return NoArrays()
+            return NumpyCodec()
         if name == "jax":
-            from rankguard.worker.frameworks.jax.arrays import OnHost
+            from rankguard.worker.frameworks.jax.arrays import JaxHostCodec
 
-            return OnHost()
+            return JaxHostCodec()
         from rankguard.worker.frameworks.torch.state.tensors import host_tensors
     return host_tensors()
 
@@ -29,11 +29,11 @@ def load_framework(name: str, backend: str | None) -> Framework:
 
             return NoFramework(backend)
         if name == "jax":
-            from rankguard.worker.frameworks.jax.adapter import Jax
+            from rankguard.worker.frameworks.jax.adapter import JaxAdapter
 
-            return Jax(backend)
-        from rankguard.worker.frameworks.torch.adapter import Torch
-    return Torch(backend)
+            return JaxAdapter(backend)
+        from rankguard.worker.frameworks.torch.adapter import TorchAdapter
+    return TorchAdapter(backend)
 
 
 @contextlib.contextmanager

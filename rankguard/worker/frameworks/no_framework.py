@@ -10,11 +10,13 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
 from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, unpack
 from rankguard.worker.frameworks.interface import GroupRendezvous, Objects, ProcessGroups
-from rankguard.worker.local_state.loader_position import is_stateful
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
+from rankguard.worker.local_state.stateful import is_stateful
 
 
-class NoArrays:
+class NumpyCodec:
+    """The ArrayCodec that adds nothing: `pack` itself knows numpy's arrays."""
+
     def to_raw(self, value: object) -> tuple[Any, Raw] | None:
         return None
 
@@ -31,10 +33,10 @@ class NoArrays:
         return None
 
 
-class PlainObjects(NoArrays):
+class PlainObjects(NumpyCodec):
     """Objects that have no wrappers, shards or rank-local state."""
 
-    cold_steps = 1
+    warmup_steps = 1
 
     def ranks_in(self, group: Any) -> Ranks:
         rank = int(os.environ.get("RANK", "0"))
@@ -102,7 +104,7 @@ class PlainObjects(NoArrays):
     def note_step(self, updated: bool) -> None:
         pass
 
-    def oversights(self) -> Iterable[str]:
+    def warnings(self) -> Iterable[str]:
         return ()
 
     def resume(self) -> None:
@@ -121,7 +123,7 @@ class NoGroup:
     device = None
     rejoins = True
     aborts_silently = False
-    beyond_recall = False
+    cannot_be_aborted = False
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:
         if rendezvous is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:

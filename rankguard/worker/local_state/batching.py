@@ -131,6 +131,6 @@ def obstacle(earlier: Batching, now: Batching, same_ranks: bool) -> str:
     if earlier.samples != now.samples:
         return f"an epoch had {earlier.samples} samples, and now has {now.samples}"
     if earlier.order != now.order:
-        then, since = (batching.order or "in each rank's own order" for batching in (earlier, now))
-        return f"the samples were {then}, and now are {since}"
+        unnamed = "in each rank's own order"
+        return f"the samples were {earlier.order or unnamed}, and now are {now.order or unnamed}"
     return ""

@@ -7,64 +7,11 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from rankguard.errors import UsageError
-from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, RESIZED, LocalState
-from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
+from rankguard.state.format.local_state import BATCHING, POSITION, LocalState
+from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
 from rankguard.worker.local_state.batching import Batching, batch_size_of
 from rankguard.worker.local_state.rng import RngSet
-
-
-class LoaderState:
-    """The state of a loader or dataset that has `state_dict`, as it was after the last batch."""
-
-    def __init__(self, source: Any, key: str, arrays: ArrayCodec) -> None:
-        self._source = source
-        self._entry_name = key + LOADER_STATE
-        self._arrays = arrays
-        self._state = b""
-        self._pending = False
-        self._loaded = b""
-        self._before_load = b""
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._state
-
-    def note(self) -> None:
-        self._state = self._read()
-
-    def had_moved(self) -> bool:
-        """Whether the loaded state is another than the source has from the set-up."""
-        return bool(self._loaded) and self._loaded != self._read()
-
-    def forget(self) -> None:
-        """Undoes `load`."""
-        self._state = self._before_load
-        self._pending = False
-
-    def put_back(self) -> bool:
-        """Hands a loaded state to the source, once."""
-        pending = self._pending
-        self._pending = False
-        if pending:
-            self._source.load_state_dict(unpack(Packed.from_bytes(self._state), self._arrays))
-        return pending
-
-    def save(self, local_state: LocalState) -> None:
-        local_state[self._entry_name] = self._state
-
-    def load(self, local_state: LocalState) -> None:
-        self._before_load = self._state
-        self._loaded = local_state.get(self._entry_name, b"")
-        if RESIZED not in local_state:
-            self._state = self._loaded
-            self._pending = bool(self._loaded)
-
-    def _read(self) -> bytes:
-        try:
-            return pack(self._source.state_dict(), self._arrays).to_bytes()
-        except Unpackable as error:
-            raise UsageError(f"cannot protect the loader: its state_dict(){error.path} is {error.what}") from None
+from rankguard.worker.local_state.stateful import LoaderState, is_stateful
 
 
 class ResumableLoader:
@@ -76,7 +23,7 @@ class ResumableLoader:
         self.position = 0  # batches taken in this epoch, since its batching's start
         self.batching: Batching | None = None  # once the epoch has begun; older checkpoints have none
         self.exhausted = False
-        self.caveat = ""  # why a recovery would not be exact, once that is seen
+        self.warning = ""  # why a recovery would not be exact, once that is seen
         self._key = key
         self._loader_state = loader_state
         self._generators = generators
@@ -94,7 +41,7 @@ class ResumableLoader:
         return self._loader_state is None
 
     @property
-    def has_memory(self) -> bool:
+    def carries_state(self) -> bool:
         """Whether a later loop over this loader depends on this one."""
         return bool(self._own_generators.members or self._loader_state)
 
@@ -124,7 +71,7 @@ class ResumableLoader:
         for batch in islice(self._iterator, count):
             self.position += 1
             batches.append(batch)
-            self._took_batch()
+            self._after_batch()
         self.exhausted = len(batches) < count
         if self._loader_state:
             self._loader_state.note()
@@ -143,13 +90,13 @@ class ResumableLoader:
         if self._loader_state:
             self._loader_state.forget()
 
-    def pass_epoch(self) -> None:
+    def skip_rest_of_epoch(self) -> None:
         """After `load`: the epoch has no batch left, however the loader cuts it now."""
         self.exhausted = True
         if self._loader_state:
             self._loader_state.forget()
 
-    def go_on_with(self, batching: Batching) -> None:
+    def continue_with(self, batching: Batching) -> None:
         """After `load`: the rest of the epoch is cut in this way."""
         self.position = 0
         self.batching = batching
@@ -196,7 +143,7 @@ class ResumableLoader:
             self._loader_state.put_back()
         return discard(iter(self.loader), self.position if self.replays else 0)
 
-    def _took_batch(self) -> None:
+    def _after_batch(self) -> None:
         pass
 
     def _epoch_setters(self) -> list[Any]:
@@ -260,11 +207,6 @@ class ResumableIterable(ResumableLoader):
         if self.position:
             self._iterator_state.put_back()
         return iterator
-
-
-def is_stateful(value: object) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
 
 
 def make_resumable(loader: object, key: str, generators: RngSet, arrays: ArrayCodec) -> ResumableLoader:

@@ -53,7 +53,8 @@ class SetupReplay:
             self._local_buffers.write_setup_rng(index, self._generators.states())
 
     def _restore(self, index: int) -> bool:
-        if states := self._local_buffers and self._local_buffers.read_setup_rng(index):
+        states = self._local_buffers.read_setup_rng(index) if self._local_buffers else None
+        if states:
             self._generators.load(states)
         return bool(states)
 

@@ -228,7 +228,7 @@ class MonitorThread(Monitor):
                 self._abort(first)
             excused = self._doubting or self._abandoned or self.phases.on_stop is OnStop.NOTHING
             overdue = waited > (_STUCK_IN_UPDATE if self.phases.on_stop is OnStop.WAIT_FOR_UPDATE else _STUCK)
-            stuck = not excused and (overdue or self._group.beyond_recall or not self._group.rejoins)
+            stuck = not excused and (overdue or self._group.cannot_be_aborted or not self._group.rejoins)
             self._abandoned |= stuck
         if stuck:
             threading.Thread(target=self._give_up, name="rankguard-handover", daemon=True).start()

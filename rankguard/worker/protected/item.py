@@ -10,8 +10,8 @@ from rankguard.errors import UsageError
 from rankguard.state.format.shards import Ranks, common
 from rankguard.state.format.tree import ArrayLost, Packed, Unpackable, pack, unpack
 from rankguard.worker.frameworks.interface import Objects
-from rankguard.worker.local_state.loader_position import is_stateful
 from rankguard.worker.local_state.rng import Rng
+from rankguard.worker.local_state.stateful import is_stateful
 
 _WHAT_CAN = (
     "An item is an object with state_dict() and load_state_dict(), a random generator, or data: "
@@ -23,7 +23,7 @@ _WHAT_CAN = (
 class Item:
     key: str  # its name, numbered if an earlier protect() used that too
     value: Any
-    own: bool  # it is rank-local
+    is_rank_local: bool
     generator: Rng | None
     is_state: bool = False  # an object, or a pytree that held JAX's arrays from the start
     was_read: bool = False  # through the State

@@ -9,7 +9,7 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.rank_file import ItemMetadata
 from rankguard.state.format.tree import Packed, Unpackable
 from rankguard.worker.frameworks.interface import Framework, Objects
-from rankguard.worker.local_state.loader_position import is_stateful
+from rankguard.worker.local_state.stateful import is_stateful
 from rankguard.worker.protected.api import PerGroup, PerRank, State
 from rankguard.worker.protected.item import Item
 from rankguard.worker.protected.shared_state_notes import SharedStateNotes
@@ -40,7 +40,9 @@ class Protected:
                 key = f"{name} (protect number {uses})"
             value = given.value if isinstance(given, PerRank | PerGroup) else given
             generator = self._recognize(value)
-            item = Item(key, value, own=isinstance(given, PerRank) or generator is not None, generator=generator)
+            item = Item(
+                key, value, is_rank_local=isinstance(given, PerRank) or generator is not None, generator=generator
+            )
             self._adopt(item, given.group if isinstance(given, PerGroup) else None)
             items[name] = item
         for item in items.values():  # an optimizer may come before the model that says who holds its parameters
@@ -65,13 +67,13 @@ class Protected:
     def shared(self, committed_only: bool = True, fetch: bool = True) -> dict[str, Packed]:
         """Views of the items that are the same on all ranks. `fetch` is as for `pack`."""
         items = list(self.items.values())[: self._committed if committed_only else None]
-        return {item.key: item.read(self.objects, fetch) for item in items if not item.own}
+        return {item.key: item.read(self.objects, fetch) for item in items if not item.is_rank_local}
 
     def hold(self) -> Callable[[], dict[str, Packed]] | None:
         """What `shared` gives now, for later. None unless all of it is immutable."""
         held = []
         for item in list(self.items.values())[: self._committed]:
-            if not item.own:
+            if not item.is_rank_local:
                 if (get_value := self.objects.hold(item.value)) is None:
                     return None
                 held.append((item, get_value))
@@ -114,7 +116,7 @@ class Protected:
         """Where `rankguard.load` finds the parts of items that are rank-local."""
         exports: dict[str, Any] = {}
         for item in self.items.values():
-            if item.own and not item.generator:
+            if item.is_rank_local and not item.generator:
                 exports[item.key] = {"own": item.entry_name}
             if keys := self.objects.export(item.value):
                 exports.setdefault(item.key, {})["keys"] = keys
@@ -128,7 +130,7 @@ class Protected:
         return [
             item.key
             for item in self.items.values()
-            if item.own
+            if item.is_rank_local
             and is_stateful(item.value)
             and isinstance(item.value, Iterable)
             and not hasattr(type(item.value), "__setitem__")
@@ -136,7 +138,7 @@ class Protected:
 
     def versions(self) -> dict[str, object]:
         """For each shared item, something cheap that shows many of its changes."""
-        return {item.key: self._version(item) for item in self.items.values() if not item.own}
+        return {item.key: self._version(item) for item in self.items.values() if not item.is_rank_local}
 
     def overwrite(self, key: str, packed: Packed) -> None:
         self.items[key].write(self.objects, packed)
@@ -144,14 +146,14 @@ class Protected:
     def save(self, local_state: LocalState) -> None:
         self.shared_notes.save(local_state)
         for item in self.items.values():
-            if item.own:
+            if item.is_rank_local:
                 data = item.generator.get() if item.generator else item.read(self.objects).to_bytes()
                 local_state[item.entry_name] = data
 
     def load(self, local_state: LocalState) -> None:
         self.shared_notes.load(local_state)
         for item in self.items.values():
-            if item.own and item.entry_name in local_state:
+            if item.is_rank_local and item.entry_name in local_state:
                 if item.generator:
                     item.generator.set(local_state[item.entry_name])
                 else:
@@ -195,7 +197,7 @@ class Protected:
         item.is_state = self.objects.is_state(item.value)
         item.audited = bool(packed.buffers) or item.is_state
         item.layout = self.objects.layout(item.value)
-        if not item.own:
+        if not item.is_rank_local:
             self.shared_notes.add(packed)
 
     def _version(self, item: Item) -> object:

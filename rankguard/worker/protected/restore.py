@@ -19,7 +19,7 @@ def load_saved_item(protected: Protected, saved: SavedState, key: str, rank: int
     resized = saved.size != world_size
     saved_rank = 0 if resized else rank
     header = saved.rank_file(saved_rank).header
-    if item is None or item.own or key not in header.skeletons:
+    if item is None or item.is_rank_local or key not in header.skeletons:
         return None
     if header.metadata.framework != protected.framework_name:
         raise UsageError(f"cannot load {key!r}: a {FRAMEWORKS.get(header.metadata.framework)} job has saved it")
@@ -48,7 +48,7 @@ def verify_restored(protected: Protected, copy: StateCopy, complete: bool) -> No
     """Code after protect() runs again too, and may have changed what was restored. The copy wins."""
     if missing := [key for key in copy.metadata.layouts if key not in protected.items]:
         raise UsageError(f"{missing[0]!r} is in the state that the job resumes from, but is not protected now")
-    new = [key for key, item in protected.items.items() if not item.own and key not in copy.items]
+    new = [key for key, item in protected.items.items() if not item.is_rank_local and key not in copy.items]
     if complete and new:
         raise UsageError(f"{new[0]!r} is protected, but is not in the checkpoint that the job resumes from")
     if changed := _differing(protected, copy):

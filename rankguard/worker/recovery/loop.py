@@ -14,8 +14,9 @@ from rankguard.proto import drill_folder
 from rankguard.proto.status_page import StatusPage
 from rankguard.proto.worker_context import WorkerContext
 from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.copies import Handover, StateCopy, ready_report
+from rankguard.state.memory.copies import StateCopy, ready_report
 from rankguard.state.memory.files import ArenaLink
+from rankguard.state.memory.handover import Handover
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.attempt import Attempt, Process
 from rankguard.worker.callbacks import Callback, Hooks, Incident

@@ -80,7 +80,7 @@ class LoaderResize:
             length = earlier.batches
         if resumable.exhausted or (length and resumable.position == length):
             problem = self._state_problem(resumable)
-            resumable.pass_epoch()
+            resumable.skip_rest_of_epoch()
             return problem
         resumable.set_epoch(self._cursor.epoch)
         now = resumable.describe(per_step)
@@ -93,7 +93,7 @@ class LoaderResize:
                 "after resuming as before does record it"
             )
         rest = now.after(earlier, resumable.position)
-        resumable.go_on_with(rest)
+        resumable.continue_with(rest)
         self._monitor.advise(f"epoch {self._cursor.epoch} continues {self._change()}, {_describe_rest(rest)}")
         return ""
 

@@ -203,8 +203,8 @@ class Loops:
         self._committer.top(Trigger.BEGIN_STEP)
         cursor, began = self._cursor, time.monotonic()
         batches = resumable.take(cursor.epoch, per_step) if resumable else []
-        if resumable and resumable.caveat:
-            self._monitor.advise(resumable.caveat)
+        if resumable and resumable.warning:
+            self._monitor.advise(resumable.warning)
         if resumable and not batches:
             is_later_epoch = cursor.epoch > cursor.stop_at - cursor.count
             if is_later_epoch and not resumable.position and isinstance(resumable.loader, Iterator):
@@ -254,10 +254,10 @@ class Loops:
         if unit.is_step:
             self._monitor.page.record_step(cursor.step - 1, time.monotonic() - unit.began, value)
             self._steps_done += unit.ran  # the first step that runs is the slow one
-            self._monitor.page.warm_steps = max(0, self._steps_done + 1 - self._objects.cold_steps)
+            self._monitor.page.warm_steps = max(0, self._steps_done + 1 - self._objects.warmup_steps)
             self._monitor.step_committed()
-            for oversight in self._objects.oversights():
-                self._monitor.advise(oversight)
+            for warning in self._objects.warnings():
+                self._monitor.advise(warning)
 
     def _due_after_step(self) -> list[int]:
         return [i for i, work in enumerate(self.works) if work.after_step and work.after_step(self._cursor.step)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import re
 import socket
@@ -32,11 +33,13 @@ class Memory:
 
     def type_of(self, address: int) -> int:
         """The address of a polymorphic object's type_info, which stands just before its vtable's entries."""
-        return self.words(self.words(address, 1)[0] - WORD, 1)[0]
+        (vtable,) = self.words(address, 1)
+        return self.words(vtable - WORD, 1)[0]
 
     def type_name(self, address: int, length: int) -> bytes:
         """The mangled name in that type_info, if it is shorter than `length`."""
-        text = self.words(self.words(self.type_of(address) + WORD, 1)[0], -(-length // WORD))
+        (name_address,) = self.words(self.type_of(address) + WORD, 1)
+        text = self.words(name_address, math.ceil(length / WORD))
         return struct.pack(f"{len(text)}Q", *text).partition(b"\0")[0]
 
 

@@ -25,7 +25,8 @@ def local_state_at(commit_index, point):
 
 @pytest.mark.parametrize("share", [0.0, 0.05, 0.5, 0.99])
 def test_a_kill_in_any_write_spoils_no_commit_that_may_be_needed(memory, monkeypatch, share):
-    write_at, whole = local_buffers_module.write_at, {}
+    write_at = local_buffers_module.write_at
+    whole = {}
     for commit_index in range(1, 9):
         for point in StepPoint:
             with monkeypatch.context() as patch:
@@ -35,10 +36,10 @@ def test_a_kill_in_any_write_spoils_no_commit_that_may_be_needed(memory, monkeyp
                     lambda fd, data, at: write_at(fd, data[: int(share * len(data))], at),
                 )
                 LocalBuffers(memory).write(commit_index, point, {"state": os.urandom(900)})
-            successor = LocalBuffers(memory)
+            replacement = LocalBuffers(memory)
             for recent in sorted(whole)[-3:]:
-                assert successor.read(recent) == (whole[recent], local_state_at(recent, whole[recent]))
-            successor.write(commit_index, point, local_state_at(commit_index, point))
+                assert replacement.read(recent) == (whole[recent], local_state_at(recent, whole[recent]))
+            replacement.write(commit_index, point, local_state_at(commit_index, point))
             whole[commit_index] = point
 
 
@@ -82,7 +83,8 @@ def test_an_effect_that_copies_a_ranks_own_entry_carries_over():
 def test_the_quick_look_at_the_global_generators_misses_no_draw(draw):
     """A Gaussian comes in pairs, and the second leaves the twister as it was."""
     generators = global_generators({})
-    states, draws = [], []
+    states = []
+    draws = []
     for _ in range(1300):
         states.append(generators.states())
         draws.append(draw())

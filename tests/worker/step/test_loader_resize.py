@@ -14,9 +14,9 @@ from rankguard import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 from rankguard.state.format.local_state import BATCHING, for_another_size
-from rankguard.worker.frameworks.torch.adapter import Torch
+from rankguard.worker.frameworks.torch.adapter import TorchAdapter
 from rankguard.worker.frameworks.torch.rng import torch_generator
-from rankguard.worker.frameworks.torch.state.tensors import Tensors
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 from rankguard.worker.local_state.loader_position import make_resumable
 from rankguard.worker.local_state.rng import global_generators
 from rankguard.worker.monitor.base import Monitor
@@ -31,11 +31,13 @@ class Launch:
 
     def __init__(self, patch, make, ranks, earlier=None, per_step=1, restart=False, old_format=False):
         patch.setenv("WORLD_SIZE", str(ranks))
-        self.per_step, self.log = per_step, []
+        self.per_step = per_step
+        self.log = []
         self.resumables = [resumable_of(make(ranks, rank)) for rank in range(ranks)]
         self.length = self.resumables[0].length or 0
         monitor = Monitor(0, StatusPage())
-        monitor.schedule, monitor.advise = pb.Schedule(restart_epoch=restart), self.log.append
+        monitor.schedule = pb.Schedule(restart_epoch=restart)
+        monitor.advise = self.log.append
         for rank, resumable in enumerate(self.resumables if earlier else ()):
             resized = ranks != len(earlier.resumables)
             earlier.resumables[0 if resized else rank].save(local_state := {})
@@ -63,8 +65,8 @@ def begin(monkeypatch):
 
 def resumable_of(loader):
     generators = global_generators({"torch": torch_generator(torch.default_generator)})
-    resumable = Torch("gloo").resumable(loader, KEY, generators, {})
-    return resumable or make_resumable(loader, KEY, generators, Tensors(torch.device("cpu")))
+    resumable = TorchAdapter("gloo").resumable(loader, KEY, generators, {})
+    return resumable or make_resumable(loader, KEY, generators, TensorCodec(torch.device("cpu")))
 
 
 def sharded(samples, batch, drop_last=False, sampler=(), kind=DataLoader, sampler_kind=DistributedSampler):
@@ -91,7 +93,8 @@ def order_of(samples):
 def test_the_same_global_batch_gives_the_steps_of_an_unbroken_run(begin, samples, sampler, drop_last):
     for (ranks, batch), (other_ranks, other_batch) in itertools.permutations([(1, 12), (3, 4), (4, 3)], 2):
         first = begin(sharded(samples, batch, drop_last, sampler), ranks)
-        before, make = first.steps(2), sharded(samples, other_batch, drop_last, sampler)
+        before = first.steps(2)
+        make = sharded(samples, other_batch, drop_last, sampler)
         unbroken = begin(make, other_ranks).steps()
         assert [sorted(flat(step)) for step in before] == [sorted(flat(step)) for step in unbroken[:2]]
         assert begin(make, other_ranks, first).steps() == unbroken[2:]
@@ -106,7 +109,8 @@ def test_accumulation_may_make_up_for_fewer_ranks(begin):
 @pytest.mark.parametrize("samples", range(40, 53))
 def test_another_global_batch_drops_and_repeats_nothing(begin, samples):
     for layouts in itertools.permutations([(2, 2), (2, 5), (3, 2), (4, 3)], 3):
-        launch, steps = None, []
+        launch = None
+        steps = []
         for (ranks, batch), count in zip(layouts, (1, 2, None), strict=True):
             launch = begin(sharded(samples, batch), ranks, launch)
             steps += (own := launch.steps(count))
@@ -159,7 +163,8 @@ def test_one_rank_needs_no_sampler_to_read_in_order(begin):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_on_the_same_ranks_any_sampler_takes_another_batch_size(begin, workers):
-    launch, steps = None, []
+    launch = None
+    steps = []
     for batch, count in [(4, 3), (5, 1), (5, 2), (3, None)]:
         launch = begin(lambda *_, size=batch: DataLoader(range(50), size, True, num_workers=workers), 1, launch)
         steps += launch.steps(count)
@@ -303,8 +308,10 @@ def test_the_stored_form_of_the_cursor():
     for index, name in enumerate(["finishing", "ended", "update_communicates", "update_is_personal"]):
         flags = [index == place for place in range(4)]
         stored = {"cursor": struct.pack("<13q", 7, 2, 1, 5, 3, 6, 9, *flags, 4, 8)}
-        (expected := replace(cursor, **{name: True})).save(local_state := {})
-        (loaded := Cursor()).load(stored)
+        expected = replace(cursor, **{name: True})
+        expected.save(local_state := {})
+        loaded = Cursor()
+        loaded.load(stored)
         assert (local_state, loaded) == (stored, expected)
 
 

@@ -9,7 +9,7 @@ from rankguard.worker.frameworks.jax.objects import JaxObjects
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 
 
-class Jax:
+class JaxAdapter:
     name = "jax"
 
     def __init__(self, backend: str | None) -> None:

@@ -13,10 +13,10 @@ from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Shard, extent
 from rankguard.state.format.tree import ArrayLost, Raw, Unpackable, bytes_of
 from rankguard.worker.frameworks.jax import private, shardings
-from rankguard.worker.frameworks.no_framework import NoArrays
+from rankguard.worker.frameworks.no_framework import NumpyCodec
 
 
-class JaxArrays:
+class JaxArrayCodec:
     """The ArrayCodec for one generation: it keeps what it has worked out about that one's devices."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class JaxArrays:
         return self.from_raw(saved.description | place, saved.cut(spans)[1], share=False)
 
 
-class OnHost(NoArrays):
+class JaxHostCodec(NumpyCodec):
     """As numpy's arrays, with no backend. A typed key becomes its data."""
 
     def to_raw(self, value: object) -> tuple[Any, Raw] | None:

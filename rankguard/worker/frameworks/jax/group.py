@@ -44,7 +44,7 @@ class JaxGroup:
         self._aborted_at = 0.0
 
     @property
-    def beyond_recall(self) -> bool:
+    def cannot_be_aborted(self) -> bool:
         return self._connecting and 0 < self._aborted_at < time.monotonic() - _CONNECT_SECONDS
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:

@@ -15,16 +15,16 @@ from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import CustomNode, Packed, unpack
 from rankguard.worker.frameworks.jax import processes
-from rankguard.worker.frameworks.jax.arrays import JaxArrays
+from rankguard.worker.frameworks.jax.arrays import JaxArrayCodec
 from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays
 from rankguard.worker.frameworks.no_framework import PlainObjects
-from rankguard.worker.local_state.loader_position import is_stateful
+from rankguard.worker.local_state.stateful import is_stateful
 
 _IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
 
 
-class JaxObjects(JaxArrays, PlainObjects):
-    cold_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
+class JaxObjects(JaxArrayCodec, PlainObjects):
+    warmup_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +75,8 @@ class JaxObjects(JaxArrays, PlainObjects):
         if not isinstance(value, jax.Array):
             if isinstance(value, Mapping | list | tuple) or not holds_arrays(value):
                 return None
-            return all((self.inspect(array) or [True])[0] for array in self._arrays_in(value)), None
+            inspected = filter(None, map(self.inspect, self._arrays_in(value)))
+            return all(is_finite for is_finite, _ in inspected), None
         if not jnp.issubdtype(value.dtype, jnp.number):
             return True, None
         if value.size == 1 and not jnp.iscomplexobj(value):
@@ -86,7 +87,7 @@ class JaxObjects(JaxArrays, PlainObjects):
     def version(self, value: object) -> object:
         return hash(tuple(map(id, _flattened(value)[0])))
 
-    def oversights(self) -> Iterable[str]:
+    def warnings(self) -> Iterable[str]:
         return [
             f"a static field of a {kind} has changed, and a fault would reset it; make it a leaf of the pytree"
             for kind in self._trees.changed

@@ -38,7 +38,8 @@ def use_a_cache(log_folder: str) -> None:
     """Each generation compiles anew, and without one that takes most of a recovery."""
     if log_folder and not jax.config.values["jax_compilation_cache_dir"]:
         with contextlib.suppress(OSError):
-            (folder := Path(log_folder, "jax_cache")).mkdir(mode=0o700, exist_ok=True)
+            folder = Path(log_folder, "jax_cache")
+            folder.mkdir(mode=0o700, exist_ok=True)
             if folder.stat().st_uid == os.getuid():  # what it holds is run
                 jax.config.update("jax_compilation_cache_dir", str(folder))
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

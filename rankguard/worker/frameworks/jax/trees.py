@@ -16,12 +16,14 @@ _MODULE = (
 )
 
 
-class _Opened(NamedTuple):
+class _OpenNode(NamedTuple):
     node: CustomNode
     structure: Any  # JAX's, of this one level
 
 
 class Trees:
+    """The structures of the protected pytrees, by which saved nodes are made again."""
+
     def __init__(self) -> None:
         self.changed: set[str] = set()  # the types of nodes whose static fields are not as they were learnt
         self._known: dict[tuple[Any, ...], list[Any]] = {}  # one level of structure, by type and members' names
@@ -46,15 +48,16 @@ class Trees:
     def shaped_like(self, live: object, saved: Any, leaf: Callable[[object, Any], object] = lambda _, it: it) -> Any:
         """`saved`, with real nodes. `leaf` gets each of its leaves after what the live tree has in that place."""
         opened = _open(live)
-        models = _members(opened.node if opened else live)
-        members = {key: self.shaped_like(models.get(key), member, leaf) for key, member in _members(saved).items()}
+        live_members = _members(opened.node if opened else live)
+        members = {
+            key: self.shaped_like(live_members.get(key), member, leaf) for key, member in _members(saved).items()
+        }
         if isinstance(saved, CustomNode):
-            fitting = (
-                [opened.structure] if opened and _name(opened.node) == _name(saved) else self._known.get(_name(saved))
-            )
-            if not fitting:
-                raise UsageError(f"the saved state has a {saved.kind} of {list(saved)}, and no protected item has one")
-            return fitting[0].unflatten(members.values())
+            if opened and _name(opened.node) == _name(saved):
+                return opened.structure.unflatten(members.values())
+            if known := self._known.get(_name(saved)):
+                return known[0].unflatten(members.values())
+            raise UsageError(f"the saved state has a {saved.kind} of {list(saved)}, and no protected item has one")
         if isinstance(saved, dict):
             saved.update(members)
             return saved
@@ -70,7 +73,7 @@ def holds_arrays(value: object) -> bool:
     )
 
 
-def _open(value: object) -> _Opened | None:
+def _open(value: object) -> _OpenNode | None:
     """A node of a type that is not built in: its members, and its structure."""
     if type(value).__module__ in ("builtins", "collections") or tree_util.all_leaves([value]):
         return None
@@ -80,7 +83,7 @@ def _open(value: object) -> _Opened | None:
     node = CustomNode(type(value).__qualname__, ((_key(path[0]), member) for path, member in found))
     if len(node) != len(found):  # two members have one name
         node = CustomNode(node.kind, enumerate(member for _, member in found))
-    return _Opened(node, structure)
+    return _OpenNode(node, structure)
 
 
 def _key(entry: Any) -> object:

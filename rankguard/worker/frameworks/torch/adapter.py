@@ -11,12 +11,12 @@ from rankguard.worker.frameworks.torch.group import TorchGroup
 from rankguard.worker.frameworks.torch.loader import ResumableDataLoader
 from rankguard.worker.frameworks.torch.rng import any_generator, cuda_generator, torch_generator
 from rankguard.worker.frameworks.torch.state.objects import TorchObjects
-from rankguard.worker.frameworks.torch.state.tensors import Tensors
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import Rng, RngSet
 
 
-class Torch:
+class TorchAdapter:
     name = "torch"
 
     def __init__(self, backend: str | None) -> None:
@@ -42,5 +42,5 @@ class Torch:
         # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
         known = ("torch.utils.data.", "torchdata.")
         if isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(known):
-            return ResumableDataLoader(loader, key, generators, named, Tensors(self.group.device))
+            return ResumableDataLoader(loader, key, generators, named, TensorCodec(self.group.device))
         return None

@@ -13,5 +13,6 @@ def _pci_address(index: int) -> str:
 
 if __name__ == "__main__":
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    kind, count = (accelerator.type, torch.accelerator.device_count()) if accelerator else ("", 0)
+    kind = accelerator.type if accelerator else ""
+    count = torch.accelerator.device_count() if accelerator else 0
     print(json.dumps([kind, count, [_pci_address(index) for index in range(count) if kind == "cuda"]]))

@@ -16,9 +16,8 @@ _forward: Callable[..., Any] = DistributedDataParallel.forward
 
 def init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    rank, size = (
-        given[name] if given.get(name, -1) >= 0 else int(os.environ[name.upper()]) for name in ("rank", "world_size")
-    )
+    rank = given["rank"] if given.get("rank", -1) >= 0 else int(os.environ["RANK"])
+    size = given["world_size"] if given.get("world_size", -1) >= 0 else int(os.environ["WORLD_SIZE"])
     DistributedDataParallel.forward = _forward_with_a_hook  # type: ignore[method-assign]
     original(private.fake_backend(), store=dist.HashStore(), rank=rank, world_size=size)
 

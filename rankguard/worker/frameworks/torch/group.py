@@ -24,7 +24,7 @@ _TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to 
 
 class TorchGroup:
     rejoins = True
-    beyond_recall = False
+    cannot_be_aborted = False
 
     def __init__(self, backend: str | None) -> None:
         self._rank = int(os.environ.get("RANK", "0"))
@@ -90,7 +90,8 @@ class TorchGroup:
     def collectives(self) -> tuple[int, int]:
         with self._lock:
             counts = [private.collectives_begun(group) for group in self._held or private.all_groups()]
-        return counts[0] if counts else 0, sum(counts)  # the world group comes first
+        on_world = counts[0] if counts else 0  # the world group comes first
+        return on_world, sum(counts)
 
     def synchronize(self) -> None:
         if torch.cuda.is_initialized():  # a job may use gloo and a GPU
@@ -121,8 +122,8 @@ class TorchGroup:
                 raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
             if self._uses_nccl:
                 nccl.configure()
-                if doubt := nccl.doubt_about(torch.cuda.nccl.version()):
-                    rendezvous.advise(doubt)
+                if warning := nccl.version_warning(torch.cuda.nccl.version()):
+                    rendezvous.advise(warning)
             atexit.register(self.leave)
         self._store = open_store(rendezvous, _TIMEOUT)
         excepthook = sys.excepthook  # torch wraps it anew for each world group

@@ -19,8 +19,9 @@ from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.rng import any_generator, torch_generator
 from rankguard.worker.frameworks.torch.samplers import batching_of, rest_of_epoch
 from rankguard.worker.local_state.batching import Batching
-from rankguard.worker.local_state.loader_position import LoaderState, ResumableLoader, discard, is_stateful
+from rankguard.worker.local_state.loader_position import ResumableLoader, discard
 from rankguard.worker.local_state.rng import GLOBAL, RngSet, find_generators, global_generators
+from rankguard.worker.local_state.stateful import LoaderState, is_stateful
 
 _WORKER_GRACE_SECONDS = 0.05
 # Checkpoints store the entries under these endings.
@@ -57,8 +58,8 @@ class ResumableDataLoader(ResumableLoader):
         return super().replays and not self._indexed
 
     @property
-    def has_memory(self) -> bool:
-        return super().has_memory or self._persistent
+    def carries_state(self) -> bool:
+        return super().carries_state or self._persistent
 
     def describe(self, per_step: int) -> Batching:
         return batching_of(self.loader, per_step, is_whole=os.environ.get("WORLD_SIZE", "1") == "1")
@@ -77,10 +78,10 @@ class ResumableDataLoader(ResumableLoader):
 
     def take(self, epoch: int, count: int) -> list[Any]:
         # With workers, only the sampler runs in this process, and it runs ahead of the position.
-        before = self._shared_draws() if self._workers and 0 < self.position <= 2 * count else None
+        before = self._global_rng_states() if self._workers and 0 < self.position <= 2 * count else None
         batches = super().take(epoch, count)
-        if before and before != self._shared_draws():
-            self.caveat = (
+        if before and before != self._global_rng_states():
+            self.warning = (
                 "the loader's sampler draws from a global random generator as it goes, so a recovery cannot repeat "
                 "the indices that were prefetched; give the sampler a generator of its own"
             )
@@ -109,10 +110,10 @@ class ResumableDataLoader(ResumableLoader):
             vars(self.loader)[private.PERSISTENT_ITERATOR] = None
         self._running = None
 
-    def _shared_draws(self) -> LocalState:
+    def _global_rng_states(self) -> LocalState:
         return {name: state for name, state in self._generators.states().items() if name.startswith(GLOBAL)}
 
-    def _took_batch(self) -> None:
+    def _after_batch(self) -> None:
         # Batches go to the workers in turn, so only at the end of a round can new ones take over.
         if self._loader_state or (self._indexed and self._workers and self.position % self._workers == 0):
             self._restart_from = dict(self._latest)
@@ -121,7 +122,8 @@ class ResumableDataLoader(ResumableLoader):
         done = 0 if self.replays else self.position
         if self._indexed and self._workers:
             done -= done % self._workers
-        if self._loader_state and self._loader_state.put_back() and not self.position and is_stateful(self.loader):
+        was_loaded = self._loader_state and self._loader_state.put_back()
+        if was_loaded and not self.position and is_stateful(self.loader):
             self._use_up_finished_state()
         with self._altered(skip=done if self._indexed else 0):
             self._running = iter(self.loader)

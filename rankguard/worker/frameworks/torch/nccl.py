@@ -26,7 +26,7 @@ _YES = ("1", "y", "yes", "t", "true")
 _REFUSED = {"TORCH_NCCL_DESYNC_DEBUG": _YES, "NCCL_DESYNC_DEBUG": _YES, "TORCH_DISTRIBUTED_DEBUG": ("detail",)}
 _OLDEST = (2, 26, 2)
 _CRASHING = ((2, 28, 3), (2, 28, 8))  # the first and the last such version
-_WAITS_FOR_THE_DEVICE = (torch.cuda.synchronize.__code__, tensors.Tensors.inspect.__code__)
+_WAITS_FOR_THE_DEVICE = (torch.cuda.synchronize.__code__, tensors.TensorCodec.inspect.__code__)
 
 
 def configure() -> None:
@@ -40,7 +40,7 @@ def configure() -> None:
     os.environ.update(_DEFAULTS | dict(os.environ) | _SETTINGS)
 
 
-def doubt_about(version: tuple[int, ...]) -> str | None:
+def version_warning(version: tuple[int, ...]) -> str | None:
     if version[:3] >= _OLDEST and not _CRASHING[0] <= version[:3] <= _CRASHING[1]:
         return None
     return (

@@ -209,7 +209,7 @@ class _NoOpGroup(dist.ProcessGroup):
 
 
 @contextlib.contextmanager
-def summing_nothing(ddp: DistributedDataParallel) -> Iterator[None]:
+def without_all_reduce(ddp: DistributedDataParallel) -> Iterator[None]:
     """In the block, the reducer's own sums reach no other rank. Those of a communication hook still do."""
     no_op = _NoOpGroup(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg]
     ddp.reducer._update_process_group(no_op)

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.local_state.batching import IN_ORDER, SHUFFLED, Batching, batch_size_of
-from rankguard.worker.local_state.loader_position import is_stateful
+from rankguard.worker.local_state.stateful import is_stateful
 
 
 def batching_of(loader: DataLoader[Any], per_step: int, is_whole: bool) -> Batching:

@@ -35,13 +35,16 @@ def trees(number):
 
 
 def adopted(value):
-    (objects := JaxObjects()).adopt("item", value, None)
+    objects = JaxObjects()
+    objects.adopt("item", value, None)
     return objects
 
 
 def test_a_tree_comes_back_with_its_structure_types_and_shardings():
-    saved, live = trees(3), trees(0)
-    data, objects = pack(saved, adopted(saved)).to_bytes(), adopted(live)
+    saved = trees(3)
+    live = trees(0)
+    data = pack(saved, adopted(saved)).to_bytes()
+    objects = adopted(live)
     restored = objects.fill(live, unpack(Packed.from_bytes(data), objects), nested=False)
     assert jax.tree.structure(restored) == jax.tree.structure(saved) and pack(restored, objects).to_bytes() == data
     for ours, theirs in zip(*map(jax.tree.leaves, (restored, saved)), strict=True):
@@ -103,9 +106,9 @@ def test_training_on_the_scripts_own_variable_is_refused():
 
 def test_a_changed_static_field_gets_a_warning():
     pack(Carry(1, "same"), objects := adopted(Carry(0, "same")))
-    assert not objects.oversights()
+    assert not objects.warnings()
     pack(Carry(1, "other"), objects)
-    assert "static field of a Carry" in objects.oversights()[0]
+    assert "static field of a Carry" in objects.warnings()[0]
 
 
 def test_an_iterator_cannot_serve_a_second_epoch():

@@ -27,7 +27,10 @@ class Device(TorchFunctionMode):
 
     def __init__(self, late):
         super().__init__()
-        self.late, self.copied, self.queue, self.done = late, 0, [], 0
+        self.late = late
+        self.copied = 0
+        self.queue = []
+        self.done = 0
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         if function is not torch.Tensor.copy_ or not (options or {}).get("non_blocking"):
@@ -62,18 +65,22 @@ def pieces_of(packed, rank, ranks):
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_staged_snapshot_has_the_same_bytes_and_moves_only_the_ranks_share(monkeypatch, late, ranks):
-    plain, device = pack(state(), host_tensors()), Device(late)
+    plain = pack(state(), host_tensors())
+    device = Device(late)
     monkeypatch.setattr(staging, "DEVICE_TYPES", ("cpu",))
     monkeypatch.setattr(staging, "SLAB_BYTES", 1024)
     monkeypatch.setattr(torch.cpu, "Event", device.event)
     os.ftruncate(fd := os.memfd_create("test"), 1 << 50)
     with device, contextlib.closing(os.fdopen(fd)):
-        staged, arena = pack(state(), host_tensors(), fetch=False), Arena(lambda region: Location(fd, region << 40))
+        staged = pack(state(), host_tensors(), fetch=False)
+        arena = Arena(lambda region: Location(fd, region << 40))
         for rank in range(ranks):
             expected = np.concatenate(pieces_of(plain, rank, ranks))
             arena.write(rank, pieces_of(staged, rank, ranks))
             assert arena.view(rank, len(expected)).tobytes() == expected.tobytes()
-        assert device.copied == sum(len(piece) for piece in staged.buffers if isinstance(piece, staging.OnDevice)) > 0
+        assert (
+            device.copied == sum(len(piece) for piece in staged.buffers if isinstance(piece, staging.DeviceBytes)) > 0
+        )
         assert staged.digests() == plain.digests()
     assert pack(state(), host_tensors()).to_bytes() == plain.to_bytes()
 
@@ -89,7 +96,7 @@ def test_every_spelling_that_would_let_torch_end_the_process_is_refused(monkeypa
 
 def test_which_versions_of_nccl_are_warned_of():
     versions = [(2, 26, 1), (2, 26, 2), (2, 28, 3), (2, 28, 8, "rc1"), (2, 28, 9), (3, 0, 0)]
-    assert [bool(nccl.doubt_about(version)) for version in versions] == [True, False, True, True, False, False]
+    assert [bool(nccl.version_warning(version)) for version in versions] == [True, False, True, True, False, False]
 
 
 def test_a_rank_that_reads_its_loss_counts_as_waiting_for_nccl():
@@ -103,7 +110,8 @@ def test_a_rank_that_reads_its_loss_counts_as_waiting_for_nccl():
 
 def test_collectives_on_the_cpu_count_in_a_group_whose_default_is_nccl(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    group, kinds = dist.ProcessGroup(dist.HashStore(), 0, 1), dist.ProcessGroup.BackendType
+    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    kinds = dist.ProcessGroup.BackendType
     group._set_default_backend(kinds.NCCL)
     for begun, (name, kind) in enumerate([("cuda", kinds.NCCL), ("cpu", kinds.GLOO)], start=1):
         group._register_backend(torch.device(name), kind, backend := dist.ProcessGroupGloo(dist.HashStore(), 0, 1))
@@ -132,6 +140,7 @@ def test_the_cuda_generator_is_restored_before_cuda_has_started(lazy_cuda):
 
 def test_the_cuda_generator_goes_back_to_before_cuda_had_started(lazy_cuda):
     torch.cuda.manual_seed(1)
-    unstarted, first = cuda_generator().get(), lazy_cuda()
+    unstarted = cuda_generator().get()
+    first = lazy_cuda()
     cuda_generator().set(unstarted)
     assert (unstarted, lazy_cuda()) == (b"", first)

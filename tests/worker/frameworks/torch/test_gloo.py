@@ -64,7 +64,8 @@ def test_a_receive_from_any_rank_ends(pool, groups):
 
 
 def test_a_message_that_is_half_sent_and_half_received_ends(pool, groups):
-    sent, received = torch.ones(1 << 28, dtype=torch.uint8), torch.zeros(1 << 28, dtype=torch.uint8)
+    sent = torch.ones(1 << 28, dtype=torch.uint8)
+    received = torch.zeros(1 << 28, dtype=torch.uint8)
     for fd, inode in gloo_sockets("pair"):  # 1 MB/s, so that the message cannot finish
         native.on_socket(
             fd, inode, lambda sock: sock.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, struct.pack("I", 10**6))

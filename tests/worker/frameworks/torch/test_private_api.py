@@ -73,7 +73,9 @@ def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph)
     def buckets(wrapper):
         return [[p.shape for p in b.parameters()] for b in wrapper.ddp.reducer._get_zeros_like_grad_buckets()]
 
-    old, new, local_state = wrap(), wrap(), {}
+    old = wrap()
+    new = wrap()
+    local_state = {}
     for _ in range(3):
         old.ddp(torch.ones(24)).sum().backward()
         old.note_layout()
@@ -95,14 +97,15 @@ def test_a_reducer_can_sum_without_its_group_for_a_while(world):
             ddp.module(torch.ones(2)).sum().backward()
         return private.collectives_begun(dist.group.WORLD) - before
 
-    with private.summing_nothing(ddp):
+    with private.without_all_reduce(ddp):
         assert collectives_of_a_pass() == 0
     assert collectives_of_a_pass() == 1
 
 
 def test_a_scaler_can_unscale_again_after_a_broken_step():
     weight = nn.Parameter(torch.ones(1))
-    optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight])
+    scaler = torch.amp.GradScaler("cpu")
     scaler.scale(weight.sum()).backward()
     scaler.unscale_(optimizer)
     with pytest.raises(RuntimeError, match="already been called"):

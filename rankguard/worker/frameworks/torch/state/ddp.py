@@ -27,11 +27,12 @@ class DdpBuckets:
         self._loaded = b""
         self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
         self._arrivals: Counter[int] = Counter()  # with static_graph, the first pass fixes how often each comes
-        self._settled = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
+        self._is_final = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
         self._learns_from_peers = ddp.static_graph  # which parameters no rank uses
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, index))
-            for index, (parameter, _) in enumerate(() if self._settled else self._parameters)
+            for index, (parameter, _) in enumerate(self._parameters)
+            if not self._is_final
         ]
         self._between_passes()
         if self._in_first_pass:
@@ -48,26 +49,26 @@ class DdpBuckets:
 
     def note_layout(self) -> None:
         """Call it on all ranks, at a vote or a commit."""
-        if self._settled:
+        if self._is_final:
             return
         self._between_passes()
         private.rebuild_buckets(self.ddp)
-        self._settled = private.has_rebuilt_buckets(self.ddp)
-        if self._settled:
+        self._is_final = private.has_rebuilt_buckets(self.ddp)
+        if self._is_final:
             self.unhook()
         arrivals = sorted(self._arrivals.items()) if private.static_graph_is_learnt(self.ddp) else []
-        self._layout = json.dumps([list(self._order) if self._settled else [], arrivals]).encode()
+        self._layout = json.dumps([list(self._order) if self._is_final else [], arrivals]).encode()
 
     def resume(self) -> None:
         order, arrivals = json.loads(self._loaded) if self._loaded else ([], [])
         counts = Counter(dict(arrivals) if arrivals else order)
         if arrivals:
-            self._throw_away_pass(list(counts.elements()))
+            self._dummy_backward(list(counts.elements()))
         if order and self._learns_from_peers:
-            self._throw_away_pass([index for index in order for _ in range(counts[index])])
+            self._dummy_backward([index for index in order for _ in range(counts[index])])
         elif order:
-            with private.summing_nothing(self.ddp):
-                self._throw_away_pass(order)
+            with private.without_all_reduce(self.ddp):
+                self._dummy_backward(order)
 
     def unhook(self) -> None:
         while self._hooks:
@@ -75,14 +76,15 @@ class DdpBuckets:
 
     def _gradient_arrived(self, index: int, _: torch.Tensor) -> None:
         if not private.has_rebuilt_buckets(self.ddp):
-            self._order[index] = self._order.pop(index, None)
+            self._order.pop(index, None)  # its last arrival counts
+            self._order[index] = None
         if self._in_first_pass:
             self._arrivals[index] += 1
 
     def _between_passes(self, *_: object) -> None:
         self._in_first_pass = self.ddp.static_graph and not private.static_graph_is_learnt(self.ddp)
 
-    def _throw_away_pass(self, arrivals: list[int]) -> None:
+    def _dummy_backward(self, arrivals: list[int]) -> None:
         trains = [parameter.requires_grad for parameter, _ in self._parameters]
         self._between_passes()
         with private.backward_without_forward(self.ddp):
@@ -91,4 +93,5 @@ class DdpBuckets:
                 zeros = torch.zeros_like(parameter)
                 parameter.requires_grad_().backward(zeros.to_sparse(1) if sparse else zeros)
         for (parameter, _), trained in zip(self._parameters, trains, strict=True):
-            parameter.requires_grad_(trained).grad = None
+            parameter.requires_grad_(trained)
+            parameter.grad = None

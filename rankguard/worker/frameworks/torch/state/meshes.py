@@ -73,7 +73,8 @@ class Meshes:
             here = mesh.get_coordinate() or ()
             size = dist.get_world_size()
             same = tuple(slice(None) if p.is_replicate() else at for p, at in zip(placements, here, strict=True))
-            ranks, replicas = (ranks_of(part.flatten().tolist(), size) for part in (mesh.mesh, mesh.mesh[same]))
+            ranks = ranks_of(mesh.mesh.flatten().tolist(), size)
+            replicas = ranks_of(mesh.mesh[same].flatten().tolist(), size)
             self._shards[key] = Shard(ranks, replicas, _spans(mesh, placements, shape))
         return self._shards[key]
 

@@ -9,7 +9,7 @@ from rankguard.errors import UsageError
 from rankguard.state.format.local_state import BUFFER, FOLLOWS_DONOR, MODES, LocalState
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
-from rankguard.worker.frameworks.torch.state.tensors import Tensors, copy_into
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec, copy_into
 
 _FLAGS = FOLLOWS_DONOR + "parameters"
 _TRAINS = 1
@@ -19,7 +19,7 @@ _HAS_GRADIENT = 2
 class Buffers:
     """Batch-norm statistics differ between ranks, and DDP hands rank 0's to all, so no peer's would do."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: TensorCodec) -> None:
         self._tensors = tensors
         self._modules: dict[nn.Module, str] = {}
         self._kinds: list[tuple[str, list[nn.Module]]] = []
@@ -75,7 +75,7 @@ class Buffers:
 class Gradients:
     """Gradients are dropped at a fault, unless the script carries them from one step into the next."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: TensorCodec) -> None:
         self._carried: set[int] = set()
         self._tensors = tensors
         self._parameters: dict[int, torch.Tensor] = {}
@@ -86,7 +86,9 @@ class Gradients:
     def save(self, local_state: LocalState) -> None:
         parameters = self._parameters.values()
         local_state[_FLAGS] = bytes(map(_flags_of, parameters))
-        for index, parameter in enumerate(parameters if self._carried else ()):
+        if not self._carried:
+            return
+        for index, parameter in enumerate(parameters):
             if index in self._carried:
                 local_state[f"gradient {index}"] = self._tensors.to_entry(parameter.grad)
 

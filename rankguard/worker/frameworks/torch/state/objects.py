@@ -31,12 +31,12 @@ from rankguard.worker.frameworks.torch.state.replica_groups import (
     refuse_unknown_sharding,
 )
 from rankguard.worker.frameworks.torch.state.reshard import cut_like, reshard_module, reshard_optimizer
-from rankguard.worker.frameworks.torch.state.tensors import Tensors
-from rankguard.worker.local_state.loader_position import is_stateful
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
+from rankguard.worker.local_state.stateful import is_stateful
 
 
-class TorchObjects(Tensors):
-    cold_steps = 1
+class TorchObjects(TensorCodec):
+    warmup_steps = 1
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -49,7 +49,7 @@ class TorchObjects(Tensors):
         self._wrappers: list[DdpBuckets] = []
         self._optimizer_steps: Counter[int] = Counter()
         self._stepped: set[int] = set()  # ids of parameters, since the last step's end
-        self._oversights: list[str] = []
+        self._warnings: list[str] = []
         self._grad_enabled = torch.is_grad_enabled()
         self._hooks = [
             # DDP registers its `module`, so this sees wrappers that the script does not pass to protect().
@@ -111,8 +111,8 @@ class TorchObjects(Tensors):
             return value.state_dict()
         buffers = {id(buffer) for buffer in value.buffers()}
         shards = self._shards.get(value, {})
-        # A stop may catch fully_shard while it swaps the gathered parameters in.
         state = {key: item for key, item in value.state_dict(keep_vars=True).items() if id(item) not in buffers}
+        # A stop may catch fully_shard while it swaps the gathered parameters in.
         return {key: item if is_dtensor(item) else shards.get(key, item) for key, item in state.items()}
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
@@ -172,9 +172,9 @@ class TorchObjects(Tensors):
         self._gradients.note_step(None if updated and not has_optimizer else self._stepped)
         self._stepped = set()
 
-    def oversights(self) -> Iterator[str]:
-        while self._oversights:
-            yield self._oversights.pop()
+    def warnings(self) -> Iterator[str]:
+        while self._warnings:
+            yield self._warnings.pop()
 
     def resume(self) -> None:
         self._gradients.drop()
@@ -229,4 +229,4 @@ class TorchObjects(Tensors):
         return any(thing is member for value in holders for member in (value, *getattr(value, "__dict__", {}).values()))
 
     def _note_unprotected(self, what: str) -> None:
-        self._oversights.append(f"{what} was not passed to job.protect(), so a fault would reset it")
+        self._warnings.append(f"{what} was not passed to job.protect(), so a fault would reset it")

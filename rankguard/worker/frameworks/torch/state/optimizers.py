@@ -1,4 +1,4 @@
-"""An optimizer's state, with its parameters numbered in one way however it is sharded."""
+"""Reads and loads an optimizer's state. Its parameters are numbered in one way, however it is sharded."""
 
 from typing import Any
 
@@ -28,10 +28,10 @@ def write_optimizer(optimizer: Any, loaded: dict[str, Any]) -> None:
     # Loading casts the tensors to their parameter's dtype, which would round fp32 moments.
     for index, parameter in enumerate(parameters_of(optimizer)):
         for name, saved in loaded.get("state", {}).get(index, {}).items():
-            if (
-                isinstance(saved, torch.Tensor)
-                and getattr(optimizer.state[parameter].get(name), "dtype", None) != saved.dtype
-            ):
+            if not isinstance(saved, torch.Tensor):
+                continue
+            cast = optimizer.state[parameter].get(name)
+            if getattr(cast, "dtype", None) != saved.dtype:
                 optimizer.state[parameter][name] = saved
 
 

@@ -25,6 +25,7 @@ _REFUSED = {
 
 
 def is_zero(value: object) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
 
 

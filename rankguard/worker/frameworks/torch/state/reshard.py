@@ -14,11 +14,11 @@ from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 from rankguard.worker.frameworks.torch.state.optimizers import stepped_here
 from rankguard.worker.frameworks.torch.state.replica_groups import parameters_of
-from rankguard.worker.frameworks.torch.state.tensors import Tensors
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 
 
 def reshard_module(
-    module: nn.Module, live: Mapping[str, Any], whole: Any, keys: Mapping[str, Any], tensors: Tensors
+    module: nn.Module, live: Mapping[str, Any], whole: Any, keys: Mapping[str, Any], tensors: TensorCodec
 ) -> Any:
     """`keys` has the saved keys as they are without wrappers."""
     saved = {keys[key][0]: item for key, item in whole.items()}
@@ -28,7 +28,7 @@ def reshard_module(
     return {key: cut_like(item, saved[key.removeprefix(prefix)], tensors) for key, item in live.items()}
 
 
-def reshard_optimizer(optimizer: Optimizer, whole: Any, tensors: Tensors) -> Any:
+def reshard_optimizer(optimizer: Optimizer, whole: Any, tensors: TensorCodec) -> Any:
     parameters = parameters_of(optimizer)
     here = stepped_here(optimizer)
     saved_count = sum(len(group["params"]) for group in whole["param_groups"])
@@ -49,7 +49,7 @@ def reshard_optimizer(optimizer: Optimizer, whole: Any, tensors: Tensors) -> Any
     return cut_like(None, whole | {"state": {}}, tensors) | {"state": state}
 
 
-def cut_like(live: Any, saved: Any, tensors: Tensors) -> Any:
+def cut_like(live: Any, saved: Any, tensors: TensorCodec) -> Any:
     """An array becomes a DTensor where `live` has one in its place, and is otherwise put together."""
     if isinstance(saved, SavedArray) and is_dtensor(live):
         if saved.shape != list(live.shape):

@@ -14,7 +14,7 @@ _SLABS = 2
 SLAB_BYTES = 16 << 20  # torch rounds pinned blocks up to a power of two, and keeps them
 
 
-class OnDevice(DeviceBuffer):
+class DeviceBytes(DeviceBuffer):
     def __init__(self, flat: torch.Tensor) -> None:
         self.flat = flat
         self.reader = _reader_for(flat.device)
@@ -22,8 +22,8 @@ class OnDevice(DeviceBuffer):
     def __len__(self) -> int:
         return self.flat.numel()
 
-    def __getitem__(self, span: slice, /) -> "OnDevice":
-        return self if span == slice(None) else OnDevice(self.flat[span])
+    def __getitem__(self, span: slice, /) -> "DeviceBytes":
+        return self if span == slice(None) else DeviceBytes(self.flat[span])
 
     def fetch(self) -> Raw:
         return self.flat.cpu().numpy()
@@ -35,7 +35,7 @@ class _SlabReader:
         self._api: Any = torch.get_device_module(device)
         self._stream: Any = None
 
-    def __call__(self, pieces: Iterable[OnDevice]) -> Iterator[Raw]:
+    def __call__(self, pieces: Iterable[DeviceBytes]) -> Iterator[Raw]:
         api = self._api
         device = self._device
         self._stream = self._stream or api.Stream(device)
@@ -62,7 +62,7 @@ class _SlabReader:
 _reader_for = functools.cache(_SlabReader)
 
 
-def _slab_loads(pieces: Iterable[OnDevice]) -> Iterator[list[torch.Tensor]]:
+def _slab_loads(pieces: Iterable[DeviceBytes]) -> Iterator[list[torch.Tensor]]:
     load: list[torch.Tensor] = []
     room = SLAB_BYTES
     for piece in pieces:

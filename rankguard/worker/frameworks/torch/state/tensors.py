@@ -18,7 +18,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0, np.uint8)
 
 
-class Tensors:
+class TensorCodec:
     """The ArrayCodec for torch."""
 
     def __init__(self, device: torch.device) -> None:
@@ -35,7 +35,8 @@ class Tensors:
         if not isinstance(value, torch.Tensor):
             return None
         if is_dtensor(value) and (piece := self.to_raw(local(value).contiguous())):
-            return piece[0] | self.meshes.describe(value), piece[1]
+            of_piece, data = piece
+            return of_piece | self.meshes.describe(value), data
         if type(value) not in _PLAIN:
             raise Unpackable(f"a {type(value).__name__}, which is neither a plain tensor nor a DTensor")
         if value.is_meta or value.is_quantized or value.is_nested or value.layout not in _LAYOUTS:
@@ -55,7 +56,7 @@ class Tensors:
             description["order"] = order
             tensor = tensor.permute(order)
         if description["device"] in staging.DEVICE_TYPES and tensor.is_contiguous():
-            return description, staging.OnDevice(_flat(tensor)) if tensor.numel() else _NOTHING
+            return description, staging.DeviceBytes(_flat(tensor)) if tensor.numel() else _NOTHING
         return description, _bytes_of(tensor)
 
     def shard(self, value: object) -> Shard | None:
@@ -119,8 +120,8 @@ class Tensors:
         return self._device if kind == self._device.type else torch.device(kind)
 
 
-def host_tensors() -> Tensors:
-    return Tensors(torch.device("cpu"))
+def host_tensors() -> TensorCodec:
+    return TensorCodec(torch.device("cpu"))
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> bool:

@@ -1,0 +1,42 @@
+"""How a stuck worker leaves its copies of the shared state to its replacement."""
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+
+from rankguard.state.format.tree import Raw
+from rankguard.state.memory.copies import Mover, StateCopy
+from rankguard.state.memory.files import read_at, write_at
+
+_COUNT = struct.Struct("<Q")
+
+
+class Handover:
+    """A file in the agent's memory: a count of copies, and then each of them."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._offset = 0
+
+    def put(self, copies: Sequence[StateCopy]) -> None:
+        self.clear()
+        self._offset = _COUNT.size
+        for copy in copies:
+            copy.write(self._mover(write_at))
+        os.pwrite(self._fd, _COUNT.pack(len(copies)), 0)  # last, so that a kill before it leaves none
+
+    def get(self) -> list[StateCopy]:
+        (count,) = _COUNT.unpack(os.pread(self._fd, _COUNT.size, 0) or bytes(_COUNT.size))
+        self._offset = _COUNT.size
+        return [StateCopy.read(self._mover(read_at)) for _ in range(count)]
+
+    def clear(self) -> None:
+        os.ftruncate(self._fd, 0)
+
+    def _mover(self, transfer: Callable[[int, memoryview, int], None]) -> Mover:
+        def move(buffers: Sequence[Raw]) -> None:
+            for buffer in buffers:
+                transfer(self._fd, buffer.data, self._offset)
+                self._offset += len(buffer)
+
+        return move
