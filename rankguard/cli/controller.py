@@ -1,4 +1,4 @@
-"""`rankguard controller`: the controller by itself, apart from any worker."""
+"""`rankguard controller`: runs a job's controller without a launcher or workers."""
 
 import argparse
 import asyncio
@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{host} is not an address of this host")
     tls = Tls.checked(args.tls_cert, args.tls_key, None)
     tls.check_can_serve()
-    return asyncio.run(_serve(endpoint_of(address, port), tls, _metrics(args)))
+    return asyncio.run(_serve(endpoint_of(address, port), tls, _metrics_endpoint(args)))
 
 
-def _metrics(args: argparse.Namespace) -> tuple[str, int] | None:
+def _metrics_endpoint(args: argparse.Namespace) -> tuple[str, int] | None:
     flags = SECTIONS["Monitoring"]
     texts = {flag: text for flag in flags if (text := getattr(args, flag.name)) is not None}
     typed = {flag.name: read_setting(flag, text, ValueSource.FLAG) for flag, text in texts.items()}
@@ -71,13 +71,16 @@ async def _serve(endpoint: str, tls: Tls, metrics: tuple[str, int] | None) -> in
 
     end = pb.End()
 
-    def witness(order: pb.Order) -> None:
+    def print_order(order: pb.Order) -> None:
         end.MergeFrom(order.end)
-        for line in [f"rankguard: {order.notice.sentence}"] if order.notice.sentence else order.end.verdict:
-            _say(line)
+        if order.notice.sentence:
+            _print(f"rankguard: {order.notice.sentence}")
+        for line in order.end.verdict:
+            _print(line)
 
-    keys = derive_keys(token := load_token())
-    controller = Controller(tls.accepted_keys(keys, token), witness)
+    token = load_token()
+    keys = derive_keys(token)
+    controller = Controller(tls.accepted_keys(keys, token), print_order)
     try:
         await controller.listen(endpoint, tls.server_credentials(keys))
     except RuntimeError:
@@ -85,13 +88,13 @@ async def _serve(endpoint: str, tls: Tls, metrics: tuple[str, int] | None) -> in
     try:
         if metrics:
             controller.serve_metrics(*metrics)
-        _say(f"rankguard: the controller listens on {endpoint}")
+        _print(f"rankguard: the controller listens on {endpoint}")
         await controller.run()
     finally:
         await controller.close()
     return end.exit_code
 
 
-def _say(line: str) -> None:
+def _print(line: str) -> None:
     with contextlib.suppress(OSError):  # the job matters more than its console
         print(printable(line), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The parser of the subcommands, whose complaints read like every other wrong usage."""
+"""The parser of the subcommands, which raises UsageError where argparse would exit."""
 
 import argparse
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _keeping_its_message(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Of a ValueError, argparse says only that the value is invalid."""
+    """argparse would replace the message of a ValueError by "invalid value"."""
 
     def parse_argument(text: str) -> object:
         try:

@@ -1,4 +1,4 @@
-"""`rankguard train`: checks a config in a process of its own, and makes a task of the trainer."""
+"""`rankguard train`: checks the config in a child process, and builds the `run` command line for the trainer."""
 
 import argparse
 import difflib
@@ -24,10 +24,10 @@ from rankguard.state.disk.folder import Folder
 
 _TRAINER = "rankguard.trainer"
 _LIBRARIES = {"torch": ("torch", f"{_TRAINER}.torch_backend"), "jax": ("jax", "optax", f"{_TRAINER}.jax_backend")}
-_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-_OF_A_TASK = ("module", "no_python", "run_path")
+_SINGLE_RANK_ENVIRONMENT = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_RUN_ONLY_FLAGS = ("module", "no_python", "run_path")
 # fmt: off
-_OPTIONS = (
+_OPTIONS = (  # name, short flag, metavar, help
     ("restart", "-r", "CHECKPOINT", "Go on from its step, with its optimizer."),
     ("init_model", "-i", "CHECKPOINT", "Start at step 0 with all its weights."),
     ("finetune", "-t", "CHECKPOINT", "Start at step 0 with those of its weights that the rules choose."),
@@ -39,7 +39,7 @@ _OPTIONS = (
 # fmt: on
 
 
-class CheckFailed(Exception):
+class ConfigCheckError(Exception):
     """The user's code has ended the check, and has said why."""
 
 
@@ -56,7 +56,7 @@ def prepare(words: Sequence[str]) -> tuple[CommandLine, ScriptScan]:
     line.task = [sys.executable, "-m", _TRAINER]
     protection = resolve(line, os.environ, ScriptScan(names_the_api=True)).protection
     resumes = protection.resume_from or (protection.named_folder and Folder(protection.named_folder).checkpoints())
-    answer = _check("resume" if resumes else "start", arguments)
+    answer = _check_config("resume" if resumes else "start", arguments)
     if "error" in answer:
         raise UsageError(answer["error"])
     columns = shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else 0
@@ -68,47 +68,47 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="rankguard train",
         usage="rankguard train [options] CONFIG",
-        description="Trains the model that CONFIG describes, in YAML or JSON, and mends the faults of its ranks.",
+        description="Trains the model that CONFIG describes, in YAML or JSON, and recovers from its faults.",
         epilog="It also takes the options of `rankguard run`, such as --worker_num=4, by their long names.",
         allow_abbrev=False,
     )
-    for name, short, metavar, about in _OPTIONS:
-        form: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-        parser.add_argument(*filter(None, [short, f"--{name.replace('_', '-')}"]), help=about, **form)
+    for name, short, metavar, help_text in _OPTIONS:
+        settings: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+        parser.add_argument(*filter(None, [short, f"--{name.replace('_', '-')}"]), help=help_text, **settings)
         if "_" in name:
-            parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **form)
+            parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **settings)
     parser.add_argument("-f", "--init-frz-model", "--init_frz_model", help=argparse.SUPPRESS)
     return parser
 
 
 def _launcher_flags(words: list[str]) -> CommandLine:
-    """They may stand before the config or after it."""
-    ours = [name for name, *_ in _OPTIONS]
+    """The options of `rankguard run`, which may stand before the config or after it."""
+    own_names = [name for name, *_ in _OPTIONS]
     for name in (canonical(word.partition("=")[0]) for word in words if word.startswith("--")):
-        close = difflib.get_close_matches(name[:60], [*ours, *FLAGS], n=1)
-        if close and close[0] in ours and not any(flag.startswith(name) for flag in FLAGS):
+        close = difflib.get_close_matches(name[:60], [*own_names, *FLAGS], n=1)
+        if close and close[0] in own_names and not any(flag.startswith(name) for flag in FLAGS):
             raise UsageError(f"unknown option --{name}; did you mean --{close[0].replace('_', '-')}?")
     file, *after = command_line.parse(words, "train").task
     line = command_line.parse([*words[: -len(after) - 1], *after, file], "train")
     if len(line.task) > 1:
         raise UsageError(f"rankguard train takes one config file, not both {file} and {line.task[0]}")
-    if flags := [name for name in _OF_A_TASK if name in line.typed]:
+    if flags := [name for name in _RUN_ONLY_FLAGS if name in line.typed]:
         raise UsageError(f"--{flags[0]} is an option of `rankguard run` alone")
     return line
 
 
-def _check(action: str, arguments: list[str]) -> Any:
-    """It imports the user's modules, and the launcher must stay free of frameworks."""
+def _check_config(action: str, arguments: list[str]) -> Any:
+    """In a child process, since it imports the user's modules, and the launcher must import no framework."""
     with tempfile.TemporaryFile() as answer:
         code = subprocess.call(
             [sys.executable, "-m", _TRAINER, action, *arguments, str(answer.fileno())],
             pass_fds=[answer.fileno()],
-            env=os.environ | _ALONE,
+            env=os.environ | _SINGLE_RANK_ENVIRONMENT,
             stdin=subprocess.DEVNULL,
             preexec_fn=die_with_parent,
         )
         answer.seek(0)
         if text := answer.read():
             return json.loads(text)
-    ending = f"signal {-code}" if code < 0 else f"exit code {code}"
-    raise CheckFailed(f"{arguments[0]}: checking its factories ended with {ending}, so no worker was started")
+    cause = f"signal {-code}" if code < 0 else f"exit code {code}"
+    raise ConfigCheckError(f"{arguments[0]}: checking its factories ended with {cause}, so no worker was started")

@@ -1,4 +1,4 @@
-"""Counts and durations as users write them, in any flag, variable or file. Other text raises ValueError."""
+"""Counts and durations as text. The parsers serve every flag, variable and file, and raise ValueError."""
 
 import math
 import re
@@ -13,6 +13,7 @@ _UNITS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
+_UNIT_PAIRS = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
 _LONGEST_SECONDS = 2.0**31 - 1  # as good as for ever, and timers overflow on much more
 
 
@@ -43,3 +44,16 @@ def _with_units(text: str) -> float:
     if not parts or _PART.sub("", text):
         return math.nan
     return sum(float(number) * _UNITS.get(unit, math.nan) for number, unit in parts)
+
+
+def format_duration(seconds: float) -> str:
+    """For people to read, as in 216 ms, 5.43 s and 1 h 20 min."""
+    for size, unit, smaller_size, smaller_unit in _UNIT_PAIRS:
+        whole, rest = divmod(round(seconds / smaller_size) * smaller_size, size)
+        if whole and seconds > size - smaller_size / 120:  # else the smaller units still show it better
+            return f"{whole} {unit} {rest // smaller_size} {smaller_unit}" if rest else f"{whole} {unit}"
+    if 0 < seconds < 0.001:
+        return "<1 ms"
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.3g} s"

@@ -1,30 +1,32 @@
-"""The folder through which `rankguard drill` and the workers of its job tell each other what happens."""
+"""The files through which `rankguard drill` gives its workers a plan of faults, and reads back what happened."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-DRILL_VARIABLE = "RANKGUARD_DRILL"
+DRILL_VARIABLE = "RANKGUARD_DRILL"  # holds the folder's path
 
 
 @dataclass(frozen=True)
 class PlannedFault:
-    """It strikes only after the one before it has, so that each has its own line in the log."""
+    """It is injected only after the one before it, so that each has its own line in the log."""
 
     kind: str
     rank: int
     step: int  # the earliest
-    delay: float = 0.0  # from that step's start, for the kinds that can strike at any moment
-    stage: str = ""  # if set, it strikes at the end of this stage of the last fault's recovery instead
+    delay: float = 0.0  # from that step's start, for the kinds that can occur at any moment
+    stage: str = ""  # if set, it is injected at the end of this stage of the last fault's recovery instead
 
 
 @dataclass(frozen=True)
 class InjectedFault:
+    """When a planned fault really occurred."""
+
     time: float
     step: int
-    generation: int  # the last that was at work
-    moment: str
+    generation: int  # the last that was training
+    moment: str  # the rank's phase, or the stage of a recovery
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class StateDigests:
     commit_index: int
     step: int  # how many are done
     time: float
-    digests: dict[str, int]
-    generators: dict[str, int]  # the global ones, which count only through what they do to the rest
-    replicas: int  # of the array that a flip would strike
+    digests: dict[str, int]  # by protected item
+    generators: dict[str, int]  # the global random generators; they explain a difference, but are not compared
+    replicas: int  # of the array in which a `flip` fault would change a bit
 
 
 class DrillFolder:
@@ -50,20 +52,25 @@ class DrillFolder:
     def plan(self) -> list[PlannedFault]:
         return [PlannedFault(**fault) for fault in json.loads((self.path / "plan.json").read_text())]
 
-    def record_injection(self, index: int, strike: InjectedFault) -> None:
-        (draft := self.path / f"striking_{index}").write_text(json.dumps(asdict(strike)))
-        draft.rename(self.path / f"struck_{index}.json")
+    def record_injection(self, index: int, injected: InjectedFault) -> None:
+        draft = self.path / f"injecting_{index}"
+        draft.write_text(json.dumps(asdict(injected)))
+        draft.rename(self.path / f"injected_{index}.json")
 
     def injection(self, index: int) -> InjectedFault | None:
-        path = self.path / f"struck_{index}.json"
+        """None until the fault with that index in the plan has been injected."""
+        path = self.path / f"injected_{index}.json"
         return InjectedFault(**json.loads(path.read_text())) if path.exists() else None
 
-    def record_state(self, rank: int, reading: StateDigests) -> None:
+    def record_state(self, rank: int, state: StateDigests) -> None:
         with (self.path / f"digests_{rank}.jsonl").open("a") as file:
-            file.write(f"\n{json.dumps(vars(reading))};")  # a kill may leave a line without its end
+            file.write(f"\n{json.dumps(vars(state))};")  # a kill may leave a line without its end
 
     def states(self, rank: int) -> Iterator[StateDigests]:
-        if (path := self.path / f"digests_{rank}.jsonl").exists():
-            with path.open() as file:
-                whole = (line.rstrip() for line in file if line.rstrip().endswith("};"))
-                yield from (StateDigests(**json.loads(line[:-1])) for line in whole)
+        path = self.path / f"digests_{rank}.jsonl"
+        if not path.exists():
+            return
+        with path.open() as file:
+            for line in map(str.rstrip, file):
+                if line.endswith("};"):
+                    yield StateDigests(**json.loads(line.removesuffix(";")))

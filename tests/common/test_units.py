@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from rankguard.cli.drill.command import _FLAGS as DRILL_FLAGS
-from rankguard.cli.status.command import _parse as parse_status
+from rankguard.cli.drill.drill_command import DRILL_FLAGS
+from rankguard.cli.status.status_command import parse_arguments as parse_status
 from rankguard.common.modes import modes_from
 from rankguard.common.quantities import parse_count, parse_duration
 from rankguard.errors import UsageError

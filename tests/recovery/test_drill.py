@@ -72,7 +72,7 @@ def test_a_script_that_is_not_deterministic(launch):
     [
         ([JOB, 9, "failing"], 1, "The job fails with no fault."),
         (["--faults=5", JOB, 9], 2, "the job has 9 steps, and needs 18 for --faults=5"),
-        (["--worker_num=2", "--kinds=flip", JOB, 9], 2, "flip cannot strike: no weights have the 3 replicas"),
+        (["--worker_num=2", "--kinds=flip", JOB, 9], 2, "flip cannot be injected: no weights have the 3 replicas"),
         (["true"], 2, "runs no loop of a resilient function"),
     ],
 )
@@ -146,7 +146,7 @@ def test_a_thousand_faults(start, layout, faults):
     usage, seen = [], set()
 
     def has_come_to(fault):
-        return any(run.folder.glob(f"logs/*/faults/struck_{fault}.json")) or run.process.poll() is not None
+        return any(run.folder.glob(f"logs/*/faults/injected_{fault}.json")) or run.process.poll() is not None
 
     for count in range(10, faults, 10):
         wait_for(partial(has_come_to, count), 600)

@@ -1,1 +1,1 @@
-"""`rankguard drill`: a job once with no fault and once with many, and whether the bits are the same."""
+"""`rankguard drill`: runs a job with and without faults, and checks that the results are bitwise identical."""

@@ -1,4 +1,4 @@
-"""One run of the job, and what it has left."""
+"""One run of the job in a drill, and the events and digests that it has recorded."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from rankguard.launcher.logs.file_names import EVENTS_FILE
 from rankguard.launcher.system.linux import die_with_parent
 from rankguard.proto.drill_folder import DRILL_VARIABLE, DrillFolder, PlannedFault, StateDigests
 from rankguard.proto.events import Event
@@ -40,24 +41,24 @@ class Trial:
         return self.folder.path / "console.log"
 
     def events(self, event_type: type[Event]) -> list[dict[str, Any]]:
-        path = self.folder.path / "events.jsonl"
+        path = self.folder.path / EVENTS_FILE
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         return [event for event in map(json.loads, lines) if event["event"] == event_type.NAME]
 
     @cached_property
-    def readings(self) -> list[dict[int, StateDigests]]:
-        """By rank and commit index. After a roll-back, the later reading counts."""
-        return [{reading.commit_index: reading for reading in self.folder.states(rank)} for rank in range(self.ranks)]
+    def states(self) -> list[dict[int, StateDigests]]:
+        """By rank and commit index. After a roll-back, the later record counts."""
+        return [{state.commit_index: state for state in self.folder.states(rank)} for rank in range(self.ranks)]
 
     @property
     def steps(self) -> int:
-        return max((reading.step for own in self.readings for reading in own.values()), default=0)
+        return max((state.step for of_rank in self.states for state in of_rank.values()), default=0)
 
     @property
-    def pauses(self) -> list[float]:
+    def commit_intervals(self) -> list[float]:
         """The seconds between two commits, from the second step on."""
-        return [after.time - before.time for before, after in pairwise(self.readings[0].values()) if before.step]
+        return [after.time - before.time for before, after in pairwise(self.states[0].values()) if before.step]
 
     @property
     def step_seconds(self) -> float:
-        return statistics.median(self.pauses)
+        return statistics.median(self.commit_intervals)

@@ -1,1 +1,1 @@
-"""What the log folders of a job say happened to it."""
+"""Reads a job's events.jsonl into launches and incidents, for `status` and `report`."""

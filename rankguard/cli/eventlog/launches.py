@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from rankguard.cli.eventlog.incidents import Incident, incidents_in
+from rankguard.cli.eventlog.incidents import LoggedIncident, incidents_in
 from rankguard.cli.eventlog.reader import LoggedEvent
 from rankguard.faults.kinds import FaultKind
+from rankguard.proto.constants import RESUMABLE, SIGNALLED
 from rankguard.proto.events import (
     CheckpointSavedEvent,
     Event,
@@ -23,8 +24,8 @@ from rankguard.proto.events import (
     WorkerStartedEvent,
 )
 
-_OF_ONE_HOST = (JobStartedEvent.NAME, WarningEvent.NAME, HostLeftEvent.NAME)  # these say nothing of how the job stands
-_OF_A_START = (WaitingEvent.NAME, HostJoinedEvent.NAME, WorkerStartedEvent.NAME)
+_HOST_EVENTS = (JobStartedEvent.NAME, WarningEvent.NAME, HostLeftEvent.NAME)  # these say nothing of how the job stands
+_START_EVENTS = (WaitingEvent.NAME, HostJoinedEvent.NAME, WorkerStartedEvent.NAME)
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,20 @@ class LaunchEnd:
     reason: str
     goodput: float | None
 
+    @property
+    def state(self) -> str:
+        """As `rankguard status` names it."""
+        if self.exit_code == 0:
+            return "finished"
+        if self.exit_code == RESUMABLE:
+            return "stopped"
+        if self.exit_code is not None and self.exit_code > SIGNALLED:
+            return "interrupted"
+        return "failed"
+
 
 @dataclass(frozen=True)
-class Checkpoint:
+class LoggedCheckpoint:
     time: float
     step: int | None
     path: str
@@ -58,8 +70,8 @@ class Launch:
 
     @cached_property
     def world_size(self) -> int:
-        told = next((event.integer("world_size") or 0 for event in self.named(JobStartedEvent)), 0)
-        return max(told, max(self.hosts, default=-1) + 1)
+        stated = next((event.integer("world_size") or 0 for event in self.named(JobStartedEvent)), 0)
+        return max(stated, max(self.hosts, default=-1) + 1)
 
     @cached_property
     def hosts(self) -> dict[int, str]:
@@ -67,7 +79,7 @@ class Launch:
         return {rank: event.text("host") for event in self.events for rank in ranks_placed_by(event)}
 
     @cached_property
-    def incidents(self) -> list[Incident]:
+    def incidents(self) -> list[LoggedIncident]:
         return incidents_in(self.events, self.world_size)
 
     @cached_property
@@ -76,22 +88,23 @@ class Launch:
         return next((e.integer("step") for e in self.named(ResumedEvent) if e.text("source") == "checkpoint"), None)
 
     @cached_property
-    def checkpoint(self) -> Checkpoint | None:
+    def checkpoint(self) -> LoggedCheckpoint | None:
         """The last that was saved, else the one that the launch resumed from."""
         found = self.named(CheckpointSavedEvent) or [event for event in self.named(ResumedEvent) if event.text("path")]
-        return Checkpoint(found[-1].time, found[-1].integer("step"), found[-1].text("path")) if found else None
+        return LoggedCheckpoint(found[-1].time, found[-1].integer("step"), found[-1].text("path")) if found else None
 
     @cached_property
     def ending(self) -> LaunchEnd | None:
-        """None if the job still runs, or its log was cut off. Where no controller ended it, the last host's leaving."""
+        """None if the job still runs, or its log was cut off. With no `job_ended`, the last host's exit counts."""
         last = next((event for event in reversed(self.events) if not event.is_a(WarningEvent)), self.events[-1])
-        for event in self.named(JobEndedEvent) or [last] * (last.is_a(HostLeftEvent)):
-            return LaunchEnd(event.time, event.integer("exit_code"), event.text("reason"), event.number("goodput"))
-        return None
+        end = next(iter(self.named(JobEndedEvent)), last)
+        if not end.is_a(JobEndedEvent, HostLeftEvent):
+            return None
+        return LaunchEnd(end.time, end.integer("exit_code"), end.text("reason"), end.number("goodput"))
 
 
 def ranks_placed_by(event: LoggedEvent) -> list[int]:
-    """Those that now run on the event's `host`."""
+    """The ranks that run on the event's `host` from now on."""
     if not event.is_a(WorkerStartedEvent, HostJoinedEvent):
         return []
     ranks = event.fields.get("ranks", [event.fields.get("rank")])
@@ -105,21 +118,28 @@ def launches_in(events: Sequence[LoggedEvent]) -> list[Launch]:
 
 
 def _later_starts(events: Sequence[LoggedEvent]) -> Iterator[int]:
-    """A launcher that starts in a launch with no end may be a further host of it. What follows tells."""
+    """The index at which each launch but the first begins.
+
+    A `job_started` in a launch that has no end may also come from a further host of that launch. It is only a candidate
+    until the events after it show which.
+    """
     seen: set[str] = set()
-    newcomer: int | None = None
-    early_loss = False  # of a host, before the first group: its ranks start again in generation 0
+    candidate: int | None = None
+    host_lost_early = False  # before the first group formed, so its ranks start again in generation 0
     for index, event in enumerate(events):
-        if event.is_a(JobStartedEvent) and newcomer is None and seen - {*_OF_ONE_HOST, WaitingEvent.NAME}:
-            newcomer = index
-        if newcomer is not None and (JobEndedEvent.NAME in seen or event.name not in _OF_ONE_HOST):
-            alone = event.is_a(JobEndedEvent) and HostJoinedEvent.NAME not in seen
-            afresh = not (event.generation or early_loss) and (event.name in _OF_A_START or alone)
-            if afresh or JobEndedEvent.NAME in seen:
-                yield newcomer
-                seen, early_loss = set(), False
-            newcomer = None
+        if event.is_a(JobStartedEvent) and candidate is None and seen - {*_HOST_EVENTS, WaitingEvent.NAME}:
+            candidate = index
+        if candidate is not None and (JobEndedEvent.NAME in seen or event.name not in _HOST_EVENTS):
+            ended_without_hosts = event.is_a(JobEndedEvent) and HostJoinedEvent.NAME not in seen
+            starts_anew = not (event.generation or host_lost_early) and (
+                event.name in _START_EVENTS or ended_without_hosts
+            )
+            if starts_anew or JobEndedEvent.NAME in seen:
+                yield candidate
+                seen = set()
+                host_lost_early = False
+            candidate = None
         seen.add(event.name)
-        early_loss = not event.generation and (early_loss or event.text("kind") == FaultKind.HOST)
-    if newcomer is not None and not seen & {HostJoinedEvent.NAME, SpareJoinedEvent.NAME}:
-        yield newcomer
+        host_lost_early = not event.generation and (host_lost_early or event.text("kind") == FaultKind.HOST)
+    if candidate is not None and not seen & {HostJoinedEvent.NAME, SpareJoinedEvent.NAME}:
+        yield candidate

@@ -15,7 +15,7 @@ from rankguard.proto.events import Event, HostLeftEvent, JobEndedEvent, JobStart
 
 _LARGEST = 2.0**63  # sums of such numbers stay finite
 _LAST_TIME = 2.0**37  # within the calendar
-_DELIVERY_SECONDS = 10.0  # between two hosts' notes of one event, once their clocks agree
+_DELIVERY_SECONDS = 10.0  # between two hosts' records of one event, once their clocks agree
 _MEASURED = ("seconds", "step_seconds", "goodput")  # to the microsecond, so only the same event has the same
 
 
@@ -48,25 +48,26 @@ class LoggedEvent:
 
 
 @dataclass
-class Log:
+class EventLog:
     events: list[LoggedEvent]
     unreadable_lines: int
 
 
-def read_log(folders: Iterable[Path]) -> Log:
+def read_log(folders: Iterable[Path]) -> EventLog:
     """All events once, by the clock of the first folder. A folder's events.jsonl may stand for it."""
-    files = {path.resolve(): path for path in (f if f.is_file() else f / EVENTS_FILE for f in folders)}
-    known: dict[str, list[float]] = defaultdict(list)
-    news, unreadable = [], 0
+    paths = [folder if folder.is_file() else folder / EVENTS_FILE for folder in folders]
+    files = {path.resolve(): path for path in paths}
+    known: dict[str, list[float]] = defaultdict(list)  # the times at which each distinct event was logged
+    by_folder = []
+    unreadable = 0
     for path in files.values():
         log = _read_with_host_files(path)
-        events = log.events
         unreadable += log.unreadable_lines
-        news.append(_not_yet_known(events, known) if len(files) > 1 else events)
-    return Log(list(heapq.merge(*news, key=lambda event: event.time)), unreadable)
+        by_folder.append(_new_events(log.events, known) if len(files) > 1 else log.events)
+    return EventLog(list(heapq.merge(*by_folder, key=lambda event: event.time)), unreadable)
 
 
-def _read_with_host_files(path: Path) -> Log:
+def _read_with_host_files(path: Path) -> EventLog:
     """The log's writer adds the hosts' lines to it, but not those that come when there is no writer."""
     lines = list(_lines(path))
     seen = set(lines)
@@ -78,7 +79,7 @@ def _read_with_host_files(path: Path) -> Log:
     has_ended = bool(events) and events[-1].is_a(JobEndedEvent, HostLeftEvent)
     last = events[-1].time if events else 0.0
     late = [e for e in late if not e.is_a(JobStartedEvent) or (e.time > last and not has_ended)]
-    return Log(list(heapq.merge(events, late, key=lambda event: event.time)), unreadable)
+    return EventLog(list(heapq.merge(events, late, key=lambda event: event.time)), unreadable)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -104,8 +105,8 @@ def _parse(line: str) -> LoggedEvent | None:
     return None
 
 
-def _not_yet_known(events: list[LoggedEvent], known: dict[str, list[float]]) -> list[LoggedEvent]:
-    """Sets this folder's clock by the events that it shares with those before it, and adds its own to `known`."""
+def _new_events(events: list[LoggedEvent], known: dict[str, list[float]]) -> list[LoggedEvent]:
+    """The events that no earlier folder has. Those that it shares correct its clock. All are added to `known`."""
     keys = [repr((event.name, event.generation, event.fields)) for event in events]
     gaps = [
         known[key][0] - event.time
@@ -113,7 +114,7 @@ def _not_yet_known(events: list[LoggedEvent], known: dict[str, list[float]]) -> 
         if len(known[key]) == 1 and any(map(event.number, _MEASURED))
     ]
     skew = statistics.median(gaps) if gaps else 0.0
-    matched: dict[str, int] = defaultdict(int)  # each earlier note stands for at most one of this folder's
+    matched: dict[str, int] = defaultdict(int)  # each earlier record stands for at most one of this folder's
     new = []
     for key, event in zip(keys, events, strict=True):
         event.time += skew

@@ -1,18 +1,18 @@
-"""What timeline.js draws. Times are seconds since the first launch."""
+"""The data that timeline.js draws. Times are seconds since the first launch."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from rankguard.cli.eventlog.incidents import Fault
+from rankguard.cli.eventlog.incidents import LoggedFault
 from rankguard.cli.eventlog.launches import Launch, ranks_placed_by
-from rankguard.cli.report.tables import Case
-from rankguard.cli.report.time_accounting import Span, Use
-from rankguard.cli.report.wording import STAGES
+from rankguard.cli.report.labels import STAGES
+from rankguard.cli.report.tables import IncidentRow
+from rankguard.cli.report.time_accounting import TimeSpan, TimeUse
 from rankguard.faults.kinds import TRAITS, FaultKind
 from rankguard.launcher.logs.job_log import printable
 from rankguard.proto.events import CheckpointSavedEvent, Event, HostJoinedEvent, ProgressEvent, StragglerEvent
 
 
-def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[Case]) -> dict[str, object]:
+def plot_of(launches: Sequence[Launch], spans: Sequence[TimeSpan], rows: Sequence[IncidentRow]) -> dict[str, object]:
     origin = launches[0].began
 
     def at(time: float) -> float:
@@ -20,29 +20,34 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
 
     def listed(event_type: type[Event], *keys: str) -> list[list[float | None]]:
         events = (event for launch in launches for event in launch.named(event_type))
-        return sorted(([at(e.time), *(_short(e.number(key)) for key in keys)] for e in events), key=lambda r: r[0] or 0)
+        points = ([at(event.time), *(_rounded(event.number(key)) for key in keys)] for event in events)
+        return sorted(points, key=lambda point: point[0] or 0)
 
     joins = (ranks_placed_by(event) for launch in launches for event in launch.named(HostJoinedEvent))
-    slots = {ranks[0]: ranks for ranks in joins if ranks}
+    ranks_of_hosts = {ranks[0]: ranks for ranks in joins if ranks}  # by first rank
     incidents = []
-    for case in cases:
-        incident, since = case.incident, case.incident.began
-        stages = [
-            [name, at(since), at(since := since + incident.stages[name])] for name in STAGES if name in incident.stages
-        ]
-        unnoticed = [span.began for span in case.spans if span.use is Use.UNNOTICED]
+    for row in rows:
+        incident = row.incident
+        stages = []
+        since = incident.began
+        for name in STAGES:
+            if name in incident.stages:
+                until = since + incident.stages[name]
+                stages.append([name, at(since), at(until)])
+                since = until
+        unnoticed = [span.began for span in row.spans if span.use is TimeUse.UNNOTICED]
         incidents.append(
             {
                 "since": at(min([incident.began, *unnoticed])),
                 "began": at(incident.began),
-                "ended": at(incident.ended or case.launch.last_heard),
-                "faults": [commit_index for fault in incident.faults for commit_index in _commit_indices(fault, slots)],
+                "ended": at(incident.ended or row.launch.last_heard),
+                "faults": [marker for fault in incident.faults for marker in _markers(fault, ranks_of_hosts)],
                 "stages": stages,
             }
         )
     return {
         "ranks": max(launch.world_size for launch in launches),
-        "hosts": _runs(launches[-1].hosts.items()),
+        "hosts": _first_ranks(launches[-1].hosts.items()),
         "spans": [[at(span.began), at(span.ended), span.use.name.lower()] for span in spans],
         "incidents": incidents,
         "progress": listed(ProgressEvent, "step", "step_seconds", "loss"),
@@ -51,23 +56,23 @@ def plot_of(launches: Sequence[Launch], spans: Sequence[Span], cases: Sequence[C
     }
 
 
-def _commit_indices(fault: Fault, slots: Mapping[int, list[int]]) -> list[tuple[str, int]]:
-    """A lost host has one on each of its ranks, and a fault with no culprit has one on rank -1."""
+def _markers(fault: LoggedFault, ranks_of_hosts: Mapping[int, list[int]]) -> list[tuple[str, int]]:
+    """Kinds and ranks. A lost host has a marker on each of its ranks, and a fault with no culprit has one on -1."""
     first = -1 if fault.rank is None else fault.rank
-    ranks = slots.get(first, [first]) if fault.kind == FaultKind.HOST else [first]
+    ranks = ranks_of_hosts.get(first, [first]) if fault.kind == FaultKind.HOST else [first]
     return [(fault.kind if fault.kind in TRAITS else "unknown", rank) for rank in ranks]
 
 
-def _short(number: float | None) -> float | None:
+def _rounded(number: float | None) -> float | None:
     if number is None:
         return None
     return int(number) if number.is_integer() else float(f"{number:.5g}")
 
 
-def _runs(hosts: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
+def _first_ranks(hosts: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
     """Each host with its first rank."""
-    runs: list[tuple[int, str]] = []
+    firsts: list[tuple[int, str]] = []
     for rank, host in sorted(hosts):
-        if not runs or runs[-1][1] != host:
-            runs.append((rank, host))
-    return [(rank, printable(host)) for rank, host in runs]
+        if not firsts or firsts[-1][1] != host:
+            firsts.append((rank, host))
+    return [(rank, printable(host)) for rank, host in firsts]

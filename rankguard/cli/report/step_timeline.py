@@ -1,4 +1,4 @@
-"""When the job stood at which step. A log has only some of them, so the rest is estimated."""
+"""When the job reached each step. A log has the times of only some steps, so the rest are estimated."""
 
 from dataclasses import dataclass
 
@@ -7,35 +7,37 @@ from dataclasses import dataclass
 class StepTime:
     time: float
     step: int
-    step_seconds: float = 0.0  # of the steps that led here. Such a sighting may be noted long after the last of them.
+    step_seconds: float = 0.0  # the mean of the steps that led here; if it is set, `time` may be long after them
 
 
 class StepTimeline:
-    """Holds only the steps that still count."""
+    """Holds only the steps that no roll-back has undone."""
 
     def __init__(self) -> None:
-        self._probe_results: list[StepTime] = []
+        self._points: list[StepTime] = []
 
-    def note(self, sighting: StepTime) -> None:
-        self._probe_results.append(sighting)
+    def add(self, point: StepTime) -> None:
+        self._points.append(point)
 
     def go_back_to(self, step: int) -> float | None:
-        """When the work that is now lost began, if any is."""
+        """Drops the later steps. Returns when the work on them began, or None if there are none."""
         later = None
-        while self._probe_results and self._probe_results[-1].step > step:
-            later = self._probe_results.pop()
-        if not (later and self._probe_results):
-            return later.time if later else None
-        earlier = self._probe_results[-1]
+        while self._points and self._points[-1].step > step:
+            later = self._points.pop()
+        if not later:
+            return None
+        if not self._points:
+            return later.time
+        earlier = self._points[-1]
         step_seconds = later.step_seconds or (later.time - earlier.time) / (later.step - earlier.step)
         return min(later.time, earlier.time + (step - earlier.step) * step_seconds)
 
     def arrival_at(self, step: int) -> float | None:
         """When the job reached the step that it is stuck in, if its pace is known."""
         step_seconds = 0.0
-        for sighting in reversed(self._probe_results):
-            step_seconds = step_seconds or sighting.step_seconds
-            if sighting.step < step or not sighting.step_seconds:
-                known = step_seconds or sighting.step == step
-                return sighting.time + max(0, step - sighting.step) * step_seconds if known else None
+        for point in reversed(self._points):
+            step_seconds = step_seconds or point.step_seconds
+            if point.step < step or not point.step_seconds:
+                known = step_seconds or point.step == step
+                return point.time + max(0, step - point.step) * step_seconds if known else None
         return None

@@ -6,9 +6,14 @@ const svg = document.querySelector("#timeline svg");
 const tip = document.getElementById("tip");
 const reset = document.getElementById("reset");
 
-const LANES = 16, CHART_HEIGHT = 76, NEAR = 8, CROWD = 60, SHORTEST_VIEW = 0.02;
+const LANES = 16; // at most
+const CHART_HEIGHT = 76;
+const NEAR = 8; // pixels from the pointer to what it picks
+const MANY_INCIDENTS = 60;
+const SHORTEST_VIEW = 0.02; // seconds
 const TICKS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200,
   10800, 21600, 43200, 86400, 172800, 604800, 2592000];
+const CLOCK_FORMS = [[0.1, "hh:mm:ss.sss"], [1, "hh:mm:ss.s"], [60, "hh:mm:ss"], [Infinity, "hh:mm"]]; // by grain
 const LOWEST_LAYERS = ["between", "training", "uncertain", "starting", "ending", "paused", "redone", "unnoticed"];
 const TIME = 0, STEP = 1, STEP_SECONDS = 2, LOSS = 3; // in a row of plot.progress
 const length = Math.max(plot.spans.at(-1)?.[1] ?? 0, SHORTEST_VIEW);
@@ -17,7 +22,8 @@ const whole = { from: 0, to: length, first: 0, end: plot.ranks };
 let view = whole;
 let left = 0, right = 0, bottom = 0; // of the drawing
 let targets = []; // what the pointer can rest on: {x, y, incident} or {x, y, text}
-let pointer = null, dragFrom = null;
+let pointer = null;
+let dragFrom = null;
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const xOf = (time) => left + ((time - view.from) / (view.to - view.from)) * (right - left);
@@ -35,13 +41,16 @@ const shortSeconds = (seconds) => (seconds && seconds < 1 ? `${short(seconds * 1
 function clock(time, grain, withDay) {
   const date = new Date(Math.round((plot.clock + time) * 1000));
   const day = date.toLocaleDateString("en", { month: "short", day: "numeric", timeZone: "UTC" });
-  const hours = date.toISOString().slice(11, grain < 0.1 ? 23 : grain < 1 ? 21 : grain < 60 ? 19 : 16);
-  return grain >= 86400 ? day : withDay ? `${day}, ${hours}` : hours;
+  if (grain >= 86400) return day;
+  const [, form] = CLOCK_FORMS.find(([below]) => grain < below);
+  const hours = date.toISOString().split("T")[1].slice(0, form.length);
+  return withDay ? `${day}, ${hours}` : hours;
 }
 
 /** The first index whose row's `column` is at least `value`. */
 function search(rows, value, column = 0) {
-  let low = 0, high = rows.length;
+  let low = 0;
+  let high = rows.length;
   while (low < high) {
     const middle = (low + high) >> 1;
     if (rows[middle][column] < value) low = middle + 1;
@@ -79,10 +88,13 @@ function hostOf(rank) {
 function drawRanks(top, shown) {
   const count = view.end - view.first;
   const size = 2 ** Math.max(0, Math.ceil(Math.log2(count / LANES)));
-  const lanes = Math.ceil(count / size), pitch = lanes > 8 ? 16 : 21;
+  const lanes = Math.ceil(count / size);
+  const pitch = lanes > 8 ? 16 : 21;
   let gaps = "";
   for (let lane = 0; lane < lanes; lane++) {
-    const first = view.first + lane * size, end = Math.min(first + size, view.end), y = top + lane * pitch;
+    const first = view.first + lane * size;
+    const end = Math.min(first + size, view.end);
+    const y = top + lane * pitch;
     gaps += `M${left} ${y}H${right}`;
     const text = label(y + pitch / 2, end - first > 1 ? `${first}–${end - 1}` : `rank ${first}`, size > 1 ? "band" : "");
     if (size > 1) text.addEventListener("click", () => show({ first, end }));
@@ -91,7 +103,7 @@ function drawRanks(top, shown) {
       add("text", { x: 0, y: y + pitch / 2 + 4 }, host.length > 11 ? `…${host.slice(-10)}` : host);
     }
   }
-  drawSpans(plot.spans, top, lanes * pitch, shown.length > CROWD ? 0 : 1, "faint");
+  drawSpans(plot.spans, top, lanes * pitch, shown.length > MANY_INCIDENTS ? 0 : 1, "faint");
   add("path", { class: "gaps", d: gaps });
 
   const yOf = (rank) => top + (Math.floor((rank - view.first) / size) + 0.5) * pitch;
@@ -101,11 +113,13 @@ function drawRanks(top, shown) {
     add("circle", { cx: xOf(time), cy: yOf(rank), r: 4, class: "slow" });
     targets.push({ x: xOf(time), y: yOf(rank), text: `Rank ${rank} is a straggler, ${slowdown} times as slow` });
   }
-  const side = shown.length > CROWD ? 9 : 13, drawn = new Set();
+  const side = shown.length > MANY_INCIDENTS ? 9 : 13;
+  const drawn = new Set();
   for (const incident of shown) {
     for (const [kind, rank] of incident.faults) {
       if (rank >= 0 && !hasLane(rank)) continue;
-      const x = Math.round(clamp(xOf(incident.began), left, right)), y = rank < 0 ? top - 6 : yOf(rank);
+      const x = Math.round(clamp(xOf(incident.began), left, right));
+      const y = rank < 0 ? top - 6 : yOf(rank);
       if (drawn.has(`${kind} ${x} ${y}`)) continue;
       drawn.add(`${kind} ${x} ${y}`);
       add("rect", { x: x - side / 2, y: y - side / 2, width: side, height: side, class: `mark ${kind}` });
@@ -125,15 +139,20 @@ function drawCheckpoints(y) {
 /** The range of a chart. A few values far above the rest, such as the first losses, are left to run off its top. */
 function scaleFor(values, fromZero) {
   values.sort();
-  const lowest = values[0] ?? 0, highest = values.at(-1) ?? 1, usual = values[Math.floor(values.length * 0.995)] ?? 1;
+  const lowest = values[0] ?? 0;
+  const highest = values.at(-1) ?? 1;
+  const usual = values[Math.floor(values.length * 0.995)] ?? 1;
   if (lowest > 0 && usual > 10 * values[values.length >> 1]) {
     const share = (value) => Math.log(value / lowest) / Math.log(highest / lowest);
     return { ticks: [lowest, Math.sqrt(lowest * highest), highest].map((tick) => +tick.toPrecision(2)), share, note: "log scale" };
   }
-  const base = fromZero ? 0 : lowest, top = usual > base && highest - usual > usual - base ? usual : highest;
-  const third = (top - base) / 3 || Math.abs(base) || 1, power = 10 ** Math.floor(Math.log10(third));
+  const base = fromZero ? 0 : lowest;
+  const top = usual > base && highest - usual > usual - base ? usual : highest;
+  const third = (top - base) / 3 || Math.abs(base) || 1;
+  const power = 10 ** Math.floor(Math.log10(third));
   const step = power * ([1, 2, 2.5, 5].find((factor) => factor * power >= third) ?? 10);
-  const low = Math.floor(base / step) * step, steps = Math.max(1, Math.ceil((top - low) / step));
+  const low = Math.floor(base / step) * step;
+  const steps = Math.max(1, Math.ceil((top - low) / step));
   const ticks = Array.from({ length: steps + 1 }, (_, index) => low + index * step);
   return { ticks, share: (value) => (value - low) / (steps * step), over: highest > ticks.at(-1) && highest };
 }
@@ -153,13 +172,15 @@ function drawChart(top, title, column, format) {
   }
   const columns = new Map();
   for (const row of rows) {
-    const x = Math.round(xOf(row[TIME])), [least, most] = columns.get(x) ?? [Infinity, -Infinity];
+    const x = Math.round(xOf(row[TIME]));
+    const [least, most] = columns.get(x) ?? [Infinity, -Infinity];
     columns.set(x, [Math.min(least, row[column]), Math.max(most, row[column])]);
   }
   const breaks = plot.spans
     .filter(([from, to, use]) => !["training", "redone", "uncertain"].includes(use) && xOf(to) - xOf(from) > 6)
     .map(([from, to]) => [xOf((from + to) / 2)]);
-  let d = "", stretch = -1;
+  let d = "";
+  let stretch = -1;
   for (const [x, [least, most]] of columns) {
     d += `${search(breaks, x) === stretch ? "L" : "M"}${x} ${yOf(most)}V${yOf(least)}`;
     stretch = search(breaks, x);
@@ -173,7 +194,8 @@ function drawAxis() {
   const grain = TICKS.find((seconds) => xOf(seconds) - xOf(0) >= 96) ?? (view.to - view.from) / 4;
   const first = Math.ceil((plot.clock + view.from) / grain);
   for (let tick = first, time; (time = tick * grain - plot.clock) <= view.to; tick++) {
-    const x = Math.round(xOf(time)) + 0.5, withDay = grain >= 60 && (tick === first || (tick * grain) % 86400 === 0);
+    const x = Math.round(xOf(time)) + 0.5;
+    const withDay = grain >= 60 && (tick === first || (tick * grain) % 86400 === 0);
     add("path", { class: "grid", d: `M${x} ${bottom}v5` });
     if (x < right - 24) add("text", { x, y: bottom + 17, "text-anchor": "middle" }, clock(time, grain, withDay));
   }
@@ -182,14 +204,15 @@ function drawAxis() {
 /** The job's lane. A recovery that is wide enough shows its stages. */
 function drawJob(shown) {
   label(11, "job", "title");
-  drawSpans(plot.spans, 0, 22, shown.length > CROWD ? 0 : 2);
-  if (shown.length > CROWD) drawSpans(plot.spans, 16, 6, 1); // at full height they would hide the training
+  drawSpans(plot.spans, 0, 22, shown.length > MANY_INCIDENTS ? 0 : 2);
+  if (shown.length > MANY_INCIDENTS) drawSpans(plot.spans, 16, 6, 1); // at full height they would hide the training
   for (const incident of shown) {
     if (xOf(incident.ended) - xOf(incident.began) < 60) continue;
     const stages = incident.stages.map(([name, from, to]) => [from, Math.min(to, incident.ended), name]);
     drawSpans(stages, 0, 22, 1);
     for (const [from, to, name] of stages) {
-      const x = Math.max(xOf(from), left), room = Math.min(xOf(to), right) - x;
+      const x = Math.max(xOf(from), left);
+      const room = Math.min(xOf(to), right) - x;
       const [word] = name.split("_");
       if (room > 7 * word.length + 8) add("text", { x: x + 5, y: 15, class: `stage ${name}` }, word);
     }
@@ -204,7 +227,10 @@ function draw() {
   const shown = plot.incidents.filter((incident) => inView(incident.began, incident.ended));
   drawJob(shown);
   bottom = drawRanks(34, shown);
-  if (plot.checkpoints.length) drawCheckpoints((bottom += 18) - 7);
+  if (plot.checkpoints.length) {
+    drawCheckpoints(bottom + 11);
+    bottom += 18;
+  }
   for (const [title, column, format] of [["Step time", STEP_SECONDS, shortSeconds], ["Loss", LOSS, short]]) {
     if (plot.progress.some((row) => row[column] !== null)) bottom = drawChart(bottom + 34, title, column, format);
   }
@@ -251,6 +277,12 @@ function describeIncident(incident) {
   return [`Incident ${number} cost ${text(".cost")}`, text(".fault"), text(".stages")].filter(Boolean);
 }
 
+function describe(x, y) {
+  const target = nearest(x, y);
+  if (!target) return describeMoment(timeAt(x));
+  return target.incident ? describeIncident(target.incident) : [target.text];
+}
+
 function placeOf(event) {
   const box = svg.getBoundingClientRect();
   return [event.clientX - box.left, event.clientY - box.top];
@@ -264,12 +296,13 @@ svg.addEventListener("pointerdown", (event) => {
 });
 
 svg.addEventListener("pointermove", (event) => {
-  const [x, y] = placeOf(event), ends = [x, dragFrom ?? x].map((end) => clamp(end, left, right));
+  const [x, y] = placeOf(event);
+  const ends = [x, dragFrom ?? x].map((end) => clamp(end, left, right));
   pointer.setAttribute("x", Math.min(...ends));
   pointer.setAttribute("width", Math.max(1, Math.abs(ends[0] - ends[1])));
-  if ((tip.hidden = dragFrom !== null || x < left - NEAR)) return;
-  const target = nearest(x, y);
-  const lines = target?.incident ? describeIncident(target.incident) : target ? [target.text] : describeMoment(timeAt(x));
+  tip.hidden = dragFrom !== null || x < left - NEAR;
+  if (tip.hidden) return;
+  const lines = describe(x, y);
   tip.replaceChildren(...lines.map((textContent) => Object.assign(document.createElement("p"), { textContent })));
   const card = tip.parentElement.getBoundingClientRect();
   tip.style.left = `${clamp(event.clientX - card.left + 12, 0, card.width - tip.offsetWidth - 8)}px`;
@@ -277,7 +310,8 @@ svg.addEventListener("pointermove", (event) => {
 });
 
 svg.addEventListener("pointerup", (event) => {
-  const [x, y] = placeOf(event), began = dragFrom;
+  const [x, y] = placeOf(event);
+  const began = dragFrom;
   dragFrom = null;
   if (began === null) return;
   const incident = nearest(x, y)?.incident;

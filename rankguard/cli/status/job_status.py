@@ -1,17 +1,17 @@
-"""What `rankguard status` knows of a job. `--json` prints it as it is, so its names are public."""
+"""What `rankguard status` knows of a job. `--json` prints it as it is, so the names of the fields are public."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass
-class Checkpoint:
+class CheckpointStatus:
     step: int | None
     path: str
     time: float | None  # None if an earlier launch saved it
 
 
 @dataclass
-class Incident:
+class IncidentStatus:
     time: float
     kind: str  # this and the next four are of its first fault
     rank: int | None
@@ -19,14 +19,14 @@ class Incident:
     step: int | None
     message: str
     faults: int
-    source: str | None  # None until it is mended
+    source: str | None  # None until the job has recovered
     seconds: float | None
     steps_lost: int | None
 
 
 @dataclass
-class Group:
-    """Ranks that stand alike."""
+class GroupStatus:
+    """Ranks that are in the same state."""
 
     state: str | None
     unusual: str | None
@@ -34,7 +34,7 @@ class Group:
 
 
 @dataclass
-class Rank:
+class RankStatus:
     rank: int
     host: str
     state: str | None
@@ -47,7 +47,7 @@ class Rank:
 
 
 @dataclass
-class Stack:
+class StackStatus:
     ranks: list[int]
     place: str
     stack: str
@@ -57,8 +57,8 @@ class Stack:
 class JobStatus:
     state: str
     detail: str
-    live: bool  # the controller has told it
-    time: float  # of that, or of the log's last event
+    live: bool  # it comes from the controller, and not from the log
+    time: float  # of the controller's answer, or of the log's last event
     task: str
     world_size: int
     generation: int
@@ -74,10 +74,10 @@ class JobStatus:
     recovery_seconds: float = 0.0
     steps_lost: int | None = 0
     controller_restarts: int = 0
-    checkpoint: Checkpoint | None = None
+    checkpoint: CheckpointStatus | None = None
     failed_checkpoint_step: int | None = None  # if the last attempt failed
     hosts: dict[str, int] = field(default_factory=dict)
-    incidents: list[Incident] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)
-    ranks: list[Rank] = field(default_factory=list)
-    stacks: list[Stack] | None = None
+    incidents: list[IncidentStatus] = field(default_factory=list)
+    groups: list[GroupStatus] = field(default_factory=list)
+    ranks: list[RankStatus] = field(default_factory=list)
+    stacks: list[StackStatus] | None = None

@@ -13,8 +13,8 @@ def launches(*folders):
 
 
 def test_a_launch_has_its_incidents_checkpoint_and_end(tmp_path):
-    book = EventLogBuilder().launch().train(5).save().train(2).fault().recover("checkpoint", lost=2)
-    (launch,) = launches(book.train(5).end(goodput=0.8).write(tmp_path))
+    builder = EventLogBuilder().launch().train(5).save().train(2).fault().recover("checkpoint", lost=2)
+    (launch,) = launches(builder.train(5).end(goodput=0.8).write(tmp_path))
     (incident,) = launch.incidents
     assert [(fault.kind, fault.rank, fault.host, fault.step) for fault in incident.faults] == [("exit", 1, "node0", 7)]
     assert (incident.stages, incident.restarted, incident.recovery.steps_lost) == (STAGES, {1}, 2)
@@ -24,26 +24,26 @@ def test_a_launch_has_its_incidents_checkpoint_and_end(tmp_path):
 
 
 def test_a_fault_in_a_recovery_belongs_to_its_incident(tmp_path):
-    book = (
+    builder = (
         EventLogBuilder().launch().train(3).fault().add("stage", name="stop", seconds=1.0).fault("device", 2).recover()
     )
-    (launch,) = launches(book.train(1).fault("user", 0).end(1, "no retry is left").write(tmp_path))
+    (launch,) = launches(builder.train(1).fault("user", 0).end(1, "no retry is left").write(tmp_path))
     double, fatal = launch.incidents
     assert ([fault.rank for fault in double.faults], double.stages["stop"]) == ([1, 2], 1.04)
     assert (fatal.ended, fatal.recovery) == (None, None)
 
 
 def test_a_restart_of_all_ranks_ends_the_incident_of_a_script_without_the_api(tmp_path):
-    book = EventLogBuilder().launch(2).fault().start(0).add("warning", 9).fault().start(0).end()
-    (launch,) = launches(book.write(tmp_path))
+    builder = EventLogBuilder().launch(2).fault().start(0).add("warning", 9).fault().start(0).end()
+    (launch,) = launches(builder.write(tmp_path))
     assert [(i.ended is not None, i.recovery, len(i.faults)) for i in launch.incidents] == [(True, None, 1)] * 2
 
 
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_launches_are_told_apart_with_or_without_an_end(tmp_path, ranks):
-    book = EventLogBuilder().launch(ranks).train(2).end(75).launch(ranks, after=5).train(2)
-    book.launch(ranks, after=5).train(2).fault().recover().launch(ranks, after=5).end()
-    assert [launch.ending and launch.ending.exit_code for launch in launches(book.write(tmp_path))] == [
+    builder = EventLogBuilder().launch(ranks).train(2).end(75).launch(ranks, after=5).train(2)
+    builder.launch(ranks, after=5).train(2).fault().recover().launch(ranks, after=5).end()
+    assert [launch.ending and launch.ending.exit_code for launch in launches(builder.write(tmp_path))] == [
         75,
         None,
         None,
@@ -53,24 +53,27 @@ def test_launches_are_told_apart_with_or_without_an_end(tmp_path, ranks):
 
 @pytest.mark.parametrize("generation", [0, 1])
 def test_a_host_that_comes_late_starts_no_launch(tmp_path, generation):
-    book = EventLogBuilder().launch(8).add("job_started").add("spare_joined").fault("host", 4)
-    book.add("job_started", 5, generation=0)
-    book.generation = generation
-    book.add("host_joined", host="new", ranks=[4, 5, 6, 7]).recover().add("job_started", generation=0)
-    (launch,) = launches(book.write(tmp_path))
+    builder = EventLogBuilder().launch(8).add("job_started").add("spare_joined").fault("host", 4)
+    builder.add("job_started", 5, generation=0)
+    builder.generation = generation
+    builder.add("host_joined", host="new", ranks=[4, 5, 6, 7]).recover().add("job_started", generation=0)
+    (launch,) = launches(builder.write(tmp_path))
     assert (launch.hosts[3], launch.hosts[7], launch.ending) == ("node0", "new", None)
 
 
 def test_folders_merge_without_doubles_whatever_their_clocks_say(tmp_path):
-    book = EventLogBuilder().launch(8).train(3)
+    builder = EventLogBuilder().launch(8).train(3)
     for _ in range(2):
-        book.add("paused", 1, step=3).add("resumed", 1, step=3, source="pause")
-    lost = book.write(tmp_path / "lost")
-    book.fault("host", 0).recover().train(3).end()
-    ahead, late = book.write(tmp_path / "ahead", skew=3600), book.write(tmp_path / "late", book.events[-8:], skew=-50)
+        builder.add("paused", 1, step=3).add("resumed", 1, step=3, source="pause")
+    lost = builder.write(tmp_path / "lost")
+    builder.fault("host", 0).recover().train(3).end()
+    ahead, late = (
+        builder.write(tmp_path / "ahead", skew=3600),
+        builder.write(tmp_path / "late", builder.events[-8:], skew=-50),
+    )
     merged = [event for event in read_log([lost, ahead, late, lost]).events if event.name != "job_started"]
-    assert [event.name for event in merged] == [event["event"] for event in book.events[1:]]
-    assert [event.time for event in merged] == pytest.approx([event["time"] for event in book.events[1:]], abs=1e-3)
+    assert [event.name for event in merged] == [event["event"] for event in builder.events[1:]]
+    assert [event.time for event in merged] == pytest.approx([event["time"] for event in builder.events[1:]], abs=1e-3)
 
 
 def test_like_launches_in_two_folders_stay_two(tmp_path):

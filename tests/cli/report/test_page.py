@@ -68,8 +68,8 @@ def test_a_real_job_s_page_agrees_with_its_events(tmp_path, visit):
 
 
 def test_a_fifth_of_a_second_shows_in_three_days_and_opens_into_its_stages(tmp_path, visit):
-    book = EventLogBuilder().launch().train(130_000, every=60).fault().recover().train(130_000, every=60).end()
-    page = visit(book.write(tmp_path))
+    builder = EventLogBuilder().launch().train(130_000, every=60).fault().recover().train(130_000, every=60).end()
+    page = visit(builder.write(tmp_path))
     assert 2 <= width_of(page, "svg .recovery") < 4
     page.locator("svg .mark.exit").hover()
     expect(page.locator("#tip")).to_contain_text("Incident 1 cost 200 ms")
@@ -84,25 +84,36 @@ def test_dragging_zooms_in(tmp_path, visit):
     page = visit(
         EventLogBuilder().launch().train(100).fault().recover().train(800).fault("user").recover().write(tmp_path)
     )
-    commit_index = page.locator("svg .mark.exit").bounding_box()
-    page.mouse.move(commit_index["x"] - 40, commit_index["y"])
+    marker = page.locator("svg .mark.exit").bounding_box()
+    page.mouse.move(marker["x"] - 40, marker["y"])
     page.mouse.down()
-    page.mouse.move(commit_index["x"] + 200, commit_index["y"])
+    page.mouse.move(marker["x"] + 200, marker["y"])
     page.mouse.up()
     expect(page.locator("svg .mark")).to_have_class(["mark exit"])
 
 
 def test_workers_text_stays_text(tmp_path, visit):
     text = """</script><img src=x onerror=alert(1)>"'><!-- {{ 7 * 7 }} &amp;"""
-    book = EventLogBuilder().launch(8, script=text)
-    book.hosts[4] = text
-    book.start(4).train(3).fault(text, 4, f"{text}\x1b[2J\u202e\ud800").recover(text, stages={text: 0.1, "stop": 0.1})
-    book.add("straggler", rank=4, host=text, slowdown=text).add("warning", message=text).train(3).end(1, text)
-    page = visit(book.write(tmp_path))
+    builder = EventLogBuilder().launch(8, script=text)
+    builder.hosts[4] = text
+    builder.start(4).train(3).fault(text, 4, f"{text}\x1b[2J\u202e\ud800").recover(
+        text, stages={text: 0.1, "stop": 0.1}
+    )
+    builder.add("straggler", rank=4, host=text, slowdown=text).add("warning", message=text).train(3).end(1, text)
+    page = visit(builder.write(tmp_path))
     expect(page.locator("img")).to_have_count(0)
     expect(page.locator("script")).to_have_count(2)
     assert page.title() == f"{text}: rankguard report"
-    for place in ("h1", ".notice", "summary .kind", ".culprit", "#hosts tbody", "#remarks", "#launches", ".stages"):
+    for place in (
+        "h1",
+        ".notice",
+        "summary .kind",
+        ".culprit",
+        "#hosts tbody",
+        "#other-events",
+        "#launches",
+        ".stages",
+    ):
         expect(page.locator(place)).to_contain_text(text)
     expect(page.locator(".fault samp")).to_have_text(text + r"\x1b[2J\u202e\ud800")
     page.locator("svg .mark").hover()
@@ -126,11 +137,11 @@ def test_a_log_that_is_cut_off_anywhere_gives_a_page(tmp_path, visit):
 
 def test_ten_times_a_usual_log_stays_small_and_leads_to_the_bad_rank(tmp_path, visit):
     """A usual one is of a week: 10,000 progress events and 50 incidents."""
-    book, pick = EventLogBuilder().launch(8192, per_host=8), random.Random(0)
+    builder, pick = EventLogBuilder().launch(8192, per_host=8), random.Random(0)
     for number in range(500):
         rank = pick.randrange(4096) if number % 10 else 5000
-        book.train(200 * 60, every=60).fault("device", rank).recover(lost=600 * (number == 321))
-    page = visit(book.end().write(tmp_path))
+        builder.train(200 * 60, every=60).fault("device", rank).recover(lost=600 * (number == 321))
+    page = visit(builder.end().write(tmp_path))
     assert (tmp_path / "report.html").stat().st_size < 5e6
     assert page.locator("svg *").count() < 700
     expect(page.locator("#incident-count")).to_have_text("500")

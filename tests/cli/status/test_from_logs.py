@@ -28,18 +28,18 @@ def test_an_ended_job_at_a_glance(status, monkeypatch):
     log = eventful().end(75, "the launcher got SIGTERM", goodput=0.8125)
     monkeypatch.setattr("time.time", lambda: log.now + 7200)
     lines = status(log, "--ranks=2").splitlines()
-    assert lines.pop(2).endswith(", 2 h 0 min ago")
+    assert lines.pop(2).endswith(", 2 h ago")
     assert lines == [
         "STOPPED with exit code 75: the launcher got SIGTERM",
         "Job         train.py, 4 ranks",
         "Generation  1",
         "Step        105, 250 ms each; loss 1.5",
         "Goodput     81.2%",
-        "Checkpoint  step 100, 2 h 0 min ago, in ckpt/step_00000100",
+        "Checkpoint  step 100, 2 h ago, in ckpt/step_00000100",
         "Faults      1 exit; 200 ms in recoveries, 20 steps lost",
         "",
-        "Incident       Fault  Culprit          Step  Outcome                            Cause",
-        "2 h 0 min ago  exit   rank 2 on node0  120   200 ms, checkpoint, 20 steps lost  was killed by SIGKILL",
+        "Incident  Fault  Culprit          Step  Outcome                            Cause",
+        "2 h ago   exit   rank 2 on node0  120   200 ms, checkpoint, 20 steps lost  was killed by SIGKILL",
         "",
         "Rank  Host   Note",
         "2     node0  had 1 fault",
@@ -50,8 +50,13 @@ def test_an_ended_job_at_a_glance(status, monkeypatch):
 
 @pytest.mark.parametrize(("code", "state"), [(0, "finished"), (1, "failed"), (75, "stopped"), (130, "interrupted")])
 def test_the_last_launch_counts(status, code, state):
-    picture = status(eventful().end(1).launch(after=5).end(code), "--json")
-    assert (picture["state"], picture["exit_code"], picture["faults"], picture["step"]) == (state, code, {}, None)
+    job_status = status(eventful().end(1).launch(after=5).end(code), "--json")
+    assert (job_status["state"], job_status["exit_code"], job_status["faults"], job_status["step"]) == (
+        state,
+        code,
+        {},
+        None,
+    )
 
 
 def test_a_log_that_is_cut_off_in_a_recovery(status, tmp_path):
@@ -59,9 +64,9 @@ def test_a_log_that_is_cut_off_in_a_recovery(status, tmp_path):
     log.step += 3
     events = log.fault("device", rank=0).write(tmp_path) / "events.jsonl"
     events.write_bytes(b"\xef\xbb\xbf" + events.read_bytes().replace(b"\n", b"\r\n") + b'{"time": 18000')
-    picture = status(tmp_path, "--json", "--watch")
-    assert (picture["state"], picture["exit_code"], picture["step"]) == ("killed", None, 108)
-    assert [incident["source"] for incident in picture["incidents"]] == ["checkpoint", None]
+    job_status = status(tmp_path, "--json", "--watch")
+    assert (job_status["state"], job_status["exit_code"], job_status["step"]) == ("killed", None, 108)
+    assert [incident["source"] for incident in job_status["incidents"]] == ["checkpoint", None]
 
 
 def test_a_checkpoint_that_failed_last_is_told(status):

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from supervisor.test_scenarios import Player
 
 from rankguard.cli.status.from_controller import from_overview
-from rankguard.cli.status.text import lines_of
+from rankguard.cli.status.screen import lines_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MAX_RANKS, PROTOCOL
 from rankguard.supervisor.cluster.outbox import Outbox
@@ -27,12 +27,12 @@ def played(*lines, player=None):
     return player
 
 
-def picture_of(player, rows=MAX_RANKS):
+def status_of(player, rows=MAX_RANKS):
     return from_overview(player.core.describe(EPOCH, rows), with_stacks=False)
 
 
 def anomalies(player):
-    return [(group.unusual, group.ranks) for group in picture_of(player).groups if group.unusual]
+    return [(group.unusual, group.ranks) for group in status_of(player).groups if group.unusual]
 
 
 def samples_of(player):
@@ -103,7 +103,7 @@ def test_the_state_follows_the_job():
         ("signal SIGTERM grace=30 on=a", "ending"),
         ("launch ranks=2 api=no", "running"),
     ]:
-        assert (line, picture_of(played(line, player=player)).state) == (line, state)
+        assert (line, status_of(played(line, player=player)).state) == (line, state)
         assert [key[1] for key, on in samples_of(player).items() if key[0] == "job_state" and on] == [state]
 
 
@@ -149,8 +149,8 @@ def test_the_time_of_a_hang_is_lost():
     player = played(
         "job ranks=2 hang=10", "idle 9s", "train to step 5", "idle 11s", "see r0=wait+in_collective r1=load"
     )
-    picture = picture_of(played("recover", player=player))
-    assert (picture.faults, picture.training_seconds, picture.lost_seconds) == ({"hang": 1}, 20, 11)
+    job_status = status_of(played("recover", player=player))
+    assert (job_status.faults, job_status.training_seconds, job_status.lost_seconds) == ({"hang": 1}, 20, 11)
 
 
 def test_a_new_controller_has_no_counter_until_it_has_them_all():
@@ -159,26 +159,26 @@ def test_a_new_controller_has_no_counter_until_it_has_them_all():
     assert before["faults_total", "exit"] == before["host_faults_total", "b"] == before["lost_seconds_total",] == 1
     assert [before["recovery_duration_seconds_bucket", bound] for bound in ("0.5", "1.0", "+Inf")] == [0, 1, 1]
     assert before["checkpoint_step",] == 9 and before["checkpoint_timestamp_seconds",] == EPOCH + 2
-    incidents = picture_of(player).incidents
+    incidents = status_of(player).incidents
 
     played("controller restarts missing=b", player=player)
     assert {key[0] for key in samples_of(player)} == {"job_state", "hosts"}
     after = samples_of(played("host b returns", player=player))
     changed = {key[0]: after.get(key) for key in before if after.get(key) != before[key]}
     assert changed == {"controller_restarts_total": 1, "step_duration_seconds_count": 0, "loss": None}
-    assert picture_of(player).incidents == incidents
+    assert status_of(player).incidents == incidents
 
 
 def test_a_failed_checkpoint_counts_once_and_shows_until_the_next_is_saved():
     player = played("job ranks=2", "train to step 5", "checkpoint error=full", "checkpoint error=full")
-    assert (samples_of(player)["checkpoints_total", "failed"], picture_of(player).failed_checkpoint_step) == (1, 5)
-    picture = picture_of(played("train to step 6", "checkpoint", player=player))
-    assert (picture.failed_checkpoint_step, picture.checkpoint.step) == (None, 6)
+    assert (samples_of(player)["checkpoints_total", "failed"], status_of(player).failed_checkpoint_step) == (1, 5)
+    job_status = status_of(played("train to step 6", "checkpoint", player=player))
+    assert (job_status.failed_checkpoint_step, job_status.checkpoint.step) == (None, 6)
 
 
 def test_a_restart_of_all_ranks_ends_an_incident():
-    picture = picture_of(played("launch ranks=2 api=no max_restarts=1", "rank 1 exits SIGKILL"))
-    assert [(incident.rank, incident.source) for incident in picture.incidents] == [(1, "restart")]
+    job_status = status_of(played("launch ranks=2 api=no max_restarts=1", "rank 1 exits SIGKILL"))
+    assert [(incident.rank, incident.source) for incident in job_status.incidents] == [(1, "restart")]
 
 
 def test_the_incident_history_stay_small_and_keep_the_worst_host():
@@ -218,7 +218,7 @@ def test_8192_ranks_fit_one_screen_and_add_no_series():
         return player
 
     large = job(1024)
-    lines = [line.plain for line in lines_of(picture_of(large, rows=12), 0)]
+    lines = [line.plain for line in lines_of(status_of(large, rows=12), 0)]
     first = next(index for index, line in enumerate(lines) if line.startswith("Rank")) + 1
     assert lines[first].split() == ["8187", "node1023", "starting", "had", "1", "fault"]
     assert lines[-1] == "and ranks 11-8186, 8188-8191 (8,180): stopping" and len(lines) < 26

@@ -1,18 +1,23 @@
-"""A picture as lines of text. What a job has said is only ever text here, never markup."""
+"""Lays a JobStatus out as lines for a terminal. Text from the job is never read as markup."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from rankguard.cli.status.job_status import Incident, JobStatus, Rank
+from rankguard.cli.status.job_status import IncidentStatus, JobStatus, RankStatus
+from rankguard.common.quantities import format_duration
 from rankguard.faults.classify import clip
 from rankguard.faults.kinds import FaultKind
 from rankguard.faults.phrases import count, rank_list
 from rankguard.launcher.logs.job_log import printable
 
-_GOOD, _BAD = ("training", "running", "finished"), ("failed", "killed", "unreachable", "waiting_for_host")
+_STATE_COLOURS = {
+    **dict.fromkeys(("training", "running", "finished"), "green"),
+    **dict.fromkeys(("failed", "killed", "unreachable", "waiting_for_host"), "red"),
+}
 _UNUSUAL = {
     "no_host": "no host",
     "died": "died",
@@ -22,12 +27,14 @@ _UNUSUAL = {
     "straggler": "straggler",
     "faulted": "had a fault",
 }
-_NOTICEABLE_SECONDS, _STEPS_OF_A_STALL = 2.0, 3
-_MOST_STACKS, _MESSAGE_CHARACTERS = 12, 200
+_SHORTEST_STALL_SECONDS = 2.0
+_STEPS_OF_A_STALL = 3
+_MOST_STACKS = 12
+_MESSAGE_CHARACTERS = 200
 
 
 def lines_of(status: JobStatus, now: float) -> list[Text]:
-    """`now` serves for a log's ages; a controller's go by its own clock."""
+    """Ages count up to `now`, or up to the controller's own time if the status comes from there."""
     now = status.time if status.live else now
     facts = [(label, text) for label, text in _facts(status, now) if text]
     lines = [_headline(status), *(Text.assemble((f"{label:<12}", "dim"), printable(text)) for label, text in facts)]
@@ -38,26 +45,22 @@ def lines_of(status: JobStatus, now: float) -> list[Text]:
 
 
 def _headline(status: JobStatus) -> Text:
-    colour = "green" if status.state in _GOOD else "red" if status.state in _BAD else "yellow"
+    colour = _STATE_COLOURS.get(status.state, "yellow")
     code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
     state = printable(status.state).replace("_", " ").upper()
-    return Text.assemble((state, f"bold {colour}"), code, printable(f": {status.detail}" * bool(status.detail)))
+    detail = f": {status.detail}" if status.detail else ""
+    return Text.assemble((state, f"bold {colour}"), code, printable(detail))
 
 
 def _facts(status: JobStatus, now: float) -> Iterator[tuple[str, str]]:
     if status.world_size:
-        hosts = f" on {count(status.hosts['working'], 'host')}" if status.hosts else ""
-        others = "".join(f", {status.hosts[role]} {role}" for role in ("missing", "spare") if status.hosts.get(role))
-        ranks = f"{status.world_size:,} rank{'s' * (status.world_size > 1)}"
-        yield "Job", f"{status.task}{', ' * bool(status.task)}{ranks}{hosts}{others}"
+        yield "Job", _job(status)
     if not status.live:
-        yield (
-            "Last event",
-            f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(status.time))}, {_ago(status.time, now)}",
-        )
+        date = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.time))
+        yield "Last event", f"{date}, {_ago(status.time, now)}"
     if not status.groups:
         return
-    restarts = f"; {count(status.controller_restarts, 'controller restart')}" * bool(status.controller_restarts)
+    restarts = f"; {count(status.controller_restarts, 'controller restart')}" if status.controller_restarts else ""
     yield "Generation", f"{status.generation}{restarts}"
     if status.step is not None:
         yield "Step", _step(status, now)
@@ -66,12 +69,21 @@ def _facts(status: JobStatus, now: float) -> Iterator[tuple[str, str]]:
     yield "Faults", _faults(status)
 
 
+def _job(status: JobStatus) -> str:
+    size = f"{status.world_size:,} ranks" if status.world_size > 1 else f"{status.world_size} rank"
+    if status.hosts:
+        size += f" on {count(status.hosts['working'], 'host')}"
+    others = [f"{status.hosts[role]} {role}" for role in ("missing", "spare") if status.hosts.get(role)]
+    return ", ".join(filter(None, [status.task, size, *others]))
+
+
 def _step(status: JobStatus, now: float) -> str:
     parts = [f"{status.step:,}"]
     if status.step_seconds is not None and status.step_time is not None:
-        parts.append(f"{_duration(status.step_seconds)} each")
-        stall = max(_NOTICEABLE_SECONDS, _STEPS_OF_A_STALL * status.step_seconds)
-        parts += [f"the last {_ago(status.step_time, now)}"] * (status.live and now - status.step_time > stall)
+        parts.append(f"{format_duration(status.step_seconds)} each")
+        stall = max(_SHORTEST_STALL_SECONDS, _STEPS_OF_A_STALL * status.step_seconds)
+        if status.live and now - status.step_time > stall:
+            parts.append(f"the last {_ago(status.step_time, now)}")
     return ", ".join(parts) + ("" if status.loss is None else f"; loss {status.loss:.4g}")
 
 
@@ -80,8 +92,8 @@ def _goodput(status: JobStatus) -> str:
         return ""
     if status.training_seconds is None or status.lost_seconds is None:
         return f"{status.goodput:.1%}"
-    lost = f"{_duration(status.lost_seconds)} lost" if status.lost_seconds else "nothing lost"
-    return f"{status.goodput:.1%}: {lost} in {_duration(status.training_seconds)}"
+    lost = f"{format_duration(status.lost_seconds)} lost" if status.lost_seconds else "nothing lost"
+    return f"{status.goodput:.1%}: {lost} in {format_duration(status.training_seconds)}"
 
 
 def _checkpoint(status: JobStatus, now: float) -> str:
@@ -96,9 +108,10 @@ def _checkpoint(status: JobStatus, now: float) -> str:
 def _faults(status: JobStatus) -> str:
     if not status.faults:
         return "none"
-    kinds = ", ".join(f"{number:,} {kind}" for kind, number in sorted(status.faults.items(), key=lambda it: -it[1]))
-    cost = f"; {_duration(status.recovery_seconds)} in recoveries, {_lost(status.steps_lost)}"
-    return kinds + cost * bool(status.recovery_seconds)
+    kinds = ", ".join(f"{number:,} {kind}" for kind, number in Counter(status.faults).most_common())
+    if not status.recovery_seconds:
+        return kinds
+    return f"{kinds}; {format_duration(status.recovery_seconds)} in recoveries, {_lost(status.steps_lost)}"
 
 
 def _lost(steps: int | None) -> str:
@@ -109,7 +122,7 @@ def _incidents(status: JobStatus, now: float) -> Iterator[Text]:
     rows = [
         (
             _ago(incident.time, now),
-            incident.kind + f" +{incident.faults - 1}" * (incident.faults > 1),
+            f"{incident.kind} +{incident.faults - 1}" if incident.faults > 1 else incident.kind,
             _culprit(incident),
             "" if incident.step is None or status.step is None else f"{incident.step:,}",
             _outcome(incident, status),
@@ -120,19 +133,21 @@ def _incidents(status: JobStatus, now: float) -> Iterator[Text]:
     return _table(("Incident", "Fault", "Culprit", "Step", "Outcome", "Cause"), rows)
 
 
-def _culprit(incident: Incident) -> str:
+def _culprit(incident: IncidentStatus) -> str:
     if incident.rank is None:
         return "not known"
     return f"host {incident.host}" if incident.kind == FaultKind.HOST else f"rank {incident.rank} on {incident.host}"
 
 
-def _outcome(incident: Incident, status: JobStatus) -> str:
+def _outcome(incident: IncidentStatus, status: JobStatus) -> str:
     if incident.source is None:
-        return "being mended" if status.live and status.state != "ending" else "not mended"
+        return "recovering" if status.live and status.state != "ending" else "not recovered"
     if incident.seconds is None:
         return "all ranks restarted"
-    lost = f", {_lost(incident.steps_lost)}" * (incident.steps_lost != 0)
-    return f"{_duration(incident.seconds)}, {'own state' if incident.source == 'own' else incident.source}{lost}"
+    parts = [format_duration(incident.seconds), "own state" if incident.source == "own" else incident.source]
+    if incident.steps_lost != 0:
+        parts.append(_lost(incident.steps_lost))
+    return ", ".join(parts)
 
 
 def _ranks(status: JobStatus) -> Iterator[Text]:
@@ -156,22 +171,28 @@ def _ranks(status: JobStatus) -> Iterator[Text]:
     for group in status.groups:
         if rest := group.ranks[shown:]:
             what = ", ".join(filter(None, [group.state, _UNUSUAL.get(group.unusual or "", group.unusual)]))
-            text = f"{'and ' * bool(rows)}{_counted(rest)}: {what or 'nothing unusual'}"
-            yield Text(printable(text), "yellow" if group.unusual else "dim")
+            text = printable(f"{_counted(rest)}: {what or 'nothing unusual'}")
+            yield Text(f"and {text}" if rows else text, "yellow" if group.unusual else "dim")
         shown = max(shown - len(group.ranks), 0)
 
 
-def _note(rank: Rank) -> str:
-    notes = [_UNUSUAL.get(rank.unusual, rank.unusual)] if rank.unusual and rank.unusual != "faulted" else []
-    notes += [f"{rank.slowdown:.1f} times as slow"] if rank.slowdown else []
-    return ", ".join([*notes, *[f"had {count(rank.faults, 'fault')}"] * bool(rank.faults)])
+def _note(rank: RankStatus) -> str:
+    notes = []
+    if rank.unusual and rank.unusual != "faulted":
+        notes.append(_UNUSUAL.get(rank.unusual, rank.unusual))
+    if rank.slowdown:
+        notes.append(f"{rank.slowdown:.1f} times as slow")
+    if rank.faults:
+        notes.append(f"had {count(rank.faults, 'fault')}")
+    return ", ".join(notes)
 
 
 def _stacks(status: JobStatus) -> Iterator[Text]:
     """The largest group is the norm that the others differ from, so it is always shown."""
     stacks = status.stacks or []
     hidden = stacks[_MOST_STACKS - 1 : -1]
-    for stack in [*stacks[: _MOST_STACKS - 1], *stacks[_MOST_STACKS - 1 :][-1:]]:
+    shown = [*stacks[: _MOST_STACKS - 1], stacks[-1]] if hidden else stacks
+    for stack in shown:
         yield Text(printable(f"{_counted(stack.ranks)}: {stack.place}"), "bold")
         yield from (Text(printable(line)) for line in stack.stack.splitlines()[1:])
     if hidden:
@@ -180,11 +201,11 @@ def _stacks(status: JobStatus) -> Iterator[Text]:
 
 
 def _counted(ranks: Sequence[int]) -> str:
-    return rank_list(ranks) + f" ({len(ranks):,})" * (len(ranks) > 2)
+    return f"{rank_list(ranks)} ({len(ranks):,})" if len(ranks) > 2 else rank_list(ranks)
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text]:
-    """Without its empty columns. rich's own takes seconds for thousands of rows."""
+    """Without its empty columns. rich's own table takes seconds for thousands of rows."""
     columns = [[head, *map(printable, cells)] for head, *cells in zip(heads, *rows, strict=True) if any(cells)]
     widths = [max(map(cell_len, column)) for column in columns]
     for index, cells in enumerate(zip(*columns, strict=True)):
@@ -193,15 +214,4 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text
 
 
 def _ago(then: float, now: float) -> str:
-    return f"{_duration(seconds)} ago" if (seconds := round(now - then)) > 0 else "just now"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.3g} ms"
-    if seconds < 60:
-        return f"{seconds:.3g} s"
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
-    if not hours:
-        return f"{minutes} min {int(seconds % 60)} s"
-    return f"{hours} h {minutes % 60} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+    return f"{format_duration(seconds)} ago" if (seconds := round(now - then)) > 0 else "just now"

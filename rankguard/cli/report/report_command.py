@@ -1,4 +1,4 @@
-"""The command: which launches it tells of, and where the page goes."""
+"""The `report` subcommand: its options, which launches the page covers, and where it is written."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,11 +54,11 @@ def _parser() -> Parser:
 def _last_job(launches: list[Launch]) -> list[Launch]:
     """Launch after launch appends to a folder, and not all of them carry on the same work."""
     first = len(launches) - 1
-    while first and _carries_on(launches[first], launches[first - 1]):
+    while first and _continues(launches[first], launches[first - 1]):
         first -= 1
     return launches[first:]
 
 
-def _carries_on(launch: Launch, earlier: Launch) -> bool:
+def _continues(launch: Launch, earlier: Launch) -> bool:
     finished = earlier.ending is not None and earlier.ending.exit_code == 0
     return launch.resumed_at is not None or (launch.script == earlier.script and not finished)
