@@ -42,6 +42,7 @@ class CheckpointWriter:
         self._newest: Path | None = None
         self._resumed_from = ""
         self._lost_user_files: set[int] = set()  # snapshots whose files from on_save went with a failed write
+        self._abandoned: list[tuple[int, Path]] = []  # snapshots' ids with their drafts; the first is being removed
 
     @property
     def folder(self) -> Folder:
@@ -65,8 +66,9 @@ class CheckpointWriter:
         self._destination = destination
         self._fallback = None if destination == pb.CHECKPOINT_FOLDER else self._context.fallback_folder(destination)
 
-    def forget_if_moved(self) -> None:
-        if self._newest and not os.path.exists(self._newest):  # noqa: PTH110 (it may be unreadable)
+    async def forget_if_moved(self) -> None:
+        newest = self._newest
+        if newest and not await in_background(partial(os.path.exists, newest)) and self._newest == newest:
             self._newest = None
             self.written = pb.WrittenCheckpoint()
 
@@ -82,7 +84,7 @@ class CheckpointWriter:
             self._context.tasks.start(self._work_off())
 
     async def settle(self) -> None:
-        await self._context.changes.until(lambda: not self.queue)
+        await self._context.changes.until(lambda: not (self.queue or self._abandoned))
 
     def make_room(self, queue: list[Snapshot]) -> None:
         while _is_long(queue) and not self._context.placement.several:
@@ -92,18 +94,19 @@ class CheckpointWriter:
             )
 
     def abandon(self, snapshot: Snapshot) -> None:
-        draft = self.draft_of(snapshot)
-        if not self._context.placement.several:  # else others may be writing there, and the next checkpoint clears it
-            with contextlib.suppress(OSError):
-                if checkpoint_files.user_files(draft):
-                    self._lost_user_files.add(snapshot.id)
-            discard(draft)
+        """Has its draft removed, and does not wait for the disk."""
+        if self._context.placement.several:  # others may be writing there, and the next checkpoint clears it
+            return
+        self._abandoned.append((snapshot.id, self.draft_of(snapshot)))
+        if len(self._abandoned) == 1:
+            self._context.tasks.start(self._remove_abandoned())
 
-    def give_up(self, snapshot: Snapshot, problem: str) -> None:
+    async def give_up(self, snapshot: Snapshot, problem: str) -> None:
         self.abandon(snapshot)
         self.last_write_failed = True
-        newest = self._newest_known()
-        kept = f"the newest checkpoint is still of step {age(newest).step}" if newest else "there is no checkpoint"
+        if not self._context.placement.several:
+            await self.forget_if_moved()
+        kept = await in_background(self._describe_newest)
         sentence = f"step {snapshot.step} was NOT saved: {problem}; {kept}"
         self._context.announce(CheckpointFailedEvent(step=snapshot.step, message=problem), sentence)
         self._context.tell_stored(snapshot, 0.0, error=printable(problem))
@@ -113,6 +116,14 @@ class CheckpointWriter:
         if sentence := await in_background(self._reader.set_aside_displaced):
             self._context.announce(WarningEvent(message=sentence), f"warning: {sentence}")
 
+    async def _remove_abandoned(self) -> None:
+        while self._abandoned:
+            snapshot_id, draft = self._abandoned[0]
+            if await in_background(partial(_remove_draft, draft)):
+                self._lost_user_files.add(snapshot_id)
+            del self._abandoned[0]
+            self._context.changes.notify()
+
     async def _work_off(self) -> None:
         while self.queue:
             await self._write(self.queue[0])
@@ -121,31 +132,42 @@ class CheckpointWriter:
             self._context.changes.notify()
 
     async def _write(self, snapshot: Snapshot) -> None:
+        # A snapshot that was given up may come again, with the same draft.
+        await self._context.changes.until(lambda: snapshot.id not in dict(self._abandoned))
         began = time.monotonic()
         if snapshot.disk_error:
             self._lost_user_files.add(snapshot.id)
         if snapshot.id in self._lost_user_files and not self._fallback:
-            return self.give_up(snapshot, snapshot.disk_error or "the files that on_save wrote are lost")
-        for pause in (*_RETRY_SECONDS, None):
-            try:
-                path, is_news = await self._try_to_write(snapshot)
-                break
-            except CheckpointError as error:
-                return self.give_up(snapshot, str(error))
-            except OSError as error:
-                problem = f"{error.strerror} in {self.folder.path}"
-                if pause is None or self._fallback:  # another place is better than another try
-                    return self.give_up(snapshot, problem)
-                if pause == _RETRY_SECONDS[0]:
-                    self._context.job_log.warn(
-                        f"cannot write the checkpoint of step {snapshot.step}: {problem}; trying again"
-                    )
-                await asyncio.sleep(pause)
+            await self.give_up(snapshot, snapshot.disk_error or "the files that on_save wrote are lost")
+            return
+        try:
+            path, published_here = await self._write_with_retries(snapshot)
+        except CheckpointError as error:
+            await self.give_up(snapshot, str(error))
+            return
+        except OSError as error:
+            await self.give_up(snapshot, f"{error.strerror} in {self.folder.path}")
+            return
         self.last_write_failed = False
         self.done = pb.WrittenCheckpoint(commit_index=snapshot.commit_index, step=snapshot.step)
         if path:
             self._note_published(snapshot.commit_index, snapshot.step, path)
-        return await self._follow_up(snapshot, path, began) if path and is_news else None
+            if published_here:
+                await self._follow_up(snapshot, path, began)
+
+    async def _write_with_retries(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
+        pauses = () if self._fallback else _RETRY_SECONDS  # another place is better than another try
+        for attempt, pause in enumerate(pauses):
+            try:
+                return await self._try_to_write(snapshot)
+            except OSError as error:
+                if attempt == 0:
+                    problem = f"{error.strerror} in {self.folder.path}"
+                    self._context.job_log.warn(
+                        f"cannot write the checkpoint of step {snapshot.step}: {problem}; trying again"
+                    )
+            await asyncio.sleep(pause)
+        return await self._try_to_write(snapshot)
 
     async def _try_to_write(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
         if not self._fallback:
@@ -195,8 +217,9 @@ class CheckpointWriter:
         try:
             size = sum(stamp.bytes for stamp in (await in_background(partial(read_manifest, path))).files.values())
         except CheckpointError as error:
-            self.forget_if_moved()
-            return self.give_up(snapshot, f"{path} cannot be read back: {error}")
+            await self.forget_if_moved()
+            await self.give_up(snapshot, f"{path} cannot be read back: {error}")
+            return
         await self._tidy(snapshot, path)
         seconds = time.monotonic() - began
         sentence = f"saved step {snapshot.step} in {path} ({size / 1e6:,.1f} MB, {seconds:.2f} s in the background)"
@@ -205,7 +228,7 @@ class CheckpointWriter:
         )
         if snapshot.id in self._lost_user_files:
             context.job_log.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")
-        return context.tell_stored(snapshot, seconds, path=printable(str(path)), destination=self._destination)
+        context.tell_stored(snapshot, seconds, path=printable(str(path)), destination=self._destination)
 
     async def _tidy(self, snapshot: Snapshot, path: Path) -> None:
         folder = self.folder
@@ -237,8 +260,12 @@ class CheckpointWriter:
             if self._context.placement.several:  # another host may have published it
                 found = (*self.folder.checkpoints(), *self._reader.resumption.candidates())
                 return next((path for path in found if path not in self._reader.damaged), None)
-        self.forget_if_moved()
-        return self._newest
+        newest = self._newest
+        return newest if newest and os.path.exists(newest) else None  # noqa: PTH110 (it may be unreadable)
+
+    def _describe_newest(self) -> str:
+        newest = self._newest_known()
+        return f"the newest checkpoint is still of step {age(newest).step}" if newest else "there is no checkpoint"
 
     def how_to_resume(self, end: pb.End) -> str:
         if not (newest := Path(end.saved.path) if end.saved.path else self._newest_known()):
@@ -252,6 +279,15 @@ class CheckpointWriter:
             return f"step {step}; to go on from it, add --checkpoint_dir={shlex.quote(str(folder))}"
         resumable = end.exit_code and not (is_start and end.exit_code == 1)
         return f"step {step}; the same command goes on from it" if resumable else ""
+
+
+def _remove_draft(draft: Path) -> bool:
+    """Says whether it held files from on_save."""
+    had_user_files = False
+    with contextlib.suppress(OSError):
+        had_user_files = bool(checkpoint_files.user_files(draft))
+    discard(draft)
+    return had_user_files
 
 
 def _is_long(queue: list[Snapshot]) -> bool:

@@ -139,7 +139,7 @@ class SnapshotCollector:
             self._note_not_finite(snapshot, bad)
         if snapshot.error:
             if snapshot.to_disk:
-                self._checkpoint_writer.give_up(snapshot, snapshot.error)
+                await self._checkpoint_writer.give_up(snapshot, snapshot.error)
             elif not bad:
                 context.job_log.warn(f"a snapshot failed: {snapshot.error}", once=True)
                 # Training has waited for its audit all the same, and the interval must follow that.

@@ -130,7 +130,7 @@ class SnapshotManager:
                 await self.collector.settle()
             if list_saved.closing or list_saved.from_disk:
                 await checkpoint_writer.settle()
-                checkpoint_writer.forget_if_moved()
+                await checkpoint_writer.forget_if_moved()
             if list_saved.from_disk:
                 try:
                     saved_list.loaded = await self._load(new_id, list_saved.no_newer)
@@ -205,7 +205,7 @@ class SnapshotManager:
             snapshot.regions = held
             await self._fetch_the_rest(snapshot, saved)
         if snapshot.error:
-            self.checkpoint_writer.give_up(snapshot, snapshot.error)
+            await self.checkpoint_writer.give_up(snapshot, snapshot.error)
         elif snapshot.regions:
             self.checkpoint_writer.submit(snapshot)
         await self.checkpoint_writer.settle()
