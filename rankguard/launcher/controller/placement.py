@@ -26,6 +26,12 @@ class HostPlacement:
         return self.membership.oldest_agent == self.agent
 
     @property
+    def oldest(self) -> pb.HostSlot | None:
+        """The host that has had its slot for longest."""
+        present = (slot for slot in self.membership.slots if not slot.vacant)
+        return next((slot for slot in present if slot.agent == self.membership.oldest_agent), None)
+
+    @property
     def slot(self) -> pb.HostSlot:
         return self._next_by(0)
 

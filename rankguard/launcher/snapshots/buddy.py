@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from rankguard.errors import PeerConnectionError
@@ -13,7 +14,7 @@ from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.memory.local_buffers import LocalBuffers
-from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, local_state_key
+from rankguard.state.memory.snapshot_client import LINEAGE_KEY, STALL_SECONDS, SnapshotClient, local_state_key
 
 _REPLICATE_SECONDS = 0.05
 _REPLICATE_SHARE = 0.05  # of the time, at most
@@ -111,6 +112,17 @@ class Buddy:
         if buddy := self._context.placement.buddy:
             with contextlib.suppress(PeerConnectionError):  # then the job goes back to a snapshot
                 await self.call(buddy, fetch)
+
+    async def fetch_lineage(self) -> bytes:
+        """For a host that joins a running job. Empty if neither the oldest host nor the buddy can tell."""
+        placement = self._context.placement
+        for slot in (placement.oldest, placement.buddy):
+            if slot and slot.agent != placement.agent:
+                with contextlib.suppress(PeerConnectionError):
+                    lineage = await self.call(slot, partial(SnapshotClient.fetch, key=LINEAGE_KEY))
+                    if lineage.size:
+                        return lineage.tobytes()
+        return b""
 
     async def _supply(self, deliver: Callable[[SnapshotClient], None]) -> bool:
         if not (buddy := self._context.placement.buddy) or time.monotonic() - self._failed_at < _REST_SECONDS:

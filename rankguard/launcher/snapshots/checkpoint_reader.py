@@ -51,8 +51,8 @@ class CheckpointReader:
                 self._context.job_log.warn(f"skipped the damaged checkpoint {path}: {damage}")
         return found
 
-    def learn_lineage(self) -> None:
-        """For a host that comes to a running job, and reads no checkpoint."""
+    def guess_lineage(self) -> None:
+        """For a host that joins a running job, if no other host can tell where that started."""
         for path in self.resumption.candidates():
             if manifest := manifest_of(path):
                 self.resumption.start_at(path, manifest)

@@ -71,7 +71,10 @@ class SnapshotManager:
         try:
             await self._access.open()
             if context.protection.named_folder or context.protection.resume_from:
-                await (self._load_first() if fresh else in_background(self._reader.learn_lineage))
+                if fresh:
+                    await self._load_first()
+                else:
+                    await self._learn_lineage()
         except BadSource as error:
             if fresh:
                 raise UsageError(f"--resume_from: {error}") from None
@@ -227,7 +230,9 @@ class SnapshotManager:
 
     async def _load(self, new_id: int, no_newer: str = "") -> str:
         """Returns the checkpoint's name, or nothing."""
-        if not (snapshot := await self._reader.load(new_id, no_newer)) or not snapshot.read_from:
+        snapshot = await self._reader.load(new_id, no_newer)
+        self._snapshot_server.lineage = self._reader.resumption.export_lineage()
+        if not (snapshot and snapshot.read_from):
             return ""
         self.checkpoint_writer.note_read(snapshot.held())
         self._context.store.add(snapshot)
@@ -239,6 +244,14 @@ class SnapshotManager:
         for name in await in_background(context.folder.sweep) if context.placement.is_oldest else ():
             context.job_log.warn(f"skipped and removed the partial checkpoint {context.folder.path / name}")
         await self._load(snapshot_id(0, 0))
+
+    async def _learn_lineage(self) -> None:
+        """From another host, since --resume_from may by now stand for another checkpoint, or for none."""
+        if lineage := await self._buddy.fetch_lineage():
+            self._reader.resumption.import_lineage(lineage)
+            self._snapshot_server.lineage = lineage
+        else:
+            await in_background(self._reader.guess_lineage)
 
     def _path_here(self, held: pb.HeldSnapshot) -> Path:
         """Of the checkpoint that a snapshot was read from."""

@@ -58,6 +58,7 @@ class SnapshotServer:
     def __init__(self, context: SnapshotContext, secret: bytes) -> None:
         self.local_state_replicas: dict[int, bytes] = {}  # the rank-local state of the replicated host's ranks
         self.copy_headers: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
+        self.lineage = b""  # of the job's checkpoints, once this host knows it
         self._context, self._secret = context, secret
         self._loop = asyncio.get_running_loop()
         self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
@@ -107,6 +108,8 @@ class SnapshotServer:
             data = region.view().data if region else None
         elif kind == b"local_state":
             data = memoryview(self.local_state_replicas.get(int(*numbers), b""))
+        elif kind == snapshot_client.LINEAGE_KEY:
+            data = memoryview(self.lineage)
         elif kind == b"copy_header":
             await self._context.changes.until(lambda: key in self.copy_headers)
             data = memoryview(self.copy_headers[key])

@@ -1,5 +1,6 @@
 """Which checkpoints a launch may go on from, and what its own checkpoints record of their descent."""
 
+import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ class Resumption:
         self._resume_from = resume_from
         self._skip_steps = skip_steps
         self._start: Manifest | None = None
+        self._start_step = 0
         self._lineage = Lineage()  # of the start
         self.is_at_source = False  # the start is not the job's own
 
@@ -52,14 +54,27 @@ class Resumption:
         if not manifest.origin and self.is_source(path):
             raise BadSource(f"{path} was written by rankguard.save() or by the trainer, and holds no state of a job")
         self._start = manifest
+        self._start_step = manifest.step
         self._lineage = manifest.lineage
         self.is_at_source = self.is_source(path)
         if self.is_at_source:
             source = ResumeSource(str(self._resume_from), manifest.origin, manifest.step)
             self._lineage = Lineage((*manifest.lineage.sources, source), manifest.lineage.skipped_steps)
 
+    def export_lineage(self) -> bytes:
+        """For a host that joins the running job. The disk may no longer show where the job started."""
+        sources = [[source.path, source.origin, source.step] for source in self._lineage.sources]
+        skipped = [[steps.start, steps.stop] for steps in self._lineage.skipped_steps]
+        return json.dumps([self._start_step, sources, skipped]).encode()
+
+    def import_lineage(self, exported: bytes) -> None:
+        self._start_step, sources, skipped = json.loads(exported)
+        self._lineage = Lineage(
+            tuple(ResumeSource(*source) for source in sources), tuple(range(*steps) for steps in skipped)
+        )
+
     def lineage_at(self, step: int) -> Lineage:
-        skipped = _within(self._skip_steps, self._start.step if self._start else 0, step)
+        skipped = _within(self._skip_steps, self._start_step, step)
         return Lineage(self._lineage.sources, tuple(merged([*self._lineage.skipped_steps, *skipped])))
 
     def displaced(self, launch: str) -> list[Path]:

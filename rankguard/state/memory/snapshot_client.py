@@ -19,6 +19,7 @@ from rankguard.state.format.tree import Raw
 REQUEST = struct.Struct("<?IQq")  # whether it delivers, bytes of the key, offset, size (negative for all)
 SIZE = struct.Struct("<q")
 STALL_SECONDS = 30.0
+LINEAGE_KEY = b"lineage"  # for what a host that joins a running job must record in its checkpoints
 
 
 def rank_file_key(snapshot: int, rank_file: int) -> bytes:
