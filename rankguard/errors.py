@@ -34,4 +34,4 @@ class PeerFailed(Exception):
 
 
 class PeerConnectionError(Exception):
-    """rankguard's own connection to another rank broke."""
+    """One of rankguard's own connections, to another rank or to another host's agent, has broken."""

@@ -49,13 +49,15 @@ def _room_under_limits(folder: Path) -> Iterator[int]:
         # The second is the lowest of the ancestors' limits, which a container may have no folder for.
         limits = [int((folder / "memory.limit_in_bytes").read_text())]
         limits.append(counts.get("hierarchical_memory_limit", limits[0]))
-        usage, reclaimable = "memory.usage_in_bytes", _RECLAIMABLE_V1
+        usage = "memory.usage_in_bytes"
+        reclaimable = _RECLAIMABLE_V1
     else:
         # Above memory.high nothing is killed, but a group that has nothing to reclaim all but stops.
         files = [file for file in (folder / "memory.max", folder / "memory.high") if file.exists()]
         limits = [int(text) for file in files if (text := file.read_text().strip()) != "max"]
         counts = _counts(folder) if limits else {}
-        usage, reclaimable = "memory.current", _RECLAIMABLE_V2
+        usage = "memory.current"
+        reclaimable = _RECLAIMABLE_V2
     for limit in limits:
         held = int((folder / usage).read_text()) - sum(counts.get(name, 0) for name in reclaimable)
         yield limit - max(held, 0)

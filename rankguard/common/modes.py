@@ -1,4 +1,7 @@
-"""Fault modes, from RANKGUARD_MODES or MindSpore's MS_ENABLE_TFT."""
+"""Parses the modes, which switch kinds of recovery on, from RANKGUARD_MODES or MindSpore's MS_ENABLE_TFT.
+
+docs/faults.md spells out their acronyms.
+"""
 
 import contextlib
 import difflib

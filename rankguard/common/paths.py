@@ -1,4 +1,4 @@
-"""The check that a path which a user has given is one of the file system."""
+"""Refuses a URL where a user should have given a path."""
 
 import os
 import re
@@ -13,8 +13,8 @@ class UrlError(UsageError, ValueError):
     """A URL was given for a file or a folder."""
 
 
-def refuse_url(path: str | os.PathLike[str], said: str = "") -> None:
-    """Call it before the path is made absolute. `said` begins the message, and names the option and its value."""
+def refuse_url(path: str | os.PathLike[str], subject: str = "") -> None:
+    """Call it before the path is made absolute. `subject` begins the message, and names the option and its value."""
     text = os.fspath(path)
     if not _URL.search(text):
         return
@@ -24,4 +24,4 @@ def refuse_url(path: str | os.PathLike[str], said: str = "") -> None:
         advice = "mount the storage and give its path, or use a local path and copy the files yourself"
     if "://" not in text:
         advice += " (for a local folder whose name ends in a colon, give its absolute path)"
-    raise UrlError(f"{said} is a URL, and rankguard reads and writes only the file system; {advice}".lstrip())
+    raise UrlError(f"{subject} is a URL, and rankguard reads and writes only the file system; {advice}".lstrip())

@@ -1,1 +1,1 @@
-"""What an exception or an exit means: the table of error texts, and the rules for reading it."""
+"""The kinds of fault, and how an exception, an exit or an Xid is classified as one of them."""

@@ -6,25 +6,26 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rankguard.errors import BadResultOnAllRanks, Corruption, UsageError
-from rankguard.faults.error_patterns import ROWS, UNKNOWN, Row
+from rankguard.faults.error_patterns import PATTERNS, UNKNOWN, ErrorPattern
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 
 PACKAGE_PATH = str(Path(__file__).parent.parent) + "/"
 _MESSAGE_CHARACTERS = 600
+_OWN_MESSAGE_CHARACTERS = 2000  # of our own exceptions, which end in advice
 _TEXT_CHARACTERS = 20_000
 _NEVER_RETRIED = ("SyntaxError", "IndentationError", "TabError", "ModuleNotFoundError")
 
 
 def compile_patterns() -> None:
-    """Spares the first fault the compiling of the table's patterns."""
+    """Call it ahead of time, so that the first fault need not wait while they are compiled."""
     match([""])
 
 
-def match(texts: Iterable[str]) -> Row | None:
-    """The row for an exception chain's texts, innermost first."""
-    rows = [row for text in texts for row in ROWS if row.pattern.search(text[:_TEXT_CHARACTERS])]
-    return min(rows, key=lambda row: row.vague, default=None)
+def match(texts: Iterable[str]) -> ErrorPattern | None:
+    """The best pattern for the texts of an exception chain, which come innermost first."""
+    patterns = [pattern for text in texts for pattern in PATTERNS if pattern.regex.search(text[:_TEXT_CHARACTERS])]
+    return min(patterns, key=lambda pattern: pattern.generic, default=None)
 
 
 def may_come_from_elsewhere(fault: pb.Fault) -> bool:
@@ -34,30 +35,38 @@ def may_come_from_elsewhere(fault: pb.Fault) -> bool:
 
 def from_exception(error: BaseException) -> pb.Fault:
     if isinstance(error, UsageError):
-        return pb.Fault(kind=FaultKind.USER, message=clip(str(error), 2000), details=_user_stack(error), final=True)
+        return pb.Fault(
+            kind=FaultKind.USER,
+            message=clip(str(error), _OWN_MESSAGE_CHARACTERS),
+            details=_user_stack(error),
+            final=True,
+        )
     if isinstance(error, SystemExit):
         code = error.code if isinstance(error.code, int) else f"1, after printing: {error.code}"
-        return fault_from(Row(FaultKind.EXIT, (), sticky=True), f"exited with code {code}", _user_stack(error))
+        return fault_from(ErrorPattern(FaultKind.EXIT, (), sticky=True), f"exited with code {code}", _user_stack(error))
     if isinstance(error, Corruption):
         return pb.Fault(
-            kind=FaultKind.RESULT, message=clip(str(error), 2000), bad_state=True, culprit_unknown=error.culprit_unknown
+            kind=FaultKind.RESULT,
+            message=clip(str(error), _OWN_MESSAGE_CHARACTERS),
+            bad_state=True,
+            culprit_unknown=error.culprit_unknown,
         )
     if isinstance(error, BadResultOnAllRanks):
         return pb.Fault(kind=FaultKind.RESULT, message=str(error), details=_user_stack(error), culprit_unknown=True)
-    row, texts = _row_of(error)
-    telling = next((text for text in texts if row.fragments and row.pattern.search(text)), texts[-1])
-    return fault_from(row, telling, _user_traceback(error), type(error).__name__)
+    pattern, texts = _pattern_of(error)
+    matching_text = next((text for text in texts if pattern.fragments and pattern.regex.search(text)), texts[-1])
+    return fault_from(pattern, matching_text, _user_traceback(error), type(error).__name__)
 
 
 def damages_process(error: BaseException) -> bool:
     """Whether its fault is sticky or the device's. Much cheaper than making the fault, with its traceback."""
     if isinstance(error, UsageError | SystemExit | Corruption | BadResultOnAllRanks):
         return isinstance(error, SystemExit)
-    row, _ = _row_of(error)
-    return row.sticky or row.kind == FaultKind.DEVICE
+    pattern, _ = _pattern_of(error)
+    return pattern.sticky or pattern.kind == FaultKind.DEVICE
 
 
-def _row_of(error: BaseException) -> tuple[Row, list[str]]:
+def _pattern_of(error: BaseException) -> tuple[ErrorPattern, list[str]]:
     links = list(_chain(error))[::-1]
     texts = [without_loader_frames(_describe(link)) for link in links]
     # Base classes count: a user's subclass of ResultError is a bad result.
@@ -69,17 +78,17 @@ def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
-def fault_from(row: Row, text: str, details: str = "", error_type: str = "") -> pb.Fault:
+def fault_from(pattern: ErrorPattern, text: str, details: str = "", error_type: str = "") -> pb.Fault:
     return pb.Fault(
-        kind=row.kind,
+        kind=pattern.kind,
         message=clip(" ".join(text[:_TEXT_CHARACTERS].split()), _MESSAGE_CHARACTERS),
         details=clip(details, _TEXT_CHARACTERS, keep_end=True),
-        hint=row.hint,
-        sticky=row.sticky,
-        final=row.final or error_type in _NEVER_RETRIED,
-        mistake_at_start=row.mistake_at_start,
-        secondary=row.secondary,
-        timed_out=row.timed_out,
+        hint=pattern.hint,
+        sticky=pattern.sticky,
+        final=pattern.final or error_type in _NEVER_RETRIED,
+        mistake_at_start=pattern.mistake_at_start,
+        secondary=pattern.secondary,
+        timed_out=pattern.timed_out,
         error_type=clip(error_type, 100),
     )
 
@@ -91,7 +100,7 @@ def clip(text: str, limit: int, keep_end: bool = False) -> str:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The exception and what lies behind it, outermost first."""
+    """The exception and its causes, outermost first."""
     seen = set()
     pending: list[object] = [error]
     while pending:
@@ -107,8 +116,9 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _describe(error: BaseException) -> str:
-    """The exception as Python's last traceback line has it, which survives a `__str__` that raises."""
-    *_, line = traceback.format_exception_only(error)[: -len(getattr(error, "__notes__", ())) or None]
+    """The last line of its traceback. Unlike `str()`, that works even if its `__str__` raises."""
+    lines = traceback.format_exception_only(error)
+    line = lines[-1 - len(getattr(error, "__notes__", ()))]
     return line.removeprefix(f"{type(error).__module__}.").strip()
 
 
@@ -127,8 +137,8 @@ def _user_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
 def _user_stack(error: BaseException) -> str:
     """Where the script made the call that we refused."""
     frames = _user_frames(traceback.extract_tb(error.__traceback__))
-    ours = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
-    return clip("".join(traceback.format_list(ours[-1:])), _TEXT_CHARACTERS)
+    outside_contextlib = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
+    return clip("".join(traceback.format_list(outside_contextlib[-1:])), _TEXT_CHARACTERS)
 
 
 def _user_traceback(error: BaseException) -> str:

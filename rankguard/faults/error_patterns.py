@@ -1,4 +1,4 @@
-"""Known error texts. The first row that matches wins, so sharper rows stand above vaguer ones."""
+"""Known error texts. The first row that matches wins, so specific rows stand above general ones."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from rankguard.faults.kinds import FaultKind
 
 
 @dataclass(frozen=True)
-class Row:
-    """Fragments match whole tokens, in this case. `...` stands for any text."""
+class ErrorPattern:
+    """Any one fragment must match. It matches whole words, with their case, and `...` in it stands for any text."""
 
     kind: FaultKind
     fragments: tuple[str, ...]
@@ -19,114 +19,120 @@ class Row:
     secondary: bool = False  # the usual consequence of a fault somewhere else
     timed_out: bool = False  # a wait for a peer ran out
     mistake_at_start: bool = False  # before the first step it is the user's, and final
-    vague: bool = False  # counts only if nothing else in the exception chain matches
+    generic: bool = False  # counts only if nothing else in the exception chain matches
 
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
+    def regex(self) -> re.Pattern[str]:
         choices = (".{0,200}?".join(map(re.escape, text.split("..."))) for text in self.fragments)
         return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)")
 
 
-UNKNOWN = Row(FaultKind.USER, ())
+UNKNOWN = ErrorPattern(FaultKind.USER, ())
 
 # fmt: off
-ROWS = (
+PATTERNS = (
     # Devices. These outrank the communication errors that they cause.
-    Row(FaultKind.DEVICE, ("uncorrectable ECC error encountered", "CUDA_ERROR_ECC_UNCORRECTABLE"),
+    ErrorPattern(FaultKind.DEVICE, ("uncorrectable ECC error encountered", "CUDA_ERROR_ECC_UNCORRECTABLE"),
         "the GPU's memory failed; check the kernel log for Xid errors", sticky=True),
-    Row(FaultKind.USER, ("device-side assert triggered",),
+    ErrorPattern(FaultKind.USER, ("device-side assert triggered",),
         "usually an index or label out of range; CUDA_LAUNCH_BLOCKING=1 shows the line", sticky=True),
-    Row(FaultKind.DEVICE,
+    ErrorPattern(FaultKind.DEVICE,
         ("an illegal memory access was encountered", "unspecified launch failure",
          "misaligned address", "an illegal instruction was encountered"),
         "again at the same step means a bug; again on the same device means hardware", sticky=True),
-    Row(FaultKind.DEVICE, ("uncorrectable NVLink error detected",), "check the host's NVLink", sticky=True),
-    Row(FaultKind.DEVICE, ("Invalid access of peer GPU memory over nvlink or a hardware error",),
+    ErrorPattern(FaultKind.DEVICE, ("uncorrectable NVLink error detected",), "check the host's NVLink", sticky=True),
+    ErrorPattern(FaultKind.DEVICE, ("Invalid access of peer GPU memory over nvlink or a hardware error",),
         "a link failed, or a peer died during a collective", sticky=True, secondary=True),
-    Row(FaultKind.DEVICE, ("no CUDA-capable device is detected", "No CUDA GPUs are available", "busy or unavailable"),
+    ErrorPattern(FaultKind.DEVICE,
+        ("no CUDA-capable device is detected", "No CUDA GPUs are available", "busy or unavailable"),
         "the device is missing, or another process holds it", sticky=True, mistake_at_start=True),
-    Row(FaultKind.USER, ("aclrtSetDevice failed, ret[107001]",), "there is no device with that id", final=True),
-    Row(FaultKind.DEVICE, ("aclrtSetDevice failed, ret[507033]",), "the device cannot be opened", sticky=True),
-    Row(FaultKind.DEVICE, ("UCEError", "error_code=507053", "error_code=507054"), "the device's memory failed"),
+    ErrorPattern(FaultKind.USER, ("aclrtSetDevice failed, ret[107001]",),
+        "there is no device with that id", final=True),
+    ErrorPattern(FaultKind.DEVICE, ("aclrtSetDevice failed, ret[507033]",), "the device cannot be opened", sticky=True),
+    ErrorPattern(FaultKind.DEVICE, ("UCEError", "error_code=507053", "error_code=507054"),
+        "the device's memory failed"),
 
     # Memory.
-    Row(FaultKind.MEMORY,
+    ErrorPattern(FaultKind.MEMORY,
         ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED",
          "OutOfMemoryError", "RESOURCE_EXHAUSTED...Out of memory"),
         "the device is out of memory; try a smaller batch"),
-    Row(FaultKind.MEMORY,
+    ErrorPattern(FaultKind.MEMORY,
         ("is killed by signal: Bus error", "insufficient shared memory (shm)",
          "unable to allocate shared memory(shm)"),
         "shared memory is full; enlarge /dev/shm or use fewer loader workers"),
-    Row(FaultKind.MEMORY, ("DefaultCPUAllocator: can't allocate memory", "MemoryError"), "the host is out of memory"),
-    Row(FaultKind.MEMORY,
+    ErrorPattern(FaultKind.MEMORY, ("DefaultCPUAllocator: can't allocate memory", "MemoryError"),
+        "the host is out of memory"),
+    ErrorPattern(FaultKind.MEMORY,
         ("DataLoader worker (pid...) is killed by signal: Killed",
          "DataLoader worker (pid(s)...) exited unexpectedly"),
         "a loader worker died, most often for lack of host memory"),
 
     # Results.
-    Row(FaultKind.RESULT,
+    ErrorPattern(FaultKind.RESULT,
         ("ResultError", "TREError", "FloatingPointError", "returned nan values in its",
          "is non-finite, so it cannot be clipped")),
 
     # Mistakes in the job.
-    Row(FaultKind.USER, ("ncclInvalidUsage", "ncclInvalidArgument"), "NCCL_DEBUG=WARN gives the reason", final=True),
-    Row(FaultKind.USER,
+    ErrorPattern(FaultKind.USER, ("ncclInvalidUsage", "ncclInvalidArgument"),
+        "NCCL_DEBUG=WARN gives the reason", final=True),
+    ErrorPattern(FaultKind.USER,
         ("op.preamble.length <= op.nbytes", "Received data size doesn't match expected size",
          "Detected mismatch between collectives on ranks"),
         "the ranks ran different collectives"),
-    Row(FaultKind.USER, ("Expected to have finished reduction in the prior iteration",),
+    ErrorPattern(FaultKind.USER, ("Expected to have finished reduction in the prior iteration",),
         "some parameters got no gradient; DDP needs find_unused_parameters=True for that",
         final=True),  # a new wrapper would hide it, and the replicas have drifted apart already
-    Row(FaultKind.USER, ("The server socket has failed to listen on any local network address", "EADDRINUSE"),
+    ErrorPattern(FaultKind.USER, ("The server socket has failed to listen on any local network address", "EADDRINUSE"),
         "the port is taken"),
-    Row(FaultKind.USER, ("trying to initialize the default process group twice",),
+    ErrorPattern(FaultKind.USER, ("trying to initialize the default process group twice",),
         "remove init_process_group(): in a resilient function the group is up already", final=True),
-    Row(FaultKind.USER, ("No space left on device",), "a disk is full"),
-    Row(FaultKind.USER, ("PytorchStreamWriter failed writing file", "unexpected pos"),
+    ErrorPattern(FaultKind.USER, ("No space left on device",), "a disk is full"),
+    ErrorPattern(FaultKind.USER, ("PytorchStreamWriter failed writing file", "unexpected pos"),
         "a file could not be written; the disk may be full"),
-    Row(FaultKind.USER, ("failed finding central directory",), "the file is damaged or was not written to its end"),
+    ErrorPattern(FaultKind.USER, ("failed finding central directory",),
+        "the file is damaged or was not written to its end"),
 
     # Communication.
-    Row(FaultKind.HANG, ("watchdog got stuck for",), "a CUDA or NCCL call is blocked", sticky=True),
-    Row(FaultKind.COMMUNICATION, ("HCCEError", "ncclSystemError", "unhandled system error"),
+    ErrorPattern(FaultKind.HANG, ("watchdog got stuck for",), "a CUDA or NCCL call is blocked", sticky=True),
+    ErrorPattern(FaultKind.COMMUNICATION, ("HCCEError", "ncclSystemError", "unhandled system error"),
         "a collective failed; check the network of this rank's host"),
-    Row(FaultKind.COMMUNICATION,
+    ErrorPattern(FaultKind.COMMUNICATION,
         ("Watchdog caught collective operation timeout",
          "Timed out waiting ...ms for recv operation to complete",
          "Timed out waiting ...ms for send operation to complete",
          "Timed out after ...ms: Rank ... waiting for"),
         "this rank waited too long for another, which is slow or stuck", timed_out=True),
-    Row(FaultKind.COMMUNICATION,
+    ErrorPattern(FaultKind.COMMUNICATION,
         ("Gloo connectFullMesh failed", "Connect timeout",
          "Gloo context initialization failed"),
         "a group could not be formed: a peer died, or GLOO_SOCKET_IFNAME names the wrong interface"),
-    Row(FaultKind.COMMUNICATION,
+    ErrorPattern(FaultKind.COMMUNICATION,
         ("ncclRemoteError", "remote process exiting prematurely",
          "NCCL communicator was aborted on rank", "Connection closed by peer",
          "Read error...Connection reset by peer", "Application timeout caused pair closure",
          "gloo/transport/tcp/pair.cc...Socket closed", "ForceStopError", "SuspectRemoteError",
          "ARF FINISH", "PeerConnectionError"),
         "the link to a peer broke", secondary=True),
-    Row(FaultKind.COMMUNICATION,
+    ErrorPattern(FaultKind.COMMUNICATION,
         ("The client socket has timed out after", "seconds waiting for clients",
          "wait timeout after", "Socket Timeout"),
         "the store's host is gone, or a rank never arrived", secondary=True, timed_out=True),
-    Row(FaultKind.COMMUNICATION, ("Failed to recv, got 0 bytes",), "the store's host is gone", secondary=True),
-    Row(FaultKind.COMMUNICATION,
+    ErrorPattern(FaultKind.COMMUNICATION, ("Failed to recv, got 0 bytes",), "the store's host is gone", secondary=True),
+    ErrorPattern(FaultKind.COMMUNICATION,
         ("heartbeat timeout", "stopped sending heartbeats", "Barrier timed out",
          "Shutdown barrier has failed", "Failed to send RPC to coordination service",
          "Terminating process because the JAX distributed service detected fatal errors",
          "Gloo ... failed"),
         "another process of the job is gone", secondary=True),
 
-    # Wrappers.
-    Row(FaultKind.USER, ("Caught ... in DataLoader worker",), "the error is in the dataset or its transforms",
-        vague=True),
-    Row(FaultKind.COMMUNICATION,
+    # Exceptions that wrap others.
+    ErrorPattern(FaultKind.USER, ("Caught ... in DataLoader worker",), "the error is in the dataset or its transforms",
+        generic=True),
+    ErrorPattern(FaultKind.COMMUNICATION,
         ("DistBackendError", "DistNetworkError", "DistStoreError", "gloo/transport/tcp",
          "ncclUnhandledCudaError", "Process group watchdog thread terminated with exception"),
-        vague=True),
-    Row(FaultKind.DEVICE, ("AcceleratorError",), sticky=True, vague=True),
+        generic=True),
+    ErrorPattern(FaultKind.DEVICE, ("AcceleratorError",), sticky=True, generic=True),
 )
 # fmt: on

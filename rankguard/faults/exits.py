@@ -6,24 +6,26 @@ from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
 from rankguard.faults.classify import PACKAGE_PATH, fault_from, match, signal_name, without_loader_frames
-from rankguard.faults.error_patterns import UNKNOWN, Row
+from rankguard.faults.error_patterns import UNKNOWN, ErrorPattern
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 
-_EXIT = Row(FaultKind.EXIT, ())
-_ABORT = Row(FaultKind.EXIT, (), secondary=True)  # libraries abort when a peer is lost
-_OUT_OF_MEMORY = Row(
+_EXIT = ErrorPattern(FaultKind.EXIT, ())
+_ABORT = ErrorPattern(FaultKind.EXIT, (), secondary=True)  # libraries abort when a peer is lost
+_OUT_OF_MEMORY = ErrorPattern(
     FaultKind.MEMORY, (), "raise the job's memory limit, or use a smaller batch or fewer loader workers"
 )
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: "if nobody killed it, look for the out-of-memory killer in the kernel log",
     signal.SIGBUS: "shared memory may be full, or a mapped file was truncated",
 }
-_THROUGH_A_SHELL = {128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)}
+_SIGNAL_BY_SHELL_CODE = {
+    128 + number: number for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
+}
 _LAST_LINES = 10
 _MESSAGE_LINES = 8  # beyond that, what follows an exception may be other output
 _OUTERMOST = re.compile(r", in (<module>|_run_module_as_main)$")
-_LOADER_DIED = Row(
+_LOADER_DIED = ErrorPattern(
     FaultKind.USER, (), "a loader's worker process has probably died, most often for lack of host memory"
 )
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # added by torch's excepthook
@@ -35,7 +37,7 @@ _PYTEST_TEST = re.compile(r"(?:FAILED|ERROR) (.+?)(?: - (.*))?$")
 
 
 def fatal_signal(code: int) -> int | None:
-    return -code if code < 0 else _THROUGH_A_SHELL.get(code)
+    return -code if code < 0 else _SIGNAL_BY_SHELL_CODE.get(code)
 
 
 def out_of_memory() -> pb.Fault:
@@ -45,58 +47,65 @@ def out_of_memory() -> pb.Fault:
 
 
 def from_record(message: str, stack: str) -> pb.Fault:
-    """What torch's `@record` wrote."""
+    """From the error file that torch's `@record` wrote."""
     return _raised(message, stack, f"{message}\n{_exception_lines(stack.splitlines())}")
 
 
 def from_last_output(stderr: Sequence[str], stdout: Sequence[str]) -> pb.Fault | None:
-    """What a living process is dying of. It may also print a traceback and go on, so only an uncaught one counts."""
+    """The error of a process that has not exited yet. It may print a traceback and go on, so that must be uncaught."""
     return _from_pytest(stdout) or _from_traceback([line for line in stderr if _RANK_PREFIX.match(line)])
 
 
 def from_exit(code: int, stderr: Sequence[str], stdout: Sequence[str] = ()) -> pb.Fault:
     """`code` is negative for a signal."""
-    said = [line for line in stderr if not _NOISE.match(line)]
+    lines = [line for line in stderr if not _NOISE.match(line)]
     if number := fatal_signal(code):
         shell = f" (exit code {code})" if code > 0 else ""
-        return _from_signal(number, f"was killed by {signal_name(number)}{shell}", said)
-    if code and (fault := _from_pytest(stdout) or _from_traceback(said)):
+        return _from_signal(number, f"was killed by {signal_name(number)}{shell}", lines)
+    if code and (fault := _from_pytest(stdout) or _from_traceback(lines)):
         return fault
-    last = list(said or stdout)[-_LAST_LINES:]
+    last = list(lines or stdout)[-_LAST_LINES:]
     if not (code and last):
         return fault_from(_EXIT, f"exited with code {code}", "\n".join(last))
     # A script may catch its errors, print them and exit.
-    known = match([*reversed(said[-3:]), *reversed(stdout[-3:])])
-    row = (
-        known
-        if known and known.kind == FaultKind.COMMUNICATION
-        else Row(FaultKind.EXIT, (), known.hint if known else "")
-    )
-    return fault_from(row, f"exited with code {code}, after printing: {last[-1]}", "\n".join(last))
+    known = match([*reversed(lines[-3:]), *reversed(stdout[-3:])])
+    if known and known.kind == FaultKind.COMMUNICATION:
+        pattern = known
+    else:
+        pattern = ErrorPattern(FaultKind.EXIT, (), known.hint if known else "")
+    return fault_from(pattern, f"exited with code {code}, after printing: {last[-1]}", "\n".join(last))
 
 
 def _from_signal(number: int, message: str, stderr: list[str]) -> pb.Fault:
     if number == signal.SIGKILL:
-        return fault_from(Row(FaultKind.EXIT, (), _SIGNAL_HINTS[number]), message)
-    dumps = [index for index, line in enumerate(stderr) if line.startswith(_CRASH_DUMP)]
-    before, dump = (stderr[: dumps[-1]], stderr[dumps[-1] :]) if dumps else (stderr, [])
-    current = list(dropwhile(lambda line: not line.startswith(("Current thread", "Stack (")), dump))
-    frames = takewhile(lambda line: line.startswith(" ") and f"{PACKAGE_PATH}launcher/" not in line, current[1:])
-    stack = current[:1] + list(frames)[:_LAST_LINES]
+        return fault_from(ErrorPattern(FaultKind.EXIT, (), _SIGNAL_HINTS[number]), message)
+    before, stack = _split_crash_dump(stderr)
     details = "\n".join(before[-4:] + stack if stack else before[-_LAST_LINES:])
     if number != signal.SIGABRT:
-        return fault_from(Row(FaultKind.EXIT, (), _SIGNAL_HINTS.get(number, "")), message, details)
+        return fault_from(ErrorPattern(FaultKind.EXIT, (), _SIGNAL_HINTS.get(number, "")), message, details)
     thrown = [index for index, line in enumerate(before) if "what():" in line]
-    words = "\n".join(before[thrown[-1] :]).partition("what():")[2] if thrown else "".join(before[-1:])
-    row = match([words, *reversed(before[-_LAST_LINES:])])
-    words = words.partition("\nException raised from")[0].strip()
-    return fault_from(row or (_EXIT if thrown else _ABORT), f"{message}: {words}" if words else message, details)
+    reason = "\n".join(before[thrown[-1] :]).partition("what():")[2] if thrown else "".join(before[-1:])
+    pattern = match([reason, *reversed(before[-_LAST_LINES:])])
+    reason = reason.partition("\nException raised from")[0].strip()
+    if pattern is None:
+        pattern = _EXIT if thrown else _ABORT
+    return fault_from(pattern, f"{message}: {reason}" if reason else message, details)
+
+
+def _split_crash_dump(stderr: list[str]) -> tuple[list[str], list[str]]:
+    """The lines before faulthandler's last dump, and the stack in it of the thread that crashed."""
+    starts = [index for index, line in enumerate(stderr) if line.startswith(_CRASH_DUMP)]
+    if not starts:
+        return stderr, []
+    thread = list(dropwhile(lambda line: not line.startswith(("Current thread", "Stack (")), stderr[starts[-1] :]))
+    frames = takewhile(lambda line: line.startswith(" ") and f"{PACKAGE_PATH}launcher/" not in line, thread[1:])
+    return stderr[: starts[-1]], thread[:1] + list(frames)[:_LAST_LINES]
 
 
 def _from_traceback(stderr: Sequence[str]) -> pb.Fault | None:
-    marked = [index for index, line in enumerate(stderr) if _RANK_PREFIX.match(line) and "Traceback (" in line]
-    if marked:  # then other lines are no part of it
-        stderr = [line for line in stderr[marked[0] :] if _RANK_PREFIX.match(line)]
+    prefixed = [index for index, line in enumerate(stderr) if _RANK_PREFIX.match(line) and "Traceback (" in line]
+    if prefixed:  # then other lines are no part of it
+        stderr = [line for line in stderr[prefixed[0] :] if _RANK_PREFIX.match(line)]
     lines = [_GROUP_MARGIN.sub("", _RANK_PREFIX.sub("", line)) for line in stderr if not _NOISE.match(line)]
     # What goes wrong in the interpreter's shutdown is printed after the cause.
     lines = list(takewhile(lambda line: not line.startswith("Exception ignored "), lines)) or lines
@@ -106,11 +115,11 @@ def _from_traceback(stderr: Sequence[str]) -> pb.Fault | None:
         return None
     block = lines[starts[-1] if starts else frames[0] :]
     after = list(dropwhile(lambda line: line.startswith(" "), block[1:]))
-    # A traceback that was logged begins where it was caught. If more was said since, it is not the cause.
-    uncaught = marked or not starts or _OUTERMOST.search("".join(block[1:2]))
+    # A traceback that was logged begins where it was caught. If more was printed since, it is not the cause.
+    uncaught = prefixed or not starts or _OUTERMOST.search("".join(block[1:2]))
     if not after or (len(after) > 1 and not uncaught):
         return None
-    text = "\n".join(after if marked or len(after) <= _MESSAGE_LINES else [after[0], "...", after[-1]])
+    text = "\n".join(after if prefixed or len(after) <= _MESSAGE_LINES else [after[0], "...", after[-1]])
     # The links of a chain, whose causes come first.
     first = len(starts) - 1
     while first > 0 and lines[starts[first] - 1].startswith(("During handling of", "The above exception was")):
@@ -133,8 +142,8 @@ def _from_pytest(stdout: Sequence[str]) -> pb.Fault | None:
 
 def _raised(text: str, details: str, chain: str) -> pb.Fault:
     lost_loader = "/torch/utils/data/dataloader.py" in details and "/multiprocessing/connection.py" in details
-    row = match([chain]) or (_LOADER_DIED if lost_loader else UNKNOWN)
-    return fault_from(row, without_loader_frames(text), details, re.split(r"[:\s]", text.strip())[0])
+    pattern = match([chain]) or (_LOADER_DIED if lost_loader else UNKNOWN)
+    return fault_from(pattern, without_loader_frames(text), details, re.split(r"[:\s]", text.strip())[0])
 
 
 def _exception_lines(lines: Sequence[str]) -> str:

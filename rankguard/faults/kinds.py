@@ -1,7 +1,7 @@
 """The kinds of fault, and all that depends on a fault's kind.
 
-To add a kind, give it a member and a row here, and give its error texts rows in table.py. The remedies, the
-sentences, the metrics, the report and --inject follow from the row.
+To add a kind, give it a member and a row here, and give its error texts rows in error_patterns.py. The remedies,
+the sentences, the metrics, the report and --inject follow from the row.
 """
 
 import enum
@@ -26,7 +26,7 @@ class FaultKind(enum.StrEnum):
 class OnRepeat(enum.Enum):
     """What the controller does when faults of one kind come back before the job has made progress."""
 
-    RETRY = enum.auto()  # the same remedy, until --max_restarts is spent
+    RETRY = enum.auto()  # the same remedy, until --max_restarts is used up
     RESTART_ALL = enum.auto()  # on the last try, since the cause may lie in a process that is not blamed
     GIVE_UP = enum.auto()  # when the same error occurs twice in the same place
     ROLL_BACK = enum.auto()  # redo the step, then roll back, then skip the batch
@@ -41,7 +41,7 @@ class Traits:
     shape: str  # in the report, as a CSS clip path
     blamed_on_each_rank: bool = False  # else the same kind on several ranks at once is one fault
     found_by_timeout: bool = False  # so the job has stood still for a while before it is reported
-    injected_error: tuple[type[Exception], str] | None = None  # what --inject raises; table.py must know the text
+    injected_error: tuple[type[Exception], str] | None = None  # for --inject; error_patterns.py must match it
 
 
 TRAITS = {

@@ -1,13 +1,13 @@
-"""Phrases that both the controller and the workers use."""
+"""Counts, lists of ranks and sentences about faults, which the launcher, the controller and the workers all use."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 
 from rankguard.proto import control_pb2 as pb
 
-_DOING: dict[int, str] = {
+_MOST_RUNS = 12
+_VOTE_PHRASES: dict[int, str] = {
     pb.NO_VOTE: "went on with step {step}",
     pb.START_LOOP: "began another loop after {steps}",
     pb.APPLY_STEP: "reached job.update() in step {step}",
@@ -21,21 +21,30 @@ _DOING: dict[int, str] = {
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {plural or noun + 's'}"
 
 
 def error_signature(fault: pb.Fault) -> str:
-    """Sizes, addresses, ranks and process ids vary between two strikes of one error."""
+    """Its message without numbers: sizes, addresses, ranks and process ids vary when one error occurs twice."""
     return re.sub(r"0x[0-9a-f]+|[0-9.]+", "#", fault.message)
 
 
 def rank_list(ranks: Iterable[int]) -> str:
     """As in "rank 2" and "ranks 0-2, 5"."""
     ordered = sorted(ranks)
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    runs: list[list[int]] = []  # of consecutive ranks
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    shown = ", ".join(parts[:12]) + (", ..." if len(parts) > 12 else "")
-    return f"rank{'s' * (len(ordered) != 1)} {shown}"
+    if len(parts) > _MOST_RUNS:
+        parts[_MOST_RUNS:] = ["..."]
+    noun = "rank" if len(ordered) == 1 else "ranks"
+    return f"{noun} {', '.join(parts)}"
 
 
 def by_rank(phrases: Mapping[int, str]) -> str:
@@ -47,18 +56,19 @@ def by_rank(phrases: Mapping[int, str]) -> str:
     return "; ".join(f"{rank_list(ranks)} {phrase}" for phrase, ranks in ordered)
 
 
-def divergence(items: Sequence[str], odd: Sequence[int], step: int) -> str:
-    """What an audit found. `odd` are the ranks that differ from the majority, if there is one."""
+def divergence(items: Sequence[str], outliers: Sequence[int], step: int) -> str:
+    """What an audit found. `outliers` are the ranks that differ from the majority, if there is one."""
     found = f"an audit after {count(step, 'step')} found that {', '.join(map(repr, items[:5]))}"
-    if odd:
-        return f"{found} on {rank_list(odd)} differs from the majority's"
+    if outliers:
+        return f"{found} on {rank_list(outliers)} differs from the majority's"
     return f"{found} differs between the replicas, with no majority, so no culprit is known"
 
 
 def disagreement(vote_kinds: Mapping[int, int], step: int) -> str:
     """Why ranks that stand at the same commit index cannot go on together."""
     doing = {
-        rank: _DOING[vote_kind].format(step=step, steps=count(step, "step")) for rank, vote_kind in vote_kinds.items()
+        rank: _VOTE_PHRASES[vote_kind].format(step=step, steps=count(step, "step"))
+        for rank, vote_kind in vote_kinds.items()
     }
     if set(vote_kinds.values()) == {pb.END_WORK, pb.NO_VOTE}:
         waiting = rank_list(rank for rank, vote_kind in vote_kinds.items() if vote_kind == pb.NO_VOTE)

@@ -1,4 +1,4 @@
-"""The errors that NVIDIA's driver reports by number, and what each calls for."""
+"""Xids, the errors that NVIDIA's driver reports by number, and what to do about each."""
 
 import enum
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""What launcher, supervisor and worker agree on: messages, their framing, the status page and the token."""
+"""What the launcher, the controller and the workers agree on: messages, events, shared memory and security."""

@@ -1,10 +1,13 @@
-"""The addresses in messages are numeric, IPv4 or IPv6."""
+"""Network addresses, which are numeric (IPv4 or IPv6) in all messages, and the options of gRPC channels."""
 
 import socket
 
 from rankguard.proto.constants import MAX_MESSAGE_BYTES
 
-METRICS_ADDR, METRICS_PORT = "RANKGUARD_METRICS_ADDR", "RANKGUARD_METRICS_PORT"  # variables
+# Environment variables, through which a launcher also tells the controller that it starts.
+METRICS_ADDR = "RANKGUARD_METRICS_ADDR"
+METRICS_PORT = "RANKGUARD_METRICS_PORT"
+
 MESSAGE_LIMITS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 CHANNEL_OPTIONS = [
     *MESSAGE_LIMITS,

@@ -2,19 +2,20 @@
 
 PROTOCOL = 2  # rises when agents and controllers of two versions cannot work together
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_RANKS, MAX_LOCAL_RANKS = 1 << 18, 1024  # an order that names every rank must fit one message
+MAX_RANKS = 1 << 18  # an order that names every rank must fit one message
+MAX_LOCAL_RANKS = 1024
 MANY_HOSTS = 64  # with more hosts than this, each is told less, and reports less often
 RESUMABLE = 75  # the exit code of a job that can go on from its checkpoint: sysexits' EX_TEMPFAIL
-SIGNALLED = 128  # plus the signal's number
+SIGNALLED = 128  # plus the signal's number, the exit code after a signal
 
 
 def health_seconds(hosts: int, host_timeout: float) -> float:
-    """Between two of an agent's reports."""
+    """The time between two heartbeats of an agent, which carry its ranks' health."""
     return min(0.3 * host_timeout, 0.75) if hosts > MANY_HOSTS else 0.25
 
 
 def snapshot_id(generation: int, count: int) -> int:
-    """Ranks count from 1. Count 0 is what the agents make between generations: a loaded or a salvaged state."""
+    """Ranks count their snapshots from 1. Count 0 is one that agents make: a loaded checkpoint, or a final snapshot."""
     return generation << 32 | count
 
 

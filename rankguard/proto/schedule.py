@@ -1,4 +1,4 @@
-"""What the controller and the workers both read from a Schedule."""
+"""Whether a Schedule has audits, which the controller and the workers must decide alike."""
 
 from rankguard.proto import control_pb2 as pb
 

@@ -40,10 +40,10 @@ class StatusPage(ctypes.Structure):
         ("claimed", ctypes.c_int64),  # a process of this rank has called a resilient function
         ("stop_requested", ctypes.c_int64),  # the launcher has had a signal to save and stop
         ("terminating", ctypes.c_int64),  # the agent is ending this process
-        # Counts for each between-step action. The agent writes one, and the worker the other, so neither loses a change.
-        ("asked", ctypes.c_int64 * len(_ACTIONS)),
-        ("taken", ctypes.c_int64 * len(_ACTIONS)),
-        ("recorded", ctypes.c_int64),
+        # Two counts for each of _ACTIONS. The agent writes one and the worker the other, so they need no lock.
+        ("action_requests", ctypes.c_int64 * len(_ACTIONS)),
+        ("actions_taken", ctypes.c_int64 * len(_ACTIONS)),
+        ("recorded", ctypes.c_int64),  # how many steps have gone into the ring
         ("ring", _StepRecord * _RING_STEPS),
     )
 
@@ -52,15 +52,20 @@ class StatusPage(ctypes.Structure):
         os.ftruncate(fd, ctypes.sizeof(cls))
         return cls.from_buffer(mmap.mmap(fd, ctypes.sizeof(cls)))
 
-    def request_actions(self, orders: int) -> None:
+    def request_actions(self, actions: int) -> None:
+        """For the agent. `actions` has bits of StepAction."""
         for index, action in enumerate(_ACTIONS):
-            self.asked[index] += bool(orders & action)
+            if actions & action:
+                self.action_requests[index] += 1
 
     def take_actions(self) -> int:
-        if (asked := self.asked[:]) == (taken := self.taken[:]):
+        """For the worker: the bits that were requested since the last call."""
+        requested = self.action_requests[:]
+        taken = self.actions_taken[:]
+        if requested == taken:
             return 0
-        self.taken[:] = asked
-        return sum(action for action, new, old in zip(_ACTIONS, asked, taken, strict=True) if new != old)
+        self.actions_taken[:] = requested
+        return sum(action for action, new, old in zip(_ACTIONS, requested, taken, strict=True) if new != old)
 
     def record_step(self, step: int, seconds: float, value: float) -> None:
         self.ring[self.recorded % _RING_STEPS] = (step, seconds, value)

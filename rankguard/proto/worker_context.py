@@ -11,9 +11,9 @@ from typing import Self
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 
-CONTEXT_VARIABLE = "RANKGUARD_SEAT"
+CONTEXT_VARIABLE = "RANKGUARD_SEAT"  # lists the descriptors; the manual shows this name
 FIRST_FD = 100  # above those that shell scripts use
-_MEMORY_NAME = "rankguard-seat"
+_MEMORY_NAME = "rankguard-assignment"
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,12 @@ class WorkerContext:
         return cls(assignment, socket_fd, page_fd, handover_fd, arena_fd, local_buffer_fds)
 
 
-_claimed: dict[
-    int, WorkerContext
-] = {}  # by process id: a process that the script forks inherits this, but not the slot
+# By process id, since a process that the script forks inherits this, and must not count as the worker.
+_claimed: dict[int, WorkerContext] = {}
 
 
 def offer(assignment: pb.Assignment, *fds: int) -> WorkerContext:
-    """Leaves the slot for this process, or a program that it starts, to claim. The descriptors are WorkerContext's."""
+    """Leaves the context for this process, or a program that it starts, to claim. `fds` are in the fields' order."""
     assignment_fd = os.memfd_create(_MEMORY_NAME)
     os.write(assignment_fd, assignment.SerializeToString())
     moved = []
@@ -62,7 +61,8 @@ def claim() -> WorkerContext | None:
         if page.claimed:
             _warn("an earlier process of this rank has called one already")
             return None
-        page.claimed, _claimed[os.getpid()] = 1, context
+        page.claimed = 1
+        _claimed[os.getpid()] = context
         for fd in (assignment_fd, *fds):
             os.set_inheritable(fd, False)
     return _claimed.get(os.getpid())

@@ -21,7 +21,8 @@ def call(*command, **options):
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_a_job_recovers(tmp_path, source):
-    clone, home = tmp_path / "clone", tmp_path / "venv"
+    clone = tmp_path / "clone"
+    home = tmp_path / "venv"
     shutil.copytree(ROOT / "rankguard", clone / "rankguard", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, clone)

@@ -85,10 +85,11 @@ def snapshot_server_with(stack):
 
     def start(own):
         async def serve():
-            tasks, stop = [], asyncio.Event()
+            tasks = []
+            stop = asyncio.Event()
             context = SimpleNamespace(
                 tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
-                placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="ward", size=1)),
+                placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="neighbour", size=1)),
                 regions=SimpleNamespace(fits=lambda *_: True),
                 changes=Changes(),
             )
@@ -98,7 +99,8 @@ def snapshot_server_with(stack):
             listening.set()
             await stop.wait()
 
-        made, listening = [], threading.Event()
+        made = []
+        listening = threading.Event()
         thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
         stack.callback(thread.join)
         thread.start()
@@ -110,7 +112,7 @@ def snapshot_server_with(stack):
 
 def deliver(port, own):
     with contextlib.closing(SnapshotClient(at(port), own)) as snapshot_client:
-        snapshot_client.deliver(pb.BuddyDelivery(agent="ward", rank=0).SerializeToString(), memoryview(STATE))
+        snapshot_client.deliver(pb.BuddyDelivery(agent="neighbour", rank=0).SerializeToString(), memoryview(STATE))
         return snapshot_client.fetch(local_state_key(0)).tobytes()
 
 
@@ -195,7 +197,8 @@ def test_state_of_any_size_arrives_whole(pool, encrypts):
     edges = [0, 16384, 16384 + 22, 1 << 18, 4 << 20]
     sizes = [edge + beyond for edge in edges for beyond in range(8)] + list(range(16400, 16412))
     sizes += range(3 * 16406 - 5, 3 * 16406 + 10)  # the first read ends in each byte of a record's header
-    states, own = list(map(os.urandom, sizes)), secret(encrypts=encrypts)
+    states = list(map(os.urandom, sizes))
+    own = secret(encrypts=encrypts)
 
     def send(sock):
         session = Session(own, accepts=False)

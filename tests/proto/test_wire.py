@@ -23,7 +23,8 @@ def test_frames_survive_being_cut_anywhere():
     with near, far:
         for message in messages:
             send_frame(near, message)
-        data, frames = far.recv(4096), FrameBuffer(pb.Report)
+        data = far.recv(4096)
+        frames = FrameBuffer(pb.Report)
     assert [message for byte in data for message in frames.feed(bytes([byte]))] == messages
 
 
@@ -35,7 +36,9 @@ def test_a_frame_over_the_limit_is_refused_before_it_is_read():
 
 
 def test_the_page_reports_each_step_once():
-    page, since, seen = StatusPage(), 0, []
+    page = StatusPage()
+    since = 0
+    seen = []
     for step in range(20_000):
         page.record_step(step, 0.1, 2.0)
         if step % 5000 == 4999:
@@ -47,7 +50,8 @@ def test_the_page_reports_each_step_once():
 def test_the_token_file_is_private_and_reads_the_same_however_it_was_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("RANKGUARD_TOKEN", raising=False)
-    token, path = load_token(), tmp_path / ".rankguard/token"
+    token = load_token()
+    path = tmp_path / ".rankguard/token"
     assert len(token) >= 32
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert list(path.parent.iterdir()) == [path]
@@ -96,7 +100,8 @@ def test_a_caller_from_another_generation_or_job_is_not_let_in():
             with pytest.raises(PeerConnectionError), contextlib.closing(peers):
                 peers.connect(generation, endpoints)
 
-    host, guest = Peers(0, "127.0.0.1", secret()), Peers(1, "127.0.0.1", secret())
+    host = Peers(0, "127.0.0.1", secret())
+    guest = Peers(1, "127.0.0.1", secret())
     endpoints = [pb.Endpoint(address="127.0.0.1", port=peers.port) for peers in (host, guest)]
     with ThreadPoolExecutor(1) as pool, contextlib.closing(host), contextlib.closing(guest):
         pool.submit(host.connect, 1, endpoints)
@@ -123,7 +128,8 @@ def test_callers_that_say_nothing_hold_up_no_rank(connect):
 
 def test_state_moves_and_an_abort_ends_a_wait(connect):
     ranks, pool = connect(3)
-    sent, received = np.frombuffer(os.urandom(5_000_000), np.uint8), np.empty(5_000_000, np.uint8)
+    sent = np.frombuffer(os.urandom(5_000_000), np.uint8)
+    received = np.empty(5_000_000, np.uint8)
     pool.submit(lambda: ranks[1].sender_to(2).send([sent[:0], sent]))
     ranks[2].receiver_from(1).receive([received])
     assert np.array_equal(sent, received)

@@ -1,1 +1,1 @@
-"""The token, the keys that follow from it, and TLS."""
+"""The token, the keys that are derived from it, and TLS."""

@@ -1,4 +1,4 @@
-"""The keys and certificates that follow from the token. Each launcher derives them once, and keeps them in memory.
+"""The keys and certificates that are derived from the token. Each launcher derives them once, and keeps them in memory.
 
 Every host derives the same two authorities, and has them sign a new key of its own. So whoever shows such a
 certificate in a TLS handshake has the token, or was started by a launcher that has it.
@@ -21,7 +21,8 @@ _SALT = b"rankguard token 1"
 _SEED_BYTES = 40  # 64 bits more than a key, so that the remainder is uniform (FIPS 186-5, A.2.1)
 _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 # Hosts' clocks need not agree. The end is RFC 5280's date for "never".
-_VALID_FROM, _VALID_UNTIL = datetime(1960, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+_VALID_FROM = datetime(1960, 1, 1, tzinfo=UTC)
+_VALID_UNTIL = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,11 @@ from rankguard.proto.security.keys import NAME, Identity
 from rankguard.proto.sockets import receive_into
 
 _BATCH_BYTES = 256 << 10  # of TLS at a time, which stays in the processor's cache
-_BARE_BYTES = 4 << 20  # at a time, since a socket's timeout is for a whole sendall
+_PLAINTEXT_BYTES = 4 << 20  # at a time, since a socket's timeout is for a whole sendall
 _RECORD = struct.Struct("!3xH")  # a TLS record's header, with the length of what follows
-_ENCRYPTED, _BARE = "rankguard-encrypted", "rankguard-bare"  # ALPN names, for how state travels
+# ALPN names, by which the two ends agree on how state travels.
+_ENCRYPTED = "rankguard-encrypted"
+_PLAINTEXT = "rankguard-bare"
 
 
 class Send(NamedTuple):
@@ -44,10 +46,11 @@ def peer_secret(identity: Identity, encrypts_state: bool) -> bytes:
 
 
 class Session:
-    """Its steps raise OSError, and it is of no use after that."""
+    """One end of a connection. Its steps raise OSError, and it is of no use after that."""
 
     def __init__(self, secret: bytes, accepts: bool) -> None:
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         name = None if accepts else NAME
         self._tls = _context(secret, accepts).wrap_bio(self._incoming, self._outgoing, accepts, name)
 
@@ -62,7 +65,7 @@ class Session:
                 pass
             if self._outgoing.pending:
                 yield Send(self._outgoing.read())
-            yield from self._take_records(0)
+            yield from self._read_records(0)
         if self._outgoing.pending:
             yield Send(self._outgoing.read())
 
@@ -79,7 +82,7 @@ class Session:
             except ssl.SSLWantReadError:
                 count = None
             if count is None:
-                yield from self._take_records(min(len(view), _BATCH_BYTES))
+                yield from self._read_records(min(len(view), _BATCH_BYTES))
             elif count:
                 view = view[count:]
             else:
@@ -89,8 +92,8 @@ class Session:
         if self._encrypts_state():
             yield from self.send(view)
         else:
-            for start in range(0, len(view), _BARE_BYTES):
-                yield Send(view[start : start + _BARE_BYTES])
+            for start in range(0, len(view), _PLAINTEXT_BYTES):
+                yield Send(view[start : start + _PLAINTEXT_BYTES])
 
     def receive_state(self, view: memoryview) -> Steps:
         if self._encrypts_state():
@@ -99,11 +102,11 @@ class Session:
             yield Fill(view)
 
     def _encrypts_state(self) -> bool:
-        return self._tls.selected_alpn_protocol() != _BARE
+        return self._tls.selected_alpn_protocol() != _PLAINTEXT
 
-    def _take_records(self, due: int) -> Steps:
-        """Whole records, with at least `due` bytes. It reads no further, since what follows may be bare state."""
-        data = bytearray(max(due, _RECORD.size))
+    def _read_records(self, at_least: int) -> Steps:
+        """Whole records, with at least `at_least` bytes. It reads no further, since what follows may be plaintext."""
+        data = bytearray(max(at_least, _RECORD.size))
         yield Fill(memoryview(data))
         self._incoming.write(data)
         end = 0
@@ -141,7 +144,7 @@ def _context(secret: bytes, accepts: bool) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=identity.authority)
-    context.set_alpn_protocols([_ENCRYPTED] if fields["encrypts_state"] else [_BARE, _ENCRYPTED])
+    context.set_alpn_protocols([_ENCRYPTED] if fields["encrypts_state"] else [_PLAINTEXT, _ENCRYPTED])
     if accepts:
         context.num_tickets = 0  # no session is ever resumed
     with os.fdopen(os.memfd_create("rankguard-key"), "w") as file:  # ssl reads a key only from a file

@@ -20,10 +20,12 @@ from rankguard.proto.security.keys import CONTROLLER_AUTHORITY, NAME, Keys
 if TYPE_CHECKING:
     import grpc
 
-_LOOK_SECONDS = 3.0
+_HANDSHAKE_SECONDS = 3.0
 
 
 class Mismatch(enum.Enum):
+    """Why a controller's certificate was refused."""
+
     ANOTHER_TOKEN = enum.auto()
     OWN_CERTIFICATE = enum.auto()  # one that no token has made
 
@@ -41,16 +43,17 @@ class Tls:
         """A certificate that signs itself is its own authority."""
         if key and not certificate:
             raise UsageError("--tls_key needs --tls_cert")
-        tls, context = cls(certificate, key, authority or certificate), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        about = f"--tls_{'ca' if authority else 'cert'}={tls.authority} is no readable PEM certificate"
+        tls = cls(certificate, key, authority or certificate)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        problem = f"--tls_{'ca' if authority else 'cert'}={tls.authority} is no readable PEM certificate"
         try:
             if tls.authority:
                 context.load_verify_locations(tls.authority)
-            about = f"--tls_key={key} is no readable, unencrypted PEM key for --tls_cert={certificate}"
+            problem = f"--tls_key={key} is no readable, unencrypted PEM key for --tls_cert={certificate}"
             if certificate and key:
                 context.load_cert_chain(certificate, key, password="")
         except OSError as error:
-            raise UsageError(f"{about}: {error.strerror}") from None
+            raise UsageError(f"{problem}: {error.strerror}") from None
         return tls
 
     def check_can_serve(self) -> None:
@@ -94,7 +97,7 @@ def find_mismatch(host: str, port: int, keys: Keys) -> Mismatch | None:
     context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     try:
-        with socket.create_connection((host, port), _LOOK_SECONDS) as sock, context.wrap_socket(sock) as tls:
+        with socket.create_connection((host, port), _HANDSHAKE_SECONDS) as sock, context.wrap_socket(sock) as tls:
             shown = tls.getpeercert(binary_form=True) or b""
     except (OSError, UnicodeError):
         return None

@@ -1,4 +1,4 @@
-"""The secret that a job's hosts and its operator share. It is never sent: `keys.py` has what follows from it."""
+"""The secret that a job's hosts and its operator share. It is never sent: keys.py derives keys from it."""
 
 import contextlib
 import os
@@ -15,13 +15,15 @@ HOW_TO_SHARE = f"set {TOKEN_VARIABLE} to the same secret on all hosts, or copy ~
 
 def load_token() -> str:
     """RANKGUARD_TOKEN, else the user's token file, which is made on first use."""
-    origin, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "").strip()
+    origin = TOKEN_VARIABLE
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token:
         path = Path.home() / ".rankguard" / "token"
+        origin = str(path)
         try:
             if not path.exists():
                 _create(path)
-            origin, token = str(path), path.read_text(encoding="utf-8-sig", errors="replace").strip()
+            token = path.read_text(encoding="utf-8-sig", errors="replace").strip()
         except OSError as error:
             raise UsageError(f"cannot keep a token in {path}: {error.strerror}; set {TOKEN_VARIABLE}") from None
     if not (token and token.isascii() and token.isprintable()):

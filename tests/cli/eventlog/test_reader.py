@@ -67,10 +67,8 @@ def test_folders_merge_without_doubles_whatever_their_clocks_say(tmp_path):
         builder.add("paused", 1, step=3).add("resumed", 1, step=3, source="pause")
     lost = builder.write(tmp_path / "lost")
     builder.fault("host", 0).recover().train(3).end()
-    ahead, late = (
-        builder.write(tmp_path / "ahead", skew=3600),
-        builder.write(tmp_path / "late", builder.events[-8:], skew=-50),
-    )
+    ahead = builder.write(tmp_path / "ahead", skew=3600)
+    late = builder.write(tmp_path / "late", builder.events[-8:], skew=-50)
     merged = [event for event in read_log([lost, ahead, late, lost]).events if event.name != "job_started"]
     assert [event.name for event in merged] == [event["event"] for event in builder.events[1:]]
     assert [event.time for event in merged] == pytest.approx([event["time"] for event in builder.events[1:]], abs=1e-3)

@@ -27,7 +27,8 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens the report of some folders. A page may ask for nothing but itself, and may raise or log nothing."""
-    complaints, pages = [], []
+    complaints = []
+    pages = []
 
     def open_page(*folders, **options):
         assert main(["report", *map(str, folders)]) == 0
@@ -137,7 +138,8 @@ def test_a_log_that_is_cut_off_anywhere_gives_a_page(tmp_path, visit):
 
 def test_ten_times_a_usual_log_stays_small_and_leads_to_the_bad_rank(tmp_path, visit):
     """A usual one is of a week: 10,000 progress events and 50 incidents."""
-    builder, pick = EventLogBuilder().launch(8192, per_host=8), random.Random(0)
+    builder = EventLogBuilder().launch(8192, per_host=8)
+    pick = random.Random(0)
     for number in range(500):
         rank = pick.randrange(4096) if number % 10 else 5000
         builder.train(200 * 60, every=60).fault("device", rank).recover(lost=600 * (number == 321))

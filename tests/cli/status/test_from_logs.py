@@ -75,7 +75,7 @@ def test_a_checkpoint_that_failed_last_is_told(status):
     assert "NOT" not in status(log.train(1).save())
 
 
-def test_a_workers_words_stay_text(status, monkeypatch):
+def test_a_workers_output_is_never_markup(status, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     words = "[bold]:smile:[/nope]\x1b[2J\nrank 9\udc80"
     said = status(EventLogBuilder().launch(script=words).train(1).fault(message=words).end(1, words))

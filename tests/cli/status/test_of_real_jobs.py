@@ -96,7 +96,8 @@ def test_a_job_goes_on_if_a_new_controller_finds_the_metrics_port_taken(start):
 
 @pytest.mark.long
 def test_a_controller_apart_from_its_first_moment_through_the_loss_of_a_host(cluster):
-    port, address = free_port(), f"{cluster.address}:{PORT}"
+    port = free_port()
+    address = f"{cluster.address}:{PORT}"
     controller = cluster.start_controller("controller", address, f"--metrics-port={port}")
     wait_for_metrics(port, lambda found: found.get("job_state joining"))
     assert status(controller, address).strip() == "JOINING: no host has come"
@@ -160,7 +161,8 @@ def test_the_health_check_needs_no_token_and_a_question_does(start):
     assert said.startswith("UNREACHABLE: the job has another token")
     keys = derive_keys("test-token")
     with Tls().channel(endpoint, "", keys) as channel:
-        health, describe = health_pb2_grpc.HealthStub(channel), ControllerStub(channel).Describe
+        health = health_pb2_grpc.HealthStub(channel)
+        describe = ControllerStub(channel).Describe
         for service in ("", "rankguard.v1.Controller"):
             answer = health.Check(health_pb2.HealthCheckRequest(service=service))
             assert answer.status == answer.SERVING

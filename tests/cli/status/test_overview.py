@@ -59,7 +59,8 @@ def test_progress_has_the_means_since_the_last_and_no_loss_that_is_not_finite():
 
 def test_progress_comes_at_every_tick_at_first_and_once_a_minute_in_the_end():
     (goodput := Goodput()).resume(0)
-    step_stats, times = StepTracker(Outbox(), goodput), []
+    step_stats = StepTracker(Outbox(), goodput)
+    times = []
     for tick in range(1, 4 * 7200):
         step_stats.note([pb.StepReport(step=tick)], now := tick / 4)
         if step_stats.is_due(now):
@@ -197,7 +198,8 @@ def test_the_incident_history_stay_small_and_keep_the_worst_host():
 
 def test_8192_ranks_fit_one_screen_and_add_no_series():
     def job(hosts):
-        player, spec = Player(), pb.JobSpec(world_size=8 * hosts, uses_api=True, modes=["ARF"], host_seconds=2.5)
+        player = Player()
+        spec = pb.JobSpec(world_size=8 * hosts, uses_api=True, modes=["ARF"], host_seconds=2.5)
 
         def report(rank, **body):
             said = pb.Report(rank=rank, generation=player.core.run.generation, **body)

@@ -37,7 +37,8 @@ def prometheus(tmp_path):
     servers = []
 
     def start(target):
-        config, port = yaml.safe_load((PROMETHEUS / "prometheus.yml").read_text()), free_port()
+        config = yaml.safe_load((PROMETHEUS / "prometheus.yml").read_text())
+        port = free_port()
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["scrape_configs"][0]["static_configs"][0]["targets"] = [target]
         (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
