@@ -245,7 +245,9 @@ class Player:
                 probe_results.append(
                     pb.ProbeResult(rank=rank, place=f"in {state[0]}", stack=stack, failing=failing, **flags)
                 )
-        self.send(probe_results=pb.ProbeResults(ranks=probe_results))
+        for agent in dict.fromkeys(self.homes.values()):
+            own = [result for result in probe_results if self.homes[result.rank] == agent]
+            self.send(agent, probe_results=pb.ProbeResults(ranks=own))
 
     def idle(self, seconds, **settings):
         """Like `wait`, second by second."""

@@ -26,6 +26,8 @@ class FaultHandler:
 
     def note_symptom(self, symptom: Symptom) -> None:
         run = self._run
+        if run.state is State.ENDED:  # by another fault that was found at the same moment
+            return
         if run.stop and not run.ending and run.state is not State.RELEASED:
             self._shutdown.save_and_end(run.stop)  # the signal that stops the job has reached a loader's worker, say
         if run.ending:
