@@ -35,6 +35,6 @@ def test_the_incident_history_keeps_only_the_last_checkpoint():
     resumed = pb.Order(
         notice=pb.Notice(event="resumed", fields_json=f'{{"step": 1, "source": "checkpoint", "path": "{TEXT}"}}')
     )
-    assert copies_kept_by(lambda: incident_history.note_stored(stored, 0.0)) < TIMES / 10
+    assert copies_kept_by(lambda: incident_history.note_save_result(stored, 0.0)) < TIMES / 10
     assert copies_kept_by(lambda: incident_history.note_order(resumed, 0.0)) < TIMES / 10
-    assert incident_history.moved_by(0).checkpoints == TIMES
+    assert incident_history.shifted_by(0).checkpoints == TIMES

@@ -12,7 +12,7 @@ from rankguard.supervisor.detect.root_cause import RootCause
 from rankguard.supervisor.handlers import state_source
 from rankguard.supervisor.handlers.host_replacement import HostReplacement
 from rankguard.supervisor.handlers.processes import RankProcesses
-from rankguard.supervisor.job.state import JobState
+from rankguard.supervisor.job.context import JobContext
 from rankguard.supervisor.policy.repair_plan import plan_repair
 
 SEEDS = range(500)
@@ -21,9 +21,9 @@ SEEDS = range(500)
 def a_stop_keeps_the_generation(patch):
     stop_all = RankProcesses.stop_all
 
-    def buggy(processes):
-        out, generation = processes._run.out, processes._run.generation
-        stop_all(processes)
+    def buggy(processes, trigger):
+        out, generation = processes._job.outbox, processes._job.generation
+        stop_all(processes, trigger)
         out.generation = out._orders[-1].generation = generation
 
     patch.setattr(RankProcesses, "stop_all", buggy)
@@ -45,21 +45,21 @@ def bad_state_is_not_rolled_back(patch):
 
 
 def the_last_rank_to_halt_settles_the_vote(patch):
-    note_halted = JobState.note_halted
+    note_halted = JobContext.note_halted
 
     def buggy(run, rank, passed):
         if rank.number in run.round.unhalted:
             run.round.passed = 0
         note_halted(run, rank, passed)
 
-    patch.setattr(JobState, "note_halted", buggy)
+    patch.setattr(JobContext, "note_halted", buggy)
 
 
 def the_first_to_complain_is_blamed(patch):
     accuse = RootCause.accuse
 
     def buggy(root_cause, symptom):
-        is_first = not root_cause.heard
+        is_first = not root_cause.first_faults
         return accuse(root_cause, symptom) or is_first
 
     patch.setattr(RootCause, "accuse", buggy)

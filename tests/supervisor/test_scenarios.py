@@ -47,7 +47,7 @@ class Player:
         else:
             getattr(self, words[0])(*words[1:], **settings)
         if (
-            self.brief and self.core.run.ending
+            self.brief and self.core.job.pending_end
         ):  # the ranks do their part in the last save, and only its outcome is shown
             for action in (self.on_halt, self.on_clean):
                 for rank in self.ranks:
@@ -128,7 +128,7 @@ class Player:
 
     def report(self, rank, generation=None, **body):
         report = pb.Report(
-            rank=rank, generation=self.core.run.generation if generation is None else int(generation), **body
+            rank=rank, generation=self.core.job.generation if generation is None else int(generation), **body
         )
         if generation is None:
             self.agents[self.homes[rank]].note_report(report)
@@ -137,7 +137,7 @@ class Player:
     def health(self, rank, **fields):
         self.heartbeat += 1
         known = {
-            "generation": self.core.run.generation,
+            "generation": self.core.job.generation,
             "commit_index": self.commit_index,
             "step": self.step,
             "phase": pb.STEP,
@@ -215,7 +215,7 @@ class Player:
         self.now += float(seconds.removesuffix("s"))
         for name in list(self.agents) if agent == "running" else ():
             self.send(name)
-        for number, rank in self.core.run.ranks.items() if agent == "running" else ():
+        for number, rank in self.core.job.ranks.items() if agent == "running" else ():
             health = pb.Health()
             health.CopyFrom(rank.health)
             health.rank, health.heartbeat = number, health.heartbeat + (number not in numbers(silent))
@@ -227,7 +227,7 @@ class Player:
         """Every rank does its part, and holds the last commit index. Only the answers at the end are shown."""
         for action in (self.on_start, self.on_halt, self.on_clean, self.on_resume):
             for rank in self.ranks:
-                if action != self.on_start or self.core.run.ranks[rank].status.name == "ORDERED":
+                if action != self.on_start or self.core.job.ranks[rank].status.name == "ORDERED":
                     action(rank)
         self.orders = [
             order for order in self.orders if order.notice.event in ("fault", "job_ended") or order.end.verdict
@@ -403,7 +403,7 @@ class Player:
     def on_show(self, rank, phase, vote_kind="NO_VOTE", collectives="0", declared_timeout=0, generation=None, **_):
         self.health(
             rank,
-            generation=int(generation or self.core.run.generation),
+            generation=int(generation or self.core.job.generation),
             phase=phase,
             vote_kind=vote_kind,
             declared_timeout=int(declared_timeout),

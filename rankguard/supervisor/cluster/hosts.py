@@ -3,7 +3,6 @@
 import bisect
 import statistics
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -37,8 +36,8 @@ _AGREED = {
 @dataclass(eq=False)
 class Host:
     hello: pb.Hello
-    heard: float
-    store_port: int
+    heard_at: float = 0.0
+    store_port: int = 0
     retiring: bool = False
 
     @cached_property
@@ -62,12 +61,12 @@ class Slot:
 
 
 class Hosts:
-    def __init__(self, job: pb.JobSpec) -> None:
+    def __init__(self, spec: pb.JobSpec) -> None:
         self.slots: list[Slot] = []
         self.attached: dict[str, Host] = {}  # by agent, in the order of their arrival or of their taking a vacant slot
-        self.launch = ""
+        self.launch_id = ""
         self.device_faults: Counter[str] = Counter()  # by agent, since a host that calls again is a new Host
-        self._job = job
+        self._spec = spec
         self._slot_of: dict[str, Slot] = {}  # also of an agent that is lost, until another takes it
 
     @property
@@ -86,7 +85,7 @@ class Hosts:
         slot = self.slots[bisect.bisect(self.slots, rank, key=lambda slot: slot.ranks.start) - 1]
         return slot if rank in slot.ranks else None
 
-    def speaker(self, rank: int) -> str | None:
+    def agent_for(self, rank: int) -> str | None:
         """The agent that has this rank, or else the buddy that has its state."""
         if (slot := self.slot_with(rank)) and slot.vacant:
             slot = self.slots[(slot.index + 1) % len(self.slots)]
@@ -99,29 +98,29 @@ class Hosts:
     def silent(self, now: float) -> list[Host]:
         """A job's only host is never given up: no other is there to go on."""
         alone = len(self.slots) == 1 and len(self.attached) == 1
-        limit = self._job.host_seconds
+        limit = self._spec.host_seconds
         if len(self.attached) > MANY_HOSTS:
             # When most of a crowd seems late, it is the controller that is behind with its reading.
-            lag = now - statistics.median_low(host.heard for host in self.attached.values())
+            lag = now - statistics.median_low(host.heard_at for host in self.attached.values())
             limit += min(max(0.0, lag - health_seconds(len(self.attached), limit)), _LONGEST_LAG_SECONDS)
-        return [host for host in self.attached.values() if now - host.heard > limit and not alone]
+        return [host for host in self.attached.values() if now - host.heard_at > limit and not alone]
 
-    def contradiction(self, hello: pb.Hello) -> str | None:
+    def mismatch(self, hello: pb.Hello) -> str | None:
         """Why this agent is not of this job."""
         if not (self.attached or self.slots):
             return None
-        if hello.job.world_size != self._job.world_size:
+        if hello.job.world_size != self._spec.world_size:
             return (
                 f"it counts {hello.job.world_size} ranks in the job, and the hosts that came before it "
-                f"{self._job.world_size} (--worker_num, or --nnodes times --nproc_per_node)"
+                f"{self._spec.world_size} (--worker_num, or --nnodes times --nproc_per_node)"
             )
         differs = (
-            words for name, words in _AGREED.items() if attrgetter(name)(hello.job) != attrgetter(name)(self._job)
+            words for name, words in _AGREED.items() if attrgetter(name)(hello.job) != attrgetter(name)(self._spec)
         )
         return next((f"it differs from the hosts that came before it in {words}" for words in differs), None)
 
     def lack_of_room(self, hello: pb.Hello) -> str | None:
-        host, spares = Host(hello, 0.0, 0), max(self._job.spares, hello.job.spares)
+        host, spares = Host(hello, 0.0, 0), max(self._spec.spares, hello.job.spares)
         if hello.agent in self._slot_of:
             return None
         if rival := next((h for h in self.attached.values() if host.node is not None and h.node == host.node), None):
@@ -132,15 +131,15 @@ class Hosts:
             if not any(hello.size == len(slot.ranks) for slot in self.slots):
                 return f"it has {count(hello.size, 'rank')}, and no host of the job has that many"
             full = len(self.waiting) >= spares
-            return f"all {self._job.world_size} ranks have a host, and --spares is {spares}" if full else None
+            return f"all {self._spec.world_size} ranks have a host, and --spares is {spares}" if full else None
         candidates = [*self.attached.values(), host]
         if len(candidates) - len(self._pick(candidates)) > spares:
             taken = sum(other.hello.size for other in self.attached.values())
-            return f"it has {count(hello.size, 'rank')}, and {taken} of the job's {self._job.world_size} have a host"
+            return f"it has {count(hello.size, 'rank')}, and {taken} of the job's {self._spec.world_size} have a host"
         return None
 
     def attach(self, hello: pb.Hello, now: float) -> Host:
-        self._job.spares = max(self._job.spares, hello.job.spares)
+        self._spec.spares = max(self._spec.spares, hello.job.spares)
         host = self.attached[hello.agent] = Host(hello, now, hello.store_port)
         return host
 
@@ -154,9 +153,9 @@ class Hosts:
         """Once those that have come make the job whole. Hosts with no index fill the gaps."""
         picked = self._pick(list(self.attached.values()))
         numbered = {host.node: host for host in picked if host.node is not None}
-        if sum(host.hello.size for host in picked) < self._job.world_size:
+        if sum(host.hello.size for host in picked) < self._spec.world_size:
             return False
-        if len(picked) > 1 and self._job.spares and max(numbered, default=0) >= len(picked):
+        if len(picked) > 1 and self._spec.spares and max(numbered, default=0) >= len(picked):
             return False  # a spare has come before a host that is meant to work
         others = (host for host in picked if host.node is None)
         ordered = [
@@ -166,20 +165,21 @@ class Hosts:
         starts = accumulate((host.hello.size for host in ordered), initial=ordered[0].hello.first_rank)
         for index, (host, start) in enumerate(zip(ordered, starts, strict=False)):
             self._add_slot(Slot(index, range(start, start + host.hello.size), host))
-        self.launch = ordered[0].hello.agent
+        self.launch_id = ordered[0].hello.agent
         return True
 
     def restore(self, membership: pb.Membership, now: float) -> None:
         """Slots whose agents have not come back still look taken."""
-        self.launch = membership.job
+        self.launch_id = membership.job
         for index, known in enumerate(membership.slots):
             hello = pb.Hello(agent=known.agent, host=known.host, address=known.snapshot_server.address, size=known.size)
             host = self.attached.get(known.agent) or Host(hello, now, 0)
             ranks = range(known.first_rank, known.first_rank + known.size)
             self._add_slot(Slot(index, ranks, host, now if known.vacant else None))
 
-    def fill_vacancies(self) -> Iterator[Slot]:
+    def fill_vacancies(self) -> list[Slot]:
         """A host that comes back, or has the slot's index, goes before a spare."""
+        filled = []
         for slot in self.vacant_slots:
             if fitting := [host for host in self.waiting if self._fits(host, slot)]:
                 last = slot.host.hello.agent
@@ -190,7 +190,8 @@ class Hosts:
                 slot.host, slot.vacant_since, self._slot_of[host.hello.agent] = host, None, slot
                 # The first that has a slot writes the shared logs, which should not change hands again.
                 self.attached[host.hello.agent] = self.attached.pop(host.hello.agent)
-                yield slot
+                filled.append(slot)
+        return filled
 
     def has_spare_for(self, slot: Slot) -> bool:
         promised = sum(other.host.retiring and not other.vacant for other in self.slots)
@@ -213,7 +214,7 @@ class Hosts:
             for slot in self.slots
         ]
         return pb.Membership(
-            job=self.launch,
+            job=self.launch_id,
             slots=slots,
             oldest_agent=assigned[0].agent if assigned else "",
             log_writers=log_writers.values(),
@@ -221,17 +222,17 @@ class Hosts:
             fresh=fresh,
         )
 
-    def roll(self) -> str:
+    def arrivals(self) -> str:
         """Who has come and who is missing, before the job starts."""
         picked = self._pick(list(self.attached.values()))
         came = ", ".join(f"{host} with {host.hello.size}" for host in picked[:12]) + ", ..." * (len(picked) > 12)
-        lacking = self._job.world_size - sum(host.hello.size for host in picked)
+        lacking = self._spec.world_size - sum(host.hello.size for host in picked)
         nodes, sizes = {host.node for host in picked}, {host.hello.size for host in picked}
-        missing = f"{count(lacking, 'rank')} of {self._job.world_size}"
+        missing = f"{count(lacking, 'rank')} of {self._spec.world_size}"
         if (
             None not in nodes and len(sizes) == 1 and (len(picked) > 1 or lacking <= min(sizes))
         ):  # else sizes are unknown
-            absent = [str(node) for node in range(-(-self._job.world_size // min(sizes))) if node not in nodes]
+            absent = [str(node) for node in range(-(-self._spec.world_size // min(sizes))) if node not in nodes]
             missing = f"node {', '.join(absent[:12])}{', ...' * (len(absent) > 12)}" + f" ({missing})" * bool(lacking)
         return f"came: {came}; missing: {missing}"
 
@@ -241,7 +242,7 @@ class Hosts:
 
     def _pick(self, candidates: list[Host]) -> list[Host]:
         """Those that get ranks: by their index, then the controller's host, then in the order of arrival."""
-        picked, room = [], self._job.world_size
+        picked, room = [], self._spec.world_size
         for host in sorted(candidates, key=lambda h: (h.node is None, h.node or 0, not h.hello.runs_controller)):
             if host.hello.size <= room:
                 picked.append(host)

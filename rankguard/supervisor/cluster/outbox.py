@@ -11,9 +11,9 @@ T = TypeVar("T")
 class Outbox:
     def __init__(self) -> None:
         self.generation = 0
-        self.highest_heard = 0  # by any agent, perhaps from an earlier controller
+        self.highest_generation_seen = 0  # by any agent, perhaps from an earlier controller
         self.assigned: set[str] = set()  # the agents that have ranks
-        self.looking: set[str] = set()  # those that have yet to answer a Look
+        self.probing: set[str] = set()  # those that have yet to answer a Look
         self._orders: list[pb.Order] = []
 
     def order(self, **fields: Any) -> None:
@@ -23,7 +23,7 @@ class Outbox:
         self.order(notice=notice)
 
     def probe(self, all_stacks: bool) -> None:
-        self.looking = set(self.assigned)
+        self.probing = set(self.assigned)
         self.order(probe=pb.Probe(all_stacks=all_stacks))
 
     def take(self) -> list[pb.Order]:

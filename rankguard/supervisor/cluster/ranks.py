@@ -7,29 +7,29 @@ from pathlib import PurePosixPath
 from rankguard.proto import control_pb2 as pb
 
 SILENCE_SECONDS = 10.0
-_AWAY_SECONDS = 2.0
+_SUSPENDED_SECONDS = 2.0  # between two health reports
 _FROZEN_SECONDS = 1.5
-_UNSEEN = pb.ProbeResult()
+_NOT_PROBED = pb.ProbeResult()
 
 
-class Status(enum.Enum):
-    VACANT = enum.auto()  # has no process; at the job's end, its agent is about to report for it
+class RankStatus(enum.Enum):
+    NO_PROCESS = enum.auto()  # at the job's end, its agent is about to report for it
     ORDERED = enum.auto()  # a new process was ordered; whatever the old one still says is void
     BOOTING = enum.auto()  # runs the script, and has not called the resilient function
     READY = enum.auto()  # has no group, and waits for one
     WORKING = enum.auto()  # forms the group, or is in the function
     STOPPING = enum.auto()  # was told to stop, and has not reported Ready
     EXITED = enum.auto()
-    ABSENT = enum.auto()  # has no host
+    NO_HOST = enum.auto()
 
 
 STATUS_OF = {
-    pb.UNSTARTED: Status.VACANT,
-    pb.ORDERED: Status.ORDERED,
-    pb.BOOTING: Status.BOOTING,
-    pb.WORKING: Status.WORKING,
-    pb.STOPPING: Status.STOPPING,
-    pb.GONE: Status.EXITED,
+    pb.UNSTARTED: RankStatus.NO_PROCESS,
+    pb.ORDERED: RankStatus.ORDERED,
+    pb.BOOTING: RankStatus.BOOTING,
+    pb.WORKING: RankStatus.WORKING,
+    pb.STOPPING: RankStatus.STOPPING,
+    pb.GONE: RankStatus.EXITED,
 }
 
 
@@ -39,53 +39,70 @@ class Rank:
     host: str = ""
     address: str = ""
     log: str = ""
-    status: Status = Status.VACANT
-    since: float = 0.0  # of the status
-    heard: float = 0.0  # when its monitor thread last showed life
-    looked: float = 0.0  # when its agent last looked; an agent that is held up says nothing about its ranks
+    status: RankStatus = RankStatus.NO_PROCESS
+    status_since: float = 0.0
+    exit_code: int = 0
+
     health: pb.Health = field(default_factory=pb.Health)
+    health_at: float = 0.0  # deadlines count up to this, since an agent that is held up says nothing of its ranks
+    heartbeat_at: float = 0.0  # when its monitor thread last showed life
+    progress_at: float = 0.0  # when it was last seen to get on, or its agent came back from a suspension
+    steps_reported: int = 0
+
     ready: pb.Ready = field(default_factory=pb.Ready)
     endpoint: pb.Endpoint = field(default_factory=pb.Endpoint)  # where its peers reach it, as of that report
     store_port: int = 0
-    steps_reported: int = 0
-    moved: float = 0.0  # when it was last seen to get on, or its agent came back from a suspension
-    exit_code: int = 0
+
     probe_result: pb.ProbeResult = field(default_factory=pb.ProbeResult)  # of its current process
-    sighted: float = 0.0
-    placed: float = 0.0  # when it was first seen at the sighting's place
+    probed_at: float = 0.0
+    place_since: float = 0.0  # when a probe first found it at that place
 
-    def move_to(self, hello: pb.Hello) -> None:
-        log = PurePosixPath(hello.log_dir, f"{hello.log_stem or 'worker'}_{self.number}.log")
-        self.host, self.address, self.log = hello.host, hello.address, str(log) if hello.log_dir else "not kept"
+    @property
+    def in_function(self) -> bool:
+        return self.status in (RankStatus.WORKING, RankStatus.STOPPING)
 
-    def become(self, status: Status, now: float) -> None:
-        self.status, self.since, self.heard, self.moved = status, now, now, now
-        self.probe_result = _UNSEEN
-
-    def note_probe_result(self, probe_result: pb.ProbeResult, now: float) -> None:
-        if probe_result.place != self.probe_result.place:
-            self.placed = now
-        self.probe_result, self.sighted = probe_result, now
+    @property
+    def seconds_without_heartbeat(self) -> float:
+        return self.health_at - self.heartbeat_at
 
     @property
     def silent(self) -> bool:
-        return self.status is Status.STOPPING and self.looked - self.heard > SILENCE_SECONDS
+        return self.status is RankStatus.STOPPING and self.seconds_without_heartbeat > SILENCE_SECONDS
 
     @property
     def frozen(self) -> bool:
-        """Its monitor thread has just missed many beats."""
-        return self.looked - self.heard > _FROZEN_SECONDS
+        return self.seconds_without_heartbeat > _FROZEN_SECONDS
 
     @property
     def may_donate(self) -> bool:
-        return bool(self.ready.copies) if self.status is Status.READY else self.status is Status.STOPPING
+        if self.status is RankStatus.READY:
+            return bool(self.ready.copies)
+        return self.status is RankStatus.STOPPING
+
+    def move_to(self, hello: pb.Hello) -> None:
+        self.host = hello.host
+        self.address = hello.address
+        name = f"{hello.log_stem or 'worker'}_{self.number}.log"
+        self.log = str(PurePosixPath(hello.log_dir, name)) if hello.log_dir else "not kept"
+
+    def set_status(self, status: RankStatus, now: float) -> None:
+        self.status = status
+        self.status_since = self.heartbeat_at = self.progress_at = now
+        self.probe_result = _NOT_PROBED
+
+    def note_probe_result(self, result: pb.ProbeResult, now: float) -> None:
+        if result.place != self.probe_result.place:
+            self.place_since = now
+        self.probe_result = result
+        self.probed_at = now
 
     def note_health(self, health: pb.Health, now: float) -> None:
         if health.heartbeat != self.health.heartbeat:
-            self.heard = now
-        if _position(health) != _position(self.health) or now - self.looked > _AWAY_SECONDS:
-            self.moved = now
-        self.health, self.looked = health, now
+            self.heartbeat_at = now
+        if _position(health) != _position(self.health) or now - self.health_at > _SUSPENDED_SECONDS:
+            self.progress_at = now
+        self.health = health
+        self.health_at = now
         self.steps_reported += len(health.steps)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.cluster.ranks import Rank, Status
+from rankguard.supervisor.cluster.ranks import Rank, RankStatus
 from rankguard.supervisor.detect.root_cause import Symptom
 
 _LOOK_SECONDS = 0.4
@@ -24,7 +24,7 @@ class CulpritSearch:
     began: float
     _looked: float | None = None
 
-    def take_turn_to_look(self, now: float) -> bool:
+    def claim_probe(self, now: float) -> bool:
         if now - (self._looked or self.began) < _LOOK_SECONDS:
             return False
         self._looked = now
@@ -33,7 +33,7 @@ class CulpritSearch:
     def culprit(self, ranks: Collection[Rank], failed: Collection[int]) -> Symptom | None:
         """A rank that has not reported anything. `failed` are those that have."""
         others = [rank for rank in ranks if rank.number not in failed]
-        living = [rank for rank in others if rank.status is Status.BOOTING and rank.sighted > self.began]
+        living = [rank for rank in others if rank.status is RankStatus.BOOTING and rank.probed_at > self.began]
         first = self.first.fault
         if first.kind != FaultKind.COMMUNICATION:
             return None
@@ -52,7 +52,11 @@ class CulpritSearch:
                     f"is {stuck.probe_result.place}, and rank {self.first.rank.number} gave up waiting: {first.message}"
                 )
                 return Symptom(stuck, pb.Fault(kind=FaultKind.HANG, message=message, details=stuck.probe_result.stack))
-        left = min((rank for rank in others if rank.status is Status.EXITED), key=lambda rank: rank.since, default=None)
+        left = min(
+            (rank for rank in others if rank.status is RankStatus.EXITED),
+            key=lambda rank: rank.status_since,
+            default=None,
+        )
         if left and (first.secondary or first.timed_out):
             message = f"exited with code 0 while rank {self.first.rank.number} still needed it"
             return Symptom(
@@ -61,8 +65,8 @@ class CulpritSearch:
         return None
 
     def is_over(self, ranks: Collection[Rank], now: float) -> bool:
-        living = [rank for rank in ranks if rank.status is Status.BOOTING]
-        unseen = any(rank.sighted <= self.began for rank in living)
+        living = [rank for rank in ranks if rank.status is RankStatus.BOOTING]
+        unseen = any(rank.probed_at <= self.began for rank in living)
         first = self.first.fault
         # A lost link always has its cause elsewhere, so the culprit's exit is still to come.
         hopeful = first.kind == FaultKind.COMMUNICATION and (unseen if first.timed_out else first.secondary)

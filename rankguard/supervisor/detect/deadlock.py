@@ -21,12 +21,12 @@ _WITHOUT_UPDATE = (pb.SKIP_STEP, pb.END_WORK)
 
 
 @dataclass
-class DeadlockWatch:
+class DeadlockDetector:
     _seen: tuple[int, int] | None = None  # generation, commit index
     _since: float = 0.0
 
-    def probe(self, ranks: Collection[Rank]) -> Symptom | None:
-        now = min(rank.looked for rank in ranks)
+    def check(self, ranks: Collection[Rank]) -> Symptom | None:
+        now = min(rank.health_at for rank in ranks)
         places = {(rank.health.generation, rank.health.commit_index) for rank in ranks}
         if len(places) > 1 or not _contradict([rank.health for rank in ranks]):
             self._seen = None

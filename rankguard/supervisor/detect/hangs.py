@@ -25,7 +25,7 @@ class Limit:
 
 
 @dataclass
-class HangWatch:
+class HangDetector:
     hang_timeouts: pb.HangTimeouts
     _longest: float = 0.0
     _longest_first: float = 0.0
@@ -36,15 +36,15 @@ class HangWatch:
 
     def overdue(self, ranks: Collection[Rank]) -> Limit | None:
         """Call it at every tick: it also learns how long the job's steps take."""
-        moved, stretch = max(rank.moved for rank in ranks), _stretch(ranks)
+        moved, stretch = max(rank.progress_at for rank in ranks), _stretch(ranks)
         if moved != self._moved and self._stalled_in == "first step":
             self._longest_first = max(self._longest_first, self._stalled)
         elif moved != self._moved and self._stalled_in in ("step", "early step"):
             self._longest = max(self._longest, self._stalled)
-        self._moved, self._stalled, self._stalled_in = moved, min(rank.looked for rank in ranks) - moved, stretch
+        self._moved, self._stalled, self._stalled_in = moved, min(rank.health_at for rank in ranks) - moved, stretch
         limit = self._limit(stretch, ranks)
         # Under a short limit, a rank that holds the GIL has not been silent for long enough to be known by that.
-        in_doubt = self._stalled < _DOUBT_SECONDS and any(r.looked > r.heard and not r.frozen for r in ranks)
+        in_doubt = self._stalled < _DOUBT_SECONDS and any(r.health_at > r.heartbeat_at and not r.frozen for r in ranks)
         return limit if 0 < limit.seconds < self._stalled and not in_doubt else None
 
     def forget_stall(self) -> None:
@@ -74,7 +74,7 @@ class HangWatch:
             return Limit(max(rank.health.declared_timeout for rank in ranks) + _OWN_LIMIT_SECONDS, "a declared timeout")
         step = self._step_limit(ranks)
         # A save may be slow, but a rank that is saving still shows life.
-        has_silent = any(rank.looked - rank.heard > max(step.seconds, SILENCE_SECONDS) for rank in ranks)
+        has_silent = any(rank.health_at - rank.heartbeat_at > max(step.seconds, SILENCE_SECONDS) for rank in ranks)
         if stretch == "save" and has_silent:
             return step
         if stretch in ("setup", "save"):
@@ -117,7 +117,7 @@ class HangWatch:
 def _stretch(ranks: Collection[Rank]) -> str:
     phases = {rank.health.phase for rank in ranks}
     if phases == {pb.PAUSED}:
-        return "step" if any(rank.looked - rank.heard > SILENCE_SECONDS for rank in ranks) else "pause"
+        return "step" if any(rank.health_at - rank.heartbeat_at > SILENCE_SECONDS for rank in ranks) else "pause"
     if any(rank.health.declared_timeout for rank in ranks):
         return "declared"
     if phases & {pb.SETUP, pb.RECOVERY} or any(rank.health.warm_steps < 0 for rank in ranks):
@@ -138,8 +138,8 @@ def _is_frozen(rank: Rank) -> bool:
 
 def _waits(rank: Rank) -> bool:
     # A stack cannot show that a jitted call waits, but the rank itself can tell.
-    return rank.probe_result.in_collective or rank.probe_result.joining or says_it_waits(rank.health)
+    return rank.probe_result.in_collective or rank.probe_result.joining or reports_waiting(rank.health)
 
 
-def says_it_waits(health: pb.Health) -> bool:
+def reports_waiting(health: pb.Health) -> bool:
     return health.phase in (pb.VOTE, pb.PAUSED) or (health.waiting_in > 0 and health.phase in (pb.STEP, pb.WORK))

@@ -41,23 +41,23 @@ class RootCause:
     """The symptoms seen between one group and the next."""
 
     culprits: list[Symptom] = field(default_factory=list)
-    heard: dict[int, pb.Fault] = field(default_factory=dict)  # each rank's first fault
+    first_faults: dict[int, pb.Fault] = field(default_factory=dict)  # by rank
     is_solved: bool = False  # by an earlier controller
     stop_came_first: bool = False  # no fault led to it, so it is itself what breaks the links
     _suspects: list[Symptom] = field(default_factory=list)
     _kinds: set[str] = field(default_factory=set)
     _ranks: set[int] = field(default_factory=set)
 
-    def is_relapse(self, symptom: Symptom) -> bool:
+    def is_repeat(self, symptom: Symptom) -> bool:
         """Whether this rank has been part of the incident already, other than as a bystander."""
         return symptom.rank.number in self._ranks
 
     def accuse(self, symptom: Symptom) -> bool:
         """Takes a symptom down, and says whether it makes its rank a culprit at once."""
         fault = symptom.fault
-        self.heard.setdefault(symptom.rank.number, fault)
-        relapse = self.is_relapse(symptom)
-        if may_come_from_elsewhere(fault) and not relapse:
+        self.first_faults.setdefault(symptom.rank.number, fault)
+        is_repeat = self.is_repeat(symptom)
+        if may_come_from_elsewhere(fault) and not is_repeat:
             if symptom.dead or not (fault.secondary and self.stop_came_first):
                 self._suspects.append(symptom)
             if symptom.dead:
@@ -65,7 +65,7 @@ class RootCause:
             return False
         if not fault.culprit_unknown:
             self._ranks.add(symptom.rank.number)
-        if fault.kind in self._kinds and not traits_of(fault.kind).blamed_on_each_rank and not relapse:
+        if fault.kind in self._kinds and not traits_of(fault.kind).blamed_on_each_rank and not is_repeat:
             return False
         self._kinds.add(fault.kind)
         self.culprits.append(symptom)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rankguard.faults.kinds import FaultKind
 from rankguard.faults.phrases import rank_list
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor.cluster.ranks import Rank, Status
+from rankguard.supervisor.cluster.ranks import Rank, RankStatus
 from rankguard.supervisor.detect.root_cause import Symptom
 
 DEFAULT_ARRIVAL_SECONDS = 600.0
@@ -33,8 +33,8 @@ class StartupWait:
     _since: float | None = None  # that somebody waits
     _reminded: float = 0.0  # how long they had waited at the last reminder
 
-    def take_turn_to_look(self, ranks: Collection[Rank], now: float) -> bool:
-        booting = [rank.since for rank in ranks if rank.status is Status.BOOTING]
+    def claim_probe(self, ranks: Collection[Rank], now: float) -> bool:
+        booting = [rank.status_since for rank in ranks if rank.status is RankStatus.BOOTING]
         if len(ranks) < 2 or not booting or self.complete:
             return False
         shortest, longest = _LOOK_SECONDS
@@ -46,22 +46,22 @@ class StartupWait:
             self._looked = now
         return now >= due
 
-    def judge(self, ranks: Collection[Rank], now: float) -> Symptom | Reminder | None:
+    def check(self, ranks: Collection[Rank], now: float) -> Symptom | Reminder | None:
         self.complete |= all(rank.probe_result.connected for rank in ranks)
-        ready = [rank for rank in ranks if rank.status is Status.READY]
-        booting = [rank for rank in ranks if rank.status is Status.BOOTING]
+        ready = [rank for rank in ranks if rank.status is RankStatus.READY]
+        booting = [rank for rank in ranks if rank.status is RankStatus.BOOTING]
         joining = [rank for rank in booting if rank.probe_result.joining and not self.complete]
         absent = [rank for rank in booting if ready or not (rank.probe_result.joining or rank.probe_result.connected)]
         # Without a stack, a rank at the store may be long past it, and one that exited may have been there.
         certain = ready or any(rank.probe_result.stack for rank in joining)
-        gone = [rank for rank in ranks if rank.status is Status.EXITED and certain]
+        gone = [rank for rank in ranks if rank.status is RankStatus.EXITED and certain]
         if not ((ready or joining) and (absent or gone)):
             self._since, self._reminded = None, 0.0
             return None
         if self._since is None:
             self._since = now
         # What a look showed holds only for its own moment.
-        waited = (now if ready else min(rank.sighted for rank in joining)) - self._since
+        waited = (now if ready else min(rank.probed_at for rank in joining)) - self._since
         if gone and ready and waited > 0:
             return _deserter(gone[0], "exited without calling the resilient function")
         if not absent:
@@ -93,8 +93,8 @@ def _who(absent: list[Rank], waited: float, now: float) -> str:
     who = f"{rank_list(r.number for r in absent)}; rank {rank.number}" if absent[1:] else f"rank {rank.number}, which"
     if not rank.probe_result.place:
         return f"{who} has not come for {waited:.0f} s"
-    if rank.sighted > rank.placed:  # it was seen there twice
-        return f"{who} has been {rank.probe_result.place} for {now - rank.placed:.0f} s"
+    if rank.probed_at > rank.place_since:  # it was seen there twice
+        return f"{who} has been {rank.probe_result.place} for {now - rank.place_since:.0f} s"
     return f"{who} is {rank.probe_result.place} after {waited:.0f} s"
 
 

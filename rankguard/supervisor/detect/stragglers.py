@@ -58,7 +58,7 @@ class _Window:
         return health.samples - self.start[rank.number][0] >= self.samples and health.step - self.step >= _LEAST_STEPS
 
 
-class StragglerWatch:
+class StragglerDetector:
     def __init__(self) -> None:
         self._windows = [_Window(*scale) for scale in _SCALES]
         self._reported: dict[int, float] = {}
@@ -71,7 +71,7 @@ class StragglerWatch:
         """Of the ranks that are stragglers now."""
         return {found.rank.number: found.slowdown for window in reversed(self._windows) for found in window.found}
 
-    def probe(self, ranks: Collection[Rank], now: float) -> Iterator[Straggler]:
+    def check(self, ranks: Collection[Rank], now: float) -> Iterator[Straggler]:
         """Each is named once, and again if it gets twice as slow."""
         for window in self._windows if len(ranks) > 1 else ():
             for straggler in window.close_if_full(ranks, now):

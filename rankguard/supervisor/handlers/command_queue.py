@@ -1,10 +1,10 @@
-"""An operator's commands: pause, resume, save and stop. Each is answered when it has taken effect."""
+"""An operator's commands that are under way: pause, resume, save and stop. Each is answered when it takes effect."""
 
 from collections import defaultdict
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import RESUMABLE
-from rankguard.supervisor import events
+from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.outbox import Outbox
 
 VERBS = ("pause", "resume", "save", "stop")
@@ -12,77 +12,86 @@ VERBS = ("pause", "resume", "save", "stop")
 
 class CommandQueue:
     def __init__(self, outbox: Outbox) -> None:
-        self._must_stop = False  # whether or not the save succeeds
-        self.paused_at: int | None = None  # the step, once all ranks have paused there
-        self._order = outbox.order
         self.pause_wanted = False
-        self._waiting: dict[str, dict[int, int]] = defaultdict(
-            dict
-        )  # for each verb, its callers' ids and commit indices
-        self._standing: dict[int, pb.Paused] = {}  # the ranks that wait for Proceed
+        self.is_paused = False  # all ranks have paused, and none has gone on since
+        self._outbox = outbox
+        self._must_stop = False  # whether or not the save succeeds
+        # By verb, then by the command's id: the commit index at which it came.
+        self._unanswered: dict[str, dict[int, int]] = defaultdict(dict)
+        self._paused_ranks: dict[int, pb.Paused] = {}
         self._save_again = False  # asked for in a pause, which may have seen a save already
         self._last_write = pb.SaveResult()  # since the last fault
         self._failed_commit = 0  # of a write from before the request to stop, which must be tried again
 
     @property
     def stop_wanted(self) -> bool:
-        return self._must_stop or bool(self._waiting["stop"])
+        return self._must_stop or bool(self._unanswered["stop"])
 
-    def take(self, command: pb.Command, commit_index: int) -> None:
-        self._waiting[command.verb][command.id] = commit_index
-        self._save_again |= command.verb == "save" and bool(self._standing)
-        if command.verb == "stop" and len(self._waiting["stop"]) == 1:
-            self._save_again |= bool(self._standing) and not self._is_written()
-            if self._last_write.error:
-                self._failed_commit = self._last_write.commit_index
-                self._last_write = pb.SaveResult()
-        if command.verb == "resume" and not self._must_stop:
-            self._answer("stop", False, "a later resume overruled it")
-        if command.verb in ("pause", "resume"):
-            self.pause_wanted = command.verb == "pause"
-            self._answer("resume" if self.pause_wanted else "pause", False, f"a later {command.verb} overruled it")
-        if command.verb == "resume" and self.paused_at is None:
-            self._answer("resume", True, "the job is not paused")
-        self._ask()
+    def add(self, command: pb.Command, commit_index: int) -> None:
+        self._unanswered[command.verb][command.id] = commit_index
+        match command.verb:
+            case "save" if self._paused_ranks:
+                self._save_again = True
+            case "stop" if len(self._unanswered["stop"]) == 1:
+                if self._paused_ranks and not self._is_written():
+                    self._save_again = True
+                if self._last_write.error:
+                    self._failed_commit = self._last_write.commit_index
+                    self._last_write = pb.SaveResult()
+            case "pause":
+                self.pause_wanted = True
+                self._answer("resume", False, "a later pause overruled it")
+            case "resume":
+                self.pause_wanted = False
+                if not self._must_stop:
+                    self._answer("stop", False, "a later resume overruled it")
+                self._answer("pause", False, "a later resume overruled it")
+                if not self.is_paused:
+                    self._answer("resume", True, "the job is not paused")
+        self._order_actions()
 
     def refuse(self, command: pb.Command, why: str) -> None:
-        self._order(answer=pb.Answer(id=command.id, ok=False, text=why))
+        self._outbox.order(answer=pb.Answer(id=command.id, ok=False, text=why))
 
-    def stop(self) -> None:
+    def force_stop(self) -> None:
         self._must_stop = True
-        self._ask()
+        self._order_actions()
 
-    def note_forming(self, step: int) -> None:
+    def note_new_group(self, step: int) -> None:
         """A fault may have cut a between-step action short, or ended a pause that is no longer wanted."""
         if not self.pause_wanted:
-            self._note_going_on(step)
-        self._ask()
+            self._end_pause(step)
+        self._order_actions()
 
-    def _ask(self) -> None:
-        orders = pb.SAVE * bool(self._waiting["save"]) | (pb.SAVE | pb.HOLD) * self.stop_wanted
-        if orders := orders | pb.PAUSE * (self.pause_wanted and not self._standing):
-            self._order(actions=pb.StepActions(bits=orders))
+    def note_group_stopped(self) -> None:
+        self._paused_ranks.clear()
+        self._last_write = pb.SaveResult()
+        self._unanswered["save"] = dict.fromkeys(self._unanswered["save"], 0)  # the job may go back
 
     def note_paused(self, rank: int, paused: pb.Paused) -> None:
-        self._standing[rank] = paused
+        self._paused_ranks[rank] = paused
 
-    def note_broken(self) -> None:
-        self._standing.clear()
-        self._last_write = pb.SaveResult()
-        self._waiting["save"] = dict.fromkeys(self._waiting["save"], 0)  # the job may go back
-
-    def note_stored(self, stored: pb.SaveResult) -> None:
-        if stored.on_disk:
-            self._last_write = max(stored, self._last_write, key=lambda write: write.commit_index)
-            self._answer_saves(stored)
+    def note_save_result(self, result: pb.SaveResult) -> None:
+        if not result.on_disk:
+            return
+        if result.commit_index >= self._last_write.commit_index:
+            self._last_write = result
+        if result.error:
+            text = f"step {result.step} was not saved: {result.error}"
+        else:
+            text = f"saved step {result.step} in {result.path}"
+        for command_id, commit_index in list(self._unanswered["save"].items()):
+            if commit_index <= result.commit_index:
+                del self._unanswered["save"][command_id]
+                self._outbox.order(answer=pb.Answer(id=command_id, ok=not result.error, text=text))
 
     def advance(self, world_size: int) -> bool:
-        """Acts once all ranks stand still. Says whether a stop has come so far that the job may end."""
-        if len(self._standing) < world_size:
+        """Acts once all ranks have paused. Says whether a stop has come so far that the job may end."""
+        if len(self._paused_ranks) < world_size:
             return False
-        step, commit_index = self._standing[0].step, self._standing[0].commit_index
-        unsaved = not self._standing[0].saved or commit_index == self._failed_commit
-        if self._save_again or (unsaved and (self.stop_wanted or self._waiting["save"])):
+        paused = self._paused_ranks[0]
+        unsaved = not paused.saved or paused.commit_index == self._failed_commit
+        if self._save_again or (unsaved and (self.stop_wanted or self._unanswered["save"])):
             self._save_again = False
             self._failed_commit = 0
             self._last_write = pb.SaveResult()
@@ -91,54 +100,61 @@ class CommandQueue:
         if self._must_stop or (self.stop_wanted and self._is_written()):
             return True
         if self.stop_wanted:
-            failure = self._last_write
-            if not failure.error or failure.commit_index < commit_index:
-                return False
-            going_on = "stays paused" if self.pause_wanted else "goes on"
-            self._order(notice=events.warning(f"the job does not stop, since step {step} was not saved"))
-            self._answer("stop", False, f"step {step} was not saved, so the job {going_on}: {failure.error}")
+            if not self._last_write.error or self._last_write.commit_index < paused.commit_index:
+                return False  # the write is still under way
+            self._call_off_stop(paused.step)
         if self.pause_wanted:
-            if self.paused_at is None:
-                self._order(notice=events.paused(step))
-            self.paused_at = step
-            self._answer("pause", True, events.paused(step).sentence)
+            self._begin_pause(paused.step)
         else:
-            self._proceed(0)
-            self._note_going_on(step)
+            self._proceed(pb.NO_ACTION)
+            self._end_pause(paused.step)
         return False
 
     def close(self, exit_code: int, text: str) -> None:
         for verb in VERBS:
             self._answer(verb, verb == "stop" and exit_code in (0, RESUMABLE), text)
 
+    def _order_actions(self) -> None:
+        """For the ranks' next commit vote."""
+        bits: int = pb.NO_ACTION
+        if self._unanswered["save"]:
+            bits |= pb.SAVE
+        if self.stop_wanted:
+            bits |= pb.SAVE | pb.HOLD
+        if self.pause_wanted and not self._paused_ranks:
+            bits |= pb.PAUSE
+        if bits:
+            self._outbox.order(actions=pb.StepActions(bits=bits))
+
     def _is_written(self) -> bool:
-        """Whether the state at which the ranks stand is on disk."""
-        commit_index = next(iter(self._standing.values())).commit_index
-        return (
-            bool(self._last_write.path) and not self._last_write.error and self._last_write.commit_index >= commit_index
-        )
+        """Whether the state at which the ranks have paused is on disk."""
+        paused = next(iter(self._paused_ranks.values()))
+        write = self._last_write
+        return bool(write.path) and not write.error and write.commit_index >= paused.commit_index
 
-    def _note_going_on(self, step: int) -> None:
-        if self.paused_at is not None:
-            self._order(notice=events.resumed(step))
-        self.paused_at = None
-        self._answer("resume", True, events.resumed(step).sentence)
+    def _call_off_stop(self, step: int) -> None:
+        outcome = "stays paused" if self.pause_wanted else "goes on"
+        self._outbox.announce(notices.warning(f"the job does not stop, since step {step} was not saved"))
+        self._answer("stop", False, f"step {step} was not saved, so the job {outcome}: {self._last_write.error}")
 
-    def _proceed(self, orders: int) -> None:
-        self._standing.clear()
-        self._order(proceed=pb.StepActions(bits=orders))
+    def _begin_pause(self, step: int) -> None:
+        notice = notices.paused(step)
+        if not self.is_paused:
+            self._outbox.announce(notice)
+        self.is_paused = True
+        self._answer("pause", True, notice.sentence)
 
-    def _answer_saves(self, stored: pb.SaveResult) -> None:
-        text = (
-            f"step {stored.step} was not saved: {stored.error}"
-            if stored.error
-            else f"saved step {stored.step} in {stored.path}"
-        )
-        for caller, commit_index in list(self._waiting["save"].items()):
-            if commit_index <= stored.commit_index:
-                del self._waiting["save"][caller]
-                self._order(answer=pb.Answer(id=caller, ok=not stored.error, text=text))
+    def _end_pause(self, step: int) -> None:
+        notice = notices.resumed(step)
+        if self.is_paused:
+            self._outbox.announce(notice)
+        self.is_paused = False
+        self._answer("resume", True, notice.sentence)
+
+    def _proceed(self, bits: int) -> None:
+        self._paused_ranks.clear()
+        self._outbox.order(proceed=pb.StepActions(bits=bits))
 
     def _answer(self, verb: str, ok: bool, text: str) -> None:
-        for caller in self._waiting.pop(verb, {}):
-            self._order(answer=pb.Answer(id=caller, ok=ok, text=text))
+        for command_id in self._unanswered.pop(verb, {}):
+            self._outbox.order(answer=pb.Answer(id=command_id, ok=ok, text=text))

@@ -1,136 +1,157 @@
 """Acts on a fault: stops the ranks, names the culprit, and applies the remedy or gives up."""
 
 from rankguard.faults.kinds import FaultKind
-from rankguard.supervisor import events
-from rankguard.supervisor.cluster.ranks import Status
+from rankguard.supervisor import notices
+from rankguard.supervisor.cluster.ranks import RankStatus
 from rankguard.supervisor.detect.culprit_search import CulpritSearch
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.startup_wait import Reminder
 from rankguard.supervisor.handlers.processes import RankProcesses
-from rankguard.supervisor.handlers.shutdown import Shutdown
+from rankguard.supervisor.handlers.shutdown import ShutdownHandler
 from rankguard.supervisor.handlers.state_source import StateSource
-from rankguard.supervisor.job.pending_end import PendingEnd
-from rankguard.supervisor.job.state import JobState, State
+from rankguard.supervisor.job.context import JobContext
+from rankguard.supervisor.job.state_machine import JobState, JobTrigger
 from rankguard.supervisor.policy.remedies import GiveUp, Remedy, remedy_for
 
-_AFTER_RELEASE = GiveUp("a rank failed after the resilient function had returned")
+AFTER_RELEASE = GiveUp("a rank failed after the resilient function had returned")
 
 
 class FaultHandler:
-    def __init__(self, run: JobState, processes: RankProcesses, shutdown: Shutdown, state_source: StateSource) -> None:
-        self.culprit_search: CulpritSearch | None = None
-        self._run = run
+    def __init__(
+        self, job: JobContext, processes: RankProcesses, shutdown: ShutdownHandler, source: StateSource
+    ) -> None:
+        self._job = job
         self._processes = processes
         self._shutdown = shutdown
-        self._state_source = state_source
+        self._source = source
+        self._search: CulpritSearch | None = None
+
+    @property
+    def is_searching(self) -> bool:
+        """For the culprit of a script without the API."""
+        return self._search is not None
 
     def note_symptom(self, symptom: Symptom) -> None:
-        run = self._run
-        if run.state is State.ENDED:  # by another fault that was found at the same moment
+        job = self._job
+        if job.state is JobState.ENDED:  # by another fault that was found at the same moment
             return
-        if run.stop and not run.ending and run.state is not State.RELEASED:
-            self._shutdown.save_and_end(run.stop)  # the signal that stops the job has reached a loader's worker, say
-        if run.ending:
-            run.round.root_cause.heard.setdefault(symptom.rank.number, symptom.fault)
-            if (
-                symptom.fault.bad_state and not self._state_source.rolling_back
-            ):  # this decides what is saved, so it is told
-                self._state_source.note_bad_state()
-                run.out.announce(events.fault(symptom, begun=True, fatal=False))
-            self._processes.start([symptom.rank] if symptom.needs_new_process else [])
+        if job.requested_stop and not job.is_ending:
+            # The signal that stops the job has reached a loader's worker, say.
+            self._shutdown.save_and_end(job.requested_stop)
+        if job.pending_end:
+            self._note_while_ending(symptom)
         else:
-            self._look_into(symptom)
+            self._begin_recovery(symptom)
 
-    def conclude(self) -> None:
-        if not self._run.ending and (symptom := self._run.round.root_cause.conclude()):
+    def blame_a_suspect(self) -> None:
+        """Once all ranks are heard from, if all that they saw may have had its cause elsewhere."""
+        if not self._job.pending_end and (symptom := self._job.round.root_cause.conclude()):
             self._blame(symptom, replaced=symptom.needs_new_process)
 
-    def pursue(self, culprit_search: CulpritSearch) -> None:
-        run = self._run
-        if symptom := culprit_search.culprit(run.ranks.values(), run.round.root_cause.heard):
+    def continue_search(self) -> None:
+        job = self._job
+        search = self._search
+        assert search
+        if symptom := search.culprit(job.ranks.values(), job.round.root_cause.first_faults):
             self._blame(symptom)
-        elif culprit_search.is_over(run.ranks.values(), run.now):
-            self.conclude()
-        elif not run.out.looking and culprit_search.take_turn_to_look(run.now):
-            run.out.probe(all_stacks=culprit_search.first.fault.timed_out)
+        elif search.is_over(job.ranks.values(), job.now):
+            self.blame_a_suspect()
+        elif not job.outbox.probing and search.claim_probe(job.now):
+            job.outbox.probe(all_stacks=search.first.fault.timed_out)
 
-    def await_arrivals(self) -> None:
-        run = self._run
-        if run.ending:
-            return None
-        ranks = run.ranks.values()
-        match run.startup_wait.judge(ranks, run.now):
+    def check_startup(self) -> None:
+        """Looks for a rank that keeps the others from forming their group."""
+        job = self._job
+        if job.pending_end:
+            return
+        ranks = job.ranks.values()
+        match job.startup_wait.check(ranks, job.now):
             case Symptom() as symptom:
-                return self._blame(symptom)
+                self._blame(symptom)
+                return
             case Reminder(text, rank):
-                run.out.announce(events.warning(text, rank=rank))
-        some_ready = any(rank.status is Status.READY for rank in ranks)
-        if not (run.job.dry_run or run.out.looking) and run.startup_wait.take_turn_to_look(ranks, run.now):
-            run.out.probe(all_stacks=some_ready or bool(run.exited))
-        if run.startup_wait.complete and not (run.generation or some_ready):
-            run.job.uses_api = False  # the script names the API, but has formed a group of its own
-        return None
+                job.outbox.announce(notices.warning(text, rank=rank))
+        some_ready = any(rank.status is RankStatus.READY for rank in ranks)
+        if not (job.spec.dry_run or job.outbox.probing) and job.startup_wait.claim_probe(ranks, job.now):
+            job.outbox.probe(all_stacks=some_ready or bool(job.exited))
+        if job.startup_wait.complete and not (job.generation or some_ready):
+            job.set_uses_api(False)  # the script names the API, but has formed a group of its own
 
-    def end_after_release(self) -> None:
-        self.conclude()
-        self._shutdown.persist(PendingEnd(1, _AFTER_RELEASE.reason, self._run.round.root_cause.culprits[0]))
+    def _note_while_ending(self, symptom: Symptom) -> None:
+        job = self._job
+        job.round.root_cause.first_faults.setdefault(symptom.rank.number, symptom.fault)
+        if symptom.fault.bad_state and not self._source.rolling_back:
+            # This decides what is saved, so the user is told.
+            self._source.note_bad_state()
+            job.outbox.announce(notices.fault(symptom, knows_step=True, fatal=False))
+        if symptom.needs_new_process:
+            self._processes.start([symptom.rank])
 
-    def _look_into(self, symptom: Symptom) -> None:
-        run = self._run
-        if symptom.fault.mistake_at_start and not run.goodput.begun:
-            symptom.fault.kind, symptom.fault.final = FaultKind.USER, True
-        opens_round = run.state is State.WORKING or run.incident_began is None
-        if run.incident_began is None:
-            run.incident_began = run.now
-        if run.state is State.WORKING:
-            self._processes.stop_all()
+    def _begin_recovery(self, symptom: Symptom) -> None:
+        """Or adds the symptom to the one that is under way."""
+        job = self._job
+        if symptom.fault.mistake_at_start and not job.training_began:
+            symptom.fault.kind = FaultKind.USER
+            symptom.fault.final = True
+        opens_round = job.has_group or job.incident_began is None
+        if job.incident_began is None:
+            job.incident_began = job.now
+        if job.has_group:
+            self._processes.stop_all(JobTrigger.FAULT)
         elif opens_round:
-            run.round.restart_clock(run.now)
-        root_cause = run.round.root_cause
-        if run.job.uses_api and (opens_round or root_cause.is_relapse(symptom)):
-            run.round.out_of_budget = run.budget.spend(run.max_restarts)
+            job.round.restart_clock(job.now)
+        root_cause = job.round.root_cause
+        if job.spec.uses_api and (opens_round or root_cause.is_repeat(symptom)):
+            job.round.out_of_budget = job.budget.spend(job.max_restarts)
         if root_cause.accuse(symptom):
             self._blame(symptom)
-        elif run.job.uses_api and run.state is State.GATHERING and symptom.needs_new_process:
+        elif not job.spec.uses_api:
+            self._search = self._search or CulpritSearch(symptom, job.now)
+        elif job.waits_for_ranks and symptom.needs_new_process:
             self._processes.start([symptom.rank])
-        elif not run.job.uses_api and not self.culprit_search:
-            self.culprit_search = CulpritSearch(symptom, run.now)
 
     def _blame(self, symptom: Symptom, replaced: bool = False) -> None:
-        run = self._run
-        run.incident, self.culprit_search = symptom.incident(), None
+        """`replaced` says that the rank got a new process while it was only a suspect."""
+        job = self._job
+        job.incident = symptom.incident()
+        self._search = None
         remedy = self._remedy_for(symptom)
-        fatal = isinstance(remedy, GiveUp)
-        run.out.order(notice=events.fault(symptom, run.knows_step, fatal), generation=run.round.struck_generation)
-        run.watch.save_schedule.faults += 1
-        run.device_faults += [symptom.rank.number] * (symptom.fault.kind == FaultKind.DEVICE)
+        notice = notices.fault(symptom, job.knows_step, fatal=isinstance(remedy, GiveUp))
+        job.outbox.order(notice=notice, generation=job.round.failed_generation)
+        job.watchdog.save_schedule.faults += 1
+        if symptom.fault.kind == FaultKind.DEVICE:
+            job.device_faults.append(symptom.rank.number)
         if symptom.fault.bad_state or remedy is Remedy.ROLL_BACK:
-            self._state_source.note_bad_state()
+            self._source.note_bad_state()
         if symptom.fault.error_type == "Spike":
-            run.out.announce(events.spike(symptom))
+            job.outbox.announce(notices.spike(symptom))
         if isinstance(remedy, GiveUp):
-            if run.state is not State.RELEASED:
+            if job.state is not JobState.RELEASED:  # there the other ranks get time to exit
                 self._shutdown.give_up(remedy, symptom)
         elif remedy is Remedy.SKIP:
-            run.budget.skipped_steps.append(symptom.fault.step)
-            run.out.announce(events.batch_skipped(symptom.fault.step))
-        elif not run.job.uses_api:
-            self._processes.restart_whole()
+            job.budget.skipped_steps.append(symptom.fault.step)
+            job.outbox.announce(notices.batch_skipped(symptom.fault.step))
+        elif not job.spec.uses_api:
+            self._processes.restart_script()
         elif remedy is Remedy.RESTART_ALL:
-            self._processes.start(run.ranks.values())
+            self._processes.start(job.ranks.values())
         elif remedy is Remedy.REPLACE and not replaced:
             self._processes.start([symptom.rank])
 
     def _remedy_for(self, symptom: Symptom) -> Remedy | GiveUp:
-        run = self._run
-        if run.state is State.RELEASED:
-            return _AFTER_RELEASE
-        if symptom.fault.kind == FaultKind.HOST and not (run.begun or run.startup_wait.complete):
+        job = self._job
+        if job.state is JobState.RELEASED:
+            return AFTER_RELEASE
+        if symptom.fault.kind == FaultKind.HOST and not (job.training_began or job.startup_wait.complete):
             return Remedy.REPLACE  # nothing has run yet, so this is only a late arrival
-        if not run.job.uses_api:
-            spent = run.budget.spend(run.max_restarts)
-            return GiveUp(symptom.why_final) if symptom.why_final else spent or Remedy.RESTART_ALL
-        remedy = remedy_for(symptom, run.job.modes)
+        if not job.spec.uses_api:
+            out_of_budget = job.budget.spend(job.max_restarts)
+            if symptom.why_final:
+                return GiveUp(symptom.why_final)
+            return out_of_budget or Remedy.RESTART_ALL
+        remedy = remedy_for(symptom, job.spec.modes)
         if isinstance(remedy, Remedy):
-            remedy = run.budget.escalate(symptom, remedy, run.job, run.max_restarts)
-        return remedy if isinstance(remedy, GiveUp) else run.round.out_of_budget or remedy
+            remedy = job.budget.escalate(symptom, remedy, job.spec, job.max_restarts)
+        if isinstance(remedy, GiveUp):
+            return remedy
+        return job.round.out_of_budget or remedy

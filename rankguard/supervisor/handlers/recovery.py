@@ -1,198 +1,174 @@
-"""Moves the job on once all ranks have done their part: settles, forms the group, resumes and releases."""
+"""Drives a recovery, from the order to stop until training goes on. The first start takes the same path."""
 
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.phrases import cannot_inject
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor import events
-from rankguard.supervisor.cluster.ranks import Status
+from rankguard.supervisor import notices
+from rankguard.supervisor.cluster.ranks import RankStatus
 from rankguard.supervisor.handlers.command_queue import CommandQueue
-from rankguard.supervisor.handlers.commands import Commands
 from rankguard.supervisor.handlers.faults import FaultHandler
 from rankguard.supervisor.handlers.processes import RankProcesses
-from rankguard.supervisor.handlers.shutdown import Shutdown
+from rankguard.supervisor.handlers.shutdown import ShutdownHandler
 from rankguard.supervisor.handlers.state_source import StateSource
-from rankguard.supervisor.job.pending_end import PendingEnd
-from rankguard.supervisor.job.recovery_round import RecoveryRound
-from rankguard.supervisor.job.state import JobState, State
+from rankguard.supervisor.job.context import JobContext
+from rankguard.supervisor.job.pending_end import WRONG_USAGE
+from rankguard.supervisor.job.state_machine import BEFORE_GROUP, JobState, JobTrigger
 from rankguard.supervisor.policy.repair_plan import RepairPlan
 
-_WRONG_USAGE = 2
 _NOTICEABLE_SECONDS = 1.0  # health reports lag, so a shorter stay outside the loops proves nothing
 
 
-class Recovery:
+class RecoveryHandler:
     def __init__(
         self,
-        run: JobState,
+        job: JobContext,
         processes: RankProcesses,
-        shutdown: Shutdown,
-        fault_handler: FaultHandler,
-        commands: Commands,
-        command_queue: CommandQueue,
-        state_source: StateSource,
+        shutdown: ShutdownHandler,
+        faults: FaultHandler,
+        queue: CommandQueue,
+        source: StateSource,
     ) -> None:
-        self._run = run
+        self._job = job
         self._processes = processes
         self._shutdown = shutdown
-        self._fault_handler = fault_handler
-        self._commands = commands
-        self._command_queue = command_queue
-        self._state_source = state_source
+        self._faults = faults
+        self._queue = queue
+        self._source = source
         self._plan = RepairPlan()
         self._left_loops_at: float | None = None
-        self._seconds_outside_loops = 0.0  # since then, until the fault if one has struck
+        self._seconds_outside_loops = 0.0  # since then, until the fault if there is one
 
     def advance(self) -> None:
-        run, round_ = self._run, self._run.round
-        if run.state is State.GATHERING and run.job.uses_api and not round_.unhalted:
-            self._fault_handler.conclude()
-            if run.state is State.GATHERING and not round_.settled:
-                round_.settled = True
-                if run.generation:
-                    run.out.order(resolve_vote=pb.ResolveVote(passed=round_.passed, incident=run.incident))
-        if run.state is State.GATHERING and round_.all_ready():
-            self._form()
-        if run.state in (State.GATHERING, State.WORKING) and not run.ending:
-            for stage, seconds in round_.finished_stages(run.now, formed=run.state is State.WORKING):
-                self._stage_finished(stage, seconds)
-        if run.state is State.WORKING:
-            self._commands.serve_commands()
-            self._time_work_outside_loops()
-        if run.state is State.GATHERING and run.job.injects and self._forms_its_own_group():
-            why = "the task has formed a process group of its own, so it does not use rankguard's API"
-            self._shutdown.end(_WRONG_USAGE, cannot_inject(why))
-        if run.state is State.WORKING and len(run.returned) == len(run.ranks):
-            self._release()
-        if run.state is not State.ENDED and not run.ending and run.ranks and len(run.exited) == len(run.ranks):
-            self._all_exited()
-        self._shutdown.end_if_saved()
+        """A whole recovery. It runs after every message, and goes as far as the ranks' reports allow."""
+        job = self._job
+        # 1. Stop. FaultHandler has ordered it, and has started new processes for the ranks that died.
+        if job.state in BEFORE_GROUP and not job.round.unhalted:
+            self._faults.blame_a_suspect()
+        if job.state in (JobState.STOPPING, JobState.STOPPING_TO_SAVE) and not job.round.unhalted:
+            self._resolve_vote()
+        # 2. Collect each rank's report of the state that it holds.
+        if job.state is JobState.COLLECTING_REPORTS and job.round.all_ready:
+            job.fire(JobTrigger.ALL_READY)
+        # 3. Choose the source of state, and replace the processes that cannot go back to it.
+        if job.state is JobState.CHOOSING_SOURCE and (plan := self._choose_source()):
+            if job.trained and (ahead := self._source.too_far_ahead(job.ranks.values(), plan)):
+                self._processes.start(ahead)
+            else:
+                self._order_new_group(plan)
+        self._time_stop_and_clean()
+        # 4. Rebuild the group, 5. repair and 6. resume. The ranks do these on that one order, and report each.
+        if job.state is JobState.REBUILDING_GROUP and self._close_stage(pb.REBUILD_GROUP):
+            self._note_group_formed()
+        if job.state is JobState.REPAIRING and self._close_stage(pb.REPAIR):
+            job.fire(JobTrigger.ALL_REPAIRED)
+        if job.state is JobState.RESUMING and self._close_stage(pb.RESUME):
+            self._note_resumed()
+        self._time_work_outside_loops()
 
-    def _forms_its_own_group(self) -> bool:
-        """A script that imports the API may yet destroy that group, and call a resilient function."""
-        run = self._run
-        return run.startup_wait.complete and not (run.job.uses_api or run.job.imports_api or run.ending)
+    def _resolve_vote(self) -> None:
+        """The fault may have split a commit vote. If any rank saw it pass, every rank that voted runs its update."""
+        job = self._job
+        job.fire(JobTrigger.ALL_HALTED)
+        job.outbox.order(resolve_vote=pb.ResolveVote(passed=job.round.passed, incident=job.incident))
 
-    def _time_work_outside_loops(self) -> None:
-        run, rank = self._run, self._run.ranks[0]
-        if run.incident_began is not None:
-            return
-        if not run.begun or rank.health.warm_steps >= 0 or rank.health.generation != run.generation:
-            self._left_loops_at = None
-        elif self._left_loops_at is None:
-            self._left_loops_at = run.now
-        self._seconds_outside_loops = 0.0 if self._left_loops_at is None else rank.looked - self._left_loops_at
+    def _choose_source(self) -> RepairPlan | None:
+        """None while the agents look for saved state, or if the job cannot start."""
+        job = self._job
+        plan = self._source.plan(job.ranks.values(), job.culprit_ranks())
+        if plan and (problem := self._source.problem):
+            if not job.training_began:
+                flag = "--resume_from" if job.spec.resume_from else "--checkpoint_dir"
+                self._shutdown.end(WRONG_USAGE, f"{flag}: {problem}")
+                return None
+            job.outbox.announce(notices.warning(problem))
+        return plan
 
-    def _release(self) -> None:
-        run = self._run
-        run.state, run.released = State.RELEASED, True
-        run.round = RecoveryRound(run.ranks, run.generation, run.now)
-        run.goodput.finish(run.now)
-        run.goodput.known &= run.has_looped
-        if run.job.named_folder and not run.has_looped:
-            run.out.announce(events.nothing_saved())
-        run.out.order(release=pb.Release())
-
-    def _form(self) -> None:
-        run = self._run
-        culprits = {symptom.incident().rank for symptom in run.round.root_cause.culprits}
-        culprits.update([run.incident.rank] if run.incident else [])  # which an earlier controller may have found
-        if run.ending:
-            self._shutdown.persist(
-                run.ending, newest=True, last=self._state_source.to_save(run.ranks.values(), culprits)
-            )
-            return
-        if (plan := self._state_source.plan(run.ranks.values(), culprits)) is None:
-            return
-        if problem := self._state_source.problem:
-            if not run.begun:
-                flag = "--resume_from" if run.job.resume_from else "--checkpoint_dir"
-                self._shutdown.end(_WRONG_USAGE, f"{flag}: {problem}")
-                return
-            run.out.announce(events.warning(problem))
-        if run.trained and (ahead := self._state_source.too_far_ahead(run.ranks.values(), plan)):
-            self._processes.start(ahead)
-            return
-        run.trained = plan.commit_index > 0
-        run.state, self._plan = State.WORKING, plan
-        self._state_source.formed = run.generation
-        for rank in run.ranks.values():
-            rank.become(Status.WORKING, run.now)
-        if plan.source == "checkpoint" and not run.begun:
-            run.out.announce(events.resumed_from(plan))
+    def _order_new_group(self, plan: RepairPlan) -> None:
+        job = self._job
+        job.fire(JobTrigger.SOURCE_CHOSEN)
+        job.trained = plan.commit_index > 0
+        self._plan = plan
+        self._source.formed = job.generation
+        for rank in job.ranks.values():
+            rank.set_status(RankStatus.WORKING, job.now)
+        if plan.source == "checkpoint" and not job.training_began:
+            job.outbox.announce(notices.resumed_from(plan))
         if plan.outvoted:
-            run.out.announce(events.outvoted(plan))
-        host = run.ranks[0]
+            job.outbox.announce(notices.outvoted(plan))
+        self._queue.note_new_group(plan.step)
+        store_rank = job.ranks[0]
         form = pb.FormGroup(
-            peers=[rank.endpoint for rank in run.ranks.values()],
-            store_port=host.store_port,
-            store_rank=host.number,
+            peers=[rank.endpoint for rank in job.ranks.values()],
+            store_port=store_rank.store_port,
+            store_rank=store_rank.number,
             commit_index=plan.commit_index,
             transfers=plan.transfers,
-            incident=run.incident,
-            skipped_steps=run.budget.skipped_steps,
+            incident=job.incident,
+            skipped_steps=job.budget.skipped_steps,
             saved=plan.saved,
         )
-        self._command_queue.note_forming(plan.step)
-        run.out.order(form=form)
+        job.outbox.order(form=form)
 
-    def _stage_finished(self, stage: pb.Stage, seconds: float) -> None:
-        run = self._run
-        if run.incident_began is not None:
-            run.out.announce(events.stage(stage, seconds))
-        # A function with no loop resumes only as it returns, which may be days later.
-        if stage == pb.REBUILD_GROUP and not (run.has_looped or self._plan.commit_index):
-            self._note_entered_afresh()
-        elif stage == pb.RESUME:
-            self._note_resumed()
-
-    def _note_entered_afresh(self) -> None:
-        run = self._run
-        if run.incident_began is not None:
-            run.out.announce(events.recovered_before_loops(run.now - run.incident_began, run.generation > 0))
-        elif run.generation and any(not rank.ready.pristine for rank in run.ranks.values()):
-            run.out.announce(events.entered_again())
-        run.incident_began = run.incident = None
+    def _note_group_formed(self) -> None:
+        job = self._job
+        job.fire(JobTrigger.GROUP_FORMED)
+        if job.has_looped or self._plan.commit_index:
+            return
+        # A function with no loop resumes only as it returns, which may be days later. So its recovery ends here.
+        if job.incident_began is not None:
+            job.outbox.announce(notices.recovered_before_loops(job.now - job.incident_began, job.generation > 0))
+        elif job.generation and any(not rank.ready.pristine for rank in job.ranks.values()):
+            job.outbox.announce(notices.entered_again())
+        job.close_incident()
 
     def _note_resumed(self) -> None:
-        run, plan = self._run, self._plan
-        lost = max(0, run.committed_steps - plan.step)
+        job = self._job
+        job.fire(JobTrigger.ALL_RESUMED)
+        plan = self._plan
+        steps_lost = max(0, job.committed_steps - plan.step)
         redone = self._seconds_outside_loops
-        if redone < _NOTICEABLE_SECONDS or (run.incident and run.incident.kind == FaultKind.HANG):
+        if redone < _NOTICEABLE_SECONDS or (job.incident and job.incident.kind == FaultKind.HANG):
             redone = 0.0  # a hang's time counts as lost already, and was no work
-        unprotected = run.round.unprotected and plan.step > 0
-        if run.incident_began is not None:
-            seconds, setup_seconds = run.now - run.incident_began, run.round.setup_seconds
+        unprotected = job.round.unprotected and plan.step > 0
+        if job.incident_began is not None:
+            seconds = job.now - job.incident_began
             if unprotected:
-                run.out.announce(events.recovered_unprotected(plan, seconds, setup_seconds))
+                job.outbox.announce(notices.recovered_unprotected(plan, seconds, job.round.setup_seconds))
+                job.goodput.known = False
             else:
-                run.out.announce(events.recovered(plan, lost, seconds, setup_seconds, redone))
-            run.goodput.known &= not unprotected
+                job.outbox.announce(notices.recovered(plan, steps_lost, seconds, job.round.setup_seconds, redone))
         elif unprotected:
-            run.out.announce(events.resumed_unprotected(plan.step))
-        run.goodput.discard(redone)
-        run.goodput.resume(run.now, lost)
-        run.committed_steps = plan.step
-        run.incident_began = run.incident = None
-        self._left_loops_at, self._seconds_outside_loops = None, 0.0
+            job.outbox.announce(notices.resumed_unprotected(plan.step))
+        job.goodput.discard(redone)
+        job.goodput.resume(job.now, steps_lost)
+        job.committed_steps = plan.step
+        job.close_incident()
+        self._left_loops_at = None
+        self._seconds_outside_loops = 0.0
 
-    def _all_exited(self) -> None:
-        run = self._run
-        if self._fault_handler.culprit_search:
-            self._fault_handler.pursue(self._fault_handler.culprit_search)
-        else:
-            self._fault_handler.conclude()
-        if run.state is State.RELEASED and run.round.root_cause.culprits:
-            self._fault_handler.end_after_release()
-        elif run.state is not State.ENDED and run.exited and not run.ending:
-            self._shutdown.persist(self._ending_when_finished())
+    def _close_stage(self, stage: pb.Stage) -> bool:
+        """Says whether the last rank has just finished it, and logs its time if so."""
+        job = self._job
+        seconds = job.round.close_stage(stage, job.now)
+        if seconds is not None and job.incident_began is not None:
+            job.outbox.announce(notices.stage(stage, seconds))
+        return seconds is not None
 
-    def _ending_when_finished(self) -> PendingEnd:
-        run = self._run
-        if not run.job.injects or run.has_looped:
-            return PendingEnd(0, "all ranks finished")
-        why = (
-            "the function has returned with no such loop"
-            if run.released
-            else "the task has ended without calling a resilient function"
-        )
-        return PendingEnd(_WRONG_USAGE, cannot_inject(why))
+    def _time_stop_and_clean(self) -> None:
+        """In the log, `stop` lasts until all ranks are out of their step, and `clean` until the group is ordered."""
+        job = self._job
+        if job.state in (*BEFORE_GROUP, JobState.RUNNING_WITHOUT_API, JobState.REBUILDING_GROUP):
+            self._close_stage(pb.STOP)
+        if job.state is JobState.REBUILDING_GROUP:
+            self._close_stage(pb.CLEAN)
+
+    def _time_work_outside_loops(self) -> None:
+        """Nothing is committed there, so the next recovery does that work again."""
+        job = self._job
+        if not job.has_group or job.incident_began is not None:
+            return
+        rank = job.ranks[0]
+        if not job.training_began or rank.health.warm_steps >= 0 or rank.health.generation != job.generation:
+            self._left_loops_at = None
+        elif self._left_loops_at is None:
+            self._left_loops_at = job.now
+        self._seconds_outside_loops = 0.0 if self._left_loops_at is None else rank.health_at - self._left_loops_at

@@ -1,108 +1,140 @@
-"""Takes a job to its end: gathers the ranks, waits for the last save, and gives the verdict."""
+"""Takes a job to its end: collects the ranks' state, waits for the final save, and gives the verdict."""
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import RESUMABLE
-from rankguard.supervisor import events
-from rankguard.supervisor.cluster.ranks import Status
+from rankguard.supervisor import notices, verdict
+from rankguard.supervisor.cluster.ranks import RankStatus
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.handlers.command_queue import CommandQueue
 from rankguard.supervisor.handlers.final_save import FinalSave
 from rankguard.supervisor.handlers.processes import RankProcesses
-from rankguard.supervisor.handlers.state_source import SavedStateQuery
-from rankguard.supervisor.job.pending_end import PERSIST_SECONDS, PendingEnd
-from rankguard.supervisor.job.state import JobState, State
+from rankguard.supervisor.handlers.state_source import StateSource
+from rankguard.supervisor.job.context import JobContext
+from rankguard.supervisor.job.pending_end import PendingEnd
+from rankguard.supervisor.job.saved_state_query import SavedStateQuery
+from rankguard.supervisor.job.state_machine import JobState, JobTrigger
 from rankguard.supervisor.policy.remedies import GiveUp
-from rankguard.supervisor.policy.repair_plan import RepairPlan
+
+_FINAL_SAVE_SECONDS = 3600.0
 
 
-class Shutdown:
+class ShutdownHandler:
     def __init__(
-        self, run: JobState, processes: RankProcesses, command_queue: CommandQueue, saved_query: SavedStateQuery
+        self,
+        job: JobContext,
+        processes: RankProcesses,
+        queue: CommandQueue,
+        source: StateSource,
+        saved_query: SavedStateQuery,
     ) -> None:
-        self._run = run
+        self._job = job
         self._processes = processes
-        self._command_queue = command_queue
+        self._queue = queue
+        self._source = source
         self._saved_query = saved_query
-        self._closing: FinalSave | None = None
+        self._final_save: FinalSave | None = None
         self._published: dict[str, pb.WrittenCheckpoint] = {}  # by agent
 
-    @property
-    def is_closing(self) -> bool:
-        return self._closing is not None
+    def give_up(self, why: GiveUp, culprit: Symptom) -> None:
+        if "TTP" in self._job.spec.modes and self._job.training_began:
+            self.save_and_end(PendingEnd(RESUMABLE if why.resumable else 1, why.reason, culprit))
+        else:
+            self.begin_final_save(PendingEnd(1, why.reason, culprit))
 
-    def close_again(self) -> None:
+    def save_and_end(self, end: PendingEnd) -> None:
+        """Stops the ranks and collects their reports as a recovery does, but then saves their state."""
+        job = self._job
+        if job.has_group:
+            self._processes.stop_all(JobTrigger.FAULT)
+        job.fire(JobTrigger.CANNOT_GO_ON)
+        job.pending_end = end
+        cannot_report = [rank for rank in job.ranks.values() if rank.status in (RankStatus.BOOTING, RankStatus.EXITED)]
+        if end.culprit and end.culprit.fault.sticky:
+            cannot_report.append(end.culprit.rank)
+        self._processes.start(cannot_report)
+        self._processes.ask_buddies_to_report()
+
+    def begin_final_save(
+        self, end: PendingEnd, save_newest: bool = False, from_ranks: pb.FinalSnapshot | None = None
+    ) -> None:
+        """A job that has not trained has nothing to save, and ends at once."""
+        job = self._job
+        if not job.training_began:
+            self.end(end.exit_code, end.reason, end.culprit)
+            return
+        job.fire(JobTrigger.FINAL_SAVE)
+        job.goodput.finish(job.now)
+        job.pending_end = end
+        end.deadline = min(end.deadline, job.now + _FINAL_SAVE_SECONDS)
+        self._final_save = FinalSave(self._saved_query, job.outbox, save_newest, job.spec.schedule.final_checkpoint)
+        self._final_save.begin(from_ranks)
+
+    def restart_final_save(self) -> None:
         """A host is lost, so what the agents have answered no longer holds."""
-        assert self._closing
-        self._closing.begin()
+        assert self._final_save
+        self._final_save.begin()
 
     def note_published(self, agent: str, written: pb.WrittenCheckpoint) -> None:
         self._published[agent] = written
 
     def note_persisted(self, agent: str, persisted: pb.Persisted) -> None:
-        if self._closing:
-            self._closing.note(agent, persisted)
+        if self._final_save:
+            self._final_save.note(agent, persisted)
 
-    def give_up(self, why: GiveUp, culprit: Symptom) -> None:
-        if "TTP" in self._run.job.modes and self._run.goodput.begun:
-            self.save_and_end(PendingEnd(RESUMABLE if why.resumable else 1, why.reason, culprit))
-        else:
-            self.persist(PendingEnd(1, why.reason, culprit))
+    def advance(self) -> None:
+        job = self._job
+        if not (end := job.pending_end):
+            return
+        if job.state is JobState.COLLECTING_TO_SAVE and job.round.all_ready:
+            self.begin_final_save(end, save_newest=True, from_ranks=self._snapshot_from_ranks())
+        if job.state is JobState.SAVING and (save := self._final_save) and save.advance(self._published):
+            if job.hosts.vacant_slots and save.written.commit_index and save.written.step < job.committed_steps:
+                job.outbox.announce(notices.saved_less(save.written.step, job.committed_steps))
+            exit_code, reason = end.outcome(save.written, save.failed, in_time=True)
+            self.end(exit_code, reason, end.culprit)
 
-    def save_and_end(self, ending: PendingEnd) -> None:
-        """Gathers the ranks as for a recovery, but saves their state instead."""
-        run = self._run
-        run.ending = ending
-        if run.state is State.WORKING:
-            self._processes.stop_all()
-        unfit = [rank for rank in run.ranks.values() if rank.status in (Status.BOOTING, Status.EXITED)]
-        self._processes.start(
-            [*unfit, *([ending.culprit.rank] if ending.culprit and ending.culprit.fault.sticky else [])]
+    def check_deadline(self) -> None:
+        job = self._job
+        if job.state is not JobState.ENDED and (end := self._overdue_end()):
+            exit_code, reason = end.outcome(pb.WrittenCheckpoint(), failed=True, in_time=False)
+            self.end(exit_code, reason, end.culprit)
+        elif job.has_group and (stop := job.requested_stop) and stop.step_is_overdue(job.ranks.values(), job.now):
+            self.save_and_end(stop)
+
+    def end(self, exit_code: int, reason: str, culprit: Symptom | None = None) -> None:
+        job = self._job
+        job.fire(JobTrigger.END)
+        job.step_stats.announce(job.now)
+        ranks = job.ranks.values()
+        ended = notices.job_ended(exit_code, reason, culprit, job.goodput.final_share(job.now), ranks)
+        order = pb.End(
+            exit_code=exit_code,
+            saved=self._final_save.written if self._final_save else pb.WrittenCheckpoint(),
+            out_of_time=self._overdue_end() is not None,
+            ato_counts=job.spec.ato_counts,
         )
-        self._processes.stand_in_for_lost_hosts()
-
-    def persist(self, ending: PendingEnd, newest: bool = False, last: RepairPlan | None = None) -> None:
-        run = self._run
-        if run.goodput.begun:
-            run.goodput.finish(run.now)
-            run.state, run.ending = State.PERSISTING, ending
-            ending.deadline = min(ending.deadline, run.now + PERSIST_SECONDS)
-            self._closing = FinalSave(self._saved_query, run.out, newest, run.job.schedule.final_checkpoint)
-            final_snapshot = None
-            if last and last.commit_index > max(
-                (written.commit_index for written in self._published.values()), default=0
-            ):
-                final_snapshot = pb.FinalSnapshot(
-                    commit_index=last.commit_index, step=last.step, transfers=last.transfers, writers=last.writers
-                )
-            self._closing.begin(final_snapshot)
-        else:
-            self.end(ending.exit_code, ending.reason, ending.culprit)
-
-    def end_if_saved(self) -> None:
-        run = self._run
-        if run.state is State.PERSISTING and (closing := self._closing) and closing.advance(self._published):
-            assert run.ending
-            if run.hosts.vacant_slots and closing.written.commit_index and closing.written.step < run.committed_steps:
-                run.out.announce(events.saved_less(closing.written.step, run.committed_steps))
-            self.end(*run.ending.outcome(closing.written, closing.failed, in_time=True), run.ending.culprit)
-
-    def end(self, exit_code: int, why: str, culprit: Symptom | None = None) -> None:
-        run = self._run
-        run.state = State.ENDED
-        run.step_stats.announce(run.now)
-        cause, save_schedule = events.cause(culprit) if culprit else "", run.watch.save_schedule
-        ended = events.job_ended(exit_code, why, cause, run.goodput.share(run.now), run.ranks.values())
-        end = pb.End(exit_code=exit_code, ato_counts=run.job.ato_counts)
-        end.saved.CopyFrom(self._closing.written if self._closing else pb.WrittenCheckpoint())
-        end.out_of_time = run.now > (run.ending or run.stop or PendingEnd(0, "")).deadline
-        end.ato_counts.faults += save_schedule.faults
-        end.ato_counts.steps += run.goodput.steps
-        if "ATO" in run.job.modes and (interval := save_schedule.advice(end.ato_counts, run.goodput.step_seconds)):
-            run.out.announce(events.advice(interval, end.ato_counts))
-        run.out.announce(ended)
-        self._command_queue.close(exit_code, ended.sentence)
+        save_schedule = job.watchdog.save_schedule
+        order.ato_counts.faults += save_schedule.faults
+        order.ato_counts.steps += job.goodput.steps
+        if "ATO" in job.spec.modes and (interval := save_schedule.advice(order.ato_counts, job.goodput.step_seconds)):
+            job.outbox.announce(notices.advice(interval, order.ato_counts))
+        job.outbox.announce(ended)
+        self._queue.close(exit_code, ended.sentence)
         if culprit:
-            end.verdict[:] = events.verdict(culprit, run.knows_step, run.ranks.values(), run.round.root_cause.heard)
-            end.cause.CopyFrom(culprit.fault)
-            end.cause_exit_code = culprit.rank.exit_code if culprit.dead else 0
-        run.out.order(end=end)
+            order.verdict.extend(verdict.lines(culprit, job.knows_step, ranks, job.round.root_cause.first_faults))
+            order.cause.CopyFrom(culprit.fault)
+            order.cause_exit_code = culprit.rank.exit_code if culprit.dead else 0
+        job.outbox.order(end=order)
+
+    def _overdue_end(self) -> PendingEnd | None:
+        end = self._job.pending_end or self._job.requested_stop
+        return end if end and self._job.now > end.deadline else None
+
+    def _snapshot_from_ranks(self) -> pb.FinalSnapshot | None:
+        """None if they hold nothing newer than a checkpoint."""
+        plan = self._source.plan_to_save(self._job.ranks.values(), self._job.culprit_ranks())
+        if plan.commit_index <= max((written.commit_index for written in self._published.values()), default=0):
+            return None
+        return pb.FinalSnapshot(
+            commit_index=plan.commit_index, step=plan.step, transfers=plan.transfers, writers=plan.writers
+        )

@@ -1,4 +1,4 @@
-"""What has happened to the job, in a bounded record. It rides in the controller state, so that it outlives a controller."""
+"""A bounded record of what has happened to the job. It is part of the controller state, so it survives a failover."""
 
 from bisect import bisect_left
 from collections.abc import MutableMapping
@@ -35,13 +35,13 @@ class IncidentRecorder:
         self._record = pb.IncidentHistory()
         self.unsent = False  # it has changed, and no order shows that
 
-    def moved_by(self, seconds: float) -> pb.IncidentHistory:
+    def shifted_by(self, seconds: float) -> pb.IncidentHistory:
         """A copy, for a clock that is that far ahead of this controller's."""
-        return _moved(self._record, seconds)
+        return _shifted(self._record, seconds)
 
     def inherit(self, incident_history: pb.IncidentHistory, written_at: float) -> None:
         """The times in a controller state count from its writing."""
-        self._record = _moved(incident_history, written_at)
+        self._record = _shifted(incident_history, written_at)
 
     def note_order(self, order: pb.Order, now: float) -> None:
         if order.notice.event in _RECORDED:
@@ -49,25 +49,25 @@ class IncidentRecorder:
         elif order.start.restart_count > self._record.recoveries.get(_RESTART, 0):
             self._note_recovery(pb.IncidentRecord(source=_RESTART))
 
-    def note_stored(self, stored: pb.SaveResult, now: float) -> None:
+    def note_save_result(self, result: pb.SaveResult, now: float) -> None:
         record = self._renewed()
-        if not stored.on_disk:
-            record.snapshot.CopyFrom(pb.SaveRecord(step=stored.step, time=now))
-        elif not stored.error:
+        if not result.on_disk:
+            record.snapshot.CopyFrom(pb.SaveRecord(step=result.step, time=now))
+        elif not result.error:
             record.checkpoint.CopyFrom(
-                pb.SaveRecord(step=stored.step, path=stored.path, time=now, seconds=stored.work_seconds)
+                pb.SaveRecord(step=result.step, path=result.path, time=now, seconds=result.work_seconds)
             )
             record.checkpoints += 1
             record.ClearField("failed_step")
             self.unsent = True
-        elif not record.HasField("failed_step") or record.failed_step != stored.step:  # each host may tell of it
-            record.failed_step = stored.step
+        elif not record.HasField("failed_step") or record.failed_step != result.step:  # each host may tell of it
+            record.failed_step = result.step
             record.failed_checkpoints += 1
             self.unsent = True
 
     def _renewed(self) -> pb.IncidentHistory:
         """protobuf keeps every value that a message has had, until the message goes."""
-        self._record = self.moved_by(0.0)
+        self._record = self.shifted_by(0.0)
         return self._record
 
     def _note_event(self, event: Event, now: float) -> None:
@@ -115,7 +115,7 @@ def _count(counts: MutableMapping[Key, int], key: Key) -> None:
     counts[key] += 1
 
 
-def _moved(incident_history: pb.IncidentHistory, seconds: float) -> pb.IncidentHistory:
+def _shifted(incident_history: pb.IncidentHistory, seconds: float) -> pb.IncidentHistory:
     (moved := pb.IncidentHistory()).CopyFrom(incident_history)
     for incident_record in moved.incidents:
         incident_record.time += seconds

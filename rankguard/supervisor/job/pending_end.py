@@ -10,7 +10,7 @@ from rankguard.proto.constants import RESUMABLE, SIGNALLED
 from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.detect.root_cause import Symptom
 
-PERSIST_SECONDS = 3600.0
+WRONG_USAGE = 2  # the exit code
 _STEP_SHARE_OF_GRACE = 0.25  # a longer step is cut short, and the one before it is saved
 
 
@@ -26,15 +26,22 @@ class PendingEnd:
 
     @classmethod
     def for_signal(cls, signalled: pb.Signalled, now: float) -> "PendingEnd":
-        reason, grace = f"the launcher got {signal_name(signalled.signal)}", signalled.save_seconds
-        share = _STEP_SHARE_OF_GRACE * grace
-        return cls(RESUMABLE, reason, None, SIGNALLED + signalled.signal, now + grace, now + share, share)
+        step_seconds = _STEP_SHARE_OF_GRACE * signalled.save_seconds
+        return cls(
+            RESUMABLE,
+            f"the launcher got {signal_name(signalled.signal)}",
+            code_if_unsaved=SIGNALLED + signalled.signal,
+            deadline=now + signalled.save_seconds,
+            vote_deadline=now + step_seconds,
+            clean_seconds=step_seconds,
+        )
 
     def step_is_overdue(self, ranks: Iterable[Rank], now: float) -> bool:
         saving = all(rank.health.phase in (pb.SAVING, pb.PAUSED) and not rank.frozen for rank in ranks)
         return now > self.vote_deadline and not saving
 
     def outcome(self, written: pb.WrittenCheckpoint, failed: bool, in_time: bool) -> tuple[int, str]:
+        """The exit code and the reason, given what became of the last save."""
         if written.destination and not failed:  # the same command would not find it, so it is no success
             code = self.code_if_unsaved if self.exit_code in (0, RESUMABLE) else self.exit_code
             return code, f"{self.reason}, but the folder of checkpoints has failed, so the last is in {written.path}"
@@ -46,5 +53,8 @@ class PendingEnd:
         return self.code_if_unsaved, f"{self.reason}, and the last save {problem}"
 
     def as_message(self) -> pb.EndDecision:
-        rank, fault = (self.culprit.rank.number, self.culprit.fault) if self.culprit else (0, None)
-        return pb.EndDecision(exit_code=self.exit_code, reason=self.reason, rank=rank, fault=fault)
+        decision = pb.EndDecision(exit_code=self.exit_code, reason=self.reason)
+        if self.culprit:
+            decision.rank = self.culprit.rank.number
+            decision.fault.CopyFrom(self.culprit.fault)
+        return decision

@@ -1,48 +1,49 @@
-"""Keeps an eye on a job at work: deadlocks, hangs, stragglers, and saves that go by the clock."""
+"""Runs the periodic checks on ranks that have a group: deadlocks, hangs, stragglers, and saves that are due."""
 
 from collections.abc import Collection
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.supervisor import events
+from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.outbox import Outbox
 from rankguard.supervisor.cluster.ranks import Rank
-from rankguard.supervisor.detect.deadlock import DeadlockWatch
-from rankguard.supervisor.detect.hangs import HangWatch
+from rankguard.supervisor.detect.deadlock import DeadlockDetector
+from rankguard.supervisor.detect.hangs import HangDetector
 from rankguard.supervisor.detect.root_cause import Symptom
-from rankguard.supervisor.detect.stragglers import StragglerWatch
+from rankguard.supervisor.detect.stragglers import StragglerDetector
 from rankguard.supervisor.policy.save_schedule import SaveSchedule
 
 
 class Watchdog:
-    def __init__(self, job: pb.JobSpec, outbox: Outbox) -> None:
-        self.save_schedule = SaveSchedule(job.schedule)
+    def __init__(self, spec: pb.JobSpec, outbox: Outbox) -> None:
+        self.save_schedule = SaveSchedule(spec.schedule)
         self._outbox = outbox
-        self._deadlock = DeadlockWatch()
-        self._hangs = HangWatch(job.hang_timeouts)
-        self._stragglers = StragglerWatch()
+        self._deadlock = DeadlockDetector()
+        self._hangs = HangDetector(spec.hang_timeouts)
+        self._stragglers = StragglerDetector()
 
-    def tick(self, ranks: Collection[Rank], now: float, training: bool) -> list[Symptom]:
+    def tick(self, ranks: Collection[Rank], now: float, training: bool) -> Symptom | None:
         """`training` is false until all ranks have resumed, and in a pause."""
-        if symptom := self._deadlock.probe(ranks):
-            return [symptom]
-        if self._hangs.overdue(ranks) and not self._outbox.looking:
+        if symptom := self._deadlock.check(ranks):
+            return symptom
+        if self._hangs.overdue(ranks) and not self._outbox.probing:
             self._outbox.probe(all_stacks=True)
         if not training:
             self._stragglers.restart()
-            return []
-        if orders := self.save_schedule.due(now):
-            self._outbox.order(actions=pb.StepActions(bits=orders))
-        for straggler in self._stragglers.probe(ranks, now):
-            self._outbox.announce(events.straggler(straggler))
-        return []
+            return None
+        if actions := self.save_schedule.due(now):
+            self._outbox.order(actions=pb.StepActions(bits=actions))
+        for straggler in self._stragglers.check(ranks, now):
+            self._outbox.announce(notices.straggler(straggler))
+        return None
 
-    def after_look(self, ranks: Collection[Rank]) -> list[Symptom]:
+    def hung_ranks(self, ranks: Collection[Rank]) -> list[Symptom]:
+        """Call it when all agents have answered a probe. The job may have moved on meanwhile."""
         limit = self._hangs.overdue(ranks)
         return self._hangs.culprits(ranks, limit) if limit else []
 
     def slowdowns(self) -> dict[int, float]:
         return self._stragglers.slowdowns()
 
-    def note_broken(self) -> None:
+    def note_group_stopped(self) -> None:
         self._hangs.forget_stall()
         self._stragglers.restart()

@@ -48,7 +48,7 @@ def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
 
 
 @dataclass
-class Budget:
+class RetryBudget:
     """Counts recoveries since the job last passed its highest commit index."""
 
     highest_commit: int = 0

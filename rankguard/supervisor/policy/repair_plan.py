@@ -20,8 +20,10 @@ class RepairPlan:
     writers: Mapping[int, int] = field(default_factory=dict)  # for each part, one rank that has it
     diverged: tuple[str, ...] = ()  # items whose arrays differ between replicas, and not only their settings
     odd: tuple[int, ...] = ()  # the ranks on which those differ from a majority's
-    unconfirmed: tuple[str, ...] = ()  # models that are neither wrapped nor declared, and come from a lone holder
-    parted: tuple[str, ...] = ()  # models that are neither wrapped nor declared, and differ
+    undeclared_only_copy: tuple[
+        str, ...
+    ] = ()  # models, neither wrapped nor declared, that come from a lone holder
+    undeclared_differing: tuple[str, ...] = ()  # such models that differ between ranks
     saved: pb.SavedSnapshot | None = None  # if the state comes from a snapshot or a checkpoint
     from_buddy: bool = False
 
@@ -53,7 +55,7 @@ class _Holders:
             name for digests in by_arrays for name, digest in digests if dict(usual).get(name, digest) != digest
         }
         self.odd = everyone.difference(most) if self.diverged and 2 * len(most) > len(everyone) else set()
-        self.parted = (self.diverged if audited else self.disputed) & self.undeclared
+        self.undeclared_differing = (self.diverged if audited else self.disputed) & self.undeclared
 
 
 def _camps(holdings: Iterable[tuple[list[int], Mapping[str, int]]]) -> dict[frozenset[tuple[str, int]], list[int]]:
@@ -125,6 +127,6 @@ def _plan_at(
         writers={name: part.donors[0] for name, part in holders.items()},
         diverged=tuple(sorted({name for part in holders.values() for name in part.diverged})),
         odd=tuple(sorted({rank for part in holders.values() for rank in part.odd})),
-        unconfirmed=tuple(sorted({key for name in lone for key in holders[name].undeclared})),
-        parted=tuple(sorted({key for part in holders.values() for key in part.parted})),
+        undeclared_only_copy=tuple(sorted({key for name in lone for key in holders[name].undeclared})),
+        undeclared_differing=tuple(sorted({key for part in holders.values() for key in part.undeclared_differing})),
     )

@@ -27,10 +27,10 @@ class SaveSchedule:
     _snapshot: pb.SaveResult | None = None  # the last of each, for its cost
     _checkpoint: pb.SaveResult | None = None
 
-    def note_stored(self, stored: pb.SaveResult) -> None:
-        if stored.stall_seconds and not (stored.error and stored.on_disk):
+    def note_save_result(self, result: pb.SaveResult) -> None:
+        if result.stall_seconds and not (result.error and result.on_disk):
             self._snapshot, self._checkpoint = (
-                (self._snapshot, stored) if stored.on_disk else (stored, self._checkpoint)
+                (self._snapshot, result) if result.on_disk else (result, self._checkpoint)
             )
 
     def due(self, now: float) -> int:

@@ -17,7 +17,7 @@ from rankguard.proto.addresses import MESSAGE_LIMITS
 from rankguard.proto.security.token import authorization
 from rankguard.supervisor.core import Core
 from rankguard.supervisor.handlers.command_queue import VERBS
-from rankguard.supervisor.job.state import State
+from rankguard.supervisor.job.state_machine import JobState
 from rankguard.supervisor.service.stack_query import StackQuery
 
 _TICK_SECONDS = 0.25
@@ -82,7 +82,7 @@ class Controller:
         """Decides until the job ends. An error in the core ends the process, and another takes over."""
         self._tick(0)
         now = last = time.monotonic()
-        while self._core.run.state is not State.ENDED:
+        while self._core.job.state is not JobState.ENDED:
             event = await self._inbox.get()
             # A longer gap means that the job was suspended, which no deadline should count.
             now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
@@ -99,7 +99,7 @@ class Controller:
         """Agents hang up first. One that is still sending when its call ends loses the orders that it has not read."""
         await self._health.enter_graceful_shutdown()
         if hang_ups := [asyncio.create_task(stream.over.wait()) for stream in self._streams.values() if stream.greeted]:
-            await asyncio.wait(hang_ups, timeout=_FAREWELL_SECONDS * (self._core.run.state is State.ENDED))
+            await asyncio.wait(hang_ups, timeout=_FAREWELL_SECONDS * (self._core.job.state is JobState.ENDED))
         for stream in self._streams.values():
             stream.outbox.put_nowait(None)
         await self._server.stop(grace=_FAREWELL_SECONDS)
@@ -145,7 +145,7 @@ class Controller:
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {QUESTIONS_A_SECOND} questions a second"
             )
-        stacks = await self._stack_query.take(self._core.run.out.assigned) if question.stacks else []
+        stacks = await self._stack_query.take(self._core.job.outbox.assigned) if question.stacks else []
         overview = self._core.describe(self._epoch, question.most_ranks)
         overview.stacks.extend(stacks)
         return overview

@@ -12,8 +12,8 @@ from rankguard.cli.status.screen import lines_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MAX_RANKS, PROTOCOL
 from rankguard.supervisor.cluster.outbox import Outbox
+from rankguard.supervisor.job.goodput import Goodput
 from rankguard.supervisor.job.incident_history import MOST_CULPRITS, IncidentRecorder
-from rankguard.supervisor.job.recovery_round import Goodput
 from rankguard.supervisor.job.step_stats import StepTracker
 from rankguard.supervisor.service.metrics import metrics_of
 
@@ -134,7 +134,7 @@ def test_a_straggler_is_one_only_while_it_is_slow():
     def train(windows, share):
         for _ in range(windows):
             player.step += 5
-            for rank, known in player.core.run.ranks.items():
+            for rank, known in player.core.job.ranks.items():
                 working = known.health.working_samples + (share if rank == 1 else 20)
                 player.health(rank, samples=known.health.samples + 100, working_samples=working)
             player.play("wait 1s")
@@ -191,7 +191,7 @@ def test_the_incident_history_stay_small_and_keep_the_worst_host():
             ("recovered", {"source": "own", "seconds": 1, "steps_lost": 0, "step": 1, "setup_seconds": 0}),
         ):
             incident_history.note_order(pb.Order(notice=pb.Notice(event=event, fields_json=json.dumps(fields))), 0)
-    record = incident_history.moved_by(0)
+    record = incident_history.shifted_by(0)
     assert (record.faults["exit"], record.host_faults["node7"], len(record.host_faults)) == (1002, 3, MOST_CULPRITS)
     assert record.ByteSize() < 4000
 
@@ -202,7 +202,7 @@ def test_8192_ranks_fit_one_screen_and_add_no_series():
         spec = pb.JobSpec(world_size=8 * hosts, uses_api=True, modes=["ARF"], host_seconds=2.5)
 
         def report(rank, **body):
-            said = pb.Report(rank=rank, generation=player.core.run.generation, **body)
+            said = pb.Report(rank=rank, generation=player.core.job.generation, **body)
             return player.core.handle(pb.AgentMessage(report=said), 0, str(rank // 8))
 
         for node in range(hosts):

@@ -1,12 +1,11 @@
-"""The controller's events with their sentences, and the verdict of a failed job."""
+"""Builds the controller's notices. Each is an event for events.jsonl, with a sentence for the console."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from rankguard.faults.classify import may_come_from_elsewhere
 from rankguard.faults.kinds import FaultKind, traits_of
-from rankguard.faults.phrases import by_rank, count, error_signature, rank_list
+from rankguard.faults.phrases import by_rank, count, rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.enum_names import STAGE_NAMES
 from rankguard.proto.events import (
@@ -31,14 +30,12 @@ from rankguard.proto.events import (
     WorkerStartedEvent,
 )
 from rankguard.supervisor.cluster.hosts import Host, Slot
-from rankguard.supervisor.cluster.ranks import Rank, Status
+from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.stragglers import Straggler
 from rankguard.supervisor.policy.repair_plan import RepairPlan
 from rankguard.supervisor.policy.save_schedule import Interval
 
-_DETAIL_LINES = 16
-_BYSTANDER = "only stood by"
 _UNPROTECTED = "nothing was passed to job.protect(), so NO MODEL OR OPTIMIZER IS RESTORED"
 
 
@@ -47,13 +44,13 @@ def worker_started(rank: Rank, pid: int) -> pb.Notice:
     return WorkerStartedEvent(rank=rank.number, host=rank.host, pid=pid).notice(sentence)
 
 
-def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
-    """The sentence for a fatal fault leaves the cause to the verdict. Until a loop has `begun`, no step is known."""
+def fault(symptom: Symptom, knows_step: bool, fatal: bool) -> pb.Notice:
+    """The sentence for a fatal fault leaves the cause to the verdict."""
     rank, fault = symptom.rank, symptom.fault
     who = f"rank {rank.number} on {rank.host}"
-    when = f" in step {fault.step}" if begun else ""
+    when = f" in step {fault.step}" if knows_step else ""
     if fault.kind == FaultKind.HOST:
-        sentence = fault.message + (f" (step {fault.step})" if begun else "")
+        sentence = fault.message + (f" (step {fault.step})" if knows_step else "")
     elif fault.culprit_unknown:
         what = "the job's state is bad" if fault.bad_state else f"a bad result{when}, of no known rank"
         sentence = f"{what}: {fault.message}"
@@ -68,7 +65,7 @@ def fault(symptom: Symptom, begun: bool, fatal: bool) -> pb.Notice:
         kind=fault.kind,
         rank=None if fault.culprit_unknown else rank.number,
         host=None if fault.culprit_unknown else rank.host,
-        step=fault.step if begun else None,
+        step=fault.step if knows_step else None,
         message=fault.message,
     ).notice(sentence)
     if symptom.is_missing_from_log:
@@ -217,10 +214,10 @@ def diverged(plan: RepairPlan) -> pb.Notice:
     return warning(f"{_names(plan.diverged)} {where}, so the state may be corrupt, and the last audited one is used")
 
 
-def unconfirmed(plan: RepairPlan) -> pb.Notice:
+def undeclared_only_copy(plan: RepairPlan) -> pb.Notice:
     return warning(
-        f"{_names(plan.unconfirmed)} is neither wrapped nor declared, and a repaired rank gets the only copy that is "
-        "left. If ranks have their own, or all the same, say so with rankguard.per_group()"
+        f"{_names(plan.undeclared_only_copy)} is neither wrapped nor declared, and a repaired rank gets the only "
+        "copy that is left. If ranks have their own, or all the same, say so with rankguard.per_group()"
     )
 
 
@@ -231,10 +228,10 @@ def saved_less(step: int, done: int) -> pb.Notice:
     )
 
 
-def parted(plan: RepairPlan) -> pb.Notice:
+def undeclared_differing(plan: RepairPlan) -> pb.Notice:
     return warning(
-        f"{_names(plan.parted)} is neither wrapped nor declared, and differs between ranks, so none is given another's "
-        "and all go back to saved state. If ranks have their own, say so with rankguard.per_group()"
+        f"{_names(plan.undeclared_differing)} is neither wrapped nor declared, and differs between ranks, so none is "
+        "given another's and all go back to saved state. If ranks have their own, say so with rankguard.per_group()"
     )
 
 
@@ -255,7 +252,7 @@ def host_retired(slot: Slot, why: str) -> pb.Notice:
     )
 
 
-def spare_waits(host: Host) -> pb.Notice:
+def spare_joined(host: Host) -> pb.Notice:
     return SpareJoinedEvent(host=host.hello.host, address=host.hello.address).notice(f"host {host} waits as a spare")
 
 
@@ -268,17 +265,13 @@ def host_awaited(slot: Slot, limit: float) -> pb.Notice:
     return WaitingEvent(message=text, node=slot.index, ranks=[*slot.ranks]).notice(text)
 
 
-def never_whole(limit: float, roll: str) -> str:
-    return f"not all hosts arrived in {limit:g} s (--cluster_time_out); {roll}"
-
-
 def controller_restarted(found: int, slots: int) -> pb.Notice:
     return ControllerRestartedEvent(hosts=found).notice(
         f"a new controller has learnt the job from {found} of {count(slots, 'host')}"
     )
 
 
-def restarted_whole(number: int, limit: int) -> pb.Notice:
+def script_restarted(number: int, limit: int) -> pb.Notice:
     return warning(f"the script does not use rankguard's API, so all ranks start again ({number} of {limit})")
 
 
@@ -294,46 +287,21 @@ def resumed_unprotected(step: int) -> pb.Notice:
     return warning(f"the loop goes on at step {step}, but {_UNPROTECTED}")
 
 
-def cause(culprit: Symptom) -> str:
-    return (
-        culprit.fault.message
-        if culprit.fault.culprit_unknown
-        else f"rank {culprit.rank.number}: {culprit.fault.message}"
-    )
-
-
-def job_ended(exit_code: int, why: str, cause: str, goodput: float | None, ranks: Iterable[Rank]) -> pb.Notice:
+def job_ended(
+    exit_code: int, why: str, culprit: Symptom | None, goodput: float | None, ranks: Iterable[Rank]
+) -> pb.Notice:
     share = "" if goodput is None or exit_code else f"; goodput {goodput:.1%}"
-    return JobEndedEvent(
+    cause = _cause(culprit) if culprit else ""
+    event = JobEndedEvent(
         exit_code=exit_code,
         reason=f"{why}: {cause}" if cause else why,
         goodput=None if goodput is None else round(goodput, 6),
         steps_reported=sum(rank.steps_reported for rank in ranks),
-    ).notice(f"job ended with exit code {exit_code}: {why}{share}")
+    )
+    return event.notice(f"job ended with exit code {exit_code}: {why}{share}")
 
 
-def verdict(symptom: Symptom, begun: bool, ranks: Iterable[Rank], heard: Mapping[int, pb.Fault]) -> list[str]:
-    rank, fault = symptom.rank, symptom.fault
-    others = {r.number: _part_of(r, heard.get(r.number, r.probe_result.failing), fault) for r in ranks if r is not rank}
-    who = "not known" if fault.culprit_unknown else f"rank {rank.number} on {rank.host}"
-    if fault.kind == FaultKind.HOST:
-        return [f"  culprit: host {rank.host}" + f", in step {fault.step}" * begun, f"  cause:   {fault.message}"]
-    details = fault.details.splitlines()
-    if len(details) > _DETAIL_LINES:
-        details[1 : 2 - _DETAIL_LINES] = ["  ..."]
-    return [
-        *(f"    {line[:300]}" for line in details),
-        f"  culprit: {who}" + (f", in step {fault.step}" if begun else ""),
-        f"  cause:   {fault.message}",
-        *([f"  hint:    {fault.hint}"] if fault.hint else []),
-        f"  log:     {rank.log}",
-        *([f"  others:  {by_rank(others)}"] if others and not fault.culprit_unknown else []),
-    ]
-
-
-def _part_of(rank: Rank, own: pb.Fault, cause: pb.Fault) -> str:
-    if not own.kind:
-        return "had finished" if rank.status is Status.EXITED else _BYSTANDER
-    if error_signature(own) == error_signature(cause):
-        return "failed in the same way"
-    return _BYSTANDER if may_come_from_elsewhere(own) else "then failed too"
+def _cause(culprit: Symptom) -> str:
+    if culprit.fault.culprit_unknown:
+        return culprit.fault.message
+    return f"rank {culprit.rank.number}: {culprit.fault.message}"
