@@ -18,6 +18,7 @@ PATH = re.compile(r"[\w.*-]+(/[\w.*-]*)+")
 
 # A page may write a path from the repository's root, or from inside the package.
 ROOT_FOLDERS = {".ci", "benchmarks", "deploy", "docs", "examples", "proto", "rankguard", "tests"}
+PATH_FROM_ROOT = re.compile(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, ROOT_FOLDERS))})/[\w./*-]*")
 PACKAGE_FOLDERS = {init.parent.name for init in PACKAGE.glob("*/__init__.py")}
 
 
@@ -57,7 +58,10 @@ def exists(path):
 
 def missing_paths(page):
     words = [word for code in INLINE_CODE.findall(prose(page)) for word in code.split()]
-    return [word for word in words if is_source_path(word) and not exists(word)]
+    in_prose = filter(is_source_path, words)
+    # Examples also name the reader's own files, so only a path into one of our top folders counts there.
+    in_examples = [path for code in FENCED_CODE.findall(page.read_text()) for path in PATH_FROM_ROOT.findall(code)]
+    return [path for path in (*in_prose, *in_examples) if not exists(path)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -76,8 +80,8 @@ def test_the_checks_find_what_is_broken(tmp_path):
         "# The `job`'s end\n"
         "[good](#the-jobs-end) [also good](page.md#the-jobs-end) [outside](https://example.org)\n"
         "[no page](gone.md) [no heading](page.md#gone) [in code](#a-comment)\n"
-        "```sh\n# A comment\n```\n"
+        "```sh\n# A comment\nrun --config=deploy/gone.yaml examples/gpt.py my/train.py\n```\n"
         "`rankguard/errors.py` `worker/` `ckpt/latest` `python examples/gone.py` `worker/gone/`\n"
     )
     assert broken_links(page) == ["gone.md", "page.md#gone", "#a-comment"]
-    assert missing_paths(page) == ["examples/gone.py", "worker/gone/"]
+    assert missing_paths(page) == ["examples/gone.py", "worker/gone/", "deploy/gone.yaml"]
