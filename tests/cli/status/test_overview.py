@@ -5,7 +5,7 @@ import json
 import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
-from supervisor.test_scenarios import Player
+from supervisor.player import Player
 
 from rankguard.cli.status.from_controller import from_overview
 from rankguard.cli.status.screen import lines_of
@@ -148,7 +148,7 @@ def test_a_straggler_is_one_only_while_it_is_slow():
 
 def test_the_time_of_a_hang_is_lost():
     player = played(
-        "job ranks=2 hang=10", "idle 9s", "train to step 5", "idle 11s", "see r0=wait+in_collective r1=load"
+        "job ranks=2 hang=10", "idle 9s", "train to step 5", "idle 11s", "probed r0=wait+in_collective r1=load"
     )
     job_status = status_of(played("recover", player=player))
     assert (job_status.faults, job_status.training_seconds, job_status.lost_seconds) == ({"hang": 1}, 20, 11)
