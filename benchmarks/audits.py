@@ -21,15 +21,15 @@ def measure(options):
     import torch
 
     import rankguard
-    from rankguard.worker.step.between_steps import Actions
+    from rankguard.worker.step.between_steps import ActionRunner
 
-    audit, audits = Actions._audit, []
+    audit, audits = ActionRunner._audit, []
 
     def timed_audit(actions, items, began, *others, **named):
         audit(actions, items, began, *others, **named)
         audits.append(time.monotonic() - began)
 
-    Actions._audit = timed_audit
+    ActionRunner._audit = timed_audit
 
     @rankguard.resilient
     def train(job):

@@ -21,6 +21,10 @@ class BadResultOnAllRanks(ResultError):
     """All ranks have the same bad value, so it does not show which of them made it."""
 
 
+class PeerBadResult(ResultError):
+    """Another rank has a bad result, and reports it. The ranks that get this are not blamed."""
+
+
 class Corruption(ResultError):
     """Replicas differ. With `culprit_unknown`, no majority says which is wrong."""
 

@@ -1,58 +1,70 @@
-"""One entry of the user's function: everything that a recovery throws away and builds again."""
+"""One call of the user's function: everything that a recovery throws away and builds again."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from inspect import isgenerator
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LOADER
 from rankguard.state.memory.local_buffers import LocalBuffers
-from rankguard.worker.callbacks import Hooks
+from rankguard.worker.callbacks import Callback, CallbackRunner
 from rankguard.worker.comm.exchange import Exchange, Share
 from rankguard.worker.comm.object_collectives import ObjectCollectives
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.local_state.loader_position import ResumableLoader, make_resumable
-from rankguard.worker.local_state.rng import RngSet, find_generators
+from rankguard.worker.local_state.rng import RngSet, find_generators, global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.loops.runner import LoopRunner
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.recovery.repair import Repair, Source
+from rankguard.worker.recovery.repair import Repair
+from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
-from rankguard.worker.step.loops import Loops
 
 _REMEMBERED_LOADERS = 3
 
 
-@dataclass(frozen=True)
-class Process:
-    """What lasts as long as the worker's process."""
+class WorkerRuntime:
+    """What lasts as long as the worker's process, through all attempts."""
 
-    framework: Framework
-    monitor: Monitor
-    hooks: Hooks
-    generators: RngSet
-    setup_replay: SetupReplay
-    local_buffers: LocalBuffers | None  # None if nobody supervises
-    spent: weakref.WeakSet[Iterator[object]] = field(default_factory=weakref.WeakSet)
+    def __init__(
+        self, framework: Framework, monitor: Monitor, callbacks: Sequence[Callback], local_buffers: LocalBuffers | None
+    ) -> None:
+        """`local_buffers` is None without `rankguard run`."""
+        self.framework = framework
+        self.monitor = monitor
+        self.local_buffers = local_buffers
+        self.callbacks = CallbackRunner(callbacks, monitor)
+        self.generators = global_generators(framework.global_generators())
+        self.setup_replay = SetupReplay(self.generators, local_buffers)
+        self.used_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()  # by earlier attempts
 
 
 class Attempt:
     def __init__(
-        self, process: Process, source: Source | None, exchange: Exchange, share: Share, release: Callable[[], None]
+        self,
+        runtime: WorkerRuntime,
+        exchange: Exchange,
+        share: Share,
+        state: ResumeState | None = None,
+        on_resumed: Callable[[], None] = lambda: None,
     ) -> None:
-        """`release` is called when the source's copy is no longer needed."""
-        self.process = process
-        monitor = process.monitor
-        self.objects = process.framework.enter()
-        self.protected = Protected(self.objects, process.framework, monitor.advise)
+        """`on_resumed` is called once the script's objects hold `state`, so that its copy is no longer needed."""
+        monitor = runtime.monitor
+        self.runtime = runtime
+        self.objects = runtime.framework.enter()
+        self.protected = Protected(self.objects, runtime.framework, monitor.advise)
         self.committer = Committer(
-            monitor, process.framework.group, self.objects, self.protected, process.local_buffers, exchange
+            monitor, runtime.framework.group, self.objects, self.protected, runtime.local_buffers, exchange
         )
-        self.committer.parts.append(process.generators)
-        self.repair = Repair(source, monitor, process.hooks, self.objects, self.protected, self.committer, release)
-        self.loops = Loops(monitor, self.committer, self.objects, self.protected, self.repair, process.setup_replay)
-        self.sharing = ObjectCollectives(monitor, self.objects, share)
+        self.committer.saver.owners.append(runtime.generators)
+        self.repair = Repair(
+            state, monitor, runtime.callbacks, self.objects, self.protected, self.committer, on_resumed
+        )
+        self.loops = LoopRunner(
+            monitor, self.committer, self.objects, self.protected, self.repair, runtime.setup_replay
+        )
+        self.collectives = ObjectCollectives(monitor, self.objects, share)
         self._resumables: list[ResumableLoader] = []
         self._iterators: list[Iterator[object]] = []
 
@@ -64,10 +76,10 @@ class Attempt:
         for other in others:
             if other not in kept:
                 other.close()
-                self.committer.parts.remove(other)
+                self.committer.saver.owners.remove(other)
         if resumable is None:
             resumable = self._new_resumable(loader)
-            self.committer.parts.append(resumable)
+            self.committer.saver.owners.append(resumable)
         resumable.end_epoch()
         self._resumables = [*kept, resumable]
         return resumable
@@ -77,23 +89,23 @@ class Attempt:
         self.objects.unhook()
 
     def close(self) -> None:
+        """The function has failed."""
         self.loops.close()
         for resumable in self._resumables:
             resumable.close()
         self.objects.close()
-        self.process.spent.update(self._iterators)
-        self.process.setup_replay.leave()
+        self.runtime.used_iterators.update(self._iterators)
+        self.runtime.setup_replay.leave()
 
     def _new_resumable(self, loader: Iterable[object]) -> ResumableLoader:
         if isgenerator(loader):
-            if loader in self.process.spent:
+            if loader in self.runtime.used_iterators:
                 raise UsageError(
                     "job.batches() got a generator that was used before the fault; make it inside the function"
                 )
             self._iterators.append(loader)
+        framework = self.runtime.framework
         key = f"{LOADER}{self.loops.begun}"
-        generators = RngSet(
-            self.process.generators.members | find_generators(loader, key, self.process.framework.generator)
-        )
-        resumable = self.process.framework.resumable(loader, key, generators, self.protected.generator_objects())
+        generators = RngSet(self.runtime.generators.members | find_generators(loader, key, framework.generator))
+        resumable = framework.resumable(loader, key, generators, self.protected.generator_objects())
         return resumable or make_resumable(loader, key, generators, self.objects)

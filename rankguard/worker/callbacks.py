@@ -1,4 +1,4 @@
-"""Hooks into the stages of a recovery."""
+"""The script's callbacks for the stages of a recovery, and for saves, loads and pauses."""
 
 import contextlib
 import os
@@ -9,15 +9,16 @@ from pathlib import Path
 
 from rankguard.common.quantities import parse_duration
 from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
 from rankguard.worker.monitor.base import Monitor
 
 _LIMIT_VARIABLE = "TTP_NORMAL_ACTION_TIME_LIMIT"  # MindSpore's name for it
-_LIMIT_SECONDS = "180"
+_DEFAULT_LIMIT = "180"
 
 
 @dataclass(frozen=True)
 class Incident:
-    """The fault that is being mended, as in its `fault` event; or a save, load or pause of this rank, by that kind."""
+    """The fault that the job recovers from, as in its `fault` event; or a save, load or pause, by that kind."""
 
     kind: str
     rank: int
@@ -56,38 +57,52 @@ class Callback:
         """The job pauses, with no work on the device."""
 
 
-class Hooks:
+class CallbackRunner:
+    """Calls a method of all the script's callbacks, each under the time limit."""
+
     def __init__(self, callbacks: Sequence[Callback], monitor: Monitor) -> None:
-        self.callbacks = callbacks
-        self.incident: Incident | None = None
+        self._callbacks = callbacks
         self._monitor = monitor
+        self._incident: Incident | None = None
         self._seconds = _time_limit()
 
-    def call(self, name: str) -> None:
-        """About the fault that is being mended, if there is one."""
-        if self.incident:
-            self._call(name, self.incident)
+    @property
+    def has_any(self) -> bool:
+        return bool(self._callbacks)
 
-    def call_about(self, name: str, kind: str, step: int, path: Path | None = None) -> None:
-        if path and name == "on_save" and self.overridden(name):
+    def is_overridden(self, name: str) -> bool:
+        return any(
+            getattr(getattr(callback, name), "__func__", None) is not vars(Callback)[name]
+            for callback in self._callbacks
+        )
+
+    def set_incident(self, message: pb.Incident | None, generation: int) -> None:
+        self._incident = None
+        if message is not None:
+            self._incident = Incident(
+                message.kind, message.rank, message.host, message.step, message.message, generation
+            )
+
+    def call_for_incident(self, name: str) -> None:
+        """A first start has no incident, and calls nothing."""
+        if self._incident:
+            self._call(name, self._incident)
+
+    def call_for_action(self, name: str, kind: str, step: int, path: Path | None = None) -> None:
+        """For a save, a load or a pause."""
+        if path and name == "on_save" and self.is_overridden(name):
             path.mkdir(parents=True, exist_ok=True)
         monitor = self._monitor
         self._call(name, Incident(kind, monitor.rank, socket.gethostname(), step, "", monitor.page.generation, path))
 
-    def overridden(self, name: str) -> bool:
-        return any(
-            getattr(getattr(callback, name), "__func__", None) is not vars(Callback)[name]
-            for callback in self.callbacks
-        )
-
     def _call(self, name: str, incident: Incident) -> None:
-        for callback in self.callbacks:
+        for callback in self._callbacks:
             with self._monitor.limit(f"{type(callback).__name__}.{name}", self._seconds):
                 getattr(callback, name)(incident)
 
 
 def _time_limit() -> float:
-    limit = os.environ.get(_LIMIT_VARIABLE, _LIMIT_SECONDS)
+    limit = os.environ.get(_LIMIT_VARIABLE, _DEFAULT_LIMIT)
     with contextlib.suppress(ValueError):
         if (seconds := parse_duration(limit)) > 0:
             return seconds

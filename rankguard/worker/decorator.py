@@ -1,4 +1,4 @@
-"""`@rankguard.resilient`."""
+"""`@rankguard.resilient`, which runs a function under the recovery loop, or alone if there is no launcher."""
 
 import functools
 import os
@@ -8,17 +8,15 @@ from typing import Concatenate, ParamSpec, TypeVar, overload
 from rankguard.errors import UsageError
 from rankguard.proto import worker_context
 from rankguard.proto.status_page import StatusPage
-from rankguard.worker.attempt import Attempt, Process
-from rankguard.worker.callbacks import Callback, Hooks
+from rankguard.worker.attempt import Attempt, WorkerRuntime
+from rankguard.worker.callbacks import Callback
 from rankguard.worker.comm.exchange import share_over
 from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework
 from rankguard.worker.frameworks.loading import load_framework
 from rankguard.worker.job import Job
-from rankguard.worker.local_state.rng import global_generators
-from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
-from rankguard.worker.recovery.loop import run_supervised
+from rankguard.worker.recovery_loop import run_supervised
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,9 +51,9 @@ def resilient(
             def body(job: Job) -> R:
                 return function(job, *args, **kwargs)
 
-            if place := worker_context.claim():
-                return run_supervised(place, load, callbacks, body)
-            return _run_alone(load(), body)
+            if context := worker_context.claim():
+                return run_supervised(context, load, callbacks, body)
+            return _run_unsupervised(load(), body)
 
         return run
 
@@ -69,15 +67,14 @@ def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
         raise UsageError("callbacks= takes a list of instances of rankguard.Callback")
 
 
-def _run_alone(framework: Framework, body: Callable[[Job], R]) -> R:
-    """Under plain python or torchrun: the same steps and commit votes, and no recovery."""
+def _run_unsupervised(framework: Framework, body: Callable[[Job], R]) -> R:
+    """Under plain python or torchrun: the same steps and commit votes, with no recovery and no callbacks."""
     monitor = Monitor(int(os.environ.get("RANK", "0")), StatusPage())
-    generators = global_generators(framework.global_generators())
+    runtime = WorkerRuntime(framework, monitor, callbacks=(), local_buffers=None)
     monitor.phases.fire(Trigger.FORM_GROUP)
     framework.group.join(None)
     monitor.phases.fire(Trigger.DONE)
-    process = Process(framework, monitor, Hooks((), monitor), generators, SetupReplay(generators, None), None)
-    attempt = Attempt(process, None, framework.group.exchange, share_over(framework.group.exchange), lambda: None)
+    attempt = Attempt(runtime, framework.group.exchange, share_over(framework.group.exchange))
     monitor.phases.fire(Trigger.DONE)
     try:
         result = body(Job(attempt, generation=0))

@@ -1,4 +1,4 @@
-"""The object that a resilient function is given."""
+"""`Job`, the object that a resilient function is given: it checks arguments, and passes calls to the attempt."""
 
 import contextlib
 import numbers
@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from rankguard.errors import UsageError
 from rankguard.worker.attempt import Attempt
+from rankguard.worker.loops.loader_resize import LoaderResize
+from rankguard.worker.loops.runner import PeriodicWork
 from rankguard.worker.protected.api import State
-from rankguard.worker.step.loader_resize import LoaderResize
-from rankguard.worker.step.loops import Work
 
 T = TypeVar("T")
 
@@ -28,10 +28,10 @@ class Job:
 
     def __init__(self, attempt: Attempt, generation: int) -> None:
         self._current: Attempt | None = attempt
-        self.rank = attempt.process.monitor.rank
+        self.rank = attempt.runtime.monitor.rank
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
-        self.device = attempt.process.framework.group.device
+        self.device = attempt.runtime.framework.group.device
         self.generation = generation
 
     @property
@@ -53,7 +53,7 @@ class Job:
 
     def steps(self, n: int) -> Iterator[int]:
         """A loop of `n` steps. Their numbers go on from the loop before; committed ones are left out."""
-        loop = self._attempt.loops.run(_count("job.steps(n)", n, least=0), None)
+        loop = self._attempt.loops.run(_whole_number("job.steps(n)", n, least=0), None)
         return (step for step, _ in loop)
 
     def batches(self, loader: Iterable[Any], epochs: int = 1, per_step: int = 1) -> Iterator[tuple[int, Any]]:
@@ -61,8 +61,8 @@ class Job:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(f"job.batches() needs something to iterate over, not a {type(loader).__qualname__}")
         attempt = self._attempt
-        epochs = _count("job.batches(epochs=)", epochs, least=0)
-        per_step = _count("job.batches(per_step=)", per_step)
+        epochs = _whole_number("job.batches(epochs=)", epochs, least=0)
+        per_step = _whole_number("job.batches(per_step=)", per_step)
         if epochs > 1 and isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools"):
             raise UsageError(f"job.batches() cannot run {epochs} epochs over a {type(loader).__name__}: one uses it up")
         loop = attempt.loops.run(epochs, lambda: attempt.resumable_for(loader), per_step)
@@ -84,18 +84,19 @@ class Job:
 
         `when` picks the moments instead: it is asked with the number of steps done, from 0 on.
         """
-        if not callable(fn) or [steps, epochs, when].count(None) != 2 or not (when is None or callable(when)):
+        conditions = [given for given in (steps, epochs, when) if given is not None]
+        if not callable(fn) or len(conditions) != 1 or not (when is None or callable(when)):
             raise UsageError("job.every() takes a function, and either steps= or epochs=, or a function as when=")
         name = f"job.every({getattr(fn, '__name__', type(fn).__name__)})"
-        self._expect(name, timeout)
+        _check_timeout(name, timeout)
 
         def run() -> None:
             with self.phase(name, timeout):
                 fn()
 
-        after_step = when if steps is None else _at_multiples(_count("job.every(steps=)", steps))
-        after_epoch = None if epochs is None else _at_multiples(_count("job.every(epochs=)", epochs))
-        self._outside_loops("every").loops.works.append(Work(run, after_step, after_epoch))
+        after_step = when if steps is None else _at_multiples(_whole_number("job.every(steps=)", steps))
+        after_epoch = None if epochs is None else _at_multiples(_whole_number("job.every(epochs=)", epochs))
+        self._outside_loops("every").loops.periodic_work.append(PeriodicWork(run, after_step, after_epoch))
 
     def finish(self) -> None:
         """Inside `update()`: ends the loop after this step. Unlike `break`, it is remembered."""
@@ -105,47 +106,43 @@ class Job:
         """Calls `fn` once a process, and keeps the result across recoveries."""
         if not callable(fn):
             raise UsageError("job.once() takes a function, as in job.once(lambda: load(path))")
-        process = self._attempt.process
-        with process.monitor.phases.running_once():
-            result: T = process.setup_replay.once(fn, in_loop=self._attempt.loops.active is not None)
+        runtime = self._attempt.runtime
+        with runtime.monitor.phases.running_once():
+            result: T = runtime.setup_replay.once(fn, in_loop=self._attempt.loops.active is not None)
         return result
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank. All ranks must call it."""
-        return self._attempt.sharing.gather(value)
+        return self._attempt.collectives.gather(value)
 
     def broadcast(self, fn: Callable[[], T]) -> T:
         """Calls `fn` on rank 0 alone, and returns its result on all ranks. If it raises, all ranks do."""
         if not callable(fn):
             raise UsageError("job.broadcast() takes a function, as in job.broadcast(lambda: validate(model))")
-        return self._attempt.sharing.broadcast(fn)
+        return self._attempt.collectives.broadcast(fn)
 
     def phase(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[None]:
         """Names a stretch of work. A rank that stays in it for more than `timeout` seconds has hung."""
-        self._expect(f"job.phase({name!r})", timeout)
-        return self._attempt.process.monitor.limit(str(name), timeout)
+        _check_timeout(f"job.phase({name!r})", timeout)
+        return self._attempt.runtime.monitor.limit(str(name), timeout)
 
     def _number_skips_from(self, first_step: int) -> None:
         """For the trainer, whose steps go on from those of the checkpoint that it restarts from."""
-        self._attempt.loops.skips.first_step = first_step
-        self._attempt.loops.skips.note_resumption(0)
+        self._attempt.loops.skipped.first_step = first_step
+        self._attempt.loops.skipped.note_resumption(0)
 
     @property
     def _carry_over(self) -> LoaderResize:
         """For the trainer, which keeps its own positions."""
-        return self._attempt.loops.carry_over
-
-    def _expect(self, what: str, timeout: float | None) -> None:
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
-            raise UsageError(f"the timeout of {what} must be a number of seconds above 0, not {timeout!r}")
+        return self._attempt.loops.loader_resize
 
     def _outside_loops(self, method: str) -> Attempt:
         if self._attempt.loops.active is not None:
             raise UsageError(f"job.{method}() belongs before the loop, not in it")
         return self._attempt
 
-    def _retire(self) -> None:
-        """A job that the script has stored must not keep the broken entry's objects alive."""
+    def _invalidate(self) -> None:
+        """A job that the script has stored must not keep the failed attempt's objects alive."""
         self._current = None
 
     @property
@@ -155,11 +152,16 @@ class Job:
         return self._current
 
 
+def _check_timeout(what: str, timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout < 1e9):
+        raise UsageError(f"the timeout of {what} must be a number of seconds above 0, not {timeout!r}")
+
+
 def _at_multiples(period: int) -> Callable[[int], bool]:
     return lambda done: done > 0 and done % period == 0
 
 
-def _count(what: str, value: Any, least: int = 1) -> int:
+def _whole_number(what: str, value: Any, least: int = 1) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{what} takes a whole number from {least} up, not {value!r}")
     return min(operator.index(value), sys.maxsize // 2)  # sums of counts are kept in 64 bits

@@ -16,7 +16,7 @@ from rankguard.launcher.config.sources import command_line
 from rankguard.launcher.config.sources.config_file import read_config
 from rankguard.launcher.config.sources.settings import Settings
 from rankguard.proto.status_page import StatusPage
-from rankguard.worker.callbacks import Hooks
+from rankguard.worker.callbacks import CallbackRunner
 from rankguard.worker.monitor.base import Monitor
 
 # For each form of value in --help, what must be taken, and the plain text that it stands for.
@@ -116,4 +116,4 @@ def test_variables_with_no_flag(monkeypatch):
     items = modes_from({"MS_ENABLE_TFT": "{TRE:2,TRE_SNAPSHOT_STEPS:10k,ATO_THRESHOLD:1K}"}).items
     assert (items["TRE_SNAPSHOT_STEPS"], items["ATO_THRESHOLD"]) == ("10000", "1000")
     monkeypatch.setenv("TTP_NORMAL_ACTION_TIME_LIMIT", "5m")
-    assert Hooks((), Monitor(0, StatusPage()))._seconds == 300
+    assert CallbackRunner((), Monitor(0, StatusPage()))._seconds == 300

@@ -1,10 +1,10 @@
-"""Audits: when one is due, which items it covers, and what all ranks conclude from it."""
+"""Audits: when one is due by the clock, which items it covers, and what all ranks conclude from it."""
 
 import json
 import time
 from collections.abc import Container, Iterable, Mapping
 
-from rankguard.errors import Corruption
+from rankguard.errors import Corruption, PeerBadResult
 from rankguard.faults.phrases import divergence
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.schedule import has_audits
@@ -12,82 +12,98 @@ from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.corruption import Evidence, Trust, is_corruption
 from rankguard.worker.audit.extent import measure_extent
-from rankguard.worker.audit.replicas import Difference, Digests, compare
+from rankguard.worker.audit.replicas import Difference, Digests, compare, refuse_differences
 from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step import script_checks
-from rankguard.worker.step.vote import PeerBadResult
 
-_SHARE = 0.004  # of the time; the rest of 0.5% allows for an audit that is slower than the last
-_SHORTEST_SECONDS = 2.0
+_SHARE_OF_TIME = 0.004  # the rest of 0.5% allows for an audit that is slower than the last
+_SHORTEST_INTERVAL_SECONDS = 2.0
 _ENTRY_NAME = FOLLOWS_DONOR + "audits"
 
 
 class Auditor:
-    """One an entry. All ranks reach the same verdicts. As a LocalStateOwner, it keeps what they have shown about the items."""
+    """The audits of one attempt. As a LocalStateOwner, it keeps what they have shown about the items."""
 
     def __init__(self, monitor: Monitor, protected: Protected, exchange: Exchange) -> None:
         self.enabled = has_audits(monitor.schedule)
-        self.redo_until = -1  # the step at which the state was found bad, if this entry has gone back for that
+        self.redo_until = -1  # the step at which the state was found bad, if this attempt has gone back for that
         self.disputed: set[str] = set()  # items that differed at the recovery, and have not been compared since
         self.differing: set[str] = set()  # items that differ by the script's doing
         self._monitor = monitor
+        self._schedule = monitor.schedule
         self._protected = protected
         self._exchange = exchange
-        self._from_ranks = False
-        self._due_at = time.monotonic() + (monitor.schedule.audit_seconds or _SHORTEST_SECONDS)
+        self._resumes_from_ranks = False
+        self._due_at = time.monotonic() + (self._schedule.audit_seconds or _SHORTEST_INTERVAL_SECONDS)
         self._trained: set[str] = set()  # data whose arrays have changed, and stayed equal on all replicas
         self._last_arrays: dict[str, list[int]] = {}
         self._local_state: LocalState = {}
 
     def note_form(self, form: pb.FormGroup) -> None:
-        schedule = self._monitor.schedule
-        self.enabled &= len(form.peers) > 1 or not schedule.audit_auto
-        self._from_ranks = not form.HasField("saved")
-        if form.incident.bad_state and schedule.audit_auto:
+        if self._schedule.audit_auto and len(form.peers) == 1:
+            self.enabled = False
+        self._resumes_from_ranks = not form.HasField("saved")
+        if form.incident.bad_state and self._schedule.audit_auto:
             self.redo_until = form.incident.step
 
     def covered_among(self, keys: Iterable[str]) -> list[str]:
         """The items whose arrays are known to be the same on all replicas, unless one is corrupt."""
-        if not self._monitor.schedule.audit_auto:
+        if not self._schedule.audit_auto:
             return self._protected.audited_among(keys)
         keys = [key for key in keys if key not in self.differing]
         objects = self._protected.objects_among(keys)
         return [key for key in keys if key in objects or key in self._trained]
 
-    def orders(self) -> int:
-        """The between-step action for this rank's vote, if an audit is due by the clock."""
-        schedule = self._monitor.schedule
+    def actions_due_by_clock(self) -> int:
+        """For this rank's vote. Only rank 0's clock counts."""
+        schedule = self._schedule
+        if not self.enabled or self._monitor.rank != 0 or time.monotonic() < self._due_at:
+            return pb.NO_ACTION
+        if schedule.audit_seconds:
+            return pb.SNAPSHOT
         # Automatic snapshots are audited, and their interval follows the cost of both.
-        rides_on_snapshots = schedule.snapshots and not (schedule.snapshot_steps or schedule.snapshot_seconds)
-        by_clock = schedule.audit_seconds or (schedule.audit_auto and not rides_on_snapshots)
-        if not (self.enabled and by_clock) or self._monitor.rank or time.monotonic() < self._due_at:
-            return 0
-        return pb.SNAPSHOT if schedule.audit_seconds else pb.AUDIT
+        has_automatic_snapshots = schedule.snapshots and not (schedule.snapshot_steps or schedule.snapshot_seconds)
+        return pb.AUDIT if schedule.audit_auto and not has_automatic_snapshots else pb.NO_ACTION
 
     def note_cost(self, seconds: float) -> None:
         """Audits that a snapshot calls for count too, so none goes by the clock while those use up the share."""
-        now, period = time.monotonic(), self._monitor.schedule.audit_seconds
-        affordable_at = max(self._due_at, now) + seconds / _SHARE
-        self._due_at = now + period if period else max(affordable_at, now + _SHORTEST_SECONDS)
+        now = time.monotonic()
+        if self._schedule.audit_seconds:
+            self._due_at = now + self._schedule.audit_seconds
+        else:
+            affordable_at = max(self._due_at, now) + seconds / _SHARE_OF_TIME
+            self._due_at = max(affordable_at, now + _SHORTEST_INTERVAL_SECONDS)
 
     def resume(self, digests: Digests) -> None:
         if not self.enabled:
             return
-        # A fault may have struck between two ranks' saves of a verdict.
+        # A fault may have come when only some ranks had saved the last audit's findings.
         self.differing = _on_any_rank(self.differing, sorted(digests), self._exchange)
-        if self._from_ranks:  # some may have run more of the broken step than others, and have set a learning rate
+        if self._resumes_from_ranks:  # some may have run more of the broken step, and have set a learning rate
             self.disputed = {difference.key for difference in compare(digests, self._exchange)} - self.differing
 
     def run(self, items: Mapping[str, Packed], digests: Digests, step: int, trust: Trust) -> None:
         """Raises on every rank, or on none."""
         differences = compare(digests, self._exchange)
-        self.judge(items, digests, differences, step, self._exchange, trust)
+        self.classify(items, digests, differences, step, self._exchange, trust)
         for key in self._protected.objects_among(self.differing.intersection(items)):
-            script_checks.note_unequal_object(self._monitor, key)
+            self._monitor.advise(
+                f"{key!r} has come to differ between ranks, so audits leave it out, and a repaired rank gets a "
+                "peer's; use rankguard.per_rank() or rankguard.per_group()"
+            )
 
-    def judge(
+    def check_undeclared(self, items: Mapping[str, Packed], step: int) -> None:
+        """Before a snapshot. The replicas share the writing, which would mix models that have come to differ."""
+        if self.enabled and not self.differing:
+            return
+        keys = self._protected.undeclared_among(items)
+        if self.enabled:
+            keys = [key for key in keys if key in self.differing]
+        digests = {key: items[key].digests() if key in keys else {} for key in items}
+        refuse_differences(compare(digests, self._exchange), digests, step, self._monitor.advise)
+
+    def classify(
         self,
         items: Mapping[str, Packed],
         digests: Digests,
@@ -96,23 +112,22 @@ class Auditor:
         exchange: Exchange,
         trust: Trust,
     ) -> None:
-        """Raises if one of the differences is corruption, and else remembers them as the script's."""
+        """Raises if one of the differences is corruption, and else remembers them as the script's doing."""
         new = [difference for difference in differences if difference.key not in self.differing]
         keys = sorted({difference.key for difference in new})
         # Ranks of different groups may hold other kinds of things under one name.
         covered = _on_any_rank(self.covered_among(keys), keys, exchange)
-        if trust is Trust.FULL and not self._monitor.schedule.audit_auto:
-            self._raise_for([difference for difference in new if difference.key in covered], step)
+        if trust is Trust.FULL and not self._schedule.audit_auto:
+            self._raise_if_any([difference for difference in new if difference.key in covered], step)
             self.disputed = set()
             return
         objects = _on_any_rank(self._protected.objects_among(keys), keys, exchange)
         corrupt = []
         for difference in new:
-            extent = measure_extent(items[difference.key], difference, self._monitor.rank, exchange)
             evidence = Evidence(
-                extent,
+                measure_extent(items[difference.key], difference, self._monitor.rank, exchange),
                 replicas=len(difference.digests),
-                has_majority=bool(difference.odd),
+                has_majority=bool(difference.outliers),
                 is_covered=difference.key in covered,
                 is_object=difference.key in objects,
                 in_redo=step <= self.redo_until,
@@ -120,14 +135,14 @@ class Auditor:
             )
             if is_corruption(evidence, trust):
                 corrupt.append(difference)
-        self._raise_for(corrupt, step)
-        if trust is not Trust.PASSING:
+        self._raise_if_any(corrupt, step)
+        if trust is not Trust.TRANSIENT:
             self.differing.update(keys)
             self.disputed = set()
             self._note_trained(digests)
 
-    def settle(self) -> None:
-        """Call it at a top: in an update, what was learnt would count as a rank's own doing."""
+    def update_local_state(self) -> None:
+        """Call it between steps. In an update, the findings would count as that update's effect on this rank."""
         if self.differing or self._trained:
             self._local_state = {_ENTRY_NAME: json.dumps([sorted(self.differing), sorted(self._trained)]).encode()}
 
@@ -136,7 +151,7 @@ class Auditor:
 
     def load(self, local_state: LocalState) -> None:
         self.differing, self._trained = map(set, json.loads(local_state.get(_ENTRY_NAME, b"[[], []]")))
-        self.settle()
+        self.update_local_state()
 
     def _note_trained(self, digests: Digests) -> None:
         objects = self._protected.objects_among(digests)
@@ -146,12 +161,16 @@ class Auditor:
                 self._trained.add(key)
             self._last_arrays[key] = found
 
-    def _raise_for(self, differences: list[Difference], step: int) -> None:
-        if differences:
-            odd = sorted({number for difference in differences for number in difference.odd})
-            message = divergence(list(dict.fromkeys(difference.key for difference in differences)), odd, step)
-            is_reporter = self._monitor.rank == min(odd, default=0)
-            raise Corruption(message, culprit_unknown=not odd) if is_reporter else PeerBadResult(message)
+    def _raise_if_any(self, corrupt: list[Difference], step: int) -> None:
+        """One rank reports it: the first outlier, or rank 0 if there is no majority."""
+        if not corrupt:
+            return
+        outliers = sorted({rank for difference in corrupt for rank in difference.outliers})
+        keys = list(dict.fromkeys(difference.key for difference in corrupt))
+        message = divergence(keys, outliers, step)
+        if self._monitor.rank == min(outliers, default=0):
+            raise Corruption(message, culprit_unknown=not outliers)
+        raise PeerBadResult(message)
 
 
 def _on_any_rank(chosen: Container[str], keys: list[str], exchange: Exchange) -> set[str]:

@@ -13,9 +13,9 @@ from rankguard.worker.audit.extent import Extent
 class Trust(enum.Enum):
     """How far the script is taken to keep its items equal, at the moment of a comparison."""
 
-    FULL = enum.auto()
-    NEW = enum.auto()  # they have yet to show it
-    PASSING = enum.auto()  # it may have changed them on some ranks only, which says nothing about later steps
+    FULL = enum.auto()  # it has kept them equal so far
+    NEW = enum.auto()  # the items are new, or the first steps have yet to show what they do
+    TRANSIENT = enum.auto()  # it may have changed them on some ranks only, which says nothing about later steps
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def is_corruption(evidence: Evidence, trust: Trust) -> bool:
         return extent is Extent.BIT
     if is_local:
         return True
-    if evidence.since_recovery and trust is not Trust.PASSING and extent is not Extent.MOST:
+    if evidence.since_recovery and trust is not Trust.TRANSIENT and extent is not Extent.MOST:
         return True  # the redone step has not made them equal, so some rank has made a change twice, or has missed it
     if trust is not Trust.FULL or extent is Extent.SETTINGS:
         return False

@@ -1,6 +1,7 @@
 """How much of an item differs between its replicas. The ranks exchange digests of its slices, and not its bytes."""
 
 import enum
+import math
 
 import numpy as np
 import xxhash
@@ -9,8 +10,7 @@ from rankguard.state.format.device_buffer import Raw, fetched
 from rankguard.state.format.shards import part_name
 from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.replicas import Difference
-from rankguard.worker.comm.exchange import Exchange
-from rankguard.worker.step.vote import as_int64
+from rankguard.worker.comm.exchange import Exchange, as_int64
 
 _SLICES = 8  # of each array
 _BUCKETS = 256  # neighbouring slices share one if there are more
@@ -20,10 +20,10 @@ _WORD = 8
 
 class Extent(enum.Enum):
     SETTINGS = enum.auto()  # no array differs
-    BIT = enum.auto()
+    BIT = enum.auto()  # a single one
     SPOT = enum.auto()  # a few slices of arrays that have more
-    SOME = enum.auto()
-    MOST = enum.auto()  # and more than one array, if there are several
+    SOME = enum.auto()  # more than a spot, and less than most
+    MOST = enum.auto()  # most slices, and more than one array if there are several
 
 
 def measure_extent(item: Packed, difference: Difference, rank: int, exchange: Exchange) -> Extent:
@@ -46,12 +46,14 @@ def measure_extent(item: Packed, difference: Difference, rank: int, exchange: Ex
 def _summary(arrays: list[Raw]) -> list[int]:
     """The buckets in use, the halves of the XOR of all words, and digests: of the large arrays, and of each bucket."""
     digests: list[int] = []
-    parity, large = 0, xxhash.xxh3_64()
+    parity = 0
+    large = xxhash.xxh3_64()
     for array in map(fetched, arrays):
         whole = len(array) - len(array) % _WORD
         parity ^= int(np.bitwise_xor.reduce(array[:whole].view("<u8")))
         parity ^= int.from_bytes(array[whole:].tobytes(), "little")
-        size = _WORD * max(-(-len(array) // (_SLICES * _WORD)), 1)
+        words_per_slice = math.ceil(len(array) / (_SLICES * _WORD))
+        size = _WORD * max(words_per_slice, 1)
         slices = [xxhash.xxh3_64_intdigest(array[at : at + size].data) for at in range(0, len(array), size)]
         digests += slices
         if len(slices) > _SPOT_BUCKETS:
@@ -65,7 +67,8 @@ def _summary(arrays: list[Raw]) -> list[int]:
 
 
 def _varying_bits(numbers: set[int]) -> int:
-    first, varying = min(numbers), 0
+    first = min(numbers)
+    varying = 0
     for number in numbers:
         varying |= number ^ first
     return varying.bit_count()

@@ -1,7 +1,8 @@
 """Compares each item's digests among the ranks that should hold the same bytes."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import xxhash
@@ -10,11 +11,10 @@ from rankguard.errors import UsageError
 from rankguard.faults.phrases import by_rank, rank_list
 from rankguard.state.format.shards import Ranks, part_name
 from rankguard.state.format.tree import Digest
-from rankguard.worker.comm.exchange import Exchange
-from rankguard.worker.step.vote import as_int64
+from rankguard.worker.comm.exchange import Exchange, as_int64
 
 Digests = Mapping[str, Mapping[Ranks, Digest]]  # by item and part
-_WIDTH = 4  # item, part, the part's number of ranks, digest
+_NUMBERS_PER_PART = 4  # the item's index, the part's name, its number of ranks, its digest
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,12 @@ class Difference:
     digests: dict[int, int]  # by rank, within one part
 
     @property
-    def odd(self) -> list[int]:
-        """Those that differ from the majority, if there is one."""
-        usual, supporters = Counter(self.digests.values()).most_common(1)[0]
-        return [rank for rank, digest in self.digests.items() if digest != usual] * (2 * supporters > len(self.digests))
+    def outliers(self) -> list[int]:
+        """The ranks that differ from the majority, if there is one."""
+        [(usual, count)] = Counter(self.digests.values()).most_common(1)
+        if 2 * count <= len(self.digests):
+            return []
+        return [rank for rank, digest in self.digests.items() if digest != usual]
 
 
 def compare(digests: Digests, exchange: Exchange) -> list[Difference]:
@@ -40,22 +42,53 @@ def compare(digests: Digests, exchange: Exchange) -> list[Difference]:
         if len(ranks) != 1
         for number in (index, part_name(ranks), len(ranks), as_int64(settings ^ arrays))
     ]
-    names = as_int64(xxhash.xxh3_64_intdigest(repr(keys).encode()))
-    counts, all_names, lengths = zip(*exchange([len(keys), names, len(row)]), strict=True)
-    if len(set(all_names)) > 1:
+    keys_digest = as_int64(xxhash.xxh3_64_intdigest(repr(keys).encode()))
+    counts, keys_digests, lengths = zip(*exchange([len(keys), keys_digest, len(row)]), strict=True)
+    if len(set(keys_digests)) > 1:
         protects = by_rank({rank: f"with {count}" for rank, count in enumerate(counts)})
         raise UsageError(f"ranks pass different items to job.protect() ({protects}). All must pass the same names.")
-    if not max(lengths):
+    if not any(lengths):
         return []
+    padding = [0] * (max(lengths) - len(row))
     parts: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
-    for rank, numbers in enumerate(exchange(row + [0] * (max(lengths) - len(row)))):
-        for start in range(0, lengths[rank], _WIDTH):
-            *part, digest = numbers[start : start + _WIDTH]
+    for rank, numbers in enumerate(exchange(row + padding)):
+        for start in range(0, lengths[rank], _NUMBERS_PER_PART):
+            *part, digest = numbers[start : start + _NUMBERS_PER_PART]
             parts[tuple(part)][rank] = digest
-    for (index, _, size), found in parts.items():
-        if len(found) != (size or len(counts)):
+    differences = []
+    for (index, name, size), found in parts.items():
+        holders = size or len(counts)  # a part that names no ranks is held by all
+        if len(found) != holders:
             raise UsageError(
-                f"cannot protect {keys[index]!r}: on {rank_list(found)} it counts as held by {size or len(counts)} "
+                f"cannot protect {keys[index]!r}: on {rank_list(found)} it counts as held by {holders} "
                 "ranks, but not on all of those. Each rank of a group must name the same group."
             )
-    return [Difference(keys[at], name, found) for (at, name, _), found in parts.items() if len(set(found.values())) > 1]
+        if len(set(found.values())) > 1:
+            differences.append(Difference(keys[index], name, found))
+    return differences
+
+
+def refuse_differences(
+    differences: Iterable[Difference], must_be_equal: Container[str], step: int, advise: Callable[[str], None]
+) -> None:
+    """For differences that are the script's doing. Those in other items get only a warning."""
+    for difference in differences:
+        key = difference.key
+        if key not in must_be_equal:
+            advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")
+            continue
+        first = min(difference.digests)
+        others = [rank for rank, digest in difference.digests.items() if digest != difference.digests[first]]
+        differs = f"on {rank_list(others)} it differs from rank {first}'s"
+        if step:
+            differs += f" at step {step}"
+        if len(difference.digests) < int(os.environ.get("WORLD_SIZE", "1")):
+            raise UsageError(
+                f"cannot protect {key!r}: {differs}, though its wrapper, mesh or rankguard.per_group() says that "
+                f"{rank_list(difference.digests)} hold the same. Check that group."
+            )
+        raise UsageError(
+            f"cannot protect {key!r}: {differs}, so no rank could repair another's. Mark what is each "
+            "rank's own with rankguard.per_rank(), name the ranks that share it with rankguard.per_group(), or, "
+            "with torch, wrap a model in DistributedDataParallel."
+        )

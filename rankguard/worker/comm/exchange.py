@@ -14,6 +14,11 @@ Share = Callable[[bytes], list[bytes]]
 _WORD = struct.calcsize("q")
 
 
+def as_int64(digest: int) -> int:
+    """Makes an unsigned 64-bit digest fit into an exchange, whose numbers are signed."""
+    return digest >> 1
+
+
 def share_over(exchange: Exchange) -> Share:
     """For a job with no connections of its own."""
 

@@ -1,1 +1,1 @@
-"""The monitor thread, which takes orders and stops the main thread."""
+"""The monitor thread, which takes the controller's orders, watches the main thread, and stops it."""

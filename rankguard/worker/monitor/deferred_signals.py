@@ -1,4 +1,4 @@
-"""A scheduler signals every process of a job at once. A worker must outlive that signal, to save its state."""
+"""Defers SIGTERM and its like, which a scheduler sends to all processes at once, so that a worker can save first."""
 
 import ctypes
 import os
@@ -16,15 +16,17 @@ class DeferredSignals:
         """A signal that the script handles or ignores stays the script's."""
         self._page = page
         self._signals = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-        self._caught: tuple[int, float] | None = None
+        self._caught: tuple[int, float] | None = None  # the first signal, and when it came
         for number in self._signals:
             signal.signal(number, self._handle)
         os.register_at_fork(after_in_child=self.end)
 
     def check(self) -> None:
-        """From the monitor thread."""
-        if self._caught and not self._page.stop_requested and time.monotonic() - self._caught[1] > _LAUNCHER_SECONDS:
-            _die_of(self._caught[0])
+        """The monitor thread calls it."""
+        if self._caught and not self._page.stop_requested:
+            number, caught_at = self._caught
+            if time.monotonic() - caught_at > _LAUNCHER_SECONDS:
+                _die_of(number)
 
     def end(self) -> None:
         for number in self._signals:
@@ -34,7 +36,8 @@ class DeferredSignals:
     def _handle(self, number: int, _: object) -> None:
         if self._page.terminating:
             _die_of(number)
-        self._caught = self._caught or (number, time.monotonic())
+        if not self._caught:
+            self._caught = (number, time.monotonic())
 
 
 def _die_of(number: int) -> None:

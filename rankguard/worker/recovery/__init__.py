@@ -1,1 +1,1 @@
-"""A worker's part in a recovery."""
+"""Where a rank gets its state in a recovery. worker/recovery_loop.py has the order of the stages."""

@@ -1,11 +1,12 @@
-"""Where a rank gets its state at a new generation: from itself and its donors, or from a snapshot."""
+"""Gets a rank's state for a new generation: from itself and its donors, or from a snapshot or a checkpoint."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.disk.checkpoint_files import USER_FOLDER
-from rankguard.state.format.local_state import SAVED_RANKS, for_another_size
+from rankguard.state.format.local_state import SAVED_RANKS, LocalState, for_another_size
 from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.copies import StateCopy, needs_at, repaired
@@ -13,12 +14,21 @@ from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
 from rankguard.worker.monitor.base import Monitor
-from rankguard.worker.recovery.repair import Source
+
+
+@dataclass(frozen=True)
+class ResumeState:
+    """All state of this rank at the commit index that the job resumes from."""
+
+    copy: StateCopy
+    local_state: LocalState
+    saved: SavedState | None = None  # the copy's items are then read from there, as the script protects them
+    user_folder: Path | None = None  # if it was read from a checkpoint
 
 
 def from_ranks(
     form: pb.FormGroup, rank: int, own: StateCopy | None, local_buffers: LocalBuffers, peers: Peers
-) -> Source:
+) -> ResumeState:
     """All ranks go through the transfers in one order, so none waits in a circle."""
     received = []
     for transfer in form.transfers:
@@ -28,10 +38,12 @@ def from_ranks(
         elif transfer.receiver == rank:
             received.append((transfer.parts, StateCopy.read(peers.receiver_from(transfer.donor).receive)))
     copy = repaired(own, needs_at(local_buffers, form.commit_index), received)
-    return Source(copy, copy.own_state(local_buffers))
+    return ResumeState(copy, copy.own_state(local_buffers))
 
 
-def from_saved(form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers: LocalBuffers, peers: Peers) -> Source:
+def from_saved(
+    form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers: LocalBuffers, peers: Peers
+) -> ResumeState:
     snapshot = form.saved.snapshot
     saved = SavedState(
         [
@@ -44,15 +56,14 @@ def from_saved(form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers
     resized = saved.size != len(form.peers)
     rank_file = saved.rank_file(0 if resized else monitor.rank)
     origin = {SAVED_RANKS: str(saved.size).encode()} if resized or snapshot.path else {}
-    local_buffers.reset_to(
-        form.commit_index, origin | (for_another_size(rank_file.local_state) if resized else rank_file.local_state)
-    )
-    if resized and not monitor.rank:
+    entries = for_another_size(rank_file.local_state) if resized else rank_file.local_state
+    local_buffers.reset_to(form.commit_index, origin | entries)
+    if resized and monitor.rank == 0:
         monitor.advise(
             f"the checkpoint was saved by {saved.size} ranks, and this job has {len(form.peers)}. What was each rank's "
             "own cannot carry over: generators and per_rank items are as the set-up leaves them, so data that is drawn "
             "with them may repeat, and all ranks get rank 0's buffers"
         )
-    local_state = local_buffers.read(form.commit_index)[1]
+    _, local_state = local_buffers.read(form.commit_index)
     user_folder = Path(os.fsdecode(snapshot.path), USER_FOLDER) if snapshot.path else None
-    return Source(StateCopy.of_saved(rank_file.header, local_state), local_state, saved, user_folder)
+    return ResumeState(StateCopy.of_saved(rank_file.header, local_state), local_state, saved, user_folder)

@@ -1,1 +1,1 @@
-"""The loops, and how a step is voted on and committed."""
+"""How a step is voted on and committed, and what the ranks do between two steps."""

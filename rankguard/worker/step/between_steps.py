@@ -4,26 +4,26 @@ import errno
 import itertools
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import snapshot_id
 from rankguard.state.format.rank_file import RankFile, RankFileHeader
-from rankguard.state.format.tree import Packed
+from rankguard.state.format.tree import Packed, Raw
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.audit.corruption import Trust
-from rankguard.worker.audit.replicas import Digests, compare
-from rankguard.worker.callbacks import Hooks
+from rankguard.worker.audit.replicas import Digests
+from rankguard.worker.callbacks import CallbackRunner
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import ProcessGroups
 from rankguard.worker.local_state.rng import RngSet
-from rankguard.worker.monitor.base import Interrupted
-from rankguard.worker.monitor.thread import MonitorThread
+from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Trigger
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step import script_checks
+from rankguard.worker.step.action_schedule import ActionSchedule, last_saves
 from rankguard.worker.step.commit import Committer
 
 _DISK_ERRORS = (
@@ -43,191 +43,163 @@ _DISK_ERRORS = (
 class ActionContext:
     """The parts of a supervised process that between-step actions use."""
 
-    schedule: pb.Schedule
-    monitor: MonitorThread
+    monitor: SupervisedMonitor
     link: AgentLink
     arena: Arena
     group: ProcessGroups
-    hooks: Hooks
+    callbacks: CallbackRunner
     generators: RngSet
     local_buffers: LocalBuffers
 
 
 class ActionRunner:
-    """One an entry. Every rank reckons the same between-step actions: from the step, the Form, and rank 0's votes."""
+    """The between-step actions of one attempt."""
 
-    def __init__(
-        self, context: ActionContext, form: pb.FormGroup, generation: int, committer: Committer, protected: Protected
-    ) -> None:
+    def __init__(self, context: ActionContext, order: pb.Order, committer: Committer, protected: Protected) -> None:
         self._context = context
+        self._monitor = context.monitor
         self._phases = context.monitor.phases
         self._committer = committer
+        self._cursor = committer.cursor
+        self._commits = committer.commits
+        self._auditor = committer.auditor
         self._protected = protected
-        self._world_size = len(form.peers)
-        # What one host lacks is made up for by all.
-        rows = committer.exchange([form.snapshot_step, form.checkpoint_step, form.checkpoint_commit])
-        self._snapshot_step, self._checkpoint_step, self._checkpoint_commit = map(min, zip(*rows, strict=True))
-        self._audit_step = max(self._snapshot_step, 0)
-        self._audits = committer.audits
-        self._postponed = 0
-        self._audits.note_form(form)
-        self._redo_pending = self._audits.redo_until >= 0
-        self._ids = itertools.count(snapshot_id(generation, 1))
-        self._saved_commit = -1  # by this entry
+        self._world_size = len(order.form.peers)
+        self._auditor.note_form(order.form)
+        saves_by_rank = committer.exchange(last_saves(order.form))
+        self._schedule = ActionSchedule(self._monitor.schedule, saves_by_rank, self._auditor.redo_until)
+        self._snapshot_ids = itertools.count(snapshot_id(order.generation, 1))
+        self._saved_commit = -1  # the last that this attempt has saved as a checkpoint
 
-    def at_top(self, orders: int, loop_ended: bool) -> None:
-        schedule, step = self._context.schedule, self._committer.cursor.step
-        keeps_state = schedule.snapshots or schedule.final_checkpoint  # the first snapshot shows what is normal
-        if _is_due(schedule.checkpoint_steps, max(self._checkpoint_step, 0), step):
-            orders |= pb.SAVE
-        if _is_due(schedule.snapshot_steps, self._snapshot_step, step) or (keeps_state and self._snapshot_step < 0):
-            orders |= pb.SNAPSHOT
-        if _is_due(schedule.audit_steps, self._audit_step, step):
-            orders |= pb.SNAPSHOT  # what has passed is where a later failure goes back to
-        if self._redo_pending and step >= self._audits.redo_until:
-            # This shows whether the difference comes back. If not, a later fault need not go back as far.
-            orders |= pb.SNAPSHOT if schedule.snapshots else pb.AUDIT
-            self._redo_pending = False
-        orders, self._postponed = orders | self._postponed, 0
-        if self._awaits_redo:
-            self._postponed = pb.AUDIT
-            if not orders & (pb.PAUSE | pb.HOLD):
-                self._postponed |= orders
-                return
-        if not (orders or (loop_ended and self._audits.enabled)):
+    def run(self, requested: int, loop_ended: bool) -> None:
+        awaits_redo = self._awaits_redo
+        actions = self._schedule.due(self._cursor.step, requested, awaits_redo)
+        if not (actions or (loop_ended and self._auditor.enabled and not awaits_redo)):
             return
-        self._context.monitor.check()
+        self._monitor.check()
         self._context.group.synchronize()
-        if loop_ended or orders & (pb.AUDIT | pb.SNAPSHOT | pb.SAVE):
+        if loop_ended or actions & (pb.AUDIT | pb.SNAPSHOT | pb.SAVE):
             self._phases.fire(Trigger.SAVE)
-            if orders & (pb.SNAPSHOT | pb.SAVE):
-                self._save(orders)
-            elif loop_ended and (frozen := self._committer.frozen):
-                self._audit(frozen.items, time.monotonic(), frozen.digests)
+            if actions & (pb.SNAPSHOT | pb.SAVE):
+                self._save(to_disk=bool(actions & pb.SAVE))
             else:
-                began = time.monotonic()
-                self._audit(self._protected.shared(fetch=False), began)
+                self._audit_only(loop_ended)
             self._phases.fire(Trigger.DONE)
-        if orders & pb.PAUSE:
-            self._call_back("on_pause", "pause")
-        while orders & (pb.PAUSE | pb.HOLD):
-            self._phases.fire(Trigger.PAUSE)
-            commit_index = self._committer.commit_index
-            self._context.link.send(
-                paused=pb.Paused(step=step, saved=self._saved_commit == commit_index, commit_index=commit_index)
-            )
-            orders = self._await("proceed").proceed.bits
-            self._phases.fire(Trigger.SAVE)
-            if orders & pb.SAVE:
-                self._context.monitor.page.take_actions()  # the same request may have been left for the next vote
-            self._save(orders)
-            self._phases.fire(Trigger.DONE)
+        if actions & pb.PAUSE:
+            self._run_callback("on_pause", "pause")
+        while actions & (pb.PAUSE | pb.HOLD):
+            actions = self._pause()
 
-    def at_return(self) -> None:
-        """The last checkpoint holds the last step. The script may have changed live objects since."""
-        cursor = self._committer.cursor
-        is_news = cursor.step > max(self._checkpoint_step, 0) or cursor.changed_at > self._checkpoint_commit
-        if self._context.schedule.final_checkpoint and is_news and (copies := self._committer.copies()):
-            # After a `break` there is no copy from the loop's end, and the ranks' objects may have parted since.
+    def save_final_checkpoint(self) -> None:
+        """It holds the last step, though the script may have changed its objects since."""
+        if self._schedule.needs_final_checkpoint(self._cursor) and (copies := self._commits.whole_copies()):
             self._phases.fire(Trigger.SAVE)
             began = time.monotonic()
-            self._audit(copies[0].items, began, trust=Trust.PASSING)
-            self._snapshot(copies[0].items, began, to_disk=True, share_out=cursor.ended)
+            # After a `break` there is no copy from the loop's end, and the ranks' objects may have come to differ.
+            self._audit(copies[0].items, began, trust=Trust.TRANSIENT)
+            self._snapshot(copies[0].items, began, to_disk=True, share_writing=self._cursor.ended)
             self._phases.fire(Trigger.DONE)
 
     @property
     def _awaits_redo(self) -> bool:
         """The replicas differ, and the broken step has yet to set again on all ranks what it had set on some."""
-        return bool(self._audits.disputed) and self._committer.commit_index == self._committer.resumed_commit
+        return bool(self._auditor.disputed) and self._commits.has_just_resumed
 
-    def _save(self, orders: int) -> None:
-        if orders & (pb.SNAPSHOT | pb.SAVE):
-            began, items = time.monotonic(), self._protected.shared(fetch=False)
-            self._protected.note_parts(items)
-            self._audit(items, began)
-            self._check_undeclared(items)
-            self._snapshot(items, began, to_disk=bool(orders & pb.SAVE))
+    def _pause(self) -> int:
+        """Returns the actions of the order that ends the wait, which may ask for a save and another pause."""
+        self._phases.fire(Trigger.PAUSE)
+        index = self._commits.index
+        paused = pb.Paused(step=self._cursor.step, saved=self._saved_commit == index, commit_index=index)
+        self._context.link.send(paused=paused)
+        actions = self._monitor.await_order("proceed").proceed.bits
+        self._phases.fire(Trigger.SAVE)
+        if actions & pb.SAVE:
+            self._monitor.page.take_actions()  # the same request may have been left for the next vote
+        if actions & (pb.SNAPSHOT | pb.SAVE):
+            self._save(to_disk=bool(actions & pb.SAVE))
+        self._phases.fire(Trigger.DONE)
+        return actions
 
-    def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_out: bool = True) -> None:
-        context, committer, cursor = self._context, self._committer, self._committer.cursor
-        header = RankFileHeader(
-            committer.commit_index, cursor.step, cursor.loop, self._world_size, self._protected.metadata(items)
-        )
-        local_state = committer.local_state | context.local_buffers.setup_rng_states(cursor.loop)
-        # Shares of objects that differ would make a state that no rank has had.
-        share_out &= not self._audits.differing.intersection(header.metadata.compared)
-        writer_of = None if share_out else lambda replicas: min(replicas, default=0)
-        pieces = RankFile.of_rank(context.monitor.rank, header, items, local_state, writer_of).pieces()
-        snapshot_request = pb.SnapshotRequest(
-            id=next(self._ids),
-            commit_index=committer.commit_index,
-            step=cursor.step,
-            to_disk=to_disk,
-            size=sum(map(len, pieces)),
-        )
-        context.link.send(snapshot_request=snapshot_request)
-        grant = self._await("grant").grant
-        snapshot_done = pb.SnapshotDone(id=snapshot_request.id)
-        if grant.HasField("replicated") and len({row[0] for row in committer.exchange([grant.replicated])}) == 1:
-            snapshot_done.replicated_by_all = grant.replicated
-        if grant.HasField("region"):
-            try:
-                context.arena.write(grant.region, pieces, grant.held)
-            except OSError as error:
-                snapshot_done.error = f"host memory: {error.strerror}"
-        if to_disk:
-            snapshot_done.disk_error = self._call_back("on_save", "save", Path(os.fsdecode(grant.user_folder)))
-            self._checkpoint_step, self._checkpoint_commit, self._saved_commit = (
-                cursor.step,
-                committer.commit_index,
-                committer.commit_index,
-            )
-        self._snapshot_step, snapshot_done.seconds = cursor.step, time.monotonic() - began
-        context.link.send(snapshot_done=snapshot_done)
+    def _audit_only(self, loop_ended: bool) -> None:
+        began = time.monotonic()
+        if loop_ended and (copy := self._commits.at_loop_end):
+            self._audit(copy.items, began, copy.digests)
+        else:
+            self._audit(self._protected.shared(fetch=False), began)
 
     def _audit(
-        self, items: dict[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
+        self, items: Mapping[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
     ) -> None:
-        if self._audits.enabled:
-            self._audit_step = self._committer.cursor.step
-            if self._world_size > 1:
-                digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
-                self._audits.run(items, digests, self._audit_step, Trust.PASSING if self._awaits_redo else trust)
-            self._audits.note_cost(time.monotonic() - began)
+        if not self._auditor.enabled:
+            return
+        self._schedule.note_audit(self._cursor.step)
+        if self._world_size > 1:
+            digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
+            self._auditor.run(items, digests, self._cursor.step, Trust.TRANSIENT if self._awaits_redo else trust)
+        self._auditor.note_cost(time.monotonic() - began)
 
-    def _check_undeclared(self, items: dict[str, Packed]) -> None:
-        """The replicas share out the writing, which would mix models that have come to differ."""
-        if self._world_size > 1 and (self._audits.differing or not self._audits.enabled):
-            keys = self._protected.undeclared_among(items)
-            if self._audits.enabled:
-                keys = [key for key in keys if key in self._audits.differing]
-            digests = {key: items[key].digests() if key in keys else {} for key in items}
-            script_checks.check_replicas(
-                self._context.monitor, compare(digests, self._committer.exchange), digests, self._committer.cursor.step
-            )
+    def _save(self, to_disk: bool) -> None:
+        began = time.monotonic()
+        items = self._protected.shared(fetch=False)
+        self._protected.note_parts(items)
+        self._audit(items, began)
+        if self._world_size > 1:
+            self._auditor.check_undeclared(items, self._cursor.step)
+        self._snapshot(items, began, to_disk)
 
-    def _call_back(self, name: str, kind: str, path: Path | None = None) -> str:
-        """Returns a disk's error in writing to `path`, which costs the checkpoint and is no fault of the rank."""
-        context, disk_error = self._context, ""
-        if context.hooks.overridden(name):
-            # These come at moments that differ from run to run, so they must not move the generators.
-            states = context.generators.states()
+    def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_writing: bool = True) -> None:
+        """Writes this rank's file into the agent's memory. With `to_disk`, the agent makes a checkpoint of it."""
+        index = self._commits.index
+        step = self._cursor.step
+        pieces = self._rank_file(items, share_writing)
+        request = pb.SnapshotRequest(
+            id=next(self._snapshot_ids), commit_index=index, step=step, to_disk=to_disk, size=sum(map(len, pieces))
+        )
+        self._context.link.send(snapshot_request=request)
+        grant = self._monitor.await_order("grant").grant
+        done = pb.SnapshotDone(id=request.id)
+        if grant.HasField("replicated") and self._is_same_on_all_ranks(grant.replicated):
+            done.replicated_by_all = grant.replicated
+        if grant.HasField("region"):
             try:
-                with self._phases.running_once():
-                    context.hooks.call_about(name, kind, self._committer.cursor.step, path)
+                self._context.arena.write(grant.region, pieces, grant.held)
             except OSError as error:
-                if not path or error.errno not in _DISK_ERRORS:
-                    raise
-                disk_error = f"{name} failed on rank {context.monitor.rank}: {error}".encode(errors="replace").decode()
-            context.generators.load(states)
+                done.error = f"host memory: {error.strerror}"
+        if to_disk:
+            done.disk_error = self._run_callback("on_save", "save", Path(os.fsdecode(grant.user_folder)))
+            self._saved_commit = index
+        self._schedule.note_snapshot(step, index, to_disk)
+        done.seconds = time.monotonic() - began
+        self._context.link.send(snapshot_done=done)
+
+    def _rank_file(self, items: dict[str, Packed], share_writing: bool) -> list[Raw]:
+        """With `share_writing`, each replica writes a share of the bytes. Otherwise the lowest rank writes them."""
+        cursor = self._cursor
+        metadata = self._protected.metadata(items)
+        header = RankFileHeader(self._commits.index, cursor.step, cursor.loop, self._world_size, metadata)
+        local_state = self._committer.saver.state | self._context.local_buffers.setup_rng_states(cursor.loop)
+        if self._auditor.differing.intersection(metadata.compared):
+            share_writing = False  # shares of objects that differ would make a state that no rank has had
+        writer_of = None if share_writing else lambda replicas: min(replicas, default=0)
+        return RankFile.of_rank(self._monitor.rank, header, items, local_state, writer_of).pieces()
+
+    def _is_same_on_all_ranks(self, number: int) -> bool:
+        return all(other == number for (other,) in self._committer.exchange([number]))
+
+    def _run_callback(self, name: str, kind: str, path: Path | None = None) -> str:
+        """Returns a disk's error in writing to `path`, which costs the checkpoint and is no fault of the rank."""
+        context = self._context
+        if not context.callbacks.is_overridden(name):
+            return ""
+        disk_error = ""
+        # These come at moments that differ from run to run, so they must not move the generators.
+        states = context.generators.states()
+        try:
+            with self._phases.running_once():
+                context.callbacks.call_for_action(name, kind, self._cursor.step, path)
+        except OSError as error:
+            if not path or error.errno not in _DISK_ERRORS:
+                raise
+            disk_error = f"{name} failed on rank {self._monitor.rank}: {error}".encode(errors="replace").decode()
+        context.generators.load(states)
         return disk_error
-
-    def _await(self, body: str) -> pb.Order:
-        if (order := self._context.monitor.next_order()).WhichOneof("body") != body:
-            raise Interrupted
-        return order
-
-
-def _is_due(period: int, last: int, step: int) -> bool:
-    """A period's end that a fault cut short is made up for."""
-    return bool(period) and step // period > last // period

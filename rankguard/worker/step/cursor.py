@@ -20,7 +20,7 @@ class Cursor:
 
     # What updates were seen to do. Either means that one which a fault cuts short must be undone.
     update_communicates: bool = False
-    update_is_personal: bool = False
+    update_is_rank_specific: bool = False  # it changes rank-local state in another way on each rank
 
     due: list[int] = field(default_factory=list)  # job.every work that has yet to be done
 
@@ -37,7 +37,7 @@ class Cursor:
             self.finishing,
             self.ended,
             self.update_communicates,
-            self.update_is_personal,
+            self.update_is_rank_specific,
             *self.due,
         ]
         local_state[CURSOR] = array("q", numbers).tobytes()
@@ -45,5 +45,5 @@ class Cursor:
     def load(self, local_state: LocalState) -> None:
         numbers = array("q", local_state[CURSOR])
         self.step, self.epoch, self.loop, self.count, self.length, self.stop_at, self.changed_at = numbers[:7]
-        self.finishing, self.ended, self.update_communicates, self.update_is_personal = map(bool, numbers[7:11])
+        self.finishing, self.ended, self.update_communicates, self.update_is_rank_specific = map(bool, numbers[7:11])
         self.due = list(numbers[11:])

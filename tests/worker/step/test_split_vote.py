@@ -1,4 +1,4 @@
-"""A rank whose vote was cut, with the test in the agent's place."""
+"""A rank whose vote has failed, with the test in the agent's place."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +11,17 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import receive_frame, send_frame
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.comm.agent_link import AgentLink
-from rankguard.worker.monitor.base import Interrupted
-from rankguard.worker.monitor.thread import MonitorThread
+from rankguard.worker.monitor.stop_protocol import Interrupted
+from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Trigger
 
 
 @pytest.mark.parametrize(("earlier", "now"), [(3, 8), (9, 7)])
-def test_a_voter_heeds_this_incidents_word_and_not_the_last_ones(earlier, now):
+def test_a_voter_follows_the_resolution_of_this_incident_and_not_of_the_last(earlier, now):
     agent, worker = socket.socketpair()
     page = StatusPage()
-    monitor = MonitorThread(0, page, AgentLink(worker.fileno(), page), pb.Assignment())
-    group = SimpleNamespace(silent_failure=lambda: None)
+    monitor = SupervisedMonitor(0, page, AgentLink(worker.fileno(), page), pb.Assignment())
+    group = SimpleNamespace(silent_failure=lambda: None, cannot_be_aborted=False, rejoins=True)
     monitor.start(group, abort=lambda first: None, hand_over=lambda: None)
     send_frame(agent, pb.Order(generation=1, resolve_vote=pb.ResolveVote(passed=earlier)))
     send_frame(agent, pb.Order(generation=1, form=pb.FormGroup(commit_index=7)))
@@ -35,6 +35,6 @@ def test_a_voter_heeds_this_incidents_word_and_not_the_last_ones(earlier, now):
         assert receive_frame(agent, pb.Report)[0].halted.passed == 7
         send_frame(agent, pb.Order(generation=2, resolve_vote=pb.ResolveVote(passed=now)))
         outcome = vote.exception(60)
-    monitor.come_out(Trigger.FAIL)
-    monitor.retire()
+    monitor.leave_function(Trigger.FAIL)
+    monitor.close()
     assert (page.passed, type(outcome)) == (now, type(None) if now == 8 else Interrupted)

@@ -1,23 +1,23 @@
-"""The steps that --skip_steps passes over, and what the log says of them."""
+"""The steps that --skip_steps leaves out, and what the log says of them."""
 
 from rankguard.worker.monitor.base import Monitor
 
 
-class Skips:
+class SkippedSteps:
     def __init__(self, monitor: Monitor) -> None:
         self.first_step = 0  # the number that the flag has for the job's step 0
         self._monitor = monitor
         self._ranges = [range(steps.start, steps.stop) for steps in monitor.schedule.skip_steps]
         self._announced: set[range] = set()
 
-    def passes_over(self, step: int) -> bool:
+    def skips(self, step: int) -> bool:
         step += self.first_step
         for steps in self._ranges:
             if step in steps:
                 if steps not in self._announced:
                     self._announced.add(steps)
                     last = steps[-1]
-                    self._say(steps, f"skips step {step}" if step == last else f"skips steps {step} to {last}")
+                    self._warn(steps, f"skips step {step}" if step == last else f"skips steps {step} to {last}")
                 return True
         return False
 
@@ -25,14 +25,14 @@ class Skips:
         step += self.first_step
         for steps in self._ranges:
             if steps.start < step:
-                self._say(steps, f"does not undo steps before {step}, where the job resumes")
+                self._warn(steps, f"does not undo steps before {step}, where the job resumes")
 
     def note_end(self, step: int) -> None:
         step += self.first_step
         for steps in self._ranges:
             if steps.stop > step:
-                self._say(steps, f"skipped nothing from step {max(step, steps.start)} on: the job ended before it")
+                self._warn(steps, f"skipped nothing from step {max(step, steps.start)} on: the job ended before it")
 
-    def _say(self, steps: range, text: str) -> None:
-        if not self._monitor.rank:
+    def _warn(self, steps: range, text: str) -> None:
+        if self._monitor.rank == 0:
             self._monitor.advise(f"--skip_steps={steps.start}:{steps.stop} {text}")

@@ -19,9 +19,9 @@ from rankguard.worker.frameworks.torch.rng import torch_generator
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 from rankguard.worker.local_state.loader_position import make_resumable
 from rankguard.worker.local_state.rng import global_generators
+from rankguard.worker.loops.loader_resize import LoaderResize
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.cursor import Cursor
-from rankguard.worker.step.loader_resize import LoaderResize
 
 KEY = "loader 0"
 

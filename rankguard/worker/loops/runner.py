@@ -1,0 +1,304 @@
+"""Runs the script's loops, their steps and the work of `job.every()` as a sequence of commits."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankguard.errors import UsageError
+from rankguard.proto import control_pb2 as pb
+from rankguard.worker.frameworks.interface import Objects
+from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.loops.loader_resize import LoaderResize
+from rankguard.worker.loops.resume import adopt_count, seek_loader
+from rankguard.worker.loops.skips import SkippedSteps
+from rankguard.worker.loops.values import SpikeDetector, inspect_values
+from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.phases import Phase, Trigger
+from rankguard.worker.protected.items import Protected
+from rankguard.worker.recovery.repair import Repair
+from rankguard.worker.step.commit import Committer
+from rankguard.worker.step.vote import NO_LENGTH, Vote
+
+Steps = Iterator[tuple[int, list[Any]]]  # each step's number and batches
+
+
+@dataclass(frozen=True)
+class PeriodicWork:
+    """One call of `job.every()`. Its conditions are asked with the number of steps or epochs that are done."""
+
+    run: Callable[[], object]
+    after_step: Callable[[int], bool] | None
+    after_epoch: Callable[[int], bool] | None
+
+
+@dataclass
+class _Transaction:
+    """A step, or one run of periodic work, while the script's code for it runs."""
+
+    is_step: bool
+    began: float
+    ran: bool = False  # a step that the script was given, and the job did not skip
+    passed: bool = False  # its vote has
+    committed: bool = False
+
+
+class LoopRunner:
+    def __init__(
+        self,
+        monitor: Monitor,
+        committer: Committer,
+        objects: Objects,
+        protected: Protected,
+        repair: Repair,
+        setup_replay: SetupReplay,
+    ) -> None:
+        self.periodic_work: list[PeriodicWork] = []
+        self.begun = 0  # how many loops the script has started in this attempt
+        self.active: int | None = None  # the loop that it is in
+        self.skipped = SkippedSteps(monitor)
+        self.loader_resize = LoaderResize(monitor, committer.cursor, repair.saved_ranks, repair.resized)
+        self._monitor = monitor
+        self._committer = committer
+        self._cursor = committer.cursor
+        self._objects = objects
+        self._protected = protected
+        self._repair = repair
+        self._setup_replay = setup_replay
+        self._transaction: _Transaction | None = None
+        self._steps_run = 0  # in this loop, in this attempt
+        self._spikes: SpikeDetector | None = None
+        if monitor.schedule.spike_factor:
+            self._spikes = SpikeDetector(monitor.schedule.spike_factor)
+            committer.saver.owners.append(self._spikes)
+
+    @property
+    def step(self) -> int:
+        """In a step, its number, also after the commit. Elsewhere, the number of steps done."""
+        transaction = self._transaction
+        if self.active is not None and transaction and transaction.is_step and transaction.committed:
+            return self._cursor.step - 1
+        return self._cursor.step
+
+    def run(self, count: int, open_loader: Callable[[], ResumableLoader] | None, per_step: int = 1) -> Steps:
+        """One loop. `count` is of epochs if there is a loader, else of steps."""
+        if self.active is not None and self._transaction and not self._transaction.is_step:
+            raise UsageError("a loop of the job cannot start inside job.every work")
+        cursor = self._cursor
+        index = self.begun
+        resumable = open_loader() if open_loader else None
+        self.begun += 1
+        self._leave_last_loop()
+        if index < cursor.loop:  # it was finished before the fault
+            self._setup_replay.recall_loop_end(index)
+            return
+        if self._repair.pending:
+            self._repair.resume(lambda: self._fit_position(count, resumable, per_step))
+        self.active = index
+        self._steps_run = 0
+        self._monitor.page.warm_steps = 0
+        try:
+            if index > cursor.loop:
+                self._start_loop(index, count, resumable)
+            while not cursor.ended:
+                if cursor.due:
+                    self._run_periodic_work()
+                elif cursor.finishing or self._position(resumable) >= cursor.stop_at:
+                    self._end_loop(index)
+                else:
+                    yield from self._run_step(resumable, per_step)
+                    if self.active != index:
+                        raise UsageError("the job's loops cannot be nested; run them one after the other")
+        finally:
+            if self.active == index:
+                self.active = None
+                self._monitor.page.warm_steps = -1
+                if self._monitor.phases.current is Phase.STEP:  # left with `break`; nobody is to wait for this step
+                    self._monitor.phases.fire(Trigger.LEAVE_LOOP)
+
+    @contextlib.contextmanager
+    def update(self, values: Sequence[object]) -> Iterator[None]:
+        transaction = self._transaction
+        if self.active is None or transaction is None:
+            raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
+        if transaction.passed:
+            raise UsageError("job.update() was called twice in one step; put all changes into one block")
+        is_step = transaction.is_step
+        if is_step and self._monitor.injector.before_update():
+            values = (math.nan, *values[1:])
+        bad_value, scalars = inspect_values(values, self._objects)
+        spike, spike_message = self._spikes.check(scalars) if self._spikes and is_step else (0, "")
+        vote = Vote(pb.APPLY_STEP if is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
+        self._committer.vote(vote, spike_message)
+        transaction.passed = True
+        yield
+        if is_step:
+            self._objects.note_step(updated=True)
+        self._cursor.changed_at = self._committer.commits.index + 1
+        self._commit(transaction, scalars[0] if scalars else math.nan)
+
+    def finish(self) -> None:
+        transaction = self._transaction
+        if not (transaction and transaction.passed and not transaction.committed):
+            raise UsageError("job.finish() belongs inside `with job.update():`")
+        self._cursor.finishing = True
+
+    def function_returned(self) -> None:
+        self._leave_last_loop()
+        if self._repair.pending:
+            if self._cursor.loop >= 0:
+                raise UsageError(
+                    f"the job resumes in its loop number {self._cursor.loop + 1}, but entered again the "
+                    f"function ran only {self.begun}. It must start the same loops each time: those that are "
+                    "finished yield nothing."
+                )
+            self._repair.resume()
+        self.skipped.note_end(self._cursor.step)
+        self._committer.final_vote()
+
+    def close(self) -> None:
+        """The script may still hold a loop's iterator, whose end must not touch the next attempt."""
+        self.active = None
+
+    # Loops and epochs
+
+    def _position(self, resumable: ResumableLoader | None) -> int:
+        return self._cursor.epoch if resumable else self._cursor.step
+
+    def _fit_position(self, count: int, resumable: ResumableLoader | None, per_step: int) -> None:
+        if self._repair.saved_ranks:  # the state is from a checkpoint
+            adopt_count(self._monitor, self._cursor, count, counts_epochs=resumable is not None)
+            self.skipped.note_resumption(self._cursor.step)
+            self.loader_resize.check_items(self._protected.own_loaders())
+            if resumable:
+                self.loader_resize.move(resumable, per_step)
+        if resumable:
+            seek_loader(self._monitor, self._cursor, resumable)
+
+    def _start_loop(self, index: int, count: int, resumable: ResumableLoader | None) -> None:
+        length = resumable.length if resumable else count
+        self._committer.vote(
+            Vote(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.periodic_work), rounds=count)
+        )
+        cursor = self._cursor
+        cursor.loop = index
+        cursor.finishing = False
+        cursor.ended = False
+        cursor.due = self._due_after_step() if index == 0 else []
+        cursor.length = length if resumable and length else 0
+        cursor.count = count
+        cursor.stop_at = self._position(resumable) + count
+        self._committer.commit()
+
+    def _end_epoch(self, resumable: ResumableLoader) -> None:
+        cursor = self._cursor
+        is_later_epoch = cursor.epoch > cursor.stop_at - cursor.count
+        if is_later_epoch and not resumable.position and isinstance(resumable.loader, Iterator):
+            raise UsageError("job.batches() got an iterator, which its first epoch has used up; pass the dataset")
+        resumable.end_epoch()
+        self._committer.vote(Vote(pb.END_EPOCH))
+        cursor.epoch += 1
+        cursor.due = self._due_after_epoch()
+        self._committer.commit()
+
+    def _end_loop(self, index: int) -> None:
+        self._committer.prepare(Trigger.BEGIN_STEP)
+        self._setup_replay.note_loop_end(index)
+        self._committer.vote(Vote(pb.END_LOOP))
+        self._cursor.ended = True
+        self._committer.commit()
+        self._committer.prepare(Trigger.END_LOOP)
+
+    def _leave_last_loop(self) -> None:
+        """Called between loops. A step that is still open was left with `break` or `return`."""
+        if self._transaction:
+            self._require_whole(self._transaction)
+            self._transaction = None
+            self._monitor.advise(
+                "a loop was left with break or return, which a fault can undo; job.finish() is remembered"
+            )
+        if self._monitor.phases.current is not Phase.SETUP:
+            self._monitor.phases.fire(Trigger.LEAVE_LOOP)
+
+    # Steps and periodic work
+
+    def _run_step(self, resumable: ResumableLoader | None, per_step: int) -> Steps:
+        monitor = self._monitor
+        self._committer.prepare(Trigger.BEGIN_STEP)
+        began = time.monotonic()
+        batches = []
+        if resumable:
+            batches = resumable.take(self._cursor.epoch, per_step)
+            if resumable.warning:
+                monitor.advise(resumable.warning)
+            if not batches:
+                self._end_epoch(resumable)
+                return
+        step = self._cursor.step
+        transaction = self._transaction = _Transaction(is_step=True, began=began)
+        monitor.page.before_update = True
+        monitor.phases.fire(Trigger.DONE)
+        if step not in monitor.skipped_steps:
+            monitor.injector.step_begins(step)
+            transaction.ran = not self.skipped.skips(step)
+        if transaction.ran:
+            yield step, batches
+        if not transaction.passed:
+            self._objects.note_step(updated=False)
+        self._close(transaction, pb.SKIP_STEP)
+
+    def _run_periodic_work(self) -> None:
+        self._committer.prepare(Trigger.BEGIN_WORK)
+        index = self._cursor.due[0]
+        if index >= len(self.periodic_work):
+            raise UsageError("the function must make the same job.every() calls each time it is entered")
+        transaction = self._transaction = _Transaction(is_step=False, began=time.monotonic())
+        self.periodic_work[index].run()
+        self._close(transaction, pb.END_WORK)
+
+    def _close(self, transaction: _Transaction, vote_kind_without_update: pb.VoteKind) -> None:
+        if not transaction.passed:
+            self._committer.vote(Vote(vote_kind_without_update))
+            self._commit(transaction, math.nan)
+        self._require_whole(transaction)
+        self._transaction = None
+
+    def _commit(self, transaction: _Transaction, value: float) -> None:
+        cursor = self._cursor
+        if transaction.is_step:
+            cursor.step += 1
+            cursor.due = self._due_after_step()
+        else:
+            del cursor.due[0]
+        self._committer.commit()
+        transaction.committed = True
+        if transaction.is_step:
+            self._report_step(transaction, value)
+
+    def _report_step(self, transaction: _Transaction, value: float) -> None:
+        monitor = self._monitor
+        monitor.page.record_step(self._cursor.step - 1, time.monotonic() - transaction.began, value)
+        if transaction.ran:  # the first step that runs is the slow one
+            self._steps_run += 1
+        monitor.page.warm_steps = max(0, self._steps_run + 1 - self._objects.warmup_steps)
+        monitor.step_committed()
+        for warning in self._objects.warnings():
+            monitor.advise(warning)
+
+    def _due_after_step(self) -> list[int]:
+        step = self._cursor.step
+        return [i for i, work in enumerate(self.periodic_work) if work.after_step and work.after_step(step)]
+
+    def _due_after_epoch(self) -> list[int]:
+        epoch = self._cursor.epoch
+        return [i for i, work in enumerate(self.periodic_work) if work.after_epoch and work.after_epoch(epoch)]
+
+    def _require_whole(self, transaction: _Transaction) -> None:
+        if transaction.passed and not transaction.committed:
+            self._monitor.check()
+            raise UsageError(
+                "the script caught an exception from the block of job.update(); that state is half-written"
+            )

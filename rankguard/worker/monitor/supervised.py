@@ -1,0 +1,149 @@
+"""The main thread's side of the monitor under `rankguard run`: it sends reports, and waits for orders."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from rankguard.faults.classify import from_exception
+from rankguard.proto import control_pb2 as pb
+from rankguard.proto.status_page import StatusPage
+from rankguard.worker.comm.agent_link import AgentLink
+from rankguard.worker.frameworks.interface import ProcessGroups
+from rankguard.worker.injection.drill_plan import DrillPlan
+from rankguard.worker.injection.injector import FaultInjector
+from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.monitor.deferred_signals import DeferredSignals
+from rankguard.worker.monitor.stop_protocol import Interrupted
+from rankguard.worker.monitor.thread import MonitorThread
+from rankguard.worker.monitor.time_limits import TimeLimits
+from rankguard.worker.monitor.watchdog import Watchdog
+from rankguard.worker.phases import Trigger
+
+
+class SupervisedMonitor(Monitor):
+    def __init__(self, rank: int, page: StatusPage, link: AgentLink, assignment: pb.Assignment) -> None:
+        super().__init__(rank, page)
+        self.schedule = assignment.schedule
+        self.injector = FaultInjector(
+            assignment.injections, lambda injection: link.send(injected=injection), DrillPlan.load(rank, page)
+        )
+        self._link = link
+        self._stop_signals = assignment.stop_signals
+        self._limits = TimeLimits(page)
+        self._has_stepped = False
+
+    def start(self, group: ProcessGroups, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
+        """`abort` makes collectives fail, and `hand_over` leaves this rank's state with the agent."""
+        watchdog = Watchdog(self, self._link, group, self._limits)
+        signals = DeferredSignals(self.page, self._stop_signals)
+        self._thread = MonitorThread(self, self._link, group, watchdog, signals, abort, hand_over)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._thread.close()
+
+    # In the function
+
+    def pass_vote(self, commit_index: int, error: Exception | None) -> None:
+        with self._thread.lock:
+            if self.stop.try_to_pass(commit_index, has_result=error is None):
+                return
+        if error:
+            self.report_error(error)
+        self.await_resolution()
+        with self._thread.lock:
+            if not self.stop.resolve(commit_index, time.monotonic()):
+                raise Interrupted
+
+    def step_committed(self) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            if self.rank == 0:  # the fork server imports these ahead, for replacements
+                self._link.send(imported=pb.Modules(names=list(sys.modules)))
+
+    def limit(self, name: str, seconds: float | None) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if seconds is None else self._limits.watch(name, seconds)
+
+    def leave_function(self, trigger: Trigger) -> None:
+        """Never returns if the monitor thread has given this process up meanwhile."""
+        with self._thread.lock:
+            self.phases.fire(trigger)
+        self._limits.clear()
+        if self.stop.given_up:
+            _wait_to_be_ended()
+
+    # Reports
+
+    def report_stage(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
+        with self._thread.lock:
+            if self.stop.reports_stage(stage):
+                self._link.send(stage_done=pb.StageDone(stage=stage, setup_seconds=setup_seconds))
+        self.injector.stage_done(stage)
+
+    def report_error(self, error: BaseException, always: bool = False, sticky: bool = False) -> pb.Fault | None:
+        """Returns the fault, if the error counts as one."""
+        if not self.stop.reports_error(error, always):
+            return None
+        fault = from_exception(error)
+        fault.step = self.page.step
+        fault.sticky |= sticky
+        self._link.send(fault=fault)
+        return fault
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Reports an error that this process cannot get over, and waits to be ended."""
+        self.report_error(error, always=True, sticky=True)
+        _wait_to_be_ended()
+
+    def ask_for_replacement(self) -> NoReturn:
+        self._thread.give_up()
+        _wait_to_be_ended()
+
+    def _publish_warning(self, text: str) -> None:
+        self._link.send(warning=pb.WorkerWarning(text=text))
+
+    # Orders
+
+    def next_order(self) -> pb.Order:
+        """An order that the main thread waits for; or a stop, which the monitor thread has acted on already."""
+        return self._thread.orders.get()
+
+    def await_order(self, body: str) -> pb.Order:
+        """Raises if a stop comes first."""
+        order = self.next_order()
+        if not order.HasField(body):
+            raise Interrupted
+        return order
+
+    def ask_agent(self, request: pb.CoordinatorRequest) -> pb.Endpoint:
+        """Has the agent start JAX's coordination service."""
+        self._link.send(coordinate=request)
+        answer = self.await_order("coordinator").coordinator
+        if answer.error:
+            raise RuntimeError(answer.error)
+        return answer.endpoint
+
+    def await_stop(self) -> None:
+        """Returns once the controller has ordered the stop, and collectives are aborted."""
+        self._thread.stop_seen.wait()
+        if not self.stop.aborted:  # the order came during an update
+            self._thread.enforce_stop()
+
+    def await_resolution(self) -> pb.ResolveVote:
+        self._thread.vote_resolved.wait()
+        assert self.stop.resolution is not None
+        return self.stop.resolution
+
+    def end_stop(self) -> None:
+        """The old group is gone, so there is nothing left to abort."""
+        with self._thread.lock:
+            self.stop.reset()
+        self._thread.stop_seen.clear()
+
+
+def _wait_to_be_ended() -> NoReturn:
+    while True:
+        threading.Event().wait()
