@@ -29,7 +29,7 @@ def launch(line: command_line.CommandLine, scan: ScriptScan | None = None) -> in
     _fill_closed_streams()
     options = resolve(line, os.environ, scan)
     token = load_token()
-    _allow_descriptors(options)
+    _raise_descriptor_limit(options)
     folder = options.protection.named_folder
     lock = _lock(folder, shared=options.rendezvous.spread) if folder else None
     job_log = JobLog(options.output, options.rendezvous.run_id, options.rendezvous.spread)
@@ -68,7 +68,7 @@ def _lock(folder: Path, shared: bool) -> FolderLock:
     return lock
 
 
-def _allow_descriptors(options: Options) -> None:
+def _raise_descriptor_limit(options: Options) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 256 + _DESCRIPTORS_PER_RANK * len(options.layout.ranks)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))

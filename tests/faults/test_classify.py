@@ -59,14 +59,14 @@ def test_types():
     assert [raised(error).kind for error in errors] == ["memory", "memory", "result", "communication", "user"]
 
 
-def test_the_innermost_link_that_says_something_wins():
+def test_the_innermost_exception_that_matches_wins():
     middle = OSError(28, "No space left on device")
     middle.__context__ = queue.Empty()
     fault = raised(RuntimeError("unexpected pos 64 vs 0"), middle)
     assert (fault.message, fault.hint) == ("OSError: [Errno 28] No space left on device", "a disk is full")
 
 
-def test_a_wrapper_counts_only_if_nothing_sharper_does():
+def test_a_wrapper_counts_only_if_nothing_more_specific_does():
     assert raised(RuntimeError("UCEError"), torch.distributed.DistBackendError("x")).kind == "device"
     assert raised(CheckpointException("save", {1: (MemoryError(), [])})).kind == "memory"
 
@@ -81,7 +81,7 @@ def test_quoted_source_lines_are_not_evidence():
     assert fault.message.endswith("KeyError: 7")
 
 
-def test_unruly_messages_stay_short_text():
+def test_odd_messages_stay_short_text():
     class Unprintable(Exception):
         def __str__(self):
             raise TypeError

@@ -57,7 +57,7 @@ def test_a_living_process_is_failing_only_of_an_uncaught_exception():
     assert from_last_output([f"[rank2]: {line}" for line in lines], []).message == "KeyError: 'a'"
 
 
-def test_a_caught_and_printed_lost_link_is_an_echo():
+def test_a_caught_and_printed_lost_link_is_a_secondary_error():
     fault = from_exit(1, [], ["training failed: Connection closed by peer"])
     assert (fault.kind, fault.secondary) == ("communication", True)
 
@@ -66,7 +66,7 @@ def test_a_crash_shows_the_thread_that_crashed():
     assert from_exit(-signal.SIGSEGV, DUMP).details.splitlines() == DUMP[3:5]
 
 
-def test_stdout_speaks_when_stderr_does_not():
+def test_stdout_is_read_when_stderr_is_empty():
     assert from_exit(5, [], ["no tests ran in 0.01s"]).message.endswith("no tests ran in 0.01s")
 
 

@@ -81,7 +81,7 @@ def two_ranks(stack, pool, relay_to):
 
 @pytest.fixture
 def snapshot_server_with(stack):
-    """A real snapshot server, whose replicated host is the agent "replicated host" with rank 0."""
+    """A real snapshot server, which is the buddy of the agent "neighbour" with rank 0."""
 
     def start(own):
         async def serve():

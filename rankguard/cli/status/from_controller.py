@@ -9,7 +9,7 @@ from rankguard.cli.status.job_status import (
     GroupStatus,
     IncidentStatus,
     JobStatus,
-    RankStatus,
+    RankDetails,
     StackStatus,
 )
 from rankguard.proto import control_pb2 as pb
@@ -70,11 +70,11 @@ def _incident(record: pb.IncidentRecord) -> IncidentStatus:
     )
 
 
-def _ranks(overview: pb.Overview) -> list[RankStatus]:
+def _ranks(overview: pb.Overview) -> list[RankDetails]:
     slowdowns = {straggler.rank: round(straggler.slowdown, 2) for straggler in overview.stragglers}
     groups = (group for group in overview.rank_groups for _ in group.ranks)  # the rows come in the same order
     return [
-        RankStatus(
+        RankDetails(
             rank=row.rank,
             host=row.host,
             state=group.state,

@@ -5,7 +5,7 @@ from itertools import islice
 
 from rankguard.cli.eventlog.incidents import LoggedIncident
 from rankguard.cli.eventlog.launches import Launch
-from rankguard.cli.status.job_status import CheckpointStatus, GroupStatus, IncidentStatus, JobStatus, RankStatus
+from rankguard.cli.status.job_status import CheckpointStatus, GroupStatus, IncidentStatus, JobStatus, RankDetails
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto.events import (
     CheckpointFailedEvent,
@@ -130,7 +130,7 @@ def _add_ranks(status: JobStatus, launch: Launch, faults: Counter[int | None], m
             by_anomaly[None].append(rank)
     status.groups = [GroupStatus(None, anomaly, ranks) for anomaly, ranks in by_anomaly.items() if ranks]
     rows = (
-        RankStatus(rank, launch.hosts[rank], None, group.unusual, faults[rank], slowdown=slowdowns.get(rank))
+        RankDetails(rank, launch.hosts[rank], None, group.unusual, faults[rank], slowdown=slowdowns.get(rank))
         for group in status.groups
         for rank in group.ranks
     )

@@ -34,7 +34,7 @@ class GroupStatus:
 
 
 @dataclass
-class RankStatus:
+class RankDetails:
     rank: int
     host: str
     state: str | None
@@ -79,5 +79,5 @@ class JobStatus:
     hosts: dict[str, int] = field(default_factory=dict)
     incidents: list[IncidentStatus] = field(default_factory=list)
     groups: list[GroupStatus] = field(default_factory=list)
-    ranks: list[RankStatus] = field(default_factory=list)
+    ranks: list[RankDetails] = field(default_factory=list)
     stacks: list[StackStatus] | None = None

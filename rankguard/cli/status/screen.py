@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from rankguard.cli.status.job_status import IncidentStatus, JobStatus, RankStatus
+from rankguard.cli.status.job_status import IncidentStatus, JobStatus, RankDetails
 from rankguard.common.quantities import format_duration
 from rankguard.faults.classify import clip
 from rankguard.faults.kinds import FaultKind
@@ -176,7 +176,7 @@ def _ranks(status: JobStatus) -> Iterator[Text]:
         shown = max(shown - len(group.ranks), 0)
 
 
-def _note(rank: RankStatus) -> str:
+def _note(rank: RankDetails) -> str:
     notes = []
     if rank.unusual and rank.unusual != "faulted":
         notes.append(_UNUSUAL.get(rank.unusual, rank.unusual))

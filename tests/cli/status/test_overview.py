@@ -77,7 +77,7 @@ def test_progress_is_written_before_a_fault_and_the_end_and_counts_each_step_onc
     assert samples_of(player)["step_duration_seconds_count",] == 9
 
 
-def test_in_a_crowd_progress_goes_to_one_host_and_with_no_controller_state():
+def test_with_many_hosts_progress_goes_to_one_host_and_with_no_controller_state():
     hosts = ",".join(f"h{n}" for n in range(70))
     player = played(f"job ranks=70 hosts={hosts}", "wait 1s", "train to step 5", "wait 1s")
     assert [(order.notice.event, order.agents) for order in player.orders if not order.HasField("actions")] == [
@@ -124,7 +124,7 @@ def test_the_state_follows_the_job():
         ),
     ],
 )
-def test_ranks_that_stand_out(lines, expected):
+def test_unusual_ranks(lines, expected):
     assert anomalies(played("job ranks=4 hosts=a,b", "train to step 5", *lines)) == expected
 
 
@@ -182,7 +182,7 @@ def test_a_restart_of_all_ranks_ends_an_incident():
     assert [(incident.rank, incident.source) for incident in job_status.incidents] == [(1, "restart")]
 
 
-def test_the_incident_history_stay_small_and_keep_the_worst_host():
+def test_the_incident_history_stays_small_and_keeps_the_worst_host():
     incident_history = IncidentRecorder()
     for rank in [7, 7, *range(1000)]:
         fault = {"kind": "exit", "rank": rank, "host": f"node{rank}", "step": 1, "message": "x" * 5000}
