@@ -31,8 +31,8 @@ def launch(line: command_line.CommandLine, scan: ScriptScan | None = None) -> in
     token = load_token()
     _raise_descriptor_limit(options)
     folder = options.protection.named_folder
-    lock = _lock(folder, shared=options.rendezvous.spread) if folder else None
-    job_log = JobLog(options.output, options.rendezvous.run_id, options.rendezvous.spread)
+    lock = _lock(folder, shared=options.rendezvous.multi_host) if folder else None
+    job_log = JobLog(options.output, options.rendezvous.run_id, options.rendezvous.multi_host)
     if not options.join:
         parent_process.detach(job_log)
 
@@ -41,7 +41,7 @@ def launch(line: command_line.CommandLine, scan: ScriptScan | None = None) -> in
 
         return run_job(options, token, job_log, parent_pipe, lock)
 
-    return parent_process.run_and_wait(run_agent, options.signals, job_log)
+    return parent_process.run_and_wait(run_agent, options.shutdown.signals, job_log)
 
 
 def _fill_closed_streams() -> None:

@@ -47,7 +47,7 @@ def test_the_manifests_fit_each_other_and_the_command(monkeypatch):
     assert options.layout.nodes == spec["completions"] == spec["parallelism"] and options.layout.node == 1
     assert options.rendezvous.host == name_of(0) and POD["subdomain"] == service["metadata"]["name"]
     assert options.rendezvous.controller_port == service["spec"]["ports"][0]["port"]
-    assert options.shutdown_seconds < POD["terminationGracePeriodSeconds"]
+    assert options.shutdown.seconds < POD["terminationGracePeriodSeconds"]
     assert options.rendezvous.arrival_seconds > LONGEST_BACK_OFF_SECONDS
     policy = MANIFESTS["NetworkPolicy"]["spec"]
     selectors = [policy["podSelector"]["matchLabels"], policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"]]

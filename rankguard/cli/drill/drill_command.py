@@ -194,10 +194,10 @@ def _not_deterministic(first: Trial, second: Trial, difference: StateDifference)
 
 def _refuse_what_cannot_be_drilled(options: Options) -> None:
     refusals = {
-        "a drill runs on one host": options.rendezvous.spread,
+        "a drill runs on one host": options.rendezvous.multi_host,
         "a drill plans its own faults, so it takes no --inject": options.injections,
         "a drill waits for its job, so it takes no --join=False": not options.join,
-        "a dry run has no recovery to drill": options.layout.sim_level is not None,
+        "a dry run has no recovery to drill": options.layout.is_dry_run,
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
         raise UsageError(reason)

@@ -56,7 +56,7 @@ class AgentContext:
         self.process_tree = ProcessTree()
         self.tasks = AgentTasks(self.fail)
         killed = HostLeaving(SIGNALLED + signal.SIGKILL, "the launcher was killed")
-        self.parent_pipe = ParentPipe(parent_pipe, options.signals, on_signal, lambda: self.fail(killed))
+        self.parent_pipe = ParentPipe(parent_pipe, options.shutdown.signals, on_signal, lambda: self.fail(killed))
 
         spawner = Spawner(options, self.process_tree, job_log, self.tasks.start)
         keys = derive_keys(token)  # while the fork server imports the framework

@@ -37,7 +37,7 @@ def announce_job(options: Options, job_log: JobLog) -> None:
 async def check_host(context: AgentContext) -> None:
     """Raises HostLeaving if a GPU or the user's --health_check fails."""
     await context.pool.gpus.admit()
-    if command := context.options.health_check:
+    if command := context.options.health.command:
         await check_health(command, context.options.rendezvous.arrival_seconds, context.process_tree, context.job_log)
 
 
@@ -66,7 +66,7 @@ def hello(context: AgentContext) -> pb.Hello:
         log_dir=printable(str(job_log.folder)) if job_log.keeps_logs else "",
         log_stem=options.log_stem,
         log_identity=job_log.identity,
-        snapshot_server_port=context.snapshots.snapshot_server_port if options.rendezvous.spread else 0,
+        snapshot_server_port=context.snapshots.snapshot_server_port if options.rendezvous.multi_host else 0,
         store_port=context.pool.next_store_port,
         runs_controller=context.controller_process.runs,
         failover_record=context.failover_record.for_hello(),
@@ -83,7 +83,7 @@ def take_slot(context: AgentContext, index: int) -> None:
 async def prepare(context: AgentContext, fresh: bool, was_spare: bool) -> None:
     """Does what must precede the start of the ranks. `fresh` is false if this host joins a running job."""
     protection = context.options.protection
-    multi_host = context.options.rendezvous.spread
+    multi_host = context.options.rendezvous.multi_host
     try:
         if protection.named_folder or protection.resume_from or multi_host:
             await context.snapshots.open(fresh)

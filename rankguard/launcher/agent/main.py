@@ -40,7 +40,7 @@ def run_job(options: Options, token: str, job_log: JobLog, parent_pipe: int, loc
     try:
         return asyncio.run(run_agent())
     finally:
-        for number in options.signals:  # asyncio has put the defaults back, which would replace the job's code
+        for number in options.shutdown.signals:  # asyncio has put the defaults back, which would replace the job's code
             signal.signal(number, signal.SIG_IGN)
         reap_all()
         job_log.flush(interrupted)
@@ -158,15 +158,15 @@ class Agent:
         elif not context.pool.ranks:
             joining.take_slot(context, context.placement.index)
             context.tasks.start(joining.prepare(context, membership.fresh, self._was_spare))
-        if context.options.rendezvous.spread:
+        if context.options.rendezvous.multi_host:
             context.snapshots.note_membership()
 
     def _on_signal(self, number: int) -> None:
         """The controller decides how the job ends. If it does not answer, this host leaves by itself."""
         context = self._context
         signalled = pb.Signalled(signal=number)
-        if number in context.options.stop_signals:
-            signalled.save_seconds = context.options.grace(GRACE_AFTER_SIGNAL_SECONDS)
+        if number in context.options.shutdown.stop_signals:
+            signalled.save_seconds = context.options.shutdown.grace(GRACE_AFTER_SIGNAL_SECONDS)
             for rank in context.pool.ranks.values():
                 rank.page.stop_requested = 1
         self._last_signal = pb.AgentMessage(signalled=signalled)

@@ -37,7 +37,7 @@ class Outage:
     def _after_signal(self, signal: int) -> HostLeaving | None:
         if self._client.has_answered and self._client.away_seconds < _RESTART_SECONDS:
             return None
-        resumable = signal in self._options.stop_signals and self._pool.supervised
+        resumable = signal in self._options.shutdown.stop_signals and self._pool.supervised
         return HostLeaving(RESUMABLE if resumable else SIGNALLED + signal, f"the launcher got {signal_name(signal)}")
 
     def _after_waiting(self, now: float) -> HostLeaving | None:
@@ -49,7 +49,7 @@ class Outage:
             return HostLeaving(0, "its ranks have finished, while the controller was away")
         # A script without the API shows no progress, so it is left alone until one of its ranks fails.
         unobservable = not (pool.supervised or any(codes)) and any(rank.child for rank in pool.ranks.values())
-        starting = not self._options.rendezvous.spread or (client.is_open and not client.has_answered)
+        starting = not self._options.rendezvous.multi_host or (client.is_open and not client.has_answered)
         stalled_seconds = min(client.away_seconds, now - self._progressed_at)
         if unobservable or starting or limit < 0 or stalled_seconds <= max(limit, _RESTART_SECONDS):
             return None

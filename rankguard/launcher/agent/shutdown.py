@@ -39,7 +39,7 @@ class HostShutdown:
         """With no buddy to keep its state, the host saves that itself."""
         if self._context.placement.buddy:
             await self.retire(reason)
-        self.is_retired = self._context.options.rendezvous.spread
+        self.is_retired = self._context.options.rendezvous.multi_host
         await self.save_and_leave(HostLeaving(RESUMABLE, f"this host is retired: {reason}"))
 
     async def save_and_leave(self, leaving: HostLeaving) -> NoReturn:
@@ -60,14 +60,14 @@ class HostShutdown:
         await context.client.leave()
         if end.exit_code > SIGNALLED and not end.out_of_time:  # the workers may have something to say, and to save
             number = end.exit_code - SIGNALLED
-            grace = context.options.grace(GRACE_AFTER_SIGNAL_SECONDS)
+            grace = context.options.shutdown.grace(GRACE_AFTER_SIGNAL_SECONDS)
             context.job_log.say(f"rankguard: passing on {signal_name(number)}; the workers have {grace:g} s to end")
             context.job_log.show_workers = True
             await self._stop_all(grace, number)
             self._give_verdict(end, job_ended)
         else:
             self._give_verdict(end, job_ended)
-            await self._stop_all(context.options.grace(GRACE_SECONDS))
+            await self._stop_all(context.options.shutdown.grace(GRACE_SECONDS))
         await context.controller_process.ended(CONTROLLER_SECONDS)
         return end.exit_code
 
@@ -86,12 +86,12 @@ class HostShutdown:
             job_log.scheduler_log.write("".join(traceback.format_exception(error)).encode())
         context.tasks.cancel()
         await context.client.leave(f"has left: {printable(reason)}")
-        job_log.job_ended(code, reason, only_here=context.options.rendezvous.spread)
+        job_log.job_ended(code, reason, only_here=context.options.rendezvous.multi_host)
         if code == 1:
             job_log.say(f"  log:     {job_log.folder / SCHEDULER_FILE}")
         elif self._saved_alone and (saved := self._how_to_resume(pb.End(exit_code=code))):
             job_log.say(f"  saved:   {saved}")
-        await self._stop_all(context.options.grace(GRACE_SECONDS))
+        await self._stop_all(context.options.shutdown.grace(GRACE_SECONDS))
         if self.is_retired and context.controller_process.runs:
             await self._stay_for_controller()
         return code
@@ -100,7 +100,7 @@ class HostShutdown:
         context = self._context
         context.address_file.withdraw()
         context.tasks.cancel()
-        if context.store_port and context.options.rendezvous.spread:
+        if context.store_port and context.options.rendezvous.multi_host:
             context.snapshots.close()
         await context.pool.end(lambda: 0.0 if context.parent_pipe.must_end_now else grace, number)
 
@@ -111,8 +111,8 @@ class HostShutdown:
         context.job_log.say("rankguard: this host runs the controller, so it stays until the job ends")
         while controller.runs and not (pipe.first_signal or pipe.must_end_now):
             await controller.ended(context.client.report_seconds)
-        if pipe.first_signal in context.options.stop_signals:  # the other hosts need it for their last save
-            await controller.ended(context.options.grace(GRACE_AFTER_SIGNAL_SECONDS))
+        if pipe.first_signal in context.options.shutdown.stop_signals:  # the other hosts need it for their last save
+            await controller.ended(context.options.shutdown.grace(GRACE_AFTER_SIGNAL_SECONDS))
 
     def _give_verdict(self, end: pb.End, job_ended: pb.Order) -> None:
         context = self._context

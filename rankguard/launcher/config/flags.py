@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rankguard.common.quantities import parse_duration
+from rankguard.launcher.config import binding_values, torchrun_values
 from rankguard.launcher.config import values as v
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT
 
@@ -45,9 +46,9 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              "Ranks in the job.", otherwise="--local_worker_num, else 1"),
         Flag("local_worker_num", MSRUN, "N", v.whole_number(1),
              "Ranks on this host, up to 1,024. Hosts may differ in it.", otherwise="--worker_num"),
-        Flag("nproc_per_node", TORCHRUN, "N", v.process_count,
+        Flag("nproc_per_node", TORCHRUN, "N", torchrun_values.process_count,
              "Ranks on this host: a number, or one for each cpu, gpu or xpu; auto counts accelerators, else CPUs."),
-        Flag("nnodes", TORCHRUN, "N", v.node_count,
+        Flag("nnodes", TORCHRUN, "N", torchrun_values.node_count,
              "Hosts, not counting spares. A range MIN:MAX is refused unless both are equal."),
         Flag("node_rank", BOTH, "N", v.whole_number(-1),
              "This host's place in the order of ranks. -1 takes a free one, and so does any under c10d.", "-1"),
@@ -71,7 +72,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("rdzv_id", TORCHRUN, "ID", v.word_if_any,
              "Exported as TORCHELASTIC_RUN_ID. All hosts must agree on it.",
              otherwise="a random one; on several hosts none"),
-        Flag("rdzv_conf", TORCHRUN, "KEY=VALUE,...", v.rendezvous_wait,
+        Flag("rdzv_conf", TORCHRUN, "KEY=VALUE,...", torchrun_values.rendezvous_wait,
              "timeout or join_timeout stands in for --cluster_time_out. c10d's other settings have no effect."),
         Flag("standalone", TORCHRUN, "", v.switch, "Free ports and a random id, whatever the other flags here say."),
         Flag("local_addr", TORCHRUN, "HOST", v.word, "The address at which other hosts reach this one.",
@@ -176,14 +177,14 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("tail_worker_log", MSRUN, "RANKS", v.ranks, "The ranks that reach the console, as in 0,3.",
              otherwise="all"),
         Flag("local_ranks_filter", TORCHRUN, "RANKS", v.ranks, "The same, by local rank.", otherwise="all"),
-        Flag("redirects", TORCHRUN, "STREAMS", v.streams,
+        Flag("redirects", TORCHRUN, "STREAMS", torchrun_values.streams,
              "Streams that go to files only: 1 stdout, 2 stderr, 3 both; or by local rank, as in 0:1,1:2.",
              "0", short="r"),
-        Flag("tee", TORCHRUN, "STREAMS", v.streams,
+        Flag("tee", TORCHRUN, "STREAMS", torchrun_values.streams,
              "Streams that go to files and, behind a prefix, to the console.", "0", short="t"),
-        Flag("duplicate_stdout_filters", TORCHRUN, "TEXTS", v.phrases,
+        Flag("duplicate_stdout_filters", TORCHRUN, "TEXTS", torchrun_values.phrases,
              "Lines of stdout that hold one of these are copied to filtered_stdout.log. Two commas stand for one."),
-        Flag("duplicate_stderr_filters", TORCHRUN, "TEXTS", v.phrases, "The same, for stderr and filtered_stderr.log."),
+        Flag("duplicate_stderr_filters", TORCHRUN, "TEXTS", torchrun_values.phrases, "The same, for stderr and filtered_stderr.log."),
         Flag("logs_specs", TORCHRUN, "NAME", v.one_of("default", otherwise="is a plug-in, which is not supported; "),
              "Only default. Plug-ins are refused.", "default"),
         Flag("event_log_handler", TORCHRUN, "NAME",
@@ -199,9 +200,9 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              "127.0.0.1", variable=METRICS_ADDR),
     ),
     "Binding": (
-        Flag("bind_core", MSRUN, "BOOL|JSON", v.device_map,
+        Flag("bind_core", MSRUN, "BOOL|JSON", binding_values.device_map,
              "Binds each worker to CPUs: its share of them, or those that the JSON names.", "False"),
-        Flag("bind_numa", MSRUN, "BOOL|JSON|FILE", v.device_map_or_file,
+        Flag("bind_numa", MSRUN, "BOOL|JSON|FILE", binding_values.device_map_or_file,
              "Binds each worker's memory and CPUs to NUMA nodes.", "False"),
         Flag("numa_binding", TORCHRUN, "MODE", v.one_of("node", "socket", "exclusive", "core-complex"),
              "Binds each worker to CPUs near its GPU: node, socket, exclusive or core-complex."),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rankguard.common.modes import Modes
-from rankguard.launcher.config.values import StreamChoice
+from rankguard.launcher.config.torchrun_values import StreamChoice
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.tls import Tls
 
@@ -70,8 +70,8 @@ class RendezvousOptions:
     store_port: int = 0  # of a script that forms its own group; 0 for any free one
     spares: int = 0
     encrypts_state: bool = False
-    spread: bool = False  # the job is open to other hosts
-    apart: bool = False  # `rankguard controller` serves it
+    multi_host: bool = False  # the job is open to other hosts
+    external_controller: bool = False  # `rankguard controller` serves it
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,35 @@ class ProtectionOptions:
 
 
 @dataclass(frozen=True)
+class ShutdownOptions:
+    """The signals that end the job, and the time that workers get to end."""
+
+    signals: tuple[signal.Signals, ...]
+    stop_signals: tuple[signal.Signals, ...]  # those of them on which the job saves
+    seconds: float | None
+
+    def grace(self, default: float) -> float:
+        return default if self.seconds is None else self.seconds
+
+
+@dataclass(frozen=True)
+class HealthOptions:
+    """The checks of this host."""
+
+    command: str | None
+    gpu_check_seconds: float  # 0 leaves the GPUs unwatched
+
+
+@dataclass(frozen=True)
+class EnvironmentOptions:
+    """What is only passed on to the workers, in their variables."""
+
+    role: str
+    rank_table: Path | None
+    visible_devices: tuple[str, ...] | None  # by local rank, for --virtual_local_rank
+
+
+@dataclass(frozen=True)
 class Options:
     task: UserTask
     scan: ScriptScan
@@ -129,19 +158,14 @@ class Options:
     bindings: Bindings
     modes: Modes
     protection: ProtectionOptions
+    shutdown: ShutdownOptions
+    health: HealthOptions
+    environment: EnvironmentOptions
     max_restarts: int | None
     injections: tuple[pb.Injection, ...]
     imports_api: bool  # the task's source does, at some depth; it is searched only for --inject
     preload: tuple[str, ...] | None  # beside the framework; None for no fork server at all
     join: bool
-    signals: tuple[signal.Signals, ...]
-    stop_signals: tuple[signal.Signals, ...]  # those of them on which the job saves
-    shutdown_seconds: float | None
-    role: str
-    rank_table: Path | None
-    visible_devices: tuple[str, ...] | None  # by local rank, for --virtual_local_rank
-    health_check: str | None
-    gpu_check_seconds: float  # 0 leaves the GPUs unwatched
     warnings: tuple[str, ...]
 
     @property
@@ -151,9 +175,6 @@ class Options:
     @property
     def log_stem(self) -> str:
         return self.output.log_stem.replace("{ip}", self.rendezvous.named_address or self.rendezvous.address)
-
-    def grace(self, default: float) -> float:
-        return default if self.shutdown_seconds is None else self.shutdown_seconds
 
     def shows(self, rank: int) -> bool:
         tailed = self.output.tailed

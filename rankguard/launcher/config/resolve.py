@@ -14,7 +14,15 @@ from rankguard.launcher.config.checks.output import resolve_output
 from rankguard.launcher.config.checks.protection import resolve_protection
 from rankguard.launcher.config.checks.rank_table import check_rank_table
 from rankguard.launcher.config.checks.rendezvous import resolve_rendezvous
-from rankguard.launcher.config.options import Layout, Options, ScriptScan, thread_default
+from rankguard.launcher.config.options import (
+    EnvironmentOptions,
+    HealthOptions,
+    Layout,
+    Options,
+    ScriptScan,
+    ShutdownOptions,
+    thread_default,
+)
 from rankguard.launcher.config.sources.command_line import CommandLine
 from rankguard.launcher.config.sources.config_file import read_config
 from rankguard.launcher.config.sources.settings import Settings
@@ -51,8 +59,6 @@ def resolve(line: CommandLine, environment: Mapping[str, str], scan: ScriptScan 
     if injections and not is_ours:
         imports_api = check_task_has_steps(task, settings, environment).imports_api
     rendezvous = resolve_rendezvous(settings, layout, scan.names_the_api, environment)
-    sigterm = [signal.SIGTERM] if signal.SIGTERM in settings["signals_to_handle"] else []
-    stop_signals = (*sigterm, *(settings["stop_signal"] or ()))
     return Options(
         task=task,
         scan=scan,
@@ -68,16 +74,20 @@ def resolve(line: CommandLine, environment: Mapping[str, str], scan: ScriptScan 
         imports_api=imports_api,
         preload=None if settings["no_preload"] else tuple(settings["preload"] or ()),
         join=settings["join"],
-        signals=tuple(dict.fromkeys([*settings["signals_to_handle"], *stop_signals])),
-        stop_signals=stop_signals,
-        shutdown_seconds=settings["shutdown_timeout"],
-        role=settings["role"],
-        rank_table=settings["rank_table_file"],
-        visible_devices=_visible_devices(settings, layout, environment),
-        health_check=settings["health_check"],
-        gpu_check_seconds=settings["gpu_check_timeout"],
+        shutdown=_resolve_shutdown(settings),
+        health=HealthOptions(settings["health_check"], settings["gpu_check_timeout"]),
+        environment=EnvironmentOptions(
+            settings["role"], settings["rank_table_file"], _visible_devices(settings, layout, environment)
+        ),
         warnings=tuple(settings.warnings),
     )
+
+
+def _resolve_shutdown(settings: Settings) -> ShutdownOptions:
+    sigterm = [signal.SIGTERM] if signal.SIGTERM in settings["signals_to_handle"] else []
+    stop_signals = (*sigterm, *(settings["stop_signal"] or ()))
+    signals = tuple(dict.fromkeys([*settings["signals_to_handle"], *stop_signals]))
+    return ShutdownOptions(signals, stop_signals, settings["shutdown_timeout"])
 
 
 def _task_form(settings: Settings) -> str | None:

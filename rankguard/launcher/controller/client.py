@@ -40,7 +40,7 @@ class ControllerClient:
         self.problem = "it was not called yet"
         self._rendezvous = options.rendezvous
         self._node = options.layout.node
-        self._host = self._rendezvous.host if self._rendezvous.spread else self._rendezvous.address
+        self._host = self._rendezvous.host if self._rendezvous.multi_host else self._rendezvous.address
         self._keys = keys
         self._job_log = job_log
         self._process = process
@@ -69,7 +69,9 @@ class ControllerClient:
 
     async def must_host_controller(self) -> bool:
         """Whether the other hosts count on this one to start it."""
-        if self._rendezvous.apart or not (address := await in_background(lambda: own_address(self._host))):
+        if self._rendezvous.external_controller or not (
+            address := await in_background(lambda: own_address(self._host))
+        ):
             return False
         return self._node == 0 or not is_loopback(address)
 
@@ -127,7 +129,7 @@ class ControllerClient:
         if self.port and (addresses := await self._probe()):
             return addresses
         self._wrong_server_since = None
-        if self._rendezvous.apart or self._process.runs:
+        if self._rendezvous.external_controller or self._process.runs:
             return None
         if not (address := await in_background(lambda: own_address(self._host))):
             return None
@@ -142,7 +144,7 @@ class ControllerClient:
 
     def _is_our_turn(self, address: str) -> bool:
         """Several agents may have this address, as on loopback."""
-        if self._process.has_run or not (self._rendezvous.spread and (self._node or self.has_answered)):
+        if self._process.has_run or not (self._rendezvous.multi_host and (self._node or self.has_answered)):
             return True
         can_serve = self._rendezvous.tls.key or not self._rendezvous.tls.authority
         stands_by = can_serve if self.has_answered else not is_loopback(address)
@@ -216,7 +218,7 @@ class ControllerClient:
         if self.away_seconds > _NOTICE_SECONDS and not (self._said_waiting or self._process.runs):
             self._said_waiting = True
             text = f"waiting for the controller at {self.endpoint}: {self.problem}"
-            if self._rendezvous.apart:
+            if self._rendezvous.external_controller:
                 text += "; start it with `rankguard controller`"
                 if "MS_TFT_IP" in os.environ and not self.has_answered:
                     text += ", or unset MS_TFT_IP and MS_TFT_PORT"

@@ -78,7 +78,12 @@ class ControllerProcess:
         options = self._options
         tls = self._options.rendezvous.tls
         command = [sys.executable, "-P", "-m", "rankguard.supervisor"]  # -P keeps the working folder off its path
-        command += [endpoint, str(tls.certificate or ""), str(tls.key or ""), *(str(int(n)) for n in options.signals)]
+        command += [
+            endpoint,
+            str(tls.certificate or ""),
+            str(tls.key or ""),
+            *(str(int(n)) for n in options.shutdown.signals),
+        ]
         fds = {0: self._parent_pipe, 1: port_writer, 2: self._log_fd}
         address, port = options.metrics or ("", "")
         variables = {**os.environ, TOKEN_VARIABLE: self._token, METRICS_ADDR: address, METRICS_PORT: str(port)}

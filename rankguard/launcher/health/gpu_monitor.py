@@ -96,7 +96,7 @@ class GpuMonitor:
         script_environment = environment | options.scan.presets
         listed = script_environment.get(visible_gpus.VARIABLE)
         named = None if listed is None else visible_gpus.entries(listed)
-        if named != [] and options.gpu_check_seconds and not options.layout.is_dry_run and has_nvml():
+        if named != [] and options.health.gpu_check_seconds and not options.layout.is_dry_run and has_nvml():
             takes_all = options.layout.local_size == 1 and "jax" in options.scan.frameworks
             wanted = {
                 "named": named,
@@ -122,7 +122,7 @@ class GpuMonitor:
             if not self._nvml:
                 return
             try:
-                findings = await asyncio.wait_for(self._nvml.check(), limit := self._options.gpu_check_seconds)
+                findings = await asyncio.wait_for(self._nvml.check(), limit := self._options.health.gpu_check_seconds)
             except TimeoutError:
                 self._fail_host(None, f"NVML did not answer in {limit:g} s (--gpu_check_timeout)")
                 return
@@ -184,7 +184,7 @@ class GpuMonitor:
         if not self._admitted:
             return
         is_protected = self._options.uses_api or any(rank.supervised for rank in self._ranks.values())
-        if is_protected and not self._options.rendezvous.spread:  # no host can take over, so the job saves and ends
+        if is_protected and not self._options.rendezvous.multi_host:  # no host can take over, so the job saves and ends
             for rank in self._affected_ranks():
                 self._report_fault(rank, problem, final=True)
         else:

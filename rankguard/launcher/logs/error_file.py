@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rankguard.common.files import read_file
 from rankguard.faults.exits import from_record
-from rankguard.launcher.config import values
+from rankguard.launcher.config.json_input import json_object
 from rankguard.proto import control_pb2 as pb
 
 _MAX_BYTES = 4 << 20
@@ -23,7 +23,7 @@ class ErrorRecord:
 def read_record(path: Path) -> ErrorRecord | None:
     """None if there is no such file, or it is not whole."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        message = values.json_object(read_file(path, _MAX_BYTES))["message"]
+        message = json_object(read_file(path, _MAX_BYTES))["message"]
         if isinstance(message, str):
             message = {"message": message}
         stack = message.get("extraInfo", {}).get("py_callstack", "")

@@ -41,7 +41,7 @@ def notice_of(event: Event, sentence: str) -> pb.Notice:
 class JobLog:
     """Once it is made, nothing here waits long for the disk, except `flush` and `close`."""
 
-    def __init__(self, output: OutputOptions, run_id: str, spread: bool) -> None:
+    def __init__(self, output: OutputOptions, run_id: str, multi_host: bool) -> None:
         self.folder = output.log_dir
         self.keeps_logs = self.folder != Path(os.devnull)
         try:
@@ -53,7 +53,7 @@ class JobLog:
             self._run_folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder if self.keeps_logs else None))
         except OSError as error:
             raise _unusable(error) from None
-        self.identity = self._identity() if spread else ""  # the same on all hosts that share this folder
+        self.identity = self._identity() if multi_host else ""  # the same on all hosts that share this folder
         self.console = BufferedConsole()
         self._shared_console = output.shared_console
         self.disk = DiskCalls()
@@ -66,7 +66,7 @@ class JobLog:
         self.scheduler_log = self._shared_log(SCHEDULER_FILE, MergingAppender)
         self.event_log = self._shared_log(EVENTS_FILE, MergingAppender, gap_line=self._gap_event)
         self.is_log_writer = True  # of the hosts that share this folder, one writes down what all of them are told
-        self._take_over_due = not spread
+        self._take_over_due = not multi_host
         self._was_named_log_writer = False
         self._helpers_output: PipeReader | None = None
         self._warned: set[str] = set()

@@ -27,10 +27,14 @@ class OutputPipe:
         teed = output.tee.includes(local_rank, stream)
         redirected = teed or output.redirects.includes(local_rank, stream)
         template = string.Template(output.prefix_template)
-        self._prefix = os.fsencode(template.safe_substitute(role_name=options.role, rank=rank, local_rank=local_rank))
+        self._prefix = os.fsencode(
+            template.safe_substitute(role_name=options.environment.role, rank=rank, local_rank=local_rank)
+        )
         self._console_prefix = self._prefix if teed else b""
         self._shown = options.shows(rank) and (teed or not redirected)
-        self._hides_secondary_errors = stream == STDERR and (len(options.layout.ranks) > 1 or options.rendezvous.spread)
+        self._hides_secondary_errors = stream == STDERR and (
+            len(options.layout.ranks) > 1 or options.rendezvous.multi_host
+        )
         self._supervised = supervised
         self._job_log = job_log
         self._console = job_log.console.streams[stream]

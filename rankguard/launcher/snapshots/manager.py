@@ -53,7 +53,7 @@ class SnapshotManager:
             options.protection, options.layout.world_size, job_log, placement, pool, controller_client, tasks, regions
         )
         self._reader = CheckpointReader(context)
-        self._access = WriteAccess(context, lock, rendezvous.spread)
+        self._access = WriteAccess(context, lock, rendezvous.multi_host)
         self.checkpoint_writer = CheckpointWriter(context, self._reader, self._access)
         self._buddy, self._snapshot_server = Buddy(context, secret), SnapshotServer(context, secret)
         self.collector = SnapshotCollector(context, self.checkpoint_writer, self._buddy)
@@ -61,7 +61,7 @@ class SnapshotManager:
             context, self.checkpoint_writer, self.collector, self._buddy, self._snapshot_server
         )
         self._answering = asyncio.Lock()
-        self.snapshot_server_port = self._snapshot_server.listen(rendezvous.address) if rendezvous.spread else 0
+        self.snapshot_server_port = self._snapshot_server.listen(rendezvous.address) if rendezvous.multi_host else 0
 
     async def open(self, fresh: bool) -> None:
         """Once this host has a slot, and before its ranks start. `fresh` is false if it comes to a running job."""

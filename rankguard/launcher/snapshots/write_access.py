@@ -16,13 +16,13 @@ _CHECK_SECONDS = 1.0
 
 
 class WriteAccess:
-    def __init__(self, context: SnapshotContext, lock: FolderLock | None, is_spread: bool) -> None:
+    def __init__(self, context: SnapshotContext, lock: FolderLock | None, multi_host: bool) -> None:
         self._context = context
         self._lock = lock
         self._leases: WriteLeases | None = None  # if other hosts may write here
         self._launches: set[str] = set()  # whose checkpoints this job may rotate
         self._renewing = threading.Lock()
-        if is_spread and (folder := context.protection.named_folder):
+        if multi_host and (folder := context.protection.named_folder):
             self._leases = WriteLeases(folder, context.placement.agent)
 
     async def open(self) -> None:

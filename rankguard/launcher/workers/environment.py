@@ -25,22 +25,22 @@ def shared_variables(options: Options) -> dict[str, str]:
     ours: dict[str, object] = {
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE", "RANK_SIZE", "MS_WORKER_NUM"), layout.world_size),
         "LOCAL_WORLD_SIZE": layout.local_size,
-        "ROLE_NAME": options.role,
+        "ROLE_NAME": options.environment.role,
         "TORCHELASTIC_RUN_ID": rendezvous.run_id,
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in options.signals),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in options.shutdown.signals),
         "TORCHELASTIC_USE_AGENT_STORE": False,
         **options.bindings.variables,
     }
     withheld = [TOKEN_VARIABLE, CONTEXT_VARIABLE]
-    if options.rank_table:
-        ours["RANK_TABLE_FILE"] = options.rank_table
+    if options.environment.rank_table:
+        ours["RANK_TABLE_FILE"] = options.environment.rank_table
     if layout.is_dry_run:
         ours["MS_SIMULATION_LEVEL"] = layout.sim_level
         ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_DRY_SITE), os.environ.get("PYTHONPATH")]))
         withheld += _SCHEDULER_VARIABLES
     else:
         ours["MS_ROLE"] = "MS_WORKER"
-        ours["MS_SCHED_HOST"] = rendezvous.host if rendezvous.spread else rendezvous.address
+        ours["MS_SCHED_HOST"] = rendezvous.host if rendezvous.multi_host else rendezvous.address
         ours["MS_TOPO_TIMEOUT"] = round(rendezvous.arrival_seconds)
         withheld.append("MS_SIMULATION_LEVEL")
     merged = {**defaults, **os.environ, **_as_text(ours)}
@@ -64,9 +64,11 @@ def own_variables(options: Options, rank: int, start: pb.Start, error_file: Path
     if not options.layout.is_dry_run:
         own["MS_SCHED_PORT"] = options.rendezvous.controller_port or start.store.port
     if "jax" in options.scan.frameworks and not options.scan.names_the_api and not options.layout.is_dry_run:
-        own |= _for_jax(rank, 0 if options.visible_devices else local_rank, options.layout.world_size, start.store)
-    if options.visible_devices:
-        own |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.visible_devices[local_rank]}
+        own |= _for_jax(
+            rank, 0 if options.environment.visible_devices else local_rank, options.layout.world_size, start.store
+        )
+    if options.environment.visible_devices:
+        own |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.environment.visible_devices[local_rank]}
     if cpus := options.bindings.of(local_rank)[0]:
         own["MSRUN_CPU_LIST"] = ",".join(map(str, cpus))
     return _as_text(own)

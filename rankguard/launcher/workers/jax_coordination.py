@@ -68,7 +68,7 @@ class JaxCoordination:
             address,
             str(options.layout.world_size),
         ]
-        command += [str(int(number)) for number in options.signals]
+        command += [str(int(number)) for number in options.shutdown.signals]
         environment = shared_variables(options) | {"TF_CPP_MIN_LOG_LEVEL": "2"}
         with theirs:
             pid = spawn(command, environment, {0: theirs.fileno(), 1: self._log_fd, 2: self._log_fd})

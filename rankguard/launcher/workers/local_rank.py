@@ -87,7 +87,7 @@ class LocalRank:
         assignment.runs_in_our_python = bool(options.task.python_arguments)
         assignment.dry_run = options.layout.is_dry_run
         assignment.schedule.CopyFrom(options.protection.schedule)
-        assignment.stop_signals[:] = options.stop_signals
+        assignment.stop_signals[:] = options.shutdown.stop_signals
         assignment.log_folder = os.fsencode(self._job_log.folder if self._job_log.keeps_logs else "")
         folder = self._job_log.attempt_folder(start.restart_count, assignment.local_rank)
         self._error_file = folder / "error.json"
@@ -125,7 +125,7 @@ class LocalRank:
         if process is None:
             return
         code = await asyncio.shield(process.child.exit)
-        if code and (-code in self._options.signals or code - 128 in self._options.signals):
+        if code and (-code in self._options.shutdown.signals or code - 128 in self._options.shutdown.signals):
             # A scheduler signals every process. A shell script dies of that at once, and its Python may want to save.
             await asyncio.sleep(_SIGNAL_SPREAD_SECONDS)
             if job_signalled():

@@ -119,7 +119,7 @@ class WorkerPool:
         restarts_job = last.restart_count != order.start.restart_count
         old = [process for rank in ranks if (process := rank.dismiss())]
         async with self._starting:
-            await end_processes(old, lambda: self._options.grace(GRACE_SECONDS) if restarts_job else 0.0)
+            await end_processes(old, lambda: self._options.shutdown.grace(GRACE_SECONDS) if restarts_job else 0.0)
             if restarts_job and last.restart_count >= 0:
                 await self._spawner.kill_strays()
             if order.start.hold:

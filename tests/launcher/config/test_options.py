@@ -147,7 +147,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file():
     text = "worker_num: 2\nmax_restarts: 2\nrole: filed"
     assert configured(text).layout.world_size == 2
     chosen = configured(text, PET_NPROC_PER_NODE="3", PET_MAX_RESTARTS="3", PET_ROLE="")
-    assert (chosen.layout.world_size, chosen.max_restarts, chosen.role) == (3, 3, "filed")
+    assert (chosen.layout.world_size, chosen.max_restarts, chosen.environment.role) == (3, 3, "filed")
     chosen = configured(text, "--worker_num=4 --max-restarts=4", PET_NPROC_PER_NODE="3", PET_MAX_RESTARTS="3")
     assert (chosen.layout.world_size, chosen.max_restarts) == (4, 4)
 
@@ -155,8 +155,8 @@ def test_a_flag_beats_a_variable_which_beats_the_file():
 def test_variables():
     assert options(task="json", PET_MODULE="2").task.python_arguments == ("-m", "json")
     assert options(PET_MODULE="0", PET_NUMA_BINDING="nonsense").task.python_arguments == ("t.py",)
-    assert options(TORCH_ELASTIC_SHUTDOWN_TIMEOUT="7").shutdown_seconds == 7
-    assert options(PET_SIGNALS_TO_HANDLE="SIGUSR1, SIGTERM").signals == (signal.SIGUSR1, signal.SIGTERM)
+    assert options(TORCH_ELASTIC_SHUTDOWN_TIMEOUT="7").shutdown.seconds == 7
+    assert options(PET_SIGNALS_TO_HANDLE="SIGUSR1, SIGTERM").shutdown.signals == (signal.SIGUSR1, signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,9 @@ def table(*servers, **top):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_rank_table(encoding):
     Path("table.json").write_text(table([1, 0]), encoding)
-    assert options("--worker_num=2 --rank_table_file=table.json").rank_table == Path("table.json").absolute()
+    assert (
+        options("--worker_num=2 --rank_table_file=table.json").environment.rank_table == Path("table.json").absolute()
+    )
 
 
 @pytest.mark.parametrize(
@@ -271,7 +273,7 @@ CLEAN = "worker_num: 2\nrole: Grüße\njoin: false\nrdzv_id: 010\nredirects: 1:2
 )
 def test_a_config_as_people_save_it(saved):
     chosen = configured(saved)
-    assert (chosen.layout.world_size, chosen.role, chosen.join) == (2, "Grüße", False)
+    assert (chosen.layout.world_size, chosen.environment.role, chosen.join) == (2, "Grüße", False)
     assert (chosen.rendezvous.run_id, chosen.output.redirects.by_rank) == ("010", ((1, 2),))
     assert (chosen.preload, chosen.output.log_dir.name) == (("json", "csv"), "rankguard_logs")
 
@@ -392,5 +394,10 @@ def test_where_several_hosts_meet(flags, variables, expected, monkeypatch):
     monkeypatch.setattr("rankguard.launcher.config.checks.rendezvous.own_address", lambda host: None)
     resolved = options(flags, **variables)
     rendezvous = resolved.rendezvous
-    assert rendezvous.spread
-    assert (rendezvous.host, rendezvous.controller_port, resolved.layout.node, rendezvous.apart) == expected
+    assert rendezvous.multi_host
+    assert (
+        rendezvous.host,
+        rendezvous.controller_port,
+        resolved.layout.node,
+        rendezvous.external_controller,
+    ) == expected

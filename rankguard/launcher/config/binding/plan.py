@@ -9,8 +9,9 @@ from pathlib import Path
 from rankguard.common.files import read_file
 from rankguard.errors import UsageError
 from rankguard.faults.phrases import count, rank_list
-from rankguard.launcher.config import values
+from rankguard.launcher.config import binding_values, values
 from rankguard.launcher.config.binding.topology import Cpus, Topology
+from rankguard.launcher.config.json_input import MAX_JSON_BYTES, json_object
 from rankguard.launcher.config.options import Bindings, Ids
 from rankguard.launcher.config.sources.settings import Settings
 from rankguard.launcher.system.linux import bind_memory
@@ -77,8 +78,8 @@ class _BindingPlanner:
             self._plan.cpus |= _checked(wanted, self._topology.allowed, "CPU")
 
     def from_file(self, path: Path) -> None:
-        data = read_file(path, values.MAX_JSON_BYTES)
-        document = values.json_object(data)
+        data = read_file(path, MAX_JSON_BYTES)
+        document = json_object(data)
         modes = dict.fromkeys(_MODES, "none") | _section(document, "bind_config")
         if unknown := [*(document.keys() - {"bind_config", "bind_cpu", "bind_memory"}), *(modes.keys() - _MODES)]:
             raise ValueError(f"has the unknown key {unknown[0]!r}")
@@ -173,7 +174,7 @@ def _entries(document: Mapping[str, object], name: str) -> Ids:
     for key, ids in _section(document, name).items():
         if isinstance(ids, dict) and ids.keys() != {"main"}:
             raise ValueError(f'must give {key} "main" alone: MindSpore\'s other threads do not exist here')
-        entries[values.device_key(key)] = values.id_set(ids["main"] if isinstance(ids, dict) else ids)
+        entries[binding_values.device_key(key)] = binding_values.id_set(ids["main"] if isinstance(ids, dict) else ids)
     return entries
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from rankguard.launcher.config.values import id_set
+from rankguard.launcher.config.binding_values import id_set
 from rankguard.launcher.system.accelerators import find_accelerators
 
 Cpus = frozenset[int]

@@ -53,9 +53,9 @@ def _counts(settings: Settings) -> tuple[int, int]:
         _note_default_count(settings)
     local = local or max((world or 1) // (nodes or 1), 1)
     if world and local > world:
-        raise settings.refusal(local_name, f"is above {settings.said('worker_num')}")
+        raise settings.refusal(local_name, f"is above {settings.as_written('worker_num')}")
     if world and nodes and nodes * local != world:
-        raise settings.refusal("nnodes", f"with {local} on each contradicts {settings.said('worker_num')}")
+        raise settings.refusal("nnodes", f"with {local} on each contradicts {settings.as_written('worker_num')}")
     hosts = nodes or 1
     return world or local * hosts, local
 
@@ -69,19 +69,19 @@ def _check_lone_node(settings: Settings) -> None:
     """msrun and c10d pass over the index of a job's only host. A static rendezvous would wait for ever."""
     if settings.source("nproc_per_node", "nnodes") and settings["rdzv_backend"] == "static":
         raise settings.refusal("node_rank", "contradicts a job of one host")
-    settings.warnings.append(f"{settings.said('node_rank')} has no effect: all ranks are on this host")
+    settings.warnings.append(f"{settings.as_written('node_rank')} has no effect: all ranks are on this host")
 
 
 def _dry_ranks(settings: Settings, environment: Mapping[str, str], world: int, local: int) -> range:
     rank = settings["sim_rank_id"]
-    said = settings.said("sim_rank_id")
+    as_written = settings.as_written("sim_rank_id")
     if rank in (None, -1) and environment.get("RANK_ID"):
         inherited = read_setting(FLAGS["sim_rank_id"], environment["RANK_ID"], ValueSource.ENVIRONMENT, "RANK_ID")
         rank = inherited.value
-        said = inherited.said
+        as_written = inherited.as_written
     if rank not in (None, -1):
         if rank >= world:
-            raise UsageError(f"{said} is no rank of this job: the last is {world - 1}")
+            raise UsageError(f"{as_written} is no rank of this job: the last is {world - 1}")
         return range(rank, rank + 1)
     if local > _MAX_DRY_WORKERS:
         settings.warnings.append(f"a dry run of over {_MAX_DRY_WORKERS} local ranks starts only rank 0")

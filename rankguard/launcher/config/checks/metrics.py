@@ -11,6 +11,8 @@ def resolve_metrics(settings: Settings, rendezvous: RendezvousOptions | None = N
             raise settings.refusal("metrics_addr", "needs --metrics_port")
         return None
     # A variable may be meant for the controller as well.
-    if rendezvous and rendezvous.apart and settings.source("metrics_port") is not ValueSource.ENVIRONMENT:
-        settings.warnings.append(f"{settings.said('metrics_port')} has no effect; give it to `rankguard controller`")
+    if rendezvous and rendezvous.external_controller and settings.source("metrics_port") is not ValueSource.ENVIRONMENT:
+        settings.warnings.append(
+            f"{settings.as_written('metrics_port')} has no effect; give it to `rankguard controller`"
+        )
     return settings["metrics_addr"].strip("[]"), port

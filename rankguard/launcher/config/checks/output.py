@@ -20,7 +20,9 @@ def resolve_output(
         *((option, dict(settings[option].by_rank), layout.local_size) for option in ("redirects", "tee")),
     ):
         if named and max(named) >= size:
-            settings.warnings.append(f"{settings.said(option)} names rank {max(named)}, but the last is {size - 1}")
+            settings.warnings.append(
+                f"{settings.as_written(option)} names rank {max(named)}, but the last is {size - 1}"
+            )
     return OutputOptions(
         log_dir=settings["log_dir"] or Path.cwd(),
         log_stem=settings["worker_log_name"].replace("{hostname}", socket.gethostname()),

@@ -61,6 +61,6 @@ def resolve_protection(settings: Settings, modes: Modes, dry: bool) -> Protectio
         ato_counts=read_history(history_file) if history_file else None,
     )
     job.ato_counts.threshold = min(int(modes.items.get("ATO_THRESHOLD", 1)), _LARGEST_COUNT)
-    asked_for = next((settings.said(name) for name in _NEED_THE_API if settings.source(name) and not dry), "")
+    asked_for = next((settings.as_written(name) for name in _NEED_THE_API if settings.source(name) and not dry), "")
     resume_from = None if dry else settings["resume_from"]
     return ProtectionOptions(job, folder, resume_from, settings["checkpoint_keep"], history_file, asked_for)

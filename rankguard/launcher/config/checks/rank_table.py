@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from rankguard.common.files import read_file
-from rankguard.launcher.config import values
+from rankguard.launcher.config.json_input import MAX_JSON_BYTES, json_object
 from rankguard.launcher.config.options import Layout
 
 
 def check_rank_table(path: Path, layout: Layout) -> None:
     """Raises ValueError with what is wrong."""
-    table = values.json_object(read_file(path, values.MAX_JSON_BYTES))
+    table = json_object(read_file(path, MAX_JSON_BYTES))
     try:
         servers = [[int(device["rank_id"]) for device in server["device"]] for server in table["server_list"]]
         declared = int(table.get("server_count", len(servers)))

@@ -59,21 +59,25 @@ def resolve_rendezvous(
         encrypts_state=bool(settings["encrypt_state"]),
         address=address,
     )
-    several = not dry and (layout.local_size < layout.world_size or settings["spares"] > 0)
-    if several and standalone:
+    multi_host = not dry and (layout.local_size < layout.world_size or settings["spares"] > 0)
+    if multi_host and standalone:
         raise settings.refusal("standalone", "contradicts a job on several hosts")
-    apart = None if dry or standalone else settings["controller"] or controller_from(environment)
-    if not (several or apart):
+    external_controller = None if dry or standalone else settings["controller"] or controller_from(environment)
+    if not (multi_host or external_controller):
         return _on_one_host(settings, rendezvous, host_option, uses_api)
-    rendezvous = replace(rendezvous, run_id=run_id or "none", spares=settings["spares"], spread=True)
-    if apart:
-        host, port = apart
+    rendezvous = replace(rendezvous, run_id=run_id or "none", spares=settings["spares"], multi_host=True)
+    if external_controller:
+        host, port = external_controller
         return replace(
-            rendezvous, host=host.strip("[]"), controller_port=port or _MSRUN_PORT, port_option="controller", apart=True
+            rendezvous,
+            host=host.strip("[]"),
+            controller_port=port or _MSRUN_PORT,
+            port_option="controller",
+            external_controller=True,
         )
     if is_loopback(own_address(rendezvous.host) or "") and not (is_loopback(rendezvous.host) or host == "localhost"):
         settings.warnings.append(
-            f"{settings.said(host_option)} is a loopback address on this host, so no other host can reach the "
+            f"{settings.as_written(host_option)} is a loopback address on this host, so no other host can reach the "
             "controller; give its IP address instead"
         )
     return replace(rendezvous, controller_port=port or _default_port(settings))

@@ -12,11 +12,12 @@ import yaml
 from rankguard.common.files import read_file
 from rankguard.common.yaml_file import NULL_TAG, TAG_PREFIX, Loader, describe_error
 from rankguard.errors import UsageError
-from rankguard.launcher.config import values
+from rankguard.launcher.config import torchrun_values, values
 from rankguard.launcher.config.flags import FLAGS, Flag, canonical, suggestion
 from rankguard.launcher.config.sources.settings import Setting, ValueSource, read_setting
 
 MAX_BYTES = 64 << 10
+_LIST_PARSERS = (values.ranks, values.signals, torchrun_values.phrases, torchrun_values.streams)
 _MAX_DEPTH = 3  # a map of lists
 _MAX_ALIAS_LENGTH = 255
 
@@ -98,12 +99,12 @@ def _as_typed(flag: Flag, value: Any) -> str:
         return value
     if isinstance(value, dict) and "JSON" in flag.metavar:
         return json.dumps(value)
-    if isinstance(value, dict) and flag.parse in (values.streams, values.rendezvous_wait):
-        joint = ":" if flag.parse is values.streams else "="
+    if isinstance(value, dict) and flag.parse in (torchrun_values.streams, torchrun_values.rendezvous_wait):
+        joint = ":" if flag.parse is torchrun_values.streams else "="
         return ",".join(f"{key}{joint}{item}" for key, item in value.items())
-    listed = flag.repeats or flag.parse in (values.ranks, values.signals, values.phrases, values.streams)
+    listed = flag.repeats or flag.parse in _LIST_PARSERS
     if isinstance(value, list) and listed and all(isinstance(item, str) for item in value):
-        return ",".join(item.replace(",", ",,") if flag.parse is values.phrases else item for item in value)
+        return ",".join(item.replace(",", ",,") if flag.parse is torchrun_values.phrases else item for item in value)
     raise ValueError(
         f"{flag.name} takes {flag.metavar or 'true or false'}, not this list or map; quote it if it is text"
     )

@@ -16,7 +16,7 @@ def ranks_on_a_host(settings: Settings) -> int | None:
     if not settings["nproc_per_node"]:
         return local
     if local not in (None, processes := _process_count(settings)):
-        raise settings.refusal("nproc_per_node", f"contradicts {settings.said('local_worker_num')}")
+        raise settings.refusal("nproc_per_node", f"contradicts {settings.as_written('local_worker_num')}")
     return processes
 
 

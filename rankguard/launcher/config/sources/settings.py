@@ -25,20 +25,20 @@ class ValueSource(enum.IntEnum):
 class Setting:
     value: Any
     source: ValueSource
-    said: str  # as the user wrote it, for messages
+    as_written: str  # as the user wrote it, for messages
 
 
 def read_setting(flag: Flag, text: str, source: ValueSource, place: str = "") -> Setting:
     """`place` is the variable, or the file and line."""
     shown = shlex.quote(text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "...")
-    said = f"--{flag.name}={shown}" + (f" (from {place})" if place else "")
+    as_written = f"--{flag.name}={shown}" + (f" (from {place})" if place else "")
     try:
         os.fsencode(text)  # a file's text must fit into an environment too
-        return Setting(flag.parse(text), source, said)
+        return Setting(flag.parse(text), source, as_written)
     except UnicodeEncodeError:
-        raise UsageError(f"{said} cannot be written in this locale's encoding") from None
+        raise UsageError(f"{as_written} cannot be written in this locale's encoding") from None
     except ValueError as problem:
-        raise UsageError(f"{said} {problem}") from None
+        raise UsageError(f"{as_written} {problem}") from None
 
 
 class Settings:
@@ -52,8 +52,8 @@ class Settings:
     def __getitem__(self, name: str) -> Any:
         return self._chosen[name].value
 
-    def said(self, name: str) -> str:
-        return self._chosen[name].said
+    def as_written(self, name: str) -> str:
+        return self._chosen[name].as_written
 
     def source(self, *names: str) -> ValueSource:
         """The strongest among these options'."""
@@ -72,7 +72,7 @@ class Settings:
                 self._chosen |= {name: _default(FLAGS[name]) for name in group}
 
     def refusal(self, name: str, problem: object) -> UsageError:
-        return UsageError(f"{self.said(name)} {problem}")
+        return UsageError(f"{self.as_written(name)} {problem}")
 
 
 def _from_environment(flag: Flag, environment: Mapping[str, str]) -> Setting | None:

@@ -47,14 +47,14 @@ class _ProgramFinder:
     def find(self, name: str) -> str | None:
         return shutil.which(name, path=self._path)
 
-    def program(self, name: str, said: str = "") -> str:
+    def program(self, name: str, as_written: str = "") -> str:
         if found := self.find(name):
             return str(Path(found).absolute())
         if os.path.isfile(name):  # noqa: PTH113
             problem = "it is not on PATH; write ./ before it" if os.access(name, os.X_OK) else "it is not executable"
         else:
             problem = "there is no such file, or program on PATH"
-        raise UsageError(f"cannot run {said or name}: {problem}")
+        raise UsageError(f"cannot run {as_written or name}: {problem}")
 
     def default_python(self) -> str:
         chosen = self._environment.get("PYTHON_EXEC")
