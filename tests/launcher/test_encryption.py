@@ -54,7 +54,8 @@ def test_a_controller_without_the_token_is_told_nothing(cluster, script, has_tls
         def service(self, details):
             calls.append(details)
 
-    calls, endpoint = [], f"{cluster.address}:{PORT}"
+    calls = []
+    endpoint = f"{cluster.address}:{PORT}"
     server = grpc.server(ThreadPoolExecutor(1), [Recorder()])
     if has_tls:
         server.add_secure_port(endpoint, Tls().server_credentials(derive_keys("another")))

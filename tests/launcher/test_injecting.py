@@ -52,6 +52,6 @@ def test_the_api_may_be_in_a_module_whose_name_is_worked_out(launch, script):
     assert run.blamed() == [("exit", 1)]
 
 
-def test_it_strikes_at_the_top_of_a_step_that_is_skipped(launch, script):
+def test_it_occurs_at_the_top_of_a_step_that_is_skipped(launch, script):
     run = launch("--worker_num=2", "--inject=exit:1:3", "--skip_steps=2:4", script(LOOP)).assert_finished()
     assert (run.blamed(), run.events("fault")[0]["step"]) == ([("exit", 1)], 3)

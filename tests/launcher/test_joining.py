@@ -108,7 +108,8 @@ def test_a_taken_port_is_named(hosts):
 
 
 def test_a_script_without_the_api_starts_over_on_a_spare(hosts):
-    hosts.flags, hosts.variables = ["--spares=1", "--max_restarts=1", "--health_check=echo >> checks"], {"WAIT": "1"}
+    hosts.flags = ["--spares=1", "--max_restarts=1", "--health_check=echo >> checks"]
+    hosts.variables = {"WAIT": "1"}
     first, second = hosts.start_in_order("first", "second")
     wait_for(lambda: len(list(hosts.folder.glob("up_*"))) == 4)
     spare = hosts.start("spare")
@@ -120,7 +121,7 @@ def test_a_script_without_the_api_starts_over_on_a_spare(hosts):
     assert first.blamed() == [("host", 2)] and (spare.folder / "checks").read_text() == "\n\n"
 
 
-def test_a_first_host_that_is_unfit_runs_the_controller_for_the_others(hosts):
+def test_an_unhealthy_first_host_runs_the_controller_for_the_others(hosts):
     hosts.flags = ["--spares=1"]
     unfit = hosts.start("first", "--node_rank=0", "--health_check=false")
     wait_for(lambda: "so it stays until the job ends" in unfit.console)
@@ -128,7 +129,7 @@ def test_a_first_host_that_is_unfit_runs_the_controller_for_the_others(hosts):
     assert unfit.wait().code == 1 and not unfit.started()
 
 
-def test_an_unfit_first_host_does_not_wait_for_ever_for_the_others(hosts):
+def test_an_unhealthy_first_host_does_not_wait_for_ever_for_the_others(hosts):
     run = hosts.start("first", "--node_rank=0", "--spares=1", "--health_check=false", "--cluster_time_out=2").wait()
     assert run.code == 1 and "failed its --health_check" in run.console
 
@@ -141,7 +142,8 @@ def test_tls(hosts):
         subprocess.run([*request, *names, "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
         return files
 
-    (cert, key), (other, _) = certificate("ours"), certificate("other")
+    (cert, key) = certificate("ours")
+    (other, _) = certificate("other")
     hosts.variables = {"WAIT": "1"}
     first = hosts.start("first", "--node_rank=0", f"--tls_cert={cert}", f"--tls_key={key}")
     wait_for(lambda: first.events("waiting"))

@@ -39,7 +39,7 @@ FAMILY = """
 @pytest.fixture
 def job(start, script):
     def start_family(*flags, handle=False, shell=False, **settings):
-        task = [script(FAMILY), *["handle"] * handle]
+        task = [script(FAMILY), "handle"] if handle else [script(FAMILY)]
         task = ["sh", "-c", 'python "$@"; echo after', "sh", *task] if shell else task
         run = start(
             "--worker_num=2", *flags, *task, popen={"start_new_session": True, "preexec_fn": hear_all}, **settings

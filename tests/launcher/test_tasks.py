@@ -91,7 +91,7 @@ def test_a_kind_of_task_gets_its_arguments_as_they_are(launch, script, tmp_path,
         task = ["--no_preload", *task]
     run = launch("--worker_num=2", *task, "a b", "$(touch x);", "${local_rank}", "\udcff", **variables)
     assert (run.assert_finished().folder / "logs/worker_1.log").read_bytes() == (
-        b"!" * (kind in ("shebang", "PYTHON_EXEC")) + b"<a b><$(touch x);><1><\xff>\n"
+        (b"!" if kind in ("shebang", "PYTHON_EXEC") else b"") + b"<a b><$(touch x);><1><\xff>\n"
     )
 
 
@@ -106,7 +106,8 @@ def test_workers_read_the_launchers_input(launch, script):
 
 
 def test_cpus_and_memory_are_really_bound(start, script):
-    first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    first = min(os.sched_getaffinity(0))
+    last = max(os.sched_getaffinity(0))
     path = script("""
         import json, os, pathlib, time, torch
         maps = pathlib.Path("/proc/self/numa_maps")

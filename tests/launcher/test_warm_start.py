@@ -118,7 +118,7 @@ def test_a_variable_set_before_the_imports_counts(launch, script, setting, warm,
     """)
     run = launch(path, OMP_NUM_THREADS="1").assert_finished()
     assert run.log(0) == f"{warm} 2\n"
-    assert [warning in said for said in run.warnings()] == [True] * bool(warning)
+    assert [warning in said for said in run.warnings()] == ([True] if warning else [])
 
 
 @pytest.mark.long

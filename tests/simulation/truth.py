@@ -42,7 +42,7 @@ def newest_snapshot(job, slots):
     rank_files = defaultdict(set)
     for slot in slots:
         store = job.agents[slot.agent].vault.store
-        for snapshot in () if slot.vacant else (*store.own.values(), *store.replicated_hosts.values()):
+        for snapshot in () if slot.vacant else (*store.own.values(), *store.replicas.values()):
             rank_files[snapshot.id, snapshot.commit_index].update(snapshot.regions)
     return max(
         (commit_index for (_, commit_index), found in rank_files.items() if len(found) == job.setup.world_size),

@@ -73,7 +73,7 @@ class AgentContext:
             self.tasks,
             self.process_tree,
             signalled=lambda: self.parent_pipe.first_signal is not None,
-            on_snapshot_report=lambda report: self.snapshots.collector.hear(report),
+            on_snapshot_report=lambda report: self.snapshots.collector.on_report(report),
             on_gpu_failure=on_gpu_failure,
         )
 

@@ -1,4 +1,4 @@
-"""This host's calls on others: above all, keeping its buddy supplied with snapshots and rank-local state."""
+"""This host's calls on others: above all, replicating snapshots and rank-local state to its buddy."""
 
 import asyncio
 import contextlib
@@ -18,69 +18,74 @@ from rankguard.state.memory.snapshot_client import LINEAGE_KEY, STALL_SECONDS, S
 
 _REPLICATE_SECONDS = 0.05
 _REPLICATE_SHARE = 0.05  # of the time, at most
-_REST_SECONDS = 30.0  # after a failure, so that a buddy out of reach does not hold up every snapshot
-_NEWS_SECONDS = 5.0  # for the controller to say that it is lost, which needs no warning of ours
+_BACKOFF_SECONDS = 30.0  # after a failure, so that a buddy out of reach does not hold up every snapshot
+_WARN_AFTER_SECONDS = 5.0  # for the controller to say that it is lost, which needs no warning of ours
 
 T = TypeVar("T")
 
 
-class Buddy:
+class BuddyClient:
     def __init__(self, context: SnapshotContext, secret: bytes) -> None:
-        self._context, self._secret = context, secret
+        self._context = context
+        self._secret = secret
         self._calls: dict[SnapshotClient, str] = {}  # under way, with the agents that they go to
         self._idle: list[SnapshotClient] = []  # to the buddy
-        self._agent = ""
-        self._failed_at = -_REST_SECONDS
+        self._agent = ""  # the buddy's
+        self._failed_at = -_BACKOFF_SECONDS
         self._replicated: dict[int, bytes] = {}  # fingerprints, by rank
         self._local_buffers: dict[int, LocalBuffers] = {}
 
     def note_membership(self) -> None:
         placement = self._context.placement
         present = {slot.agent for slot in placement.membership.slots if not slot.vacant}
-        for snapshot_client in [
-            snapshot_client for snapshot_client, agent in self._calls.items() if agent not in present
-        ]:
-            snapshot_client.abort()
-        if (agent := placement.buddy.agent if placement.buddy else "") != self._agent:
-            self._agent, self._failed_at, self._replicated = agent, -_REST_SECONDS, {}
+        for client, agent in self._calls.items():
+            if agent not in present:
+                client.abort()
+        buddy = placement.buddy.agent if placement.buddy else ""
+        if buddy != self._agent:
+            self._agent = buddy
+            self._failed_at = -_BACKOFF_SECONDS
+            self._replicated = {}
             while self._idle:
                 self._idle.pop().close()
 
     def give_up(self) -> None:
         self._failed_at = math.inf
-        for snapshot_client in self._calls:
-            snapshot_client.abort()
+        for client in self._calls:
+            client.abort()
 
-    async def call(self, slot: pb.HostSlot, work: Callable[[SnapshotClient], T], patience: float = STALL_SECONDS) -> T:
+    async def call(self, slot: pb.HostSlot, work: Callable[[SnapshotClient], T], timeout: float = STALL_SECONDS) -> T:
         """Raises PeerConnectionError, at once if that host is found to be lost."""
-        reuse = self._idle and slot.agent == self._agent and patience == STALL_SECONDS
-        snapshot_client = self._idle.pop() if reuse else SnapshotClient(slot.snapshot_server, self._secret, patience)
-        self._calls[snapshot_client] = slot.agent
+        reuse = self._idle and slot.agent == self._agent and timeout == STALL_SECONDS
+        client = self._idle.pop() if reuse else SnapshotClient(slot.snapshot_server, self._secret, timeout)
+        self._calls[client] = slot.agent
         try:
-            result = await in_background(lambda: work(snapshot_client))
+            result = await in_background(lambda: work(client))
         finally:
-            del self._calls[snapshot_client]
-        self._idle.append(snapshot_client) if slot.agent == self._agent else snapshot_client.close()
+            del self._calls[client]
+        if slot.agent == self._agent:
+            self._idle.append(client)
+        else:
+            client.close()
         return result
 
     async def push(self, snapshot: Snapshot) -> bool:
         """Says whether the buddy has it."""
 
-        def deliver(snapshot_client: SnapshotClient) -> None:
+        def deliver(client: SnapshotClient) -> None:
             held = snapshot.held()
             held.sizes.clear()
             for rank_file, region in snapshot.regions.items():
-                snapshot_client.deliver(self._delivery(rank_file, held), region.view().data)
+                client.deliver(self._delivery(rank_file, held), region.view().data)
 
-        return await self._supply(deliver)
+        return await self._send_to_buddy(deliver)
 
     async def keep_replicating(self) -> None:
         while True:
             began = time.monotonic()
             await self.replicate_local_state()
-            await asyncio.sleep(
-                min(max(_REPLICATE_SECONDS, (time.monotonic() - began) / _REPLICATE_SHARE), _REST_SECONDS)
-            )
+            pause = max(_REPLICATE_SECONDS, (time.monotonic() - began) / _REPLICATE_SHARE)
+            await asyncio.sleep(min(pause, _BACKOFF_SECONDS))
 
     async def replicate_local_state(self) -> None:
         """With it, and a live replica of the rest, a rank of a lost host loses no step."""
@@ -89,25 +94,23 @@ class Buddy:
         self._local_buffers = self._local_buffers or {
             number: LocalBuffers(rank.local_buffer_fds) for number, rank in self._context.pool.ranks.items()
         }
-        replicated, now = (
-            self._replicated,
-            {number: local_buffers.fingerprint() for number, local_buffers in self._local_buffers.items()},
-        )
+        replicated = self._replicated  # a change of buddy replaces it, perhaps during the call
+        now = {number: local_buffers.fingerprint() for number, local_buffers in self._local_buffers.items()}
         changed = {number: fingerprint for number, fingerprint in now.items() if fingerprint != replicated.get(number)}
 
-        def deliver(snapshot_client: SnapshotClient) -> None:
+        def deliver(client: SnapshotClient) -> None:
             for number in changed:
-                snapshot_client.deliver(self._delivery(number), memoryview(self._local_buffers[number].export()))
+                client.deliver(self._delivery(number), memoryview(self._local_buffers[number].export()))
 
-        if changed and await self._supply(deliver):
+        if changed and await self._send_to_buddy(deliver):
             replicated |= changed
 
     async def fetch_local_state(self) -> None:
         """For a host that takes a lost one's slot."""
 
-        def fetch(snapshot_client: SnapshotClient) -> None:
+        def fetch(client: SnapshotClient) -> None:
             for number, rank in self._context.pool.ranks.items():
-                LocalBuffers(rank.local_buffer_fds).take_over(snapshot_client.fetch(local_state_key(number)).tobytes())
+                LocalBuffers(rank.local_buffer_fds).take_over(client.fetch(local_state_key(number)).tobytes())
 
         if buddy := self._context.placement.buddy:
             with contextlib.suppress(PeerConnectionError):  # then the job goes back to a snapshot
@@ -124,15 +127,15 @@ class Buddy:
                         return lineage.tobytes()
         return b""
 
-    async def _supply(self, deliver: Callable[[SnapshotClient], None]) -> bool:
-        if not (buddy := self._context.placement.buddy) or time.monotonic() - self._failed_at < _REST_SECONDS:
+    async def _send_to_buddy(self, deliver: Callable[[SnapshotClient], None]) -> bool:
+        if not (buddy := self._context.placement.buddy) or time.monotonic() - self._failed_at < _BACKOFF_SECONDS:
             return False
         try:
             await self.call(buddy, deliver)
         except PeerConnectionError as error:
             if buddy.agent == self._agent:
                 self._failed_at = max(self._failed_at, time.monotonic())
-                asyncio.get_running_loop().call_later(_NEWS_SECONDS, self._warn, buddy, str(error))
+                asyncio.get_running_loop().call_later(_WARN_AFTER_SECONDS, self._warn, buddy, str(error))
             return False
         return True
 

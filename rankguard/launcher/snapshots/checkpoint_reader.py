@@ -79,20 +79,19 @@ class CheckpointReader:
 
     def _read(self, loop: asyncio.AbstractEventLoop, snapshot_id: int, path: Path) -> Snapshot:
         context = self._context
-        listing = read_manifest(path)
-        snapshot = Snapshot(snapshot_id, 0, listing.step, listing.world_size, read_from=path)
-        snapshot.origin = printable(listing.origin)
+        manifest = read_manifest(path)
+        snapshot = Snapshot(snapshot_id, 0, manifest.step, manifest.world_size, read_from=path)
+        snapshot.origin = printable(manifest.origin)
 
-        async def make_room() -> None:
-            for rank_file in range(listing.world_size):
+        async def take_regions() -> None:
+            for rank_file in range(manifest.world_size):
                 if (rank := rank_file % context.world_size) in context.pool.ranks:
-                    snapshot.regions[rank_file] = context.regions.take(
-                        rank, listing.files[rank_file_name(rank_file)].bytes
-                    )
+                    size = manifest.files[rank_file_name(rank_file)].bytes
+                    snapshot.regions[rank_file] = context.regions.take(rank, size)
 
-        asyncio.run_coroutine_threadsafe(make_room(), loop).result()
+        asyncio.run_coroutine_threadsafe(take_regions(), loop).result()
         checkpoint_files.read_rank_files(
-            path, listing, lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece), snapshot.regions
+            path, manifest, lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece), snapshot.regions
         )
         try:
             for region in snapshot.regions.values():
@@ -101,5 +100,5 @@ class CheckpointReader:
                 snapshot.loop = header.loop
         except ValueError as error:
             raise Damaged(str(error)) from None
-        self.resumption.start_at(path, listing)
+        self.resumption.start_at(path, manifest)
         return snapshot

@@ -24,12 +24,13 @@ from rankguard.state.disk.publishing import discard
 
 _RETRY_SECONDS = (0.5, 1.0, 2.0)
 # Beyond this, a checkpoint that waits for the disk gives way to a newer one; on several hosts, training waits.
-_QUEUE_BYTES, _QUEUE_LENGTH = 64 << 20, 256
+_QUEUE_BYTES = 64 << 20
+_QUEUE_LENGTH = 256
 
 
 class CheckpointWriter:
     def __init__(self, context: SnapshotContext, reader: CheckpointReader, access: WriteAccess) -> None:
-        self.queue: list[Snapshot] = []  # the first is in hand
+        self.queue: list[Snapshot] = []  # the first is being written
         self.written = pb.WrittenCheckpoint()  # the newest that this host has published or read
         self.done = pb.WrittenCheckpoint(step=-1)  # the newest for which it has done its share
         self.wanted_commit = 0
@@ -62,7 +63,7 @@ class CheckpointWriter:
         return self.folder.draft(snapshot.step, self._origin_of(snapshot))
 
     def write_to(self, destination: "pb.Destination") -> None:
-        """At the job's end, with no write in hand."""
+        """At the job's end, with no write under way."""
         self._destination = destination
         self._fallback = None if destination == pb.CHECKPOINT_FOLDER else self._context.fallback_folder(destination)
 
@@ -81,14 +82,16 @@ class CheckpointWriter:
         self.make_room(self.queue)
         self.queue.append(snapshot)
         if len(self.queue) == 1:
-            self._context.tasks.start(self._work_off())
+            self._context.tasks.start(self._drain_queue())
 
     async def settle(self) -> None:
         await self._context.changes.until(lambda: not (self.queue or self._abandoned))
 
     def make_room(self, queue: list[Snapshot]) -> None:
+        """Drops the oldest checkpoints that wait in a queue, while that is too long."""
         while _is_long(queue) and not self._context.placement.several:
-            self.abandon(dropped := queue.pop(1))
+            dropped = queue.pop(1)
+            self.abandon(dropped)
             self._context.job_log.warn(
                 f"the disk does not keep up, so the checkpoint of step {dropped.step} gives way to a newer"
             )
@@ -109,7 +112,7 @@ class CheckpointWriter:
         kept = await in_background(self._describe_newest)
         sentence = f"step {snapshot.step} was NOT saved: {problem}; {kept}"
         self._context.announce(CheckpointFailedEvent(step=snapshot.step, message=problem), sentence)
-        self._context.tell_stored(snapshot, 0.0, error=printable(problem))
+        self._context.send_save_result(snapshot, 0.0, error=printable(problem))
 
     async def set_aside_displaced(self) -> None:
         """Raises OSError."""
@@ -124,7 +127,7 @@ class CheckpointWriter:
             del self._abandoned[0]
             self._context.changes.notify()
 
-    async def _work_off(self) -> None:
+    async def _drain_queue(self) -> None:
         while self.queue:
             await self._write(self.queue[0])
             del self.queue[0]
@@ -153,7 +156,7 @@ class CheckpointWriter:
         if path:
             self._note_published(snapshot.commit_index, snapshot.step, path)
             if published_here:
-                await self._follow_up(snapshot, path, began)
+                await self._after_publishing(snapshot, path, began)
 
     async def _write_with_retries(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
         pauses = () if self._fallback else _RETRY_SECONDS  # another place is better than another try
@@ -173,9 +176,9 @@ class CheckpointWriter:
         if not self._fallback:
             await in_background(self._access.check)
             await self.set_aside_displaced()
-        return await in_background(partial(self._contribute, snapshot))
+        return await in_background(partial(self._write_share, snapshot))
 
-    def _contribute(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
+    def _write_share(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
         """The checkpoint, once all hosts' rank files are there, and whether it was this host that published it."""
         draft = self.draft_of(snapshot)
         origin = self._origin_of(snapshot)
@@ -212,7 +215,7 @@ class CheckpointWriter:
                     return path
         return None
 
-    async def _follow_up(self, snapshot: Snapshot, path: Path, began: float) -> None:
+    async def _after_publishing(self, snapshot: Snapshot, path: Path, began: float) -> None:
         context = self._context
         try:
             size = sum(stamp.bytes for stamp in (await in_background(partial(read_manifest, path))).files.values())
@@ -220,7 +223,7 @@ class CheckpointWriter:
             await self.forget_if_moved()
             await self.give_up(snapshot, f"{path} cannot be read back: {error}")
             return
-        await self._tidy(snapshot, path)
+        await self._clean_folder(snapshot, path)
         seconds = time.monotonic() - began
         sentence = f"saved step {snapshot.step} in {path} ({size / 1e6:,.1f} MB, {seconds:.2f} s in the background)"
         context.announce(
@@ -228,19 +231,19 @@ class CheckpointWriter:
         )
         if snapshot.id in self._lost_user_files:
             context.job_log.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")
-        context.tell_stored(snapshot, seconds, path=printable(str(path)), destination=self._destination)
+        context.send_save_result(snapshot, seconds, path=printable(str(path)), destination=self._destination)
 
-    async def _tidy(self, snapshot: Snapshot, path: Path) -> None:
+    async def _clean_folder(self, snapshot: Snapshot, path: Path) -> None:
         folder = self.folder
         damaged = self._reader.damaged
-        chores = {
+        cleanups = {
             "clear partial checkpoints": partial(folder.discard_drafts_before, self._origin_of(snapshot)),
             "move `latest`": partial(folder.move_link, damaged),
             "delete older checkpoints": partial(folder.rotate, path, self._context.protection.keep, damaged),
         }
-        for what, chore in chores.items():
+        for what, cleanup in cleanups.items():
             try:
-                await in_background(chore)
+                await in_background(cleanup)
             except (OSError, CheckpointError) as error:
                 self._context.job_log.warn(
                     f"cannot {what} in {folder.path}: {getattr(error, 'strerror', error)}", once=True
@@ -268,11 +271,19 @@ class CheckpointWriter:
         return f"the newest checkpoint is still of step {age(newest).step}" if newest else "there is no checkpoint"
 
     def how_to_resume(self, end: pb.End) -> str:
-        if not (newest := Path(end.saved.path) if end.saved.path else self._newest_known()):
+        """For the verdict's line on what is saved. Empty if there is nothing to say."""
+        if end.saved.path:
+            newest = Path(end.saved.path)
+            step = end.saved.step
+            is_in_fallback = end.saved.destination != pb.CHECKPOINT_FOLDER
+        elif known := self._newest_known():
+            newest = known
+            step = age(newest).step
+            is_in_fallback = self._fallback is not None and newest.parent == self._fallback.path
+        else:
             return ""
-        step = end.saved.step if end.saved.path else age(newest).step
         is_start = printable(str(newest)) == self._resumed_from
-        if end.saved.destination if end.saved.path else self._fallback and newest.parent == self._fallback.path:
+        if is_in_fallback:
             return f"step {step}, in another folder; to go on from it, add --resume_from={shlex.quote(str(newest))}"
         if not (self._context.protection.named_folder or is_start):
             folder = self._context.folder.path if self._context.shares_folder else newest.parent

@@ -1,4 +1,4 @@
-"""A snapshot's way: ranks fill it, it is checked and shelved, and it goes to the buddy and perhaps to disk."""
+"""Collects snapshots: the ranks fill one, it is checked and stored, and it goes to the buddy and perhaps to disk."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from collections import defaultdict
 from rankguard.faults.kinds import FaultKind
 from rankguard.faults.phrases import count
 from rankguard.launcher.logs.job_log import printable
-from rankguard.launcher.snapshots.buddy import Buddy
+from rankguard.launcher.snapshots.buddy import BuddyClient
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot
@@ -21,28 +21,31 @@ from rankguard.state.memory.files import FileLimitError, file_limit
 
 
 class SnapshotCollector:
-    def __init__(self, context: SnapshotContext, checkpoint_writer: CheckpointWriter, buddy: Buddy) -> None:
+    def __init__(self, context: SnapshotContext, checkpoint_writer: CheckpointWriter, buddy: BuddyClient) -> None:
         self.expects_more = context.protection.schedule.snapshots
-        self.handed_over: set[int] = set()  # ranks that have answered a Hand
-        self.to_check: list[Snapshot] = []  # the first is in hand
-        self._context, self._checkpoint_writer, self._buddy = context, checkpoint_writer, buddy
+        self.handed_over: set[int] = set()  # ranks that have answered a HandOver
+        self.to_check: list[Snapshot] = []  # the first is being checked
+        self._context = context
+        self._checkpoint_writer = checkpoint_writer
+        self._buddy = buddy
         self._generation = 0
         self._filling: dict[int, Snapshot] = {}  # by id
         self._ranks_done: dict[int, set[int]] = defaultdict(set)
-        self._secured = -1
+        self._replicated = -1  # the id of the newest that the buddy has
         self._bad_state = False
 
     def begin_generation(self, generation: int) -> None:
         """What the last one left half-filled never will be whole."""
-        self._generation, self._bad_state = generation, False
+        self._generation = generation
+        self._bad_state = False
         self._ranks_done.clear()
         while self._filling:
             _, snapshot = self._filling.popitem()
-            if snapshot.to_disk:  # else a recovery has no need to wait for a disk
+            if snapshot.to_disk:
                 self._checkpoint_writer.abandon(snapshot)
         self._context.changes.notify()
 
-    def hear(self, report: pb.Report) -> None:
+    def on_report(self, report: pb.Report) -> None:
         context = self._context
         if report.HasField("handed_over"):
             self.handed_over.add(report.rank)
@@ -50,74 +53,70 @@ class SnapshotCollector:
             context.tasks.start(self._grant_in_turn(report.rank, report.snapshot_request))
         elif report.HasField("snapshot_request"):
             self._grant(report.rank, report.snapshot_request)
-        elif snapshot := self._filling.get((snapshot_done := report.snapshot_done).id):
-            snapshot.stall_seconds = max(snapshot.stall_seconds, snapshot_done.seconds)
-            snapshot.error = snapshot.error or snapshot_done.error
-            snapshot.disk_error = snapshot.disk_error or printable(snapshot_done.disk_error)
-            self._ranks_done[snapshot.id].add(report.rank)
-            if len(self._ranks_done[snapshot.id]) == len(context.pool.ranks):
-                del self._ranks_done[snapshot.id], self._filling[snapshot.id]
-                if snapshot_done.replicated_by_all > 0:
-                    context.store.note_common(snapshot_done.replicated_by_all)
-                self.submit(snapshot)
+        else:
+            self._note_done(report.rank, report.snapshot_done)
         context.changes.notify()
+
+    def _note_done(self, rank: int, done: pb.SnapshotDone) -> None:
+        if not (snapshot := self._filling.get(done.id)):
+            return
+        snapshot.stall_seconds = max(snapshot.stall_seconds, done.seconds)
+        snapshot.error = snapshot.error or done.error
+        snapshot.disk_error = snapshot.disk_error or printable(done.disk_error)
+        self._ranks_done[snapshot.id].add(rank)
+        if len(self._ranks_done[snapshot.id]) == len(self._context.pool.ranks):
+            del self._ranks_done[snapshot.id]
+            del self._filling[snapshot.id]
+            if done.replicated_by_all > 0:
+                self._context.store.note_common(done.replicated_by_all)
+            self.submit(snapshot)
 
     def submit(self, snapshot: Snapshot) -> None:
         self.to_check[1:] = [waiting for waiting in self.to_check[1:] if waiting.to_disk]
         self._checkpoint_writer.make_room(self.to_check)
         self.to_check.append(snapshot)
         if len(self.to_check) == 1:
-            self._context.tasks.start(self._work_off())
+            self._context.tasks.start(self._drain_queue())
 
     async def settle(self) -> None:
         await self._context.changes.until(lambda: not self.to_check)
 
-    async def _grant_in_turn(self, rank: int, snapshot_request: pb.SnapshotRequest) -> None:
+    async def _grant_in_turn(self, rank: int, request: pb.SnapshotRequest) -> None:
         """No host may skip a snapshot, or none might be whole. So training waits for the one before."""
 
-        def may_go() -> bool:
-            behind = (
-                self.to_check
-                or self._bad_state
-                or min(self._filling, default=snapshot_request.id) < snapshot_request.id
-            )
-            return generation_of(snapshot_request.id) != self._generation or not (
-                behind or (snapshot_request.to_disk and self._checkpoint_writer.is_behind)
-            )
+        def is_due() -> bool:
+            if generation_of(request.id) != self._generation:
+                return True  # it is out of date, and `_grant` drops it
+            older_is_filling = min(self._filling, default=request.id) < request.id
+            disk_is_behind = request.to_disk and self._checkpoint_writer.is_behind
+            return not (self.to_check or self._bad_state or older_is_filling or disk_is_behind)
 
-        await self._context.changes.until(may_go)
-        self._grant(rank, snapshot_request)
+        await self._context.changes.until(is_due)
+        self._grant(rank, request)
 
-    def _grant(self, rank: int, snapshot_request: pb.SnapshotRequest) -> None:
+    def _grant(self, rank: int, request: pb.SnapshotRequest) -> None:
         context = self._context
-        if generation_of(snapshot_request.id) != self._generation:
+        if generation_of(request.id) != self._generation:
             return
-        snapshot = self._filling.setdefault(
-            snapshot_request.id,
-            Snapshot(
-                snapshot_request.id,
-                snapshot_request.commit_index,
-                snapshot_request.step,
-                context.world_size,
-                to_disk=snapshot_request.to_disk,
-            ),
-        )
-        grant = pb.SnapshotGrant(replicated=self._secured if context.placement.several else None)
-        if snapshot_request.to_disk:
-            self._checkpoint_writer.wanted_commit = snapshot_request.commit_index
+        new = Snapshot(request.id, request.commit_index, request.step, context.world_size, to_disk=request.to_disk)
+        snapshot = self._filling.setdefault(request.id, new)
+        grant = pb.SnapshotGrant(replicated=self._replicated if context.placement.several else None)
+        if request.to_disk:
+            self._checkpoint_writer.wanted_commit = request.commit_index
             grant.user_folder = os.fsencode(self._checkpoint_writer.draft_of(snapshot) / USER_FOLDER)
-        if snapshot_request.size > file_limit():
-            snapshot.error = snapshot.error or str(FileLimitError(snapshot_request.size))
-        if not snapshot.error and context.regions.fits(
-            rank, snapshot_request.size, len(context.pool.ranks), urgent=snapshot_request.to_disk
-        ):
-            region = snapshot.regions[rank] = context.regions.take(rank, snapshot_request.size)
-            grant.region, grant.held = region.number, region.held
+        if request.size > file_limit():
+            snapshot.error = snapshot.error or str(FileLimitError(request.size))
+        local_size = len(context.pool.ranks)
+        if not snapshot.error and context.regions.fits(rank, request.size, local_size, urgent=request.to_disk):
+            region = context.regions.take(rank, request.size)
+            snapshot.regions[rank] = region
+            grant.region = region.number
+            grant.held = region.held
         else:
             snapshot.error = snapshot.error or "the host has too little free memory for this job"
         context.pool.ranks[rank].send(pb.Order(grant=grant))
 
-    async def _work_off(self) -> None:
+    async def _drain_queue(self) -> None:
         context = self._context
         while self.to_check:
             await self._check(self.to_check[0])
@@ -128,19 +127,20 @@ class SnapshotCollector:
             await context.regions.prepare(context.store.newest.sizes)
 
     async def _check(self, snapshot: Snapshot) -> None:
-        context, began = self._context, time.monotonic()
-        bad = None
+        context = self._context
+        began = time.monotonic()
+        not_finite_name = None
         if not snapshot.error:
             try:
-                bad = await in_background(lambda: _first_not_finite(snapshot))
+                not_finite_name = await in_background(lambda: _first_not_finite(snapshot))
             except ValueError as error:
                 snapshot.error = f"a rank's state could never be read back: {error}"
-        if bad:
-            self._note_not_finite(snapshot, bad)
+        if not_finite_name:
+            self._note_not_finite(snapshot, not_finite_name)
         if snapshot.error:
             if snapshot.to_disk:
                 await self._checkpoint_writer.give_up(snapshot, snapshot.error)
-            elif not bad:
+            elif not not_finite_name:
                 context.job_log.warn(f"a snapshot failed: {snapshot.error}", once=True)
                 # Training has waited for its audit all the same, and the interval must follow that.
                 failed = pb.SaveResult(error=snapshot.error, stall_seconds=snapshot.stall_seconds)
@@ -152,8 +152,8 @@ class SnapshotCollector:
         if snapshot.to_disk:
             self._checkpoint_writer.submit(snapshot)
         if self._generation >= 0 and await self._buddy.push(snapshot):
-            self._secured = snapshot.id
-        context.tell_stored(snapshot, time.monotonic() - began)
+            self._replicated = snapshot.id
+        context.send_save_result(snapshot, time.monotonic() - began)
 
     def _note_not_finite(self, snapshot: Snapshot, name: str) -> None:
         snapshot.error = printable(f"{name.removeprefix('item/')} is not finite after {count(snapshot.step, 'step')}")

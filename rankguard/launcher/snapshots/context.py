@@ -1,4 +1,4 @@
-"""What all parts of saving work with."""
+"""What the other modules of this package share."""
 
 import secrets
 import tempfile
@@ -48,7 +48,7 @@ class SnapshotContext:
             return Folder(self.job_log.folder / "checkpoints" / launch)
         return Folder(Path(tempfile.gettempdir(), f"rankguard_checkpoints_{secrets.token_hex(8)}"))
 
-    def tell_stored(
+    def send_save_result(
         self,
         snapshot: Snapshot,
         seconds: float,
@@ -56,13 +56,13 @@ class SnapshotContext:
         error: str = "",
         destination: "pb.Destination" = pb.CHECKPOINT_FOLDER,
     ) -> None:
-        stored = pb.SaveResult(
+        result = pb.SaveResult(
             commit_index=snapshot.commit_index, step=snapshot.step, on_disk=bool(path or error), path=path, error=error
         )
-        stored.stall_seconds = snapshot.stall_seconds
-        stored.work_seconds = seconds
-        stored.destination = destination
-        self.controller_client.send(pb.AgentMessage(save_result=stored))
+        result.stall_seconds = snapshot.stall_seconds
+        result.work_seconds = seconds
+        result.destination = destination
+        self.controller_client.send(pb.AgentMessage(save_result=result))
 
     def announce(self, event: Event, sentence: str) -> None:
         """To all hosts' logs, if they can be reached."""

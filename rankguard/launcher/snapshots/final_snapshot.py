@@ -10,7 +10,7 @@ from functools import partial
 from rankguard.common.memory import available_memory
 from rankguard.errors import PeerConnectionError
 from rankguard.launcher.controller.placement import ranks_on
-from rankguard.launcher.snapshots.buddy import Buddy
+from rankguard.launcher.snapshots.buddy import BuddyClient
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
 from rankguard.launcher.snapshots.collector import SnapshotCollector
 from rankguard.launcher.snapshots.context import SnapshotContext
@@ -28,7 +28,7 @@ from rankguard.state.memory.handover import Handover
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.state.memory.snapshot_client import STALL_SECONDS, SnapshotClient, copy_header_key
 
-_HAND_IN_SECONDS = 600.0
+_HANDOVER_SECONDS = 600.0
 
 
 class FinalSnapshotMaker:
@@ -37,11 +37,14 @@ class FinalSnapshotMaker:
         context: SnapshotContext,
         checkpoint_writer: CheckpointWriter,
         collector: SnapshotCollector,
-        buddy: Buddy,
+        buddy: BuddyClient,
         snapshot_server: SnapshotServer,
     ) -> None:
-        self._context, self._checkpoint_writer, self._collector = context, checkpoint_writer, collector
-        self._buddy, self._snapshot_server = buddy, snapshot_server
+        self._context = context
+        self._checkpoint_writer = checkpoint_writer
+        self._collector = collector
+        self._buddy = buddy
+        self._snapshot_server = snapshot_server
         self._replicated_buffers: dict[int, LocalBuffers] = {}
 
     def left_by(self, rank: int) -> pb.Ready:
@@ -50,18 +53,21 @@ class FinalSnapshotMaker:
         ready.report_from_memory = True
         return ready
 
-    async def final_snapshot(self, final_snapshot: pb.FinalSnapshot, snapshot_id: int) -> None:
-        context, replicated_host = self._context, self._context.placement.replicated_host
-        snapshot = Snapshot(snapshot_id, final_snapshot.commit_index, final_snapshot.step, context.world_size)
+    async def make(self, plan: pb.FinalSnapshot, snapshot_id: int) -> None:
+        context = self._context
+        replicated_host = self._context.placement.replicated_host
+        snapshot = Snapshot(snapshot_id, plan.commit_index, plan.step, context.world_size)
         try:
             self._check_memory()
-            await self._have_copies_handed_in(final_snapshot, snapshot)
-            await self._offer_copy_headers(final_snapshot, snapshot_id)
-            for rank in (*context.pool.ranks, *(ranks_on(replicated_host) if replicated_host.vacant else ())):
-                transfers = [transfer for transfer in final_snapshot.transfers if transfer.receiver == rank]
+            await self._collect_copies(plan, snapshot)
+            await self._offer_copy_headers(plan, snapshot_id)
+            lost_ranks = ranks_on(replicated_host) if replicated_host.vacant else ()
+            for rank in (*context.pool.ranks, *lost_ranks):
+                transfers = [transfer for transfer in plan.transfers if transfer.receiver == rank]
                 received = [(t.parts, await self._copy_header_of(t.donor, snapshot_id)) for t in transfers]
-                pieces = await in_background(partial(self._pieces, rank, final_snapshot, received))
-                region = snapshot.regions[rank] = context.regions.take(rank, sum(map(len, pieces)))
+                pieces = await in_background(partial(self._pieces, rank, plan, received))
+                region = context.regions.take(rank, sum(map(len, pieces)))
+                snapshot.regions[rank] = region
                 await in_background(partial(region.arena.write, region.number, pieces, region.held))
         except (OSError, MemoryError, PeerConnectionError, LookupError, ValueError) as error:
             self._checkpoint_writer.abandon(snapshot)
@@ -75,40 +81,37 @@ class FinalSnapshotMaker:
         if newest and sum(newest.sizes.values()) > available_memory():
             raise MemoryError("the host has too little free memory for this job")
 
-    async def _have_copies_handed_in(self, final_snapshot: pb.FinalSnapshot, snapshot: Snapshot) -> None:
-        ranks, handed_over = self._context.pool.ranks, self._collector.handed_over
+    async def _collect_copies(self, plan: pb.FinalSnapshot, snapshot: Snapshot) -> None:
+        ranks = self._context.pool.ranks
+        handed_over = self._collector.handed_over
         user_folder = os.fsencode(self._checkpoint_writer.draft_of(snapshot) / USER_FOLDER)
         children = {number: rank.child for number, rank in ranks.items() if rank.child}
         handed_over.clear()
         for number, child in children.items():
-            parts = [part for part, writer in final_snapshot.writers.items() if writer == number]
-            ranks[number].send(
-                pb.Order(
-                    hand_over=pb.HandOver(
-                        commit_index=final_snapshot.commit_index, parts=parts, user_folder=user_folder * bool(parts)
-                    )
-                )
-            )
+            parts = [part for part, writer in plan.writers.items() if writer == number]
+            hand_over = pb.HandOver(commit_index=plan.commit_index, parts=parts)
+            if parts:
+                hand_over.user_folder = user_folder
+            ranks[number].send(pb.Order(hand_over=hand_over))
             child.exit.add_done_callback(lambda _: self._context.changes.notify())
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_HAND_IN_SECONDS):
+            async with asyncio.timeout(_HANDOVER_SECONDS):
                 await self._context.changes.until(
                     lambda: all(n in handed_over or c.exit.done() for n, c in children.items())
                 )
 
-    async def _offer_copy_headers(self, final_snapshot: pb.FinalSnapshot, snapshot_id: int) -> None:
+    async def _offer_copy_headers(self, plan: pb.FinalSnapshot, snapshot_id: int) -> None:
         """A rank that has no copy needs only the structure of its donors', since those write the bytes."""
 
         def copy_header(rank: int) -> bytes:
             out = io.BytesIO()
-            if copy := self._copy_of(rank, final_snapshot.commit_index):
+            if copy := self._copy_of(rank, plan.commit_index):
                 copy.only(()).write(lambda buffers: out.writelines(buffer.data for buffer in buffers))
             return out.getvalue()
 
-        for donor in {transfer.donor for transfer in final_snapshot.transfers} & self._context.pool.ranks.keys():
-            self._snapshot_server.copy_headers[copy_header_key(snapshot_id, donor)] = await in_background(
-                partial(copy_header, donor)
-            )
+        for donor in {transfer.donor for transfer in plan.transfers} & self._context.pool.ranks.keys():
+            header = await in_background(partial(copy_header, donor))
+            self._snapshot_server.copy_headers[copy_header_key(snapshot_id, donor)] = header
             self._context.changes.notify()
 
     async def _copy_header_of(self, donor: int, snapshot_id: int) -> StateCopy:
@@ -116,7 +119,7 @@ class FinalSnapshotMaker:
         if key not in self._snapshot_server.copy_headers:
             slot = self._context.placement.slot_with(donor)
             fetched = await self._buddy.call(
-                slot, partial(SnapshotClient.fetch, key=key), _HAND_IN_SECONDS + STALL_SECONDS
+                slot, partial(SnapshotClient.fetch, key=key), _HANDOVER_SECONDS + STALL_SECONDS
             )
             self._snapshot_server.copy_headers[key] = fetched.tobytes()
         if not self._snapshot_server.copy_headers[key]:
@@ -130,18 +133,17 @@ class FinalSnapshotMaker:
         return StateCopy.read(move)
 
     def _pieces(
-        self, rank: int, final_snapshot: pb.FinalSnapshot, received: Sequence[tuple[Sequence[int], StateCopy]]
+        self, rank: int, plan: pb.FinalSnapshot, received: Sequence[tuple[Sequence[int], StateCopy]]
     ) -> list[Raw]:
-        local_buffers, own = self._local_buffers_of(rank), self._copy_of(rank, final_snapshot.commit_index)
+        local_buffers = self._local_buffers_of(rank)
+        own = self._copy_of(rank, plan.commit_index)
         if own is None and not received:
             raise LookupError(f"rank {rank} died before it had handed in its state")
         if rank in self._context.pool.ranks:
             Handover(self._context.pool.ranks[rank].handover_fd).clear()
-        copy = repaired(own, needs_at(local_buffers, final_snapshot.commit_index), received)
-        local_state, writers = (
-            copy.own_state(local_buffers) | local_buffers.setup_rng_states(copy.loop),
-            dict(final_snapshot.writers),
-        )
+        copy = repaired(own, needs_at(local_buffers, plan.commit_index), received)
+        local_state = copy.own_state(local_buffers) | local_buffers.setup_rng_states(copy.loop)
+        writers = dict(plan.writers)
         header = copy.header(self._context.world_size)
         return RankFile.of_rank(rank, header, copy.items, local_state, lambda ranks: writers[part_name(ranks)]).pieces()
 

@@ -11,7 +11,7 @@ from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.placement import HostPlacement
 from rankguard.launcher.logs.job_log import JobLog, printable
-from rankguard.launcher.snapshots.buddy import Buddy
+from rankguard.launcher.snapshots.buddy import BuddyClient
 from rankguard.launcher.snapshots.checkpoint_reader import CheckpointReader
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
 from rankguard.launcher.snapshots.collector import SnapshotCollector
@@ -48,14 +48,17 @@ class SnapshotManager:
         secret: bytes,
         lock: FolderLock | None,
     ) -> None:
-        regions, rendezvous = Regions(pool.arena_files), options.rendezvous
-        context = self._context = SnapshotContext(
+        rendezvous = options.rendezvous
+        regions = Regions(pool.arena_files)
+        context = SnapshotContext(
             options.protection, options.layout.world_size, job_log, placement, pool, controller_client, tasks, regions
         )
+        self._context = context
         self._reader = CheckpointReader(context)
         self._access = WriteAccess(context, lock, rendezvous.multi_host)
         self.checkpoint_writer = CheckpointWriter(context, self._reader, self._access)
-        self._buddy, self._snapshot_server = Buddy(context, secret), SnapshotServer(context, secret)
+        self._buddy = BuddyClient(context, secret)
+        self._snapshot_server = SnapshotServer(context, secret)
         self.collector = SnapshotCollector(context, self.checkpoint_writer, self._buddy)
         self._final_snapshot = FinalSnapshotMaker(
             context, self.checkpoint_writer, self.collector, self._buddy, self._snapshot_server
@@ -95,41 +98,48 @@ class SnapshotManager:
         self._context.changes.notify()
 
     def complete_form(self, order: pb.Order) -> None:
-        context, checkpoint_writer, form, saved = self._context, self.checkpoint_writer, order.form, order.form.saved
+        """Adds what only this host knows to an order to form a group, before the workers get it."""
+        context = self._context
+        form = order.form
+        saved = form.saved
         self.collector.begin_generation(order.generation)
         if form.HasField("saved") or not form.commit_index:
             context.store.keep_only(saved.snapshot.id if form.commit_index else None)
             self._snapshot_server.local_state_replicas.clear()
-        for rank_file, region in context.store.regions_of(saved.snapshot.id).items() if saved.rank_files else ():
-            saved.rank_files[rank_file].region = region.number
+        if saved.rank_files:
+            for rank_file, region in context.store.regions_of(saved.snapshot.id).items():
+                saved.rank_files[rank_file].region = region.number
         if saved.snapshot.path:  # as another host sees it
             saved.snapshot.path = os.fsencode(self._path_here(saved.snapshot))
-            checkpoint_writer.note_read(saved.snapshot)
+            self.checkpoint_writer.note_read(saved.snapshot)
             if context.placement.is_oldest:
                 context.tasks.start(self._set_aside_displaced())
-        ours = [s for s in (*self.collector.to_check, context.store.newest) if s and s.rank_files == context.world_size]
-        coming = [snapshot for snapshot in (*self.collector.to_check, *checkpoint_writer.queue) if snapshot.to_disk]
-        form.snapshot_step = max((snapshot.step for snapshot in ours), default=-1)
-        form.checkpoint_step = max([checkpoint_writer.done.step, *(snapshot.step for snapshot in coming)])
-        checkpoint_writer.wanted_commit = form.checkpoint_commit = max(
-            [checkpoint_writer.done.commit_index, *(snapshot.commit_index for snapshot in coming)]
-        )
+        self._note_newest_saves(form)
+
+    def _note_newest_saves(self, form: pb.FormGroup) -> None:
+        """Those that are under way count too."""
+        writer = self.checkpoint_writer
+        snapshots = [snapshot for snapshot in (*self.collector.to_check, self._context.store.newest) if snapshot]
+        steps = (snapshot.step for snapshot in snapshots if snapshot.rank_files == self._context.world_size)
+        form.snapshot_step = max(steps, default=-1)
+        coming = [snapshot for snapshot in (*self.collector.to_check, *writer.queue) if snapshot.to_disk]
+        form.checkpoint_step = max([writer.done.step, *(snapshot.step for snapshot in coming)])
+        form.checkpoint_commit = max([writer.done.commit_index, *(snapshot.commit_index for snapshot in coming)])
+        writer.wanted_commit = form.checkpoint_commit
 
     async def list_saved(self, order: pb.Order, prepared: asyncio.Event) -> pb.AgentMessage:
-        list_saved, checkpoint_writer, new_id = (
-            order.list_saved,
-            self.checkpoint_writer,
-            snapshot_id(order.generation, 0),
-        )
+        list_saved = order.list_saved
+        checkpoint_writer = self.checkpoint_writer
+        new_id = snapshot_id(order.generation, 0)
         saved_list = pb.SavedList(serial=list_saved.serial)
         if not list_saved.closing:
             await prepared.wait()
         async with self._answering:
             await self.collector.settle()
             if list_saved.closing:
-                self._wind_up()
+                self._stop_collecting()
             if list_saved.HasField("final_snapshot"):
-                await self._final_snapshot.final_snapshot(list_saved.final_snapshot, new_id)
+                await self._final_snapshot.make(list_saved.final_snapshot, new_id)
                 await self.collector.settle()
             if list_saved.closing or list_saved.from_disk:
                 await checkpoint_writer.settle()
@@ -138,7 +148,8 @@ class SnapshotManager:
                 try:
                     saved_list.loaded = await self._load(new_id, list_saved.no_newer)
                 except CheckpointError as error:
-                    saved_list.loaded, saved_list.error = "", printable(str(error))
+                    saved_list.loaded = ""
+                    saved_list.error = printable(str(error))
         saved_list.MergeFrom(
             pb.SavedList(
                 snapshots=self._context.store.held(),
@@ -149,20 +160,17 @@ class SnapshotManager:
         return pb.AgentMessage(saved_list=saved_list)
 
     async def report_from_memory(self, order: pb.Order) -> None:
-        context, send = self._context, self._context.controller_client.reply_later()
-        await end_processes(
-            [process for rank in context.pool.named_in(order) if (process := rank.dismiss())], lambda: 0.0
-        )
+        context = self._context
+        send = self._context.controller_client.reply_later()
+        dismissed = [process for rank in context.pool.named_in(order) if (process := rank.dismiss())]
+        await end_processes(dismissed, lambda: 0.0)
         for number in order.ranks:
             if number in context.pool.ranks or context.placement.agent in order.agents:
                 report = partial(pb.Report, rank=number, generation=order.generation)
                 passed = context.pool.ranks[number].page.passed if number in context.pool.ranks else 0
                 send(pb.AgentMessage(report=report(halted=pb.Halted(passed=passed))))
-                send(
-                    pb.AgentMessage(
-                        report=report(ready=await in_background(partial(self._final_snapshot.left_by, number)))
-                    )
-                )
+                ready = await in_background(partial(self._final_snapshot.left_by, number))
+                send(pb.AgentMessage(report=report(ready=ready)))
 
     async def persist(self, persist: pb.Persist) -> pb.AgentMessage:
         await self.checkpoint_writer.settle()
@@ -183,7 +191,7 @@ class SnapshotManager:
 
     async def save_alone(self) -> None:
         """With no controller to pick a snapshot."""
-        self._wind_up()
+        self._stop_collecting()
         self._buddy.give_up()
         await self.finish_writes()
         await self._write_all_shares()
@@ -195,10 +203,12 @@ class SnapshotManager:
 
     async def _write_share_of(self, saved: pb.SavedSnapshot) -> None:
         """Each host writes the rank files that it has. With no folder in common, one host fetches them all."""
-        context, snapshot = self._context, Snapshot.like(saved.snapshot)
-        held, ours = context.store.regions_of(snapshot.id), context.placement.slot.snapshot_server
+        context = self._context
+        snapshot = Snapshot.like(saved.snapshot)
+        held = context.store.regions_of(snapshot.id)
+        ours = context.placement.slot.snapshot_server
         if self.checkpoint_writer.is_shared:
-            unseal(self.checkpoint_writer.draft_of(snapshot))  # a host may have died while it had that in hand
+            unseal(self.checkpoint_writer.draft_of(snapshot))  # a host may have died while it sealed that
             snapshot.regions = {
                 rank_file: held[rank_file]
                 for rank_file, place in enumerate(saved.rank_files)
@@ -215,16 +225,18 @@ class SnapshotManager:
 
     async def _write_all_shares(self) -> None:
         """Each host adds what it has to each snapshot, until one is whole."""
-        context, checkpoint_writer = self._context, self.checkpoint_writer
+        context = self._context
+        checkpoint_writer = self.checkpoint_writer
         for _, held in sorted({held.id: held for held in context.store.held()}.items(), reverse=True):
-            if held.commit_index > checkpoint_writer.written.commit_index and not await in_background(
-                partial(checkpoint_writer.has_reached, held.step)
-            ):
-                (snapshot := Snapshot.like(held)).regions = context.store.regions_of(held.id)
+            if held.commit_index <= checkpoint_writer.written.commit_index:
+                continue
+            if not await in_background(partial(checkpoint_writer.has_reached, held.step)):
+                snapshot = Snapshot.like(held)
+                snapshot.regions = context.store.regions_of(held.id)
                 checkpoint_writer.submit(snapshot)
                 await checkpoint_writer.settle()
 
-    def _wind_up(self) -> None:
+    def _stop_collecting(self) -> None:
         self.collector.expects_more = False
         self.collector.begin_generation(_NO_MORE_GENERATIONS)
 
@@ -241,8 +253,9 @@ class SnapshotManager:
     async def _load_first(self) -> None:
         context = self._context
         await in_background(context.folder.restore_link)
-        for name in await in_background(context.folder.sweep) if context.placement.is_oldest else ():
-            context.job_log.warn(f"skipped and removed the partial checkpoint {context.folder.path / name}")
+        if context.placement.is_oldest:
+            for name in await in_background(context.folder.sweep):
+                context.job_log.warn(f"skipped and removed the partial checkpoint {context.folder.path / name}")
         await self._load(snapshot_id(0, 0))
 
     async def _learn_lineage(self) -> None:
@@ -268,14 +281,10 @@ class SnapshotManager:
         try:
             for rank_file, place in enumerate(saved.rank_files):
                 if rank_file not in snapshot.regions:
-                    slot = next(
-                        slot
-                        for slot in context.placement.membership.slots
-                        if slot.snapshot_server == place.snapshot_server
-                    )
-                    data = await self._buddy.call(
-                        slot, partial(SnapshotClient.fetch, key=rank_file_key(snapshot.id, rank_file))
-                    )
+                    slots = context.placement.membership.slots
+                    slot = next(slot for slot in slots if slot.snapshot_server == place.snapshot_server)
+                    key = rank_file_key(snapshot.id, rank_file)
+                    data = await self._buddy.call(slot, partial(SnapshotClient.fetch, key=key))
                     snapshot.regions[rank_file] = context.regions.take(rank_file, len(data))
                     await in_background(partial(snapshot.regions[rank_file].write, 0, data.data))
         except (PeerConnectionError, OSError, MemoryError) as error:

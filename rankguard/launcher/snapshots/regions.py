@@ -12,7 +12,8 @@ from rankguard.state.format.tree import Raw
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.files import ArenaFiles
 
-_SHARE_OF_FREE_MEMORY, _URGENT_SHARE_OF_FREE_MEMORY = 0.5, 0.9
+_SHARE_OF_FREE_MEMORY = 0.5
+_URGENT_SHARE_OF_FREE_MEMORY = 0.9
 _WORTH_PREPARING_BYTES = 1 << 20
 
 
@@ -42,7 +43,8 @@ class Regions:
     def take(self, rank: int, size: int) -> Region:
         """Raises FileLimitError."""
         number = self._fullest_free(rank, size)
-        region = self._in_use[number] = Region(self._arena, number, size, self._held[rank][number])
+        region = Region(self._arena, number, size, self._held[rank][number])
+        self._in_use[number] = region
         self._held[rank][number] = max(region.held, size)
         return region
 

@@ -14,16 +14,17 @@ from rankguard.proto.security.session import Send, Session, Steps
 from rankguard.proto.sockets import left_to_fill
 from rankguard.state.memory import snapshot_client
 
-_PROOF_SECONDS = 10.0
-_MEMBERSHIP_SECONDS = 10.0  # a replicated host may hear of its new buddy before that does
+_HANDSHAKE_SECONDS = 10.0
+_MEMBERSHIP_SECONDS = 10.0  # a replicated host may on_report of its new buddy before that does
 _MAX_KEY_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
-_MAX_STRANGERS = 128  # connections that have yet to prove themselves
+_MAX_HANDSHAKES = 128  # connections that have yet to prove themselves
 
 
 class _Connection:
     def __init__(self, sock: socket.socket, secret: bytes) -> None:
-        self._socket, self._session = sock, Session(secret, accepts=True)
+        self._socket = sock
+        self._session = Session(secret, accepts=True)
 
     async def handshake(self) -> None:
         await self._perform(self._session.handshake())
@@ -59,9 +60,10 @@ class SnapshotServer:
         self.local_state_replicas: dict[int, bytes] = {}  # the rank-local state of the replicated host's ranks
         self.copy_headers: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
         self.lineage = b""  # of the job's checkpoints, once this host knows it
-        self._context, self._secret = context, secret
+        self._context = context
+        self._secret = secret
         self._loop = asyncio.get_running_loop()
-        self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
+        self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
 
     def listen(self, address: str) -> int:
         listener = socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
@@ -72,11 +74,11 @@ class SnapshotServer:
     async def _accept(self, listener: socket.socket) -> None:
         with listener:
             while True:
-                await self._strangers.acquire()
+                await self._handshakes.acquire()
                 try:
                     self._context.tasks.start(self._serve((await self._loop.sock_accept(listener))[0]))
                 except OSError:  # out of descriptors, for now
-                    self._strangers.release()
+                    self._handshakes.release()
                     await asyncio.sleep(0.1)
 
     async def _serve(self, sock: socket.socket) -> None:
@@ -85,10 +87,10 @@ class SnapshotServer:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
                 connection = _Connection(sock, self._secret)
-                async with asyncio.timeout(_PROOF_SECONDS):
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
                     await connection.handshake()
             finally:
-                self._strangers.release()
+                self._handshakes.release()
             while True:
                 delivers, key_bytes, offset, size = snapshot_client.REQUEST.unpack(
                     await connection.read(snapshot_client.REQUEST.size)
@@ -113,7 +115,10 @@ class SnapshotServer:
         elif kind == b"copy_header":
             await self._context.changes.until(lambda: key in self.copy_headers)
             data = memoryview(self.copy_headers[key])
-        await connection.answer(data if data is None else data[offset:][: size if size >= 0 else None])
+        if data is not None:
+            end = offset + size if size >= 0 else None
+            data = data[offset:end]
+        await connection.answer(data)
 
     async def _take(self, connection: _Connection, delivery: pb.BuddyDelivery, size: int) -> None:
         context = self._context
@@ -132,7 +137,8 @@ class SnapshotServer:
             raise ConnectionError
         if not delivery.HasField("snapshot"):
             replica = bytes(await connection.read_state(size))
-            self.local_state_replicas |= {delivery.rank: replica} if is_replica() else {}
+            if is_replica():
+                self.local_state_replicas[delivery.rank] = replica
         else:
             region = context.regions.take(delivery.rank, size)
             for offset in range(0, size, _CHUNK_BYTES):

@@ -51,11 +51,11 @@ class Snapshot:
 
 
 class SnapshotStore:
-    """Those that are checked."""
+    """It holds only snapshots that have been checked."""
 
     def __init__(self) -> None:
         self.own: dict[int, Snapshot] = {}  # by id
-        self.replicated_hosts: dict[int, Snapshot] = {}
+        self.replicas: dict[int, Snapshot] = {}  # of the host whose buddy this one is, by id
         self._common = -1
 
     @property
@@ -63,34 +63,33 @@ class SnapshotStore:
         return self.own[max(self.own)] if self.own else None
 
     def held(self) -> list[pb.HeldSnapshot]:
-        return [snapshot.held() for snapshot in (*self.own.values(), *self.replicated_hosts.values())]
+        return [snapshot.held() for snapshot in (*self.own.values(), *self.replicas.values())]
 
     def regions_of(self, snapshot: int) -> dict[int, Region]:
-        found = (kept[snapshot].regions for kept in (self.replicated_hosts, self.own) if snapshot in kept)
+        found = (kept[snapshot].regions for kept in (self.replicas, self.own) if snapshot in kept)
         return {rank_file: region for regions in found for rank_file, region in regions.items()}
 
     def add(self, snapshot: Snapshot) -> None:
         self.own[snapshot.id] = snapshot
-        self._thin_out()
+        self._drop_unneeded()
 
     def add_replica(self, held: pb.HeldSnapshot, rank_file: int, region: Region) -> None:
-        self.replicated_hosts.setdefault(held.id, Snapshot.like(held)).regions[rank_file] = region
-        self._thin_out()
+        self.replicas.setdefault(held.id, Snapshot.like(held)).regions[rank_file] = region
+        self._drop_unneeded()
 
     def note_common(self, snapshot: int) -> None:
         """Every host has this one, and so has its buddy. No older one can be needed."""
         self._common = max(self._common, snapshot)
-        self._thin_out()
+        self._drop_unneeded()
 
     def keep_only(self, snapshot: int | None) -> None:
         """The job has gone back, and what came later is not its history."""
-        self.own, self.replicated_hosts = (
-            {id_: s for id_, s in kept.items() if id_ == snapshot} for kept in (self.own, self.replicated_hosts)
-        )
+        self.own = {id_: kept for id_, kept in self.own.items() if id_ == snapshot}
+        self.replicas = {id_: kept for id_, kept in self.replicas.items() if id_ == snapshot}
         self._common = -1 if snapshot is None else snapshot
 
-    def _thin_out(self) -> None:
-        for kept in (self.own, self.replicated_hosts):
+    def _drop_unneeded(self) -> None:
+        for kept in (self.own, self.replicas):
             current = generation_of(max(kept, default=0))
             unconfirmed = sorted(id_ for id_ in kept if id_ > self._common and generation_of(id_) == current)
             for id_ in [id_ for id_ in kept if id_ < self._common] + unconfirmed[:-_UNCONFIRMED]:

@@ -41,7 +41,7 @@ class WriteAccess:
 
     def close(self) -> None:
         if self._leases:
-            self._leases.hand_back(with_empty_folders=not self._context.protection.named_folder)
+            self._leases.release(with_empty_folders=not self._context.protection.named_folder)
 
     def check(self) -> None:
         """Before each write. Raises OSError, or CheckpointError if the folder is another's now."""

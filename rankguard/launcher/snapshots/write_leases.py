@@ -1,6 +1,6 @@
 """The files by which the hosts of a job know each other in its folder of checkpoints.
 
-A host publishes only while its pass is there. Removing it fences a host that no message can reach.
+A host publishes only while its lease file is there. Removing it fences a host that no message can reach.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ _FRESH_SECONDS = 60.0  # a younger one may be about to be locked
 
 class WriteLeases:
     def __init__(self, folder: Path, agent: str) -> None:
-        self._folder, self._path = folder, folder / f"{_PREFIX}{agent}"
+        self._folder = folder
+        self._path = folder / f"{_PREFIX}{agent}"
         self._fd = self._create()
 
     def _create(self) -> int:
@@ -32,7 +33,8 @@ class WriteLeases:
         for path in self._folder.glob(f"{_PREFIX}*"):
             with contextlib.suppress(FileNotFoundError):
                 self._refuse_other_job(path, membership)
-        removed, self._fd = self._fd, self._create()
+        removed = self._fd
+        self._fd = self._create()
         os.close(removed)
         os.pwrite(self._fd, membership.job.encode(), 0)
 
@@ -72,7 +74,7 @@ class WriteLeases:
         if path.read_bytes() not in (b"", membership.job.encode()) and _is_held(path):
             raise CheckpointError(f"another job is writing its checkpoints to {self._folder}")
 
-    def hand_back(self, with_empty_folders: bool) -> None:
+    def release(self, with_empty_folders: bool) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
             if with_empty_folders:

@@ -88,7 +88,8 @@ def test_a_flag_a_variable_and_a_file_each_beat_slurm(tmp_path):
     ],
 )
 def test_a_command_that_is_complete_means_the_same_as_without_slurm(flags):
-    inside, outside = options(flags, SLURM_STEP_NUM_TASKS="8"), options(flags, **dict.fromkeys(STEP))
+    inside = options(flags, SLURM_STEP_NUM_TASKS="8")
+    outside = options(flags, **dict.fromkeys(STEP))
     assert (inside.layout, inside.warnings) == (outside.layout, ())
     assert inside.rendezvous == outside.rendezvous or "standalone" in flags
 

@@ -29,7 +29,8 @@ class Gpus:
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("libnvidia-ml.c")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("libnvidia-ml.c")
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
     return folder
 

@@ -30,7 +30,8 @@ def test_nested_bars_leave_few_lines(size):
     for _ in tqdm(range(5), file=stream, mininterval=0, desc="outer"):
         for _ in tqdm(range(50), file=stream, mininterval=0, leave=False):
             pass
-    written, lines = stream.getvalue().encode(), LineSplitter()
+    written = stream.getvalue().encode()
+    lines = LineSplitter()
     shown = b"".join(lines.feed(written[at : at + size]) for at in range(0, len(written), size)) + lines.close()
     assert written.count(b"\n") > 250 and shown.count(b"\n") <= 2
     assert b"outer: 100%" in shown and b"\x1b" not in shown

@@ -50,7 +50,8 @@ def test_the_holder_adds_each_line_of_the_others_once(log):
 
 @pytest.mark.parametrize("successor_ends", [False, True])
 def test_a_holder_that_was_cut_off_reaches_the_log_no_more_and_loses_nothing(log, successor_ends):
-    old, new = MergingAppender(log, "a"), MergingAppender(log, "b")
+    old = MergingAppender(log, "a")
+    new = MergingAppender(log, "b")
     old.append(line("before"))
     with log.open("rb") as olds_file:
         new.take_over()
@@ -114,7 +115,8 @@ def test_readers_find_what_no_holder_has_added(tmp_path):
 
 def test_a_hung_log_holds_a_bounded_backlog_and_counts_the_rest(tmp_path):
     os.mkfifo(path := tmp_path / "log")
-    overflowed, chunk = [], b"x" * 1023 + b"\n"
+    overflowed = []
+    chunk = b"x" * 1023 + b"\n"
     log = LogFile(Appender(path), pytest.fail, overflowed.append)
     for _ in range(count := 3 * BACKLOG_BYTES // len(chunk)):
         log.write(chunk)
@@ -129,7 +131,9 @@ def test_a_hung_log_holds_a_bounded_backlog_and_counts_the_rest(tmp_path):
 
 
 def test_calls_to_a_hung_disk_return_and_run_later_in_order():
-    disk, answers, done = DiskCalls(longest_wait=0.01), threading.Event(), []
+    disk = DiskCalls(longest_wait=0.01)
+    answers = threading.Event()
+    done = []
     assert disk.read(answers.wait) is None
     disk.change(lambda: done.append(1))
     disk.change(Path("/no/such/file").unlink)

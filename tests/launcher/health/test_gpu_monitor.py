@@ -16,7 +16,8 @@ from pynvml import (
 from rankguard.launcher.health import visible_gpus
 
 long = pytest.mark.long
-HANG, CRASH = -1, -2
+HANG = -1
+CRASH = -2
 JOB = ["--no_preload", JOBS / "numpy_job.py"]
 HOLD = ("hold", 0, "top", 5)
 
@@ -94,10 +95,11 @@ SHAPES = [(2, 2), (3, 2), (2, 3), (2, 1)]
         ),
     ],
 )
-def test_a_host_with_an_unfit_gpu_does_not_join(launch, gpus, state, listed, words):
+def test_a_host_with_a_failed_gpu_does_not_join(launch, gpus, state, listed, words):
     for name, number in state.items():
         gpus.set(name, number)
-    flags, variables = ["--gpu_check_timeout=1"] * ("init" in state), {"CUDA_VISIBLE_DEVICES": listed} if listed else {}
+    flags = ["--gpu_check_timeout=1"] if "init" in state else []
+    variables = {"CUDA_VISIBLE_DEVICES": listed} if listed else {}
     run = launch("--worker_num=2", *flags, "true", **gpus.variables, **variables)
     assert run.code == 1 and f"this host failed its GPU check: {words}" in run.console
     assert not run.started()
@@ -139,7 +141,7 @@ def test_the_scripts_own_choice_of_gpus_counts_and_the_check_can_be_turned_off(l
 
 
 @long
-def test_a_host_without_gpus_runs_no_probe(start):
+def test_a_host_without_gpus_runs_no_nvml_process(start):
     run = start("--worker_num=2", *JOB, faults=[HOLD], CUDA_VISIBLE_DEVICES="")
     wait_for((run.folder / "injected_0").exists)
     assert not probe_of(run)
@@ -185,7 +187,8 @@ def test_a_second_link_error_ends_the_job(held, gpus):
     "sign", ["an Xid", *(pytest.param(s, marks=long) for s in ("the wait", "sticky", "device", "exit"))]
 )
 def test_a_lone_host_that_loses_a_gpu_saves_and_exits_75(held, launch, gpus, unbroken, tmp_path, sign):
-    saved, then = f"--checkpoint_dir={tmp_path / 'saved'}", [(sign, 1, "top", 6), ("sleep", 0, "top", 7)]
+    saved = f"--checkpoint_dir={tmp_path / 'saved'}"
+    then = [(sign, 1, "top", 6), ("sleep", 0, "top", 7)]
     run = held(saved, then=then if " " not in sign else [])
     gpus.set("1.error", NVML_ERROR_GPU_IS_LOST)
     if sign == "an Xid":
@@ -210,7 +213,7 @@ def test_nvml_that_hangs_after_a_fault_holds_up_only_the_new_process(held, gpus)
 
 
 @long
-def test_a_job_outlives_its_probe(held, unbroken):
+def test_a_job_outlives_its_nvml_process(held, unbroken):
     run = held(then=[("sticky", 1, "top", 7)])
     os.kill(probe_of(run)[0].pid, signal.SIGKILL)
     wait_for(run.warnings)
@@ -218,7 +221,7 @@ def test_a_job_outlives_its_probe(held, unbroken):
 
 
 @long
-def test_a_script_without_the_api_is_ended_only_for_a_gpu_that_is_unfit(start, gpus):
+def test_a_script_without_the_api_is_ended_only_for_a_failed_gpu(start, gpus):
     run = start("--worker_num=2", "--max_restarts=3", "sleep", "600", **gpus.variables)
     wait_for(lambda: len(run.started()) == 2)
     gpus.raise_xids(0, 31)
@@ -236,7 +239,8 @@ def test_a_lost_gpu_takes_its_host_out_and_a_spare_goes_on(cluster, new_gpus, un
         cluster.start(f"host{index}", f"--node_rank={index}", size=1, total=2, **gpus[index].variables)
         for index in range(4)
     )
-    bad, good = hosts[node], hosts[1 - node]
+    bad = hosts[node]
+    good = hosts[1 - node]
     cluster.wait_for_fault()
     wait_for(lambda: unfit.events("spare_joined") and len({e["time"] for e in good.events("spare_joined")}) == 2)
     gpus[2].set("0.action", 1)  # the spare whose turn it is, or else the other takes the ranks at once
