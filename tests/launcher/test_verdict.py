@@ -65,7 +65,7 @@ def test_a_rank_that_dies_at_the_start_is_named_though_its_output_goes_to_files(
     assert run.verdict_line("cause") in (run.folder / "logs/scheduler.log").read_text()
 
 
-def test_the_failure_to_beat(launch, script):
+def test_a_rank_that_fails_before_it_joins_is_named_under_pytest(launch, script):
     path = script(
         """
         import os, torch.distributed as dist
