@@ -1,4 +1,4 @@
-"""What the driver asks of a tensor library."""
+"""What the training loop asks of a tensor library."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -30,8 +30,11 @@ class Backend(ABC):
     unsupported: ClassVar[tuple[str, ...]] = ()  # keys such as "model.shared_dict", which are then refused
 
     def __init__(self, plan: Plan, factories: Factories, example: Callable[[str], Any], device: Any = None) -> None:
-        """`example` gives a batch of a task, and moves nothing."""
-        self.plan, self.config, self.example, self.device = plan, plan.config, example, device
+        """`example` gives a batch of a task, and leaves the position in its data as it is."""
+        self.plan = plan
+        self.config = plan.config
+        self.example = example
+        self.device = device
         model = plan.config.model
         self.tasks = {task: [part_of(model, task, role)[0] for role in ROLES] for task in branches(model)}
         self.trainable = [name for name, part in parts(model).items() if part.trainable]
@@ -57,45 +60,45 @@ class Backend(ABC):
 
     @abstractmethod
     def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
-        """A step up to its update. Returns this rank's metrics, and whatever else must be finite, or None."""
+        """The forward and backward passes. Returns this rank's metrics, and whatever else must be finite, or None."""
 
     @abstractmethod
     def apply(self) -> None:
-        """The update that was computed last. It runs inside `job.update()`."""
+        """Applies the update that was computed last. It runs inside `job.update()`."""
 
     @abstractmethod
     def weights(self) -> Trees:
-        """They may view the live ones."""
+        """The parts' weights. They may share memory with the live ones."""
 
     @abstractmethod
     def load_weights(self, weights: Trees) -> None:
-        """Before `join`. They have the form of `weights()`."""
+        """Called before `join`. The weights have the form of `weights()`."""
 
     def optimizer_state(self) -> Trees:
         return {}
 
     def load_optimizer_state(self, state: Trees) -> None:  # noqa: B027
-        """Before `join`. A part that was frozen has none."""
+        """Called before `join`. A part that was frozen has no state."""
 
     def other_state(self) -> Any:
         """Whatever else steps have changed, for a restart."""
         return {}
 
     def load_other_state(self, state: Any) -> None:  # noqa: B027
-        """Before `join`."""
+        """Called before `join`, with what `other_state` returned."""
 
     def evaluate(self, task: str, batch: Any) -> Metrics:
-        """On this rank alone, in eval mode."""
+        """The metrics of one batch, on this rank alone and in eval mode."""
         return {}
 
     def learning_rate(self, step: int) -> float:
         return schedule.learning_rate(self.config, step)
 
     def begin(self) -> None:  # noqa: B027
-        """Before the loop."""
+        """Called before the loop."""
 
     def end(self) -> None:  # noqa: B027
-        """After it, however it ends, and also if `begin` raises."""
+        """Called after the loop, however it ends, and also if `begin` raises."""
 
     @classmethod
     def seed(cls, seed: int) -> None:
@@ -112,7 +115,7 @@ class Backend(ABC):
 
     @classmethod
     def adopt(cls, source: Any) -> Any:
-        """A source of data in a form that outlives a recovery."""
+        """Returns a source of data in a form that outlives a recovery."""
         return source
 
     @classmethod
@@ -121,12 +124,12 @@ class Backend(ABC):
 
     @classmethod
     def read(cls, path: Path) -> Any:
-        """It must not run code from the file. Raises CheckpointError."""
+        """Reads a checkpoint, and must not run code from the file. Raises CheckpointError."""
         return rankguard.load(path)
 
     @classmethod
     def session(cls) -> contextlib.AbstractContextManager[None]:
-        """Around the resilient function."""
+        """A context around the resilient function, entered once."""
         return contextlib.nullcontext()
 
 
@@ -136,7 +139,7 @@ def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
 
 
 def named_metrics(result: Any) -> dict[str, Any]:
-    """What a loss has returned."""
+    """Checks what a loss has returned, and gives it as metrics by name."""
     metrics = dict(result) if isinstance(result, Mapping) else {LOSS: result}
     if LOSS not in metrics:
         raise ConfigError(f"a loss must return a number, or metrics with one named {LOSS!r}; it gave {list(metrics)}")
@@ -151,7 +154,7 @@ def named_metrics(result: Any) -> dict[str, Any]:
 
 
 def mean(metrics: Sequence[Metrics], weights: Sequence[float] | None = None) -> Metrics:
-    """Each over those that have it."""
+    """The mean of each metric, over the entries that have it."""
     weighted: dict[str, list[tuple[float, float]]] = {}
     for values, weight in zip(metrics, weights or [1] * len(metrics), strict=True):
         for name, value in values.items():

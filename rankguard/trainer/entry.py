@@ -1,4 +1,4 @@
-"""The way in: a resilient function that plans once, and then sets up and trains at each entry."""
+"""The trainer's resilient function. It plans once, and sets up and trains each time that it is entered."""
 
 import contextlib
 import os
@@ -15,10 +15,10 @@ from rankguard.trainer.config.plan import Plan, Request, flag
 from rankguard.trainer.config.validation import ROLES, branches, check_local, validated_tasks
 from rankguard.trainer.data.sources import TRAINING, VALIDATION, Ranks, Sources
 from rankguard.trainer.errors import ConfigError
-from rankguard.trainer.loop.console import Console
-from rankguard.trainer.loop.driver import Driver
+from rankguard.trainer.loop.console import ProgressConsole
+from rankguard.trainer.loop.training_loop import TrainingLoop
 from rankguard.trainer.planning import Inputs, Planner
-from rankguard.trainer.trees import leaves_of, misfit
+from rankguard.trainer.trees import first_mismatch, leaves_of
 
 PathName = str | os.PathLike[str]
 
@@ -52,17 +52,19 @@ def train(
 
 
 def run(given: Path | Mapping[str, Any], request: Request, columns: int, backend: str | None = None) -> Path:
-    with _naming(given):
+    with _errors_naming_file(given):
         inputs = Inputs(given, request, backend)
-    launch = _Launch(inputs, columns)
+    trainer = _Trainer(inputs, columns)
+    resilient = rankguard.resilient(framework=inputs.backend.framework, callbacks=[trainer])
     with inputs.backend.session():
-        return rankguard.resilient(framework=inputs.backend.framework, callbacks=[launch])(launch.enter)()
+        return resilient(trainer.enter)()
 
 
 def check(file: Path, request: Request, resumes: bool) -> Inputs:
-    """Refuses what can be known to be wrong with no job, and changes no file. A job that `resumes` needs no start."""
-    with _naming(file):
-        planner = Planner(inputs := Inputs(file, request), warn=lambda _: None)
+    """The checks that need no running job. A job that `resumes` has its plan already. No file is changed."""
+    with _errors_naming_file(file):
+        inputs = Inputs(file, request)
+        planner = Planner(inputs, warn=lambda _: None)
         if resumes:
             return inputs
         plan = planner.draft()
@@ -73,7 +75,8 @@ def check(file: Path, request: Request, resumes: bool) -> Inputs:
 
 
 @contextlib.contextmanager
-def _naming(given: object) -> Iterator[None]:
+def _errors_naming_file(given: object) -> Iterator[None]:
+    """Puts the config's path in front of a ConfigError's message."""
     try:
         yield
     except ConfigError as error:
@@ -82,78 +85,89 @@ def _naming(given: object) -> Iterator[None]:
         raise
 
 
-class _Launch(rankguard.Callback):
-    """What lasts as long as the process."""
+class _Trainer(rankguard.Callback):
+    """Lasts as long as the process, and makes a new TrainingLoop after each recovery."""
 
     def __init__(self, inputs: Inputs, columns: int) -> None:
-        self._inputs, self._columns = inputs, columns
-        self._made: dict[str, Any] = {}
-        self._driver: Driver | None = None
+        self._inputs = inputs
+        self._columns = columns
+        self._sources_by_seed: dict[str, Any] = {}
+        self._loop: TrainingLoop | None = None
         self._resumes = False  # from a checkpoint of the job's own, and not of the trainer
 
     def enter(self, job: rankguard.Job) -> Path:
-        with _naming(self._inputs.file):
-            self._driver = self._set_up(job)
-            self._driver.run()
-        link, self._driver = self._driver.rank_zero.series.link, None
+        with _errors_naming_file(self._inputs.file):
+            self._loop = self._set_up(job)
+            self._loop.run()
+        link = self._loop.rank_zero.checkpoints.link
+        self._loop = None
         return link
 
     def on_stop(self, incident: rankguard.Incident) -> None:
-        driver, self._driver = self._driver, None  # it holds this generation's group and devices
-        if driver and not incident.kind:  # no fault: the job is ending, and could not wait for the next step
-            driver.save_interim()
+        loop = self._loop
+        self._loop = None  # it holds this generation's group and devices
+        if loop and not incident.kind:  # no fault: the job is ending, and could not wait for the next step
+            loop.save_interim()
 
     def on_load(self, incident: rankguard.Incident) -> None:
         self._resumes = True
 
     def on_save(self, incident: rankguard.Incident) -> None:
-        if self._driver:
-            self._driver.save_interim()
+        if self._loop:
+            self._loop.save_interim()
 
-    def _set_up(self, job: rankguard.Job) -> Driver:
-        inputs, console = self._inputs, job.once(lambda: Console(not job.rank, self._columns))
-        planner, kept = Planner(inputs, console.warn), job.protect(plan="")
-        is_new = not kept.plan
+    def _set_up(self, job: rankguard.Job) -> TrainingLoop:
+        inputs = self._inputs
+        console = job.once(lambda: ProgressConsole(job.rank == 0, self._columns))
+        planner = Planner(inputs, console.warn)
+        state = job.protect(plan="")
+        is_new = not state.plan
         if is_new:
-            kept.plan = job.broadcast(lambda: self._plan(job, planner, console).to_json())
-        plan = Plan.from_json(kept.plan)
-        if self._resumes and not job.generation:
+            state.plan = job.broadcast(lambda: self._plan(job, planner, console).to_json())
+        plan = Plan.from_json(state.plan)
+        has_just_resumed = self._resumes and job.generation == 0
+        if has_just_resumed:
             self._check_resumption(plan, console)
         sources = self._sources(job, plan)
         backend = inputs.backend(plan, inputs.factories, sources.example, job.device)
-        for task in planner.load(backend) if is_new else ():
-            self._refit(job, backend, sources, task)
+        if is_new:
+            for task in planner.load(backend):
+                self._refit(job, backend, sources, task)
         backend.join(job)
         restored = planner.checkpoint.progress if is_new and plan.request.restart and planner.checkpoint else None
-        driver = Driver(job, backend, sources, console, restored)
-        if is_new:  # not as work: a roll-back to step 0 would take this run's files for another's
-            job.broadcast(lambda: driver.rank_zero.make_room(driver.has_ranking))
-        elif self._resumes and not (job.rank or job.generation):  # --resume_from may bring it to another run's folder
-            driver.rank_zero.set_aside_best(has_ranking=True)
-        return driver
+        loop = TrainingLoop(job, backend, sources, console, restored)
+        if is_new:  # not in job.every(): a roll-back to step 0 would take this run's files for another's
+            job.broadcast(lambda: loop.rank_zero.back_up_earlier_run(loop.has_ranking))
+        elif has_just_resumed and job.rank == 0:  # --resume_from may bring it to another run's folder
+            loop.rank_zero.set_aside_best(has_ranking=True)
+        return loop
 
     def _sources(self, job: rankguard.Job, plan: Plan) -> Sources:
-        made = self._made.setdefault(str(plan.seed), {})  # a job that starts over may draw another seed
+        made = self._sources_by_seed.setdefault(str(plan.seed), {})  # a job that starts over may draw another seed
         ranks = Ranks(job.rank, job.world_size, job.gather)
         return Sources(plan.config, self._inputs.backend, self._inputs.factories, made, ranks)
 
-    def _plan(self, job: rankguard.Job, planner: Planner, console: Console) -> Plan:
+    def _plan(self, job: rankguard.Job, planner: Planner, console: ProgressConsole) -> Plan:
         plan = planner.draft()
-        plan = planner.complete(plan, sources := self._sources(job, plan))
-        config, tasks = plan.config, list(branches(plan.config.model))
+        sources = self._sources(job, plan)
+        plan = planner.complete(plan, sources)
+        config = plan.config
         start = f", from {getattr(plan.request, plan.request.start)}" if plan.request.start else ""
-        left = f"steps {plan.first_step + 1} to {config.training.numb_steps}"
-        left = left if plan.first_step < config.training.numb_steps else f"no step is left after {plan.first_step}"
-        console.say(f"training with {config.backend}, world size {job.world_size}, seed {plan.seed}{start}: {left}")
-        for task in tasks:
-            name, probability = (f" of {task}", plan.probabilities[task]) if config.model.model_dict else ("", None)
+        if plan.first_step < config.training.numb_steps:
+            steps = f"steps {plan.first_step + 1} to {config.training.numb_steps}"
+        else:
+            steps = f"no step is left after {plan.first_step}"
+        console.say(f"training with {config.backend}, world size {job.world_size}, seed {plan.seed}{start}: {steps}")
+        for task in branches(config.model):
+            name = f" of {task}" if config.model.model_dict else ""
+            probability = plan.probabilities[task] if config.model.model_dict else None
             console.say(f"training data{name}: {sources.summary(task, TRAINING, probability)}")
             if task in validated_tasks(config):
                 console.say(f"validation data{name}: {sources.summary(task, VALIDATION, None)}")
         return plan
 
-    def _check_resumption(self, plan: Plan, console: Console) -> None:
-        if plan.origin != self._inputs.origin:
+    def _check_resumption(self, plan: Plan, console: ProgressConsole) -> None:
+        if plan.config_digest != self._inputs.config_digest:
             raise ConfigError(
                 "the config has changed since the job began that this one resumes. Name another --checkpoint_dir, "
                 "give no --resume_from, and add --restart if there are steps to keep."
@@ -170,8 +184,9 @@ class _Launch(rankguard.Callback):
             offered |= {"task": task, "data": sources.source(task, TRAINING)}
             weights = by_task(backend, backend.weights())[task]
             head = self._inputs.factories.call("hooks.refit_head", hook, {}, weights=weights, **offered)
-            if problem := misfit(leaves_of(weights["head"]), leaves_of(head)):
+            if problem := first_mismatch(leaves_of(weights["head"]), leaves_of(head)):
                 raise ConfigError(f"hooks.refit_head: it should return the head's weights, but {problem}")
             return head
 
-        backend.load_weights(backend.weights() | {backend.tasks[task][1]: job.broadcast(refitted)})
+        _, head_name = backend.tasks[task]
+        backend.load_weights(backend.weights() | {head_name: job.broadcast(refitted)})

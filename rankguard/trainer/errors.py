@@ -25,4 +25,5 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 def listed(names: Iterable[str], limit: int = _LISTED) -> str:
     names = list(names)
-    return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown

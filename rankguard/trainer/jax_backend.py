@@ -24,7 +24,8 @@ _AXIS = "data"
 
 
 class JaxBackend(Backend):
-    framework, suffix = "jax", ".jax"
+    framework = "jax"
+    suffix = ".jax"
     _seed: ClassVar[int] = 0  # JAX has no global generator, so this stands in for one
 
     def build(self) -> None:
@@ -34,7 +35,9 @@ class JaxBackend(Backend):
         for task, names in self.tasks.items():
             for place, name in enumerate(names):
                 if name not in params:
-                    params[name] = self._initial(name, task, {before: params[before] for before in names[:place]})
+                    params[name] = self._initial_params(
+                        name, task, {before: params[before] for before in names[:place]}
+                    )
             if not jax.tree.leaves([params[name] for name in names if name in self.trainable]):
                 raise ConfigError(f"{' and '.join(names)}: these have no parameter to train")
         # A state for each part, so that an idle task's head neither drifts nor decays.
@@ -53,40 +56,46 @@ class JaxBackend(Backend):
 
     def join(self, job: rankguard.Job) -> None:
         self._mesh = jax.sharding.Mesh(np.array(jax.devices()), (_AXIS,))
-        self._split, whole = (jax.NamedSharding(self._mesh, spec) for spec in (jax.P(_AXIS), jax.P()))
-        params, moments = jax.tree.map(partial(_spread, whole), (self.state.params, self.state.moments))
+        self._sharded = jax.NamedSharding(self._mesh, jax.P(_AXIS))
+        replicated = jax.NamedSharding(self._mesh, jax.P())
+        params, moments = jax.tree.map(partial(_global_array, replicated), (self.state.params, self.state.moments))
         self.state = job.protect(moments=moments, params=params)  # checkpoints hold these names
-        self._accumulate = jax.jit(self._gradients, static_argnums=0, out_shardings=self._split)
-        self._step = jax.jit(self._updated, static_argnums=(0, 1), out_shardings=(whole, self._split))
+        self._accumulate = jax.jit(self._gradients, static_argnums=0, out_shardings=self._sharded)
+        self._step = jax.jit(self._updated, static_argnums=(0, 1), out_shardings=(replicated, self._sharded))
 
     def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
         params = {name: self.state.params[name] for name in self.tasks[task]}
         moments = {name: self.state.moments[name] for name in params if name in self.trainable}
-        seed, carried, results = self._seed, None, []
+        seed = self._seed
+        accumulated = None
+        results = []
         for index, batch in enumerate(batches[:-1]):
-            carried, metrics = self._accumulate(task, params, carried, _word(seed, index), self._spread_batch(batch))
+            accumulated, metrics = self._accumulate(
+                task, params, accumulated, _batch_seed(seed, index), self._global_batch(batch)
+            )
             results.append(metrics)
-        last = carried, _word(seed, len(results)), self._spread_batch(batches[-1])
-        (*self._next, norm), metrics = self._step(task, len(batches), params, moments, np.float32(rate), *last)
-        return mean([_own_means(each) for each in [*results, metrics]]), norm
+        last = accumulated, _batch_seed(seed, len(results)), self._global_batch(batches[-1])
+        updated, metrics = self._step(task, len(batches), params, moments, np.float32(rate), *last)
+        self._new_params, self._new_moments, norm = updated
+        return mean([_local_means(each) for each in [*results, metrics]]), norm
 
     def apply(self) -> None:
-        params, moments = self._next
-        self.state.params, self.state.moments = _merged(self.state.params, params), _merged(self.state.moments, moments)
+        self.state.params = _merged(self.state.params, self._new_params)
+        self.state.moments = _merged(self.state.moments, self._new_moments)
 
     def evaluate(self, task: str, batch: Any) -> Metrics:
-        params = {name: jax.tree.map(_own_copy, self.state.params[name]) for name in self.tasks[task]}
-        metrics = self._evaluate(task, params, _word(self._seed, 0), _numeric(batch))
+        params = {name: jax.tree.map(_local_copy, self.state.params[name]) for name in self.tasks[task]}
+        metrics = self._evaluate(task, params, _batch_seed(self._seed, 0), _numeric(batch))
         return {name: float(value) for name, value in metrics.items()}
 
     def weights(self) -> Trees:
-        return {name: _plain(self.state.params[name]) for name in self.parts}
+        return {name: _to_numpy(self.state.params[name]) for name in self.parts}
 
     def load_weights(self, weights: Trees) -> None:
         self.state.params = {name: _shaped_like(live, weights[name]) for name, live in self.state.params.items()}
 
     def optimizer_state(self) -> Trees:
-        return {name: _plain(self.state.moments[name]) for name in self.trainable}
+        return {name: _to_numpy(self.state.moments[name]) for name in self.trainable}
 
     def load_optimizer_state(self, state: Trees) -> None:
         self.state.moments |= {n: _shaped_like(self.state.moments[n], state[n]) for n in self.trainable if n in state}
@@ -102,9 +111,10 @@ class JaxBackend(Backend):
             return jax.tree.map(np.array, source)
         return source
 
-    def _initial(self, name: str, task: str, earlier: Trees) -> Any:
+    def _initial_params(self, name: str, task: str, earlier: Trees) -> Any:
         """`earlier` has the parameters of the parts that come before this one."""
-        init, key = self._functions[name][0], jax.random.key(np.uint32(derive(self.plan.seed, name)))
+        init, _ = self._functions[name]
+        key = jax.random.key(np.uint32(derive(self.plan.seed, name)))
         parameters = list(inspect.signature(init).parameters.values())
         example = []
         if len(parameters) > 1 and parameters[1].default is inspect.Parameter.empty:  # as Flax's modules have it
@@ -116,7 +126,7 @@ class JaxBackend(Backend):
         return jax.tree.map(lambda leaf: np.asarray(jnp.asarray(leaf)), init(key, *example))
 
     def _run(self, name: str, params: Any, inputs: Any, key: jax.Array, training: bool) -> Any:
-        apply = self._functions[name][1]
+        _, apply = self._functions[name]
         return apply(params, inputs, **taken_by(apply, {"key": key, "training": training and name in self.trainable}))
 
     def _forward(self, task: str, params: Trees, seed: Any, batch: Any, training: bool) -> dict[str, Any]:
@@ -126,8 +136,8 @@ class JaxBackend(Backend):
         metrics = named_metrics(self.losses[task](values, targets))
         return OrderedDict((name, jnp.reshape(value, ())) for name, value in metrics.items())  # a dict gets sorted
 
-    def _gradients(self, task: str, params: Trees, carried: Any, seed: Any, batch: Any) -> Any:
-        """Each device's own, so that accumulating needs no collective, and a NaN shows who made it."""
+    def _gradients(self, task: str, params: Trees, accumulated: Any, seed: Any, batch: Any) -> Any:
+        """Each device keeps its own gradients, so accumulating needs no collective, and a NaN shows who made it."""
 
         def on_device(params: Trees, seed: Any, batch: Any) -> Any:
             def loss(trained: Trees) -> Any:
@@ -138,35 +148,40 @@ class JaxBackend(Backend):
             trained = {name: tree for name, tree in params.items() if name in self.trainable}
             return jax.tree.map(lambda leaf: leaf[None], jax.grad(loss, has_aux=True)(trained))
 
-        whole, split = jax.P(), jax.P(_AXIS)
+        replicated = jax.P()
+        sharded = jax.P(_AXIS)
         mapped = jax.shard_map(
-            on_device, mesh=self._mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
+            on_device, mesh=self._mesh, in_specs=(replicated, replicated, sharded), out_specs=sharded, check_vma=False
         )
         gradients, metrics = mapped(params, seed, batch)
-        return gradients if carried is None else jax.tree.map(jnp.add, carried, gradients), metrics
+        if accumulated is not None:
+            gradients = jax.tree.map(jnp.add, accumulated, gradients)
+        return gradients, metrics
 
     def _updated(self, task: str, count: int, params: Trees, moments: Trees, rate: Any, *rest: Any) -> Any:
         gradients, metrics = self._gradients(task, params, *rest)
-        gradients, norm = jax.tree.map(lambda leaf: leaf.mean(0) / count, gradients), None
+        gradients = jax.tree.map(lambda leaf: leaf.mean(0) / count, gradients)
+        norm = None
         if limit := self.config.training.gradient_max_norm:
             norm = jnp.sqrt(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(gradients)))
             gradients = jax.tree.map(lambda leaf: (leaf * jnp.minimum(1, limit / norm)).astype(leaf.dtype), gradients)
-        new_params, new_moments = {}, {}
+        new_params = {}
+        new_moments = {}
         for name, state in moments.items():
             updates, new_moments[name] = self._optimizer.update(gradients[name], state, params[name])
             new_params[name] = optax.apply_updates(params[name], jax.tree.map(lambda leaf: -rate * leaf, updates))
         return (new_params, new_moments, norm), metrics
 
-    def _spread_batch(self, batch: Any) -> Any:
-        def spread(leaf: Any) -> Any:
+    def _global_batch(self, batch: Any) -> Any:
+        def to_global(leaf: Any) -> Any:
             if not np.ndim(leaf) or len(leaf) % jax.local_device_count():
                 raise ConfigError(
                     f"a batch has an array of shape {list(np.shape(leaf))}, whose rows cannot be shared out "
                     f"among this rank's devices ({jax.local_device_count()})"
                 )
-            return _spread(self._split, leaf)
+            return _global_array(self._sharded, leaf)
 
-        return jax.tree.map(spread, _numeric(batch))
+        return jax.tree.map(to_global, _numeric(batch))
 
 
 def _init_and_apply(name: str, part: Any) -> tuple[Any, Any]:
@@ -203,11 +218,11 @@ def _numeric(batch: Any) -> Any:
     return arrays
 
 
-def _word(seed: int, index: int) -> np.uint32:
+def _batch_seed(seed: int, index: int) -> np.uint32:
     return np.uint32(derive(seed, index))
 
 
-def _spread(sharding: jax.NamedSharding, leaf: Any) -> Any:
+def _global_array(sharding: jax.NamedSharding, leaf: Any) -> Any:
     return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
 
 
@@ -215,28 +230,29 @@ def _merged(old: Trees, new: Trees) -> Trees:
     return {name: new.get(name, tree) for name, tree in old.items()}
 
 
-def _own_copy(leaf: Any) -> Any:
-    """Of a replicated array: work on it involves no other rank."""
+def _local_copy(leaf: Any) -> Any:
+    """This rank's copy of a replicated array. Work on it involves no other rank."""
     return leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf
 
 
-def _own_means(metrics: dict[str, jax.Array]) -> Metrics:
-    return mean(
-        [
-            {name: np.asarray(values.addressable_data(index)).item() for name, values in metrics.items()}
-            for index in range(jax.local_device_count())
-        ]
-    )
+def _local_means(metrics: dict[str, jax.Array]) -> Metrics:
+    by_device = [
+        {name: np.asarray(values.addressable_data(index)).item() for name, values in metrics.items()}
+        for index in range(jax.local_device_count())
+    ]
+    return mean(by_device)
 
 
-def _plain(tree: Any) -> Any:
+def _to_numpy(tree: Any) -> Any:
     """numpy's arrays in dicts, lists and tuples. Any other node becomes a dict by its members' names."""
-    if jax.tree_util.all_leaves([tree]) or tree is None:
-        return tree if tree is None else np.asarray(_own_copy(tree))
+    if tree is None:
+        return None
+    if jax.tree_util.all_leaves([tree]):
+        return np.asarray(_local_copy(tree))
     members = jax.tree.leaves_with_path(tree, is_leaf=lambda member: member is not tree)
     if type(tree) in (list, tuple):
-        return type(tree)(_plain(member) for _, member in members)
-    return {_key(path[0]): _plain(member) for path, member in members}
+        return type(tree)(_to_numpy(member) for _, member in members)
+    return {_key(path[0]): _to_numpy(member) for path, member in members}
 
 
 def _shaped_like(live: Any, plain: Any) -> Any:

@@ -10,14 +10,14 @@ from typing import Any
 
 from rankguard.trainer.backend import Backend
 from rankguard.trainer.checkpoints import transfer
-from rankguard.trainer.checkpoints.contents import Checkpoint, locate, open_checkpoint
+from rankguard.trainer.checkpoints.contents import TrainerCheckpoint, locate, open_checkpoint
 from rankguard.trainer.checkpoints.finetune import Warn, rules_for, with_pretrained_settings
 from rankguard.trainer.config.config_file import read_config
 from rankguard.trainer.config.digest import RUN_SECTIONS, digest
 from rankguard.trainer.config.factories import Factories
 from rankguard.trainer.config.plan import Plan, Request
 from rankguard.trainer.config.schema import Config
-from rankguard.trainer.config.tasks import Tasks
+from rankguard.trainer.config.tasks import TaskSampler
 from rankguard.trainer.config.validation import branches, data_of, loss_of, parts, validate
 from rankguard.trainer.data.sources import OFFERED, TRAINING, VALIDATION, Sources
 from rankguard.trainer.errors import ConfigError, nearest
@@ -51,41 +51,57 @@ class Inputs:
         return validate(self.factories.plain(read_config(self.file)) if self.file else self._given)
 
     @property
-    def origin(self) -> str:
+    def config_digest(self) -> str:
         return digest(self.config)
 
 
 class Planner:
-    """One for each entry, so that the checkpoint is read once and then let go."""
+    """One is made for each entry of the resilient function, so that the checkpoint is read once and then freed."""
 
     def __init__(self, inputs: Inputs, warn: Warn) -> None:
-        self._inputs, self._warn = inputs, warn
+        self._inputs = inputs
+        self._warn = warn
 
     @cached_property
-    def checkpoint(self) -> Checkpoint | None:
+    def checkpoint(self) -> TrainerCheckpoint | None:
         return open_checkpoint(self._inputs.request, self._inputs.backend)
 
     def draft(self) -> Plan:
-        """All that can be settled without data. It changes no file."""
-        inputs, config = self._inputs, self._inputs.config
+        """The part of the plan that needs no data. It changes no file."""
+        inputs = self._inputs
+        config = self._inputs.config
         _refuse_unsupported(config, inputs.backend)
         _check_files(config, inputs)
-        checkpoint, seed = self.checkpoint, config.training.seed
+        checkpoint = self.checkpoint
+        seed = config.training.seed
         if checkpoint:
             rules = rules_for(config.model, checkpoint, inputs.request, self._warn)
             if inputs.request.use_pretrain_script:
                 config = validate(with_pretrained_settings(config, checkpoint, rules, self._warn))
         _check_factories(config, inputs.factories, model_args=not self.has_pre_pass)
-        first_step, unsettled, run = 0, False, ""
+        first_step = 0
+        has_pending_work = False
+        run_id = ""
         if checkpoint and inputs.request.restart:
             if checkpoint.progress is None:
-                raise ConfigError(f"{checkpoint.said}: it holds only weights, which --init-model takes")
-            first_step, unsettled, run = checkpoint.step, not checkpoint.progress.settled, checkpoint.progress.run
+                raise ConfigError(f"{checkpoint.option}: it holds only weights, which --init-model takes")
+            first_step = checkpoint.step
+            has_pending_work = not checkpoint.progress.work_done
+            run_id = checkpoint.progress.run_id
             seed = checkpoint.progress.seed if seed is None else seed
-        training = config.training.model_copy(update={"seed": secrets.randbits(31) if seed is None else seed})
+        if seed is None:
+            seed = secrets.randbits(31)
+        training = config.training.model_copy(update={"seed": seed})
         config = config.model_copy(update={"training": training})
-        run = run or digest(config, RUN_SECTIONS)
-        return Plan(config, inputs.request, first_step=first_step, unsettled=unsettled, run=run, origin=inputs.origin)
+        run_id = run_id or digest(config, RUN_SECTIONS)
+        return Plan(
+            config,
+            inputs.request,
+            first_step=first_step,
+            has_pending_work=has_pending_work,
+            run_id=run_id,
+            config_digest=inputs.config_digest,
+        )
 
     @property
     def has_pre_pass(self) -> bool:
@@ -93,19 +109,21 @@ class Planner:
 
     def complete(self, plan: Plan, sources: Sources) -> Plan:
         """Looks at the data, and writes the effective config."""
-        config, tasks = plan.config, list(branches(plan.config.model))
+        config = plan.config
+        tasks = list(branches(plan.config.model))
         stat_files = {task: _created(data_of(config, task)[1].stat_file) for task in tasks}
         if self.has_pre_pass:
             plan = self._pre_pass(plan, sources, stat_files)
-        weights = config.training.model_prob or [sources.weight(task) if tasks[1:] else 1 for task in tasks]
-        output, file = Path(plan.request.output), self._inputs.file
+        weights = config.training.model_prob or [sources.weight(task) if len(tasks) > 1 else 1 for task in tasks]
+        output = Path(plan.request.output)
+        file = self._inputs.file
         if not (file and output.exists() and output.samefile(file)):
             output.parent.mkdir(parents=True, exist_ok=True)
             output.write_text(json.dumps(plan.config.model_dump(exclude_none=True), indent=2) + "\n")
-        return replace(plan, probabilities=Tasks(tasks, weights).probabilities)
+        return replace(plan, probabilities=TaskSampler(tasks, weights).probabilities)
 
     def load(self, backend: Backend) -> list[str]:
-        """Gives the model the checkpoint's weights, and returns the tasks whose heads want refitting."""
+        """Gives the model the checkpoint's weights, and returns the tasks whose heads are to be refitted."""
         if not self.checkpoint:
             return []
         if backend.plan.request.finetune is None:
@@ -116,10 +134,13 @@ class Planner:
         return [task for task, rule in rules.items() if not rule.resume]
 
     def _pre_pass(self, plan: Plan, sources: Sources, stat_files: Mapping[str, Path | None]) -> Plan:
-        changed, results, factories = plan.config.model_dump(), {}, self._inputs.factories
+        changed = plan.config.model_dump()
+        results = {}
+        factories = self._inputs.factories
         for task, stat_file in stat_files.items():
             offered = {"task": task, "model": changed["model"], "stat_file": stat_file}
-            hook, data = plan.config.hooks.pre_pass or "", sources.source(task, TRAINING)
+            hook = plan.config.hooks.pre_pass or ""
+            data = sources.source(task, TRAINING)
             results[task] = factories.call("hooks.pre_pass", hook, {}, data=data, **offered)
         try:
             changed, results = json.loads(json.dumps([changed, results], default=lambda array: array.tolist()))
@@ -154,9 +175,12 @@ def _refuse_unsupported(config: Config, backend: type[Backend]) -> None:
 
 
 def _check_factories(config: Config, factories: Factories, model_args: bool) -> None:
-    """A pre-pass may yet supply the model's arguments."""
+    """`model_args` is false while a pre-pass may yet supply the model's arguments."""
     for key, part in parts(config.model).items():
-        factories.check(key, part.factory, part.args) if model_args else factories.find(key, part.factory)
+        if model_args:
+            factories.check(key, part.factory, part.args)
+        else:
+            factories.find(key, part.factory)
     for task in branches(config.model):
         key, loss = loss_of(config, task)
         factories.check(key, loss.factory, loss.args)
@@ -170,19 +194,23 @@ def _check_factories(config: Config, factories: Factories, model_args: bool) -> 
 
 
 def _check_files(config: Config, inputs: Inputs) -> None:
-    """None may be written over another, and each must have a place."""
-    training, validating = config.training, config.validating
+    """No two outputs may be the same file, and each must be in a folder that exists or can be made."""
+    training = config.training
+    validating = config.validating
     files = {"--output": inputs.request.output, "training.save_ckpt": f"{training.save_ckpt}-0"}
-    files |= {"training.disp_file": training.disp_file} if training.disp_training else {}
+    if training.disp_training:
+        files["training.disp_file"] = training.disp_file
     if validating.full_validation:
         files["validating.full_val_file"] = validating.full_val_file
         files["validating.save_best_dir"] = str(Path(validating.save_best_dir or ".", "best.ckpt-0"))
     owners = {inputs.file.resolve(): "the config"} if inputs.file else {}
     for key, name in files.items():
         path = Path(name).resolve()
-        holder = next(parent for parent in path.parents if parent.exists())
-        if path.is_dir() or not holder.is_dir():
-            raise ConfigError(f"{key}: {name} is a folder" if path.is_dir() else f"{key}: {holder} is not a folder")
+        if path.is_dir():
+            raise ConfigError(f"{key}: {name} is a folder")
+        ancestor = next(parent for parent in path.parents if parent.exists())
+        if not ancestor.is_dir():
+            raise ConfigError(f"{key}: {ancestor} is not a folder")
         is_own_output = key == "--output" and path.suffix == ".json"  # an effective config that is run again
         if owners.setdefault(path, key) != key and not is_own_output and not path.is_char_device():
             raise ConfigError(f"{key}: {name} is also {owners[path]}")
@@ -191,7 +219,11 @@ def _check_files(config: Config, inputs: Inputs) -> None:
 def _created(stat_file: str | None) -> Path | None:
     if stat_file is None:
         return None
-    if not (path := Path(stat_file)).exists():
+    path = Path(stat_file)
+    if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch() if path.suffix in (".h5", ".hdf5") else path.mkdir()
+        if path.suffix in (".h5", ".hdf5"):
+            path.touch()
+        else:
+            path.mkdir()
     return path

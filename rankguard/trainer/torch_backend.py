@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 import rankguard
 from rankguard.trainer.backend import LOSS, Backend, Metrics, Trees, inputs_and_targets, mean, named_metrics
 from rankguard.trainer.errors import ConfigError
-from rankguard.trainer.torch_gradients import Averager, take_rank_0s
+from rankguard.trainer.torch_gradients import GradientAverager, broadcast_from_rank_0
 from rankguard.trainer.trees import map_leaves
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, torch.Size)
@@ -24,7 +24,8 @@ _COMPILED = "_orig_mod."  # what torch.compile puts into a module's keys
 
 
 class TorchBackend(Backend):
-    framework, suffix = "torch", ".pt"
+    framework = "torch"
+    suffix = ".pt"
 
     def build(self) -> None:
         for name, part in self.parts.items():
@@ -51,31 +52,37 @@ class TorchBackend(Backend):
         settings = self.config.optimizer
         if settings.type == "sgd":
             return torch.optim.SGD(parameters, momentum=settings.momentum, weight_decay=settings.weight_decay)
-        kind, (first, second) = torch.optim.AdamW if settings.type == "adamw" else torch.optim.Adam, settings.betas
+        kind = torch.optim.AdamW if settings.type == "adamw" else torch.optim.Adam
+        first, second = settings.betas
         return kind(parameters, betas=(first, second), eps=settings.eps, weight_decay=settings.weight_decay)
 
     def join(self, job: rankguard.Job) -> None:
         if not job.step:  # later, protect() makes the ranks equal
-            take_rank_0s(self.model.parameters())
+            broadcast_from_rank_0(self.model.parameters())
         job.protect(model=rankguard.per_group(self.model, list(range(job.world_size))), optimizer=self.optimizer)
         self._in_use = {task: nn.ModuleList(self._modules_of(task)) for task in self.tasks}
         self._averagers = {
-            task: Averager([parameter for parameter in modules.parameters() if parameter.requires_grad])
+            task: GradientAverager([parameter for parameter in modules.parameters() if parameter.requires_grad])
             for task, modules in self._in_use.items()
         }
 
     def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
-        self._rate, results = rate, []
-        take_rank_0s(self._in_use[task].buffers())  # as DDP does; a checkpoint has only those
+        self._rate = rate
+        results = []
+        broadcast_from_rank_0(self._in_use[task].buffers())  # as DDP does; a checkpoint has only rank 0's
         for count, batch in enumerate(batches, start=1):
             metrics = self._forward(task, batch)
             if not getattr(metrics[LOSS], "requires_grad", False):
                 raise ConfigError(f"the loss of {task} has no gradient; return the tensor, not its item()")
             loss = metrics[LOSS] / len(batches) if len(batches) > 1 else metrics[LOSS]
-            loss.backward() if count < len(batches) else self._averagers[task].during(loss.backward)
+            if count < len(batches):
+                loss.backward()
+            else:
+                self._averagers[task].run_backward(loss.backward)
             results.append(_numbers(metrics))
         limit = self.config.training.gradient_max_norm
-        return mean(results), nn.utils.clip_grad_norm_(self._parameters, limit) if limit else None
+        norm = nn.utils.clip_grad_norm_(self._parameters, limit) if limit else None
+        return mean(results), norm
 
     def apply(self) -> None:
         for group in self.optimizer.param_groups:
@@ -102,7 +109,7 @@ class TorchBackend(Backend):
 
     def load_weights(self, weights: Trees) -> None:
         for name, part in self.parts.items():
-            state = part.state_dict()  # has the version marks that loading consults
+            state = part.state_dict()  # has the version metadata that loading consults
             state.update({key: _as_tensors(weights[name][key.replace(_COMPILED, "")]) for key in state})
             part.load_state_dict(state)
 
@@ -117,7 +124,7 @@ class TorchBackend(Backend):
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": numbered})
 
     def other_state(self) -> Any:
-        """Not those that never change: a restart may be meant to change them, as with the weights of classes."""
+        """The unsaved buffers that steps have changed. A restart may mean to set the others, such as class weights."""
         now = self._unsaved_buffers()
         return {name: b for name, b in now.items() if name not in self._as_built or not b.equal(self._as_built[name])}
 
@@ -139,7 +146,7 @@ class TorchBackend(Backend):
 
     @classmethod
     def write(cls, path: Path, checkpoint: dict[str, Any]) -> None:
-        with path.open("wb") as file:  # given a path, torch would record the draft's name
+        with path.open("wb") as file:  # given a path, torch would record the temporary file's name
             torch.save(_portable(checkpoint, {}), file)
 
     @classmethod
@@ -175,7 +182,7 @@ class TorchBackend(Backend):
         return [member for member in members if isinstance(member, nn.Module)]
 
     def _unsaved_buffers(self) -> dict[str, torch.Tensor]:
-        """Those of losses, and those that are not persistent."""
+        """The buffers that `weights()` lacks: those of losses, and those that are not persistent."""
         saved = {f"parts.{key}" for key in self.model["parts"].state_dict()}
         return {name: buffer for name, buffer in self.model.named_buffers() if name not in saved}
 
@@ -197,7 +204,10 @@ def _as_tensors(tree: Any, device: torch.device | None = None) -> Any:
 
 
 def _portable(value: Any, on_host: dict[object, torch.Tensor]) -> Any:
-    """On the CPU, shared tensors once. Pickle notes which strings are one object, so equal ones are made so."""
+    """Moves tensors to the CPU, shared ones once.
+
+    Pickle records which strings are the same object. They are interned, so that equal state gives equal bytes.
+    """
     if isinstance(value, dict):
         return {_portable(key, on_host): _portable(member, on_host) for key, member in value.items()}
     if type(value) in (list, tuple):

@@ -1,7 +1,7 @@
-"""Keeps the ranks' torch models equal: it averages a task's gradients, and hands out rank 0's tensors.
+"""Keeps the ranks' torch models equal: it averages a task's gradients, and broadcasts rank 0's tensors.
 
-DistributedDataParallel regroups its buckets after the first step, so the first step after a restart would sum in
-another order. With `find_unused_parameters` it does not, but then it runs a second collective, and reduces idle heads.
+DistributedDataParallel would not do: it regroups its buckets after the first step, so the first step after a restart
+would sum in another order. With `find_unused_parameters` it runs a second collective instead, and reduces idle heads.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,13 +16,13 @@ from rankguard.trainer.errors import ConfigError
 _BUCKET_BYTES = 25 << 20
 
 
-class Averager:
-    """Buckets go in one order on all ranks, each as soon as its gradients are there."""
+class GradientAverager:
+    """All-reduces buckets in the same order on all ranks, each as soon as its gradients are there."""
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._buckets = list(_in_buckets(reversed(parameters)))  # about the order of a backward pass
 
-    def during(self, backward: Callable[[], None]) -> None:
+    def run_backward(self, backward: Callable[[], None]) -> None:
         """A parameter that no rank has used is left without a gradient."""
         awaited = [set(map(id, bucket)) for bucket in self._buckets]
         sent: list[tuple[torch.Tensor, Any]] = []
@@ -53,7 +53,7 @@ class Averager:
                 parameter.grad = mean.view_as(parameter) if parameter.grad is not None or uses[index] else None
 
 
-def take_rank_0s(tensors: Iterable[torch.Tensor]) -> None:
+def broadcast_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
     with torch.no_grad():
         for bucket in _in_buckets(tensors):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
@@ -72,9 +72,11 @@ def _send(bucket: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Any]:
 def _in_buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
     for tensor in tensors:
-        bucket, size = filling.pop(kind := (tensor.dtype, tensor.device), ([], 0))
+        kind = tensor.dtype, tensor.device
+        bucket, size = filling.pop(kind, ([], 0))
         bucket.append(tensor)
-        if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES:
             yield bucket
         else:
             filling[kind] = bucket, size

@@ -26,7 +26,7 @@ def leaves_of(tree: Any) -> dict[KeyPath, Any]:
     return leaves
 
 
-def form(leaf: Any) -> str:
+def type_and_shape(leaf: Any) -> str:
     """Two leaves may stand in for each other if this is the same."""
     if not hasattr(leaf, "shape"):
         return type(leaf).__name__
@@ -37,11 +37,11 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def misfit(ours: Mapping[KeyPath, Any], saved: Mapping[KeyPath, Any]) -> str:
+def first_mismatch(ours: Mapping[KeyPath, Any], saved: Mapping[KeyPath, Any]) -> str:
     """The first way in which the saved leaves differ from ours, or nothing."""
     for path, leaf in ours.items():
         if path not in saved:
             return f"it lacks {dotted(path)}"
-        if form(saved[path]) != form(leaf):
-            return f"it has {dotted(path)} as {form(saved[path])}, where the model has {form(leaf)}"
+        if type_and_shape(saved[path]) != type_and_shape(leaf):
+            return f"it has {dotted(path)} as {type_and_shape(saved[path])}, where the model has {type_and_shape(leaf)}"
     return next((f"it has {dotted(path)}, which the model lacks" for path in saved if path not in ours), "")

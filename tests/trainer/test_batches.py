@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 from rankguard.trainer import ConfigError
 from rankguard.trainer.config.factories import Factories
 from rankguard.trainer.config.validation import validate
-from rankguard.trainer.data.division import CannotGoOn, Division
+from rankguard.trainer.data.division import Division, IncompatiblePosition
 from rankguard.trainer.data.sources import TRAINING, VALIDATION, Ranks, Sources
 from rankguard.trainer.torch_backend import TorchBackend
 
@@ -45,10 +45,10 @@ KINDS = {
 ONE_USE = KINDS["generator"][0]()
 
 
-def feed(factory, batch_size, rank=0, ranks=3, split=TRAINING, gather=lambda value: [value]):
+def reader(factory, batch_size, rank=0, ranks=3, split=TRAINING, gather=lambda value: [value]):
     factories = Factories()
     config = validate(factories.plain(single(**{split: {"factory": factory, "batch_size": batch_size}})))
-    return Sources(config, TorchBackend, factories, {}, Ranks(rank, ranks, gather)).feed("Default", split)
+    return Sources(config, TorchBackend, factories, {}, Ranks(rank, ranks, gather)).reader("Default", split)
 
 
 def take(source, count, position=(0, 0)):
@@ -62,40 +62,40 @@ def take(source, count, position=(0, 0)):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_epoch_has_each_sample_once_and_any_position_is_found_again(kind):
-    ranks = [take(feed(*KINDS[kind], rank), 6) for rank in range(3)]
+    ranks = [take(reader(*KINDS[kind], rank), 6) for rank in range(3)]
     for epoch in range(3):
         seen = [int(value) for own in ranks for batch, _ in own[2 * epoch :][:2] for value in batch]
         assert sorted(seen) == list(range(12))
     assert len({repr([position for _, position in own]) for own in ranks}) == 1
     for done in range(1, 6):
-        assert take(feed(*KINDS[kind], 1), 6 - done, ranks[1][done - 1][1]) == ranks[1][done:]
+        assert take(reader(*KINDS[kind], 1), 6 - done, ranks[1][done - 1][1]) == ranks[1][done:]
 
 
 @pytest.mark.parametrize("kind", ["arrays", "batches", "loader", "own generator", "sampler"])
 def test_epochs_differ_in_order(kind):
-    batches = [list(map(int, batch)) for batch, _ in take(feed(*KINDS[kind]), 8)]
+    batches = [list(map(int, batch)) for batch, _ in take(reader(*KINDS[kind]), 8)]
     assert len({repr(batches[first : first + 2]) for first in range(0, 8, 2)}) > 1
 
 
 @pytest.mark.parametrize("kind", ["arrays", "samples"])
 def test_a_batch_may_be_larger_than_the_data(kind):
-    ((batch, _),) = take(feed(KINDS[kind][0], 24, ranks=1), 1)
+    ((batch, _),) = take(reader(KINDS[kind][0], 24, ranks=1), 1)
     assert sorted(map(int, batch)) == sorted(2 * list(range(12)))
 
 
 def test_a_position_is_found_again_after_a_batch_that_spans_two_passes():
-    whole = take(feed(Endless, 5, ranks=1), 8)
-    assert all(take(feed(Endless, 5, ranks=1), 8 - done, whole[done - 1][1]) == whole[done:] for done in range(1, 8))
+    whole = take(reader(Endless, 5, ranks=1), 8)
+    assert all(take(reader(Endless, 5, ranks=1), 8 - done, whole[done - 1][1]) == whole[done:] for done in range(1, 8))
 
 
 def numbers_in(factory, batch_size, layouts):
     """Each launch has (ranks, steps), and goes on from the one before. Returns the samples of each step."""
     steps, then, position = [], None, (0, 0)
     for ranks, count in layouts:
-        feeds = [feed(factory, batch_size and batch_size(ranks), rank, ranks) for rank in range(ranks)]
-        taken = [take(own, count, own.carry_over(then, position) if then else position) for own in feeds]
+        readers = [reader(factory, batch_size and batch_size(ranks), rank, ranks) for rank in range(ranks)]
+        taken = [take(own, count, own.carry_over(then, position) if then else position) for own in readers]
         steps += [sorted(int(value) for batch, _ in step for value in batch) for step in zip(*taken, strict=True)]
-        then, position = Division.from_json(feeds[0].division.to_json()), taken[0][-1][1]
+        then, position = Division.from_json(readers[0].division.to_json()), taken[0][-1][1]
     return steps
 
 
@@ -124,13 +124,13 @@ def test_another_global_batch_drops_and_repeats_nothing():
 
 
 def test_a_share_that_the_factory_cuts_cannot_go_on_with_other_ranks():
-    with pytest.raises(CannotGoOn, match="DistributedSampler"):
+    with pytest.raises(IncompatiblePosition, match="DistributedSampler"):
         numbers_in(KINDS["own share"][0], lambda _: 2, [(2, 1), (3, 1)])
 
 
 def test_a_pass_ends_when_another_rank_runs_out():
     answers = iter([False, True, False, False])
-    source = feed(lambda rank: ((pair,) for pair in NUMBERS.split(2)), None, gather=lambda own: [own, next(answers)])
+    source = reader(lambda rank: ((pair,) for pair in NUMBERS.split(2)), None, gather=lambda own: [own, next(answers)])
     assert [position for _, position in take(source, 2)] == [(0, 1), (1, 1)]
 
 
@@ -149,11 +149,11 @@ def test_a_pass_ends_when_another_rank_runs_out():
 )
 def test_bad_sources(factory, batch_size, message):
     with pytest.raises(ConfigError, match=f"training.training_data: .*{message}"):
-        take(feed(factory, batch_size), 3)
+        take(reader(factory, batch_size), 3)
 
 
 def test_validation_data_is_whole():
-    batches = feed(*KINDS["own share"], split=VALIDATION).one_pass()
+    batches = reader(*KINDS["own share"], split=VALIDATION).one_pass()
     assert sorted(value for (batch,) in batches for value in batch.tolist()) == NUMBERS.tolist()
     with pytest.raises(ConfigError, match="must not have a distributed sampler"):
-        feed(*KINDS["sampler"], split=VALIDATION)
+        reader(*KINDS["sampler"], split=VALIDATION)

@@ -28,7 +28,7 @@ def later_digest(monkeypatch):
         ),
         "class Config(Section):\n": (
             'class Profiler(Section):\n    steps: int = key(0, about="")\n'
-            "class Config(Section):\n    hooks: Hooks\n"
+            "class Config(Section):\n    hooks: HookSettings\n"
             '    profiler: Profiler = key(Profiler.model_construct(), about="")\n'
         ),
     }

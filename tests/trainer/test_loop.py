@@ -17,7 +17,7 @@ from outputs import header, names, rows, steps
 import rankguard
 from rankguard.trainer import Backend, ConfigError, TrainingError, train
 from rankguard.trainer.config import schedule
-from rankguard.trainer.config.tasks import Tasks
+from rankguard.trainer.config.tasks import TaskSampler
 from rankguard.trainer.config.validation import validate
 from rankguard.trainer.loop.tables import Curve
 
@@ -163,17 +163,17 @@ def test_one_task_is_named_default():
 )
 def test_bad_tasks(tasks, weights, message):
     with pytest.raises(ValueError, match=message):
-        Tasks(tasks, weights)
+        TaskSampler(tasks, weights)
 
 
 @pytest.mark.parametrize("weights", [{"c": 1, "a": 3, "b": 0}, [1.5e308, 0, 0.5e308]])
 def test_draws_follow_the_weights_and_the_seed(weights):
-    tasks = Tasks(["a", "b", "c"], weights)
+    tasks = TaskSampler(["a", "b", "c"], weights)
     assert list(tasks.probabilities.values()) == pytest.approx([0.75, 0, 0.25])
     draws = [[tasks.draw(seed, step) for step in range(2000)] for seed in (1, 1, 2)]
     assert draws[0] == draws[1] != draws[2]
     assert Counter(draws[0]) == pytest.approx({"a": 1500, "c": 500}, abs=80)
-    assert Tasks(["a", "b"]).probabilities == {"a": 0.5, "b": 0.5}
+    assert TaskSampler(["a", "b"]).probabilities == {"a": 0.5, "b": 0.5}
 
 
 class Source(list):

@@ -11,7 +11,7 @@ from outputs import header, names, results, rows, steps
 
 import rankguard
 from rankguard.trainer import ConfigError, TrainingError, train
-from rankguard.trainer.checkpoints.retention import BestCheckpoints, Series
+from rankguard.trainer.checkpoints.retention import BestCheckpoints, NumberedCheckpoints
 from rankguard.trainer.config import schedule
 from rankguard.trainer.config.validation import validate
 from rankguard.trainer.loop.tables import significant
@@ -67,7 +67,7 @@ def writes_folder(text):
 @pytest.mark.parametrize("before", [lambda link: link.symlink_to("gone"), writes_file(""), writes_folder("")])
 def test_the_link_replaces_what_has_its_name(before):
     before(Path("m.pt"))
-    Series(Path("m"), ".pt", 5).save(1, writes_file("new"))
+    NumberedCheckpoints(Path("m"), ".pt", 5).save(1, writes_file("new"))
     assert (Path("m.pt").readlink(), Path("m.pt").read_text()) == (Path("m-1.pt"), "new")
 
 
@@ -77,7 +77,7 @@ def test_a_step_is_replaced_only_by_a_whole_checkpoint(writes):
         writes("half")(path)
         raise OSError("full")
 
-    series = Series(Path("out/m"), ".x", 1)
+    series = NumberedCheckpoints(Path("out/m"), ".x", 1)
     series.save(1, writes("first"))
     before = results()
     with pytest.raises(OSError, match="full"):
@@ -94,7 +94,7 @@ def test_retention_keeps_the_highest_steps_and_the_newest(keep, kept):
     for name in [*others, "m[1]-9.pt", "m[1]-10.pt", "m[1]-100.pt"]:
         Path(name).touch()
     Path("m[1]-1.pt").symlink_to("m1-1.pt")
-    Series(Path("m[1]"), ".pt", keep).save(3, writes_file(""))
+    NumberedCheckpoints(Path("m[1]"), ".pt", keep).save(3, writes_file(""))
     assert set(names("*")) == {*others, "m[1]-1.pt", "m[1].pt", "checkpoint", *(f"m[1]-{step}.pt" for step in kept)}
 
 
@@ -241,9 +241,12 @@ def test_a_restart_keeps_the_best_of_another_run():
 
 @pytest.mark.parametrize(
     ("phase", "owner", "method"),
-    [("evaluating", "loop.evaluation.Evaluation", "full"), ("saving the best", "checkpoints.retention.BestCheckpoints", "save"),
-     ("writing its log", "loop.tables.ValidationLog", "write")],
-)  # fmt: skip
+    [
+        ("evaluating", "loop.evaluation.Evaluation", "full"),
+        ("saving the best", "checkpoints.retention.BestCheckpoints", "save"),
+        ("writing its log", "loop.tables.ValidationLog", "write"),
+    ],
+)
 def test_a_failure_names_its_phase_and_chains_its_cause(phase, owner, method, monkeypatch):
     def fail(*_, limit=None):
         return {"loss": 1} if limit else 1 / 0

@@ -19,7 +19,7 @@ from rankguard.trainer.errors import ConfigError, nearest
 FORMAT_VERSION = 1
 SUFFIXES = {".pt": "torch", ".pth": "torch", ".jax": "jax"}
 
-ByTask = dict[str, dict[str, Any]]  # and by role
+ByTask = dict[str, dict[str, Any]]  # by task, and then by role
 
 
 class Progress(BaseModel):
@@ -28,9 +28,9 @@ class Progress(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     seed: int
-    run: str
+    run_id: str
     optimizer: str
-    settled: bool  # the step's display, validation and save are all done
+    work_done: bool  # the step's display, validation and save are all done
     drawn: int = Field(ge=0)  # the steps whose batches the positions count
     positions: dict[str, tuple[int, int]]
     divisions: dict[str, str] = {}  # how each task's data was divided among the ranks; older files do not say
@@ -42,9 +42,9 @@ class Progress(BaseModel):
         """These keys are the file format, so they stay as they are when a field gets another name."""
         return {
             "seed": self.seed,
-            "run": self.run,
+            "run": self.run_id,
             "optimizer": self.optimizer,
-            "settled": self.settled,
+            "settled": self.work_done,
             "drawn": self.drawn,
             "positions": self.positions,
             "divisions": self.divisions,
@@ -58,9 +58,9 @@ class Progress(BaseModel):
         try:
             progress = cls(
                 seed=stored["seed"],
-                run=stored["run"],
+                run_id=stored["run"],
                 optimizer=stored["optimizer"],
-                settled=stored["settled"],
+                work_done=stored["settled"],
                 drawn=stored["drawn"],
                 positions=stored["positions"],
                 divisions=stored.get("divisions", {}),
@@ -76,8 +76,8 @@ class Progress(BaseModel):
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    said: str  # the option and its value, for messages
+class TrainerCheckpoint:
+    option: str  # the option and its value, for messages
     step: int
     weights: ByTask
     optimizer: ByTask
@@ -110,10 +110,12 @@ def by_task(backend: Backend, trees: Trees) -> ByTask:
 
 
 def by_part(backend: Backend, trees: ByTask) -> Trees:
-    named = (
-        (name, task, role) for task, names in backend.tasks.items() for role, name in zip(ROLES, names, strict=True)
-    )
-    return {name: trees[task][role] for name, task, role in named if role in trees.get(task, ())}
+    return {
+        name: trees[task][role]
+        for task, names in backend.tasks.items()
+        for role, name in zip(ROLES, names, strict=True)
+        if role in trees.get(task, ())
+    }
 
 
 def locate(given: str, suffix: str) -> str:
@@ -124,43 +126,47 @@ def locate(given: str, suffix: str) -> str:
     return f"{path}{suffix}"
 
 
-def open_checkpoint(request: Request, backend: type[Backend]) -> Checkpoint | None:
+def open_checkpoint(request: Request, backend: type[Backend]) -> TrainerCheckpoint | None:
     if request.start is None:
         return None
     path = Path(getattr(request, request.start))
-    said = f"{flag(request.start)} {path}"
+    option = f"{flag(request.start)} {path}"
     if not path.exists():
         beside = (other.name for other in path.parent.glob(f"*{backend.suffix}") if other.exists())
         problem = f"it is a link to {path.readlink()}, which is gone" if path.is_symlink() else "there is no such file"
-        raise ConfigError(f"{said}: {problem}; {nearest(path.name, beside)}")
+        raise ConfigError(f"{option}: {problem}; {nearest(path.name, beside)}")
     if SUFFIXES.get(path.suffix, backend.framework) != backend.framework:
-        raise ConfigError(f"{said}: a {SUFFIXES[path.suffix]} checkpoint does not fit the {backend.framework} backend")
+        raise ConfigError(
+            f"{option}: a {SUFFIXES[path.suffix]} checkpoint does not fit the {backend.framework} backend"
+        )
     try:
-        return _parsed(said, backend.read(path))
+        return _parsed(option, backend.read(path))
     except (CheckpointError, ConfigError) as error:
-        raise ConfigError(f"{said}: {error}") from None
+        raise ConfigError(f"{option}: {error}") from None
 
 
-def run_of(path: Path, backend: type[Backend]) -> str | None:
+def run_id_of(path: Path, backend: type[Backend]) -> str | None:
     try:
         progress = _parsed("", backend.read(path)).progress
     except (CheckpointError, ConfigError):
         return None
-    return progress.run if progress else None
+    return progress.run_id if progress else None
 
 
-def _parsed(said: str, saved: Any) -> Checkpoint:
+def _parsed(option: str, saved: Any) -> TrainerCheckpoint:
     if not (isinstance(saved, Mapping) and type(saved.get("format_version")) is int):
         raise CheckpointError("the trainer did not write it (for a job's own checkpoint, give --resume_from)")
     if (version := saved["format_version"]) > FORMAT_VERSION:
         raise CheckpointError(f"it has format version {version}, and this rankguard reads up to {FORMAT_VERSION}")
-    step, weights, optimizer = saved.get("step"), saved.get("model"), saved.get("optimizer", {})
+    step = saved.get("step")
+    weights = saved.get("model")
+    optimizer = saved.get("optimizer", {})
     has_weights = _is_by_task(weights) and weights and all(set(ROLES) <= set(own) for own in weights.values())
     if not (type(step) is int and step >= 0 and weights and has_weights and _is_by_task(optimizer)):
         raise CheckpointError("its step, weights or optimizer are missing or malformed")
     progress = Progress.from_stored(saved["trainer"]) if "trainer" in saved else None
     model = parse(Model, saved["config"]) if "config" in saved else None
-    return Checkpoint(said, step, weights, optimizer, saved.get("other", {}), model, progress)
+    return TrainerCheckpoint(option, step, weights, optimizer, saved.get("other", {}), model, progress)
 
 
 def _is_by_task(trees: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rankguard.trainer.checkpoints.contents import Checkpoint
+from rankguard.trainer.checkpoints.contents import TrainerCheckpoint
 from rankguard.trainer.config.plan import Request
 from rankguard.trainer.config.schema import Config, Model
 from rankguard.trainer.config.tasks import RANDOM
@@ -25,7 +25,7 @@ class Rule:
         return ROLES[:1] if self.new_head else ROLES
 
 
-def rules_for(model: Model, checkpoint: Checkpoint, request: Request, warn: Warn) -> dict[str, Rule]:
+def rules_for(model: Model, checkpoint: TrainerCheckpoint, request: Request, warn: Warn) -> dict[str, Rule]:
     """Tasks that name their source come first: the first to use a shared part decides where it comes from."""
     if request.finetune is None:
         _require_same_tasks(model, checkpoint)
@@ -50,14 +50,16 @@ def rules_for(model: Model, checkpoint: Checkpoint, request: Request, warn: Warn
     return dict(sorted(rules.items(), key=lambda item: item[1].new_head))
 
 
-def with_pretrained_settings(config: Config, checkpoint: Checkpoint, rules: dict[str, Rule], warn: Warn) -> Any:
+def with_pretrained_settings(config: Config, checkpoint: TrainerCheckpoint, rules: dict[str, Rule], warn: Warn) -> Any:
     """The config as plain data, with the checkpoint's `args`. Its factories are only compared, never taken."""
     if checkpoint.model is None or set(branches(checkpoint.model)) != set(checkpoint.weights):
-        raise ConfigError(f"{checkpoint.said}: it holds no model config for --use-pretrain-script")
-    result, done = config.model_dump(), set()
+        raise ConfigError(f"{checkpoint.option}: it holds no model config for --use-pretrain-script")
+    result = config.model_dump()
+    done = set()
     for task, rule in rules.items():
         for role in rule.roles:
-            (key, ours), (_, theirs) = part_of(config.model, task, role), part_of(checkpoint.model, rule.source, role)
+            key, ours = part_of(config.model, task, role)
+            _, theirs = part_of(checkpoint.model, rule.source, role)
             if key in done:
                 continue
             done.add(key)
@@ -66,14 +68,15 @@ def with_pretrained_settings(config: Config, checkpoint: Checkpoint, rules: dict
                     f"{key}: the checkpoint's {role} was made by {theirs.factory!r}, not {ours.factory!r}. A "
                     "checkpoint may not choose the code that runs, so name that factory here if you trust it."
                 )
-            shown = ({name: repr(value) for name, value in part.args.items()} for part in (ours, theirs))
-            if changes := _changes(*shown):
+            if changes := _changes(ours.args, theirs.args):
                 warn(f"the checkpoint's settings replace those of {key}: {', '.join(changes)}")
             _part_in(result["model"], task, role)["args"] = theirs.model_dump()["args"]
     return result
 
 
-def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+def _changes(old_args: dict[str, Any], new_args: dict[str, Any]) -> list[str]:
+    old = {name: repr(value) for name, value in old_args.items()}
+    new = {name: repr(value) for name, value in new_args.items()}
     names = (name for name in old | new if old.get(name) != new.get(name))
     return [f"{name}: {old.get(name, 'unset')} -> {new.get(name, 'unset')}" for name in names]
 
@@ -83,22 +86,21 @@ def _part_in(model: dict[str, Any], task: str, role: str) -> Any:
     return model["shared_dict"][part] if isinstance(part, str) else part
 
 
-def _branch_named(wanted: str, checkpoint: Checkpoint, key: str) -> str:
+def _branch_named(wanted: str, checkpoint: TrainerCheckpoint, key: str) -> str:
     names = {name: name for name in checkpoint.weights}
-    names |= (
-        {alias: task for alias, task in aliases(checkpoint.model).items() if task in names} if checkpoint.model else {}
-    )
+    if checkpoint.model:
+        names |= {alias: task for alias, task in aliases(checkpoint.model).items() if task in names}
     if wanted not in names:
+        message = f"{key}: {checkpoint.option} has no branch {wanted!r}; it has {listed(names, 40)}"
         hint = nearest(wanted, [*names, RANDOM])
-        hint = f"it has {listed(names, 40)}" + f"; {hint}" * hint.endswith("?")
-        raise ConfigError(f"{key}: {checkpoint.said} has no branch {wanted!r}; {hint}")
+        raise ConfigError(f"{message}; {hint}" if hint.endswith("?") else message)
     return names[wanted]
 
 
-def _require_same_tasks(model: Model, checkpoint: Checkpoint) -> None:
+def _require_same_tasks(model: Model, checkpoint: TrainerCheckpoint) -> None:
     tasks = branches(model)
     if set(tasks) != set(checkpoint.weights) or checkpoint.is_multitask != (model.model_dict is not None):
         raise ConfigError(
-            f"{checkpoint.said}: its tasks ({listed(checkpoint.weights)}) are not those of "
+            f"{checkpoint.option}: its tasks ({listed(checkpoint.weights)}) are not those of "
             f"model.model_dict ({listed(model.model_dict or ['none'])}); --finetune can start from other tasks"
         )

@@ -1,4 +1,4 @@
-"""Where the trainer's checkpoints lie: the numbered ones with their link, and the best ones."""
+"""Names, keeps and deletes the trainer's checkpoints: the numbered ones with their link, and the best ones."""
 
 import re
 import shutil
@@ -10,14 +10,17 @@ from rankguard.state.disk import publishing
 from rankguard.state.disk.manifest import MANIFEST
 
 POINTER = Path("checkpoint")
-_BEST, INTERIM = "best.ckpt", ".interim"
+_BEST = "best.ckpt"
+INTERIM = ".interim"
 
 Write = Callable[[Path], None]
 
 
-class Series:
+class NumberedCheckpoints:
     def __init__(self, prefix: Path, suffix: str, keep: int) -> None:
-        self._prefix, self._suffix, self._keep = prefix, suffix, keep
+        self._prefix = prefix
+        self._suffix = suffix
+        self._keep = keep
         self.link = self._named(suffix)
 
     def prepare(self) -> None:
@@ -26,12 +29,12 @@ class Series:
         publishing.sweep(POINTER.parent, f"{POINTER.name}-")
 
     def steps(self, kind: str = "") -> dict[Path, int]:
-        """Those on disk, the highest first."""
+        """The checkpoints on disk with their steps, the highest first."""
         pattern = re.escape(self._prefix.name) + "-([0-9]+)" + re.escape(kind + self._suffix)
         return dict(sorted(_matching(self._prefix.parent, pattern).items(), key=lambda item: -item[1]))
 
     def save(self, step: int, write: Write, interim: bool = False) -> Path:
-        """An interim one is outside the count, and lasts until the next save."""
+        """An interim checkpoint does not count toward `keep`, and lasts until the next save."""
         self.prepare()
         path = _publish(self._named(f"-{step}{INTERIM if interim else ''}{self._suffix}"), write)
         if (self.link / MANIFEST).exists() and not self.link.is_symlink():  # a copy, from a disk without links
@@ -44,13 +47,14 @@ class Series:
             publishing.retain(list(self.steps()), self._keep, path)
         return path
 
-    def rescue(self, source: Path) -> Path | None:
+    def back_up(self, source: Path) -> Path | None:
         """If saving could replace or delete that checkpoint, copies it into a new folder, and returns the copy."""
         ours = [path for path in (self.link, *self.steps(), *self.steps(INTERIM)) if not path.is_symlink()]
         if (source := source.resolve()) not in map(Path.resolve, ours):
             return None
         kept = _new_folder(self._prefix.parent, "kept") / source.name
-        shutil.copytree(source, kept) if source.is_dir() else shutil.copy(source, kept)
+        copy = shutil.copytree if source.is_dir() else shutil.copy
+        copy(source, kept)
         return kept
 
     def _named(self, ending: str) -> Path:
@@ -61,7 +65,8 @@ class BestCheckpoints:
     """A name has the step in it, so no two checkpoints ever want the same one."""
 
     def __init__(self, folder: Path, suffix: str) -> None:
-        self._folder, self._suffix = folder, suffix
+        self._folder = folder
+        self._suffix = suffix
 
     def save(self, step: int, ranked: Sequence[int], write: Write) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -95,13 +100,15 @@ class BestCheckpoints:
 
 
 def _matching(folder: Path, pattern: str) -> dict[Path, int]:
-    """Each with the number in its name. Links are left alone."""
+    """The paths that match, each with the number in its name. Links are left alone."""
     matches = {path: re.fullmatch(pattern, path.name) for path in sorted(folder.glob("*")) if not path.is_symlink()}
     return {path: int(match[1]) for path, match in matches.items() if match}
 
 
 def _new_folder(parent: Path, stem: str) -> Path:
-    (folder := next(path for n in count(1) if not (path := parent / f"{stem}-{n}").exists())).mkdir()
+    candidates = (parent / f"{stem}-{number}" for number in count(1))
+    folder = next(path for path in candidates if not path.exists())
+    folder.mkdir()
     return folder
 
 

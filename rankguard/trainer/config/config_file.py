@@ -11,7 +11,9 @@ from rankguard.common.files import read_file
 from rankguard.common.yaml_file import TAG_PREFIX, Loader, SeveralDocuments, describe_error
 from rankguard.trainer.errors import ConfigError
 
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 32
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 
 

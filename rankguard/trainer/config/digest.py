@@ -37,7 +37,7 @@ _ORIGINAL_KEYS: dict[type[schema.Section], str] = {
     ),
     schema.Optimizer: "type weight_decay betas eps momentum",
     schema.LearningRate: "type start_lr stop_lr warmup_steps decay_steps",
-    schema.Hooks: "pre_pass refit_head label_axis",
+    schema.HookSettings: "pre_pass refit_head label_axis",
 }
 
 

@@ -57,12 +57,13 @@ class Factories:
         return found  # type: ignore[no-any-return]
 
     def check(self, key: str, name: str, args: Collection[str] = (), offered: Collection[str] = ()) -> None:
-        """That a call with `args`, and with those of `offered` that the function names, would bind."""
+        """Checks that the function can be called with `args`, and with those of `offered` that it names."""
         if (parameters := _parameters(self.find(key, name))) is None:
             return
         named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        for argument in () if any(p.kind is p.VAR_KEYWORD for p in parameters) else args:
-            if argument not in named:
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        for argument in args:
+            if argument not in named and not takes_any:
                 raise ConfigError(f"{key}.args: {name} takes no {argument!r}; {nearest(argument, named)}")
         for p in parameters:
             if p.name in named and p.default is p.empty and p.name not in args and p.name not in offered:
@@ -105,8 +106,10 @@ class Factories:
 
 
 def taken_by(function: Function, offered: Mapping[str, object]) -> dict[str, object]:
-    """Those that the function names among its parameters."""
-    names = {parameter.name for parameter in (offered and _parameters(function)) or ()}
+    """The offered arguments that the function names among its parameters."""
+    if not offered:
+        return {}
+    names = {parameter.name for parameter in _parameters(function) or ()}
     return {name: value for name, value in offered.items() if name in names}
 
 

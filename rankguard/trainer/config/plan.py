@@ -42,16 +42,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
-    """It is protected state. By the time of a fault, the config may be edited and the checkpoint deleted."""
+    """It is protected state, since by the time of a fault the config may be edited and the checkpoint deleted."""
 
     config: Config  # the effective one
     request: Request
     probabilities: dict[str, float] = field(default_factory=dict)
     pre_pass: dict[str, Any] | None = None  # what the hook returned, by task
     first_step: int = 0  # steps done before this launch
-    unsettled: bool = False  # whether that step's display, validation and save may have yet to be done
-    run: str = ""  # tells this run's checkpoints from another's, through all its restarts
-    origin: str = ""  # a digest of the config as it was given
+    has_pending_work: bool = False  # whether that step's display, validation and save may have yet to be done
+    run_id: str = ""  # tells this run's checkpoints from another's, through all its restarts
+    config_digest: str = ""  # a digest of the config as it was given
 
     @property
     def seed(self) -> int:
@@ -74,9 +74,9 @@ class Plan:
             "probabilities": self.probabilities,
             "pre_pass": self.pre_pass,
             "first_step": self.first_step,
-            "unsettled": self.unsettled,
-            "run": self.run,
-            "origin": self.origin,
+            "unsettled": self.has_pending_work,
+            "run": self.run_id,
+            "origin": self.config_digest,
         }
         return json.dumps(stored)
 
@@ -98,9 +98,9 @@ class Plan:
             probabilities=stored["probabilities"],
             pre_pass=stored["pre_pass"],
             first_step=stored["first_step"],
-            unsettled=stored["unsettled"],
-            run=stored["run"],
-            origin=stored["origin"],
+            has_pending_work=stored["unsettled"],
+            run_id=stored["run"],
+            config_digest=stored["origin"],
         )
 
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from rankguard.trainer.config import schema
 from rankguard.trainer.config.schema import Section
 
@@ -25,7 +27,7 @@ _TITLES: dict[type[Section], str] = {
     schema.Optimizer: "`optimizer`",
     schema.LearningRate: "`learning_rate`",
     schema.Validating: "`validating`",
-    schema.Hooks: "`hooks`",
+    schema.HookSettings: "`hooks`",
 }
 _TYPES = {"string": "text", "integer": "whole number", "boolean": "true or false", "array": "list", "object": "mapping"}
 _BOUNDS = {"exclusiveMinimum": "above", "minimum": "from", "exclusiveMaximum": "below"}
@@ -37,16 +39,21 @@ def page() -> str:
         lines += [f"## {title}\n", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
         properties = section.model_json_schema()["properties"]
         for name, field in section.model_fields.items():
-            default = "needed" if field.is_required() else ""
-            if not (
-                default or field.default is None or isinstance(field.default, Section) or field.default in ("", [], {})
-            ):
-                default = f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
-            others = ", ".join(f"`{spelling}`" for spelling, meant in section.spellings.items() if meant == name)
-            about = f"{field.description}" + f" Also spelt {others}." * bool(others)
-            lines.append(f"| `{name}` | {', '.join(dict.fromkeys(_types(properties[name])))} | {default} | {about} |")
+            about = f"{field.description}"
+            if others := [f"`{spelling}`" for spelling, meant in section.spellings.items() if meant == name]:
+                about += f" Also spelt {', '.join(others)}."
+            types = ", ".join(dict.fromkeys(_types(properties[name])))
+            lines.append(f"| `{name}` | {types} | {_default(field)} | {about} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "needed"
+    if isinstance(field.default, Section) or field.default in (None, "", [], {}):
+        return ""
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
 
 
 def _types(described: dict[str, Any]) -> Iterator[str]:

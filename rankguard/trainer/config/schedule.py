@@ -13,7 +13,8 @@ def learning_rate(config: Config, step: int) -> float:
         return rate.start_lr * (step + 1) / rate.warmup_steps
     decayed = (step - rate.warmup_steps) // rate.decay_steps * rate.decay_steps
     share = min(decayed / max(config.training.numb_steps - rate.warmup_steps, 1), 1)
-    start, stop = rate.start_lr, rate.stop_lr or 0.0
+    start = rate.start_lr
+    stop = rate.stop_lr or 0.0
     if rate.type == "exp":
         return start * math.pow(stop / start, share)
     left = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}[rate.type]

@@ -59,7 +59,7 @@ def _word(value: str) -> str:
 
 
 def _either(first: Any, kind: type, second: Any) -> Any:
-    """`first` for input of that kind, so that an error speaks of one of the two. Tags are left out of messages."""
+    """`first` for input of that kind, so that an error is_enabled of one of the two. Tags are left out of messages."""
     choice = Discriminator(lambda value: "<first>" if isinstance(value, kind) else "<second>")
     return Annotated[Annotated[first, Tag("<first>")] | Annotated[second, Tag("<second>")], choice]
 
@@ -210,7 +210,7 @@ class LearningRate(Section):
     decay_steps: Count = key(1, about="The rate falls once in this many steps, and stays in between.")
 
 
-class Hooks(Section):
+class HookSettings(Section):
     pre_pass: str | None = key(None, about="`module:function` that looks at a task's data before the model is built.")
     refit_head: str | None = key(None, about="One that fits a fine-tuned head to the new data.")
     label_axis: str | None = key(None, about="One that says which axis of a weight runs over `type_map`.")
@@ -225,4 +225,4 @@ class Config(Section):
     optimizer: Optimizer = key(Optimizer.model_construct(), about="One for all tasks.")
     learning_rate: LearningRate = key(LearningRate.model_construct(), about="A function of the job's step.")
     validating: Validating = key(Validating.model_construct(), about="Full validation, and the best checkpoints.")
-    hooks: Hooks = key(Hooks.model_construct(), about="Optional, for what is particular to a field.")
+    hooks: HookSettings = key(HookSettings.model_construct(), about="Optional, for what is particular to a field.")

@@ -9,10 +9,11 @@ from itertools import accumulate
 from rankguard.trainer.errors import nearest
 from rankguard.trainer.seeds import derive
 
-DEFAULT, RANDOM = "Default", "RANDOM"
+DEFAULT = "Default"
+RANDOM = "RANDOM"
 
 
-class Tasks:
+class TaskSampler:
     def __init__(self, names: Sequence[str], weights: Mapping[str, float] | Sequence[float] | None = None) -> None:
         """Raises ValueError. Without weights, all are equally likely."""
         if not names:
@@ -45,7 +46,10 @@ def _normalised(names: list[str], weights: Mapping[str, float] | Sequence[float]
         for name, weight in weights.items()
         if not 0 <= weight < math.inf
     ]
-    if problems or not (largest := max(weights.values())):
-        raise ValueError(", and ".join(problems[:4]) or "all weights are 0")
+    if problems:
+        raise ValueError(", and ".join(problems[:4]))
+    largest = max(weights.values())
+    if not largest:
+        raise ValueError("all weights are 0")
     total = sum(weight / largest for weight in weights.values())  # their own sum may overflow
     return {name: weights[name] / largest / total for name in names}

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from rankguard.common.paths import UrlError, refuse_url
 from rankguard.trainer.config import schema
 from rankguard.trainer.config.schema import Branch, Config, Factory, Model, Part, Section, TaskData
-from rankguard.trainer.config.tasks import DEFAULT, Tasks
+from rankguard.trainer.config.tasks import DEFAULT, TaskSampler
 from rankguard.trainer.errors import ConfigError, nearest
 
 ROLES = ("backbone", "head")
@@ -52,8 +52,9 @@ def branch_key(model: Model, task: str) -> str:
 
 
 def part_of(model: Model, task: str, role: str) -> tuple[str, Part]:
-    """Its key, which is its name: tasks that share a part get the same one."""
-    part, key = getattr(branches(model)[task], role), f"{branch_key(model, task)}.{role}"
+    """The part and its key in the config, which is also its name. Tasks that share a part get the same key."""
+    part = getattr(branches(model)[task], role)
+    key = f"{branch_key(model, task)}.{role}"
     if part is None:
         raise ConfigError(f"{key}: is needed")
     if isinstance(part, Part):
@@ -81,7 +82,8 @@ def loss_of(config: Config, task: str) -> tuple[str, Factory]:
     if task in config.loss_dict:
         return f"loss_dict.{task}", config.loss_dict[task]
     if config.loss is None:
-        raise ConfigError("loss: is needed" + f", or loss_dict.{task}" * (config.model.model_dict is not None))
+        alternative = "" if config.model.model_dict is None else f", or loss_dict.{task}"
+        raise ConfigError(f"loss: is needed{alternative}")
     return "loss", config.loss
 
 
@@ -90,11 +92,14 @@ def validated_tasks(config: Config) -> list[str]:
 
 
 def aliases(model: Model) -> dict[str, str]:
-    """The task of each."""
+    """The task of each alias."""
     tasks: dict[str, str] = {}
     for task, branch in branches(model).items():
         for alias in branch.model_branch_alias:
-            if (other := tasks.get(alias, alias if alias in branches(model) and alias != task else None)) is not None:
+            other = tasks.get(alias)
+            if other is None and alias != task and alias in branches(model):
+                other = alias
+            if other is not None:
                 raise ConfigError(f"{branch_key(model, task)}.model_branch_alias: {alias!r} already names {other!r}")
             tasks[alias] = task
     return tasks
@@ -104,22 +109,25 @@ def _check_model(model: Model) -> None:
     if model.model_dict is not None:
         for name in ("backbone", "head", "finetune_head", "model_branch_alias"):
             if getattr(model, name):
-                hint = "; to share it, put it in model.shared_dict and give each task its name" * (name in ROLES)
+                hint = "; to share it, put it in model.shared_dict and give each task its name" if name in ROLES else ""
                 raise ConfigError(f"model.{name}: with model.model_dict, it belongs to each task{hint}")
     try:
-        Tasks(list(branches(model)))
+        TaskSampler(list(branches(model)))
     except ValueError as error:
         raise ConfigError(f"model.model_dict: {error}") from None
     aliases(model)
     for task in branches(model):
-        if not any([part_of(model, task, role)[1].trainable for role in ROLES]):  # noqa: C419 (each must be there)
+        own_parts = [part_of(model, task, role) for role in ROLES]
+        if not any(part.trainable for _, part in own_parts):
             raise ConfigError(f"{branch_key(model, task)}: neither its backbone nor its head is trainable")
-        if len(set(labels := labels_of(model, task) or [])) < len(labels):
+        labels = labels_of(model, task) or []
+        if len(set(labels)) < len(labels):
             raise ConfigError(f"{branch_key(model, task)}.type_map: a label is given twice")
 
 
 def _check_tasks(config: Config) -> None:
-    training, tasks = config.training, branches(config.model)
+    training = config.training
+    tasks = branches(config.model)
     if (config.model.model_dict is None) != (training.data_dict is None):
         raise ConfigError("model.model_dict and training.data_dict: several tasks need both, and one task neither")
     if training.data_dict is not None:
@@ -138,26 +146,28 @@ def _check_tasks(config: Config) -> None:
             raise ConfigError(f"{key}.training_data: is needed")
         loss_of(config, task)
     try:
-        Tasks(list(tasks), training.model_prob or None)
+        TaskSampler(list(tasks), training.model_prob or None)
     except ValueError as error:
         raise ConfigError(f"training.model_prob: {error}") from None
 
 
 def _check_settings(config: Config) -> None:
-    rate, optimizer = config.learning_rate, config.optimizer
+    rate = config.learning_rate
+    optimizer = config.optimizer
     if config.validating.full_validation and not validated_tasks(config):
         raise ConfigError("validating.full_validation: no task has validation_data")
     if rate.type == "exp" and not (rate.stop_lr and rate.start_lr):
         raise ConfigError("learning_rate: type exp needs a start_lr and a stop_lr above 0")
     if rate.type == "constant" and rate.stop_lr is not None:
         raise ConfigError("learning_rate.stop_lr: has no effect unless type is exp, cosine or linear")
-    for name in ("betas", "eps") if optimizer.type == "sgd" else ("momentum",):
+    unused = ("betas", "eps") if optimizer.type == "sgd" else ("momentum",)
+    for name in unused:
         if getattr(optimizer, name) != schema.Optimizer.model_fields[name].default:
             raise ConfigError(f"optimizer.{name}: has no effect with type {optimizer.type}")
 
 
 def _check_paths(config: Config) -> None:
-    """A factory's args are its own affair, and may well be URLs."""
+    """A factory's args are not checked, since they may well be URLs."""
     paths = {
         "training.disp_file": config.training.disp_file,
         "training.save_ckpt": config.training.save_ckpt,
@@ -175,19 +185,21 @@ def _described(error: Mapping[str, Any]) -> str:
     place = ".".join(str(name) for name in error["loc"] if not str(name).startswith(("<", "[key]")))
     if error["type"] == "value_error":
         problem, *unknown = error["ctx"]["error"].args
-        homes = [home for home, names in _keys_by_section() if unknown and unknown[0] in names and home != place]
-        problem = f"{problem.partition(';')[0]}; it belongs in {homes[0] or 'no section'}" if homes else problem
+        sections = [name for name, keys in _keys_by_section() if unknown and unknown[0] in keys and name != place]
+        if sections:
+            problem = f"{problem.partition(';')[0]}; it belongs in {sections[0] or 'no section'}"
     elif error["type"] == "missing":
         problem = _WORDING["missing"]
     else:
         wording = _WORDING.get(error["type"]) or error["msg"].removeprefix("Input ").replace("a valid ", "a ")
-        quote = "; put it in quotes" * (error["type"] == "string_type" and isinstance(error["input"], bool | float))
-        problem = f"{wording.replace('a integer', 'a whole number')}, not {reprlib.repr(error['input'])}{quote}"
+        problem = f"{wording.replace('a integer', 'a whole number')}, not {reprlib.repr(error['input'])}"
+        if error["type"] == "string_type" and isinstance(error["input"], bool | float):
+            problem += "; put it in quotes"
     return f"{place}: {problem}" if place else problem
 
 
 def _keys_by_section() -> Iterator[tuple[str, Mapping[str, object]]]:
-    """For a key that is merely indented wrongly. Those that many sections have tell nothing."""
+    """To say where a wrongly indented key belongs. Keys that many sections have are left out."""
     yield "", Config.model_fields
     for name, field in Config.model_fields.items():
         if isinstance(section := field.annotation, type) and issubclass(section, Section) and not get_args(section):

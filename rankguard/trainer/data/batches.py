@@ -1,4 +1,4 @@
-"""Batches from a source. A rank's batch follows from a position that is the same on all ranks."""
+"""Reads batches from a source. A rank's batch follows from a position that is the same on all ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from rankguard.trainer.trees import leaves_of, map_leaves
 
 
 @dataclass(frozen=True)
-class Portion:
+class RankShare:
     """What a rank takes of a source."""
 
     key: str
@@ -35,34 +35,40 @@ class Portion:
         return self.backend.collate(items) if self.batch_size else items[0]
 
 
-class Indexed:
+class IndexedReader:
     """Arrays of one length, or a dataset. Epochs follow each other with no gap, so every batch is full."""
 
-    def __init__(self, source: Any, portion: Portion, division: Division) -> None:
+    def __init__(self, source: Any, share: RankShare, division: Division) -> None:
         self.division = division
-        self._source, self._portion = source, portion
+        self._source = source
+        self._share = share
         self._length = length_of(source) or 0
-        self._order = (-1, np.arange(0))
+        self._order_epoch = -1
+        self._order = np.arange(0)
         if not self._length:
-            raise ConfigError(f"{portion.key}: the data is empty")
+            raise ConfigError(f"{share.key}: the data is empty")
 
     def take(self, position: Position) -> tuple[Any, Position]:
-        portion, taken = self._portion, position[1]
-        first, indices = taken + portion.rank * portion.size, []
-        at, end = first, first + portion.size
+        share = self._share
+        taken = position[1]
+        first = taken + share.rank * share.size
+        indices = []
+        at = first
+        end = first + share.size
         while at < end:
             epoch, offset = divmod(at, self._length)
             indices.append(self._order_in(epoch)[offset : offset + end - at])
             at += len(indices[-1])
-        return self._batch(np.concatenate(indices), first), (0, taken + portion.ranks * portion.size)
+        return self._batch(np.concatenate(indices), first), (0, taken + share.ranks * share.size)
 
     def one_pass(self) -> Iterator[Any]:
-        order, size = self._order_in(0), self._portion.size
+        order = self._order_in(0)
+        size = self._share.size
         return (self._batch(order[first : first + size], first) for first in range(0, self._length, size))
 
-    def carry_over(self, then: Division, position: Position) -> Position:
-        """The position here of one that was reached with `then`. Reads have no effect, so their sizes do not matter."""
-        return self.division.carried(then, position)[1]
+    def carry_over(self, saved: Division, position: Position) -> Position:
+        """Converts a position that was reached under `saved`. Reads have no effect, so their sizes do not matter."""
+        return self.division.resume_from(saved, position)[1]
 
     def seek(self, position: Position) -> None:
         pass
@@ -71,89 +77,105 @@ class Indexed:
         pass
 
     def _order_in(self, epoch: int) -> Any:
-        if self._order[0] != epoch:
-            generator = np.random.default_rng(derive(self._portion.seed, "order", epoch))
-            self._order = epoch, (generator.permutation if self._portion.shuffle else np.arange)(self._length)
-        return self._order[1]
+        if self._order_epoch != epoch:
+            generator = np.random.default_rng(derive(self._share.seed, "order", epoch))
+            self._order = generator.permutation(self._length) if self._share.shuffle else np.arange(self._length)
+            self._order_epoch = epoch
+        return self._order
 
     def _batch(self, indices: Any, first: int) -> Any:
         if is_arrays(self._source):
             return map_leaves(lambda _, array: array[indices], self._source)
-        self._portion.backend.seed(derive(self._portion.seed, "items", first))  # for random augmentation
-        return self._portion.batch_of([self._source[index] for index in indices.tolist()])
+        self._share.backend.seed(derive(self._share.seed, "items", first))  # for random augmentation
+        return self._share.batch_of([self._source[index] for index in indices.tolist()])
 
 
-class Stream:
+class IterableReader:
     """Any other iterable. It finds its position again by going through the pass once more."""
 
-    def __init__(self, begin: Callable[[], Iterable[Any]], portion: Portion, division: Division) -> None:
+    def __init__(self, begin: Callable[[], Iterable[Any]], share: RankShare, division: Division) -> None:
         self.division = division
-        self._begin, self._portion = begin, portion
+        self._begin = begin
+        self._share = share
         self._items: Iterator[Any] = iter(())
         self._position: Position | None = None
 
     def take(self, position: Position) -> tuple[Any, Position]:
         self.seek(position)
-        portion, (epoch, taken), items = self._portion, position, list[Any]()
-        wanted = portion.ranks * portion.size
+        share = self._share
+        epoch, taken = position
+        items = list[Any]()
+        wanted = share.ranks * share.size
         while True:
             found = self._next(self._items, (epoch, taken), wanted - len(items))
-            if portion.gather and any(portion.gather(len(found) < wanted)):
+            if share.gather and any(share.gather(len(found) < wanted)):
                 found = []  # the pass ends for all, or their positions would part
-            items, taken = items + found, taken + len(found)
+            items += found
+            taken += len(found)
             if len(items) == wanted:
                 break
             if not taken:
-                problem = "some rank's data is less than a batch" if portion.gather else "the data is empty"
-                raise ConfigError(f"{portion.key}: {problem}" + " in its second pass" * bool(epoch))
-            epoch, taken = epoch + 1, 0
+                problem = "some rank's data is less than a batch" if share.gather else "the data is empty"
+                when = " in its second pass" if epoch else ""
+                raise ConfigError(f"{share.key}: {problem}{when}")
+            epoch += 1
+            taken = 0
             self._items = self._pass(epoch)
         self._position = epoch, taken
-        return portion.batch_of(items[portion.rank * portion.size :][: portion.size]), self._position
+        first = share.rank * share.size
+        return share.batch_of(items[first : first + share.size]), self._position
 
     def one_pass(self) -> Iterator[Any]:
-        items, size = self._pass(0), self._portion.size
-        return map(self._portion.batch_of, takewhile(bool, (self._next(items, (0, at), size) for at in count(0, size))))
+        items = self._pass(0)
+        size = self._share.size
+        groups = (self._next(items, (0, first), size) for first in count(0, size))
+        return map(self._share.batch_of, takewhile(bool, groups))
 
-    def carry_over(self, then: Division, position: Position) -> Position:
-        """The position here of one that was reached with `then`."""
-        self.division, position = self.division.carried(then, position)
+    def carry_over(self, saved: Division, position: Position) -> Position:
+        """Converts a position that was reached under `saved`."""
+        self.division, position = self.division.resume_from(saved, position)
         return position
 
     def seek(self, position: Position) -> None:
         if position != self._position:
             epoch, taken = position
-            self._items, self._position = self._pass(epoch), position
-            for start, stop in pairwise([*self.division.in_pass(epoch).takes(taken), taken]):
+            self._items = self._pass(epoch)
+            self._position = position
+            for start, stop in pairwise([*self.division.in_pass(epoch).read_starts(taken), taken]):
                 self._next(self._items, (epoch, start), stop - start)
 
     def close(self) -> None:
-        """Left to the collector, a loader would wait 5 s for its workers."""
-        self._items, self._position = iter(()), None
+        """Left to the garbage collector, a loader would wait 5 s for its workers."""
+        self._items = iter(())
+        self._position = None
 
     def _next(self, items: Iterator[Any], position: Position, wanted: int) -> list[Any]:
         """Steps draw random numbers in between, and a replay does not, so each take has a seed of its own."""
-        self._portion.backend.seed(derive(self._portion.seed, *position))
+        self._share.backend.seed(derive(self._share.seed, *position))
         return list(islice(items, wanted))
 
     def _pass(self, epoch: int) -> Iterator[Any]:
-        self._portion.backend.seed(seed := derive(self._portion.seed, "pass", epoch))
+        seed = derive(self._share.seed, "pass", epoch)
+        self._share.backend.seed(seed)
         source = self._begin()
-        for holder in holders_in(source):
-            if set_epoch := getattr(holder, "set_epoch", None):
+        for member in loader_members(source):
+            if set_epoch := getattr(member, "set_epoch", None):
                 set_epoch(epoch)
-            if manual_seed := getattr(getattr(holder, "generator", None), "manual_seed", None):
+            if manual_seed := getattr(getattr(member, "generator", None), "manual_seed", None):
                 manual_seed(seed)
         batching = self.division.in_pass(epoch).batching
         return iter(rest_of(source, batching) if batching.start else source)
 
 
-def holders_in(source: object) -> list[Any]:
+BatchReader = IndexedReader | IterableReader
+
+
+def loader_members(source: object) -> list[Any]:
     """A loader, and those of its members that decide its order."""
     batch_sampler = getattr(source, "batch_sampler", None)
-    holders = [source, batch_sampler, getattr(batch_sampler, "sampler", None)]
-    holders += [getattr(source, name, None) for name in ("sampler", "dataset")]
-    return list({id(holder): holder for holder in holders if holder is not None}.values())
+    members = [source, batch_sampler, getattr(batch_sampler, "sampler", None)]
+    members += [getattr(source, name, None) for name in ("sampler", "dataset")]
+    return list({id(member): member for member in members if member is not None}.values())
 
 
 def is_arrays(source: object) -> bool:

@@ -9,8 +9,8 @@ from rankguard.worker.local_state.batching import Batching, batch_size_of, obsta
 Position = tuple[int, int]  # a stream's passes that are over, and the items taken since
 
 
-class CannotGoOn(Exception):
-    """The position has no counterpart. The message says why."""
+class IncompatiblePosition(Exception):
+    """A saved position cannot be converted to this launch's division. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -53,31 +53,32 @@ class Division:
             return self
         return replace(self, batching=replace(self.batching, start=0, pads=True), changed_in=-1, earlier=())
 
-    def takes(self, taken: int) -> list[int]:
+    def read_starts(self, taken: int) -> list[int]:
         """Where each read began, up to this position. A pass's first may have filled a batch of the pass before."""
-        starts, begin = [], 0
+        starts = []
+        begin = 0
         for end, size in (*self.earlier, (taken, self.take)):
             if begin < end:
                 starts += [begin, *range(begin + ((end - begin) % size or size), end, size)]
             begin = end
         return starts
 
-    def carried(self, then: "Division", position: Position) -> tuple["Division", Position]:
-        """Returns this division and the position in it, for a source that stood there with `then`."""
+    def resume_from(self, saved: "Division", position: Position) -> tuple["Division", Position]:
+        """Returns this division and the position in it, for a source that stood there with `saved`."""
         epoch, taken = position
-        then = then.in_pass(epoch)
-        if not (taken or then.batching.start):
+        saved = saved.in_pass(epoch)
+        if not (taken or saved.batching.start):
             return self, position
-        same_sources = self.is_own == then.is_own and (self.ranks == then.ranks or not self.is_own)
-        if same_sources and self.batching.cuts_like(then.batching):
-            changes = then.earlier if self.take == then.take else (*then.earlier, (taken, then.take))
-            batching = then.batching if then.batching.start else self.batching
+        same_sources = self.is_own == saved.is_own and (self.ranks == saved.ranks or not self.is_own)
+        if same_sources and self.batching.cuts_like(saved.batching):
+            changes = saved.earlier if self.take == saved.take else (*saved.earlier, (taken, saved.take))
+            batching = saved.batching if saved.batching.start else self.batching
             changed_in = epoch if changes or batching.start else -1
             return replace(self, batching=batching, changed_in=changed_in, earlier=changes), position
-        if problem := obstacle(then.batching, self.batching, same_sources):
-            raise CannotGoOn(problem)
-        rest = self.batching.after(then.batching, taken)
-        if taken >= then.batching.batches or not rest.batches:
+        if problem := obstacle(saved.batching, self.batching, same_sources):
+            raise IncompatiblePosition(problem)
+        rest = self.batching.after(saved.batching, taken)
+        if taken >= saved.batching.batches or not rest.batches:
             return self, (epoch + 1, 0)
         return replace(self, batching=rest, changed_in=epoch), (epoch, 0)
 

@@ -1,4 +1,4 @@
-"""The tasks' sources of data, each made once a process, and the feeds over them."""
+"""The tasks' sources of data, each made once a process, and their batch readers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,13 +8,23 @@ from rankguard.trainer.backend import Backend
 from rankguard.trainer.config.factories import Factories, taken_by
 from rankguard.trainer.config.schema import Config, Data
 from rankguard.trainer.config.validation import data_of, loss_of
-from rankguard.trainer.data.batches import Indexed, Portion, Stream, holders_in, is_arrays, is_indexed, length_of
+from rankguard.trainer.data.batches import (
+    BatchReader,
+    IndexedReader,
+    IterableReader,
+    RankShare,
+    is_arrays,
+    is_indexed,
+    length_of,
+    loader_members,
+)
 from rankguard.trainer.data.division import Division, batching_in
 from rankguard.trainer.errors import ConfigError
 from rankguard.trainer.seeds import derive
 from rankguard.trainer.trees import leaves_of
 
-TRAINING, VALIDATION = "training_data", "validation_data"
+TRAINING = "training_data"
+VALIDATION = "validation_data"
 OFFERED = ("rank", "world_size")
 
 
@@ -32,8 +42,12 @@ class Sources:
     def __init__(
         self, config: Config, backend: type[Backend], factories: Factories, made: dict[str, Any], ranks: Ranks = ALONE
     ) -> None:
-        """`made` lasts as long as the process."""
-        self._config, self._backend, self._factories, self._made, self._ranks = config, backend, factories, made, ranks
+        """`made` caches the sources, and lasts as long as the process."""
+        self._config = config
+        self._backend = backend
+        self._factories = factories
+        self._made = made
+        self._ranks = ranks
         self._seed = config.training.seed or 0
 
     def source(self, task: str, split: str) -> Any:
@@ -48,28 +62,31 @@ class Sources:
             self._made[key] = source
         return source
 
-    def feed(self, task: str, split: str) -> Indexed | Stream:
+    def reader(self, task: str, split: str) -> BatchReader:
         key, spec = self._spec(task, split)
-        source, ranks = self.source(task, split), self._ranks if split == TRAINING else ALONE
-        portion = Portion(key, self._backend, derive(self._seed, key), spec.batch_size, getattr(spec, "shuffle", True))
-        has_sampler = any(getattr(holder, "num_replicas", 1) > 1 for holder in holders_in(source))
+        source = self.source(task, split)
+        ranks = self._ranks if split == TRAINING else ALONE
+        share = RankShare(key, self._backend, derive(self._seed, key), spec.batch_size, getattr(spec, "shuffle", True))
+        has_sampler = any(getattr(member, "num_replicas", 1) > 1 for member in loader_members(source))
         if has_sampler and split == VALIDATION:
             raise ConfigError(f"{key}: rank 0 alone validates, so the loader must not have a distributed sampler")
         if has_sampler or "rank" in taken_by(self._factories.find(key, spec.factory), {"rank": 0}):
-            own_seed = derive(portion.seed, ranks.rank)
-            portion = replace(portion, seed=own_seed, gather=ranks.gather)
+            own_seed = derive(share.seed, ranks.rank)
+            share = replace(share, seed=own_seed, gather=ranks.gather)
         else:
-            portion = replace(portion, rank=ranks.rank, ranks=ranks.world_size)
-        is_own = portion.gather is not None
+            share = replace(share, rank=ranks.rank, ranks=ranks.world_size)
+        is_own = share.gather is not None
         batching = batching_in(source, is_own, self._config.training.accumulation_steps)
-        division = Division(ranks.world_size, is_own, portion.ranks * portion.size, batching)
+        division = Division(ranks.world_size, is_own, share.ranks * share.size, batching)
         if is_indexed(source) and (spec.batch_size or isinstance(source, list)):
-            return Indexed(source, portion, division)
-        return Stream(lambda: self._make(task, split) if isinstance(source, Iterator) else source, portion, division)
+            return IndexedReader(source, share, division)
+        return IterableReader(
+            lambda: self._make(task, split) if isinstance(source, Iterator) else source, share, division
+        )
 
     def example(self, task: str) -> Any:
-        """A training batch. No position moves."""
-        if (batch := next(self.feed(task, TRAINING).one_pass(), None)) is None:
+        """A training batch, which does not count as read."""
+        if (batch := next(self.reader(task, TRAINING).one_pass(), None)) is None:
             raise ConfigError(f"{self._spec(task, TRAINING)[0]}: the data is empty")
         return batch
 
@@ -81,20 +98,22 @@ class Sources:
         return size or 1
 
     def summary(self, task: str, split: str, probability: float | None) -> str:
-        source, spec = self.source(task, split), self._spec(task, split)[1]
+        source = self.source(task, split)
+        spec = self._spec(task, split)[1]
         if summary := getattr(source, "summary", None):
             return str(summary(**taken_by(summary, {"probability": probability})))
         length = length_of(source)
         size = "a stream of" if length is None else f"{length:,}"
         items = f"samples, {spec.batch_size} in a rank's batch" if spec.batch_size else "batches"
-        return f"{size} {items}" + (f", probability {probability:.3g}" if probability is not None else "")
+        return f"{size} {items}" if probability is None else f"{size} {items}, probability {probability:.3g}"
 
     def _spec(self, task: str, split: str) -> tuple[str, Data]:
         key, data = data_of(self._config, task)
         return f"{key}.{split}", getattr(data, split)
 
     def _make(self, task: str, split: str) -> Any:
-        (key, spec), ranks = self._spec(task, split), self._ranks if split == TRAINING else ALONE
+        key, spec = self._spec(task, split)
+        ranks = self._ranks if split == TRAINING else ALONE
         source = self._factories.call(key, spec.factory, spec.args, rank=ranks.rank, world_size=ranks.world_size)
         if register := getattr(source, "require_labels", None):
             key, loss = loss_of(self._config, task)
@@ -114,5 +133,5 @@ def _check(key: str, spec: Data, source: Any) -> None:
     holds_samples = is_arrays(source) or hasattr(source, "shape") or not isinstance(source, Iterable)
     if holds_samples and not spec.batch_size:
         raise ConfigError(f"{gave} of samples, so batch_size is needed")
-    if spec.batch_size and hasattr(source, "batch_sampler") and getattr(source, "batch_sampler", None):
+    if spec.batch_size and getattr(source, "batch_sampler", None):
         raise ConfigError(f"{gave}, which makes batches itself; leave batch_size out")

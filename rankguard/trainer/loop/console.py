@@ -13,18 +13,22 @@ _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {remaining} left"
 _ERASE = "\r\x1b[K"
 
 
-class Console:
+class ProgressConsole:
     """It lasts as long as the process, so its clock goes on through a recovery."""
 
-    def __init__(self, speaks: bool, columns: int = 0) -> None:
+    def __init__(self, is_enabled: bool, columns: int = 0) -> None:
         """`columns` is the terminal's width, or 0 for no bar."""
-        self._speaks, self._columns = speaks, columns * speaks
+        self._is_enabled = is_enabled
+        self._columns = columns if is_enabled else 0
         self._bar = ""
-        self._first_step, self._last_step = -1, 0
-        self._began = self._reported = self._drawn = 0.0
+        self._first_step = -1
+        self._last_step = 0
+        self._began = 0.0
+        self._reported = 0.0
+        self._drawn = 0.0
 
     def say(self, line: str) -> None:
-        if self._speaks:
+        if self._is_enabled:
             print(f"{_ERASE}{line}\n\r{self._bar}" if self._bar else f"{line}\n", end="", flush=True)
 
     def warn(self, text: str) -> None:
@@ -32,12 +36,16 @@ class Console:
 
     def start(self, step: int, last_step: int) -> None:
         if not 0 <= self._first_step <= step:
-            self._first_step, self._last_step = step, last_step
-            self._began = self._reported = time.monotonic()
+            self._first_step = step
+            self._last_step = last_step
+            self._began = time.monotonic()
+            self._reported = self._began
 
     def advance(self, step: int) -> None:
-        if self._columns and ((now := time.monotonic()) - self._drawn > _BAR_SECONDS or step == self._last_step):
-            self._drawn, width = now, min(self._columns - 1, 100)
+        now = time.monotonic()
+        if self._columns and (now - self._drawn > _BAR_SECONDS or step == self._last_step):
+            self._drawn = now
+            width = min(self._columns - 1, 100)
             self._bar = tqdm.format_meter(
                 step, self._last_step, now - self._began, width, bar_format=_BAR, initial=self._first_step, ascii=True
             )
@@ -57,7 +65,8 @@ class Console:
             if task in validated:
                 self.say(f"{start}val: {_cells(validated[task])}")
         now = time.monotonic()
-        line, self._reported = f"step {step}: wall time = {now - self._reported:.2f} s", now
+        line = f"step {step}: wall time = {now - self._reported:.2f} s"
+        self._reported = now
         if timed and step > self._first_step:
             pace = (now - self._began) / (step - self._first_step)
             line += f", {pace:.4f} s/step, {timedelta(seconds=round(pace * (self._last_step - step)))} left"

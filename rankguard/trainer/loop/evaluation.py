@@ -6,7 +6,7 @@ from itertools import islice
 
 from rankguard.trainer.backend import LOSS, Backend, Metrics, mean
 from rankguard.trainer.config.validation import data_of, validated_tasks
-from rankguard.trainer.data.batches import Indexed, Stream, rows_in
+from rankguard.trainer.data.batches import BatchReader, rows_in
 from rankguard.trainer.data.sources import VALIDATION, Sources
 from rankguard.trainer.errors import ConfigError, nearest
 from rankguard.trainer.seeds import derive
@@ -14,27 +14,33 @@ from rankguard.trainer.seeds import derive
 
 class Evaluation:
     def __init__(self, backend: Backend, sources: Sources) -> None:
-        self._backend, self._sources, self._config = backend, sources, backend.config
-        self._feeds: dict[str, Indexed | Stream] = {}
+        self._backend = backend
+        self._sources = sources
+        self._config = backend.config
+        self._readers: dict[str, BatchReader] = {}
         self.tasks = validated_tasks(self._config)
 
     def sample(self, task: str) -> Metrics:
         """Always on the same batches, so that the curve shows the model's change alone."""
         spec = data_of(self._config, task)[1].validation_data
-        return mean(self._on(task, max(spec.numb_btch if spec else 1, 1))[0])
+        count = max(spec.numb_btch, 1) if spec else 1
+        metrics, _ = self._evaluate_batches(task, count)
+        return mean(metrics)
 
     def full(self, limit: int | None = None) -> Metrics:
-        """By column of the log. A batch counts by its rows."""
-        by_task = {task: mean(*self._on(task, limit)) for task in self.tasks}
+        """The metrics on all validation data, by column of the log. Each batch is weighted by its rows."""
+        by_task = {task: mean(*self._evaluate_batches(task, limit)) for task in self.tasks}
         if self._config.model.model_dict is None:
             return by_task[self.tasks[0]]
         columns = {f"{name}_{task}": value for task, metrics in by_task.items() for name, value in metrics.items()}
         overall = mean(list(by_task.values()))
         chosen = self._named_among(overall)
-        return columns | ({chosen: overall[chosen]} if chosen and chosen not in columns else {})
+        if chosen:
+            columns.setdefault(chosen, overall[chosen])
+        return columns
 
-    def chosen(self, metrics: Metrics) -> str:
-        """The name of the one that ranks checkpoints."""
+    def ranking_metric(self, metrics: Metrics) -> str:
+        """The name of the metric that ranks checkpoints."""
         if name := self._named_among(metrics):
             return name
         wanted = self._config.validating.validation_metric
@@ -43,20 +49,22 @@ class Evaluation:
             f"validating.validation_metric: no loss gives {wanted!r}; {nearest(wanted, [*shared, *metrics])}"
         )
 
-    def blank(self, task: str) -> Metrics:
+    def nan_metrics(self, task: str) -> Metrics:
         """The columns of a task that has not been trained yet."""
         names = self._backend.evaluate(task, self._sources.example(task)) or [LOSS]
         return dict.fromkeys(names, math.nan)
 
     def _named_among(self, names: Iterable[str]) -> str | None:
         wanted = self._config.validating.validation_metric
-        return min((name for name in names if name.casefold() == wanted.casefold()), key=wanted.__ne__, default=None)
+        matches = [name for name in names if name.casefold() == wanted.casefold()]
+        return wanted if wanted in matches else next(iter(matches), None)
 
-    def _on(self, task: str, limit: int | None) -> tuple[list[Metrics], list[float]]:
-        if task not in self._feeds:
-            self._feeds[task] = self._sources.feed(task, VALIDATION)
-        metrics, rows = [], list[float]()
-        for batch in islice(self._feeds[task].one_pass(), limit):
+    def _evaluate_batches(self, task: str, limit: int | None) -> tuple[list[Metrics], list[float]]:
+        if task not in self._readers:
+            self._readers[task] = self._sources.reader(task, VALIDATION)
+        metrics = []
+        rows = list[float]()
+        for batch in islice(self._readers[task].one_pass(), limit):
             self._backend.seed(derive(self._backend.plan.seed, "evaluation", len(rows)))
             metrics.append(self._backend.evaluate(task, batch))
             rows.append(rows_in(batch))

@@ -23,11 +23,13 @@ class Table:
         """Drops later rows, each with its comments, and a line that was not finished."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
-        self._last_step, self._columns = step, []
+        self._last_step = step
+        self._columns = []
         if self.path.is_char_device():  # such as /dev/null
             return
         with self.path.open("r+b") as file:
-            header, comment = file.readline(), file.readline()
+            header = file.readline()
+            comment = file.readline()
             kept = 0
             if step and comment.endswith(b"\n"):
                 self._columns = header.decode(errors="replace").split()[2:]
@@ -35,7 +37,7 @@ class Table:
             file.truncate(kept)
 
     def columns(self, step: int) -> list[str]:
-        """Makes way for this step's row, and returns the header's names. A new file has none."""
+        """Drops the rows from this step on, and returns the header's names. A new file has none."""
         if self._last_step >= step:
             self.keep_through(step - 1)
         return self._columns
@@ -43,7 +45,8 @@ class Table:
     def append(self, step: int, columns: Sequence[str], header: str, lines: str) -> None:
         with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(lines if self._columns else header + lines)
-        self._last_step, self._columns = step, list(columns)
+        self._last_step = step
+        self._columns = list(columns)
 
     def sync(self) -> None:
         """Before a checkpoint is published: a restart counts on the rows up to its step."""
@@ -54,7 +57,7 @@ class Table:
 
 class Curve(Table):
     def write(self, step: int, rate: float, trained: Mapping[str, Metrics], validated: Mapping[str, Metrics]) -> None:
-        """Both are by task. A lone one's name is empty."""
+        """The metrics are by task. A job's only task has an empty name."""
         values = {}
         for task, metrics in trained.items():
             ending = f"_{task}" if task else ""
@@ -79,7 +82,9 @@ class ValidationLog(Table):
             return _GAP.join(f"{cell:^{width}}" for cell, width in zip(cells, widths, strict=True))
 
         row = line([step, *(significant(metrics.get(name, math.nan)) for name in columns)])
-        lines = f"  {row}\n" + f"# {remark}\n" * bool(remark)
+        lines = f"  {row}\n"
+        if remark:
+            lines += f"# {remark}\n"
         self.append(step, columns, f"# {line(['step', *columns])}\n# {about}\n", lines)
 
 
@@ -88,9 +93,9 @@ def significant(value: float) -> str:
 
 
 def _are_a_pair(first: str, second: str) -> bool:
-    return first.count("_val") > second.count("_val") and first.replace("_val", "_trn") == second.replace(
-        "_val", "_trn"
-    )
+    """Whether these are the validation column and the training column of one metric."""
+    is_same_metric = first.replace("_val", "_trn") == second.replace("_val", "_trn")
+    return is_same_metric and first.count("_val") > second.count("_val")
 
 
 def _stays(line: bytes, last_step: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import rankguard
@@ -12,12 +13,12 @@ from rankguard.trainer.backend import LOSS, Backend
 from rankguard.trainer.checkpoints.contents import Progress
 from rankguard.trainer.config import schedule
 from rankguard.trainer.config.schema import Config
-from rankguard.trainer.config.tasks import Tasks
-from rankguard.trainer.data.batches import Indexed, Stream
-from rankguard.trainer.data.division import CannotGoOn, Division, Position
+from rankguard.trainer.config.tasks import TaskSampler
+from rankguard.trainer.data.batches import BatchReader
+from rankguard.trainer.data.division import Division, IncompatiblePosition, Position
 from rankguard.trainer.data.sources import TRAINING, Sources
 from rankguard.trainer.errors import TrainingError
-from rankguard.trainer.loop.console import Console
+from rankguard.trainer.loop.console import ProgressConsole
 from rankguard.trainer.loop.rank_zero import RankZero
 from rankguard.trainer.seeds import derive
 from rankguard.worker.local_state.batching import Batching
@@ -25,15 +26,23 @@ from rankguard.worker.local_state.batching import Batching
 T = TypeVar("T")
 
 
-class Driver:
+class TrainingLoop:
     def __init__(
-        self, job: rankguard.Job, backend: Backend, sources: Sources, console: Console, restored: Progress | None
+        self,
+        job: rankguard.Job,
+        backend: Backend,
+        sources: Sources,
+        console: ProgressConsole,
+        restored: Progress | None,
     ) -> None:
-        """`restored` is what a restart goes on from. After a fault, `protect()` has what is newer."""
-        self._job, self._backend, self._console = job, backend, console
-        self._plan, self._config = backend.plan, backend.config
-        self._tasks = Tasks(list(backend.tasks), self._plan.probabilities)
-        self._feeds = [sources.feed(task, TRAINING) for task in self._tasks.names]
+        """`restored` is what --restart goes on from. After a fault, `protect()` replaces it with newer state."""
+        self._job = job
+        self._backend = backend
+        self._console = console
+        self._plan = backend.plan
+        self._config = backend.config
+        self._tasks = TaskSampler(list(backend.tasks), self._plan.probabilities)
+        self._readers = [sources.reader(task, TRAINING) for task in self._tasks.names]
         self._metric = self._config.validating.validation_metric
         self.in_step = False  # then buffers and metrics may be ahead of the weights
         self.rank_zero = RankZero(backend, sources, console)
@@ -48,29 +57,31 @@ class Driver:
         )
         job._number_skips_from(self._plan.first_step)
         self._agree_on_divisions()
-        saved = zip(self._tasks.names, self._feeds, self._state.positions, strict=True)
-        self._positions = [self._carry_over(task, feed, *position) for task, feed, position in saved]
-        self._divisions = [feed.division.to_json() for feed in self._feeds]
+        saved = zip(self._tasks.names, self._readers, self._state.positions, strict=True)
+        self._positions = [self._carry_over(task, reader, *position) for task, reader, position in saved]
+        self._divisions = [reader.division.to_json() for reader in self._readers]
 
     @property
     def step(self) -> int:
-        """How many are done. The job counts only those of this launch."""
+        """The steps done in the whole run. The job counts only those of this launch."""
         return self._plan.first_step + self._job.step
 
     def run(self) -> None:
-        job, training = self._job, self._config.training
-        for feed, position in zip(self._feeds, self._positions, strict=True):
-            if position[1]:  # now, since a step's time limit does not allow for a replay
-                feed.seek(position)
+        job = self._job
+        training = self._config.training
+        for reader, position in zip(self._readers, self._positions, strict=True):
+            _, taken = position
+            if taken:  # now, since a step's time limit does not allow for a replay
+                reader.seek(position)
         job.every(self.open_files, when=lambda done: not done, timeout=training.work_timeout)
-        works = {self.display: schedule.displays, self.validate: schedule.validates, self.save: schedule.saves}
-        for work, at_step in works.items():
+        periodic = {self.display: schedule.displays, self.validate: schedule.validates, self.save: schedule.saves}
+        for work, at_step in periodic.items():
             job.every(work, when=partial(self._is_due, at_step), timeout=training.work_timeout)
         with contextlib.ExitStack() as stack:
             stack.callback(self._backend.end)
             stack.callback(self._console.end_bar)
-            for feed in self._feeds:
-                stack.callback(feed.close)
+            for reader in self._readers:
+                stack.callback(reader.close)
             self._backend.begin()
             self._console.start(self.step, training.numb_steps)
             for _ in job.steps(max(training.numb_steps - self._plan.first_step, 0)):
@@ -85,44 +96,45 @@ class Driver:
         self._on_rank_zero("the display", lambda: self.rank_zero.display(self.step, self._state.last))
 
     def validate(self) -> None:
-        step, rank_zero = self.step, self.rank_zero
+        step = self.step
+        rank_zero = self.rank_zero
         metrics, name = self._on_rank_zero("full validation, in evaluating,", lambda: rank_zero.evaluate(step))
         entries = (dict(self._state.ranking) | {step: metrics[name]}).items()
-        ranking = sorted(entries, key=lambda entry: entry[::-1])[: self._config.validating.max_best_ckpt]
-        progress = self._progress(settled=False).model_copy(update={"ranking": ranking})
+        ranking = sorted(entries, key=itemgetter(1, 0))[: self._config.validating.max_best_ckpt]  # ties by step
+        progress = self._progress(work_done=False).model_copy(update={"ranking": ranking})
         path = self._on_rank_zero("full validation, in saving the best,", lambda: rank_zero.keep_best(step, progress))
         self._on_rank_zero("full validation, in writing its log,", lambda: rank_zero.log(step, metrics, name, path))
         with self._job.update():
             self._state.ranking = ranking
 
     def save(self) -> None:
-        self._on_rank_zero("saving", lambda: self.rank_zero.save(self.step, self._progress(settled=True)))
+        self._on_rank_zero("saving", lambda: self.rank_zero.save(self.step, self._progress(work_done=True)))
         with self._job.update():
             self._state.saved = self.step
 
     def save_interim(self) -> None:
-        """When the job is told to save or stop. It may be in the middle of a step's work."""
-        if not (self._job.rank or self.in_step) and self.step != self._state.saved:
-            self.rank_zero.save(self.step, self._progress(settled=False))
+        """For a job that is told to save or stop. The step's display, validation or save may be unfinished."""
+        if self._job.rank == 0 and not self.in_step and self.step != self._state.saved:
+            self.rank_zero.save(self.step, self._progress(work_done=False))
 
     def _agree_on_divisions(self) -> None:
         """Where the ranks' loaders differ, in length say, their batches count as of unknown size."""
-        for feed in self._feeds:
-            if feed.division.is_own and len(set(self._job.gather(feed.division.to_json()))) > 1:
-                feed.division = replace(feed.division, batching=Batching(0))
+        for reader in self._readers:
+            if reader.division.is_own and len(set(self._job.gather(reader.division.to_json()))) > 1:
+                reader.division = replace(reader.division, batching=Batching(0))
 
-    def _carry_over(self, task: str, feed: Indexed | Stream, epoch: int, taken: int, division: str = "") -> Position:
+    def _carry_over(self, task: str, reader: BatchReader, epoch: int, taken: int, division: str = "") -> Position:
         """The protected positions stay as they are until a step commits, so each entry comes to the same result."""
         carry_over = self._job._carry_over
         try:
             if division:
-                return feed.carry_over(Division.from_json(division), (epoch, taken))
-            if taken and feed.division.is_own:
+                return reader.carry_over(Division.from_json(division), (epoch, taken))
+            if taken and reader.division.is_own:
                 unknown = "the checkpoint does not record how its ranks divided the data"
                 if carry_over.resized:
-                    raise CannotGoOn(unknown)
+                    raise IncompatiblePosition(unknown)
                 self._console.warn(f"{unknown} of task {task}, so its position holds only on as many ranks as then")
-        except CannotGoOn as problem:
+        except IncompatiblePosition as problem:
             if self.step < self._config.training.numb_steps:
                 carry_over.give_up(
                     f"the training data of task {task} is split by rank or makes its own batches, and cannot find its "
@@ -132,10 +144,12 @@ class Driver:
         return epoch, taken
 
     def _is_due(self, at_step: Callable[[Config, int], bool], done: int) -> bool:
-        return bool(done or self._plan.unsettled) and at_step(self._config, self._plan.first_step + done)
+        return bool(done or self._plan.has_pending_work) and at_step(self._config, self._plan.first_step + done)
 
     def _train(self, step: int) -> None:
-        state, backend, positions = self._state, self._backend, list(self._positions)
+        state = self._state
+        backend = self._backend
+        positions = list(self._positions)
         self.in_step = True
         for skipped in range(state.drawn, step):
             with self._job.phase("passing over a skipped step's batches", self._config.training.work_timeout):
@@ -154,24 +168,27 @@ class Driver:
             problem = problem.replace("argument 2 of job.update()", "the gradient")
             error.args = (f"{problem}, in training step {step + 1} (task {task})",)
             raise
-        self.in_step, self._positions = False, positions
+        self.in_step = False
+        self._positions = positions
         self._console.advance(step + 1)
 
     def _draw(self, step: int, positions: list[Position]) -> tuple[str, list[Any]]:
-        task, batches = self._tasks.draw(self._plan.seed, step), []
+        task = self._tasks.draw(self._plan.seed, step)
+        batches = []
         index = self._tasks.names.index(task)
         for _ in range(self._config.training.accumulation_steps):
-            batch, positions[index] = self._feeds[index].take(positions[index])
+            batch, positions[index] = self._readers[index].take(positions[index])
             batches.append(batch)
         return task, batches
 
-    def _progress(self, settled: bool) -> Progress:
-        state, names = self._state, self._tasks.names
+    def _progress(self, work_done: bool) -> Progress:
+        state = self._state
+        names = self._tasks.names
         return Progress(
             seed=self._plan.seed,
-            run=self._plan.run,
+            run_id=self._plan.run_id,
             optimizer=self._config.optimizer.type,
-            settled=settled,
+            work_done=work_done,
             drawn=state.drawn,
             positions={task: saved[:2] for task, saved in zip(names, state.positions, strict=True)},
             divisions={task: saved[2] for task, saved in zip(names, state.positions, strict=True) if saved[2:]},
