@@ -13,7 +13,7 @@ from pathlib import Path
 
 TARGET = 0.005
 SETTINGS = {"default settings": [], "--snapshot_every=off": ["--snapshot_every=off"]}
-STEPS_BETWEEN_LOOKS = 16
+STEPS_BETWEEN_TIME_CHECKS = 16
 
 
 def measure(options):
@@ -23,7 +23,8 @@ def measure(options):
     import rankguard
     from rankguard.worker.step.between_steps import ActionRunner
 
-    audit, audits = ActionRunner._audit, []
+    audit = ActionRunner._audit
+    audits = []
 
     def timed_audit(actions, items, began, *others, **named):
         audit(actions, items, began, *others, **named)
@@ -42,7 +43,7 @@ def measure(options):
             with job.update(loss):
                 optimizer.step()
                 optimizer.zero_grad()
-            if step % STEPS_BETWEEN_LOOKS == 0 and any(job.gather(time.monotonic() - began > options.seconds)):
+            if step % STEPS_BETWEEN_TIME_CHECKS == 0 and any(job.gather(time.monotonic() - began > options.seconds)):
                 break
         Path(f"result_{job.rank}.json").write_text(json.dumps([time.monotonic() - began, audits]))
 

@@ -3,7 +3,6 @@
 Run it with plain python. It starts itself as the job.
 """
 
-import json
 import os
 import statistics
 import subprocess
@@ -12,9 +11,13 @@ import tempfile
 from pathlib import Path
 
 import psutil
+from event_log import events_of
 
-RANKS, BATCH_SIZE, STEPS = 4, 64, 600
-EARLY, LATE = range(10, 50, 2), range(STEPS - 40, STEPS, 2)
+RANKS = 4
+BATCH_SIZE = 64
+STEPS = 600
+EARLY = range(10, 50, 2)
+LATE = range(STEPS - 40, STEPS, 2)
 
 
 def work(job):
@@ -50,9 +53,9 @@ def main():
         done = subprocess.run([sys.executable, *command, __file__], capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr[-3000:])
-        events = [json.loads(line) for line in Path(logs, "events.jsonl").read_text().splitlines()]
-    seconds = [event["seconds"] for event in events if event["event"] == "recovered"]
-    early, late = (1000 * statistics.median(part) for part in (seconds[: len(EARLY)], seconds[len(EARLY) :]))
+        seconds = [event["seconds"] for event in events_of(Path(logs), "recovered")]
+    early = 1000 * statistics.median(seconds[: len(EARLY)])
+    late = 1000 * statistics.median(seconds[len(EARLY) :])
     print(f"Median recovery in an epoch of {STEPS} steps: {early:.0f} ms near its start, {late:.0f} ms near its end")
     print(f"  ratio {late / early:.2f}")
     before, after = (int(line) / 2**20 for line in done.stdout.split())

@@ -5,7 +5,6 @@ processes, which closes no connection, so only its silence shows. With no argume
 """
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -17,9 +16,12 @@ import time
 from pathlib import Path
 
 import psutil
+from event_log import events_of
 
-HOSTS, SPINNERS_A_CORE = 3, 4
-QUIET_SECONDS, ROUNDS = 120, 7
+HOSTS = 3
+SPINNERS_A_CORE = 4
+QUIET_SECONDS = 120
+ROUNDS = 7
 TARGET_SECONDS = 3.0
 
 
@@ -44,8 +46,7 @@ def job_of_three():
 
 
 def events(folder, name):
-    lines = (folder / "0/events.jsonl").read_text().splitlines(keepends=True)
-    return [event for line in lines if line.endswith("\n") and (event := json.loads(line))["event"] == name]
+    return events_of(folder / "0", name)
 
 
 def wait_for(condition, agents):
@@ -106,4 +107,7 @@ def main():
 
 
 if __name__ == "__main__":
-    job_of_three() if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        job_of_three()
+    else:
+        main()

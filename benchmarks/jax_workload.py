@@ -77,7 +77,8 @@ def finished(step, loss):
 def plain():
     settings = {"cluster_detection_method": "deactivate", "coordinator_bind_address": args.coordinator}
     jax.distributed.initialize(args.coordinator, int(os.environ["WORLD_SIZE"]), rank, **settings)
-    (state, by_rows), first = build(), 0
+    state, by_rows = build()
+    first = 0
     if args.kill_at:
         import orbax.checkpoint as ocp
 
@@ -103,4 +104,7 @@ def protected(job):
         finished(step, loss)
 
 
-plain() if args.coordinator else protected()
+if args.coordinator:
+    plain()
+else:
+    protected()

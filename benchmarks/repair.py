@@ -18,6 +18,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from event_log import events_of
+
 TENSOR_FLOATS = 1 << 22
 TENSOR_BYTES = 4 * TENSOR_FLOATS
 TARGET = 0.7
@@ -34,8 +36,12 @@ def job_of_two(rounds, count):
     def send(rank, tensors, into):
         dist.barrier()
         began = time.perf_counter()
-        for tensor in into() if rank else tensors:
-            dist.recv(tensor, 0) if rank else dist.send(tensor, 1)
+        if rank:
+            for tensor in into():
+                dist.recv(tensor, 0)
+        else:
+            for tensor in tensors:
+                dist.send(tensor, 1)
         dist.barrier()
         return time.perf_counter() - began
 
@@ -52,8 +58,8 @@ def job_of_two(rounds, count):
                 }
                 if job.rank:
                     Path(f"sent_{step}.json").write_text(json.dumps(seconds))
-            elif step >= 2 and job.rank and not (struck := Path(f"struck_{step}")).exists():
-                struck.touch()
+            elif step >= 2 and job.rank and not Path(f"killed_{step}").exists():
+                Path(f"killed_{step}").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             with job.update():
                 pass
@@ -68,18 +74,18 @@ def time_repairs(rounds, count, *flags):
         done = subprocess.run(command, cwd=name, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr[-3000:])
-        events = list(map(json.loads, Path(name, "rankguard_logs/events.jsonl").read_text().splitlines()))
+        logs = Path(name, "rankguard_logs")
+        recoveries = events_of(logs, "recovered")
+        stages = [event["seconds"] for event in events_of(logs, "stage") if event["name"] == "repair"]
         sends = [json.loads(path.read_text()) for path in Path(name).glob("sent_*.json")]
-    recoveries = [event for event in events if event["event"] == "recovered"]
     assert [event["source"] for event in recoveries] == ["replica"] * rounds
-    stages = [event["seconds"] for event in events if event.get("name") == "repair"]
     seconds = {name: [send[name] for send in sends] for name in sends[0]}
     seconds[REPAIR] = [s - e["setup_seconds"] for s, e in zip(stages, recoveries, strict=True)]
     seconds["the whole recovery"] = [event["seconds"] for event in recoveries]
     return seconds
 
 
-def serve_snapshot_servers(secrets, ports):
+def run_snapshot_servers(secrets, ports):
     """Real snapshot servers and real memory, around which there is no job."""
     from rankguard.launcher.snapshots.regions import Regions
     from rankguard.launcher.snapshots.server import SnapshotServer
@@ -91,7 +97,7 @@ def serve_snapshot_servers(secrets, ports):
         tasks = []
         context = SimpleNamespace(
             tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
-            placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="ward", size=1)),
+            placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="sender", size=1)),
             regions=Regions(ArenaFiles()),
             store=SimpleNamespace(add_replica=lambda *_: None),
             changes=Changes(),
@@ -111,27 +117,26 @@ def time_deliveries(rounds, count):
     identity = derive_keys(os.urandom(32).hex()).peer
     secrets = {"to a buddy": peer_secret(identity, False), "to a buddy, encrypted": peer_secret(identity, True)}
     ours, theirs = multiprocessing.Pipe()
-    buddy = multiprocessing.Process(target=serve_snapshot_servers, args=[list(secrets.values()), theirs], daemon=True)
+    buddy = multiprocessing.Process(target=run_snapshot_servers, args=[list(secrets.values()), theirs], daemon=True)
     buddy.start()
     theirs.close()  # so that its death ends the wait
-    snapshot_servers = [pb.Endpoint(address="127.0.0.1", port=port) for port in ours.recv()]
-    snapshot_clients = {
-        name: SnapshotClient(snapshot_server, secrets[name])
-        for name, snapshot_server in zip(secrets, snapshot_servers, strict=True)
-    }
-    delivery = pb.BuddyDelivery(agent="ward", snapshot=pb.HeldSnapshot()).SerializeToString()
-    state, seconds = memoryview(b"\1" * (count * TENSOR_BYTES)), {name: [] for name in snapshot_clients}
+    endpoints = [pb.Endpoint(address="127.0.0.1", port=port) for port in ours.recv()]
+    clients = {name: SnapshotClient(endpoint, secrets[name]) for name, endpoint in zip(secrets, endpoints, strict=True)}
+    delivery = pb.BuddyDelivery(agent="sender", snapshot=pb.HeldSnapshot()).SerializeToString()
+    state = memoryview(b"\1" * (count * TENSOR_BYTES))
+    seconds = {name: [] for name in clients}
     for _ in range(rounds + 1):
-        for name, snapshot_client in snapshot_clients.items():
+        for name, client in clients.items():
             began = time.perf_counter()
-            snapshot_client.deliver(delivery, state)
+            client.deliver(delivery, state)
             seconds[name].append(time.perf_counter() - began)
     buddy.kill()
     return {name: values[1:] for name, values in seconds.items()}  # the first gives the buddy's memory its pages
 
 
 def main(rounds, count):
-    seconds, encrypted = time_repairs(rounds, count), time_repairs(rounds, count, "--encrypt_state")
+    seconds = time_repairs(rounds, count)
+    encrypted = time_repairs(rounds, count, "--encrypt_state")
     seconds |= {"repair, encrypted": encrypted[REPAIR], "recovery, encrypted": encrypted["the whole recovery"]}
     seconds |= time_deliveries(rounds, count)
     medians = {name: statistics.median(values) for name, values in seconds.items()}
@@ -154,4 +159,7 @@ if __name__ == "__main__":
     parser.add_argument("--tensors", type=int, default=60, help="of 16 MiB each")
     parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    job_of_two(args.rounds, args.tensors) if args.job else main(args.rounds, args.tensors)
+    if args.job:
+        job_of_two(args.rounds, args.tensors)
+    else:
+        main(args.rounds, args.tensors)

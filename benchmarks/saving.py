@@ -80,7 +80,7 @@ def measure(megabytes):
     Path("result.json").write_text(json.dumps({"bytes": 4 * TENSOR_FLOATS * count, "seconds": seconds}))
 
 
-def held_by_snapshots(launcher):
+def snapshot_memory(launcher):
     """The memory of the agent's arena, and the agent's own."""
     (agent,) = psutil.Process(launcher.pid).children()
     arena = next(fd for fd in Path(f"/proc/{agent.pid}/fd").iterdir() if "snapshots" in fd.readlink().name)
@@ -93,10 +93,11 @@ def run(megabytes):
     command = [sys.executable, "-m", "rankguard", "run", *flags, "--hang_timeout=0", __file__, str(megabytes)]
     with tempfile.TemporaryDirectory() as name, (Path(name) / "console").open("w+") as console:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        launcher, samples = subprocess.Popen(command, cwd=name, env=environment, stdout=console, stderr=console), []
+        launcher = subprocess.Popen(command, cwd=name, env=environment, stdout=console, stderr=console)
+        samples = []
         while launcher.poll() is None:
             with contextlib.suppress(ValueError, StopIteration, OSError, psutil.Error):  # it is starting or ending
-                samples.append(held_by_snapshots(launcher))
+                samples.append(snapshot_memory(launcher))
             time.sleep(0.1)
         if launcher.returncode:
             sys.exit((Path(name) / "console").read_text()[-3000:])
@@ -126,4 +127,7 @@ def main():
 
 
 if __name__ == "__main__":
-    measure(int(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        measure(int(sys.argv[1]))
+    else:
+        main()

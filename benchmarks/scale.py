@@ -1,4 +1,4 @@
-"""The real controller of a large job, over gRPC on loopback."""
+"""Measures the real controller of a large job, with simulated agents over gRPC on loopback."""
 
 import argparse
 import asyncio
@@ -10,7 +10,7 @@ import time
 
 import grpc
 import psutil
-from scale_messages import HOST_TIMEOUT, KILLED, VICTIM, answers, hello
+from scale_messages import COMMIT_INDEX, HOST_TIMEOUT, KILLED, KILLED_RANK, answers, hello
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import CHANNEL_OPTIONS
@@ -21,14 +21,18 @@ from rankguard.proto.security.token import authorization
 
 
 class Agent:
-    """Says what a real one would, with one step a second."""
+    """Sends what a real agent would, with one step a second."""
 
     def __init__(self, node, size, hosts, port, keys):
-        self.ranks, self._hosts = range(node * size, (node + 1) * size), hosts
+        self.ranks = range(node * size, (node + 1) * size)
+        self._hosts = hosts
         credentials = grpc.ssl_channel_credentials(keys.controller.authority.encode())
         options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", NAME)]
         self._channel = grpc.aio.secure_channel(f"127.0.0.1:{port}", credentials, options)
-        self.outbox, self.heard, self._began, self._generation = asyncio.Queue(), {}, None, 0
+        self.outbox = asyncio.Queue()
+        self.heard = {}
+        self._began = None
+        self._generation = 0
         self.outbox.put_nowait(hello(node, size, hosts))
         self._call = ControllerStub(self._channel).Attach(metadata=[authorization(keys.call_key)])
         self._tasks = [asyncio.create_task(work) for work in (self._send(), self._listen(), self._report_health())]
@@ -50,25 +54,26 @@ class Agent:
         commit_index = 0
         async for order in self._call:
             self.heard[order.notice.event or order.WhichOneof("body")] = time.monotonic()
-            self._began = self._began or (time.monotonic() if order.HasField("form") else None)
-            commit_index, self._generation = (
-                commit_index or 5 * order.HasField("stop"),
-                max(self._generation, order.generation),
-            )
+            if order.HasField("form") and not self._began:
+                self._began = time.monotonic()
+            if order.HasField("stop"):
+                commit_index = COMMIT_INDEX
+            self._generation = max(self._generation, order.generation)
             for answer in answers(order, self.ranks, commit_index):
                 self.outbox.put_nowait(answer)
             if order.HasField("refusal"):
                 sys.exit(order.refusal.reason)
 
     async def _report_health(self):
-        period, heartbeat, reported = health_seconds(self._hosts, HOST_TIMEOUT), 0, 0
+        period = health_seconds(self._hosts, HOST_TIMEOUT)
+        heartbeat = 0
+        reported = 0
         await asyncio.sleep(period * self.ranks.start / (len(self.ranks) * self._hosts))
         while True:
-            heartbeat, done, reported = (
-                heartbeat + 1,
-                [pb.StepReport(step=n) for n in range(reported, self.steps)],
-                self.steps,
-            )
+            heartbeat += 1
+            steps = self.steps
+            done = [pb.StepReport(step=step) for step in range(reported, steps)]
+            reported = steps
             health = {
                 "generation": self._generation,
                 "step": reported,
@@ -89,7 +94,8 @@ async def until_all_have_heard(agents, what, since):
 
 
 async def over_grpc(hosts, seconds, size=8):
-    token, cores = secrets.token_hex(), sorted(os.sched_getaffinity(0))
+    token = secrets.token_hex()
+    cores = sorted(os.sched_getaffinity(0))
     keys = derive_keys(token)
     command = [sys.executable, "-m", "rankguard.supervisor", "127.0.0.1:0", "", ""]
     with subprocess.Popen(
@@ -100,34 +106,32 @@ async def over_grpc(hosts, seconds, size=8):
         preexec_fn=lambda: os.sched_setaffinity(0, cores[:1]),
     ) as process:
         os.sched_setaffinity(0, cores[1:] or cores)
-        controller, port, began, agents = (
-            psutil.Process(process.pid),
-            int(process.stdout.readline()),
-            time.monotonic(),
-            [],
-        )
+        controller = psutil.Process(process.pid)
+        port = int(process.stdout.readline())
+        began = time.monotonic()
+        agents = []
         try:
             for node in range(hosts):
                 agents.append(Agent(node, size, hosts, port, keys))
                 await asyncio.sleep(0.002)
             print(f"{hosts:,} agents with {hosts * size:,} ranks; the controller has one core")
-            print(
-                f"  from the first call until a group forms  {await until_all_have_heard(agents, 'form', began):.1f} s"
-            )
+            formed = await until_all_have_heard(agents, "form", began)
+            print(f"  from the first call until a group forms  {formed:.1f} s")
             await asyncio.sleep(10)
-            memory, cpu = [controller.memory_info().rss >> 20], sum(controller.cpu_times()[:2])
+            memory = [controller.memory_info().rss >> 20]
+            cpu = sum(controller.cpu_times()[:2])
             for _ in range(2):
                 await asyncio.sleep(seconds / 2)
                 memory.append(controller.memory_info().rss >> 20)
             print(f"  at one step a second, share of the core  {(sum(controller.cpu_times()[:2]) - cpu) / seconds:.0%}")
             print(f"  memory, over {seconds} s                        {', '.join(map(str, memory))} MiB")
             assert not any("fault" in agent.heard for agent in agents), "a false alarm"
-            agents[0].outbox.put_nowait(pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))
+            agents[0].outbox.put_nowait(pb.AgentMessage(report=pb.Report(rank=KILLED_RANK, exited=KILLED)))
             began = time.monotonic()
             stop = await until_all_have_heard(agents, "stop", began)
             print(f"  from a kill until all have the stop      {stop:.2f} s  (target: at most 1)")
             recovered = await until_all_have_heard(agents, "recovered", began)
-            print(f"  until all know that it is mended         {recovered:.1f} s")
+            print(f"  until all know that it has recovered     {recovered:.1f} s")
         finally:
             process.kill()
             await asyncio.gather(*(agent.close() for agent in agents))

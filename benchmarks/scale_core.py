@@ -5,7 +5,7 @@ import statistics
 import time
 
 from comparison import against, spread
-from scale_messages import KILLED, VICTIM, answers, hello
+from scale_messages import COMMIT_INDEX, KILLED, KILLED_RANK, answers, hello
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.core import Core
@@ -15,7 +15,8 @@ SIZES = 8192, 32768, 131072
 
 def core_alone(ranks, size):
     """The seconds for all messages from a kill to the order to form, and for the last one, which makes the plan."""
-    core, hosts = Core(), ranks // size
+    core = Core()
+    hosts = ranks // size
 
     def play(messages, commit_index):
         """Goes on until a group forms."""
@@ -25,7 +26,8 @@ def core_alone(ranks, size):
             for node, message in messages:
                 began = time.perf_counter()
                 given = core.handle(message, 0.0, f"agent{node}")
-                spent += (last := time.perf_counter() - began)
+                last = time.perf_counter() - began
+                spent += last
                 orders += [
                     order
                     for order in given
@@ -40,11 +42,11 @@ def core_alone(ranks, size):
             if forms := [order.form for order in orders if order.HasField("form")]:
                 for node, message in messages:
                     core.handle(message, 0.0, f"agent{node}")
-                assert len(forms[0].transfers) == bool(commit_index)
+                assert len(forms[0].transfers) == (1 if commit_index else 0)
                 return spent, last
 
     play([(node, hello(node, size, hosts)) for node in range(hosts)], commit_index=0)
-    return play([(0, pb.AgentMessage(report=pb.Report(rank=VICTIM, exited=KILLED)))], commit_index=5)
+    return play([(0, pb.AgentMessage(report=pb.Report(rank=KILLED_RANK, exited=KILLED)))], COMMIT_INDEX)
 
 
 parser = argparse.ArgumentParser(description=__doc__)

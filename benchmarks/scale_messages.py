@@ -1,10 +1,12 @@
-"""What the agents of a large job say, as far as one kill needs."""
+"""The messages of a large job's agents, as far as the recovery from one kill needs them."""
 
 from rankguard.common.modes import MODES
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import PROTOCOL
 
-VICTIM, HOST_TIMEOUT = 1, 2.5
+KILLED_RANK = 1
+HOST_TIMEOUT = 2.5
+COMMIT_INDEX = 5  # of all ranks at the kill
 KILLED = pb.Exited(code=-9, fault=pb.Fault(kind="exit", message="killed by SIGKILL"))
 
 
@@ -24,8 +26,8 @@ def ready(commit_index, has_copy):
         )
     ]
     return pb.Ready(
-        copies=copies * bool(commit_index and has_copy),
-        own_commits=[commit_index] * bool(commit_index),
+        copies=copies if commit_index and has_copy else [],
+        own_commits=[commit_index] if commit_index else [],
         pristine=not has_copy,
     )
 
@@ -41,7 +43,7 @@ def answers(order, ranks, commit_index):
             for rank in ranks if len(order.ranks) > 1 else set(order.ranks).intersection(ranks):
                 yield from (report(rank, started=pb.Started(pid=1)), report(rank, ready=ready(commit_index, False)))
         case "stop":
-            for rank in set(ranks) - {VICTIM}:
+            for rank in set(ranks) - {KILLED_RANK}:
                 yield report(rank, halted=pb.Halted(passed=commit_index))
                 yield from (
                     report(rank, stage_done=pb.StageDone(stage=pb.STOP)),

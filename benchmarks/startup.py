@@ -54,7 +54,8 @@ def peak_mebibytes(printed):
     """Of the parent process, the agent and the controller together, with a console that is never read."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *LAUNCHERS["rankguard"], sys.executable, "-c", TALKATIVE, str(printed)]
-        job, peak = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT), 0
+        job = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        peak = 0
         parent = psutil.Process(job.pid)
         while job.poll() is None:
             try:

@@ -16,7 +16,8 @@ from comparison import against, spread
 
 WORKLOADS = {"torch": "trainer_workload.py", "jax": "trainer_jax_workload.py"}
 SIDES = ("trainer", "by hand")
-RANKS, TARGET = 2, 1.03
+RANKS = 2
+TARGET = 1.03
 
 
 def turns_of_both(backend, turns):

@@ -29,7 +29,8 @@ def layers(widths, activation):
     return init, apply
 
 
-BACKBONE, HEAD = layers([WIDTH] * 3, jax.nn.relu), layers([CLASSES], lambda x: x)
+BACKBONE = layers([WIDTH] * 3, jax.nn.relu)
+HEAD = layers([CLASSES], lambda x: x)
 
 
 def cross_entropy(logits, labels):
@@ -45,16 +46,21 @@ class TakingTurns(JaxBackend):
 @rankguard.resilient(framework="jax")
 def by_hand(job):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
-    whole, split = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
-    optimizer, batch = optax.adamw(1e-3, weight_decay=0), turns.own_batches(job.world_size)
+    whole = jax.NamedSharding(mesh, jax.P())
+    split = jax.NamedSharding(mesh, jax.P("data"))
+    optimizer = optax.adamw(1e-3, weight_decay=0)
+    batch = turns.own_batches(job.world_size)
     params = jax.jit(lambda: [init(jax.random.key(0)) for init, _ in (BACKBONE, HEAD)], out_shardings=whole)()
     state = job.protect(params=params, moments=jax.jit(optimizer.init, out_shardings=whole)(params))
 
+    def loss_of(params, inputs, labels):
+        for (_, apply), own in zip((BACKBONE, HEAD), params, strict=True):
+            inputs = apply(own, inputs)
+        return cross_entropy(inputs, labels)
+
     @jax.jit
     def train_step(params, moments, inputs, labels):
-        loss, gradients = jax.value_and_grad(lambda p: cross_entropy(HEAD[1](p[1], BACKBONE[1](p[0], inputs)), labels))(
-            params
-        )
+        loss, gradients = jax.value_and_grad(loss_of)(params, inputs, labels)
         updates, moments = optimizer.update(gradients, moments, params)
         return optax.apply_updates(params, updates), moments, loss
 
@@ -64,7 +70,8 @@ def by_hand(job):
         arrays = [jax.make_array_from_process_local_data(split, array) for array in arrays]
         params, moments, loss = train_step(state.params, state.moments, *arrays)
         with job.update(loss):
-            state.params, state.moments = params, moments
+            state.params = params
+            state.moments = moments
 
 
 if turns.SIDE == "trainer":

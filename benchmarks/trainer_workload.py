@@ -28,7 +28,8 @@ def cross_entropy(logits, labels):
 @rankguard.resilient
 def by_hand(job):
     model = DistributedDataParallel(nn.Sequential(backbone(), head()))
-    optimizer, batch = torch.optim.AdamW(model.parameters(), weight_decay=0), turns.own_batches(job.world_size)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
+    batch = turns.own_batches(job.world_size)
     job.protect(model=model, optimizer=optimizer)
     for step in job.steps(turns.STEPS):
         inputs, labels = map(torch.from_numpy, batch(step))
@@ -39,4 +40,7 @@ def by_hand(job):
             optimizer.zero_grad()
 
 
-train(turns.config("torch", backbone, head, lambda: cross_entropy)) if turns.SIDE == "trainer" else by_hand()
+if turns.SIDE == "trainer":
+    train(turns.config("torch", backbone, head, lambda: cross_entropy))
+else:
+    by_hand()

@@ -8,9 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-SIDE, TURNS = sys.argv[1], int(sys.argv[2])
-WIDTH, CLASSES, BATCH = 576, 10, 128  # three hidden layers: 1.0M parameters
-STEPS_IN_A_TURN, WARM_UP = 10, 20
+SIDE = sys.argv[1]
+TURNS = int(sys.argv[2])
+WIDTH = 576  # three hidden layers: 1.0M parameters
+CLASSES = 10
+BATCH = 128
+STEPS_IN_A_TURN = 10
+WARM_UP = 20
 STEPS = WARM_UP + TURNS * STEPS_IN_A_TURN + 1
 RANK = int(os.environ["RANK"])
 
@@ -22,9 +26,15 @@ def samples():
 
 def own_batches(world_size):
     """Shuffled and shared out, as the trainer does it."""
-    (inputs, labels), generator = samples(), np.random.default_rng(1)
+    inputs, labels = samples()
+    generator = np.random.default_rng(1)
     order = generator.permutation(len(inputs)).reshape(-1, world_size, BATCH)[:, RANK]
-    return lambda step: (inputs[rows := order[step % len(order)]], labels[rows])
+
+    def batch(step):
+        rows = order[step % len(order)]
+        return inputs[rows], labels[rows]
+
+    return batch
 
 
 def config(backend, backbone, head, loss):
@@ -37,11 +47,14 @@ class Turns:
     def __init__(self):
         other = "by hand" if SIDE == "trainer" else "trainer"
         self._own, self._other = (os.open(f"{side} {RANK}", os.O_RDWR) for side in (SIDE, other))
-        self._steps, self._began, self._seconds = -WARM_UP, 0.0, []
+        self._steps = -WARM_UP
+        self._began = 0.0
+        self._seconds = []
 
     def step(self):
         """Call it at the same point of each step."""
-        steps, self._steps = self._steps, self._steps + 1
+        steps = self._steps
+        self._steps += 1
         if steps < 0 or steps % STEPS_IN_A_TURN:
             return
         if steps:

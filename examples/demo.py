@@ -25,9 +25,8 @@ def train(title, folder, flags, task):
     command += [*task, f"--out={folder}"]
     began = time.monotonic()
     # Four ranks share the CPU, which needs no GPUs and gives the same bits in every run.
-    if code := subprocess.run(
-        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    ).returncode:
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    if code := subprocess.run(command, env=environment).returncode:
         sys.exit(code)
     return time.monotonic() - began
 
@@ -41,7 +40,8 @@ def tensors_of(folder):
 
 def print_costs(folder):
     events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
-    faults, recoveries = ([event for event in events if event["event"] == name] for name in ("fault", "recovered"))
+    faults = [event for event in events if event["event"] == "fault"]
+    recoveries = [event for event in events if event["event"] == "recovered"]
     print(f"{'fault':14}{'rank':>5}{'step':>6}{'recovery':>10}{'steps lost':>12}  state from")
     for fault, recovery in zip(faults, recoveries, strict=False):
         print(
@@ -63,17 +63,19 @@ def main():
     except (OSError, ValueError) as error:
         parser.error(f"--text: {error}")
     script = os.path.relpath(Path(__file__).with_name(SCRIPTS[args.framework]))
-    task = [script, f"--steps={args.steps}", *([f"--text={args.text}"] if args.text else [])]
+    task = [script, f"--steps={args.steps}"]
+    if args.text:
+        task.append(f"--text={args.text}")
     injections = [f"--inject={kind}:{rank}:{int(share * args.steps)}" for kind, rank, share in FAULTS]
     Path("rankguard_logs").mkdir(exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="demo-", dir="rankguard_logs"))
 
-    struck = train("Training through three faults", logs / "faults", injections, task)
+    faulty = train("Training through three faults", logs / "faults", injections, task)
     clean = train("The same job with no fault", logs / "clean", [], task)
 
     print("\n=== What each fault cost ===")
     print_costs(logs / "faults")
-    print(f"\nThe job took {struck:.1f} s with the faults and {clean:.1f} s without.")
+    print(f"\nThe job took {faulty:.1f} s with the faults and {clean:.1f} s without.")
     pairs = list(zip(tensors_of(logs / "faults"), tensors_of(logs / "clean"), strict=True))
     if differing := sum(ours != theirs for ours, theirs in pairs):
         sys.exit(f"The results DIFFER in {differing} of {len(pairs)} tensors.")

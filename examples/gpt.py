@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import rankguard
 
-WIDTH, HEADS, LAYERS = 96, 4, 2
+WIDTH = 96
+HEADS = 4
+LAYERS = 2
 BATCH_SIZE = 12
 
 
@@ -80,6 +82,7 @@ def train(job, args):
 
 
 if __name__ == "__main__":
-    rank, arrays = train(arguments := parse_arguments())
+    arguments = parse_arguments()
+    rank, arrays = train(arguments)
     if arguments.out:
         np.savez(arguments.out / f"rank_{rank}.npz", *arrays)

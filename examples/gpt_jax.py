@@ -13,7 +13,9 @@ from inputs import CONTEXT, parse_arguments, read_passages
 
 import rankguard
 
-WIDTH, HEADS, LAYERS = 96, 4, 2
+WIDTH = 96
+HEADS = 4
+LAYERS = 2
 BATCH_SIZE = 12
 
 
@@ -51,12 +53,14 @@ def loss_of(model, tokens, key):
 def train(job, args):
     passages = job.once(lambda: read_passages(args.text).astype(np.int32))
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
-    everywhere, by_rows = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+    everywhere = jax.NamedSharding(mesh, jax.P())
+    by_rows = jax.NamedSharding(mesh, jax.P("data"))
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(args.steps + 4, 6e-3))
 
     @jax.jit(out_shardings=everywhere)
     def initial():
-        return (model := new_model(jax.random.key(0))), optimizer.init(model)
+        model = new_model(jax.random.key(0))
+        return model, optimizer.init(model)
 
     @jax.jit(out_shardings=everywhere)
     def train_step(model, moments, tokens, step):
@@ -75,11 +79,14 @@ def train(job, args):
         tokens = jax.make_array_from_process_local_data(by_rows, state.sampler.choice(passages, BATCH_SIZE))
         model, moments, loss = train_step(state.model, state.moments, tokens, step)
         with job.update(loss):
-            state.model, state.moments, state.loss = model, moments, float(loss)
+            state.model = model
+            state.moments = moments
+            state.loss = float(loss)
     return job.rank, jax.tree.leaves((state.model, state.moments))
 
 
 if __name__ == "__main__":
-    rank, arrays = train(arguments := parse_arguments())
+    arguments = parse_arguments()
+    rank, arrays = train(arguments)
     if arguments.out:
         np.savez(arguments.out / f"rank_{rank}.npz", *arrays)

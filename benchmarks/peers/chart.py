@@ -21,5 +21,5 @@ for panel, (fault, runs) in zip(panels[0], faults.items(), strict=True):
     panel.tick_params(length=0)
     panel.spines[["top", "right", "bottom"]].set_visible(False)
 panels[0][0].invert_yaxis()
-figure.suptitle("Until every rank has finished the struck step (4 ranks, 2 cores)", fontsize="medium")
+figure.suptitle("Until every rank has finished the interrupted step (4 ranks, 2 cores)", fontsize="medium")
 figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None})

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
-RANKS, STRUCK_RANK, HANG_SECONDS = 4, 2, 5
-CHECKPOINT_EVERY, STRUCK_STEP = 10, 25  # halfway between two checkpoints
+RANKS = 4
+FAULT_RANK = 2
+HANG_SECONDS = 5
+CHECKPOINT_EVERY = 10
+FAULT_STEP = 25  # halfway between two checkpoints
 
 _RENDEZVOUS = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:29400", "--local_addr=127.0.0.1"]
 
@@ -28,7 +31,7 @@ _RESTART = ["--max_restarts=3", "--monitor_interval=0.05"]
 
 
 def torchft(needed, *arguments):
-    return [HERE / "unmanaged.py", "torchft", f"--replicas_needed={needed}", *arguments]
+    return [HERE / "supervise_peer.py", "torchft", f"--replicas_needed={needed}", *arguments]
 
 
 CONTENDERS = {
@@ -46,5 +49,5 @@ CONTENDERS = {
             module="nvidia_resiliency_ext.fault_tolerance.launcher",
         )
     ),
-    "NVRx in-process": Contender([HERE / "unmanaged.py", "inprocess"]),
+    "NVRx in-process": Contender([HERE / "supervise_peer.py", "inprocess"]),
 }

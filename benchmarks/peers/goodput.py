@@ -16,7 +16,8 @@ from suspended import Job
 def overhead(rounds, turns):
     """A second torchrun shows how far two equal jobs differ. Neither saves checkpoints."""
     commands = {"torchrun": torchrun(ranks=2), "rankguard": rankguard(ranks=2), "torchrun again": torchrun(ranks=2)}
-    steps, shares = {name: [] for name in commands}, []
+    steps = {name: [] for name in commands}
+    shares = []
     for _ in range(rounds):
         with contextlib.ExitStack() as stack:
             jobs = {name: Job(words, stack) for name, words in commands.items()}
@@ -33,13 +34,15 @@ def overhead(rounds, turns):
 
 
 def goodput(rounds, turns, period, target):
-    ratios, kills = [], range(period // 2, turns, period)
+    ratios = []
+    kills = range(period // 2, turns, period)
     for _ in range(rounds):
         with contextlib.ExitStack() as stack:
-            clean, struck = Job(rankguard(), stack), Job(rankguard(), stack)
-            rates = [(clean.turn(), struck.turn(kill=turn in kills)) for turn in range(turns)]
-            if (len(clean.events("fault")), len(struck.events("recovered"))) != (0, len(kills)):
-                raise RuntimeError(f"other faults than the kills: {clean.events('fault') + struck.events('fault')}")
+            clean = Job(rankguard(), stack)
+            faulty = Job(rankguard(), stack)
+            rates = [(clean.turn(), faulty.turn(kill=turn in kills)) for turn in range(turns)]
+            if (len(clean.events("fault")), len(faulty.events("recovered"))) != (0, len(kills)):
+                raise RuntimeError(f"other faults than the kills: {clean.events('fault') + faulty.events('fault')}")
             without, with_kills = map(sum, zip(*rates, strict=True))
             ratios.append(with_kills / without)
     print(f"Goodput on 4 ranks, with a kill every {period} s")

@@ -9,7 +9,8 @@ from workload import args, backward, finished
 
 import rankguard
 
-NAME, TOKENS = "distilbert/distilgpt2", 32
+NAME = "distilbert/distilgpt2"
+TOKENS = 32
 
 
 def tokenise():

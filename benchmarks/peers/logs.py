@@ -2,7 +2,7 @@
 
 import json
 
-from contenders import RANKS, STRUCK_STEP
+from contenders import FAULT_STEP, RANKS
 
 
 def steps_of(folder, rank):
@@ -11,16 +11,10 @@ def steps_of(folder, rank):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def downtimes(folder, ranks=RANKS, struck_step=STRUCK_STEP):
-    """For each rank, from the fault until it had finished the struck step, or a later one if it never ran that."""
-    struck = float((folder / "struck").read_text())
+def downtimes(folder, ranks=RANKS, fault_step=FAULT_STEP):
+    """For each rank, from the fault until it had finished the interrupted step, or a later one if it never ran that."""
+    fault_time = float((folder / "fault_time").read_text())
     return [
-        min(time for step, time in steps_of(folder, rank) if step >= struck_step and time > struck) - struck
+        min(time for step, time in steps_of(folder, rank) if step >= fault_step and time > fault_time) - fault_time
         for rank in range(ranks)
     ]
-
-
-def events_of(folder, name):
-    """rankguard's."""
-    lines = (folder / "rankguard_logs" / "events.jsonl").read_text().splitlines()
-    return [event for event in map(json.loads, lines) if event["event"] == name]

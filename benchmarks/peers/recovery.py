@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from comparison import against, spread
-from contenders import CONTENDERS, HANG_SECONDS, RANKS, STRUCK_RANK, STRUCK_STEP
+from contenders import CONTENDERS, FAULT_RANK, FAULT_STEP, HANG_SECONDS, RANKS
 from logs import downtimes, steps_of
 from running import run
 
@@ -21,22 +21,25 @@ OUR_RUNS_A_ROUND = 3  # they are short, and the noisiest
 def measure(name, width, fault=None):
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
-        run([*CONTENDERS[name].words, f"--width={width}", *[f"--fault={fault}"] * bool(fault)], folder)
-        times = [time for _, time in steps_of(folder, 0)[WARM_UP_STEPS:STRUCK_STEP]]
+        flags = [f"--fault={fault}"] if fault else []
+        run([*CONTENDERS[name].words, f"--width={width}", *flags], folder)
+        times = [time for _, time in steps_of(folder, 0)[WARM_UP_STEPS:FAULT_STEP]]
         figures = {"step": (times[-1] - times[0]) / (len(times) - 1), "weights": (folder / "weights_0").read_text()}
         if fault:
             seconds = downtimes(folder)
             figures["downtime"] = max(seconds)
-            figures["survivors"] = max(value for rank, value in enumerate(seconds) if rank != STRUCK_RANK)
+            figures["survivors"] = max(value for rank, value in enumerate(seconds) if rank != FAULT_RANK)
         return figures
 
 
-def judge(fault, runs):
+def print_ratios(fault, runs):
     medians = {name: statistics.median(figures["downtime"] for figures in runs[name]) for name in runs}
-    ours, step = medians.pop("rankguard"), statistics.median(figures["step"] for figures in runs["rankguard"])
+    ours = medians.pop("rankguard")
+    step = statistics.median(figures["step"] for figures in runs["rankguard"])
     best = min(medians, key=medians.get)
-    steps = (ours - HANG_SECONDS * (fault == "freeze")) / step
-    print(f"  rankguard takes {steps:.1f} steps of {1000 * step:.0f} ms", "beyond the timeout" * (fault == "freeze"))
+    timeout = HANG_SECONDS if fault == "freeze" else 0
+    steps = (ours - timeout) / step
+    print(f"  rankguard takes {steps:.1f} steps of {1000 * step:.0f} ms", "beyond the timeout" if timeout else "")
     print(f"  to the best peer, {best}: {against(ours / medians[best], 1 / 8 if fault == 'kill' else 1)}")
     if fault == "kill" and "torchrun" in medians:
         print(f"  to torchrun: {against(ours / medians['torchrun'], 1 / 30)}")
@@ -57,24 +60,26 @@ def main():
     clean = {name: measure(name, args.width)["weights"] for name in clean_runs}
     seconds = {}
     for fault in args.faults:
-        runs, order = defaultdict(list), list(args.peers)
+        runs = defaultdict(list)
+        order = list(args.peers)
         for turn in reversed(range(OUR_RUNS_A_ROUND)):
             order.insert(turn * len(args.peers) // OUR_RUNS_A_ROUND, "rankguard")
         for round_ in range(args.rounds):
-            for name in order[:: -1 if round_ % 2 else 1]:
+            for name in reversed(order) if round_ % 2 else order:
                 runs[name].append(measure(name, args.width, fault))
-        print(f"{FAULTS[fault]}, until every rank has finished the struck step")
-        rows = seconds[FAULTS[fault]] = {}
+        print(f"{FAULTS[fault]}, until every rank has finished the interrupted step")
+        rows = seconds.setdefault(FAULTS[fault], {})
         for name in filter(runs.__contains__, CONTENDERS):
             rows[name] = [figures["downtime"] for figures in runs[name]]
             if clean_run := CONTENDERS[name].clean_run:
                 same = sum(figures["weights"] == clean[clean_run] for figures in runs[name])
                 remark = f"the bits of a run with no fault in {same} of {len(runs[name])}"
             else:
-                survivors = rows[f"{name}: the survivors alone"] = [figures["survivors"] for figures in runs[name]]
+                survivors = [figures["survivors"] for figures in runs[name]]
+                rows[f"{name}: the survivors alone"] = survivors
                 remark = f"its survivors go on after {spread(survivors, digits=2)} s"
             print(f"  {name:28} {spread(rows[name], digits=2):>24} s   {remark}", flush=True)
-        judge(fault, runs)
+        print_ratios(fault, runs)
     if args.json:
         args.json.write_text(json.dumps(seconds))
 

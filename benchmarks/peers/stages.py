@@ -7,11 +7,13 @@ import tempfile
 from pathlib import Path
 
 from contenders import rankguard
+from event_log import events_of
 from huggingface_hub import snapshot_download
-from logs import downtimes, events_of, steps_of
+from logs import downtimes, steps_of
 from running import run
 
-RANKS, STRUCK_STEP = 3, 6
+RANKS = 3
+FAULT_STEP = 6
 JOBS = {
     "1M": ("job_rankguard.py", "--width=768"),
     "10M": ("job_rankguard.py", "--width=2912"),
@@ -23,15 +25,17 @@ JOBS = {
 def measure(job, *arguments):
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
-        fault = ["--fault=kill", f"--struck_step={STRUCK_STEP}", f"--steps={STRUCK_STEP + 1}"]
+        fault = ["--fault=kill", f"--fault_step={FAULT_STEP}", f"--steps={FAULT_STEP + 1}"]
         run([*rankguard(ranks=RANKS, job=job), *fault, *arguments], folder)
-        (recovered,), stages = events_of(folder, "recovered"), events_of(folder, "stage")
-        whole, times = max(downtimes(folder, RANKS, STRUCK_STEP)), [time for _, time in steps_of(folder, 0)]
+        (recovered,) = events_of(folder / "rankguard_logs", "recovered")
+        stages = events_of(folder / "rankguard_logs", "stage")
+        whole = max(downtimes(folder, RANKS, FAULT_STEP))
+        times = [time for _, time in steps_of(folder, 0)]
     return {event["name"]: event["seconds"] for event in stages} | {
         "the script's set-up, in these": recovered["setup_seconds"],
         "noticing, and the step again": whole - recovered["seconds"],
         "all": whole,
-        "a step with no fault": (times[STRUCK_STEP - 1] - times[2]) / (STRUCK_STEP - 3),
+        "a step with no fault": (times[FAULT_STEP - 1] - times[2]) / (FAULT_STEP - 3),
     }
 
 

@@ -7,10 +7,13 @@ import time
 from pathlib import Path
 
 import psutil
-from logs import events_of, steps_of
+from event_log import events_of
+from logs import steps_of
 from running import failure, start
 
-TURN_SECONDS, WARM_UP_STEPS, QUIET_SECONDS = 1.0, 100, 10
+TURN_SECONDS = 1.0
+WARM_UP_STEPS = 100
+QUIET_SECONDS = 10
 
 
 class Job:
@@ -64,7 +67,7 @@ class Job:
         return (seconds() - before) / QUIET_SECONDS
 
     def events(self, name):
-        return events_of(self._folder, name)
+        return events_of(self._folder / "rankguard_logs", name)
 
     def _workers(self):
         pids = {event["rank"]: event["pid"] for event in self.events("worker_started")}.values()

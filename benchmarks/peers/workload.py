@@ -10,19 +10,20 @@ from pathlib import Path
 
 import torch
 import xxhash
-from contenders import CHECKPOINT_EVERY, HANG_SECONDS, RANKS, STRUCK_RANK, STRUCK_STEP
+from contenders import CHECKPOINT_EVERY, FAULT_RANK, FAULT_STEP, HANG_SECONDS, RANKS
 from torch import nn
 
 HANG_TIMEOUT = timedelta(seconds=HANG_SECONDS)
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--steps", type=int, default=STRUCK_STEP + 5)
+parser.add_argument("--steps", type=int, default=FAULT_STEP + 5)
 parser.add_argument("--fault", choices=["kill", "raise", "freeze"])
-parser.add_argument("--struck_step", type=int, default=STRUCK_STEP)
+parser.add_argument("--fault_step", type=int, default=FAULT_STEP)
 parser.add_argument("--width", type=int, default=768)
 parser.add_argument("--replicas_needed", type=int, default=RANKS, help="for torchft")
 args = parser.parse_args()
-_CHECKPOINT, _STRUCK = Path("checkpoint.pt"), Path("struck")
+_CHECKPOINT = Path("checkpoint.pt")
+_FAULT_TIME = Path("fault_time")
 
 
 def loss_of(model, step, rank):
@@ -31,8 +32,8 @@ def loss_of(model, step, rank):
 
 
 def backward(loss, step, rank):
-    if args.fault and (step, rank) == (args.struck_step, STRUCK_RANK) and not _STRUCK.exists():
-        _STRUCK.write_text(str(time.monotonic()))
+    if args.fault and (step, rank) == (args.fault_step, FAULT_RANK) and not _FAULT_TIME.exists():
+        _FAULT_TIME.write_text(str(time.monotonic()))
         if args.fault == "raise":
             raise RuntimeError("HCCEError: the link to a peer failed")
         os.kill(os.getpid(), signal.SIGKILL if args.fault == "kill" else signal.SIGSTOP)

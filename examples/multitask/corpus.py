@@ -41,10 +41,11 @@ def token_kind(split):
     for token in tokenize.generate_tokens(iter(lines).__next__):
         name = tokenize.tok_name[token.type]
         kind = "keyword" if keyword.iskeyword(token.string) else _KIND_OF.get(name, "space")
-        (row, column), (end_row, end_column) = token.start, token.end
-        kinds[starts[row] + column : starts[end_row] + end_column] = KINDS.index(
-            "string" if "FSTRING" in name else kind
-        )
+        if "FSTRING" in name:
+            kind = "string"
+        row, column = token.start
+        end_row, end_column = token.end
+        kinds[starts[row] + column : starts[end_row] + end_column] = KINDS.index(kind)
     return _windows(_bytes(source), kinds, split)
 
 
@@ -57,7 +58,8 @@ def _bytes(text):
 
 
 def _windows(text, labels, split):
-    inputs, labels = np.lib.stride_tricks.sliding_window_view(text, WINDOW), labels[WINDOW - 1 :]
+    inputs = np.lib.stride_tricks.sliding_window_view(text, WINDOW)
+    labels = labels[WINDOW - 1 :]
     cut = len(inputs) * 9 // 10
     rows = slice(cut) if split == "train" else slice(cut + WINDOW, None)
     return inputs[rows], labels[rows]

@@ -15,7 +15,8 @@ def linear(in_features, out_features):
 
 
 def backbone(width, embedding=16, dropout=0.0):
-    (first, dense), (second, _) = linear(WINDOW * embedding, width), linear(width, width)
+    first, dense = linear(WINDOW * embedding, width)
+    second, _ = linear(width, width)
 
     @jax.jit
     def init(key):

@@ -41,7 +41,7 @@ def torchft():
     while ranks:
         pid, status = os.waitpid(-1, os.WUNTRACED)
         if os.WIFSTOPPED(status):
-            time.sleep(float(Path("struck").read_text()) + HANG_SECONDS - time.monotonic())
+            time.sleep(float(Path("fault_time").read_text()) + HANG_SECONDS - time.monotonic())
             os.kill(pid, signal.SIGKILL)
         elif os.WIFSIGNALED(status) and not Path(f"weights_{ranks[pid]}").exists():
             ranks[spare.pid] = ranks.pop(pid)
