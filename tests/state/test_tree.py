@@ -1,3 +1,5 @@
+"""Values come back from their stored form as they were, and none needs pickle."""
+
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path

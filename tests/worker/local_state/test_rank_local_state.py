@@ -1,3 +1,5 @@
+"""Rank-local state: its buffers in the agent's memory, an update's effect on it, and the generators."""
+
 import os
 import random
 

@@ -1,3 +1,5 @@
+"""Another thread can look at the main thread's stack."""
+
 import subprocess
 import sys
 
