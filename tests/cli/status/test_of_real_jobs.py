@@ -39,7 +39,7 @@ def test_a_job_is_seen_through_a_fault_a_stall_a_new_controller_and_its_end(star
     assert (live["state"], live["generation"], live["faults"]) == ("training", 1, {"exit": 1})
     assert [(rank["rank"], rank["unusual"]) for rank in live["ranks"]] == [(1, "awaited"), (2, "faulted"), (0, None)]
     assert [(stack["ranks"], stack["place"].split()[1]) for stack in live["stacks"]] == [
-        ([1], "linger"),
+        ([1], "stall"),
         ([0, 2], "train"),
     ]
     assert live["step_seconds"] >= 0.02 and 1 / live["step"] < live["loss"] < 1
