@@ -19,12 +19,18 @@ class Cluster:
         self.folder = folder
         octets = random.SystemRandom().choices(range(1, 255), k=3)
         self.address = "127.{}.{}.{}".format(*octets)  # of this test alone
-        self.task, self.flags, self.faults, self.variables = [], [], [], {}
+        self.task = []
+        self.flags = []
+        self.faults = []
+        self.variables = {}
         self._runs = []
 
     def plan(self, *task, flags=(), faults=(), **variables):
         """What all hosts' commands have in common."""
-        self.task, self.flags, self.faults, self.variables = list(task), list(flags), list(faults), variables
+        self.task = list(task)
+        self.flags = list(flags)
+        self.faults = list(faults)
+        self.variables = variables
 
     def start(self, name, *flags, size=2, total=4, **variables):
         """With msrun's flags, unless `total` is None."""
@@ -88,7 +94,8 @@ class Cluster:
 
 
 def freeze(run):
-    frozen, leader = [], psutil.Process(run.process.pid)
+    frozen = []
+    leader = psutil.Process(run.process.pid)
     while new := [process for process in (leader, *leader.children(recursive=True)) if process not in frozen]:
         for process in new:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -166,7 +173,8 @@ class Namespaces(Cluster):
     def _hold(self, name):
         """The namespaces last until the holder's input closes, however the test ends."""
         command = ["unshare", "--net", "--uts", "sh", "-c", "echo; exec cat"]
-        holder = self._holders[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._holders[name] = holder
         assert holder.stdout.readline()
         return holder.pid
 

@@ -7,7 +7,10 @@ STAGES = {"stop": 0.04, "clean": 0.02, "rebuild_group": 0.02, "repair": 0.07, "r
 
 class EventLogBuilder:
     def __init__(self, now=1_800_000_000.0):
-        self.now, self.generation, self.step, self.events = now, 0, 0, []
+        self.now = now
+        self.generation = 0
+        self.step = 0
+        self.events = []
         self.hosts = {}
 
     def add(self, event, after=0.0, **fields):

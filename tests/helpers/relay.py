@@ -8,7 +8,8 @@ import threading
 class Relay:
     def __init__(self, address, port, change=lambda data: data):
         """`change` may alter what the caller sends."""
-        self._target, self._change = (address, port), change
+        self._target = (address, port)
+        self._change = change
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._recordings = []

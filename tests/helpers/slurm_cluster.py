@@ -39,7 +39,9 @@ _GPUS = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"  # Slurm only needs
 
 class Slurm:
     def __init__(self, folder):
-        self.folder, self._network, self._daemons = folder, Namespaces(folder), {}
+        self.folder = folder
+        self._network = Namespaces(folder)
+        self._daemons = {}
         self._addresses = {name: f"10.77.0.{number}" for number, name in enumerate((_HEAD, *NODES), 2)}
         (folder / "hosts").write_text("".join(f"{address} {name}\n" for name, address in self._addresses.items()))
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))

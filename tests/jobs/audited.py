@@ -7,23 +7,27 @@ import numpy as np
 
 import rankguard
 
-HABIT, STEPS = sys.argv[1], 14
+HABIT = sys.argv[1]
+STEPS = 14
 
 
 class Optimizer:
     def __init__(self):
-        self.rate, self.speed = 0.1, np.zeros(64)
+        self.rate = 0.1
+        self.speed = np.zeros(64)
 
     def state_dict(self):
         return {"rate": self.rate, "speed": self.speed}
 
     def load_state_dict(self, state):
-        self.rate, self.speed = state["rate"], state["speed"]
+        self.rate = state["rate"]
+        self.speed = state["speed"]
 
 
 @rankguard.resilient(framework="numpy")
 def train(job):
-    optimizer, everyone = Optimizer(), list(range(job.world_size))
+    optimizer = Optimizer()
+    everyone = list(range(job.world_size))
     state = job.protect(
         weights=np.ones(64),
         optimizer=rankguard.per_group(optimizer, everyone),

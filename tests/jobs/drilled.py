@@ -6,14 +6,16 @@ import numpy as np
 
 import rankguard
 
-STEPS, FLAW = int(sys.argv[1]), "".join(sys.argv[2:])
+STEPS = int(sys.argv[1])
+FLAW = "".join(sys.argv[2:])
 
 
 @rankguard.resilient(framework="numpy")
 def train(job):
     if FLAW != "unseeded":
         np.random.seed(job.rank)
-    state, speed = job.protect(weights=np.ones(64), seen=rankguard.per_rank(0)), np.zeros(64)
+    state = job.protect(weights=np.ones(64), seen=rankguard.per_rank(0))
+    speed = np.zeros(64)
     if FLAW != "unprotected":
         job.protect(speed=speed)
     for step in job.steps(STEPS):

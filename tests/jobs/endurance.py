@@ -57,7 +57,8 @@ def train(job):
             if stop:
                 job.finish()
         if first:
-            first, me = False, psutil.Process()
+            first = False
+            me = psutil.Process()
             usage = {"fds": me.num_fds(), "threads": me.num_threads()}
             faults.trace("usage", generation=job.generation, **usage)
     faults.trace("end", steps=job.step)

@@ -103,7 +103,9 @@ def standard(job):
     """Replicated state, with the steps, epochs and points of the torch recipe of this name."""
     at("setup")
     mesh = mesh_of(jax.device_count())
-    model, held_out, data = layers_on(mesh), noise(), [noise() for _ in range(8)]
+    model = layers_on(mesh)
+    held_out = noise()
+    data = [noise() for _ in range(8)]
     state = job.protect(
         model=model, optimizer=OPTIMIZER.init(model), key=jax.random.key(1), first=model, seen=0, scores=[],
         raw_key=jax.random.PRNGKey(2), weak=jnp.full(3, 0.5), best=None, mine=job.per_rank(jnp.zeros(2)),
@@ -159,7 +161,8 @@ def standard(job):
             state.model = results[0]
             at("update", step)
             state.optimizer, state.key = results[1:]
-            state.raw_key, state.weak = jax.random.split(state.raw_key)[0], state.weak * 1.5
+            state.raw_key = jax.random.split(state.raw_key)[0]
+            state.weak = state.weak * 1.5
             state.seen += len(rows)
             trace("update", step=step)
         at("tail", step)
@@ -252,7 +255,8 @@ def collective_in_update(job):
 @recipe
 def endurance(job):
     """Most of its time is spent in large collectives. It runs until the test says stop, or for TEST_STEPS."""
-    mesh, first = mesh_of(jax.device_count()), True
+    mesh = mesh_of(jax.device_count())
+    first = True
     jax.set_mesh(mesh)
     state = job.protect(weights=place(mesh, np.full((WIDTH, 1 << 16), 0.01, np.float32)))
 
@@ -270,7 +274,8 @@ def endurance(job):
             if stop:
                 job.finish()
         if first:
-            first, me = False, psutil.Process()
+            first = False
+            me = psutil.Process()
             trace("usage", fds=me.num_fds(), threads=me.num_threads())
     trace("end", steps=job.step)
     return {"weights": state.weights}

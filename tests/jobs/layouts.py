@@ -153,6 +153,6 @@ def undeclared(job):
     """The ranks' models are equal for 4 steps, and then part."""
 
     def parting(model, inputs, step):
-        return backward(model, inputs + job.rank * (step >= 4), step)
+        return backward(model, inputs + (job.rank if step >= 4 else 0), step)
 
     return net(), 0, {"backward": parting}

@@ -15,7 +15,8 @@ from torch import nn
 import rankguard
 from rankguard.worker.frameworks.torch.state import staging
 
-DEVICE, BALLAST = torch.device(sys.argv[1], 0), int("".join(sys.argv[2:]) or 0) << 20
+DEVICE = torch.device(sys.argv[1], 0)
+BALLAST = int("".join(sys.argv[2:]) or 0) << 20
 ON_GPU = DEVICE.type == "cuda"
 STEPS = 12
 
@@ -29,7 +30,8 @@ def inject(step, group):
     if faults.due("index", step):
         torch.ones(2, device=DEVICE)[torch.tensor([2], device=DEVICE)].item()
     if faults.due("hoard", step):
-        hoard, size = [], 1 << (28 if ON_GPU else 60)
+        hoard = []
+        size = 1 << (28 if ON_GPU else 60)
         while True:
             hoard.append(torch.empty(size, dtype=torch.uint8, device=DEVICE))
     if faults.due("collective", step):
@@ -43,13 +45,15 @@ def inject(step, group):
 def train(job):
     net = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 1))
     model = nn.parallel.DistributedDataParallel(net.to(DEVICE))
-    optimizer, group = torch.optim.AdamW(model.parameters()), dist.new_group()
+    optimizer = torch.optim.AdamW(model.parameters())
+    group = dist.new_group()
     noise = torch.Generator(DEVICE).manual_seed(job.rank)
     ballast = torch.arange(BALLAST // 4, dtype=torch.int32, device=DEVICE)
     job.protect(model=model, optimizer=optimizer, noise=noise, ballast=ballast)
     ended = time.monotonic()
     for step in job.steps(STEPS):
-        waited, process = time.monotonic() - ended, psutil.Process()
+        waited = time.monotonic() - ended
+        process = psutil.Process()
         inputs = torch.randn(16, 8, device=DEVICE) + torch.rand(16, 8, device=DEVICE, generator=noise)
         loss = (model(inputs) - inputs[:, :1]).square().mean()
         loss.backward()

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 class PlainJob:
     def __init__(self, rank, world_size):
-        self.rank, self.world_size = rank, world_size
-        self.step = self.epoch = 0
+        self.rank = rank
+        self.world_size = world_size
+        self.step = 0
+        self.epoch = 0
         self.works = []
         self.finished = False
 

@@ -11,7 +11,8 @@ import rankguard
 
 @rankguard.resilient(callbacks=[Recorder()])
 def train(job, name, *arguments):
-    job.per_rank, job.per_group = rankguard.per_rank, rankguard.per_group
+    job.per_rank = rankguard.per_rank
+    job.per_group = rankguard.per_group
     return recipes.named(name)(job, *arguments) | {"draws": recipes.next_draws()}
 
 

@@ -270,7 +270,8 @@ def awkward_tensors(job):
             super().__init__()
             self.table = nn.Embedding(20, 16, sparse=True)
             self.conv = nn.Conv2d(4, 4, 2).to(memory_format=torch.channels_last)
-            self.first, self.second = nn.Linear(4, 4).double(), nn.Linear(4, 4).double()
+            self.first = nn.Linear(4, 4).double()
+            self.second = nn.Linear(4, 4).double()
             self.second.weight = self.first.weight
 
         def forward(self, tokens):
@@ -374,7 +375,8 @@ def averaged_buffers(job):
 def adversarial(job):
     """Two wrappers, one of which runs its backward pass inside the update, and a layer that no optimizer owns."""
     seed_all(job.rank)
-    maker, critic = wrap(Net()), wrap(nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 1)))
+    maker = wrap(Net())
+    critic = wrap(nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 1)))
     maker_optimizer = torch.optim.Adam(maker.parameters())
     critic_optimizer = torch.optim.Adam(critic.module[2].parameters())
     job.protect(maker=maker, critic=critic, maker_optimizer=maker_optimizer, critic_optimizer=critic_optimizer)
@@ -396,7 +398,8 @@ def adversarial(job):
 def outer_epoch_loop(job):
     """A loop for each epoch, a schedule that steps between them, and a generator that loader workers inherit."""
     seed_all(job.rank)
-    model, jitter = wrap(Net()), np.random.default_rng(job.rank)
+    model = wrap(Net())
+    jitter = np.random.default_rng(job.rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     state = job.protect(model=model, optimizer=optimizer, schedule=schedule, jitter=jitter, history=[])

@@ -27,7 +27,8 @@ def train_step(params, moments, key, batch):
 @rankguard.resilient(framework="jax")
 def train(job, steps):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
-    whole, split = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+    whole = jax.NamedSharding(mesh, jax.P())
+    split = jax.NamedSharding(mesh, jax.P("data"))
 
     def start():
         params = [jax.random.normal(jax.random.key(0), shape) / 8 for shape in ((32, 64), (64, 32))]

@@ -16,7 +16,8 @@ def train(job):
     state = job.protect(trace=trace, key=jax.random.key(7), seen=0)
     for _ in job.steps(int(sys.argv[1])):
         with job.update():
-            state.trace, state.seen = optax.TraceState(2 * state.trace.trace), state.seen + 1
+            state.trace = optax.TraceState(2 * state.trace.trace)
+            state.seen = state.seen + 1
 
 
 train()

@@ -43,7 +43,7 @@ def reference(tmp_path_factory, adapter):
             if adapter == "jax" and not results_in(folder, name):
                 plain_jax(folder, RANKS, name, **variables_of(name))
             elif not results_in(folder, name):
-                torchrun(folder, RANKS, JOBS / "plain.py", *LAYOUTS * (name in LAYOUTS))
+                torchrun(folder, RANKS, JOBS / "plain.py", *(LAYOUTS if name in LAYOUTS else ()))
         return results_in(folder, name)
 
     return results

@@ -7,7 +7,8 @@ from launching import JOBS, results_in, wait_for
 import rankguard
 
 long = pytest.mark.long
-JOB, TORCH_JOB = JOBS / "audited.py", JOBS / "set_rate.py"
+JOB = JOBS / "audited.py"
+TORCH_JOB = JOBS / "set_rate.py"
 SAVING = ["--checkpoint_dir=saved", "--checkpoint_every=3", "--checkpoint_keep=99"]
 
 

@@ -108,7 +108,8 @@ def test_corrupt_state_is_not_donated(train):
 @long
 def test_two_replicas_name_no_culprit(launch):
     flags = ["--worker_num=2", "--audit_every=10", JOBS / "protected.py", "standard"]
-    faulty, clean = launch(*flags, faults=[("flip", 0, "top", 13)]).assert_finished(), launch(*flags).assert_finished()
+    faulty = launch(*flags, faults=[("flip", 0, "top", 13)]).assert_finished()
+    clean = launch(*flags).assert_finished()
     assert (faulty.blamed(), faulty.recoveries()) == ([("result", None)], [("snapshot", 10)])
     assert "no culprit is known" in faulty.console
     assert len({(run.folder / "result_standard_0.json").read_text() for run in (faulty, clean)}) == 1

@@ -158,7 +158,8 @@ def test_a_stop_whose_save_fails_leaves_the_job_running(count, read_only, tmp_pa
     assert "not saved, so the job goes on: Read-only file system" in stop.communicate()[0] and stop.returncode == 1
     (run.folder / "read-only").unlink()
     assert (run.command("stop", "logs").wait(), run.wait().code) == (0, 75)
-    ((failed,), (step,)) = run.events("checkpoint_failed"), run.saved_steps()
+    (failed,) = run.events("checkpoint_failed")
+    (step,) = run.saved_steps()
     assert step > failed["step"] and rankguard.load(tmp_path / "saved")["total"] == sum(range(step))
 
 

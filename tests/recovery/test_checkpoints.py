@@ -109,7 +109,7 @@ def test_the_last_step_is_saved_with_rank_0_dead(begin, resume, tmp_path, modes,
         f"--checkpoint_dir={tmp_path / 'saved'}", faults=[("exit", 0, "update", 13)], MS_ENABLE_TFT=modes
     ).wait()
     assert (run.code, run.blamed(), run.started()) == (code, [("exit", 0)], [0, 1, 2, 3])
-    assert run.saved_steps() == [14] * (code == 75)
+    assert run.saved_steps() == ([14] if code == 75 else [])
     if code == 75:
         assert resume(tmp_path / "saved") == 14
 

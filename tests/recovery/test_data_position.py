@@ -27,7 +27,8 @@ def saved_at(launch, tmp_path):
     def run(step, ranks, *flags, **settings):
         flags = [f"--worker_num={ranks}", f"--checkpoint_dir={tmp_path / 'saved'}", *flags]
         faults = [("exit", 0, "top", step)]
-        flags += ["--snapshot_every=1"] * (ranks == 1)
+        if ranks == 1:
+            flags.append("--snapshot_every=1")
         done = launch(*flags, JOBS / "sampled.py", json.dumps(settings), faults=faults, RANKGUARD_MODES="TTP:1")
         assert (done.code, done.saved_steps()) == (75, [step]), done.console
         return {number: samples for number, samples in steps_of(done).items() if number < step}
@@ -37,7 +38,8 @@ def saved_at(launch, tmp_path):
 
 def steps_of(run):
     """Each step's samples. One that is done again must have the same."""
-    own, steps = {}, defaultdict(list)
+    own = {}
+    steps = defaultdict(list)
     for entry in run.traced("step"):
         assert own.setdefault((entry["step"], entry["rank"]), entry["samples"]) == entry["samples"]
     for (step, _), samples in own.items():

@@ -72,7 +72,8 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, referenc
     assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(13, "replica")]
     stuck, *undeclared = run.warnings()
     assert stuck == "rank 1 did not come out of its step in time, and is replaced without blame"
-    assert [text.split()[0] for text in undeclared] == ["'weak'"] * (adapter == "jax")  # it is on a rank's own device
+    expected = ["'weak'"] if adapter == "jax" else []  # it is on a rank's own device
+    assert [text.split()[0] for text in undeclared] == expected
 
 
 @on_torch_and_jax

@@ -139,11 +139,13 @@ def lasting_usage(run):
 def test_a_thousand_faults(start, layout, faults):
     """A stall costs its timeout, so the quick kinds come more often. Shards have no replicas to outvote a flip."""
     seed = int(os.environ.get("SEED", random.randrange(10**6)))
-    kinds = ",".join([QUICK] * 5 + ["freeze,hang,gil"] + ["flip"] * 3 * (layout != "fsdp"))
+    flips = [] if layout == "fsdp" else ["flip"] * 3
+    kinds = ",".join([QUICK] * 5 + ["freeze,hang,gil"] + flips)
     flags = ["--worker_num=4", f"--seed={seed}", f"--faults={faults}", f"--kinds={kinds}", "--snapshot_every=10"]
     script = JOBS / ("soak_jax.py" if layout == "jax" else "soak_torch.py")
     run = start(*flags, script, layout, 6 * faults, verb="drill")
-    usage, seen = [], set()
+    usage = []
+    seen = set()
 
     def has_come_to(fault):
         return any(run.folder.glob(f"logs/*/faults/injected_{fault}.json")) or run.process.poll() is not None

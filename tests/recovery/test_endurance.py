@@ -35,7 +35,8 @@ def wait_for_progress(run, recoveries):
 @pytest.mark.long
 def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start, tmp_path):
     """The job also talks over a socket of its own at every step."""
-    run, chance = start("--worker_num=4", JOB), random.Random(0)
+    run = start("--worker_num=4", JOB)
+    chance = random.Random(0)
     victims = [chance.choice((0, 2, 3)) for _ in range(40)]
     for done, victim in enumerate(victims):
         wait_for_progress(run, done)
@@ -60,7 +61,9 @@ def test_200_kills_at_random_moments(start, tmp_path):
     seed = int(os.environ.get("SEED", random.randrange(10**6)))
     print(f"\nSEED={seed}")
     saving = ["--snapshot_every=1", "--checkpoint_every=20", "--checkpoint_dir=saved"]
-    run, chance, victims = start("--worker_num=4", *saving, JOB), random.Random(seed), []
+    run = start("--worker_num=4", *saving, JOB)
+    chance = random.Random(seed)
+    victims = []
     while len(victims) < 200:
         wait_for(lambda: len(run.events("worker_started")) >= 4 + len(victims))
         wait_for_progress(run, 0)

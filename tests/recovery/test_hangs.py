@@ -42,7 +42,8 @@ PACED = """
     ids=lambda value: value[0] + " at " + value[2] if isinstance(value, tuple) else "",
 )
 def test_the_rank_that_the_others_wait_for_is_named_and_replaced(train, fault, said):
-    run, rank = train("standard", fault, flags=["--hang_timeout=3"]), fault[1]
+    run = train("standard", fault, flags=["--hang_timeout=3"])
+    rank = fault[1]
     assert (run.blamed(), run.started()) == ([("hang", rank)], [0, 1, 2, 3, rank])
     assert said in run.events("fault")[0]["message"]
     assert "in standard" in run.log(rank)

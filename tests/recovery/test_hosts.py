@@ -45,7 +45,9 @@ def test_the_controllers_host_is_replaced_by_one_with_no_files(cluster, referenc
 )
 @long
 def test_with_no_host_in_time_the_job_saves_and_exits_75(cluster, train, name, shared):
-    flags = [EVERY_STEP, "--cluster_time_out=20", *["--checkpoint_dir=../saved"] * shared]
+    flags = [EVERY_STEP, "--cluster_time_out=20"]
+    if shared:
+        flags.append("--checkpoint_dir=../saved")
     cluster.plan(JOB, name, flags=flags, faults=[("sleep", 3, "top", 7)])
     first, second = cluster.start_in_order("first", "second")
     cluster.wait_for_fault()
@@ -97,7 +99,8 @@ def test_hosts_that_do_not_share_their_folder_are_told(cluster):
 def test_training_goes_on_without_the_controller_and_a_new_one_recovers_what_broke(cluster, reference):
     faults = [("hold", 0, "top", 3), ("exit", 2, "top", 20)]
     cluster.plan(JOB, "standard", faults=faults, MS_TFT_IP=cluster.address, MS_TFT_PORT=str(PORT))
-    runs, controller = cluster.start_in_order("first", "second"), cluster.start_controller("controller")
+    runs = cluster.start_in_order("first", "second")
+    controller = cluster.start_controller("controller")
     cluster.wait_for_fault()
     cluster.kill(controller)
     cluster.release()

@@ -165,7 +165,8 @@ def test_the_host_of_the_coordination_service_is_lost(cluster, reference, job):
 @more
 def test_a_checkpoint_loads_as_numpy_and_into_other_shardings(launch, job, tmp_path):
     """Each launch loads the last one's state, and saves it from its own shards after a step that changes nothing."""
-    folder, before = tmp_path / "saved", None
+    folder = tmp_path / "saved"
+    before = None
     flags = [f"--checkpoint_dir={folder}", "--checkpoint_every=1", "--checkpoint_keep=99"]
     for index, (name, size, devices) in enumerate([("sharded", 4, 1), ("grid", 2, 2), ("replicated", 1, 1)]):
         variables = {"TEST_STEPS": 2 * index + 2, "TEST_STILL": 2 * index or -1, "JAX_NUM_CPU_DEVICES": devices}
@@ -282,7 +283,8 @@ def test_a_job_needs_no_torch(launch, script, tmp_path):
 @more
 @pytest.mark.timeout(600)
 def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start, job, tmp_path):
-    run, chance = start("--worker_num=4", job, "endurance"), random.Random(0)
+    run = start("--worker_num=4", job, "endurance")
+    chance = random.Random(0)
     victims = [chance.choice((0, 2, 3)) for _ in range(40)]
 
     def usage():

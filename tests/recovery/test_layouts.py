@@ -82,7 +82,9 @@ def test_an_audit_compares_each_shard_with_its_own_replicas(train):
 @long
 def test_a_checkpoint_loads_on_other_ranks_and_in_another_layout(launch, tmp_path, chain):
     """Each launch loads the last one's state, and saves it from its own shards after a step that changes nothing."""
-    folder, before, last_size = tmp_path / "saved", None, None
+    folder = tmp_path / "saved"
+    before = None
+    last_size = None
     flags = [f"--checkpoint_dir={folder}", "--checkpoint_every=1", "--checkpoint_keep=99"]
     for index, (name, size) in enumerate(chain):
         run = launch(
@@ -102,5 +104,6 @@ def test_a_checkpoint_loads_on_other_ranks_and_in_another_layout(launch, tmp_pat
             assert any("generators" in warning and "data" in warning for warning in run.warnings()) == (
                 size != last_size
             )
-        before, last_size = rankguard.load(folder), size
+        before = rankguard.load(folder)
+        last_size = size
         assert before["model"]["2.weight"].shape == (10, 16) and len(before["optimizer"]["state"]) == 6

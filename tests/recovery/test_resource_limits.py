@@ -80,7 +80,7 @@ def make_cgroup(folder, usage, cache=0):
 def test_a_snapshot_that_the_cgroup_has_no_room_for_is_left_out(launch, script, tmp_path, cache, fits):
     launcher = make_cgroup(tmp_path, 90_000_000, cache)
     run = launch("--snapshot_every=1", script(JOB), 2, launcher=launcher).assert_finished()
-    assert ["too little free memory" in warning for warning in run.warnings()] == [True] * (not fits)
+    assert ["too little free memory" in warning for warning in run.warnings()] == ([] if fits else [True])
 
 
 def test_a_job_that_fails_in_a_full_cgroup_saves_the_snapshot_that_it_has(launch, script, tmp_path):

@@ -104,7 +104,8 @@ def test_a_job_resumes_and_ends_in_the_bits_of_an_unbroken_run(unbroken, tmp_pat
 
 @pytest.mark.parametrize("name", JOBS)
 def test_load_gives_all_that_it_gives_of_a_new_checkpoint(unbroken, name):
-    old, new = loaded(RELEASE / name), loaded(unbroken(name) / "saved" / MIDDLE)
+    old = loaded(RELEASE / name)
+    new = loaded(unbroken(name) / "saved" / MIDDLE)
     for items in new:  # the release did not record how each task's data was divided
         if "positions" in items:
             items["positions"] = [position[:2] for position in items["positions"]]

@@ -41,7 +41,8 @@ def fixed(adapter, index):
     [{"type": "sgd", "momentum": 0.9}, {"type": "adam", "betas": [0.8, 0.9], "eps": 0.1}, {"type": "adamw"}],
 )
 def test_a_step_is_that_of_a_plain_torch_loop(adapter, optimizer):
-    inputs, targets = points(16)[0], points(16, seed=1)[0]
+    inputs = points(16)[0]
+    targets = points(16, seed=1)[0]
     data = {"factory": lambda: (inputs, targets), "batch_size": 4, "shuffle": False}
     config = single(adapter, numb_steps=4, accumulation_steps=2, gradient_max_norm=1.3, validation_data=...)
     model = {"backbone": fixed(adapter, 0), "head": fixed(adapter, 1)}

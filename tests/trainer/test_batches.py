@@ -90,12 +90,15 @@ def test_a_position_is_found_again_after_a_batch_that_spans_two_passes():
 
 def numbers_in(factory, batch_size, layouts):
     """Each launch has (ranks, steps), and goes on from the one before. Returns the samples of each step."""
-    steps, then, position = [], None, (0, 0)
+    steps = []
+    then = None
+    position = (0, 0)
     for ranks, count in layouts:
         readers = [reader(factory, batch_size and batch_size(ranks), rank, ranks) for rank in range(ranks)]
         taken = [take(own, count, own.carry_over(then, position) if then else position) for own in readers]
         steps += [sorted(int(value) for batch, _ in step for value in batch) for step in zip(*taken, strict=True)]
-        then, position = Division.from_json(readers[0].division.to_json()), taken[0][-1][1]
+        then = Division.from_json(readers[0].division.to_json())
+        position = taken[0][-1][1]
     return steps
 
 

@@ -93,7 +93,9 @@ def test_validation_is_optional_in_a_backend():
 def test_the_order_in_a_step():
     backend, calls = recording()
     train(single(backend=backend, numb_steps=2, save_freq=2, disp_freq=2, validating=full(full_val_start=2)))
-    check, display, full_pass = ["evaluate"], ["evaluate"], ["evaluate"] * 3
+    check = ["evaluate"]
+    display = ["evaluate"]
+    full_pass = ["evaluate"] * 3
     expected = ["begin", *check, "train", *display, "train", *display, *full_pass, "best", "save", "end"]
     assert [name for name, *_ in calls] == expected
     assert calls[0][1:3] == (0, 1)
@@ -300,7 +302,9 @@ def test_nan_in_the_loss_names_the_step_and_elsewhere_is_printed():
         results = iter(values)
         return lambda: lambda *_: next(results)
 
-    fine, side, bad = {"loss": 1, "other": 1}, {"loss": 1, "other": math.nan}, {"loss": math.nan}
+    fine = {"loss": 1, "other": 1}
+    side = {"loss": 1, "other": math.nan}
+    bad = {"loss": math.nan}
     with pytest.raises(rankguard.ResultError, match=r"the loss is not finite on rank 0, in training step 2"):
         train(single(loss=losses(side, side, bad)))
     assert rows() == [["1", "1.00e+00", "1.00e+00", "nan", "nan", "5.0e-02"]]
@@ -348,7 +352,8 @@ def test_the_pipeline_and_what_reaches_the_backend(capsys):
     backend, calls = recording()
     config = single(backend=backend, hooks={"pre_pass": pre_pass}, stat_file="stats", model__backbone__args__rows=...)
     train(config, output="new/effective.json")
-    text, plan = Path("new/effective.json").read_text(), calls[0][3]
+    text = Path("new/effective.json").read_text()
+    plan = calls[0][3]
     assert text.startswith('{\n  "backend"')
     assert json.loads(text)["model"]["backbone"]["args"]["rows"] == 4
     assert json.loads(text)["training"]["save_freq"] == 1000

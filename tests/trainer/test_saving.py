@@ -139,7 +139,8 @@ def test_when_full_validation_runs(start, period, expected):
 
 def test_full_validation_weighs_every_sample_alike():
     train(single(numb_steps=1, validating=full(validation_metric="ABS")))
-    weights, (inputs, targets) = rankguard.load("model.ckpt.np")["model"]["Default"], points(10, seed=9)
+    weights = rankguard.load("model.ckpt.np")["model"]["Default"]
+    inputs, targets = points(10, seed=9)
     error = inputs @ weights["backbone"]["matrix"] @ weights["head"]["matrix"] - targets
     assert list(map(float, rows("val.log")[0])) == pytest.approx([1, (error**2).mean(), abs(error).mean()], rel=1e-4)
     assert "(abs = " in Path("val.log").read_text()
@@ -149,7 +150,8 @@ def test_full_validation_weighs_every_sample_alike():
 def test_full_validation_of_several_tasks(metric, column):
     config = multiple(tasks="abc", training__data_dict__c__validation_data=...)
     train(changed(config, numb_steps=1, validating=full(validation_metric=metric)))
-    assert header("val.log") == ["loss_a", "abs_a", "loss_b", "abs_b", *["loss"] * (metric == "loss")]
+    overall = ["loss"] if metric == "loss" else []
+    assert header("val.log") == ["loss_a", "abs_a", "loss_b", "abs_b", *overall]
     (row,) = rows("val.log")
     assert Path("val.log").read_text().endswith(f"= {row[column]})\n")
     if metric == "loss":

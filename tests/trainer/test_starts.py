@@ -109,7 +109,7 @@ def test_several_tasks_from_several(two):
 
     def refit(task, weights, data):
         refitted.append((task, len(data[0])))
-        return {"matrix": weights["head"]["matrix"] * (task != "c")}
+        return {"matrix": weights["head"]["matrix"] * (0 if task == "c" else 1)}
 
     config = multiple(tasks="cbda", hooks={"refit_head": refit}, model__model_dict__d__finetune_head="bee")
     config = changed(config, model__model_dict__a__finetune_head="RANDOM")

@@ -65,11 +65,16 @@ def changed(config, /, **changes):
     config = copy.copy(config)
     for name, value in changes.items():
         *way, last = name.split("__")
+        if not way and last not in (*config, "validating", "hooks", "loss_dict"):
+            way = ["training"]
         section = config
-        for key in way or ["training"] * (last not in (*config, "validating", "hooks", "loss_dict")):
+        for key in way:
             section[key] = dict(section.get(key, {}))
             section = section[key]
-        section.pop(last) if value is ... else section.update({last: value})
+        if value is ...:
+            del section[last]
+        else:
+            section[last] = value
     return config
 
 

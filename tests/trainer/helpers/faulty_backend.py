@@ -89,7 +89,8 @@ def die_at_a_file_operation():
     lives = faults.OUT / "lives"
     with lives.open("a") as file:
         file.write(".")
-    fatal, operations = 1 + lives.stat().st_size % int(os.environ["TEST_FILE_OPERATIONS"]), itertools.count(1)
+    fatal = 1 + lives.stat().st_size % int(os.environ["TEST_FILE_OPERATIONS"])
+    operations = itertools.count(1)
 
     def audit_hook(event, arguments):
         if event in _FILE_EVENTS and "out/" in f"{arguments[0]}/{arguments[1]}" and next(operations) == fatal:

@@ -7,19 +7,22 @@ from rankguard.trainer import Backend
 
 class NumpyBackend(Backend):
     def build(self):
-        self.matrices, self.speeds = dict(self.parts), {name: 0 * self.parts[name] for name in self.trainable}
+        self.matrices = dict(self.parts)
+        self.speeds = {name: 0 * self.parts[name] for name in self.trainable}
 
     def join(self, job):
         self.job = job
         job.protect(matrices=self.matrices, speeds=self.speeds)
 
     def compute(self, task, batches, rate):
-        (backbone, head), (inputs, targets) = self.tasks[task], map(np.concatenate, zip(*batches, strict=True))
+        backbone, head = self.tasks[task]
+        inputs, targets = map(np.concatenate, zip(*batches, strict=True))
         hidden = inputs @ self.matrices[backbone]
         outputs = hidden @ self.matrices[head]
         slope = 2 * (outputs - targets) / targets.size
         ranks = self.job.gather({backbone: inputs.T @ slope @ self.matrices[head].T, head: hidden.T @ slope})
-        self.rate, self.gradients = rate, {name: np.mean([own[name] for own in ranks], 0) for name in ranks[0]}
+        self.rate = rate
+        self.gradients = {name: np.mean([own[name] for own in ranks], 0) for name in ranks[0]}
         return self.losses[task](outputs, targets), None
 
     def apply(self):

@@ -28,5 +28,6 @@ class Experts(nn.Module):
         self.lookup = nn.Embedding(2, columns, sparse=True)
 
     def forward(self, x):
-        y, rare = self.experts[0](x) + self.lookup((x[:, 1] > 0).long()), x[:, 0] > 1.2
+        y = self.experts[0](x) + self.lookup((x[:, 1] > 0).long())
+        rare = x[:, 0] > 1.2
         return y + rare[:, None] * self.experts[1](x) if rare.any() else y
