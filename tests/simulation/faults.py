@@ -1,12 +1,12 @@
-"""A seed's faults. Each waits for a moment of the job, so that short phases and recoveries are struck as well."""
+"""A seed's faults. Each waits for a moment of the job, so that short phases and recoveries get their share."""
 
 import signal
 
-from rankguard.faults.classify import from_exception
+from simulation.model.worker import FrameworkError, fault_of
 
-TRAINING = ("step", "gate", "update", "tail", "snapshot")
+TRAINING = ("step", "vote", "update", "tail", "snapshot")
 RECOVERY = ("stop", "clean", "boot", "ready", "rebuild group", "repair", "resume")
-PHASES = (*TRAINING, *RECOVERY, "finished", "exit")
+WORKER_MOMENTS = (*TRAINING, *RECOVERY, "finished", "exit")
 _ORDERS = ("membership", "resolve_vote", "start", "list_saved", "form", "release", "report_from_memory", "persist")
 _WEIGHTS = {
     "kill": 10,
@@ -14,6 +14,7 @@ _WEIGHTS = {
     "sticky device error": 1,
     "link error": 2,
     "bad update": 2,
+    "bad loss": 2,
     "launcher killed": 2,
     "power lost": 1,
     "two hosts lost": 1,
@@ -24,91 +25,133 @@ _WEIGHTS = {
     "partition": 1,
 }
 KINDS = tuple(_WEIGHTS)
-_ERRORS = {
+_ERRORS = {  # the text of each, and the moments at which it can be raised
     "device error": ("UCEError", ("step", "update", "tail", "resume")),
     "sticky device error": ("uncorrectable ECC error encountered", ("step", "update", "tail", "resume")),
-    "link error": ("HCCEError", ("step", "gate", "rebuild group", "repair", "resume")),
+    "link error": ("HCCEError", ("step", "vote", "update", "rebuild group", "repair", "resume")),
 }
-_FAULTS = {kind: from_exception(RuntimeError(text)) for kind, (text, _) in _ERRORS.items()}
+_BAD_RESULTS = ("bad update", "bad loss")
+_ERRORS_OF_A_FAILING_DEVICE = 3  # enough to retire its host
 
 
-class Faults:
+class RandomFaults:
     def __init__(self, job):
         self.last_at = 0.0
-        self._job, self._random, self._clock = job, job.random, job.clock
-        self._worn = 3 * (self._random.random() < 0.04)  # device errors to come on rank 0, enough to retire its host
-        self._left, self._poisoned = self._worn + self._random.randint(1, 6), False
-        self._kind = self._moment = None
-        self._chances = 0
-        self._arm(first=True)
+        self._job = job
+        self._random = job.random
+        self._clock = job.clock
+        self._device_errors_left = _ERRORS_OF_A_FAILING_DEVICE if self._random.random() < 0.04 else 0  # on rank 0
+        self._left = self._device_errors_left + self._random.randint(1, 6)
+        self._had_bad_result = False
+        self._kind = None
+        self._moment = None
+        self._countdown = 0  # how often the moment has to come yet
+        self._plan_next(is_first=True)
 
     def note_moment(self, moment, worker=None):
-        if moment == self._moment and not (self._worn and worker.rank):
-            self._chances -= 1
-            if not self._chances:
-                self._moment = None
-                self._clock.after(0.004 * self._random.random(), self._strike, self._left, worker)
+        if moment != self._moment or (self._device_errors_left and worker.rank != 0):
+            return
+        self._countdown -= 1
+        if self._countdown == 0:
+            self._moment = None
+            self._clock.after(0.004 * self._random.random(), self._inject, self._left, worker)
 
-    def _arm(self, first=False):
-        random, size = self._random, self._job.setup.world_size
-        if self._worn:
-            self._kind, self._moment, self._chances = "device error", "step", 1
-            self._clock.after(3.0, self._strike, self._left)
+    def _plan_next(self, is_first=False):
+        random = self._random
+        config = self._job.config
+        if self._device_errors_left:
+            self._kind = "device error"
+            self._moment = "step"
+            self._countdown = 1
+            self._clock.after(3.0, self._inject, self._left)
             return
         if self._kind is None or random.random() < 0.8:  # else the same again
-            self._kind = random.choices(KINDS, _WEIGHTS.values())[0]
-        moments = _ERRORS[self._kind][1] if self._kind in _ERRORS else PHASES + RECOVERY + _ORDERS
-        self._moment = random.choice(TRAINING if first and random.random() < 0.7 else moments)
-        if self._kind == "bad update":
-            self._moment = "step"
-        turns = size * (self._job.setup.steps if first else 2) if self._moment in TRAINING else size
-        self._chances = 1 if self._moment in _ORDERS else random.randint(1, turns)
+            [self._kind] = random.choices(KINDS, _WEIGHTS.values())
+        self._moment = self._draw_moment(is_first)
+        if self._moment in _ORDERS:
+            self._countdown = 1
+        elif self._moment in TRAINING:
+            steps = config.steps if is_first else 2
+            self._countdown = random.randint(1, config.world_size * steps)
+        else:
+            self._countdown = random.randint(1, config.world_size)
         # In case that moment does not come.
-        hang_timeouts = 3.0 if first else random.choice((0.02, 1.0, 3.0, 3.0)) * random.random()
-        self._clock.after(hang_timeouts, self._strike, self._left)
+        latest = 3.0 if is_first else random.choice((0.02, 1.0, 3.0, 3.0)) * random.random()
+        self._clock.after(latest, self._inject, self._left)
 
-    def _strike(self, turn, worker=None):
-        if turn != self._left:
+    def _draw_moment(self, is_first):
+        if self._kind in _BAD_RESULTS:
+            return "step"
+        if is_first and self._random.random() < 0.7:
+            return self._random.choice(TRAINING)
+        if self._kind in _ERRORS:
+            return self._random.choice(_ERRORS[self._kind][1])
+        return self._random.choice(WORKER_MOMENTS + RECOVERY + _ORDERS)
+
+    def _inject(self, planned_with_left, worker=None):
+        if planned_with_left != self._left:  # this fault has occurred already
             return
-        job, self._left, self._moment = self._job, self._left - 1, None
-        agents = [agent for agent in job.agents.values() if agent.alive]
+        self._left -= 1
+        self._moment = None
+        agents = [agent for agent in self._job.agents.values() if agent.alive]
         workers = [worker for agent in agents for worker in agent.workers.values()]
         if worker not in workers:
             worker = self._random.choice(workers) if workers else None
-        if agents:
-            agent = worker.agent if worker and self._random.random() < 0.7 else self._random.choice(agents)
-            if self._kind in ("kill", "bad update", *_ERRORS):
-                struck = worker and self._strike_worker(worker)
-            else:
-                struck = self._strike_host(agent, agents)
-            job.seen[self._kind] += bool(struck)
-        self.last_at, self._worn = self._clock.now, max(self._worn - 1, 0)
-        if self._left:
-            self._arm()
-
-    def _strike_worker(self, worker):
-        job, kind = self._job, self._kind
-        if kind == "kill":
-            job.trace("FAULT", f"rank {worker.rank} is killed in {worker.phase}")
-            job.seen[f"kill in {worker.phase}"] += 1
-            job.referee.note_fault(worker.rank, "exit")
-            worker.agent.note_exit(worker, -signal.SIGKILL)
-        elif kind == "bad update" and worker.phase == "step" and worker.memory.commit_index and not self._poisoned:
-            job.trace("FAULT", f"the update to mark {worker.memory.commit_index + 1} is not finite")
-            worker.group.poisoned_commit, self._poisoned = worker.memory.commit_index + 1, True
-        elif kind in _ERRORS and worker.phase in _ERRORS[kind][1] and not (kind == "link error" and worker.in_doubt):
-            job.trace("FAULT", f"{kind} on rank {worker.rank} in {worker.phase}")
-            job.referee.note_fault(worker.rank, _FAULTS[kind].kind)
-            worker.fail(_FAULTS[kind])
+        if self._kind in ("kill", *_BAD_RESULTS, *_ERRORS):
+            occurred = worker and self._inject_in_worker(worker)
         else:
-            return False
+            occurred = agents and self._inject_in_host(worker, agents)
+        if occurred:
+            self._job.seen[self._kind] += 1
+        self.last_at = self._clock.now
+        self._device_errors_left = max(self._device_errors_left - 1, 0)
+        if self._left:
+            self._plan_next()
+
+    def _inject_in_worker(self, worker):
+        """Returns whether the fault can occur at this moment."""
+        if self._kind in _BAD_RESULTS:
+            return self._inject_bad_result(worker)
+        if self._kind in _ERRORS:
+            return self._inject_error(worker)
+        job = self._job
+        job.trace("FAULT", f"rank {worker.rank} is killed in {worker.moment}")
+        job.seen[f"kill in {worker.moment}"] += 1
+        job.checker.note_fault(worker.rank, "exit")
+        worker.agent.note_exit(worker, -signal.SIGKILL)
         return True
 
-    def _strike_host(self, agent, agents):
-        job, kind, random, now = self._job, self._kind, self._random, self._clock.now
-        if (kind.startswith("controller") and not job.controller.alive) or (
-            kind.startswith("stream") and not agent.line
-        ):
+    def _inject_bad_result(self, worker):
+        """At most one in a job, since the controller rolls back or gives up if they repeat."""
+        if worker.moment != "step" or worker.memory.commit_index == 0 or self._had_bad_result:
+            return False
+        self._had_bad_result = True
+        commit_index = worker.memory.commit_index + 1
+        self._job.trace("FAULT", f"{self._kind} on the way to commit {commit_index}, from rank {worker.rank}")
+        if self._kind == "bad update":
+            worker.group.bad_update_commit = commit_index
+        else:
+            self._job.checker.note_fault(worker.rank, "result")
+            worker.has_bad_loss = True
+        return True
+
+    def _inject_error(self, worker):
+        text, moments = _ERRORS[self._kind]
+        if worker.moment not in moments or worker.stop.in_doubt:
+            return False
+        self._job.trace("FAULT", f"{self._kind} on rank {worker.rank} in {worker.moment}")
+        self._job.checker.note_fault(worker.rank, fault_of(FrameworkError, text).kind)
+        worker.fail(text)
+        return True
+
+    def _inject_in_host(self, worker, agents):
+        job = self._job
+        kind = self._kind
+        random = self._random
+        agent = worker.agent if worker and random.random() < 0.7 else random.choice(agents)
+        if kind.startswith("controller") and not job.controller.alive:
+            return False
+        if kind.startswith("stream") and not agent.stream:
             return False
         job.trace("FAULT", kind if kind == "controller killed" else f"{kind}: {agent.name}")
         if kind.startswith("controller"):
@@ -120,11 +163,11 @@ class Faults:
             for lost in random.sample(agents, min(len(agents), 2)):
                 self._lose(lost, quietly=False)
         elif kind == "stream reset":
-            agent.line.reset()
+            agent.stream.reset()
         elif kind == "stream delayed":
-            random.choice((agent.line.up, agent.line.down)).stall(now + 2 * random.random())
+            random.choice((agent.stream.up, agent.stream.down)).stall(self._clock.now + 2 * random.random())
         elif kind == "partition":
-            self._cut_off(agent, until=now + random.choice((2.0, 6.0)) * random.random())
+            self._partition(agent, until=self._clock.now + random.choice((2.0, 6.0)) * random.random())
         return True
 
     def _lose(self, agent, quietly):
@@ -132,8 +175,8 @@ class Faults:
         if self._random.random() < 0.85:
             self._job.launch_host(self._random.choice((0.5, 4.0)) * self._random.random())
 
-    def _cut_off(self, agent, until):
-        agent.apart_until = max(agent.apart_until, until)
-        if agent.line:
-            agent.line.stall(until)
+    def _partition(self, agent, until):
+        agent.partitioned_until = max(agent.partitioned_until, until)
+        if agent.stream:
+            agent.stream.stall(until)
         self._clock.at(until, self._job.wake_groups)

@@ -1,36 +1,41 @@
-"""One seed's job: its hosts, controller, faults and referee, on one clock."""
+"""One seed's job: its hosts, its controller, its faults and the checker of invariants, on one clock."""
 
 import itertools
 from collections import Counter
 from random import Random
 
-from simulation.agent import Agent
-from simulation.clock import Clock
-from simulation.controller import Controller
-from simulation.faults import Faults
-from simulation.group import Group
-from simulation.referee import ENDS, Referee, Violation
-from simulation.setups import Setup
-from simulation.vault import Disk
+from simulation.config import SimConfig
+from simulation.faults import RandomFaults
+from simulation.invariants import ENDS, InvariantChecker, Violation
+from simulation.model.agent import SimAgent
+from simulation.model.clock import SimClock
+from simulation.model.controller import SimController
+from simulation.model.group import SimGroup
+from simulation.model.snapshots import SimDisk
 
-_SECONDS_TO_END = 55.0  # after the last fault; less than the core takes to call a stall a hang
+_SECONDS_TO_END = 55.0  # after the last fault; less than the controller takes to call a stall a hang
 
 
-class Job:
-    def __init__(self, seed, trace=None, setup=None, faults=Faults):
+class SimJob:
+    def __init__(self, seed, trace=None, config=None, faults=RandomFaults):
         """`trace` is called with the time, the actor and what it did."""
-        self.random, self.clock, self.disk = Random(seed), Clock(), Disk()
-        self.setup = setup or Setup.draw(self.random, audited=seed % 4 > 0)
-        self.trace = (lambda who, what: trace(self.clock.now, who, what)) if trace else lambda who, what: None
+        self.random = Random(seed)
+        self.clock = SimClock()
+        self.disk = SimDisk()
+        self.config = config or SimConfig.draw(self.random, audited=seed % 4 > 0)
         self.seen = Counter()  # for coverage
-        self.agents, self.ports = {}, itertools.count(1)
-        self._groups, self._hosts_to_come = {}, 0
-        self.referee, self.faults = Referee(self), faults(self)
+        self.agents = {}  # by name
+        self.ports = itertools.count(1)
+        self._trace = trace
+        self._groups = {}
+        self._hosts_to_come = 0
+        self.checker = InvariantChecker(self)
+        self.faults = faults(self)
 
     def run(self):
-        self.trace("setup", self.setup)
+        self.trace("setup", self.config)
         self.start_controller()
-        for _ in range(self.setup.hosts + self.setup.spares):
+        for _ in range(self.config.hosts + self.config.spares):
             self.launch_host(0.2 * self.random.random())
         while self._hosts_to_come or any(agent.alive for agent in self.agents.values()):
             if self.clock.now > self.faults.last_at + _SECONDS_TO_END:
@@ -38,15 +43,19 @@ class Job:
             self.clock.run(until=self.clock.now + 0.5)
         return self.seen
 
+    def trace(self, who, what):
+        if self._trace:
+            self._trace(self.clock.now, who, what)
+
     def start_controller(self):
         self.trace("core", "starts")
-        self.controller = Controller(self)
+        self.controller = SimController(self)
 
     def launch_host(self, delay):
         def launch():
             self._hosts_to_come -= 1
             name = f"h{len(self.agents)}"
-            self.agents[name] = Agent(self, name)
+            self.agents[name] = SimAgent(self, name)
 
         self._hosts_to_come += 1
         self.clock.after(delay, launch)
@@ -58,7 +67,7 @@ class Job:
         """Ranks meet only if they were given the same ports."""
         ports = tuple(peer.port for peer in order.form.peers)
         if ports not in self._groups:
-            self._groups[ports] = Group(self, order.generation)
+            self._groups[ports] = SimGroup(self, order.generation)
         return self._groups[ports]
 
     def wake_groups(self):

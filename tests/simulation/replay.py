@@ -5,24 +5,25 @@ import sys
 import traceback
 
 from google.protobuf.text_format import MessageToString
-from simulation.job import Job
-from simulation.referee import Violation
-from simulation.worker import Worker
+from simulation.invariants import Violation
+from simulation.job import SimJob
+from simulation.model.worker import SimWorker
 
 from rankguard.proto import control_pb2 as pb
 
 
-def story_of(seed):
+def trace_of(seed):
     lines = []
 
     def trace(now, who, what):
-        if isinstance(who, Worker):
-            who, what = who.agent.name, f"  rank {who.rank} at mark {who.memory.commit_index}: {what}"
+        if isinstance(who, SimWorker):
+            what = f"  rank {who.rank} at commit {who.memory.commit_index}: {what}"
+            who = who.agent.name
         if text := _describe(what):
             lines.append(f"{now:8.3f} {who:5} {text}")
 
     try:
-        Job(seed, trace).run()
+        SimJob(seed, trace).run()
     except Violation as violation:
         lines.append(str(violation))
     except Exception:
@@ -31,7 +32,7 @@ def story_of(seed):
 
 
 def _describe(what):
-    """Leaves out the chatter."""
+    """Messages that come all the time are left out."""
     if not isinstance(what, pb.Order | pb.AgentMessage):
         return str(what)
     match what.WhichOneof("body"):
@@ -42,20 +43,24 @@ def _describe(what):
         case "hello":
             known = what.hello.failover_record
             ranks = {rank: pb.ProcessState.Name(process_state) for rank, process_state in sorted(known.ranks.items())}
-            return f"says: hello, with memo {known.controller_state.serial}, generation {known.generation} and ranks {ranks}"
+            serial = known.controller_state.serial
+            return f"says: hello, with controller state {serial}, generation {known.generation} and ranks {ranks}"
         case "membership":
-            return f"orders: roster {[slot.agent + ' (vacant)' * slot.vacant for slot in what.membership.slots]}"
+            slots = [f"{slot.agent} (vacant)" if slot.vacant else slot.agent for slot in what.membership.slots]
+            return f"orders: membership {slots}"
         case "saved_list":
-            held = [f"mark {held.commit_index} of {sorted(held.sizes)}" for held in what.saved_list.snapshots]
-            return f"says: recalled {what.saved_list.serial}: {', '.join(held) or 'nothing'}"
+            held = [f"commit {held.commit_index} of {sorted(held.sizes)}" for held in what.saved_list.snapshots]
+            return f"says: saved list {what.saved_list.serial}: {', '.join(held) or 'nothing'}"
     brief = type(what).FromString(what.SerializeToString())
     if isinstance(brief, pb.Order):
-        for name in ("peers", "incident") if brief.HasField("form") else ():
-            brief.form.ClearField(name)
+        if brief.HasField("form"):
+            brief.form.ClearField("peers")
+            brief.form.ClearField("incident")
         return f"orders: {_one_line(brief)}"
     if not brief.HasField("report"):
         return f"says: {_one_line(brief)}"
-    report, body = brief.report, brief.report.WhichOneof("body")
+    report = brief.report
+    body = report.WhichOneof("body")
     for copy in report.ready.copies:
         copy.ClearField("parts")
     return f"says: rank {report.rank}, generation {report.generation}: {body} {_one_line(getattr(report, body))}"
@@ -67,4 +72,4 @@ def _one_line(message):
 
 
 if __name__ == "__main__":
-    print(story_of(int(sys.argv[1])))
+    print(trace_of(int(sys.argv[1])))

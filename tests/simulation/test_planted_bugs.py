@@ -1,11 +1,11 @@
-"""The simulation can fail: each bug is patched into the core alone, and the invariant that it breaks must say so."""
+"""The simulation can fail: each bug is patched into the product alone, and the invariant that it breaks must say so."""
 
 from dataclasses import replace
 
 import pytest
-from simulation.job import Job
-from simulation.referee import ENDS, NO_BYSTANDER, NO_LOST_STEP, ONE_GENERATION, SOUND_STATE, Violation
-from simulation.replay import story_of
+from simulation.invariants import ENDS, NO_BYSTANDER, NO_LOST_STEP, ONE_GENERATION, SOUND_STATE, Violation
+from simulation.job import SimJob
+from simulation.replay import trace_of
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.detect.root_cause import RootCause
@@ -14,17 +14,26 @@ from rankguard.supervisor.handlers.host_replacement import HostReplacement
 from rankguard.supervisor.handlers.processes import RankProcesses
 from rankguard.supervisor.job.context import JobContext
 from rankguard.supervisor.policy.repair_plan import plan_repair
+from rankguard.worker import phases
+from rankguard.worker.monitor.stop_protocol import StopProtocol
+from rankguard.worker.recovery.kept_copies import KeptCopies
+from rankguard.worker.step.commit_state import CommitState
 
 SEEDS = range(500)
+
+
+# In the controller
 
 
 def a_stop_keeps_the_generation(patch):
     stop_all = RankProcesses.stop_all
 
     def buggy(processes, trigger):
-        out, generation = processes._job.outbox, processes._job.generation
+        outbox = processes._job.outbox
+        generation = processes._job.generation
         stop_all(processes, trigger)
-        out.generation = out._orders[-1].generation = generation
+        outbox.generation = generation
+        outbox._orders[-1].generation = generation
 
     patch.setattr(RankProcesses, "stop_all", buggy)
 
@@ -44,13 +53,13 @@ def bad_state_is_not_rolled_back(patch):
     patch.setattr(state_source.StateSource, "note_bad_state", lambda _: None)
 
 
-def the_last_rank_to_halt_settles_the_vote(patch):
+def the_last_rank_to_halt_resolves_the_vote(patch):
     note_halted = JobContext.note_halted
 
-    def buggy(run, rank, passed):
-        if rank.number in run.round.unhalted:
-            run.round.passed = 0
-        note_halted(run, rank, passed)
+    def buggy(job, rank, passed):
+        if rank.number in job.round.unhalted:
+            job.round.passed = 0
+        note_halted(job, rank, passed)
 
     patch.setattr(JobContext, "note_halted", buggy)
 
@@ -69,20 +78,62 @@ def a_new_host_starts_no_ranks(patch):
     patch.setattr(HostReplacement, "note_assigned", lambda *_: None)
 
 
+# In the worker
+
+
+def a_voter_in_doubt_always_updates(patch):
+    resolve = StopProtocol.resolve
+
+    def buggy(stop, commit_index, now):
+        stop.resolution = pb.ResolveVote(passed=commit_index)
+        return resolve(stop, commit_index, now)
+
+    patch.setattr(StopProtocol, "resolve", buggy)
+
+
+def a_passed_vote_is_not_reported(patch):
+    note_stop = StopProtocol.note_stop
+
+    def buggy(stop, order, now):
+        note_stop(stop, order, now)
+        return pb.Halted(passed=0)
+
+    patch.setattr(StopProtocol, "note_stop", buggy)
+
+
+def half_written_state_counts_as_whole(patch):
+    patch.setitem(phases.RULES, phases.Phase.UPDATE, phases.RULES[phases.Phase.UPDATE]._replace(state_is_whole=True))
+
+
+def state_on_a_failed_device_is_kept(patch):
+    keep_after_stop = KeptCopies.keep_after_stop
+    patch.setattr(KeptCopies, "keep_after_stop", lambda kept, commits, fault: keep_after_stop(kept, commits, None))
+
+
+def the_undo_copy_hides_the_newer_one(patch):
+    whole_copies = CommitState.whole_copies
+    patch.setattr(CommitState, "whole_copies", lambda commits: whole_copies(commits)[-1:])
+
+
 BUGS = {
     a_stop_keeps_the_generation: ONE_GENERATION,
     the_next_rank_donates_whatever_it_has: SOUND_STATE,
     bad_state_is_not_rolled_back: SOUND_STATE,
-    the_last_rank_to_halt_settles_the_vote: NO_LOST_STEP,
+    the_last_rank_to_halt_resolves_the_vote: NO_LOST_STEP,
     the_first_to_complain_is_blamed: NO_BYSTANDER,
     a_new_host_starts_no_ranks: ENDS,
+    a_voter_in_doubt_always_updates: SOUND_STATE,
+    a_passed_vote_is_not_reported: NO_LOST_STEP,
+    half_written_state_counts_as_whole: SOUND_STATE,
+    state_on_a_failed_device_is_kept: SOUND_STATE,
+    the_undo_copy_hides_the_newer_one: NO_LOST_STEP,
 }
 
 
 def first_violation():
     for seed in SEEDS:
         try:
-            Job(seed).run()
+            SimJob(seed).run()
         except Violation as violation:
             return seed, violation
     pytest.fail("no seed caught the bug")
@@ -94,6 +145,6 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
     seed, violation = first_violation()
     print(f"seed {seed}: {violation}")
     assert violation.invariant == BUGS[plant]
-    assert str(violation) in story_of(seed)
+    assert str(violation) in trace_of(seed)
     monkeypatch.undo()
-    Job(seed).run()
+    SimJob(seed).run()

@@ -1,21 +1,23 @@
-"""Whole jobs under random faults. The invariants are in referee.py, and replay.py runs one seed alone."""
+"""Whole jobs under random faults. The invariants are in invariants.py, and replay.py runs one seed alone."""
 
 from collections import Counter
 
 import pytest
-from simulation.faults import KINDS, PHASES
-from simulation.job import Job
-from simulation.replay import story_of
+from simulation.faults import KINDS, WORKER_MOMENTS
+from simulation.job import SimJob
+from simulation.replay import trace_of
 
-SEEDS, SOAK_SEEDS = 3_000, 100_000
-BATCH, SOAK_BATCH = 750, 5_000
+SEEDS = 3_000
+BATCH = 750
+SOAK_SEEDS = 100_000
+SOAK_BATCH = 5_000
 COVERAGE = (
     *KINDS,
-    *(f"kill in {phase}" for phase in PHASES),
+    *(f"kill in {moment}" for moment in WORKER_MOMENTS),
     *(f"recovery from {source}" for source in ("own", "replica", "snapshot", "buddy", "checkpoint", "scratch")),
     *(f"exit code {code}" for code in (0, 1, 75)),
     "report sent again",
-    "split gate",
+    "split vote",
     "stuck rank",
     "retired host",
     "last save from the ranks",
@@ -23,14 +25,15 @@ COVERAGE = (
 
 
 def run_seeds(seeds):
-    seen, failed = Counter(), []
+    seen = Counter()
+    failed = []
     for seed in seeds:
         try:
-            seen.update(Job(seed).run())
+            seen.update(SimJob(seed).run())
         except Exception:
             failed.append(seed)
     if failed:
-        pytest.fail(f"seeds {failed} fail. The first:\n{story_of(failed[0])}", pytrace=False)
+        pytest.fail(f"seeds {failed} fail. The first:\n{trace_of(failed[0])}", pytrace=False)
     assert [event for event in COVERAGE if not seen[event]] == []
 
 
@@ -47,4 +50,4 @@ def test_the_invariants_hold_in_a_soak(first):
 
 def test_a_seed_repeats_itself():
     for seed in range(20):
-        assert story_of(seed) == story_of(seed)
+        assert trace_of(seed) == trace_of(seed)

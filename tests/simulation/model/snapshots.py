@@ -1,20 +1,21 @@
-"""A host's saved state, after launcher/saving/. The shelf of snapshots is the production one."""
+"""A host's saved state, modelled on launcher/snapshots/. Its SnapshotStore is the product's own."""
 
 from collections import defaultdict
 from pathlib import Path
 
-from simulation.process import Process
-from simulation.state import NOT_FINITE, holdings, step_at
+from simulation.model.clock import SimProcess
+from simulation.model.state import NOT_FINITE, SimLocalBuffers, step_at
 
 from rankguard.launcher.controller.placement import ranks_on
 from rankguard.launcher.snapshots.store import Snapshot, SnapshotStore
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import generation_of, snapshot_id
+from rankguard.state.memory.copies import ready_report
 
 _MIRROR_SECONDS = 0.05
 
 
-class Disk:
+class SimDisk:
     """The folder of checkpoints that all hosts share."""
 
     def __init__(self):
@@ -22,17 +23,29 @@ class Disk:
         self.published = {}  # rank files, by commit index
 
 
-class Vault:
+class SimSnapshots:
     def __init__(self, job, agent):
-        self.store, self.mirrors, self.secured = SnapshotStore(), {}, -1
-        self._job, self._agent, self._placement, self._disk = job, agent, agent.placement, job.disk
-        self._generation, self._bad_state, self._mirror_due = 0, False, False
-        self._filling, self._to_check, self._to_write = {}, [], []
-        self._written, self._done_commit, self._wanted_commit = pb.WrittenCheckpoint(), 0, 0
+        self.store = SnapshotStore()
+        self.mirrors = {}  # the local buffers of the replicated host's ranks
+        self.replicated = -1  # the newest snapshot that the buddy has too
+        self._job = job
+        self._agent = agent
+        self._placement = agent.placement
+        self._disk = job.disk
+        self._generation = 0
+        self._bad_state = False
+        self._mirror_due = False
+        self._filling = {}  # by snapshot id
+        self._to_check = []
+        self._to_write = []
+        self._written = pb.WrittenCheckpoint()
+        self._done_commit = 0
+        self._wanted_commit = 0
         self._tasks = []
 
     def close(self):
-        self.store, self.mirrors = SnapshotStore(), {}
+        self.store = SnapshotStore()
+        self.mirrors = {}
         for task in self._tasks:
             task.alive = False
 
@@ -41,7 +54,7 @@ class Vault:
             self._load(snapshot_id(0, 0))
         elif buddy := self._buddy():
             for rank, memory in self._agent.memory.items():
-                memory.local_buffers = dict(buddy.vault.mirrors.get(rank, {}))
+                memory.local_buffers.points = dict(buddy.snapshots.mirrors.get(rank, {}))
             self.mirror_soon()
 
     def rank_file(self, saved, rank):
@@ -53,15 +66,16 @@ class Vault:
         behind = self._placement.several and (self._to_check or self._bad_state)
         return generation_of(snapshot) == self._generation and not behind
 
-    def take(self, number, rank, copy, to_disk, common):
+    def take(self, number, rank, copy, to_disk, replicated_by_all):
         if generation_of(number) != self._generation:
             return
         snapshot = self._filling.setdefault(number, self._blank(number, copy.commit_index, to_disk=to_disk))
         snapshot.regions[rank] = copy
-        self._wanted_commit = copy.commit_index if to_disk else self._wanted_commit
+        if to_disk:
+            self._wanted_commit = copy.commit_index
         if len(snapshot.regions) == len(self._agent.memory):
-            if common > 0:
-                self.store.note_common(common)
+            if replicated_by_all > 0:
+                self.store.note_common(replicated_by_all)
             self._queue(self._to_check, self._filling.pop(number), self._check)
 
     def mirror_soon(self):
@@ -71,14 +85,16 @@ class Vault:
 
     def mirror(self):
         self._mirror_due = False
-        if vault := self._vault_of_buddy():
-            vault.mirrors |= {rank: dict(memory.local_buffers) for rank, memory in self._agent.memory.items()}
+        if buddy := self._buddy_snapshots():
+            buddy.mirrors |= {rank: dict(memory.local_buffers.points) for rank, memory in self._agent.memory.items()}
 
     # Orders
 
     def complete_form(self, order):
         form = order.form
-        self._generation, self._bad_state, self._filling = order.generation, False, {}
+        self._generation = order.generation
+        self._bad_state = False
+        self._filling = {}
         if form.HasField("saved") or not form.commit_index:
             self.store.keep_only(form.saved.snapshot.id if form.commit_index else None)
             self.mirrors.clear()
@@ -87,34 +103,41 @@ class Vault:
         form.snapshot_step = max((s.step for s in (*self._to_check, self.store.newest) if s), default=-1)
         coming = [snapshot.commit_index for snapshot in (*self._to_check, *self._to_write) if snapshot.to_disk]
         self._wanted_commit = max([self._done_commit, *coming])
+        form.checkpoint_commit = self._wanted_commit
         form.checkpoint_step = self._wanted_commit - 1
 
-    def answer(self, work, line):
+    def answer(self, work, stream):
         def reply():
-            line.up.send((yield from work))
+            stream.up.send((yield from work))
 
         self._start(reply())
 
     def list_saved(self, order):
-        list_saved, new_id = order.list_saved, snapshot_id(order.generation, 0)
+        list_saved = order.list_saved
+        new_id = snapshot_id(order.generation, 0)
         while self._to_check or not (list_saved.closing or self._agent.prepared):
             yield 0.05
         if list_saved.closing:
-            self._generation, self._filling = -1, {}
+            self._generation = -1
+            self._filling = {}
         if list_saved.HasField("final_snapshot"):
             self._final_snapshot(list_saved.final_snapshot, new_id)
         while self._to_check or (self._to_write and (list_saved.closing or list_saved.from_disk)):
             yield 0.05
         loaded = self._load(new_id, list_saved.no_newer) if list_saved.from_disk else None
-        held, written, wanted = self.store.held(), self._written, self._wanted_commit
         saved_list = pb.SavedList(
-            serial=list_saved.serial, loaded=loaded, snapshots=held, written=written, wanted_commit=wanted
+            serial=list_saved.serial,
+            loaded=loaded,
+            snapshots=self.store.held(),
+            written=self._written,
+            wanted_commit=self._wanted_commit,
         )
         return pb.AgentMessage(saved_list=saved_list)
 
     def persist(self, persist):
         if persist.HasField("saved"):
-            saved, held = persist.saved, self.store.regions_of(persist.saved.snapshot.id)
+            saved = persist.saved
+            held = self.store.regions_of(saved.snapshot.id)
             ours = [
                 rank_file
                 for rank_file, place in enumerate(saved.rank_files)
@@ -130,17 +153,18 @@ class Vault:
                 yield 0.05
         return pb.AgentMessage(persisted=pb.Persisted(written=self._written))
 
-    def left_by(self, rank):
-        memory = self._agent.memory.get(rank)
-        copies, local_buffers = (memory.handover, memory.local_buffers) if memory else ([], self.mirrors.get(rank, {}))
-        ready = holdings(self._job.setup, rank, copies, local_buffers)
+    def ready_from_memory(self, rank):
+        if memory := self._agent.memory.get(rank):
+            ready = ready_report(memory.handover, memory.local_buffers)
+        else:
+            ready = ready_report([], SimLocalBuffers(self._job.config.part_of(rank), self.mirrors.get(rank, {})))
         ready.report_from_memory = True
         return ready
 
     # In the background
 
     def _start(self, work):
-        self._tasks.append(Process(self._job, work))
+        self._tasks.append(SimProcess(self._job.clock, work))
 
     def _queue(self, queue, snapshot, handle):
         def work_off():
@@ -162,10 +186,10 @@ class Vault:
                 kind="result", step=snapshot.step, message="w is not finite", bad_state=True, culprit_unknown=True
             )
             rank = min(self._agent.memory)
-            self._job.referee.note_found_bad(generation_of(snapshot.id))
+            self._job.checker.note_found_bad(generation_of(snapshot.id))
             self._agent.report(pb.Report(rank=rank, generation=generation_of(snapshot.id), bad_state=fault))
             return
-        self._job.referee.note_saved(self._agent, snapshot)
+        self._job.checker.note_saved(self._agent, snapshot)
         self.store.add(snapshot)
         if not self._placement.several:
             self.store.note_common(snapshot.id)
@@ -173,15 +197,15 @@ class Vault:
             self._queue(self._to_write, snapshot, self._write)
         if self._generation >= 0 and self._placement.several:
             yield 0.1 * self._job.random.random()
-            if vault := self._vault_of_buddy():
+            if buddy := self._buddy_snapshots():
                 for rank, copy in snapshot.regions.items():
-                    vault.store.add_replica(snapshot.held(), rank, copy)
-                self.secured = snapshot.id
+                    buddy.store.add_replica(snapshot.held(), rank, copy)
+                self.replicated = snapshot.id
         self._agent.send(save_result=pb.SaveResult(commit_index=snapshot.commit_index, step=snapshot.step))
 
     def _write(self, snapshot):
         yield 0.2 * self._job.random.random()
-        self._job.referee.note_saved(self._agent, snapshot)
+        self._job.checker.note_saved(self._agent, snapshot)
         draft = self._disk.drafts[self._placement.membership.job, snapshot.id]
         draft |= snapshot.regions
         self._done_commit = snapshot.commit_index
@@ -195,11 +219,12 @@ class Vault:
             )
 
     def _final_snapshot(self, final_snapshot, new_id):
-        """Each rank's rank file takes its bytes from the writer of its part."""
-        job, replicated_host = self._job, self._placement.replicated_host
+        """Each rank's file takes its bytes from the writer of its part."""
+        job = self._job
+        replicated_host = self._placement.replicated_host
         snapshot = self._blank(new_id, final_snapshot.commit_index)
         for rank in (*self._agent.memory, *(ranks_on(replicated_host) if replicated_host.vacant else ())):
-            writer = final_snapshot.writers[job.setup.part_of(rank)]
+            writer = final_snapshot.writers[job.config.part_of(rank)]
             host = job.agents[self._placement.slot_with(writer).agent]
             snapshot.regions[rank] = next(
                 (copy for copy in host.copies_of(writer) if copy.commit_index == final_snapshot.commit_index), None
@@ -221,28 +246,27 @@ class Vault:
         return _path(commit_index).name
 
     def _note_read(self, commit_index):
-        self._written, self._done_commit = (
-            pb.WrittenCheckpoint(commit_index=commit_index, step=step_at(commit_index), path=str(_path(commit_index))),
-            commit_index,
-        )
+        path = str(_path(commit_index))
+        self._written = pb.WrittenCheckpoint(commit_index=commit_index, step=step_at(commit_index), path=path)
+        self._done_commit = commit_index
 
     def _blank(self, number, commit_index, **fields):
-        return Snapshot(number, commit_index, step_at(commit_index), self._job.setup.world_size, **fields)
+        return Snapshot(number, commit_index, step_at(commit_index), self._job.config.world_size, **fields)
 
     def _buddy(self):
-        """If it can be reached."""
-        slot, now = self._placement.buddy, self._job.clock.now
-        buddy = slot and self._job.agents[slot.agent]
-        return buddy if buddy and all(a.alive and a.apart_until <= now for a in (buddy, self._agent)) else None
+        """Its agent, if that can be reached."""
+        slot = self._placement.buddy
+        if not slot:
+            return None
+        buddy = self._job.agents[slot.agent]
+        now = self._job.clock.now
+        return buddy if all(agent.alive and agent.partitioned_until <= now for agent in (buddy, self._agent)) else None
 
-    def _vault_of_buddy(self):
-        """If it takes this host for its replicated host."""
-        replicated_host = (buddy := self._buddy()) and buddy.placement.replicated_host
-        return (
-            buddy.vault
-            if replicated_host and replicated_host.agent == self._agent.name and not replicated_host.vacant
-            else None
-        )
+    def _buddy_snapshots(self):
+        """If the buddy takes this host for its replicated host."""
+        buddy = self._buddy()
+        slot = buddy and buddy.placement.replicated_host
+        return buddy.snapshots if slot and slot.agent == self._agent.name and not slot.vacant else None
 
 
 def _path(commit_index):

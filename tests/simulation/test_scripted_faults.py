@@ -1,12 +1,12 @@
-"""Faults in an order that too few seeds draw. They are scripted, since any new message changes a seed's story."""
+"""Faults in an order that too few seeds draw. They are scripted, since any new message changes what a seed does."""
 
 import signal
 from dataclasses import replace
 from random import Random
 
 import pytest
-from simulation.job import Job
-from simulation.setups import AMPLE_RESTARTS, Setup
+from simulation.config import AMPLE_RESTARTS, SimConfig
+from simulation.job import SimJob
 
 TWO_HOSTS = {"hosts": 2, "host_size": 1, "spares": 1, "sharded": False, "steps": 20, "max_restarts": AMPLE_RESTARTS}
 
@@ -19,17 +19,18 @@ class OnlySparesAreLeft:
 
     def __init__(self, job):
         self.last_at = 0.0
-        self._job, self._strikes = job, {(0, 2): self._kill, (1, 3): self._add_spare}
+        self._job = job
+        self._script = {(0, 2): self._kill, (1, 3): self._add_spare}  # by generation and commit index
 
     def note_moment(self, moment, worker=None):
-        if moment == "step" and (
-            strike := self._strikes.pop((worker.group.generation, worker.memory.commit_index), None)
-        ):
+        if moment != "step":
+            return
+        if action := self._script.pop((worker.group.generation, worker.memory.commit_index), None):
             self.last_at = self._job.clock.now
-            self._job.clock.after(0.0001, strike, worker)
+            self._job.clock.after(0.0001, action, worker)
 
     def _kill(self, worker):
-        self._job.referee.note_fault(worker.rank, "exit")
+        self._job.checker.note_fault(worker.rank, "exit")
         worker.agent.note_exit(worker, -signal.SIGKILL)
         for agent in self._job.agents.values():
             if not agent.memory:
@@ -55,7 +56,7 @@ class OnlySparesAreLeft:
 @pytest.mark.parametrize("seed", range(8))
 def test_only_spares_outlive_the_controller(seed):
     told = []
-    setup = replace(Setup.draw(Random(seed), audited=True), **TWO_HOSTS)
-    seen = Job(seed, lambda now, who, what: told.append(str(what)), setup, OnlySparesAreLeft).run()
+    config = replace(SimConfig.draw(Random(seed), audited=True), **TWO_HOSTS)
+    seen = SimJob(seed, lambda now, who, what: told.append(str(what)), config, OnlySparesAreLeft).run()
     assert any("has learnt the job from 0 of 2 hosts" in line for line in told)
     assert seen["exit code 0"]

@@ -10,12 +10,12 @@ AMPLE_RESTARTS = 50
 
 
 @dataclass
-class Setup:
+class SimConfig:
     hosts: int
     host_size: int
     spares: int
     sharded: bool
-    personal_updates: bool  # no peer can finish them, so ranks keep an undo copy
+    rank_specific_updates: bool  # no peer can finish them, so ranks keep an undo copy
     steps: int
     snapshot_steps: int
     checkpoint_steps: int
@@ -33,7 +33,7 @@ class Setup:
             host_size,
             spares=random.choice((0, 1, 1)) if hosts > 1 else 0,
             sharded=hosts * host_size > 2 and random.random() < 0.25,
-            personal_updates=random.random() < 0.2,
+            rank_specific_updates=random.random() < 0.2,
             steps=random.randint(4, 8),
             snapshot_steps=random.choice((0, 1, 2, 3)),
             checkpoint_steps=random.choice((0, 2, 4)),
@@ -46,14 +46,22 @@ class Setup:
     def world_size(self):
         return self.hosts * self.host_size
 
+    @property
+    def parts(self):
+        return 2 if self.sharded else 1
+
     def part_of(self, rank):
         return 1 + rank % 2 if self.sharded else 0
 
     @cached_property
     def spec(self):
-        schedule = pb.Schedule(snapshot_steps=self.snapshot_steps, checkpoint_steps=self.checkpoint_steps)
-        schedule.snapshots, schedule.final_checkpoint = bool(self.snapshot_steps), bool(self.checkpoint_steps)
-        schedule.audit_auto = self.audited
+        schedule = pb.Schedule(
+            snapshots=bool(self.snapshot_steps),
+            snapshot_steps=self.snapshot_steps,
+            final_checkpoint=bool(self.checkpoint_steps),
+            checkpoint_steps=self.checkpoint_steps,
+            audit_auto=self.audited,
+        )
         return pb.JobSpec(
             world_size=self.world_size,
             max_restarts=self.max_restarts,
