@@ -1,7 +1,7 @@
 """Whether a difference between replicas is corruption, or the script's own doing.
 
 A script may let protected state differ between ranks, as with local SGD, or a copy of the best weights that has
-batch-norm statistics. A fault strikes one replica in one place, and seldom comes back when the steps are redone.
+batch-norm statistics. A fault affects one replica in one place, and seldom comes back when the steps are redone.
 """
 
 import enum

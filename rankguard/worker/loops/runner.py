@@ -238,7 +238,8 @@ class LoopRunner:
                 self._end_epoch(resumable)
                 return
         step = self._cursor.step
-        transaction = self._transaction = _Transaction(is_step=True, began=began)
+        transaction = _Transaction(is_step=True, began=began)
+        self._transaction = transaction
         monitor.page.before_update = True
         monitor.phases.fire(Trigger.DONE)
         if step not in monitor.skipped_steps:
@@ -255,7 +256,8 @@ class LoopRunner:
         index = self._cursor.due[0]
         if index >= len(self.periodic_work):
             raise UsageError("the function must make the same job.every() calls each time it is entered")
-        transaction = self._transaction = _Transaction(is_step=False, began=time.monotonic())
+        transaction = _Transaction(is_step=False, began=time.monotonic())
+        self._transaction = transaction
         self.periodic_work[index].run()
         self._close(transaction, pb.END_WORK)
 
