@@ -1,1 +1,1 @@
-"""The controller: a core with no I/O or clock (`core`), and the gRPC server around it (`server`)."""
+"""The controller: a core with no I/O or clock (core.py), and the gRPC server around it (service/)."""

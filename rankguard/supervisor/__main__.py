@@ -1,7 +1,7 @@
 """The controller's process, as an agent starts it. Its arguments: HOST:PORT CERT KEY [SIGNALS TO IGNORE].
 
-Its keys are in its environment, so that it need not derive them again. It prints its port and, on the same line, why
-it cannot serve metrics, if it cannot. It ends with the job, or when its standard input closes, so it never outlives its
+Its keys are in its environment, so that it need not derive them again. It prints its port. If it cannot serve metrics,
+the reason follows on the same line. It ends with the job, or when its standard input closes, so it never outlives its
 launcher.
 """
 

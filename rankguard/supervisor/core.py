@@ -28,20 +28,26 @@ from rankguard.supervisor.job.state_machine import JobState
 
 class Core:
     def __init__(self) -> None:
-        self.job = job = JobContext()
-        self._saved_query = saved_query = SavedStateQuery(job.hosts, job.outbox)
-        self._queue = queue = CommandQueue(job.outbox)
+        job = JobContext()
+        saved_query = SavedStateQuery(job.hosts, job.outbox)
+        queue = CommandQueue(job.outbox)
         source = StateSource(job.spec, saved_query, job.outbox)
-        self._processes = processes = RankProcesses(job, queue, source)
-        self._shutdown = shutdown = ShutdownHandler(job, processes, queue, source, saved_query)
-        self._faults = faults = FaultHandler(job, processes, shutdown, source)
+        processes = RankProcesses(job, queue, source)
+        shutdown = ShutdownHandler(job, processes, queue, source, saved_query)
+        faults = FaultHandler(job, processes, shutdown, source)
+        self.job = job
+        self._saved_query = saved_query
+        self._queue = queue
+        self._processes = processes
+        self._shutdown = shutdown
+        self._faults = faults
         self._reports = ReportHandler(job, processes, shutdown, faults, queue, source)
         self._commands = CommandHandler(job, shutdown, queue)
         self._recovery = RecoveryHandler(job, processes, shutdown, faults, queue, source)
         self._completion = CompletionHandler(job, shutdown, faults)
-        self._replacement = replacement = HostReplacement(job, processes, shutdown, faults, source)
-        self._membership = membership = MembershipHandler(job, processes, shutdown, replacement)
-        self._failover = FailoverHandler(job, processes, shutdown, replacement, membership, queue, source)
+        self._replacement = HostReplacement(job, processes, shutdown, faults, source)
+        self._membership = MembershipHandler(job, processes, shutdown, self._replacement)
+        self._failover = FailoverHandler(job, processes, shutdown, self._replacement, self._membership, queue, source)
         self._watched_at = 0.0
 
     def handle(self, message: pb.AgentMessage, now: float, sender: str = "") -> list[pb.Order]:

@@ -34,7 +34,7 @@ from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.stragglers import Straggler
 from rankguard.supervisor.policy.repair_plan import RepairPlan
-from rankguard.supervisor.policy.save_schedule import Interval
+from rankguard.supervisor.policy.save_schedule import CheckpointInterval
 
 _UNPROTECTED = "nothing was passed to job.protect(), so NO MODEL OR OPTIMIZER IS RESTORED"
 
@@ -46,7 +46,8 @@ def worker_started(rank: Rank, pid: int) -> pb.Notice:
 
 def fault(symptom: Symptom, knows_step: bool, fatal: bool) -> pb.Notice:
     """The sentence for a fatal fault leaves the cause to the verdict."""
-    rank, fault = symptom.rank, symptom.fault
+    rank = symptom.rank
+    fault = symptom.fault
     who = f"rank {rank.number} on {rank.host}"
     when = f" in step {fault.step}" if knows_step else ""
     if fault.kind == FaultKind.HOST:
@@ -156,9 +157,9 @@ def resumed_from(plan: RepairPlan) -> pb.Notice:
 
 
 def spike(symptom: Symptom) -> pb.Notice:
-    rank, fault = symptom.rank, symptom.fault
+    fault = symptom.fault
     sentence = f"the spike guard held back step {fault.step}"
-    return SpikeEvent(rank=rank.number, step=fault.step, message=fault.message).notice(sentence)
+    return SpikeEvent(rank=symptom.rank.number, step=fault.step, message=fault.message).notice(sentence)
 
 
 def batch_skipped(step: int) -> pb.Notice:
@@ -166,7 +167,8 @@ def batch_skipped(step: int) -> pb.Notice:
 
 
 def straggler(found: Straggler) -> pb.Notice:
-    rank, ratio = found.rank, found.slowdown
+    rank = found.rank
+    ratio = found.slowdown
     return StragglerEvent(
         rank=rank.number,
         host=rank.host,
@@ -180,7 +182,7 @@ def straggler(found: Straggler) -> pb.Notice:
     )
 
 
-def advice(interval: Interval, ato_counts: pb.AtoCounts) -> pb.Notice:
+def advice(interval: CheckpointInterval, ato_counts: pb.AtoCounts) -> pb.Notice:
     return AdviceEvent(
         checkpoint_every=interval.steps,
         seconds=round(interval.seconds, 6),
@@ -210,7 +212,9 @@ def outvoted(plan: RepairPlan) -> pb.Notice:
 
 
 def diverged(plan: RepairPlan) -> pb.Notice:
-    where = f"on {rank_list(plan.odd)} differs from the majority's" if plan.odd else "differs between the replicas"
+    where = "differs between the replicas"
+    if plan.outliers:
+        where = f"on {rank_list(plan.outliers)} differs from the majority's"
     return warning(f"{_names(plan.diverged)} {where}, so the state may be corrupt, and the last audited one is used")
 
 
@@ -240,10 +244,9 @@ def _names(keys: Iterable[str]) -> str:
 
 
 def host_joined(slot: Slot) -> pb.Notice:
-    hello, sentence = slot.host.hello, f"host {slot.host} takes {rank_list(slot.ranks)}"
-    return HostJoinedEvent(host=hello.host, address=hello.address, node=slot.index, ranks=[*slot.ranks]).notice(
-        sentence
-    )
+    hello = slot.host.hello
+    event = HostJoinedEvent(host=hello.host, address=hello.address, node=slot.index, ranks=[*slot.ranks])
+    return event.notice(f"host {slot.host} takes {rank_list(slot.ranks)}")
 
 
 def host_retired(slot: Slot, why: str) -> pb.Notice:
@@ -256,12 +259,13 @@ def spare_joined(host: Host) -> pb.Notice:
     return SpareJoinedEvent(host=host.hello.host, address=host.hello.address).notice(f"host {host} waits as a spare")
 
 
-def hosts_awaited(roll: str) -> pb.Notice:
-    return WaitingEvent(message=roll).notice(f"waiting for the other hosts; {roll}")
+def hosts_awaited(arrivals: str) -> pb.Notice:
+    return WaitingEvent(message=arrivals).notice(f"waiting for the other hosts; {arrivals}")
 
 
 def host_awaited(slot: Slot, limit: float) -> pb.Notice:
-    text = f"waiting{f' up to {limit:g} s' * (limit >= 0)} for a host to take {rank_list(slot.ranks)}"
+    how_long = f" up to {limit:g} s" if limit >= 0 else ""
+    text = f"waiting{how_long} for a host to take {rank_list(slot.ranks)}"
     return WaitingEvent(message=text, node=slot.index, ranks=[*slot.ranks]).notice(text)
 
 

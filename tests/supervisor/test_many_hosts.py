@@ -7,7 +7,9 @@ from rankguard.supervisor.core import Core
 
 def start(hosts, core=None):
     """The orders of a job's start, each with the agents that get it."""
-    core, job, sent = core or Core(), pb.JobSpec(world_size=hosts, uses_api=True, host_seconds=2.5), []
+    core = core or Core()
+    job = pb.JobSpec(world_size=hosts, uses_api=True, host_seconds=2.5)
+    sent = []
     hellos = (pb.Hello(protocol=PROTOCOL, agent=str(node), node=node, size=1, job=job) for node in range(hosts))
     for node, hello in enumerate(hellos):
         orders = core.handle(pb.AgentMessage(hello=hello), 0, str(node))
@@ -35,7 +37,8 @@ def test_all_get_their_slots_and_the_first_hears_of_every_rank():
 
 def lost_at(now, heard):
     """The hosts of a hundred that are given up, if these were last heard at these times and the rest at 0."""
-    start(100, core := Core())
+    core = Core()
+    start(100, core)
     for node, time in heard.items():
         core.handle(pb.AgentMessage(health=pb.HealthBatch()), time, str(node))
     return [int(order.agents[0]) for order in core.tick(now) if order.HasField("refusal")]

@@ -1,6 +1,7 @@
 """The job's hosts: who may join, which ranks each gets, who waits as a spare, and who has fallen silent."""
 
 import bisect
+import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from rankguard.proto.constants import MANY_HOSTS, MAX_LOCAL_RANKS, MAX_RANKS, PR
 
 _VERSION = version("rankguard")
 _LONGEST_LAG_SECONDS = 30.0
+_MOST_LISTED = 12
 # What all hosts must agree on, and the user's word for it.
-_AGREED = {
+_MUST_AGREE = {
     "run_id": "--rdzv_id",
     "modes": "the fault modes",
     "named_folder": "whether there is a --checkpoint_dir",
@@ -45,11 +47,14 @@ class Host:
         return self.hello.node if self.hello.HasField("node") else None
 
     def __str__(self) -> str:
-        return f"{self.hello.host} ({self.hello.address}{'' if self.node is None else f', node {self.node}'})"
+        node = "" if self.node is None else f", node {self.node}"
+        return f"{self.hello.host} ({self.hello.address}{node})"
 
 
 @dataclass(eq=False)
 class Slot:
+    """One host's share of the ranks. The host of the next slot is its buddy."""
+
     index: int
     ranks: range
     host: Host  # the last, if it is vacant
@@ -100,7 +105,7 @@ class Hosts:
         alone = len(self.slots) == 1 and len(self.attached) == 1
         limit = self._spec.host_seconds
         if len(self.attached) > MANY_HOSTS:
-            # When most of a crowd seems late, it is the controller that is behind with its reading.
+            # When most of many hosts seem late, it is the controller that is behind with its reading.
             lag = now - statistics.median_low(host.heard_at for host in self.attached.values())
             limit += min(max(0.0, lag - health_seconds(len(self.attached), limit)), _LONGEST_LAG_SECONDS)
         return [host for host in self.attached.values() if now - host.heard_at > limit and not alone]
@@ -114,17 +119,20 @@ class Hosts:
                 f"it counts {hello.job.world_size} ranks in the job, and the hosts that came before it "
                 f"{self._spec.world_size} (--worker_num, or --nnodes times --nproc_per_node)"
             )
-        differs = (
-            words for name, words in _AGREED.items() if attrgetter(name)(hello.job) != attrgetter(name)(self._spec)
-        )
-        return next((f"it differs from the hosts that came before it in {words}" for words in differs), None)
+        for name, words in _MUST_AGREE.items():
+            if attrgetter(name)(hello.job) != attrgetter(name)(self._spec):
+                return f"it differs from the hosts that came before it in {words}"
+        return None
 
     def lack_of_room(self, hello: pb.Hello) -> str | None:
-        host, spares = Host(hello, 0.0, 0), max(self._spec.spares, hello.job.spares)
+        """Why this agent can neither take ranks nor wait as a spare."""
+        host = Host(hello)
+        spares = max(self._spec.spares, hello.job.spares)
         if hello.agent in self._slot_of:
             return None
-        if rival := next((h for h in self.attached.values() if host.node is not None and h.node == host.node), None):
-            return f"{rival} has --node_rank={host.node} already"
+        for other in self.attached.values():
+            if host.node is not None and other.node == host.node:
+                return f"{other} has --node_rank={host.node} already"
         if self.slots:
             if any(self._fits(host, slot) for slot in self.vacant_slots):
                 return None
@@ -133,14 +141,15 @@ class Hosts:
             full = len(self.waiting) >= spares
             return f"all {self._spec.world_size} ranks have a host, and --spares is {spares}" if full else None
         candidates = [*self.attached.values(), host]
-        if len(candidates) - len(self._pick(candidates)) > spares:
+        if len(candidates) - len(self._pick_working(candidates)) > spares:
             taken = sum(other.hello.size for other in self.attached.values())
             return f"it has {count(hello.size, 'rank')}, and {taken} of the job's {self._spec.world_size} have a host"
         return None
 
     def attach(self, hello: pb.Hello, now: float) -> Host:
         self._spec.spares = max(self._spec.spares, hello.job.spares)
-        host = self.attached[hello.agent] = Host(hello, now, hello.store_port)
+        host = Host(hello, now, hello.store_port)
+        self.attached[hello.agent] = host
         return host
 
     def detach(self, agent: str, now: float) -> Slot | None:
@@ -151,16 +160,16 @@ class Hosts:
 
     def assign_slots(self) -> bool:
         """Once those that have come make the job whole. Hosts with no index fill the gaps."""
-        picked = self._pick(list(self.attached.values()))
+        picked = self._pick_working(list(self.attached.values()))
         numbered = {host.node: host for host in picked if host.node is not None}
         if sum(host.hello.size for host in picked) < self._spec.world_size:
             return False
         if len(picked) > 1 and self._spec.spares and max(numbered, default=0) >= len(picked):
             return False  # a spare has come before a host that is meant to work
-        others = (host for host in picked if host.node is None)
+        unnumbered = (host for host in picked if host.node is None)
         ordered = [
-            numbered.pop(at) if at in numbered else next(others, None) or numbered.pop(min(numbered))
-            for at in range(len(picked))
+            numbered.pop(index, None) or next(unnumbered, None) or numbered.pop(min(numbered))
+            for index in range(len(picked))
         ]
         starts = accumulate((host.hello.size for host in ordered), initial=ordered[0].hello.first_rank)
         for index, (host, start) in enumerate(zip(ordered, starts, strict=False)):
@@ -173,7 +182,7 @@ class Hosts:
         self.launch_id = membership.job
         for index, known in enumerate(membership.slots):
             hello = pb.Hello(agent=known.agent, host=known.host, address=known.snapshot_server.address, size=known.size)
-            host = self.attached.get(known.agent) or Host(hello, now, 0)
+            host = self.attached.get(known.agent) or Host(hello, now)
             ranks = range(known.first_rank, known.first_rank + known.size)
             self._add_slot(Slot(index, ranks, host, now if known.vacant else None))
 
@@ -183,13 +192,7 @@ class Hosts:
         for slot in self.vacant_slots:
             if fitting := [host for host in self.waiting if self._fits(host, slot)]:
                 last = slot.host.hello.agent
-                host = min(fitting, key=lambda host: (host.hello.agent != last, host.node != slot.index))
-                del self._slot_of[last]
-                if host.hello.agent != last:
-                    del self.device_faults[last]
-                slot.host, slot.vacant_since, self._slot_of[host.hello.agent] = host, None, slot
-                # The first that has a slot writes the shared logs, which should not change hands again.
-                self.attached[host.hello.agent] = self.attached.pop(host.hello.agent)
+                self._fill(slot, min(fitting, key=lambda host: (host.hello.agent != last, host.node != slot.index)))
                 filled.append(slot)
         return filled
 
@@ -204,9 +207,9 @@ class Hosts:
             log_writers.setdefault(hello.log_identity or hello.agent, hello.agent)
         slots = [
             pb.HostSlot(
-                agent=(agent := slot.host.hello.agent),
+                agent=slot.host.hello.agent,
                 host=slot.host.hello.host,
-                snapshot_server=self.snapshot_server(agent),
+                snapshot_server=self.snapshot_server(slot.host.hello.agent),
                 first_rank=slot.ranks.start,
                 size=len(slot.ranks),
                 vacant=slot.vacant,
@@ -224,25 +227,42 @@ class Hosts:
 
     def arrivals(self) -> str:
         """Who has come and who is missing, before the job starts."""
-        picked = self._pick(list(self.attached.values()))
-        came = ", ".join(f"{host} with {host.hello.size}" for host in picked[:12]) + ", ..." * (len(picked) > 12)
-        lacking = self._spec.world_size - sum(host.hello.size for host in picked)
-        nodes, sizes = {host.node for host in picked}, {host.hello.size for host in picked}
-        missing = f"{count(lacking, 'rank')} of {self._spec.world_size}"
-        if (
-            None not in nodes and len(sizes) == 1 and (len(picked) > 1 or lacking <= min(sizes))
-        ):  # else sizes are unknown
-            absent = [str(node) for node in range(-(-self._spec.world_size // min(sizes))) if node not in nodes]
-            missing = f"node {', '.join(absent[:12])}{', ...' * (len(absent) > 12)}" + f" ({missing})" * bool(lacking)
-        return f"came: {came}; missing: {missing}"
+        picked = self._pick_working(list(self.attached.values()))
+        came = _first_few([f"{host} with {host.hello.size}" for host in picked])
+        return f"came: {came}; missing: {self._missing(picked)}"
+
+    def _missing(self, picked: list[Host]) -> str:
+        world_size = self._spec.world_size
+        lacking = world_size - sum(host.hello.size for host in picked)
+        ranks = f"{count(lacking, 'rank')} of {world_size}"
+        nodes = {host.node for host in picked}
+        sizes = {host.hello.size for host in picked}
+        # Nodes can be named only if all have an index, and there is reason to think that all are of one size.
+        if None in nodes or len(sizes) != 1 or (len(picked) == 1 and lacking > min(sizes)):
+            return ranks
+        absent = _first_few([str(node) for node in range(math.ceil(world_size / min(sizes))) if node not in nodes])
+        return f"node {absent} ({ranks})" if lacking else f"node {absent}"
+
+    def _fill(self, slot: Slot, host: Host) -> None:
+        last = slot.host.hello.agent
+        agent = host.hello.agent
+        del self._slot_of[last]
+        if agent != last:
+            del self.device_faults[last]
+        slot.host = host
+        slot.vacant_since = None
+        self._slot_of[agent] = slot
+        # It goes last, since the first that has a slot writes the shared logs, and should go on doing so.
+        self.attached[agent] = self.attached.pop(agent)
 
     def _add_slot(self, slot: Slot) -> None:
         self.slots.append(slot)
         self._slot_of[slot.host.hello.agent] = slot
 
-    def _pick(self, candidates: list[Host]) -> list[Host]:
+    def _pick_working(self, candidates: list[Host]) -> list[Host]:
         """Those that get ranks: by their index, then the controller's host, then in the order of arrival."""
-        picked, room = [], self._spec.world_size
+        picked = []
+        room = self._spec.world_size
         for host in sorted(candidates, key=lambda h: (h.node is None, h.node or 0, not h.hello.runs_controller)):
             if host.hello.size <= room:
                 picked.append(host)
@@ -252,6 +272,12 @@ class Hosts:
     def _fits(self, host: Host, slot: Slot) -> bool:
         own = self._slot_of.get(host.hello.agent, slot)
         return own is slot and host.hello.size == len(slot.ranks)
+
+
+def _first_few(words: list[str]) -> str:
+    if len(words) > _MOST_LISTED:
+        words = [*words[:_MOST_LISTED], "..."]
+    return ", ".join(words)
 
 
 def incompatibility(hello: pb.Hello) -> str | None:

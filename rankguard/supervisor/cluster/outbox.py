@@ -1,4 +1,4 @@
-"""The orders that one event gives rise to, each stamped with the generation."""
+"""The orders that one message or tick leads to, each stamped with the generation."""
 
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
@@ -13,7 +13,7 @@ class Outbox:
         self.generation = 0
         self.highest_generation_seen = 0  # by any agent, perhaps from an earlier controller
         self.assigned: set[str] = set()  # the agents that have ranks
-        self.probing: set[str] = set()  # those that have yet to answer a Look
+        self.probing: set[str] = set()  # those that have yet to answer a probe
         self._orders: list[pb.Order] = []
 
     def order(self, **fields: Any) -> None:
@@ -27,12 +27,13 @@ class Outbox:
         self.order(probe=pb.Probe(all_stacks=all_stacks))
 
     def take(self) -> list[pb.Order]:
-        orders, self._orders = self._orders, []
+        orders = self._orders
+        self._orders = []
         return orders
 
 
 class Poll(Generic[T]):
-    """A question that every seated agent must answer."""
+    """A question that every agent with ranks must answer."""
 
     def __init__(self, agents: Iterable[str]) -> None:
         self.answers: dict[str, T] = {}

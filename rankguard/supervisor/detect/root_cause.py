@@ -1,4 +1,9 @@
-"""Tells the culprits of an incident from its bystanders."""
+"""Finds the root cause of an incident.
+
+A *symptom* is a fault as one rank shows it. That rank is a *culprit* if the fault is its own. If the fault may have its
+cause elsewhere, as a broken link may, it is a *suspect*: it is blamed only if no culprit is found. The rest are
+*bystanders*.
+"""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +27,7 @@ class Symptom:
 
     @property
     def is_missing_from_log(self) -> bool:
-        """An agent writes down only the gist of what may be a bystander's error."""
+        """An agent logs only one line of what may be a bystander's error."""
         return self.seen_from_outside or (may_come_from_elsewhere(self.fault) and not self.dead)
 
     def incident(self) -> pb.Incident:
@@ -45,15 +50,15 @@ class RootCause:
     is_solved: bool = False  # by an earlier controller
     stop_came_first: bool = False  # no fault led to it, so it is itself what breaks the links
     _suspects: list[Symptom] = field(default_factory=list)
-    _kinds: set[str] = field(default_factory=set)
-    _ranks: set[int] = field(default_factory=set)
+    _blamed_kinds: set[str] = field(default_factory=set)
+    _failed_ranks: set[int] = field(default_factory=set)
 
     def is_repeat(self, symptom: Symptom) -> bool:
         """Whether this rank has been part of the incident already, other than as a bystander."""
-        return symptom.rank.number in self._ranks
+        return symptom.rank.number in self._failed_ranks
 
     def accuse(self, symptom: Symptom) -> bool:
-        """Takes a symptom down, and says whether it makes its rank a culprit at once."""
+        """Records a symptom, and says whether it makes its rank a culprit at once."""
         fault = symptom.fault
         self.first_faults.setdefault(symptom.rank.number, fault)
         is_repeat = self.is_repeat(symptom)
@@ -61,13 +66,13 @@ class RootCause:
             if symptom.dead or not (fault.secondary and self.stop_came_first):
                 self._suspects.append(symptom)
             if symptom.dead:
-                self._ranks.add(symptom.rank.number)
+                self._failed_ranks.add(symptom.rank.number)
             return False
         if not fault.culprit_unknown:
-            self._ranks.add(symptom.rank.number)
-        if fault.kind in self._kinds and not traits_of(fault.kind).blamed_on_each_rank and not is_repeat:
+            self._failed_ranks.add(symptom.rank.number)
+        if fault.kind in self._blamed_kinds and not traits_of(fault.kind).blamed_on_each_rank and not is_repeat:
             return False
-        self._kinds.add(fault.kind)
+        self._blamed_kinds.add(fault.kind)
         self.culprits.append(symptom)
         return True
 
@@ -75,10 +80,10 @@ class RootCause:
         """Once every rank is heard from: the culprit, if only communication errors were seen."""
         if self.culprits or self.is_solved or not self._suspects:
             return None
-        self.culprits.append(min(self._suspects, key=_innocence))
+        self.culprits.append(min(self._suspects, key=_most_suspect_first))
         return self.culprits[0]
 
 
-def _innocence(symptom: Symptom) -> tuple[bool, bool]:
+def _most_suspect_first(symptom: Symptom) -> tuple[bool, bool]:
     """An abort that gave no reason is more suspect than an error that says a peer is gone."""
     return symptom.fault.secondary, symptom.fault.kind == FaultKind.COMMUNICATION

@@ -10,10 +10,10 @@ from rankguard.supervisor.cluster.ranks import Rank, RankStatus
 from rankguard.supervisor.detect.root_cause import Symptom
 
 DEFAULT_ARRIVAL_SECONDS = 600.0
-_FIRST_NOTICE_SECONDS = 15.0  # later ones come at twice the time of the last
-_LOOK_SECONDS = (2.0, 30.0)  # between looks, at first and at most
-_GONE_SECONDS = 4.0  # a rank that has exited may have done its part, with the others about to finish theirs
-_HINT = "if it needs that long, raise --cluster_time_out"
+_FIRST_REMINDER_SECONDS = 15.0  # later ones come at twice the time of the last
+_SHORTEST_PROBE_INTERVAL_SECONDS = 2.0
+_LONGEST_PROBE_INTERVAL_SECONDS = 30.0
+_EXITED_SECONDS = 4.0  # a rank that has exited may have done its part, with the others about to finish theirs
 
 
 @dataclass(frozen=True)
@@ -22,75 +22,97 @@ class Reminder:
     rank: int
 
 
-@dataclass
 class StartupWait:
-    """One wait for all ranks. Those that call the resilient function say so; others have to be looked at."""
+    """One wait for all ranks. Those that call the resilient function say so; others have to be probed."""
 
-    limit: float  # negative for ever
-    began: float
-    complete: bool = False  # all ranks were seen connected
-    _looked: float = 0.0
-    _since: float | None = None  # that somebody waits
-    _reminded: float = 0.0  # how long they had waited at the last reminder
+    def __init__(self, limit: float, now: float) -> None:
+        self.complete = False  # all ranks were seen connected
+        self._limit = limit  # seconds; negative for ever
+        self._began = now
+        self._probed_at = 0.0
+        self._waiting_since: float | None = None  # of the ranks that have come
+        self._reminded_after = 0.0  # how long they had waited at the last reminder
 
     def claim_probe(self, ranks: Collection[Rank], now: float) -> bool:
-        booting = [rank.status_since for rank in ranks if rank.status is RankStatus.BOOTING]
-        if len(ranks) < 2 or not booting or self.complete:
+        """Says whether a probe is due. The caller must then order one."""
+        start_times = [rank.status_since for rank in ranks if rank.status is RankStatus.BOOTING]
+        if len(ranks) < 2 or not start_times or self.complete:
             return False
-        shortest, longest = _LOOK_SECONDS
-        pause = min(max(shortest, (now - self.began) / 10), self.limit / 4 if self.limit > 0 else longest, longest)
-        due = max(self._looked, *booting) + pause
-        if self._since is not None and self._looked < self._since + self._next_word():
-            due = min(due, self._since + self._next_word())
-        if now >= due:
-            self._looked = now
-        return now >= due
+        due = max(self._probed_at, *start_times) + self._probe_interval(now)
+        if self._waiting_since is not None:
+            reminder_at = self._waiting_since + self._next_reminder()
+            if self._probed_at < reminder_at:
+                due = min(due, reminder_at)
+        if now < due:
+            return False
+        self._probed_at = now
+        return True
 
     def check(self, ranks: Collection[Rank], now: float) -> Symptom | Reminder | None:
         self.complete |= all(rank.probe_result.connected for rank in ranks)
         ready = [rank for rank in ranks if rank.status is RankStatus.READY]
         booting = [rank for rank in ranks if rank.status is RankStatus.BOOTING]
         joining = [rank for rank in booting if rank.probe_result.joining and not self.complete]
-        absent = [rank for rank in booting if ready or not (rank.probe_result.joining or rank.probe_result.connected)]
+        late = [rank for rank in booting if ready or not (rank.probe_result.joining or rank.probe_result.connected)]
         # Without a stack, a rank at the store may be long past it, and one that exited may have been there.
-        certain = ready or any(rank.probe_result.stack for rank in joining)
-        gone = [rank for rank in ranks if rank.status is RankStatus.EXITED and certain]
-        if not ((ready or joining) and (absent or gone)):
-            self._since, self._reminded = None, 0.0
+        is_certain = ready or any(rank.probe_result.stack for rank in joining)
+        exited = [rank for rank in ranks if rank.status is RankStatus.EXITED and is_certain]
+        if not ((ready or joining) and (late or exited)):
+            self._waiting_since = None
+            self._reminded_after = 0.0
             return None
-        if self._since is None:
-            self._since = now
-        # What a look showed holds only for its own moment.
-        waited = (now if ready else min(rank.probed_at for rank in joining)) - self._since
-        if gone and ready and waited > 0:
-            return _deserter(gone[0], "exited without calling the resilient function")
-        if not absent:
-            return _deserter(gone[0], "exited without joining the process group") if waited > _GONE_SECONDS else None
-        if waited < self._next_word():
+        if self._waiting_since is None:
+            self._waiting_since = now
+        # What a probe showed holds only for its own moment.
+        known_until = now if ready else min(rank.probed_at for rank in joining)
+        waited = known_until - self._waiting_since
+        if exited and ready and waited > 0:
+            return _early_exit(exited[0], "exited without calling the resilient function")
+        if not late and waited > _EXITED_SECONDS:
+            return _early_exit(exited[0], "exited without joining the process group")
+        if not late or waited < self._next_reminder():
             return None
-        waiting = len(ready) or len(booting) - len(absent)
+        waiting = len(ready) or len(booting) - len(late)
         text = (
-            f"{waiting} of {len(ranks)} ranks {'is' if waiting == 1 else 'are'} waiting for {_who(absent, waited, now)}"
+            f"{waiting} of {len(ranks)} ranks {'is' if waiting == 1 else 'are'} waiting for {_who(late, waited, now)}"
         )
-        if 0 <= self.limit <= waited:
-            late = absent[0]
-            fault = pb.Fault(kind=FaultKind.HANG, message=text, details=late.probe_result.stack, hint=_HINT, final=True)
-            fault.step = late.health.step
-            reason = f"a rank did not arrive in {self.limit:g} s (--cluster_time_out)"
-            return Symptom(late, fault, seen_from_outside=True, why_final=reason)
-        self._reminded = waited
-        return Reminder(text, absent[0].number)
+        if 0 <= self._limit <= waited:
+            return self._timeout(late[0], text)
+        self._reminded_after = waited
+        return Reminder(text, late[0].number)
 
-    def _next_word(self) -> float:
+    def _probe_interval(self, now: float) -> float:
+        """It grows with the wait, but leaves several probes within the limit."""
+        seconds = max(_SHORTEST_PROBE_INTERVAL_SECONDS, (now - self._began) / 10)
+        if self._limit > 0:
+            seconds = min(seconds, self._limit / 4)
+        return min(seconds, _LONGEST_PROBE_INTERVAL_SECONDS)
+
+    def _next_reminder(self) -> float:
         """How long the ranks will have waited at the next reminder, or at the end."""
-        if self.limit < 0:
-            return 2 * self._reminded or _FIRST_NOTICE_SECONDS
-        return min(2 * self._reminded or min(_FIRST_NOTICE_SECONDS, self.limit / 2), self.limit)
+        if self._limit < 0:
+            return 2 * self._reminded_after or _FIRST_REMINDER_SECONDS
+        return min(2 * self._reminded_after or min(_FIRST_REMINDER_SECONDS, self._limit / 2), self._limit)
+
+    def _timeout(self, rank: Rank, message: str) -> Symptom:
+        fault = pb.Fault(
+            kind=FaultKind.HANG,
+            step=rank.health.step,
+            message=message,
+            details=rank.probe_result.stack,
+            hint="if it needs that long, raise --cluster_time_out",
+            final=True,
+        )
+        reason = f"a rank did not arrive in {self._limit:g} s (--cluster_time_out)"
+        return Symptom(rank, fault, seen_from_outside=True, why_final=reason)
 
 
-def _who(absent: list[Rank], waited: float, now: float) -> str:
-    rank = absent[0]
-    who = f"{rank_list(r.number for r in absent)}; rank {rank.number}" if absent[1:] else f"rank {rank.number}, which"
+def _who(late: list[Rank], waited: float, now: float) -> str:
+    rank = late[0]
+    if len(late) > 1:
+        who = f"{rank_list(other.number for other in late)}; rank {rank.number}"
+    else:
+        who = f"rank {rank.number}, which"
     if not rank.probe_result.place:
         return f"{who} has not come for {waited:.0f} s"
     if rank.probed_at > rank.place_since:  # it was seen there twice
@@ -98,6 +120,6 @@ def _who(absent: list[Rank], waited: float, now: float) -> str:
     return f"{who} is {rank.probe_result.place} after {waited:.0f} s"
 
 
-def _deserter(rank: Rank, what: str) -> Symptom:
+def _early_exit(rank: Rank, what: str) -> Symptom:
     message = f"rank {rank.number} {what}, while other ranks waited there"
     return Symptom(rank, pb.Fault(kind=FaultKind.USER, step=rank.health.step, message=message, final=True))

@@ -1,4 +1,4 @@
-"""Finds a rank that is steadily slower in its own work. Ranks keep step, so it shows in how little it waits."""
+"""Detects a rank that is steadily slower in its own work. Ranks run in lockstep, so it shows in how little it waits."""
 
 import statistics
 from collections import Counter
@@ -30,32 +30,37 @@ class _Window:
     samples: int
     difference: float
     began: float = 0.0
-    step: int = 0
-    start: dict[int, tuple[int, int]] = field(default_factory=dict)
+    first_step: int = 0
+    start: dict[int, tuple[int, int]] = field(default_factory=dict)  # by rank: all samples, and those at work
     streaks: Counter[int] = field(default_factory=Counter)
     found: list[Straggler] = field(default_factory=list)  # when it last closed
 
     def close_if_full(self, ranks: Collection[Rank], now: float) -> list[Straggler]:
         if self.start and not all(map(self._is_full_for, ranks)):
             return []
-        counts = {rank.number: (rank.health.samples, rank.health.working_samples) for rank in ranks}
-        step, found = min(rank.health.step for rank in ranks), []
+        step = min(rank.health.step for rank in ranks)
+        found = []
         if self.start:
-            # A rank takes no samples in declared work, while its peers wait.
-            whole = max(total - self.start[number][0] for number, (total, _) in counts.items())
-            shares = {number: (working - self.start[number][1]) / whole for number, (_, working) in counts.items()}
-            usual = max(statistics.median_low(shares.values()), 1 / self.samples)
-            slow = [n for n, share in shares.items() if share > max(usual + self.difference, usual * _LEAST_RATIO)]
-            self.streaks = Counter({number: self.streaks[number] + 1 for number in slow})
-            seconds = (now - self.began) / (step - self.step)
-            steady = (rank for rank in ranks if self.streaks[rank.number] >= _WINDOWS_IN_A_ROW)
-            self.found = found = [Straggler(rank, shares[rank.number] * seconds, usual * seconds) for rank in steady]
-        self.start, self.step, self.began = counts, step, now
+            found = self._stragglers(ranks, (now - self.began) / (step - self.first_step))
+            self.found = found
+        self.start = {rank.number: (rank.health.samples, rank.health.working_samples) for rank in ranks}
+        self.first_step = step
+        self.began = now
         return found
 
+    def _stragglers(self, ranks: Collection[Rank], step_seconds: float) -> list[Straggler]:
+        # A rank takes no samples in declared work, while its peers wait.
+        total = max(rank.health.samples - self.start[rank.number][0] for rank in ranks)
+        shares = {rank.number: (rank.health.working_samples - self.start[rank.number][1]) / total for rank in ranks}
+        usual = max(statistics.median_low(shares.values()), 1 / self.samples)
+        threshold = max(usual + self.difference, usual * _LEAST_RATIO)
+        self.streaks = Counter({rank: self.streaks[rank] + 1 for rank, share in shares.items() if share > threshold})
+        steady = (rank for rank in ranks if self.streaks[rank.number] >= _WINDOWS_IN_A_ROW)
+        return [Straggler(rank, shares[rank.number] * step_seconds, usual * step_seconds) for rank in steady]
+
     def _is_full_for(self, rank: Rank) -> bool:
-        health = rank.health
-        return health.samples - self.start[rank.number][0] >= self.samples and health.step - self.step >= _LEAST_STEPS
+        samples = rank.health.samples - self.start[rank.number][0]
+        return samples >= self.samples and rank.health.step - self.first_step >= _LEAST_STEPS
 
 
 class StragglerDetector:
@@ -73,7 +78,9 @@ class StragglerDetector:
 
     def check(self, ranks: Collection[Rank], now: float) -> Iterator[Straggler]:
         """Each is named once, and again if it gets twice as slow."""
-        for window in self._windows if len(ranks) > 1 else ():
+        if len(ranks) < 2:
+            return
+        for window in self._windows:
             for straggler in window.close_if_full(ranks, now):
                 if straggler.own_seconds > 2 * self._reported.get(straggler.rank.number, 0.0):
                     self._reported[straggler.rank.number] = straggler.own_seconds

@@ -20,7 +20,8 @@ from rankguard.proto.events import (
 
 RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)  # seconds
 MOST_CULPRITS = 32
-_INCIDENTS, _MESSAGE_CHARACTERS = 8, 200
+_MOST_INCIDENTS = 8
+_MESSAGE_CHARACTERS = 200
 _RESTART = "restart"  # of all ranks, which is how a script without the API recovers
 _RECORDED = {
     event.NAME: event
@@ -99,7 +100,7 @@ class IncidentRecorder:
                 _count(record.rank_faults, fault.rank)
         if not record.incidents or record.incidents[-1].source:
             record.incidents.add(**asdict(fault) | {"time": now, "message": clip(fault.message, _MESSAGE_CHARACTERS)})
-            del record.incidents[:-_INCIDENTS]
+            del record.incidents[:-_MOST_INCIDENTS]
         record.incidents[-1].faults += 1
 
     def _note_recovery(self, outcome: pb.IncidentRecord) -> None:
@@ -115,11 +116,12 @@ def _count(counts: MutableMapping[Key, int], key: Key) -> None:
     counts[key] += 1
 
 
-def _shifted(incident_history: pb.IncidentHistory, seconds: float) -> pb.IncidentHistory:
-    (moved := pb.IncidentHistory()).CopyFrom(incident_history)
-    for incident_record in moved.incidents:
-        incident_record.time += seconds
-    for save in (moved.checkpoint, moved.snapshot):
+def _shifted(history: pb.IncidentHistory, seconds: float) -> pb.IncidentHistory:
+    shifted = pb.IncidentHistory()
+    shifted.CopyFrom(history)
+    for incident in shifted.incidents:
+        incident.time += seconds
+    for save in (shifted.checkpoint, shifted.snapshot):
         if save.HasField("time"):
             save.time += seconds
-    return moved
+    return shifted

@@ -7,7 +7,9 @@ from itertools import cycle
 
 from rankguard.proto import control_pb2 as pb
 
-_ALL_OF_IT = (0,)
+_ALL_OF_THE_STATE = (0,)  # the one part of a job whose ranks are all replicas
+
+_Digests = frozenset[tuple[str, int]]  # each item's name and digest
 
 
 @dataclass(frozen=True)
@@ -19,57 +21,63 @@ class RepairPlan:
     disputed: tuple[str, ...] = ()  # the items that differ there
     writers: Mapping[int, int] = field(default_factory=dict)  # for each part, one rank that has it
     diverged: tuple[str, ...] = ()  # items whose arrays differ between replicas, and not only their settings
-    odd: tuple[int, ...] = ()  # the ranks on which those differ from a majority's
-    undeclared_only_copy: tuple[
-        str, ...
-    ] = ()  # models, neither wrapped nor declared, that come from a lone holder
+    outliers: tuple[int, ...] = ()  # the ranks on which those differ from a majority's
+    undeclared_only_copy: tuple[str, ...] = ()  # models, neither wrapped nor declared, that come from a lone holder
     undeclared_differing: tuple[str, ...] = ()  # such models that differ between ranks
     saved: pb.SavedSnapshot | None = None  # if the state comes from a snapshot or a checkpoint
     from_buddy: bool = False
 
     @property
     def source(self) -> str:
+        """As the `recovered` event names it."""
+        if self.saved and self.saved.snapshot.path:
+            return "checkpoint"
         if self.saved:
-            return "checkpoint" if self.saved.snapshot.path else "buddy" if self.from_buddy else "snapshot"
-        return "scratch" if not self.commit_index else "replica" if self.transfers else "own"
+            return "buddy" if self.from_buddy else "snapshot"
+        if not self.commit_index:
+            return "scratch"
+        return "replica" if self.transfers else "own"
 
 
 class _Holders:
-    """Of one part at one commit index."""
+    """The ranks that hold one part at one commit index, and how their copies differ."""
 
     def __init__(self, parts: Sequence[tuple[list[int], pb.PartSummary]], culprits: set[int], audited: bool) -> None:
-        camps = _camps((ranks, part.digests) for ranks, part in parts)
-        # A culprit may have stopped at any line of the step, so it never outvotes a healthy rank, or gives to one.
-        agreed, donors = max(camps.items(), key=lambda camp: (not culprits.issuperset(camp[1]), len(camp[1])))
         everyone = {rank for ranks, _ in parts for rank in ranks}
-        self.agreeing = set(donors)
-        self.donors = sorted((len(camps) > 1 and self.agreeing - culprits) or donors)
-        self.turns: Iterator[int] = cycle(self.donors)
-        self.keeping = everyone if audited else self.agreeing
+        versions = _group_by_digests((ranks, part.digests) for ranks, part in parts)
+        # A culprit may have stopped at any line of the step, so it never outvotes a healthy rank, or gives to one.
+        chosen = max(versions, key=lambda digests: (not culprits.issuperset(versions[digests]), len(versions[digests])))
+        self.agreeing = set(versions[chosen])
+        healthy = self.agreeing - culprits
+        self.donors = sorted(healthy if healthy and len(versions) > 1 else self.agreeing)
+        self.next_donors: Iterator[int] = cycle(self.donors)
+        self.keeping = everyone if audited else self.agreeing  # these keep their own copy
         self.outvoted = everyone - self.keeping
-        self.disputed = {name for digests in camps for name, _ in digests ^ agreed}
+        self.disputed = {name for digests in versions for name, _ in digests ^ chosen}
+
+        by_arrays = _group_by_digests((ranks, part.arrays) for ranks, part in parts)
+        commonest, its_ranks = max(by_arrays.items(), key=lambda version: len(version[1]))
+        usual = dict(commonest)
+        self.diverged = {name for digests in by_arrays for name, digest in digests if usual.get(name, digest) != digest}
+        has_majority = 2 * len(its_ranks) > len(everyone)
+        self.outliers = everyone.difference(its_ranks) if self.diverged and has_majority else set()
+
         self.undeclared = set(next(part for ranks, part in parts if ranks[0] in self.agreeing).undeclared)
-        by_arrays = _camps((ranks, part.arrays) for ranks, part in parts)
-        usual, most = max(by_arrays.items(), key=lambda camp: len(camp[1]))
-        self.diverged = {
-            name for digests in by_arrays for name, digest in digests if dict(usual).get(name, digest) != digest
-        }
-        self.odd = everyone.difference(most) if self.diverged and 2 * len(most) > len(everyone) else set()
         self.undeclared_differing = (self.diverged if audited else self.disputed) & self.undeclared
 
 
-def _camps(holdings: Iterable[tuple[list[int], Mapping[str, int]]]) -> dict[frozenset[tuple[str, int]], list[int]]:
-    camps: dict[frozenset[tuple[str, int]], list[int]] = defaultdict(list)
-    for ranks, digests in holdings:
-        camps[frozenset(digests.items())] += ranks
-    return camps
+def _group_by_digests(copies: Iterable[tuple[list[int], Mapping[str, int]]]) -> dict[_Digests, list[int]]:
+    ranks_with: dict[_Digests, list[int]] = defaultdict(list)
+    for ranks, digests in copies:
+        ranks_with[frozenset(digests.items())] += ranks
+    return ranks_with
 
 
 def plan_repair(ready: Mapping[int, pb.Ready], culprits: Collection[int] = (), audited: bool = False) -> RepairPlan:
     """Resumes at the highest commit index for which every part of the state exists. Ranks may share one report.
 
     In a job that is `audited`, a rank keeps its copy even if that differs, as it does if the rank has set a learning
-    rate for the broken step and others have not. The ranks compare again once they have redone that step.
+    rate for the interrupted step and others have not. The ranks compare again once they have redone that step.
     """
     ranks_of = defaultdict(list)
     for rank, report in ready.items():
@@ -93,40 +101,49 @@ def _plan_at(
     culprits: set[int],
     audited: bool,
 ) -> RepairPlan | None:
-    found, effects = defaultdict(list), defaultdict(set)
+    """None if some rank cannot get to that commit index."""
+    summaries = defaultdict(list)
+    effects = defaultdict(set)
     for ranks, copy in copies:
         for part in copy.parts:
-            found[part.name].append((ranks, part))
+            summaries[part.name].append((ranks, part))
             effects[part.name].add(copy.effect if copy.HasField("effect") else None)
-    holders = {name: _Holders(parts, culprits, audited) for name, parts in found.items()}
-    lacking: dict[int, list[int]] = {}
+    holders = {name: _Holders(parts, culprits, audited) for name, parts in summaries.items()}
+
+    lacking: dict[int, list[int]] = {}  # by rank, the parts that it must receive
     for ranks, report in reports:
-        needs = report.needs[commit_index].parts if commit_index in report.needs else _ALL_OF_IT
-        # A rank that missed the update takes its effect from its kin, if that is the same for all of them.
-        portable = len(effects[needs[0]]) == 1 and None not in effects[needs[0]]
-        if (
-            not (commit_index in report.own_commits or (portable and commit_index in report.voted_commits))
-            or set(needs) - holders.keys()
-        ):
+        needs = report.needs[commit_index].parts if commit_index in report.needs else _ALL_OF_THE_STATE
+        # A rank that missed the update takes its effect from ranks like it, if that is the same for all of them.
+        can_borrow_effect = len(effects[needs[0]]) == 1 and None not in effects[needs[0]]
+        has_local_state = commit_index in report.own_commits or (
+            can_borrow_effect and commit_index in report.voted_commits
+        )
+        if not has_local_state or set(needs) - holders.keys():
             return None
         if names := [name for name in needs if ranks[0] not in holders[name].keeping]:
             lacking |= dict.fromkeys(ranks, names)
-    transfers, lone = [], {name for names in lacking.values() for name in names if len(holders[name].agreeing) == 1}
-    for rank in sorted(lacking):
-        by_donor: dict[int, list[int]] = {}
-        for name in lacking[rank]:
-            donor = next((donor for donor in by_donor if donor in holders[name].agreeing), None)
-            by_donor.setdefault(next(holders[name].turns) if donor is None else donor, []).append(name)
-        transfers += [pb.Transfer(donor=donor, receiver=rank, parts=names) for donor, names in by_donor.items()]
+
+    only_copies = {name for names in lacking.values() for name in names if len(holders[name].agreeing) == 1}
     return RepairPlan(
         commit_index=commit_index,
         step=copies[0][1].step,
-        transfers=transfers,
+        transfers=[transfer for rank in sorted(lacking) for transfer in _transfers_to(rank, lacking[rank], holders)],
         outvoted=tuple(sorted({rank for part in holders.values() for rank in part.outvoted})),
         disputed=tuple(sorted({name for part in holders.values() for name in part.disputed})),
         writers={name: part.donors[0] for name, part in holders.items()},
         diverged=tuple(sorted({name for part in holders.values() for name in part.diverged})),
-        odd=tuple(sorted({rank for part in holders.values() for rank in part.odd})),
-        undeclared_only_copy=tuple(sorted({key for name in lone for key in holders[name].undeclared})),
+        outliers=tuple(sorted({rank for part in holders.values() for rank in part.outliers})),
+        undeclared_only_copy=tuple(sorted({key for name in only_copies for key in holders[name].undeclared})),
         undeclared_differing=tuple(sorted({key for part in holders.values() for key in part.undeclared_differing})),
     )
+
+
+def _transfers_to(receiver: int, parts: Iterable[int], holders: Mapping[int, _Holders]) -> list[pb.Transfer]:
+    """A donor that gives this rank one part also gives the others that it has. Otherwise donors take turns."""
+    parts_from: dict[int, list[int]] = {}
+    for name in parts:
+        donor = next((donor for donor in parts_from if donor in holders[name].agreeing), None)
+        if donor is None:
+            donor = next(holders[name].next_donors)
+        parts_from.setdefault(donor, []).append(name)
+    return [pb.Transfer(donor=donor, receiver=receiver, parts=names) for donor, names in parts_from.items()]

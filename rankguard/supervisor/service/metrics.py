@@ -29,7 +29,7 @@ from rankguard.supervisor.job.overview import ANOMALIES, JOB_STATES, RANK_STATES
 _SOURCES = ("own", "replica", "snapshot", "buddy", "checkpoint", "scratch", "restart")
 _STAGES = tuple(STAGE_NAMES.values())
 _VERSION = version("rankguard")
-_HANG_TIMEOUTS_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 def serve_metrics(address: str, port: int, overview: Callable[[], pb.Overview]) -> None:
@@ -48,13 +48,14 @@ def serve_metrics(address: str, port: int, overview: Callable[[], pb.Overview]) 
 
 class _JobCollector(Collector):
     def __init__(self, overview: Callable[[], pb.Overview]) -> None:
-        self._overview, self._loop = overview, asyncio.get_running_loop()
+        self._overview = overview
+        self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterable[Metric]:
         async def ask() -> pb.Overview:
             return self._overview()
 
-        return metrics_of(asyncio.run_coroutine_threadsafe(ask(), self._loop).result(_HANG_TIMEOUTS_SECONDS))
+        return metrics_of(asyncio.run_coroutine_threadsafe(ask(), self._loop).result(_TIMEOUT_SECONDS))
 
 
 def metrics_of(overview: pb.Overview) -> Iterator[Metric]:
@@ -72,7 +73,7 @@ def metrics_of(overview: pb.Overview) -> Iterator[Metric]:
 
 
 def _progress(overview: pb.Overview) -> Iterator[Metric]:
-    step_stats, elapsed, lost = overview.step_stats, overview.elapsed_seconds, overview.lost_seconds
+    step_stats = overview.step_stats
     yield _gauge("generation", "The number of the process group, which rises with each recovery.", overview.generation)
     if not overview.HasField("step"):
         return
@@ -80,8 +81,9 @@ def _progress(overview: pb.Overview) -> Iterator[Metric]:
     yield SummaryMetricFamily(
         "rankguard_step_duration_seconds", "Time of a step.", step_stats.steps, step_stats.seconds
     )
-    yield _counter("training_seconds", "Time since the first step began.", elapsed)
+    yield _counter("training_seconds", "Time since the first step began.", overview.elapsed_seconds)
     if overview.HasField("goodput"):
+        lost = overview.lost_seconds
         yield _counter("lost_seconds", "Of that, the time in recoveries, hangs, pauses and undone steps.", lost)
         yield _gauge("goodput_ratio", "The share of the training time that was not lost.", overview.goodput)
         yield _counter(
@@ -107,46 +109,36 @@ def _ranks(overview: pb.Overview) -> Iterator[Metric]:
     yield slowdowns
 
 
-def _faults(incident_history: pb.IncidentHistory) -> Iterator[Metric]:
-    yield _counters(
-        "faults", "Faults, one for each culprit.", "kind", _from_zero(sorted(FaultKind), incident_history.faults)
-    )
-    yield _counters("host_faults", "Faults of the hosts that have had the most.", "host", incident_history.host_faults)
-    sources, stages = (
-        _from_zero(_SOURCES, incident_history.recoveries),
-        _from_zero(_STAGES, incident_history.stage_seconds),
-    )
+def _faults(history: pb.IncidentHistory) -> Iterator[Metric]:
+    yield _counters("faults", "Faults, one for each culprit.", "kind", _from_zero(sorted(FaultKind), history.faults))
+    yield _counters("host_faults", "Faults of the hosts that have had the most.", "host", history.host_faults)
+    sources = _from_zero(_SOURCES, history.recoveries)
+    stages = _from_zero(_STAGES, history.stage_seconds)
     yield _counters("recoveries", "Recoveries, by where the state came from.", "source", sources)
     yield _counters("recovery_stage_seconds", "Time in each stage of the recoveries.", "stage", stages)
     bounds = [*map(str, RECOVERY_BOUNDS), "+Inf"]
-    counts = accumulate(incident_history.recoveries_by_bound.get(index, 0) for index in range(len(bounds)))
+    counts = accumulate(history.recoveries_by_bound.get(index, 0) for index in range(len(bounds)))
     yield HistogramMetricFamily(
         "rankguard_recovery_duration_seconds",
         "Time from noticing a fault until all ranks train again.",
         buckets=list(zip(bounds, counts, strict=True)),
-        sum_value=incident_history.recovery_seconds,
+        sum_value=history.recovery_seconds,
     )
-    yield _counter(
-        "skipped_batches", "Batches skipped for giving a bad result every time.", incident_history.skipped_batches
-    )
-    yield _counter(
-        "controller_restarts", "Times that a new controller took over.", incident_history.controller_restarts
-    )
+    yield _counter("skipped_batches", "Batches skipped for giving a bad result every time.", history.skipped_batches)
+    yield _counter("controller_restarts", "Times that a new controller took over.", history.controller_restarts)
 
 
-def _saves(incident_history: pb.IncidentHistory) -> Iterator[Metric]:
-    outcomes = {"saved": incident_history.checkpoints, "failed": incident_history.failed_checkpoints}
+def _saves(history: pb.IncidentHistory) -> Iterator[Metric]:
+    outcomes = {"saved": history.checkpoints, "failed": history.failed_checkpoints}
     yield _counters("checkpoints", "Checkpoints that were saved, and that failed.", "outcome", outcomes)
-    yield _gauge("checkpoint_failing", "1 if the last attempt failed.", incident_history.HasField("failed_step"))
-    if incident_history.HasField("snapshot"):
-        yield _gauge("snapshot_step", "Steps done in the last snapshot.", incident_history.snapshot.step)
-    if incident_history.HasField("checkpoint"):
-        yield _gauge("checkpoint_step", "Steps done in the last checkpoint.", incident_history.checkpoint.step)
-    if incident_history.checkpoint.HasField("time"):
-        yield _gauge("checkpoint_timestamp_seconds", "When it was saved.", round(incident_history.checkpoint.time, 1))
-        yield _gauge(
-            "checkpoint_duration_seconds", "How long it took in the background.", incident_history.checkpoint.seconds
-        )
+    yield _gauge("checkpoint_failing", "1 if the last attempt failed.", history.HasField("failed_step"))
+    if history.HasField("snapshot"):
+        yield _gauge("snapshot_step", "Steps done in the last snapshot.", history.snapshot.step)
+    if history.HasField("checkpoint"):
+        yield _gauge("checkpoint_step", "Steps done in the last checkpoint.", history.checkpoint.step)
+    if history.checkpoint.HasField("time"):
+        yield _gauge("checkpoint_timestamp_seconds", "When it was saved.", round(history.checkpoint.time, 1))
+        yield _gauge("checkpoint_duration_seconds", "How long it took in the background.", history.checkpoint.seconds)
 
 
 def _from_zero(keys: Iterable[str], values: Mapping[str, float]) -> dict[str, float]:

@@ -21,45 +21,54 @@ from rankguard.supervisor.job.state_machine import JobState
 from rankguard.supervisor.service.stack_query import StackQuery
 
 _TICK_SECONDS = 0.25
-_TICKS_A_PULSE = 4
+_TICKS_PER_HEARTBEAT = 4
 _LONGEST_GAP_SECONDS = 0.5
-_FAREWELL_SECONDS = 5.0
-MESSAGES_A_SECOND, COMMANDS_A_SECOND, QUESTIONS_A_SECOND = 2000, 20, 10
+_CLOSE_SECONDS = 5.0
+MESSAGES_A_SECOND = 2000
+COMMANDS_A_SECOND = 20
+QUESTIONS_A_SECOND = 10
 _BURST_SECONDS = 10
 _SERVING = health_pb2.HealthCheckResponse.SERVING
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class _Allowance:
-    def __init__(self, a_second: int) -> None:
-        self._rate, self._left, self._at = a_second, float(a_second * _BURST_SECONDS), time.monotonic()
+class _RateLimit:
+    """A token bucket."""
+
+    def __init__(self, per_second: int) -> None:
+        self._per_second = per_second
+        self._capacity = float(per_second * _BURST_SECONDS)
+        self._tokens = self._capacity
+        self._filled_at = time.monotonic()
 
     def take(self) -> bool:
         now = time.monotonic()
-        self._left, self._at = min(self._left + (now - self._at) * self._rate, self._rate * _BURST_SECONDS), now
-        allowed = self._left >= 1
-        self._left -= allowed
-        return allowed
+        self._tokens = min(self._tokens + (now - self._filled_at) * self._per_second, self._capacity)
+        self._filled_at = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
 
 
 @dataclass(eq=False)
 class _Stream:
-    outbox: asyncio.Queue[pb.Order | None] = field(default_factory=asyncio.Queue)  # None closes it
-    greeted: bool = False  # the core has had its Hello
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    orders: asyncio.Queue[pb.Order | None] = field(default_factory=asyncio.Queue)  # None closes it
+    admitted: bool = False  # the core has had its Hello
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Controller:
-    def __init__(self, accepted_keys: Sequence[str], witness: Callable[[pb.Order], None] = lambda _: None) -> None:
-        """A call must carry one of the keys. `witness` sees every order."""
+    def __init__(self, accepted_keys: Sequence[str], on_order: Callable[[pb.Order], None] = lambda _: None) -> None:
+        """A call must carry one of the keys. `on_order` sees every order."""
         self._accepted = list(map(authorization, accepted_keys))
-        self._witness = witness
+        self._on_order = on_order
         self._core = Core()
         self._streams: dict[str, _Stream] = {}  # by agent
         self._command_ids = itertools.count()
-        self._commands = _Allowance(COMMANDS_A_SECOND)
-        self._questions = _Allowance(QUESTIONS_A_SECOND)
+        self._command_limit = _RateLimit(COMMANDS_A_SECOND)
+        self._question_limit = _RateLimit(QUESTIONS_A_SECOND)
         self._stack_query = StackQuery(lambda order: self._route([order]))
         self._epoch = time.time()  # Unix time less the core's
         self._overview: pb.Overview | None = None
@@ -79,47 +88,53 @@ class Controller:
         return port
 
     async def run(self) -> None:
-        """Decides until the job ends. An error in the core ends the process, and another takes over."""
+        """Decides until the job ends. An error in the core ends the process, and another takes closed."""
         self._tick(0)
         now = last = time.monotonic()
         while self._core.job.state is not JobState.ENDED:
             event = await self._inbox.get()
             # A longer gap means that the job was suspended, which no deadline should count.
-            now, last = now + min(time.monotonic() - last, _LONGEST_GAP_SECONDS), time.monotonic()
+            now += min(time.monotonic() - last, _LONGEST_GAP_SECONDS)
+            last = time.monotonic()
             if event is None:
-                self._epoch, self._overview = time.time() - now, None
+                self._epoch = time.time() - now
+                self._overview = None
                 self._route(self._core.tick(now))
                 continue
             sender, message = event
             if message.HasField("hello") and sender in self._streams:
-                self._streams[sender].greeted = True
+                self._streams[sender].admitted = True
             self._route(self._core.handle(message, now, sender))
 
     async def close(self) -> None:
         """Agents hang up first. One that is still sending when its call ends loses the orders that it has not read."""
         await self._health.enter_graceful_shutdown()
-        if hang_ups := [asyncio.create_task(stream.over.wait()) for stream in self._streams.values() if stream.greeted]:
-            await asyncio.wait(hang_ups, timeout=_FAREWELL_SECONDS * (self._core.job.state is JobState.ENDED))
+        streams = [stream for stream in self._streams.values() if stream.admitted]
+        if streams and self._core.job.state is JobState.ENDED:
+            hang_ups = [asyncio.create_task(stream.closed.wait()) for stream in streams]
+            await asyncio.wait(hang_ups, timeout=_CLOSE_SECONDS)
         for stream in self._streams.values():
-            stream.outbox.put_nowait(None)
-        await self._server.stop(grace=_FAREWELL_SECONDS)
+            stream.orders.put_nowait(None)
+        await self._server.stop(grace=_CLOSE_SECONDS)
 
     async def Attach(self, messages: AsyncIterator[pb.AgentMessage], context: Context) -> None:
         await self._check_token(context)
         first = await anext(messages, pb.AgentMessage())
         if not first.HasField("hello"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "start with a Hello")
-        self._drop(agent := first.hello.agent)
-        stream = self._streams[agent] = _Stream()
-        stream.outbox.put_nowait(pb.Order())
+        agent = first.hello.agent
+        self._drop(agent)
+        stream = _Stream()
+        self._streams[agent] = stream
+        stream.orders.put_nowait(pb.Order())
         self._inbox.put_nowait((agent, first))
         reader = asyncio.create_task(self._read(agent, stream, messages))
         try:
-            while (order := await stream.outbox.get()) is not None:
+            while (order := await stream.orders.get()) is not None:
                 await context.write(order)
         finally:
             reader.cancel()
-            stream.over.set()
+            stream.closed.set()
             if self._streams.get(agent) is stream:
                 self._drop(agent)
 
@@ -127,7 +142,7 @@ class Controller:
         await self._check_token(context)
         if command.verb not in VERBS:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the commands are {', '.join(VERBS)}")
-        if not self._commands.take():
+        if not self._command_limit.take():
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {COMMANDS_A_SECOND} commands a second"
             )
@@ -141,11 +156,11 @@ class Controller:
 
     async def Describe(self, question: pb.Question, context: Context) -> pb.Overview:
         await self._check_token(context)
-        if not self._questions.take():
+        if not self._question_limit.take():
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {QUESTIONS_A_SECOND} questions a second"
             )
-        stacks = await self._stack_query.take(self._core.job.outbox.assigned) if question.stacks else []
+        stacks = await self._stack_query.collect(self._core.job.outbox.assigned) if question.stacks else []
         overview = self._core.describe(self._epoch, question.most_ranks)
         overview.stacks.extend(stacks)
         return overview
@@ -167,40 +182,41 @@ class Controller:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
     async def _read(self, agent: str, stream: _Stream, messages: AsyncIterator[pb.AgentMessage]) -> None:
-        allowance = _Allowance(MESSAGES_A_SECOND)
+        limit = _RateLimit(MESSAGES_A_SECOND)
         try:
             async for message in messages:
-                if not allowance.take():
+                if not limit.take():
                     reason = f"the controller refused this host: the limit is {MESSAGES_A_SECOND} messages a second"
-                    stream.outbox.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
+                    stream.orders.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
                     return
                 if (body := message.WhichOneof("body")) == "stacks":
                     self._stack_query.note(agent, message.stacks)
                 elif self._streams.get(agent) is stream and body not in ("hello", "command"):
                     self._inbox.put_nowait((agent, message))
         finally:
-            stream.outbox.put_nowait(None)
+            stream.orders.put_nowait(None)
 
     def _drop(self, agent: str) -> None:
         if stream := self._streams.pop(agent, None):
-            stream.outbox.put_nowait(None)
+            stream.orders.put_nowait(None)
             self._inbox.put_nowait((agent, pb.AgentMessage(left=pb.Left(reason="has closed its connection"))))
 
     def _tick(self, count: int) -> None:
         self._inbox.put_nowait(None)
-        for stream in self._streams.values() if not count % _TICKS_A_PULSE else ():
-            stream.outbox.put_nowait(pb.Order())
+        if count % _TICKS_PER_HEARTBEAT == 0:
+            for stream in self._streams.values():
+                stream.orders.put_nowait(pb.Order())
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick, count + 1)
 
     def _route(self, orders: Iterable[pb.Order]) -> None:
         for order in orders:
-            self._witness(order)
+            self._on_order(order)
             if order.HasField("answer"):
                 if (answer := self._answers.get(order.answer.id)) and not answer.done():
                     answer.set_result(order.answer)
                 continue
             for agent in order.agents or list(self._streams):
-                if (stream := self._streams.get(agent)) and stream.greeted:
-                    stream.outbox.put_nowait(order)
+                if (stream := self._streams.get(agent)) and stream.admitted:
+                    stream.orders.put_nowait(order)
                     if order.HasField("refusal"):
-                        self._streams.pop(agent).outbox.put_nowait(None)
+                        self._streams.pop(agent).orders.put_nowait(None)

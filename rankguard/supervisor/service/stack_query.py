@@ -1,4 +1,4 @@
-"""Gathers all ranks' stacks for an operator. It passes the core by, so that looking never changes a decision."""
+"""Collects all ranks' stacks for an operator. It bypasses the core, so that asking never changes a decision."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.outbox import Poll
 
-_HANG_TIMEOUTS_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 _MOST_STACKS = 100  # further groups keep only their place, so that the answer fits one message
 
 
@@ -20,7 +20,7 @@ class StackQuery:
         self._complete = asyncio.Event()
         self._running: asyncio.Task[list[pb.StackGroup]] | None = None
 
-    async def take(self, agents: Collection[str]) -> list[pb.StackGroup]:
+    async def collect(self, agents: Collection[str]) -> list[pb.StackGroup]:
         """The smallest group first. Callers that come meanwhile share the answer."""
         if not self._running or self._running.done():
             self._running = asyncio.create_task(self._ask(list(agents)))
@@ -36,16 +36,19 @@ class StackQuery:
         if not agents:
             return []
         self._serial += 1
-        self._poll, self._complete = Poll(agents), asyncio.Event()
+        self._poll = Poll(agents)
+        self._complete = asyncio.Event()
         self._send(pb.Order(probe=pb.Probe(all_stacks=True, stack_query=self._serial)))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._complete.wait(), _HANG_TIMEOUTS_SECONDS)
+            await asyncio.wait_for(self._complete.wait(), _TIMEOUT_SECONDS)
         ranks_at: dict[tuple[str, str], list[int]] = defaultdict(list)
         for stacks in self._poll.answers.values():
             for group in stacks.groups:
                 ranks_at[group.place, group.stack] += group.ranks
         self._poll.answers.clear()
-        groups = [pb.StackGroup(place=at[0], stack=at[1], ranks=sorted(ranks)) for at, ranks in ranks_at.items()]
+        groups = [
+            pb.StackGroup(place=place, stack=stack, ranks=sorted(ranks)) for (place, stack), ranks in ranks_at.items()
+        ]
         groups.sort(key=lambda group: (len(group.ranks), group.ranks[:1]))
         for group in groups[_MOST_STACKS:-1]:
             group.stack = ""
