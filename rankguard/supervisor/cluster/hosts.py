@@ -167,10 +167,12 @@ class Hosts:
         if len(picked) > 1 and self._spec.spares and max(numbered, default=0) >= len(picked):
             return False  # a spare has come before a host that is meant to work
         unnumbered = (host for host in picked if host.node is None)
-        ordered = [
-            numbered.pop(index, None) or next(unnumbered, None) or numbered.pop(min(numbered))
-            for index in range(len(picked))
-        ]
+        ordered = []
+        for index in range(len(picked)):
+            if index in numbered:
+                ordered.append(numbered.pop(index))
+            else:
+                ordered.append(next(unnumbered, None) or numbered.pop(min(numbered)))
         starts = accumulate((host.hello.size for host in ordered), initial=ordered[0].hello.first_rank)
         for index, (host, start) in enumerate(zip(ordered, starts, strict=False)):
             self._add_slot(Slot(index, range(start, start + host.hello.size), host))

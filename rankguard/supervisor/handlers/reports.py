@@ -108,7 +108,7 @@ class ReportHandler:
         if self._job.state is JobState.SAVING and body != "bad_state":
             return True
         if rank.status is RankStatus.ORDERED:
-            return body != "started"
+            return not report.HasField("started")
         if rank.status is RankStatus.NO_PROCESS:
             return not (body == "halted" or report.ready.report_from_memory)
         return rank.status is RankStatus.NO_HOST

@@ -33,7 +33,7 @@ class GiveUp:
 def remedy_for(symptom: Symptom, modes: Collection[str]) -> Remedy | GiveUp:
     fault = symptom.fault
     if fault.final:
-        reason = symptom.why_final or "trying again cannot mend this error"
+        reason = symptom.why_final or "trying again cannot fix this error"
         return GiveUp(reason, resumable=fault.kind == FaultKind.DEVICE)  # without that device, the job can go on
     mode = "ARF" if symptom.dead else traits_of(fault.kind).mode
     if mode is None or mode in modes:
@@ -145,14 +145,14 @@ class RetryBudget:
         signature = error_signature(fault)
         if (signature, fault.step, health.commit_index) in self._failures and on_repeat is OnRepeat.GIVE_UP:
             where = "at the same step" if health.commit_index else "before any loop"
-            return GiveUp(f"the same error struck twice {where}")
+            return GiveUp(f"the same error occurred twice {where}")
         self._failures.add((signature, fault.step, health.commit_index))
         if health.phase in (pb.UPDATE, pb.TAIL):
             # Such code is not run again, so a bug in it would cost a recovery at every step.
             steps = self._unretried.setdefault(signature, [])
             steps.append(fault.step)
             if steps[-_STEPS_IN_A_ROW:] == list(range(fault.step - _STEPS_IN_A_ROW + 1, fault.step + 1)):
-                return GiveUp(f"the same error struck {_STEPS_IN_A_ROW} steps in a row")
+                return GiveUp(f"the same error occurred in {_STEPS_IN_A_ROW} steps in a row")
             if fault.kind == FaultKind.USER and len(steps) >= _ERRORS_IN_ALL:
-                return GiveUp(f"the same error struck {len(steps)} times in code that is not retried")
+                return GiveUp(f"the same error occurred {len(steps)} times in code that is not retried")
         return None
