@@ -3,6 +3,7 @@
 from rankguard.faults.phrases import cannot_inject
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
+from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.handlers.faults import AFTER_RELEASE, FaultHandler
 from rankguard.supervisor.handlers.shutdown import ShutdownHandler
 from rankguard.supervisor.job.context import JobContext
@@ -45,6 +46,7 @@ class CompletionHandler:
         job = self._job
         job.fire(JobTrigger.ALL_RETURNED)
         job.was_released = True
+        job.close_incident()
         job.open_round()
         job.goodput.finish(job.now)
         if not job.has_looped:
@@ -59,14 +61,29 @@ class CompletionHandler:
             self._faults.continue_search()
         else:
             self._faults.blame_a_suspect()
-        if job.state is JobState.RELEASED and job.round.root_cause.culprits:
+        if job.state is JobState.RELEASED and job.incident:
             self._fail_after_release()
         elif self._is_undecided() and job.exited:  # a restart has emptied `exited`
             self._shutdown.begin_final_save(self._end_of_finished_job())
 
     def _fail_after_release(self) -> None:
         self._faults.blame_a_suspect()
-        self._shutdown.begin_final_save(PendingEnd(1, AFTER_RELEASE.reason, self._job.round.root_cause.culprits[0]))
+        culprits = self._job.round.root_cause.culprits
+        culprit = culprits[0] if culprits else self._inherited_culprit()
+        self._shutdown.begin_final_save(PendingEnd(1, AFTER_RELEASE.reason, culprit))
+
+    def _inherited_culprit(self) -> Symptom:
+        """An earlier controller has blamed it, so its agent does not report the fault again."""
+        incident = self._job.incident
+        assert incident
+        fault = pb.Fault(
+            kind=incident.kind,
+            step=incident.step,
+            message=incident.message,
+            bad_state=incident.bad_state,
+            culprit_unknown=incident.rank < 0,
+        )
+        return Symptom(self._job.ranks[max(incident.rank, 0)], fault)
 
     def _end_of_finished_job(self) -> PendingEnd:
         job = self._job
