@@ -74,6 +74,7 @@ bench-parts: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m rankguard.launcher.config.help_page > docs/options.md
 	$(BIN)/python -m rankguard.trainer.config.reference_page > docs/trainer-keys.md
+	$(BIN)/python docs/state_machines_page.py > docs/state-machines.md
 
 lint: .venv/installed
 	$(BIN)/ruff check .
