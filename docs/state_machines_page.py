@@ -12,7 +12,7 @@ MOST_ARROWS = 3  # a trigger that leads from more states to one is listed, since
 PAGE = """\
 # State machines
 
-`make docs` draws this page from the code's tables. Each state has one owner, and a transition that is not in its table is an error.
+`make docs` draws this page from the code's tables. A transition that is not in its table is an error.
 [The architecture](architecture.md) explains a step and a recovery in words.
 
 ## The job, in the controller
@@ -25,7 +25,8 @@ The table is in `rankguard/supervisor/job/state_machine.py`.
 
 The table is in `rankguard/worker/phases.py`.
 
-{rank}"""
+{rank}
+"""
 
 
 def names(members: Iterable[Enum]) -> str:
@@ -62,7 +63,11 @@ def describe(heading: str, initial: Enum, transitions: Mapping[tuple[Enum, Enum]
     return "\n\n".join(parts)
 
 
-if __name__ == "__main__":
+def page() -> str:
     job = describe("State", state_machine.INITIAL, state_machine.TRANSITIONS)
     rank = describe("Phase", phases.INITIAL, phases.TRANSITIONS)
-    print(PAGE.format(job=job, rank=rank))
+    return PAGE.format(job=job, rank=rank)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

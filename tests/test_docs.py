@@ -1,6 +1,7 @@
 """The manual's links, and the source paths that it names, lead somewhere."""
 
 import re
+import runpy
 from collections import Counter
 from pathlib import Path
 
@@ -72,6 +73,11 @@ def test_links_and_anchors_resolve(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_source_paths_exist(page):
     assert missing_paths(page) == []
+
+
+def test_the_state_machines_are_drawn_from_the_current_tables():
+    page = runpy.run_path(str(ROOT / "docs/state_machines_page.py"))["page"]
+    assert (ROOT / "docs/state-machines.md").read_text() == page(), "run make docs"
 
 
 def test_the_checks_find_what_is_broken(tmp_path):
