@@ -8,53 +8,53 @@ has yet to report, so the job waits for it in COLLECTING_REPORTS.
 """
 
 from collections.abc import Mapping
-from enum import Enum, auto
+from enum import Enum
 
 
 class JobState(Enum):
-    JOINING = auto()  # waits until every rank has a host
-    TAKING_OVER = auto()  # this controller is new, and waits for the hosts of a running job to reconnect
-    RUNNING_WITHOUT_API = auto()  # the script forms its own group, so a fault restarts all ranks
+    JOINING = "The controller waits until every rank has a host."
+    TAKING_OVER = "This controller is new, and waits for the hosts of a running job to reconnect."
+    RUNNING_WITHOUT_API = "The script forms its own group, so a fault restarts all ranks."
 
-    STOPPING = auto()  # the ranks abort their collectives, and each says which commit vote it last saw pass
-    COLLECTING_REPORTS = auto()  # processes start or clean up, and each rank reports the state that it holds
-    CHOOSING_SOURCE = auto()  # picks the ranks' own state, or else asks the agents for a snapshot or a checkpoint
-    REBUILDING_GROUP = auto()  # the ranks form the new process group
-    REPAIRING = auto()  # the ranks that lack state receive it
-    RESUMING = auto()  # the resilient function runs up to the step at which training goes on
-    TRAINING = auto()  # the ranks make steps, and the controller only watches
+    STOPPING = "The ranks abort their collectives, and each says which commit vote it last saw pass."
+    COLLECTING_REPORTS = "Processes start or clean up, and each rank reports the state that it holds."
+    CHOOSING_SOURCE = "The controller picks the ranks' own state, or asks the agents for a snapshot or a checkpoint."
+    REBUILDING_GROUP = "The ranks form the new process group."
+    REPAIRING = "The ranks that lack state receive it."
+    RESUMING = "The resilient function runs up to the step at which training goes on."
+    TRAINING = "The ranks make steps, and the controller only watches."
 
-    RELEASED = auto()  # the resilient function has returned on all ranks, and the rest of the script runs
-    STOPPING_TO_SAVE = auto()  # as STOPPING, in a job that cannot go on
-    COLLECTING_TO_SAVE = auto()  # as COLLECTING_REPORTS, but no process starts: agents report for dead ranks
-    SAVING = auto()  # the agents finish their writes, and write the last checkpoint
-    ENDED = auto()  # the exit code and the verdict have gone out
+    RELEASED = "The resilient function has returned on all ranks, and the rest of the script runs."
+    STOPPING_TO_SAVE = "The ranks abort their collectives, in a job that cannot go on."
+    COLLECTING_TO_SAVE = "The ranks report their state, and agents report for dead ranks. No process starts."
+    SAVING = "The agents finish their writes, and write the last checkpoint."
+    ENDED = "The exit code and the verdict have gone out."
 
 
 class JobTrigger(Enum):
-    ALL_HOSTS_JOINED = auto()
-    API_NOT_USED = auto()  # the script does not name the API, or has formed a group of its own
-    API_CALLED = auto()  # a rank has called a resilient function after all
+    ALL_HOSTS_JOINED = "Every rank has a host."
+    API_NOT_USED = "The script does not name the API, or has formed a group of its own."
+    API_CALLED = "A rank has called a resilient function after all."
 
-    HOST_RECONNECTED = auto()  # it belongs to a job that this controller does not know
-    FOUND_STARTING = auto()  # these four say what the reconnected hosts were doing
-    FOUND_TRAINING = auto()
-    FOUND_RECOVERING = auto()
-    FOUND_RELEASED = auto()
+    HOST_RECONNECTED = "A host has joined that belongs to a job which this controller does not know."
+    FOUND_STARTING = "The hosts that reconnected had not formed their first group."
+    FOUND_TRAINING = "The hosts that reconnected were training."
+    FOUND_RECOVERING = "The hosts that reconnected were in a recovery."
+    FOUND_RELEASED = "The resilient function had returned on the hosts that reconnected."
 
-    FAULT = auto()  # or a stop that cannot wait for the end of the step
-    ALL_HALTED = auto()
-    ALL_READY = auto()
-    PROCESS_REPLACED = auto()  # so a report is missing again
-    SOURCE_CHOSEN = auto()
-    GROUP_FORMED = auto()
-    ALL_REPAIRED = auto()
-    ALL_RESUMED = auto()
+    FAULT = "A fault is found, or a stop cannot wait for the end of the step."
+    ALL_HALTED = "Every rank has aborted its collectives, or is dead."
+    ALL_READY = "Every rank has reported the state that it holds."
+    PROCESS_REPLACED = "A rank has a new process, so its report is missing again."
+    SOURCE_CHOSEN = "The controller knows where each rank gets its state."
+    GROUP_FORMED = "Every rank is in the new process group."
+    ALL_REPAIRED = "Every rank holds the chosen state."
+    ALL_RESUMED = "Every rank has reached the step at which training goes on."
 
-    ALL_RETURNED = auto()  # from the resilient function
-    CANNOT_GO_ON = auto()  # but what the ranks hold is worth saving
-    FINAL_SAVE = auto()  # the end is decided, and nothing more is needed from the ranks
-    END = auto()  # the save is over or out of time, or there is to be none
+    ALL_RETURNED = "The resilient function has returned on every rank."
+    CANNOT_GO_ON = "The job must end, but what the ranks hold is worth saving."
+    FINAL_SAVE = "The end is decided, and nothing more is needed from the ranks."
+    END = "The save is over or out of time, or there is to be none."
 
 
 INITIAL = JobState.JOINING
