@@ -21,6 +21,7 @@ _PAGE = """\
 <!-- Written by `make docs` from rankguard/launcher/config/flags.py. -->
 
 These are the options of `rankguard run`. [Running a job](running.md) says how they are spelt and combined.
+TRE (training result error) is one of the fault modes, which [the glossary](glossary.md) spells out.
 
 | A value that is | Is written as |
 |---|---|

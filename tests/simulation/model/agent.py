@@ -1,4 +1,4 @@
-"""A host's agent, modelled on launcher/agent.py. Its failover record and its placement are the product's own."""
+"""A host's agent, modelled on launcher/agent/. Its failover record and its placement are the product's own."""
 
 from simulation.model.network import SimStream
 from simulation.model.snapshots import SimSnapshots
