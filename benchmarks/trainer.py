@@ -1,4 +1,4 @@
-"""A step under the trainer, against the same step in a hand-written protected loop.
+"""A step under the trainer, against the same step in a plain protected loop.
 
 Two runs of one job differ by more than the target, so both jobs are up at once and take turns of a few steps.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from comparison import against, spread
 
 WORKLOADS = {"torch": "trainer_workload.py", "jax": "trainer_jax_workload.py"}
-SIDES = ("trainer", "by hand")
+SIDES = ("trainer", "plain loop")
 RANKS = 2
 TARGET = 1.03
 

@@ -44,7 +44,7 @@ class TakingTurns(JaxBackend):
 
 
 @rankguard.resilient(framework="jax")
-def by_hand(job):
+def plain_loop(job):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     whole = jax.NamedSharding(mesh, jax.P())
     split = jax.NamedSharding(mesh, jax.P("data"))
@@ -77,4 +77,4 @@ def by_hand(job):
 if turns.SIDE == "trainer":
     train(turns.config(TakingTurns, lambda: BACKBONE, lambda: HEAD, lambda: cross_entropy))
 else:
-    by_hand()
+    plain_loop()

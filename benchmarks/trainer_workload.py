@@ -26,7 +26,7 @@ def cross_entropy(logits, labels):
 
 
 @rankguard.resilient
-def by_hand(job):
+def plain_loop(job):
     model = DistributedDataParallel(nn.Sequential(backbone(), head()))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
     batch = turns.own_batches(job.world_size)
@@ -43,4 +43,4 @@ def by_hand(job):
 if turns.SIDE == "trainer":
     train(turns.config("torch", backbone, head, lambda: cross_entropy))
 else:
-    by_hand()
+    plain_loop()

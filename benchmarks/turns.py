@@ -45,7 +45,7 @@ def config(backend, backbone, head, loss):
 
 class Turns:
     def __init__(self):
-        other = "by hand" if SIDE == "trainer" else "trainer"
+        other = "plain loop" if SIDE == "trainer" else "trainer"
         self._own, self._other = (os.open(f"{side} {RANK}", os.O_RDWR) for side in (SIDE, other))
         self._steps = -WARM_UP
         self._began = 0.0

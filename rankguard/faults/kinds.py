@@ -1,4 +1,4 @@
-"""The kinds of fault, and all that depends on a fault's kind.
+"""The kinds of fault, and the traits that every kind has.
 
 To add a kind, give it a member and a row here, and give its error texts rows in error_patterns.py. The remedies,
 the sentences, the metrics, the report and --inject follow from the row.
@@ -40,6 +40,7 @@ class Traits:
     colour: str  # in the report, as CSS
     shape: str  # in the report, as a CSS clip path
     blamed_on_each_rank: bool = False  # else the same kind on several ranks at once is one fault
+    spoils_state: bool = False  # so the rank drops all state that it holds, and is repaired from a peer
     found_by_timeout: bool = False  # so the job has stood still for a while before it is reported
     injected_error: tuple[type[Exception], str] | None = None  # for --inject; error_patterns.py must match it
 
@@ -68,6 +69,7 @@ TRAITS = {
         colour="#9a5be0",
         shape="polygon(50% 0, 100% 50%, 50% 100%, 0 50%)",
         blamed_on_each_rank=True,
+        spoils_state=True,
         injected_error=(RuntimeError, "UCEError: uncorrectable error in device memory"),
     ),
     FaultKind.COMMUNICATION: Traits(
@@ -80,7 +82,7 @@ TRAITS = {
     ),
     FaultKind.HOST: Traits(
         phrase="was lost with its host",
-        mode=None,
+        mode="ARF",
         on_repeat=OnRepeat.RETRY,
         colour="var(--ink)",
         shape="polygon(25% 5%, 75% 5%, 100% 50%, 75% 95%, 25% 95%, 0 50%)",

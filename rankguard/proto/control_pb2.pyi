@@ -34,7 +34,7 @@ class StepAction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SNAPSHOT: _ClassVar[StepAction]
     SAVE: _ClassVar[StepAction]
     PAUSE: _ClassVar[StepAction]
-    HOLD: _ClassVar[StepAction]
+    PAUSE_BEFORE_END: _ClassVar[StepAction]
     AUDIT: _ClassVar[StepAction]
 
 class VoteKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -82,7 +82,7 @@ NO_ACTION: StepAction
 SNAPSHOT: StepAction
 SAVE: StepAction
 PAUSE: StepAction
-HOLD: StepAction
+PAUSE_BEFORE_END: StepAction
 AUDIT: StepAction
 NO_VOTE: VoteKind
 START_LOOP: VoteKind
@@ -984,16 +984,16 @@ class Order(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., resolve_vote: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("restart_count", "max_restarts", "store", "hold")
+    __slots__ = ("restart_count", "max_restarts", "store", "kill_only")
     RESTART_COUNT_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
-    HOLD_FIELD_NUMBER: _ClassVar[int]
+    KILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     restart_count: int
     max_restarts: int
     store: Endpoint
-    hold: bool
-    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., hold: bool = ...) -> None: ...
+    kill_only: bool
+    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., kill_only: bool = ...) -> None: ...
 
 class Membership(_message.Message):
     __slots__ = ("job", "slots", "oldest_agent", "log_writers", "one_log_folder", "fresh")
@@ -1028,7 +1028,7 @@ class HostSlot(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
 class ControllerState(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "going_back", "released", "pause_wanted", "counters", "ending", "rolling_back", "formed", "incident_history", "device_faults")
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "saved_state_chosen", "released", "pause_wanted", "counters", "ending", "own_state_is_bad", "formed", "incident_history", "device_faults")
     class DeviceFaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1041,12 +1041,12 @@ class ControllerState(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_FIELD_NUMBER: _ClassVar[int]
-    GOING_BACK_FIELD_NUMBER: _ClassVar[int]
+    SAVED_STATE_CHOSEN_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     PAUSE_WANTED_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
-    ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
+    OWN_STATE_IS_BAD_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_HISTORY_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FAULTS_FIELD_NUMBER: _ClassVar[int]
@@ -1055,16 +1055,16 @@ class ControllerState(_message.Message):
     restarts: int
     trained: bool
     incident: Incident
-    going_back: bool
+    saved_state_chosen: bool
     released: bool
     pause_wanted: bool
     counters: Counters
     ending: EndDecision
-    rolling_back: bool
+    own_state_is_bad: bool
     formed: int
     incident_history: IncidentHistory
     device_faults: _containers.ScalarMap[str, int]
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., going_back: bool = ..., released: bool = ..., pause_wanted: bool = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., ending: _Optional[_Union[EndDecision, _Mapping]] = ..., rolling_back: bool = ..., formed: _Optional[int] = ..., incident_history: _Optional[_Union[IncidentHistory, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., saved_state_chosen: bool = ..., released: bool = ..., pause_wanted: bool = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., ending: _Optional[_Union[EndDecision, _Mapping]] = ..., own_state_is_bad: bool = ..., formed: _Optional[int] = ..., incident_history: _Optional[_Union[IncidentHistory, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Counters(_message.Message):
     __slots__ = ("highest_commit", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running", "losses_unknown", "repeats")
@@ -1248,18 +1248,18 @@ class StepActions(_message.Message):
     def __init__(self, bits: _Optional[int] = ...) -> None: ...
 
 class ListSaved(_message.Message):
-    __slots__ = ("serial", "from_disk", "no_newer", "closing", "final_snapshot")
+    __slots__ = ("serial", "from_disk", "no_newer", "finish_writes", "final_snapshot")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     NO_NEWER_FIELD_NUMBER: _ClassVar[int]
-    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    FINISH_WRITES_FIELD_NUMBER: _ClassVar[int]
     FINAL_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     serial: int
     from_disk: bool
     no_newer: str
-    closing: bool
+    finish_writes: bool
     final_snapshot: FinalSnapshot
-    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., closing: bool = ..., final_snapshot: _Optional[_Union[FinalSnapshot, _Mapping]] = ...) -> None: ...
+    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., finish_writes: bool = ..., final_snapshot: _Optional[_Union[FinalSnapshot, _Mapping]] = ...) -> None: ...
 
 class FinalSnapshot(_message.Message):
     __slots__ = ("commit_index", "step", "transfers", "writers")

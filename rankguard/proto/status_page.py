@@ -11,7 +11,7 @@ from typing import Self
 from rankguard.proto import control_pb2 as pb
 
 _RING_STEPS = 8192
-_ACTIONS = (pb.SNAPSHOT, pb.SAVE, pb.PAUSE, pb.HOLD)
+_ACTIONS = (pb.SNAPSHOT, pb.SAVE, pb.PAUSE, pb.PAUSE_BEFORE_END)
 
 
 class _StepRecord(ctypes.Structure):

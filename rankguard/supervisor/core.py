@@ -139,7 +139,7 @@ class Core:
             return
         self._watched_at = job.now
         training = job.training_began and job.incident_began is None and not self._queue.is_paused
-        if symptom := job.watchdog.tick(job.ranks.values(), job.now, training):
+        if symptom := job.periodic_checks.tick(job.ranks.values(), job.now, training):
             self._faults.note_symptom(symptom)
 
     def _advance(self) -> None:

@@ -29,7 +29,7 @@ def nnx_with_grain(job):
     for step, rows in job.batches(iter(samples.to_iter_dataset(grain.ReadOptions(num_threads=0)))):
         at("top", step)
         result, loss = step_function(state.all, batch_on(mesh, rows))
-        at("gate", step)
+        at("vote", step)
         with job.update(loss):
             state.all = result
             at("update", step)

@@ -156,7 +156,7 @@ def standard(job):
         *results, loss = train_step(state.model, state.optimizer, state.key, inputs)
         at("backward", step)
         state.mine += float(loss) * (job.rank + 1)
-        at("gate", step)
+        at("vote", step)
         with job.update(loss):
             state.model = results[0]
             at("update", step)
@@ -177,7 +177,7 @@ def simple_steps(job, mesh, model, step_function=train_step):
         at("top", step)
         *results, loss = step_function(state.model, state.optimizer, state.key, batch_on(mesh, noise()))
         float(loss)
-        at("gate", step)
+        at("vote", step)
         with job.update(loss):
             if step != int(os.environ.get("TEST_STILL", "-1")):
                 state.model, state.optimizer, state.key = results

@@ -64,7 +64,7 @@ def layout(build):
         for step in job.steps(STEPS):
             at("top", step)
             loss = options.get("backward", backward)(model, torch.randn(5, 7), step)
-            at("gate", step)
+            at("vote", step)
             with job.update(loss):
                 if step != STILL_STEP:
                     optimizer.step()

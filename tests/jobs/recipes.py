@@ -85,7 +85,7 @@ def simple_steps(job, loop, model, optimizer):
         at("top", step)
         loss = loss_of(model, batch, step)
         loss.backward()
-        at("gate", step)
+        at("vote", step)
         with job.update(loss):
             optimizer.step()
             at("update", step)
@@ -139,7 +139,7 @@ def standard(job):
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         state.mine += loss.item()
-        at("gate", step)
+        at("vote", step)
         with job.update(loss, norm):
             optimizer.step()
             at("update", step)
@@ -174,7 +174,7 @@ def accumulation(job):
                 scaler.scale(loss * (1e38 if step in (2, 8) else 1)).backward()
             at("window", step)
         scaler.unscale_(optimizer)
-        at("gate", step)
+        at("vote", step)
         with job.update(loss):
             scaler.step(optimizer)
             at("update", step)
@@ -198,7 +198,7 @@ def carried_gradients(job):
     for step, batch in job.batches(sharded_loader(Noisy(48 * job.world_size))):
         with model.no_sync() if step % 3 < 2 else nullcontext():
             loss_of(model, batch, step).backward()
-        at("gate", step)
+        at("vote", step)
         if step % 3 < 2:
             continue
         with job.update():
@@ -229,7 +229,7 @@ def unused_parameters(job):
     for step, batch in job.batches(sharded_loader(Noisy(48 * job.world_size))):
         optimizer.zero_grad(set_to_none=False)
         loss_of(model, batch, step).backward()
-        at("gate", step)
+        at("vote", step)
         with job.update():
             optimizer.step()
             at("update", step)
@@ -285,7 +285,7 @@ def awkward_tensors(job):
     job.protect(model=model, sparse=optimizers[0], dense=optimizers[1], own=own)
     for step in job.steps(12):
         model(torch.from_numpy(own.integers(0, 20, 6))).square().mean().backward()
-        at("gate", step)
+        at("vote", step)
         with job.update():
             for optimizer in optimizers:
                 optimizer.step()
@@ -321,7 +321,7 @@ def own_collectives(job):
                 dist.all_reduce(parameter.grad, group=everyone)
         losses = [None] * job.world_size
         dist.all_gather_object(losses, loss.item())
-        at("gate", step)
+        at("vote", step)
         with job.update(loss):
             optimizer.step()
             at("update", step)
@@ -361,7 +361,7 @@ def averaged_buffers(job):
     job.protect(model=model, optimizer=optimizer, average=average)
     for step, batch in job.batches(sharded_loader(Noisy(48 * job.world_size))):
         loss_of(model, batch, step).backward()
-        at("gate", step)
+        at("vote", step)
         with job.update():
             optimizer.step()
             at("update", step)
@@ -384,7 +384,7 @@ def adversarial(job):
         made = maker(torch.randn(4, 8), step)
         critic_optimizer.zero_grad()
         critic(made.detach()).square().mean().backward()
-        at("gate", step)
+        at("vote", step)
         with job.update():
             critic_optimizer.step()
             (made - critic.module[2].bias.detach()).square().mean().backward()
@@ -435,7 +435,7 @@ def built_outside(job, bare, optimizer, schedule, scaler, dataset):
         at("top", step)
         scaler.scale(loss_of(model, (inputs + offset, labels), step)).backward()
         scaler.unscale_(optimizer)
-        at("gate", step)
+        at("vote", step)
         with job.update():
             scaler.step(optimizer)
             at("update", step)

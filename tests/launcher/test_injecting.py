@@ -1,4 +1,4 @@
-"""--inject is refused as soon as it is known that it cannot strike, and not before."""
+"""--inject is refused as soon as it is known that it cannot occur, and not before."""
 
 import pytest
 

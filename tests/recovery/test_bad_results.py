@@ -36,7 +36,7 @@ SKIPPER = """
     [
         (("nan", 2, "nan", 17), [], "{TRE:2,TRE_SNAPSHOT_STEPS:7}", ("snapshot", 14)),
         pytest.param(
-            ("result", 2, "gate", 17),
+            ("result", 2, "vote", 17),
             ["--checkpoint_every=10", "--snapshot_every=1"],
             "{TRE:1}",
             ("checkpoint", 10),

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from launching import JOBS, on_torch_and_jax, results_in, torchrun
 
-POINTS = ("top", "load", "forward", "backward", "gate", "update", "tail")
+POINTS = ("top", "load", "forward", "backward", "vote", "update", "tail")
 
 
 def at_every_point(kind):
@@ -77,7 +77,7 @@ def test_faults_before_the_first_step(train):
 
 
 def test_bad_results_sticky_errors_crashes_and_cut_links(train):
-    faults = [("nan", 2, "nan", 3), ("sticky", 1, "gate", 9), ("segfault", 3, "forward", 17), ("cut", 2, "gate", 25)]
+    faults = [("nan", 2, "nan", 3), ("sticky", 1, "vote", 9), ("segfault", 3, "forward", 17), ("cut", 2, "vote", 25)]
     run = train("standard", *faults)
     assert run.blamed()[:3] == [("result", 2), ("device", 1), ("exit", 3)]
     assert [kind for kind, _ in run.blamed()[3:]] == ["communication"]
@@ -91,21 +91,21 @@ def test_bad_results_sticky_errors_crashes_and_cut_links(train):
 
 @pytest.mark.long
 def test_accumulation_and_loss_scaling(train):
-    faults = [("exit", 1, "window", 1), ("exit", 0, "update", 2), ("exit", 2, "tail", 3), ("user", 3, "gate", 7)]
+    faults = [("exit", 1, "window", 1), ("exit", 0, "update", 2), ("exit", 2, "tail", 3), ("user", 3, "vote", 7)]
     run = train("accumulation", *faults, ("device", 0, "window", 9), ("exit", 3, "backward", 12))
     assert_no_step_done_twice(run)
 
 
 @pytest.mark.long
 def test_gradients_carried_through_skipped_steps(train):
-    run = train("carried_gradients", ("exit", 1, "gate", 1), ("exit", 0, "update", 5), ("user", 2, "gate", 8))
+    run = train("carried_gradients", ("exit", 1, "vote", 1), ("exit", 0, "update", 5), ("user", 2, "vote", 8))
     assert [event["step"] for event in run.events("recovered")] == [1, 6, 8]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["unused_parameters", "static_graph", "communication_hook", "awkward_tensors"])
 def test_wrapper_options(train, name):
-    run = train(name, *[("exit", step % 4, "gate", step) for step in (0, 1, 2, 3)], ("exit", 0, "update", 6))
+    run = train(name, *[("exit", step % 4, "vote", step) for step in (0, 1, 2, 3)], ("exit", 0, "update", 6))
     assert run.started()[4:] == [0, 1, 2, 3, 0]
     assert run.warnings() == []
 
@@ -128,18 +128,18 @@ def test_an_update_that_no_peer_can_finish_is_undone(train, name):
 
 @pytest.mark.long
 def test_two_models_and_a_backward_pass_inside_the_update(train):
-    train("adversarial", ("exit", 1, "gate", 1), ("exit", 0, "update", 3), ("user", 2, "gate", 6))
+    train("adversarial", ("exit", 1, "vote", 1), ("exit", 0, "update", 3), ("user", 2, "vote", 6))
 
 
 @pytest.mark.long
 def test_a_loop_for_each_epoch(train):
-    faults = [("exit", 1, "between", 0), ("exit", 0, "gate", 6), ("user", 2, "between", 1), ("exit", 3, "between", 2)]
+    faults = [("exit", 1, "between", 0), ("exit", 0, "vote", 6), ("user", 2, "between", 1), ("exit", 3, "between", 2)]
     assert_no_step_done_twice(train("outer_epoch_loop", *faults))
 
 
 @pytest.mark.long
 def test_objects_built_outside_the_function(train):
-    faults = [("user", 1, "gate", 0), ("device", 0, "top", 3), ("exit", 0, "update", 5), ("exit", 2, "tail", 8)]
+    faults = [("user", 1, "vote", 0), ("device", 0, "top", 3), ("exit", 0, "update", 5), ("exit", 2, "tail", 8)]
     run = train("built_outside", *faults)
     assert len({entry["pid"] for entry in run.traced("once")}) == len(run.traced("once")) == 6
     assert_no_step_done_twice(run)
@@ -156,19 +156,19 @@ def test_with_no_replica_or_snapshot_the_job_starts_over(train):
 
 @pytest.mark.long
 def test_loops_in_a_row_and_early_stopping(train):
-    faults = [("exit", 1, "update", 3), ("exit", 2, "between", None), ("exit", 0, "top", 6), ("user", 3, "gate", 9)]
+    faults = [("exit", 1, "update", 3), ("exit", 2, "between", None), ("exit", 0, "top", 6), ("user", 3, "vote", 9)]
     run = train("phases", *faults, ("exit", 1, "every_update", 12), ("exit", 3, "end", None))
     assert max(entry["step"] for entry in run.traced("update")) == 11
     assert_no_step_done_twice(run)
 
 
-LOADER_FAULTS = [("exit", 1, "top", 3), ("user", 2, "update", 6), ("exit", 0, "gate", 11), ("exit", 3, "top", 14)]
+LOADER_FAULTS = [("exit", 1, "top", 3), ("user", 2, "update", 6), ("exit", 0, "vote", 11), ("exit", 3, "top", 14)]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["workers", "persistent_workers", "stateful_workers", "list_of_batches"])
 def test_loaders(train, name):
-    run = train(name, *LOADER_FAULTS, ("exit", 2, "gate", 19))
+    run = train(name, *LOADER_FAULTS, ("exit", 2, "vote", 19))
     assert run.warnings() == []
 
 

@@ -32,7 +32,7 @@ def test_a_kill_in_every_stage_of_one_recovery(train):
 def test_an_error_in_every_stage_of_one_recovery(train):
     kinds = ("user", "memory", "communication", "device", "sticky")
     second = [(kind, rank, stage, None) for kind, rank, stage in zip(kinds, (0, 1, 2, 0, 3), STAGES, strict=True)]
-    run = train("built_outside", ("exit", 2, "gate", 4), *second, flags=["--max_restarts=6"])
+    run = train("built_outside", ("exit", 2, "vote", 4), *second, flags=["--max_restarts=6"])
     assert sorted(run.blamed()) == [
         ("communication", 2), ("device", 0), ("device", 3), ("exit", 2), ("memory", 1), ("user", 0)
     ]  # fmt: skip
@@ -41,7 +41,7 @@ def test_an_error_in_every_stage_of_one_recovery(train):
 
 @on_torch_and_jax
 def test_callbacks_run_in_order_and_get_the_incident(train):
-    run = train("standard", ("exit", 2, "gate", 7))
+    run = train("standard", ("exit", 2, "vote", 7))
     calls = run.traced("callback")
     assert [call["stage"] for call in calls if call["rank"] == 0] == list(STAGES)
     assert [call["stage"] for call in calls if call["rank"] == 2] == list(STAGES[2:])
@@ -51,7 +51,7 @@ def test_callbacks_run_in_order_and_get_the_incident(train):
 
 @pytest.mark.long
 def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
-    faults = [("exit", 2, "gate", 7), ("sleep", 1, "on_clean", None), ("sleep", 3, "on_repair", None)]
+    faults = [("exit", 2, "vote", 7), ("sleep", 1, "on_clean", None), ("sleep", 3, "on_repair", None)]
     run = train("standard", *faults, TTP_NORMAL_ACTION_TIME_LIMIT="2")
     assert run.blamed() == [("exit", 2), ("hang", 1), ("hang", 3)]
     assert "Recorder.on_clean" in run.events("fault")[1]["message"]
@@ -60,7 +60,7 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
 @pytest.mark.long
 @on_torch_and_jax
 def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference, adapter):
-    run = begin(faults=[("block_signals", 1, "gate", 13)])
+    run = begin(faults=[("block_signals", 1, "vote", 13)])
     wait_for((run.folder / "injected_0").exists)
     pids = run.pids()
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -79,6 +79,6 @@ def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, referenc
 @on_torch_and_jax
 @pytest.mark.long
 def test_a_frozen_healthy_rank_is_replaced(train):
-    run = train("standard", ("exit", 2, "gate", 7), ("freeze", 0, "on_stop", None))
+    run = train("standard", ("exit", 2, "vote", 7), ("freeze", 0, "on_stop", None))
     assert run.blamed() == [("exit", 2)]
     assert run.started()[4:] == [2, 0]

@@ -113,7 +113,7 @@ def test_training_goes_on_without_the_controller_and_a_new_one_recovers_what_bro
     "stage", ["on_clean", *(pytest.param(s, marks=long) for s in ("on_stop", "on_rebuild_group", "on_resume"))]
 )
 def test_the_controller_dies_in_the_middle_of_a_recovery(cluster, reference, stage):
-    cluster.plan(JOB, "standard", faults=[("exit", 3, "gate", 9), ("hold", 1, stage, None)])
+    cluster.plan(JOB, "standard", faults=[("exit", 3, "vote", 9), ("hold", 1, stage, None)])
     runs = cluster.start_in_order("first", "second")
     cluster.wait_for_fault(1)
     controller_of(runs[0]).kill()
@@ -142,7 +142,7 @@ def test_a_controller_that_keeps_dying_leaves_a_checkpoint(begin, resume, tmp_pa
 
 @long
 def test_a_host_with_device_faults_is_swapped_for_a_spare(cluster, reference):
-    faults = [("hold", 0, "top", 1), *(("device", step % 2, "gate", step) for step in (4, 9, 14))]
+    faults = [("hold", 0, "top", 1), *(("device", step % 2, "vote", step) for step in (4, 9, 14))]
     cluster.plan(JOB, "standard", flags=["--spares=1"], faults=faults)
     first, second, spare = cluster.start_in_order("first", "second", "spare")
     wait_for(lambda: second.events("spare_joined"))

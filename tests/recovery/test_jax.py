@@ -14,7 +14,7 @@ import rankguard
 
 more = pytest.mark.jax
 EVERY_STEP = "--snapshot_every=1"
-FAULTS = [("exit", 0, "top", 3), ("communication", 2, "gate", 5), ("device", 3, "gate", 7), ("exit", 1, "update", 9)]
+FAULTS = [("exit", 0, "top", 3), ("communication", 2, "vote", 5), ("device", 3, "vote", 7), ("exit", 1, "update", 9)]
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_state_that_the_step_shards_is_never_repaired_as_if_it_were_replicated(t
 
 @more
 def test_a_step_that_has_donated_its_inputs_goes_back_to_a_snapshot(train):
-    run = train("donating", ("exit", 1, "gate", 6), ("user", 2, "gate", 9), flags=["--snapshot_every=4"])
+    run = train("donating", ("exit", 1, "vote", 6), ("user", 2, "vote", 9), flags=["--snapshot_every=4"])
     assert run.recoveries() == [("snapshot", 4), ("snapshot", 8)]
     (warning,) = run.warnings()
     assert "donates" in warning
@@ -113,7 +113,7 @@ def test_a_death_while_the_group_forms(launch, script, reference, function):
         sys.setprofile(inject)
         runpy.run_path("{JOBS / "jax_protected.py"}")
     """)
-    faults = [("exit", 2, "gate", 5), ("exit", 2, "forming", None)]
+    faults = [("exit", 2, "vote", 5), ("exit", 2, "forming", None)]
     run = launch("--worker_num=4", "--snapshot_every=off", path, "replicated", faults=faults).assert_finished()
     assert results_in(run.folder, "replicated") == reference("replicated")
     assert (run.blamed(), run.recoveries()) == ([("exit", 2)] * 2, [("replica", 5)])
@@ -121,7 +121,7 @@ def test_a_death_while_the_group_forms(launch, script, reference, function):
 
 @more
 def test_the_coordination_service_may_die_too(begin, reference):
-    run = begin(faults=[("hold", 0, "top", 3), ("exit", 1, "gate", 5)])
+    run = begin(faults=[("hold", 0, "top", 3), ("exit", 1, "vote", 5)])
     wait_for((run.folder / "injected_0").exists)
     (service,) = [
         process

@@ -8,7 +8,7 @@ import rankguard
 
 long = pytest.mark.long
 EVERY_STEP = ["--snapshot_every=1"]
-FAULTS = [("exit", 0, "top", 3), ("communication", 2, "gate", 5), ("device", 3, "gate", 7), ("exit", 1, "update", 9)]
+FAULTS = [("exit", 0, "top", 3), ("communication", 2, "vote", 5), ("device", 3, "vote", 7), ("exit", 1, "update", 9)]
 BLAMED = [(kind, rank) for kind, rank, _, _ in FAULTS]
 
 

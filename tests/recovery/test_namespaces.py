@@ -98,7 +98,7 @@ def test_the_controllers_host_is_lost(cluster, reference):
 
 
 def test_a_fault_during_the_controllers_absence(cluster, reference):
-    faults = [("hold", 0, "top", 3), ("exit", 2, "gate", 20)]
+    faults = [("hold", 0, "top", 3), ("exit", 2, "vote", 20)]
     cluster.plan(JOB, "standard", faults=faults, MS_TFT_IP=cluster.address, MS_TFT_PORT=str(PORT))
     controller = cluster.start_controller("first")
     runs = cluster.start_in_order("left", "right")

@@ -60,7 +60,7 @@ MISTAKES = {
         """,
         "only some ranks skipped a step: rank 1 skipped step 4; ranks 0, 2 went on with step 4",
     ),
-    "a skip at the gate": (
+    "a skip at the vote": (
         """
         for number in job.steps(9):
             if (job.rank, number) != (2, 4):
@@ -201,7 +201,7 @@ def test_a_fresh_interpreter_replaces_a_rank_too(run_body):
     """
     run = run_body(body, "--no_preload", "--worker_num=2", "--inject=exit:0:2", "--inject=exit:1:99").assert_finished()
     assert [(event["step"], event["source"]) for event in run.events("recovered")] == [(2, "replica")]
-    assert run.warnings() == ["--inject exit:1:99 never struck: no such step ran"]
+    assert run.warnings() == ["--inject exit:1:99 never occurred: no such step ran"]
 
 
 @pytest.mark.long

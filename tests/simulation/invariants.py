@@ -41,7 +41,7 @@ class InvariantChecker:
         self._newest_group = None  # that all ranks have joined
         self._faults = Counter()  # by rank and kind
         self._on_lost_hosts = set()  # workers whose host was counted as lost
-        self._lost_hosts = set()  # agents, since the last Form
+        self._lost_hosts = set()  # agents, since the last FormGroup
         self._ever_lost = set()
         self._heard_of_bad_state = set()  # agents
         self._bad_generation = None  # whose state an agent has found bad, until a later one trains on sound state
@@ -90,7 +90,7 @@ class InvariantChecker:
             self._generation = None
         elif body == "form":
             self._check_form(order)
-        elif body == "list_saved" and order.list_saved.closing and not self._is_closing:
+        elif body == "list_saved" and order.list_saved.finish_writes and not self._is_closing:
             self._is_closing = True
             self._check_last_save(order.list_saved.final_snapshot)
         elif body == "release":

@@ -156,12 +156,12 @@ def test_a_writer_killed_before_any_call_leaves_a_whole_checkpoint(tmp_path):
         if not (writer := os.fork()):
             made = count()
 
-            def strike(frame, event, function, made=made, fatal=fatal):
+            def die_at_call(frame, event, function, made=made, fatal=fatal):
                 if event == "c_call" and function.__name__ in calls and next(made) == fatal:
                     os.kill(os.getpid(), signal.SIGKILL)
 
             try:
-                sys.setprofile(strike)
+                sys.setprofile(die_at_call)
                 write_checkpoint(draft := folder.draft(2, "launch-2"), rank_files, 2)
                 publish(folder, draft, 2, keep=1)
             finally:

@@ -83,7 +83,7 @@ class FakeAgents:
 
     def _saved_list(self, agent, question):
         commit_index = question.final_snapshot.commit_index
-        if not commit_index and question.closing and len(self.recorders) == 1:
+        if not commit_index and question.finish_writes and len(self.recorders) == 1:
             commit_index = max(self._player.commit_index, 1)  # an only host always has some snapshot at the end
         snapshots = self.snapshots[agent]
         if commit_index:

@@ -34,7 +34,7 @@ def _order_text(order):
             return f"{order.agents[0]}: leave with code {order.refusal.exit_code}: {order.refusal.reason}"
         case "retire":
             return f"{order.agents[0]}: retire"
-        case "start" if order.start.hold:
+        case "start" if order.start.kill_only:
             return f"{to}: end, and wait"
         case "start":
             return f"{to}: start anew, for generation {order.generation}"

@@ -1,6 +1,5 @@
 """One run of the job in a drill, and the events and digests that it has recorded."""
 
-import json
 import os
 import statistics
 import subprocess
@@ -12,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from rankguard.cli.eventlog.reader import read_log
 from rankguard.launcher.logs.file_names import EVENTS_FILE
 from rankguard.launcher.system.linux import die_with_parent
 from rankguard.proto.drill_folder import DRILL_VARIABLE, DrillFolder, PlannedFault, StateDigests
@@ -41,9 +41,10 @@ class Trial:
         return self.folder.path / "console.log"
 
     def events(self, event_type: type[Event]) -> list[dict[str, Any]]:
-        path = self.folder.path / EVENTS_FILE
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [event for event in map(json.loads, lines) if event["event"] == event_type.NAME]
+        if not (self.folder.path / EVENTS_FILE).exists():
+            return []
+        events = read_log([self.folder.path]).events
+        return [{**event.fields, "time": event.time} for event in events if event.is_a(event_type)]
 
     @cached_property
     def states(self) -> list[dict[int, StateDigests]]:

@@ -15,9 +15,9 @@ from rankguard.launcher.controller.process import ControllerProcess
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.parent_pipe import ParentPipe
+from rankguard.launcher.system.asyncio_tasks import AgentTasks
 from rankguard.launcher.system.processes import ProcessTree
 from rankguard.launcher.system.store_port import StorePort
-from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.jax_coordination import JaxCoordination
 from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.launcher.workers.spawner import Spawner

@@ -45,7 +45,8 @@ class Outage:
         pool = self._pool
         limit = self._options.rendezvous.arrival_seconds
         codes = [report.exited.code for report in self._failover_record.reports() if report.HasField("exited")]
-        if pool.ranks and codes == [0] * len(pool.ranks) and client.away_seconds > _FINISHED_SECONDS:
+        all_succeeded = len(codes) == len(pool.ranks) and not any(codes)
+        if pool.ranks and all_succeeded and client.away_seconds > _FINISHED_SECONDS:
             return HostLeaving(0, "its ranks have finished, while the controller was away")
         # A script without the API shows no progress, so it is left alone until one of its ranks fails.
         unobservable = not (pool.supervised or any(codes)) and any(rank.child for rank in pool.ranks.values())

@@ -41,7 +41,7 @@ def carry_out(context: AgentContext, order: pb.Order, working: Collection[int]) 
 
 def _use_store_port(context: AgentContext, start: pb.Start) -> None:
     port = context.store_port
-    if port is None or start.hold:
+    if port is None or start.kill_only:
         return
     if context.options.uses_api:
         port.release()

@@ -128,7 +128,7 @@ class HostShutdown:
         warn = self._context.job_log.warn
         for rank in pool.ranks.values():
             for left in rank.injections:
-                warn(f"--inject {left.kind}:{left.rank}:{left.step} never struck: no such step ran")
+                warn(f"--inject {left.kind}:{left.rank}:{left.step} never occurred: no such step ran")
         asked_for = self._context.options.protection.asked_for
         if asked_for and pool.ranks and not pool.supervised:
             warn(f"{asked_for} had no effect: the task called no resilient function")

@@ -52,7 +52,7 @@ class FailoverRecorder:
             rank = self._ranks[number]
             if body == "form" and rank.process_state != pb.GONE:
                 self._ranks[number] = _RankRecord(pb.WORKING)
-            elif body == "start" and not order.start.hold:
+            elif body == "start" and not order.start.kill_only:
                 self._ranks[number] = _RankRecord(pb.ORDERED)
             elif body in ("start", "report_from_memory"):
                 self._ranks[number] = _RankRecord(pb.UNSTARTED)

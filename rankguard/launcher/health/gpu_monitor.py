@@ -14,8 +14,8 @@ from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.health import visible_gpus
 from rankguard.launcher.health.nvml_client import NvmlClient, has_nvml
 from rankguard.launcher.logs.job_log import JobLog
+from rankguard.launcher.system.asyncio_tasks import AgentTasks
 from rankguard.launcher.system.processes import ChildProcess, ProcessTree
-from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.token import TOKEN_VARIABLE
 from rankguard.proto.status_page import StatusPage

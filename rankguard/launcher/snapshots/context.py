@@ -11,8 +11,8 @@ from rankguard.launcher.controller.placement import HostPlacement
 from rankguard.launcher.logs.job_log import JobLog, notice_of
 from rankguard.launcher.snapshots.regions import Regions
 from rankguard.launcher.snapshots.store import Snapshot, SnapshotStore
+from rankguard.launcher.system.asyncio_tasks import AgentTasks
 from rankguard.launcher.system.background import Changes
-from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.events import Event

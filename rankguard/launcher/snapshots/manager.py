@@ -21,8 +21,8 @@ from rankguard.launcher.snapshots.regions import Regions
 from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.snapshots.write_access import WriteAccess
+from rankguard.launcher.system.asyncio_tasks import AgentTasks
 from rankguard.launcher.system.background import in_background
-from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.pool import WorkerPool
 from rankguard.launcher.workers.process import end_processes
 from rankguard.proto import control_pb2 as pb
@@ -132,16 +132,16 @@ class SnapshotManager:
         checkpoint_writer = self.checkpoint_writer
         new_id = snapshot_id(order.generation, 0)
         saved_list = pb.SavedList(serial=list_saved.serial)
-        if not list_saved.closing:
+        if not list_saved.finish_writes:
             await prepared.wait()
         async with self._answering:
             await self.collector.settle()
-            if list_saved.closing:
+            if list_saved.finish_writes:
                 self._stop_collecting()
             if list_saved.HasField("final_snapshot"):
                 await self._final_snapshot.make(list_saved.final_snapshot, new_id)
                 await self.collector.settle()
-            if list_saved.closing or list_saved.from_disk:
+            if list_saved.finish_writes or list_saved.from_disk:
                 await checkpoint_writer.settle()
                 await checkpoint_writer.forget_if_moved()
             if list_saved.from_disk:

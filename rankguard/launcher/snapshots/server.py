@@ -15,7 +15,7 @@ from rankguard.proto.sockets import left_to_fill
 from rankguard.state.memory import snapshot_client
 
 _HANDSHAKE_SECONDS = 10.0
-_MEMBERSHIP_SECONDS = 10.0  # a replicated host may on_report of its new buddy before that does
+_MEMBERSHIP_SECONDS = 10.0  # a host may hear of its new buddy before the buddy does
 _MAX_KEY_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _MAX_HANDSHAKES = 128  # connections that have yet to prove themselves

@@ -10,9 +10,9 @@ from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
 from rankguard.launcher.health.gpu_monitor import GpuMonitor
 from rankguard.launcher.logs.job_log import JobLog
+from rankguard.launcher.system.asyncio_tasks import AgentTasks
 from rankguard.launcher.system.oom import OomWatch
 from rankguard.launcher.system.processes import ProcessTree
-from rankguard.launcher.system.tasks import AgentTasks
 from rankguard.launcher.workers.jax_coordination import JaxCoordination
 from rankguard.launcher.workers.local_rank import LocalRank
 from rankguard.launcher.workers.process import end_processes
@@ -122,7 +122,7 @@ class WorkerPool:
             await end_processes(old, lambda: self._options.shutdown.grace(GRACE_SECONDS) if restarts_job else 0.0)
             if restarts_job and last.restart_count >= 0:
                 await self._spawner.kill_strays()
-            if order.start.hold:
+            if order.start.kill_only:
                 return
             await prepared.wait()
             await self.gpus.check()

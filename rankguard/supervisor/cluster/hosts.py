@@ -188,7 +188,7 @@ class Hosts:
             ranks = range(known.first_rank, known.first_rank + known.size)
             self._add_slot(Slot(index, ranks, host, now if known.vacant else None))
 
-    def fill_vacancies(self) -> list[Slot]:
+    def fill_vacant_slots(self) -> list[Slot]:
         """A host that comes back, or has the slot's index, goes before a spare."""
         filled = []
         for slot in self.vacant_slots:

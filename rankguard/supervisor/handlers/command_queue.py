@@ -95,7 +95,7 @@ class CommandQueue:
             self._save_again = False
             self._failed_commit = 0
             self._last_write = pb.SaveResult()
-            self._proceed(pb.SAVE | pb.HOLD)
+            self._proceed(pb.SAVE | pb.PAUSE_BEFORE_END)
             return False
         if self._must_stop or (self.stop_wanted and self._is_written()):
             return True
@@ -120,7 +120,7 @@ class CommandQueue:
         if self._unanswered["save"]:
             bits |= pb.SAVE
         if self.stop_wanted:
-            bits |= pb.SAVE | pb.HOLD
+            bits |= pb.SAVE | pb.PAUSE_BEFORE_END
         if self.pause_wanted and not self._paused_ranks:
             bits |= pb.PAUSE
         if bits:

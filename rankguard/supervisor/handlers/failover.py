@@ -55,7 +55,7 @@ class FailoverHandler:
     def next_state(self) -> pb.ControllerState:
         job = self._job
         self._serial += 1
-        counters = pb.Counters(faults=job.watchdog.save_schedule.faults, committed_steps=job.committed_steps)
+        counters = pb.Counters(faults=job.periodic_checks.save_schedule.faults, committed_steps=job.committed_steps)
         job.budget.write(counters)
         job.goodput.write(counters, job.now)
         end = job.pending_end or job.requested_stop
@@ -65,8 +65,8 @@ class FailoverHandler:
             restarts=job.restarts,
             trained=job.trained,
             incident=job.incident,
-            going_back=self._source.going_back,
-            rolling_back=self._source.rolling_back,
+            saved_state_chosen=self._source.saved_state_chosen,
+            own_state_is_bad=self._source.own_state_is_bad,
             formed=self._source.formed,
             released=job.was_released,
             pause_wanted=self._queue.pause_wanted,
@@ -114,7 +114,7 @@ class FailoverHandler:
         for hello in reconnects.hellos.values():
             self._membership.admit(hello)
         for slot in missing:
-            self._membership.announce_vacancy(slot)
+            self._membership.announce_lost_host(slot)
 
     def _restore_hosts(self, reconnects: Reconnects) -> list[Slot]:
         """Returns the slots whose hosts have not come back. The Hellos of hosts with no slot stay in `reconnects`."""
@@ -139,7 +139,7 @@ class FailoverHandler:
         job.trained = saved.trained
         job.was_released = saved.released
         job.committed_steps = saved.counters.committed_steps
-        job.watchdog.save_schedule.faults = saved.counters.faults
+        job.periodic_checks.save_schedule.faults = saved.counters.faults
         job.budget.read(saved.counters)
         job.goodput.read(saved.counters, written_at)
         job.hosts.device_faults.update(dict(saved.device_faults))
@@ -147,8 +147,8 @@ class FailoverHandler:
         if saved.HasField("incident"):
             job.incident = saved.incident
             job.incident_began = written_at
-        self._source.going_back = saved.going_back
-        self._source.rolling_back = saved.rolling_back
+        self._source.saved_state_chosen = saved.saved_state_chosen
+        self._source.own_state_is_bad = saved.own_state_is_bad
         self._source.formed = saved.formed if saved.HasField("formed") else None
         self._queue.pause_wanted = saved.pause_wanted
 

@@ -80,7 +80,7 @@ class FaultHandler:
     def _note_while_ending(self, symptom: Symptom) -> None:
         job = self._job
         job.round.root_cause.first_faults.setdefault(symptom.rank.number, symptom.fault)
-        if symptom.fault.bad_state and not self._source.rolling_back:
+        if symptom.fault.bad_state and not self._source.own_state_is_bad:
             # This decides what is saved, so the user is told.
             self._source.note_bad_state()
             job.outbox.announce(notices.fault(symptom, knows_step=True, fatal=False))
@@ -118,7 +118,7 @@ class FaultHandler:
         remedy = self._remedy_for(symptom)
         notice = notices.fault(symptom, job.knows_step, fatal=isinstance(remedy, GiveUp))
         job.outbox.order(notice=notice, generation=job.round.failed_generation)
-        job.watchdog.save_schedule.faults += 1
+        job.periodic_checks.save_schedule.faults += 1
         if symptom.fault.kind == FaultKind.DEVICE:
             job.device_faults.append(symptom.rank.number)
         if symptom.fault.bad_state or remedy is Remedy.ROLL_BACK:

@@ -28,7 +28,7 @@ class FinalSave:
     def begin(self, from_ranks: pb.FinalSnapshot | None = None) -> None:
         """Call it again if a host is lost."""
         self._writing = None
-        self._saved_query.ask(closing=True, final_snapshot=from_ranks)
+        self._saved_query.ask(finish_writes=True, final_snapshot=from_ranks)
 
     def note(self, agent: str, persisted: pb.Persisted) -> None:
         if self._writing:

@@ -59,7 +59,7 @@ class MembershipHandler:
         elif job.state is JobState.TAKING_OVER:
             job.reconnects.note(hello)
         elif job.state is JobState.JOINING and launch_id:
-            self._begin_takeover(hello)
+            self._begin_failover(hello)
         elif problem := self._hosts.mismatch(hello):  # only now, since a running job outranks a newcomer's flags
             self._refuse_as_misconfigured(hello, problem)
         elif launch_id and launch_id != self._hosts.launch_id:
@@ -73,7 +73,7 @@ class MembershipHandler:
         if self._hosts.slot_of(host.hello.agent) and not self._job.training_began:
             self._shutdown.end(WRONG_USAGE, f"host {host} cannot start: {reason}")
 
-    def _begin_takeover(self, hello: pb.Hello) -> None:
+    def _begin_failover(self, hello: pb.Hello) -> None:
         job = self._job
         job.fire(JobTrigger.HOST_RECONNECTED)
         job.reconnects = Reconnects(job.now)
@@ -97,7 +97,7 @@ class MembershipHandler:
             outbox.generation = max(outbox.generation, outbox.highest_generation_seen)
         host = self._hosts.attach(hello, job.now)
         if self._hosts.slots:
-            self._fill_vacancies()
+            self._fill_vacant_slots()
             if not self._hosts.slot_of(hello.agent):
                 outbox.announce(notices.spare_joined(host))
         elif self._hosts.assign_slots():
@@ -119,8 +119,8 @@ class MembershipHandler:
         job.create_ranks()
         self._processes.start(job.ranks.values())
 
-    def _fill_vacancies(self) -> None:
-        filled = [] if self._job.is_ending else self._hosts.fill_vacancies()
+    def _fill_vacant_slots(self) -> None:
+        filled = [] if self._job.is_ending else self._hosts.fill_vacant_slots()
         self.publish()
         for slot in filled:
             self._outbox.announce(notices.host_joined(slot))
@@ -149,10 +149,10 @@ class MembershipHandler:
             self._outbox.announce(notices.warning(f"host {host}, which had no ranks, {why}"))
             return
         self._replacement.note_lost(slot, why)
-        self._fill_vacancies()
-        self.announce_vacancy(slot)
+        self._fill_vacant_slots()
+        self.announce_lost_host(slot)
 
-    def announce_vacancy(self, slot: Slot) -> None:
+    def announce_lost_host(self, slot: Slot) -> None:
         job = self._job
         if slot.vacant and job.waits_for_ranks and not job.is_ending:
             self._outbox.announce(notices.host_awaited(slot, job.arrival_seconds))

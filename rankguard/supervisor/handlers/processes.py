@@ -25,8 +25,9 @@ class RankProcesses:
         job = self._job
         if job.state is JobState.SAVING:
             return
-        hold = not job.spec.uses_api and bool(job.hosts.vacant_slots)  # they would wait for a group that cannot form
-        status = RankStatus.NO_PROCESS if job.pending_end or hold else RankStatus.ORDERED
+        # With a host missing, the ranks of a script without the API would wait for a group that cannot form.
+        kill_only = not job.spec.uses_api and bool(job.hosts.vacant_slots)
+        status = RankStatus.NO_PROCESS if job.pending_end or kill_only else RankStatus.ORDERED
         numbers = []
         for rank in ranks:
             if rank.status not in (RankStatus.ORDERED, RankStatus.NO_HOST, status):
@@ -42,7 +43,7 @@ class RankProcesses:
         job.startup_wait = StartupWait(job.arrival_seconds, job.now)
         first_host = job.hosts.slots[0].host
         store = pb.Endpoint(address=first_host.hello.address, port=first_host.store_port)
-        start = pb.Start(restart_count=job.restarts, max_restarts=job.max_restarts, store=store, hold=hold)
+        start = pb.Start(restart_count=job.restarts, max_restarts=job.max_restarts, store=store, kill_only=kill_only)
         job.outbox.order(ranks=numbers, start=start)
 
     def stop_all(self, trigger: JobTrigger) -> None:
@@ -55,7 +56,7 @@ class RankProcesses:
         job.outbox.generation = max(job.generation, job.outbox.highest_generation_seen) + 1
         job.goodput.halt(job.now)
         job.returned.clear()
-        job.watchdog.note_group_stopped()
+        job.periodic_checks.note_group_stopped()
         self._queue.note_group_stopped()
         self._source.forget_answers()
         for rank in job.ranks.values():

@@ -40,22 +40,22 @@ class RecoveryHandler:
     def advance(self) -> None:
         """A whole recovery. It runs after every message, and goes as far as the ranks' reports allow."""
         job = self._job
-        # 1. Stop. FaultHandler has ordered it, and has started new processes for the ranks that died.
+        # Stop. FaultHandler has ordered it, and has started new processes for the ranks that died.
         if job.state in BEFORE_GROUP and not job.round.unhalted:
             self._faults.blame_a_suspect()
         if job.state in (JobState.STOPPING, JobState.STOPPING_TO_SAVE) and not job.round.unhalted:
             self._resolve_vote()
-        # 2. Collect each rank's report of the state that it holds.
+        # Clean. Each rank ends it with a report of the state that it holds.
         if job.state is JobState.COLLECTING_REPORTS and job.round.all_ready:
             job.fire(JobTrigger.ALL_READY)
-        # 3. Choose the source of state, and replace the processes that cannot go back to it.
+        # Choose the source of state, and replace the processes that cannot go back to it.
         if job.state is JobState.CHOOSING_SOURCE and (plan := self._choose_source()):
             if job.trained and (ahead := self._source.too_far_ahead(job.ranks.values(), plan)):
                 self._processes.start(ahead)
             else:
                 self._order_new_group(plan)
         self._time_stop_and_clean()
-        # 4. Rebuild the group, 5. repair and 6. resume. The ranks do these on that one order, and report each.
+        # Rebuild the group, repair and resume. The ranks do these on that one order, and report each.
         if job.state is JobState.REBUILDING_GROUP and self._close_stage(pb.REBUILD_GROUP):
             self._note_group_formed()
         if job.state is JobState.REPAIRING and self._close_stage(pb.REPAIR):

@@ -63,7 +63,7 @@ class ReportHandler:
         elif job.waits_for_ranks:
             self._faults.check_startup()
         elif job.has_group:
-            for symptom in job.watchdog.hung_ranks(job.ranks.values()):
+            for symptom in job.periodic_checks.hung_ranks(job.ranks.values()):
                 job.goodput.halt(max(rank.progress_at for rank in job.ranks.values()))  # no step was made since
                 self._faults.note_symptom(symptom)
 
@@ -74,7 +74,7 @@ class ReportHandler:
                 commit_index=result.commit_index, step=result.step, path=result.path, destination=result.destination
             )
             self._shutdown.note_published(sender, written)
-        job.watchdog.save_schedule.note_save_result(result)
+        job.periodic_checks.save_schedule.note_save_result(result)
         if result.on_disk or not result.error:
             job.incident_history.note_save_result(result, job.now)
         self._queue.note_save_result(result)

@@ -113,7 +113,7 @@ class ShutdownHandler:
             out_of_time=self._overdue_end() is not None,
             ato_counts=job.spec.ato_counts,
         )
-        save_schedule = job.watchdog.save_schedule
+        save_schedule = job.periodic_checks.save_schedule
         order.ato_counts.faults += save_schedule.faults
         order.ato_counts.steps += job.goodput.steps
         if "ATO" in job.spec.modes and (interval := save_schedule.advice(order.ato_counts, job.goodput.step_seconds)):

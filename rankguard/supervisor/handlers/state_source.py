@@ -15,8 +15,8 @@ from rankguard.supervisor.policy.repair_plan import RepairPlan, plan_repair
 
 class StateSource:
     def __init__(self, spec: pb.JobSpec, saved_query: SavedStateQuery, outbox: Outbox) -> None:
-        self.rolling_back = False  # the ranks' own state is bad
-        self.going_back = False  # saved state was chosen, and some ranks may have dropped theirs
+        self.own_state_is_bad = False  # the ranks' own state is bad
+        self.saved_state_chosen = False  # saved state was chosen, and some ranks may have dropped theirs
         self.problem = ""  # why no checkpoint could be read
         self.formed: int | None = None  # the last generation, unless its state was found bad
         self._spec = spec
@@ -30,7 +30,7 @@ class StateSource:
             plan = self._from_ranks(ranks, culprits)
             if self._is_usable(plan):
                 return plan
-            self._saved_query.ask(from_disk=self.rolling_back and self._spec.roll_back_to_checkpoint)
+            self._saved_query.ask(from_disk=self.own_state_is_bad and self._spec.roll_back_to_checkpoint)
         return self._from_saved_state()
 
     def plan_to_save(self, ranks: Collection[Rank], culprits: Collection[int]) -> RepairPlan:
@@ -49,16 +49,17 @@ class StateSource:
         self._saved_query.poll = None
 
     def note_bad_state(self) -> None:
-        self.rolling_back = True
+        self.own_state_is_bad = True
         self.formed = None
 
     def note_resumed(self, generation: int) -> None:
         """This may be heard only after the next stop. The steps since must not be thrown away then."""
         if generation == self.formed:
-            self.rolling_back = self.going_back = False
+            self.own_state_is_bad = False
+            self.saved_state_chosen = False
 
     def _from_ranks(self, ranks: Collection[Rank], culprits: Collection[int]) -> RepairPlan:
-        if self.rolling_back or self.going_back:
+        if self.own_state_is_bad or self.saved_state_chosen:
             return RepairPlan()
         return plan_repair({rank.number: rank.ready for rank in ranks}, culprits, has_audits(self._spec.schedule))
 
@@ -87,7 +88,7 @@ class StateSource:
             query.ask(from_disk=True)
             return None
         if plan.commit_index:
-            self.going_back = True
+            self.saved_state_chosen = True
         elif any(names) and not self.problem:
             self.problem = _disagreement(names)
         return plan

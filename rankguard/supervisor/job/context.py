@@ -9,10 +9,10 @@ from rankguard.supervisor.detect.startup_wait import DEFAULT_ARRIVAL_SECONDS, St
 from rankguard.supervisor.job.goodput import Goodput
 from rankguard.supervisor.job.incident_history import IncidentRecorder
 from rankguard.supervisor.job.pending_end import PendingEnd
+from rankguard.supervisor.job.periodic_checks import PeriodicChecks
 from rankguard.supervisor.job.recovery_round import RecoveryRound
 from rankguard.supervisor.job.state_machine import BEFORE_GROUP, WITH_GROUP, JobState, JobStateMachine, JobTrigger
 from rankguard.supervisor.job.step_stats import StepTracker
-from rankguard.supervisor.job.watchdog import Watchdog
 from rankguard.supervisor.policy.remedies import DEFAULT_MAX_RESTARTS, RetryBudget
 
 _WAITING_FOR_RANKS = (
@@ -37,7 +37,7 @@ class JobContext:
         self.exited: set[int] = set()
         self.round = RecoveryRound((), 0, 0.0)
         self.startup_wait = StartupWait(DEFAULT_ARRIVAL_SECONDS, 0.0)
-        self.watchdog = Watchdog(self.spec, self.outbox)
+        self.periodic_checks = PeriodicChecks(self.spec, self.outbox)
 
         self.incident: pb.Incident | None = None
         self.incident_began: float | None = None
@@ -105,7 +105,7 @@ class JobContext:
 
     def configure(self, spec: pb.JobSpec) -> None:
         self.spec.CopyFrom(spec)
-        self.watchdog = Watchdog(self.spec, self.outbox)
+        self.periodic_checks = PeriodicChecks(self.spec, self.outbox)
 
     def set_uses_api(self, uses_api: bool) -> None:
         """The launcher's guess from the script's source stands until the ranks show otherwise."""

@@ -91,7 +91,7 @@ def _add_progress(overview: pb.Overview, job: JobContext, epoch: float) -> None:
 
 
 def _add_ranks(overview: pb.Overview, job: JobContext, most_ranks: int) -> None:
-    slowdowns = job.watchdog.slowdowns() if overview.state == "training" else {}
+    slowdowns = job.periodic_checks.slowdowns() if overview.state == "training" else {}
     for number in sorted(slowdowns, key=lambda number: -slowdowns[number])[:MOST_STRAGGLERS]:
         overview.stragglers.add(rank=number, host=job.ranks[number].host, slowdown=slowdowns[number])
 

@@ -33,7 +33,8 @@ class RecoveryRound:
         """Without its ports, and one object for all replicas that say the same, so that the plan reads it once."""
         report = pb.Ready()
         report.CopyFrom(ready)
-        report.store_port = report.peer_port = 0
+        report.store_port = 0
+        report.peer_port = 0
         return self._reports.setdefault(report.SerializeToString(deterministic=True), report)
 
     def restart_clock(self, now: float) -> None:

@@ -88,7 +88,7 @@ class Controller:
         return port
 
     async def run(self) -> None:
-        """Decides until the job ends. An error in the core ends the process, and another takes closed."""
+        """Decides until the job ends. An error in the core ends the process, and another takes over."""
         self._tick(0)
         now = last = time.monotonic()
         while self._core.job.state is not JobState.ENDED:

@@ -59,7 +59,7 @@ def _word(value: str) -> str:
 
 
 def _either(first: Any, kind: type, second: Any) -> Any:
-    """`first` for input of that kind, so that an error is_enabled of one of the two. Tags are left out of messages."""
+    """`first` for input of that kind, so that an error speaks of one of the two. Tags are left out of messages."""
     choice = Discriminator(lambda value: "<first>" if isinstance(value, kind) else "<second>")
     return Annotated[Annotated[first, Tag("<first>")] | Annotated[second, Tag("<second>")], choice]
 

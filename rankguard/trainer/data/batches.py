@@ -15,7 +15,7 @@ from rankguard.trainer.trees import leaves_of, map_leaves
 
 
 @dataclass(frozen=True)
-class RankShare:
+class DataShare:
     """What a rank takes of a source."""
 
     key: str
@@ -38,7 +38,7 @@ class RankShare:
 class IndexedReader:
     """Arrays of one length, or a dataset. Epochs follow each other with no gap, so every batch is full."""
 
-    def __init__(self, source: Any, share: RankShare, division: Division) -> None:
+    def __init__(self, source: Any, share: DataShare, division: Division) -> None:
         self.division = division
         self._source = source
         self._share = share
@@ -93,7 +93,7 @@ class IndexedReader:
 class IterableReader:
     """Any other iterable. It finds its position again by going through the pass once more."""
 
-    def __init__(self, begin: Callable[[], Iterable[Any]], share: RankShare, division: Division) -> None:
+    def __init__(self, begin: Callable[[], Iterable[Any]], share: DataShare, division: Division) -> None:
         self.division = division
         self._begin = begin
         self._share = share

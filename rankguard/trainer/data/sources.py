@@ -10,9 +10,9 @@ from rankguard.trainer.config.schema import Config, Data
 from rankguard.trainer.config.validation import data_of, loss_of
 from rankguard.trainer.data.batches import (
     BatchReader,
+    DataShare,
     IndexedReader,
     IterableReader,
-    RankShare,
     is_arrays,
     is_indexed,
     length_of,
@@ -66,7 +66,7 @@ class Sources:
         key, spec = self._spec(task, split)
         source = self.source(task, split)
         ranks = self._ranks if split == TRAINING else ALONE
-        share = RankShare(key, self._backend, derive(self._seed, key), spec.batch_size, getattr(spec, "shuffle", True))
+        share = DataShare(key, self._backend, derive(self._seed, key), spec.batch_size, getattr(spec, "shuffle", True))
         has_sampler = any(getattr(member, "num_replicas", 1) > 1 for member in loader_members(source))
         if has_sampler and split == VALIDATION:
             raise ConfigError(f"{key}: rank 0 alone validates, so the loader must not have a distributed sampler")

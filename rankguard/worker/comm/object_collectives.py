@@ -15,7 +15,7 @@ class _Monitor(Protocol):
     """What these collectives need of the worker's monitor."""
 
     rank: int
-    sharing: bool
+    in_object_collective: bool
 
     def check(self) -> None: ...
 
@@ -48,11 +48,11 @@ class ObjectCollectives:
 
     def _from_all(self, data: bytes) -> list[bytes]:
         self._monitor.check()
-        self._monitor.sharing = True
+        self._monitor.in_object_collective = True
         try:
             return self._share(data)
         finally:
-            self._monitor.sharing = False
+            self._monitor.in_object_collective = False
 
     def _encode(self, value: object) -> bytes:
         try:

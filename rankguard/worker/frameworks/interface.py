@@ -91,7 +91,7 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def is_state(self, value: object) -> bool:
         """Whether an item is such as a model or an optimizer, which must stay finite and equal on its replicas."""
 
-    def hold(self, value: object) -> Callable[[], object] | None:
+    def pin(self, value: object) -> Callable[[], object] | None:
         """Gives an item back as it is now, whatever is done to it meanwhile. None if that would take a copy."""
 
     def holders(self, value: object) -> Ranks | None:

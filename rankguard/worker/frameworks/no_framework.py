@@ -53,7 +53,7 @@ class PlainObjects(NumpyCodec):
     def is_state(self, value: object) -> bool:
         return is_stateful(value)
 
-    def hold(self, value: object) -> Callable[[], object] | None:
+    def pin(self, value: object) -> Callable[[], object] | None:
         return None
 
     def holders(self, value: object) -> None:

@@ -20,7 +20,7 @@ class Monitor:
         self.injector = FaultInjector()
         self.schedule = pb.Schedule()
         self.skipped_steps: Container[int] = ()
-        self.sharing = False  # the main thread waits in job.gather() or job.broadcast()
+        self.in_object_collective = False  # the main thread waits in job.gather() or job.broadcast()
         self.collectives_before_step = 0
         self._advised: set[str] = set()
 

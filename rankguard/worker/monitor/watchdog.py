@@ -65,9 +65,10 @@ class Watchdog:
     def _check_collectives(self) -> None:
         monitor = self._monitor
         if self._page.phase in (pb.STEP, pb.WORK):
-            self._page.waiting_in = monitor.sharing or self._group.awaited(
-                main_frame(), monitor.collectives_before_step
-            )
+            if monitor.in_object_collective:
+                self._page.waiting_in = 1  # the framework does not count these, so it stands as the first
+            else:
+                self._page.waiting_in = self._group.awaited(main_frame(), monitor.collectives_before_step)
         if self._is_in_function() and (failure := self._group.silent_failure()):
             self._link.send(fault=pb.Fault(kind=FaultKind.COMMUNICATION, step=self._page.step, message=failure))
 
@@ -75,7 +76,7 @@ class Watchdog:
         return self._monitor.phases.on_stop is not OnStop.NOTHING
 
     def _may_wait_for_peers(self) -> bool:
-        return self._monitor.sharing or self._group.waits_for_peers(main_frame())
+        return self._monitor.in_object_collective or self._group.waits_for_peers(main_frame())
 
     def _main_thread_sleeps(self) -> bool:
         _, _, after_name = self._main_thread_stat.read_bytes().rpartition(b") ")

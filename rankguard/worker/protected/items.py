@@ -69,15 +69,15 @@ class Protected:
         items = list(self.items.values())[: self._committed if committed_only else None]
         return {item.key: item.read(self.objects, fetch) for item in items if not item.is_rank_local}
 
-    def hold(self) -> Callable[[], dict[str, Packed]] | None:
+    def pin(self) -> Callable[[], dict[str, Packed]] | None:
         """What `shared` gives now, for later. None unless all of it is immutable."""
-        held = []
+        pinned = []
         for item in list(self.items.values())[: self._committed]:
             if not item.is_rank_local:
-                if (get_value := self.objects.hold(item.value)) is None:
+                if (get_value := self.objects.pin(item.value)) is None:
                     return None
-                held.append((item, get_value))
-        return lambda: {item.key: replace(item, value=get_value()).read(self.objects) for item, get_value in held}
+                pinned.append((item, get_value))
+        return lambda: {item.key: replace(item, value=get_value()).read(self.objects) for item, get_value in pinned}
 
     def note_parts(self, items: Mapping[str, Packed]) -> None:
         """Call it between a step's start and its vote: in an update, it would count as a rank's own doing."""

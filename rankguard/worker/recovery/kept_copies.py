@@ -5,7 +5,7 @@ There is no I/O here, so the simulation runs this code too.
 
 from typing import Generic
 
-from rankguard.faults.kinds import FaultKind
+from rankguard.faults.kinds import traits_of
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.step.commit_state import C, CommitState
 
@@ -22,7 +22,7 @@ class KeptCopies(Generic[C]):
 
     def keep_after_stop(self, commits: CommitState[C] | None, fault: pb.Fault | None) -> None:
         """`fault` is this rank's own. After a device error, no state that this process holds can be trusted."""
-        if fault is not None and fault.kind == FaultKind.DEVICE:
+        if fault is not None and traits_of(fault.kind).spoils_state:
             self.copies = []
             self.live_index = 0
         else:

@@ -1,4 +1,4 @@
-"""Which between-step actions are due. All ranks decide alike, from the step, the Form order and rank 0's votes.
+"""Which between-step actions are due. All ranks decide alike, from the step, the FormGroup order and rank 0's votes.
 
 There is no I/O here, so the simulation runs this code too.
 """
@@ -35,7 +35,7 @@ class ActionSchedule:
             self._redo_until = -1
         if awaits_redo:
             self._postponed = pb.AUDIT
-            if not actions & (pb.PAUSE | pb.HOLD):
+            if not actions & (pb.PAUSE | pb.PAUSE_BEFORE_END):
                 self._postponed |= actions
                 return pb.NO_ACTION
         return actions

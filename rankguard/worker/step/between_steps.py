@@ -87,7 +87,7 @@ class ActionRunner:
             self._phases.fire(Trigger.DONE)
         if actions & pb.PAUSE:
             self._run_callback("on_pause", "pause")
-        while actions & (pb.PAUSE | pb.HOLD):
+        while actions & (pb.PAUSE | pb.PAUSE_BEFORE_END):
             actions = self._pause()
 
     def save_final_checkpoint(self) -> None:

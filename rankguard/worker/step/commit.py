@@ -94,7 +94,7 @@ class Committer:
         if monitor.injector.drill and not self.commits.has_just_resumed:
             digests = state_digests(self.commits.index, self.cursor.step, self._protected, self.saver.state)
             monitor.injector.drill.folder.record_state(monitor.rank, digests)
-        if self._is_supervised and (read_items := self._protected.hold()):
+        if self._is_supervised and (read_items := self._protected.pin()):
             self.commits.view_immutable = partial(self._view, read_items, self.cursor.step, self.cursor.loop)
         monitor.collectives_before_step, _ = self._group.collectives()
         monitor.page.waiting_in = 0

@@ -1,4 +1,4 @@
-"""The process group that one Form order gives rise to."""
+"""The process group that one FormGroup order gives rise to."""
 
 from collections import defaultdict
 

@@ -115,14 +115,14 @@ class SimSnapshots:
     def list_saved(self, order):
         list_saved = order.list_saved
         new_id = snapshot_id(order.generation, 0)
-        while self._to_check or not (list_saved.closing or self._agent.prepared):
+        while self._to_check or not (list_saved.finish_writes or self._agent.prepared):
             yield 0.05
-        if list_saved.closing:
+        if list_saved.finish_writes:
             self._generation = -1
             self._filling = {}
         if list_saved.HasField("final_snapshot"):
             self._final_snapshot(list_saved.final_snapshot, new_id)
-        while self._to_check or (self._to_write and (list_saved.closing or list_saved.from_disk)):
+        while self._to_check or (self._to_write and (list_saved.finish_writes or list_saved.from_disk)):
             yield 0.05
         loaded = self._load(new_id, list_saved.no_newer) if list_saved.from_disk else None
         saved_list = pb.SavedList(

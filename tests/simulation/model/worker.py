@@ -179,7 +179,7 @@ class SimWorker(SimProcess):
         self._commits = None
 
     def _report_ready(self):
-        """Returns the Form order."""
+        """Returns the FormGroup order."""
         ready = ready_report(self.kept.copies, self.memory.local_buffers)
         ready.peer_port = next(self._job.ports)
         ready.pristine = not self._has_entered

@@ -99,7 +99,8 @@ class _ApiSearch:
             if is_installed and self._files_read >= _MAX_FILES:
                 self.api_use.complete = False
                 return
-            self._files_read += is_installed
+            if is_installed:
+                self._files_read += 1
             self._read(queue.popleft(), is_installed)
 
     def guess_from(self, command: Iterable[str]) -> None:

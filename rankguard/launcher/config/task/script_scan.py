@@ -126,8 +126,8 @@ class _Scanner:
             files = list(self.files_of(module, importer.joinpath(*[".."] * level).resolve() if level else None))
             if files and not level and package in sys.stdlib_module_names:
                 self.scan.why_not_forked = f"{files[0].name} hides a module of the standard library"
-            for file in files if package not in self._preloaded else ():
-                if file not in self._seen:
+            for file in files:
+                if package not in self._preloaded and file not in self._seen:
                     with contextlib.suppress(SyntaxError, UsageError):  # the import may be meant to fail
                         self.walk_module(self.parse(file), file, certain)
             if not level:
@@ -159,11 +159,14 @@ def _environment_change(node: ast.AST) -> tuple[str, str | None, bool] | None:
     match node:
         case ast.Assign(targets=[ast.Subscript(value=owner, slice=key)], value=value) if _last_name(owner) == "environ":
             node.targets.clear()  # or the case below would see this change again
-            return _literal(key) or _ANY_VARIABLE, _literal(key) and _literal(value), False
+            if name := _literal(key):
+                return name, _literal(value), False
+            return _ANY_VARIABLE, None, False
         case ast.Subscript(value=owner, slice=key, ctx=ast.Store() | ast.Del()) if _last_name(owner) == "environ":
             return _literal(key) or _ANY_VARIABLE, None, False
         case ast.Call(func=ast.Attribute(value=owner, attr=method), args=arguments) if _last_name(owner) == "environ":
-            name, value_text, *_ = [*map(_literal, arguments), None, None]
+            name = _literal(arguments[0]) if arguments else None
+            value_text = _literal(arguments[1]) if len(arguments) > 1 else None
             if method == "setdefault" and name:
                 return name, value_text, True
             if method in ("setdefault", "update", "pop", "clear"):

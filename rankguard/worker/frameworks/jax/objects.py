@@ -44,7 +44,7 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
     def is_state(self, value: object) -> bool:
         return is_stateful(value) or holds_arrays(value)
 
-    def hold(self, value: object) -> Callable[[], object] | None:
+    def pin(self, value: object) -> Callable[[], object] | None:
         leaves, structure = _flattened(value)
         is_immutable = all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, leaves)))
         return partial(structure.unflatten, leaves) if is_immutable else None

@@ -25,7 +25,7 @@ from rankguard.worker.frameworks.torch.state.modules import Buffers, Gradients
 from rankguard.worker.frameworks.torch.state.optimizers import read_optimizer, write_optimizer
 from rankguard.worker.frameworks.torch.state.replica_groups import (
     ReplicaGroups,
-    is_zero,
+    is_zero_optimizer,
     parameters_of,
     ranks_in,
     refuse_unknown_sharding,
@@ -65,7 +65,7 @@ class TorchObjects(TensorCodec):
     def is_state(self, value: object) -> bool:
         return is_stateful(value)
 
-    def hold(self, value: object) -> None:
+    def pin(self, value: object) -> None:
         return None
 
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
@@ -87,16 +87,16 @@ class TorchObjects(TensorCodec):
         return isinstance(value, nn.Module) and self.holders(value) is None and bool(parameters_of(value))
 
     def is_partitioned(self, value: Any) -> bool:
-        return is_zero(value) and bool(value.process_group.size() == dist.get_world_size())
+        return is_zero_optimizer(value) and bool(value.process_group.size() == dist.get_world_size())
 
     def optimizer_communicates(self) -> bool:
-        return any(map(is_zero, self._adopted))
+        return any(map(is_zero_optimizer, self._adopted))
 
     def layout(self, value: Any) -> str:
         """Checkpoints store the result, so it must stay the same for the same layout."""
         if isinstance(value, nn.Module):
             wrapper = private.wrapper_prefix(value)
-        elif is_zero(value):
+        elif is_zero_optimizer(value):
             wrapper = "ZeRO" if self.is_partitioned(value) else FIXED_LAYOUT + "ZeRO"
         else:
             wrapper = ""

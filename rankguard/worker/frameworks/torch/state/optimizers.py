@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from rankguard.worker.frameworks.torch.state.replica_groups import is_zero, parameters_of
+from rankguard.worker.frameworks.torch.state.replica_groups import is_zero_optimizer, parameters_of
 
 
 def read_optimizer(optimizer: Any) -> Any:
-    if not is_zero(optimizer):
+    if not is_zero_optimizer(optimizer):
         return optimizer.state_dict()
     # Its own state_dict() wants all shards gathered on one rank first.
     own = optimizer.optim.state
@@ -18,7 +18,7 @@ def read_optimizer(optimizer: Any) -> Any:
 
 
 def write_optimizer(optimizer: Any, loaded: dict[str, Any]) -> None:
-    if is_zero(optimizer):  # each of its steps hands the groups' settings down to the local optimizer
+    if is_zero_optimizer(optimizer):  # each of its steps hands the groups' settings down to the local optimizer
         Optimizer.load_state_dict(optimizer, loaded | {"state": {}})
         optimizer.optim.state.clear()
         parameters = parameters_of(optimizer)
@@ -37,4 +37,4 @@ def write_optimizer(optimizer: Any, loaded: dict[str, Any]) -> None:
 
 def stepped_here(optimizer: Any) -> set[int]:
     """The ids of the parameters whose state this rank keeps."""
-    return set(map(id, parameters_of(optimizer.optim if is_zero(optimizer) else optimizer)))
+    return set(map(id, parameters_of(optimizer.optim if is_zero_optimizer(optimizer) else optimizer)))

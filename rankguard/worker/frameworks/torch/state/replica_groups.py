@@ -24,7 +24,7 @@ _REFUSED = {
 }
 
 
-def is_zero(value: object) -> bool:
+def is_zero_optimizer(value: object) -> bool:
     """Whether it is a ZeroRedundancyOptimizer."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
 
@@ -70,7 +70,7 @@ class ReplicaGroups:
 
     def of(self, value: object, wrappers: Iterable[DistributedDataParallel]) -> Ranks | None:
         """None if nothing says."""
-        if is_zero(value):
+        if is_zero_optimizer(value):
             return ranks_of([dist.get_rank()], dist.get_world_size())
         known: dict[int, Ranks] = {}
         for wrapper in wrappers:

@@ -39,10 +39,10 @@ def test_two_jobs_do_not_collide_and_leave_no_process(waiting_job):
         assert alive(processes) == []
 
 
-@pytest.mark.parametrize("strike", ["kill", pytest.param("suspend", marks=pytest.mark.long)])
-def test_a_dead_or_frozen_controller_is_replaced(waiting_job, strike):
+@pytest.mark.parametrize("action", ["kill", pytest.param("suspend", marks=pytest.mark.long)])
+def test_a_dead_or_frozen_controller_is_replaced(waiting_job, action):
     run, processes = waiting_job()
-    getattr(controller_of(run), strike)()
+    getattr(controller_of(run), action)()
     wait_for(lambda: run.events("controller_restarted"))
     (run.folder / "go").touch()
     assert run.wait().assert_finished().started() == [0, 1]

@@ -13,7 +13,7 @@ from rankguard.supervisor.detect.stragglers import StragglerDetector
 from rankguard.supervisor.policy.save_schedule import SaveSchedule
 
 
-class Watchdog:
+class PeriodicChecks:
     def __init__(self, spec: pb.JobSpec, outbox: Outbox) -> None:
         self.save_schedule = SaveSchedule(spec.schedule)
         self._outbox = outbox
