@@ -53,7 +53,11 @@ def train(job):
                 state.best[:] = state.best if job.rank else state.weights
             if HABIT == "one rank" and step == 9 and not job.rank:
                 optimizer.speed[:] = 0
-            if kind := faults.due("flip", step):
+            if HABIT == "own rate" and step == 9:
+                optimizer.rate *= 1 + job.rank
+            if (kind := faults.due("flip", step)) == "rate":
+                optimizer.rate = (np.float64(optimizer.rate).view(np.int64) ^ 1 << 50).view(np.float64).item()
+            elif kind:
                 array = {"weights": state.weights, "speed": optimizer.speed, "table": state.table}[kind]
                 array.view(np.int64)[40] ^= 1 << 40
         faults.at("tail", step)

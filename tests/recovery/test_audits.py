@@ -68,6 +68,18 @@ def test_a_flipped_bit_is_undone_and_never_saved(train, ranks, item, step, flags
     assert (14 in saved_arrays(run.folder)) == ("--checkpoint_dir=saved" in flags)
 
 
+def test_a_flipped_bit_in_a_setting_is_undone_with_no_majority(train):
+    run = train(2, "plain", ("rate", 0, "flip", 9), flags=SAVING)
+    assert (run.blamed(), run.recoveries()[0][1], run.saved_steps()[-1]) == ([("result", None)], 9, 14)
+
+
+@long
+def test_a_setting_that_differs_again_in_the_redo_is_the_scripts(train):
+    run = train(2, "own rate", flags=["--snapshot_every=3"])
+    assert run.blamed() == [("result", None)]
+    assert any("'optimizer' has come to differ" in warning for warning in run.warnings())
+
+
 @long
 def test_a_second_flip_after_the_first_is_undone_too(train):
     run = train(3, "set", ("speed", 1, "flip", 5), ("speed", 2, "flip", 10))

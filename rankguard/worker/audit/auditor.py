@@ -11,7 +11,7 @@ from rankguard.proto.schedule import has_audits
 from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.corruption import Evidence, Trust, is_corruption
-from rankguard.worker.audit.extent import measure_extent
+from rankguard.worker.audit.extent import Extent, measure_extent
 from rankguard.worker.audit.replicas import Difference, Digests, compare, refuse_differences
 from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.monitor.base import Monitor
@@ -122,16 +122,19 @@ class Auditor:
             self.disputed = set()
             return
         objects = _on_any_rank(self._protected.objects_among(keys), keys, exchange)
+        extents = [measure_extent(items[found.key], found, self._monitor.rank, exchange) for found in new]
+        in_settings = {found.key for found, extent in zip(new, extents, strict=True) if extent is Extent.SETTINGS}
         corrupt = []
-        for difference in new:
+        for difference, extent in zip(new, extents, strict=True):
             evidence = Evidence(
-                measure_extent(items[difference.key], difference, self._monitor.rank, exchange),
+                extent,
                 replicas=len(difference.digests),
                 has_majority=bool(difference.outliers),
                 is_covered=difference.key in covered,
                 is_object=difference.key in objects,
                 in_redo=step <= self.redo_until,
                 since_recovery=difference.key in self.disputed,
+                beside_settings=bool(in_settings & objects),
             )
             if is_corruption(evidence, trust):
                 corrupt.append(difference)

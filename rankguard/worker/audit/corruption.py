@@ -27,6 +27,7 @@ class Evidence:
     is_object: bool = True
     in_redo: bool = False  # the job has gone back for bad state, and is not past the step at which it found that
     since_recovery: bool = False  # the item differed at the last recovery already
+    beside_settings: bool = False  # an object has just come to differ in its settings alone, such as a learning rate
 
 
 def is_corruption(evidence: Evidence, trust: Trust) -> bool:
@@ -42,6 +43,8 @@ def is_corruption(evidence: Evidence, trust: Trust) -> bool:
         return True  # the redone step has not made them equal, so some rank has made a change twice, or has missed it
     if trust is not Trust.FULL or extent is Extent.SETTINGS:
         return False
+    if evidence.beside_settings:
+        return True  # one bad setting moves all weights of its rank, while the optimizer's moments stay equal
     if extent is Extent.SOME:
         return evidence.has_majority or evidence.replicas == 2
     return evidence.has_majority and evidence.is_object
