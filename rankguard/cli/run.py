@@ -30,6 +30,8 @@ def launch(line: command_line.CommandLine, scan: ScriptScan | None = None) -> in
     options = resolve(line, os.environ, scan)
     token = load_token()
     _raise_descriptor_limit(options)
+    if options.protection.resume_from and (checkpoint := enclosing_checkpoint(options.output.log_dir)):
+        raise UsageError(f"the log folder lies in the checkpoint {checkpoint}; give another --log_dir")
     folder = options.protection.named_folder
     lock = _lock(folder, shared=options.rendezvous.multi_host) if folder else None
     job_log = JobLog(options.output, options.rendezvous.run_id, options.rendezvous.multi_host)
@@ -56,9 +58,10 @@ def _lock(folder: Path, shared: bool) -> FolderLock:
     try:
         if checkpoint := enclosing_checkpoint(folder):
             relation = "is one checkpoint" if checkpoint in (folder, folder.resolve()) else "lies in a checkpoint"
+            its_folder = checkpoint.resolve().parent if checkpoint.is_symlink() else checkpoint.parent
             raise CheckpointError(
                 f"{folder} {relation}, and this flag takes a job's folder of them. To start from that checkpoint, give "
-                f"--resume_from={shlex.quote(str(checkpoint))} --checkpoint_dir={shlex.quote(str(checkpoint.parent))}"
+                f"--resume_from={shlex.quote(str(checkpoint))} --checkpoint_dir={shlex.quote(str(its_folder))}"
             )
         lock.acquire()
     except OSError as error:

@@ -59,9 +59,10 @@ def by_rank(phrases: Mapping[int, str]) -> str:
 def divergence(items: Sequence[str], outliers: Sequence[int], step: int) -> str:
     """What an audit found. `outliers` are the ranks that differ from the majority, if there is one."""
     found = f"an audit after {count(step, 'step')} found that {', '.join(map(repr, items[:5]))}"
+    differs = "differs" if len(items) == 1 else "differ"
     if outliers:
-        return f"{found} on {rank_list(outliers)} differs from the majority's"
-    return f"{found} differs between the replicas, with no majority, so no culprit is known"
+        return f"{found} on {rank_list(outliers)} {differs} from the majority's"
+    return f"{found} {differs} between the replicas, with no majority, so no culprit is known"
 
 
 def disagreement(vote_kinds: Mapping[int, int], step: int) -> str:
@@ -81,6 +82,11 @@ def disagreement(vote_kinds: Mapping[int, int], step: int) -> str:
     if pb.SKIP_STEP in vote_kinds.values():
         return f"only some ranks skipped a step: {by_rank(doing)}. All ranks must skip a step, or none."
     return f"ranks took different paths: {by_rank(doing)}. All ranks must run the same loops and steps."
+
+
+def cannot_resume(why: str) -> str:
+    """The refusal of --resume_from. The launcher gives it if it can tell, and else the controller."""
+    return f"--resume_from gives its state only to a resilient function, and {why}; remove the flag"
 
 
 def cannot_inject(why: str) -> str:

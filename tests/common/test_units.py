@@ -92,6 +92,7 @@ def test_a_period_tells_steps_from_time():
         ("--shutdown_timeout=-1s", "is negative"),
         ("--master_port=8k", "from 0 to 65535"),
         ("--checkpoint_keep=10m", "is not a whole number"),
+        ("--checkpoint_every=1M", "minutes or millions"),
         ("--stop_signal=sigkill", "cannot be caught"),
         ("--stop_signal=sigcld", "ends no job"),
     ],
@@ -102,7 +103,7 @@ def test_the_limits_hold_in_any_spelling(flag, problem):
 
 
 def test_signals_are_the_ones_named():
-    assert values.signals("sigusr1, SigHup") == (signal.SIGUSR1, signal.SIGHUP)
+    assert values.signals("sigusr1, SigHup, USR2") == (signal.SIGUSR1, signal.SIGHUP, signal.SIGUSR2)
 
 
 def test_the_flags_of_status():

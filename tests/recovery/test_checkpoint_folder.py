@@ -86,6 +86,8 @@ def test_one_checkpoint_is_no_folder_of_them(count, saved, tmp_path):
     for run in [count(50, f"--checkpoint_dir={tmp_path}/{path}") for path in paths]:
         assert run.wait().code == 2 and "--resume_from=" in run.console
     assert contents(saved) == before and not (saved / "step_00000077").exists()
+    (tmp_path / "link").symlink_to(saved / "step_00000020")
+    assert f"--checkpoint_dir={saved}\n" in count(50, f"--checkpoint_dir={tmp_path / 'link'}").wait().console
 
 
 def test_going_back_keeps_the_source_and_the_later_ones_and_happens_once(count, saved):
@@ -96,7 +98,8 @@ def test_going_back_keeps_the_source_and_the_later_ones_and_happens_once(count, 
     (aside,) = saved.glob("set_aside_*")
     assert (steps_in(saved), steps_in(aside)) == ([20, 30], [30, 40])
     assert rankguard.load(aside)["total"] == sum(range(40))
-    assert resumed_at(count(35, *flags, FACTOR="2")) == [30]
+    assert resumed_at(requeued := count(35, *flags, FACTOR="2")) == [30]
+    assert "has been back to --resume_from already" in requeued.console
     assert rankguard.load(saved / "latest")["total"] == sum(range(20)) + 2 * sum(range(20, 35))
     assert contents(saved / "step_00000020") == before and list(saved.glob("set_aside_*")) == [aside]
 
@@ -123,6 +126,19 @@ def test_a_source_that_cannot_be_used_moves_nothing(count, saved, tmp_path):
     for source, said in [("saved/step_00000020", "has 0 bytes"), ("typo", "does not exist"), ("export", "no state")]:
         run = count(50, f"--checkpoint_dir={saved}", f"--resume_from={tmp_path / source}").wait()
         assert run.code == 2 and "--resume_from: " in run.console and said in run.console
+    assert contents(saved) == before
+
+
+def test_a_script_that_cannot_take_the_source_moves_nothing(launch, script, saved):
+    before = contents(saved)
+    flags = ["--worker_num=2", f"--checkpoint_dir={saved}", f"--resume_from={saved / 'step_00000010'}"]
+    other_items = launch(*flags, script(COUNTER.replace("total", "count")), 50)
+    assert other_items.code == 1 and "'total'" in other_items.console
+    for source in ("print('training')", "exec('pass')"):  # the second cannot be judged by reading it
+        no_api = launch(*flags, script(source))
+        assert no_api.code == 2 and "--resume_from gives its state only to a resilient function" in no_api.console
+    logs_inside = launch(*flags, f"--log_dir={saved / 'step_00000010/logs'}", script(COUNTER), 50)
+    assert logs_inside.code == 2 and "lies in the checkpoint" in logs_inside.console
     assert contents(saved) == before
 
 

@@ -43,7 +43,7 @@ def launch(folder, name, source, steps, skip=()):
     start = resumption.candidates()[0]
     resumption.start_at(start, written := read_manifest(start))
     if displaced := resumption.displaced(name):
-        Folder(folder).set_aside(displaced, f"aside_{name}")
+        Folder(folder).set_aside(displaced, name)
     for step in steps:
         save(folder, step, name, resumption.lineage_at(step))
     return written.step
@@ -60,7 +60,16 @@ def test_other_skipped_steps_go_back_as_far_as_they_must(tmp_path):
     assert launch(tmp_path, "b", source, [40], skip=[range(14, 16), range(35, 37)]) == 30
     assert read_manifest(tmp_path / "latest").lineage.skipped_steps == (range(14, 16), range(35, 37))
     assert launch(tmp_path, "c", source, [20], skip=[range(14, 19)]) == 12
-    assert (steps_in(tmp_path), steps_in(tmp_path / "aside_c")) == ([10, 12, 20], [20, 30, 40])
+    assert (steps_in(tmp_path), steps_in(tmp_path / "set_aside_c")) == ([10, 12, 20], [20, 30, 40])
+
+
+def test_the_source_of_a_branch_that_was_left_outlasts_rotation(tmp_path):
+    source = save(tmp_path, 10)
+    save(tmp_path, 20)
+    launch(tmp_path, "a", source, [25])
+    assert launch(tmp_path, "b", tmp_path / "set_aside_a", [30]) == 20
+    save(tmp_path, 40, "b", read_manifest(tmp_path / "latest").lineage, keep=1)
+    assert (steps_in(tmp_path), steps_in(tmp_path / "set_aside_b")) == ([10, 40], [25])
 
 
 def test_each_new_source_is_gone_back_to_once_and_outlasts_rotation(tmp_path):
@@ -81,7 +90,7 @@ def test_another_runs_checkpoints_are_all_set_aside(tmp_path):
     for step in (10, 20, 30):
         save(tmp_path / "own", step)
     assert launch(tmp_path / "own", "a", source, []) == 20
-    assert [path.name for path in (tmp_path / "own").iterdir()] == ["aside_a"]
+    assert [path.name for path in (tmp_path / "own").iterdir()] == ["set_aside_a"]
     assert launch(tmp_path / "own", "b", source, [25]) == 20
     assert launch(tmp_path / "own", "c", source.rename(tmp_path / "moved"), []) == 25
 

@@ -74,6 +74,7 @@ class AgentContext:
             self.process_tree,
             signalled=lambda: self.parent_pipe.first_signal is not None,
             on_snapshot_report=lambda report: self.snapshots.collector.on_report(report),
+            on_resumed=lambda: self.snapshots.note_resumed(),
             on_gpu_failure=on_gpu_failure,
         )
 

@@ -26,9 +26,9 @@ TRE (training result error) is one of the fault modes, which [the glossary](glos
 | A value that is | Is written as |
 |---|---|
 | A duration | `500ms`, `30s`, `10m`, `1h30m` or `2d`. A bare number is seconds. |
-| A count, or a step | `500`, `10k` or `2.5k`. There is no suffix for millions. |
+| A count, or a step | `500`, `10k` or `2.5k`. There is no suffix for millions, and `1M` is refused. |
 | A period | A count of steps, or a duration with its unit: `10k` is 10,000 steps, and `10m` is ten minutes. |
-| A signal | Its name, in any case: `SIGUSR1` or `sigusr1`. |
+| A signal | Its name, in any case, with or without `SIG`: `SIGUSR1`, `sigusr1` or `USR1`. |
 | A file or a folder | A path. A URL such as `s3://bucket/run` is refused; mount the storage, and give its path. |
 """
 _INDENT = " " * 6

@@ -163,7 +163,7 @@ class Options:
     environment: EnvironmentOptions
     max_restarts: int | None
     injections: tuple[pb.Injection, ...]
-    imports_api: bool  # the task's source does, at some depth; it is searched only for --inject
+    imports_api: bool  # the task's source does, at some depth; it is searched only for --inject and --resume_from
     preload: tuple[str, ...] | None  # beside the framework; None for no fork server at all
     join: bool
     warnings: tuple[str, ...]

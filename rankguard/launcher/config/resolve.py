@@ -7,7 +7,8 @@ from rankguard.common.modes import modes_from
 from rankguard.common.paths import refuse_url
 from rankguard.errors import UsageError
 from rankguard.launcher.config.binding.plan import plan_bindings
-from rankguard.launcher.config.checks.injections import check_task_has_steps, resolve_injections
+from rankguard.launcher.config.checks.api_use import check_api_use
+from rankguard.launcher.config.checks.injections import resolve_injections
 from rankguard.launcher.config.checks.layout import resolve_layout
 from rankguard.launcher.config.checks.metrics import resolve_metrics
 from rankguard.launcher.config.checks.output import resolve_output
@@ -56,8 +57,9 @@ def resolve(line: CommandLine, environment: Mapping[str, str], scan: ScriptScan 
     scan = scan or scan_task(task, given.keys(), settings["preload"] or [])
     injections = resolve_injections(settings, layout)
     imports_api = scan.names_the_api
-    if injections and not is_ours:
-        imports_api = check_task_has_steps(task, settings, environment).imports_api
+    resumes = bool(settings["resume_from"]) and not layout.is_dry_run
+    if (injections or resumes) and not is_ours:
+        imports_api = check_api_use(task, settings, environment).imports_api
     rendezvous = resolve_rendezvous(settings, layout, scan.names_the_api, environment)
     return Options(
         task=task,

@@ -57,6 +57,8 @@ def period(text: str) -> Period:
     lowered = text.strip().lower()
     if lowered in ("auto", "off"):
         return Period(auto=lowered == "auto")
+    if re.fullmatch(r"[0-9.]+ *M", text.strip()):
+        raise ValueError("could be minutes or millions of steps; write 1m for a minute, or 1000k for a million")
     has_time_unit = lowered[-1:].isalpha() and not lowered.endswith("k")
     try:
         return Period(seconds=duration(text)) if has_time_unit else Period(steps=whole_number(0)(text))
@@ -161,7 +163,8 @@ def endpoint(text: str) -> tuple[str, int] | None:
 def signals(text: str) -> tuple[signal.Signals, ...]:
     found = []
     for name in names(text):
-        if (number := signal.Signals.__members__.get(name.upper())) is None:
+        full_name = "SIG" + name.upper().removeprefix("SIG")  # Slurm and kill leave the prefix out
+        if (number := signal.Signals.__members__.get(full_name)) is None:
             raise ValueError(f"has {name!r}, which is not a signal's name, as in SIGTERM")
         if number.name in _UNCATCHABLE:
             raise ValueError(f"has {name}, which cannot be caught")

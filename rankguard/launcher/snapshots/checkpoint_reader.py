@@ -51,6 +51,13 @@ class CheckpointReader:
                 self._context.job_log.warn(f"skipped the damaged checkpoint {path}: {damage}")
         return found
 
+    def tell_if_source_is_passed_over(self) -> None:
+        if self._context.protection.resume_from and not self.resumption.is_at_source:
+            self._context.job_log.say(
+                "rankguard: the job has been back to --resume_from already, and goes on from its own newest "
+                "checkpoint; to go back once more, give another --checkpoint_dir"
+            )
+
     def guess_lineage(self) -> None:
         """For a host that joins a running job, if no other host can tell where that started."""
         for path in self.resumption.candidates():
@@ -70,7 +77,7 @@ class CheckpointReader:
         launch = self._context.placement.membership.job
         with self._setting_aside:
             displaced = [] if self._has_set_aside else self.resumption.displaced(launch)
-            aside = self._context.folder.set_aside(displaced, f"set_aside_{launch}") if displaced else None
+            aside = self._context.folder.set_aside(displaced, launch) if displaced else None
             self._has_set_aside = True
         if not aside:
             return ""

@@ -64,6 +64,7 @@ class SnapshotManager:
             context, self.checkpoint_writer, self.collector, self._buddy, self._snapshot_server
         )
         self._answering = asyncio.Lock()
+        self._must_set_aside = False  # the checkpoints that --resume_from displaces, if there are any
         self.snapshot_server_port = self._snapshot_server.listen(rendezvous.address) if rendezvous.multi_host else 0
 
     async def open(self, fresh: bool) -> None:
@@ -112,9 +113,14 @@ class SnapshotManager:
         if saved.snapshot.path:  # as another host sees it
             saved.snapshot.path = os.fsencode(self._path_here(saved.snapshot))
             self.checkpoint_writer.note_read(saved.snapshot)
-            if context.placement.is_oldest:
-                context.tasks.start(self._set_aside_displaced())
+            self._must_set_aside = context.placement.is_oldest
         self._note_newest_saves(form)
+
+    def note_resumed(self) -> None:
+        """Only now has the script taken the checkpoint. A launch that is refused before this moves nothing."""
+        if self._must_set_aside:
+            self._must_set_aside = False
+            self._context.tasks.start(self._set_aside_displaced())
 
     def _note_newest_saves(self, form: pb.FormGroup) -> None:
         """Those that are under way count too."""
@@ -257,6 +263,7 @@ class SnapshotManager:
             for name in await in_background(context.folder.sweep):
                 context.job_log.warn(f"skipped and removed the partial checkpoint {context.folder.path / name}")
         await self._load(snapshot_id(0, 0))
+        self._reader.tell_if_source_is_passed_over()
 
     async def _learn_lineage(self) -> None:
         """From another host, since --resume_from may by now stand for another checkpoint, or for none."""
@@ -272,7 +279,6 @@ class SnapshotManager:
         return own.read_from if own and own.read_from else self._reader.local_path(Path(os.fsdecode(held.path)))
 
     async def _set_aside_displaced(self) -> None:
-        """Only now have all hosts found their shares whole."""
         with contextlib.suppress(OSError, CheckpointError):  # the first write tries again, and reports it
             await self.checkpoint_writer.set_aside_displaced()
 

@@ -38,6 +38,7 @@ class WorkerPool:
         process_tree: ProcessTree,
         signalled: Callable[[], bool],
         on_snapshot_report: Callable[[pb.Report], None],
+        on_resumed: Callable[[], None],
         on_gpu_failure: Callable[[str], Coroutine[None, None, None]],
     ) -> None:
         self.ranks: dict[int, LocalRank] = {}  # empty until this host has a slot
@@ -53,6 +54,7 @@ class WorkerPool:
         self._tasks = tasks
         self._signalled = signalled
         self._on_snapshot_report = on_snapshot_report
+        self._on_resumed = on_resumed
         self._coordination = coordination
         self._oom = OomWatch()
         self._last_start = pb.Start(restart_count=-1)
@@ -194,6 +196,8 @@ class WorkerPool:
         self.ranks[report.rank].send(pb.Order(generation=report.generation, coordinator=answer))
 
     def _pass_on(self, report: pb.Report) -> None:
+        if report.stage_done.stage == pb.RESUME:
+            self._on_resumed()
         self._failover_record.note_report(report)
         self._controller_client.send(pb.AgentMessage(report=report))
 

@@ -15,6 +15,7 @@ from rankguard.state.disk.manifest import MANIFEST, Damaged, Manifest, rank_file
 from rankguard.state.disk.publishing import DRAFT, discard, is_real_folder, relink, retire, sweep, sync, sync_tree
 
 LATEST = "latest"
+_SET_ASIDE = "set_aside_"
 _NAME = re.compile(r"step_[0-9]{8,}(\.[0-9]+)?")  # a step that is saved again gets a suffix
 _MAX_LISTED = 5  # damaged checkpoints in one error
 
@@ -95,7 +96,8 @@ class Folder:
 
     def rotate(self, newest: Path, keep: int, damaged: Collection[Path] = ()) -> None:
         """Deletes those that are older than what was just published and read back, but for the last few steps."""
-        sources = {source.origin for source in read_manifest(newest).lineage.sources}
+        runs = [read_manifest(newest), *self._newest_set_aside()]
+        sources = {source.origin for manifest in runs for source in manifest.lineage.sources}
         kept_steps = {age(newest).step}
         for path in self._usable(damaged):
             step = age(path).step
@@ -108,9 +110,9 @@ class Folder:
             elif path.resolve() != self._link.resolve():  # the link may have failed to move
                 retire(path)
 
-    def set_aside(self, checkpoints: Iterable[Path], name: str) -> Path:
-        """Moves them into a folder of that name. The newest goes last, so a move that is cut short changes little."""
-        aside = self.path / name
+    def set_aside(self, checkpoints: Iterable[Path], launch: str) -> Path:
+        """Moves them into a new folder. The newest goes last, so a move that is cut short changes little."""
+        aside = self.path / f"{_SET_ASIDE}{launch}"
         aside.mkdir(exist_ok=True)
         if self._link.is_symlink():
             self._link.unlink(missing_ok=True)
@@ -122,6 +124,11 @@ class Folder:
         with contextlib.suppress(OSError):  # the next save reports a link that cannot be made
             self.move_link()
         return aside
+
+    def _newest_set_aside(self) -> list[Manifest]:
+        """One for each branch that was left. A user may go back to it, so its sources are kept too."""
+        newest = [path for aside in self.path.glob(f"{_SET_ASIDE}*") for path in Folder(aside).checkpoints()[:1]]
+        return list(filter(None, map(manifest_of, newest)))
 
     def _usable(self, damaged: Collection[Path]) -> list[Path]:
         return [path for path in self.checkpoints() if path not in damaged and (path / MANIFEST).exists()]

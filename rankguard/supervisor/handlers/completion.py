@@ -1,6 +1,6 @@
 """Handles a script that runs to its end: releases the ranks from the resilient function, and waits for their exits."""
 
-from rankguard.faults.phrases import cannot_inject
+from rankguard.faults.phrases import cannot_inject, cannot_resume
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
 from rankguard.supervisor.detect.root_cause import Symptom
@@ -21,9 +21,9 @@ class CompletionHandler:
 
     def advance(self) -> None:
         job = self._job
-        if job.spec.injects and self._will_never_use_api():
+        if (job.spec.injects or job.spec.resume_from) and self._will_never_use_api():
             why = "the task has formed a process group of its own, so it does not use rankguard's API"
-            self._shutdown.end(WRONG_USAGE, cannot_inject(why))
+            self._shutdown.end(WRONG_USAGE, self._refusal(why))
         if job.has_group and len(job.returned) == len(job.ranks):
             self._release()
         if self._is_undecided() and job.ranks and len(job.exited) == len(job.ranks):
@@ -87,8 +87,11 @@ class CompletionHandler:
 
     def _end_of_finished_job(self) -> PendingEnd:
         job = self._job
-        if not job.spec.injects or job.has_looped:
-            return PendingEnd(0, "all ranks finished")
-        if job.was_released:
+        if (job.spec.injects or job.spec.resume_from) and not (job.was_released or job.has_looped):
+            return PendingEnd(WRONG_USAGE, self._refusal("the task has ended without calling a resilient function"))
+        if job.spec.injects and not job.has_looped:
             return PendingEnd(WRONG_USAGE, cannot_inject("the function has returned with no such loop"))
-        return PendingEnd(WRONG_USAGE, cannot_inject("the task has ended without calling a resilient function"))
+        return PendingEnd(0, "all ranks finished")
+
+    def _refusal(self, why: str) -> str:
+        return cannot_inject(why) if self._job.spec.injects else cannot_resume(why)

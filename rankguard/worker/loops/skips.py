@@ -2,6 +2,8 @@
 
 from rankguard.worker.monitor.base import Monitor
 
+_AS_BEFORE = "earlier steps stay trained or skipped, as they were"
+
 
 class SkippedSteps:
     def __init__(self, monitor: Monitor) -> None:
@@ -25,7 +27,7 @@ class SkippedSteps:
         step += self.first_step
         for steps in self._ranges:
             if steps.start < step:
-                self._warn(steps, f"does not undo steps before {step}, where the job resumes")
+                self._warn(steps, f"changes nothing before step {step}, where the job resumes: {_AS_BEFORE}")
 
     def note_end(self, step: int) -> None:
         step += self.first_step

@@ -125,7 +125,7 @@ def test_everything_after_the_task_is_the_tasks():
         ("--tail_worker_log=a", {}, "--tail_worker_log=a is not a list of ranks"),
         ("--worker_log_name=../x", {}, "--worker_log_name=../x must be a name"),
         ("--signals-to-handle=SIGKILL", {}, "cannot be caught"),
-        ("--signals-to-handle=TERM", {}, "'TERM', which is not a signal's name"),
+        ("--signals-to-handle=TERN", {}, "'TERN', which is not a signal's name"),
         ("--sim_level=4", {}, "--sim_level=4"),
         ("--sim_rank_id=1", {}, "--sim_rank_id=1 needs --sim_level"),
         ("--sim_level=0 --worker_num=2", {"RANK_ID": "2"}, "(from RANK_ID) is no rank of this job"),
