@@ -22,8 +22,9 @@ def at_every_point(kind):
 
 
 def assert_no_step_done_twice(run):
+    """What a fault has cost before the function's first loop is not known, and such a recovery has no step."""
     assert max(Counter((entry["rank"], entry["step"]) for entry in run.traced("update")).values()) == 1
-    assert {event["steps_lost"] for event in run.events("recovered")} == {0}
+    assert {event["steps_lost"] for event in run.events("recovered") if event["step"] is not None} == {0}
 
 
 @on_torch_and_jax

@@ -123,7 +123,11 @@ def test_a_source_that_cannot_be_used_moves_nothing(count, saved, tmp_path):
     (saved / "step_00000020/rank_1.safetensors").write_bytes(b"")
     rankguard.save(tmp_path / "export", {"total": 0})
     before = contents(saved)
-    for source, said in [("saved/step_00000020", "has 0 bytes"), ("typo", "does not exist"), ("export", "no state")]:
+    for source, said in [
+        ("saved/step_00000020", "20 is damaged: "),
+        ("typo", "does not exist"),
+        ("export", "no state"),
+    ]:
         run = count(50, f"--checkpoint_dir={saved}", f"--resume_from={tmp_path / source}").wait()
         assert run.code == 2 and "--resume_from: " in run.console and said in run.console
     assert contents(saved) == before

@@ -257,7 +257,8 @@ def test_every_format_version_resumes(launch, tmp_path, fixture):
 
 
 def test_a_folder_of_damaged_checkpoints_is_no_fresh_start(launch, tmp_path):
-    (tmp_path / "saved/step_00000005").mkdir(parents=True)
+    (tmp_path / "saved/step_00000004").mkdir(parents=True)
+    (tmp_path / "saved/step_00000005").mkdir()
     run = launch(f"--checkpoint_dir={tmp_path / 'saved'}", "--no_preload", JOBS / "tiny.py", 1)
     assert (run.code, run.started()) == (2, []) and "only damaged checkpoints (step_00000005: " in run.console
 

@@ -176,6 +176,9 @@ def open_newest(
         for bad, reason in damage:
             skipped(bad, reason)
         return whole
+    if len(damage) == 1:  # it may have been named alone, among others that are whole
+        [(path, reason)] = damage
+        raise CheckpointError(f"the checkpoint {path} is damaged: {reason}")
     if damage:
         listed = "; ".join(f"{path.name}: {error}" for path, error in damage[:_MAX_LISTED])
         raise CheckpointError(f"{checkpoints[0].parent} holds only damaged checkpoints ({listed})")

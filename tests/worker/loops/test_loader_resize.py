@@ -305,7 +305,7 @@ def test_an_older_checkpoint_that_is_resumed_as_before_leads_to_one_with_its_bat
 
 def test_the_stored_form_of_the_cursor():
     cursor = Cursor(step=7, epoch=2, loop=1, count=5, length=3, stop_at=6, changed_at=9, due=[4, 8])
-    for index, name in enumerate(["finishing", "ended", "update_communicates", "update_is_personal"]):
+    for index, name in enumerate(["finishing", "ended", "update_communicates", "update_is_rank_specific"]):
         flags = [index == place for place in range(4)]
         stored = {"cursor": struct.pack("<13q", 7, 2, 1, 5, 3, 6, 9, *flags, 4, 8)}
         expected = replace(cursor, **{name: True})
