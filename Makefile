@@ -4,7 +4,7 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto ra
 PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-ci test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -20,6 +20,9 @@ test-long: .venv/installed
 
 test-jax: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m jax $(ARGS)
+
+test-ci: .venv/installed
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "ci and (long or jax)" $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \

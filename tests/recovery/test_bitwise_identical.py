@@ -42,6 +42,7 @@ def test_the_same_script_under_torchrun(tmp_path, reference):
 
 
 @on_torch_and_jax
+@pytest.mark.ci
 def test_kills(train):
     faults = at_every_point("exit")
     run = train("standard", *faults)
@@ -56,7 +57,9 @@ def test_kills(train):
     assert_no_step_done_twice(run)
 
 
-@pytest.mark.parametrize("kind", ["device", "communication", "memory", "user"])
+@pytest.mark.parametrize(
+    "kind", [*(pytest.param(kind, marks=pytest.mark.ci) for kind in ("device", "communication")), "memory", "user"]
+)
 @on_torch_and_jax
 def test_raised_errors(train, kind):
     faults = at_every_point(kind)

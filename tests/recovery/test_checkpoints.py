@@ -14,6 +14,7 @@ from launching import JOBS, RANKGUARD, on_torch_and_jax, results_in, wait_for
 import rankguard
 
 long = pytest.mark.long
+ci = pytest.mark.ci
 LINEAR = """
     import sys, torch, rankguard
 
@@ -41,6 +42,7 @@ def everyone(kind, point, step):
 
 
 @on_torch_and_jax
+@ci
 def test_the_same_command_resumes_past_a_damaged_and_a_partial_checkpoint(begin, train, tmp_path):
     flags = [f"--checkpoint_dir={tmp_path / 'saved'}", "--checkpoint_every=6", "--checkpoint_keep=2"]
     first = begin(*flags, faults=[("hold", 0, "top", 21)])
@@ -102,7 +104,9 @@ def test_a_checkpoint_of_other_items_fails_loudly(launch, script, tmp_path, firs
     assert "'optimizer'" in run.verdict_line("cause") and named in run.verdict_line("cause")
 
 
-@pytest.mark.parametrize(("modes", "code"), [("{TTP:1}", 75), pytest.param("{TTP:0}", 1, marks=long)])
+@pytest.mark.parametrize(
+    ("modes", "code"), [pytest.param("{TTP:1}", 75, marks=ci), pytest.param("{TTP:0}", 1, marks=long)]
+)
 @on_torch_and_jax
 def test_the_last_step_is_saved_with_rank_0_dead(begin, resume, tmp_path, modes, code):
     run = begin(
@@ -132,7 +136,7 @@ def test_half_written_state_is_never_saved(begin, resume, tmp_path):
 @pytest.mark.parametrize(
     ("faults", "modes"),
     [
-        (everyone("exit", "update", 18), ""),
+        pytest.param(everyone("exit", "update", 18), "", marks=ci),
         pytest.param([("device", 2, "backward", 18)], "{RSC:1}", marks=long),
         pytest.param([("communication", 1, "top", 18)] * 3, "", marks=long),
     ],

@@ -59,6 +59,7 @@ def test_a_callback_that_hangs_is_a_fault_of_its_rank(train):
 
 @pytest.mark.long
 @on_torch_and_jax
+@pytest.mark.ci
 def test_a_stuck_rank_hands_over_the_only_copy_and_is_not_blamed(begin, reference, adapter):
     run = begin(faults=[("block_signals", 1, "vote", 13)])
     wait_for((run.folder / "injected_0").exists)

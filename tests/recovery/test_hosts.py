@@ -141,6 +141,7 @@ def test_a_controller_that_keeps_dying_leaves_a_checkpoint(begin, resume, tmp_pa
 
 
 @long
+@pytest.mark.ci
 def test_a_host_with_device_faults_is_swapped_for_a_spare(cluster, reference):
     faults = [("hold", 0, "top", 1), *(("device", step % 2, "vote", step) for step in (4, 9, 14))]
     cluster.plan(JOB, "standard", flags=["--spares=1"], faults=faults)

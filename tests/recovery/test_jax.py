@@ -36,6 +36,7 @@ def test_with_a_live_replica_no_step_is_lost_and_survivors_keep_their_process(tr
 
 
 @more
+@pytest.mark.ci
 def test_fully_sharded_state_loses_at_most_one_step(train):
     run = train("sharded", *FAULTS, flags=[EVERY_STEP])
     assert [source for source, _ in run.recoveries()] == ["snapshot", "own", "snapshot", "snapshot"]
@@ -72,6 +73,7 @@ def test_errors_that_leave_dispatched_work_behind(train):
 
 
 @more
+@pytest.mark.ci
 def test_replacing_processes_as_on_accelerators(train):
     run = train("sharded", *FAULTS[:2], flags=[EVERY_STEP], RANKGUARD_JAX_RECOVERY="replace")
     assert run.blamed() == [("exit", 0), ("communication", 2)]
@@ -135,6 +137,7 @@ def test_the_coordination_service_may_die_too(begin, reference):
 
 
 @more
+@pytest.mark.ci
 def test_a_bad_result_and_a_flipped_bit(train):
     faults = [("nan", 2, "nan", 7), ("nan", 2, "nan", 7), ("flip", 1, "flip_top", 13)]
     run = train("standard", *faults, flags=["--audit_every=5", "--snapshot_every=5"])
@@ -144,6 +147,7 @@ def test_a_bad_result_and_a_flipped_bit(train):
 
 @more
 @pytest.mark.parametrize("fault", [("sleep", 2, "forward", 12), ("freeze", 0, "forward", 12)], ids=["stuck", "stopped"])
+@pytest.mark.ci
 def test_a_hang(train, fault):
     """A stuck process still sends JAX's heartbeats."""
     run = train("standard", fault, flags=["--hang_timeout=5"])
@@ -152,6 +156,7 @@ def test_a_hang(train, fault):
 
 
 @more
+@pytest.mark.ci
 def test_the_host_of_the_coordination_service_is_lost(cluster, reference, job):
     cluster.plan(job, "sharded", flags=[EVERY_STEP], faults=[("sleep", 1, "top", 6)])
     first, second = cluster.start_in_order("first", "second")

@@ -13,7 +13,7 @@ BLAMED = [(kind, rank) for kind, rank, _, _ in FAULTS]
 
 
 @long
-@pytest.mark.parametrize("name", ["hsdp", *(pytest.param(n, marks=long) for n in ("pipeline", "experts"))])
+@pytest.mark.parametrize("name", [pytest.param("hsdp", marks=pytest.mark.ci), "pipeline", "experts"])
 def test_a_shard_with_a_live_replica_loses_no_step(train, name):
     run = train(name, *FAULTS, flags=["--snapshot_every=off"])
     assert run.blamed() == BLAMED

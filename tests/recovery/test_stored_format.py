@@ -93,6 +93,7 @@ def trainer_file(path):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.ci
 def test_a_job_resumes_and_ends_in_the_bits_of_an_unbroken_run(unbroken, tmp_path, name):
     shutil.copytree(RELEASE / name, tmp_path / "saved")
     run = run_job(tmp_path, name)
