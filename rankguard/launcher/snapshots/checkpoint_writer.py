@@ -107,6 +107,7 @@ class CheckpointWriter:
     async def give_up(self, snapshot: Snapshot, problem: str) -> None:
         self.abandon(snapshot)
         self.last_write_failed = True
+        await self._await_removal(snapshot)  # so that its space is free when the failure is known
         if not self._context.placement.several:
             await self.forget_if_moved()
         kept = await in_background(self._describe_newest)
@@ -118,6 +119,9 @@ class CheckpointWriter:
         """Raises OSError."""
         if sentence := await in_background(self._reader.set_aside_displaced):
             self._context.announce(WarningEvent(message=sentence), f"warning: {sentence}")
+
+    async def _await_removal(self, snapshot: Snapshot) -> None:
+        await self._context.changes.until(lambda: snapshot.id not in dict(self._abandoned))
 
     async def _remove_abandoned(self) -> None:
         while self._abandoned:
@@ -135,8 +139,7 @@ class CheckpointWriter:
             self._context.changes.notify()
 
     async def _write(self, snapshot: Snapshot) -> None:
-        # A snapshot that was given up may come again, with the same draft.
-        await self._context.changes.until(lambda: snapshot.id not in dict(self._abandoned))
+        await self._await_removal(snapshot)  # one that was given up may come again, with the same draft
         began = time.monotonic()
         if snapshot.disk_error:
             self._lost_user_files.add(snapshot.id)
