@@ -30,7 +30,7 @@ class Loader(Composer, CParser, SafeConstructor, Resolver):
     Numbers are as in YAML 1.2. PyYAML's own rules take `1e-3` for text, `010` for 8 and `1:30` for 90.
     """
 
-    yaml_implicit_resolvers: ClassVar[dict[str, list[tuple[str, re.Pattern[str]]]]] = {  # type: ignore[misc]
+    yaml_implicit_resolvers: ClassVar[dict[str | None, list[tuple[str, re.Pattern[str]]]]] = {  # type: ignore[misc]
         first: [entry for entry in entries if entry[0].removeprefix(TAG_PREFIX) in ("bool", "null", "merge")]
         for first, entries in Resolver.yaml_implicit_resolvers.items()
     }

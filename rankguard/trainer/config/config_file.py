@@ -85,5 +85,7 @@ class _CheckingLoader(Loader):
                     key.tag = f"{TAG_PREFIX}str"
                 self._check(member, depth + 1)
 
-    def _implied_tag(self, node: yaml.Node) -> Any:
-        return self.resolve(type(node), node.value, (True, False))  # type: ignore[no-untyped-call]
+    def _implied_tag(self, node: yaml.Node) -> str | None:
+        if not isinstance(node, yaml.ScalarNode):
+            return None
+        return self.resolve(yaml.ScalarNode, node.value, (True, False))
