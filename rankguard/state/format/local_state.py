@@ -15,6 +15,7 @@ PARTS = "parts"  # which of the shared state this rank holds; absent if it is al
 NEVER_FINITE = "never finite"
 BUFFER = "buffer/"
 MODES = "modes/"
+FOUND = "found/"  # state that the script did not name, by its path; shared items of that kind have such keys too
 
 # State from a checkpoint has these until its rank has resumed. A fault may come when only some ranks have.
 SAVED_RANKS = "saved ranks"  # how many saved it

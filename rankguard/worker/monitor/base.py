@@ -22,6 +22,7 @@ class Monitor:
         self.skipped_steps: Container[int] = ()
         self.in_object_collective = False  # the main thread waits in job.gather() or job.broadcast()
         self.collectives_before_step = 0
+        self.inexact: set[str] = set()  # the names of what a recovery does not bring back
         self._advised: set[str] = set()
 
     def check(self) -> None:
@@ -45,6 +46,14 @@ class Monitor:
         if text not in self._advised:
             self._advised.add(text)
             self._publish_warning(text)
+
+    def inform(self, text: str) -> None:
+        """Tells the user something that is no cause for worry, once for each text."""
+
+    def note_inexact(self, name: str, why: str) -> None:
+        """From now on, recoveries are not exact."""
+        self.inexact.add(name)
+        self.advise(f"a recovery cannot bring back {name!r}: {why}")
 
     def report_stage(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
         """A stage of a recovery is done."""
