@@ -28,9 +28,15 @@ class WorkerRuntime:
     """What lasts as long as the worker's process, through all attempts."""
 
     def __init__(
-        self, framework: Framework, monitor: Monitor, callbacks: Sequence[Callback], local_buffers: LocalBuffers | None
+        self,
+        framework: Framework,
+        monitor: Monitor,
+        callbacks: Sequence[Callback],
+        local_buffers: LocalBuffers | None,
+        function: Callable[..., object] | None = None,
     ) -> None:
-        """`local_buffers` is None without `rankguard run`."""
+        """`local_buffers` is None without `rankguard run`. `function` is the resilient function."""
+        self.function = function
         self.framework = framework
         self.monitor = monitor
         self.local_buffers = local_buffers
