@@ -93,7 +93,6 @@ class _Trainer(rankguard.Callback):
         self._columns = columns
         self._sources_by_seed: dict[str, Any] = {}
         self._loop: TrainingLoop | None = None
-        self._resumes = False  # from a checkpoint of the job's own, and not of the trainer
 
     def enter(self, job: rankguard.Job) -> Path:
         with _errors_naming_file(self._inputs.file):
@@ -109,9 +108,6 @@ class _Trainer(rankguard.Callback):
         if loop and not incident.kind:  # no fault: the job is ending, and could not wait for the next step
             loop.save_interim()
 
-    def on_load(self, incident: rankguard.Incident) -> None:
-        self._resumes = True
-
     def on_save(self, incident: rankguard.Incident) -> None:
         if self._loop:
             self._loop.save_interim()
@@ -120,12 +116,14 @@ class _Trainer(rankguard.Callback):
         inputs = self._inputs
         console = job.once(lambda: ProgressConsole(job.rank == 0, self._columns))
         planner = Planner(inputs, console.warn)
+        repair = job._attempt.repair
+        repair.restores_in_protect = True  # all that follows is built from the saved plan
         state = job.protect(plan="")
         is_new = not state.plan
         if is_new:
             state.plan = job.broadcast(lambda: self._plan(job, planner, console).to_json())
         plan = Plan.from_json(state.plan)
-        has_just_resumed = self._resumes and job.generation == 0
+        has_just_resumed = repair.saved_ranks > 0 and job.generation == 0  # from the job's own checkpoint
         if has_just_resumed:
             self._check_resumption(plan, console)
         sources = self._sources(job, plan)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from inspect import isgenerator
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import LOADER
+from rankguard.state.format.local_state import LOADER, LocalState
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.callbacks import Callback, CallbackRunner
 from rankguard.worker.comm.exchange import Exchange, Share
@@ -17,6 +17,8 @@ from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.loops.runner import LoopRunner
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
+from rankguard.worker.recovery.found_state import FoundState
+from rankguard.worker.recovery.history import History
 from rankguard.worker.recovery.repair import Repair
 from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
@@ -46,6 +48,41 @@ class WorkerRuntime:
         self.used_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()  # by earlier attempts
 
 
+class _NothingFound(FoundState):
+    def __init__(self) -> None:
+        self.made_between_loops = {}
+
+    def enter_loop(self, index: int, loader: object, replayed: Callable[[str], bool]) -> None:
+        pass
+
+    def leave_loop(self) -> None:
+        pass
+
+    def between_steps(self, step: int) -> None:
+        pass
+
+    def note_update(self, entering: bool) -> None:
+        pass
+
+    def claim_items(self, keys: Iterable[str]) -> set[str]:
+        return set(keys)
+
+    def restore(self, local_state: LocalState) -> None:
+        pass
+
+    def restore_again(self, local_state: LocalState) -> None:
+        pass
+
+    def small_values(self) -> LocalState:
+        return {}
+
+    def put_back(self, entries: LocalState) -> None:
+        pass
+
+    def written_by(self, uses: object, entries: LocalState) -> set[str]:
+        return set()
+
+
 class Attempt:
     def __init__(
         self,
@@ -64,11 +101,13 @@ class Attempt:
             monitor, runtime.framework.group, self.objects, self.protected, runtime.local_buffers, exchange
         )
         self.committer.saver.owners.append(runtime.generators)
+        self.found: FoundState = _NothingFound()
+        self.committer.saver.owners.append(History(self.found))
         self.repair = Repair(
-            state, monitor, runtime.callbacks, self.objects, self.protected, self.committer, on_resumed
+            state, monitor, runtime.callbacks, self.objects, self.protected, self.committer, self.found, on_resumed
         )
         self.loops = LoopRunner(
-            monitor, self.committer, self.objects, self.protected, self.repair, runtime.setup_replay
+            monitor, self.committer, self.objects, self.protected, self.repair, runtime.setup_replay, self.found
         )
         self.collectives = ObjectCollectives(monitor, self.objects, share)
         self._resumables: list[ResumableLoader] = []

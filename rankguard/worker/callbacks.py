@@ -42,7 +42,7 @@ class Callback:
         """The new world group is up. From here on, replacements are called too."""
 
     def on_repair(self, incident: Incident) -> None:
-        """The first `job.protect()` has restored its items."""
+        """The function has come to the loop that it resumes, and all state is restored."""
 
     def on_resume(self, incident: Incident) -> None:
         """The loop is about to go on."""
@@ -51,7 +51,7 @@ class Callback:
         """A checkpoint is being taken. Files written to `incident.path` become part of it."""
 
     def on_load(self, incident: Incident) -> None:
-        """The first `job.protect()` has restored its items from a checkpoint, whose files are in `incident.path`."""
+        """All state is restored from a checkpoint, whose files are in `incident.path`. What this changes holds."""
 
     def on_pause(self, incident: Incident) -> None:
         """The job pauses, with no work on the device."""

@@ -126,7 +126,7 @@ def test_a_new_checkpoint_has_the_stored_names(unbroken, name):
         header, tensors, place = rank_file(checkpoint, rank)
         old_header, old_tensors, old_place = rank_file(RELEASE / name / MIDDLE, rank)
         assert (list(header), list(header["notes"])) == (HEADER, NOTES)
-        assert tensors == old_tensors | ADDED.get(name, set())
+        assert tensors == old_tensors | {"own/follows/loops"} | ADDED.get(name, set())
         assert place == old_place
         for members in (header, old_header):  # the trainer's positions have gained a member
             members["skeletons"].pop("positions", None)

@@ -19,6 +19,7 @@ from rankguard.worker.loops.values import SpikeDetector, inspect_values
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
+from rankguard.worker.recovery.found_state import FoundState
 from rankguard.worker.recovery.repair import Repair
 from rankguard.worker.step.commit import Committer
 from rankguard.worker.step.vote import NO_LENGTH, Vote
@@ -55,6 +56,7 @@ class LoopRunner:
         protected: Protected,
         repair: Repair,
         setup_replay: SetupReplay,
+        found: FoundState,
     ) -> None:
         self.periodic_work: list[PeriodicWork] = []
         self.begun = 0  # how many loops the script has started in this attempt
@@ -68,6 +70,7 @@ class LoopRunner:
         self._protected = protected
         self._repair = repair
         self._setup_replay = setup_replay
+        self._found = found
         self._transaction: _Transaction | None = None
         self._steps_run = 0  # in this loop, in this attempt
         self._spikes: SpikeDetector | None = None
@@ -95,6 +98,7 @@ class LoopRunner:
         if index < cursor.loop:  # it was finished before the fault
             self._setup_replay.recall_loop_end(index)
             return
+        self._found.enter_loop(index, resumable.loader if resumable else None, replayed=lambda _: True)
         if self._repair.pending:
             self._repair.resume(lambda: self._fit_position(count, resumable, per_step))
         self.active = index
@@ -115,12 +119,14 @@ class LoopRunner:
         finally:
             if self.active == index:
                 self.active = None
+                self._found.leave_loop()
                 self._monitor.page.warm_steps = -1
                 if self._monitor.phases.current is Phase.STEP:  # left with `break`; nobody is to wait for this step
                     self._monitor.phases.fire(Trigger.LEAVE_LOOP)
 
     @contextlib.contextmanager
     def update(self, values: Sequence[object]) -> Iterator[None]:
+        self._found.note_update(entering=True)
         transaction = self._transaction
         if self.active is None or transaction is None:
             raise UsageError("job.update() belongs in a loop over job.steps() or job.batches(), or in job.every work")
@@ -135,6 +141,7 @@ class LoopRunner:
         self._committer.vote(vote, spike_message)
         transaction.passed = True
         yield
+        self._found.note_update(entering=False)
         if is_step:
             self._objects.note_step(updated=True)
         self._cursor.changed_at = self._committer.commits.index + 1
@@ -227,6 +234,7 @@ class LoopRunner:
 
     def _run_step(self, resumable: ResumableLoader | None, per_step: int) -> Steps:
         monitor = self._monitor
+        self._found.between_steps(self._cursor.step)
         self._committer.prepare(Trigger.BEGIN_STEP)
         began = time.monotonic()
         batches = []

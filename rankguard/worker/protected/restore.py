@@ -1,10 +1,13 @@
 """Puts shared state, such as a model's and an optimizer's, back into the items of a new attempt.
 
-From a donor, the state comes as a whole `StateCopy`. From a snapshot or a checkpoint, `load_saved_item` reads it one
-item at a time. Either way `restore_items` writes it, and `verify_restored` checks it before the first step.
+From a donor, the state comes as a whole `StateCopy`. From a snapshot or a checkpoint, `load_saved_item` loads it one
+item at a time. Either way `verify_restored` checks it before the first step.
 """
 
+from collections.abc import Container, Iterable
+
 from rankguard.errors import CheckpointError, UsageError
+from rankguard.state.format.local_state import FOUND
 from rankguard.state.format.rank_file import RankFileHeader
 from rankguard.state.format.reader import SavedState
 from rankguard.state.format.tree import Packed, pack
@@ -14,7 +17,7 @@ from rankguard.worker.protected.items import Protected
 
 
 def load_saved_item(protected: Protected, saved: SavedState, key: str, rank: int, world_size: int) -> Packed | None:
-    """An item of a saved state, in the layout that it has now. None if either side lacks it."""
+    """Loads an item of a saved state, and returns it in the layout that it has now. None if either side lacks it."""
     item = protected.items.get(key)
     resized = saved.size != world_size
     saved_rank = 0 if resized else rank
@@ -24,7 +27,9 @@ def load_saved_item(protected: Protected, saved: SavedState, key: str, rank: int
     if header.metadata.framework != protected.framework_name:
         raise UsageError(f"cannot load {key!r}: a {FRAMEWORKS.get(header.metadata.framework)} job has saved it")
     if not resized and header.metadata.layouts[key] == item.layout:
-        return saved.packed(key, rank)
+        packed = saved.packed(key, rank)
+        protected.overwrite(key, packed)
+        return packed
     _check_can_reshard(saved, header, key, world_size)
     objects = protected.objects
     try:
@@ -38,24 +43,25 @@ def load_saved_item(protected: Protected, saved: SavedState, key: str, rank: int
     return packed
 
 
-def restore_items(protected: Protected, copy: StateCopy, keys: list[str]) -> None:
-    for key in keys:
-        if key in copy.items:
-            protected.overwrite(key, copy.items[key])
-
-
-def verify_restored(protected: Protected, copy: StateCopy, complete: bool) -> None:
-    """Code after protect() runs again too, and may have changed what was restored. The copy wins."""
-    if missing := [key for key in copy.metadata.layouts if key not in protected.items]:
+def require_protected(protected: Protected, saved_keys: Iterable[str]) -> None:
+    if missing := [key for key in saved_keys if key not in protected.items]:
         raise UsageError(f"{missing[0]!r} is in the state that the job resumes from, but is not protected now")
-    new = [key for key, item in protected.items.items() if not item.is_rank_local and key not in copy.items]
-    if complete and new:
-        raise UsageError(f"{new[0]!r} is protected, but is not in the checkpoint that the job resumes from")
-    if changed := _differing(protected, copy):
-        restore_items(protected, copy, changed)
-        if wrong := _differing(protected, copy):
+
+
+def intact_items(protected: Protected, copy: StateCopy) -> set[str]:
+    """Those that hold the copy's state already."""
+    return {key for key in copy.items if key in protected.items and _holds(protected, copy, key)}
+
+
+def verify_restored(protected: Protected, copy: StateCopy, intact: Container[str], complete: bool) -> None:
+    """With `complete`, the copy must have every item that the script has named."""
+    for key, item in protected.items.items():
+        if key not in copy.items:
+            if complete and not item.is_rank_local and not key.startswith(FOUND):
+                raise UsageError(f"{key!r} is protected, but is not in the checkpoint that the job resumes from")
+        elif key not in intact and not _holds(protected, copy, key):
             raise UsageError(
-                f"cannot restore {wrong[0]!r}: after loading its state, it holds other values. Check that its "
+                f"cannot restore {key!r}: after loading its state, it holds other values. Check that its "
                 "load_state_dict() takes all that state_dict() gives, and that no two items share memory."
             )
     protected.note_parts(copy.items)
@@ -72,5 +78,5 @@ def _check_can_reshard(saved: SavedState, header: RankFileHeader, key: str, worl
         )
 
 
-def _differing(protected: Protected, copy: StateCopy) -> list[str]:
-    return [key for key in copy.items if protected.items[key].read(protected.objects).digests() != copy.digests[key]]
+def _holds(protected: Protected, copy: StateCopy, key: str) -> bool:
+    return protected.items[key].read(protected.objects).digests() == copy.digests[key]

@@ -1,4 +1,4 @@
-"""Loads the state that the job resumes from into the script's new objects, as the function runs again."""
+"""Loads the state that the job resumes from into the script's new objects, as the resumed loop starts."""
 
 import contextlib
 import os
@@ -7,12 +7,16 @@ from collections.abc import Callable
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import RESIZED, SAVED_RANKS
+from rankguard.state.format.local_state import FOUND, RESIZED, SAVED_RANKS, LocalState
 from rankguard.worker.callbacks import CallbackRunner
 from rankguard.worker.frameworks.interface import Objects
+from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.protected.restore import load_saved_item, restore_items, verify_restored
+from rankguard.worker.protected.restore import intact_items, load_saved_item, require_protected, verify_restored
+from rankguard.worker.recovery.found_state import FoundState
+from rankguard.worker.recovery.history import has_history
 from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
 
@@ -28,11 +32,14 @@ class Repair:
         objects: Objects,
         protected: Protected,
         committer: Committer,
+        found: FoundState,
         on_resumed: Callable[[], None],
     ) -> None:
         self.pending = True
         self.saved_ranks = 0  # unless the state is from a checkpoint
         self.resized = False
+        # The trainer's set-up goes by the restored state, and so may the script that saved a state with no history.
+        self.restores_in_protect = state is not None and not has_history(state.local_state)
         self._state = state
         self._monitor = monitor
         self._callbacks = callbacks
@@ -40,7 +47,7 @@ class Repair:
         self._protected = protected
         self._committer = committer
         self._on_resumed = on_resumed
-        self._has_restored = False
+        self._found = found
         self._entered_at = time.monotonic()
         self._restore_seconds = 0.0
         if state:
@@ -49,38 +56,33 @@ class Repair:
             committer.cursor.load(state.local_state)
 
     def restore(self, keys: list[str]) -> None:
-        """Fills the items that protect() has just been given."""
-        if not self.pending:
+        """Fills the items that protect() has just been given, for a script that counts on that."""
+        if not (self.restores_in_protect and (state := self._state)):
             return
         began = time.monotonic()
-        if state := self._state:
-            # Code between the loops may have to reshape an item first, with add_param_group say. Then the
-            # load fails here, and is tried again when the loop resumes, where a failure counts.
-            for key in keys:
-                with contextlib.suppress(ValueError, KeyError, RuntimeError):
-                    self._read_saved(state, key)
-                    restore_items(self._protected, state.copy, [key])
-            self._protected.load(state.local_state)
-            self._objects.load(state.local_state)
-        if not self._has_restored:
-            self._has_restored = True
-            if state and state.user_folder:
-                self._callbacks.call_for_action("on_load", "load", state.copy.step, state.user_folder)
-            self._callbacks.call_for_incident("on_repair")
-            self._monitor.report_stage(pb.REPAIR)
+        # Code between the loops may have to reshape an item first. Then the load fails here, and is tried again when
+        # the loop resumes, where a failure counts.
+        for key in keys:
+            with contextlib.suppress(ValueError, KeyError, RuntimeError):
+                self._load_item(state, key)
+        self._protected.load(state.local_state)
+        self._objects.load(state.local_state)
         self._restore_seconds += time.monotonic() - began
 
     def resume(self, fit_position: Callable[[], None] = lambda: None) -> None:
         """The function has come to the loop that it goes on with. `fit_position` runs once all state is loaded."""
         setup_seconds = time.monotonic() - self._entered_at - self._restore_seconds
-        if not self._has_restored:
-            self.restore([])
         if state := self._state:
-            self._verify(state)
-        self._callbacks.call_for_incident("on_resume")  # before the generators are put back, in case it draws
+            self._restore_all(state)
+            if state.user_folder:
+                self._call_on_load(state)
+        self._callbacks.call_for_incident("on_repair")
+        self._monitor.report_stage(pb.REPAIR)
+        self._callbacks.call_for_incident("on_resume")
         if state:
-            self._committer.saver.restore(state.local_state)
+            self._restore_generators(state.local_state)  # a callback may have drawn from them
             fit_position()
+            self._found.restore_again(state.local_state)
             self._committer.resume(state.copy)
         self.pending = False
         self._state = None
@@ -89,19 +91,42 @@ class Repair:
         longest_setup = self._committer.barrier(setup_seconds)
         self._monitor.report_stage(pb.RESUME, longest_setup)
 
-    def _verify(self, state: ResumeState) -> None:
-        """The script's code since protect() may have changed what was restored, so it is checked and loaded again."""
+    def _restore_all(self, state: ResumeState) -> None:
+        saved_keys = state.copy.metadata.layouts
+        gone = self._found.claim_items([key for key in saved_keys if key.startswith(FOUND)])
+        keys = [key for key in saved_keys if key not in gone]
+        require_protected(self._protected, keys)
+        intact = intact_items(self._protected, state.copy) if self.restores_in_protect else set()
+        for key in keys:
+            if key not in intact:
+                try:
+                    self._load_item(state, key)
+                except ValueError as error:
+                    raise UsageError(f"cannot load {key!r}: {error}") from None
         self._objects.load(state.local_state)
-        self._objects.resume()
-        for key in state.copy.metadata.layouts:
-            try:
-                self._read_saved(state, key)
-            except ValueError as error:
-                raise UsageError(f"cannot load {key!r}: {error}") from None
-        verify_restored(self._protected, state.copy, complete=state.user_folder is not None)
+        self._objects.resume()  # it drops the gradients, which the next line brings back
+        self._committer.saver.restore(state.local_state)
+        verify_restored(self._protected, state.copy, intact, complete=state.user_folder is not None)
+        self._found.restore(state.local_state)
 
-    def _read_saved(self, state: ResumeState, key: str) -> None:
-        if state.saved and key not in state.copy.items:
+    def _load_item(self, state: ResumeState, key: str) -> None:
+        if key in state.copy.items:
+            self._protected.overwrite(key, state.copy.items[key])
+        elif state.saved:
             world_size = int(os.environ["WORLD_SIZE"])
             if packed := load_saved_item(self._protected, state.saved, key, self._monitor.rank, world_size):
                 state.copy.add(key, packed)
+
+    def _call_on_load(self, state: ResumeState) -> None:
+        self._callbacks.call_for_action("on_load", "load", state.copy.step, state.user_folder)
+        if self._committer.cursor.ended and self._callbacks.is_overridden("on_load"):
+            # After a loop's end it is this copy that a later fault goes back to, and not the live objects.
+            for key, packed in self._protected.shared().items():
+                state.copy.add(key, packed)
+
+    def _restore_generators(self, local_state: LocalState) -> None:
+        for owner in self._committer.saver.owners:
+            if isinstance(owner, RngSet | ResumableLoader):
+                owner.load(local_state)
+        items = self._protected.items.values()
+        RngSet({item.entry_name: item.generator for item in items if item.generator}).load(local_state)
