@@ -16,7 +16,7 @@ from rankguard.worker.frameworks.loading import load_framework
 from rankguard.worker.job import Job
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
-from rankguard.worker.recovery_loop import run_supervised
+from rankguard.worker.recovery_loop import call_with_job, run_supervised
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,12 +48,10 @@ def resilient(
                 _check_options(framework, callbacks)
                 return load_framework(framework, backend)
 
-            def body(job: Job) -> R:
-                return function(job, *args, **kwargs)
-
+            call = functools.partial(function, *args, **kwargs)  # type: ignore[arg-type]
             if context := worker_context.claim():
-                return run_supervised(context, load, callbacks, body)
-            return _run_unsupervised(load(), body)
+                return run_supervised(context, load, callbacks, call)
+            return _run_unsupervised(load(), call)
 
         return run
 
@@ -67,17 +65,17 @@ def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
         raise UsageError("callbacks= takes a list of instances of rankguard.Callback")
 
 
-def _run_unsupervised(framework: Framework, body: Callable[[Job], R]) -> R:
+def _run_unsupervised(framework: Framework, call: functools.partial[R]) -> R:
     """Under plain python or torchrun: the same steps and commit votes, with no recovery and no callbacks."""
     monitor = Monitor(int(os.environ.get("RANK", "0")), StatusPage())
-    runtime = WorkerRuntime(framework, monitor, callbacks=(), local_buffers=None)
+    runtime = WorkerRuntime(framework, monitor, callbacks=(), local_buffers=None, function=call)
     monitor.phases.fire(Trigger.FORM_GROUP)
     framework.group.join(None)
     monitor.phases.fire(Trigger.DONE)
     attempt = Attempt(runtime, framework.group.exchange, share_over(framework.group.exchange))
     monitor.phases.fire(Trigger.DONE)
     try:
-        result = body(Job(attempt, generation=0))
+        result = call_with_job(call, Job(attempt, generation=0))
         attempt.loops.function_returned()
     finally:
         attempt.unhook()

@@ -39,7 +39,7 @@ _GENERATIONS_BETWEEN_TRIMS = 4  # the step after a trim of the heap has to fault
 
 
 def run_supervised(
-    context: WorkerContext, load: Callable[[], Framework], callbacks: Sequence[Callback], body: Callable[[Job], R]
+    context: WorkerContext, load: Callable[[], Framework], callbacks: Sequence[Callback], call: partial[R]
 ) -> R:
     page = StatusPage.mapped(context.page_fd)
     link = AgentLink(context.socket_fd, page)
@@ -50,7 +50,7 @@ def run_supervised(
         page.generation = context.assignment.generation
         if threading.current_thread() is not threading.main_thread():
             raise UsageError("a resilient function must be called from the main thread")
-        loop = RecoveryLoop(context, link, monitor, load(), callbacks, body)
+        loop = RecoveryLoop(context, link, monitor, load(), callbacks, call)
     except Exception as error:
         monitor.fail(error)
     return loop.run()
@@ -64,15 +64,15 @@ class RecoveryLoop(Generic[R]):
         monitor: SupervisedMonitor,
         framework: Framework,
         callbacks: Sequence[Callback],
-        body: Callable[[Job], R],
+        call: partial[R],
     ) -> None:
         self._assignment = context.assignment
         self._link = link
         self._monitor = monitor
         self._group = framework.group
-        self._body = body
+        self._call = call
         self._local_buffers = LocalBuffers(context.local_buffer_fds)
-        self._runtime = WorkerRuntime(framework, monitor, callbacks, self._local_buffers)
+        self._runtime = WorkerRuntime(framework, monitor, callbacks, self._local_buffers, call)
         self._callbacks = self._runtime.callbacks
         self._arena = Arena(ArenaLink(context.arena_fd).locate)
         self._action_context = ActionContext(
@@ -195,7 +195,7 @@ class RecoveryLoop(Generic[R]):
         monitor.page.step = self._job.step
         monitor.phases.fire(Trigger.DONE)
         monitor.check()
-        outcome = _call(self._body, self._job)
+        outcome = _outcome_of(self._call, self._job)
         attempt.loops.function_returned()
         actions.save_final_checkpoint()
         monitor.phases.fire(Trigger.FINISH)
@@ -287,10 +287,15 @@ class RecoveryLoop(Generic[R]):
             native.trim_heap()
 
 
-def _call(body: Callable[[Job], R], job: Job) -> Callable[[], R]:
+def call_with_job(call: partial[R], job: Job) -> R:
+    """`call` holds the resilient function, and the arguments that follow the job."""
+    return call.func(job, *call.args, **call.keywords)
+
+
+def _outcome_of(call: partial[R], job: Job) -> Callable[[], R]:
     """`sys.exit(0)` counts as a return, and is put off until the other ranks have finished too."""
     try:
-        result = body(job)
+        result = call_with_job(call, job)
     except SystemExit as exit_:
         if exit_.code:
             raise
