@@ -1,0 +1,90 @@
+"""Tells the script's own code from that of the standard library, of rankguard and of installed packages."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+
+_RANKGUARD = Path(__file__).resolve().parents[2]
+_STANDARD_LIBRARY = Path(inspect.__file__).resolve().parent
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class ScriptCode:
+    """The script is all code that is not installed, the main module, and the package of the resilient function."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        function = inspect.unwrap(function)
+        while isinstance(function, functools.partial):
+            function = inspect.unwrap(function.func)
+        self._module_name = getattr(function, "__module__", None) or "__main__"
+        self._roots = _locations(_namespace("__main__")) + _locations(_namespace(_package_of(self._module_name)))
+        self._files: dict[str, bool] = {}
+        self._classes: dict[type, bool] = {}
+
+    def owns_code(self, code: CodeType) -> bool:
+        return self._owns_file(code.co_filename)
+
+    def owns_class(self, cls: type) -> bool:
+        if cls not in self._classes:
+            self._classes[cls] = self._judge_class(cls)
+        return self._classes[cls]
+
+    def owns_module(self, module: ModuleType) -> bool:
+        namespace = _attributes(module)
+        files = _files(namespace)
+        if files:
+            return any(map(self._owns_file, files))
+        return namespace.get("__name__") in ("__main__", self._module_name)
+
+    def _owns_file(self, file: str) -> bool:
+        if file not in self._files:
+            self._files[file] = self._judge_file(file)
+        return self._files[file]
+
+    def _judge_file(self, file: str) -> bool:
+        if file.startswith("<"):
+            return not file.startswith("<frozen ")
+        path = Path(file).resolve()
+        if path.is_relative_to(_RANKGUARD):
+            return False
+        # An installed file may be a link into a cache, so the path as it was given counts too.
+        if _INSTALL_FOLDERS.intersection(path.parts + Path(file).parts):
+            return any(map(path.is_relative_to, self._roots))
+        return not path.is_relative_to(_STANDARD_LIBRARY)
+
+    def _judge_class(self, cls: type) -> bool:
+        name = str(getattr(cls, "__module__", ""))
+        module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
+        if module is not None:
+            return self.owns_module(module)
+        # A module that was loaded from its path need not be in sys.modules.
+        methods = [value for value in vars(cls).values() if type(value) is FunctionType]
+        return name == self._module_name or any(self.owns_code(method.__code__) for method in methods)
+
+
+def _package_of(module_name: str) -> str:
+    """The top-level package, also of a module that `python -m` has renamed to __main__."""
+    spec = _namespace(module_name).get("__spec__")
+    return str(getattr(spec, "name", module_name)).partition(".")[0]
+
+
+def _namespace(module_name: str) -> Mapping[str, object]:
+    return _attributes(sys.modules.get(module_name))
+
+
+def _attributes(module: object) -> Mapping[str, object]:
+    # A lazy module imports something when it is asked for any attribute in the ordinary way.
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def _files(namespace: Mapping[str, object]) -> list[str]:
+    """A package's folders, or a module's file."""
+    folders = getattr(namespace.get("__spec__"), "submodule_search_locations", None)
+    return [file for file in folders or [namespace.get("__file__")] if isinstance(file, str)]
+
+
+def _locations(namespace: Mapping[str, object]) -> list[Path]:
+    return [Path(file).resolve() for file in _files(namespace)]
