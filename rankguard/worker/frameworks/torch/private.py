@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +125,19 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 def forget_unscaling(scaler: Any) -> None:
     """A GradScaler remembers, until its update(), which optimizers it has unscaled."""
     getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    """The module's own dict, in which a name is looked up many times faster than by `parameters`."""
+    return module._parameters
+
+
+def version_counters(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each counts the writes in place to its tensor, but not those through `.data`. An inference tensor has none."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def tree_leaves(value: object) -> list[Any]:
