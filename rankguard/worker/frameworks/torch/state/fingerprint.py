@@ -1,0 +1,152 @@
+"""Cheap signs that tensors were written to: their version counters, their addresses, and a sample of their bytes.
+
+No counter moves for `p.data = ...`, which changes the address, or for `p.data.copy_()`, which only the sample shows.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
+
+_SAMPLE_BYTES = 64
+_SAMPLED_TENSORS = 8  # of one value
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+T = TypeVar("T")
+
+
+class Fingerprints:
+    """Tells which of these tensors are written to. All of them are sampled."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._sampler = _Sampler()
+        self._last = self._read()
+
+    def changed(self) -> tuple[list[int], bool]:
+        """The indices of those changed since the last call, and whether one has changed without its counter."""
+        before = self._last
+        self._last = self._read()
+        if self._last == before:
+            return [], False
+        indices = [index for index, now in enumerate(self._last) if now != before[index]]
+        return indices, any(self._last[index][0] == before[index][0] for index in indices)
+
+    def _read(self) -> list[tuple[int, int, bytes]]:
+        counters = private.version_counters(self._tensors)
+        return list(zip(counters, _addresses(self._tensors), self._sampler.read(self._tensors), strict=True))
+
+
+class Versions:
+    """Gives a value that changes when a module's parameters, or the tensors of some data, are written to."""
+
+    def __init__(self) -> None:
+        self._modules: dict[nn.Module, _Parameters] = {}
+
+    def of(self, value: object) -> object:
+        """None for data that has no tensors."""
+        if isinstance(value, nn.Module):
+            if value not in self._modules:
+                self._modules[value] = _Parameters(value)
+            return self._modules[value].version()
+        tensors = [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+        if not tensors:
+            return None
+        # No addresses, and no views that are kept: a state_dict() may make its tensors anew in each call.
+        return private.version_counters(tensors), _Sampler().read(_spread(tensors))
+
+
+class _Parameters:
+    """Those of one module. Its buffers are rank-local, and DDP writes to them in each forward pass."""
+
+    def __init__(self, root: nn.Module) -> None:
+        # With max_norm, a forward pass cuts rows down to that norm, and doing so again does no harm.
+        embeddings = (module for module in root.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+        renormed = {id(module.weight) for module in embeddings if module.max_norm is not None}
+        self._places = []  # looked up each time, since a script may put another tensor in a parameter's place
+        self._shards = []  # held, since fully_shard puts the gathered ones in their place
+        for parameters in map(private.own_parameters, root.modules()):
+            for name, parameter in parameters.items():
+                if is_dtensor(parameter):
+                    self._shards.append(parameter)
+                elif parameter is not None and id(parameter) not in renormed:
+                    self._places.append((parameters, name))
+        tensors = self._plain() + self._shards
+        trained = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+        self._sampled = _spread(trained or range(len(tensors)))
+        self._sampler = _Sampler()
+
+    def version(self) -> object:
+        plain = self._plain()
+        tensors = plain + self._shards
+        samples = self._sampler.read([tensors[index] for index in self._sampled if index < len(tensors)])
+        return private.version_counters(tensors), _addresses(plain), samples
+
+    def _plain(self) -> list[torch.Tensor]:
+        return [tensor for parameters, name in self._places if (tensor := parameters.get(name)) is not None]
+
+
+class _Sampler:
+    """Reads a few bytes of each tensor, with one copy for each device."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._views: dict[torch.device, list[torch.Tensor]] = {}
+        self._spans: list[tuple[torch.device, slice] | None] = []
+
+    def read(self, tensors: Sequence[torch.Tensor]) -> list[bytes]:
+        pieces = [tensor if type(tensor) in _PLAIN else local(tensor) for tensor in tensors]
+        if (addresses := _addresses(pieces)) != self._addresses:
+            self._addresses = addresses
+            self._make_views(pieces)
+        data = {device: torch.cat(views).cpu().numpy().tobytes() for device, views in self._views.items()}
+        return [data[span[0]][span[1]] if span else b"" for span in self._spans]
+
+    def _make_views(self, pieces: Sequence[torch.Tensor]) -> None:
+        self._views = defaultdict(list)
+        self._spans = []
+        ends: dict[torch.device, int] = defaultdict(int)
+        for piece, address in zip(pieces, self._addresses, strict=True):
+            if not (address and _is_plain(piece)):
+                self._spans.append(None)
+                continue
+            view = _middle_bytes(piece)
+            self._views[view.device].append(view)
+            start = ends[view.device]
+            ends[view.device] += view.numel()
+            self._spans.append((view.device, slice(start, ends[view.device])))
+
+
+def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """0 for a tensor that has no memory of its own, as a DTensor, or a sparse or an empty one."""
+    try:
+        return list(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:
+        return [tensor.data_ptr() if _is_plain(tensor) else 0 for tensor in tensors]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _middle_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view. The start of a tensor says less: an embedding's first row is often padding, which never changes."""
+    storage = tensor.untyped_storage()
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    extent = min(elements * tensor.element_size(), storage.nbytes() - start)
+    size = max(0, min(_SAMPLE_BYTES, extent))
+    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return view.set_(storage, start + (extent - size) // 2, (size,), (1,)) if size else view
+
+
+def _spread(tensors: Sequence[T]) -> Sequence[T]:
+    """A few, with the first and the last, since a fault may cut a loop over them short."""
+    if len(tensors) <= _SAMPLED_TENSORS:
+        return tensors
+    return [tensors[index * (len(tensors) - 1) // (_SAMPLED_TENSORS - 1)] for index in range(_SAMPLED_TENSORS)]
