@@ -54,7 +54,7 @@ class VoteAudit:
         # Data that comes to differ only later, as a copy of the best weights does, is no reason to end a long run.
         if state.step <= _FIRST_STEPS:
             must_be_equal += [key for key, packed in state.items.items() if packed.buffers]
-        refuse_differences(differences, must_be_equal, state.step, self._monitor.advise)
+        refuse_differences(differences, must_be_equal, state.step, self._monitor)
 
     def _is_due(self, vote_kind: int, step: int) -> bool:
         if not self._enabled:

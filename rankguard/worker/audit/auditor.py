@@ -8,11 +8,11 @@ from rankguard.errors import Corruption, PeerBadResult
 from rankguard.faults.phrases import divergence
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.schedule import has_audits
-from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
+from rankguard.state.format.local_state import FOLLOWS_DONOR, FOUND, LocalState
 from rankguard.state.format.tree import Packed
 from rankguard.worker.audit.corruption import Evidence, Trust, is_corruption
 from rankguard.worker.audit.extent import Extent, measure_extent
-from rankguard.worker.audit.replicas import Difference, Digests, compare, refuse_differences
+from rankguard.worker.audit.replicas import Difference, Digests, compare, note_difference, refuse_differences
 from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
@@ -49,8 +49,8 @@ class Auditor:
 
     def covered_among(self, keys: Iterable[str]) -> list[str]:
         """The items whose arrays are known to be the same on all replicas, unless one is corrupt."""
-        if not self._schedule.audit_auto:
-            return self._protected.audited_among(keys)
+        if not self._schedule.audit_auto:  # the script has not said of found items that it keeps them equal
+            return self._protected.audited_among(key for key in keys if not key.startswith(FOUND))
         keys = [key for key in keys if key not in self.differing]
         objects = self._protected.objects_among(keys)
         return [key for key in keys if key in objects or key in self._trained]
@@ -87,11 +87,13 @@ class Auditor:
         """Raises on every rank, or on none."""
         differences = compare(digests, self._exchange)
         self.classify(items, digests, differences, step, self._exchange, trust)
-        for key in self._protected.objects_among(self.differing.intersection(items)):
-            self._monitor.advise(
-                f"{key!r} has come to differ between ranks, so audits leave it out, and a repaired rank gets a "
-                "peer's; use rankguard.per_rank() or rankguard.per_group()"
-            )
+        warning = (
+            "has come to differ between ranks, so audits leave it out, and a repaired rank gets a peer's; use "
+            "rankguard.per_rank() or rankguard.per_group()"
+        )
+        for key in self.differing.intersection(items):
+            if key.startswith(FOUND) or self._protected.items[key].is_state:
+                note_difference(key, self._monitor, warning)
 
     def check_undeclared(self, items: Mapping[str, Packed], step: int) -> None:
         """Before a snapshot. The replicas share the writing, which would mix models that have come to differ."""
@@ -101,7 +103,9 @@ class Auditor:
         if self.enabled:
             keys = [key for key in keys if key in self.differing]
         digests = {key: items[key].digests() if key in keys else {} for key in items}
-        refuse_differences(compare(digests, self._exchange), digests, step, self._monitor.advise)
+        differences = compare(digests, self._exchange)
+        refuse_differences(differences, digests, step, self._monitor)
+        self.differing.update(difference.key for difference in differences)  # found ones, which are not refused
 
     def classify(
         self,
@@ -119,6 +123,7 @@ class Auditor:
         covered = _on_any_rank(self.covered_among(keys), keys, exchange)
         if trust is Trust.FULL and not self._schedule.audit_auto:
             self._raise_if_any([difference for difference in new if difference.key in covered], step)
+            self.differing.update(key for key in keys if key.startswith(FOUND))
             self.disputed = set()
             return
         objects = _on_any_rank(self._protected.objects_among(keys), keys, exchange)

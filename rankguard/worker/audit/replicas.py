@@ -2,16 +2,18 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import xxhash
 
 from rankguard.errors import UsageError
 from rankguard.faults.phrases import by_rank, rank_list
+from rankguard.state.format.local_state import FOUND
 from rankguard.state.format.shards import Ranks, part_name
 from rankguard.state.format.tree import Digest
 from rankguard.worker.comm.exchange import Exchange, as_int64
+from rankguard.worker.monitor.base import Monitor
 
 Digests = Mapping[str, Mapping[Ranks, Digest]]  # by item and part
 _NUMBERS_PER_PART = 4  # the item's index, the part's name, its number of ranks, its digest
@@ -68,14 +70,24 @@ def compare(digests: Digests, exchange: Exchange) -> list[Difference]:
     return differences
 
 
+def note_difference(key: str, monitor: Monitor, warning: str) -> None:
+    """For an item that may go on differing. `warning` is for one that the script has named."""
+    if key.startswith(FOUND):
+        why = "it has come to differ between ranks, and a repaired rank gets a peer's"
+        monitor.note_inexact(key.removeprefix(FOUND), why)
+    else:
+        monitor.advise(f"{key!r} {warning}")
+
+
 def refuse_differences(
-    differences: Iterable[Difference], must_be_equal: Container[str], step: int, advise: Callable[[str], None]
+    differences: Iterable[Difference], must_be_equal: Container[str], step: int, monitor: Monitor
 ) -> None:
-    """For differences that are the script's doing. Those in other items get only a warning."""
+    """For differences that are the script's doing. Those in other items, and in found ones, get only a warning."""
     for difference in differences:
         key = difference.key
-        if key not in must_be_equal:
-            advise(f"{key!r} differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()")
+        if key not in must_be_equal or key.startswith(FOUND):
+            warning = "differs between ranks, but a repaired rank gets a peer's; use rankguard.per_rank()"
+            note_difference(key, monitor, warning)
             continue
         first = min(difference.digests)
         others = [rank for rank, digest in difference.digests.items() if digest != difference.digests[first]]

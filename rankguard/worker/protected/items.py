@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import LocalState
+from rankguard.state.format.local_state import FOUND, LocalState
 from rankguard.state.format.rank_file import ItemMetadata
 from rankguard.state.format.tree import Packed, Unpackable
 from rankguard.worker.frameworks.interface import Framework, Objects
@@ -50,6 +51,15 @@ class Protected:
             self.items[item.key] = item
         return State(items, self._assign), [item.key for item in items.values()]
 
+    def add_found(self, key: str, value: object) -> Item:
+        """A shared item that the script did not name. All ranks add it alike, outside the loops or between steps."""
+        assert key.startswith(FOUND) and key not in self.items
+        item = Item(key, value, is_rank_local=False, generator=None)
+        self._adopt(item, None)
+        self._examine(item)
+        self.items[key] = item
+        return item
+
     @property
     def is_empty(self) -> bool:
         return not self.items
@@ -60,6 +70,10 @@ class Protected:
 
     def commit(self) -> None:
         self._committed = len(self.items)
+
+    def is_committed(self, key: str) -> bool:
+        """Whether copies and snapshots of the current commit index have this item."""
+        return key in islice(self.items, self._committed)
 
     def has_new_items(self) -> bool:
         return self._committed < len(self.items)
@@ -104,7 +118,7 @@ class Protected:
     def metadata(self, items: Mapping[str, Packed]) -> ItemMetadata:
         return ItemMetadata(
             compared=self.objects_among(items),
-            undeclared=self.undeclared_among(items),
+            undeclared=[key for key in self.undeclared_among(items) if not key.startswith(FOUND)],
             never_finite=self.shared_notes.never_finite,
             layouts={key: self.items[key].layout for key in items},
             partitioned=[key for key in items if self.objects.is_partitioned(self.items[key].value)],

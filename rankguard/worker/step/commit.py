@@ -11,7 +11,7 @@ from rankguard.common.memory import available_memory
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.tree import Packed, size_of
 from rankguard.state.memory.copies import StateCopy
-from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.audit.at_vote import ComparedState, VoteAudit
 from rankguard.worker.audit.auditor import Auditor
 from rankguard.worker.comm.exchange import Exchange
@@ -55,6 +55,9 @@ class Committer:
         self.saver = LocalStateSaver(local_buffers, [self.cursor, objects, protected, self.auditor])
         self.exchange = exchange
         self.run_actions: Callable[[int, bool], None] = lambda actions, loop_ended: None
+        # What the script's code shows of the coming update, which may not have run yet. They are read at its vote.
+        self.tail_may_write = False  # the code after the block can write found state
+        self.effect_is_unproven = False  # that or the block can write a found variable that has yet to change
         self._monitor = monitor
         self._group = group
         self._objects = objects
@@ -69,6 +72,7 @@ class Committer:
     def resume(self, copy: StateCopy) -> None:
         """Goes on from the commit whose state the repair has restored."""
         self._monitor.phases.fire(Trigger.RESUME)
+        self._reach(StepPoint.STEP_START)
         self.saver.resume(copy.commit_index, copy.effect)
         self.auditor.resume(copy.digests)
         self.commits.resume(copy)
@@ -80,6 +84,7 @@ class Committer:
         after_tail = monitor.phases.current is Phase.TAIL
         loop_ended = then is Trigger.END_LOOP
         monitor.phases.fire(Trigger.NEXT)
+        self._reach(StepPoint.STEP_START)
         if loop_ended and self._is_supervised:
             self._copy_at_loop_end()
         self.auditor.update_local_state()
@@ -106,6 +111,7 @@ class Committer:
         monitor = self._monitor
         next_index = self.commits.index + 1
         self._finish_device_work()
+        self._reach(StepPoint.BEFORE_UPDATE)
         if vote.vote_kind != pb.START_LOOP:
             script_checks.note_changes_outside(monitor, self._versions, self._protected.versions())
         compared = self._vote_audit.state_to_compare(vote.vote_kind, self.cursor.step)
@@ -138,6 +144,7 @@ class Committer:
             monitor.injector.after_update(self._protected)
         self._finish_device_work()
         self._check_collectives_of_update()
+        self._reach(StepPoint.AFTER_UPDATE)
         self.saver.save_after_update(self.commits.index + 1)
         self._protected.commit()
         self._versions = self._protected.versions()
@@ -159,6 +166,10 @@ class Committer:
         microseconds, actions = zip(*rows, strict=True)
         self._actions |= actions[0]
         return float(max(microseconds)) / 1e6
+
+    def _reach(self, point: StepPoint) -> None:
+        if self._is_supervised:
+            self.saver.before_save(point)
 
     def _finish_device_work(self) -> None:
         if self._is_supervised:

@@ -1,5 +1,7 @@
 """Writes the rank-local state to the agent's memory at each point of a step, and notes what an update does to it."""
 
+from collections.abc import Callable
+
 from rankguard.state.format.local_state import (
     FOLLOWS_DONOR,
     Effect,
@@ -17,6 +19,7 @@ class LocalStateSaver:
 
     def __init__(self, buffers: LocalBuffers | None, owners: list[LocalStateOwner]) -> None:
         self.owners = owners
+        self.before_save: Callable[[StepPoint], None] = lambda point: None  # called before any state is read there
         self.state: LocalState = {}  # as last saved
         self.follows: LocalState = {}  # its entries under FOLLOWS_DONOR, as of the last commit or later
         self.effect: Effect = {}  # of the last update
