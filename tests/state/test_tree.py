@@ -64,7 +64,7 @@ def test_memory_layout_and_ties_are_kept():
 
 
 def test_a_detached_copy_no_longer_follows_the_tensor():
-    weight = torch.zeros(3)
+    weight = torch.zeros(1 << 16)
     packed = pack(weight, TENSORS)
     before = packed.digests()
     weight += 1

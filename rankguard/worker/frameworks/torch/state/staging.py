@@ -26,7 +26,7 @@ class DeviceBytes(DeviceBuffer):
         return self if span == slice(None) else DeviceBytes(self.flat[span])
 
     def fetch(self) -> Raw:
-        return self.flat.cpu().numpy()
+        return self.flat.to("cpu", copy=True).numpy()
 
 
 class _SlabReader:

@@ -16,6 +16,7 @@ from rankguard.worker.frameworks.torch.state.meshes import Meshes, is_dtensor, l
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0, np.uint8)
+_LARGEST_COPIED = 64 << 10  # bytes
 
 
 class TensorCodec:
@@ -143,9 +144,24 @@ def _form_of(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _bytes_of(tensor: torch.Tensor) -> Raw:
+    """A copy of a small tensor, and a view of a large one, which holds until the script's code runs again."""
     if not tensor.numel():
         return _NOTHING
-    return _flat(tensor.cpu().contiguous()).numpy()
+    view = np.asarray(_Memory(_flat(tensor.cpu().contiguous())))
+    return view if len(view) > _LARGEST_COPIED else view.copy()
+
+
+class _Memory:
+    """Shows numpy a tensor's bytes, and keeps them from being freed. `numpy()` would forbid `resize_` for good."""
+
+    def __init__(self, flat: torch.Tensor) -> None:
+        self._flat = flat
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (flat.numel(),),
+            "data": (flat.data_ptr(), False),
+        }
 
 
 def _flat(contiguous: torch.Tensor) -> torch.Tensor:
