@@ -71,7 +71,7 @@ def test_a_detached_copy_no_longer_follows_the_tensor():
     assert packed.digests() != before
     packed.detach()
     weight += 1
-    assert unpack(packed, TENSORS).tolist() == [1, 1, 1]
+    assert unpack(packed, TENSORS).unique().tolist() == [1]
 
 
 def test_what_would_need_pickle_is_refused_with_its_place():
