@@ -21,6 +21,7 @@ from rankguard.launcher.system.background import Changes
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.keys import Identity, derive_keys
 from rankguard.proto.security.session import Session, peer_secret, perform
+from rankguard.state.memory.local_replica import join_export, split_export
 from rankguard.state.memory.snapshot_client import SnapshotClient, local_state_key
 from rankguard.worker.comm.peers import Peers
 
@@ -112,8 +113,9 @@ def snapshot_server_with(stack):
 
 def deliver(port, own):
     with contextlib.closing(SnapshotClient(at(port), own)) as snapshot_client:
-        snapshot_client.deliver(pb.BuddyDelivery(agent="neighbour", rank=0).SerializeToString(), memoryview(STATE))
-        return snapshot_client.fetch(local_state_key(0)).tobytes()
+        exported = memoryview(join_export([STATE]))
+        snapshot_client.deliver(pb.BuddyDelivery(agent="neighbour", rank=0).SerializeToString(), exported)
+        return bytes(*split_export(snapshot_client.fetch(local_state_key(0)).tobytes()))
 
 
 def repair(ranks, pool):

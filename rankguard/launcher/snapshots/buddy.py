@@ -33,6 +33,7 @@ class BuddyClient:
         self._agent = ""  # the buddy's
         self._failed_at = -_BACKOFF_SECONDS
         self._replicated: dict[int, bytes] = {}  # fingerprints, by rank
+        self._held: dict[int, bytes] = {}  # the checksums of the segments that the buddy has, by rank
         self._local_buffers: dict[int, LocalBuffers] = {}
 
     def note_membership(self) -> None:
@@ -46,6 +47,7 @@ class BuddyClient:
             self._agent = buddy
             self._failed_at = -_BACKOFF_SECONDS
             self._replicated = {}
+            self._held = {}
             while self._idle:
                 self._idle.pop().close()
 
@@ -94,13 +96,15 @@ class BuddyClient:
         self._local_buffers = self._local_buffers or {
             number: LocalBuffers(rank.local_buffer_fds) for number, rank in self._context.pool.ranks.items()
         }
-        replicated = self._replicated  # a change of buddy replaces it, perhaps during the call
+        replicated = self._replicated  # a change of buddy replaces these two, perhaps during the call
+        held = self._held
         now = {number: local_buffers.fingerprint() for number, local_buffers in self._local_buffers.items()}
         changed = {number: fingerprint for number, fingerprint in now.items() if fingerprint != replicated.get(number)}
 
         def deliver(client: SnapshotClient) -> None:
             for number in changed:
-                client.deliver(self._delivery(number), memoryview(self._local_buffers[number].export()))
+                exported = self._local_buffers[number].export(held.pop(number, b""))
+                held[number] = client.deliver(self._delivery(number), memoryview(exported))
 
         if changed and await self._send_to_buddy(deliver):
             replicated |= changed

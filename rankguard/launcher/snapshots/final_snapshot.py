@@ -159,5 +159,5 @@ class FinalSnapshotMaker:
             return LocalBuffers(self._context.pool.ranks[rank].local_buffer_fds)
         if rank not in self._replicated_buffers:
             self._replicated_buffers[rank] = LocalBuffers(new_local_buffer_files())
-            self._replicated_buffers[rank].take_over(self._snapshot_server.local_state_replicas.get(rank, b""))
+            self._replicated_buffers[rank].take_over(self._snapshot_server.local_state_of(rank))
         return self._replicated_buffers[rank]

@@ -13,6 +13,7 @@ from rankguard.proto.addresses import family_of
 from rankguard.proto.security.session import Send, Session, Steps
 from rankguard.proto.sockets import left_to_fill
 from rankguard.state.memory import snapshot_client
+from rankguard.state.memory.local_replica import LocalReplica
 
 _HANDSHAKE_SECONDS = 10.0
 _MEMBERSHIP_SECONDS = 10.0  # a host may hear of its new buddy before the buddy does
@@ -57,7 +58,7 @@ class _Connection:
 
 class SnapshotServer:
     def __init__(self, context: SnapshotContext, secret: bytes) -> None:
-        self.local_state_replicas: dict[int, bytes] = {}  # the rank-local state of the replicated host's ranks
+        self.local_state_replicas: dict[int, LocalReplica] = {}  # of the replicated host's ranks
         self.copy_headers: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
         self.lineage = b""  # of the job's checkpoints, once this host knows it
         self._context = context
@@ -70,6 +71,10 @@ class SnapshotServer:
         listener.setblocking(False)
         self._context.tasks.start(self._accept(listener))
         return int(listener.getsockname()[1])
+
+    def local_state_of(self, rank: int) -> bytes:
+        """For `LocalBuffers.take_over`. Empty if this host has no replica of it."""
+        return self.local_state_replicas.get(rank, LocalReplica()).export()
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener:
@@ -109,7 +114,7 @@ class SnapshotServer:
             region = self._context.store.regions_of(snapshot).get(rank_file)  # which keeps it in use
             data = region.view().data if region else None
         elif kind == b"local_state":
-            data = memoryview(self.local_state_replicas.get(int(*numbers), b""))
+            data = memoryview(self.local_state_of(int(*numbers)))
         elif kind == snapshot_client.LINEAGE_KEY:
             data = memoryview(self.lineage)
         elif kind == b"copy_header":
@@ -135,14 +140,15 @@ class SnapshotServer:
             await context.changes.until(is_replica)
         if not context.regions.fits(delivery.rank, size, 1):
             raise ConnectionError
+        held = b""
         if not delivery.HasField("snapshot"):
-            replica = bytes(await connection.read_state(size))
+            exported = bytes(await connection.read_state(size))
             if is_replica():
-                self.local_state_replicas[delivery.rank] = replica
+                held = self.local_state_replicas.setdefault(delivery.rank, LocalReplica()).update(exported)
         else:
             region = context.regions.take(delivery.rank, size)
             for offset in range(0, size, _CHUNK_BYTES):
                 region.write(offset, await connection.read_state(min(size - offset, _CHUNK_BYTES)))
             if is_replica():
                 context.store.add_replica(delivery.snapshot, delivery.rank, region)
-        await connection.answer(memoryview(b""))
+        await connection.answer(memoryview(held))

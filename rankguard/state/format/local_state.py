@@ -16,6 +16,8 @@ NEVER_FINITE = "never finite"
 BUFFER = "buffer/"
 MODES = "modes/"
 FOUND = "found/"  # state that the script did not name, by its path; shared items of that kind have such keys too
+HISTORY = "history/"
+INEXACT = "inexact"  # the names of what a recovery does not bring back
 
 # State from a checkpoint has these until its rank has resumed. A fault may come when only some ranks have.
 SAVED_RANKS = "saved ranks"  # how many saved it
@@ -46,15 +48,23 @@ def for_another_size(local_state: LocalState) -> LocalState:
     return {RESIZED: b""} | {
         name: data
         for name, data in local_state.items()
-        if name.startswith((CURSOR, SAVED_RANKS, BUFFER, MODES, FOLLOWS_DONOR))
+        if name.startswith((CURSOR, SAVED_RANKS, BUFFER, MODES, FOLLOWS_DONOR, FOUND, HISTORY, INEXACT))
         or (name.startswith(LOADER) and name.endswith((POSITION, BATCHING, LOADER_STATE)))
     }
 
 
 def effect_between(before: LocalState, after: LocalState) -> Effect:
-    """A moving average copies the rank's own buffers. Stated as a copy, that effect is the same on all ranks."""
+    """A moving average copies the rank's own buffers. Stated as a copy, that effect is the same on all ranks.
+
+    A found variable is never taken for the source of a copy: two counters are often equal by chance, on one rank only.
+    """
     changed = {name: data for name, data in after.items() if before.get(name) != data}
-    kept = {data[-_KEY_BYTES:]: name for name, data in after.items() if name not in changed}
+    sizes = set(map(len, changed.values()))
+    kept = {
+        data[-_KEY_BYTES:]: name
+        for name, data in after.items()
+        if len(data) in sizes and name not in changed and not name.startswith(FOUND)
+    }
     effect: Effect = {name: None for name in before if name not in after}
     for name, data in changed.items():
         source = kept.get(data[-_KEY_BYTES:])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rankguard.errors import CheckpointError
 
-LOCAL_BUFFER_FILES = 5  # of one rank: one for each buffer, and the last for the generators of its set-up
+LOCAL_BUFFERS = 4  # of one rank
 _LONGEST_FILE_BYTES = 1 << 60
 _ROOM_TO_GROW = 8  # a region's capacity, in sizes of its first rank file; it takes no memory
 _REGION = struct.Struct("<q")
@@ -38,7 +38,8 @@ def file_limit() -> int:
 
 
 def new_local_buffer_files() -> list[int]:
-    return [os.memfd_create("rankguard-local-state") for _ in range(LOCAL_BUFFER_FILES)]
+    """One for each buffer, one for their segments, and the last for the generators of the set-up."""
+    return [os.memfd_create("rankguard-local-state") for _ in range(LOCAL_BUFFERS + 2)]
 
 
 def write_at(fd: int, data: memoryview, offset: int) -> None:

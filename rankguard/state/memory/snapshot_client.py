@@ -50,8 +50,9 @@ class SnapshotClient:
     def fetch(self, key: bytes, offset: int = 0, size: int = -1) -> Raw:
         return self._call(REQUEST.pack(False, len(key), offset, size) + key, memoryview(b""))
 
-    def deliver(self, key: bytes, data: memoryview) -> None:
-        self._call(REQUEST.pack(True, len(key), 0, len(data)) + key, data)
+    def deliver(self, key: bytes, data: memoryview) -> bytes:
+        """For rank-local state, it returns the checksums of the segments that the server then holds."""
+        return self._call(REQUEST.pack(True, len(key), 0, len(data)) + key, data).tobytes()
 
     def abort(self) -> None:
         """From any thread. It fails the call that is under way, and all later ones."""

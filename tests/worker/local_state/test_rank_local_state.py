@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from rankguard.state.format.local_state import apply_effect, effect_between, effect_digest
+from rankguard.state.format.local_state import FOUND, apply_effect, effect_between, effect_digest, for_another_size
 from rankguard.state.memory import local_buffers as local_buffers_module
 from rankguard.state.memory.files import new_local_buffer_files
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
@@ -79,6 +79,16 @@ def test_an_effect_that_copies_a_ranks_own_entry_carries_over():
     assert apply_effect(other, effect) == update(other)
     assert effect_digest(effect) == effect_digest(effect_between(other, update(other)))
     assert effect_digest(effect) != effect_digest(effect_between(other, update(other) | {"count": b"3"}))
+
+
+def test_a_found_variable_that_is_equal_by_chance_is_no_source_of_a_copy():
+    before = {f"{FOUND}updates": b"4", f"{FOUND}own": b"5"}
+    assert effect_between(before, before | {f"{FOUND}updates": b"5"}) == {f"{FOUND}updates": b"5"}
+
+
+def test_found_state_and_histories_carry_over_to_another_size():
+    carried = {f"{FOUND}tokens": b"1", "history/0": b"2"}
+    assert for_another_size(carried | {"random/python": b"3"}) == carried | {"resized": b""}
 
 
 @pytest.mark.parametrize("draw", [random.random, random.gauss, np.random.rand, np.random.randn])
