@@ -1,10 +1,13 @@
 PYTHON ?= python3
+OTHER_PYTHON ?= .venv-3.14/bin/python
 BIN := .venv/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Irankguard/proto=proto rankguard/proto/control.proto
 PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
+# The name holds the interpreter's, so that another OTHER_PYTHON gets a new environment.
+OTHER_INSTALLED := .venv-other/installed-$(subst /,-,$(OTHER_PYTHON))
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-ci test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -23,6 +26,9 @@ test-jax: .venv/installed
 
 test-ci: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "ci and (long or jax)" $(ARGS)
+
+test-python: $(OTHER_INSTALLED)
+	.venv-other/bin/python -m pytest $(wildcard tests/worker/interpreter tests/worker/discovery) $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \
@@ -100,6 +106,16 @@ proto-check: .venv-proto/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@
+
+$(OTHER_INSTALLED): pyproject.toml | $(filter .venv-3.14/bin/python,$(OTHER_PYTHON))
+	$(OTHER_PYTHON) -m venv --clear .venv-other
+	.venv-other/bin/python -m pip install --quiet pytest pytest-timeout --editable .
+	touch $@
+
+.venv-3.14/bin/python:
+	@command -v micromamba >/dev/null \
+		|| { echo "make test-python needs micromamba, or an interpreter: OTHER_PYTHON=python3.14"; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-3.14 --channel conda-forge python=3.14
 
 .venv-peers/installed: pyproject.toml benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers

@@ -3,6 +3,7 @@
 import bisect
 import dis
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ class Flow:
         for instruction in dis.get_instructions(self.code):
             if not prefixed:
                 self._starts.append(instruction.offset)
+            if instruction.opname == "KW_NAMES" and instruction.arg is not None:  # 3.11 does not look them up.
+                instruction = instruction._replace(argval=self.code.co_consts[instruction.arg])
             prefixed = instruction.opname == "EXTENDED_ARG"
             if not prefixed:
                 self._listing.append(instruction)
@@ -143,9 +146,13 @@ class Flow:
                 if head > source or self.instructions[head].opname in ("FOR_ITER", "SEND"):
                     continue
                 if body := self._natural_loop(head, source):
-                    line = self._first_line(head, source)
+                    line = self._first_line(*body)
                     heads[line].add(head)
                     bodies[line] |= body
+        # A while loop that starts with another shares its head with that one's `continue`.
+        for inner, outer in itertools.combinations(sorted(heads, reverse=True), 2):
+            if heads[inner] & bodies[outer]:
+                bodies[outer] |= bodies[inner]
         return [Loop(max(heads[line]), frozenset(bodies[line]), False, None, frozenset(), line) for line in heads]
 
     def _first_line(self, *offsets: int) -> int:

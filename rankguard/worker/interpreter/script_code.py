@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -22,7 +23,8 @@ class ScriptCode:
         self._module_name = getattr(function, "__module__", None) or "__main__"
         self._roots = _locations(_namespace("__main__")) + _locations(_namespace(_package_of(self._module_name)))
         self._files: dict[str, bool] = {}
-        self._classes: dict[type, bool] = {}
+        # Weak, since a class that the function defines may hold its model in a closure.
+        self._classes: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
     def owns_code(self, code: CodeType) -> bool:
         return self._owns_file(code.co_filename)

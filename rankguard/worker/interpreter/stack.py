@@ -28,19 +28,7 @@ _PAIRS = {
     "STORE_FAST_STORE_FAST": (STORE, STORE),
 }
 # Operations that leave no result on the stack, by how their names start.
-_NO_RESULT = (
-    STORE,
-    DELETE,
-    "POP_",
-    "JUMP",
-    "NOP",
-    "NOT_TAKEN",
-    "RESUME",
-    "PRECALL",
-    "KW_NAMES",
-    "MAKE_CELL",
-    "END_FOR",
-)
+_NO_RESULT = (STORE, DELETE, "POP_", "JUMP", "NOP", "NOT_TAKEN", "RESUME", "PRECALL", "MAKE_CELL", "END_FOR")
 # Methods whose result shares its contents with the object.
 _VIEWS = frozenset({"detach", "view", "view_as", "reshape", "ravel", "narrow", "numpy", "get", "setdefault"})
 
@@ -53,6 +41,7 @@ class Value(NamedTuple):
     owner: frozenset[str] = frozenset()  # of an attribute: `part_of` of the object that has it
     result_of: str | None = None  # the function that returned it
     constant: object = None
+    keyword: str | None = None  # the parameter that it is passed as
     loop: int | None = None  # the FOR_ITER that it came from
     saved: str | None = None  # the variable that an inlined comprehension will restore from it
 
@@ -89,7 +78,10 @@ class Operation(NamedTuple):
 
     @property
     def arguments(self) -> Stack:
-        return self.stack[self.effect - 1 :][2:]
+        arguments = self.stack[self.effect - 1 :][2:]
+        if self.instruction.opname == "CALL_KW":
+            return _with_keywords(arguments[:-1], arguments[-1].constant)
+        return arguments
 
 
 def operations(instruction: dis.Instruction, stack: Stack, jump: bool = False) -> Iterator[Operation]:
@@ -127,6 +119,8 @@ def _run(operation: Operation) -> Stack:
     if operation.name == "SWAP":
         other = -operation.instruction.argval
         return (*stack[:other], stack[-1], *stack[other + 1 : -1], stack[other])
+    if operation.name == "KW_NAMES":
+        return _with_keywords(stack, operation.argument)
     results = _results(operation)
     return (*stack[: size - len(results)], *results)
 
@@ -160,6 +154,13 @@ def _results(operation: Operation) -> Stack:
     if effect <= 0 and stack[effect - 1].saved:
         return ()
     return (_UNKNOWN,) * max(effect, 1)
+
+
+def _with_keywords(values: Stack, keywords: object) -> Stack:
+    assert isinstance(keywords, tuple)
+    start = len(values) - len(keywords)
+    named = (value._replace(keyword=keyword) for value, keyword in zip(values[start:], keywords, strict=True))
+    return (*values[:start], *named)
 
 
 def _attribute(owner: Value, name: str) -> Value:

@@ -107,6 +107,9 @@ def _uses_in(operation: Operation) -> Iterator[tuple[str, Iterable[str]]]:
             yield "globals", [variable]
     elif name == "LOAD_ATTR":
         yield "read", [str(argument)]
+        # Not at the call, which may be elsewhere: `hook(losses.append)`.
+        if argument in _GROWING_METHODS:
+            yield "grown", stack[-1].part_of
     elif name in ("STORE_ATTR", "DELETE_ATTR"):
         yield "assigned", [str(argument)]
         if argument == "data":
@@ -122,10 +125,11 @@ def _uses_in(operation: Operation) -> Iterator[tuple[str, Iterable[str]]]:
 def _uses_in_call(function: Value, arguments: tuple[Value, ...]) -> Iterator[tuple[str, Iterable[str]]]:
     name = function.name or ""
     in_place = name.endswith("_") and not name.endswith("__")
-    if name in _GROWING_METHODS:
-        yield "grown", function.owner
-    elif name in _MUTATING_METHODS or in_place:
+    if name in _MUTATING_METHODS or in_place:
         yield "mutated", function.owner
+    for argument in arguments:
+        if argument.keyword == "out":
+            yield "mutated", argument.part_of
     if arguments and (name in _MUTATE_FIRST_ARGUMENT or (in_place and name.startswith("_foreach_"))):
         yield "mutated", arguments[0].part_of
     if name in ("getattr", "setattr", "delattr") and len(arguments) > 1 and isinstance(arguments[1].constant, str):
