@@ -44,7 +44,10 @@ def read_variables(frame: FrameType, names: Sequence[str]) -> list[object]:
 
 
 def write_variables(frame: FrameType, values: Mapping[str, object]) -> None:
-    """Assigns locals, cells and free variables. One whose value is given as UNBOUND is left as it is."""
+    """Assigns locals, cells and free variables. One whose value is given as UNBOUND is left as it is.
+
+    Python 3.14 keeps the old value of a local alive until the frame ends, since its stack may have borrowed it.
+    """
     variables = frame.f_locals
     for name, value in values.items():
         if value is not UNBOUND:

@@ -1,5 +1,6 @@
 """All that rankguard takes from CPython beyond its documented interface. The tests pin each part."""
 
+import _ctypes
 import ctypes
 import dis
 import functools
@@ -49,7 +50,7 @@ def slots_address(frame: FrameType) -> int:
 def read_slot(slots: int, index: int, empty: object) -> object:
     """The object in a slot. The slot must be in use: one above the top of the stack may point to freed memory."""
     address = _word_at(slots + index * _WORD).value & ~_TAG_BITS
-    return ctypes.py_object.from_buffer(ctypes.c_size_t(address)).value if address else empty
+    return _ctypes.PyObj_FromPtr(address) if address else empty
 
 
 def locals_to_fast(frame: FrameType) -> None:
