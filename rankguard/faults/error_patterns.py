@@ -30,6 +30,8 @@ class ErrorPattern:
 UNKNOWN = ErrorPattern(FaultKind.USER, ())
 
 # fmt: off
+DIFFERENT_COLLECTIVES = "the ranks ran different collectives"
+
 PATTERNS = (
     # Devices. These outrank the communication errors that they cause.
     ErrorPattern(FaultKind.DEVICE, ("uncorrectable ECC error encountered", "CUDA_ERROR_ECC_UNCORRECTABLE"),
@@ -79,14 +81,14 @@ PATTERNS = (
     ErrorPattern(FaultKind.USER,
         ("op.preamble.length <= op.nbytes", "Received data size doesn't match expected size",
          "Detected mismatch between collectives on ranks"),
-        "the ranks ran different collectives"),
+        DIFFERENT_COLLECTIVES),
     ErrorPattern(FaultKind.USER, ("Expected to have finished reduction in the prior iteration",),
         "some parameters got no gradient; DDP needs find_unused_parameters=True for that",
         final=True),  # a new wrapper would hide it, and the replicas have drifted apart already
     ErrorPattern(FaultKind.USER, ("The server socket has failed to listen on any local network address", "EADDRINUSE"),
         "the port is taken"),
     ErrorPattern(FaultKind.USER, ("trying to initialize the default process group twice",),
-        "remove init_process_group(): in a resilient function the group is up already", final=True),
+        "the group is up already, as it is after a resilient function", final=True),
     ErrorPattern(FaultKind.USER, ("No space left on device",), "a disk is full"),
     ErrorPattern(FaultKind.USER, ("PytorchStreamWriter failed writing file", "unexpected pos"),
         "a file could not be written; the disk may be full"),

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from rankguard.errors import ResultError
 
+IN_ERROR_HANDLER = -1  # as Health.waiting_in, of a rank outside its loop that is in an `except` or `finally` block
+
 
 class FaultKind(enum.StrEnum):
     """The values are public: they are stored in events.jsonl, and they label the metrics and the report."""

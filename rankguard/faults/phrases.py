@@ -65,8 +65,18 @@ def divergence(items: Sequence[str], outliers: Sequence[int], step: int) -> str:
     return f"{found} {differs} between the replicas, with no majority, so no culprit is known"
 
 
+def left_loop(left: Sequence[int], stayed: Sequence[int]) -> str:
+    return (
+        f"{rank_list(left)} left {'its' if len(left) == 1 else 'their'} loop with break or return, and "
+        f"{rank_list(stayed)} went on. All ranks must leave in the same step: decide by a value that they share."
+    )
+
+
 def disagreement(vote_kinds: Mapping[int, int], step: int) -> str:
     """Why ranks that stand at the same commit index cannot go on together."""
+    left = [rank for rank, vote_kind in vote_kinds.items() if vote_kind in (pb.RETURN, pb.START_LOOP)]
+    if 0 < len(left) < len(vote_kinds):
+        return left_loop(left, [rank for rank in vote_kinds if rank not in left])
     doing = {
         rank: _VOTE_PHRASES[vote_kind].format(step=step, steps=count(step, "step"))
         for rank, vote_kind in vote_kinds.items()

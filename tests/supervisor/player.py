@@ -14,6 +14,7 @@ from supervisor.transcript import describe
 from rankguard.common.modes import modes_from
 from rankguard.faults.classify import from_exception
 from rankguard.faults.exits import from_exit
+from rankguard.faults.kinds import IN_ERROR_HANDLER
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import PROTOCOL
 from rankguard.supervisor.cluster.ranks import RankStatus
@@ -377,6 +378,12 @@ class Player:
 
     def rank_is_stuck(self, rank):
         self.report(rank, stuck=pb.Stuck())
+
+    def rank_leave(self, rank, phase, vote_kind="NO_VOTE", how="break", updated=""):
+        """Its loop, before the step's update or after it."""
+        waiting_in = IN_ERROR_HANDLER if how == "exception" else 0
+        fields = {"warm_steps": -1, "before_update": not updated, "waiting_in": waiting_in}
+        self.health(rank, phase=phase, vote_kind=vote_kind, **fields)
 
     def rank_show(self, rank, phase, vote_kind="NO_VOTE", collectives=0, declared_timeout=0, generation=None):
         self.health(

@@ -11,6 +11,7 @@ from rankguard.faults.kinds import FaultKind
 from rankguard.faults.phrases import disagreement
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import Rank
+from rankguard.supervisor.detect.left_loop import LoopSplit
 from rankguard.supervisor.detect.root_cause import Symptom
 
 # A status page is read while it is written, so one health report proves nothing.
@@ -35,6 +36,9 @@ class DeadlockDetector:
             self._since = now
         if now - self._since < _CONFIRM_SECONDS:
             return None
+        if split := LoopSplit.of(ranks):
+            # Those that have left in the middle of a step may soon be followed. The hang detector sees if they are not.
+            return None if any(rank.health.before_update for rank in split.left) else split.symptom()
         votes = {rank.number: rank.health.vote_kind if rank.health.phase == pb.VOTE else pb.NO_VOTE for rank in ranks}
         counts = Counter(votes.values())
         outlier = min(ranks, key=lambda rank: (counts[votes[rank.number]], votes[rank.number] == pb.NO_VOTE))

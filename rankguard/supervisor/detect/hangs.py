@@ -1,13 +1,15 @@
 """Detects a hang: sees that the job makes no progress, and finds the rank that the others wait for."""
 
 import enum
+import math
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rankguard.faults.kinds import FaultKind
+from rankguard.faults.kinds import IN_ERROR_HANDLER, FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.cluster.ranks import SILENCE_SECONDS, Rank
+from rankguard.supervisor.detect.left_loop import LoopSplit
 from rankguard.supervisor.detect.root_cause import Symptom
 
 _SETUP_SECONDS = 1800.0
@@ -46,6 +48,7 @@ class HangDetector:
         self._progress_at = 0.0
         self._stall_seconds = 0.0
         self._stalled_in: _Activity | None = None
+        self._excused_seconds = 0.0  # of this stall, after which the ranks still in their loop were found at work
         self._hangs: Counter[int] = Counter()  # by commit index
 
     def overdue(self, ranks: Collection[Rank]) -> HangLimit | None:
@@ -53,10 +56,14 @@ class HangDetector:
         progress_at = max(rank.progress_at for rank in ranks)
         if progress_at != self._progress_at:
             self._learn_from_last_stall()
+            self._excused_seconds = 0.0
         self._progress_at = progress_at
         self._stall_seconds = min(rank.health_at for rank in ranks) - progress_at
         self._stalled_in = _activity(ranks)
         limit = self._limit(self._stalled_in, ranks)
+        if limit.seconds and (split := LoopSplit.of(ranks)):
+            in_loop = self._limit(_activity(split.stayed), ranks)
+            limit = min(limit, replace(in_loop, seconds=max(in_loop.seconds, 2 * self._excused_seconds)), key=_length)
         # Under a short limit, a rank that holds the GIL has not been silent for long enough to be known by that.
         in_doubt = self._stall_seconds < _DOUBT_SECONDS and any(
             rank.seconds_without_heartbeat > 0 and not rank.frozen for rank in ranks
@@ -71,6 +78,12 @@ class HangDetector:
         """Needs fresh probe results. Nobody is to blame if the whole job is suspended."""
         if len(ranks) > 1 and all(rank.probe_result.stopped for rank in ranks):
             return []
+        if (split := LoopSplit.of(ranks)) and not any(map(_is_frozen, ranks)):
+            if all(map(_waits, split.stayed)):
+                return [self._symptom(rank, ranks, limit) for rank in split.handling_errors] or [split.symptom()]
+            if limit != self._limit(_activity(ranks), ranks):  # they may be saving a result before they leave too
+                self._excused_seconds = self._stall_seconds
+                return []
         self._hangs[_commit_index(ranks)] += 1
         frozen = [rank for rank in ranks if _is_frozen(rank)]
         ranks_at = Counter(rank.probe_result.place for rank in ranks)
@@ -140,6 +153,10 @@ def reports_waiting(health: pb.Health) -> bool:
     return health.phase in (pb.VOTE, pb.PAUSED) or (health.waiting_in > 0 and health.phase in (pb.STEP, pb.WORK))
 
 
+def _length(limit: HangLimit) -> float:
+    return limit.seconds or math.inf
+
+
 def _activity(ranks: Collection[Rank]) -> _Activity:
     phases = {rank.health.phase for rank in ranks}
     if phases == {pb.PAUSED}:
@@ -158,6 +175,8 @@ def _activity(ranks: Collection[Rank]) -> _Activity:
 
 def _whereabouts(rank: Rank) -> str:
     where = f"it is {rank.probe_result.place or 'at an unknown place'}"
+    if rank.health.waiting_in == IN_ERROR_HANDLER:
+        return f"{where}, handling an exception that has ended its loop"
     if not rank.probe_result.stopped:
         if rank.frozen:
             return f"{where}, and holds the GIL"

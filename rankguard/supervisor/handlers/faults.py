@@ -1,9 +1,11 @@
 """Acts on a fault: stops the ranks, names the culprit, and applies the remedy or gives up."""
 
+from rankguard.faults.error_patterns import DIFFERENT_COLLECTIVES
 from rankguard.faults.kinds import FaultKind
 from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.ranks import RankStatus
 from rankguard.supervisor.detect.culprit_search import CulpritSearch
+from rankguard.supervisor.detect.left_loop import LoopSplit
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.startup_wait import Reminder
 from rankguard.supervisor.handlers.processes import RankProcesses
@@ -38,6 +40,10 @@ class FaultHandler:
         if job.requested_stop and not job.is_ending:
             # The signal that stops the job has reached a loader's worker, say.
             self._shutdown.save_and_end(job.requested_stop)
+        if symptom.fault.hint == DIFFERENT_COLLECTIVES and not job.pending_end:
+            split = LoopSplit.after_fault(job.ranks.values())
+            if split and not split.handling_errors:  # a collective after the loop has met one of a step
+                self._begin_recovery(split.symptom())
         if job.pending_end:
             self._note_while_ending(symptom)
         else:

@@ -1,13 +1,14 @@
 """Watches the main thread for the controller's detection of hangs and stragglers, and reports overrun time limits."""
 
 import random
+import sys
 import threading
 import time
 import traceback
 from pathlib import Path
 
 from rankguard.faults.classify import PACKAGE_PATH
-from rankguard.faults.kinds import FaultKind
+from rankguard.faults.kinds import IN_ERROR_HANDLER, FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import ProcessGroups
@@ -69,6 +70,8 @@ class Watchdog:
                 self._page.waiting_in = 1  # the framework does not count these, so it stands as the first
             else:
                 self._page.waiting_in = self._group.awaited(main_frame(), monitor.collectives_before_step)
+        elif self._page.warm_steps < 0:
+            self._page.waiting_in = IN_ERROR_HANDLER if _main_thread_handles_exception() else 0
         if self._is_in_function() and (failure := self._group.silent_failure()):
             self._link.send(fault=pb.Fault(kind=FaultKind.COMMUNICATION, step=self._page.step, message=failure))
 
@@ -81,6 +84,11 @@ class Watchdog:
     def _main_thread_sleeps(self) -> bool:
         _, _, after_name = self._main_thread_stat.read_bytes().rpartition(b") ")
         return after_name.startswith(b"S")
+
+
+def _main_thread_handles_exception() -> bool:
+    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return handled not in (None, (None, None, None))  # a tuple before Python 3.12
 
 
 def script_stack() -> str:
