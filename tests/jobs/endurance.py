@@ -3,6 +3,7 @@
 With a number of steps as its argument, it is the plain reference instead.
 """
 
+import gc
 import socket
 import sys
 
@@ -10,6 +11,7 @@ import faults
 import psutil
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the group alive, and the exit could abort
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -76,5 +78,6 @@ def train_plainly(steps):
 
 
 faults.save_result("endurance", {"state": train_plainly(int(sys.argv[1])) if sys.argv[1:] else train()})
+gc.collect()  # the wrappers, which hold the groups
 dist.barrier()
 dist.destroy_process_group()

@@ -15,6 +15,7 @@ from launching import JOBS, alive, results_in, wait_for
 SHOW_VARIABLES = "import json, os; print(json.dumps(dict(os.environ)))"
 PLAIN_DDP = """
     import os, sys, torch, torch.distributed as dist
+    import torch.distributed.nn  # imported later, it would keep the group alive, and the exit could abort
     dist.init_process_group("gloo", init_method=sys.argv[1])
     group = dist.new_group(backend="gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
