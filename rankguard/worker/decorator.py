@@ -16,7 +16,7 @@ from rankguard.worker.frameworks.loading import load_framework
 from rankguard.worker.job import Job
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
-from rankguard.worker.recovery_loop import call_with_job, run_supervised
+from rankguard.worker.recovery_loop import call_function, release_groups, run_supervised
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,8 +75,9 @@ def _run_unsupervised(framework: Framework, call: functools.partial[R]) -> R:
     attempt = Attempt(runtime, framework.group.exchange, share_over(framework.group.exchange))
     monitor.phases.fire(Trigger.DONE)
     try:
-        result = call_with_job(call, Job(attempt, generation=0))
+        result = call_function(call, Job(attempt, generation=0), framework.group)
         attempt.loops.function_returned()
     finally:
         attempt.unhook()
+    release_groups(framework.group)
     return result

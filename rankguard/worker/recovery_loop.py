@@ -21,7 +21,8 @@ from rankguard.worker.attempt import Attempt, WorkerRuntime
 from rankguard.worker.callbacks import Callback
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.comm.peers import Peers, listen_on
-from rankguard.worker.frameworks.interface import Framework, GroupRendezvous
+from rankguard.worker.frameworks.interface import Framework, GroupRendezvous, ProcessGroups
+from rankguard.worker.frameworks.own_calls import AcceptsOwnCalls
 from rankguard.worker.job import Job
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Phase, Trigger
@@ -111,6 +112,7 @@ class RecoveryLoop(Generic[R]):
                 fault = monitor.report_error(error)
             else:
                 monitor.close()
+                release_groups(self._group)
                 return outcome()
 
     # The stages
@@ -195,7 +197,7 @@ class RecoveryLoop(Generic[R]):
         monitor.page.step = self._job.step
         monitor.phases.fire(Trigger.DONE)
         monitor.check()
-        outcome = _outcome_of(self._call, self._job)
+        outcome = _outcome_of(self._call, self._job, self._group)
         attempt.loops.function_returned()
         actions.save_final_checkpoint()
         monitor.phases.fire(Trigger.FINISH)
@@ -287,15 +289,21 @@ class RecoveryLoop(Generic[R]):
             native.trim_heap()
 
 
-def call_with_job(call: partial[R], job: Job) -> R:
+def call_function(call: partial[R], job: Job, group: ProcessGroups) -> R:
     """`call` holds the resilient function, and the arguments that follow the job."""
-    return call.func(job, *call.args, **call.keywords)
+    function = partial(call.func, job, *call.args, **call.keywords)
+    return group.run_function(function) if isinstance(group, AcceptsOwnCalls) else function()
 
 
-def _outcome_of(call: partial[R], job: Job) -> Callable[[], R]:
+def release_groups(group: ProcessGroups) -> None:
+    if isinstance(group, AcceptsOwnCalls):
+        group.release()
+
+
+def _outcome_of(call: partial[R], job: Job, group: ProcessGroups) -> Callable[[], R]:
     """`sys.exit(0)` counts as a return, and is put off until the other ranks have finished too."""
     try:
-        result = call_with_job(call, job)
+        result = call_function(call, job, group)
     except SystemExit as exit_:
         if exit_.code:
             raise

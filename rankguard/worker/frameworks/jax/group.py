@@ -3,22 +3,26 @@
 import atexit
 import contextlib
 import gc
+import inspect
 import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from rankguard.common.redirection import Redirection
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.worker.comm import gloo_abort
 from rankguard.worker.frameworks.interface import GroupRendezvous
 from rankguard.worker.frameworks.jax import private, processes, settings
+
+R = TypeVar("R")
 
 _CONNECT_SECONDS = 0.5  # after a stop; by then the rank waits for one that will never come
 _COLLECTIONS = 4
@@ -69,6 +73,15 @@ class JaxGroup:
         self._backend = weakref.ref(self.device.client)
         if rendezvous:
             processes.learn([row[0] for row in rendezvous.exchange([jax.process_index()])])
+
+    def run_function(self, function: Callable[[], R]) -> R:
+        initialize = Redirection(jax.distributed.initialize, self._check_own_initialize)
+        shutdown = Redirection(jax.distributed.shutdown, lambda original: None)
+        with initialize, shutdown:
+            return function()
+
+    def release(self) -> None:
+        """The client is shut down at exit."""
 
     def abort(self, first: bool) -> None:
         if not self.rejoins:
@@ -123,9 +136,21 @@ class JaxGroup:
             return self.waits_for_peers(frame)
         return time.monotonic() - self._synchronized_at > _STALL_SECONDS and gloo_abort.waits_in(private)
 
+    def _check_own_initialize(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        for name, ours in (("process_id", self._rank), ("num_processes", self._size)):
+            if given.get(name) not in (None, ours):
+                raise UsageError(
+                    f"jax.distributed.initialize() got {name}={given[name]!r}, but the launcher has given this process "
+                    f"{name}={ours}; remove that argument"
+                )
+
     def _prepare(self, rendezvous: GroupRendezvous) -> None:
         if jax.distributed.is_initialized():
-            raise UsageError("the script calls jax.distributed.initialize() itself; remove that, rankguard does it")
+            raise UsageError(
+                "the script calls jax.distributed.initialize() before the resilient function; remove that, or move it "
+                "into the function"
+            )
         if not self._missing_api and private.backends_have_started():
             raise UsageError(
                 "the script makes arrays, or asks JAX for its devices, before the resilient function; move that "

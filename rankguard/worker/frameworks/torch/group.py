@@ -5,19 +5,24 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import FrameType
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, its default arguments would hold the first world group for good
 
 from rankguard.errors import UsageError
+from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.gloo_abort import GlooStopper
 from rankguard.worker.frameworks.interface import GroupRendezvous
-from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch import nccl, own_calls, private
 from rankguard.worker.frameworks.torch.store import cut_store, open_store
 from rankguard.worker.system.stacks import main_frame
+
+R = TypeVar("R")
 
 _TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to blame
 
@@ -29,7 +34,8 @@ class TorchGroup:
     def __init__(self, backend: str | None) -> None:
         self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
-        self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        default = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        self._backend = backend or own_calls.backend_of_script() or default
         self._uses_nccl = "nccl" in self._backend
         self.aborts_silently = self._uses_nccl
         self._nccl_abort: threading.Thread | None = None
@@ -39,20 +45,40 @@ class TorchGroup:
         self._rendezvous: GroupRendezvous | None = None
         self._held: list[dist.ProcessGroup] = []
         self._stopper: GlooStopper | None = None
+        self._calls: own_calls.CallsInFunction | None = None
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:
         if rendezvous is not None:
             self._join_supervised(rendezvous)
-        elif not dist.is_initialized():
+            return
+        if not dist.is_initialized():
             alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(self._backend, **alone)  # type: ignore[arg-type]
-            atexit.register(self.leave)
+            atexit.register(self._leave_for_good)
+        else:  # the script's own, which an exit handler of the script may still use
+            atexit.register(gloo_threads.wait_until_idle)
+        self._size = dist.get_world_size()
+
+    def run_function(self, function: Callable[[], R]) -> R:
+        self._calls = own_calls.CallsInFunction(self._destroy_sub_group)
+        return self._calls.run(function)
+
+    def release(self) -> None:
+        assert self._calls
+        if self._calls.destroys_world:
+            self._leave_for_good()
+            return
+        for group in self._calls.put_off:
+            self._destroy_sub_group(dist.destroy_process_group, group)
+        self._calls = None
 
     def abort(self, first: bool) -> None:
         if first or self._stopper is None:
             self._stopper = GlooStopper(private, self._size)
             with self._lock:
                 self._held += private.all_groups()
+                if self._calls:
+                    self._calls.show_world()
             if self._uses_nccl and dist.is_initialized():
                 self._nccl_abort = nccl.start_abort()
         forming = not first and _is_forming(main_frame())
@@ -67,6 +93,9 @@ class TorchGroup:
         # it would hold the GIL meanwhile and freeze the process; freed from Python, it lets go of it.
         with self._lock:
             self._held += private.all_groups()
+            if self._calls:
+                self._calls.show_world()
+            self._calls = None
             if dist.is_initialized():
                 dist.destroy_process_group()
             private.reset_group_names()
@@ -84,7 +113,7 @@ class TorchGroup:
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         gathered = [torch.empty_like(mine) for _ in range(self._size)]
-        dist.all_gather(gathered, mine)
+        dist.all_gather(gathered, mine, private.all_groups()[0])  # the script may have destroyed the default group
         return [row.tolist() for row in gathered]
 
     def collectives(self) -> tuple[int, int]:
@@ -114,17 +143,28 @@ class TorchGroup:
     def awaited(self, frame: FrameType, since: int) -> int:
         return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
 
+    def _leave_for_good(self) -> None:
+        """A group that the script still holds keeps its threads."""
+        self.leave()
+        gloo_threads.wait_until_idle()
+
+    def _destroy_sub_group(self, destroy: Callable[..., None], group: dist.ProcessGroup) -> None:
+        with self._lock:
+            destroy(group)
+        gloo_threads.wait_until_idle()
+
     def _join_supervised(self, rendezvous: GroupRendezvous) -> None:
         first = self._rendezvous is None
         self._rendezvous = rendezvous
         if first:
             if dist.is_initialized():
-                raise UsageError("the script calls init_process_group() itself; remove that, rankguard forms the group")
+                own_calls.check_group_before_function(self._rank, self._size, self._backend)
+                self.leave()
             if self._uses_nccl:
                 nccl.configure()
                 if warning := nccl.version_warning(torch.cuda.nccl.version()):
                     rendezvous.advise(warning)
-            atexit.register(self.leave)
+            atexit.register(self._leave_for_good)
         self._store = open_store(rendezvous, _TIMEOUT)
         excepthook = sys.excepthook  # torch wraps it anew for each world group
         try:

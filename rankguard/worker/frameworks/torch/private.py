@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import json
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from rankguard.worker.system.native import Memory
 # ---- Process groups ----
 
 GROUP_MAKER = distributed_c10d._new_process_group_helper.__name__
+_FLIGHT_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 
 
 def all_groups() -> list[dist.ProcessGroup]:
@@ -60,6 +62,12 @@ def collectives_begun(group: Any) -> int:
     if name == "nccl" and (cpu := torch.device("cpu")) in group._device_types:
         begun += group._get_backend(cpu)._get_sequence_number_for_group()
     return begun
+
+
+def recorded_collectives() -> list[str]:
+    """The names of this process's last collectives, as in "gloo:barrier". Empty if the flight recorder is off."""
+    dumps = (getattr(torch._C._distributed_c10d, name, None) for name in _FLIGHT_RECORDERS)
+    return [entry["profiling_name"] for dump in dumps if dump for entry in json.loads(dump()).get("entries", ())]
 
 
 def abort_nccl_groups() -> None:
