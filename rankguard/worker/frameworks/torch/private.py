@@ -5,7 +5,7 @@ import ctypes
 import functools
 import json
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +148,28 @@ def version_counters(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def has_load_hooks(optimizer: object) -> bool:
+    """False for a wrapper that derives from Optimizer, but does not call its __init__."""
+    return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
+
+
+def forget_dropped_groups(zero: Any) -> None:
+    """A ZeroRedundancyOptimizer caches which rank steps each parameter, and has a local group for each of its own."""
+    zero._clear_cache()
+    del zero.optim.param_groups[len(zero.param_groups) :]
+
+
+def remaining_schedules(schedule: Any) -> list[Any]:
+    """Those of a ChainedScheduler or a SequentialLR that have not ended."""
+    ended = sum(milestone <= schedule.last_epoch for milestone in getattr(schedule, "_milestones", ()))
+    return list(getattr(schedule, "_schedulers", ()))[ended:]
+
+
+def last_rates(schedule: Any) -> list[Any]:
+    """What `get_last_lr` gives, also for a subclass that never sets it."""
+    return getattr(schedule, "_last_lr", [])
+
+
 def tree_leaves(value: object) -> list[Any]:
     return _pytree.tree_leaves(value)
 
@@ -191,6 +213,17 @@ def split_indices(placement: Any, indices: torch.Tensor, pieces: int) -> list[to
 def reduced_parameters(ddp: DistributedDataParallel) -> list[tuple[nn.Parameter, bool]]:
     """In the reducer's order, each with whether its gradient is sparse."""
     return list(zip(*ddp._build_params_for_reducer(), strict=True))
+
+
+def comm_hook_states(ddp: DistributedDataParallel) -> list[object]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+def wrap_comm_hooks(wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Each reducer gets `wrap(hook)` for the hook that is registered on it, until the result is called."""
+    register = dist._register_comm_hook
+    dist._register_comm_hook = lambda reducer, state, comm_hook: register(reducer, state, wrap(comm_hook))
+    return lambda: setattr(dist, "_register_comm_hook", register)
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
