@@ -5,6 +5,15 @@ class UsageError(Exception):
     """A command or script uses rankguard in a way that cannot work. It is never retried."""
 
 
+class CannotRestore(Exception):
+    """Some state of the script cannot come back after a fault. `cure` tells the user what to change."""
+
+    def __init__(self, why: str, cure: str) -> None:
+        super().__init__(why, cure)
+        self.why = why
+        self.cure = cure
+
+
 class ResultError(Exception):
     """A step gave a bad result. Raise it before `job.update()` to have all ranks redo the step."""
 

@@ -164,8 +164,7 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
         job.protect(schedule=schedule, mine=job.rank)
         forgotten = DistributedDataParallel(torch.nn.Bilinear(1, 1, 1))
-        sampler = (torch.randint(5, ()).item() for _ in range(9))
-        for number, _ in job.batches(DataLoader(range(5), sampler=sampler, num_workers=1)):
+        for number, _ in job.batches(DataLoader(range(9))):
             step(job, model, optimizer)
             schedule.step()
             torch.rand(1)
@@ -173,9 +172,8 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
                 break
     """).assert_finished()
     expected = ["'schedule' changes outside", "from torch after", "'mine' differs", "a model (Bilinear)", "with break"]
-    expected.append("sampler draws from a global")
-    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 6
-    assert len(run.warnings()) == 6
+    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 5
+    assert len(run.warnings()) == 5
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import ArrayCodec, Packed
 from rankguard.worker.comm.exchange import Exchange
-from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.loader_position import LoaderIterator, ResumableLoader
 from rankguard.worker.local_state.rng import Rng, RngSet
 
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "numpy": "numpy"}
@@ -155,6 +155,25 @@ class HostArrayCodec(ArrayCodec, Protocol):
     def from_entry(self, entry: bytes, share: bool = False) -> object: ...
 
 
+class LoaderIterators(Protocol):
+    """Until it is closed, `iter(loader)` gives a LoaderIterator."""
+
+    def keeps_state(self, value: object) -> bool:
+        """Whether it is a loader whose next epoch depends on its last."""
+
+    def latest(self, loader: Any) -> ResumableLoader | None:
+        """Of such a loader: its last epoch, if the script has opened one."""
+
+    def unopened(self, loader: Any) -> LoaderIterator:
+        """One that has yet to go to a position."""
+
+    def unhook(self) -> None:
+        """The iterators that are open go on working."""
+
+    def close(self) -> None:
+        """Unhooks, and stops the loaders' workers."""
+
+
 class Framework(Protocol):
     """An adapter. A process has one."""
 
@@ -168,6 +187,9 @@ class Framework(Protocol):
 
     def generator(self, value: object) -> Rng | None:
         """Recognises a generator object: the framework's, numpy's or Python's."""
+
+    def iterators(self, generators: RngSet) -> LoaderIterators | None:
+        """Starts to watch the framework's own kind of loader, if it has one. `generators` are the global ones."""
 
     def resumable(
         self, loader: object, key: str, generators: RngSet, named: Mapping[str, object]

@@ -179,5 +179,8 @@ class NoFramework:
     def generator(self, value: object) -> Rng | None:
         return standard_generator(value)
 
+    def iterators(self, generators: RngSet) -> None:
+        return None
+
     def resumable(self, loader: object, key: str, generators: RngSet, named: Mapping[str, object]) -> None:
         return None

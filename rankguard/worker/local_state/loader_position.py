@@ -1,35 +1,74 @@
 """A loader's position as rank-local state, and the ways back to it."""
 
+import contextlib
+import inspect
 import json
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from rankguard.state.format.local_state import BATCHING, POSITION, LocalState
+from rankguard.errors import UsageError
+from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
+from rankguard.worker.local_state.attributes import EpochAttributes
 from rankguard.worker.local_state.batching import Batching, batch_size_of
+from rankguard.worker.local_state.draws import DrawLog, Logged
+from rankguard.worker.local_state.entries import join_entries, split_entries
+from rankguard.worker.local_state.reach import held_by
 from rankguard.worker.local_state.rng import RngSet
+from rankguard.worker.local_state.state_check import StateCheck
 from rankguard.worker.local_state.stateful import LoaderState, is_stateful
+
+DRAWS_TOO_MUCH = (
+    "it draws from a random generator that other code reseeds or draws much from, and the states that would repeat "
+    "its draws are too many to keep"
+)
+OWN_GENERATOR_CURE = "give it a generator object of its own"
+_FIRST_STEPS = 8
+# Checkpoints store the entries under these endings.
+_DRAWS = "/draws"
+_ATTRIBUTES = "/attributes"
+_INNER = "/inner"
+
+# While an iterator is advanced that a recovery replays: the loaders' iterators that this has advanced in turn.
+ADVANCED: "ContextVar[list[LoaderIterator] | None]" = ContextVar("advanced", default=None)
 
 
 class ResumableLoader:
     """Takes batches from any iterable. It finds its position again by a `LoaderState`, or by discarding batches."""
 
-    def __init__(self, loader: Any, key: str, generators: RngSet, loader_state: LoaderState | None = None) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        key: str,
+        generators: RngSet,
+        loader_state: LoaderState | None = None,
+        check: StateCheck | None = None,
+    ) -> None:
         """`generators` are the global ones and the loader's own."""
         self.loader = loader
         self.position = 0  # batches taken in this epoch, since its batching's start
         self.batching: Batching | None = None  # once the epoch has begun; older checkpoints have none
         self.exhausted = False
-        self.warning = ""  # why a recovery would not be exact, once that is seen
+        self.warning = ""  # for the user, once there is cause
+        self.problem = ""  # why a recovery would not be exact, once that is seen
+        self.is_ignored = False  # then a problem is no cause to refuse it
+        self.is_inner = False  # an iterator around it is replayed, and that brings this one back too
+        self.moves = 0  # grows whenever the position changes
+        self.attributes = EpochAttributes(self._holders())
         self._key = key
         self._loader_state = loader_state
         self._generators = generators
         self._own_generators = RngSet({name: rng for name, rng in generators.members.items() if name.startswith(key)})
         self._epoch_start = b""
         self._iterator: Iterator[Any] | None = None
+        self._draws = DrawLog(generators)
+        self._noted_moves = 0
+        self._check = check
+        self._is_new = True  # in its first epoch, and with no fault so far
 
     @property
     def length(self) -> int | None:
@@ -39,6 +78,10 @@ class ResumableLoader:
     @property
     def replays(self) -> bool:
         return self._loader_state is None
+
+    @property
+    def is_open(self) -> bool:
+        return self._iterator is not None
 
     @property
     def carries_state(self) -> bool:
@@ -60,24 +103,49 @@ class ResumableLoader:
 
     def take(self, epoch: int, count: int) -> list[Any]:
         """The next batches: fewer at the end of the epoch, and then none."""
-        if self.exhausted:
-            return []
-        if self._iterator is None:
+        if self._iterator is None and not self.exhausted:
             self.set_epoch(epoch)
-            self.batching = self.describe(count)
-            self._epoch_start = pack(self._generators.states()).to_bytes()
-            self._iterator = self._open()
+            self.begin_epoch(count)
+        batches = self.next_batches(count)
+        self.note_state()
+        if self.problem and not self.is_ignored:
+            message = self._describe_problem("a recovery cannot bring back the loader {}: ") + self.problem
+            if self._is_new and self.position <= _FIRST_STEPS * count:
+                raise UsageError(f"{message}. Or waive this with job.ignore() and the name of the loader's variable")
+            self.warning = message
+        return batches
+
+    def begin_epoch(self, per_step: int) -> None:
+        self.batching = self.describe(per_step)
+        self.attributes.note_start()
+        self._epoch_start = pack(self._generators.states()).to_bytes()
+        self._draws.load(b"")
+        self.moves += 1
+        self._iterator = self._open()
+
+    def next_batches(self, count: int) -> list[Any]:
+        if self.exhausted or self._iterator is None:
+            return []
+        self.moves += 1
         batches = []
         for batch in islice(self._iterator, count):
             self.position += 1
             batches.append(batch)
-            self._after_batch()
+            self._after_batch(batch)
         self.exhausted = len(batches) < count
-        if self._loader_state:
-            self._loader_state.note()
+        self.attributes.note_batches()
+        if self._draws.is_lost and not self._loader_state:
+            self.problem = f"{DRAWS_TOO_MUCH}; {OWN_GENERATOR_CURE}"
         return batches
 
+    def note_state(self) -> None:
+        """Asks the loader for its state, if it has moved. Loaders whose position nobody keeps are never asked."""
+        if self._noted_moves != self.moves:
+            self._noted_moves = self.moves
+            self._note_state()
+
     def end_epoch(self) -> None:
+        self._is_new = self._is_new and not self.position
         self.position = 0
         self.exhausted = False
         self._epoch_start = b""
@@ -103,21 +171,34 @@ class ResumableLoader:
         self._epoch_start = self._epoch_start or pack(self._generators.states()).to_bytes()
 
     def seek(self, epoch: int) -> None:
-        """After `load`: goes to the position. Opening a loader draws seeds, as it did at the epoch's start."""
+        """After `load`: goes to the position."""
         if (self.position or self.start) and not self.exhausted:
-            now = self._generators.states()
             self.set_epoch(epoch)
-            self._generators.load(unpack(Packed.from_bytes(self._epoch_start)))
+            self.reopen()
+
+    def reopen(self) -> None:
+        """After `load`. Opening a loader draws seeds, as it did at the epoch's start."""
+        self.moves += 1
+        self._noted_moves = self.moves
+        if self.exhausted:
+            return
+        if self._check and self._check.digest and self._reopen_checked(self._check):
+            return
+        with self._replaying():
+            self._draws.skip_to(self.position if self._check else 0, {})
             self._iterator = self._open()
-            self._generators.load(now)
 
     def save(self, local_state: LocalState) -> None:
         local_state[self._key + POSITION] = json.dumps([self.position, self.exhausted]).encode()
         local_state[self._key + BATCHING] = self.batching.as_entry if self.batching else b""
         local_state[f"{self._key}/epoch start"] = self._epoch_start
+        local_state[self._key + _DRAWS] = self._draws.to_bytes()
+        local_state[self._key + _ATTRIBUTES] = self.attributes.stored
         self._own_generators.save(local_state)
         if self._loader_state:
             self._loader_state.save(local_state)
+        if self._check:
+            self._check.save(local_state)
 
     def load(self, local_state: LocalState) -> None:
         if position := local_state.get(self._key + POSITION):
@@ -125,9 +206,14 @@ class ResumableLoader:
             batching = local_state.get(self._key + BATCHING)
             self.batching = Batching.from_stored(json.loads(batching)) if batching else None
             self._epoch_start = local_state.get(f"{self._key}/epoch start", b"")
+            self._draws.load(local_state.get(self._key + _DRAWS, b""))
+            self.attributes.stored = local_state.get(self._key + _ATTRIBUTES, b"")
+            self._is_new = False
             self._own_generators.load(local_state)
             if self._loader_state:
                 self._loader_state.load(local_state)
+            if self._check:
+                self._check.load(local_state)
 
     def set_epoch(self, epoch: int) -> None:
         for holder in self._epoch_setters():
@@ -141,17 +227,163 @@ class ResumableLoader:
         """An iterator that stands at `position`."""
         if self._loader_state:
             self._loader_state.put_back()
-        return discard(iter(self.loader), self.position if self.replays else 0)
+        self._note_start()
+        return discard(self._logged(iter(self.loader)), self.position if self.replays else 0)
 
-    def _after_batch(self) -> None:
-        pass
+    def _logged(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        return Logged(iterator, self._draws) if self.replays or self._check else iterator
+
+    @contextlib.contextmanager
+    def _replaying(self) -> Iterator[None]:
+        at_start = unpack(Packed.from_bytes(self._epoch_start))
+        # An older checkpoint may lack some generator, which then stays as the replay leaves it.
+        now = {name: state for name, state in self._generators.states().items() if name in at_start}
+        self.attributes.put_back()
+        self._generators.load(at_start)
+        with self._draws.replaying():
+            yield
+        self._generators.load(now)
+        self.attributes.note_batches()
+
+    def _reopen_checked(self, check: StateCheck) -> bool:
+        """Whether the last batch has come again: from the state before it, or else from the epoch's start."""
+        assert self._loader_state
+        position = self.position
+        digest = check.digest
+        latest = self._place()
+        draws = self._draws.to_bytes()
+        for place in check.earlier_places():
+            self._go_to_place(place, draws)
+            is_start = not self.position
+            with self._replaying():
+                if is_start:
+                    self._loader_state.release()
+                    check.rewind_stream()
+                self._draws.skip_to(self.position, place)
+                self._iterator = self._open()
+                while self.position < position and self.next_batches(1):
+                    pass
+            if self.position == position and check.digest == digest:
+                self._loader_state.note()
+                self._noted_moves = self.moves
+                check.latest = join_entries(self._place())
+                if is_start and check.previous:
+                    self.warning = self._describe_problem(
+                        "the state_dict of the loader {} leaves something out, such as a shuffle buffer. So a "
+                        "recovery replays the epoch's batches to find its place, which takes longer late in an epoch"
+                    )
+                return True
+        self._go_to_place(latest, draws)
+        self.warning = self._describe_problem(
+            "the loader {} does not give the same batches twice, so it goes on from its state_dict unchecked"
+        )
+        return False
+
+    def _place(self) -> LocalState:
+        """What it takes to go on from here, within this epoch."""
+        assert self._loader_state
+        place = {POSITION: b"%d" % self.position, **self._draws.left}
+        self._loader_state.save(place)
+        return place
+
+    def _go_to_place(self, place: LocalState, draws: bytes) -> None:
+        assert self._loader_state
+        self.close()
+        self.position = int(place[POSITION])
+        self.exhausted = False
+        self._loader_state.load(place)
+        self._draws.load(draws)
+
+    def _note_start(self) -> None:
+        if self._check and not self._draws.is_replaying:
+            self._check.note_start({**self._place(), self._key + LOADER_STATE: b""})
+
+    def _note_state(self) -> None:
+        if self._loader_state:
+            self._loader_state.note()
+        if self._check and self.position:
+            self._check.note(self._place())
+
+    def _after_batch(self, batch: object) -> None:
+        if self._check:
+            self._check.note_batch(batch)
+        if self._loader_state:
+            self._loader_state.release()
+
+    def _holders(self) -> dict[str, Any]:
+        """The loader and its parts, each once. Checkpoints store their names."""
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        holders = {
+            "loader": self.loader,
+            "batch_sampler": batch_sampler,
+            "batch_sampler.sampler": getattr(batch_sampler, "sampler", None),
+            "sampler": getattr(self.loader, "sampler", None),
+            "dataset": getattr(self.loader, "dataset", None),
+        }
+        return dict({id(holder): (role, holder) for role, holder in holders.items() if holder is not None}.values())
 
     def _epoch_setters(self) -> list[Any]:
-        batch_sampler = getattr(self.loader, "batch_sampler", None)
-        holders = [self.loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-        holders += [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
-        distinct = {id(holder): holder for holder in holders}.values()
-        return [holder for holder in distinct if getattr(holder, "set_epoch", None)]
+        return [holder for holder in self._holders().values() if getattr(holder, "set_epoch", None)]
+
+    def _describe_problem(self, text: str) -> str:
+        """Fills in the name of the function or class that makes the batches, and where that is."""
+        for holder in reversed(self._holders().values()):
+            code = holder.gi_code if inspect.isgenerator(holder) else None
+            code = code or getattr(getattr(holder.__class__, "__iter__", None), "__code__", None)
+            if code:
+                name = code.co_qualname.removesuffix(".__iter__").rpartition(".")[2]
+                return text.format(f"{name!r} ({code.co_filename}:{code.co_firstlineno})")
+        return text.format(repr(type(self.loader).__name__))
+
+
+class LoaderIterator:
+    """What `iter(loader)` gives the script: one epoch of a loader, which knows its position."""
+
+    def __init__(self, loader: Any, resumable: ResumableLoader) -> None:
+        self.loader = loader
+        self.resumable = resumable
+        self._has_ended = False  # a later epoch may have the same `resumable`
+
+    def __iter__(self) -> "LoaderIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if (advanced := ADVANCED.get()) is not None:
+            advanced.append(self)
+            self.resumable.is_inner = True
+        if not self._has_ended and (batches := self.resumable.next_batches(1)):
+            return batches[0]
+        self._has_ended = True
+        raise StopIteration
+
+    def begin(self) -> None:
+        self.resumable.end_epoch()
+        self.resumable.begin_epoch(1)
+
+    def position(self) -> bytes:
+        return position_of(self.resumable)
+
+    def go_to(self, position: bytes) -> None:
+        self._has_ended = False
+        go_to(self.resumable, position)
+
+
+def position_of(resumable: ResumableLoader) -> bytes:
+    entries: LocalState = {}
+    resumable.note_state()
+    resumable.save(entries)
+    return join_entries(entries)
+
+
+def go_to(resumable: ResumableLoader, position: bytes) -> None:
+    if not resumable.is_open or position != position_of(resumable):
+        resumable.close()
+        resumable.load(split_entries(position))
+        resumable.reopen()
+
+
+def inner_iterators(iterator: object) -> list[LoaderIterator]:
+    return [member for member in held_by(iterator) if issubclass(type(member), LoaderIterator)]  # type: ignore[misc]
 
 
 class ResumableSequence(ResumableLoader):
@@ -176,33 +408,52 @@ class ResumableIterable(ResumableLoader):
         super().__init__(loader, key, generators)
         self._methods = SimpleNamespace()
         self._iterator_state = LoaderState(self._methods, f"{key}/iterator", arrays)
+        # Loaders that zip() or the like has opened. Earlier loops, which a recovery leaves out, may have moved them.
+        self._inner = inner_iterators(loader) if isinstance(loader, Iterator) else []
+        self._inner_starts = b""
 
     @property
     def replays(self) -> bool:
         return self._iterator_state.is_empty
 
-    def take(self, epoch: int, count: int) -> list[Any]:
-        batches = super().take(epoch, count)
-        if vars(self._methods):
-            self._iterator_state.note()
-        return batches
+    def begin_epoch(self, per_step: int) -> None:
+        self._inner_starts = join_entries({str(index): inner.position() for index, inner in enumerate(self._inner)})
+        super().begin_epoch(per_step)
+
+    def next_batches(self, count: int) -> list[Any]:
+        token = ADVANCED.set([])
+        try:
+            return super().next_batches(count)
+        finally:
+            ADVANCED.reset(token)
+
+    def reopen(self) -> None:
+        for inner, start in zip(self._inner, split_entries(self._inner_starts).values(), strict=False):
+            inner.go_to(start)
+        super().reopen()
 
     def save(self, local_state: LocalState) -> None:
         super().save(local_state)
         self._iterator_state.save(local_state)
+        local_state[self._key + _INNER] = self._inner_starts
 
     def load(self, local_state: LocalState) -> None:
         super().load(local_state)
         self._iterator_state.load(local_state)
+        self._inner_starts = local_state.get(self._key + _INNER, b"")
 
     def close(self) -> None:
         super().close()
         vars(self._methods).clear()
 
+    def _note_state(self) -> None:
+        if vars(self._methods):
+            self._iterator_state.note()
+
     def _open(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self.loader)
-        if not (methods := _as_stateful(iterator)):
-            return discard(iterator, self.position)
+        if not (methods := as_stateful(iterator)):
+            return discard(Logged(iterator, self._draws), self.position)
         vars(self._methods).update(vars(methods))
         if self.position:
             self._iterator_state.put_back()
@@ -212,8 +463,10 @@ class ResumableIterable(ResumableLoader):
 def make_resumable(loader: object, key: str, generators: RngSet, arrays: ArrayCodec) -> ResumableLoader:
     """For a loader of a kind that the framework's adapter does not know."""
     if is_stateful(loader):
-        return ResumableLoader(loader, key, generators, LoaderState(loader, key, arrays))
-    if isinstance(loader, Iterator) and (methods := _as_stateful(loader)):
+        return ResumableLoader(
+            loader, key, generators, LoaderState(loader, key, arrays), StateCheck(loader, key, arrays)
+        )
+    if isinstance(loader, Iterator) and (methods := as_stateful(loader)):
         loader_state = LoaderState(methods, key, arrays)
         loader_state.note()  # one made outside the function may have to go back here
         return ResumableLoader(loader, key, generators, loader_state)
@@ -222,7 +475,7 @@ def make_resumable(loader: object, key: str, generators: RngSet, arrays: ArrayCo
     return ResumableIterable(loader, key, generators, arrays)
 
 
-def _as_stateful(value: Any) -> SimpleNamespace | None:
+def as_stateful(value: Any) -> SimpleNamespace | None:
     if not all(callable(getattr(value, name, None)) for name in ("get_state", "set_state")):
         return None
     return SimpleNamespace(state_dict=value.get_state, load_state_dict=value.set_state)

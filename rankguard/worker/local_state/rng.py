@@ -12,6 +12,7 @@ import numpy as np
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import Packed, pack, unpack
+from rankguard.worker.local_state.reach import held_by
 
 GLOBAL = "random/"
 _MERSENNE = struct.Struct("<625I")
@@ -20,11 +21,19 @@ _SEARCH_WIDTH = 64  # a longer list holds samples, not transforms
 _SEARCH_OBJECTS = 5000
 
 
+class Twister(NamedTuple):
+    """Takes the state of a Mersenne twister apart: its 624 words, how many of them are used, and the rest."""
+
+    split: Callable[[bytes], tuple[Any, int, bytes]]
+    join: Callable[[Any, int, bytes], bytes]
+
+
 class Rng(NamedTuple):
     """Reads and sets the state of one random generator, of whatever library."""
 
     get: Callable[[], bytes]
     set: Callable[[bytes], None]
+    twister: Twister | None = None
 
 
 Recognizer = Callable[[object], Rng | None]
@@ -70,6 +79,8 @@ def standard_generator(value: object) -> Rng | None:
 
 def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[str, Rng]:
     """The generators that a loader holds in its sampler, dataset or transforms, named by their paths."""
+    if isinstance(root, Iterator) and not hasattr(root, "__dict__"):  # such as zip, or a generator function's
+        return {f"{prefix}.{index}": rng for index, rng in enumerate(filter(None, map(recognize, held_by(root))))}
     found = {}
     seen = {id(root)}
     level = [(prefix, root)]
@@ -108,11 +119,26 @@ def _python(source: Any) -> Rng:
         version, gauss = json.loads(state[_MERSENNE.size :])
         source.setstate((version, _MERSENNE.unpack_from(state), gauss))
 
-    return Rng(get, put)
+    def split(state: bytes) -> tuple[Any, int, bytes]:
+        numbers = np.frombuffer(state, "<u4", _MERSENNE.size // 4)
+        return numbers[:-1], int(numbers[-1]), state[_MERSENNE.size :]
+
+    return Rng(get, put, Twister(split, lambda words, index, rest: _MERSENNE.pack(*words.tolist(), index) + rest))
 
 
 def _numpy_legacy(source: Any) -> Rng:
-    return _from_tree(lambda: source.get_state(legacy=False), source.set_state)
+    def split(data: bytes) -> tuple[Any, int, bytes]:
+        state = unpack(Packed.from_bytes(data))
+        return state["state"]["key"], state["state"]["pos"], json.dumps([state["has_gauss"], state["gauss"]]).encode()
+
+    def join(words: Any, index: int, rest: bytes) -> bytes:
+        has_gauss, gauss = json.loads(rest)
+        bits = {"key": words, "pos": index}
+        return pack({"bit_generator": "MT19937", "state": bits, "has_gauss": has_gauss, "gauss": gauss}).to_bytes()
+
+    generator = _from_tree(lambda: source.get_state(legacy=False), source.set_state)
+    is_twister = source.get_state(legacy=False)["bit_generator"] == "MT19937"
+    return generator._replace(twister=Twister(split, join)) if is_twister else generator
 
 
 # The global generators are read three times a step, and most steps leave these two alone. Asking for their
@@ -135,7 +161,7 @@ def _python_global() -> Rng:
             seen = now
         return data
 
-    return Rng(get, slow.set)
+    return slow._replace(get=get)
 
 
 def _numpy_global() -> Rng:
@@ -163,7 +189,7 @@ def _numpy_global() -> Rng:
         seen = b""
         slow.set(state)
 
-    return Rng(get, put)
+    return Rng(get, put, slow.twister)
 
 
 def _view(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":

@@ -6,6 +6,9 @@ from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LOADER_STATE, RESIZED, LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
 
+# Hugging Face's streams keep a loaded state there, and start from it again each time in the same epoch.
+_KEPT_STATE = "_starting_state_dict"
+
 
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
@@ -48,6 +51,12 @@ class LoaderState:
             self._source.load_state_dict(unpack(Packed.from_bytes(self._state), self._arrays))
         return pending
 
+    def release(self) -> None:
+        """The source has gone on from the state that it was handed."""
+        for holder in (self._source, getattr(self._source, "dataset", None)):
+            if _KEPT_STATE in getattr(holder, "__dict__", ()):
+                setattr(holder, _KEPT_STATE, None)
+
     def save(self, local_state: LocalState) -> None:
         local_state[self._entry_name] = self._state
 
@@ -63,3 +72,13 @@ class LoaderState:
             return pack(self._source.state_dict(), self._arrays).to_bytes()
         except Unpackable as error:
             raise UsageError(f"cannot protect the loader: its state_dict(){error.path} is {error.what}") from None
+
+
+def starting_state(stream: Any, arrays: ArrayCodec) -> bytes:
+    """Before an epoch is opened: what takes the stream back there. Empty if it needs none, or has none yet."""
+    if not is_stateful(stream) or hasattr(stream, _KEPT_STATE):
+        return b""
+    try:
+        return pack(stream.state_dict(), arrays).to_bytes()
+    except (AttributeError, Unpackable):
+        return b""

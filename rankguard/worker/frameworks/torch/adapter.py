@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from rankguard.worker.frameworks.interface import Objects, ProcessGroups
+from rankguard.worker.frameworks.interface import LoaderIterators, Objects, ProcessGroups
 from rankguard.worker.frameworks.torch.group import TorchGroup
-from rankguard.worker.frameworks.torch.loader import ResumableDataLoader
+from rankguard.worker.frameworks.torch.iterators import DataLoaderIterators
+from rankguard.worker.frameworks.torch.loader import ResumableDataLoader, torch_iter
 from rankguard.worker.frameworks.torch.rng import any_generator, cuda_generator, torch_generator
 from rankguard.worker.frameworks.torch.state.objects import TorchObjects
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
@@ -36,11 +37,13 @@ class TorchAdapter:
     def generator(self, value: object) -> Rng | None:
         return any_generator(value)
 
+    def iterators(self, generators: RngSet) -> LoaderIterators:
+        return DataLoaderIterators(generators, TensorCodec(self.group.device))
+
     def resumable(
         self, loader: Any, key: str, generators: RngSet, named: Mapping[str, object]
     ) -> ResumableLoader | None:
         # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
-        known = ("torch.utils.data.", "torchdata.")
-        if isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(known):
+        if isinstance(loader, DataLoader) and type(loader).__iter__ is torch_iter(type(loader)):
             return ResumableDataLoader(loader, key, generators, named, TensorCodec(self.group.device))
         return None

@@ -8,7 +8,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -17,13 +18,16 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.rng import any_generator, torch_generator
-from rankguard.worker.frameworks.torch.samplers import batching_of, rest_of_epoch
+from rankguard.worker.frameworks.torch.samplers import batching_of, draws_only_at_first, rest_of_epoch
 from rankguard.worker.local_state.batching import Batching
-from rankguard.worker.local_state.loader_position import ResumableLoader, discard
+from rankguard.worker.local_state.draws import DrawLog, Logged
+from rankguard.worker.local_state.loader_position import OWN_GENERATOR_CURE, ResumableLoader, discard
 from rankguard.worker.local_state.rng import GLOBAL, RngSet, find_generators, global_generators
+from rankguard.worker.local_state.state_check import StateCheck
 from rankguard.worker.local_state.stateful import LoaderState, is_stateful
 
 _WORKER_GRACE_SECONDS = 0.05
+_OWN_MODULES = ("torch.utils.data.", "torchdata.")
 # Checkpoints store the entries under these endings.
 _SEED_STATE = "/seeder"
 _FIRST_SEED_STATE = "/birth"
@@ -40,8 +44,16 @@ class ResumableDataLoader(ResumableLoader):
         # With workers, a dataset's state moves in their copies of it, not in ours.
         candidates = [loader] if self._indexed or self._workers else [loader, loader.dataset]
         source = next(filter(is_stateful, candidates), None)
-        super().__init__(loader, key, generators, None if source is None else LoaderState(source, key, arrays))
-        self._running: Any = None  # torch's iterator
+        loader_state = None if source is None else LoaderState(source, key, arrays)
+        check = None
+        if loader_state and isinstance(loader.dataset, IterableDataset):
+            check = StateCheck(None if self._workers else loader.dataset, key, arrays)
+        super().__init__(loader, key, generators, loader_state, check)
+        if self._indexed:  # only the sampler's draws decide the position
+            of_dataset = f"{key}.dataset"
+            members = {name: rng for name, rng in generators.members.items() if not name.startswith(of_dataset)}
+            self._draws = DrawLog(RngSet(members))
+        self.running: Any = None  # torch's iterator
         self._seed_state = b""  # of the generator that seeded the running workers, as it was then
         self._first_seed_state = b""  # the same, once persistent workers have outlived their first epoch
         self._latest: dict[int, bytes] = {}  # each worker's generators after its last batch
@@ -71,19 +83,20 @@ class ResumableDataLoader(ResumableLoader):
     def end_epoch(self) -> None:
         super().end_epoch()
         if not self._persistent:
-            self._latest = {}
-            self._running = None
+            self._latest.clear()
+            self.running = None
         self._first_seed_state = self._first_seed_state or self._seed_state
         self._restart_from = dict(self._latest)
 
-    def take(self, epoch: int, count: int) -> list[Any]:
-        # With workers, only the sampler runs in this process, and it runs ahead of the position.
-        before = self._global_rng_states() if self._workers and 0 < self.position <= 2 * count else None
-        batches = super().take(epoch, count)
+    def next_batches(self, count: int) -> list[Any]:
+        # With workers, only the sampler runs in this process. A StatefulDataLoader finds its position past our log.
+        is_unlogged = self._workers and not (self._indexed or self.replays)
+        before = self._global_rng_states() if is_unlogged and 0 < self.position <= 2 * count else None
+        batches = super().next_batches(count)
         if before and before != self._global_rng_states():
-            self.warning = (
-                "the loader's sampler draws from a global random generator as it goes, so a recovery cannot repeat "
-                "the indices that were prefetched; give the sampler a generator of its own"
+            self.problem = (
+                "its sampler draws from a global random generator as it goes, so the indices that were prefetched "
+                f"cannot be repeated; {OWN_GENERATOR_CURE}"
             )
         if self.exhausted:
             self._restart_from = dict(self._latest)
@@ -93,27 +106,43 @@ class ResumableDataLoader(ResumableLoader):
         super().save(local_state)
         local_state[self._key + _FIRST_SEED_STATE] = self._first_seed_state
         local_state[self._key + _SEED_STATE] = self._seed_state
-        local_state.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
+        self._save_workers(local_state)
 
     def load(self, local_state: LocalState) -> None:
         super().load(local_state)
         self._first_seed_state = local_state.get(self._key + _FIRST_SEED_STATE, b"")
         self._seed_state = local_state.get(self._key + _SEED_STATE, b"")
+        self._load_workers(local_state)
+
+    def close(self) -> None:
+        super().close()
+        private.stop_loader_workers(self.running, _WORKER_GRACE_SECONDS)
+        if self.running is not None and vars(self.loader).get(private.PERSISTENT_ITERATOR) is self.running:
+            vars(self.loader)[private.PERSISTENT_ITERATOR] = None
+        self.running = None
+
+    def _save_workers(self, local_state: LocalState) -> None:
+        local_state.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
+
+    def _load_workers(self, local_state: LocalState) -> None:
         found = ((worker, local_state.get(f"{self._key}/worker {worker}")) for worker in range(self._workers))
         self._restart_from = {worker: states for worker, states in found if states}
         self._latest = dict(self._restart_from)
 
-    def close(self) -> None:
-        super().close()
-        private.stop_loader_workers(self._running, _WORKER_GRACE_SECONDS)
-        if self._running is not None and vars(self.loader).get(private.PERSISTENT_ITERATOR) is self._running:
-            vars(self.loader)[private.PERSISTENT_ITERATOR] = None
-        self._running = None
+    def _place(self) -> LocalState:
+        place = super()._place()
+        self._save_workers(place)
+        return place
+
+    def _go_to_place(self, place: LocalState, draws: bytes) -> None:
+        super()._go_to_place(place, draws)
+        self._load_workers(place)
 
     def _global_rng_states(self) -> LocalState:
         return {name: state for name, state in self._generators.states().items() if name.startswith(GLOBAL)}
 
-    def _after_batch(self) -> None:
+    def _after_batch(self, batch: object) -> None:
+        super()._after_batch(batch)
         # Batches go to the workers in turn, so only at the end of a round can new ones take over.
         if self._loader_state or (self._indexed and self._workers and self.position % self._workers == 0):
             self._restart_from = dict(self._latest)
@@ -123,17 +152,22 @@ class ResumableDataLoader(ResumableLoader):
         if self._indexed and self._workers:
             done -= done % self._workers
         was_loaded = self._loader_state and self._loader_state.put_back()
-        if was_loaded and not self.position and is_stateful(self.loader):
+        if was_loaded and not self._draws.is_replaying and is_stateful(self.loader):
             self._use_up_finished_state()
+        self._note_start()
         with self._altered(skip=done if self._indexed else 0):
-            self._running = iter(self.loader)
-        batches = self._unwrapped(self._running) if self._workers else self._running
+            self.running = self._iterate()
+        batches = _Unwrapped(self.running, self._latest) if self._workers else self._logged(self.running)
         return discard(batches, self.position - done)
+
+    def _iterate(self) -> Any:
+        """torch's own iterator, past a subclass's __iter__ and our hook."""
+        return unhooked(torch_iter(self.loader.__class__))(self.loader)
 
     def _use_up_finished_state(self) -> None:
         """Given the state of a finished epoch, a StatefulDataLoader opens twice, and draws seeds for both."""
         states = self._generators.states()
-        private.stop_loader_workers(iter(self.loader), _WORKER_GRACE_SECONDS)
+        private.stop_loader_workers(self._iterate(), _WORKER_GRACE_SECONDS)
         vars(self.loader)[private.PERSISTENT_ITERATOR] = None
         self._generators.load(states)
 
@@ -142,26 +176,26 @@ class ResumableDataLoader(ResumableLoader):
         """An iterator takes what it needs from its loader when it is made, so the script never sees this."""
         loader = self.loader
         changes: dict[str, object] = {}
-        restarts_workers = self._persistent and self._running is None and bool(self._first_seed_state)
+        restarts_workers = self._persistent and self.running is None and bool(self._first_seed_state)
         source = private.index_source(loader)
         sampler = getattr(loader, source)
         resumed = sampler
         if self.batching and self.start:
             resumed = rest_of_epoch(loader, self.batching)
             skip += 1  # its first item is all that is done
-        skipping = _Skipping(sampler, resumed, skip, idle_first=restarts_workers)
-        if skip or (restarts_workers and self._indexed):
-            changes[source] = skipping
+        indices = _Indices(sampler, resumed, skip, self._draws, idle_first=restarts_workers)
+        if self._indexed:
+            changes[source] = indices
         if self._workers:
             changes["collate_fn"] = _CollateWithStates(loader.collate_fn, self._named)
             changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._named, self._restart_from)
         if self._persistent and not is_stateful(loader):
-            changes[private.PERSISTENT_ITERATOR] = self._running
+            changes[private.PERSISTENT_ITERATOR] = self.running
         if restarts_workers:  # the unbroken run draws the workers' seed in its first epoch only
             generator = torch.Generator()
             torch_generator(generator).set(self._first_seed_state)
             changes["generator"] = generator
-        elif self._persistent and self._running is None:
+        elif self._persistent and self.running is None:
             self._seed_state = torch_generator(loader.generator or torch.default_generator).get()
         original = {name: vars(loader)[name] for name in changes}
         vars(loader).update(changes)
@@ -169,35 +203,67 @@ class ResumableDataLoader(ResumableLoader):
             yield
         finally:
             vars(loader).update(original)
-        skipping.catch_up()
-
-    def _unwrapped(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        # Not a `for` loop: that would call iter() on it, and a subclass may restart there.
-        while (delivery := next(iterator, None)) is not None:
-            batch, worker, states = delivery
-            self._latest[worker] = states
-            yield batch
+        indices.catch_up()
 
 
-class _Skipping:
-    """Leaves out a sampler's first indices, in the epoch that is resumed."""
+def torch_iter(kind: type) -> Any:
+    """The __iter__ that a kind of DataLoader has from torch or torchdata."""
+    methods = (vars(base).get("__iter__") for base in kind.__mro__)
+    return next(method for method in methods if method and method.__module__.startswith(_OWN_MODULES))
 
-    def __init__(self, sampler: Iterable[Any], resumed: Iterable[Any], skip: int, idle_first: bool) -> None:
+
+def unhooked(method: Any) -> Any:
+    return getattr(method, "unhooked", method)
+
+
+class _Delivery(NamedTuple):
+    batch: Any
+    worker: int
+    states: bytes  # of its generators
+
+
+class _Unwrapped:
+    """No generator, which a worker's exception would end."""
+
+    def __init__(self, iterator: Iterator[Any], latest: dict[int, bytes]) -> None:
+        self._iterator = iterator
+        self._latest = latest
+
+    def __iter__(self) -> "_Unwrapped":
+        return self
+
+    def __next__(self) -> Any:
+        delivery = next(self._iterator)
+        if not isinstance(delivery, _Delivery):  # StatefulDataLoader.state_dict() has started the workers itself
+            return delivery
+        self._latest[delivery.worker] = delivery.states
+        return delivery.batch
+
+
+class _Indices:
+    """Stands for the sampler. It logs its draws, and leaves out its first indices in the epoch that is resumed."""
+
+    def __init__(self, sampler: Any, resumed: Iterable[Any], skip: int, log: DrawLog, idle_first: bool) -> None:
         """`resumed` stands for the sampler in that epoch. Persistent workers keep this object for later ones."""
         self._sampler = sampler
         self._current = resumed
         self._skip = skip
+        self._log = log
         self._idle_first = idle_first  # a new iterator opens its sampler twice, a persistent one only once
         self._indices: Iterator[Any] = iter(())
 
+    def __len__(self) -> int:
+        return len(self._sampler)
+
     def __iter__(self) -> Iterator[Any]:
         if not self._idle_first:
-            self._indices = iter(self._current)
+            indices = self._log.call(iter, self._current)
+            self._indices = _logged(indices, self._log, draws_only_at_first(self._sampler))
         self._idle_first = False
         return self._rest()
 
     def catch_up(self) -> None:
-        """A sampler may draw its seed at the first index, which must come while the epoch's generators are set."""
+        """The indices that are done must be drawn within the replay."""
         discard(self._indices, self._skip)
         self._skip = 0
         self._current = self._sampler
@@ -205,6 +271,11 @@ class _Skipping:
     def _rest(self) -> Iterator[Any]:
         self.catch_up()
         yield from self._indices
+
+
+def _logged(indices: Iterator[Any], log: DrawLog, only_first: bool) -> Iterator[Any]:
+    logged = Logged(indices, log)
+    return chain(islice(logged, 1), indices) if only_first else logged
 
 
 def _worker_generators(named: Mapping[str, object]) -> RngSet:
@@ -223,12 +294,12 @@ class _CollateWithStates:
     named: Mapping[str, object]
     generators: RngSet | None = None
 
-    def __call__(self, samples: Any) -> list[Any]:
+    def __call__(self, samples: Any) -> _Delivery:
         batch = self.collate(samples)
         info = get_worker_info()
         assert info is not None
         self.generators = self.generators or _worker_generators(self.named)
-        return [batch, info.id, pack(self.generators.states()).to_bytes()]
+        return _Delivery(batch, info.id, pack(self.generators.states()).to_bytes())
 
 
 @dataclass

@@ -1,15 +1,35 @@
 """torch's random generators."""
 
+import struct
+from typing import Any
+
+import numpy as np
 import torch
 
-from rankguard.worker.local_state.rng import Rng, standard_generator
+from rankguard.worker.local_state.rng import Rng, Twister, standard_generator
+
+# A CPU generator's state: its seed, the words left plus one, whether it is seeded, the next word, and then the words.
+_HEAD = struct.Struct("<8si4sQ")
+_WORDS = 624
 
 
 def torch_generator(generator: torch.Generator) -> Rng:
     def put(data: bytes) -> None:
         generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
-    return Rng(lambda: generator.get_state().numpy().tobytes(), put)
+    twister = Twister(_split, _join) if generator.device.type == "cpu" else None
+    return Rng(lambda: generator.get_state().numpy().tobytes(), put, twister)
+
+
+def _split(state: bytes) -> tuple[Any, int, bytes]:
+    seed, left, seeded, _ = _HEAD.unpack_from(state)
+    words = np.frombuffer(state, "<u8", _WORDS, _HEAD.size)
+    return words, _WORDS + 1 - left, seed + seeded + state[_HEAD.size + words.nbytes :]
+
+
+def _join(words: Any, index: int, rest: bytes) -> bytes:
+    head = _HEAD.pack(rest[:8], _WORDS + 1 - index, rest[8:12], index)
+    return b"".join([head, words.astype("<u8").tobytes(), rest[12:]])
 
 
 def cuda_generator() -> Rng:

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.local_state.batching import IN_ORDER, SHUFFLED, Batching, batch_size_of
@@ -37,6 +44,14 @@ def batching_of(loader: DataLoader[Any], per_step: int, is_whole: bool) -> Batch
         return replace(batching, samples=samples, order=order, replicas=replicas, drops_samples=bool(sampler.drop_last))
     order = IN_ORDER if is_whole and _iterates_as(sampler, SequentialSampler) else ""
     return replace(batching, samples=_length(sampler), order=order)
+
+
+def draws_only_at_first(source: Any) -> bool:
+    """Whether a source of indices is known to leave the script's generators alone after its first item."""
+    sampler = source.sampler if _iterates_as(source, BatchSampler) else source
+    if _iterates_as(sampler, RandomSampler):
+        return sampler.generator is None
+    return _iterates_as(sampler, DistributedSampler) or _iterates_as(sampler, SequentialSampler)
 
 
 def rest_of_epoch(loader: DataLoader[Any], batching: Batching) -> Iterable[Any]:

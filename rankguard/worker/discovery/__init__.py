@@ -1,0 +1,1 @@
+"""Finds the state that the script has not named."""

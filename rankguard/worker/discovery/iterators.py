@@ -1,0 +1,121 @@
+"""Follows the iterators that the script advances by itself, and brings them back to their positions."""
+
+import inspect
+import io
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from rankguard.errors import CannotRestore
+from rankguard.state.format.tree import ArrayCodec
+from rankguard.worker.discovery.iterators_composed import Composed, Composer, ObjectAt, PathOf
+from rankguard.worker.discovery.iterators_replayed import MAKE_IN_SET_UP, Replayed, is_replay
+from rankguard.worker.frameworks.interface import Framework
+from rankguard.worker.interpreter.script_code import ScriptCode
+from rankguard.worker.local_state.loader_position import LoaderIterator, as_stateful
+from rankguard.worker.local_state.reach import held_by, is_rankguards
+from rankguard.worker.local_state.rng import RngSet
+from rankguard.worker.local_state.stateful import is_stateful
+
+
+class Followed(Protocol):
+    @property
+    def stand_in(self) -> object:
+        """What is to stand in the variable in the value's place. It may be the value itself."""
+
+    def position(self) -> bytes:
+        """Empty while it is as the set-up left it, and the same object while unchanged. Raises CannotRestore."""
+
+
+class Iterators:
+    """One for each attempt, made before the script's function is called."""
+
+    def __init__(
+        self, framework: Framework, generators: RngSet, arrays: ArrayCodec, advise: Callable[[str], None]
+    ) -> None:
+        """`generators` are the global ones."""
+        self._framework = framework
+        self._generators = generators
+        self._arrays = arrays
+        self._advise = advise
+        self._script = ScriptCode(advise)
+        self._loaders = framework.iterators(generators)
+        self._composer = Composer(self._loaders, arrays, advise)
+        self._stand_ins: weakref.WeakValueDictionary[int, Replayed] = weakref.WeakValueDictionary()
+        self._restored: dict[int, tuple[object, bool]] = {}  # until it is followed; with whether the set-up made it
+
+    def tracks(self, value: object) -> bool:
+        """Not an iterator of the script's own class or with a `state_dict`: its attributes or that are its state."""
+        if isinstance(value, LoaderIterator | Replayed) or (self._loaders and self._loaders.keeps_state(value)):
+            return True
+        if not issubclass(type(value), Iterator) or isinstance(value, io.IOBase) or is_stateful(value):
+            return False
+        if self._script.owns_class(type(value)) and not as_stateful(value):
+            return False
+        return not any(map(_is_loop_of_job, held_by(value)))
+
+    def follow(self, value: Any, is_given: bool, path_of: PathOf) -> Followed:
+        """`is_given` says that the set-up made the value, so that a later attempt has its like."""
+        if isinstance(value, Replayed):
+            return value
+        _, was_given = self._restored.pop(id(value), (value, None))
+        is_given = is_given if was_given is None else was_given
+        try:
+            if part := self._composer.take_apart(value, is_given, path_of):
+                return Composed(value, part, is_given, has_moved=was_given is not None or not is_given)
+        except CannotRestore as error:
+            return _Refused(value, error.why, error.cure)
+        if not is_given:
+            why = f"a step makes this {type(value).__name__}, and it cannot be made again"
+            return _Refused(value, why, MAKE_IN_SET_UP)
+        return self._stand_in_for(value)
+
+    def restore(self, current: Any, saved: bytes, object_at: ObjectAt) -> object:
+        """What is to stand in the variable. It may draw from generators and change attributes. Raises CannotRestore."""
+        if not saved:
+            return current
+        if not is_replay(saved):
+            value, was_given = self._composer.put_together(current, saved, object_at)
+            self._restored[id(value)] = (value, was_given)
+            return value
+        if not issubclass(type(current), Iterator):
+            raise CannotRestore("the set-up no longer makes an iterator there", MAKE_IN_SET_UP)
+        stand_in = current if isinstance(current, Replayed) else self._stand_in_for(current)
+        stand_in.go_to(saved)
+        return stand_in
+
+    def unhook(self) -> None:
+        """The function has returned. The iterators that are open go on working."""
+        if self._loaders:
+            self._loaders.unhook()
+
+    def close(self) -> None:
+        """The function has failed. Unhooks, and stops the workers of the script's loaders."""
+        self._restored.clear()
+        if self._loaders:
+            self._loaders.close()
+
+    def _stand_in_for(self, iterator: Iterator[Any]) -> Replayed:
+        """Two variables that have one iterator get one stand-in."""
+        stand_in = self._stand_ins.get(id(iterator))
+        if stand_in is None:
+            own = filter(None, map(self._framework.generator, held_by(iterator)))
+            generators = RngSet(self._generators.members | {str(index): rng for index, rng in enumerate(own)})
+            stand_in = Replayed(iterator, generators, self._arrays, self._advise)
+            self._stand_ins[id(iterator)] = stand_in
+        return stand_in
+
+
+class _Refused:
+    def __init__(self, value: object, why: str, cure: str) -> None:
+        self.stand_in = value
+        self._why = why
+        self._cure = cure
+
+    def position(self) -> bytes:
+        raise CannotRestore(self._why, self._cure)
+
+
+def _is_loop_of_job(value: object) -> bool:
+    """Or a generator of the script's that drives one."""
+    return inspect.isgenerator(value) and (is_rankguards(value) or value.gi_running)
