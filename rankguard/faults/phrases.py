@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rankguard.proto import control_pb2 as pb
 
 _MOST_RUNS = 12
+_MOST_NAMES = 8
 _VOTE_PHRASES: dict[int, str] = {
     pb.NO_VOTE: "went on with step {step}",
     pb.START_LOOP: "began another loop after {steps}",
@@ -54,6 +55,15 @@ def by_rank(phrases: Mapping[int, str]) -> str:
         groups[phrase].append(rank)
     ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
     return "; ".join(f"{rank_list(ranks)} {phrase}" for phrase, ranks in ordered)
+
+
+def name_list(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more
+
+
+def not_exact(names: Sequence[str]) -> str:
+    return f"NOT EXACT: {name_list(names)} did not come back" if names else "NOT EXACT"
 
 
 def divergence(items: Sequence[str], outliers: Sequence[int], step: int) -> str:

@@ -4,6 +4,7 @@ PROTOCOL = 3  # rises when agents and controllers of two versions cannot work to
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_RANKS = 1 << 18  # an order that names every rank must fit one message
 MAX_LOCAL_RANKS = 1024
+MOST_REMEMBERED = 256  # of the workers' infos and inexact names, for a new controller
 MANY_HOSTS = 64  # with more hosts than this, each is told less, and reports less often
 RESUMABLE = 75  # the exit code of a job that can go on from its checkpoint: sysexits' EX_TEMPFAIL
 SIGNALLED = 128  # plus the signal's number, the exit code after a signal

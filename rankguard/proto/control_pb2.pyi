@@ -227,7 +227,7 @@ class StackGroup(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[int]] = ..., place: _Optional[str] = ..., stack: _Optional[str] = ...) -> None: ...
 
 class IncidentHistory(_message.Message):
-    __slots__ = ("faults", "host_faults", "rank_faults", "incidents", "recoveries", "recoveries_by_bound", "recovery_seconds", "stage_seconds", "steps_lost", "skipped_batches", "controller_restarts", "checkpoint", "snapshot", "checkpoints", "failed_checkpoints", "failed_step")
+    __slots__ = ("faults", "host_faults", "rank_faults", "incidents", "recoveries", "recoveries_by_bound", "recovery_seconds", "stage_seconds", "steps_lost", "skipped_batches", "controller_restarts", "checkpoint", "snapshot", "checkpoints", "failed_checkpoints", "failed_step", "inexact")
     class FaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +286,7 @@ class IncidentHistory(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     FAILED_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     FAILED_STEP_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
     faults: _containers.ScalarMap[str, int]
     host_faults: _containers.ScalarMap[str, int]
     rank_faults: _containers.ScalarMap[int, int]
@@ -302,10 +303,11 @@ class IncidentHistory(_message.Message):
     checkpoints: int
     failed_checkpoints: int
     failed_step: int
-    def __init__(self, faults: _Optional[_Mapping[str, int]] = ..., host_faults: _Optional[_Mapping[str, int]] = ..., rank_faults: _Optional[_Mapping[int, int]] = ..., incidents: _Optional[_Iterable[_Union[IncidentRecord, _Mapping]]] = ..., recoveries: _Optional[_Mapping[str, int]] = ..., recoveries_by_bound: _Optional[_Mapping[int, int]] = ..., recovery_seconds: _Optional[float] = ..., stage_seconds: _Optional[_Mapping[str, float]] = ..., steps_lost: _Optional[int] = ..., skipped_batches: _Optional[int] = ..., controller_restarts: _Optional[int] = ..., checkpoint: _Optional[_Union[SaveRecord, _Mapping]] = ..., snapshot: _Optional[_Union[SaveRecord, _Mapping]] = ..., checkpoints: _Optional[int] = ..., failed_checkpoints: _Optional[int] = ..., failed_step: _Optional[int] = ...) -> None: ...
+    inexact: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, faults: _Optional[_Mapping[str, int]] = ..., host_faults: _Optional[_Mapping[str, int]] = ..., rank_faults: _Optional[_Mapping[int, int]] = ..., incidents: _Optional[_Iterable[_Union[IncidentRecord, _Mapping]]] = ..., recoveries: _Optional[_Mapping[str, int]] = ..., recoveries_by_bound: _Optional[_Mapping[int, int]] = ..., recovery_seconds: _Optional[float] = ..., stage_seconds: _Optional[_Mapping[str, float]] = ..., steps_lost: _Optional[int] = ..., skipped_batches: _Optional[int] = ..., controller_restarts: _Optional[int] = ..., checkpoint: _Optional[_Union[SaveRecord, _Mapping]] = ..., snapshot: _Optional[_Union[SaveRecord, _Mapping]] = ..., checkpoints: _Optional[int] = ..., failed_checkpoints: _Optional[int] = ..., failed_step: _Optional[int] = ..., inexact: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class IncidentRecord(_message.Message):
-    __slots__ = ("time", "kind", "rank", "host", "step", "message", "faults", "source", "seconds", "steps_lost")
+    __slots__ = ("time", "kind", "rank", "host", "step", "message", "faults", "source", "seconds", "steps_lost", "exact", "inexact")
     TIME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +318,8 @@ class IncidentRecord(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEPS_LOST_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
     time: float
     kind: str
     rank: int
@@ -326,7 +330,9 @@ class IncidentRecord(_message.Message):
     source: str
     seconds: float
     steps_lost: int
-    def __init__(self, time: _Optional[float] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., faults: _Optional[int] = ..., source: _Optional[str] = ..., seconds: _Optional[float] = ..., steps_lost: _Optional[int] = ...) -> None: ...
+    exact: bool
+    inexact: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, time: _Optional[float] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., step: _Optional[int] = ..., message: _Optional[str] = ..., faults: _Optional[int] = ..., source: _Optional[str] = ..., seconds: _Optional[float] = ..., steps_lost: _Optional[int] = ..., exact: bool = ..., inexact: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SaveRecord(_message.Message):
     __slots__ = ("step", "path", "time", "seconds")
@@ -721,7 +727,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold_start")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "info", "inexact", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold_start")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -733,6 +739,8 @@ class Report(_message.Message):
     STAGE_DONE_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     BAD_STATE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -753,6 +761,8 @@ class Report(_message.Message):
     stage_done: StageDone
     finished: Finished
     warning: WorkerWarning
+    info: WorkerWarning
+    inexact: Inexact
     paused: Paused
     bad_state: Fault
     snapshot_request: SnapshotRequest
@@ -762,7 +772,7 @@ class Report(_message.Message):
     injected: Injection
     imported: Modules
     cold_start: WorkerWarning
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., info: _Optional[_Union[WorkerWarning, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -902,14 +912,16 @@ class Stuck(_message.Message):
     def __init__(self, stack: _Optional[str] = ..., as_planned: bool = ...) -> None: ...
 
 class StageDone(_message.Message):
-    __slots__ = ("stage", "setup_seconds", "unprotected")
+    __slots__ = ("stage", "setup_seconds", "unprotected", "inexact")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     SETUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     UNPROTECTED_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
     stage: Stage
     setup_seconds: float
     unprotected: bool
-    def __init__(self, stage: _Optional[_Union[Stage, str]] = ..., setup_seconds: _Optional[float] = ..., unprotected: bool = ...) -> None: ...
+    inexact: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stage: _Optional[_Union[Stage, str]] = ..., setup_seconds: _Optional[float] = ..., unprotected: bool = ..., inexact: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Finished(_message.Message):
     __slots__ = ()
@@ -930,6 +942,12 @@ class WorkerWarning(_message.Message):
     TEXT_FIELD_NUMBER: _ClassVar[int]
     text: str
     def __init__(self, text: _Optional[str] = ...) -> None: ...
+
+class Inexact(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("ranks", "agents", "generation", "start", "stop", "resolve_vote", "form", "release", "notice", "end", "probe", "actions", "proceed", "list_saved", "report_from_memory", "persist", "answer", "membership", "controller_state", "refusal", "retire", "grant", "hand_over", "coordinator")
@@ -1028,7 +1046,7 @@ class HostSlot(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
 
 class ControllerState(_message.Message):
-    __slots__ = ("serial", "job", "restarts", "trained", "incident", "saved_state_chosen", "released", "pause_wanted", "counters", "ending", "own_state_is_bad", "formed", "incident_history", "device_faults")
+    __slots__ = ("serial", "job", "restarts", "trained", "incident", "saved_state_chosen", "released", "pause_wanted", "counters", "ending", "own_state_is_bad", "formed", "incident_history", "device_faults", "inexact", "infos_shown")
     class DeviceFaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1050,6 +1068,8 @@ class ControllerState(_message.Message):
     FORMED_FIELD_NUMBER: _ClassVar[int]
     INCIDENT_HISTORY_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FAULTS_FIELD_NUMBER: _ClassVar[int]
+    INEXACT_FIELD_NUMBER: _ClassVar[int]
+    INFOS_SHOWN_FIELD_NUMBER: _ClassVar[int]
     serial: int
     job: JobSpec
     restarts: int
@@ -1064,7 +1084,17 @@ class ControllerState(_message.Message):
     formed: int
     incident_history: IncidentHistory
     device_faults: _containers.ScalarMap[str, int]
-    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., saved_state_chosen: bool = ..., released: bool = ..., pause_wanted: bool = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., ending: _Optional[_Union[EndDecision, _Mapping]] = ..., own_state_is_bad: bool = ..., formed: _Optional[int] = ..., incident_history: _Optional[_Union[IncidentHistory, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    inexact: InexactNames
+    infos_shown: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, serial: _Optional[int] = ..., job: _Optional[_Union[JobSpec, _Mapping]] = ..., restarts: _Optional[int] = ..., trained: bool = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., saved_state_chosen: bool = ..., released: bool = ..., pause_wanted: bool = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., ending: _Optional[_Union[EndDecision, _Mapping]] = ..., own_state_is_bad: bool = ..., formed: _Optional[int] = ..., incident_history: _Optional[_Union[IncidentHistory, _Mapping]] = ..., device_faults: _Optional[_Mapping[str, int]] = ..., inexact: _Optional[_Union[InexactNames, _Mapping]] = ..., infos_shown: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class InexactNames(_message.Message):
+    __slots__ = ("always", "this_time")
+    ALWAYS_FIELD_NUMBER: _ClassVar[int]
+    THIS_TIME_FIELD_NUMBER: _ClassVar[int]
+    always: _containers.RepeatedScalarFieldContainer[str]
+    this_time: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, always: _Optional[_Iterable[str]] = ..., this_time: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Counters(_message.Message):
     __slots__ = ("highest_commit", "spent", "skipped_steps", "faults", "committed_steps", "counted_steps", "elapsed_seconds", "useful_seconds", "running", "losses_unknown", "repeats")

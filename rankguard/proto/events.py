@@ -104,6 +104,8 @@ class RecoveredEvent(Event):
     steps_lost: int | None
     seconds: float
     setup_seconds: float
+    exact: bool
+    inexact: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +203,19 @@ class ResumedEvent(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResumedInexactEvent(Event):
+    NAME = "resumed_inexact"
+    step: int
+    inexact: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InfoEvent(Event):
+    NAME = "info"
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class WarningEvent(Event):
     NAME = "warning"
     message: str
@@ -214,3 +229,4 @@ class JobEndedEvent(Event):
     reason: str
     goodput: float | None
     steps_reported: int | None = None
+    inexact: list[str] | None = None

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rankguard.faults.kinds import FaultKind, traits_of
-from rankguard.faults.phrases import by_rank, count, rank_list
+from rankguard.faults.phrases import by_rank, count, not_exact, rank_list
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.enum_names import STAGE_NAMES
 from rankguard.proto.events import (
@@ -15,12 +15,14 @@ from rankguard.proto.events import (
     FaultEvent,
     HostJoinedEvent,
     HostRetiredEvent,
+    InfoEvent,
     JobEndedEvent,
     PausedEvent,
     ProgressEvent,
     RecoveredEvent,
     RequestedEvent,
     ResumedEvent,
+    ResumedInexactEvent,
     SpareJoinedEvent,
     SpikeEvent,
     StageEvent,
@@ -81,7 +83,7 @@ def stage(stage: pb.Stage, seconds: float) -> pb.Notice:
 
 
 def recovered(
-    plan: RepairPlan, steps_lost: int, seconds: float, setup_seconds: float, redone_seconds: float
+    plan: RepairPlan, steps_lost: int, seconds: float, setup_seconds: float, redone_seconds: float, inexact: list[str]
 ) -> pb.Notice:
     """`redone_seconds` is how long the function had been between or after its loops, where nothing is committed."""
     if plan.source == "replica":
@@ -100,34 +102,45 @@ def recovered(
     outcome = f"{how}; going on at step {plan.step}, {count(steps_lost, 'step')} lost"
     if redone_seconds:
         outcome += f" in the job's loops; {redone_seconds:.0f} s of work outside them is done again"
-    return _recovered(outcome, plan.step, plan.source, steps_lost, seconds, setup_seconds)
+    return _recovered(outcome, plan.step, plan.source, steps_lost, seconds, setup_seconds, inexact or None)
 
 
-def recovered_unprotected(plan: RepairPlan, seconds: float, setup_seconds: float) -> pb.Notice:
+def recovered_unprotected(plan: RepairPlan, seconds: float, setup_seconds: float, inexact: list[str]) -> pb.Notice:
     outcome = f"going on at step {plan.step}, but {_UNPROTECTED}; how much training is lost is not known"
-    return _recovered(outcome, plan.step, plan.source, None, seconds, setup_seconds)
+    return _recovered(outcome, plan.step, plan.source, None, seconds, setup_seconds, inexact)
 
 
-def recovered_before_loops(seconds: float, had_entered: bool) -> pb.Notice:
+def recovered_before_loops(seconds: float, had_entered: bool, inexact: list[str]) -> pb.Notice:
     """The function may be setting up, or training in a loop of its own, with or without checkpoints of its own."""
     if not had_entered:
-        return _recovered("no rank had entered the resilient function yet", None, "scratch", 0, seconds, 0.0)
+        return _recovered("no rank had entered the resilient function yet", None, "scratch", 0, seconds, 0.0, None)
     outcome = (
         "the resilient function STARTS OVER, since it had begun no loop over job.steps() or job.batches(); "
         "how many steps it had done, if any, is not known"
     )
-    return _recovered(outcome, None, "scratch", None, seconds, 0.0)
+    return _recovered(outcome, None, "scratch", None, seconds, 0.0, inexact or None)
 
 
 def _recovered(
-    outcome: str, step: int | None, source: str, steps_lost: int | None, seconds: float, setup_seconds: float
+    outcome: str,
+    step: int | None,
+    source: str,
+    steps_lost: int | None,
+    seconds: float,
+    setup_seconds: float,
+    inexact: list[str] | None,
 ) -> pb.Notice:
+    """`inexact` is None for an exact recovery, and empty if what is missing has no name."""
+    if inexact:
+        outcome += f", but {not_exact(inexact)}"
     return RecoveredEvent(
         step=step,
         source=source,
         steps_lost=steps_lost,
         seconds=round(seconds, 6),
         setup_seconds=round(setup_seconds, 6),
+        exact=inexact is None,
+        inexact=inexact,
     ).notice(f"recovered in {seconds:.2f} s: {outcome}")
 
 
@@ -154,6 +167,10 @@ def resumed_from(plan: RepairPlan) -> pb.Notice:
     return ResumedEvent(step=plan.step, source="checkpoint", path=path).notice(
         f"resumed at step {plan.step} from {path}"
     )
+
+
+def resumed_inexact(step: int, names: list[str]) -> pb.Notice:
+    return ResumedInexactEvent(step=step, inexact=names).notice(f"the resumption at step {step} is {not_exact(names)}")
 
 
 def spike(symptom: Symptom) -> pb.Notice:
@@ -194,6 +211,10 @@ def advice(interval: CheckpointInterval, ato_counts: pb.AtoCounts) -> pb.Notice:
         f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
         f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto"
     )
+
+
+def info(text: str) -> pb.Notice:
+    return InfoEvent(message=text).notice(text)
 
 
 def warning(text: str, rank: int | None = None) -> pb.Notice:
@@ -292,7 +313,7 @@ def resumed_unprotected(step: int) -> pb.Notice:
 
 
 def job_ended(
-    exit_code: int, why: str, culprit: Symptom | None, goodput: float | None, ranks: Iterable[Rank]
+    exit_code: int, why: str, culprit: Symptom | None, goodput: float | None, ranks: Iterable[Rank], inexact: list[str]
 ) -> pb.Notice:
     share = "" if goodput is None or exit_code else f"; goodput {goodput:.1%}"
     cause = _cause(culprit) if culprit else ""
@@ -301,8 +322,10 @@ def job_ended(
         reason=f"{why}: {cause}" if cause else why,
         goodput=None if goodput is None else round(goodput, 6),
         steps_reported=sum(rank.steps_reported for rank in ranks),
+        inexact=inexact or None,
     )
-    return event.notice(f"job ended with exit code {exit_code}: {why}{share}")
+    caveat = f"; {not_exact(inexact)}" if inexact else ""
+    return event.notice(f"job ended with exit code {exit_code}: {why}{share}{caveat}")
 
 
 def _cause(culprit: Symptom) -> str:

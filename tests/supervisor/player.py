@@ -344,9 +344,9 @@ class Player:
         generation=None,
     ):
         """`has`, `own` and `voted` are commit indices, and `parts` are those of the state that the rank needs."""
+        audited = {} if arrays == "-" else {"model": int(arrays)}
         summaries = [
-            pb.PartSummary(name=name, digests={"model": int(digest)}, arrays={"model": int(arrays)})
-            for name in numbers(parts)
+            pb.PartSummary(name=name, digests={"model": int(digest)}, arrays=audited) for name in numbers(parts)
         ]
         copies = [
             pb.CopySummary(commit_index=index, step=index - 1, parts=summaries, effect=int(effect) or None)
@@ -366,8 +366,14 @@ class Player:
     def rank_complete(self, rank, stage):
         self.report(rank, stage_done=pb.StageDone(stage=stage))
 
-    def rank_resume(self, rank, generation=None):
-        self.report(rank, generation, stage_done=pb.StageDone(stage=pb.RESUME))
+    def rank_resume(self, rank, generation=None, inexact=""):
+        self.report(rank, generation, stage_done=pb.StageDone(stage=pb.RESUME, inexact=inexact.split()))
+
+    def rank_cannot_restore(self, rank, name):
+        self.report(rank, inexact=pb.Inexact(name=name))
+
+    def rank_inform(self, rank, text):
+        self.report(rank, info=pb.WorkerWarning(text=text))
 
     def rank_return(self, rank, generation=None):
         self.report(rank, generation, finished=pb.Finished())

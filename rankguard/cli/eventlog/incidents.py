@@ -31,6 +31,8 @@ class LoggedRecovery:
     steps_lost: int | None  # None if the job could not count them
     seconds: float
     setup_seconds: float
+    exact: bool | None  # None in the log of a release that did not tell
+    inexact: list[str]
 
 
 @dataclass
@@ -107,4 +109,6 @@ def _recovery_in(event: LoggedEvent) -> LoggedRecovery:
         steps_lost=None if steps_lost is None else max(0, steps_lost),
         seconds=min(event.seconds(), event.time),
         setup_seconds=event.seconds("setup_seconds"),
+        exact=event.flag("exact"),
+        inexact=event.texts("inexact"),
     )

@@ -17,7 +17,9 @@ from rankguard.proto.events import (
     HostLeftEvent,
     JobEndedEvent,
     JobStartedEvent,
+    RecoveredEvent,
     ResumedEvent,
+    ResumedInexactEvent,
     SpareJoinedEvent,
     WaitingEvent,
     WarningEvent,
@@ -81,6 +83,12 @@ class Launch:
     @cached_property
     def incidents(self) -> list[LoggedIncident]:
         return incidents_in(self.events, self.world_size)
+
+    @cached_property
+    def inexact(self) -> list[str]:
+        """What some recovery, or the resumption from a checkpoint, did not bring back."""
+        events = (*self.named(RecoveredEvent), *self.named(ResumedInexactEvent))
+        return sorted({name for event in events for name in event.texts("inexact")})
 
     @cached_property
     def resumed_at(self) -> int | None:

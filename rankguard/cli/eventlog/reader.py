@@ -46,6 +46,14 @@ class LoggedEvent:
         value = self.fields.get(key)
         return value if isinstance(value, str) else ""
 
+    def texts(self, key: str) -> list[str]:
+        values = self.fields.get(key)
+        return [value for value in values if isinstance(value, str)] if isinstance(values, list) else []
+
+    def flag(self, key: str) -> bool | None:
+        value = self.fields.get(key)
+        return value if isinstance(value, bool) else None
+
 
 @dataclass
 class EventLog:

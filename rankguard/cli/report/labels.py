@@ -4,6 +4,7 @@ from rankguard.cli.eventlog.launches import Launch
 from rankguard.cli.eventlog.reader import LoggedEvent
 from rankguard.cli.report.time_accounting import TimeUse
 from rankguard.common.quantities import format_duration
+from rankguard.faults.phrases import name_list
 from rankguard.proto.enum_names import STAGE_NAMES
 from rankguard.proto.events import (
     AdviceEvent,
@@ -12,7 +13,9 @@ from rankguard.proto.events import (
     ControllerRestartedEvent,
     HostLeftEvent,
     HostRetiredEvent,
+    InfoEvent,
     RequestedEvent,
+    ResumedInexactEvent,
     StragglerEvent,
     WarningEvent,
 )
@@ -64,8 +67,10 @@ def event_text(event: LoggedEvent) -> str:
     host = event.text("host")
     message = event.text("message")
     match event.name:
-        case WarningEvent.NAME:
+        case WarningEvent.NAME | InfoEvent.NAME:
             return message
+        case ResumedInexactEvent.NAME:
+            return f"step {step}: {name_list(event.texts('inexact'))} did not come back from the checkpoint"
         case StragglerEvent.NAME:
             own = format_duration(event.seconds("own_seconds"))
             usual = format_duration(event.seconds("usual_seconds"))

@@ -65,6 +65,7 @@ def render(launches: Sequence[Launch], launches_left_out: int, unreadable_lines:
         checkpoint=next((launch.checkpoint for launch in reversed(launches) if launch.checkpoint), None),
         incidents=incidents,
         recoveries=recoveries,
+        inexact=sorted({name for launch in launches for name in launch.inexact}),
         median_stages={name: statistics.median([s.get(name, 0.0) for s in stages] or [0.0]) for name in labels.STAGES},
         kinds=Counter(fault.kind for row in incidents for fault in row.incident.faults).most_common(),
         hosts=tables.host_rows(launches, incidents),

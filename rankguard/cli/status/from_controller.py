@@ -29,6 +29,7 @@ def from_overview(overview: pb.Overview, with_stacks: bool) -> JobStatus:
         faults=dict(sorted(history.faults.items())),
         recovery_seconds=history.recovery_seconds,
         steps_lost=history.steps_lost,
+        inexact=list(history.inexact),
         controller_restarts=history.controller_restarts,
         failed_checkpoint_step=_optional(history, "failed_step"),
         hosts={"working": overview.working_hosts, "spare": overview.spare_hosts, "missing": overview.missing_hosts},
@@ -67,6 +68,8 @@ def _incident(record: pb.IncidentRecord) -> IncidentStatus:
         source=record.source or None,
         seconds=_optional(record, "seconds"),
         steps_lost=_optional(record, "steps_lost"),
+        exact=_optional(record, "exact"),
+        inexact=list(record.inexact),
     )
 
 

@@ -43,6 +43,7 @@ def from_launch(launch: Launch, most_ranks: int, why_no_answer: str | None) -> J
         faults=dict(sorted(Counter(fault.kind for fault in faults).items())),
         recovery_seconds=sum(recovery.seconds for recovery in recoveries),
         steps_lost=sum(recovery.steps_lost or 0 for recovery in recoveries),
+        inexact=launch.inexact,
         controller_restarts=len(launch.named(ControllerRestartedEvent)),
         incidents=[_incident(incident) for incident in launch.incidents[-_INCIDENTS_SHOWN:] if incident.faults],
     )
@@ -115,6 +116,8 @@ def _incident(incident: LoggedIncident) -> IncidentStatus:
         source=source,
         seconds=recovery.seconds if recovery else None,
         steps_lost=recovery.steps_lost if recovery else None,
+        exact=recovery.exact if recovery else None,
+        inexact=recovery.inexact if recovery else [],
     )
 
 

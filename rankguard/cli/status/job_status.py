@@ -22,6 +22,8 @@ class IncidentStatus:
     source: str | None  # None until the job has recovered
     seconds: float | None
     steps_lost: int | None
+    exact: bool | None  # None also where that is not known
+    inexact: list[str]
 
 
 @dataclass
@@ -73,6 +75,7 @@ class JobStatus:
     faults: dict[str, int] = field(default_factory=dict)
     recovery_seconds: float = 0.0
     steps_lost: int | None = 0
+    inexact: list[str] = field(default_factory=list)  # what a recovery or the resumption did not bring back
     controller_restarts: int = 0
     checkpoint: CheckpointStatus | None = None
     failed_checkpoint_step: int | None = None  # if the last attempt failed

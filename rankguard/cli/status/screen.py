@@ -11,7 +11,7 @@ from rankguard.cli.status.job_status import IncidentStatus, JobStatus, RankDetai
 from rankguard.common.quantities import format_duration
 from rankguard.faults.classify import clip
 from rankguard.faults.kinds import FaultKind
-from rankguard.faults.phrases import count, rank_list
+from rankguard.faults.phrases import count, name_list, rank_list
 from rankguard.launcher.logs.job_log import printable
 
 _STATE_COLOURS = {
@@ -67,6 +67,8 @@ def _facts(status: JobStatus, now: float) -> Iterator[tuple[str, str]]:
         yield "Goodput", _goodput(status)
         yield "Checkpoint", _checkpoint(status, now)
     yield "Faults", _faults(status)
+    if status.inexact:
+        yield "NOT EXACT", f"{name_list(status.inexact)} did not come back"
 
 
 def _job(status: JobStatus) -> str:
@@ -111,7 +113,8 @@ def _faults(status: JobStatus) -> str:
     kinds = ", ".join(f"{number:,} {kind}" for kind, number in Counter(status.faults).most_common())
     if not status.recovery_seconds:
         return kinds
-    return f"{kinds}; {format_duration(status.recovery_seconds)} in recoveries, {_lost(status.steps_lost)}"
+    caveat = ", but NOT EXACT" if status.inexact else ""
+    return f"{kinds}; {format_duration(status.recovery_seconds)} in recoveries, {_lost(status.steps_lost)}{caveat}"
 
 
 def _lost(steps: int | None) -> str:
@@ -147,6 +150,8 @@ def _outcome(incident: IncidentStatus, status: JobStatus) -> str:
     parts = [format_duration(incident.seconds), "own state" if incident.source == "own" else incident.source]
     if incident.steps_lost != 0:
         parts.append(_lost(incident.steps_lost))
+    if incident.exact is False:
+        parts.append("NOT EXACT")
     return ", ".join(parts)
 
 

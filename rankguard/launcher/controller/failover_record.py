@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.constants import MOST_REMEMBERED
 from rankguard.proto.events import FaultEvent
 
 # Kinds of report.
@@ -30,6 +31,7 @@ class FailoverRecorder:
         self._controller_state: pb.ControllerState | None = None
         self._controller_state_at = 0.0
         self._ranks: dict[int, _RankRecord] = {}
+        self._lasting: dict[tuple[str, str], pb.Report] = {}  # these hold for the job, whatever becomes of their rank
 
     def note_assigned(self, ranks: Iterable[int]) -> None:
         self._ranks = {number: _RankRecord() for number in ranks}
@@ -68,6 +70,8 @@ class FailoverRecorder:
         """A worker is not told of a second stop, so its answers to the first are made to count for that."""
         rank = self._ranks[report.rank]
         body = report.WhichOneof("body")
+        if body in ("info", "inexact") and len(self._lasting) < MOST_REMEMBERED:
+            self._lasting.setdefault((report.info.text, report.inexact.name), report)
         if body == "started":
             rank.process_state = pb.BOOTING
         elif rank.process_state in (pb.UNSTARTED, pb.ORDERED):
@@ -101,4 +105,5 @@ class FailoverRecorder:
         return known
 
     def reports(self) -> list[pb.Report]:
-        return [report for rank in self._ranks.values() for report in rank.reports.values()]
+        of_ranks = (report for rank in self._ranks.values() for report in rank.reports.values())
+        return [*self._lasting.values(), *of_ranks]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.constants import MOST_REMEMBERED
 from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.hosts import Slot
 from rankguard.supervisor.cluster.ranks import STATUS_OF, RankStatus
@@ -73,11 +74,14 @@ class FailoverHandler:
             counters=counters,
             device_faults=job.hosts.device_faults,
             incident_history=job.incident_history.shifted_by(-job.now),
+            inexact=job.exactness.as_message(),
+            infos_shown=sorted(job.infos_shown)[:MOST_REMEMBERED],
             ending=end.as_message() if end and end.exit_code else None,
         )
 
-    def _silent_facts(self) -> tuple[bool, bool]:
-        return self._job.training_began, self._job.budget.lacks_good_snapshot
+    def _silent_facts(self) -> tuple[bool, bool, list[str]]:
+        job = self._job
+        return job.training_began, job.budget.lacks_good_snapshot, job.exactness.always
 
     # From the last controller
 
@@ -144,6 +148,8 @@ class FailoverHandler:
         job.goodput.read(saved.counters, written_at)
         job.hosts.device_faults.update(dict(saved.device_faults))
         job.incident_history.inherit(saved.incident_history, written_at)
+        job.exactness.inherit(saved.inexact)
+        job.infos_shown.update(saved.infos_shown)
         if saved.HasField("incident"):
             job.incident = saved.incident
             job.incident_began = written_at

@@ -94,6 +94,7 @@ class RecoveryHandler:
             job.outbox.announce(notices.resumed_from(plan))
         if plan.outvoted:
             job.outbox.announce(notices.outvoted(plan))
+        job.exactness.note_for_this_recovery(plan.inexact)
         self._queue.note_new_group(plan.step)
         store_rank = job.ranks[0]
         form = pb.FormGroup(
@@ -115,7 +116,9 @@ class RecoveryHandler:
             return
         # A function with no loop resumes only as it returns, which may be days later. So its recovery ends here.
         if job.incident_began is not None:
-            job.outbox.announce(notices.recovered_before_loops(job.now - job.incident_began, job.generation > 0))
+            seconds = job.now - job.incident_began
+            inexact = job.exactness.end_recovery()
+            job.outbox.announce(notices.recovered_before_loops(seconds, job.generation > 0, inexact))
         elif job.generation and any(not rank.ready.pristine for rank in job.ranks.values()):
             job.outbox.announce(notices.entered_again())
         job.close_incident()
@@ -129,15 +132,20 @@ class RecoveryHandler:
         if redone < _NOTICEABLE_SECONDS or (job.incident and job.incident.kind == FaultKind.HANG):
             redone = 0.0  # a hang's time counts as lost already, and was no work
         unprotected = job.round.unprotected and plan.step > 0
+        setup_seconds = job.round.setup_seconds
+        job.exactness.note_for_this_recovery(job.round.inexact)
+        inexact = job.exactness.end_recovery()
         if job.incident_began is not None:
             seconds = job.now - job.incident_began
             if unprotected:
-                job.outbox.announce(notices.recovered_unprotected(plan, seconds, job.round.setup_seconds))
+                job.outbox.announce(notices.recovered_unprotected(plan, seconds, setup_seconds, inexact))
                 job.goodput.known = False
             else:
-                job.outbox.announce(notices.recovered(plan, steps_lost, seconds, job.round.setup_seconds, redone))
+                job.outbox.announce(notices.recovered(plan, steps_lost, seconds, setup_seconds, redone, inexact))
         elif unprotected:
             job.outbox.announce(notices.resumed_unprotected(plan.step))
+        elif inexact and plan.commit_index:
+            job.outbox.announce(notices.resumed_inexact(plan.step, inexact))
         job.goodput.discard(redone)
         job.goodput.resume(job.now, steps_lost)
         job.committed_steps = plan.step

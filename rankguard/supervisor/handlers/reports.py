@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import xxhash
+
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.ranks import Rank, RankStatus
@@ -84,6 +86,11 @@ class ReportHandler:
     def note_report(self, report: pb.Report) -> None:
         job = self._job
         rank = job.ranks[report.rank]
+        # These two are about the script, so they count even from a process that is written off.
+        if report.HasField("inexact"):
+            job.exactness.note_for_all_recoveries(report.inexact.name)
+        elif report.HasField("info"):
+            self._show_once(report.info.text)
         if self._is_void(rank, report):
             return
         if report.stage_done.stage == pb.RESUME:
@@ -101,6 +108,11 @@ class ReportHandler:
                 job.outbox.announce(notices.warning(report.warning.text, rank=rank.number))
             case _ if report.generation == job.generation:
                 self._note_progress(rank, report)
+
+    def _show_once(self, text: str) -> None:
+        if (digest := xxhash.xxh3_64_intdigest(text.encode())) not in self._job.infos_shown:
+            self._job.infos_shown.add(digest)
+            self._job.outbox.announce(notices.info(text))
 
     def _is_void(self, rank: Rank, report: pb.Report) -> bool:
         """Whether it comes too late, or from a process that the controller has written off."""
@@ -127,6 +139,7 @@ class ReportHandler:
             case "ready" if rank.status in (RankStatus.BOOTING, RankStatus.STOPPING, RankStatus.NO_PROCESS):
                 self._note_ready(rank, report.ready)
             case "stage_done" if report.stage_done.stage == pb.RESUME:
+                job.round.inexact = list(report.stage_done.inexact)
                 job.round.note_all_resumed(report.stage_done.setup_seconds)
             case "stage_done":
                 job.round.unprotected |= report.stage_done.unprotected

@@ -106,7 +106,8 @@ class ShutdownHandler:
         job.fire(JobTrigger.END)
         job.step_stats.announce(job.now)
         ranks = job.ranks.values()
-        ended = notices.job_ended(exit_code, reason, culprit, job.goodput.final_share(job.now), ranks)
+        goodput = job.goodput.final_share(job.now)
+        ended = notices.job_ended(exit_code, reason, culprit, goodput, ranks, job.incident_history.inexact)
         order = pb.End(
             exit_code=exit_code,
             saved=self._final_save.written if self._final_save else pb.WrittenCheckpoint(),

@@ -6,6 +6,7 @@ from rankguard.supervisor.cluster.outbox import Outbox
 from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.cluster.reconnects import Reconnects
 from rankguard.supervisor.detect.startup_wait import DEFAULT_ARRIVAL_SECONDS, StartupWait
+from rankguard.supervisor.job.exactness import Exactness
 from rankguard.supervisor.job.goodput import Goodput
 from rankguard.supervisor.job.incident_history import IncidentRecorder
 from rankguard.supervisor.job.pending_end import PendingEnd
@@ -50,6 +51,8 @@ class JobContext:
         self.goodput = Goodput()
         self.step_stats = StepTracker(self.outbox, self.goodput)
         self.incident_history = IncidentRecorder()
+        self.exactness = Exactness()
+        self.infos_shown: set[int] = set()  # the digests of their texts
 
         self.was_released = False  # it stays true in the states after RELEASED
         self.requested_stop: PendingEnd | None = None  # waits for the next commit vote

@@ -15,8 +15,10 @@ from rankguard.proto.events import (
     FaultEvent,
     RecoveredEvent,
     ResumedEvent,
+    ResumedInexactEvent,
     StageEvent,
 )
+from rankguard.supervisor.job.exactness import with_names
 
 RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)  # seconds
 MOST_CULPRITS = 32
@@ -25,7 +27,15 @@ _MESSAGE_CHARACTERS = 200
 _RESTART = "restart"  # of all ranks, which is how a script without the API recovers
 _RECORDED = {
     event.NAME: event
-    for event in (FaultEvent, StageEvent, RecoveredEvent, ResumedEvent, BatchSkippedEvent, ControllerRestartedEvent)
+    for event in (
+        FaultEvent,
+        StageEvent,
+        RecoveredEvent,
+        ResumedEvent,
+        ResumedInexactEvent,
+        BatchSkippedEvent,
+        ControllerRestartedEvent,
+    )
 }
 
 Key = TypeVar("Key", int, str)
@@ -35,6 +45,11 @@ class IncidentRecorder:
     def __init__(self) -> None:
         self._record = pb.IncidentHistory()
         self.unsent = False  # it has changed, and no order shows that
+
+    @property
+    def inexact(self) -> list[str]:
+        """What some recovery, or the resumption from a checkpoint, did not bring back."""
+        return list(self._record.inexact)
 
     def shifted_by(self, seconds: float) -> pb.IncidentHistory:
         """A copy, for a clock that is that far ahead of this controller's."""
@@ -79,13 +94,22 @@ class IncidentRecorder:
             case StageEvent():
                 record.stage_seconds[event.name] += event.seconds
             case RecoveredEvent():
-                outcome = pb.IncidentRecord(source=event.source, seconds=event.seconds, steps_lost=event.steps_lost)
+                outcome = pb.IncidentRecord(
+                    source=event.source,
+                    seconds=event.seconds,
+                    steps_lost=event.steps_lost,
+                    exact=event.exact,
+                    inexact=event.inexact,
+                )
                 self._note_recovery(outcome)
+                record.inexact[:] = with_names(record.inexact, outcome.inexact)
                 record.steps_lost += outcome.steps_lost
                 record.recovery_seconds += outcome.seconds
                 record.recoveries_by_bound[bisect_left(RECOVERY_BOUNDS, outcome.seconds)] += 1
             case ResumedEvent() if event.path is not None:
                 record.checkpoint.CopyFrom(pb.SaveRecord(step=event.step, path=event.path))
+            case ResumedInexactEvent():
+                record.inexact[:] = with_names(record.inexact, event.inexact)
             case BatchSkippedEvent():
                 record.skipped_batches += 1
             case ControllerRestartedEvent():

@@ -20,6 +20,7 @@ class RecoveryRound:
         self.passed = 0  # the highest commit index whose vote any of the others saw pass
         self.setup_seconds = 0.0
         self.unprotected = False  # a rank has come to its loop with nothing passed to protect()
+        self.inexact: list[str] = []  # what did not come back, by the ranks' word
         everyone = set(ranks)
         self._awaited = {stage: set(everyone) for stage in _STAGES}  # a stage is removed when it is closed
         self._stage_began = now

@@ -19,6 +19,7 @@ class RepairPlan:
     transfers: Sequence[pb.Transfer] = ()
     outvoted: tuple[int, ...] = ()  # hold the commit index, but not the same bytes as most, and get theirs
     disputed: tuple[str, ...] = ()  # the items that differ there
+    inexact: tuple[str, ...] = ()  # items of which some rank gets a peer's in place of its own, which was different
     writers: Mapping[int, int] = field(default_factory=dict)  # for each part, one rank that has it
     diverged: tuple[str, ...] = ()  # items whose arrays differ between replicas, and not only their settings
     outliers: tuple[int, ...] = ()  # the ranks on which those differ from a majority's
@@ -62,7 +63,10 @@ class _Holders:
         has_majority = 2 * len(its_ranks) > len(everyone)
         self.outliers = everyone.difference(its_ranks) if self.diverged and has_majority else set()
 
-        self.undeclared = set(next(part for ranks, part in parts if ranks[0] in self.agreeing).undeclared)
+        given = next(part for ranks, part in parts if ranks[0] in self.agreeing)
+        # Audits leave out the objects that have come to differ between the replicas.
+        self.differing = set(given.digests) - set(given.arrays)
+        self.undeclared = set(given.undeclared)
         self.undeclared_differing = (self.diverged if audited else self.disputed) & self.undeclared
 
 
@@ -123,13 +127,17 @@ def _plan_at(
         if names := [name for name in needs if ranks[0] not in holders[name].keeping]:
             lacking |= dict.fromkeys(ranks, names)
 
-    only_copies = {name for names in lacking.values() for name in names if len(holders[name].agreeing) == 1}
+    sent = {name for names in lacking.values() for name in names}
+    only_copies = {name for name in sent if len(holders[name].agreeing) == 1}
+    inexact = {key for name in sent for key in holders[name].differing}
+    inexact.update(key for part in holders.values() if part.outvoted for key in part.disputed)
     return RepairPlan(
         commit_index=commit_index,
         step=copies[0][1].step,
         transfers=[transfer for rank in sorted(lacking) for transfer in _transfers_to(rank, lacking[rank], holders)],
         outvoted=tuple(sorted({rank for part in holders.values() for rank in part.outvoted})),
         disputed=tuple(sorted({name for part in holders.values() for name in part.disputed})),
+        inexact=tuple(sorted(inexact)),
         writers={name: part.donors[0] for name, part in holders.items()},
         diverged=tuple(sorted({name for part in holders.values() for name in part.diverged})),
         outliers=tuple(sorted({rank for part in holders.values() for rank in part.outliers})),

@@ -7,6 +7,7 @@ from collections.abc import Container
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.injection.injector import FaultInjector
+from rankguard.worker.monitor.exactness import InexactNames
 from rankguard.worker.monitor.stop_protocol import Interrupted, StopProtocol
 from rankguard.worker.phases import PhaseMachine, Trigger
 
@@ -22,8 +23,9 @@ class Monitor:
         self.skipped_steps: Container[int] = ()
         self.in_object_collective = False  # the main thread waits in job.gather() or job.broadcast()
         self.collectives_before_step = 0
-        self.inexact: set[str] = set()  # the names of what a recovery does not bring back
+        self.inexact = InexactNames(self.phases)
         self._advised: set[str] = set()
+        self._informed: set[str] = set()
 
     def check(self) -> None:
         """Raises if a stop order has come."""
@@ -49,10 +51,15 @@ class Monitor:
 
     def inform(self, text: str) -> None:
         """Tells the user something that is no cause for worry, once for each text."""
+        if text not in self._informed:
+            self._informed.add(text)
+            self._publish_info(text)
 
     def note_inexact(self, name: str, why: str) -> None:
         """From now on, recoveries are not exact."""
-        self.inexact.add(name)
+        if name not in self.inexact:
+            self._publish_inexact(name)
+            self.inexact.add(name)
         self.advise(f"a recovery cannot bring back {name!r}: {why}")
 
     def report_stage(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
@@ -67,3 +74,10 @@ class Monitor:
 
     def _publish_warning(self, text: str) -> None:
         print(f"rankguard: warning: {text}", file=sys.stderr)
+
+    def _publish_info(self, text: str) -> None:
+        if self.rank == 0:
+            print(f"rankguard: {text}", file=sys.stderr)
+
+    def _publish_inexact(self, name: str) -> None:
+        """With no launcher there are no recoveries."""

@@ -78,9 +78,10 @@ class SupervisedMonitor(Monitor):
     # Reports
 
     def report_stage(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
+        inexact = map(_encodable, self.inexact.end_recovery() if stage == pb.RESUME else ())
         with self._thread.lock:
             if self.stop.reports_stage(stage):
-                self._link.send(stage_done=pb.StageDone(stage=stage, setup_seconds=setup_seconds))
+                self._link.send(stage_done=pb.StageDone(stage=stage, setup_seconds=setup_seconds, inexact=inexact))
         self.injector.stage_done(stage)
 
     def report_error(self, error: BaseException, always: bool = False, sticky: bool = False) -> pb.Fault | None:
@@ -103,7 +104,13 @@ class SupervisedMonitor(Monitor):
         _wait_to_be_ended()
 
     def _publish_warning(self, text: str) -> None:
-        self._link.send(warning=pb.WorkerWarning(text=text))
+        self._link.send(warning=pb.WorkerWarning(text=_encodable(text)))
+
+    def _publish_info(self, text: str) -> None:
+        self._link.send(info=pb.WorkerWarning(text=_encodable(text)))
+
+    def _publish_inexact(self, name: str) -> None:
+        self._link.send(inexact=pb.Inexact(name=_encodable(name)))
 
     # Orders
 
@@ -142,6 +149,11 @@ class SupervisedMonitor(Monitor):
         with self._thread.lock:
             self.stop.reset()
         self._thread.stop_seen.clear()
+
+
+def _encodable(text: str) -> str:
+    """protobuf refuses lone surrogates, which a key that is a file's name may have."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _wait_to_be_ended() -> NoReturn:
