@@ -36,8 +36,9 @@ class StateDigests:
     commit_index: int
     step: int  # how many are done
     time: float
-    digests: dict[str, int]  # by protected item
-    generators: dict[str, int]  # the global random generators; they explain a difference, but are not compared
+    digests: dict[str, int]  # by item, protected or found
+    variables: dict[str, int]  # the rank's own found state, and its loaders; these may depend on a clock
+    generators: dict[str, int]  # the global random generators
     replicas: int  # of the array in which a `flip` fault would change a bit
 
 

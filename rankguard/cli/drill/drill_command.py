@@ -8,7 +8,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankguard.cli.drill.comparison import StateDifference, first_difference, unseeded_generators
+from rankguard.cli.drill.comparison import (
+    StateDifference,
+    differing_variables,
+    first_difference,
+    first_difference_in_items,
+    unseeded_generators,
+)
 from rankguard.cli.drill.fault_plan import STEPS_FOR_A_FAULT, plan_faults, room_for
 from rankguard.cli.drill.outcomes import FaultOutcome, culprit_in, outcomes_of, table_of
 from rankguard.cli.drill.trial import Trial
@@ -23,7 +29,7 @@ from rankguard.launcher.config.resolve import resolve
 from rankguard.launcher.config.sources import command_line
 from rankguard.launcher.logs.job_log import printable
 from rankguard.proto.drill_folder import DrillFolder, PlannedFault
-from rankguard.proto.events import WarningEvent
+from rankguard.proto.events import FaultEvent, RecoveredEvent, WarningEvent
 from rankguard.proto.schedule import has_audits
 
 _DEFAULT_FAULTS = 12
@@ -53,9 +59,9 @@ DRILL_FLAGS = (
 _HELP = """\
 usage: rankguard drill [options] SCRIPT [its arguments]
 
-Runs a job that uses rankguard's API once with no fault and once through many, and compares its protected state after
-every step. It exits with 0 if the bits are the same and each fault was blamed on its rank. It takes the options of
-`rankguard run`, on one host, and these:
+Runs a job that uses rankguard's API once with no fault and once through many, and compares its state, protected
+or found, after every step. It exits with 0 if the bits are the same, each recovery was exact, and each fault was
+blamed on its rank. It takes the options of `rankguard run`, on one host, and these:
 """
 
 
@@ -97,14 +103,25 @@ class _Drill:
             problems.append(f"{wrong} of the faults did not get the right culprit.")
         if faulty.exit_code:
             return _failed(faulty, *problems, "The job did not get through the faults.")
-        if difference := first_difference(clean, faulty):
-            problems += [f"The bits DIFFER: first {difference}.", *self._explain(clean, faulty, difference, injected)]
+        if inexact := [event for event in faulty.events(RecoveredEvent) if not event["exact"]]:
+            names = sorted({name for event in inexact for name in event["inexact"]})
+            recoveries = phrases.count(len(inexact), "recovery was", "recoveries were")
+            problems.append(f"{recoveries} {phrases.not_exact(names)}.")
+        left_out, differences = self._compare(clean, faulty, injected)
+        if left_out:
+            _say(f"Left out, since they differ with no fault, as a clock's values do: {', '.join(sorted(left_out))}.")
+        compared = [name for name in clean.names if name not in left_out]
+        if differences:
+            problems += differences
         elif not injected:
             problems.append("No fault was injected, so nothing is shown.")
-        else:
-            names = ", ".join(dict.fromkeys(key for state in clean.states[0].values() for key in state.digests))
+        elif not compared:
+            problems.append("The script is NOT DETERMINISTIC: no state is left to compare. Seed all that is random.")
+        elif not inexact:
             faults = phrases.count(len(injected), "fault")
-            _say(f"The bits are the same through {faults}, after each of {clean.steps} steps: {names}.")
+            _say(f"The bits are the same through {faults}, after each of {clean.steps} steps: {', '.join(compared)}.")
+        if inexact or differences:
+            problems += dict.fromkeys(f"The job warned: {event['message']}" for event in faulty.events(WarningEvent))
         _say(*problems)
         return 1 if problems else 0
 
@@ -119,8 +136,8 @@ class _Drill:
 
     def _plan(self, clean: Trial) -> tuple[list[PlannedFault], list[str]]:
         """The faults, and the flags that the job needs in order to notice them soon."""
-        if not any(state.digests for state in clean.states[0].values()):
-            raise UsageError("the job protects nothing, or runs no loop of a resilient function; a drill needs both")
+        if not clean.names:
+            raise UsageError("the job has no state, or runs no loop of a resilient function; a drill needs both")
         room = room_for(clean.steps)
         count = self._drill_options.get("faults", min(_DEFAULT_FAULTS, room) or 1)
         if count > room:
@@ -160,30 +177,37 @@ class _Drill:
             return f"no weights have the {_MAJORITY} replicas that it takes to outvote one"
         return None
 
-    def _explain(
-        self, clean: Trial, faulty: Trial, difference: StateDifference, outcomes: list[FaultOutcome]
-    ) -> list[str]:
-        """Tells state that is not protected from a script that is not deterministic."""
-        earlier = [
-            (outcome.planned, outcome.injected)
-            for outcome in outcomes
-            if outcome.injected and outcome.injected.time < difference.time
-        ]
-        if not earlier:
-            return [_not_deterministic(clean, faulty, difference)]
-        _say("The bits differ, so the job runs once more with no fault.")
+    def _compare(self, clean: Trial, faulty: Trial, outcomes: list[FaultOutcome]) -> tuple[set[str], list[str]]:
+        """Returns the variables that differ even with no fault, and the lines that tell of any other difference."""
+        if not (difference := first_difference(clean, faulty)):
+            return set(), []
+        faults = [(outcome.planned, outcome.injected) for outcome in outcomes if outcome.injected]
+        first_fault_at = min((injected.time for _, injected in faults), default=math.inf)
+        in_items = first_difference_in_items(clean, faulty)
+        if in_items and in_items.time <= first_fault_at:
+            return set(), [_differ(in_items), _not_deterministic(clean, faulty, in_items)]
+        _say("Some bits differ, so the job runs once more with no fault.")
         again = self._trial("clean-again")
         if again.exit_code:
-            return [f"A second run with no fault has failed; see {again.console}."]
-        if without_faults := first_difference(clean, again):
-            return [_not_deterministic(clean, again, without_faults)]
-        planned, injected = earlier[-1]
-        return [
+            return set(), [_differ(difference), f"A second run with no fault has failed; see {again.console}."]
+        if without_faults := first_difference_in_items(clean, again):
+            return set(), [_differ(in_items or difference), _not_deterministic(clean, again, without_faults)]
+        left_out = differing_variables(clean, again) | differing_variables(clean, faulty, before=first_fault_at)
+        if not (difference := first_difference(clean, faulty, left_out)):
+            return left_out, []
+        earlier = [(planned, injected) for planned, injected in faults if injected.time < difference.time]
+        planned, injected = (earlier or faults)[-1]
+        return left_out, [
+            _differ(difference),
             "Two runs with no fault agree, so some state is NOT PROTECTED: the last fault before was "
             f"{planned.kind!r} on rank {planned.rank} in step {injected.step}. Pass all that changes from step to "
-            "step to job.protect(), and change shared state only in job.update().",
-            *dict.fromkeys(f"The job warned: {event['message']}" for event in faulty.events(WarningEvent)),
+            "step to job.protect(), and change shared state only in job.update(). For a variable that does not "
+            "matter, call job.ignore().",
         ]
+
+
+def _differ(difference: StateDifference) -> str:
+    return f"The bits DIFFER: first {difference}."
 
 
 def _not_deterministic(first: Trial, second: Trial, difference: StateDifference) -> str:
@@ -205,7 +229,8 @@ def _refuse_what_cannot_be_drilled(options: Options) -> None:
 
 def _failed(trial: Trial, *lines: str) -> int:
     last = trial.console.read_text(errors="replace").splitlines()[-_SHOWN_LINES:]
-    _say(*last, "", *lines, f"It exited with {trial.exit_code}; its whole output is in {trial.console}.")
+    causes = [f"The last fault: {event['message']}" for event in trial.events(FaultEvent)[-1:]]
+    _say(*last, "", *lines, *causes, f"It exited with {trial.exit_code}; its whole output is in {trial.console}.")
     return 2 if trial.exit_code == 2 else 1
 
 

@@ -52,6 +52,12 @@ class Trial:
         return [{state.commit_index: state for state in self.folder.states(rank)} for rank in range(self.ranks)]
 
     @property
+    def names(self) -> list[str]:
+        """Of the items and variables that some rank has had."""
+        states = [state for of_rank in self.states for state in of_rank.values()]
+        return list(dict.fromkeys(name for state in states for name in (*state.digests, *state.variables)))
+
+    @property
     def steps(self) -> int:
         return max((state.step for of_rank in self.states for state in of_rank.values()), default=0)
 

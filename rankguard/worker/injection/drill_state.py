@@ -2,20 +2,24 @@
 
 import json
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import xxhash
 
 from rankguard.proto.drill_folder import StateDigests
-from rankguard.state.format.local_state import BUFFER, LocalState
+from rankguard.state.format.local_state import BUFFER, FOUND, LOADER, POSITION, LocalState
 from rankguard.state.format.tree import Packed
 from rankguard.worker.local_state.rng import GLOBAL
 from rankguard.worker.protected.items import Protected
 
 _SMALLEST_TARGET = 16  # in bytes; what is smaller is a counter, not a weight
+_OF_AN_ITEM = re.compile(f"(?:{BUFFER}|item/)({FOUND}[^/]*|[^/]*)")
+_OF_A_LOADER = re.compile(f"({LOADER}[^/]*)(?:{POSITION})?")  # its position, or one of its generators
 
 
 class _Target(NamedTuple):
@@ -25,21 +29,61 @@ class _Target(NamedTuple):
     buffer_index: int
 
 
+class _Entry(NamedTuple):
+    data: bytes
+    digest: int
+
+
+_last_entries = WeakKeyDictionary[Protected, dict[str, _Entry]]()  # of each attempt, so that none is hashed twice
+
+
 def state_digests(commit_index: int, step: int, protected: Protected, local_state: LocalState) -> StateDigests:
+    """A name's digest is the sum of its parts' digests, since a recovery may change their order."""
     items = protected.shared()
-    hashes = defaultdict[str, xxhash.xxh3_64](xxhash.xxh3_64)
-    for key, packed in items.items():
-        hashes[key].update(json.dumps(json.loads(packed.skeleton, object_hook=_without_placement)).encode())
-        for buffer in packed.buffers:
-            hashes[key].update(buffer.data)
+    digests = defaultdict[str, int](int)
+    variables = defaultdict[str, int](int)
     generators = {}
-    for entry, data in local_state.items():
-        if entry.startswith(GLOBAL):
-            generators[entry.removeprefix(GLOBAL)] = xxhash.xxh32_intdigest(data)
-        elif entry.startswith((BUFFER, "item/")):
-            hashes[entry.split("/")[1]].update(data)
-    digests = {key: digest.intdigest() for key, digest in hashes.items()}
-    return StateDigests(commit_index, step, time.time(), digests, generators, _flip_target(items, protected).replicas)
+    for key, packed in items.items():
+        digests[_name_of(key)] += _item_digest(key, packed)
+    for name, (_, digest) in _hashed(protected, local_state).items():
+        if name.startswith(GLOBAL):
+            generators[name.removeprefix(GLOBAL)] = digest
+        elif name.startswith(FOUND):
+            variables[_name_of(name)] += digest
+        elif item := _OF_AN_ITEM.match(name):
+            digests[_name_of(item[1])] += digest
+        elif loader := _OF_A_LOADER.fullmatch(name):
+            variables[loader[1]] += digest
+    replicas = _flip_target(items, protected).replicas
+    return StateDigests(commit_index, step, time.time(), digests, variables, generators, replicas)
+
+
+def _name_of(key: str) -> str:
+    """Found state goes by its variable, without the scope. What follows a bracket may be data, and is cut off."""
+    if not key.startswith(FOUND):
+        return key
+    path = re.split(r"[\[#/]", key.removeprefix(FOUND), maxsplit=1)[0]
+    return path.rpartition(":")[2]
+
+
+def _item_digest(key: str, packed: Packed) -> int:
+    digest = xxhash.xxh3_64(json.dumps([key, json.loads(packed.skeleton, object_hook=_without_placement)]).encode())
+    for buffer in packed.buffers:
+        digest.update(buffer.data)
+    return digest.intdigest()
+
+
+def _hashed(protected: Protected, local_state: LocalState) -> dict[str, _Entry]:
+    last = _last_entries.get(protected, {})
+    entries = {}
+    for name, data in local_state.items():
+        if name in last and last[name].data is data:
+            entries[name] = last[name]
+        else:
+            seed = xxhash.xxh3_64_intdigest(ascii(name).encode())
+            entries[name] = _Entry(data, xxhash.xxh3_64_intdigest(data, seed))
+    _last_entries[protected] = entries
+    return entries
 
 
 def flip_bit(protected: Protected, before_write: Callable[[], object]) -> None:
