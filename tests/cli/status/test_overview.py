@@ -188,7 +188,10 @@ def test_the_incident_history_stays_small_and_keeps_the_worst_host():
         fault = {"kind": "exit", "rank": rank, "host": f"node{rank}", "step": 1, "message": "x" * 5000}
         for event, fields in (
             ("fault", fault),
-            ("recovered", {"source": "own", "seconds": 1, "steps_lost": 0, "step": 1, "setup_seconds": 0}),
+            (
+                "recovered",
+                {"source": "own", "seconds": 1, "steps_lost": 0, "step": 1, "setup_seconds": 0, "exact": True},
+            ),
         ):
             incident_history.note_order(pb.Order(notice=pb.Notice(event=event, fields_json=json.dumps(fields))), 0)
     record = incident_history.shifted_by(0)
