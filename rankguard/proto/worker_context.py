@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from rankguard.common.syscalls import memfd_create
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.status_page import StatusPage
 
@@ -37,7 +38,7 @@ _claimed: dict[int, WorkerContext] = {}
 
 def offer(assignment: pb.Assignment, *fds: int) -> WorkerContext:
     """Leaves the context for this process, or a program that it starts, to claim. `fds` are in the fields' order."""
-    assignment_fd = os.memfd_create(_MEMORY_NAME)
+    assignment_fd = memfd_create(_MEMORY_NAME)
     os.write(assignment_fd, assignment.SerializeToString())
     moved = []
     for fd in (assignment_fd, *fds):

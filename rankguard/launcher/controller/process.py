@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from rankguard.common.syscalls import spawn
 from rankguard.launcher.config.options import SCHEDULER, Options
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.system.linux import bind_memory
-from rankguard.launcher.system.processes import ChildProcess, ProcessTree, spawn
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree
 from rankguard.proto.addresses import METRICS_ADDR, METRICS_PORT, endpoint_of
 from rankguard.proto.security.keys import KEYS_VARIABLE, Keys
 from rankguard.proto.security.token import TOKEN_VARIABLE

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rankguard.launcher.system.processes import ProcessTree, spawn
+from rankguard.common.syscalls import spawn
+from rankguard.launcher.system.processes import ProcessTree
 
 _LINE_BYTES = 1 << 20
 

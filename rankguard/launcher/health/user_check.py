@@ -3,10 +3,11 @@
 import asyncio
 import os
 
+from rankguard.common.syscalls import memfd_create, spawn
 from rankguard.faults.classify import signal_name
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.logs.job_log import JobLog
-from rankguard.launcher.system.processes import ProcessTree, spawn
+from rankguard.launcher.system.processes import ProcessTree
 from rankguard.proto.security.token import TOKEN_VARIABLE
 
 _SHOWN_BYTES = 300
@@ -16,7 +17,7 @@ _LOGGED_BYTES = 1 << 16
 async def check_health(command: str, limit: float, process_tree: ProcessTree, job_log: JobLog) -> None:
     """Raises HostLeaving. A negative limit is none."""
     environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
-    output = os.memfd_create("rankguard-health")
+    output = memfd_create("rankguard-health")
     devnull = os.open(os.devnull, os.O_RDONLY)
     try:
         child = process_tree.adopt(spawn(["/bin/sh", "-c", command], environment, {0: devnull, 1: output, 2: output}))

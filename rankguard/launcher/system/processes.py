@@ -5,9 +5,11 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 
 import psutil
+
+from rankguard.common.syscalls import pidfd_open, pidfd_send_signal
 
 # These outlive a worker on purpose, to unlink the shared memory that it left. Then they exit.
 _CLEANUP_COMMANDS = ("resource_tracker import main", "torch_shm_manager")
@@ -22,14 +24,14 @@ class ChildProcess:
     def __init__(self, pid: int, process_tree: "ProcessTree") -> None:
         self.pid = pid
         self._process_tree = process_tree
-        self._pidfd = os.pidfd_open(pid)
+        self._pidfd = pidfd_open(pid)
         loop = asyncio.get_running_loop()
         self.exit: asyncio.Future[int] = loop.create_future()  # the code, negative for a signal
         loop.add_reader(self._pidfd, self._reap)
 
     def kill(self) -> None:
         if not self.exit.done():
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def _reap(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
@@ -63,12 +65,6 @@ class ProcessTree:
         """Ends what former workers left behind in sessions of their own. No worker or fork may be under way."""
         spared = {os.getpid(), *self._children}  # by session
         kill_all(lambda: [p for p in descendants() if session_of(p) not in spared and not _is_cleanup_process(p)])
-
-
-def spawn(command: Sequence[str], environment: Mapping[str, str], fds: Mapping[int, int]) -> int:
-    """`fds` maps the child's descriptors to ours."""
-    actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in fds.items()]
-    return os.posix_spawn(command[0], list(command), environment, file_actions=actions, setsid=True)
 
 
 def descendants() -> list[psutil.Process]:

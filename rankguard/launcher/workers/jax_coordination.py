@@ -10,9 +10,10 @@ import socket
 import sys
 from functools import partial
 
+from rankguard.common.syscalls import spawn
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.system.asyncio_tasks import AgentTasks
-from rankguard.launcher.system.processes import ChildProcess, ProcessTree, spawn
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from rankguard.common.syscalls import memfd_create
 from rankguard.errors import UsageError
 from rankguard.faults import exits
 from rankguard.faults.classify import may_come_from_elsewhere
@@ -53,8 +54,8 @@ class LocalRank:
         self._oom = oom
         self._report = report
         # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
-        self._page_fd = os.memfd_create("rankguard-page")
-        self.handover_fd = os.memfd_create("rankguard-handover")
+        self._page_fd = memfd_create("rankguard-page")
+        self.handover_fd = memfd_create("rankguard-handover")
         self.local_buffer_fds = new_local_buffer_files()
         if ctypes.sizeof(StatusPage) > file_limit():
             raise UsageError(str(FileLimitError(ctypes.sizeof(StatusPage))))

@@ -7,12 +7,13 @@ import socket
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 
+from rankguard.common.syscalls import spawn
 from rankguard.errors import UsageError
 from rankguard.launcher.bootstrap import worker_main
 from rankguard.launcher.bootstrap.runner import bootstrap_command
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.job_log import JobLog
-from rankguard.launcher.system.processes import ChildProcess, ProcessTree, spawn
+from rankguard.launcher.system.processes import ChildProcess, ProcessTree
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame

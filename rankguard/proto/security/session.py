@@ -16,6 +16,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rankguard.common.syscalls import memfd_create
 from rankguard.proto.security.keys import NAME, Identity
 from rankguard.proto.sockets import receive_into
 
@@ -147,7 +148,7 @@ def _context(secret: bytes, accepts: bool) -> ssl.SSLContext:
     context.set_alpn_protocols([_ENCRYPTED] if fields["encrypts_state"] else [_PLAINTEXT, _ENCRYPTED])
     if accepts:
         context.num_tickets = 0  # no session is ever resumed
-    with os.fdopen(os.memfd_create("rankguard-key"), "w") as file:  # ssl reads a key only from a file
+    with os.fdopen(memfd_create("rankguard-key"), "w") as file:  # ssl reads a key only from a file
         print(identity.certificate, identity.key, sep="", file=file, flush=True)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -9,6 +9,7 @@ import socket
 import struct
 from typing import NamedTuple
 
+from rankguard.common.syscalls import memfd_create
 from rankguard.errors import CheckpointError
 
 LOCAL_BUFFERS = 4  # of one rank
@@ -39,7 +40,7 @@ def file_limit() -> int:
 
 def new_local_buffer_files() -> list[int]:
     """One for each buffer, one for their segments, and the last for the generators of the set-up."""
-    return [os.memfd_create("rankguard-local-state") for _ in range(LOCAL_BUFFERS + 2)]
+    return [memfd_create("rankguard-local-state") for _ in range(LOCAL_BUFFERS + 2)]
 
 
 def write_at(fd: int, data: memoryview, offset: int) -> None:
@@ -100,7 +101,7 @@ class ArenaFiles:
             socket.send_fds(link, [_ANSWER.pack(region, offset)], [fd])
 
     def _new_file(self) -> Location:
-        fd = os.memfd_create("rankguard-snapshots")
+        fd = memfd_create("rankguard-snapshots")
         os.ftruncate(fd, self._file_bytes)
         return Location(fd, 0)
 
