@@ -1,7 +1,8 @@
 """The phases of a rank's main thread: one table of transitions, and one table of what follows from each phase.
 
-A step goes LOAD, STEP, VOTE, VOTE_PASSED, UPDATE, TAIL, BETWEEN_STEPS. A recovery goes STOPPING, CLEANING, READY,
-REBUILD_GROUP, ENTERING, SETUP, RESUMING. `PhaseMachine` alone changes the phase, and writes it to the status page.
+A step goes LOAD, STEP, VOTE, VOTE_PASSED, UPDATE, TAIL or UPDATE_TAIL, BETWEEN_STEPS. A recovery goes STOPPING,
+CLEANING, READY, REBUILD_GROUP, ENTERING, SETUP, RESUMING. `PhaseMachine` alone changes the phase, and writes it to the
+status page.
 
 The enums are of strings because those hash in C. A plain enum hashes in Python code outside this package, where a
 stop order may raise `Interrupted` (see monitor/interrupt.py), and that would cut a transition in two.
@@ -29,6 +30,7 @@ class Phase(enum.StrEnum):
     VOTE_PASSED = "All ranks go on. The rank copies its state if the update may have to be undone."
     UPDATE = "The block of job.update() runs, so the shared state is half-written."
     TAIL = "The step is committed, and the script's code after the block runs."
+    UPDATE_TAIL = "The script's code after the block runs. It may change state, so it counts as part of the update."
     BETWEEN_STEPS = "The rank saves its rank-local state, and finds out which actions are due."
     SAVING = "The ranks audit their replicas, or take a snapshot or a checkpoint."
     PAUSED = "The rank waits for the order to proceed."
@@ -48,6 +50,7 @@ class Trigger(enum.StrEnum):
     VOTE = "The rank votes to commit a step, a piece of work, or the start or end of a loop or an epoch."
     PASS = "The vote passes, or the controller says that it has passed on some rank."
     COMMIT = "The rank has saved its rank-local state for the new commit index."
+    COMMIT_BLOCK = "The block has ended. The rank will save its rank-local state once the tail has ended too."
     NEXT = "The loop goes on."
     SAVE = "An audit, a snapshot or a checkpoint is due, or a pause ends."
     PAUSE = "The controller has ordered a pause."
@@ -65,6 +68,7 @@ class OnStop(enum.StrEnum):
     INTERRUPT_LATE = "It first gives it a moment, since this code does not run again."
     WAIT = "It waits, since this is our own code, which looks for a stop itself."
     WAIT_FOR_UPDATE = "It waits much longer, and puts off the abort of collectives for a moment."
+    WAIT_FOR_TAIL = "It does the same as for an update, but interrupts it in the end."
     NOTHING = "The main thread is not in the function."
 
 
@@ -85,6 +89,7 @@ _LEFT_EARLY = (
     Phase.WORK,
     Phase.VOTE,
     Phase.TAIL,
+    Phase.UPDATE_TAIL,
     Phase.BETWEEN_STEPS,
     Phase.SAVING,
     Phase.PAUSED,
@@ -107,6 +112,8 @@ TRANSITIONS: Mapping[tuple[Phase, Trigger], Phase] = {
     (Phase.VOTE_PASSED, Trigger.DONE): Phase.UPDATE,
     (Phase.UPDATE, Trigger.COMMIT): Phase.TAIL,
     (Phase.TAIL, Trigger.NEXT): Phase.BETWEEN_STEPS,
+    (Phase.UPDATE, Trigger.COMMIT_BLOCK): Phase.UPDATE_TAIL,
+    (Phase.UPDATE_TAIL, Trigger.NEXT): Phase.BETWEEN_STEPS,
     # The other commits.
     (Phase.BETWEEN_STEPS, Trigger.BEGIN_WORK): Phase.WORK,
     (Phase.WORK, Trigger.VOTE): Phase.VOTE,
@@ -143,6 +150,7 @@ RULES: Mapping[Phase, PhaseRules] = {
     Phase.VOTE_PASSED: PhaseRules(OnStop.WAIT_FOR_UPDATE, True, pb.UPDATE),
     Phase.UPDATE: PhaseRules(OnStop.WAIT_FOR_UPDATE, False, pb.UPDATE),
     Phase.TAIL: PhaseRules(OnStop.INTERRUPT_LATE, True, pb.TAIL),
+    Phase.UPDATE_TAIL: PhaseRules(OnStop.WAIT_FOR_TAIL, False, pb.TAIL),
     Phase.BETWEEN_STEPS: PhaseRules(OnStop.WAIT, True, None),
     Phase.SAVING: PhaseRules(OnStop.WAIT, True, pb.SAVING),
     Phase.PAUSED: PhaseRules(OnStop.WAIT, True, pb.PAUSED),

@@ -7,6 +7,7 @@ from rankguard.common.modes import MODES
 from rankguard.proto import control_pb2 as pb
 
 AMPLE_RESTARTS = 50
+TAILS = {"changes nothing": 6, "changes all ranks alike": 2, "has a collective": 1, "is rank-specific": 1}  # weights
 
 
 @dataclass
@@ -16,6 +17,8 @@ class SimConfig:
     spares: int
     sharded: bool
     rank_specific_updates: bool  # no peer can finish them, so ranks keep an undo copy
+    tail: str  # one of TAILS
+    is_small: bool  # so that an undo copy is cheap
     steps: int
     snapshot_steps: int
     checkpoint_steps: int
@@ -34,6 +37,8 @@ class SimConfig:
             spares=random.choice((0, 1, 1)) if hosts > 1 else 0,
             sharded=hosts * host_size > 2 and random.random() < 0.25,
             rank_specific_updates=random.random() < 0.2,
+            tail=random.choices(list(TAILS), TAILS.values())[0],
+            is_small=random.random() < 0.5,
             steps=random.randint(4, 8),
             snapshot_steps=random.choice((0, 1, 2, 3)),
             checkpoint_steps=random.choice((0, 2, 4)),
@@ -45,6 +50,10 @@ class SimConfig:
     @cached_property
     def world_size(self):
         return self.hosts * self.host_size
+
+    @property
+    def effects_differ(self):
+        return self.rank_specific_updates or self.tail == "is rank-specific"
 
     @property
     def parts(self):

@@ -39,7 +39,7 @@ def has_own_state(config, points, commit_index):
     """State from before the update will do, if a donor's effect can stand in for the rank's own."""
     if commit_index not in points:
         return False
-    return points[commit_index] is not StepPoint.BEFORE_UPDATE or not config.rank_specific_updates
+    return points[commit_index] is not StepPoint.BEFORE_UPDATE or not config.effects_differ
 
 
 def newest_snapshot(job, slots):

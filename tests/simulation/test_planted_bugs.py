@@ -105,6 +105,11 @@ def half_written_state_counts_as_whole(patch):
     patch.setitem(phases.RULES, phases.Phase.UPDATE, phases.RULES[phases.Phase.UPDATE]._replace(state_is_whole=True))
 
 
+def a_tail_that_changes_state_need_not_end(patch):
+    commit = CommitState.commit
+    patch.setattr(CommitState, "commit", lambda commits, tail_counts: commit(commits, False))
+
+
 def state_on_a_failed_device_is_kept(patch):
     keep_after_stop = KeptCopies.keep_after_stop
     patch.setattr(KeptCopies, "keep_after_stop", lambda kept, commits, fault: keep_after_stop(kept, commits, None))
@@ -125,6 +130,7 @@ BUGS = {
     a_voter_in_doubt_always_updates: SOUND_STATE,
     a_passed_vote_is_not_reported: NO_LOST_STEP,
     half_written_state_counts_as_whole: SOUND_STATE,
+    a_tail_that_changes_state_need_not_end: SOUND_STATE,
     state_on_a_failed_device_is_kept: SOUND_STATE,
     the_undo_copy_hides_the_newer_one: NO_LOST_STEP,
 }

@@ -18,6 +18,7 @@ COVERAGE = (
     *(f"exit code {code}" for code in (0, 1, 75)),
     "report sent again",
     "split vote",
+    "tail finished after a stop",
     "stuck rank",
     "retired host",
     "last save from the ranks",

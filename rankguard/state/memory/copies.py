@@ -17,6 +17,9 @@ from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 _LENGTH = struct.Struct("<Q")
 _LEFT_OUT = np.empty(0, np.uint8)
 
+# A rank's own state has this entry while other ranks' state of that commit index may lack what their tails do.
+IN_DOUBT = "in doubt"
+
 Mover = Callable[[Sequence[Raw]], None]  # sends these buffers, or fills them
 
 
@@ -29,8 +32,10 @@ class StateCopy:
     loop: int
     metadata: ItemMetadata
     follows: LocalState  # the entries under FOLLOWS_DONOR
-    effect: Effect = field(default_factory=dict)  # on the rank-local state, of the update that led here
-    portable: bool = True  # False if such effects are known to differ between replicas
+    effect: Effect = field(
+        default_factory=dict
+    )  # on the rank-local state, of the update that led here, and of its tail
+    portable: bool = True  # False unless that effect can be taken to be the same on all replicas
     items: dict[str, Packed] = field(default_factory=dict)
     digests: dict[str, dict[Ranks, Digest]] = field(default_factory=dict)
     audited: list[str] = field(default_factory=list)  # items whose arrays differ between replicas only if corrupt
@@ -161,7 +166,7 @@ def repaired(
 
 def ready_report(copies: Sequence[StateCopy], local_buffers: LocalBuffers) -> pb.Ready:
     """Tells the controller which copies and which rank-local state a rank has, and which parts it needs."""
-    points = local_buffers.scan()
+    points = {index: point for index, point in local_buffers.scan().items() if not _is_in_doubt(local_buffers, index)}
     needs = {commit_index: needs_at(local_buffers, commit_index) for commit_index in points}
     return pb.Ready(
         needs={commit_index: pb.NeededParts(parts=parts) for commit_index, parts in needs.items() if parts != [0]},
@@ -170,6 +175,11 @@ def ready_report(copies: Sequence[StateCopy], local_buffers: LocalBuffers) -> pb
         own_commits=[commit_index for commit_index, point in points.items() if point is not StepPoint.BEFORE_UPDATE],
         voted_commits=[commit_index for commit_index, point in points.items() if point is StepPoint.BEFORE_UPDATE],
     )
+
+
+def _is_in_doubt(local_buffers: LocalBuffers, commit_index: int) -> bool:
+    _, local_state = local_buffers.read(commit_index)
+    return IN_DOUBT in local_state
 
 
 def _raw(data: bytes) -> Raw:

@@ -15,7 +15,10 @@ _UPDATE_GRACE = 0.1  # before collectives are aborted under an update, which may
 _RUN_ONCE_GRACE = 0.25  # before code that runs at most once is interrupted
 _FORCE_AFTER = 2.0  # before even cleanup code is interrupted
 STUCK_AFTER = 5.0  # before the process is given up
+_TAIL_GRACE = 30.0  # before a tail that changes state is interrupted; it may be writing a large file
 _STUCK_IN_UPDATE_AFTER = 60.0
+
+_IN_UPDATE = (OnStop.WAIT_FOR_UPDATE, OnStop.WAIT_FOR_TAIL)
 
 
 class Interrupted(BaseException):
@@ -32,6 +35,7 @@ class StopProtocol:
         self._page = page
         self._phases = phases
         self._waiting_since = 0.0
+        self._in_update_at = 0.0  # when the main thread was last seen there
 
     # Orders
 
@@ -91,13 +95,15 @@ class StopProtocol:
     # Stopping the main thread
 
     def should_abort(self, now: float) -> bool:
-        in_update = self._phases.on_stop is OnStop.WAIT_FOR_UPDATE
+        in_update = self._phases.on_stop in _IN_UPDATE
         return self.aborted or not in_update or now - self._waiting_since > _UPDATE_GRACE
 
     def should_interrupt(self, now: float) -> bool:
         on_stop = self._phases.on_stop
         if on_stop is OnStop.INTERRUPT_LATE:
             return self.stopping and now - self._waiting_since > _RUN_ONCE_GRACE
+        if on_stop is OnStop.WAIT_FOR_TAIL:
+            return self.stopping and now - self._waiting_since > _TAIL_GRACE
         return self.stopping and on_stop is OnStop.INTERRUPT
 
     def should_force(self, now: float) -> bool:
@@ -108,6 +114,10 @@ class StopProtocol:
         on_stop = self._phases.on_stop
         if self.in_doubt or self.given_up or on_stop is OnStop.NOTHING:
             return False
-        limit = _STUCK_IN_UPDATE_AFTER if on_stop is OnStop.WAIT_FOR_UPDATE else STUCK_AFTER
-        self.given_up = cannot_come_out or now - self._waiting_since > limit
+        if on_stop in _IN_UPDATE:
+            self._in_update_at = now
+            is_late = now - self._waiting_since > _STUCK_IN_UPDATE_AFTER
+        else:
+            is_late = now - max(self._waiting_since, self._in_update_at) > STUCK_AFTER
+        self.given_up = cannot_come_out or is_late
         return self.given_up

@@ -28,6 +28,7 @@ class Item:
     is_state: bool = False  # an object, or a pytree that held JAX's arrays from the start
     was_read: bool = False  # through the State
     audited: bool = False  # an object, or data that held arrays from the start; a history of losses is neither
+    is_large: bool = False  # when it was protected
     holders: Ranks | None = None  # None if only its shards can tell
     layout: str = ""
 

@@ -14,8 +14,9 @@ from rankguard.worker.local_state.stateful import is_stateful
 from rankguard.worker.protected.api import PerGroup, PerRank, State
 from rankguard.worker.protected.item import Item
 from rankguard.worker.protected.shared_state_notes import SharedStateNotes
+from rankguard.worker.protected.versions import version_of
 
-_SCALARS = (type(None), bool, int, float, str)
+_LARGE_BYTES = 64 << 10
 
 
 class Protected:
@@ -74,6 +75,10 @@ class Protected:
     def is_committed(self, key: str) -> bool:
         """Whether copies and snapshots of the current commit index have this item."""
         return key in islice(self.items, self._committed)
+
+    def committed_keys(self) -> list[str]:
+        """Those of the shared items that belong to the current commit index."""
+        return [item.key for item in islice(self.items.values(), self._committed) if not item.is_rank_local]
 
     def has_new_items(self) -> bool:
         return self._committed < len(self.items)
@@ -151,8 +156,8 @@ class Protected:
         ]
 
     def versions(self) -> dict[str, object]:
-        """For each shared item, something cheap that shows many of its changes."""
-        return {item.key: self._version(item) for item in self.items.values() if not item.is_rank_local}
+        """For each shared item, something cheap that shows nearly all of its changes."""
+        return {item.key: version_of(item, self.objects) for item in self.items.values() if not item.is_rank_local}
 
     def overwrite(self, key: str, packed: Packed) -> None:
         self.items[key].write(self.objects, packed)
@@ -210,13 +215,7 @@ class Protected:
         packed = item.read(self.objects)
         item.is_state = self.objects.is_state(item.value)
         item.audited = bool(packed.buffers) or item.is_state
+        item.is_large = sum(map(len, packed.buffers)) > _LARGE_BYTES
         item.layout = self.objects.layout(item.value)
         if not item.is_rank_local:
             self.shared_notes.add(packed)
-
-    def _version(self, item: Item) -> object:
-        if isinstance(value := item.value, _SCALARS):
-            return repr(value)  # NaN equals itself as text
-        if isinstance(value, list | dict | set) and not item.is_state:
-            return len(value)
-        return self.objects.version(value)

@@ -71,11 +71,12 @@ class ActionRunner:
         self._snapshot_ids = itertools.count(snapshot_id(order.generation, 1))
         self._saved_commit = -1  # the last that this attempt has saved as a checkpoint
 
-    def run(self, requested: int, loop_ended: bool) -> None:
+    def run(self, requested: int, loop_ended: bool) -> bool:
+        """Returns whether any action was due."""
         awaits_redo = self._awaits_redo
         actions = self._schedule.due(self._cursor.step, requested, awaits_redo)
         if not (actions or (loop_ended and self._auditor.enabled and not awaits_redo)):
-            return
+            return False
         self._monitor.check()
         self._context.group.synchronize()
         if loop_ended or actions & (pb.AUDIT | pb.SNAPSHOT | pb.SAVE):
@@ -89,15 +90,16 @@ class ActionRunner:
             self._run_callback("on_pause", "pause")
         while actions & (pb.PAUSE | pb.PAUSE_BEFORE_END):
             actions = self._pause()
+        return True
 
     def save_final_checkpoint(self) -> None:
         """It holds the last step, though the script may have changed its objects since."""
-        if self._schedule.needs_final_checkpoint(self._cursor) and (copies := self._commits.whole_copies()):
+        if self._schedule.needs_final_checkpoint(self._cursor) and (items := self._committer.last_items()) is not None:
             self._phases.fire(Trigger.SAVE)
             began = time.monotonic()
             # After a `break` there is no copy from the loop's end, and the ranks' objects may have come to differ.
-            self._audit(copies[0].items, began, trust=Trust.TRANSIENT)
-            self._snapshot(copies[0].items, began, to_disk=True, share_writing=self._cursor.ended)
+            self._audit(items, began, trust=Trust.TRANSIENT)
+            self._snapshot(items, began, to_disk=True, share_writing=self._cursor.ended)
             self._phases.fire(Trigger.DONE)
 
     @property

@@ -1,15 +1,19 @@
 """The step protocol: what a rank does before a step, at its commit vote, and at its commit.
 
 prepare --- load, forward, backward --- vote --- update --- commit --- tail --- prepare
+
+The state of a commit index is that at the end of its tail. A tail that is not known to change state gets a record of
+the rank-local state before it, so that it need not be finished. One that may change state is part of the update.
 """
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 
 from rankguard.common.memory import available_memory
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.tree import Packed, size_of
+from rankguard.state.format.local_state import MODES
+from rankguard.state.format.tree import ArrayLost, Packed, size_of
 from rankguard.state.memory.copies import StateCopy
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.audit.at_vote import ComparedState, VoteAudit
@@ -20,10 +24,12 @@ from rankguard.worker.injection.drill_state import state_digests
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step import script_checks
-from rankguard.worker.step.commit_state import CommitState
+from rankguard.worker.step import cost_warnings
+from rankguard.worker.step.commit_state import CHEAP_COPY_BYTES, CommitState
 from rankguard.worker.step.cursor import Cursor
 from rankguard.worker.step.local_state_saver import LocalStateSaver
+from rankguard.worker.step.observations import Observations, Observed
+from rankguard.worker.step.shared_changes import SharedChanges
 from rankguard.worker.step.vote import Vote, check_agreement, effects_differ
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
@@ -35,6 +41,17 @@ class _ExchangeFailed(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+@dataclass
+class _Update:
+    """One commit, from its vote until the next has passed."""
+
+    observed: Observed
+    is_portable: bool = True  # as far as is known without a look at its effect
+    has_block: bool = False
+    tail_counts: bool = False  # as part of the update
+    is_in_tail: bool = False
 
 
 class Committer:
@@ -51,10 +68,12 @@ class Committer:
     ) -> None:
         self.cursor = Cursor()
         self.auditor = Auditor(monitor, protected, exchange)
-        self.commits = CommitState(monitor.page, monitor.phases, self.cursor, self._view_live)
-        self.saver = LocalStateSaver(local_buffers, [self.cursor, objects, protected, self.auditor])
+        self._changes = SharedChanges(protected)
+        self.commits = CommitState(monitor.page, monitor.phases, self.cursor, self._view_live, self._changes.changed)
+        self._observations = Observations()
+        self.saver = LocalStateSaver(local_buffers, [self.cursor, objects, protected, self.auditor, self._observations])
         self.exchange = exchange
-        self.run_actions: Callable[[int, bool], None] = lambda actions, loop_ended: None
+        self.run_actions: Callable[[int, bool], bool] = lambda actions, loop_ended: False
         # What the script's code shows of the coming update, which may not have run yet. They are read at its vote.
         self.tail_may_write = False  # the code after the block can write found state
         self.effect_is_unproven = False  # that or the block can write a found variable that has yet to change
@@ -65,15 +84,18 @@ class Committer:
         self._is_supervised = local_buffers is not None
         self._vote_audit = VoteAudit(monitor, protected, self.auditor, enabled=self._is_supervised)
         self._actions = 0  # that rank 0's votes have asked for, and that have yet to run
-        self._update_may_be_garbage = False  # then it counts only if every rank has committed it
-        self._versions: dict[str, object] = {}
-        self._collectives_at_vote = 0
+        self._observed = Observed()  # of the step or the work that runs
+        self._update = _Update(Observed())
+        self._collectives = 0  # on all groups, as last counted
 
     def resume(self, copy: StateCopy) -> None:
         """Goes on from the commit whose state the repair has restored."""
         self._monitor.phases.fire(Trigger.RESUME)
         self._reach(StepPoint.STEP_START)
         self.saver.resume(copy.commit_index, copy.effect)
+        self._update = _Update(Observed(equal_entries=list(copy.effect)), copy.portable)
+        self._vote_audit.state_bytes = size_of(copy.items)
+        self._changes.mark()
         self.auditor.resume(copy.digests)
         self.commits.resume(copy)
         self._monitor.phases.fire(Trigger.DONE)
@@ -81,26 +103,23 @@ class Committer:
     def prepare(self, then: Trigger) -> None:
         """Ends the tail, and runs the between-step actions. What follows, up to the next vote, may be run again."""
         monitor = self._monitor
-        after_tail = monitor.phases.current is Phase.TAIL
         loop_ended = then is Trigger.END_LOOP
         monitor.phases.fire(Trigger.NEXT)
-        self._reach(StepPoint.STEP_START)
-        if loop_ended and self._is_supervised:
-            self._copy_at_loop_end()
-        self.auditor.update_local_state()
-        changed = self.saver.save_at_step_start(self.commits.index)
-        if after_tail:
-            script_checks.note_draws(monitor, changed, "after")
+        if self._is_supervised:
+            self._end_tail()
+            if loop_ended:
+                self._copy_at_loop_end()
         monitor.page.step = self.cursor.step
         actions = self._actions
         self._actions = 0
-        self.run_actions(actions, loop_ended)
+        if self.run_actions(actions, loop_ended):
+            self._changes.mark()  # a callback may have swapped weights and back, which is not the step's doing
         # A resumed state may hold what the broken step had set, such as its learning rate. The next shows any loss.
         if monitor.injector.drill and not self.commits.has_just_resumed:
             digests = state_digests(self.commits.index, self.cursor.step, self._protected, self.saver.state)
             monitor.injector.drill.folder.record_state(monitor.rank, digests)
-        if self._is_supervised and (read_items := self._protected.pin()):
-            self.commits.view_immutable = partial(self._view, read_items, self.cursor.step, self.cursor.loop)
+        if self._is_supervised:
+            self._keep_start(then)
         monitor.collectives_before_step, _ = self._group.collectives()
         monitor.page.waiting_in = 0
         monitor.phases.fire(then)
@@ -110,19 +129,25 @@ class Committer:
         """Returns once all ranks go on to the next commit index. The caller must then commit."""
         monitor = self._monitor
         next_index = self.commits.index + 1
+        has_block = self._is_supervised and vote.vote_kind in _UPDATES
         self._finish_device_work()
         self._reach(StepPoint.BEFORE_UPDATE)
-        if vote.vote_kind != pb.START_LOOP:
-            script_checks.note_changes_outside(monitor, self._versions, self._protected.versions())
+        if self._is_supervised and vote.vote_kind != pb.START_LOOP:
+            self._observed.note_early(self._changes.changed())
         compared = self._vote_audit.state_to_compare(vote.vote_kind, self.cursor.step)
         self.saver.save_before_update(next_index)
-        on_world, self._collectives_at_vote = self._group.collectives()
+        on_world, self._collectives = self._group.collectives()
         monitor.page.collectives = on_world - monitor.collectives_before_step
         monitor.page.vote_kind = vote.vote_kind
         monitor.phases.fire(Trigger.VOTE)
         monitor.check()
+        is_first_step = vote.vote_kind == pb.APPLY_STEP and not self._observed.tail_has_run
         vote = vote._replace(
             last_effect=self.saver.effect_digest,
+            last_block_effect=self.saver.block_digest,
+            tail_counts=int(has_block and (self._observed.tail_changes_state or self.tail_may_write or is_first_step)),
+            is_unproven=int(has_block and self.effect_is_unproven),
+            state_bytes=self._vote_audit.state_bytes,
             state=compared.digest,
             same_structure=self._protected.same_structure,
             actions=monitor.page.take_actions() | self.auditor.actions_due_by_clock(),
@@ -132,24 +157,35 @@ class Committer:
             self._actions |= votes[0].actions
         monitor.pass_vote(next_index, error)
         monitor.page.before_update = False
-        if not self.cursor.update_is_rank_specific and effects_differ(votes):
-            self.cursor.update_is_rank_specific = True
-            script_checks.note_rank_specific_effect(monitor, self.saver.effect)
-        may_undo = self._is_supervised and vote.vote_kind in _UPDATES
-        self.commits.begin_update(keep_undo=may_undo and self.commits.needs_undo(self._vote_audit.state_bytes))
+        self.saver.clear_doubt()
+        if votes:
+            self._compare_effects(votes)
+        self._begin_update(votes or [vote], has_block)
 
     def commit(self) -> None:
         monitor = self._monitor
+        update = self._update
         if monitor.page.vote_kind == pb.APPLY_STEP:
             monitor.injector.after_update(self._protected)
         self._finish_device_work()
-        self._check_collectives_of_update()
+        self._check_collectives_of_block()
         self._reach(StepPoint.AFTER_UPDATE)
-        self.saver.save_after_update(self.commits.index + 1)
+        self.saver.save_after_update(self.commits.index + 1, update.tail_counts)
         self._protected.commit()
-        self._versions = self._protected.versions()
-        self.commits.commit()
-        script_checks.note_draws(monitor, self.saver.effect, "inside")
+        if self._is_supervised:
+            self._changes.mark()
+        update.is_in_tail = update.has_block
+        self.commits.commit(update.tail_counts)
+
+    def last_items(self) -> dict[str, Packed] | None:
+        """The shared state at the last commit. Where no copy of that was kept, as the script has changed it since."""
+        for copy in self.commits.whole_copies():
+            if copy.commit_index == self.commits.index:
+                return copy.items
+        try:
+            return self._protected.shared() if self.commits.index else None
+        except ArrayLost:
+            return None
 
     def final_vote(self) -> None:
         """A vote that commits nothing: has every rank returned from the function?"""
@@ -197,31 +233,102 @@ class Committer:
         except Exception as error:
             raise _ExchangeFailed(error) from None
 
-    def _check_collectives_of_update(self) -> None:
-        _, collectives = self._group.collectives()
-        communicated = collectives != self._collectives_at_vote
-        self._update_may_be_garbage = communicated and self._group.aborts_silently
-        if not communicated:
+    def _compare_effects(self, votes: Sequence[Vote]) -> None:
+        """Those of the update before this one."""
+        self._update.observed.note_compared(self.saver.effect, effects_differ(votes))
+        if not self.cursor.update_is_rank_specific and effects_differ(votes, in_block=True):
+            self.cursor.update_is_rank_specific = True
+            cost_warnings.note_rank_specific_effect(self._monitor, self.saver.effect)
+
+    def _begin_update(self, votes: Sequence[Vote], has_block: bool) -> None:
+        observed = self._observed if has_block else self._observations.of("other")
+        is_unproven = any(vote.is_unproven for vote in votes)
+        tail_counts = any(vote.tail_counts for vote in votes)
+        # A fault may stop all ranks in a collective of the tail, so that none can finish it.
+        may_lose_steps = is_unproven or observed.effects_differ or (tail_counts and observed.tail_communicates)
+        state_bytes = max(vote.state_bytes for vote in votes)
+        self.commits.begin_update(keep_undo=has_block and self.commits.needs_undo(state_bytes, may_lose_steps))
+        is_portable = not (is_unproven or (has_block and self.cursor.update_is_rank_specific))
+        self._update = _Update(observed, is_portable, has_block, tail_counts)
+
+    def _has_communicated(self) -> bool:
+        """Since the vote, or the last call. A result may then be garbage, unless every rank has got as far."""
+        before = self._collectives
+        _, self._collectives = self._group.collectives()
+        if self._collectives == before:
+            return False
+        if self._group.aborts_silently:
+            self._update.is_portable = False
+        return True
+
+    def _check_collectives_of_block(self) -> None:
+        if not self._has_communicated():
             return
         self._monitor.check_unaborted()
         if self._is_supervised and not self.cursor.update_communicates:
             self.cursor.update_communicates = True
             if not self._objects.optimizer_communicates():  # the script could not move that collective
-                script_checks.note_collective(self._monitor)
+                cost_warnings.note_collective(self._monitor)
+
+    def _end_tail(self) -> None:
+        """Saves the rank-local state at the step's start, and notes what the tail has changed."""
+        update = self._update
+        may_be_garbage = False
+        if update.is_in_tail and self._has_communicated():
+            update.observed.tail_communicates = True
+            may_be_garbage = self._group.aborts_silently
+        self._reach(StepPoint.STEP_START)
+        self.auditor.update_local_state()
+        state = self.saver.read()
+        if may_be_garbage:
+            self._monitor.check_unaborted()
+        changed_items = self._changes.mark()
+        has_changed = update.is_in_tail and bool(changed_items or self.saver.changes_in(state))
+        update.observed.tail_has_run |= update.is_in_tail
+        update.observed.tail_changes_state |= has_changed
+        self._observations.update_local_state()
+        self._observations.save(state)
+        self.saver.save_at_step_start(self.commits.index, state, has_changed, has_changed and not update.tail_counts)
+        update.is_in_tail = False
+        self.commits.end_tail()
+
+    def _keep_start(self, then: Trigger) -> None:
+        """Keeps what the coming step or work was seen to change before its vote."""
+        self._observed = self._observations.of(f"work {self.cursor.due[0]}" if then is Trigger.BEGIN_WORK else "step")
+        if read_items := self._protected.pin():
+            step = self.cursor.step
+            loop = self.cursor.loop
+            self.commits.view_immutable = lambda: self._view(read_items(), step, loop)
+        elif then is Trigger.BEGIN_WORK:
+            # Weights that are swapped and back through `.data` leave no trace, so a small job copies all.
+            is_small = self._vote_audit.state_bytes <= CHEAP_COPY_BYTES
+            self._changes.copy(self._protected.items if is_small else self._observed.early_items)
+        elif then is Trigger.BEGIN_STEP and self._observed.early_items:
+            cost_warnings.note_copies(self._monitor, self._changes.copy(self._observed.early_items))
 
     def _copy_at_loop_end(self) -> None:
         """The code after a loop runs again after a fault, so it must find the same state."""
-        copy = self._view_live()
+        copy = self._view(self._protected.shared(), self.cursor.step, self.cursor.loop)
         ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         if size_of(copy.items) * ranks_on_host < _LOOP_END_COPY_SHARE * available_memory():
             copy.detach()
             self.commits.at_loop_end = copy
 
-    def _view_live(self) -> StateCopy:
-        return self._view(self._protected.shared, self.cursor.step, self.cursor.loop)
+    def _view_live(self) -> StateCopy | None:
+        if self._update.is_in_tail and self._has_tail_changed_state():
+            self.saver.note_doubt(self.commits.index)
+            return None
+        items = self._changes.items_at_mark()
+        return None if items is None else self._view(items, self.cursor.step, self.cursor.loop)
 
-    def _view(self, read_items: Callable[[], dict[str, Packed]], step: int, loop: int) -> StateCopy:
-        items = read_items()
+    def _has_tail_changed_state(self) -> bool:
+        """For one that a fault has cut short. It may be validating, and would have set its modules back to training."""
+        entries = self.saver.changes_in(self.saver.read())
+        return bool(self._changes.changed()) or not all(name.startswith(MODES) for name in entries)
+
+    def _view(self, items: dict[str, Packed], step: int, loop: int) -> StateCopy:
+        update = self._update
+        self._vote_audit.state_bytes = size_of(items)
         return StateCopy(
             commit_index=self.commits.index,
             step=step,
@@ -230,7 +337,7 @@ class Committer:
             digests={key: packed.digests() for key, packed in items.items()},
             metadata=self._protected.metadata(items),
             effect=self.saver.effect,
-            portable=not (self.cursor.update_is_rank_specific or self._update_may_be_garbage),
+            portable=update.is_portable and update.observed.is_portable(self.saver.effect),
             follows=self.saver.follows,
             audited=self.auditor.covered_among(items),
         )

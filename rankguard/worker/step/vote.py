@@ -15,7 +15,11 @@ class Vote(NamedTuple):
     every_calls: int = 0  # how many job.every() calls came before that loop
     rounds: int = 0  # its epochs, or steps
     bad_value: int = 0  # the first argument of update() that is not finite, counted from 1
-    last_effect: int = 0  # digest of what the commit before did to rank-local state
+    last_effect: int = 0  # digest of what the commit before, and its tail, did to rank-local state
+    last_block_effect: int = 0  # the same of its block alone, less what it did to found state
+    tail_counts: int = 0  # this update's tail may change state, so it is part of the update
+    is_unproven: int = 0  # this update may change found state that no update has changed yet
+    state_bytes: int = 0  # of the shared state, when it was last read
     state: int = 0  # digest of the shared state, when that is compared
     spike: int = 0  # the first scalar that is far above its recent ones, counted from 1
     same_structure: int = 0  # the name of the ranks whose effects may stand in for this one's
@@ -39,10 +43,11 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike_message: 
         raise Spike(spike_message) if rank == culprit else PeerBadResult(f"a value spiked on rank {culprit}")
 
 
-def effects_differ(votes: Sequence[Vote]) -> bool:
+def effects_differ(votes: Sequence[Vote], in_block: bool = False) -> bool:
     """Whether the last update did different things to the rank-local state of ranks with the same structure."""
     structures = {vote.same_structure for vote in votes}
-    return len({(vote.same_structure, vote.last_effect) for vote in votes}) > len(structures)
+    effects = {(vote.same_structure, vote.last_block_effect if in_block else vote.last_effect) for vote in votes}
+    return len(effects) > len(structures)
 
 
 def _check_same_path(votes: Sequence[Vote], step: int) -> None:

@@ -24,7 +24,7 @@ from rankguard.worker.monitor.stop_protocol import Interrupted, StopProtocol
 from rankguard.worker.phases import OnStop, Phase, PhaseMachine, Trigger
 from rankguard.worker.recovery.kept_copies import KeptCopies
 from rankguard.worker.step.action_schedule import ActionSchedule, last_saves
-from rankguard.worker.step.commit_state import CommitState
+from rankguard.worker.step.commit_state import CHEAP_COPY_BYTES, CommitState
 from rankguard.worker.step.cursor import Cursor
 from rankguard.worker.step.vote import Vote, check_agreement
 
@@ -211,7 +211,7 @@ class SimWorker(SimProcess):
         if form.HasField("saved"):
             return self._read_saved(form)
         if form.commit_index == 0:
-            return SimCopy(0, self._config.part_of(self.rank), portable=not self._config.rank_specific_updates)
+            return SimCopy(0, self._config.part_of(self.rank), portable=not self._config.effects_differ)
         offers = yield from self._all_gather(("transfers",), self._offer(form))
         donor = next((transfer.donor for transfer in form.transfers if transfer.receiver == self.rank), self.rank)
         self._job.checker.note_donated(self, form.commit_index, offers[donor], donor)
@@ -248,7 +248,7 @@ class SimWorker(SimProcess):
         self.live = replace(copy)
         self._cursor = Cursor(update_is_rank_specific=self._config.rank_specific_updates)
         self._move_cursor(copy.commit_index)
-        self._commits = CommitState(self.memory, self.phases, self._cursor, self._view_live)
+        self._commits = CommitState(self.memory, self.phases, self._cursor, self._view_live, changed_items=list)
         if copy.commit_index:
             self.phases.fire(Trigger.RESUME)
             self._save_local_state(copy.commit_index, StepPoint.STEP_START)
@@ -277,6 +277,7 @@ class SimWorker(SimProcess):
     def _train(self):
         while True:
             self.phases.fire(Trigger.NEXT)
+            self._commits.end_tail()
             if self._commits.index and (actions := self._schedule.due(self._cursor.step, pb.NO_ACTION)):
                 yield from self._snapshot(to_disk=bool(actions & pb.SAVE))
             is_done = self._cursor.step == self._config.steps
@@ -294,7 +295,9 @@ class SimWorker(SimProcess):
         yield self._spend("step", 0.2)
         self._save_local_state(next_index, StepPoint.BEFORE_UPDATE)
         yield from self._vote(next_index)
-        self._commits.begin_update(keep_undo=is_update and self._commits.needs_undo(state_bytes=1))
+        state_bytes = 1 if self._config.is_small else CHEAP_COPY_BYTES + 1
+        may_lose_steps = self._config.tail in ("has a collective", "is rank-specific")
+        self._commits.begin_update(keep_undo=is_update and self._commits.needs_undo(state_bytes, may_lose_steps))
         flaw = self.live.flaw
         self.live.flaw = HALF_WRITTEN
         yield self._spend("update", 0.03)
@@ -303,10 +306,26 @@ class SimWorker(SimProcess):
         if is_update:
             self.memory.steps.append(self._cursor.step)
         self._move_cursor(next_index)
-        self._save_local_state(next_index, StepPoint.AFTER_UPDATE)
-        self._commits.commit()
+        tail_counts = is_update and self._config.tail != "changes nothing"
+        if not tail_counts:
+            self._save_local_state(next_index, StepPoint.AFTER_UPDATE)
+        self._commits.commit(tail_counts)
         self._job.checker.note_commit(self)
-        yield self._spend("tail", 0.01)
+        if tail_counts:
+            yield from self._change_state_in_tail()
+        else:
+            yield self._spend("tail", 0.01)
+
+    def _change_state_in_tail(self):
+        flaw = self.live.flaw
+        self.live.flaw = HALF_WRITTEN
+        yield self._spend("tail", self._random.choice((0.01, 0.01, 0.6)))
+        if self._config.tail == "has a collective":
+            yield from self._all_gather(("tail", self._commits.index))
+        if self.stop.stopping:
+            self._job.seen["tail finished after a stop"] += 1
+        self.live.flaw = flaw
+        self._save_local_state(self._commits.index, StepPoint.STEP_START)
 
     def _vote(self, commit_index):
         self.phases.fire(Trigger.VOTE)

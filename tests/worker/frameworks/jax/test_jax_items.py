@@ -77,7 +77,7 @@ def test_what_cannot_be_protected_is_named(item, said):
         rankguard.resilient(framework="jax")(lambda job: job.protect(mine=item()))()
 
 
-def test_an_assignment_before_the_block_gets_a_warning_and_a_bad_leaf_stops_the_step(capsys):
+def test_a_bad_leaf_stops_the_step():
     @rankguard.resilient(framework="jax")
     def train(job):
         state = job.protect(weights={"w": jnp.ones(2)})
@@ -88,7 +88,6 @@ def test_an_assignment_before_the_block_gets_a_warning_and_a_bad_leaf_stops_the_
 
     with pytest.raises(rankguard.ResultError, match="argument 2"):
         train()
-    assert "'weights' changes outside job.update()" in capsys.readouterr().err
 
 
 def test_training_on_the_scripts_own_variable_is_refused():
