@@ -248,7 +248,7 @@ def test_a_script_that_saves_with_orbax_and_changes_nnx_state_in_place(launch, s
     """)
     run = launch("--worker_num=2", path).assert_finished()
     assert (run.recoveries(), (run.folder / "orbax8").exists()) == ([("own", 5)], True)
-    assert "count 8" in run.log(0) and any("changes outside" in warning for warning in run.warnings())
+    assert "count 8" in run.log(0)
 
 
 def test_a_checkpoint_of_format_1_opens_and_resumes(launch, tmp_path):

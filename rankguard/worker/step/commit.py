@@ -22,7 +22,7 @@ from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.injection.drill_state import state_digests
 from rankguard.worker.monitor.base import Monitor
-from rankguard.worker.phases import Phase, Trigger
+from rankguard.worker.phases import Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.step import cost_warnings
 from rankguard.worker.step.commit_state import CHEAP_COPY_BYTES, CommitState
