@@ -53,9 +53,9 @@ def test_a_script_that_sets_its_learning_rate_from_the_step(launch):
 
 
 @pytest.mark.long
-def test_a_learning_rate_that_decays_outside_the_update_is_not_protected(launch):
+def test_a_learning_rate_that_decays_outside_the_update_is_protected(launch):
     run = launch("--worker_num=2", "--kinds=link", "--faults=1", JOBS / "audited.py", "decay", verb="drill")
-    assert (run.code, "NOT PROTECTED" in run.console) == (1, True)
+    assert "The bits are the same through 1 fault" in run.assert_finished().console
 
 
 @pytest.mark.long

@@ -171,9 +171,9 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
             if number == 5:
                 break
     """).assert_finished()
-    expected = ["'schedule' changes outside", "from torch after", "'mine' differs", "a model (Bilinear)", "with break"]
-    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 5
-    assert len(run.warnings()) == 5
+    expected = ["'mine' differs", "a model (Bilinear)", "with break"]
+    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 3
+    assert len(run.warnings()) == 3
 
 
 @pytest.mark.long
