@@ -22,6 +22,8 @@ def train(job):
         noise = np.random.normal(size=64) if step >= 2 else np.ones(64)
         gradient = np.mean(job.gather(state.weights - noise), axis=0)
         state.seen += 1
+        if FLAW == "refused":
+            job.protect(noise=noise)
         with job.update(gradient.sum()):
             speed[:] = 0.9 * speed + gradient
             state.weights -= 1e-3 * speed

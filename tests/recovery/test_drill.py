@@ -71,6 +71,7 @@ def test_a_script_that_is_not_deterministic(launch):
     ("words", "code", "message"),
     [
         ([JOB, 9, "failing"], 1, "The job fails with no fault."),
+        ([JOB, 9, "refused"], 1, "The job fails with no fault.\nThe last fault: job.protect()"),
         (["--faults=5", JOB, 9], 2, "the job has 9 steps, and needs 18 for --faults=5"),
         (["--worker_num=2", "--kinds=flip", JOB, 9], 2, "flip cannot be injected: no weights have the 3 replicas"),
         (["true"], 2, "runs no loop of a resilient function"),
