@@ -52,3 +52,25 @@ def test_what_needs_peers_before_the_function_is_refused(launch, habit, cause):
     run = launch("--worker_num=2", SCRIPT, "before", habit)
     assert (run.code, run.recoveries()) == (1, [])
     assert f"the script {cause}" in run.verdict_line("cause")
+
+
+@pytest.mark.jax
+def test_a_jax_function_may_initialize_and_shut_down(launch, script):
+    source = """
+        import jax, rankguard
+
+        @rankguard.resilient(framework="jax")
+        def train(job):
+            jax.distributed.initialize("127.0.0.1:1", job.world_size, job.rank, cluster_detection_method="deactivate")
+            state = job.protect(total=jax.numpy.zeros(2))
+            for _ in job.steps(4):
+                total = state.total + 1
+                with job.update():
+                    state.total = total
+            assert state.total.tolist() == [4, 4]
+            jax.distributed.shutdown()
+
+        train()
+    """
+    run = launch("--worker_num=2", "--inject=exit:1:2", script(source)).assert_finished()
+    assert run.recoveries() == [("replica", 2)]
