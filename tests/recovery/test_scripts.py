@@ -163,7 +163,6 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
     run = run_body("""
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
         job.protect(schedule=schedule, mine=job.rank)
-        forgotten = DistributedDataParallel(torch.nn.Bilinear(1, 1, 1))
         for number, _ in job.batches(DataLoader(range(9))):
             step(job, model, optimizer)
             schedule.step()
@@ -171,9 +170,9 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
             if number == 5:
                 break
     """).assert_finished()
-    expected = ["'mine' differs", "a model (Bilinear)", "with break"]
-    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 3
-    assert len(run.warnings()) == 3
+    expected = ["'mine' differs", "with break"]
+    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 2
+    assert len(run.warnings()) == 2
 
 
 @pytest.mark.long

@@ -159,10 +159,15 @@ def forget_dropped_groups(zero: Any) -> None:
     del zero.optim.param_groups[len(zero.param_groups) :]
 
 
+def inner_schedules(schedule: Any) -> list[Any]:
+    """Those of a ChainedScheduler or a SequentialLR."""
+    return list(getattr(schedule, "_schedulers", ()))
+
+
 def remaining_schedules(schedule: Any) -> list[Any]:
-    """Those of a ChainedScheduler or a SequentialLR that have not ended."""
+    """The inner ones that have not ended."""
     ended = sum(milestone <= schedule.last_epoch for milestone in getattr(schedule, "_milestones", ()))
-    return list(getattr(schedule, "_schedulers", ()))[ended:]
+    return inner_schedules(schedule)[ended:]
 
 
 def last_rates(schedule: Any) -> list[Any]:

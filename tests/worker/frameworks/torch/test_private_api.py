@@ -7,21 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from rankguard import UsageError
 from rankguard.worker.frameworks.torch import nccl, private
 from rankguard.worker.frameworks.torch.state.ddp import DdpBuckets
-
-
-@pytest.fixture
-def world(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.group.WORLD
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def test_groups_are_listed_world_first_and_count_their_collectives(world):
@@ -100,6 +93,29 @@ def test_a_reducer_can_sum_without_its_group_for_a_while(world):
     with private.without_all_reduce(ddp):
         assert collectives_of_a_pass() == 0
     assert collectives_of_a_pass() == 1
+
+
+def test_a_communication_hook_can_be_wrapped_and_its_state_found(world):
+    calls = []
+    state = object()
+    unwrap = private.wrap_comm_hooks(lambda hook: lambda *arguments: (calls.append(hook), hook(*arguments))[1])
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+    ddp.register_comm_hook(state, noop_hook)
+    unwrap()
+    ddp(torch.ones(2)).sum().backward()
+    assert (calls, private.comm_hook_states(ddp)) == ([noop_hook], [state])
+
+
+def test_a_schedules_parts_and_last_rates():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.5)
+    parts = [lr_scheduler.StepLR(optimizer, 9) for _ in range(2)]
+    schedule = lr_scheduler.SequentialLR(optimizer, parts, [1])
+    assert private.has_load_hooks(optimizer)
+    assert private.remaining_schedules(schedule) == parts
+    optimizer.step()
+    schedule.step()
+    assert (private.inner_schedules(schedule), private.remaining_schedules(schedule)) == (parts, parts[1:])
+    assert private.last_rates(schedule) == [0.5]
 
 
 def test_a_scaler_can_unscale_again_after_a_broken_step():

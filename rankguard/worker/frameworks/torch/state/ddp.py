@@ -23,6 +23,7 @@ class DdpBuckets:
         self.ddp = ddp
         self.key = key
         self._parameters = private.reduced_parameters(ddp)
+        self.size = len(self._parameters)
         self._layout = b""
         self._loaded = b""
         self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
@@ -42,10 +43,12 @@ class DdpBuckets:
         local_state[f"{self.key}/buckets"] = self._layout
         local_state[f"{self.key}/syncs buffers"] = bytes([self.ddp.require_forward_param_sync])
 
-    def load(self, local_state: LocalState) -> None:
-        if syncs := local_state.get(f"{self.key}/syncs buffers"):
+    def load(self, local_state: LocalState, saved_key: str = "") -> None:
+        """`saved_key` is for a wrapper that had another key when it was saved."""
+        key = saved_key or self.key
+        if syncs := local_state.get(f"{key}/syncs buffers"):
             self.ddp.require_forward_param_sync = bool(syncs[0])
-            self._loaded = local_state[f"{self.key}/buckets"]
+            self._loaded = local_state[f"{key}/buckets"]
 
     def note_layout(self) -> None:
         """Call it on all ranks, at a vote or a commit."""

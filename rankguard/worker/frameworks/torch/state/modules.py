@@ -1,19 +1,74 @@
-"""What is rank-local in a module and its parameters: buffers, modes and gradients."""
+"""What is rank-local in a module and its parameters: buffers, modes and gradients.
 
-from collections.abc import Container, Iterable
+Entries go by the key of a protected item, since a later attempt may come across the items in another order.
+"""
+
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Generic, TypeVar
 
 import torch
 from torch import nn
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import BUFFER, FOLLOWS_DONOR, MODES, LocalState
+from rankguard.state.format.local_state import BUFFER, FOLLOWS_DONOR, FOUND, MODES, LocalState
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec, copy_into
+from rankguard.worker.frameworks.torch.state.wrappers import WRAPPER
 
 _FLAGS = FOLLOWS_DONOR + "parameters"
 _TRAINS = 1
 _HAS_GRADIENT = 2
+
+T = TypeVar("T")
+
+
+class _Lists(Generic[T]):
+    """Lists by key, which may overlap. An entry has a byte for each member of one."""
+
+    def __init__(self, entry: str) -> None:
+        self._entry = entry
+        self._lists: dict[str, list[T]] = {}
+        self._may_grow: set[str] = set()
+        self.members: dict[int, T] = {}  # by id
+        self._covering: dict[str, list[T]] = {}  # by entry name; those that it takes to have every member
+
+    def add(self, lists: Mapping[str, Iterable[T]], may_grow: bool = False) -> None:
+        """Lists that may have another length in a later attempt are saved only for members that no other has."""
+        self._may_grow.update(lists if may_grow else ())
+        self._lists |= {key: list(members) for key, members in lists.items()}
+        self.members = {}
+        self._covering = {}
+        for key, members in sorted(self._lists.items(), key=lambda pair: pair[0] in self._may_grow):
+            if any(id(member) not in self.members for member in members):
+                self._covering[f"{self._entry} of {key}"] = members
+                self.members.update((id(member), member) for member in members)
+
+    def save(self, local_state: LocalState, byte_of: Callable[[T], int]) -> None:
+        for entry, members in self._covering.items():
+            local_state[entry] = bytes(map(byte_of, members))
+
+    def places(self) -> Iterator[tuple[str, T]]:
+        """A name for each member's byte in what `save` writes."""
+        for entry, members in self._covering.items():
+            for index, member in enumerate(members):
+                yield f"{index}{entry.removeprefix(self._entry)}", member
+
+    def saved(self, local_state: LocalState) -> Iterator[tuple[str, T, int]]:
+        """The members that it has a byte for, each between the name of that and its value."""
+        for index, (member, byte) in enumerate(zip(self._named(), local_state.get(self._entry, b""), strict=False)):
+            yield str(index), member, byte
+        for key, members in self._lists.items():
+            if len(data := local_state.get(f"{self._entry} of {key}", b"")) == len(members):
+                for index, member in enumerate(members):
+                    yield f"{index} of {key}", member, data[index]
+
+    def _named(self) -> Iterable[T]:
+        """The first release has one entry, for the items that the script named and then the models that it wrapped."""
+        keys = [key for key in self._lists if not key.startswith(FOUND) and "." not in key]
+        keys.sort(key=lambda key: key.startswith(WRAPPER))
+        return {id(member): member for key in keys for member in self._lists[key]}.values()
 
 
 class Buffers:
@@ -21,84 +76,84 @@ class Buffers:
 
     def __init__(self, tensors: TensorCodec) -> None:
         self._tensors = tensors
-        self._modules: dict[nn.Module, str] = {}
-        self._kinds: list[tuple[str, list[nn.Module]]] = []
+        self._paths: dict[nn.Module, list[str]] = {}  # under each key that has the module; the first is for saving
+        self._modules = _Lists[nn.Module](MODES + "modules")
+        self._wrappers = _Lists[nn.Module](MODES + "wrappers")  # apart, because another launch may have none
 
     def watch(self, key: str, root: nn.Module) -> None:
         """A buffer's entry has the same name in any wrapper, so that it carries over to another."""
         prefix = private.wrapper_prefix(root)
         for path, module in root.named_modules():
-            self._modules.setdefault(module, f"{BUFFER}{key}/" + f"{path}.".lstrip(".").removeprefix(prefix))
+            self._paths.setdefault(module, []).append(f"{BUFFER}{key}/" + f"{path}.".lstrip(".").removeprefix(prefix))
+        for modes, wraps in ((self._modules, False), (self._wrappers, True)):
+            modes.add({key: [module for module in root.modules() if bool(private.wrapper_prefix(module)) == wraps]})
 
     def __contains__(self, module: nn.Module) -> bool:
-        return module in self._modules
+        return module in self._paths
 
-    def entry_names_by_id(self) -> dict[int, str]:
-        return {
-            id(buffer): path + name
-            for module, path in self._modules.items()
-            for name, buffer in private.own_buffers(module).items()
-            if buffer is not None
-        }
+    def entries(self) -> Iterator[tuple[str, torch.Tensor | None]]:
+        for module, paths in self._paths.items():
+            for name, buffer in private.own_buffers(module).items():
+                yield paths[0] + name, buffer
 
     def save(self, local_state: LocalState) -> None:
-        for entry, modules in self._by_kind():
-            local_state[entry] = bytes(module.training for module in modules)
-        for module, path in self._modules.items():
-            for name, buffer in private.own_buffers(module).items():
-                local_state[path + name] = self._tensors.to_entry(buffer if buffer is None else local(buffer))
+        for modes in (self._modules, self._wrappers):
+            modes.save(local_state, operator.attrgetter("training"))
+        for entry, buffer in self.entries():
+            local_state[entry] = self._tensors.to_entry(buffer if buffer is None else local(buffer))
 
     def load(self, local_state: LocalState) -> None:
-        for entry, modules in self._by_kind():
-            for module, training in zip(modules, local_state.get(entry, b""), strict=False):
+        for modes in (self._modules, self._wrappers):
+            for _, module, training in modes.saved(local_state):
                 module.training = bool(training)
-        for module, path in self._modules.items():
-            buffers = private.own_buffers(module)
-            for name, buffer in buffers.items():
-                if (data := local_state.get(path + name)) is not None:
-                    saved = self._tensors.from_entry(data)
-                    if buffer is None or saved is None or not copy_into(local(buffer), saved):
-                        if is_dtensor(buffer):
-                            raise UsageError(f"cannot load {path}{name}: a sharded buffer fits only its own layout")
-                        buffers[name] = saved
+        for module, paths in self._paths.items():
+            names = list(private.own_buffers(module))
+            paths.sort(key=lambda path: not any(path + name in local_state for name in names))
+            for name in names:
+                if (data := local_state.get(paths[0] + name)) is not None:
+                    self._put_back(module, name, self._tensors.from_entry(data))
 
-    def _by_kind(self) -> list[tuple[str, list[nn.Module]]]:
-        """Wrappers apart, because another launch may have none."""
-        if sum(len(modules) for _, modules in self._kinds) != len(self._modules):
-            self._kinds = [
-                (MODES + name, [module for module in self._modules if bool(private.wrapper_prefix(module)) == wraps])
-                for name, wraps in (("modules", False), ("wrappers", True))
-            ]
-        return self._kinds
+    def _put_back(self, module: nn.Module, name: str, saved: torch.Tensor | None) -> None:
+        buffers = private.own_buffers(module)
+        buffer = buffers[name]
+        if buffer is not None and saved is not None and copy_into(local(buffer), saved):
+            return
+        if is_dtensor(buffer):
+            raise UsageError(f"cannot load {self._paths[module][0]}{name}: a sharded buffer fits only its own layout")
+        if buffer is not None and saved is not None and _can_take_data(buffer, saved):
+            buffer.data = saved  # it has another shape; DDP and the script keep the tensor that they know
+        else:
+            buffers[name] = saved
 
 
 class Gradients:
     """Gradients are dropped at a fault, unless the script carries them from one step into the next."""
 
     def __init__(self, tensors: TensorCodec) -> None:
-        self._carried: set[int] = set()
+        self._carried: set[int] = set()  # ids of parameters
         self._tensors = tensors
-        self._parameters: dict[int, torch.Tensor] = {}
+        self._parameters = _Lists[torch.Tensor](_FLAGS)
 
-    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        self._parameters.update((id(parameter), parameter) for parameter in parameters)
+    def watch(self, parameters_by_key: Mapping[str, Iterable[torch.Tensor]], may_grow: bool = False) -> None:
+        self._parameters.add(parameters_by_key, may_grow)
 
     def save(self, local_state: LocalState) -> None:
-        parameters = self._parameters.values()
-        local_state[_FLAGS] = bytes(map(_flags_of, parameters))
+        self._parameters.save(local_state, _flags_of)
         if not self._carried:
             return
-        for index, parameter in enumerate(parameters):
-            if index in self._carried:
-                local_state[f"gradient {index}"] = self._tensors.to_entry(parameter.grad)
+        for place, parameter in self._parameters.places():
+            if id(parameter) in self._carried:
+                local_state[f"gradient {place}"] = self._tensors.to_entry(parameter.grad)
 
     def load(self, local_state: LocalState) -> None:
-        self._carried = {index for index in range(len(self._parameters)) if f"gradient {index}" in local_state}
-        for index, (parameter, flags) in enumerate(zip(self._parameters.values(), local_state[_FLAGS], strict=False)):
+        self._carried = set()
+        for place, parameter, flags in self._parameters.saved(local_state):
             parameter.requires_grad_(bool(flags & _TRAINS))
+            if (entry := local_state.get(f"gradient {place}")) is not None:
+                self._carried.add(id(parameter))
             if not flags & _HAS_GRADIENT:
                 parameter.grad = None
-            elif (saved := self._tensors.from_entry(local_state.get(f"gradient {index}", b""))) is not None:
+            elif (saved := self._tensors.from_entry(entry or b"")) is not None:
                 parameter.grad = saved
             else:  # an optimizer decays a parameter whose gradient is zero, and leaves one whose is None
                 parameter.grad = torch.zeros_like(parameter)
@@ -108,12 +163,17 @@ class Gradients:
         if stepped is None:
             self._carried = set()
         else:
-            parameters = enumerate(self._parameters.values())
-            self._carried = {index for index, p in parameters if p.grad is not None and id(p) not in stepped}
+            parameters = self._parameters.members.items()
+            self._carried = {key for key, parameter in parameters if parameter.grad is not None and key not in stepped}
 
     def drop(self) -> None:
-        for parameter in self._parameters.values():
+        for parameter in self._parameters.members.values():
             parameter.grad = None
+
+
+def _can_take_data(buffer: torch.Tensor, saved: torch.Tensor) -> bool:
+    is_plain = type(buffer) is torch.Tensor and not (buffer.is_inference() or buffer.is_sparse or saved.is_sparse)
+    return is_plain and (buffer.dtype, buffer.device) == (saved.dtype, saved.device) and buffer.shape != saved.shape
 
 
 def _flags_of(parameter: torch.Tensor) -> int:

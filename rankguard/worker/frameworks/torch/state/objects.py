@@ -1,28 +1,33 @@
 """The state of torch's objects in one attempt: what replicas share, and what is rank-local."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import xxhash
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankguard.state.format.local_state import LocalState, LocalStateOwner
+from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed, unpack
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state.ddp import DdpBuckets
+from rankguard.worker.frameworks.torch.state.fingerprint import Versions
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 from rankguard.worker.frameworks.torch.state.modules import Buffers, Gradients
-from rankguard.worker.frameworks.torch.state.optimizers import read_optimizer, write_optimizer
+from rankguard.worker.frameworks.torch.state.optimizer_settings import OptimizerSettings
+from rankguard.worker.frameworks.torch.state.optimizers import (
+    loading_in_place,
+    objects_of,
+    read_optimizer,
+    write_optimizer,
+)
+from rankguard.worker.frameworks.torch.state.parts import Part, saved_parts
 from rankguard.worker.frameworks.torch.state.replica_groups import (
     ReplicaGroups,
     is_zero_optimizer,
@@ -32,6 +37,7 @@ from rankguard.worker.frameworks.torch.state.replica_groups import (
 )
 from rankguard.worker.frameworks.torch.state.reshard import cut_like, reshard_module, reshard_optimizer
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
+from rankguard.worker.frameworks.torch.state.wrappers import Wrappers
 from rankguard.worker.local_state.stateful import is_stateful
 
 
@@ -43,19 +49,20 @@ class TorchObjects(TensorCodec):
         self._buffers = Buffers(self)
         self._gradients = Gradients(self)
         self._adopted: list[object] = []
+        self._parts: dict[int, dict[str, Part]] = {}  # of each adopted object, by its id
+        self._models: dict[str, nn.Module] = {}  # by key; also those that are only wrapped, or inside an item
+        self._tensors: dict[str, torch.Tensor] = {}  # that are in no model, and may train
+        self._settings: list[OptimizerSettings] = []
+        self._loop: int | None = None  # the last that the script has started
         self._replica_groups = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
-        self._new_wrappers: list[DistributedDataParallel] = []
-        self._wrappers: list[DdpBuckets] = []
+        self._versions = Versions()
+        self._wrappers = Wrappers()
         self._optimizer_steps: Counter[int] = Counter()
         self._stepped: set[int] = set()  # ids of parameters, since the last step's end
         self._warnings: list[str] = []
         self._grad_enabled = torch.is_grad_enabled()
-        self._hooks = [
-            # DDP registers its `module`, so this sees wrappers that the script does not pass to protect().
-            register_module_module_registration_hook(self._module_registered),
-            register_optimizer_step_post_hook(self._optimizer_stepped),
-        ]
+        self._step_hook = register_optimizer_step_post_hook(self._optimizer_stepped)
 
     # Shared state
 
@@ -76,12 +83,19 @@ class TorchObjects(TensorCodec):
         if isinstance(value, nn.Module):
             self._watch(key, value)
             self._shards[value] = {name: p for name, p in value.state_dict(keep_vars=True).items() if is_dtensor(p)}
-        elif isinstance(value, Optimizer):
-            self._gradients.watch(parameters_of(value))
+        if not is_stateful(value):
+            self._tensors |= _tensors_in(key, value)
+            return
+        self._parts[id(value)] = saved_parts(key, value)
+        for path, part in self._parts[id(value)].items():
+            if isinstance(part, nn.Module):
+                self._models[path] = part
+            elif private.has_load_hooks(part):
+                self._adopt_optimizer(path, part)
+            self._gradients.watch({path: parameters_of(part)}, may_grow=isinstance(part, Optimizer))
 
     def holders(self, value: object) -> Ranks | None:
-        wrappers = chain(filter(private.has_reducer, self._new_wrappers), (wrapper.ddp for wrapper in self._wrappers))
-        return self._replica_groups.of(value, wrappers) if isinstance(value, nn.Module | Optimizer) else None
+        return self._replica_groups.of(value, self._wrappers) if isinstance(value, nn.Module | Optimizer) else None
 
     def is_undeclared_model(self, value: object) -> bool:
         return isinstance(value, nn.Module) and self.holders(value) is None and bool(parameters_of(value))
@@ -105,10 +119,11 @@ class TorchObjects(TensorCodec):
         return wrapper + xxhash.xxh3_64_hexdigest(repr(shardings).encode()) if shardings else wrapper
 
     def read(self, value: Any) -> Any:
-        if isinstance(value, Optimizer):
-            return read_optimizer(value)
         if not isinstance(value, nn.Module):
-            return value.state_dict()
+            with contextlib.ExitStack() as hooks:
+                for settings in self._settings:
+                    hooks.enter_context(settings.reading())
+                return read_optimizer(value)
         buffers = {id(buffer) for buffer in value.buffers()}
         shards = self._shards.get(value, {})
         state = {key: item for key, item in value.state_dict(keep_vars=True).items() if id(item) not in buffers}
@@ -119,13 +134,17 @@ class TorchObjects(TensorCodec):
         if isinstance(value, nn.Module):
             return reshard_module(value, self.read(value), whole, export.get("keys", {}), self)
         if isinstance(value, Optimizer):
+            self._watch_wrapped()
+            for settings in self._settings:
+                if settings.optimizer.param_groups is value.param_groups:
+                    settings.groups.read_records(value, whole)
             return reshard_optimizer(value, whole, self)
         return cut_like(value.state_dict() if is_stateful(value) else value, whole, self)
 
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
         if not isinstance(value, nn.Module):
             return None
-        entries = self._buffers.entry_names_by_id()
+        entries = {id(buffer): entry for entry, buffer in self._buffers.entries() if buffer is not None}
         prefix = private.wrapper_prefix(value)
         state = value.state_dict(keep_vars=True)
         return {key: (key.removeprefix(prefix), entries.get(id(item))) for key, item in state.items()}
@@ -136,15 +155,52 @@ class TorchObjects(TensorCodec):
             extra_state = any(key.endswith("_extra_state") for key in whole)  # which the module would keep
             whole.update(unpack(state, self, share=not extra_state))
             value.load_state_dict(whole)
-        elif isinstance(value, Optimizer):
+            return
+        self._watch_wrapped()
+        parts = self._parts.get(id(value)) or saved_parts("", value)
+        with contextlib.ExitStack() as hooks:
+            for settings in self._settings:
+                hooks.enter_context(settings.writing())
+            for optimizer in filter(private.has_load_hooks, _optimizers_among(parts)):
+                hooks.enter_context(loading_in_place(optimizer))
             write_optimizer(value, unpack(state, self))
-        else:
-            value.load_state_dict(unpack(state, self))
 
     def version(self, value: object) -> object:
-        if isinstance(value, Optimizer):
-            return self._optimizer_steps[id(value)]
-        return value.last_epoch if isinstance(value, torch.optim.lr_scheduler.LRScheduler) else None
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            return value.last_epoch
+        if (parts := self._parts.get(id(value))) is None:
+            return self._versions.of(value)
+        return [
+            self._optimizer_steps[id(part)] if isinstance(part, Optimizer) else self._versions.of(part)
+            for part in parts.values()
+        ]
+
+    # For the discovery of state that the script did not name
+
+    def covered(self) -> list[object]:
+        """Every object whose state is kept already, here or by an adopted item."""
+        self._watch_wrapped()
+        covered: list[object] = [buffer for _, buffer in self._buffers.entries() if buffer is not None]
+        for parts in self._parts.values():
+            for part in parts.values():
+                covered += objects_of(part) if isinstance(part, Optimizer) else part.parameters()
+        return covered
+
+    def watches(self, module: nn.Module) -> bool:
+        """Whether its buffers and its train or eval mode are kept."""
+        self._watch_wrapped()
+        return module in self._buffers
+
+    def hook_states(self) -> dict[str, object]:
+        """What the script gave to `register_comm_hook` as state, by a name that is the same in each attempt."""
+        self._watch_wrapped()
+        return self._wrappers.hook_states()
+
+    def watch_gradients(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        """For tensors that train but are in no adopted item, by paths that are the same in each attempt."""
+        tensors = {FOUND + path.removeprefix(FOUND): tensor for path, tensor in parameters.items()}
+        self._tensors |= tensors
+        self._gradients.watch({key: [tensor] for key, tensor in tensors.items()})
 
     # Rank-local state
 
@@ -153,46 +209,39 @@ class TorchObjects(TensorCodec):
             owner.save(local_state)
 
     def load(self, local_state: LocalState) -> None:
-        self._find_wrappers()
+        self._watch_wrapped()
         for owner in self._owners():
             owner.load(local_state)
 
     def before_save(self) -> None:
-        self._find_wrappers()
-        for wrapper in self._wrappers:
-            wrapper.note_layout()
-            if (module := wrapper.ddp.module) not in self._buffers:
-                # It may be part of an item that has a state_dict of its own, and its buffers are still ours.
-                self._watch(f"{wrapper.key} module", module)
-                if not (self._is_protected(module) or self._is_protected(wrapper.ddp)):
-                    self._note_unprotected(f"a model ({type(module).__name__})")
+        self._watch_wrapped()
+        self._wrappers.note_layouts()
+
+    def note_loop_start(self, loop: int) -> None:
+        self._loop = loop
+        for settings in self._settings:
+            self._end_set_up(settings)
 
     def note_step(self, updated: bool) -> None:
-        has_optimizer = any(isinstance(value, Optimizer) for value in self._adopted)
-        self._gradients.note_step(None if updated and not has_optimizer else self._stepped)
+        self._gradients.note_step(None if updated and not self._settings else self._stepped)
         self._stepped = set()
 
     def warnings(self) -> Iterator[str]:
         while self._warnings:
-            yield self._warnings.pop()
+            yield self._warnings.pop(0)
 
     def resume(self) -> None:
         self._gradients.drop()
-        for wrapper in self._wrappers:
-            wrapper.resume()
+        self._wrappers.resume()
         self.before_save()
 
     def unhook(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for wrapper in self._wrappers:
-            wrapper.unhook()
+        self._step_hook.remove()
+        self._wrappers.unhook()
 
     def close(self) -> None:
         self.unhook()
-        for ddp in chain(self._new_wrappers, (wrapper.ddp for wrapper in self._wrappers)):
-            if private.has_reducer(ddp):
-                private.detach_reducer(ddp)
+        self._wrappers.close()
         self._gradients.drop()
         for value in self._adopted:
             if isinstance(value, torch.amp.GradScaler):
@@ -200,33 +249,47 @@ class TorchObjects(TensorCodec):
         torch.set_grad_enabled(self._grad_enabled)
 
     def _owners(self) -> list[LocalStateOwner]:
-        return [self._buffers, self._gradients, *self._wrappers]
+        return [self._buffers, self._gradients, self._wrappers, *self._settings]
 
     def _watch(self, key: str, module: nn.Module) -> None:
+        self._models[key] = module
         self._buffers.watch(key, module)
-        self._gradients.watch(module.parameters())
+        self._gradients.watch({key: module.parameters()})
 
-    def _module_registered(self, parent: nn.Module, name: str, _: object) -> None:
-        if isinstance(parent, DistributedDataParallel) and name == "module":
-            self._new_wrappers.append(parent)
+    def _watch_wrapped(self) -> None:
+        """A wrapped model may be part of an item that has a state_dict of its own, and its buffers are still ours."""
+        for key, module in self._wrappers.take_new_models():
+            self._watch(key, module)
 
-    def _find_wrappers(self) -> None:
-        while self._new_wrappers:
-            ddp = self._new_wrappers.pop(0)
-            if private.has_reducer(ddp):
-                self._wrappers.append(DdpBuckets(ddp, f"wrapper {len(self._wrappers)}"))
+    def _adopt_optimizer(self, key: str, optimizer: Optimizer) -> None:
+        if any(settings.share(key, optimizer) for settings in self._settings):
+            return
+        self._settings.append(OptimizerSettings(key, optimizer, self._named_parameters, self, self._warnings.append))
+        if key.startswith(FOUND):  # it is found in a loop, so no set-up follows
+            self._end_set_up(self._settings[-1])
+
+    def _end_set_up(self, settings: OptimizerSettings) -> None:
+        if self._loop is not None and not self._optimizer_steps[id(settings.optimizer)]:
+            settings.note_loop_start(self._loop)
+
+    def _named_parameters(self) -> dict[str, torch.Tensor]:
+        """The names are the same in any wrapper."""
+        named: dict[str, torch.Tensor] = {}
+        for key, model in self._models.items():
+            prefix = private.wrapper_prefix(model)
+            named |= {f"{key}/{name.removeprefix(prefix)}": parameter for name, parameter in model.named_parameters()}
+        return named | self._tensors
 
     def _optimizer_stepped(self, optimizer: Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
             self._stepped.update(map(id, group["params"]))
         self._optimizer_steps[id(optimizer)] += 1
-        if self._optimizer_steps[id(optimizer)] == 1 and optimizer.state and not self._is_protected(optimizer):
-            self._note_unprotected(f"an optimizer ({type(optimizer).__name__})")
 
-    def _is_protected(self, thing: object) -> bool:
-        """Itself, or as an attribute of an item. A schedule refers to its optimizer, but does not save it."""
-        holders = (v for v in self._adopted if not isinstance(v, torch.optim.lr_scheduler.LRScheduler))
-        return any(thing is member for value in holders for member in (value, *getattr(value, "__dict__", {}).values()))
 
-    def _note_unprotected(self, what: str) -> None:
-        self._warnings.append(f"{what} was not passed to job.protect(), so a fault would reset it")
+def _optimizers_among(parts: Mapping[str, Part]) -> list[Optimizer]:
+    return [part for part in parts.values() if isinstance(part, Optimizer)]
+
+
+def _tensors_in(key: str, data: object) -> dict[str, torch.Tensor]:
+    leaves = enumerate(private.tree_leaves(data))
+    return {f"{key}/{index}": leaf for index, leaf in leaves if isinstance(leaf, torch.Tensor)}

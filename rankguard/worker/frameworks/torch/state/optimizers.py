@@ -1,14 +1,18 @@
-"""Reads and loads an optimizer's state. Its parameters are numbered in one way, however it is sharded."""
+"""Reads an optimizer's state, and loads it into the objects that are there. Parameters are numbered as if unsharded."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from rankguard.worker.frameworks.torch.state.replica_groups import is_zero_optimizer, parameters_of
+from rankguard.worker.frameworks.torch.state.tensors import copy_into
 
 
 def read_optimizer(optimizer: Any) -> Any:
+    """Or any other object with a state_dict, which may have an optimizer inside."""
     if not is_zero_optimizer(optimizer):
         return optimizer.state_dict()
     # Its own state_dict() wants all shards gathered on one rank first.
@@ -18,23 +22,85 @@ def read_optimizer(optimizer: Any) -> Any:
 
 
 def write_optimizer(optimizer: Any, loaded: dict[str, Any]) -> None:
-    if is_zero_optimizer(optimizer):  # each of its steps hands the groups' settings down to the local optimizer
-        Optimizer.load_state_dict(optimizer, loaded | {"state": {}})
-        optimizer.optim.state.clear()
-        parameters = parameters_of(optimizer)
-        optimizer.optim.state.update({parameters[index]: state for index, state in loaded["state"].items()})
+    if not is_zero_optimizer(optimizer):
+        optimizer.load_state_dict(loaded)
         return
-    optimizer.load_state_dict(loaded)
-    # Loading casts the tensors to their parameter's dtype, which would round fp32 moments.
-    for index, parameter in enumerate(parameters_of(optimizer)):
-        for name, saved in loaded.get("state", {}).get(index, {}).items():
-            if not isinstance(saved, torch.Tensor):
-                continue
-            cast = optimizer.state[parameter].get(name)
-            if getattr(cast, "dtype", None) != saved.dtype:
-                optimizer.state[parameter][name] = saved
+    # Each of its steps hands the groups' settings down to the local optimizer.
+    Optimizer.load_state_dict(optimizer, loaded | {"state": {}})
+    optimizer.optim.state.clear()
+    parameters = parameters_of(optimizer)
+    optimizer.optim.state.update({parameters[index]: state for index, state in loaded["state"].items()})
 
 
 def stepped_here(optimizer: Any) -> set[int]:
     """The ids of the parameters whose state this rank keeps."""
     return set(map(id, parameters_of(optimizer.optim if is_zero_optimizer(optimizer) else optimizer)))
+
+
+def objects_of(optimizer: Any) -> list[object]:
+    """The optimizer, and the containers that hold its state."""
+    groups = optimizer.param_groups
+    local = objects_of(optimizer.optim) if is_zero_optimizer(optimizer) else []
+    return [optimizer, optimizer.state, groups, *groups, *(group["params"] for group in groups), *local]
+
+
+@contextlib.contextmanager
+def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
+    """torch's load makes new groups and a new state dict, which would cut off the script's names for the old ones.
+
+    Hooks undo that before the load returns, so it works inside a wrapper's own load_state_dict() too.
+    """
+    load = _Load()
+    with (
+        optimizer.register_load_state_dict_pre_hook(load.before),
+        optimizer.register_load_state_dict_post_hook(load.after, prepend=True),
+    ):
+        yield
+
+
+class _Load:
+    def before(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
+        self._loaded = loaded
+        self._groups = optimizer.param_groups
+        self._state = optimizer.state
+        self._defaults = dict(optimizer.defaults)  # loading adds one, which a later group would get
+
+    def after(self, optimizer: Optimizer) -> None:
+        self._keep_dtypes(optimizer)
+        tensors = _fill_tensors(self._groups, optimizer.param_groups)
+        for old, new in zip(self._groups, optimizer.param_groups, strict=True):
+            _refill(old, {name: tensors.get(id(value), value) for name, value in new.items()})
+        _refill(self._state, {key: _refill(self._state.get(key), new) for key, new in optimizer.state.items()})
+        _refill(optimizer.defaults, self._defaults)
+        optimizer.param_groups = self._groups
+        optimizer.state = self._state
+
+    def _keep_dtypes(self, optimizer: Optimizer) -> None:
+        """Loading casts the tensors to their parameter's dtype, which would round fp32 moments."""
+        indices = (index for group in self._loaded["param_groups"] for index in group["params"])
+        for index, parameter in zip(indices, parameters_of(optimizer), strict=True):
+            for name, saved in self._loaded["state"].get(index, {}).items():
+                cast = optimizer.state[parameter].get(name)
+                if isinstance(saved, torch.Tensor) and getattr(cast, "dtype", None) != saved.dtype:
+                    optimizer.state[parameter][name] = saved
+
+
+def _fill_tensors(old_groups: list[dict[str, Any]], new_groups: list[dict[str, Any]]) -> dict[int, torch.Tensor]:
+    """Copies tensor options into the old ones, and returns those by the ids of the new. Groups may share one."""
+    filled: dict[int, torch.Tensor] = {}
+    for old, new in zip(old_groups, new_groups, strict=True):
+        for name, value in new.items():
+            target = old.get(name)
+            if isinstance(value, torch.Tensor) and isinstance(target, torch.Tensor) and id(value) not in filled:
+                is_free = all(target is not other for other in filled.values())
+                if is_free and copy_into(target, value):
+                    filled[id(value)] = target
+    return filled
+
+
+def _refill(old: object, new: Any) -> Any:
+    if old is new or not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    old.clear()
+    old.update(new)
+    return old
