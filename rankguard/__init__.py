@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from rankguard.common import rejoining
 from rankguard.errors import CheckpointError, PeerFailed, ResultError, UsageError
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ __all__ = [
     "resilient",
     "save",
 ]
+
+rejoining.prepare()  # in a fresh interpreter; a forked worker has imported this package before it got its rank
 
 
 def __getattr__(name: str) -> object:

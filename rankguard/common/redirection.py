@@ -1,6 +1,5 @@
 """Sends the calls of a library's function elsewhere, under whatever name a script has imported it."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -14,6 +13,8 @@ class Redirection:
     """
 
     def __init__(self, function: Callable[..., object], handler: Callable[..., object]) -> None:
+        import inspect  # a worker imports this module before its script, and seldom uses it
+
         inner: Any = inspect.unwrap(function)
         original = FunctionType(inner.__code__, inner.__globals__, inner.__name__, inner.__defaults__)
         original.__kwdefaults__ = inner.__kwdefaults__

@@ -36,9 +36,11 @@ def test_under_plain_python_too(tmp_path, place):
 
 
 @pytest.mark.long
-def test_the_group_may_be_formed_before_the_function_and_destroyed_after_it(launch, tmp_path):
-    run = launch("--worker_num=2", SCRIPT, "before", faults=[("user", 0, "step", 2)]).assert_finished()
-    assert run.blamed() == [("user", 0)]
+@pytest.mark.parametrize("flags", [[], ["--no_preload"]])
+def test_the_group_may_be_formed_before_the_function_and_destroyed_after_it(launch, tmp_path, flags):
+    faults = [("exit", 0, "step", 2), ("exit", 1, "step", 4)]
+    run = launch("--worker_num=2", *flags, SCRIPT, "before", faults=faults).assert_finished()
+    assert run.recoveries() == [("replica", 2), ("replica", 4)]
     (tmp_path / "plain").mkdir()
     torchrun(tmp_path / "plain", 2, SCRIPT, "before")
     assert assert_alike(run.folder) == assert_alike(tmp_path / "plain")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from rankguard.common import rejoining
 from rankguard.launcher.bootstrap.fork_check import ForkCheck
 from rankguard.launcher.bootstrap.runner import bootstrap_command, run_as_main
 from rankguard.launcher.system import linux
@@ -52,6 +53,7 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
     if reason := fork_check.conflict_with(variables):
         start_afresh(reason)
     fork_check.watch_imports(variables, lambda why: start_afresh(f"{why} (its lines up to there ran twice)"))
+    rejoining.prepare()
     run_as_main(command)
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # imported later, its default arguments would hold the first world group for good
 
+from rankguard.common import rejoining
 from rankguard.errors import UsageError
 from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.gloo_abort import GlooStopper
@@ -157,6 +158,7 @@ class TorchGroup:
         first = self._rendezvous is None
         self._rendezvous = rendezvous
         if first:
+            rejoining.until_function.close()
             if dist.is_initialized():
                 own_calls.check_group_before_function(self._rank, self._size, self._backend)
                 self.leave()

@@ -70,6 +70,17 @@ def recorded_collectives() -> list[str]:
     return [entry["profiling_name"] for dump in dumps if dump for entry in json.loads(dump()).get("entries", ())]
 
 
+def show_backend_as(name: str) -> None:
+    """Changes what get_backend() says of the world group."""
+    groups = distributed_c10d._world.pg_map
+    world = distributed_c10d._get_default_group()
+    groups[world] = (dist.Backend(name), groups[world][1])
+
+
+def work_of(future: torch.futures.Future[Any]) -> Any:
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
 def abort_nccl_groups() -> None:
     """All in one NCCL group call, since aborting them one by one can deadlock. It also unregisters them."""
     distributed_c10d._abort_process_group()
@@ -264,7 +275,7 @@ class _NoOpGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[torch.Tensor], options: object = None) -> Any:  # type: ignore[override]
         done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         done.set_result(tensors)
-        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
+        return work_of(done)
 
 
 @contextlib.contextmanager
