@@ -1002,16 +1002,18 @@ class Order(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., resolve_vote: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("restart_count", "max_restarts", "store", "kill_only")
+    __slots__ = ("restart_count", "max_restarts", "store", "kill_only", "rejoins")
     RESTART_COUNT_FIELD_NUMBER: _ClassVar[int]
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     KILL_ONLY_FIELD_NUMBER: _ClassVar[int]
+    REJOINS_FIELD_NUMBER: _ClassVar[int]
     restart_count: int
     max_restarts: int
     store: Endpoint
     kill_only: bool
-    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., kill_only: bool = ...) -> None: ...
+    rejoins: bool
+    def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., kill_only: bool = ..., rejoins: bool = ...) -> None: ...
 
 class Membership(_message.Message):
     __slots__ = ("job", "slots", "oldest_agent", "log_writers", "one_log_folder", "fresh")
