@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.fingerprint import Fingerprints, Versions
 
 
@@ -21,7 +22,9 @@ def new_data(parameter):
 
 
 @pytest.mark.parametrize(("write", "is_uncounted"), [(in_place, False), (through_data, True), (new_data, True)])
-def test_a_write_is_seen_once(write, is_uncounted):
+@pytest.mark.parametrize("devices", [(), ("cpu",)], ids=["in host memory", "as on a device"])
+def test_a_write_is_seen_once(write, is_uncounted, devices, monkeypatch):
+    monkeypatch.setattr(staging, "DEVICE_TYPES", devices)
     tensors = [nn.Parameter(torch.randn(40, 7).t()) for _ in range(20)]
     fingerprints = Fingerprints(tensors)
     for _ in range(2):

@@ -3,7 +3,8 @@
 No counter moves for `p.data = ...`, which changes the address, or for `p.data.copy_()`, which only the sample shows.
 """
 
-from collections import defaultdict
+import ctypes
+import io
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
 
 _SAMPLE_BYTES = 64
@@ -80,46 +82,61 @@ class _Parameters:
         trained = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
         self._sampled = _spread(trained or range(len(tensors)))
         self._sampler = _Sampler()
+        self._addresses: list[int] = []
 
     def version(self) -> object:
         plain = self._plain()
+        addresses = _addresses(plain)
+        if addresses == self._addresses and not self._shards:
+            return private.version_counters(plain), addresses, self._sampler.read_again()
+        self._addresses = addresses
         tensors = plain + self._shards
         samples = self._sampler.read([tensors[index] for index in self._sampled if index < len(tensors)])
-        return private.version_counters(tensors), _addresses(plain), samples
+        return private.version_counters(tensors), addresses, samples
 
     def _plain(self) -> list[torch.Tensor]:
         return [tensor for parameters, name in self._places if (tensor := parameters.get(name)) is not None]
 
 
 class _Sampler:
-    """Reads a few bytes of each tensor, with one copy for each device."""
+    """Reads a few bytes of each tensor: from host memory as they lie, and from each device with one copy."""
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
-        self._views: dict[torch.device, list[torch.Tensor]] = {}
-        self._spans: list[tuple[torch.device, slice] | None] = []
+        self._views: list[torch.Tensor | None] = []  # they keep the memory alive
+        self._on_host: list[ctypes.Array[ctypes.c_char] | bytes] = []  # an operator of torch takes many times as long
+        self._on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
 
     def read(self, tensors: Sequence[torch.Tensor]) -> list[bytes]:
         pieces = [tensor if type(tensor) in _PLAIN else local(tensor) for tensor in tensors]
         if (addresses := _addresses(pieces)) != self._addresses:
             self._addresses = addresses
             self._make_views(pieces)
-        data = {device: torch.cat(views).cpu().numpy().tobytes() for device, views in self._views.items()}
-        return [data[span[0]][span[1]] if span else b"" for span in self._spans]
+        return self.read_again()
+
+    def read_again(self) -> list[bytes]:
+        """For tensors that are known to have the same addresses as before."""
+        samples = list(map(bytes, self._on_host))
+        for views in self._on_devices.values():
+            data = io.BytesIO(torch.cat(list(views.values())).cpu().numpy().tobytes())
+            for index, view in views.items():
+                samples[index] = data.read(len(view))
+        return samples
 
     def _make_views(self, pieces: Sequence[torch.Tensor]) -> None:
-        self._views = defaultdict(list)
-        self._spans = []
-        ends: dict[torch.device, int] = defaultdict(int)
-        for piece, address in zip(pieces, self._addresses, strict=True):
-            if not (address and _is_plain(piece)):
-                self._spans.append(None)
+        self._views = [
+            _middle_bytes(piece) if address and _is_plain(piece) else None
+            for piece, address in zip(pieces, self._addresses, strict=True)
+        ]
+        self._on_host = [b""] * len(pieces)
+        self._on_devices = {}
+        for index, view in enumerate(self._views):
+            if view is None:
                 continue
-            view = _middle_bytes(piece)
-            self._views[view.device].append(view)
-            start = ends[view.device]
-            ends[view.device] += view.numel()
-            self._spans.append((view.device, slice(start, ends[view.device])))
+            if view.device.type in staging.DEVICE_TYPES or not view.is_cpu:
+                self._on_devices.setdefault(view.device, {})[index] = view
+            else:
+                self._on_host[index] = (ctypes.c_char * len(view)).from_address(view.data_ptr())
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
