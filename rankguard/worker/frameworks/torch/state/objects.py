@@ -168,12 +168,11 @@ class TorchObjects(TensorCodec):
     def version(self, value: object) -> object:
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return value.last_epoch
-        if (parts := self._parts.get(id(value))) is None:
+        if not (is_stateful(value) and hasattr(value, "param_groups")):
             return self._versions.of(value)
-        return [
-            self._optimizer_steps[id(part)] if isinstance(part, Optimizer) else self._versions.of(part)
-            for part in parts.values()
-        ]
+        inner = _optimizers_among(self._parts.get(id(value), {}))  # of a wrapper
+        optimizers = [value, *inner] if isinstance(value, Optimizer) else inner
+        return [self._optimizer_steps[id(optimizer)] for optimizer in optimizers] or None
 
     # For the discovery of state that the script did not name
 
