@@ -12,6 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 import rankguard
 
 
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
 def by_loading(model, weights):
     model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)))
 
@@ -37,6 +48,7 @@ def train(job):
     critic_optimizer = torch.optim.Adam(critic.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
     items = {"model": model, "average": average, "critic": critic, "optimizer": optimizer, "schedule": schedule}
+    items["counter"] = Counter()
     state = job.protect(
         **items,
         critic_optimizer=critic_optimizer,
@@ -59,6 +71,7 @@ def train(job):
         if step >= 16:
             validate(by_loading, "head")
         state.counts["begun"] += 1
+        state.counter.count += 1
         inputs = torch.randn(3, 4) + state.noise
         critic_optimizer.zero_grad()
         critic(inputs).square().mean().backward()

@@ -33,6 +33,7 @@ from rankguard.worker.step.shared_changes import SharedChanges
 from rankguard.worker.step.vote import Vote, check_agreement, effects_differ
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
+_TRAIN_OR_EVAL = (MODES + "modules", MODES + "wrappers")
 _LOOP_END_COPY_SHARE = 0.5  # of the host's free memory, for all of its ranks
 
 
@@ -324,7 +325,7 @@ class Committer:
     def _has_tail_changed_state(self) -> bool:
         """For one that a fault has cut short. It may be validating, and would have set its modules back to training."""
         entries = self.saver.changes_in(self.saver.read())
-        return bool(self._changes.changed()) or not all(name.startswith(MODES) for name in entries)
+        return bool(self._changes.changed()) or not all(name.startswith(_TRAIN_OR_EVAL) for name in entries)
 
     def _view(self, items: dict[str, Packed], step: int, loop: int) -> StateCopy:
         update = self._update

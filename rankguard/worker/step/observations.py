@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankguard.state.format.local_state import CURSOR, FOLLOWS_DONOR, Effect, LocalState
+from rankguard.state.format.local_state import CURSOR, FOLLOWS_DONOR, MODES, Effect, LocalState
 
 _ENTRY_NAME = FOLLOWS_DONOR + "observations"
+_ALIKE = (FOLLOWS_DONOR, MODES)  # entries that need not show that they change alike on all ranks
 _CHUNK = "#"  # a long list has an entry for each of its chunks
 
 
@@ -35,7 +36,7 @@ class Observed:
 
     def _unproven(self, effect: Effect) -> set[str]:
         written = (name for name, change in effect.items() if isinstance(change, bytes) and name != CURSOR)
-        names = {name.partition(_CHUNK)[0] for name in written if not name.startswith(FOLLOWS_DONOR)}
+        names = {name.partition(_CHUNK)[0] for name in written if not name.startswith(_ALIKE)}
         return names.difference(self.equal_entries) if names else names
 
 
