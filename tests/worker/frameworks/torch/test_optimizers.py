@@ -282,6 +282,18 @@ def test_lines_between_loops_are_no_edit(set_up):
     assert (new.resume(*old.checkpoint()).groups[0]["lr"], new.log()) == (0.03, [])
 
 
+@pytest.mark.parametrize(("rate", "expected"), [(0.1, 0.03), (0.2, 0.2)])
+def test_an_outer_loops_first_iteration_need_not_run_for_an_edit_to_show(set_up, rate, expected):
+    old = set_up(lr=0.1)
+    old.groups[0]["lr"] = 0.01  # that iteration warms up
+    old.start().groups[0]["lr"] = 0.03
+    new = set_up(lr=rate)
+    new.objects.note_loop_start(None)
+    new.groups[0]["lr"] = 0.05
+    new.objects.note_loop_start(2)
+    assert new.resume(*old.checkpoint()).groups[0]["lr"] == expected
+
+
 def test_trained_state_is_no_option(set_up):
     old = set_up()
     old.groups[0]["estimate"] = 1

@@ -54,6 +54,7 @@ class TorchObjects(TensorCodec):
         self._tensors: dict[str, torch.Tensor] = {}  # that are in no model, and may train
         self._settings: list[OptimizerSettings] = []
         self._loop: int | None = None  # the last that the script has started
+        self._has_looped = False
         self._replica_groups = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._versions = Versions()
@@ -216,8 +217,9 @@ class TorchObjects(TensorCodec):
         self._watch_wrapped()
         self._wrappers.note_layouts()
 
-    def note_loop_start(self, loop: int) -> None:
+    def note_loop_start(self, loop: int | None) -> None:
         self._loop = loop
+        self._has_looped = True
         for settings in self._settings:
             self._end_set_up(settings)
 
@@ -268,7 +270,7 @@ class TorchObjects(TensorCodec):
             self._end_set_up(self._settings[-1])
 
     def _end_set_up(self, settings: OptimizerSettings) -> None:
-        if self._loop is not None and not self._optimizer_steps[id(settings.optimizer)]:
+        if self._has_looped and not self._optimizer_steps[id(settings.optimizer)]:
             settings.note_loop_start(self._loop)
 
     def _named_parameters(self) -> dict[str, torch.Tensor]:

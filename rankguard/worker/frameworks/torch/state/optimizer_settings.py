@@ -24,8 +24,8 @@ _SET_UP = MODES + "set-up options of "
 
 @dataclass
 class _SetUp:
-    group_count: int  # when the optimizer was protected
-    loop: int = -1  # the first that it is in
+    protected: list[Options]  # each group's, when the optimizer was protected
+    loop: int | None = None  # the first that it is in; None if this attempt has left that out
     groups: list[SetUpGroup] | None = None  # at the start of that loop
 
 
@@ -52,8 +52,8 @@ class OptimizerSettings:
         self._in_set_up = True
         self._written: tuple[Layout, list[Options]] | None = None  # as the shared state had them
         self._loaded: LocalState | None = None
-        self._set_up = _set_ups.setdefault(optimizer, _SetUp(len(optimizer.param_groups)))
-        self.groups.cut(self._set_up.group_count)
+        self._set_up = _set_ups.setdefault(optimizer, _SetUp(self._read_options()))
+        self.groups.cut(len(self._set_up.protected))
         self.groups.take_as_given()
 
     def share(self, key: str, optimizer: Optimizer) -> bool:
@@ -64,7 +64,7 @@ class OptimizerSettings:
         self._sharers.add(optimizer)
         return True
 
-    def note_loop_start(self, loop: int) -> None:
+    def note_loop_start(self, loop: int | None) -> None:
         """The set-up ends where the optimizer's first loop starts, even if that loop is finished already."""
         if not self._in_set_up:
             return
@@ -74,7 +74,8 @@ class OptimizerSettings:
         if set_up.groups is None:
             set_up.loop = loop
             set_up.groups = SetUpGroup.of_each(self.optimizer, self._read_options())
-        self._set_up_entry = json.dumps([set_up.loop, [group.options for group in set_up.groups]]).encode()
+        at_loop = [group.options for group in set_up.groups]
+        self._set_up_entry = json.dumps([set_up.loop, set_up.protected, at_loop]).encode()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -140,17 +141,31 @@ class OptimizerSettings:
             assign(group, now, options | changes, self._tensors)
 
     def _with_edits(self, saved: list[Options], set_up_entry: bytes, by_callbacks: list[Options]) -> list[Options]:
-        loop, before = json.loads(set_up_entry) if set_up_entry else (None, [])
+        before = self._set_up_before(set_up_entry)
         set_up = dict(enumerate(self._set_up.groups or ()))
         edited = []
         for index, options in enumerate(saved):
             edits = Edits(self._keys[0], self.optimizer, index, self._tensors, self._warn)
-            is_comparable = loop == self._set_up.loop and index < len(before) and index in set_up
+            is_comparable = index < len(before) and index in set_up
             changes = edits.of_set_up(before[index], set_up[index], options) if is_comparable else {}
             edited.append(options | changes)
             if index < len(by_callbacks):
                 edits.of_callback(by_callbacks[index], set_up.get(index), options)
         return edited
+
+    def _set_up_before(self, entry: bytes) -> list[Options]:
+        """What the set-up gave in the launch that saved, as far as it can be compared with what it gives now."""
+        set_up = self._set_up
+        if not (entry and set_up.groups):
+            return []
+        at_loop: list[Options]
+        loop, protected, at_loop = json.loads(entry)
+        if set_up.loop is not None:
+            return at_loop if loop == set_up.loop else []
+        # The lines that open an outer loop's first iteration had run then, and have not now. They may set options.
+        for before, then, now, group in zip(at_loop, protected, set_up.protected, set_up.groups, strict=False):
+            before |= {name: old for name, old in then.items() if old == now.get(name) == group.options.get(name)}
+        return at_loop
 
     def _find(self, prefix: str, local_state: LocalState) -> bytes:
         return next((local_state[prefix + key] for key in self._keys if prefix + key in local_state), b"")
