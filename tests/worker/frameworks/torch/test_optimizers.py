@@ -165,9 +165,10 @@ def test_state_goes_into_the_objects_that_are_there(set_up, make):
     assert_train_alike(old, new)
 
 
-def unfreeze(attempt, function=None):
+def unfreeze(attempt, function=None, layer=0):
     optimizer = getattr(attempt.items["optimizer"], "inner", attempt.items["optimizer"])
-    optimizer.add_param_group({"params": attempt.items["model"][0].parameters(), "lr": 0.02, "initial_lr": 0.02})
+    parameters = attempt.items["model"][layer].parameters()
+    optimizer.add_param_group({"params": parameters, "lr": 0.02, "initial_lr": 0.02})
     if schedule := attempt.items.get("schedule"):
         schedule.base_lrs.append(0.02)
         schedule.lr_lambdas.append(function or schedule.lr_lambdas[0])
@@ -201,6 +202,18 @@ def test_a_schedule_gets_its_function_for_an_added_group(set_up, function):
     old = set_up(schedule=decaying).start().train()
     unfreeze(old, function)
     assert_train_alike(set_up(schedule=decaying).start().resume(*old.train().state()), old)
+
+
+def test_only_the_later_of_two_groups_is_added_again(set_up):
+    def slowly(step):
+        return 0.99**step
+
+    old = set_up(schedule=decaying).start()
+    unfreeze(old)
+    unfreeze(old, slowly, layer=1)
+    new = set_up(schedule=decaying).start()
+    unfreeze(new, slowly, layer=1)
+    assert_train_alike(new.resume(*old.train().state()), old)
 
 
 def test_what_a_group_cannot_get_back_is_told_at_once(set_up):

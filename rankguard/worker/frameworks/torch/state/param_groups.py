@@ -64,6 +64,12 @@ class ParamGroups:
         live = self.layout()
         if layout == live:
             return
+        # Code that ran again may have added a group too early, since that which added the one before was left out.
+        for index, (now, entry) in enumerate(zip(live, layout, strict=False)):
+            if _names(now) != _names(entry) and _names(now) and _names(now) in map(_names, layout[index:]):
+                self.cut(index)
+                live = self.layout()
+                break
         for index, entry in enumerate(layout):
             if isinstance(entry, dict) and index <= len(groups):
                 self._fill(index, entry[_NAMES])
@@ -156,6 +162,10 @@ class ParamGroups:
 
 def _size(entry: int | dict[str, Any]) -> int:
     return entry if isinstance(entry, int) else len(entry[_NAMES])
+
+
+def _names(entry: int | dict[str, Any]) -> list[str | None]:
+    return [] if isinstance(entry, int) else list(entry[_NAMES])
 
 
 def _are_same(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) -> bool:
