@@ -11,7 +11,8 @@ from rankguard.worker.callbacks import Callback, CallbackRunner
 from rankguard.worker.comm.exchange import Exchange, Share
 from rankguard.worker.comm.object_collectives import ObjectCollectives
 from rankguard.worker.frameworks.interface import Framework
-from rankguard.worker.local_state.loader_position import ResumableLoader, make_resumable
+from rankguard.worker.local_state.loader_kinds import make_resumable
+from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import RngSet, find_generators, global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.loops.runner import LoopRunner

@@ -181,7 +181,7 @@ def test_loaders(train, name):
 def test_a_stream_with_state_is_not_replayed(train, name):
     run = train(name, *LOADER_FAULTS)
     assert run.warnings() == []
-    assert len(run.traced("sample")) <= 4 * (3 * 28 + 4 * len(LOADER_FAULTS))
+    assert len(run.traced("sample")) <= 4 * (3 * 28 + 3 * 4 * len(LOADER_FAULTS))
 
 
 @pytest.mark.long

@@ -4,18 +4,21 @@ import inspect
 import io
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, Protocol
 
 from rankguard.errors import CannotRestore
 from rankguard.state.format.tree import ArrayCodec
-from rankguard.worker.discovery.iterators_composed import Composed, Composer, ObjectAt, PathOf
-from rankguard.worker.discovery.iterators_replayed import MAKE_IN_SET_UP, Replayed, is_replay
+from rankguard.worker.discovery.iterators_composed import Composed, Composer
+from rankguard.worker.discovery.iterators_remade import MAKE_IN_SET_UP, ObjectAt, Original, PathOf
+from rankguard.worker.discovery.iterators_replayed import Replayed
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.script_code import ScriptCode
-from rankguard.worker.local_state.loader_position import LoaderIterator, as_stateful
+from rankguard.worker.local_state.entries import split_entries
+from rankguard.worker.local_state.loader_iterator import LoaderIterator
 from rankguard.worker.local_state.reach import held_by, is_rankguards
 from rankguard.worker.local_state.rng import RngSet
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import as_stateful, is_stateful
 
 
 class Followed(Protocol):
@@ -42,6 +45,7 @@ class Iterators:
         self._loaders = framework.iterators(generators)
         self._composer = Composer(self._loaders, arrays, advise)
         self._stand_ins: weakref.WeakValueDictionary[int, Replayed] = weakref.WeakValueDictionary()
+        self._originals: dict[CodeType, Original] = {}
         self._restored: dict[int, tuple[object, bool]] = {}  # until it is followed; with whether the set-up made it
 
     def tracks(self, value: object) -> bool:
@@ -57,30 +61,35 @@ class Iterators:
     def follow(self, value: Any, is_given: bool, path_of: PathOf) -> Followed:
         """`is_given` says that the set-up made the value, so that a later attempt has its like."""
         if isinstance(value, Replayed):
-            return value
+            return value if self._is_ours(value) else self._adopt(value, b"")
         _, was_given = self._restored.pop(id(value), (value, None))
         is_given = is_given if was_given is None else was_given
         try:
             if part := self._composer.take_apart(value, is_given, path_of):
                 return Composed(value, part, is_given, has_moved=was_given is not None or not is_given)
+            return self._stand_in_for(value, is_given, path_of)
         except CannotRestore as error:
             return _Refused(value, error.why, error.cure)
-        if not is_given:
-            why = f"a step makes this {type(value).__name__}, and it cannot be made again"
-            return _Refused(value, why, MAKE_IN_SET_UP)
-        return self._stand_in_for(value)
 
     def restore(self, current: Any, saved: bytes, object_at: ObjectAt) -> object:
         """What is to stand in the variable. It may draw from generators and change attributes. Raises CannotRestore."""
         if not saved:
             return current
-        if not is_replay(saved):
-            value, was_given = self._composer.put_together(current, saved, object_at)
+        entries = split_entries(saved)
+        if "calls" not in entries:
+            value, was_given = self._composer.put_together(current, entries, object_at)
             self._restored[id(value)] = (value, was_given)
             return value
+        if isinstance(current, Replayed):
+            return self._adopt(current, saved)
         if not issubclass(type(current), Iterator):
             raise CannotRestore("the set-up no longer makes an iterator there", MAKE_IN_SET_UP)
-        stand_in = current if isinstance(current, Replayed) else self._stand_in_for(current)
+        if recipe := entries.get("recipe"):
+            original = self._original(current)
+            remade = original.remake(recipe, object_at)
+            stand_in = self._note(Replayed(remade, original, self._arrays, self._advise, recipe))
+        else:
+            stand_in = self._stand_in_for(current, True, lambda _: None)
         stand_in.go_to(saved)
         return stand_in
 
@@ -95,15 +104,37 @@ class Iterators:
         if self._loaders:
             self._loaders.close()
 
-    def _stand_in_for(self, iterator: Iterator[Any]) -> Replayed:
+    def _stand_in_for(self, iterator: Iterator[Any], is_given: bool, path_of: PathOf) -> Replayed:
+        if (stand_in := self._stand_ins.get(id(iterator))) is not None:
+            return stand_in
+        if is_given:
+            return self._note(Replayed(iterator, self._original(iterator), self._arrays, self._advise))
+        original = self._originals.get(iterator.gi_code) if inspect.isgenerator(iterator) else None
+        if original is None:
+            raise CannotRestore(f"a step makes this {type(iterator).__name__}, and a recovery cannot", MAKE_IN_SET_UP)
+        recipe = original.recipe_of(iterator, path_of)
+        return self._note(Replayed(iterator, original, self._arrays, self._advise, recipe))
+
+    def _original(self, iterator: Iterator[Any]) -> Original:
+        own = filter(None, map(self._framework.generator, held_by(iterator)))
+        generators = RngSet(self._generators.members | {str(index): rng for index, rng in enumerate(own)})
+        original = Original(iterator, generators, self._arrays)
+        if inspect.isgenerator(iterator):
+            self._originals[iterator.gi_code] = original
+        return original
+
+    def _note(self, stand_in: Replayed) -> Replayed:
         """Two variables that have one iterator get one stand-in."""
-        stand_in = self._stand_ins.get(id(iterator))
-        if stand_in is None:
-            own = filter(None, map(self._framework.generator, held_by(iterator)))
-            generators = RngSet(self._generators.members | {str(index): rng for index, rng in enumerate(own)})
-            stand_in = Replayed(iterator, generators, self._arrays, self._advise)
-            self._stand_ins[id(iterator)] = stand_in
+        self._stand_ins[id(stand_in.iterator)] = stand_in
         return stand_in
+
+    def _is_ours(self, stand_in: Replayed) -> bool:
+        return self._stand_ins.get(id(stand_in.iterator)) is stand_in
+
+    def _adopt(self, stand_in: Replayed, saved: bytes) -> Replayed:
+        """It may be an earlier attempt's, in a global."""
+        stand_in.go_to(saved)
+        return self._note(stand_in)
 
 
 class _Refused:

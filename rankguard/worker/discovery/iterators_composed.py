@@ -10,20 +10,13 @@ import numpy as np
 from rankguard.errors import CannotRestore, UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
-from rankguard.worker.discovery.iterators_replayed import MAKE_IN_SET_UP
+from rankguard.worker.discovery.iterators_remade import MAKE_IN_SET_UP, ObjectAt, PathOf
 from rankguard.worker.frameworks.interface import LoaderIterators
 from rankguard.worker.local_state.draws import MOST_BYTES
 from rankguard.worker.local_state.entries import join_entries, split_entries
-from rankguard.worker.local_state.loader_position import (
-    LoaderIterator,
-    ResumableLoader,
-    as_stateful,
-    go_to,
-    position_of,
-)
-
-PathOf = Callable[[object], str | None]
-ObjectAt = Callable[[str], Any]
+from rankguard.worker.local_state.loader_iterator import LoaderIterator, position_of
+from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.stateful import as_stateful
 
 _SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in ([], (), "", "\xff", b"", range(0), np.zeros(0))}
 _WRAPPERS: dict[str, Any] = {kind.__name__: kind for kind in (zip, enumerate, map, filter)}
@@ -78,20 +71,19 @@ class Composer:
             return self._stateful(methods, is_given)
         return None
 
-    def put_together(self, current: Any, saved: bytes, object_at: ObjectAt) -> tuple[object, bool]:
+    def put_together(self, current: Any, entries: LocalState, object_at: ObjectAt) -> tuple[object, bool]:
         """The iterator at its position, and whether the set-up had made it."""
-        entries = split_entries(saved)
         is_given = "given" in entries
         return self._make(current, is_given, entries, object_at), is_given
 
     def _loader(self, loader: object, loaders: LoaderIterators) -> Part:
         def mark() -> object:
             latest = loaders.latest(loader)
-            return latest and (id(latest), latest.moves, latest.is_inner)
+            return latest and (id(latest), latest.moves)
 
         def entries() -> LocalState:
             latest = loaders.latest(loader)
-            return {"kind": b"loader", **_loader_position(latest)} if latest and not latest.is_inner else {}
+            return {"kind": b"loader", **_loader_position(latest)} if latest else {}
 
         return Part(mark, entries)
 
@@ -158,7 +150,7 @@ class Composer:
             return current
         if kind == "loader" and self._loaders:
             _require(self._loaders.keeps_state(current))
-            go_to(self._loaders.unopened(current).resumable, entries["position"])
+            self._loaders.unopened(current).go_to(entries["position"])
             return current
         if kind == "sequence":
             return self._make_sequence_iterator(current, source, entries)

@@ -11,7 +11,8 @@ from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import ArrayCodec, Packed
 from rankguard.worker.comm.exchange import Exchange
-from rankguard.worker.local_state.loader_position import LoaderIterator, ResumableLoader
+from rankguard.worker.local_state.loader_iterator import LoaderIterator
+from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import Rng, RngSet
 
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "numpy": "numpy"}

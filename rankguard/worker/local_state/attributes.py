@@ -1,7 +1,6 @@
 """The plain attributes that a loader's sampler and dataset had when an epoch was opened."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,28 @@ _EPOCH = "set_epoch()"  # in place of an attribute's name. Checkpoints have it.
 _Values = dict[tuple[str, str], Any]  # by holder and attribute
 
 
+def parts_of(loader: object) -> dict[str, Any]:
+    """The loader, its samplers and its dataset, each once. Checkpoints store their names."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = {
+        "loader": loader,
+        "batch_sampler": batch_sampler,
+        "batch_sampler.sampler": getattr(batch_sampler, "sampler", None),
+        "sampler": getattr(loader, "sampler", None),
+        "dataset": getattr(loader, "dataset", None),
+    }
+    return dict({id(part): (role, part) for role, part in parts.items() if part is not None}.values())
+
+
 class EpochAttributes:
     """A sampler may count its epochs, or shuffle a list in place. Only attributes that have changed are stored."""
 
-    def __init__(self, holders: Mapping[str, Any]) -> None:
+    def __init__(self, loader: object) -> None:
         self.stored = b""
-        self._holders = holders
+        self._holders = parts_of(loader)
+        for name, wrapped in getattr(loader, "__dict__", {}).items():
+            if "batch_sampler" in getattr(wrapped, "__dict__", ()):
+                self._holders |= {f"{name}.{role}": part for role, part in parts_of(wrapped).items()}
         self._changed: set[tuple[str, str]] = set()
         self._at_start = self._read()
         self._watched: _Values = {}

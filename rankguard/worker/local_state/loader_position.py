@@ -4,37 +4,35 @@ import contextlib
 import inspect
 import json
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterator
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import BATCHING, LOADER_STATE, POSITION, LocalState
-from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
-from rankguard.worker.local_state.attributes import EpochAttributes
+from rankguard.state.format.tree import Packed, pack, unpack
+from rankguard.worker.local_state.attributes import EpochAttributes, parts_of
 from rankguard.worker.local_state.batching import Batching, batch_size_of
 from rankguard.worker.local_state.draws import DrawLog, Logged
-from rankguard.worker.local_state.entries import join_entries, split_entries
-from rankguard.worker.local_state.reach import held_by
+from rankguard.worker.local_state.entries import join_entries
 from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.local_state.state_check import StateCheck
-from rankguard.worker.local_state.stateful import LoaderState, is_stateful
+from rankguard.worker.local_state.stateful import LoaderState
 
 DRAWS_TOO_MUCH = (
     "it draws from a random generator that other code reseeds or draws much from, and the states that would repeat "
     "its draws are too many to keep"
 )
 OWN_GENERATOR_CURE = "give it a generator object of its own"
+_STATE_DROPS = (
+    "the state_dict of the loader {} leaves something out, such as a shuffle buffer. So a recovery replays the "
+    "epoch's batches to find its place, which takes longer late in an epoch"
+)
+_STATE_UNCHECKED = "the loader {} does not give the same batches twice, so it goes on from its state_dict unchecked"
 _FIRST_STEPS = 8
 # Checkpoints store the entries under these endings.
 _DRAWS = "/draws"
-_ATTRIBUTES = "/attributes"
-_INNER = "/inner"
-
-# While an iterator is advanced that a recovery replays: the loaders' iterators that this has advanced in turn.
-ADVANCED: "ContextVar[list[LoaderIterator] | None]" = ContextVar("advanced", default=None)
+ATTRIBUTES = "/attributes"
 
 
 class ResumableLoader:
@@ -56,9 +54,8 @@ class ResumableLoader:
         self.warning = ""  # for the user, once there is cause
         self.problem = ""  # why a recovery would not be exact, once that is seen
         self.is_ignored = False  # then a problem is no cause to refuse it
-        self.is_inner = False  # an iterator around it is replayed, and that brings this one back too
         self.moves = 0  # grows whenever the position changes
-        self.attributes = EpochAttributes(self._holders())
+        self.attributes = EpochAttributes(loader)
         self._key = key
         self._loader_state = loader_state
         self._generators = generators
@@ -109,7 +106,7 @@ class ResumableLoader:
         batches = self.next_batches(count)
         self.note_state()
         if self.problem and not self.is_ignored:
-            message = self._describe_problem("a recovery cannot bring back the loader {}: ") + self.problem
+            message = f"a recovery cannot bring back the loader {_name_of(self.loader)}: {self.problem}"
             if self._is_new and self.position <= _FIRST_STEPS * count:
                 raise UsageError(f"{message}. Or waive this with job.ignore() and the name of the loader's variable")
             self.warning = message
@@ -180,7 +177,7 @@ class ResumableLoader:
         """After `load`. Opening a loader draws seeds, as it did at the epoch's start."""
         self.moves += 1
         self._noted_moves = self.moves
-        if self.exhausted:
+        if self.exhausted or not self._epoch_start:
             return
         if self._check and self._check.digest and self._reopen_checked(self._check):
             return
@@ -193,7 +190,7 @@ class ResumableLoader:
         local_state[self._key + BATCHING] = self.batching.as_entry if self.batching else b""
         local_state[f"{self._key}/epoch start"] = self._epoch_start
         local_state[self._key + _DRAWS] = self._draws.to_bytes()
-        local_state[self._key + _ATTRIBUTES] = self.attributes.stored
+        local_state[self._key + ATTRIBUTES] = self.attributes.stored
         self._own_generators.save(local_state)
         if self._loader_state:
             self._loader_state.save(local_state)
@@ -207,7 +204,7 @@ class ResumableLoader:
             self.batching = Batching.from_stored(json.loads(batching)) if batching else None
             self._epoch_start = local_state.get(f"{self._key}/epoch start", b"")
             self._draws.load(local_state.get(self._key + _DRAWS, b""))
-            self.attributes.stored = local_state.get(self._key + _ATTRIBUTES, b"")
+            self.attributes.stored = local_state.get(self._key + ATTRIBUTES, b"")
             self._is_new = False
             self._own_generators.load(local_state)
             if self._loader_state:
@@ -246,14 +243,16 @@ class ResumableLoader:
         self.attributes.note_batches()
 
     def _reopen_checked(self, check: StateCheck) -> bool:
-        """Whether the last batch has come again: from the state before it, or else from the epoch's start."""
+        """Whether the last batches have come again: from the state before them, or else from the epoch's start."""
         assert self._loader_state
         position = self.position
         digest = check.digest
         latest = self._place()
         draws = self._draws.to_bytes()
-        for place in check.earlier_places():
+        places = check.earlier_places()
+        for place in places:
             self._go_to_place(place, draws)
+            check.forget_batches()
             is_start = not self.position
             with self._replaying():
                 if is_start:
@@ -264,19 +263,13 @@ class ResumableLoader:
                 while self.position < position and self.next_batches(1):
                     pass
             if self.position == position and check.digest == digest:
-                self._loader_state.note()
-                self._noted_moves = self.moves
-                check.latest = join_entries(self._place())
-                if is_start and check.previous:
-                    self.warning = self._describe_problem(
-                        "the state_dict of the loader {} leaves something out, such as a shuffle buffer. So a "
-                        "recovery replays the epoch's batches to find its place, which takes longer late in an epoch"
-                    )
+                self.note_state()
+                if is_start and len(places) > 1:
+                    self.warning = _STATE_DROPS.format(_name_of(self.loader))
                 return True
         self._go_to_place(latest, draws)
-        self.warning = self._describe_problem(
-            "the loader {} does not give the same batches twice, so it goes on from its state_dict unchecked"
-        )
+        self._noted_moves = self.moves
+        self.warning = _STATE_UNCHECKED.format(_name_of(self.loader))
         return False
 
     def _place(self) -> LocalState:
@@ -302,7 +295,7 @@ class ResumableLoader:
         if self._loader_state:
             self._loader_state.note()
         if self._check and self.position:
-            self._check.note(self._place())
+            self._check.note(self.position, self._place())
 
     def _after_batch(self, batch: object) -> None:
         if self._check:
@@ -310,175 +303,18 @@ class ResumableLoader:
         if self._loader_state:
             self._loader_state.release()
 
-    def _holders(self) -> dict[str, Any]:
-        """The loader and its parts, each once. Checkpoints store their names."""
-        batch_sampler = getattr(self.loader, "batch_sampler", None)
-        holders = {
-            "loader": self.loader,
-            "batch_sampler": batch_sampler,
-            "batch_sampler.sampler": getattr(batch_sampler, "sampler", None),
-            "sampler": getattr(self.loader, "sampler", None),
-            "dataset": getattr(self.loader, "dataset", None),
-        }
-        return dict({id(holder): (role, holder) for role, holder in holders.items() if holder is not None}.values())
-
     def _epoch_setters(self) -> list[Any]:
-        return [holder for holder in self._holders().values() if getattr(holder, "set_epoch", None)]
-
-    def _describe_problem(self, text: str) -> str:
-        """Fills in the name of the function or class that makes the batches, and where that is."""
-        for holder in reversed(self._holders().values()):
-            code = holder.gi_code if inspect.isgenerator(holder) else None
-            code = code or getattr(getattr(holder.__class__, "__iter__", None), "__code__", None)
-            if code:
-                name = code.co_qualname.removesuffix(".__iter__").rpartition(".")[2]
-                return text.format(f"{name!r} ({code.co_filename}:{code.co_firstlineno})")
-        return text.format(repr(type(self.loader).__name__))
+        return [part for part in parts_of(self.loader).values() if getattr(part, "set_epoch", None)]
 
 
-class LoaderIterator:
-    """What `iter(loader)` gives the script: one epoch of a loader, which knows its position."""
-
-    def __init__(self, loader: Any, resumable: ResumableLoader) -> None:
-        self.loader = loader
-        self.resumable = resumable
-        self._has_ended = False  # a later epoch may have the same `resumable`
-
-    def __iter__(self) -> "LoaderIterator":
-        return self
-
-    def __next__(self) -> Any:
-        if (advanced := ADVANCED.get()) is not None:
-            advanced.append(self)
-            self.resumable.is_inner = True
-        if not self._has_ended and (batches := self.resumable.next_batches(1)):
-            return batches[0]
-        self._has_ended = True
-        raise StopIteration
-
-    def begin(self) -> None:
-        self.resumable.end_epoch()
-        self.resumable.begin_epoch(1)
-
-    def position(self) -> bytes:
-        return position_of(self.resumable)
-
-    def go_to(self, position: bytes) -> None:
-        self._has_ended = False
-        go_to(self.resumable, position)
-
-
-def position_of(resumable: ResumableLoader) -> bytes:
-    entries: LocalState = {}
-    resumable.note_state()
-    resumable.save(entries)
-    return join_entries(entries)
-
-
-def go_to(resumable: ResumableLoader, position: bytes) -> None:
-    if not resumable.is_open or position != position_of(resumable):
-        resumable.close()
-        resumable.load(split_entries(position))
-        resumable.reopen()
-
-
-def inner_iterators(iterator: object) -> list[LoaderIterator]:
-    return [member for member in held_by(iterator) if issubclass(type(member), LoaderIterator)]  # type: ignore[misc]
-
-
-class ResumableSequence(ResumableLoader):
-    """Serves a list or the like, whose position is an index."""
-
-    @property
-    def replays(self) -> bool:
-        return False
-
-    @property
-    def length(self) -> int | None:
-        return len(self.loader)
-
-    def _open(self) -> Iterator[Any]:
-        return (self.loader[index] for index in range(self.position, len(self.loader)))
-
-
-class ResumableIterable(ResumableLoader):
-    """Serves an iterable whose iterators may have `get_state` and `set_state`, as Grain's do."""
-
-    def __init__(self, loader: Any, key: str, generators: RngSet, arrays: ArrayCodec) -> None:
-        super().__init__(loader, key, generators)
-        self._methods = SimpleNamespace()
-        self._iterator_state = LoaderState(self._methods, f"{key}/iterator", arrays)
-        # Loaders that zip() or the like has opened. Earlier loops, which a recovery leaves out, may have moved them.
-        self._inner = inner_iterators(loader) if isinstance(loader, Iterator) else []
-        self._inner_starts = b""
-
-    @property
-    def replays(self) -> bool:
-        return self._iterator_state.is_empty
-
-    def begin_epoch(self, per_step: int) -> None:
-        self._inner_starts = join_entries({str(index): inner.position() for index, inner in enumerate(self._inner)})
-        super().begin_epoch(per_step)
-
-    def next_batches(self, count: int) -> list[Any]:
-        token = ADVANCED.set([])
-        try:
-            return super().next_batches(count)
-        finally:
-            ADVANCED.reset(token)
-
-    def reopen(self) -> None:
-        for inner, start in zip(self._inner, split_entries(self._inner_starts).values(), strict=False):
-            inner.go_to(start)
-        super().reopen()
-
-    def save(self, local_state: LocalState) -> None:
-        super().save(local_state)
-        self._iterator_state.save(local_state)
-        local_state[self._key + _INNER] = self._inner_starts
-
-    def load(self, local_state: LocalState) -> None:
-        super().load(local_state)
-        self._iterator_state.load(local_state)
-        self._inner_starts = local_state.get(self._key + _INNER, b"")
-
-    def close(self) -> None:
-        super().close()
-        vars(self._methods).clear()
-
-    def _note_state(self) -> None:
-        if vars(self._methods):
-            self._iterator_state.note()
-
-    def _open(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self.loader)
-        if not (methods := as_stateful(iterator)):
-            return discard(Logged(iterator, self._draws), self.position)
-        vars(self._methods).update(vars(methods))
-        if self.position:
-            self._iterator_state.put_back()
-        return iterator
-
-
-def make_resumable(loader: object, key: str, generators: RngSet, arrays: ArrayCodec) -> ResumableLoader:
-    """For a loader of a kind that the framework's adapter does not know."""
-    if is_stateful(loader):
-        return ResumableLoader(
-            loader, key, generators, LoaderState(loader, key, arrays), StateCheck(loader, key, arrays)
-        )
-    if isinstance(loader, Iterator) and (methods := as_stateful(loader)):
-        loader_state = LoaderState(methods, key, arrays)
-        loader_state.note()  # one made outside the function may have to go back here
-        return ResumableLoader(loader, key, generators, loader_state)
-    if isinstance(loader, Sequence):
-        return ResumableSequence(loader, key, generators)
-    return ResumableIterable(loader, key, generators, arrays)
-
-
-def as_stateful(value: Any) -> SimpleNamespace | None:
-    if not all(callable(getattr(value, name, None)) for name in ("get_state", "set_state")):
-        return None
-    return SimpleNamespace(state_dict=value.get_state, load_state_dict=value.set_state)
+def _name_of(loader: object) -> str:
+    """Of the function or class that makes the batches, and where that is."""
+    for part in reversed(parts_of(loader).values()):
+        code = part.gi_code if inspect.isgenerator(part) else None
+        if code := code or getattr(getattr(part.__class__, "__iter__", None), "__code__", None):
+            name = code.co_qualname.removesuffix(".__iter__").rpartition(".")[2]
+            return f"{name!r} ({code.co_filename}:{code.co_firstlineno})"
+    return repr(type(loader).__name__)
 
 
 def discard(iterator: Iterator[Any], count: int) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Objects that have `state_dict`: telling one, and keeping a loader's as rank-local state."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from rankguard.errors import UsageError
@@ -82,3 +83,10 @@ def starting_state(stream: Any, arrays: ArrayCodec) -> bytes:
         return pack(stream.state_dict(), arrays).to_bytes()
     except (AttributeError, Unpackable):
         return b""
+
+
+def as_stateful(value: Any) -> SimpleNamespace | None:
+    """Gives `get_state` and `set_state`, which Grain's iterators have, the usual names."""
+    if not all(callable(getattr(value, name, None)) for name in ("get_state", "set_state")):
+        return None
+    return SimpleNamespace(state_dict=value.get_state, load_state_dict=value.set_state)

@@ -139,6 +139,44 @@ def forever(loader):
         yield from loader
 
 
+def unpacking(loader):
+    while True:
+        for number, (left, right) in enumerate(loader):
+            yield number, left, right
+
+
+def mixing(loader):
+    previous = 0
+    while True:
+        for batch in loader:
+            yield batch + previous
+            previous = batch
+
+
+def caching(loader):
+    kept = []
+    for batch in loader:
+        kept.append(batch)
+        yield batch
+    while True:
+        yield from kept
+
+
+def cycling(loader):
+    yield from itertools.cycle(loader)
+
+
+def changing(loader):
+    """It forwards batches only at first."""
+    yield from loader
+    yield from mixing(loader)
+
+
+def one_epoch(size, offset=0):
+    for index in np.random.permutation(size):
+        yield index + offset
+
+
 def given(make):
     def set_up(script):
         script.it = make()
@@ -183,9 +221,9 @@ def validated(batches=None, **options):
     return set_up
 
 
-def persistent_inside_generator(script):
+def persistent_inside_generator(script, wrap=forever):
     script.loader = noisy(num_workers=1, persistent_workers=True)
-    script.it = forever(script.loader)
+    script.it = wrap(script.loader)
 
 
 def shared_generator(script):
@@ -234,6 +272,14 @@ KINDS = {
     "cycle": given(lambda: itertools.cycle(noisy())),
     "forever": given(lambda: forever(noisy(sampler=DistributedSampler(range(10), 1, 0)))),
     "forever shuffled": given(lambda: forever(noisy())),
+    "unpacking": given(lambda: unpacking(DataLoader(torch.utils.data.StackDataset(Noisy(), range(10)), 2, True))),
+    "forever over a stream": given(lambda: forever(DataLoader(Buffered(), 2))),
+    "mixing": given(lambda: mixing(noisy())),
+    "caching": given(lambda: caching(noisy())),
+    "cycling": given(lambda: cycling(noisy())),
+    "changing": given(lambda: changing(noisy())),
+    "stream again": renewed(Buffered),
+    "generator again": renewed(lambda: 5, lambda size: one_epoch(size, offset=torch.initial_seed())),
     "chain": given(lambda: itertools.chain.from_iterable(itertools.repeat(noisy()))),
     "islice and map": given(lambda: map(str, itertools.islice(forever(noisy()), 1, None, 2))),
     "map": given(lambda: map(str, DataLoader(Noisy(40), 2, shuffle=True))),
@@ -249,6 +295,8 @@ KINDS_WITH_WORKERS = {
     "validation cut short": validated(2),
     "weighted validation": validated(sampler=WeightedRandomSampler(range(1, 11), 6)),
     "persistent inside a generator": persistent_inside_generator,
+    "persistent inside a cycle": lambda script: persistent_inside_generator(script, itertools.cycle),
+    "persistent inside a replay": lambda script: persistent_inside_generator(script, mixing),
     "cycle with workers": given(lambda: itertools.cycle(noisy(num_workers=1))),
     "stateful with workers": renewed(lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, num_workers=2)),
 }
@@ -276,6 +324,25 @@ def test_a_loaders_iterator_loads_no_earlier_batch():
     Noisy.loads = 0
     run(set_up, faults=[9])
     assert Noisy.loads == 2 * STEPS
+
+
+def test_a_generator_that_forwards_batches_loads_only_one_again():
+    Noisy.loads = 0
+    run(given(lambda: forever(noisy())), faults=[12])
+    assert Noisy.loads == 2 * (STEPS + 1)
+
+
+@pytest.mark.parametrize("make", [drawing, lambda: forever(noisy()), lambda: mixing(noisy())])
+def test_an_iterator_that_outlives_the_fault_gives_the_broken_steps_item_again(make):
+    expected = without_rankguard(given(make))
+    first = Attempt(given(make))
+    seen = first.run(3)
+    saved = first.saved
+    first.run(4)
+    first.iterators.close()
+    second = Attempt(given(lambda: first.script.it), saved)
+    with contextlib.closing(second.iterators):
+        assert seen + second.run(STEPS) == expected
 
 
 def test_an_iterator_that_draws_in_each_step_keeps_a_position_of_one_size():

@@ -17,7 +17,7 @@ from rankguard.state.format.local_state import BATCHING, for_another_size
 from rankguard.worker.frameworks.torch.adapter import TorchAdapter
 from rankguard.worker.frameworks.torch.rng import torch_generator
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
-from rankguard.worker.local_state.loader_position import make_resumable
+from rankguard.worker.local_state.loader_kinds import make_resumable
 from rankguard.worker.local_state.rng import global_generators
 from rankguard.worker.loops.loader_resize import LoaderResize
 from rankguard.worker.monitor.base import Monitor

@@ -13,7 +13,7 @@ from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.loader import ResumableDataLoader, torch_iter, unhooked
 from rankguard.worker.frameworks.torch.rng import any_generator
 from rankguard.worker.local_state.attributes import EpochAttributes
-from rankguard.worker.local_state.loader_position import LoaderIterator
+from rankguard.worker.local_state.loader_iterator import LoaderIterator
 from rankguard.worker.local_state.rng import RngSet, find_generators
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -57,7 +57,7 @@ class DataLoaderIterators:
             known.attributes = resumable.attributes
             known.latest = resumable if self.keeps_state(loader) else None
             self._opened.add(resumable)
-        return _DataLoaderIterator(loader, resumable)
+        return _DataLoaderIterator(loader, resumable, self.keeps_state(loader))
 
     def unhook(self) -> None:
         for kind, original in self._originals.items():

@@ -47,7 +47,7 @@ class ResumableDataLoader(ResumableLoader):
         loader_state = None if source is None else LoaderState(source, key, arrays)
         check = None
         if loader_state and isinstance(loader.dataset, IterableDataset):
-            check = StateCheck(None if self._workers else loader.dataset, key, arrays)
+            check = StateCheck(None if self._workers else loader.dataset, key, arrays, self._workers)
         super().__init__(loader, key, generators, loader_state, check)
         if self._indexed:  # only the sampler's draws decide the position
             of_dataset = f"{key}.dataset"
