@@ -18,7 +18,8 @@ from rankguard.worker.local_state.loader_iterator import LoaderIterator, positio
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.stateful import as_stateful
 
-_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in ([], (), "", "\xff", b"", range(0), np.zeros(0))}
+_SEQUENCES: list[Any] = [[], (), "", "\xff", b"", range(0), np.zeros(0)]
+_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
 _WRAPPERS: dict[str, Any] = {kind.__name__: kind for kind in (zip, enumerate, map, filter)}
 _KEEP_IN_VARIABLE = "keep that in a variable of the set-up"
 

@@ -254,7 +254,8 @@ class ResumableLoader:
             self._go_to_place(place, draws)
             check.forget_batches()
             is_start = not self.position
-            with self._replaying():
+            unloadable = () if is_start else (Exception,)  # some streams fail on their own states
+            with self._replaying(), contextlib.suppress(*unloadable):
                 if is_start:
                     self._loader_state.release()
                     check.rewind_stream()

@@ -169,7 +169,7 @@ def test_an_iterator_that_shares_the_steps_generator_is_exact(make):
 )
 @pytest.mark.parametrize("per_step", [1, 3])
 def test_a_state_that_drops_its_buffer_loses_no_sample(make, per_step):
-    seen, (warning,) = run(make, faults=[1, 2, 3, 5, 6], per_step=per_step)
+    seen, (warning,) = run(make, faults=[1, 2, 3, 5, 14], per_step=per_step)
     assert seen == run(make, per_step=per_step)[0]
     assert "'Dropping'" in warning
     assert "shuffle buffer" in warning
@@ -205,7 +205,7 @@ def test_an_ignored_stream_is_not_refused():
 @pytest.mark.parametrize("shuffles", [False, True])
 @pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (StatefulDataLoader, 0), (StatefulDataLoader, 2)])
 def test_a_stream_of_hugging_face_loses_no_sample(kind, workers, shuffles):
-    datasets = pytest.importorskip("datasets")
+    import datasets
 
     def make():
         stream = datasets.Dataset.from_dict({"i": list(range(60))}).to_iterable_dataset(num_shards=4)

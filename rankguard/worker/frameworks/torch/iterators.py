@@ -36,7 +36,8 @@ class DataLoaderIterators:
         self._known: dict[int, _Known] = {}
         self._opened: weakref.WeakSet[ResumableDataLoader] = weakref.WeakSet()
         self._originals: dict[Any, Callable[..., Any]] = {}
-        for kind in (DataLoader, *DataLoader.__subclasses__()):
+        kinds: list[type] = [DataLoader, *DataLoader.__subclasses__()]
+        for kind in kinds:
             if vars(kind).get("__iter__") is torch_iter(kind):
                 self._hook(kind)
 
@@ -51,7 +52,8 @@ class DataLoaderIterators:
         known = self._known.get(id(loader)) or self._get_to_know(loader)
         resumable = known.latest
         if resumable is None:
-            resumable = ResumableDataLoader(weakref.proxy(loader), _KEY, known.generators, {}, self._arrays)
+            proxy: Any = weakref.proxy(loader)
+            resumable = ResumableDataLoader(proxy, _KEY, known.generators, {}, self._arrays)
             if known.attributes:
                 resumable.attributes = known.attributes.for_another_iterator()
             known.attributes = resumable.attributes
