@@ -14,7 +14,6 @@ from rankguard.state.format.tree import Packed, pack, unpack
 from rankguard.worker.local_state.attributes import EpochAttributes, parts_of
 from rankguard.worker.local_state.batching import Batching, batch_size_of
 from rankguard.worker.local_state.draws import DrawLog, Logged
-from rankguard.worker.local_state.entries import join_entries
 from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.local_state.state_check import StateCheck
 from rankguard.worker.local_state.stateful import LoaderState
