@@ -2,29 +2,33 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from inspect import isgenerator
+from inspect import isgenerator, unwrap
+from types import FrameType
+from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import LOADER, LocalState
-from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.state.format.local_state import LocalState
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.callbacks import Callback, CallbackRunner
 from rankguard.worker.comm.exchange import Exchange, Share
 from rankguard.worker.comm.object_collectives import ObjectCollectives
 from rankguard.worker.frameworks.interface import Framework
+from rankguard.worker.interpreter.frames import script_frames
+from rankguard.worker.interpreter.script_code import ScriptCode
 from rankguard.worker.local_state.loader_kinds import make_resumable
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import RngSet, find_generators, global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.loops.between_loops import BetweenLoops
+from rankguard.worker.loops.breaks import Breaks
+from rankguard.worker.loops.loaders import Loaders
 from rankguard.worker.loops.runner import LoopRunner
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.found_state import FoundState
-from rankguard.worker.recovery.history import History
 from rankguard.worker.recovery.repair import Repair
 from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
-
-_REMEMBERED_LOADERS = 3
 
 
 class WorkerRuntime:
@@ -36,10 +40,11 @@ class WorkerRuntime:
         monitor: Monitor,
         callbacks: Sequence[Callback],
         local_buffers: LocalBuffers | None,
-        function: Callable[..., object] | None = None,
+        function: Callable[..., object],
     ) -> None:
         """`local_buffers` is None without `rankguard run`. `function` is the resilient function."""
         self.function = function
+        self.script = ScriptCode(function)
         self.framework = framework
         self.monitor = monitor
         self.local_buffers = local_buffers
@@ -47,6 +52,12 @@ class WorkerRuntime:
         self.generators = global_generators(framework.global_generators())
         self.setup_replay = SetupReplay(self.generators, local_buffers)
         self.used_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()  # by earlier attempts
+
+    def script_frames(self) -> list[FrameType]:
+        """The script's frames on the stack, from that of the resilient function."""
+        function = unwrap(getattr(self.function, "func", self.function))
+        code: Any = getattr(function, "__code__", None)  # with none, they start below the worker's frames
+        return script_frames(self.script, code)
 
 
 class _NothingFound(FoundState):
@@ -103,32 +114,18 @@ class Attempt:
         )
         self.committer.saver.owners.append(runtime.generators)
         self.found: FoundState = _NothingFound()
-        self.committer.saver.owners.append(History(self.found))
         self.repair = Repair(
             state, monitor, runtime.callbacks, self.objects, self.protected, self.committer, self.found, on_resumed
         )
-        self.loops = LoopRunner(
-            monitor, self.committer, self.objects, self.protected, self.repair, runtime.setup_replay, self.found
-        )
+        # This becomes an owner of rank-local state, and must come after the found state among them.
+        self.loops = self._new_loop_runner(state)
         self.collectives = ObjectCollectives(monitor, self.objects, share)
-        self._resumables: list[ResumableLoader] = []
         self._iterators: list[Iterator[object]] = []
 
     def resumable_for(self, loader: Iterable[object]) -> ResumableLoader:
-        """A loader that an earlier loop used goes on from there: its generators and workers have moved."""
-        resumable = next((resumable for resumable in self._resumables if resumable.loader is loader), None)
-        others = [other for other in self._resumables if other is not resumable]
-        kept = [other for other in others if other.carries_state][-_REMEMBERED_LOADERS:]
-        for other in others:
-            if other not in kept:
-                other.close()
-                self.committer.saver.owners.remove(other)
-        if resumable is None:
-            resumable = self._new_resumable(loader)
-            self.committer.saver.owners.append(resumable)
-        resumable.end_epoch()
-        self._resumables = [*kept, resumable]
-        return resumable
+        index = self.loops.begun - 1
+        resumes = self.repair.pending and index == self.committer.cursor.loop
+        return self.loops.loaders.open(loader, index, resumes)
 
     def unhook(self) -> None:
         """The function has returned: its objects are the script's again."""
@@ -137,13 +134,32 @@ class Attempt:
     def close(self) -> None:
         """The function has failed."""
         self.loops.close()
-        for resumable in self._resumables:
-            resumable.close()
         self.objects.close()
         self.runtime.used_iterators.update(self._iterators)
         self.runtime.setup_replay.leave()
 
-    def _new_resumable(self, loader: Iterable[object]) -> ResumableLoader:
+    def _new_loop_runner(self, state: ResumeState | None) -> LoopRunner:
+        runtime = self.runtime
+        monitor = runtime.monitor
+        committer = self.committer
+        buffers = runtime.local_buffers
+        frames = runtime.script_frames
+        between = BetweenLoops(
+            monitor, committer, self.protected, self.found, self.repair, runtime.setup_replay, frames
+        )
+        self.repair.on_protect = between.note_setup_call
+        loaders = Loaders(between, committer.saver.owners, self._new_resumable)
+        breaks = None
+        if buffers:
+            ended_tail = state is not None and buffers.read(state.copy.commit_index)[0] is StepPoint.STEP_START
+            breaks = Breaks(monitor, committer, frames, ended_tail)
+            committer.saver.owners += [between, breaks]
+            between.begin(state, self.repair.resized)
+        return LoopRunner(
+            monitor, committer, self.protected, self.repair, runtime.setup_replay, self.found, between, loaders, breaks
+        )
+
+    def _new_resumable(self, loader: Iterable[object], key: str) -> ResumableLoader:
         if isgenerator(loader):
             if loader in self.runtime.used_iterators:
                 raise UsageError(
@@ -151,7 +167,6 @@ class Attempt:
                 )
             self._iterators.append(loader)
         framework = self.runtime.framework
-        key = f"{LOADER}{self.loops.begun}"
         generators = RngSet(self.runtime.generators.members | find_generators(loader, key, framework.generator))
         resumable = framework.resumable(loader, key, generators, self.protected.generator_objects())
         return resumable or make_resumable(loader, key, generators, self.objects)

@@ -1,5 +1,6 @@
 """Makes the code outside the loops repeat itself: the generators at fixed points, and `job.once` results."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -13,49 +14,59 @@ class SetupReplay:
     """A process has one. The generators are kept with the agent, so a replacement finds its predecessor's."""
 
     def __init__(self, generators: RngSet, local_buffers: LocalBuffers | None) -> None:
-        self._generators = generators
+        self.generators = generators
         self._local_buffers = local_buffers
         self._results: dict[Hashable, tuple[Any, LocalState]] = {}
-        self._functions: dict[Hashable, list[Callable[[], Any]]] = {}
+        self._calls: dict[Hashable, list[tuple[Callable[[], Any], Hashable]]] = {}  # of this attempt, by their code
+        self._turns: Counter[Hashable] = Counter()
+        self.next_loop = 0  # the index of the job's next loop
 
     def enter(self) -> None:
         if not self._restore(0):
             self._note(0)
 
     def leave(self) -> None:
-        self._functions.clear()
+        self._calls.clear()
+        self._turns.clear()
+        self.next_loop = 0
 
     def note_loop_end(self, loop: int) -> None:
+        """Only for a job with no history of its loops."""
         self._note(loop + 1)
 
     def recall_loop_end(self, loop: int) -> None:
         self._restore(loop + 1)
 
     def once(self, function: Callable[[], Any], in_loop: bool) -> Any:
-        """Each attempt makes new lambdas, so a function is known by its code and by its turn in the set-up."""
+        """Each attempt makes new lambdas, so a function is known by its code and by its turn since the last loop."""
         code = _code_of(function)
-        turns = self._functions.setdefault(code, [])
-        repeated = function in turns or (in_loop and bool(turns))
+        calls = self._calls.setdefault(code, [])
+        key = next((key for called, key in calls if called == function), None)
+        if key is None and in_loop and calls:
+            _, key = calls[0]
+        repeated = key is not None
         if not repeated:
-            turns.append(function)
-        key = (code, turns.index(function) if function in turns else 0)
+            stretch = (code, None if in_loop else self.next_loop)
+            key = (stretch, self._turns[stretch])
+            self._turns[stretch] += 1
+            calls.append((function, key))
         if key not in self._results:
-            before = self._generators.states()
+            before = self.generators.states()
             result = function()
-            drawn = {name: state for name, state in self._generators.states().items() if state != before[name]}
+            drawn = {name: state for name, state in self.generators.states().items() if state != before[name]}
             self._results[key] = (result, drawn)
         elif not repeated and not in_loop:
-            self._generators.load(self._results[key][1])  # as if it had drawn its numbers again
+            self.generators.load(self._results[key][1])  # as if it had drawn its numbers again
         return self._results[key][0]
 
     def _note(self, index: int) -> None:
         if self._local_buffers:
-            self._local_buffers.write_setup_rng(index, self._generators.states())
+            self._local_buffers.write_setup_rng(index, self.generators.states())
 
     def _restore(self, index: int) -> bool:
         states = self._local_buffers.read_setup_rng(index) if self._local_buffers else None
         if states:
-            self._generators.load(states)
+            self.generators.load(states)
         return bool(states)
 
 

@@ -3,16 +3,20 @@
 import contextlib
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
-from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.loops.between_loops import BetweenLoops
+from rankguard.worker.loops.breaks import Breaks
 from rankguard.worker.loops.loader_resize import LoaderResize
+from rankguard.worker.loops.loaders import Loaders
 from rankguard.worker.loops.resume import adopt_count, seek_loader
 from rankguard.worker.loops.skips import SkippedSteps
 from rankguard.worker.loops.values import SpikeDetector, inspect_values
@@ -36,6 +40,15 @@ class PeriodicWork:
     after_epoch: Callable[[int], bool] | None
 
 
+class _PeriodicWorkList(list[PeriodicWork]):
+    def __init__(self, on_append: Callable[[], None]) -> None:
+        self._on_append = on_append
+
+    def append(self, work: PeriodicWork) -> None:
+        self._on_append()
+        super().append(work)
+
+
 @dataclass
 class _Transaction:
     """A step, or one run of periodic work, while the script's code for it runs."""
@@ -52,25 +65,32 @@ class LoopRunner:
         self,
         monitor: Monitor,
         committer: Committer,
-        objects: Objects,
         protected: Protected,
         repair: Repair,
         setup_replay: SetupReplay,
         found: FoundState,
+        between: BetweenLoops,
+        loaders: Loaders,
+        breaks: Breaks | None,
     ) -> None:
-        self.periodic_work: list[PeriodicWork] = []
-        self.begun = 0  # how many loops the script has started in this attempt
+        """`breaks` is None without `rankguard run`."""
+        self.periodic_work = _PeriodicWorkList(between.note_setup_call)
+        self.loaders = loaders
+        self.begun = 0  # how many loops the script has started, with those of iterations that were left out
         self.active: int | None = None  # the loop that it is in
         self.skipped = SkippedSteps(monitor)
         self.loader_resize = LoaderResize(monitor, committer.cursor, repair.saved_ranks, repair.resized)
         self._monitor = monitor
         self._committer = committer
         self._cursor = committer.cursor
-        self._objects = objects
+        self._objects = protected.objects
         self._protected = protected
         self._repair = repair
         self._setup_replay = setup_replay
         self._found = found
+        self._is_in_found_loop = False
+        self._between = between
+        self._breaks = breaks
         self._transaction: _Transaction | None = None
         self._steps_run = 0  # in this loop, in this attempt
         self._spikes: SpikeDetector | None = None
@@ -91,19 +111,23 @@ class LoopRunner:
         if self.active is not None and self._transaction and not self._transaction.is_step:
             raise UsageError("a loop of the job cannot start inside job.every work")
         cursor = self._cursor
-        index = self.begun
-        resumable = open_loader() if open_loader else None
-        self.begun += 1
         self._leave_last_loop()
+        index = self._between.find_loop(self.begun)
+        self.begun = index + 1
+        self._setup_replay.next_loop = index + 1
+        resumable = open_loader() if open_loader else None
         if index < cursor.loop:  # it was finished before the fault
-            self._setup_replay.recall_loop_end(index)
+            self._between.pass_finished_loop(index)
             return
-        self._found.enter_loop(index, resumable.loader if resumable else None, replayed=lambda _: True)
+        self._found.enter_loop(index, resumable.loader if resumable else None, self._between.is_replayed)
+        self._is_in_found_loop = True
         if self._repair.pending:
             self._repair.resume(lambda: self._fit_position(count, resumable, per_step))
         self.active = index
         self._steps_run = 0
         self._monitor.page.warm_steps = 0
+        if self._breaks:
+            self._breaks.watch_wrapper(partial(_call_if_alive, weakref.WeakMethod(self._note_closed), index))
         try:
             if index > cursor.loop:
                 self._start_loop(index, count, resumable)
@@ -114,15 +138,16 @@ class LoopRunner:
                     self._end_loop(index)
                 else:
                     yield from self._run_step(resumable, per_step)
-                    if self.active != index:
-                        raise UsageError("the job's loops cannot be nested; run them one after the other")
-        finally:
+        except GeneratorExit:
+            self._note_closed(index)
+            raise
+        except BaseException:
             if self.active == index:
-                self.active = None
-                self._found.leave_loop()
-                self._monitor.page.warm_steps = -1
-                if self._monitor.phases.current is Phase.STEP:  # left with `break`; nobody is to wait for this step
-                    self._monitor.phases.fire(Trigger.LEAVE_LOOP)
+                self._deactivate()
+                self._leave_found_loop()
+            raise
+        self._deactivate()
+        self._note_loop_end()
 
     @contextlib.contextmanager
     def update(self, values: Sequence[object]) -> Iterator[None]:
@@ -155,12 +180,12 @@ class LoopRunner:
 
     def function_returned(self) -> None:
         self._leave_last_loop()
+        self._between.close()
         if self._repair.pending:
             if self._cursor.loop >= 0:
                 raise UsageError(
                     f"the job resumes in its loop number {self._cursor.loop + 1}, but entered again the "
-                    f"function ran only {self.begun}. It must start the same loops each time: those that are "
-                    "finished yield nothing."
+                    f"function ran only {self.begun}. It must take the same path to that loop each time."
                 )
             self._repair.resume()
         self.skipped.note_end(self._cursor.step)
@@ -169,6 +194,10 @@ class LoopRunner:
     def close(self) -> None:
         """The script may still hold a loop's iterator, whose end must not touch the next attempt."""
         self.active = None
+        if self._breaks:
+            self._breaks.stop()
+        self._between.close()
+        self.loaders.close()
 
     # Loops and epochs
 
@@ -176,8 +205,14 @@ class LoopRunner:
         return self._cursor.epoch if resumable else self._cursor.step
 
     def _fit_position(self, count: int, resumable: ResumableLoader | None, per_step: int) -> None:
+        was_left = bool(self._breaks and self._breaks.agree())
         if self._repair.saved_ranks:  # the state is from a checkpoint
             adopt_count(self._monitor, self._cursor, count, counts_epochs=resumable is not None)
+            if was_left and self._cursor.ended:
+                self._monitor.inform(
+                    "the loop that the job resumes in was left with break, and stays ended; to go on with it, give it "
+                    "more steps or epochs"
+                )
             self.skipped.note_resumption(self._cursor.step)
             self.loader_resize.check_items(self._protected.own_loaders())
             if resumable:
@@ -186,6 +221,7 @@ class LoopRunner:
             seek_loader(self._monitor, self._cursor, resumable)
 
     def _start_loop(self, index: int, count: int, resumable: ResumableLoader | None) -> None:
+        self.loaders.note_names(resumable)
         length = resumable.length if resumable else count
         self._committer.vote(
             Vote(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.periodic_work), rounds=count)
@@ -213,20 +249,59 @@ class LoopRunner:
 
     def _end_loop(self, index: int) -> None:
         self._committer.prepare(Trigger.BEGIN_STEP)
-        self._setup_replay.note_loop_end(index)
+        if not self._between.is_on:
+            self._setup_replay.note_loop_end(index)
         self._committer.vote(Vote(pb.END_LOOP))
         self._cursor.ended = True
         self._committer.commit()
         self._committer.prepare(Trigger.END_LOOP)
 
+    def _note_loop_end(self) -> None:
+        self._between.note_loop_end()
+        self._leave_found_loop()
+        self._between.follow_script()
+
+    def _note_closed(self, index: int) -> None:
+        """The script has let go of the loop's iterator in a step."""
+        if self.active == index:
+            self._deactivate()
+            if self._breaks:
+                self._breaks.await_script(self._note_left)
+            else:
+                self._leave_found_loop()
+
+    def _note_left(self, with_break: bool) -> None:
+        transaction = self._transaction
+        if with_break and self._breaks and transaction and transaction.passed == transaction.committed:
+            self._transaction = None
+            self._breaks.end_loop(after_commit=transaction.committed)
+            self._note_loop_end()
+        else:
+            self._leave_found_loop()
+
+    def _deactivate(self) -> None:
+        self.active = None
+        self._monitor.page.warm_steps = -1
+        if self._monitor.phases.current is Phase.STEP:  # left with `break`; nobody is to wait for this step
+            self._monitor.phases.fire(Trigger.LEAVE_LOOP)
+
+    def _leave_found_loop(self) -> None:
+        if self._is_in_found_loop:
+            self._is_in_found_loop = False
+            self._found.leave_loop()
+
     def _leave_last_loop(self) -> None:
-        """Called between loops. A step that is still open was left with `break` or `return`."""
+        """Called between loops. A step that is still open was left in a way that could not be seen."""
+        self._leave_found_loop()
         if self._transaction:
             self._require_whole(self._transaction)
             self._transaction = None
-            self._monitor.advise(
-                "a loop was left with break or return, which a fault can undo; job.finish() is remembered"
-            )
+            if self._breaks:
+                self._breaks.stop()
+                self._monitor.advise(
+                    "a loop was left by an exception, or with break while a variable held its iterator. A fault can "
+                    "undo that; write job.steps() or job.batches() in the `for` line, or use job.finish()"
+                )
         if self._monitor.phases.current is not Phase.SETUP:
             self._monitor.phases.fire(Trigger.LEAVE_LOOP)
 
@@ -254,7 +329,12 @@ class LoopRunner:
             monitor.injector.step_begins(step)
             transaction.ran = not self.skipped.skips(step)
         if transaction.ran:
+            index = self.active
             yield step, batches
+            if self.active != index:
+                raise UsageError(
+                    "the job's loops cannot be nested, and one that was left cannot go on; run them one after the other"
+                )
         if not transaction.passed:
             self._objects.note_step(updated=False)
         self._close(transaction, pb.SKIP_STEP)
@@ -312,3 +392,8 @@ class LoopRunner:
             raise UsageError(
                 "the script caught an exception from the block of job.update(); that state is half-written"
             )
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Callable[[int], None]]", index: int) -> None:
+    if call := method():
+        call(index)

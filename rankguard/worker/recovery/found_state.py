@@ -1,9 +1,10 @@
 """What the loops and the repair ask of the state that the script has not named."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 from rankguard.state.format.local_state import LocalState
+from rankguard.worker.interpreter.bytecode import Uses
 
 
 class FoundState(Protocol):
@@ -41,5 +42,5 @@ class FoundState(Protocol):
     def put_back(self, entries: LocalState) -> None:
         """Writes such entries into the variables of the script's frames on the stack, also from a trace function."""
 
-    def written_by(self, uses: Any, entries: LocalState) -> set[str]:
+    def written_by(self, uses: Uses, entries: LocalState) -> set[str]:
         """The names of those entries that code with these uses may write."""

@@ -40,6 +40,7 @@ class Repair:
         self.resized = False
         # The trainer's set-up goes by the restored state, and so may the script that saved a state with no history.
         self.restores_in_protect = state is not None and not has_history(state.local_state)
+        self.on_protect: Callable[[], None] = lambda: None
         self._state = state
         self._monitor = monitor
         self._callbacks = callbacks
@@ -56,17 +57,20 @@ class Repair:
             committer.cursor.load(state.local_state)
 
     def restore(self, keys: list[str]) -> None:
-        """Fills the items that protect() has just been given, for a script that counts on that."""
-        if not (self.restores_in_protect and (state := self._state)):
-            return
+        """protect() has just been given these items. They are filled only for a script that counts on that."""
+        self.on_protect()
+        if self.restores_in_protect and (state := self._state):
+            self.load_early(keys)
+            self._protected.load(state.local_state)
+            self._objects.load(state.local_state)
+
+    def load_early(self, keys: list[str]) -> None:
+        """Code between the loops may have to reshape an item first, so only the resumed loop's load must succeed."""
         began = time.monotonic()
-        # Code between the loops may have to reshape an item first. Then the load fails here, and is tried again when
-        # the loop resumes, where a failure counts.
         for key in keys:
-            with contextlib.suppress(ValueError, KeyError, RuntimeError):
-                self._load_item(state, key)
-        self._protected.load(state.local_state)
-        self._objects.load(state.local_state)
+            if self._state and key in self._protected.items:
+                with contextlib.suppress(ValueError, KeyError, RuntimeError):
+                    self._load_item(self._state, key)
         self._restore_seconds += time.monotonic() - began
 
     def resume(self, fit_position: Callable[[], None] = lambda: None) -> None:

@@ -1,0 +1,88 @@
+"""Notices that the script has left a loop with `break` or `return`, and remembers that for a later attempt."""
+
+import gc
+import inspect
+import weakref
+from collections.abc import Callable
+from types import FrameType, GeneratorType
+
+from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
+from rankguard.worker.interpreter.bytecode import flow_of
+from rankguard.worker.interpreter.frames import loop_iterator
+from rankguard.worker.interpreter.tracer import Tracer
+from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.phases import Trigger
+from rankguard.worker.step.commit import Committer
+
+_ENTRY_NAME = FOLLOWS_DONOR + "left loop"  # checkpoints store it under this name
+
+
+class Breaks:
+    """A LocalStateOwner. There is no vote at a break, since a rank may have work to do before it follows the others."""
+
+    def __init__(
+        self, monitor: Monitor, committer: Committer, script_frames: Callable[[], list[FrameType]], ended_tail: bool
+    ) -> None:
+        """`ended_tail` says that this rank saved the state that it resumes from after the step's last line."""
+        self._monitor = monitor
+        self._committer = committer
+        self._cursor = committer.cursor
+        self._script_frames = script_frames
+        self._ended_tail = ended_tail
+        self._had_left = False
+        self._entry = b""
+        self._tracer: Tracer | None = None
+
+    def watch_wrapper(self, on_close: Callable[[], None]) -> None:
+        """A progress bar in a variable keeps the loop's iterator alive, but its own ends with the for loop."""
+        frames = self._script_frames()
+        for frame in frames[-1:]:
+            flow = flow_of(frame.f_code)
+            for loop in flow.loops_around(frame.f_lasti):
+                if loop.is_for and loop.head == flow.instruction_at(frame.f_lasti).offset:
+                    iterator = loop_iterator(frame, loop)
+                    for wrapper in (iterator, *gc.get_referents(iterator)):
+                        if isinstance(wrapper, GeneratorType) and wrapper.gi_running:
+                            weakref.finalize(wrapper, on_close).atexit = False
+                            return
+
+    def await_script(self, then: Callable[[bool], None]) -> None:
+        """An exception closes an iterator too. `then` is told at the script's next instruction if it was a break."""
+
+        def on_instruction(frame: FrameType, offset: int) -> None:
+            self.stop()
+            then(offset not in flow_of(frame.f_code).handlers.values())
+
+        self.stop()
+        frames = [frame for frame in self._script_frames() if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+        self._tracer = Tracer(frames, on_instruction)
+
+    def stop(self) -> None:
+        if self._tracer:
+            self._tracer.stop()
+            self._tracer = None
+
+    def end_loop(self, after_commit: bool) -> None:
+        """A step that was left before its update needs no note: a later attempt runs it again, and leaves it again."""
+        self._monitor.phases.fire(Trigger.NEXT)
+        if after_commit:
+            self._entry = str(self._cursor.loop).encode()
+            self._committer._end_tail()
+        self._committer._copy_at_loop_end()
+        self._cursor.ended = True
+        self._monitor.phases.fire(Trigger.END_LOOP)
+
+    def agree(self) -> bool:
+        """As the job resumes: ends the loop if a rank had left it and none had gone on, and returns whether it has."""
+        had_left = self._had_left or self._cursor.ended
+        rows = self._committer.exchange([int(had_left), int(self._ended_tail and not had_left)])
+        any_left, any_went_on = map(any, zip(*rows, strict=True))
+        self._cursor.ended = any_left and not any_went_on
+        return self._had_left and self._cursor.ended
+
+    def save(self, local_state: LocalState) -> None:
+        if self._entry:
+            local_state[_ENTRY_NAME] = self._entry
+
+    def load(self, local_state: LocalState) -> None:
+        self._had_left = local_state.get(_ENTRY_NAME) == str(self._cursor.loop).encode()

@@ -1,0 +1,76 @@
+"""Code between and after the job's loops neither acts twice nor decides on later state."""
+
+import launching
+import pytest
+from launching import JOBS, results_in
+
+SCRIPT = JOBS / "outer_loops.py"
+
+
+@pytest.fixture
+def run_in(tmp_path):
+    def run(folder, *arguments, ranks=2, flags=(), **settings):
+        return launching.start(tmp_path / folder, f"--worker_num={ranks}", *flags, SCRIPT, *arguments, **settings).wait()
+
+    return run
+
+
+def results(run):
+    found = results_in(run.assert_finished().folder, "outer_loops")
+    assert found
+    return found
+
+
+def validations(run, rank=0):
+    return [(entry["step"], entry["epoch"], entry["score"]) for entry in run.traced("validation") if entry["rank"] == rank]
+
+
+def test_finished_epochs_are_left_out(run_in):
+    unbroken = run_in("unbroken", "usual", 4)
+    faults = [("exit", 1, "top", 6), ("user", 0, "validation", 12), ("user", 1, "top", 13), ("exit", 0, "update_bn", None)]
+    run = run_in("broken", "usual", 4, faults=faults)
+    assert results(run) == results(unbroken)
+    *earlier, last = validations(unbroken)
+    assert validations(run) == [*earlier, last, last]  # that of the last epoch is part of the code after its loop
+    assert {event["steps_lost"] for event in run.events("recovered")} == {0}
+    assert run.warnings() == []
+
+
+@pytest.mark.long
+def test_the_top_of_an_iteration_sees_its_generators_weights_and_counts(run_in):
+    unbroken = run_in("unbroken", "drawn_at_the_top", 4)
+    faults = [("exit", 1, "top", 4), ("user", 0, "validation", 6), ("exit", 0, "top", 8), ("user", 1, "top", 11)]
+    run = run_in("broken", "drawn_at_the_top", 4, faults=faults)
+    assert results(run) == results(unbroken)
+    assert set(validations(run)) == set(validations(unbroken))
+
+
+@pytest.mark.long
+def test_nested_loops_and_what_earlier_stages_have_set_up(run_in):
+    faults = [("exit", 1, "top", 5), ("user", 0, "top", 11), ("exit", 0, "top", 16), ("user", 1, "top", 23)]
+    run = run_in("broken", "stages", faults=[*faults, ("exit", 1, "top", 29)])
+    assert results(run) == results(run_in("unbroken", "stages"))
+
+
+@pytest.mark.long
+def test_loops_that_are_left_with_break(run_in):
+    faults = [("exit", 1, "after", 2), ("user", 0, "after", 4), ("user", 1, "after", 6), ("exit", 0, "after", 8)]
+    run = run_in("broken", "breaks", 2, faults=[*faults, ("user", 1, "top", 13), ("user", 0, "after", 16)])
+    assert results(run) == results(run_in("unbroken", "breaks", 2))
+    assert {event["steps_lost"] for event in run.events("recovered")} == {0}
+    assert not [warning for warning in run.warnings() if "break" in warning]
+
+
+@pytest.mark.long
+def test_a_finished_job_goes_on_with_more_epochs_and_on_other_ranks(run_in, tmp_path):
+    flags = [f"--checkpoint_dir={tmp_path / 'saved'}"]
+    run_in("first", "usual", 2, flags=flags).assert_finished()
+    unbroken = run_in("unbroken", "usual", 3)
+    longer = run_in("longer", "usual", 3, flags=flags)
+    assert results(longer) == results(unbroken)
+    assert validations(longer) == validations(unbroken)[1:]
+    alone = run_in("alone", "usual", 4, ranks=1, flags=flags, faults=[("user", 0, "top", 15)]).assert_finished()
+    assert [(step, epoch) for step, epoch, _ in validations(alone)] == [(12, 3), (20, 4)]
+    fewer = run_in("fewer", "usual", 2, ranks=1, flags=flags)
+    assert (fewer.code, fewer.events("recovered")) == (1, [])
+    assert "iteration 4 of the `for epoch` loop in usual()" in fewer.verdict
