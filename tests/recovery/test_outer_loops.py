@@ -10,7 +10,9 @@ SCRIPT = JOBS / "outer_loops.py"
 @pytest.fixture
 def run_in(tmp_path):
     def run(folder, *arguments, ranks=2, flags=(), **settings):
-        return launching.start(tmp_path / folder, f"--worker_num={ranks}", *flags, SCRIPT, *arguments, **settings).wait()
+        return launching.start(
+            tmp_path / folder, f"--worker_num={ranks}", *flags, SCRIPT, *arguments, **settings
+        ).wait()
 
     return run
 
@@ -22,12 +24,19 @@ def results(run):
 
 
 def validations(run, rank=0):
-    return [(entry["step"], entry["epoch"], entry["score"]) for entry in run.traced("validation") if entry["rank"] == rank]
+    return [
+        (entry["step"], entry["epoch"], entry["score"]) for entry in run.traced("validation") if entry["rank"] == rank
+    ]
 
 
 def test_finished_epochs_are_left_out(run_in):
     unbroken = run_in("unbroken", "usual", 4)
-    faults = [("exit", 1, "top", 6), ("user", 0, "validation", 12), ("user", 1, "top", 13), ("exit", 0, "update_bn", None)]
+    faults = [
+        ("exit", 1, "top", 6),
+        ("user", 0, "validation", 12),
+        ("user", 1, "top", 13),
+        ("exit", 0, "update_bn", None),
+    ]
     run = run_in("broken", "usual", 4, faults=faults)
     assert results(run) == results(unbroken)
     *earlier, last = validations(unbroken)

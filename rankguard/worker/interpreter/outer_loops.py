@@ -81,6 +81,15 @@ def loops_around(frames: Sequence[FrameType]) -> list[OuterLoop]:
     ]
 
 
+def waiting_loop(frames: Sequence[FrameType]) -> OuterLoop | None:
+    """The for loop of the innermost frame, if that waits for its next item."""
+    if not frames:
+        return None
+    frame = frames[-1]
+    loops = flow_of(frame.f_code).loops_around(frame.f_lasti)
+    return next((OuterLoop(frame, loop) for loop in loops if loop.is_for and loop.head == _offset_of(frame)), None)
+
+
 class Top:
     """The code of an outer loop, and of the functions that it has called, that can have led to where `frames` stand."""
 
@@ -258,7 +267,7 @@ class OuterLoops:
         self.stop()
         frames = self._script_frames()
         self.tops = [Top(outer, frames) for outer in loops_around(frames)]
-        self._site = [frame.f_lasti for frame in frames]
+        self._site = list(map(_offset_of, frames))
 
     def _next_iteration(self, depth: int) -> None:
         last = self.place[depth]
@@ -317,7 +326,10 @@ def _label_of(values: Sequence[object]) -> list[int]:
 
 
 def _offset_of(frame: FrameType) -> int:
-    return flow_of(frame.f_code).instruction_at(frame.f_lasti).offset
+    flow = flow_of(frame.f_code)
+    instruction = flow.instruction_at(frame.f_lasti)
+    # Once 3.11 has specialised a call, the PRECALL before it may make it.
+    return flow.normal[instruction.offset][0] if instruction.opname == "PRECALL" else instruction.offset
 
 
 def _offsets_up_to(frame: FrameType, start: int) -> frozenset[int]:

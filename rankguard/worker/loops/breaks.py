@@ -1,14 +1,16 @@
 """Notices that the script has left a loop with `break` or `return`, and remembers that for a later attempt."""
 
+import functools
 import gc
 import inspect
 import weakref
 from collections.abc import Callable
-from types import FrameType, GeneratorType
+from types import CodeType, FrameType, GeneratorType
 
 from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.worker.interpreter.bytecode import flow_of
-from rankguard.worker.interpreter.frames import loop_iterator
+from rankguard.worker.interpreter.flow import reachable
+from rankguard.worker.interpreter.outer_loops import OuterLoop, waiting_loop
 from rankguard.worker.interpreter.tracer import Tracer
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
@@ -31,20 +33,24 @@ class Breaks:
         self._ended_tail = ended_tail
         self._had_left = False
         self._entry = b""
+        self._driver: OuterLoop | None = None  # the for loop that takes the steps
         self._tracer: Tracer | None = None
 
-    def watch_wrapper(self, on_close: Callable[[], None]) -> None:
+    @property
+    def may_follow(self) -> bool:
+        """Whether the rest of this step has a way out of the loop."""
+        driver = self._driver
+        return driver is not None and _can_leave(driver.frame.f_code, driver.loop.head, driver.frame.f_lasti)
+
+    def enter_loop(self, on_close: Callable[[], None]) -> None:
         """A progress bar in a variable keeps the loop's iterator alive, but its own ends with the for loop."""
-        frames = self._script_frames()
-        for frame in frames[-1:]:
-            flow = flow_of(frame.f_code)
-            for loop in flow.loops_around(frame.f_lasti):
-                if loop.is_for and loop.head == flow.instruction_at(frame.f_lasti).offset:
-                    iterator = loop_iterator(frame, loop)
-                    for wrapper in (iterator, *gc.get_referents(iterator)):
-                        if isinstance(wrapper, GeneratorType) and wrapper.gi_running:
-                            weakref.finalize(wrapper, on_close).atexit = False
-                            return
+        self._driver = waiting_loop(self._script_frames())
+        if self._driver:
+            iterator = self._driver.iterator
+            for wrapper in (iterator, *gc.get_referents(iterator)):
+                if isinstance(wrapper, GeneratorType) and wrapper.gi_running:
+                    weakref.finalize(wrapper, on_close)
+                    break
 
     def await_script(self, then: Callable[[bool], None]) -> None:
         """An exception closes an iterator too. `then` is told at the script's next instruction if it was a break."""
@@ -58,6 +64,7 @@ class Breaks:
         self._tracer = Tracer(frames, on_instruction)
 
     def stop(self) -> None:
+        self._driver = None
         if self._tracer:
             self._tracer.stop()
             self._tracer = None
@@ -86,3 +93,10 @@ class Breaks:
 
     def load(self, local_state: LocalState) -> None:
         self._had_left = local_state.get(_ENTRY_NAME) == str(self._cursor.loop).encode()
+
+
+@functools.cache
+def _can_leave(code: CodeType, head: int, offset: int) -> bool:
+    flow = flow_of(code)
+    following = reachable([flow.instruction_at(offset).offset], lambda at: () if at == head else flow.normal[at])
+    return any(flow.depths[at] < flow.depths[head] for at in following)  # the iterator is off the stack

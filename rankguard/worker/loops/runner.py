@@ -127,7 +127,7 @@ class LoopRunner:
         self._steps_run = 0
         self._monitor.page.warm_steps = 0
         if self._breaks:
-            self._breaks.watch_wrapper(partial(_call_if_alive, weakref.WeakMethod(self._note_closed), index))
+            self._breaks.enter_loop(partial(_call_if_alive, weakref.WeakMethod(self._note_closed), index))
         try:
             if index > cursor.loop:
                 self._start_loop(index, count, resumable)
@@ -163,6 +163,8 @@ class LoopRunner:
         bad_value, scalars = inspect_values(values, self._objects)
         spike, spike_message = self._spikes.check(scalars) if self._spikes and is_step else (0, "")
         vote = Vote(pb.APPLY_STEP if is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
+        if is_step and self._breaks and self._breaks.may_follow:
+            self._committer.tail_may_write = True  # a rank that is stopped in the tail may not have come to its break
         self._committer.vote(vote, spike_message)
         transaction.passed = True
         yield
@@ -257,6 +259,8 @@ class LoopRunner:
         self._committer.prepare(Trigger.END_LOOP)
 
     def _note_loop_end(self) -> None:
+        if self._breaks:
+            self._breaks.stop()
         self._between.note_loop_end()
         self._leave_found_loop()
         self._between.follow_script()
