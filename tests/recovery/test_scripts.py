@@ -170,9 +170,9 @@ def test_broken_rules_are_warned_of_once_and_by_name(run_body):
             if number == 5:
                 break
     """).assert_finished()
-    expected = ["'mine' differs", "with break"]
-    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 2
-    assert len(run.warnings()) == 2
+    expected = ["'mine' differs"]
+    assert [sum(words in warning for warning in run.warnings()) for words in expected] == [1] * 1
+    assert len(run.warnings()) == 1
 
 
 @pytest.mark.long

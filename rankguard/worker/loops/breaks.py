@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, GeneratorType
 
+from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.worker.interpreter.bytecode import flow_of
 from rankguard.worker.interpreter.flow import reachable
@@ -78,6 +79,8 @@ class Breaks:
         self._committer._copy_at_loop_end()
         self._cursor.ended = True
         self._monitor.phases.fire(Trigger.END_LOOP)
+        if after_commit:
+            self._monitor.page.phase = pb.TAIL  # by this the controller knows a rank that has left its loop alone
 
     def agree(self) -> bool:
         """As the job resumes: ends the loop if a rank had left it and none had gone on, and returns whether it has."""
