@@ -10,6 +10,8 @@ def compare(start):
 
     def run_both(name, *arguments, faults, flags=()):
         flags = ["--worker_num=2", "--max_restarts=20", *flags]
+        if name == "tails":
+            flags.append("--no_preload")  # it needs no torch
         clean = start(*flags, JOBS / f"{name}.py", *arguments)
         run = start(*flags, JOBS / f"{name}.py", *arguments, "faulty", faults=faults)
         run.wait().assert_finished()
@@ -79,7 +81,7 @@ def test_a_survivor_finishes_a_slow_tail(compare):
     ],
 )
 def test_a_change_that_first_comes_in_the_step_of_the_fault_takes_the_job_back_to_its_start(start, habit, fault):
-    flags = ["--worker_num=2", "--snapshot_every=off", JOBS / "tails.py", habit]
+    flags = ["--worker_num=2", "--no_preload", "--snapshot_every=off", JOBS / "tails.py", habit]
     clean = start(*flags)
     run = start(*flags, faults=[fault]).wait().assert_finished()
     assert results_in(run.folder, "tails") == results_in(clean.wait().assert_finished().folder, "tails") != []

@@ -12,7 +12,6 @@ from rankguard.worker.local_state.stateful import is_stateful
 from rankguard.worker.protected.item import Item
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_UNKNOWN: tuple[object, ...] = (None, [])  # the version of an object in which the framework finds nothing of its own
 _END_MEMBERS = 16  # of a longer container, only so many at each end are looked at
 _MOST_VALUES = 256  # of one item
 _ARRAY_SAMPLES = 512  # elements
@@ -25,7 +24,7 @@ def version_of(item: Item, objects: Objects) -> object:
     if not item.is_state:
         plain, others = _outline(value, objects)
         return plain, list(map(id, others)), objects.version(others)
-    if (version := objects.version(value)) not in _UNKNOWN:
+    if (version := objects.version(value)) is not None:
         return version
     # A large state_dict() takes long, and may copy all that it holds.
     plain, others = _outline(getattr(value, "__dict__", {}) if item.is_large else value.state_dict(), objects)
@@ -47,7 +46,7 @@ def _outline(root: object, objects: Objects) -> tuple[list[object], list[object]
             values += _ends(value.values() if isinstance(value, Mapping) else value)
         elif not is_stateful(value):
             others.append(value)
-        elif (version := objects.version(value)) not in _UNKNOWN:
+        elif (version := objects.version(value)) is not None:
             plain.append(version)
         else:
             values.append(getattr(value, "__dict__", None))
