@@ -17,7 +17,7 @@ from rankguard.worker.interpreter.script_code import ScriptCode
 from rankguard.worker.local_state.entries import split_entries
 from rankguard.worker.local_state.loader_iterator import LoaderIterator
 from rankguard.worker.local_state.reach import held_by, is_rankguards
-from rankguard.worker.local_state.rng import RngSet
+from rankguard.worker.local_state.rng import RngSet, held_generators
 from rankguard.worker.local_state.stateful import as_stateful, is_stateful
 
 
@@ -116,8 +116,8 @@ class Iterators:
         return self._note(Replayed(iterator, original, self._arrays, self._advise, recipe))
 
     def _original(self, iterator: Iterator[Any]) -> Original:
-        own = filter(None, map(self._framework.generator, held_by(iterator)))
-        generators = RngSet(self._generators.members | {str(index): rng for index, rng in enumerate(own)})
+        own = held_generators(iterator, self._framework.generator)
+        generators = RngSet(self._generators.members | own)
         original = Original(iterator, generators, self._arrays)
         if inspect.isgenerator(iterator):
             self._originals[iterator.gi_code] = original

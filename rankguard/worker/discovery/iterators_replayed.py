@@ -13,7 +13,9 @@ from rankguard.worker.discovery.iterators_remade import Original, progress_of
 from rankguard.worker.local_state.draws import DrawLog
 from rankguard.worker.local_state.entries import join_entries, split_entries
 from rankguard.worker.local_state.item_digest import item_digest
+from rankguard.worker.local_state.loader_iterator import running_outer
 from rankguard.worker.local_state.loader_position import DRAWS_TOO_MUCH, OWN_GENERATOR_CURE
+from rankguard.worker.local_state.reach import StandIn
 
 _LONG_REPLAY_SECONDS = 10.0
 _RECENT_ITEMS = 4
@@ -27,7 +29,7 @@ class _Taken(NamedTuple):
     drawn: LocalState  # the generators that it drew from, as it left them
 
 
-class Replayed:
+class Replayed(StandIn):
     """It is its own `Followed`. The names of its entries are stored in checkpoints."""
 
     def __init__(
@@ -39,7 +41,7 @@ class Replayed:
         recipe: bytes = b"",
     ) -> None:
         """`recipe` is for an iterator that a step has made, and that `original` can make again."""
-        self.iterator: Any = iterator
+        self.iterator = iterator
         self._original = original
         self._arrays = arrays
         self._advise = advise
@@ -89,6 +91,8 @@ class Replayed:
         return self
 
     def __next__(self) -> Any:
+        if isinstance(running_outer(), Forwarding):  # the replay of the iterator around it repeats this call
+            return next(self.iterator)
         if self._position is not None:
             self._recent.clear()
         self._position = None

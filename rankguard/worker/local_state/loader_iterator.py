@@ -43,7 +43,11 @@ class LoaderIterator:
             return []
         if not (self.resumable.is_open or self.resumable.exhausted):  # it has outlived a fault
             self.go_to(self.position())
-        return self.resumable.next_batches(1)
+        try:
+            return self.resumable.next_batches(1)
+        except Exception:  # the script may leave out a batch that does not load
+            self.resumable.position += 1
+            raise
 
     def begin(self) -> None:
         outer = _OUTER.get()
@@ -60,6 +64,10 @@ class LoaderIterator:
             self.resumable.close()
             self.resumable.load(split_entries(position))
             self.resumable.reopen()
+
+
+def running_outer() -> "InnerLoaders | None":
+    return _OUTER.get()
 
 
 def position_of(resumable: ResumableLoader) -> bytes:

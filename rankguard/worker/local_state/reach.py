@@ -2,13 +2,21 @@
 
 import gc
 import inspect
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 _DEPTH = 10
 _WIDTH = 64  # a longer container holds samples
 _OBJECTS = 3000
-_OPAQUE = (type, ModuleType, CodeType, FrameType, str, bytes, int, float)
+_OPAQUE = (type, ModuleType, CodeType, FrameType, str, bytes, int, float, *weakref.ProxyTypes)
+
+
+class StandIn:
+    """Takes an iterator's place in the script. What holds it is taken to hold the iterator."""
+
+    iterator: Any
 
 
 def held_by(root: object) -> Iterator[object]:
@@ -19,7 +27,8 @@ def held_by(root: object) -> Iterator[object]:
         yield from level
         deeper = []
         for holder in level:
-            for member in _members(holder):
+            for held in _members(holder):
+                member = vars(held)["iterator"] if issubclass(type(held), StandIn) else held
                 if id(member) not in seen and len(seen) < _OBJECTS and not issubclass(type(member), _OPAQUE):
                     seen.add(id(member))
                     deeper.append(member)

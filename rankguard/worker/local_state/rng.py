@@ -5,7 +5,7 @@ import json
 import random
 import struct
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,9 +78,7 @@ def standard_generator(value: object) -> Rng | None:
 
 
 def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[str, Rng]:
-    """The generators that a loader holds in its sampler, dataset or transforms, named by their paths."""
-    if isinstance(root, Iterator) and not hasattr(root, "__dict__"):  # such as zip, or a generator function's
-        return {f"{prefix}.{index}": rng for index, rng in enumerate(filter(None, map(recognize, held_by(root))))}
+    """The generators that a loader holds in its sampler, dataset or transforms. Attributes are named by paths."""
     found = {}
     seen = {id(root)}
     level = [(prefix, root)]
@@ -96,7 +94,21 @@ def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[st
                     deeper.append((f"{path}.{name}", member))
                 seen.add(id(member))
         level = deeper
-    return found
+    others = held_generators([root, *_methods_of(root)], recognize, seen)
+    return found | {f"{prefix}.{name}": generator for name, generator in others.items()}
+
+
+def held_generators(root: object, recognize: Recognizer, known: Container[int] = ()) -> dict[str, Rng]:
+    """Also those in closures, in generator functions' variables, and in the globals that functions mention."""
+    global_ones = {id(vars(module)["random"].__self__) for module in (random, np.random)}
+    held = (member for member in held_by(root) if id(member) not in known and id(member) not in global_ones)
+    found = [(type(member).__name__, generator) for member in held if (generator := recognize(member))]
+    return {f"{kind} {index}": generator for index, (kind, generator) in enumerate(found)}
+
+
+def _methods_of(loader: object) -> list[object]:
+    parts = (loader, *(getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")))
+    return [getattr(type(part), name, None) for part in parts for name in ("__getitem__", "__iter__")]
 
 
 def _members(holder: object) -> Iterator[tuple[object, object]]:

@@ -232,6 +232,25 @@ def shared_generator(script):
     return lambda: next(script.it)
 
 
+def nested(script):
+    script.numbers = itertools.count()
+    script.batches = iter(DataLoader(Noisy(40), 2, shuffle=True))
+    script.it = ((turn, next(script.numbers), next(script.batches)) for turn in itertools.count())
+
+
+def closures(script):
+    """The workers inherit generators that are no attribute of the dataset."""
+    of_samples = random.Random(1)
+    of_batches = np.random.default_rng(2)
+
+    class Samples(Noisy):
+        def __getitem__(self, index):
+            return index + of_samples.random()
+
+    loader = DataLoader(Samples(40), 2, num_workers=1, collate_fn=lambda samples: (samples, of_batches.random()))
+    script.it = iter(loader)
+
+
 def drawing():
     while True:
         yield torch.randn(3), random.gauss(0, 1), np.random.randn()
@@ -283,6 +302,7 @@ KINDS = {
     "chain": given(lambda: itertools.chain.from_iterable(itertools.repeat(noisy()))),
     "islice and map": given(lambda: map(str, itertools.islice(forever(noisy()), 1, None, 2))),
     "map": given(lambda: map(str, DataLoader(Noisy(40), 2, shuffle=True))),
+    "nested": nested,
     "count": given(itertools.count),
     "generator object": shared_generator,
     "global generators": given(drawing),
@@ -291,6 +311,7 @@ KINDS = {
 KINDS_WITH_WORKERS = {
     "workers": renewed(lambda: noisy(num_workers=2)),
     "persistent": renewed(lambda: noisy(num_workers=2, persistent_workers=True)),
+    "closures": closures,
     "validation": validated(),
     "validation cut short": validated(2),
     "weighted validation": validated(sampler=WeightedRandomSampler(range(1, 11), 6)),
@@ -300,7 +321,7 @@ KINDS_WITH_WORKERS = {
     "cycle with workers": given(lambda: itertools.cycle(noisy(num_workers=1))),
     "stateful with workers": renewed(lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, num_workers=2)),
 }
-_SHORT = ("persistent", "validation")
+_SHORT = ("persistent", "validation", "closures")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -418,6 +439,25 @@ def test_stand_ins_keep_the_methods_of_their_iterators():
     assert (len(script.batches), script.batches._num_yielded, script.it.__name__) == (5, 0, "drawing")
     script.it.close()
     assert next(script.it, "closed") == "closed"
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_end_with_the_last_reference_to_their_loader(persistent):
+    with contextlib.closing(Attempt(lambda _: None).iterators):
+        batches = iter(noisy(num_workers=1, persistent_workers=persistent))
+        next(batches)
+        (worker,) = batches._workers
+        del batches
+        assert not worker.is_alive()
+
+
+def test_a_loaders_iterator_goes_on_after_a_workers_exception():
+    with contextlib.closing(Attempt(lambda _: None).iterators):
+        batches = iter(DataLoader([1, 0, 2], num_workers=1, collate_fn=lambda samples: 2 // samples[0]))
+        assert next(batches) == 2
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert (list(batches), batches.resumable.position) == ([1], 3)
 
 
 def test_files_and_iterators_of_the_scripts_classes_are_left_to_others():

@@ -188,7 +188,9 @@ class ResumableDataLoader(ResumableLoader):
             changes[source] = indices
         if self._workers:
             changes["collate_fn"] = _CollateWithStates(loader.collate_fn, self._named)
-            changes["worker_init_fn"] = _InitWithStates(loader.worker_init_fn, self._named, self._restart_from)
+            changes["worker_init_fn"] = _InitWithStates(
+                loader.worker_init_fn, loader.collate_fn, self._named, self._restart_from
+            )
         if self._persistent and not is_stateful(loader):
             changes[private.PERSISTENT_ITERATOR] = self.running
         if restarts_workers:  # the unbroken run draws the workers' seed in its first epoch only
@@ -278,12 +280,13 @@ def _logged(indices: Iterator[Any], log: DrawLog, only_first: bool) -> Iterator[
     return chain(islice(logged, 1), indices) if only_first else logged
 
 
-def _worker_generators(named: Mapping[str, object]) -> RngSet:
+def _worker_generators(named: Mapping[str, object], collate: object) -> RngSet:
     """In a forked worker, the objects in `named` are its own copies."""
     info = get_worker_info()
     assert info is not None
     generators = global_generators({"torch": torch_generator(torch.default_generator)})
     generators.members |= find_generators(info.dataset, "dataset", any_generator)
+    generators.members |= find_generators([collate], "collate", any_generator)
     generators.members |= find_generators(named, "named", any_generator)
     return generators
 
@@ -298,13 +301,14 @@ class _CollateWithStates:
         batch = self.collate(samples)
         info = get_worker_info()
         assert info is not None
-        self.generators = self.generators or _worker_generators(self.named)
+        self.generators = self.generators or _worker_generators(self.named, self.collate)
         return _Delivery(batch, info.id, pack(self.generators.states()).to_bytes())
 
 
 @dataclass
 class _InitWithStates:
     initialize: Callable[[int], None] | None
+    collate: Callable[[Any], Any]
     named: Mapping[str, object]
     states: dict[int, bytes]
 
@@ -312,4 +316,4 @@ class _InitWithStates:
         if self.initialize:
             self.initialize(worker)
         if worker in self.states:
-            _worker_generators(self.named).load(unpack(Packed.from_bytes(self.states[worker])))
+            _worker_generators(self.named, self.collate).load(unpack(Packed.from_bytes(self.states[worker])))
