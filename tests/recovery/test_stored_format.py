@@ -43,8 +43,19 @@ TRAINER_FILE = ["format_version", "step", "config", "model", "optimizer", "other
 PROGRESS = ["seed", "run", "optimizer", "settled", "drawn", "positions", "divisions", "last", "metric", "ranking"]
 PLAN = ["config", "request", "probabilities", "pre_pass", "first_step", "unsettled", "run", "origin"]
 REQUEST = ["restart", "init_model", "finetune", "model_branch", "use_pretrain_script", "output", "skip_neighbor_stat"]
-# The tensors that a rank's file has gained since the release.
-ADDED = {"ddp": {"own/loader 0/batching"}}
+# How the names begin of the tensors that a rank's file has gained since the release.
+ADDED = (
+    "own/follows/loops",
+    "own/follows/observations",
+    "own/loader 0/attributes",
+    "own/loader 0/batching",
+    "own/loader 0/draws",
+    "own/modes/options of ",
+    "own/modes/set-up options of ",
+    "own/wrapper 0/model",
+)
+# These are now saved for each item, with " of " and its key after the name.
+BY_ITEM = {"own/follows/parameters", "own/modes/modules", "own/modes/wrappers"}
 
 
 def run_job(folder, name, *flags):
@@ -126,7 +137,8 @@ def test_a_new_checkpoint_has_the_stored_names(unbroken, name):
         header, tensors, place = rank_file(checkpoint, rank)
         old_header, old_tensors, old_place = rank_file(RELEASE / name / MIDDLE, rank)
         assert (list(header), list(header["notes"])) == (HEADER, NOTES)
-        assert tensors == old_tensors | {"own/follows/loops"} | ADDED.get(name, set())
+        kept = {tensor for tensor in tensors if not tensor.startswith(ADDED)}
+        assert {tensor for tensor in kept if tensor.partition(" of ")[0] not in BY_ITEM} == old_tensors - BY_ITEM
         assert place == old_place
         for members in (header, old_header):  # the trainer's positions have gained a member
             members["skeletons"].pop("positions", None)
