@@ -61,7 +61,7 @@ class Iterators:
     def follow(self, value: Any, is_given: bool, path_of: PathOf) -> Followed:
         """`is_given` says that the set-up made the value, so that a later attempt has its like."""
         if isinstance(value, Replayed):
-            return value if self._is_ours(value) else self._adopt(value, b"")
+            return value
         _, was_given = self._restored.pop(id(value), (value, None))
         is_given = is_given if was_given is None else was_given
         try:
@@ -80,11 +80,11 @@ class Iterators:
             value, was_given = self._composer.put_together(current, entries, object_at)
             self._restored[id(value)] = (value, was_given)
             return value
-        if isinstance(current, Replayed):
-            return self._adopt(current, saved)
         if not issubclass(type(current), Iterator):
             raise CannotRestore("the set-up no longer makes an iterator there", MAKE_IN_SET_UP)
-        if recipe := entries.get("recipe"):
+        if isinstance(current, Replayed):
+            stand_in = current
+        elif recipe := entries.get("recipe"):
             original = self._original(current)
             remade = original.remake(recipe, object_at)
             stand_in = self._note(Replayed(remade, original, self._arrays, self._advise, recipe))
@@ -127,14 +127,6 @@ class Iterators:
         """Two variables that have one iterator get one stand-in."""
         self._stand_ins[id(stand_in.iterator)] = stand_in
         return stand_in
-
-    def _is_ours(self, stand_in: Replayed) -> bool:
-        return self._stand_ins.get(id(stand_in.iterator)) is stand_in
-
-    def _adopt(self, stand_in: Replayed, saved: bytes) -> Replayed:
-        """It may be an earlier attempt's, in a global."""
-        stand_in.go_to(saved)
-        return self._note(stand_in)
 
 
 class _Refused:

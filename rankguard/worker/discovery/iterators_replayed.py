@@ -1,9 +1,8 @@
 """A stand-in for an iterator whose position cannot be read: it counts the items, and a recovery takes them again."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from rankguard.errors import CannotRestore, UsageError
 from rankguard.state.format.local_state import LocalState
@@ -18,15 +17,8 @@ from rankguard.worker.local_state.loader_position import DRAWS_TOO_MUCH, OWN_GEN
 from rankguard.worker.local_state.reach import StandIn
 
 _LONG_REPLAY_SECONDS = 10.0
-_RECENT_ITEMS = 4
 _ENDED = object()
 _PLACED = join_entries({"calls": b"0", "placed": b""})
-
-
-class _Taken(NamedTuple):
-    item: Any
-    digest: bytes
-    drawn: LocalState  # the generators that it drew from, as it left them
 
 
 class Replayed(StandIn):
@@ -53,8 +45,7 @@ class Replayed(StandIn):
         self._calls = 0
         self._first = b""  # digests of items
         self._last = b""
-        self._recent: deque[_Taken] = deque(maxlen=_RECENT_ITEMS)  # of the last step, in case it outlives a fault
-        self._ahead: list[_Taken] = []  # to be given before any new one, last first
+        self._ahead: list[Any] = []  # an item that a replay has taken, and that the script has yet to get
         self._is_placed_by_set_up = False
         self._was_sent_to = False
         self._seconds = 0.0
@@ -78,8 +69,8 @@ class Replayed(StandIn):
             return
         entries = split_entries(saved)
         if self._calls:
-            self._take_back(self._calls - len(self._ahead) - int(entries.get("calls", 0)))
-        elif "placed" in entries or not self._replay(entries):
+            raise CannotRestore("it has outlived the fault, and cannot go back", "make it inside the function")
+        if "placed" in entries or not self._replay(entries):
             self._is_placed_by_set_up = True
             self._advise(
                 f"{self._name()} starts elsewhere than before the fault, so the set-up is taken to have put it at its "
@@ -93,19 +84,12 @@ class Replayed(StandIn):
     def __next__(self) -> Any:
         if isinstance(running_outer(), Forwarding):  # the replay of the iterator around it repeats this call
             return next(self.iterator)
-        if self._position is not None:
-            self._recent.clear()
         self._position = None
-        if self._ahead:
-            taken = self._ahead.pop()
-            self._original.generators.load(taken.drawn)
-        else:
-            taken = self._take()
-        self._recent.append(taken)
-        if taken.item is _ENDED:
+        item = self._ahead.pop() if self._ahead else self._take()
+        if item is _ENDED:
             self._original.note_end()
             raise StopIteration
-        return taken.item
+        return item
 
     def send(self, value: object) -> Any:
         if value is None:
@@ -140,7 +124,7 @@ class Replayed(StandIn):
             raise CannotRestore(DRAWS_TOO_MUCH, OWN_GENERATOR_CURE)
         return entries | {"last": self._last}
 
-    def _take(self) -> _Taken:
+    def _take(self) -> Any:
         began = time.monotonic()
         self._calls += 1
         item = self._inner.call(self._draws.call, next, self.iterator, _ENDED)
@@ -153,7 +137,7 @@ class Replayed(StandIn):
                 f"a recovery takes all items of {self._name()} again to find its position, and that now takes over "
                 f"{_LONG_REPLAY_SECONDS:g} s. A generator that yields a DataLoader's batches unchanged needs no replay"
             )
-        return _Taken(item, self._last, self._draws.drawn)
+        return item
 
     def _replay(self, entries: LocalState) -> bool:
         """False if the set-up has already made it start elsewhere, as one does that skips `job.step` items."""
@@ -171,21 +155,13 @@ class Replayed(StandIn):
                 self._first = entries["first"]
                 return True
             while self._calls < calls:
-                taken = self._take()
-                if self._first != entries["first"] and not (taken.drawn or self._recipe):
-                    self._ahead.append(taken)
+                item = self._take()
+                if self._first != entries["first"] and not (self._draws.left or self._recipe):
+                    self._ahead.append(item)
                     return False
         if self._last != entries["last"]:
             raise CannotRestore("its items are others when it is run again", "make them depend only on the set-up")
         return True
-
-    def _take_back(self, count: int) -> None:
-        """It has outlived the fault, so the items of the broken step are given once more."""
-        recent = list(self._recent)[::-1][:count]
-        if len(recent) != count or any(item_digest(taken.item, self._arrays) != taken.digest for taken in recent):
-            raise CannotRestore("it has outlived the fault, and cannot go back", "make it inside the function")
-        self._ahead += recent
-        self._recent.clear()
 
     def _name(self) -> str:
         return f"the iterator {getattr(self.iterator, '__name__', type(self.iterator).__name__)}()"

@@ -65,7 +65,6 @@ class DrawLog:
         self._to_replay = sorted(_parse(stored), key=lambda run: run.first, reverse=True)
         self.is_replaying = False
         self.left: LocalState = {}  # each generator, as the last call that drew from it left it
-        self.drawn: LocalState = {}  # those that the last call drew from
         self._large_in_a_row = 0
 
     def to_bytes(self) -> bytes:
@@ -85,7 +84,6 @@ class DrawLog:
             drawn = {name: state for name, state in self._generators.states().items() if state != before[name]}
             if not self.is_replaying:
                 self._note({name: before[name] for name in drawn if before[name] != self.left.get(name)})
-            self.drawn = drawn
             self.left |= drawn
             self.calls += 1
 

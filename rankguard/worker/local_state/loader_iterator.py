@@ -41,7 +41,7 @@ class LoaderIterator:
         """Empty at the end."""
         if self.has_ended:
             return []
-        if not (self.resumable.is_open or self.resumable.exhausted):  # it has outlived a fault
+        if not (self.resumable.is_open or self.resumable.exhausted):  # an ignored one may outlive a fault
             self.go_to(self.position())
         try:
             return self.resumable.next_batches(1)

@@ -353,19 +353,6 @@ def test_a_generator_that_forwards_batches_loads_only_one_again():
     assert Noisy.loads == 2 * (STEPS + 1)
 
 
-@pytest.mark.parametrize("make", [drawing, lambda: forever(noisy()), lambda: mixing(noisy())])
-def test_an_iterator_that_outlives_the_fault_gives_the_broken_steps_item_again(make):
-    expected = without_rankguard(given(make))
-    first = Attempt(given(make))
-    seen = first.run(3)
-    saved = first.saved
-    first.run(4)
-    first.iterators.close()
-    second = Attempt(given(lambda: first.script.it), saved)
-    with contextlib.closing(second.iterators):
-        assert seen + second.run(STEPS) == expected
-
-
 def test_an_iterator_that_draws_in_each_step_keeps_a_position_of_one_size():
     sizes = [len(run(given(drawing), steps=steps)[1].saved.positions["it"]) for steps in (10, 90)]
     assert sizes[1] - sizes[0] < 60 * 80
