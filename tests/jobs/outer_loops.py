@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import sys
 
 import faults
@@ -20,8 +21,9 @@ torch.manual_seed(0)
 DATA = TensorDataset(torch.randn(32, 8), torch.randn(32, 1))
 
 
-def build(job, width=2048):
+def build(job):
     """Its weights are too large to be kept with every record."""
+    width = int(os.environ.get("TEST_WIDTH", "2048"))
     torch.manual_seed(job.rank)
     net = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(0.1), nn.Linear(width, 1))
     return DistributedDataParallel(net), torch.optim.AdamW(net.parameters(), 1e-3)
@@ -63,6 +65,7 @@ def usual(job, epochs):
     plateau = ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
     averaged = AveragedModel(model.module)
     state = job.protect(model=model, optimizer=optimizer, plateau=plateau, averaged=averaged, best=1e9, stale=0)
+    untrained = copy.deepcopy(model.module)
     loader = sharded(DATA)
     for epoch in tqdm(range(epochs), disable=True):
         loader.sampler.set_epoch(epoch)
@@ -74,7 +77,7 @@ def usual(job, epochs):
         if state.stale == 4:
             break
     update_bn((at("update_bn") or inputs for inputs, _ in loader), averaged)
-    return {"model": model, "optimizer": optimizer, "averaged": averaged, "values": [state.best, state.stale, epoch]}
+    return {"model": model, "optimizer": optimizer, "averaged": averaged, "others": [state.best, epoch, untrained]}
 
 
 def drawn_at_the_top(job, epochs):

@@ -62,6 +62,13 @@ def test_nested_loops_and_what_earlier_stages_have_set_up(run_in):
 
 
 @pytest.mark.long
+def test_large_weights_are_kept_for_code_that_uses_them(run_in):
+    unbroken = run_in("unbroken", "stages", 1, TEST_WIDTH="150000")
+    run = run_in("broken", "stages", 1, faults=[("user", 1, "top", 4)], TEST_WIDTH="150000")
+    assert results(run) == results(unbroken)
+
+
+@pytest.mark.long
 def test_loops_that_are_left_with_break(run_in):
     faults = [("exit", 1, "after", 2), ("user", 0, "after", 4), ("user", 1, "after", 6), ("exit", 0, "after", 8)]
     run = run_in("broken", "breaks", 2, faults=[*faults, ("user", 1, "top", 13), ("user", 0, "after", 16)])
@@ -83,3 +90,36 @@ def test_a_finished_job_goes_on_with_more_epochs_and_on_other_ranks(run_in, tmp_
     fewer = run_in("fewer", "usual", 2, ranks=1, flags=flags)
     assert (fewer.code, fewer.events("recovered")) == (1, [])
     assert "iteration 4 of the `for epoch` loop in usual()" in fewer.verdict
+
+
+CHANGES_ON_LOAD = f"""
+    import sys
+    sys.path.append({str(JOBS)!r})
+    import faults, rankguard
+
+    class Lower(rankguard.Callback):
+        def on_load(self, incident):
+            state.rate /= 2
+
+    @rankguard.resilient(framework="numpy", callbacks=[Lower()])
+    def train(job):
+        global state
+        state = job.protect(rate=1.0, total=0.0)
+        for epoch in range(int(sys.argv[1])):
+            for step in job.steps(2):
+                faults.at("top", step)
+                with job.update():
+                    state.total += state.rate
+            faults.at("between", epoch)
+        faults.trace("end", total=state.total)
+
+    train()
+"""
+
+
+def test_what_on_load_changes_outlasts_later_faults(tmp_path, script):
+    arguments = ("--worker_num=2", f"--checkpoint_dir={tmp_path / 'saved'}", script(CHANGES_ON_LOAD))
+    launching.start(tmp_path / "first", *arguments, 2).wait().assert_finished()
+    faults = [("user", 1, "between", 1), ("exit", 0, "top", 5)]
+    run = launching.start(tmp_path / "second", *arguments, 3, faults=faults).wait().assert_finished()
+    assert [entry["total"] for entry in run.traced("end")] == [5.0, 5.0]

@@ -17,7 +17,8 @@ from rankguard.errors import UsageError
 from rankguard.worker.interpreter.bytecode import Loop, Uses, flow_of, live_at, uses_in_loop
 from rankguard.worker.interpreter.flow import reachable
 from rankguard.worker.interpreter.frames import loop_iterator, read_variables
-from rankguard.worker.interpreter.stack import CALL, STORE, Operation
+from rankguard.worker.interpreter.outer_loops_counters import read_counters, write_counters
+from rankguard.worker.interpreter.stack import CALL, LOAD, STORE, Operation
 from rankguard.worker.interpreter.tracer import Tracer
 
 # What the top of an iteration usually calls. None of it draws random numbers, or changes a protected value.
@@ -109,9 +110,11 @@ class Top:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it only assigns variables, and makes the usual calls."""
+        """Whether it only makes the usual calls, and assigns no variable that outlasts the iteration."""
+        kept = self._live - self.outer.loop.targets
         return not any(
             operation.name.startswith("STORE_")
+            or (operation.name == STORE and (operation.is_global or operation.variable in kept))
             or (operation.name == CALL and operation.function.name not in _PLAIN_CALLS)
             for code, offsets in self._parts
             for operation in _operations(code, offsets)
@@ -141,9 +144,14 @@ class Top:
         code = self.outer.frame.f_code
         if any(frame.f_code.co_name == function for frame in self.inner_frames):
             return True
+        return function == self._function and name in code.co_varnames + code.co_cellvars and name not in self._live
+
+    @property
+    def _live(self) -> frozenset[str]:
+        code = self.outer.frame.f_code
         head = self.outer.loop.head
-        live = live_at(code, head) | {operation.variable for operation in flow_of(code).operations[head]}
-        return function == self._function and name in code.co_varnames + code.co_cellvars and name not in live
+        read_at_head = (operation.variable for operation in flow_of(code).operations[head] if operation.name == LOAD)
+        return live_at(code, head).union(filter(None, read_at_head))
 
 
 class OuterLoops:
@@ -156,12 +164,8 @@ class OuterLoops:
         self._open: list[OuterLoop] = []
         self._site: list[int] = []  # where each frame stood at the job's last loop
         self._has_seen_iteration = False
+        self.need_tracing = False  # if not, the job's next loop tells as much as the start of its iteration would
         self._tracer: Tracer | None = None
-
-    @property
-    def need_tracing(self) -> bool:
-        """If not, the job's next loop tells as much as the start of its iteration would."""
-        return len(self.tops) > 1 or any(not top.is_plain or top.can_be_bypassed for top in self.tops)
 
     def locate(self, index: int, on_iteration: Callable[[], None]) -> None:
         """The job's loop of this index starts. `on_iteration` is called if an iteration has begun unseen."""
@@ -252,6 +256,17 @@ class OuterLoops:
         self.stop()
         self._tracer = Tracer(filter(follows, self._script_frames()), on_instruction, follows)
 
+    def counters(self) -> dict[str, object]:
+        """As an iteration begins. If that was not seen, its top is plain, and builds on none."""
+        if not self._has_seen_iteration:
+            return {}
+        top = self.tops[len(self.place) - 1]
+        return read_counters(top.outer.frame, top.uses.assigned)
+
+    def set_counters(self, counters: dict[str, object]) -> None:
+        """On arrival."""
+        write_counters(self._open[-1].frame, counters)
+
     def stop(self) -> None:
         if self._tracer:
             self._tracer.stop()
@@ -267,6 +282,7 @@ class OuterLoops:
         self.stop()
         frames = self._script_frames()
         self.tops = [Top(outer, frames) for outer in loops_around(frames)]
+        self.need_tracing = len(self.tops) > 1 or any(not top.is_plain or top.can_be_bypassed for top in self.tops)
         self._site = list(map(_offset_of, frames))
 
     def _next_iteration(self, depth: int) -> None:

@@ -4,6 +4,7 @@ Validation, early stopping and the like must not run again on other weights. So 
 finished iterations of the script's outer loops, and the code that does run again gets the state that it saw at first.
 """
 
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -20,7 +21,14 @@ from rankguard.worker.interpreter.outer_loops import (
     loops_around,
 )
 from rankguard.worker.local_state.setup_replay import SetupReplay
-from rankguard.worker.loops.kept_state import KeptState, for_another_size, module_structure, uses_weights
+from rankguard.worker.loops.kept_state import (
+    COUNTERS,
+    KeptState,
+    for_another_size,
+    module_structure,
+    uses_weights,
+    without_large,
+)
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.found_state import FoundState
@@ -114,8 +122,8 @@ class BetweenLoops:
         if not self.record:
             return
         self._kept.note_loop_end(self._committer.commits.at_loop_end)
-        self._found_at_end = self._found.small_values()
-        self._stretches = [_Stretch(self._with_counts(self.record), self._kept.small() | self._found_at_end)]
+        self._found_at_end = self._kept.found_in(self._committer.saver.state)
+        self._stretches = [_Stretch(self._with_counts(self.record), self._kept.small())]
         self._structure = module_structure(self._protected)
 
     def follow_script(self) -> None:
@@ -139,7 +147,8 @@ class BetweenLoops:
         if has_same_loop and last.place[-1].iteration not in self.history.needed:
             self._stretches.pop()
         record = self._with_counts(Record(self.record.index + 1, place, starts_iteration=True))
-        self._stretches.append(_Stretch(record, self._kept.small()))
+        counters = json.dumps(self._outer.counters()).encode()
+        self._stretches.append(_Stretch(record, self._kept.small() | {COUNTERS: counters}))
 
     def _note_structure(self, place: list[Position]) -> None:
         """If the models have changed since the last look, the code at this place must run in each attempt."""
@@ -163,7 +172,7 @@ class BetweenLoops:
             return self.record.index
         if self.record and not self._stretches:  # its end was not seen
             self._stretches = [_Stretch(self._with_counts(self.record), {})]
-            self._found_at_end = self._found.small_values()
+            self._found_at_end = self._kept.found_in(self._committer.saver.state)
         self._outer.locate(index, self._note_iteration)
         place = list(self._outer.place)
         around = {(position.loop, position.first_index) for position in place}
@@ -195,7 +204,7 @@ class BetweenLoops:
     def save(self, local_state: LocalState) -> None:
         if self._is_starting:  # only now are the found values those of this loop's start
             self._is_starting = False
-            self._complete_records()
+            self._complete_records(self._kept.found_in(local_state))
         self.history.save(local_state)
 
     def load(self, local_state: LocalState) -> None:
@@ -217,7 +226,7 @@ class BetweenLoops:
         could_change = not new or not new[0][1].is_plain
         self._note_structure(place if could_change else place[: -len(new)])
 
-    def _complete_records(self) -> None:
+    def _complete_records(self, found_at_start: LocalState) -> None:
         self._note_makers()
         history = self.history
         for loop, _, _ in history.drop_finished():
@@ -225,23 +234,28 @@ class BetweenLoops:
                 f"an earlier iteration of an outer loop in {loop.partition(':')[0]}() runs again after a fault, since "
                 "it protects state, changes a model's layers or hooks, or makes an object that is still in use"
             )
-        at_start = self._found.small_values()
         for stretch in self._stretches:
             record = stretch.record
             if not any(record is other for other in history.records):
                 continue
-            entries = stretch.entries
-            if record.starts_iteration:
-                written = self._found.written_by(self._outer.tops[len(record.place) - 1].uses, at_start)
-                entries |= {name: data for name, data in at_start.items() if name not in written}
-                entries |= {name: data for name, data in self._found_at_end.items() if name in written}
+            found = self._found_at(record, found_at_start)
+            entries = stretch.entries | without_large(found)
             if self._needs_weights(stretch):
                 bytes_kept = sum(len(other.data) for other in history.records)
-                entries = self._kept.large(bytes_kept, warns=stretch.uses_weights or self._kept.hides_use) | entries
+                entries |= self._kept.large(found, bytes_kept, warns=stretch.uses_weights or self._kept.hides_use)
             record.keep(entries)
         self._stretches = []
+        self._found_at_end = {}
         self._kept.forget_loop_end()
         history.update_entries()
+
+    def _found_at(self, record: Record, at_start: LocalState) -> LocalState:
+        """They are read only in the job's loops. What the top of an iteration may write is as the last one left it."""
+        if not record.starts_iteration:
+            return self._found_at_end
+        written = self._found.written_by(self._outer.tops[len(record.place) - 1].uses, at_start)
+        found = {name: data for name, data in at_start.items() if name not in written}
+        return found | {name: data for name, data in self._found_at_end.items() if name in written}
 
     def _needs_weights(self, stretch: _Stretch) -> bool:
         kept = self._kept
@@ -282,7 +296,10 @@ class BetweenLoops:
     def _put_back(self, record: Record) -> None:
         self._set_counts(record)
         self._setup_replay.next_loop = record.index if record.starts_iteration else record.index + 1
-        self._kept.put_back(record.entries())
+        entries = record.entries()
+        self._kept.put_back(entries)
+        if COUNTERS in entries:
+            self._outer.set_counters(json.loads(entries[COUNTERS]))
         self._skip_ahead()
 
     def _set_counts(self, record: Record) -> None:

@@ -18,9 +18,10 @@ from rankguard.worker.recovery.repair import Repair
 _SMALL_BYTES = 64 << 10  # such an item is always kept
 _FEW_BYTES = 16 << 20  # of all items, which are then kept even for code that was not seen to use them
 _MOST_BYTES = 256 << 20  # of the whole history
-_USE_WEIGHTS = frozenset({"forward", "state_dict", "deepcopy"})
+_USE_WEIGHTS = frozenset({"forward", "state_dict", "load_state_dict", "deepcopy"})
 
 # Checkpoints store the entries under these names.
+COUNTERS = "counters"
 _SHARED = "shared/"
 _OBJECTS = "objects/"
 _NEWEST = "newest/"
@@ -79,10 +80,15 @@ class KeptState:
             entries[_SHARED + key] = self._protected.items[key].read(self._objects).to_bytes()
         return entries | self._generators.states()
 
-    def large(self, bytes_kept: int, warns: bool) -> LocalState:
-        """The other items, the buffers and the modes, as at the last loop's end."""
-        if self._copy and bytes_kept + self._size <= _MOST_BYTES:
-            entries = {_SHARED + key: self._copy.items[key].to_bytes() for key in self._large_keys}
+    def found_in(self, local_state: LocalState) -> LocalState:
+        """The found values, with the large ones of a state that was just saved."""
+        large = {name: data for name, data in local_state.items() if _is_large_found(name, data)}
+        return self._found.small_values() | large
+
+    def large(self, found: LocalState, bytes_kept: int, warns: bool) -> LocalState:
+        """The large ones of `found`; and the other items, the buffers and the modes, as at the last loop's end."""
+        if self._copy and bytes_kept + self._size + sum(map(len, found.values())) <= _MOST_BYTES:
+            entries = found | {_SHARED + key: self._copy.items[key].to_bytes() for key in self._large_keys}
             return entries | {_OBJECTS + name: data for name, data in self._of_objects.items()}
         # Not an optimizer: the code that runs again may add the parameter group that its newest state has.
         items = self._protected.items
@@ -97,6 +103,8 @@ class KeptState:
 
     def put_back(self, entries: LocalState) -> None:
         items = self._protected.items
+        keys = [*_under(_SHARED, entries), *_under(_NEWEST, entries)]
+        self._found.claim_items([key for key in keys if key.startswith(FOUND)])
         # What does not fit, as after an edit of the script, is left out. It is the resumed loop's load that counts.
         for key, data in _under(_SHARED, entries).items():
             if key in items:
@@ -110,9 +118,13 @@ class KeptState:
         self._generators.load(entries)
 
 
+def without_large(found: LocalState) -> LocalState:
+    return {name: data for name, data in found.items() if not _is_large_found(name, data)}
+
+
 def for_another_size(entries: LocalState, sharded_keys: Iterable[str]) -> LocalState:
     """Without what was rank 0's own. For a sharded item only the newest state can be cut anew."""
-    kept = {name: data for name, data in entries.items() if name.startswith((FOUND, _SHARED, _NEWEST))}
+    kept = {name: data for name, data in entries.items() if name.startswith((FOUND, COUNTERS, _SHARED, _NEWEST))}
     for key in sharded_keys:
         if kept.pop(_SHARED + key, None):
             kept[_NEWEST + key] = b""
@@ -133,6 +145,10 @@ def _parts_of(module: Any) -> tuple[object, ...]:
         len(member) for name, member in vars(module).items() if name.endswith("_hooks") and isinstance(member, dict)
     ]
     return id(module), type(module), shapes, hooks
+
+
+def _is_large_found(name: str, data: bytes) -> bool:
+    return name.startswith(FOUND) and len(data) >= _SMALL_BYTES
 
 
 def _under(prefix: str, entries: LocalState) -> LocalState:

@@ -17,13 +17,15 @@ from rankguard.worker.interpreter.script_code import ScriptCode
 class Job:
     """Notes the place of each of its loops. With `resume_at`, it goes straight to that place."""
 
-    def __init__(self, script, resume_at=None):
+    def __init__(self, script, resume_at=None, counters=None):
         code = ScriptCode(script)
         self.outer = OuterLoops(lambda: [f for f in script_frames(code, script.__code__) if f.f_code in SCRIPT_CODE])
         self.places = []
         self.seen = []
         self.traced = []
+        self.counters = []
         self.resume_at = resume_at
+        self.counters_to_set = counters
         try:
             self.skip(1)
             script(self)
@@ -35,7 +37,11 @@ class Job:
         place = self.resume_at or []
         depths = [depth for depth in range(depth, len(place) + 1) if place[depth - 1].turn]
         if depths:
-            self.outer.skip_to(place[: depths[0]], lambda: None, lambda: self.skip(depths[0] + 1))
+            self.outer.skip_to(place[: depths[0]], lambda: None, lambda: self.arrive(depths[0]))
+
+    def arrive(self, depth):
+        self.outer.set_counters(self.counters_to_set or {})
+        self.skip(depth + 1)
 
     def steps(self, value):
         if self.resume_at:
@@ -46,7 +52,7 @@ class Job:
         self.seen.append(value)
         self.places.append(copy.deepcopy(self.outer.place))
         self.traced.append(self.outer.need_tracing)
-        self.outer.follow(lambda: None, lambda _: None)
+        self.outer.follow(lambda: self.counters.append(self.outer.counters()), lambda _: None)
         yield
 
 
@@ -108,6 +114,16 @@ def with_while(job):
         helper(job, None)
 
 
+def with_counters(job):
+    trainer = SimpleNamespace(seen=0)
+    epoch = 0
+    while epoch < 6:
+        epoch += 1
+        trainer.seen += 10
+        helper(job, (epoch, trainer.seen))
+        epoch += 1
+
+
 FOR_LOOPS = [
     plain,
     on_one_line,
@@ -118,7 +134,7 @@ FOR_LOOPS = [
     into_an_attribute,
     counting_from_one,
 ]
-SCRIPT_CODE = {function.__code__ for function in (*FOR_LOOPS, helper, with_while)}
+SCRIPT_CODE = {function.__code__ for function in (*FOR_LOOPS, helper, with_while, with_counters)}
 
 
 def turns(job):
@@ -138,6 +154,12 @@ def test_a_while_loop_counts_on_from_the_iteration_that_it_resumes():
     first = Job(with_while)
     assert turns(first) == [[0], [1], [2]]
     assert turns(Job(with_while, resume_at=first.places[2])) == [[2], [3], [4]]
+
+
+def test_an_iteration_builds_on_the_counters_that_it_found():
+    first = Job(with_counters)
+    assert first.seen == [(1, 10), (3, 20), (5, 30)]
+    assert Job(with_counters, first.places[1], first.counters[0]).seen == first.seen[1:]
 
 
 @pytest.mark.parametrize(
