@@ -7,11 +7,11 @@ from types import FrameType
 from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import LocalState
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.callbacks import Callback, CallbackRunner
 from rankguard.worker.comm.exchange import Exchange, Share
 from rankguard.worker.comm.object_collectives import ObjectCollectives
+from rankguard.worker.discovery.found_state import Discovery, Search
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.frames import script_frames
 from rankguard.worker.interpreter.script_code import ScriptCode
@@ -50,6 +50,7 @@ class WorkerRuntime:
         self.local_buffers = local_buffers
         self.callbacks = CallbackRunner(callbacks, monitor)
         self.generators = global_generators(framework.global_generators())
+        self.search = Search(function, self.script, self.script_frames, callbacks)
         self.setup_replay = SetupReplay(self.generators, local_buffers)
         self.used_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()  # by earlier attempts
 
@@ -58,41 +59,6 @@ class WorkerRuntime:
         function = unwrap(getattr(self.function, "func", self.function))
         code: Any = getattr(function, "__code__", None)  # with none, they start below the worker's frames
         return script_frames(self.script, code)
-
-
-class _NothingFound(FoundState):
-    def __init__(self) -> None:
-        self.made_between_loops = {}
-
-    def enter_loop(self, index: int, loader: object, replayed: Callable[[str], bool]) -> None:
-        pass
-
-    def leave_loop(self) -> None:
-        pass
-
-    def between_steps(self, step: int) -> None:
-        pass
-
-    def note_update(self, entering: bool) -> None:
-        pass
-
-    def claim_items(self, keys: Iterable[str]) -> set[str]:
-        return set(keys)
-
-    def restore(self, local_state: LocalState) -> None:
-        pass
-
-    def restore_again(self, local_state: LocalState) -> None:
-        pass
-
-    def small_values(self) -> LocalState:
-        return {}
-
-    def put_back(self, entries: LocalState) -> None:
-        pass
-
-    def written_by(self, uses: object, entries: LocalState) -> set[str]:
-        return set()
 
 
 class Attempt:
@@ -113,7 +79,11 @@ class Attempt:
             monitor, runtime.framework.group, self.objects, self.protected, runtime.local_buffers, exchange
         )
         self.committer.saver.owners.append(runtime.generators)
-        self.found: FoundState = _NothingFound()
+        self.found = FoundState()
+        if runtime.local_buffers:
+            self.found = Discovery(
+                runtime.search, runtime.framework, runtime.generators, monitor, self.protected, self.committer
+            )
         self.repair = Repair(
             state, monitor, runtime.callbacks, self.objects, self.protected, self.committer, self.found, on_resumed
         )
@@ -125,15 +95,19 @@ class Attempt:
     def resumable_for(self, loader: Iterable[object]) -> ResumableLoader:
         index = self.loops.begun - 1
         resumes = self.repair.pending and index == self.committer.cursor.loop
-        return self.loops.loaders.open(loader, index, resumes)
+        resumable = self.loops.loaders.open(loader, index, resumes)
+        resumable.is_ignored = self.found.ignores(loader)
+        return resumable
 
     def unhook(self) -> None:
         """The function has returned: its objects are the script's again."""
+        self.found.unhook()
         self.objects.unhook()
 
     def close(self) -> None:
         """The function has failed."""
         self.loops.close()
+        self.found.close()
         self.objects.close()
         self.runtime.used_iterators.update(self._iterators)
         self.runtime.setup_replay.leave()

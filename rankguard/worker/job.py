@@ -45,11 +45,18 @@ class Job:
         return self._attempt.committer.cursor.epoch
 
     def protect(self, /, **items: object) -> State:
-        """Names the state that must survive a fault. After one, restores it."""
+        """Names state, for checkpoints and audits. After a fault it is restored when the resumed loop starts."""
         attempt = self._outside_loops("protect")
         state, keys = attempt.protected.add(items)
         attempt.repair.restore(keys)
         return state
+
+    def ignore(self, *names: str) -> None:
+        """Names variables or attributes that need not come back after a fault."""
+        for name in names:
+            if not isinstance(name, str):
+                raise UsageError(f"job.ignore() takes names, as in job.ignore('timer'), not a {type(name).__name__}")
+        self._outside_loops("ignore").found.ignore(names)
 
     def steps(self, n: int) -> Iterator[int]:
         """A loop of `n` steps. Their numbers go on from the loop before; committed ones are left out."""
@@ -97,6 +104,7 @@ class Job:
         after_step = when if steps is None else _at_multiples(_whole_number("job.every(steps=)", steps))
         after_epoch = None if epochs is None else _at_multiples(_whole_number("job.every(epochs=)", epochs))
         self._outside_loops("every").loops.periodic_work.append(PeriodicWork(run, after_step, after_epoch))
+        self._attempt.found.note_work(fn)
 
     def finish(self) -> None:
         """Inside `update()`: ends the loop after this step. Unlike `break`, it is remembered."""
@@ -106,9 +114,10 @@ class Job:
         """Calls `fn` once a process, and keeps the result across recoveries."""
         if not callable(fn):
             raise UsageError("job.once() takes a function, as in job.once(lambda: load(path))")
-        runtime = self._attempt.runtime
-        with runtime.monitor.phases.running_once():
-            result: T = runtime.setup_replay.once(fn, in_loop=self._attempt.loops.active is not None)
+        attempt = self._attempt
+        in_loop = attempt.loops.active is not None
+        with attempt.runtime.monitor.phases.running_once():
+            result: T = attempt.runtime.setup_replay.once(fn, in_loop, attempt.found.call_once)
         return result
 
     def gather(self, value: T) -> list[T]:

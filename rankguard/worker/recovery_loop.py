@@ -123,7 +123,7 @@ class RecoveryLoop(Generic[R]):
         self._monitor.report_stage(pb.STOP)
         self._monitor.phases.fire(Trigger.DONE)
         self._call_back_after_stop("on_stop")
-        if not self._group.rejoins:
+        if not self._group.rejoins or (self._attempt and self._attempt.found.needs_new_process()):
             self._monitor.ask_for_replacement()
 
     def _clean(self, fault: pb.Fault | None) -> None:
@@ -193,6 +193,7 @@ class RecoveryLoop(Generic[R]):
         actions = ActionRunner(self._action_context, order, attempt.committer, attempt.protected)
         attempt.committer.run_actions = actions.run
         self._job = Job(attempt, order.generation)
+        attempt.found.enter()
         self._runtime.setup_replay.enter()
         monitor.page.step = self._job.step
         monitor.phases.fire(Trigger.DONE)
@@ -281,10 +282,11 @@ class RecoveryLoop(Generic[R]):
 
     def _on_resumed(self) -> None:
         assert self._attempt and self._job
-        if self._job.step and self._attempt.protected.is_empty:
+        if self._job.step and self._attempt.protected.is_empty and self._attempt.found.is_empty:
             self._link.send(stage_done=pb.StageDone(stage=pb.REPAIR, unprotected=True), generation=self._job.generation)
         self._kept.clear()
         self._handover.clear()
+        self._monitor.inexact.agree(self._peers.share)
         if self._monitor.page.generation % _GENERATIONS_BETWEEN_TRIMS == 0:
             native.trim_heap()
 

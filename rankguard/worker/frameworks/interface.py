@@ -11,6 +11,7 @@ from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import ArrayCodec, Packed
 from rankguard.worker.comm.exchange import Exchange
+from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.local_state.loader_iterator import LoaderIterator
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import Rng, RngSet
@@ -183,6 +184,9 @@ class Framework(Protocol):
 
     def enter(self) -> Objects:
         """At the start of each attempt."""
+
+    def inspector(self, objects: Any) -> Inspector:
+        """For the attempt that `enter` has given these objects."""
 
     def global_generators(self) -> dict[str, Rng]: ...
 

@@ -9,6 +9,7 @@ from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
 from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, unpack
+from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.frameworks.interface import GroupRendezvous, Objects, ProcessGroups
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 from rankguard.worker.local_state.stateful import is_stateful
@@ -172,6 +173,9 @@ class NoFramework:
 
     def enter(self) -> Objects:
         return PlainObjects()
+
+    def inspector(self, objects: Objects) -> Inspector:
+        return Inspector()
 
     def global_generators(self) -> dict[str, Rng]:
         return {}

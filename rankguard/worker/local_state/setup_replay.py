@@ -37,7 +37,7 @@ class SetupReplay:
     def recall_loop_end(self, loop: int) -> None:
         self._restore(loop + 1)
 
-    def once(self, function: Callable[[], Any], in_loop: bool) -> Any:
+    def once(self, function: Callable[[], Any], in_loop: bool, call: Callable[[Callable[[], Any]], Any]) -> Any:
         """Each attempt makes new lambdas, so a function is known by its code and by its turn since the last loop."""
         code = _code_of(function)
         calls = self._calls.setdefault(code, [])
@@ -52,7 +52,7 @@ class SetupReplay:
             calls.append((function, key))
         if key not in self._results:
             before = self.generators.states()
-            result = function()
+            result = call(function)
             drawn = {name: state for name, state in self.generators.states().items() if state != before[name]}
             self._results[key] = (result, drawn)
         elif not repeated and not in_loop:

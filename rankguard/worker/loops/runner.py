@@ -313,7 +313,6 @@ class LoopRunner:
 
     def _run_step(self, resumable: ResumableLoader | None, per_step: int) -> Steps:
         monitor = self._monitor
-        self._found.between_steps(self._cursor.step)
         self._committer.prepare(Trigger.BEGIN_STEP)
         began = time.monotonic()
         batches = []

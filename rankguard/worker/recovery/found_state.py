@@ -1,15 +1,57 @@
-"""What the loops and the repair ask of the state that the script has not named."""
+"""What the loops and the repair ask of the state that the script has not named.
 
+This base class finds none. It serves a job that runs without `rankguard run`, and so never recovers.
+"""
+
+import contextlib
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import TypeVar
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.interpreter.bytecode import Uses
 
+T = TypeVar("T")
 
-class FoundState(Protocol):
-    # By path: the loop before which an object was made that only running that code again can make.
-    made_between_loops: dict[str, int]
+
+class FoundState:
+    def __init__(self) -> None:
+        # By path: the loop before which an object was made that only running that code again can make.
+        self.made_between_loops: dict[str, int] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return True
+
+    # The attempt
+
+    def enter(self) -> None:
+        """Before the function is called."""
+
+    def ignore(self, names: Iterable[str]) -> None:
+        """For job.ignore()."""
+
+    def ignores(self, loader: object) -> bool:
+        """Whether job.ignore() has named a variable that holds this loader or its dataset."""
+        return False
+
+    def note_work(self, function: object) -> None:
+        """For job.every()."""
+
+    def call_once(self, function: Callable[[], T]) -> T:
+        """For job.once()."""
+        return function()
+
+    def needs_new_process(self) -> bool:
+        """After a fault: whether something outside the function has changed that cannot be put back."""
+        return False
+
+    def unhook(self) -> None:
+        """The function has returned."""
+
+    def close(self) -> None:
+        """The function has failed."""
+
+    # Its loops
 
     def enter_loop(self, index: int, loader: object, replayed: Callable[[str], bool]) -> None:
         """On the script's stack, as a loop starts that really runs: before any state is restored, and before its vote.
@@ -21,26 +63,29 @@ class FoundState(Protocol):
     def leave_loop(self) -> None:
         """The loop has ended, or was left."""
 
-    def between_steps(self, step: int) -> None:
-        """On all ranks, before each step is prepared."""
-
     def note_update(self, entering: bool) -> None:
         """The script enters the block of job.update(), or leaves it. The vote, or the commit, is yet to come."""
 
+    # Restoring
+
     def claim_items(self, keys: Iterable[str]) -> set[str]:
         """Protects the found items of a saved state. Returns the keys of those that the script no longer has."""
+        return set(keys)
 
     def restore(self, local_state: LocalState) -> None:
         """After the protected items are restored, and before the callbacks."""
 
-    def restore_again(self, local_state: LocalState) -> None:
-        """After the loader has sought its position, which may have moved the script's counters."""
+    def keeping_values(self) -> contextlib.AbstractContextManager[None]:
+        """Undoes what the block does to them. A loader that seeks its position may move the script's counters."""
+        return contextlib.nullcontext()
 
     def small_values(self) -> LocalState:
         """The entries as last captured, less the large ones."""
+        return {}
 
     def put_back(self, entries: LocalState) -> None:
         """Writes such entries into the variables of the script's frames on the stack, also from a trace function."""
 
     def written_by(self, uses: Uses, entries: LocalState) -> set[str]:
         """The names of those entries that code with these uses may write."""
+        return set()

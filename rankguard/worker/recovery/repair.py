@@ -85,8 +85,8 @@ class Repair:
         self._callbacks.call_for_incident("on_resume")
         if state:
             self._restore_generators(state.local_state)  # a callback may have drawn from them
-            fit_position()
-            self._found.restore_again(state.local_state)
+            with self._found.keeping_values():
+                fit_position()
             self._committer.resume(state.copy)
         self.pending = False
         self._state = None

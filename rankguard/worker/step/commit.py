@@ -72,9 +72,12 @@ class Committer:
         self._changes = SharedChanges(protected)
         self.commits = CommitState(monitor.page, monitor.phases, self.cursor, self._view_live, self._changes.changed)
         self._observations = Observations()
-        self.saver = LocalStateSaver(local_buffers, [self.cursor, objects, protected, self.auditor, self._observations])
+        self.saver = LocalStateSaver(
+            local_buffers, [self.cursor, objects, protected, self.auditor, self._observations, monitor.inexact]
+        )
         self.exchange = exchange
         self.run_actions: Callable[[int, bool], bool] = lambda actions, loop_ended: False
+        self.add_items: Callable[[], bool] = lambda: False  # between steps on all ranks; says whether it has added any
         # What the script's code shows of the coming update, which may not have run yet. They are read at its vote.
         self.tail_may_write = False  # the code after the block can write found state
         self.effect_is_unproven = False  # that or the block can write a found variable that has yet to change
@@ -115,6 +118,8 @@ class Committer:
         self._actions = 0
         if self.run_actions(actions, loop_ended):
             self._changes.mark()  # a callback may have swapped weights and back, which is not the step's doing
+        if then is Trigger.BEGIN_STEP and self.add_items():
+            self._changes.mark()
         # A resumed state may hold what the broken step had set, such as its learning rate. The next shows any loss.
         if monitor.injector.drill and not self.commits.has_just_resumed:
             digests = state_digests(self.commits.index, self.cursor.step, self._protected, self.saver.state)

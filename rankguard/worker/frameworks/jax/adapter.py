@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from rankguard.errors import UsageError
+from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.frameworks.jax.group import JaxGroup
+from rankguard.worker.frameworks.jax.inspection import JaxInspector
 from rankguard.worker.frameworks.jax.objects import JaxObjects
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 
@@ -19,6 +21,9 @@ class JaxAdapter:
 
     def enter(self) -> Objects:
         return JaxObjects()
+
+    def inspector(self, objects: Objects) -> Inspector:
+        return JaxInspector()
 
     def global_generators(self) -> dict[str, Rng]:
         return {}

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.frameworks.interface import LoaderIterators, Objects, ProcessGroups
 from rankguard.worker.frameworks.torch.group import TorchGroup
+from rankguard.worker.frameworks.torch.inspection import TorchInspector
 from rankguard.worker.frameworks.torch.iterators import DataLoaderIterators
 from rankguard.worker.frameworks.torch.loader import ResumableDataLoader, torch_iter
 from rankguard.worker.frameworks.torch.rng import any_generator, cuda_generator, torch_generator
@@ -25,6 +27,9 @@ class TorchAdapter:
 
     def enter(self) -> Objects:
         return TorchObjects(self.group.device)
+
+    def inspector(self, objects: TorchObjects) -> Inspector:
+        return TorchInspector(objects)
 
     def global_generators(self) -> dict[str, Rng]:
         generators = {"torch": torch_generator(torch.default_generator)}

@@ -146,6 +146,40 @@ def forget_unscaling(scaler: Any) -> None:
     getattr(scaler, "_per_optimizer_states", {}).clear()
 
 
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def module_fields(module: nn.Module, with_tensors: bool) -> dict[str, Any]:
+    """Its plain attributes, its children and its forward hooks. `with_tensors` adds parameters, buffers and mode."""
+    attributes = vars(module)
+    names = [name for name in attributes if name not in _MODULE_INTERNALS]
+    if type(module).__module__.startswith(("torch.nn.modules.rnn", "torch._dynamo", "torch.distributed")):
+        names = [name for name in names if name == "_orig_mod" or not name.startswith("_")]  # torch's own caches
+    if with_tensors:
+        names += ["training", "_parameters", "_buffers", "_non_persistent_buffers_set"]
+    fields = {name: attributes[name] for name in names} | module._modules
+    hooks = (hook for name in _HOOKS for hook in attributes[name].values())
+    own = (hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(("torch.", "rankguard.")))
+    return fields | {f"hook {index}": hook for index, hook in enumerate(own)}
+
+
+def module_namespaces(module: nn.Module) -> list[Mapping[Any, Any]]:
+    attributes = vars(module)
+    return [attributes, module._modules, *(attributes[name] for name in _HOOKS)]
+
+
+def set_module_field(module: nn.Module, name: str, member: object) -> None:
+    """Without the module's own __setattr__, which may count on an __init__ that has not run."""
+    if name.startswith("hook "):
+        raise TypeError("a step has registered a hook")
+    if isinstance(member, nn.Module) or name in module._modules:
+        vars(module).pop(name, None)
+        module._modules[name] = member  # type: ignore[assignment]
+    else:
+        vars(module)[name] = member
+
+
 def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     """The module's own dict, in which a name is looked up many times faster than by `parameters`."""
     return module._parameters

@@ -1,0 +1,112 @@
+"""Makes shared items of the models, optimizers and other large state that the script has not named.
+
+Rank-local state is copied whenever it changes, and shared state only at a fault or a snapshot.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from rankguard.errors import UsageError
+from rankguard.state.format.local_state import FOUND
+from rankguard.state.format.tree import Unpackable
+from rankguard.worker.comm.exchange import Exchange, as_int64
+from rankguard.worker.discovery.values.kinds import SCALARS
+from rankguard.worker.discovery.values.paths import is_under
+from rankguard.worker.discovery.watch.arrays import ArrayNode
+from rankguard.worker.discovery.watch.holder import Holder
+from rankguard.worker.discovery.watch.node import Node
+from rankguard.worker.discovery.watch.tree import Tree
+from rankguard.worker.frameworks.inspection import Kind
+from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.protected.item import Item
+from rankguard.worker.protected.items import Protected
+
+_SMALLEST_BYTES = 1 << 20
+_CANDIDATES = 8  # at one time
+
+
+def share_replicated(tree: Tree, protected: Protected) -> bool:
+    """Those that a wrapper or a mesh keeps equal. Returns whether there were any."""
+    found = [(node, parts) for node in tree.nodes() if (parts := _replicated_parts(tree, node))]
+    taken = {id(item.value) for item in protected.items.values()}
+    has_added = False
+    for node, parts in sorted(found, key=lambda candidate: -len(candidate[1])):
+        if not any(id(part) in taken or tree.context.coverage.is_part(part) for part in parts):
+            protected.add_found(FOUND + node.place.path, node.value)
+            taken.update(map(id, parts))
+            has_added = True
+    return has_added
+
+
+def share_equal(tree: Tree, protected: Protected, exchange: Exchange) -> list[str]:
+    """Those that are large, have changed, and are equal on all ranks. All ranks call it. Returns their paths."""
+    nodes = (node for root in tree.roots.values() for node in _candidates(tree, root))
+    nodes = (node for node in nodes if FOUND + node.place.path not in protected.items)
+    digests = {digest: node for node in nodes if (digest := _digest(tree, node, protected))}
+    own = sorted(digests)[:_CANDIDATES]
+    rows = exchange(own + [0] * (_CANDIDATES - len(own)))
+    chosen = [digests[digest] for digest in own if all(digest in row for row in rows)]
+    for node in chosen:
+        protected.add_found(FOUND + node.place.path, node.value)
+    return [node.place.path for node in chosen]
+
+
+def _replicated_parts(tree: Tree, node: Node) -> list[object]:
+    if isinstance(node, Holder) and node.kind in (Kind.OBJECT, Kind.STATEFUL) and not node.made_as:
+        return tree.inspector.replicated_parts(node.value)
+    return []
+
+
+def _candidates(tree: Tree, holder: Holder) -> Iterator[Node]:
+    for node in holder.children.values():
+        if not node.is_changed:
+            continue
+        path = FOUND + node.place.path
+        if sum(len(data) for name, data in tree.entries.items() if is_under(name, path)) < _SMALLEST_BYTES:
+            continue
+        if _can_be_item(tree, node):
+            yield node
+        elif isinstance(node, Holder) and node.kind is not Kind.STATEFUL:
+            yield from _candidates(tree, node)
+
+
+def _can_be_item(tree: Tree, node: Node) -> bool:
+    """A later attempt must have its like from the set-up. The whole of it is stored, so it must hold no text."""
+    if is_stateful(node.value):
+        is_framework_object = tree.inspector.kind_of(node.value) is not None
+        return isinstance(node, Holder) and not node.made_as and is_framework_object and not _has_covered(tree, node)
+    return _is_numeric(tree, node)
+
+
+def _has_covered(tree: Tree, node: Holder) -> bool:
+    holders = (child for child in node.children.values() if isinstance(child, Holder))
+    aliases = any(child.target for child in node.children.values() if is_stateful(child.value))
+    return aliases or id(node.value) in tree.kinds.saved_fields or any(_has_covered(tree, child) for child in holders)
+
+
+def _is_numeric(tree: Tree, node: Node) -> bool:
+    if not isinstance(node, Holder):
+        return isinstance(node, ArrayNode) or (type(node) is Node and type(node.value) not in (str, bytes))
+    if node.kind is Kind.FUNCTION:  # a static field of a pytree
+        return not node.is_changed
+    has_text = any(type(member) is str for member in node.members.values())
+    children = (child for child in node.children.values() if type(child.value) not in SCALARS)
+    return not has_text and all(_is_numeric(tree, child) for child in children)
+
+
+def _digest(tree: Tree, node: Node, protected: Protected) -> int:
+    """0 if it cannot be a shared item."""
+    value: Any = node.value
+    try:
+        if not is_stateful(value):
+            protected.objects.adopt(FOUND + node.place.path, value, None)
+        packed = Item(node.place.path, value, is_rank_local=False, generator=None).read(protected.objects)
+    except (UsageError, Unpackable):
+        return 0
+    # A batch is split over the ranks too, and as a shared item with no replica it would cost steps at each death.
+    if not is_stateful(value) and any(len(packed.replicas(index)) == 1 for index in packed.shards):
+        return 0
+    digests = packed.digests(replicated_only=True)
+    return as_int64(xxhash.xxh3_64_intdigest(repr([node.place.path, digests]).encode()))

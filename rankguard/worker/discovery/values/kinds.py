@@ -1,0 +1,263 @@
+"""Tells what kind of value something is, and reads and writes its members."""
+
+import argparse
+import array
+import contextlib
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import os
+import pathlib
+import sys
+import types
+from collections import OrderedDict, UserDict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from rankguard.worker.discovery.values.variables import Variables
+from rankguard.worker.frameworks.inspection import Inspector, Kind
+from rankguard.worker.interpreter.script_code import ScriptCode
+
+SCALARS = frozenset({type(None), bool, int, float, str})
+_PLAIN = (
+    *SCALARS,
+    bytes,
+    complex,
+    range,
+    frozenset,
+    enum.Enum,
+    pathlib.PurePath,
+    np.generic,
+    datetime.date,
+    datetime.timedelta,
+    decimal.Decimal,
+    fractions.Fraction,
+)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, UserDict)
+_SMALLEST_ADDRESS = 1 << 40
+_PROBED_MEMBERS = 32
+_PROBED_DEPTH = 4
+
+
+class Kinds:
+    def __init__(
+        self,
+        script: ScriptCode,
+        inspector: Inspector,
+        is_generator: Callable[[object], object],
+    ) -> None:
+        self.inspector = inspector
+        self.script = script
+        self.saved_fields: dict[int, Collection[str]] = {}  # by the id of a protected object: what its state_dict has
+        self._is_generator = is_generator
+        self._by_type: dict[type, Kind | None] = {}  # None if it depends on the value
+
+    def of(self, value: object) -> Kind:
+        cls = type(value)
+        if cls not in self._by_type:
+            self._by_type[cls] = self._of_type(value)
+        kind = self._by_type[cls] or self._of_instance(value)
+        if kind is Kind.STATEFUL and id(value) in self.saved_fields:
+            return Kind.OBJECT if self.script.owns_class(cls) else Kind.OPAQUE
+        return kind
+
+    def of_blank(self, blank: object) -> Kind:
+        """Of a value that was made to be filled, and so holds no arrays yet."""
+        kind = self.of(blank)
+        return Kind.OBJECT if kind is Kind.OPAQUE else kind
+
+    def members(self, value: Any, kind: Kind) -> dict[Any, Any]:
+        """By name, key or index. A mapping whose keys mean nothing in another process goes by position."""
+        if kind is Kind.VARIABLES:
+            return dict(value.read())
+        if kind is Kind.OBJECT:
+            return self._fields(value)
+        if kind is Kind.FUNCTION:
+            return self._captured(value)
+        if kind is Kind.STATEFUL:
+            state = value.state_dict()
+            return dict(state) if isinstance(state, dict) else {None: state}
+        if kind is Kind.MAPPING:
+            return dict(value.items()) if has_stable_keys(value) else dict(enumerate(value.values()))
+        return dict(enumerate(value))
+
+    def views(self, value: Any, kind: Kind) -> list[Collection[Any]] | None:
+        """Collections that change whenever the members do. None if there are none such."""
+        if kind is Kind.MAPPING:
+            return [OrderedDict.values(value) if isinstance(value, OrderedDict) else dict.values(value)]
+        if kind in (Kind.SEQUENCE, Kind.TUPLE):
+            return [] if kind is Kind.TUPLE else [value]
+        if kind is Kind.OBJECT and not slots_of(type(value)) and hasattr(value, "__dict__"):
+            return [namespace.values() for namespace in self.inspector.namespaces(value)]
+        if kind is Kind.FUNCTION and not self._cells(value):
+            return [vars(value).values()] if isinstance(value, types.FunctionType) else []
+        return None
+
+    def assign(self, holder: Any, kind: Kind, key: Any, member: object) -> None:
+        """Raises TypeError where a member cannot be assigned."""
+        if kind is Kind.VARIABLES:
+            holder.write(key, member)
+        elif kind is Kind.OBJECT and isinstance(holder, type):
+            setattr(holder, key, member)
+        elif kind is Kind.OBJECT:
+            self.inspector.set_field(holder, key, member)
+        elif kind is Kind.FUNCTION and key in (cells := self._cells(holder)):
+            cells[key].cell_contents = member
+        elif kind is Kind.FUNCTION and isinstance(holder, types.FunctionType):
+            vars(holder)[key] = member
+        elif kind is Kind.MAPPING:
+            holder[key if has_stable_keys(holder) else list(holder)[key]] = member
+        else:
+            holder[key] = member
+
+    def _of_type(self, value: object) -> Kind | None:
+        # By its type alone: a proxy may do anything when it is asked for an attribute, even for __class__.
+        cls = type(value)
+        if issubclass(cls, Variables):
+            return Kind.VARIABLES
+        if issubclass(cls, type):
+            return None
+        if issubclass(cls, types.ModuleType) or any(map(_is_ours, cls.__mro__)):
+            return Kind.ITERATOR if issubclass(cls, Iterator) else Kind.OPAQUE
+        if kind := self.inspector.kind_of(value):
+            return kind
+        if issubclass(cls, _PLAIN):
+            return Kind.PLAIN
+        if issubclass(cls, np.ndarray):
+            return None
+        if self._is_generator(value):
+            return Kind.GENERATOR
+        return self._of_container(cls)
+
+    def _of_container(self, cls: type) -> Kind | None:
+        if issubclass(cls, dict):
+            return Kind.MAPPING
+        if issubclass(cls, list | deque | set | bytearray | array.array):
+            return Kind.SEQUENCE
+        if issubclass(cls, tuple):
+            return Kind.TUPLE
+        if issubclass(cls, _FUNCTIONS):
+            return Kind.FUNCTION
+        if self.script.owns_class(cls) or issubclass(cls, _NAMESPACES):
+            return Kind.OBJECT
+        if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
+            is_dataset = hasattr(cls, "__iter__") and not hasattr(cls, "__next__")
+            return Kind.OPAQUE if is_dataset else Kind.STATEFUL
+        if hasattr(cls, "__next__"):
+            return Kind.ITERATOR
+        return Kind.OPAQUE if is_standard(cls) else None
+
+    def _of_instance(self, value: Any) -> Kind:
+        if issubclass(type(value), type):
+            is_opened = self.script.owns_class(value) and not issubclass(value, enum.Enum | tuple)
+            return Kind.OBJECT if is_opened else Kind.OPAQUE
+        if issubclass(type(value), np.ndarray):
+            return Kind.ARRAY if type(value) is np.ndarray and not value.dtype.hasobject else Kind.OPAQUE
+        # Another library's object is state only if it holds arrays, as a batch or an average of weights does.
+        return Kind.OBJECT if self._holds_arrays(attributes_of(value).values(), _PROBED_DEPTH) else Kind.OPAQUE
+
+    def _holds_arrays(self, members: Collection[Any], depth: int) -> bool:
+        for member in islice(members, _PROBED_MEMBERS):
+            cls = type(member)
+            if cls in SCALARS:
+                continue
+            if cls is np.ndarray or self.inspector.kind_of(member) is Kind.ARRAY:
+                return True
+            if self.inspector.kind_of(member) is Kind.PLAIN and hasattr(cls, "nbytes"):
+                return True
+            if depth and issubclass(cls, dict | list | tuple | Mapping):
+                inner = member if issubclass(cls, list | tuple) else _stored_values(member)
+                if self._holds_arrays(inner, depth - 1):
+                    return True
+        return False
+
+    def _fields(self, value: object) -> dict[str, Any]:
+        if isinstance(value, type):
+            found = vars(value).items()
+            return {name: item for name, item in found if name[:1] != "_" and not hasattr(type(item), "__get__")}
+        fields = self.inspector.fields(value, attributes_of(value))
+        if saved := self.saved_fields.get(id(value)):
+            return {name: member for name, member in fields.items() if name.lstrip("_") not in saved}
+        return fields
+
+    def _captured(self, function: Any) -> dict[str, Any]:
+        if isinstance(function, types.MethodType):
+            return {"self": function.__self__, "function": function.__func__}
+        if isinstance(function, functools.partial):
+            return {"func": function.func, "args": function.args, "keywords": function.keywords}
+        if not self.script.owns_code(function.__code__):
+            return {name: inner for name, inner in vars(function).items() if name == "__wrapped__"}
+        members = {"defaults": function.__defaults__, **vars(function)}
+        for name, cell in self._cells(function).items():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                members[name] = cell.cell_contents
+        return members
+
+    def _cells(self, function: Any) -> dict[str, types.CellType]:
+        if not (isinstance(function, types.FunctionType) and self.script.owns_code(function.__code__)):
+            return {}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        return {name: cell for name, cell in cells if name != "__class__"}
+
+
+def path_segment(kind: Kind, key: Any) -> str:
+    """What a member adds to its holder's path."""
+    if kind is Kind.VARIABLES:
+        return str(key)
+    if kind in (Kind.OBJECT, Kind.FUNCTION):
+        return f".{key}"
+    return f"[{key!r}]"
+
+
+def has_stable_keys(mapping: Mapping[Any, Any]) -> bool:
+    return all(type(key) is str or _is_stable_key(key) for key in mapping)
+
+
+def _is_stable_key(key: object) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_stable_key, key))
+    return isinstance(key, _PLAIN) and not (type(key) is int and _is_address(key))
+
+
+def _is_address(number: int) -> bool:
+    """Whether it looks like the result of id()."""
+    return _SMALLEST_ADDRESS < number < _SMALLEST_ADDRESS << 8 and number % 16 == 0 and number >> 44 in (5, 7, 10, 15)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Without running any code of the object's."""
+    attributes: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        attributes.update(object.__getattribute__(value, "__dict__"))
+    for name, slot in slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(value)
+    return attributes
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    return {
+        name: slot for base in bases for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType
+    }
+
+
+def is_standard(cls: type) -> bool:
+    return str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith("rankguard.")
+
+
+def _stored_values(mapping: Any) -> Collection[Any]:
+    if isinstance(mapping, dict):
+        return dict.values(mapping)
+    return () if mapping is os.environ else attributes_of(mapping).values()

@@ -1,0 +1,100 @@
+"""The nodes of random generators, of iterators, and of second names of other values."""
+
+from rankguard.errors import CannotRestore
+from rankguard.worker.discovery.iterators import Followed
+from rankguard.worker.discovery.values.encoding import GENERATOR, ITERATOR, REFERENCE
+from rankguard.worker.discovery.watch.context import Origin, Problem
+from rankguard.worker.discovery.watch.node import Node
+from rankguard.worker.local_state.rng import Rng
+
+
+class GeneratorNode(Node):
+    def open(self, origin: Origin, generator: Rng) -> None:
+        self._generator = generator
+        self._state = generator.get()
+        if origin.is_given:
+            saved = self.take_saved()
+            self._is_new = bool(saved) and not saved.startswith(GENERATOR)
+        else:
+            self._is_new = True
+            self._write()
+
+    def poll(self) -> None:
+        if (state := self._generator.get()) != self._state:
+            self._state = state
+            self._write()
+
+    def _write(self) -> None:
+        self.store(self.table.codec.encode(self.value) if self._is_new else GENERATOR + self._state)
+
+
+class IteratorNode(Node):
+    """It starts to follow the iterator at its first poll, since a restore may yet put another in its place."""
+
+    def open(self, origin: Origin) -> None:
+        self._origin = origin
+        self._followed: Followed | None = None
+        self._position = b""
+        self.take_saved()
+
+    def poll(self) -> None:
+        context = self.table.context
+        try:
+            position = (self._followed or self._follow()).position()
+        except CannotRestore as error:
+            context.followed.pop(id(self.value), None)
+            self._followed = None
+            if self._origin is Origin.SKIPPED:
+                context.note_made(self.place)
+                self._origin = Origin.SETUP
+                self.poll()
+            else:
+                context.problems.append(Problem(self.place, error.why, error.cure))
+                self.table.stop_polling(self)
+            return
+        if position is not self._position:
+            self._position = position
+            if position:
+                self.store(ITERATOR + position)
+
+    def drop(self) -> None:
+        self.table.context.followed.pop(id(self.value), None)
+        super().drop()
+
+    def _follow(self) -> Followed:
+        table = self.table
+        context = table.context
+        followed = context.followed.get(id(self.value))
+        followed = followed or context.iterators.follow(self.value, self._origin.is_given, table.path_of)
+        if followed.stand_in is not self.value:
+            self._put_in_place(followed.stand_in)
+        context.followed[id(self.value)] = followed
+        self._followed = followed
+        return followed
+
+    def _put_in_place(self, stand_in: object) -> None:
+        table = self.table
+        for node in (*table.aliases.get(id(self.value), ()), self):
+            assert node.parent
+            try:
+                node.parent.substitute(node.key, stand_in)
+            except TypeError:
+                raise CannotRestore("it is an iterator inside a tuple", "keep it in a variable or a list") from None
+            table.unregister(node)
+            node.value = stand_in
+            table.register(node)
+
+
+class Alias(Node):
+    """A value that has its node at another path, or that a protected item keeps."""
+
+    def open(self, origin: Origin, target: str) -> None:
+        self.target = target
+        if origin.is_given:
+            self.take_saved()
+        else:
+            self.store(REFERENCE + target.encode())
+
+    def poll(self) -> None:
+        if self.is_changed and self.table.path_of(self.value) != self.target:
+            self.start_again(Origin.STEP)

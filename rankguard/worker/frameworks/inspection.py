@@ -1,0 +1,137 @@
+"""What the discovery of unnamed state needs to know of a framework's types. The base class knows numpy's."""
+
+import enum
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+_HASHED_WHOLE_BYTES = 1 << 16
+_SAMPLES = 64
+
+# The indices of the arrays that have changed since the last call, and whether others may have changed unseen.
+ArrayWatch = Callable[[], tuple[list[int], bool]]
+
+
+class Kind(enum.Enum):
+    """How a value is watched and restored."""
+
+    PLAIN = enum.auto()  # immutable, so it is stored when a variable gets another
+    ARRAY = enum.auto()  # one that can be written in place
+    GENERATOR = enum.auto()  # of random numbers
+    ITERATOR = enum.auto()
+    STATEFUL = enum.auto()  # read and written through its state_dict
+    MAPPING = enum.auto()
+    SEQUENCE = enum.auto()  # or a set
+    TUPLE = enum.auto()
+    OBJECT = enum.auto()  # read and written through its attributes
+    FUNCTION = enum.auto()  # with what it closes over, or is bound to
+    VARIABLES = enum.auto()  # of a frame or a module
+    OPAQUE = enum.auto()  # left alone
+
+
+class Inspector:
+    """An attempt has one."""
+
+    def kind_of(self, value: object) -> Kind | None:
+        """None unless the framework knows its type. The answer holds for all values of that type."""
+        return None
+
+    def fields(self, value: object, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Those of an object's attributes that may be state which nothing else keeps."""
+        return attributes
+
+    def namespaces(self, value: object) -> list[Mapping[Any, Any]]:
+        """The dicts that `fields` reads."""
+        return [vars(value)]
+
+    def set_field(self, value: object, name: str, member: object) -> None:
+        object.__setattr__(value, name, member)
+
+    def can_make(self, value: object) -> bool:
+        """Whether a new object like this one is no more than its fields."""
+        return True
+
+    def option_of(self, value: object) -> str | None:
+        """What `make` needs besides the class."""
+        return None
+
+    def make(self, cls: type, option: Any) -> object:
+        """An object with no fields yet."""
+        return object.__new__(cls)
+
+    def load_state(self, value: Any, state: object) -> None:
+        value.load_state_dict(state)
+
+    def is_data_source(self, value: object) -> bool:
+        """Whether it is a loader or a dataset, whose arrays are samples and not state."""
+        return False
+
+    def replicated_parts(self, value: object) -> list[object]:
+        """The parameters of a model or an optimizer that a wrapper or a mesh keeps equal among ranks."""
+        return []
+
+    def covered(self) -> Iterable[object]:
+        """The parts of protected items."""
+        return ()
+
+    def roots(self) -> dict[str, object]:
+        """Objects that the script has handed to the framework, and may keep in no variable."""
+        return {}
+
+    # Arrays
+
+    def watch(self, arrays: Sequence[Any], thorough: bool) -> ArrayWatch:
+        """Large arrays are only sampled, unless it is to be `thorough`."""
+        last = [_fingerprint(array, thorough) for array in arrays]
+
+        def changed() -> tuple[list[int], bool]:
+            now = [_fingerprint(array, thorough) for array in arrays]
+            indices = [index for index, fingerprint in enumerate(now) if fingerprint != last[index]]
+            last[:] = now
+            return indices, any(arrays[index].nbytes > _HASHED_WHOLE_BYTES for index in indices)
+
+        return changed
+
+    def needs_recheck(self, arrays: Sequence[Any], most_bytes: int) -> bool:
+        """Whether only a thorough watch would see each write to them, and they are few enough for one."""
+        sizes = [array.nbytes for array in arrays if isinstance(array, np.ndarray)]
+        return max(sizes, default=0) > _HASHED_WHOLE_BYTES and sum(sizes) <= most_bytes
+
+    def address(self, array: Any) -> Hashable:
+        """Equal for two arrays that view the same memory in the same way."""
+        return array.ctypes.data, array.shape, array.strides
+
+    def role_of(self, array: object) -> str:
+        """What an array is besides its values, such as a parameter."""
+        return ""
+
+    def with_role(self, array: object, role: str) -> object:
+        return array
+
+    def is_trained(self, array: object) -> bool:
+        return False
+
+    def reset_array(self, target: Any, source: Any) -> None:
+        """As `copy_into`, for an array that may since have been moved or cast."""
+        self.copy_into(target, source)
+
+    def is_activation(self, array: object) -> bool:
+        """Whether a forward pass has made it."""
+        return False
+
+    def copy_into(self, target: Any, source: Any) -> bool:
+        """False if it cannot."""
+        if not (isinstance(target, np.ndarray) and isinstance(source, np.ndarray) and target.flags.writeable):
+            return False
+        if (target.shape, target.dtype) != (source.shape, source.dtype):
+            return False
+        target[...] = source
+        return True
+
+
+def _fingerprint(array: Any, thorough: bool) -> Hashable:
+    if array.nbytes > _HASHED_WHOLE_BYTES and not thorough:
+        array = array.flat[:: max(1, array.size // _SAMPLES)]
+    return array.shape, xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

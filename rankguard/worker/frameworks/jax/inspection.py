@@ -1,0 +1,15 @@
+"""JAX's types, for the discovery of unnamed state."""
+
+import jax
+from jax import tree_util
+
+from rankguard.worker.frameworks.inspection import Inspector, Kind
+
+
+class JaxInspector(Inspector):
+    def kind_of(self, value: object) -> Kind | None:
+        if isinstance(value, jax.Array):
+            return Kind.PLAIN
+        if isinstance(value, dict | list | tuple | tree_util.Partial) or value is None:
+            return None
+        return None if tree_util.all_leaves([value]) else Kind.OBJECT

@@ -1,0 +1,154 @@
+"""Torch's types, for the discovery of unnamed state."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from rankguard.state.format.tree import pack
+from rankguard.worker.frameworks.inspection import ArrayWatch, Inspector, Kind
+from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state.fingerprint import Fingerprints
+from rankguard.worker.frameworks.torch.state.meshes import local
+from rankguard.worker.frameworks.torch.state.objects import TorchObjects
+from rankguard.worker.frameworks.torch.state.replica_groups import parameters_of
+from rankguard.worker.frameworks.torch.state.tensors import copy_into
+
+_OPENED = (nn.Module, DataLoader, Dataset, Sampler, PowerSGDState, PostLocalSGDState)
+_LOADER_FIELDS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
+_OPTIMIZER_FIELDS = ("state", "param_groups", "defaults", "step")  # a schedule wraps `step`
+_PARAMETER = "parameter"
+_TRAINS = " that trains"
+
+
+class TorchInspector(Inspector):
+    def __init__(self, objects: TorchObjects) -> None:
+        self._objects = objects
+
+    def kind_of(self, value: object) -> Kind | None:
+        if isinstance(value, torch.Tensor):
+            return Kind.ARRAY
+        if isinstance(value, torch.dtype | torch.device | torch.Size):
+            return Kind.PLAIN
+        if isinstance(value, Optimizer):
+            return Kind.STATEFUL
+        if isinstance(value, torch.jit.ScriptModule):
+            return Kind.STATEFUL
+        # Another library's dataset has caches and handles of its own.
+        if isinstance(value, Dataset) and not type(value).__module__.startswith("torch."):
+            return None
+        return Kind.OBJECT if isinstance(value, _OPENED) else None
+
+    def fields(self, value: object, attributes: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(value, DistributedDataParallel):
+            return {"module": value.module}
+        if isinstance(value, nn.Module):
+            return private.module_fields(value, with_tensors=not self._objects.watches(value))
+        if isinstance(value, DataLoader):
+            return {name: attributes.get(name) for name in _LOADER_FIELDS}
+        if isinstance(value, Optimizer):
+            own = (name for name in attributes if name not in _OPTIMIZER_FIELDS and not name.startswith("_"))
+            return {name: attributes[name] for name in own}
+        return attributes
+
+    def namespaces(self, value: object) -> list[Mapping[Any, Any]]:
+        if isinstance(value, DistributedDataParallel | DataLoader):
+            return []
+        return private.module_namespaces(value) if isinstance(value, nn.Module) else [vars(value)]
+
+    def set_field(self, value: object, name: str, member: object) -> None:
+        if isinstance(value, nn.Module):
+            private.set_module_field(value, name, member)
+        else:
+            super().set_field(value, name, member)
+
+    def can_make(self, value: object) -> bool:
+        return not isinstance(value, DistributedDataParallel | DataLoader | Optimizer)
+
+    def option_of(self, value: object) -> str | None:
+        return str(value.device.type) if isinstance(value, torch.Generator) else None
+
+    def make(self, cls: type, option: Any) -> object:
+        if cls is torch.Generator:
+            return torch.Generator(option)
+        made = super().make(cls, option)
+        if isinstance(made, nn.Module):
+            nn.Module.__init__(made)
+        return made
+
+    def load_state(self, value: Any, state: object) -> None:
+        if isinstance(value, Optimizer):
+            self._objects.write(value, pack(state, self._objects))
+        else:
+            value.load_state_dict(state)
+
+    def is_data_source(self, value: object) -> bool:
+        return isinstance(value, DataLoader | Dataset)
+
+    def replicated_parts(self, value: object) -> list[object]:
+        # An averaged model may be on one rank only, so it has to show that it is equal on all.
+        if isinstance(value, DistributedDataParallel | AveragedModel) or not isinstance(value, nn.Module | Optimizer):
+            return []
+        parameters = parameters_of(value)
+        if not any(parameter.requires_grad for parameter in parameters) or self._objects.holders(value) is None:
+            return []
+        return [value] if isinstance(value, Optimizer) else list(parameters)
+
+    def covered(self) -> Iterable[object]:
+        return self._objects.covered()
+
+    def roots(self) -> dict[str, object]:
+        return self._objects.hook_states()
+
+    def watch(self, arrays: Sequence[Any], thorough: bool) -> ArrayWatch:
+        if isinstance(arrays[0], torch.Tensor):
+            return Fingerprints(arrays).changed
+        return super().watch(arrays, thorough)
+
+    def address(self, array: Any) -> Hashable:
+        if not isinstance(array, torch.Tensor):
+            return super().address(array)
+        piece = local(array)
+        if type(piece) not in (torch.Tensor, nn.Parameter) or piece.layout != torch.strided or not piece.data_ptr():
+            return id(array)
+        return piece.data_ptr(), piece.shape, piece.stride(), piece.dtype
+
+    def role_of(self, array: object) -> str:
+        role = _PARAMETER if isinstance(array, nn.Parameter) else ""
+        trains = isinstance(array, torch.Tensor) and array.requires_grad and array.is_leaf
+        return role + _TRAINS if trains else role
+
+    def with_role(self, array: Any, role: str) -> object:
+        if not isinstance(array, torch.Tensor):
+            return array
+        array = nn.Parameter(array, requires_grad=False) if role.startswith(_PARAMETER) else array.detach()
+        return array.requires_grad_(role.endswith(_TRAINS))
+
+    def is_trained(self, array: object) -> bool:
+        return isinstance(array, torch.Tensor) and array.requires_grad
+
+    def reset_array(self, target: Any, source: Any) -> None:
+        if not self.copy_into(target, source) and isinstance(target, nn.Parameter):
+            target.data = source.data
+            target.requires_grad_(source.requires_grad)
+        if isinstance(target, torch.Tensor) and target.is_leaf:
+            target.grad = None
+
+    def is_activation(self, array: object) -> bool:
+        return isinstance(array, torch.Tensor) and array.grad_fn is not None
+
+    def copy_into(self, target: Any, source: Any) -> bool:
+        if not (isinstance(target, torch.Tensor) and isinstance(source, torch.Tensor)):
+            return super().copy_into(target, source)
+        if not copy_into(target, source):
+            return False
+        if target.is_leaf:
+            target.requires_grad_(source.requires_grad)
+        return True
