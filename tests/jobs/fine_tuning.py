@@ -77,7 +77,8 @@ def train(job):
     fit(7)
     unfreeze(0)
     head["lr"] *= 4
-    fit(3)
+    for _ in range(3):
+        fit(1)
     faults.trace("rate", rate=head["lr"])
     return {"model": model, "optimizer": optimizer}
 

@@ -135,11 +135,14 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def before_save(self) -> None:
         """All ranks come here before they save their state at a vote or a commit, so it may communicate."""
 
+    def note_loop_start(self, loop: int | None) -> None:
+        """The set-up of all that is protected ends here. With None, loops are left out and never started."""
+
     def note_step(self, updated: bool) -> None:
         """A step has run its update, or was skipped."""
 
     def warnings(self) -> Iterable[str]:
-        """About objects that train but are not protected."""
+        """About edits on resuming, and about what could not come back."""
 
     def resume(self) -> None:
         """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded."""

@@ -102,6 +102,9 @@ class PlainObjects(NumpyCodec):
     def before_save(self) -> None:
         pass
 
+    def note_loop_start(self, loop: int | None) -> None:
+        pass
+
     def note_step(self, updated: bool) -> None:
         pass
 

@@ -288,6 +288,7 @@ class BetweenLoops:
 
         def on_arrival() -> None:
             self._is_skipping = False
+            self._protected.objects.note_loop_start(None)
             self._put_back(self._ahead.popleft())
 
         self._is_skipping = True

@@ -140,7 +140,7 @@ def module_structure(protected: Protected) -> dict[str, object]:
 
 
 def _parts_of(module: Any) -> tuple[object, ...]:
-    shapes = [(name, parameter.shape) for name, parameter in module.named_parameters(recurse=False)]
+    shapes = [(name, p.shape, p.requires_grad) for name, p in module.named_parameters(recurse=False)]
     hooks = [
         len(member) for name, member in vars(module).items() if name.endswith("_hooks") and isinstance(member, dict)
     ]

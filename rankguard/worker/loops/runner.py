@@ -114,6 +114,7 @@ class LoopRunner:
         self._leave_last_loop()
         index = self._between.find_loop(self.begun)
         self.begun = index + 1
+        self._objects.note_loop_start(index)
         self._setup_replay.next_loop = index + 1
         resumable = open_loader() if open_loader else None
         if index < cursor.loop:  # it was finished before the fault
