@@ -33,7 +33,7 @@ def train(job):
     everywhere = jax.NamedSharding(mesh, jax.P())
     weights = np.random.default_rng(0)
     params = {"in": weights.normal(size=(4, WIDTH)), "hidden": weights.normal(size=(WIDTH, WIDTH)) / WIDTH}
-    params = jax.device_put(params, everywhere)
+    params = jax.device_put(jax.tree.map(np.float32, params), everywhere)
     first = params
     average = params
     moments = optimizer.init(params)

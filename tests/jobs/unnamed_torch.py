@@ -50,7 +50,8 @@ NET = Net()
 @rankguard.resilient
 def train(job):
     model = DistributedDataParallel(NET)
-    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
+    if WIDTH < 100:  # with two buckets, this hook can deadlock on gloo
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     if not os.environ.get("TEST_NAMES_NOTHING"):
         job.protect(model=model, optimizer=optimizer)
