@@ -100,7 +100,7 @@ def stages(job, epochs):
     for _ in range(epochs):
         train_one_epoch(job, model, optimizer, loaders[0])
     teacher = copy.deepcopy(model.module).eval()
-    for _, rate in enumerate([1e-3, 1e-4]):
+    for _, rate in enumerate([1e-6, 1e-7]):
         optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.5)
         job.protect(optimizer=optimizer)
         for epoch in itertools.count():

@@ -123,3 +123,38 @@ def test_what_on_load_changes_outlasts_later_faults(tmp_path, script):
     faults = [("user", 1, "between", 1), ("exit", 0, "top", 5)]
     run = launching.start(tmp_path / "second", *arguments, 3, faults=faults).wait().assert_finished()
     assert [entry["total"] for entry in run.traced("end")] == [5.0, 5.0]
+
+
+STOPS_AT_A_LIMIT = f"""
+    import sys
+    sys.path.append({str(JOBS)!r})
+    import faults, rankguard
+
+    @rankguard.resilient(framework="numpy")
+    def train(job):
+        state = job.protect(total=0)
+        for step in job.steps(100):
+            with job.update():
+                state.total += 1
+            if step + 1 >= int(sys.argv[1]):
+                break
+        state.total *= 10
+        faults.at("after")
+        faults.trace("end", total=state.total)
+
+    train()
+"""
+
+
+@pytest.mark.long
+def test_a_break_outlasts_a_fault_but_not_the_end_of_the_job(tmp_path, script):
+    def totals(folder, limit, **settings):
+        flags = ("--worker_num=2", f"--checkpoint_dir={tmp_path / 'saved'}")
+        run = launching.start(tmp_path / folder, *flags, script(STOPS_AT_A_LIMIT), limit, **settings).wait()
+        return run.code, {entry["total"] for entry in run.traced("end")}
+
+    fault = [("exit", 1, "after", None)]
+    code, _ = totals("saves", 5, faults=fault, RANKGUARD_MODES="TTP:1")
+    assert code == 75
+    assert totals("resumes", 5, faults=fault) == (0, {50})
+    assert totals("longer", 8) == (0, {80})

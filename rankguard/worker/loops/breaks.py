@@ -18,6 +18,7 @@ from rankguard.worker.phases import Trigger
 from rankguard.worker.step.commit import Committer
 
 _ENTRY_NAME = FOLLOWS_DONOR + "left loop"  # checkpoints store it under this name
+_RETURNED = b"returned"  # in place of the loop's index
 
 
 class Breaks:
@@ -32,7 +33,6 @@ class Breaks:
         self._cursor = committer.cursor
         self._script_frames = script_frames
         self._ended_tail = ended_tail
-        self._had_left = False
         self._entry = b""
         self._driver: OuterLoop | None = None  # the for loop that takes the steps
         self._tracer: Tracer | None = None
@@ -74,7 +74,7 @@ class Breaks:
         """A step that was left before its update needs no note: a later attempt runs it again, and leaves it again."""
         self._monitor.phases.fire(Trigger.NEXT)
         if after_commit:
-            self._entry = str(self._cursor.loop).encode()
+            self._entry = self._loop_entry
             self._committer._end_tail()
         self._committer._copy_at_loop_end()
         self._cursor.ended = True
@@ -82,20 +82,33 @@ class Breaks:
         if after_commit:
             self._monitor.page.phase = pb.TAIL  # by this the controller knows a rank that has left its loop alone
 
-    def agree(self) -> bool:
-        """As the job resumes: ends the loop if a rank had left it and none had gone on, and returns whether it has."""
-        had_left = self._had_left or self._cursor.ended
+    def note_return(self) -> None:
+        """The last checkpoint is to count the loop as unfinished, since the next launch may have a higher limit."""
+        saver = self._committer.saver
+        if self._entry == self._loop_entry:
+            saver.state = saver.state | {_ENTRY_NAME: _RETURNED}
+
+    def agree(self) -> None:
+        """As the job resumes: ends the loop if a rank had left it, and none had gone on."""
+        had_left = self._entry == self._loop_entry or (self._cursor.ended and self._entry != _RETURNED)
         rows = self._committer.exchange([int(had_left), int(self._ended_tail and not had_left)])
         any_left, any_went_on = map(any, zip(*rows, strict=True))
         self._cursor.ended = any_left and not any_went_on
-        return self._had_left and self._cursor.ended
+
+    def forget_if_open(self) -> None:
+        if not self._cursor.ended:
+            self._entry = b""
 
     def save(self, local_state: LocalState) -> None:
         if self._entry:
             local_state[_ENTRY_NAME] = self._entry
 
     def load(self, local_state: LocalState) -> None:
-        self._had_left = local_state.get(_ENTRY_NAME) == str(self._cursor.loop).encode()
+        self._entry = local_state.get(_ENTRY_NAME, b"")
+
+    @property
+    def _loop_entry(self) -> bytes:
+        return str(self._cursor.loop).encode()
 
 
 @functools.cache

@@ -191,6 +191,8 @@ class LoopRunner:
                     f"function ran only {self.begun}. It must take the same path to that loop each time."
                 )
             self._repair.resume()
+        if self._breaks and self._between.record and not self._between.record.place:  # in no outer loop
+            self._breaks.note_return()
         self.skipped.note_end(self._cursor.step)
         self._committer.final_vote()
 
@@ -208,18 +210,15 @@ class LoopRunner:
         return self._cursor.epoch if resumable else self._cursor.step
 
     def _fit_position(self, count: int, resumable: ResumableLoader | None, per_step: int) -> None:
-        was_left = bool(self._breaks and self._breaks.agree())
+        assert self._breaks
+        self._breaks.agree()
         if self._repair.saved_ranks:  # the state is from a checkpoint
             adopt_count(self._monitor, self._cursor, count, counts_epochs=resumable is not None)
-            if was_left and self._cursor.ended:
-                self._monitor.inform(
-                    "the loop that the job resumes in was left with break, and stays ended; to go on with it, give it "
-                    "more steps or epochs"
-                )
             self.skipped.note_resumption(self._cursor.step)
             self.loader_resize.check_items(self._protected.own_loaders())
             if resumable:
                 self.loader_resize.move(resumable, per_step)
+        self._breaks.forget_if_open()
         if resumable:
             seek_loader(self._monitor, self._cursor, resumable)
 
