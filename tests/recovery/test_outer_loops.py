@@ -1,5 +1,7 @@
 """Code between and after the job's loops neither acts twice nor decides on later state."""
 
+import shutil
+
 import launching
 import pytest
 from launching import JOBS, results_in
@@ -157,4 +159,6 @@ def test_a_break_outlasts_a_fault_but_not_the_end_of_the_job(tmp_path, script):
     code, _ = totals("saves", 5, faults=fault, RANKGUARD_MODES="TTP:1")
     assert code == 75
     assert totals("resumes", 5, faults=fault) == (0, {50})
+    shutil.rmtree(tmp_path / "saved")
+    assert totals("finishes", 5) == (0, {50})
     assert totals("longer", 8) == (0, {80})
