@@ -1,6 +1,7 @@
 """Training jobs in the styles that users write. Each returns what must end in the same bits."""
 
 import copy
+import itertools
 import random
 from contextlib import nullcontext
 
@@ -516,6 +517,42 @@ def loader_recipe(name, build):
         return {"model": model}
 
     RECIPES[name] = train
+
+
+def forever(loader):
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+@recipe
+def own_iterators(job):
+    """The steps advance loaders by themselves, and validate with persistent workers."""
+    seed_all(job.rank)
+    model = wrap(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    job.protect(model=model, optimizer=optimizer)
+    loader = DataLoader(Noisy(20), 4, shuffle=True)
+    held_out = DataLoader(Noisy(8), 4, num_workers=1, persistent_workers=True)
+    renewed = iter(loader)
+    cycled = itertools.cycle(DataLoader(Noisy(12), 4, shuffle=True))
+    endless = forever(sharded_loader(Noisy(16 * job.world_size)))
+    for step in job.steps(18):
+        at("top", step)
+        try:
+            batches = [next(renewed)]
+        except StopIteration:
+            renewed = iter(loader)
+            batches = [next(renewed)]
+        batches += [next(cycled), next(endless), *(held_out if step % 4 == 1 else ())]
+        loss = loss_of(model, [torch.cat(part) for part in zip(*batches, strict=True)], step)
+        loss.backward()
+        at("vote", step)
+        with job.update(loss):
+            optimizer.step()
+            at("update", step)
+            optimizer.zero_grad()
+    return {"model": model}
 
 
 def stateful(dataset, **options):

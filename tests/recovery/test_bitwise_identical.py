@@ -177,6 +177,14 @@ def test_loaders(train, name):
 
 
 @pytest.mark.long
+@pytest.mark.ci
+def test_iterators_that_the_steps_advance(train):
+    run = train("own_iterators", *LOADER_FAULTS)
+    assert len(run.events("recovered")) == len(LOADER_FAULTS)
+    assert run.warnings() == []
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["stream_with_state", "stateful_loader"])
 def test_a_stream_with_state_is_not_replayed(train, name):
     run = train(name, *LOADER_FAULTS)
