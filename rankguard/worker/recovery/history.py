@@ -3,14 +3,12 @@
 import json
 from dataclasses import astuple, dataclass
 
-from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
+from rankguard.state.format.local_state import FOLLOWS_DONOR, HISTORY, LocalState
 from rankguard.state.format.tree import Packed, pack, unpack
 from rankguard.worker.interpreter.outer_loops import Iteration, Position
 from rankguard.worker.recovery.found_state import FoundState
 
-# Checkpoints store the entries under these names. Those of the first release have neither.
-_INDEX = FOLLOWS_DONOR + "loops"
-HISTORY = "history/"
+_INDEX = FOLLOWS_DONOR + "loops"  # checkpoints store it under this name; those of the first release lack it
 
 
 def has_history(local_state: LocalState) -> bool:
