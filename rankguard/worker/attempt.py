@@ -11,7 +11,8 @@ from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.callbacks import Callback, CallbackRunner
 from rankguard.worker.comm.exchange import Exchange, Share
 from rankguard.worker.comm.object_collectives import ObjectCollectives
-from rankguard.worker.discovery.found_state import Discovery, Search
+from rankguard.worker.discovery.found_state import Discovery
+from rankguard.worker.discovery.search import SearchRuntime
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.frames import script_frames
 from rankguard.worker.interpreter.script_code import ScriptCode
@@ -50,7 +51,7 @@ class WorkerRuntime:
         self.local_buffers = local_buffers
         self.callbacks = CallbackRunner(callbacks, monitor)
         self.generators = global_generators(framework.global_generators())
-        self.search = Search(function, self.script, self.script_frames, callbacks)
+        self.search = SearchRuntime(function, self.script, self.script_frames, callbacks)
         self.setup_replay = SetupReplay(self.generators, local_buffers)
         self.used_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()  # by earlier attempts
 

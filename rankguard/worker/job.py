@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Job:
-    """Shared state changes inside `update()`, and a rank's own state changes before it."""
+    """What a resilient function is given."""
 
     rank: int
     local_rank: int

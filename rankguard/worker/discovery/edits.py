@@ -18,7 +18,6 @@ class VariableTypes:
         self._kinds = kinds
         self._types: dict[str, list[str]] = {}
         self._entry = b""
-        self.gone: list[str] = []
 
     @property
     def entry(self) -> bytes:

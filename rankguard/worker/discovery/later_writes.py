@@ -1,15 +1,15 @@
 """What a step's code can write after its vote. A rank that dies there has not saved those changes."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.script.scope import Scope
-from rankguard.worker.discovery.watch.tree import Tree
+from rankguard.worker.discovery.search import Search
+from rankguard.worker.discovery.values.paths import shown
 from rankguard.worker.interpreter.bytecode import Uses
-from rankguard.worker.interpreter.script_code import ScriptCode
+from rankguard.worker.local_state.stateful import is_stateful
 
 # Functions of torch, numpy and Python that draw from a global generator.
 _DRAWS = frozenset(
@@ -30,42 +30,56 @@ class Block:
 class LaterWrites:
     """For one loop. Each place that calls job.update() is looked into once."""
 
-    def __init__(self, script: ScriptCode, reach: Reach, scope: Scope, is_ignored: Callable[[str], bool]) -> None:
-        self._is_ignored = is_ignored
-        self._script = script
-        self._reach = reach
+    def __init__(self, search: Search, scope: Scope) -> None:
+        self._search = search
         self._scope = scope
         self._blocks: dict[tuple[CodeType, int] | None, Block] = {}
         self._current: Block | None = None
 
-    def enter_block(self, tree: Tree) -> Block:
+    def enter_block(self) -> Block:
         caller = next(self._callers(), None)
         key = (caller.f_code, caller.f_lasti) if caller else None
         if key not in self._blocks:
-            self._blocks[key] = Block(*self._from_here(tree))
+            self._blocks[key] = Block(*self._from_here())
         self._current = self._blocks[key]
         return self._current
 
-    def leave_block(self, tree: Tree) -> None:
+    def leave_block(self) -> None:
         if self._current and not self._current.has_ended:
             self._current.has_ended = True
-            _, self._current.tail_may_write = self._from_here(tree)
+            _, self._current.tail_may_write = self._from_here()
 
-    def _from_here(self, tree: Tree) -> tuple[frozenset[str], bool]:
-        uses = self._reach.with_callees(self._scope.after(self._callers()))
-        names = self._watched_among(uses, tree)
-        return names, bool(names) or not _DRAWS.isdisjoint(uses.read)
+    def _from_here(self) -> tuple[frozenset[str], bool]:
+        """The watched names that the script can write before its next step, and whether it can write any state."""
+        uses = self._search.reach.with_callees(self._scope.after(self._callers()))
+        names = self._watched_among(uses)
+        return names, bool(names) or not _DRAWS.isdisjoint(uses.read) or self._may_write_items(uses)
 
-    def _watched_among(self, uses: Uses, tree: Tree) -> frozenset[str]:
+    def _watched_among(self, uses: Uses) -> frozenset[str]:
+        tree = self._search.tree
+        reach = self._search.reach
         variables = {name for root in tree.roots.values() for name in root.value.names}
-        assignable = variables | (tree.attributes & self._reach.assigned_attributes)
+        assignable = variables | (tree.attributes & reach.assigned_attributes)
         names = (uses.assigned & assignable) | ((uses.grown | uses.mutated) & tree.mutable)
         names |= uses.read & tree.changed_by_use
-        return frozenset(name for name in names - self._reach.clocks if not self._is_ignored(name))
+        return frozenset(name for name in names - reach.clocks if not self._search.runtime.ignored.has_name(name))
+
+    def _may_write_items(self, uses: Uses) -> bool:
+        """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""
+        search = self._search
+        items = search.protected.items.values()
+        data = {item.key for item in items if not is_stateful(item.value)}
+        if not data.isdisjoint((uses.assigned & search.reach.assigned_attributes) | uses.grown | uses.mutated):
+            return True
+        inspector = search.kinds.inspector
+        objects = {id(item.value) for item in items if is_stateful(item.value) and not inspector.kind_of(item.value)}
+        names = {shown(path) for path, value in search.values().items() if id(value) in objects}
+        return not uses.read.isdisjoint(names)
 
     def _callers(self) -> Iterator[FrameType]:
+        owns_code = self._search.runtime.script.owns_code
         frame: FrameType | None = sys._getframe(3)
         while frame:
-            if self._script.owns_code(frame.f_code):
+            if owns_code(frame.f_code):
                 yield frame
             frame = frame.f_back

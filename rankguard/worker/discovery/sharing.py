@@ -3,7 +3,7 @@
 Rank-local state is copied whenever it changes, and shared state only at a fault or a snapshot.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -12,6 +12,7 @@ from rankguard.errors import UsageError
 from rankguard.state.format.local_state import FOUND
 from rankguard.state.format.tree import Unpackable
 from rankguard.worker.comm.exchange import Exchange, as_int64
+from rankguard.worker.discovery.search import Search
 from rankguard.worker.discovery.values.kinds import SCALARS
 from rankguard.worker.discovery.values.paths import is_under
 from rankguard.worker.discovery.watch.arrays import ArrayNode
@@ -19,38 +20,66 @@ from rankguard.worker.discovery.watch.holder import Holder
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.discovery.watch.tree import Tree
 from rankguard.worker.frameworks.inspection import Kind
+from rankguard.worker.interpreter.frames import UNBOUND
 from rankguard.worker.local_state.stateful import is_stateful
 from rankguard.worker.protected.item import Item
 from rankguard.worker.protected.items import Protected
 
 _SMALLEST_BYTES = 1 << 20
+_MOST_STEPS_APART = 8  # on average, between two changes
 _CANDIDATES = 8  # at one time
 
 
-def share_replicated(tree: Tree, protected: Protected) -> bool:
+def share(search: Search, path: str, value: object) -> None:
+    item = search.protected.add_found(FOUND + path, value)
+    if not is_stateful(value):
+        search.context.shared[path] = item
+
+
+def share_replicated(search: Search) -> bool:
     """Those that a wrapper or a mesh keeps equal. Returns whether there were any."""
+    tree = search.tree
     found = [(node, parts) for node in tree.nodes() if (parts := _replicated_parts(tree, node))]
-    taken = {id(item.value) for item in protected.items.values()}
+    taken = {id(item.value) for item in search.protected.items.values()}
     has_added = False
     for node, parts in sorted(found, key=lambda candidate: -len(candidate[1])):
-        if not any(id(part) in taken or tree.context.coverage.is_part(part) for part in parts):
-            protected.add_found(FOUND + node.place.path, node.value)
+        if not any(id(part) in taken or search.coverage.is_part(part) for part in parts):
+            share(search, node.place.path, node.value)
             taken.update(map(id, parts))
             has_added = True
     return has_added
 
 
-def share_equal(tree: Tree, protected: Protected, exchange: Exchange) -> list[str]:
-    """Those that are large, have changed, and are equal on all ranks. All ranks call it. Returns their paths."""
-    nodes = (node for root in tree.roots.values() for node in _candidates(tree, root))
-    nodes = (node for node in nodes if FOUND + node.place.path not in protected.items)
-    digests = {digest: node for node in nodes if (digest := _digest(tree, node, protected))}
+def share_equal(search: Search, exchange: Exchange, steps: int) -> list[str]:
+    """Those that are large, have changed often in the last `steps`, and are equal on all ranks. Returns their keys.
+
+    All ranks call it.
+    """
+    tree = search.tree
+    busy = (node for root in tree.roots.values() for node in root.children.values())
+    busy = (node for node in busy if tree.written[node.place.root] >= _SMALLEST_BYTES * steps / _MOST_STEPS_APART)
+    nodes = [node for node in _candidates(tree, busy) if node.place.path not in search.item_paths]
+    digests = {digest: node for node in nodes if (digest := _digest(node, search.protected))}
     own = sorted(digests)[:_CANDIDATES]
     rows = exchange(own + [0] * (_CANDIDATES - len(own)))
     chosen = [digests[digest] for digest in own if all(digest in row for row in rows)]
     for node in chosen:
-        protected.add_found(FOUND + node.place.path, node.value)
-    return [node.place.path for node in chosen]
+        share(search, node.place.path, node.value)
+    return [FOUND + node.place.path for node in chosen]
+
+
+def drop_replaced(search: Search) -> bool:
+    """As a loop starts: the code before it may have made another optimizer, say. Returns whether it has."""
+    dropped = False
+    for path in search.item_paths:
+        value = search.value_at(path)
+        if value is UNBOUND or not (
+            path in search.context.shared or value is search.protected.items[FOUND + path].value
+        ):
+            search.protected.drop_found(FOUND + path)
+            search.context.shared.pop(path, None)
+            dropped = True
+    return dropped
 
 
 def _replicated_parts(tree: Tree, node: Node) -> list[object]:
@@ -59,17 +88,16 @@ def _replicated_parts(tree: Tree, node: Node) -> list[object]:
     return []
 
 
-def _candidates(tree: Tree, holder: Holder) -> Iterator[Node]:
-    for node in holder.children.values():
-        if not node.is_changed:
-            continue
+def _candidates(tree: Tree, nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
         path = FOUND + node.place.path
-        if sum(len(data) for name, data in tree.entries.items() if is_under(name, path)) < _SMALLEST_BYTES:
+        entries = tree.entries.items() if node.is_changed else ()
+        if sum(len(data) for name, data in entries if is_under(name, path)) < _SMALLEST_BYTES:
             continue
         if _can_be_item(tree, node):
             yield node
-        elif isinstance(node, Holder) and node.kind is not Kind.STATEFUL:
-            yield from _candidates(tree, node)
+        elif not (is_stateful(node.value) and tree.inspector.kind_of(node.value)):
+            yield from _candidates(tree, node.children.values())
 
 
 def _can_be_item(tree: Tree, node: Node) -> bool:
@@ -96,7 +124,7 @@ def _is_numeric(tree: Tree, node: Node) -> bool:
     return not has_text and all(_is_numeric(tree, child) for child in children)
 
 
-def _digest(tree: Tree, node: Node, protected: Protected) -> int:
+def _digest(node: Node, protected: Protected) -> int:
     """0 if it cannot be a shared item."""
     value: Any = node.value
     try:

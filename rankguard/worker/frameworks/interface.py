@@ -90,6 +90,9 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         """Takes note of a protected item. Raises Unpackable if it cannot be protected."""
 
+    def release(self, value: object) -> None:
+        """It is no longer an item."""
+
     def is_state(self, value: object) -> bool:
         """Whether an item is such as a model or an optimizer, which must stay finite and equal on its replicas."""
 

@@ -51,6 +51,9 @@ class PlainObjects(NumpyCodec):
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         pass
 
+    def release(self, value: object) -> None:
+        pass
+
     def is_state(self, value: object) -> bool:
         return is_stateful(value)
 

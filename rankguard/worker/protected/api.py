@@ -14,7 +14,7 @@ class PerRank:
 
 
 def per_rank(value: object) -> Any:
-    """Marks an item of `job.protect()` as one that differs between ranks. Change it before `job.update()`."""
+    """Marks an item of `job.protect()` as one that differs between ranks."""
     return PerRank(value)
 
 

@@ -61,6 +61,12 @@ class Protected:
         self.items[key] = item
         return item
 
+    def drop_found(self, key: str) -> None:
+        """All ranks do so alike, as a loop starts."""
+        if self.is_committed(key):
+            self._committed -= 1
+        self.objects.release(self.items.pop(key).value)
+
     @property
     def is_empty(self) -> bool:
         return not self.items

@@ -43,4 +43,4 @@ class SharedChanges:
         return {key: self._copies.get(key) or protected.items[key].read(protected.objects) for key in keys}
 
     def _differing(self, versions: dict[str, object]) -> list[str]:
-        return [key for key, version in self._versions.items() if versions[key] != version]
+        return [key for key, version in self._versions.items() if versions.get(key, version) != version]

@@ -77,10 +77,6 @@ class Reach:
             done |= waiting
         return uses
 
-    def calls_of(self, names: Iterable[str]) -> Uses:
-        """As of code that calls the functions which were met under these names."""
-        return Uses(read=frozenset(names))
-
     def mentions(self, name: str) -> bool:
         return name in self._attributes
 

@@ -144,7 +144,8 @@ def _is_harmless(cls: type) -> bool:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield subclass
         if subclass is not type:
             yield from _subclasses(subclass)

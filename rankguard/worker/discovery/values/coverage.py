@@ -26,7 +26,10 @@ class Coverage:
     def update(self) -> bool:
         """Takes in the items that are new, and returns whether there are any."""
         self._parts = {id(part): part for part in self._kinds.inspector.covered()}
-        self._kinds.saved_fields |= {key: () for key, part in self._parts.items() if is_stateful(part)}
+        saved_fields = self._kinds.saved_fields
+        kept = {*self._parts, *(id(item.value) for item in self._protected.items.values())}
+        self._kinds.saved_fields = {key: () for key, part in self._parts.items() if is_stateful(part)}
+        self._kinds.saved_fields |= {key: names for key, names in saved_fields.items() if key in kept}
         items = {(key, id(item.value) if is_stateful(item.value) else 0) for key, item in self._protected.items.items()}
         for key, _ in sorted(items - self._seen):
             self._add(key, self._protected.items[key].value)

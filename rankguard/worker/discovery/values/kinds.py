@@ -241,12 +241,9 @@ def attributes_of(value: object) -> dict[str, Any]:
     return attributes
 
 
-@functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
-    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return {
-        name: slot for base in bases for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType
-    }
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return {name: slot for name, slot in members if type(slot) is types.MemberDescriptorType}
 
 
 def is_standard(cls: type) -> bool:

@@ -7,7 +7,7 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayLost
 from rankguard.worker.discovery.values.construction import NotRestorable
 from rankguard.worker.discovery.values.paths import prefixes_of
-from rankguard.worker.discovery.values.variables import Variables
+from rankguard.worker.discovery.values.variables import FrameVariables, Variables
 from rankguard.worker.discovery.watch.arrays import ArrayNode
 from rankguard.worker.discovery.watch.context import Context, Origin, Place, Problem
 from rankguard.worker.discovery.watch.factory import NodeFactory
@@ -26,6 +26,8 @@ class Tree(NodeTable):
         self.saved_prefixes = prefixes_of(saved)
         self.saved_homes = {key: path for key, path in homes.items() if path in saved or path in self.saved_prefixes}
         for variables in roots:
+            if isinstance(variables, FrameVariables):  # a global is a better home than a local, since it lasts
+                self._watch_new_globals()
             names = variables.names
             variables.names = []
             self._add_root(variables).watch_too(names)
@@ -92,6 +94,12 @@ class Tree(NodeTable):
         self.activate(root)
         return root
 
+    def _watch_new_globals(self) -> None:
+        for namespace, names in iter(self.context.reach.take_globals, None):
+            prefix = f"{namespace.get('__name__')}:"
+            root = self.roots.get(prefix) or self._add_root(Variables(prefix, namespace))
+            root.watch_too(sorted(names))
+
     def _poll(self, node: Node) -> None:
         try:
             node.poll()
@@ -114,10 +122,7 @@ class Tree(NodeTable):
             alias, was_changed = self.orphans.popitem()
             if alias in self.aliases.get(id(alias.value), ()) and self.path_of(alias.value) != alias.target:
                 alias.start_again(self.origin_at(alias.place) if was_changed or alias.is_changed else Origin.SETUP)
-        for namespace, names in iter(self.context.reach.take_globals, None):
-            prefix = f"{namespace.get('__name__')}:"
-            root = self.roots.get(prefix) or self._add_root(Variables(prefix, namespace))
-            root.watch_too(sorted(names))
+        self._watch_new_globals()
         for group in groups.values():
             if thorough or group.is_active or group.is_stale:
                 self._write(group.changed())

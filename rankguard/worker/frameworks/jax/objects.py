@@ -85,7 +85,7 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         return all(np.isfinite(np.asarray(shard.data)).all() for shard in value.addressable_shards), None
 
     def version(self, value: object) -> object:
-        return hash(tuple(map(id, _flattened(value)[0])))
+        return None if is_stateful(value) else hash(tuple(map(id, _flattened(value)[0])))
 
     def warnings(self) -> Iterable[str]:
         return [

@@ -95,6 +95,11 @@ class TorchObjects(TensorCodec):
                 self._adopt_optimizer(path, part)
             self._gradients.watch({path: parameters_of(part)}, may_grow=isinstance(part, Optimizer))
 
+    def release(self, value: object) -> None:
+        self._adopted = [other for other in self._adopted if other is not value]
+        self._parts.pop(id(value), None)
+        self._settings = [settings for settings in self._settings if settings.optimizer is not value]
+
     def holders(self, value: object) -> Ranks | None:
         return self._replica_groups.of(value, self._wrappers) if isinstance(value, nn.Module | Optimizer) else None
 
