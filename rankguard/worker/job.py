@@ -37,11 +37,13 @@ class Job:
     @property
     def step(self) -> int:
         """In a step, its number. Elsewhere, how many steps are done."""
+        self._attempt.found.note_position_read()
         return self._attempt.loops.step
 
     @property
     def epoch(self) -> int:
         """In a step, its epoch's number. Elsewhere, how many epochs are done."""
+        self._attempt.found.note_position_read()
         return self._attempt.committer.cursor.epoch
 
     def protect(self, /, **items: object) -> State:
@@ -103,11 +105,11 @@ class Job:
 
         after_step = when if steps is None else _at_multiples(_whole_number("job.every(steps=)", steps))
         after_epoch = None if epochs is None else _at_multiples(_whole_number("job.every(epochs=)", epochs))
-        self._outside_loops("every").loops.periodic_work.append(PeriodicWork(run, after_step, after_epoch))
+        self._outside_loops("every").loops.add_periodic_work(PeriodicWork(run, after_step, after_epoch))
         self._attempt.found.note_work(fn)
 
     def finish(self) -> None:
-        """Inside `update()`: ends the loop after this step. Unlike `break`, it is remembered."""
+        """Inside `update()`: ends the loop after this step, and after the job.every() work that is due."""
         self._attempt.loops.finish()
 
     def once(self, fn: Callable[[], T]) -> T:

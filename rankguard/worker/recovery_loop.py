@@ -195,7 +195,7 @@ class RecoveryLoop(Generic[R]):
         self._job = Job(attempt, order.generation)
         attempt.found.enter()
         self._runtime.setup_replay.enter()
-        monitor.page.step = self._job.step
+        monitor.page.step = attempt.loops.step
         monitor.phases.fire(Trigger.DONE)
         monitor.check()
         outcome = _outcome_of(self._call, self._job, self._group)

@@ -47,6 +47,8 @@ REQUEST = ["restart", "init_model", "finetune", "model_branch", "use_pretrain_sc
 ADDED = (
     "own/follows/loops",
     "own/follows/observations",
+    "own/follows/variables",
+    "own/found/",
     "own/loader 0/attributes",
     "own/loader 0/batching",
     "own/loader 0/draws",

@@ -84,6 +84,9 @@ class Discovery(FoundState):
         parts = (loader, getattr(loader, "dataset", loader))
         return "loader" in names or any(value is part for value in values for part in parts)
 
+    def note_position_read(self) -> None:
+        self._search.has_read_position |= not self._later_writes
+
     def note_work(self, function: object) -> None:
         self._search.work[f"every {len(self._search.work)}"] = function
 

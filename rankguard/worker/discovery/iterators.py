@@ -142,3 +142,7 @@ class _Refused:
 def _is_loop_of_job(value: object) -> bool:
     """Or a generator of the script's that drives one."""
     return inspect.isgenerator(value) and (is_rankguards(value) or value.gi_running)
+
+
+def is_placed_by_set_up(iterator: object) -> bool:
+    return isinstance(iterator, Replayed) and iterator.is_placed_by_set_up

@@ -46,7 +46,7 @@ class Replayed(StandIn):
         self._first = b""  # digests of items
         self._last = b""
         self._ahead: list[Any] = []  # an item that a replay has taken, and that the script has yet to get
-        self._is_placed_by_set_up = False
+        self.is_placed_by_set_up = False
         self._was_sent_to = False
         self._seconds = 0.0
         self._position: bytes | None = None if recipe else b""
@@ -56,7 +56,7 @@ class Replayed(StandIn):
         return self
 
     def position(self) -> bytes:
-        if self._is_placed_by_set_up:
+        if self.is_placed_by_set_up:
             return _PLACED
         if self._was_sent_to:
             raise CannotRestore("values are sent into this generator", "keep its state in an object's attributes")
@@ -71,7 +71,7 @@ class Replayed(StandIn):
         if self._calls:
             raise CannotRestore("it has outlived the fault, and cannot go back", "make it inside the function")
         if "placed" in entries or not self._replay(entries):
-            self._is_placed_by_set_up = True
+            self.is_placed_by_set_up = True
             self._advise(
                 f"{self._name()} starts elsewhere than before the fault, so the set-up is taken to have put it at its "
                 "position. If it has not, the recovery is not exact"
@@ -132,7 +132,7 @@ class Replayed(StandIn):
         self._last = item_digest(item, self._arrays)
         self._first = self._first or self._last
         self._seconds += time.monotonic() - began
-        if self._seconds > _LONG_REPLAY_SECONDS and not (self._inner.only_forwards or self._is_placed_by_set_up):
+        if self._seconds > _LONG_REPLAY_SECONDS and not (self._inner.only_forwards or self.is_placed_by_set_up):
             self._advise(
                 f"a recovery takes all items of {self._name()} again to find its position, and that now takes over "
                 f"{_LONG_REPLAY_SECONDS:g} s. A generator that yields a DataLoader's batches unchanged needs no replay"

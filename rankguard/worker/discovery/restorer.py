@@ -6,7 +6,7 @@ from typing import Any
 
 from rankguard.errors import CannotRestore, CheckpointError, UsageError
 from rankguard.state.format.local_state import LocalState
-from rankguard.worker.discovery.iterators import Iterators
+from rankguard.worker.discovery.iterators import Iterators, is_placed_by_set_up
 from rankguard.worker.discovery.values import encoding
 from rankguard.worker.discovery.values.clocks import CLOCKS
 from rankguard.worker.discovery.values.construction import NotRestorable, name_of, replace_elements
@@ -45,6 +45,7 @@ class Restorer:
     ) -> None:
         """`roots` are by prefix, and `entries` by path."""
         self.failures: dict[str, str] = {}  # by path: why
+        self.placed_by_set_up: list[str] = []  # iterators that start elsewhere than they did, and were left there
         self.homes: dict[int, str] = {}  # by id: the path under which a value's entries are
         self._codec = codec
         self._kinds = codec.kinds
@@ -138,7 +139,10 @@ class Restorer:
                 generator.set(body)
                 return current
             case encoding.ITERATOR:
-                return self._iterators.restore(None if current is UNBOUND else current, body, self._object_at)
+                iterator = self._iterators.restore(None if current is UNBOUND else current, body, self._object_at)
+                if is_placed_by_set_up(iterator):
+                    self.placed_by_set_up.append(path)
+                return iterator
             case encoding.CLOCK:
                 is_reading = type(current) in (int, float) and current
                 return current if is_reading else CLOCKS[body.decode()]()

@@ -45,6 +45,8 @@ def restore(search: Search, monitor: Monitor, local_state: LocalState, gone_item
     roots = search.variables([*entries, *search.item_paths])
     restorer = search.restorer(roots, entries)
     restorer.run()
+    for path in () if search.has_read_position else restorer.placed_by_set_up:
+        monitor.note_inexact(shown(path), "this iterator gives other items each time that the set-up makes it")
     unused = restorer.unused
     gone = [*unused, *(key.removeprefix(FOUND) for key in gone_items)]
     if not from_checkpoint:

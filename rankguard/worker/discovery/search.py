@@ -70,6 +70,7 @@ class Search:
         )
         self.tree = Tree(self.context, [], {}, {})
         self.work: dict[str, object] = {}  # the functions of job.every()
+        self.has_read_position = False  # the set-up has asked for job.step or job.epoch
         self._loop_uses = Uses()
 
     @property
@@ -110,7 +111,7 @@ class Search:
 
     def value_at(self, path: str) -> object:
         """Or UNBOUND."""
-        return self.restorer(self.variables([path]), {}).current_at(path)
+        return self.restorer(self.variables([path]) | self.roots.on_stack(), {}).current_at(path)
 
     def build(self, roots: dict[str, Variables], saved: LocalState, homes: dict[int, str]) -> None:
         self.tree = Tree(self.context, roots.values(), saved, homes)

@@ -104,11 +104,11 @@ class ResumableLoader:
             self.begin_epoch(count)
         batches = self.next_batches(count)
         self.note_state()
-        if self.problem and not self.is_ignored:
-            message = f"a recovery cannot bring back the loader {_name_of(self.loader)}: {self.problem}"
-            if self._is_new and self.position <= _FIRST_STEPS * count:
-                raise UsageError(f"{message}. Or waive this with job.ignore() and the name of the loader's variable")
-            self.warning = message
+        if self.problem and not self.is_ignored and self._is_new and self.position <= _FIRST_STEPS * count:
+            raise UsageError(
+                f"a recovery cannot bring back the loader {_name_of(self.loader)}: {self.problem}. Or call "
+                "job.ignore('loader') if its position need not come back"
+            )
         return batches
 
     def begin_epoch(self, per_step: int) -> None:

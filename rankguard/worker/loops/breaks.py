@@ -75,8 +75,7 @@ class Breaks:
         self._monitor.phases.fire(Trigger.NEXT)
         if after_commit:
             self._entry = self._loop_entry
-            self._committer._end_tail()
-        self._committer._copy_at_loop_end()
+        self._committer.leave_loop(after_commit)
         self._cursor.ended = True
         self._monitor.phases.fire(Trigger.END_LOOP)
         if after_commit:

@@ -40,15 +40,6 @@ class PeriodicWork:
     after_epoch: Callable[[int], bool] | None
 
 
-class _PeriodicWorkList(list[PeriodicWork]):
-    def __init__(self, on_append: Callable[[], None]) -> None:
-        self._on_append = on_append
-
-    def append(self, work: PeriodicWork) -> None:
-        self._on_append()
-        super().append(work)
-
-
 @dataclass
 class _Transaction:
     """A step, or one run of periodic work, while the script's code for it runs."""
@@ -74,7 +65,7 @@ class LoopRunner:
         breaks: Breaks | None,
     ) -> None:
         """`breaks` is None without `rankguard run`."""
-        self.periodic_work = _PeriodicWorkList(between.note_setup_call)
+        self._periodic_work: list[PeriodicWork] = []
         self.loaders = loaders
         self.begun = 0  # how many loops the script has started, with those of iterations that were left out
         self.active: int | None = None  # the loop that it is in
@@ -175,6 +166,10 @@ class LoopRunner:
         self._cursor.changed_at = self._committer.commits.index + 1
         self._commit(transaction, scalars[0] if scalars else math.nan)
 
+    def add_periodic_work(self, work: PeriodicWork) -> None:
+        self._between.note_setup_call()
+        self._periodic_work.append(work)
+
     def finish(self) -> None:
         transaction = self._transaction
         if not (transaction and transaction.passed and not transaction.committed):
@@ -226,7 +221,7 @@ class LoopRunner:
         self.loaders.note_names(resumable)
         length = resumable.length if resumable else count
         self._committer.vote(
-            Vote(pb.START_LOOP, NO_LENGTH if length is None else length, len(self.periodic_work), rounds=count)
+            Vote(pb.START_LOOP, NO_LENGTH if length is None else length, len(self._periodic_work), rounds=count)
         )
         cursor = self._cursor
         cursor.loop = index
@@ -320,6 +315,8 @@ class LoopRunner:
             batches = resumable.take(self._cursor.epoch, per_step)
             if resumable.warning:
                 monitor.advise(resumable.warning)
+            if resumable.problem and not resumable.is_ignored:
+                monitor.note_inexact("loader", resumable.problem)
             if not batches:
                 self._end_epoch(resumable)
                 return
@@ -345,11 +342,11 @@ class LoopRunner:
     def _run_periodic_work(self) -> None:
         self._committer.prepare(Trigger.BEGIN_WORK)
         index = self._cursor.due[0]
-        if index >= len(self.periodic_work):
+        if index >= len(self._periodic_work):
             raise UsageError("the function must make the same job.every() calls each time it is entered")
         transaction = _Transaction(is_step=False, began=time.monotonic())
         self._transaction = transaction
-        self.periodic_work[index].run()
+        self._periodic_work[index].run()
         self._close(transaction, pb.END_WORK)
 
     def _close(self, transaction: _Transaction, vote_kind_without_update: pb.VoteKind) -> None:
@@ -383,11 +380,11 @@ class LoopRunner:
 
     def _due_after_step(self) -> list[int]:
         step = self._cursor.step
-        return [i for i, work in enumerate(self.periodic_work) if work.after_step and work.after_step(step)]
+        return [i for i, work in enumerate(self._periodic_work) if work.after_step and work.after_step(step)]
 
     def _due_after_epoch(self) -> list[int]:
         epoch = self._cursor.epoch
-        return [i for i, work in enumerate(self.periodic_work) if work.after_epoch and work.after_epoch(epoch)]
+        return [i for i, work in enumerate(self._periodic_work) if work.after_epoch and work.after_epoch(epoch)]
 
     def _require_whole(self, transaction: _Transaction) -> None:
         if transaction.passed and not transaction.committed:

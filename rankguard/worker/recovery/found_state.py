@@ -34,6 +34,9 @@ class FoundState:
         """Whether job.ignore() has named a variable that holds this loader or its dataset."""
         return False
 
+    def note_position_read(self) -> None:
+        """For job.step and job.epoch."""
+
     def note_work(self, function: object) -> None:
         """For job.every()."""
 

@@ -183,6 +183,12 @@ class Committer:
         update.is_in_tail = update.has_block
         self.commits.commit(update.tail_counts)
 
+    def leave_loop(self, after_commit: bool) -> None:
+        """The script has left its loop with break, in a step's tail or before its vote."""
+        if after_commit:
+            self._end_tail()
+        self._copy_at_loop_end()
+
     def last_items(self) -> dict[str, Packed] | None:
         """The shared state at the last commit. Where no copy of that was kept, as the script has changed it since."""
         for copy in self.commits.whole_copies():

@@ -158,8 +158,8 @@ class OptimizerSettings:
         set_up = self._set_up
         if not (entry and set_up.groups):
             return []
-        at_loop: list[Options]
-        loop, protected, at_loop = json.loads(entry)
+        saved: tuple[int | None, list[Options], list[Options]] = json.loads(entry)
+        loop, protected, at_loop = saved
         if set_up.loop is not None:
             return at_loop if loop == set_up.loop else []
         # The lines that open an outer loop's first iteration had run then, and have not now. They may set options.

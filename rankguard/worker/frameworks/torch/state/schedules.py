@@ -120,5 +120,6 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 def _with_subclasses(kind: type) -> Iterator[type]:
     yield kind
-    for subclass in kind.__subclasses__():
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
         yield from _with_subclasses(subclass)
