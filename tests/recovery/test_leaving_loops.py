@@ -33,9 +33,9 @@ LEAVE = "if (job.rank, step) == (1, 4): break"
 
 @pytest.fixture
 def run_loop(launch, script):
-    def run(early="", late="", after="pass", **settings):
+    def run(early="", late="", after="pass", flags=(), **settings):
         source = SCRIPT.format(jobs=str(JOBS), early=early, late=late, after=after)
-        return launch("--worker_num=2", "--hang_timeout=3", script(source), **settings)
+        return launch("--worker_num=2", "--hang_timeout=3", *flags, script(source), **settings)
 
     return run
 
@@ -45,6 +45,10 @@ def run_loop(launch, script):
     [
         {"late": LEAVE, "after": "dist.barrier()"},
         pytest.param({"late": LEAVE}, marks=pytest.mark.long),
+        pytest.param({"late": LEAVE, "flags": ["--snapshot_every=1"]}, marks=pytest.mark.long),
+        pytest.param(
+            {"late": LEAVE, "after": "dist.barrier()", "flags": ["--snapshot_every=1"]}, marks=pytest.mark.long
+        ),
         pytest.param({"early": LEAVE}, marks=pytest.mark.long),
         pytest.param({"early": LEAVE, "after": "dist.barrier()"}, marks=pytest.mark.long),
         pytest.param({"late": LEAVE, "after": "dist.all_reduce(torch.ones(1))"}, marks=pytest.mark.long),

@@ -62,7 +62,8 @@ class HangDetector:
         self._stalled_in = _activity(ranks)
         limit = self._limit(self._stalled_in, ranks)
         if limit.seconds and (split := LoopSplit.of(ranks)):
-            in_loop = self._limit(_activity(split.stayed), ranks)
+            activity = _activity(split.stayed)  # no save can end without the ranks that have left
+            in_loop = self._limit(_Activity.STEP if activity is _Activity.SAVE else activity, ranks)
             limit = min(limit, replace(in_loop, seconds=max(in_loop.seconds, 2 * self._excused_seconds)), key=_length)
         # Under a short limit, a rank that holds the GIL has not been silent for long enough to be known by that.
         in_doubt = self._stall_seconds < _DOUBT_SECONDS and any(
@@ -79,7 +80,7 @@ class HangDetector:
         if len(ranks) > 1 and all(rank.probe_result.stopped for rank in ranks):
             return []
         if (split := LoopSplit.of(ranks)) and not any(map(_is_frozen, ranks)):
-            if all(map(_waits, split.stayed)):
+            if all(_waits(rank) or rank.health.phase == pb.SAVING for rank in split.stayed):
                 return [self._symptom(rank, ranks, limit) for rank in split.handling_errors] or [split.symptom()]
             if limit != self._limit(_activity(ranks), ranks):  # they may be saving a result before they leave too
                 self._excused_seconds = self._stall_seconds

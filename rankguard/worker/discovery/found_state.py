@@ -49,16 +49,16 @@ class Discovery(FoundState):
         self._search = Search(runtime, framework, protected, self._iterators)
         self.made_between_loops = self._search.context.made_between_loops
         self._later_writes: LaterWrites | None = None  # once a loop has started
-        self._uncommitted: list[str] = []  # the keys of items that have just become shared
+        self._offers = sharing.Offers(self._search)
         self._gone_items: set[str] = set()
         self._has_new_ignored = False
         self._is_starting = False
         self._commits_in_loop = 0
-        self._rechecked_step = 0
         self._reviewed_step = 0
         committer.saver.owners.append(self)
         committer.saver.before_save = self._capture
-        committer.add_items = self._review
+        committer.offer_item = self._offers.next_digest
+        committer.add_offered_item = self._offers.accept
 
     @property
     def is_empty(self) -> bool:
@@ -209,26 +209,21 @@ class Discovery(FoundState):
         tree.capture(thorough=tree.at_step_start or self._commits_in_loop <= _CLOSELY_WATCHED_COMMITS)
         if point is StepPoint.AFTER_UPDATE:
             self._commits_in_loop += 1
-        if tree.at_step_start and step.bit_count() == 1 and step != self._rechecked_step:
-            self._rechecked_step = step
-            tree.recheck()
-        if self._uncommitted and tree.at_step_start and all(map(search.protected.is_committed, self._uncommitted)):
-            self._uncommitted = []
-            search.build_again()
+        if tree.at_step_start:
+            self._offers.drop_entries_of_committed()
+            if step.bit_count() == 1 and step != self._reviewed_step:
+                self._review(step)
         if search.context.problems:
             notices.report_problems(search, self._monitor, step)
 
-    def _review(self) -> bool:
-        """All ranks come here between steps. At steps 1, 2, 4 and so on, large state may become shared."""
+    def _review(self, step: int) -> None:
+        """The slower checks, at steps 1, 2, 4 and so on."""
         search = self._search
-        step = self._committer.cursor.step
-        if step.bit_count() != 1 or step == self._reviewed_step:
-            return False
-        self._reviewed_step = step
         steps = max(1, step // 2)
-        self._uncommitted += sharing.share_equal(search, self._committer.exchange, steps)
-        if steps > 1:
+        self._reviewed_step = step
+        search.tree.recheck()
+        self._offers.renew(steps)
+        if step >= notices.FIRST_STEPS:
             notices.warn_of_cost(search, self._monitor, steps)
         search.tree.written.clear()
         notices.announce(search, self._monitor)
-        return bool(self._uncommitted)

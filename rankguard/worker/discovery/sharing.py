@@ -11,7 +11,7 @@ import xxhash
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import FOUND
 from rankguard.state.format.tree import Unpackable
-from rankguard.worker.comm.exchange import Exchange, as_int64
+from rankguard.worker.comm.exchange import as_int64
 from rankguard.worker.discovery.search import Search
 from rankguard.worker.discovery.values.kinds import SCALARS
 from rankguard.worker.discovery.values.paths import is_under
@@ -27,7 +27,6 @@ from rankguard.worker.protected.items import Protected
 
 _SMALLEST_BYTES = 1 << 20
 _MOST_STEPS_APART = 8  # on average, between two changes
-_CANDIDATES = 8  # at one time
 
 
 def share(search: Search, path: str, value: object) -> None:
@@ -50,22 +49,39 @@ def share_replicated(search: Search) -> bool:
     return has_added
 
 
-def share_equal(search: Search, exchange: Exchange, steps: int) -> list[str]:
-    """Those that are large, have changed often in the last `steps`, and are equal on all ranks. Returns their keys.
+class Offers:
+    """Found state that is large and changes often. Each vote carries the digest of one, until all have had a turn."""
 
-    All ranks call it.
-    """
-    tree = search.tree
-    busy = (node for root in tree.roots.values() for node in root.children.values())
-    busy = (node for node in busy if tree.written[node.place.root] >= _SMALLEST_BYTES * steps / _MOST_STEPS_APART)
-    nodes = [node for node in _candidates(tree, busy) if node.place.path not in search.item_paths]
-    digests = {digest: node for node in nodes if (digest := _digest(node, search.protected))}
-    own = sorted(digests)[:_CANDIDATES]
-    rows = exchange(own + [0] * (_CANDIDATES - len(own)))
-    chosen = [digests[digest] for digest in own if all(digest in row for row in rows)]
-    for node in chosen:
-        share(search, node.place.path, node.value)
-    return [FOUND + node.place.path for node in chosen]
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self._waiting: list[str] = []
+        self._offered = ""
+        self._uncommitted: list[str] = []  # the keys of items that belong to no commit yet
+
+    def renew(self, steps: int) -> None:
+        """`steps` have run since the tree's count of written bytes was cleared."""
+        tree = self._search.tree
+        least = _SMALLEST_BYTES * steps / _MOST_STEPS_APART
+        variables = (node for root in tree.roots.values() for node in root.children.values())
+        busy = (node for node in variables if tree.written[node.place.root] >= least)
+        paths = {node.place.path for node in _candidates(tree, busy)}
+        self._waiting = self._waiting or sorted(paths.difference(self._search.item_paths))
+
+    def next_digest(self) -> int:
+        """0 if there is none."""
+        if not self._waiting:
+            return 0
+        self._offered = self._waiting.pop(0)
+        return _digest(self._offered, self._search.value_at(self._offered), self._search.protected)
+
+    def accept(self) -> None:
+        share(self._search, self._offered, self._search.value_at(self._offered))
+        self._uncommitted.append(FOUND + self._offered)
+
+    def drop_entries_of_committed(self) -> None:
+        if self._uncommitted and any(map(self._search.protected.is_committed, self._uncommitted)):
+            self._uncommitted = []
+            self._search.build_again()
 
 
 def drop_replaced(search: Search) -> bool:
@@ -124,17 +140,16 @@ def _is_numeric(tree: Tree, node: Node) -> bool:
     return not has_text and all(_is_numeric(tree, child) for child in children)
 
 
-def _digest(node: Node, protected: Protected) -> int:
+def _digest(path: str, value: Any, protected: Protected) -> int:
     """0 if it cannot be a shared item."""
-    value: Any = node.value
     try:
         if not is_stateful(value):
-            protected.objects.adopt(FOUND + node.place.path, value, None)
-        packed = Item(node.place.path, value, is_rank_local=False, generator=None).read(protected.objects)
+            protected.objects.adopt(FOUND + path, value, None)
+        packed = Item(path, value, is_rank_local=False, generator=None).read(protected.objects)
     except (UsageError, Unpackable):
         return 0
     # A batch is split over the ranks too, and as a shared item with no replica it would cost steps at each death.
     if not is_stateful(value) and any(len(packed.replicas(index)) == 1 for index in packed.shards):
         return 0
     digests = packed.digests(replicated_only=True)
-    return as_int64(xxhash.xxh3_64_intdigest(repr([node.place.path, digests]).encode()))
+    return as_int64(xxhash.xxh3_64_intdigest(repr([path, digests]).encode()))

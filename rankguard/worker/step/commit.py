@@ -77,7 +77,9 @@ class Committer:
         )
         self.exchange = exchange
         self.run_actions: Callable[[int, bool], bool] = lambda actions, loop_ended: False
-        self.add_items: Callable[[], bool] = lambda: False  # between steps on all ranks; says whether it has added any
+        # Found state becomes a shared item between two steps, once all ranks have offered the same digest in a vote.
+        self.offer_item: Callable[[], int] = lambda: 0
+        self.add_offered_item: Callable[[], None] = lambda: None
         # What the script's code shows of the coming update, which may not have run yet. They are read at its vote.
         self.tail_may_write = False  # the code after the block can write found state
         self.effect_is_unproven = False  # that or the block can write a found variable that has yet to change
@@ -88,6 +90,7 @@ class Committer:
         self._is_supervised = local_buffers is not None
         self._vote_audit = VoteAudit(monitor, protected, self.auditor, enabled=self._is_supervised)
         self._actions = 0  # that rank 0's votes have asked for, and that have yet to run
+        self._has_agreed_on_item = False
         self._observed = Observed()  # of the step or the work that runs
         self._update = _Update(Observed())
         self._collectives = 0  # on all groups, as last counted
@@ -118,7 +121,9 @@ class Committer:
         self._actions = 0
         if self.run_actions(actions, loop_ended):
             self._changes.mark()  # a callback may have swapped weights and back, which is not the step's doing
-        if then is Trigger.BEGIN_STEP and self.add_items():
+        if self._has_agreed_on_item and then is Trigger.BEGIN_STEP:
+            self._has_agreed_on_item = False
+            self.add_offered_item()
             self._changes.mark()
         # A resumed state may hold what the broken step had set, such as its learning rate. The next shows any loss.
         if monitor.injector.drill and not self.commits.has_just_resumed:
@@ -141,6 +146,7 @@ class Committer:
         if self._is_supervised and vote.vote_kind != pb.START_LOOP:
             self._observed.note_early(self._changes.changed())
         compared = self._vote_audit.state_to_compare(vote.vote_kind, self.cursor.step)
+        offered_item = self.offer_item() if vote.vote_kind == pb.APPLY_STEP else 0
         self.saver.save_before_update(next_index)
         on_world, self._collectives = self._group.collectives()
         monitor.page.collectives = on_world - monitor.collectives_before_step
@@ -155,6 +161,7 @@ class Committer:
             is_unproven=int(has_block and self.effect_is_unproven),
             state_bytes=self._vote_audit.state_bytes,
             state=compared.digest,
+            offered_item=offered_item,
             same_structure=self._protected.same_structure,
             actions=monitor.page.take_actions() | self.auditor.actions_due_by_clock(),
         )
@@ -166,6 +173,7 @@ class Committer:
         self.saver.clear_doubt()
         if votes:
             self._compare_effects(votes)
+        self._has_agreed_on_item = bool(offered_item and votes) and all(v.offered_item == offered_item for v in votes)
         self._begin_update(votes or [vote], has_block)
 
     def commit(self) -> None:

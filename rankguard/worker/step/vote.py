@@ -23,6 +23,7 @@ class Vote(NamedTuple):
     state: int = 0  # digest of the shared state, when that is compared
     spike: int = 0  # the first scalar that is far above its recent ones, counted from 1
     same_structure: int = 0  # the name of the ranks whose effects may stand in for this one's
+    offered_item: int = 0  # digest of found state that is to become shared if all ranks have the same
     actions: int = 0  # bits of StepAction; only rank 0 is given any
 
 

@@ -86,3 +86,12 @@ def test_a_doubt_lets_the_job_start(source):
     options = resolved(source)
     assert not options.imports_api
     assert options.warnings == ("--inject needs rankguard's API, and no use of that was found in t.py",)
+
+
+def test_libraries_on_the_python_path_are_not_read():
+    Path("extra/far.py").write_text("x = 1")
+    with pytest.raises(UsageError):
+        resolved("import far")
+    Path("extra/far-1.0.dist-info").mkdir()
+
+    assert resolved("import far")  # what was not read may have a loop

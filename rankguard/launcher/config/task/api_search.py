@@ -47,7 +47,9 @@ class ApiUse:
 def search_for_api(task: UserTask, preloaded: Iterable[str], environment: Mapping[str, str]) -> ApiUse:
     is_script = bool(task.python_arguments) and task.python_arguments[0] != "-m"
     first = Path(task.name).resolve().parent if is_script else Path.cwd()
-    search = _ApiSearch([first, *map(Path, filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))])
+    on_path = map(Path, filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))
+    # A folder that pip has installed into holds libraries, which are read only up to a limit.
+    search = _ApiSearch([first, *(folder for folder in on_path if not any(folder.glob("*.dist-info")))])
     if is_script:
         search.add_file(Path(task.name))
     elif task.python_arguments:

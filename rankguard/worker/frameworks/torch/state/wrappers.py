@@ -74,8 +74,8 @@ class Wrappers:
         """A script wraps a model again when it unfreezes layers, and may skip some of that now. So the newest match."""
         saved: list[tuple[str, str, int]] = []
         while entry := local_state.get(f"{WRAPPER}{len(saved)}/model"):
-            model, turn = json.loads(entry)
-            saved.append((f"{WRAPPER}{len(saved)}", model, turn))
+            owner, size = json.loads(entry)
+            saved.append((f"{WRAPPER}{len(saved)}", owner, size))
         for buckets in () if saved else self._buckets:  # the first release goes by their order
             buckets.load(local_state)
         for model, model_key in self._models.items():
