@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rankguard.errors import PeerFailed
+
 # Takes this rank's 64-bit numbers, and returns every rank's. All ranks must give equally many.
 Exchange = Callable[[Sequence[int]], list[list[int]]]
 
@@ -12,6 +14,14 @@ Exchange = Callable[[Sequence[int]], list[list[int]]]
 Share = Callable[[bytes], list[bytes]]
 
 _WORD = struct.calcsize("q")
+
+
+class UnequalRows(PeerFailed):
+    """The ranks have come to different exchanges. `others` gave another number of numbers than this rank."""
+
+    def __init__(self, others: list[int]) -> None:
+        super().__init__("the ranks are at different points of the script")
+        self.others = others
 
 
 def as_int64(digest: int) -> int:

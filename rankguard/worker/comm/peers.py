@@ -20,6 +20,7 @@ from rankguard.proto.security.session import Send, Session, Steps, perform, rece
 from rankguard.proto.sockets import left_to_fill
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.snapshot_client import SnapshotClient
+from rankguard.worker.comm.exchange import UnequalRows
 
 _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee's, and whether it calls to vote
@@ -59,10 +60,10 @@ class Peers:
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank. All must give equally many."""
-        rows = self._all_gather(array("q", [self._rank, *numbers]).tobytes())
-        flat = array("q", rows).tolist()
-        width = len(numbers) + 1
-        return [row[1:] for row in sorted(flat[start : start + width] for start in range(0, len(flat), width))]
+        rows = [array("q", piece).tolist() for piece in self.share(array("q", numbers).tobytes())]
+        if others := [rank for rank, row in enumerate(rows) if len(row) != len(numbers)]:
+            raise UnequalRows(others)
+        return rows
 
     def share(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, by rank."""

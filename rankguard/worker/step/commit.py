@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rankguard.common.memory import available_memory
+from rankguard.errors import UsageError
+from rankguard.faults.phrases import left_loop
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import MODES
 from rankguard.state.format.tree import ArrayLost, Packed, size_of
@@ -18,7 +20,7 @@ from rankguard.state.memory.copies import StateCopy
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.audit.at_vote import ComparedState, VoteAudit
 from rankguard.worker.audit.auditor import Auditor
-from rankguard.worker.comm.exchange import Exchange
+from rankguard.worker.comm.exchange import Exchange, UnequalRows
 from rankguard.worker.frameworks.interface import Objects, ProcessGroups
 from rankguard.worker.injection.drill_state import state_digests
 from rankguard.worker.monitor.base import Monitor
@@ -212,6 +214,8 @@ class Committer:
         self._monitor.page.vote_kind = pb.RETURN
         self._monitor.phases.fire(Trigger.RETURN)
         _, error = self._collect_votes(Vote(pb.RETURN), ComparedState())
+        if isinstance(error, UnequalRows):  # the others have gone on to an audit or a save
+            raise UsageError(left_loop([self._monitor.rank], error.others))
         if error:
             raise error
         self._monitor.phases.fire(Trigger.PASS)
