@@ -28,7 +28,7 @@ test-ci: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "ci and (long or jax)" $(ARGS)
 
 test-python: $(OTHER_INSTALLED)
-	.venv-other/bin/python -m pytest tests/common/test_syscalls.py $(wildcard tests/worker/interpreter tests/worker/discovery) $(ARGS)
+	.venv-other/bin/python -m pytest tests/common/test_syscalls.py tests/worker/interpreter tests/worker/discovery $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \

@@ -9,7 +9,7 @@ from typing import TypeVar
 from rankguard.state.format.local_state import FOUND, SAVED_RANKS, LocalState
 from rankguard.state.memory.local_buffers import StepPoint
 from rankguard.worker.discovery import edits, notices, resuming, sharing
-from rankguard.worker.discovery.iterators import Iterators
+from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.discovery.later_writes import LaterWrites
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search, SearchRuntime

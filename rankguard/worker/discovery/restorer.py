@@ -6,7 +6,7 @@ from typing import Any
 
 from rankguard.errors import CannotRestore, CheckpointError, UsageError
 from rankguard.state.format.local_state import LocalState
-from rankguard.worker.discovery.iterators import Iterators, is_placed_by_set_up
+from rankguard.worker.discovery.iterators.following import Iterators, is_placed_by_set_up
 from rankguard.worker.discovery.values import encoding
 from rankguard.worker.discovery.values.clocks import CLOCKS
 from rankguard.worker.discovery.values.construction import NotRestorable, name_of, replace_elements

@@ -9,7 +9,7 @@ from rankguard.worker.callbacks import Callback
 from rankguard.worker.discovery.edits import VariableTypes
 from rankguard.worker.discovery.ignored import Ignored
 from rankguard.worker.discovery.initial_state import InitialState
-from rankguard.worker.discovery.iterators import Iterators
+from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.discovery.restorer import Restorer
 from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.script.roots import Roots, set_values

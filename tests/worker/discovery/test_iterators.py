@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from rankguard.errors import CannotRestore
-from rankguard.worker.discovery.iterators import Iterators
+from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.frameworks.torch.adapter import TorchAdapter
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 from rankguard.worker.local_state.rng import global_generators

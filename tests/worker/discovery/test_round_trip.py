@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rankguard.state.format.local_state import FOUND
-from rankguard.worker.discovery.iterators import Iterators
+from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.discovery.restorer import Restorer
 from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.values.construction import Builder

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rankguard.worker.discovery.iterators import Followed, Iterators
+from rankguard.worker.discovery.iterators.following import Followed, Iterators
 from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.values.coverage import Coverage
 from rankguard.worker.discovery.values.encoding import Codec

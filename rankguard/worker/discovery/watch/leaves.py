@@ -1,7 +1,7 @@
 """The nodes of random generators, of iterators, and of second names of other values."""
 
 from rankguard.errors import CannotRestore
-from rankguard.worker.discovery.iterators import Followed
+from rankguard.worker.discovery.iterators.following import Followed
 from rankguard.worker.discovery.values.encoding import GENERATOR, ITERATOR, REFERENCE
 from rankguard.worker.discovery.watch.context import Origin, Problem
 from rankguard.worker.discovery.watch.node import Node

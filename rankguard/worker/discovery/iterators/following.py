@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from rankguard.errors import CannotRestore
 from rankguard.state.format.tree import ArrayCodec
-from rankguard.worker.discovery.iterators_composed import Composed, Composer
-from rankguard.worker.discovery.iterators_remade import MAKE_IN_SET_UP, ObjectAt, Original, PathOf
-from rankguard.worker.discovery.iterators_replayed import Replayed
+from rankguard.worker.discovery.iterators.composed import Composed, Composer
+from rankguard.worker.discovery.iterators.remade import MAKE_IN_SET_UP, ObjectAt, Original, PathOf
+from rankguard.worker.discovery.iterators.replayed import Replayed
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.script_code import ScriptCode
 from rankguard.worker.local_state.entries import split_entries

@@ -10,7 +10,7 @@ import numpy as np
 from rankguard.errors import CannotRestore, UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, Unpackable, pack, unpack
-from rankguard.worker.discovery.iterators_remade import MAKE_IN_SET_UP, ObjectAt, PathOf
+from rankguard.worker.discovery.iterators.remade import MAKE_IN_SET_UP, ObjectAt, PathOf
 from rankguard.worker.frameworks.interface import LoaderIterators
 from rankguard.worker.local_state.draws import MOST_BYTES
 from rankguard.worker.local_state.entries import join_entries, split_entries

@@ -7,8 +7,8 @@ from typing import Any
 from rankguard.errors import CannotRestore, UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayCodec
-from rankguard.worker.discovery.iterators_forwarding import Forwarding
-from rankguard.worker.discovery.iterators_remade import Original, progress_of
+from rankguard.worker.discovery.iterators.forwarding import Forwarding
+from rankguard.worker.discovery.iterators.remade import Original, progress_of
 from rankguard.worker.local_state.draws import DrawLog
 from rankguard.worker.local_state.entries import join_entries, split_entries
 from rankguard.worker.local_state.item_digest import item_digest
