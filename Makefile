@@ -73,6 +73,7 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/audits.py
+	$(BIN)/python benchmarks/found_state.py
 	$(BIN)/python benchmarks/repair.py
 	$(BIN)/python benchmarks/host_loss.py
 	$(BIN)/python benchmarks/jax_recovery.py
