@@ -21,7 +21,7 @@ class Phase(enum.StrEnum):
     READY = "The rank has reported the state that it holds, and waits for a group."
     REBUILD_GROUP = "The rank joins the new process group, and receives the state that it lacks."
     ENTERING = "The ranks build their job objects, and agree on the last snapshot and checkpoint."
-    SETUP = "The script's code outside the loops runs, and job.protect() restores the items."
+    SETUP = "The script's code outside the loops runs. The state is restored as the resumed loop starts."
     RESUMING = "The rank adopts the restored state as its last commit."
     LOAD = "The loader yields the next batch, or the epoch or the loop ends."
     STEP = "The script runs the forward and backward passes."

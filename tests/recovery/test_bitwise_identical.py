@@ -30,7 +30,7 @@ def assert_no_step_done_twice(run):
 @on_torch_and_jax
 def test_no_fault(train):
     run = train("standard")
-    events = [event["event"] for event in run.events() if event["event"] != "progress"]
+    events = [event["event"] for event in run.events() if event["event"] not in ("progress", "info")]
     assert events == ["job_started", *["worker_started"] * 4, "job_ended"]
     assert run.events("job_ended")[0]["steps_reported"] == 4 * 40
     assert run.traced("callback") == []

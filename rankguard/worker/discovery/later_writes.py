@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search
 from rankguard.worker.discovery.values.paths import shown
+from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.interpreter.bytecode import Uses
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -60,9 +61,17 @@ class LaterWrites:
         reach = self._search.reach
         variables = {name for root in tree.roots.values() for name in root.value.names}
         assignable = variables | (tree.attributes & reach.assigned_attributes)
-        names = (uses.assigned & assignable) | ((uses.grown | uses.mutated) & tree.mutable)
+        names = (uses.assigned & assignable) | (uses.grown & tree.mutable)
+        if mutated := uses.mutated & tree.mutable:
+            names |= mutated.intersection(node.place.names[-1] for node in tree.nodes() if self._has_own_state(node))
         names |= uses.read & tree.changed_by_use
         return frozenset(name for name in names - reach.clocks if not self._search.runtime.ignored.has_name(name))
+
+    def _has_own_state(self, node: Node) -> bool:
+        """A write to the items of a list of a model's parameters is a write to the model."""
+        if type(node.value) is list:
+            return not all(map(self._search.coverage.is_part, node.value))
+        return bool(node.place.names)
 
     def _may_write_items(self, uses: Uses) -> bool:
         """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""
