@@ -200,8 +200,8 @@ class _Drill:
         return left_out, [
             _differ(difference),
             "Two runs with no fault agree, so some state is NOT PROTECTED: the last fault before was "
-            f"{planned.kind!r} on rank {planned.rank} in step {injected.step}. Pass all that changes from step to "
-            "step to job.protect(), and change shared state only in job.update(). For a variable that does not "
+            f"{planned.kind!r} on rank {planned.rank} in step {injected.step}. State that was not found, as "
+            "inside another library's object, must be passed to job.protect(). For a variable that does not "
             "matter, call job.ignore().",
         ]
 

@@ -25,7 +25,7 @@ from rankguard.worker.step.commit import Committer
 
 T = TypeVar("T")
 
-_CLOSELY_WATCHED_COMMITS = 3  # of a loop, to learn in which part of a step each change comes
+_CLOSELY_WATCHED_COMMITS = 3  # of a loop or an epoch, to learn in which part of a step each change comes
 _SMALL_BYTES = 1 << 16
 
 
@@ -55,6 +55,7 @@ class Discovery(FoundState):
         self._is_starting = False
         self._commits_in_loop = 0
         self._reviewed_step = 0
+        self._epoch = 0
         committer.saver.owners.append(self)
         committer.saver.before_save = self._capture
         committer.offer_item = self._offers.next_digest
@@ -203,6 +204,9 @@ class Discovery(FoundState):
             self._is_starting = False
             if sharing.share_replicated(search):
                 search.build_again()
+        if self._epoch != self._committer.cursor.epoch:  # what opening a loader changes is no tail's doing
+            self._epoch = self._committer.cursor.epoch
+            self._commits_in_loop = 0
         tree = search.tree
         tree.at_vote = point is StepPoint.BEFORE_UPDATE
         tree.at_step_start = point is StepPoint.STEP_START

@@ -71,7 +71,7 @@ class LaterWrites:
         """A write to the items of a list of a model's parameters is a write to the model."""
         if type(node.value) is list:
             return not all(map(self._search.coverage.is_part, node.value))
-        return bool(node.place.names)
+        return bool(node.place.names) and not self._search.coverage.is_part(node.value)
 
     def _may_write_items(self, uses: Uses) -> bool:
         """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""

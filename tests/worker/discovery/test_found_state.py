@@ -61,7 +61,7 @@ def test_it_comes_back_after_faults_anywhere_in_a_step_and_from_a_checkpoint(unn
     assert [event["step"] for event in resumed.events("resumed")] == [15]
     assert results_in(resumed.folder, "unnamed") == expected
     assert not run.warnings()
-    names = " ".join(information(run))
+    names = " ".join(information(saved))
     assert all(name in names for name in ("batch", "meter", "HISTORY", "late", "scale"))
     assert "VOCABULARY" not in names
     files = [path for folder in (tmp_path / "saved", saved.folder) for path in folder.rglob("*") if path.is_file()]
