@@ -272,7 +272,10 @@ class RecoveryLoop(Generic[R]):
 
     def _fetch_state(self, form: pb.FormGroup) -> ResumeState | None:
         if form.HasField("saved"):
-            return state_transfer.from_saved(form, self._monitor, self._arena, self._local_buffers, self._peers)
+            has_on_load = self._callbacks.is_overridden("on_load")
+            return state_transfer.from_saved(
+                form, self._monitor, self._arena, self._local_buffers, self._peers, has_on_load
+            )
         if form.commit_index == 0:
             return None
         own = self._kept.at(form.commit_index)

@@ -146,6 +146,106 @@ def breaks(job, epochs):
     return {"model": model, "optimizer": optimizer}
 
 
+def save_if_best(job, model, best):
+    score = validate(job, model)
+    if score < best and job.rank == 0:
+        torch.save(model.module.state_dict(), faults.OUT / "best.pt")
+    return min(score, best)
+
+
+def fit(job, model, optimizer, epochs, best):
+    """It stops early, and goes back to the weights of its first epoch."""
+    for epoch in tqdm(range(epochs), disable=True):
+        train_one_epoch(job, model, optimizer, sharded(DATA))
+        best = save_if_best(job, model, best)
+        if epoch == 0:
+            first = copy.deepcopy(model.module.state_dict())
+        if epoch == 1:
+            trace("stopped", step=job.step)
+            break
+    if epochs:
+        model.module.load_state_dict(first)
+    return best
+
+
+def phases(job, epochs):
+    """One helper is called for three phases, of which the first is empty. A while loop and a for loop follow."""
+    model, optimizer = build(job)
+    job.protect(model=model, optimizer=optimizer)
+    best = fit(job, model, optimizer, 0, 1e9)
+    best = fit(job, model, optimizer, 9, best)
+    teacher = copy.deepcopy(model.module).eval()
+    while True:
+        train_one_epoch(job, model, optimizer, sharded(DATA))
+        best = save_if_best(job, model, best)
+        drawn = torch.rand(1)
+        if job.epoch == 3:
+            break
+    offset = drawn + torch.rand(1) + best * 1e-3
+    for epoch in range(epochs):
+        if epoch == 0:
+            counts = []
+        counts.append(distil(job, model, optimizer, lambda inputs: teacher(inputs) + offset))
+        best = save_if_best(job, model, best)
+    return {"model": model, "others": [best, counts]}
+
+
+def distil(job, model, optimizer, target):
+    model.train()
+    for _, batch in job.batches(sharded(DATA)):
+        train_step(job, model, optimizer, batch, target)
+    return job.step
+
+
+def folds(job, epochs):
+    """The top of some iterations makes what later ones use."""
+    scores = []
+    best = 1e9
+    for _ in range(2):
+        model, optimizer = build(job)
+        job.protect(model=model, optimizer=optimizer)
+        for epoch in range(epochs):
+            if epoch == 0:
+                loader = sharded(DATA)
+            if epoch == 1:
+                optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.5)
+                job.protect(optimizer=optimizer)
+            train_one_epoch(job, model, optimizer, loader)
+            best = save_if_best(job, model, best)
+        scores.append(validate(job, model))
+    return {"model": model, "optimizer": optimizer, "others": [best, scores]}
+
+
+def streams(job, epochs):
+    """Iterators outlive the loops that advance them: as the loader, and inside a zip or a generator."""
+
+    def for_ever(loader):
+        while True:
+            yield from loader
+
+    def pairs(first, second):
+        for _ in range(4):
+            yield next(first), next(second)
+
+    model, optimizer = build(job)
+    job.protect(model=model, optimizer=optimizer)
+    endless = for_ever(DataLoader(DATA, 6, shuffle=True, drop_last=True))
+    noise = (torch.randn(8) for _ in itertools.count())
+    for _ in range(epochs):
+        for step, batch in job.batches(endless):
+            train_step(job, model, optimizer, batch)
+            if step % 4 == 3:
+                break
+    for _ in range(epochs):
+        for _, ((inputs, labels), added) in job.batches(zip(itertools.islice(endless, 4), noise, strict=False)):
+            train_step(job, model, optimizer, (inputs + added, labels))
+    for _, ((inputs, labels), added) in job.batches(pairs(endless, noise)):
+        if os.environ.get("TEST_STEP_TAKES_TOO"):
+            next(noise)
+        train_step(job, model, optimizer, (inputs + added, labels))
+    return {"model": model}
+
+
 @rankguard.resilient
 def train(job, name, epochs=3):
     return globals()[name](job, int(epochs)) | {"end": [job.step, job.epoch, torch.rand(1)]}

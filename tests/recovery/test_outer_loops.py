@@ -1,6 +1,8 @@
 """Code between and after the job's loops neither acts twice nor decides on later state."""
 
+import os
 import shutil
+import signal
 
 import launching
 import pytest
@@ -45,6 +47,47 @@ def test_finished_epochs_are_left_out(run_in):
     assert validations(run) == [*earlier, last, last]  # that of the last epoch is part of the code after its loop
     assert {event["steps_lost"] for event in run.events("recovered")} == {0}
     assert run.warnings() == []
+
+
+def best_weights(run):
+    return (run.folder / "best.pt").read_bytes()
+
+
+def test_finished_phases_are_left_out_whole(run_in):
+    unbroken = run_in("unbroken", "phases", 2)
+    faults = [("user", 1, "top", 5), ("exit", 0, "top", 9), ("user", 1, "top", 13), ("user", 0, "top", 18)]
+    run = run_in("broken", "phases", 2, faults=faults)
+    assert results(run) == results(unbroken)
+    assert validations(run) == validations(unbroken)
+    assert best_weights(run) == best_weights(unbroken)
+    assert len(run.traced("stopped")) == len(unbroken.traced("stopped"))
+    assert run.warnings() == []
+
+
+@pytest.mark.long
+def test_an_iteration_that_runs_again_for_its_top_does_not_validate_again(run_in):
+    unbroken = run_in("unbroken", "folds", 3)
+    faults = [("user", 1, "top", 5), ("exit", 0, "top", 9), ("user", 1, "top", 13), ("user", 0, "top", 22)]
+    run = run_in("broken", "folds", 3, faults=faults)
+    assert results(run) == results(unbroken)
+    assert validations(run) == validations(unbroken)
+    assert best_weights(run) == best_weights(unbroken)
+
+
+@pytest.mark.long
+def test_iterators_that_outlive_the_loops_whose_loaders_advance_them(run_in):
+    faults = [("user", 1, "top", 2), ("exit", 0, "top", 6), ("user", 1, "top", 8), ("user", 0, "top", 14)]
+    run = run_in("broken", "streams", 2, faults=[*faults, ("exit", 1, "top", 18)])
+    assert results(run) == results(run_in("unbroken", "streams", 2))
+    assert {event["exact"] for event in run.events("recovered")} == {True}
+
+
+@pytest.mark.long
+def test_an_iterator_that_both_the_loader_and_the_step_advance_is_refused(run_in):
+    run = run_in("refused", "streams", 0, TEST_STEP_TAKES_TOO="1")
+    assert (run.code, run.events("recovered")) == (1, [])
+    assert "'noise'" in run.verdict
+    assert "Give each an iterator of its own" in run.verdict
 
 
 @pytest.mark.long
@@ -101,7 +144,9 @@ CHANGES_ON_LOAD = f"""
 
     class Lower(rankguard.Callback):
         def on_load(self, incident):
+            faults.at("on_load")
             state.rate /= 2
+            faults.trace("loaded")
 
     @rankguard.resilient(framework="numpy", callbacks=[Lower()])
     def train(job):
@@ -124,6 +169,17 @@ def test_what_on_load_changes_outlasts_later_faults(tmp_path, script):
     launching.start(tmp_path / "first", *arguments, 2).wait().assert_finished()
     faults = [("user", 1, "between", 1), ("exit", 0, "top", 5)]
     run = launching.start(tmp_path / "second", *arguments, 3, faults=faults).wait().assert_finished()
+    assert [entry["total"] for entry in run.traced("end")] == [5.0, 5.0]
+
+
+def test_a_rank_that_dies_before_its_on_load_does_not_miss_it(tmp_path, script):
+    arguments = ("--worker_num=2", f"--checkpoint_dir={tmp_path / 'saved'}", script(CHANGES_ON_LOAD))
+    launching.start(tmp_path / "first", *arguments, 2).wait().assert_finished()
+    run = launching.start(tmp_path / "second", *arguments, 3, faults=[("hold", 1, "on_load", None)])
+    launching.wait_for(lambda: run.traced("loaded") and (run.folder / "injected_0").exists())
+    os.kill(run.pids()[1], signal.SIGKILL)
+    run.wait().assert_finished()
+    assert [entry["rank"] for entry in run.traced("loaded")].count(1) == 1
     assert [entry["total"] for entry in run.traced("end")] == [5.0, 5.0]
 
 

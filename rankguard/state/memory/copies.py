@@ -17,7 +17,8 @@ from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 _LENGTH = struct.Struct("<Q")
 _LEFT_OUT = np.empty(0, np.uint8)
 
-# A rank's own state has this entry while other ranks' state of that commit index may lack what their tails do.
+# A rank's own state has this entry while other ranks' state of that commit index may lack what their tails do,
+# or while it lacks what on_load does.
 IN_DOUBT = "in doubt"
 
 Mover = Callable[[Sequence[Raw]], None]  # sends these buffers, or fills them

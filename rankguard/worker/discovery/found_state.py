@@ -2,21 +2,23 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import TypeVar
 
 from rankguard.state.format.local_state import FOUND, SAVED_RANKS, LocalState
 from rankguard.state.memory.local_buffers import StepPoint
-from rankguard.worker.discovery import edits, notices, resuming, sharing
+from rankguard.worker.discovery import edits, notices, outer_loops, resuming, sharing
 from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.discovery.later_writes import LaterWrites
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search, SearchRuntime
 from rankguard.worker.discovery.values.encoding import ITERATOR
 from rankguard.worker.discovery.values.paths import shown
+from rankguard.worker.discovery.watch.leaves import IteratorNode
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.bytecode import Uses, uses_after
+from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
@@ -108,13 +110,17 @@ class Discovery(FoundState):
 
     # Its loops
 
-    def enter_loop(self, index: int, loader: object, replayed: Callable[[str], bool]) -> None:
+    def enter_loop(self, index: int, resumable: ResumableLoader | None, replayed: Callable[[str], bool]) -> None:
         search = self._search
         frames = search.roots.stack()
         scope = Scope(frames)
         for frame in frames:
             search.reach.add_code(frame.f_code, frame.f_globals)
         search.context.loop = index
+        self._iterators.loader = resumable
+        loader = resumable.loader if resumable else None
+        if resumable and resumable.replays and issubclass(type(loader), Iterator) and self._iterators.tracks(loader):
+            loader = None  # if a variable keeps it for a later loop, it is followed like one inside a loader
         search.context.loader = loader
         search.roots.enter(frames, scope, [*search.entries, *search.item_paths])
         search.take_given(loader)
@@ -133,8 +139,27 @@ class Discovery(FoundState):
         notices.check_ignored(search, self._monitor)
 
     def leave_loop(self) -> None:
+        self._iterators.loader = None
+        self._search.context.inside_loader.clear()
         self._search.roots.leave()
         notices.announce(self._search, self._monitor)
+
+    def note_loading(self, resumable: ResumableLoader) -> None:
+        if not (resumable.replays and resumable.position and not resumable.exhausted):
+            self._search.context.inside_loader.clear()
+            return
+        for node in self._search.tree.active:
+            if isinstance(node, IteratorNode):
+                node.note_loading()
+
+    def with_callees(self, uses: Uses) -> Uses:
+        return self._search.reach.with_callees(uses)
+
+    def note_first_iteration(self, frame: FrameType, variables: Mapping[str, bool], uses: Uses) -> None:
+        outer_loops.store_first_iteration(self._search, frame, variables, self.with_callees(uses).assigned)
+
+    def read_after_outer_loop(self, live: Iterable[str], assigned: Container[str]) -> LocalState | None:
+        return outer_loops.read_at_end(self._search, live, assigned)
 
     def note_update(self, entering: bool) -> None:
         if self._later_writes and entering:

@@ -47,6 +47,7 @@ class Restorer:
         self.failures: dict[str, str] = {}  # by path: why
         self.placed_by_set_up: list[str] = []  # iterators that start elsewhere than they did, and were left there
         self.homes: dict[int, str] = {}  # by id: the path under which a value's entries are
+        self.refillable: set[int] = set()  # by id: values that are filled in place, even if the saved one was new
         self._codec = codec
         self._kinds = codec.kinds
         self._builder = codec.builder
@@ -154,6 +155,12 @@ class Restorer:
             raise NotRestorable(f"it was an array of the shape {list(array.shape)}")
         return array
 
+    def _blank(self, made_as: tuple[str, Any], current: object) -> Any:
+        if id(current) in self.refillable and name_of(type(current)) == made_as[0]:
+            self.refillable.remove(id(current))
+            return current
+        return self._builder.blank(*made_as, like=current)
+
     def _with_members(self, path: str, shape: Shape | None, current: Any) -> object:
         kind = self._kinds.of(current)
         if kind is Kind.OPAQUE and shape and shape.made_as and name_of(type(current)) == shape.made_as[0]:
@@ -161,7 +168,7 @@ class Restorer:
         old = self._kinds.members(current, kind) if kind in _OPENED else {}
         target = current
         if shape and shape.made_as:
-            target = self._builder.blank(*shape.made_as, like=current)
+            target = self._blank(shape.made_as, current)
             kind = self._kinds.of_blank(target)
             self._restored[path] = target
             old = old if type(target) is type(current) else {}
@@ -184,7 +191,7 @@ class Restorer:
         elements = [self._codec.decode(data, self._object_at) for chunk in chunks for data in split_chunk(chunk)]
         if len(elements) != shape.stop - shape.start:
             raise NotRestorable("some of its elements were not kept")
-        target = self._builder.blank(*shape.made_as, like=current) if shape.made_as else current
+        target = self._blank(shape.made_as, current) if shape.made_as else current
         kind = self._kinds.of(target)
         if kind is Kind.TUPLE and shape.made_as:
             return tuple.__new__(type(target), elements)

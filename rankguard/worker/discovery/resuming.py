@@ -8,7 +8,9 @@ from rankguard.worker.discovery import edits, sharing
 from rankguard.worker.discovery.search import Search, by_path
 from rankguard.worker.discovery.values import encoding
 from rankguard.worker.discovery.values.paths import is_under, root_of, shown, split_path
-from rankguard.worker.discovery.values.variables import Variables
+from rankguard.worker.discovery.values.variables import FrameVariables, Variables
+from rankguard.worker.discovery.watch.node import Node
+from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 from rankguard.worker.monitor.base import Monitor
 
@@ -44,6 +46,7 @@ def restore(search: Search, monitor: Monitor, local_state: LocalState, gone_item
         entries = {path: data for path, data in entries.items() if not data.startswith(own)}
     roots = search.variables([*entries, *search.item_paths])
     restorer = search.restorer(roots, entries)
+    restorer.refillable = _held_by_callers(search)
     restorer.run()
     for path in () if search.has_read_position else restorer.placed_by_set_up:
         monitor.note_inexact(shown(path), "this iterator gives other items each time that the set-up makes it")
@@ -87,6 +90,19 @@ def put_back(search: Search, entries: LocalState) -> None:
     search.take_given(None)
     search.coverage.update()
     search.restorer(search.variables(entries) | search.roots.on_stack(), entries).run()
+
+
+def _held_by_callers(search: Search) -> set[int]:
+    """A caller may have passed these on already, or be about to use them, as in `losses.append(train_epoch())`."""
+    tree = search.tree
+    nodes = (node for prefix in list(search.roots.frames)[:-1] for node in tree.roots[prefix].subtree()[1:])
+    mutable = (node for node in nodes if search.kinds.of(node.value) in (Kind.SEQUENCE, Kind.MAPPING, Kind.OBJECT))
+    return {id(node.value) for node in mutable if all(map(_is_parameter, tree.aliases.get(id(node.value), ())))}
+
+
+def _is_parameter(node: Node) -> bool:
+    variables = node.parent and node.parent.value
+    return isinstance(variables, FrameVariables) and variables.is_parameter(node.key)
 
 
 def _watch_variables_of(paths: Iterable[str], roots: dict[str, Variables]) -> None:

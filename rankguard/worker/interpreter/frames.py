@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from types import CellType, CodeType, FrameType
 
@@ -60,13 +61,26 @@ def write_variables(frame: FrameType, values: Mapping[str, object]) -> None:
 
 def loop_iterator(frame: FrameType, loop: Loop) -> object:
     """The iterator of a for loop that a frame on this thread's stack is in."""
+    return private.read_slot(private.slots_address(frame), _iterator_slot(frame, loop), None)
+
+
+def set_loop_iterator(frame: FrameType, loop: Loop, iterator: Iterator[object]) -> None:
+    private.write_slot(private.slots_address(frame), _iterator_slot(frame, loop), iterator)
+
+
+def jump(frame: FrameType, line: int) -> None:
+    """From the trace function of a line. Since 3.12 this sets unbound locals to None, and warns of that."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        frame.f_lineno = line  # type: ignore[misc]
+
+
+def _iterator_slot(frame: FrameType, loop: Loop) -> int:
     # In any other frame or loop, the slot may point to freed memory.
     if frame not in _callers():
         raise ValueError(f"{frame.f_code.co_name}() is not running on this thread")
     if loop.iterator_depth is None or loop not in flow_of(frame.f_code).loops_around(frame.f_lasti):
         raise ValueError(f"{frame.f_code.co_name}() is not in a for loop of line {loop.line}")
-    index = len(private.variable_slots(frame.f_code)) + loop.iterator_depth
-    return private.read_slot(private.slots_address(frame), index, None)
+    return len(private.variable_slots(frame.f_code)) + loop.iterator_depth
 
 
 def _callers() -> Iterator[FrameType]:

@@ -18,13 +18,20 @@ def live_at(code: CodeType, offset: int) -> frozenset[str]:
     if _reads_all_variables(flow):
         return frozenset(filter(str.isidentifier, private.variable_slots(code)))
     offset = flow.instruction_at(offset).offset
-    before = _live_before(flow)
+    before = _live_by_offset(flow)
     live = _read_from_elsewhere(flow, offset).union(*(before[successor] for successor in flow.expected[offset]))
     return frozenset(live)
 
 
+def live_before(code: CodeType, offset: int) -> frozenset[str]:
+    """With those that the instruction itself reads."""
+    operations = flow_of(code).operations[offset]
+    read = (operation.variable for operation in operations if operation.name == LOAD and not operation.is_global)
+    return live_at(code, offset).union(filter(None, read))
+
+
 @functools.cache
-def _live_before(flow: Flow) -> dict[int, frozenset[str]]:
+def _live_by_offset(flow: Flow) -> dict[int, frozenset[str]]:
     before: dict[int, frozenset[str]] = dict.fromkeys(flow.instructions, frozenset())
     pending = sorted(before)
     while pending:

@@ -6,19 +6,20 @@ The top of an iteration is the code from its start to the job's loop.
 import copy
 import operator
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice, takewhile
 from types import CodeType, FrameType
 from typing import Any
 
 from rankguard.errors import UsageError
-from rankguard.worker.interpreter.bytecode import Loop, Uses, flow_of, live_at, uses_in_loop
-from rankguard.worker.interpreter.flow import reachable
-from rankguard.worker.interpreter.frames import loop_iterator, read_variables
-from rankguard.worker.interpreter.outer_loops_counters import read_counters, write_counters
-from rankguard.worker.interpreter.stack import CALL, LOAD, STORE, Operation
+from rankguard.worker.interpreter.bytecode import Loop, Uses, flow_of, live_before, uses_after, uses_in_loop
+from rankguard.worker.interpreter.counters import read_counters, write_counters
+from rankguard.worker.interpreter.flow import Flow, reachable
+from rankguard.worker.interpreter.frames import jump, loop_iterator, read_variables, set_loop_iterator
+from rankguard.worker.interpreter.loop_exits import can_restart, exits_of, jump_lines, tested_variables, ways_out
+from rankguard.worker.interpreter.stack import CALL, STORE, Operation
 from rankguard.worker.interpreter.tracer import Tracer
 
 # What the top of an iteration usually calls. None of it draws random numbers, or changes a protected value.
@@ -48,6 +49,10 @@ class Position:
     def iteration(self) -> Iteration:
         return self.loop, self.first_index, self.turn
 
+    @property
+    def run(self) -> tuple[str, int]:
+        return self.loop, self.first_index
+
 
 @dataclass(frozen=True)
 class OuterLoop:
@@ -70,6 +75,40 @@ class OuterLoop:
     @property
     def iterator(self) -> Any:
         return loop_iterator(self.frame, self.loop) if self.loop.is_for else None
+
+    @property
+    def is_at_last_number(self) -> bool:
+        return type(self.iterator) is _RANGE_ITERATOR and not operator.length_hint(self.iterator)
+
+    @property
+    def exits(self) -> dict[int, int]:
+        """By offset, a number that outlasts most edits: 0 for the loop's own end, and from 1 up for other lines."""
+        lines = [None, *jump_lines(self.frame.f_code, self.loop)]
+        return {offset: lines.index(line) for offset, line in exits_of(self.frame.f_code, self.loop).items()}
+
+    @property
+    def can_restart(self) -> bool:
+        return can_restart(self.frame.f_code, self.loop)
+
+    @property
+    def must_go_on(self) -> bool:
+        """Whether another iteration is sure to follow this one."""
+        only_ends = all(offset == self.loop.head for offset, _ in ways_out(self.frame.f_code, self.loop))
+        return only_ends and type(self.iterator) is _RANGE_ITERATOR and not self.is_at_last_number
+
+    def end(self) -> None:
+        """Gives a for loop no more items. Its own iterator may be endless, or do work for each."""
+        set_loop_iterator(self.frame, self.loop, iter([]))
+
+    def has_items(self) -> bool:
+        if type(self.iterator) is _RANGE_ITERATOR:
+            return not self.is_at_last_number
+        first = list(islice(self.iterator, 1))
+        set_loop_iterator(self.frame, self.loop, chain(first, self.iterator))
+        return bool(first)
+
+
+_Event = Callable[[OuterLoop, int], None]  # it is given the offset of the instruction that is about to run
 
 
 def loops_around(frames: Sequence[FrameType]) -> list[OuterLoop]:
@@ -107,6 +146,27 @@ class Top:
         for code, offsets in self._parts:
             uses |= uses_in_loop(code, replace(self.outer.loop, body=offsets))
         return uses
+
+    @property
+    def uses_of_rest(self) -> Uses:
+        """Of the other code in the loop, and in those functions."""
+        loop = self.outer.loop
+        uses = uses_in_loop(self.outer.frame.f_code, replace(loop, body=loop.body - self._parts[0][1]))
+        for code, offsets in self._parts[1:]:
+            uses |= uses_in_loop(code, replace(loop, body=frozenset(flow_of(code).instructions) - offsets))
+        return uses
+
+    @property
+    def carried(self) -> dict[str, bool]:
+        """The variables that it assigns for later iterations, each with whether they had no value before the loop."""
+        code = self.outer.frame.f_code
+        flow = flow_of(code)
+        before = reachable([self.outer.loop.head], flow.predecessors.__getitem__) - self.outer.loop.body
+        stores = (operation for operation in _operations(code, frozenset(before)) if operation.name == STORE)
+        given = {store.variable for store in stores if not _stores_none(flow, store)}
+        given.update(code.co_freevars, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        assigned = {operation.variable for operation in _operations(*self._parts[0]) if operation.name == STORE}
+        return {name: name not in given for name in sorted(self._live - self.outer.loop.targets) if name in assigned}
 
     @property
     def is_plain(self) -> bool:
@@ -148,10 +208,30 @@ class Top:
 
     @property
     def _live(self) -> frozenset[str]:
-        code = self.outer.frame.f_code
-        head = self.outer.loop.head
-        read_at_head = (operation.variable for operation in flow_of(code).operations[head] if operation.name == LOAD)
-        return live_at(code, head).union(filter(None, read_at_head))
+        return live_before(self.outer.frame.f_code, self.outer.loop.head)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The script leaves the innermost loop of `place`, and is about to run the instruction at `offset`."""
+
+    top: Top
+    place: list[Position]
+    offset: int
+
+    @property
+    def number(self) -> int:
+        return self.top.outer.exits[self.offset]
+
+    @property
+    def live(self) -> frozenset[str]:
+        outer = self.top.outer
+        return live_before(outer.frame.f_code, self.offset) | tested_variables(outer.frame.f_code, outer.loop)
+
+    @property
+    def assigned(self) -> frozenset[str]:
+        outer = self.top.outer
+        return uses_in_loop(outer.frame.f_code, outer.loop).assigned
 
 
 class OuterLoops:
@@ -184,8 +264,7 @@ class OuterLoops:
         self.place += [Position(top.outer.name, index, first_label=top.label) for top in self.tops[shared:]]
         for position, top in zip(self.place, self.tops, strict=True):
             position.label = position.label or top.label
-            iterator = top.outer.iterator
-            position.is_last = type(iterator) is _RANGE_ITERATOR and not operator.length_hint(iterator)
+            position.is_last = top.outer.is_at_last_number
 
     def return_to(self, place: list[Position], index: int, finished: Callable[[Position], bool]) -> None:
         """The job's loop that stood at `place` starts again. An outer loop that is `finished` gets no new rounds."""
@@ -198,18 +277,43 @@ class OuterLoops:
         for position, top in zip(place, self.tops, strict=True):
             if position.turn and top.outer not in self._open:
                 raise another_path(position)
-            if position.is_last and finished(position) and type(top.outer.iterator) is _RANGE_ITERATOR:
-                deque(top.outer.iterator, maxlen=0)
+            if position.is_last and finished(position) and top.outer.loop.is_for:
+                top.outer.end()
         self.place = list(place)
         self._open = loops
         self._has_seen_iteration = False
 
-    def follow(self, on_iteration: Callable[[], None], on_call: Callable[[CodeType], None]) -> None:
-        """Until `stop`: tells of each function that is called, and of each new iteration if that is needed."""
-        followed = self._open if self.need_tracing else []
+    def uses_after_end(self) -> Uses:
+        """Of the code that can follow the outermost loop, if that may end in this iteration."""
+        uses = Uses()
+        if not self._open or self._open[0].must_go_on:
+            return uses
+        outer = self._open[0]
+        for offset in outer.exits:
+            uses |= uses_in_loop(outer.frame.f_code, replace(outer.loop, body=frozenset([offset])))
+            uses |= uses_after(outer.frame.f_code, offset)
+        for frame in takewhile(lambda frame: frame is not outer.frame, self._script_frames()):
+            uses |= uses_after(frame.f_code, frame.f_lasti)
+        return uses
+
+    def follow(
+        self, on_iteration: Callable[[], None], on_call: Callable[[CodeType], None], on_exit: Callable[[Exit], bool]
+    ) -> None:
+        """Until `stop`: tells of each call, and of each iteration and exit if tracing is needed.
+
+        `on_exit` returns whether it has made a record. If not, the loop's last iteration goes on until the next loop.
+        """
+        followed = list(self._open) if self.need_tracing else []
         depths = {(outer.frame, outer.start): depth for depth, outer in enumerate(followed)}
+        exits = [outer.exits for outer in followed]
 
         def on_instruction(frame: FrameType, offset: int) -> None:
+            for at in reversed(range(len(self.place) if followed else 0)):
+                is_exit = frame is followed[at].frame and offset in exits[at]
+                if is_exit and on_exit(Exit(self.tops[at], self.place[: at + 1], offset)):
+                    del self.place[at:]
+                    del self._open[at:]
+                    self._has_seen_iteration = True
             depth = depths.get((frame, offset))
             if depth is not None and depth < len(self.place):
                 self._next_iteration(depth)
@@ -225,36 +329,85 @@ class OuterLoops:
 
     def skip_to(self, place: list[Position], before_loop: Callable[[], None], on_arrival: Callable[[], None]) -> None:
         """Lets the script run to the innermost loop of `place`, and leaves out that loop's iterations up to there."""
-        wanted = place[-1]
-        function = wanted.loop.partition(":")[0]
-        found: dict[CodeType, Loop | None] = {}
+
+        def on_instruction(outer: OuterLoop, offset: int) -> None:
+            if offset not in (outer.loop.head, outer.start) or not (loops := self._loops_leading_to(outer, place)):
+                return
+            if not (outer.loop.is_for and offset == outer.loop.head):
+                self._arrive(place, loops, on_arrival)
+            elif not self._is_empty_call(outer):
+                done = self.place[len(place) - 1].turn if outer in self._open else None
+                _advance(outer.iterator, place[-1], done)
+
+        self._await_loop(place[-1], before_loop, on_instruction)
+
+    def skip_past(
+        self, place: list[Position], exit_number: int, before_loop: Callable[[], None], on_arrival: Callable[[], None]
+    ) -> None:
+        """Like `skip_to`, but leaves out all iterations, and takes that one of the loop's `exits`."""
+        has_begun = False
+
+        def line_of_exit(outer: OuterLoop) -> int | None:
+            return dict(enumerate(jump_lines(outer.frame.f_code, outer.loop), start=1)).get(exit_number)
+
+        def leave(outer: OuterLoop, how: Callable[[], None] = lambda: None) -> None:
+            if loops := self._loops_leading_to(outer, place):
+                how()
+                self._arrive(place[:-1], loops[:-1], on_arrival)
+
+        def on_instruction(outer: OuterLoop, offset: int) -> None:
+            nonlocal has_begun
+            if offset in outer.exits and outer in self._open:  # its last iteration has had to run
+                leave(outer)
+            elif offset == outer.loop.head and not self._is_empty_call(outer):
+                has_begun = True
+                if outer.loop.is_for and not line_of_exit(outer):
+                    leave(outer, outer.end)
+
+        def on_line(outer: OuterLoop, offset: int) -> None:
+            loop = outer.loop
+            is_at_test = flow_of(outer.frame.f_code).line_at(offset) == loop.line
+            is_in_body = offset in loop.body and not is_at_test and (has_begun or offset == loop.head)
+            line = line_of_exit(outer)
+            if line and is_in_body:
+                leave(outer, partial(jump, outer.frame, line))
+            elif not line and is_at_test and not loop.is_for:
+                leave(outer)
+
+        self._await_loop(place[-1], before_loop, on_instruction, on_line)
+
+    def can_restart(self, depth: int) -> bool:
+        return self._open[depth].can_restart
+
+    def skip_rest(self, depth: int, then: Callable[[], None]) -> None:
+        """Leaves out the rest of the iteration at this depth, as `continue` would. `then` is called at its end.
+
+        A frame can only jump to the start of a line, so the loop starts again, and gets its iterator back.
+        """
+        outer = self._open[depth]
+        loop = outer.loop
+        flow = flow_of(outer.frame.f_code)
+        iterator = outer.iterator
+        has_jumped = False
+
+        def on_line(frame: FrameType, offset: int) -> None:
+            nonlocal has_jumped
+            is_in_block = flow.handlers.get(offset) != flow.handlers.get(loop.head)  # a jump would not end a `with`
+            if not (has_jumped or is_in_block or flow.line_at(offset) == loop.line):
+                has_jumped = True
+                jump(frame, loop.line)
 
         def on_instruction(frame: FrameType, offset: int) -> None:
-            flow = flow_of(frame.f_code)
-            if frame.f_code not in found:
-                named = (loop for loop in flow.loops if OuterLoop(frame, loop).name == wanted.loop)
-                found[frame.f_code] = next(named, None)
-            if not (loop := found[frame.f_code]):
-                return
-            outer = OuterLoop(frame, loop)
-            if flow.line_at(offset) == loop.line and outer not in self._open:
-                before_loop()
-            if offset not in (loop.head, outer.start) or not (loops := self._loops_leading_to(outer, place)):
-                return
-            if loop.is_for and offset == loop.head:
-                done = self.place[len(place) - 1].turn if outer in self._open else None
-                _advance(outer.iterator, wanted, done)
-            else:
+            if offset == loop.head or offset in outer.exits or (has_jumped and not loop.is_for):
+                if offset == loop.head and loop.is_for:
+                    set_loop_iterator(frame, loop, iterator)
                 self.stop()
-                self.place = list(place)
-                self._open = loops
-                on_arrival()
-
-        def follows(frame: FrameType) -> bool:
-            return frame.f_code.co_name == function
+                then()
+                if self._tracer:
+                    self._tracer.repeat(frame, offset)
 
         self.stop()
-        self._tracer = Tracer(filter(follows, self._script_frames()), on_instruction, follows)
+        self._tracer = Tracer([outer.frame], on_instruction, on_line=on_line)
 
     def counters(self) -> dict[str, object]:
         """As an iteration begins. If that was not seen, its top is plain, and builds on none."""
@@ -284,6 +437,43 @@ class OuterLoops:
         self.tops = [Top(outer, frames) for outer in loops_around(frames)]
         self.need_tracing = len(self.tops) > 1 or any(not top.is_plain or top.can_be_bypassed for top in self.tops)
         self._site = list(map(_offset_of, frames))
+
+    def _await_loop(
+        self, wanted: Position, before_loop: Callable[[], None], on_instruction: _Event, on_line: _Event | None = None
+    ) -> None:
+        """Traces each function that has the wanted loop."""
+        function = wanted.loop.partition(":")[0]
+        found: dict[CodeType, Loop | None] = {}
+
+        def tell(event: _Event, frame: FrameType, offset: int) -> None:
+            flow = flow_of(frame.f_code)
+            if frame.f_code not in found:
+                named = (loop for loop in flow.loops if OuterLoop(frame, loop).name == wanted.loop)
+                found[frame.f_code] = next(named, None)
+            if not (loop := found[frame.f_code]):
+                return
+            outer = OuterLoop(frame, loop)
+            if offset <= loop.head and flow.line_at(offset) == loop.line and outer not in self._open:
+                before_loop()
+            event(outer, offset)
+
+        def follows(frame: FrameType) -> bool:
+            return frame.f_code.co_name == function
+
+        self.stop()
+        frames = filter(follows, self._script_frames())
+        self._tracer = Tracer(frames, partial(tell, on_instruction), follows, on_line and partial(tell, on_line))
+
+    def _arrive(self, place: list[Position], loops: list[OuterLoop], on_arrival: Callable[[], None]) -> None:
+        self.stop()
+        self.place = list(place)
+        self._open = loops
+        on_arrival()
+
+    def _is_empty_call(self, outer: OuterLoop) -> bool:
+        """As in `fit(epochs=0)`, which has left no record."""
+        is_in_helper = outer.frame is not self._script_frames()[0]
+        return is_in_helper and outer.loop.is_for and outer not in self._open and not outer.has_items()
 
     def _next_iteration(self, depth: int) -> None:
         last = self.place[depth]
@@ -363,6 +553,11 @@ def _can_return_early(frame: FrameType) -> bool:
     site = _offset_of(frame)
     reached = reachable([flow.instruction_at(0).offset], lambda offset: () if offset == site else flow.normal[offset])
     return any(flow.instructions[offset].opname in ("RETURN_VALUE", "RETURN_CONST") for offset in reached)
+
+
+def _stores_none(flow: Flow, store: Operation) -> bool:
+    before = (flow.instructions[offset] for offset in flow.predecessors[store.instruction.offset])
+    return all(instruction.opname == "LOAD_CONST" and instruction.argval is None for instruction in before)
 
 
 def _operations(code: CodeType, offsets: frozenset[int]) -> Iterator[Operation]:

@@ -53,6 +53,24 @@ def read_slot(slots: int, index: int, empty: object) -> object:
     return _ctypes.PyObj_FromPtr(address) if address else empty
 
 
+def write_slot(slots: int, index: int, value: object) -> None:
+    """Replaces the object in a slot that is in use. The value must not be immortal, which 3.14 marks in the slot."""
+    word = _word_at(slots + index * _WORD)
+    old = read_slot(slots, index, None)
+    was_owned = not word.value & _TAG_BITS
+    _ctypes.Py_INCREF(value)
+    word.value = id(value)
+    if was_owned:
+        _ctypes.Py_DECREF(old)
+
+
+def replace_field(holder: object, old: object, new: object) -> None:
+    """For a tuple, or an object of a C type that owns all the references in its fields."""
+    for index in range(object.__basicsize__ // _WORD, holder.__sizeof__() // _WORD):
+        if _word_at(id(holder) + index * _WORD).value == id(old):
+            write_slot(id(holder), index, new)
+
+
 def locals_to_fast(frame: FrameType) -> None:
     """Before 3.13, copies `frame.f_locals` into the frame. The end of a trace function then copies nothing more."""
     prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)

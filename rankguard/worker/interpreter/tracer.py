@@ -17,10 +17,12 @@ class Tracer:
         frames: Iterable[FrameType],
         on_instruction: Callable[[FrameType, int], None],
         on_call: Callable[[FrameType], bool] = lambda _: False,
+        on_line: Callable[[FrameType, int], None] | None = None,
     ) -> None:
         """Starts with `frames`, which are on the stack. `on_call` returns whether to follow a new frame too."""
         self._on_instruction = on_instruction
         self._on_call = on_call
+        self._on_line = on_line
         self._earlier = sys.gettrace()
         self._earlier_by_frame: dict[FrameType, tuple[Any, bool, bool]] = {}
         self._pid = os.getpid()
@@ -39,10 +41,14 @@ class Tracer:
                 frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = earlier
         self._earlier_by_frame = {}
 
+    def repeat(self, frame: FrameType, offset: int) -> None:
+        """Tells of the instruction at which another tracer has started this one."""
+        self._on_instruction(frame, offset)
+
     def _follow(self, frame: FrameType) -> None:
         self._earlier_by_frame.setdefault(frame, (frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes))
         frame.f_trace = self._trace_frame
-        frame.f_trace_lines = False
+        frame.f_trace_lines = self._on_line is not None
         frame.f_trace_opcodes = True
 
     def _trace_call(self, frame: FrameType, event: str, argument: object) -> None:
@@ -52,7 +58,9 @@ class Tracer:
             self._follow(frame)
 
     def _trace_frame(self, frame: FrameType, event: str, argument: object) -> None:
-        if event == "opcode":
+        if event == "line" and self._on_line:
+            self._on_line(frame, flow_of(frame.f_code).instruction_at(frame.f_lasti).offset)
+        elif event == "opcode":
             offset = flow_of(frame.f_code).instruction_at(frame.f_lasti).offset
             if (id(frame), offset) != self._last:  # some versions report an instruction's prefix too
                 self._last = (id(frame), offset)

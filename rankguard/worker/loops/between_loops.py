@@ -1,7 +1,7 @@
 """Records the code between the job's loops, and takes a later attempt past the iterations that are finished.
 
 Validation, early stopping and the like must not run again on other weights. So a later attempt leaves out the
-finished iterations of the script's outer loops, and the code that does run again gets the state that it saw at first.
+script's finished outer loops and iterations, and the code that does run again gets the state that it saw at first.
 """
 
 import json
@@ -12,7 +12,10 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 
 from rankguard.state.format.local_state import LocalState
+from rankguard.worker.discovery.values.coverage import PROTECTED
+from rankguard.worker.interpreter.bytecode import Uses
 from rankguard.worker.interpreter.outer_loops import (
+    Exit,
     Iteration,
     OuterLoop,
     OuterLoops,
@@ -73,6 +76,7 @@ class BetweenLoops:
         self._kept = KeptState(monitor, protected, found, setup_replay.generators, repair)
         self._outer = OuterLoops(script_frames)
         self._ahead: deque[Record] = deque()  # what this attempt has yet to come by
+        self._passed = Record(0, [])  # the last that it has come by
         self._is_skipping = False
         self._stretches: list[_Stretch] = []  # since the last loop's end
         self._found_at_end: LocalState = {}
@@ -114,7 +118,7 @@ class BetweenLoops:
             return
         loops = loops_around(self.script_frames())
         self._set_up_in += loops
-        self.history.needed.update(_iterations(self._outer.place))
+        self._note_set_up(self._outer.place)
         self.history.protects_first |= not (loops or self.record)
         self._structure = module_structure(self._protected)
 
@@ -128,8 +132,13 @@ class BetweenLoops:
 
     def follow_script(self) -> None:
         """From a loop's end to the next one's start."""
-        if self.record and (self._outer.need_tracing or self._kept.is_large):
-            self._outer.follow(self._note_iteration, self._note_call)
+        if not self.record:
+            return
+        # The end of an outer loop matters only if another loop of the job can follow it.
+        following = self._found.with_callees(self._outer.uses_after_end())
+        self._outer.need_tracing |= not following.read.isdisjoint(("steps", "batches"))
+        if self._outer.need_tracing or self._kept.is_large:
+            self._outer.follow(self._note_iteration, self._note_call, self._note_exit)
 
     def _note_call(self, function: CodeType) -> None:
         if uses_weights(function) and not self._stretches[-1].uses_weights:
@@ -141,7 +150,7 @@ class BetweenLoops:
         assert self.record
         place = list(self._outer.place)
         last = self._stretches[-1].record
-        self._note_structure(last.place)
+        self._note_structure(last.enclosing)
         # An iteration that has started no loop of the job leaves no record.
         has_same_loop = last.starts_iteration and len(last.place) == len(place)
         if has_same_loop and last.place[-1].iteration not in self.history.needed:
@@ -150,12 +159,36 @@ class BetweenLoops:
         counters = json.dumps(self._outer.counters()).encode()
         self._stretches.append(_Stretch(record, self._kept.small() | {COUNTERS: counters}))
 
+    def _note_exit(self, exit: Exit) -> bool:
+        """Returns whether a later attempt can leave the whole loop out, and go on from here."""
+        assert self.record
+        self._note_structure(self._stretches[-1].record.enclosing)
+        depth = len(exit.place) - 1
+        is_needed = self.history.needs(self.record.place[depth])
+        if any(stretch.record.sets_up for stretch in self._stretches) or (is_needed and not exit.top.outer.can_restart):
+            return False
+        if (found := self._found.read_after_outer_loop(exit.live, exit.assigned)) is None:
+            return False
+        if is_needed:
+            self._complete(self._stretches[0], self._found_at_end)
+        self._found_at_end = found
+        self._kept.note_outer_loop_end()
+        record = self._with_counts(Record(self.record.index + 1, exit.place, exit=exit.number))
+        self.history.records.append(record)
+        self._stretches = [_Stretch(record, self._kept.small())]
+        return True
+
     def _note_structure(self, place: list[Position]) -> None:
         """If the models have changed since the last look, the code at this place must run in each attempt."""
         before = self._structure
         self._structure = module_structure(self._protected)
         if any(self._structure[key] != parts for key, parts in before.items()):
-            self.history.needed.update(_iterations(place))
+            self._note_set_up(place)
+
+    def _note_set_up(self, place: list[Position]) -> None:
+        self.history.needed.update(_iterations(place))
+        if self._stretches:
+            self._stretches[-1].record.sets_up = True
 
     # The start of a loop
 
@@ -166,7 +199,7 @@ class BetweenLoops:
         if self._ahead:
             self.record = self._ahead.popleft()
             self._is_skipping = False
-            if self.record.starts_iteration:
+            if not self.record.is_of_job_loop:
                 raise another_path(self.record.place[-1])
             self._outer.return_to(self.record.place, self.record.index, self._has_ended)
             return self.record.index
@@ -175,10 +208,9 @@ class BetweenLoops:
             self._found_at_end = self._kept.found_in(self._committer.saver.state)
         self._outer.locate(index, self._note_iteration)
         place = list(self._outer.place)
-        around = {(position.loop, position.first_index) for position in place}
+        around = {position.run for position in place}
         for stretch in self._stretches[1:]:
-            innermost = stretch.record.place[-1]
-            if (innermost.loop, innermost.first_index) in around:
+            if stretch.record.place[-1].run in around:
                 self.history.records.append(stretch.record)
             else:  # the outer loop has ended since, and a later attempt lets it end in the same way
                 self._stretches[0].uses_weights |= stretch.uses_weights
@@ -187,6 +219,12 @@ class BetweenLoops:
         self.history.records.append(self.record)
         self._is_starting = True
         return index
+
+    def note_first_iterations(self) -> None:
+        """Nothing tells when a first iteration began, so what its top has assigned seems to be from the set-up."""
+        for position, top in zip(self._outer.place, self._outer.tops, strict=True):
+            if self.record and position.first_index == self.record.index and not top.is_plain:
+                self._found.note_first_iteration(top.outer.frame, top.carried, top.uses)
 
     def is_replayed(self, path: str) -> bool:
         """Whether a later attempt runs the code again that has assigned this variable since the last loop."""
@@ -231,23 +269,23 @@ class BetweenLoops:
         history = self.history
         for loop, _, _ in history.drop_finished():
             self._monitor.inform(
-                f"an earlier iteration of an outer loop in {loop.partition(':')[0]}() runs again after a fault, since "
-                "it protects state, changes a model's layers or hooks, or makes an object that is still in use"
+                f"part of an earlier iteration of an outer loop in {loop.partition(':')[0]}() runs again after a "
+                "fault, since it protects state, changes a model's layers or hooks, or makes an object still in use"
             )
         for stretch in self._stretches:
-            record = stretch.record
-            if not any(record is other for other in history.records):
-                continue
-            found = self._found_at(record, found_at_start)
-            entries = stretch.entries | without_large(found)
-            if self._needs_weights(stretch):
-                bytes_kept = sum(len(other.data) for other in history.records)
-                entries |= self._kept.large(found, bytes_kept, warns=stretch.uses_weights or self._kept.hides_use)
-            record.keep(entries)
+            if any(stretch.record is record for record in history.records):
+                self._complete(stretch, self._found_at(stretch.record, found_at_start))
         self._stretches = []
         self._found_at_end = {}
         self._kept.forget_loop_end()
         history.update_entries()
+
+    def _complete(self, stretch: _Stretch, found: LocalState) -> None:
+        entries = stretch.entries | without_large(found)
+        if self._needs_weights(stretch):
+            bytes_kept = sum(len(record.data) for record in self.history.records)
+            entries |= self._kept.large(found, bytes_kept, warns=stretch.uses_weights or self._kept.hides_use)
+        stretch.record.keep(entries)
 
     def _found_at(self, record: Record, at_start: LocalState) -> LocalState:
         """They are read only in the job's loops. What the top of an iteration may write is as the last one left it."""
@@ -269,20 +307,25 @@ class BetweenLoops:
         """An object was made at the top of this iteration, or else after the last loop."""
         assert self.record
         tops = self._outer.tops
-        last_place = self._stretches[0].record.place if self._stretches else []
         for path, index in self._found.made_between_loops.items():
-            if index != self.record.index:
+            if index != self.record.index or path.startswith(PROTECTED):  # job.protect() has told of that
                 continue
-            names = re.findall(r"\w+", path)
-            is_from_top = any(not top.uses.assigned.isdisjoint(names) for top in tops)
-            may_be_from_top = is_from_top or not all(top.is_plain for top in tops)
-            makers = [*(() if is_from_top else last_place), *(self.record.place if may_be_from_top else ())]
+            names = re.findall(r"\w+", path.rpartition(":")[2])
+            is_in_top = any(self._assigns(top.uses, names) for top in tops)
+            is_in_rest = any(self._assigns(top.uses_of_rest, names) for top in tops)
+            makers = list(self.record.place) if is_in_top or not all(top.is_plain for top in tops) else []
+            if self._stretches and (is_in_rest or not is_in_top):
+                self._stretches[0].record.sets_up = True
+                makers += self._stretches[0].record.enclosing
             self.history.makers[path] = _iterations(makers)
+
+    def _assigns(self, uses: Uses, names: list[str]) -> bool:
+        return not self._found.with_callees(uses).assigned.isdisjoint(names)
 
     # A later attempt
 
     def _skip_ahead(self) -> None:
-        if self._is_skipping or not (self._ahead and self._ahead[0].starts_iteration):
+        if self._is_skipping or not self._ahead or self._ahead[0].is_of_job_loop:
             return
         record = self._ahead[0]
 
@@ -292,16 +335,31 @@ class BetweenLoops:
             self._put_back(self._ahead.popleft())
 
         self._is_skipping = True
-        self._outer.skip_to(record.place, lambda: self._set_counts(record), on_arrival)
+        if record.exit is None:
+            self._outer.skip_to(record.place, lambda: self._set_counts(record), on_arrival)
+        else:
+            self._outer.skip_past(record.place, record.exit, lambda: self._set_counts(self._passed), on_arrival)
 
     def _put_back(self, record: Record) -> None:
+        self._passed = record
         self._set_counts(record)
-        self._setup_replay.next_loop = record.index if record.starts_iteration else record.index + 1
+        self._setup_replay.next_loop = record.index + 1 if record.is_of_job_loop else record.index
         entries = record.entries()
         self._kept.put_back(entries)
         if COUNTERS in entries:
             self._outer.set_counters(json.loads(entries[COUNTERS]))
-        self._skip_ahead()
+        if (depth := self._depth_of_needless_rest(record)) is None:
+            self._skip_ahead()
+        else:
+            self._outer.skip_rest(depth, then=self._skip_ahead)
+
+    def _depth_of_needless_rest(self, record: Record) -> int | None:
+        """An iteration may run again only for what its top sets up. Its validation, say, must not act twice."""
+        if record.starts_iteration or record.sets_up or not self._ahead or self._ahead[0].is_of_job_loop:
+            return None
+        runs = [position.run for position in record.enclosing]
+        run = self._ahead[0].place[-1].run
+        return runs.index(run) if run in runs and self._outer.can_restart(runs.index(run)) else None
 
     def _set_counts(self, record: Record) -> None:
         """The resumed loop loads the cursor again."""
@@ -310,8 +368,7 @@ class BetweenLoops:
 
     def _has_ended(self, position: Position) -> bool:
         """Whether the job resumes after this run of an outer loop."""
-        runs = ((other.loop, other.first_index) for other in self.history.records[-1].place)
-        return (position.loop, position.first_index) not in runs
+        return all(other.run != position.run for other in self.history.records[-1].place)
 
 
 def _iterations(place: Iterable[Position]) -> list[Iteration]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-from rankguard.state.format.local_state import FOUND, LocalState
+from rankguard.state.format.local_state import FOLLOWS_DONOR, FOUND, LocalState
 from rankguard.state.format.tree import Packed, size_of
 from rankguard.state.memory.copies import StateCopy
 from rankguard.worker.local_state.rng import RngSet
@@ -25,6 +25,8 @@ COUNTERS = "counters"
 _SHARED = "shared/"
 _OBJECTS = "objects/"
 _NEWEST = "newest/"
+_MODEL = "model/"
+_FOR_ANY_SIZE = (FOUND, COUNTERS, _SHARED, _NEWEST, _MODEL, _OBJECTS + FOLLOWS_DONOR)
 
 
 def uses_weights(function: CodeType) -> bool:
@@ -45,7 +47,7 @@ class KeptState:
         self._large_keys: list[str] = []
         self._size = 0
         # As at the last loop's end. The copy is the one that the rank holds until its next commit anyway.
-        self._copy: StateCopy | None = None
+        self._items: dict[str, Packed] | None = None
         self._of_objects: LocalState = {}
 
     @property
@@ -63,21 +65,31 @@ class KeptState:
         self._small_keys = [key for key, size in sizes.items() if size < _SMALL_BYTES and key in self._protected.items]
         self._large_keys = [key for key, size in sizes.items() if size >= _SMALL_BYTES]
         self._size = sum(sizes.values())
-        self._copy = copy
-        self._of_objects = {}
-        self._objects.save(self._of_objects)
+        self._items = copy.items if copy else None
+        self._of_objects = self._read_objects()
+
+    def note_outer_loop_end(self) -> None:
+        """The code since the job's loop may have changed the weights, as by loading the best ones."""
+        self._items = None
+        if self._size <= _MOST_BYTES:
+            self._items = self._protected.shared()
+            for packed in self._items.values():
+                packed.detach()
+        self._of_objects = self._read_objects()
 
     def forget_loop_end(self) -> None:
-        self._copy = None
+        self._items = None
         self._of_objects = {}
 
     def small(self) -> LocalState:
-        """The generators and the small protected items, as they are now."""
+        """The generators, the small protected items and which parameters train, as they are now."""
         own: LocalState = {}
         self._protected.save(own)
         entries = {name: data for name, data in own.items() if len(data) < _SMALL_BYTES}
         for key in self._small_keys:
             entries[_SHARED + key] = self._protected.items[key].read(self._objects).to_bytes()
+        entries |= {_OBJECTS + name: data for name, data in self._read_objects().items() if _is_flags(name)}
+        entries |= {_MODEL + key: b"" for key in _models(self._protected)}
         return entries | self._generators.states()
 
     def found_in(self, local_state: LocalState) -> LocalState:
@@ -87,9 +99,9 @@ class KeptState:
 
     def large(self, found: LocalState, bytes_kept: int, warns: bool) -> LocalState:
         """The large ones of `found`; and the other items, the buffers and the modes, as at the last loop's end."""
-        if self._copy and bytes_kept + self._size + sum(map(len, found.values())) <= _MOST_BYTES:
-            entries = found | {_SHARED + key: self._copy.items[key].to_bytes() for key in self._large_keys}
-            return entries | {_OBJECTS + name: data for name, data in self._of_objects.items()}
+        if self._items and bytes_kept + self._size + sum(map(len, found.values())) <= _MOST_BYTES:
+            entries = found | {_SHARED + key: self._items[key].to_bytes() for key in self._large_keys}
+            return entries | {_OBJECTS + name: data for name, data in self._of_objects.items() if not _is_flags(name)}
         # Not an optimizer: the code that runs again may add the parameter group that its newest state has.
         items = self._protected.items
         keys = [key for key in self._large_keys if key in items and not hasattr(items[key].value, "param_groups")]
@@ -99,11 +111,12 @@ class KeptState:
                 f"then sees the newest weights, since no more than {_MOST_BYTES >> 20} MiB of earlier ones are kept; "
                 "move that code to the end of the loop before it, with job.every()"
             )
-        return {_NEWEST + key: b"" for key in keys}
+        # Found values have no newest state to stand in, and `load_state_dict(best)` would fail without them.
+        return (found if warns else {}) | {_NEWEST + key: b"" for key in keys}
 
     def put_back(self, entries: LocalState) -> None:
         items = self._protected.items
-        keys = [*_under(_SHARED, entries), *_under(_NEWEST, entries)]
+        keys = [*_under(_SHARED, entries), *_under(_NEWEST, entries), *_under(_MODEL, entries)]
         self._found.claim_items([key for key in keys if key.startswith(FOUND)])
         # What does not fit, as after an edit of the script, is left out. It is the resumed loop's load that counts.
         for key, data in _under(_SHARED, entries).items():
@@ -117,6 +130,11 @@ class KeptState:
         self._found.put_back({name: data for name, data in entries.items() if name.startswith(FOUND)})
         self._generators.load(entries)
 
+    def _read_objects(self) -> LocalState:
+        entries: LocalState = {}
+        self._objects.save(entries)
+        return entries
+
 
 def without_large(found: LocalState) -> LocalState:
     return {name: data for name, data in found.items() if not _is_large_found(name, data)}
@@ -124,7 +142,7 @@ def without_large(found: LocalState) -> LocalState:
 
 def for_another_size(entries: LocalState, sharded_keys: Iterable[str]) -> LocalState:
     """Without what was rank 0's own. For a sharded item only the newest state can be cut anew."""
-    kept = {name: data for name, data in entries.items() if name.startswith((FOUND, COUNTERS, _SHARED, _NEWEST))}
+    kept = {name: data for name, data in entries.items() if name.startswith(_FOR_ANY_SIZE)}
     for key in sharded_keys:
         if kept.pop(_SHARED + key, None):
             kept[_NEWEST + key] = b""
@@ -133,14 +151,22 @@ def for_another_size(entries: LocalState, sharded_keys: Iterable[str]) -> LocalS
 
 def module_structure(protected: Protected) -> dict[str, object]:
     """For each protected model, what no state dict brings back: its modules, their parameters' shapes and hooks."""
-    models = {key: item.value for key, item in protected.items.items() if hasattr(item.value, "named_modules")}
+    models = _models(protected)
     return {
         key: [(name, *_parts_of(module)) for name, module in model.named_modules()] for key, model in models.items()
     }
 
 
+def _models(protected: Protected) -> dict[str, Any]:
+    return {key: item.value for key, item in protected.items.items() if hasattr(item.value, "named_modules")}
+
+
+def _is_flags(name: str) -> bool:
+    return name.startswith(FOLLOWS_DONOR)
+
+
 def _parts_of(module: Any) -> tuple[object, ...]:
-    shapes = [(name, p.shape, p.requires_grad) for name, p in module.named_parameters(recurse=False)]
+    shapes = [(name, parameter.shape) for name, parameter in module.named_parameters(recurse=False)]
     hooks = [
         len(member) for name, member in vars(module).items() if name.endswith("_hooks") and isinstance(member, dict)
     ]

@@ -2,6 +2,7 @@
 
 from rankguard.faults import phrases
 from rankguard.worker.local_state.loader_position import ResumableLoader
+from rankguard.worker.local_state.reach import StandIn
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.step.cursor import Cursor
 
@@ -24,11 +25,12 @@ def seek_loader(monitor: Monitor, cursor: Cursor, resumable: ResumableLoader) ->
     if cursor.length and resumable.length and cursor.length != resumable.length:
         monitor.advise(f"an epoch had {cursor.length} batches when the state was saved, and now has {resumable.length}")
         cursor.length = resumable.length
-    if cursor.ended:
+    if cursor.ended and not resumable.replays:  # a replay also moves the iterators inside it, which may be used again
         return
     if resumable.replays and resumable.position:
+        loader = resumable.loader.iterator if isinstance(resumable.loader, StandIn) else resumable.loader
         monitor.advise(
-            f"the loader ({type(resumable.loader).__name__}) has no state_dict, so a recovery replays the epoch's "
+            f"the loader ({type(loader).__name__}) has no state_dict, so a recovery replays the epoch's "
             "batches to find its place; a map-style dataset, torchdata's StatefulDataLoader or Grain avoids that"
         )
     resumable.seek(cursor.epoch)

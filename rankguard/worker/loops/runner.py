@@ -111,8 +111,10 @@ class LoopRunner:
         if index < cursor.loop:  # it was finished before the fault
             self._between.pass_finished_loop(index)
             return
-        self._found.enter_loop(index, resumable.loader if resumable else None, self._between.is_replayed)
+        self._found.enter_loop(index, resumable, self._between.is_replayed)
         self._is_in_found_loop = True
+        if index > cursor.loop:
+            self._between.note_first_iterations()
         if self._repair.pending:
             self._repair.resume(lambda: self._fit_position(count, resumable, per_step))
         self.active = index
@@ -216,6 +218,7 @@ class LoopRunner:
         self._breaks.forget_if_open()
         if resumable:
             seek_loader(self._monitor, self._cursor, resumable)
+            self._found.note_loading(resumable)
 
     def _start_loop(self, index: int, count: int, resumable: ResumableLoader | None) -> None:
         self.loaders.note_names(resumable)
@@ -313,6 +316,7 @@ class LoopRunner:
         batches = []
         if resumable:
             batches = resumable.take(self._cursor.epoch, per_step)
+            self._found.note_loading(resumable)
             if resumable.warning:
                 monitor.advise(resumable.warning)
             if resumable.problem and not resumable.is_ignored:

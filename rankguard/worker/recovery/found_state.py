@@ -4,11 +4,13 @@ This base class finds none. It serves a job that runs without `rankguard run`, a
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
+from types import FrameType
 from typing import TypeVar
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.interpreter.bytecode import Uses
+from rankguard.worker.local_state.loader_position import ResumableLoader
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ class FoundState:
 
     # Its loops
 
-    def enter_loop(self, index: int, loader: object, replayed: Callable[[str], bool]) -> None:
+    def enter_loop(self, index: int, resumable: ResumableLoader | None, replayed: Callable[[str], bool]) -> None:
         """On the script's stack, as a loop starts that really runs: before any state is restored, and before its vote.
 
         `replayed` tells whether a later attempt runs the code again that last assigned a root variable, such as
@@ -65,6 +67,26 @@ class FoundState:
 
     def leave_loop(self) -> None:
         """The loop has ended, or was left."""
+
+    def note_loading(self, resumable: ResumableLoader) -> None:
+        """The loop's loader has given batches, or has sought its position. It may have advanced found iterators."""
+
+    def with_callees(self, uses: Uses) -> Uses:
+        """With those of the script's functions that such code may call."""
+        return uses
+
+    def note_first_iteration(self, frame: FrameType, variables: Mapping[str, bool], uses: Uses) -> None:
+        """After `enter_loop`: the code since this frame's outer loop began is no set-up, and may not run again.
+
+        It has these `uses`, and assigns the `variables`; each with whether it had no value before the loop.
+        """
+
+    def read_after_outer_loop(self, live: Iterable[str], assigned: Container[str]) -> LocalState | None:
+        """The entries as the innermost frame leaves an outer loop, or None if they do not stand for all that it did.
+
+        `live` are the frame's variables that may still be read, and `assigned` the names that the loop assigns.
+        """
+        return None
 
     def note_update(self, entering: bool) -> None:
         """The script enters the block of job.update(), or leaves it. The vote, or the commit, is yet to come."""

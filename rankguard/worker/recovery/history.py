@@ -17,7 +17,7 @@ def has_history(local_state: LocalState) -> bool:
 
 @dataclass
 class Record:
-    """The end of one of the job's loops, or the start of an outer loop's iteration, with the state at that point."""
+    """The end of one of the job's loops, or an outer loop's iteration's start or its end, with the state there."""
 
     index: int  # of that loop, or of the next one
     place: list[Position]
@@ -25,12 +25,23 @@ class Record:
     loader_key: str = ""
     step: int = 0
     epoch: int = 0
+    exit: int | None = None  # by which the innermost loop of `place` was left
+    sets_up: bool = False  # the code after it does something that only running it again brings back
     data: bytes = b""  # empty until the job's next loop starts
 
     @property
+    def is_of_job_loop(self) -> bool:
+        return not self.starts_iteration and self.exit is None
+
+    @property
+    def enclosing(self) -> list[Position]:
+        """The iterations that the code after it belongs to."""
+        return self.place if self.exit is None else self.place[:-1]
+
+    @property
     def entry_name(self) -> str:
-        turns = "".join(f"/{position.turn}" for position in self.place) if self.starts_iteration else ""
-        return f"{HISTORY}{self.index}{turns}"
+        turns = "".join(f"/{position.turn}" for position in self.place) if not self.is_of_job_loop else ""
+        return f"{HISTORY}{self.index}{turns}{'' if self.exit is None else '/end'}"
 
     def keep(self, entries: LocalState) -> None:
         self.data = pack(entries).to_bytes()
@@ -51,21 +62,36 @@ class History:
         self._found = found
         self._entries: LocalState = {}
 
+    def needs(self, position: Position) -> bool:
+        """Whether a later attempt must come by this iteration, even if it is not the last."""
+        made = (iterations for path, iterations in self.makers.items() if path in self._found.made_between_loops)
+        return position.iteration in self.needed.union(*made)
+
     def drop_finished(self) -> set[Iteration]:
-        """Keeps the last iteration of each outer loop, and returns the earlier ones that must be kept too."""
+        """Keeps the last iteration of each outer loop whose end has no record. Returns the others that must be kept."""
         self.makers = {path: made for path, made in self.makers.items() if path in self._found.made_between_loops}
         positions = [position for record in self.records for position in record.place]
-        last = {(position.loop, position.first_index): position.iteration for position in positions}
+        ended = {record.place[-1].run for record in self.records if record.exit is not None}
+        last = {position.run: position.iteration for position in positions if position.run not in ended}
         earlier = self.needed.union(*self.makers.values()) - set(last.values())
         kept = earlier.union(last.values())
-        self.records = [record for record in self.records if kept.issuperset(p.iteration for p in record.place)]
+        self.records = [record for record in self.records if kept.issuperset(p.iteration for p in record.enclosing)]
         return earlier
 
     def update_entries(self) -> None:
         """The entries stay the same from one call to the next, so that a step has nothing to write."""
         index = {
             "records": [
-                [r.index, list(map(astuple, r.place)), r.starts_iteration, r.loader_key, r.step, r.epoch]
+                [
+                    r.index,
+                    list(map(astuple, r.place)),
+                    r.starts_iteration,
+                    r.loader_key,
+                    r.step,
+                    r.epoch,
+                    r.exit,
+                    r.sets_up,
+                ]
                 for r in self.records
             ],
             "needed": sorted(self.needed),

@@ -9,7 +9,7 @@ from rankguard.state.disk.checkpoint_files import USER_FOLDER
 from rankguard.state.format.local_state import SAVED_RANKS, LocalState, for_another_size
 from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.copies import StateCopy, needs_at, repaired
+from rankguard.state.memory.copies import IN_DOUBT, StateCopy, needs_at, repaired
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
@@ -42,7 +42,7 @@ def from_ranks(
 
 
 def from_saved(
-    form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers: LocalBuffers, peers: Peers
+    form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers: LocalBuffers, peers: Peers, has_on_load: bool
 ) -> ResumeState:
     snapshot = form.saved.snapshot
     saved = SavedState(
@@ -56,6 +56,9 @@ def from_saved(
     resized = saved.size != len(form.peers)
     rank_file = saved.rank_file(0 if resized else monitor.rank)
     origin = {SAVED_RANKS: str(saved.size).encode()} if resized or snapshot.path else {}
+    if snapshot.path and has_on_load:
+        # Until it has resumed, the rank lacks what on_load does, and a donor may have it. So all load the files again.
+        origin[IN_DOUBT] = b""
     entries = for_another_size(rank_file.local_state) if resized else rank_file.local_state
     local_buffers.reset_to(form.commit_index, origin | entries)
     if resized and monitor.rank == 0:

@@ -52,7 +52,7 @@ class Job:
         self.seen.append(value)
         self.places.append(copy.deepcopy(self.outer.place))
         self.traced.append(self.outer.need_tracing)
-        self.outer.follow(lambda: self.counters.append(self.outer.counters()), lambda _: None)
+        self.outer.follow(lambda: self.counters.append(self.outer.counters()), lambda _: None, lambda _: False)
         yield
 
 

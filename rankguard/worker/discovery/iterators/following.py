@@ -13,9 +13,11 @@ from rankguard.worker.discovery.iterators.composed import Composed, Composer
 from rankguard.worker.discovery.iterators.remade import MAKE_IN_SET_UP, ObjectAt, Original, PathOf
 from rankguard.worker.discovery.iterators.replayed import Replayed
 from rankguard.worker.frameworks.interface import Framework
+from rankguard.worker.interpreter.references import replace_in
 from rankguard.worker.interpreter.script_code import ScriptCode
 from rankguard.worker.local_state.entries import split_entries
 from rankguard.worker.local_state.loader_iterator import LoaderIterator
+from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.reach import held_by, is_rankguards
 from rankguard.worker.local_state.rng import RngSet, held_generators
 from rankguard.worker.local_state.stateful import as_stateful, is_stateful
@@ -37,6 +39,7 @@ class Iterators:
         self, framework: Framework, generators: RngSet, arrays: ArrayCodec, advise: Callable[[str], None]
     ) -> None:
         """`generators` are the global ones."""
+        self.loader: ResumableLoader | None = None  # of the running loop
         self._framework = framework
         self._generators = generators
         self._arrays = arrays
@@ -67,14 +70,31 @@ class Iterators:
         try:
             if part := self._composer.take_apart(value, is_given, path_of):
                 return Composed(value, part, is_given, has_moved=was_given is not None or not is_given)
-            return self._stand_in_for(value, is_given, path_of)
+            stand_in = self._stand_in_for(value, is_given, path_of)
+            self._replace_in_loader(value, stand_in)
+            return stand_in
         except CannotRestore as error:
             return _Refused(value, error.why, error.cure)
 
     def restore(self, current: Any, saved: bytes, object_at: ObjectAt) -> object:
         """What is to stand in the variable. It may draw from generators and change attributes. Raises CannotRestore."""
-        if not saved:
-            return current
+        value = self._restored_from(current, saved, object_at) if saved else current
+        if value is not current and issubclass(type(current), Iterator):
+            self._replace_in_loader(current, value)
+        return value
+
+    def unhook(self) -> None:
+        """The function has returned. The iterators that are open go on working."""
+        if self._loaders:
+            self._loaders.unhook()
+
+    def close(self) -> None:
+        """The function has failed. Unhooks, and stops the workers of the script's loaders."""
+        self._restored.clear()
+        if self._loaders:
+            self._loaders.close()
+
+    def _restored_from(self, current: Any, saved: bytes, object_at: ObjectAt) -> object:
         entries = split_entries(saved)
         if "calls" not in entries:
             value, was_given = self._composer.put_together(current, entries, object_at)
@@ -93,16 +113,13 @@ class Iterators:
         stand_in.go_to(saved)
         return stand_in
 
-    def unhook(self) -> None:
-        """The function has returned. The iterators that are open go on working."""
-        if self._loaders:
-            self._loaders.unhook()
-
-    def close(self) -> None:
-        """The function has failed. Unhooks, and stops the workers of the script's loaders."""
-        self._restored.clear()
-        if self._loaders:
-            self._loaders.close()
+    def _replace_in_loader(self, old: object, new: object) -> None:
+        """As in `job.batches(zip(labelled, unlabelled))`, which was made before the variable got its stand-in."""
+        if self.loader and self.loader.loader is old:
+            self.loader.loader = new
+        elif self.loader and self.loader.replays:
+            for holder in list(held_by(self.loader.loader)):
+                replace_in(holder, old, new)
 
     def _stand_in_for(self, iterator: Iterator[Any], is_given: bool, path_of: PathOf) -> Replayed:
         if (stand_in := self._stand_ins.get(id(iterator))) is not None:

@@ -72,10 +72,6 @@ class Replayed(StandIn):
             raise CannotRestore("it has outlived the fault, and cannot go back", "make it inside the function")
         if "placed" in entries or not self._replay(entries):
             self.is_placed_by_set_up = True
-            self._advise(
-                f"{self._name()} starts elsewhere than before the fault, so the set-up is taken to have put it at its "
-                "position. If it has not, the recovery is not exact"
-            )
         self._position = saved
 
     def __iter__(self) -> "Replayed":

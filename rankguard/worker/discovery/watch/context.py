@@ -57,6 +57,8 @@ class Context:
     problems: list[Problem] = field(default_factory=list)
     shared: dict[str, Item] = field(default_factory=dict)  # by path: data that a shared item keeps
     followed: dict[int, Followed] = field(default_factory=dict)  # by the id of the iterator in the script's variable
+    # By path: where the iterators stand that the loop's loader has advanced in this epoch. Its replay does so again.
+    inside_loader: dict[str, bytes] = field(default_factory=dict)
     made_between_loops: dict[str, int] = field(default_factory=dict)
     loader: object = None  # of the running loop, which keeps its position itself
     loop: int = 0

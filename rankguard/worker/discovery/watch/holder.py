@@ -83,7 +83,7 @@ class Holder(Node):
             return {name: member for name, member in members.items() if not is_shadowed(self.value, name)}
         return members
 
-    def _place_of(self, key: Any) -> Place:
+    def place_of(self, key: Any) -> Place:
         place = self.place
         path = place.path + path_segment(self.kind, key)
         return Place(
@@ -103,9 +103,9 @@ class Holder(Node):
         for key in keys:
             member = self.members[key]
             if origin.is_given and type(member) is str and is_secret(key, member):
-                table.codec.secrets.add(self._place_of(key).path, member)
+                table.codec.secrets.add(self.place_of(key).path, member)
             if may_have_entries or not origin.is_given or type(member) not in SCALARS:
-                self.set_child(key, partial(table.node_for, self, key, self._place_of(key), member, origin))
+                self.set_child(key, partial(table.node_for, self, key, self.place_of(key), member, origin))
 
     def _assigned(self, key: Any, old: object) -> None:
         table = self.table
@@ -119,7 +119,7 @@ class Holder(Node):
         if child:
             _poll_what_has_second_names(child)
             child = self.children.get(key)
-        place = child.place if child else self._place_of(key)
+        place = child.place if child else self.place_of(key)
         origin = table.origin_at(place)
         if origin is Origin.REPLAYED and self._is_change(key, old):
             origin = Origin.STEP

@@ -1,5 +1,7 @@
 """The nodes of random generators, of iterators, and of second names of other values."""
 
+import contextlib
+
 from rankguard.errors import CannotRestore
 from rankguard.worker.discovery.iterators.following import Followed
 from rankguard.worker.discovery.values.encoding import GENERATOR, ITERATOR, REFERENCE
@@ -52,13 +54,27 @@ class IteratorNode(Node):
                 context.problems.append(Problem(self.place, error.why, error.cure))
                 self.table.stop_polling(self)
             return
-        if position is not self._position:
+        if (left_at := context.inside_loader.get(self.place.path)) is not None:
+            if position != left_at:
+                why = "both the step and the loader of job.batches() take items from it"
+                context.problems.append(Problem(self.place, why, "give each an iterator of its own"))
+                self.table.stop_polling(self)
+        elif position is not self._position:
             self._position = position
             if position:
                 self.store(ITERATOR + position)
 
+    def note_loading(self) -> None:
+        """If the loop's loader has moved it since the last poll, its entry stays that of the epoch's start."""
+        with contextlib.suppress(CannotRestore):  # the next poll reports that
+            inside_loader = self.table.context.inside_loader
+            position = self._followed.position() if self._followed else self._position
+            if position != self._position or self.place.path in inside_loader:
+                inside_loader[self.place.path] = position
+
     def drop(self) -> None:
         self.table.context.followed.pop(id(self.value), None)
+        self.table.context.inside_loader.pop(self.place.path, None)
         super().drop()
 
     def _follow(self) -> Followed:
