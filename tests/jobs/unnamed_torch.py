@@ -64,6 +64,7 @@ def train(job):
     noise = torch.Generator().manual_seed(job.rank)
     temperature = torch.ones(1, requires_grad=True)
     second = torch.optim.SGD([temperature], 0.01, momentum=0.9)
+    accumulating = torch.ones(1, requires_grad=True)
     carried = torch.zeros(1)
     best = None
     losses = []
@@ -73,6 +74,7 @@ def train(job):
             NET.body[2].p = 0.0
         output = model(x + torch.randn(x.shape, generator=noise) / 10) + carried.detach()
         loss = (output * temperature - y).square().mean() + (output - reference(x) - target(x)).square().mean()
+        loss = loss + accumulating.sum() * step / 100
         carried = output.mean() / 10
         scaler.scale(loss).backward()
         faults.at("before", step)
@@ -97,6 +99,7 @@ def train(job):
     found = {"model": NET, "optimizer": optimizer, "reference": reference, "target": target, "averaged": averaged}
     found |= {"shadow": shadow, "schedule": schedule, "scaler": scaler, "temperature": temperature, "second": second}
     found |= {"best": best, "best output": best.eval()(DATA[:][0]), "losses": losses, "passes": NET.passes}
+    found["accumulated"] = accumulating.grad
     faults.save_result("unnamed", found)
 
 

@@ -56,6 +56,7 @@ class Discovery(FoundState):
         self._has_new_ignored = False
         self._is_starting = False
         self._commits_in_loop = 0
+        self._first_step: int | None = None  # of the loop, in this attempt
         self._reviewed_step = 0
         self._epoch = 0
         committer.saver.owners.append(self)
@@ -132,6 +133,10 @@ class Discovery(FoundState):
         self._has_new_ignored = False
         self._is_starting = True
         self._commits_in_loop = 0
+        self._first_step = None
+        for node in search.tree.nodes():
+            if not node.place.in_state_dict and node.target is None:
+                search.kinds.inspector.watch_gradients(node.place.path, node.value)
         self._later_writes = LaterWrites(search, scope)
         self._expect_writes(scope, frames)
         for path, value in search.values().items():
@@ -240,8 +245,12 @@ class Discovery(FoundState):
             self._commits_in_loop += 1
         if tree.at_step_start:
             self._offers.drop_entries_of_committed()
+            if self._first_step is None:
+                self._first_step = step
             if step.bit_count() == 1 and step != self._reviewed_step:
                 self._review(step)
+            elif (step - self._first_step).bit_count() == 1:  # what earlier attempts have learnt is forgotten
+                tree.recheck()
         if search.context.problems:
             notices.report_problems(search, self._monitor, step)
 

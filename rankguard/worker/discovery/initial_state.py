@@ -140,8 +140,10 @@ class InitialState:
             self._noted[id(value)] = _Noted(value, kind, type(value), contents)
             if isinstance(contents, dict):
                 return contents.items()
+            attributes = [(name, self._kinds.container_attributes(value, kind))]
             if isinstance(contents, list) and len(contents) <= MOST_MEMBERS:
-                return contents if kind is Kind.MAPPING else enumerate(contents)
+                return [*attributes, *(contents if kind is Kind.MAPPING else enumerate(contents))]
+            return attributes
         return ()
 
     def _contents(self, value: Any, kind: Kind) -> Any:
@@ -241,8 +243,12 @@ class InitialState:
             initial = noted.contents.get(name, UNBOUND)
             if now.get(name, UNBOUND) is initial or self._is_handle(name, now.get(name), initial):
                 continue
+            if isinstance(value, type) and self._is_handle(name.lstrip("_"), now.get(name), initial):
+                continue
             if noted.kind is Kind.FUNCTION or isinstance(value, type):
-                if initial is not UNBOUND:
+                if initial is UNBOUND:
+                    self._kinds.delete(value, noted.kind, name)
+                else:
                     self._kinds.assign(value, noted.kind, name, initial)
             elif initial is UNBOUND:
                 object.__delattr__(value, name)

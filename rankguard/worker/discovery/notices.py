@@ -5,7 +5,7 @@ import re
 from rankguard.errors import UsageError
 from rankguard.worker.discovery.edits import names_of
 from rankguard.worker.discovery.search import Search
-from rankguard.worker.discovery.values.paths import root_of, shown
+from rankguard.worker.discovery.values.paths import prefixes_of, root_of, shown
 from rankguard.worker.monitor.base import Monitor
 
 FIRST_STEPS = 16  # in which a script is refused; later, ending the job would cost more than it saves
@@ -31,7 +31,7 @@ def take_new_names(search: Search) -> list[str]:
     names = {shown(path if path.startswith(given) else root_of(path)) for path in paths}
     new = names - search.runtime.announced
     search.runtime.announced |= new
-    return sorted(new)
+    return sorted(name for name in new if search.runtime.announced.isdisjoint(prefixes_of([name])))
 
 
 def announce(search: Search, monitor: Monitor) -> None:

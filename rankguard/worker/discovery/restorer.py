@@ -13,7 +13,7 @@ from rankguard.worker.discovery.values.construction import NotRestorable, name_o
 from rankguard.worker.discovery.values.coverage import DATA, Coverage
 from rankguard.worker.discovery.values.encoding import Codec, LongShape, Shape
 from rankguard.worker.discovery.values.kinds import path_segment
-from rankguard.worker.discovery.values.paths import POSITION, is_under, prefixes_of, root_of, split_path
+from rankguard.worker.discovery.values.paths import ATTRIBUTES, POSITION, is_under, prefixes_of, root_of, split_path
 from rankguard.worker.discovery.values.variables import Variables
 from rankguard.worker.discovery.watch.long_containers import chunk_suffix, split_chunk
 from rankguard.worker.frameworks.inspection import Kind
@@ -82,7 +82,9 @@ class Restorer:
         reached = root_of(path)
         while reached != path and (kind := self._kinds.of(value)) in _OPENED:
             members = self._kinds.members(value, kind).items()
-            paths = ((reached + path_segment(kind, key), member) for key, member in members)
+            paths = [(reached + path_segment(kind, key), member) for key, member in members]
+            if (attributes := self._kinds.container_attributes(value, kind)) is not None:
+                paths.append((reached + ATTRIBUTES, attributes))
             reached, value = next((found for found in paths if is_under(path, found[0])), (path, UNBOUND))
         return value if reached == path else UNBOUND
 
@@ -114,7 +116,13 @@ class Restorer:
         is_home = not data.startswith(encoding.REFERENCE) and not path.endswith(POSITION)
         if is_home and value is not UNBOUND and self._kinds.of(value) is not Kind.PLAIN:
             self.homes.setdefault(id(value), path)
+            self._restore_attributes(path, value)
         return value
+
+    def _restore_attributes(self, path: str, value: object) -> None:
+        attributes = self._kinds.container_attributes(value, self._kinds.of(value))
+        if attributes is not None and (restored := self._restore(path + ATTRIBUTES, attributes)) is not attributes:
+            object.__setattr__(value, "__dict__", restored)
 
     def _take(self, path: str) -> bytes:
         self._unused.discard(path)
@@ -176,11 +184,21 @@ class Restorer:
             if shape:
                 raise NotRestorable("it is of another type now")
             return current
-        keys = shape.keys if shape else list(old)
+        shape = shape or Shape(list(old), None)
+        keys = shape.keys
         if kind is Kind.OBJECT:  # a field that the script has gained since is kept
-            keys = list(dict.fromkeys([*keys, *old]))
+            keys = [key for key in dict.fromkeys([*keys, *old]) if key not in shape.deleted]
         members = {key: self._restore(path + path_segment(kind, key), old.get(key, UNBOUND)) for key in keys}
         members = {key: None if member is UNBOUND else member for key, member in members.items()}
+        if shape.object_keys:
+            objects = self._codec.decode(shape.object_keys, self._object_at)
+            replace_elements(target, list(zip(objects, members.values(), strict=True)))
+            return target
+        for name in reversed(old if target is current else {}):  # from the last, since hooks go by number
+            if name in shape.deleted:
+                self._kinds.delete(target, kind, name)
+        if kind is Kind.MAPPING and not members:  # its first keys may have been objects
+            replace_elements(target, [])
         is_same = list(members) == list(old) and all(members[key] is member for key, member in old.items())
         if is_same and target is current and kind is not Kind.STATEFUL:
             return current

@@ -10,7 +10,7 @@ import xxhash
 _HASHED_WHOLE_BYTES = 1 << 16
 _SAMPLES = 64
 
-# The indices of the arrays that have changed since the last call, and whether others may have changed unseen.
+# The indices of the arrays that have changed since the last call, and whether a quick watch could miss such a change.
 ArrayWatch = Callable[[], tuple[list[int], bool]]
 
 
@@ -49,6 +49,9 @@ class Inspector:
     def set_field(self, value: object, name: str, member: object) -> None:
         object.__setattr__(value, name, member)
 
+    def delete_field(self, value: object, name: str) -> None:
+        object.__delattr__(value, name)
+
     def can_make(self, value: object) -> bool:
         """Whether a new object like this one is no more than its fields."""
         return True
@@ -61,6 +64,9 @@ class Inspector:
         """An object with no fields yet."""
         return object.__new__(cls)
 
+    def finish(self, value: object) -> None:
+        """Works out what follows from an object's fields, once they are restored."""
+
     def load_state(self, value: Any, state: object) -> None:
         value.load_state_dict(state)
 
@@ -71,6 +77,9 @@ class Inspector:
     def replicated_parts(self, value: object) -> list[object]:
         """The parameters of a model or an optimizer that a wrapper or a mesh keeps equal among ranks."""
         return []
+
+    def watch_gradients(self, path: str, value: object) -> None:
+        """Has the gradients that outlive a step kept, if the value is an optimizer or a tensor that trains."""
 
     def covered(self) -> Iterable[object]:
         """The parts of protected items."""
@@ -94,10 +103,13 @@ class Inspector:
 
         return changed
 
-    def needs_recheck(self, arrays: Sequence[Any], most_bytes: int) -> bool:
-        """Whether only a thorough watch would see each write to them, and they are few enough for one."""
-        sizes = [array.nbytes for array in arrays if isinstance(array, np.ndarray)]
-        return max(sizes, default=0) > _HASHED_WHOLE_BYTES and sum(sizes) <= most_bytes
+    def can_hide_write(self, array: Any) -> bool:
+        """Whether only a thorough watch would see each write to it."""
+        return bool(array.nbytes > _HASHED_WHOLE_BYTES)
+
+    def is_hidden_write(self, array: Any, mutated: frozenset[str]) -> bool:
+        """Whether code that changes the contents of these names, the array's among them, needs a thorough watch."""
+        return True
 
     def address(self, array: Any) -> Hashable:
         """Equal for two arrays that view the same memory in the same way."""

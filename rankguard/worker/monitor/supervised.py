@@ -100,7 +100,7 @@ class SupervisedMonitor(Monitor):
         _wait_to_be_ended()
 
     def ask_for_replacement(self) -> NoReturn:
-        self._thread.give_up()
+        self._thread.give_up(as_planned=True)
         _wait_to_be_ended()
 
     def _publish_warning(self, text: str) -> None:

@@ -76,13 +76,13 @@ class MonitorThread:
         elif stop.should_interrupt(time.monotonic()):
             self._interrupter.interrupt(force=stop.should_force(now))
 
-    def give_up(self) -> None:
+    def give_up(self, as_planned: bool = False) -> None:
         """Leaves the state with the agent, and has this process replaced."""
         stack = script_stack()
         try:
             self._hand_over()
         finally:
-            self._link.send(stuck=pb.Stuck(stack=stack, as_planned=not self._group.rejoins))
+            self._link.send(stuck=pb.Stuck(stack=stack, as_planned=as_planned or not self._group.rejoins))
 
     def _run(self) -> None:
         try:

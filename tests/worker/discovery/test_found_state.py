@@ -106,3 +106,19 @@ def test_variables_that_are_new_gone_or_of_another_type_are_listed_on_resuming(n
     (listing,) = [text for text in information(run) if "not those of the checkpoint" in text]
     assert "new: added; gone: old; of another type" in listing
     assert listing.endswith(": retyped")
+
+
+def test_a_rank_that_cannot_reset_an_iterator_gets_a_new_process_with_no_warning(launch, script):
+    lines = [
+        "import itertools, rankguard",
+        "NUMBERS = itertools.count()",
+        "@rankguard.resilient(framework='numpy')",
+        "def train(job):",
+        "    for step in job.steps(6):",
+        "        assert next(NUMBERS) == step",
+        "train()",
+    ]
+    run = launch("--worker_num=2", "--inject=exit:1:3", script("\n".join(lines))).assert_finished()
+
+    assert sorted(run.started()) == [0, 0, 1, 1]
+    assert not run.warnings()

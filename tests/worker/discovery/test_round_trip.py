@@ -2,31 +2,19 @@
 
 import copy
 import enum
+import os
 import random
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from watching import Watched
 
-from rankguard.state.format.local_state import FOUND
-from rankguard.worker.discovery.iterators.following import Iterators
-from rankguard.worker.discovery.restorer import Restorer
-from rankguard.worker.discovery.script.reach import Reach
-from rankguard.worker.discovery.values.construction import Builder
-from rankguard.worker.discovery.values.coverage import Coverage
-from rankguard.worker.discovery.values.encoding import Codec
-from rankguard.worker.discovery.values.kinds import Kinds
-from rankguard.worker.discovery.values.secrets import Secrets
-from rankguard.worker.discovery.values.variables import Variables
-from rankguard.worker.discovery.watch.context import Context
 from rankguard.worker.discovery.watch.factory import MOST_DEPTH
-from rankguard.worker.discovery.watch.tree import Tree
-from rankguard.worker.frameworks.no_framework import NoFramework
-from rankguard.worker.interpreter.script_code import ScriptCode
-from rankguard.worker.local_state.rng import RngSet
-from rankguard.worker.protected.items import Protected
 
 TOKEN = "hf_NeverToBeStored"
 Pair = namedtuple("Pair", "first second")
@@ -50,41 +38,22 @@ class Meter:
     recent: deque = field(default_factory=lambda: deque(maxlen=5))
 
 
+class History(list):
+    def __init__(self):
+        self.total = 0.0
+
+
+class Options(dict):
+    def __init__(self, **options):
+        super().__init__(options)
+        self.__dict__ = self
+
+
 class Slotted:
     __slots__ = ("count",)
 
     def __init__(self):
         self.count = 0
-
-
-class Watched:
-    """Variables, and the tree over them."""
-
-    def __init__(self, values, saved=None, mutated=()):
-        framework = NoFramework(None)
-        objects = framework.enter()
-        script = ScriptCode(set_up)
-        kinds = Kinds(script, framework.inspector(objects), framework.generator)
-        codec = Codec(kinds, Builder(kinds), objects, framework.generator, Secrets(), lambda name: True)
-        coverage = Coverage(Protected(objects, framework, print), kinds)
-        iterators = Iterators(framework, RngSet({}), objects, print)
-        self.values = values
-        self.context = Context(codec, coverage, Reach(script), iterators)
-        self.context.reach.take_globals = lambda: None
-        variables = Variables("", values)
-        variables.names = list(values)
-        self.tree = Tree(self.context, [variables], {}, {})
-        if saved:
-            self.restorer = Restorer(codec, coverage, iterators, {"": variables}, saved)
-            self.restorer.run()
-            self.tree = Tree(self.context, [variables], saved, self.restorer.homes)
-        self.tree.expect_writes(frozenset(), frozenset(mutated))
-        self.tree.at_step_start = True
-        self.capture()
-
-    def capture(self):
-        self.tree.capture(thorough=True)
-        return {name.removeprefix(FOUND): data for name, data in self.tree.entries.items()}
 
 
 def set_up():
@@ -110,6 +79,10 @@ def set_up():
         "order": list(range(1500)),
         "window": deque(maxlen=7),
         "records": [],
+        "history": History(),
+        "dotted": Options(rate=0.1, note=Config.note),
+        "objects": np.zeros(5, object),
+        "by_object": {},
     }
 
 
@@ -125,6 +98,9 @@ def any_value(rng, values):
         lambda: Meter(rng.random()),
         lambda: Pair(rng.random(), np.ones(2)),
         lambda: random.Random(rng.random()),
+        lambda: slice(rng.randrange(3), None),
+        History,
+        lambda: Options(rate=rng.random()),
         lambda: values["meter"],
         lambda: values["array"],
         lambda: values["second_name"],
@@ -146,6 +122,15 @@ def change(rng, v):
         lambda: setattr(v["holder"], rng.choice(["shared", "added"]), any_value(rng, v)),
         lambda: v["holder"].inner.update({rng.choice("abc"): any_value(rng, v)}),
         lambda: v["holder"].inner.pop("b", None),
+        lambda: vars(v["holder"]).pop(rng.choice(["shared", "added"]), None),
+        lambda: v["history"].append(rng.random()),
+        lambda: setattr(v["history"], "total", rng.random()),
+        lambda: setattr(v["dotted"], "rate", rng.random()),
+        lambda: v.update(dotted=Options(**v["dotted"])),
+        lambda: v["records"].append(rng.choice([History(), Options(rate=rng.random())])),
+        lambda: v["objects"].put(rng.randrange(5), {"reward": rng.random()}),
+        lambda: v["by_object"].update({rng.choice([v["slotted"], v["generator"], "text"]): rng.random()}),
+        lambda: v["by_object"].clear(),
         lambda: v.update(config=replace(v["config"], rate=rng.random())),
         lambda: v["options"].update(seen=rng.random()),
         lambda: v.update(options={**v["options"], "extra": rng.random()}),
@@ -174,7 +159,7 @@ def described(value, seen):
     """With the places at which one object stands twice."""
     if isinstance(value, np.random.Generator | random.Random):
         return value.getstate() if isinstance(value, random.Random) else value.bit_generator.state
-    if isinstance(value, int | float | str | enum.Enum | None):
+    if isinstance(value, int | float | str | slice | enum.Enum | None):
         return repr(value)
     if not isinstance(value, tuple):
         if id(value) in seen:
@@ -191,7 +176,9 @@ def described(value, seen):
     else:
         members = [("count", value.count)] if isinstance(value, Slotted) else sorted(vars(value).items())
     options = getattr(value, "maxlen", None), getattr(value, "default_factory", None)
-    return type(value), options, [(key, described(member, seen)) for key, member in members]
+    if isinstance(value, History | Options):
+        members = [*members, ("attributes", vars(value))]
+    return type(value), options, [(described(key, seen), described(member, seen)) for key, member in members]
 
 
 @pytest.mark.parametrize("seed", [*range(30), 102, 201, 452, 663])
@@ -284,3 +271,113 @@ def test_an_entry_cannot_name_a_class_of_the_standard_library():
 
     assert restored.values["meter"] is None
     assert "Popen" in restored.restorer.failures["meter"]
+
+
+def test_a_dict_by_the_ids_of_arrays_gets_those_of_the_next_attempt():
+    def by_ids():
+        return {"weights": [np.zeros(2) for _ in range(40)], "steps": {}}
+
+    watched = Watched(by_ids())
+    watched.values["steps"] |= {id(array): index for index, array in enumerate(watched.values["weights"])}
+    values = Watched(by_ids(), watched.capture()).values
+
+    assert values["steps"] == {id(array): index for index, array in enumerate(values["weights"])}
+
+
+def test_a_key_that_the_script_keeps_nowhere_is_a_problem_unless_it_is_a_handle():
+    watched = Watched({"pending": {}, "lost": {}})
+    watched.values["pending"] |= {Future(): 1, "last": 2}
+    watched.values["lost"][Slotted()] = 1
+    entries = watched.capture()
+
+    assert [problem.place.path for problem in watched.context.problems] == ["lost"]
+    assert Watched({"pending": {}}, entries).values["pending"] == {"last": 2}
+
+
+def test_an_array_of_records_comes_back():
+    def transitions():
+        return {"buffer": np.zeros(3, [("state", "f4", (2,)), ("action", "i8")])}
+
+    watched = Watched(transitions())
+    watched.values["buffer"][1] = ([1, 2], 3)
+
+    assert Watched(transitions(), watched.capture()).values["buffer"].tobytes() == watched.values["buffer"].tobytes()
+
+
+def test_a_default_of_a_keyword_argument_comes_back():
+    def with_default():
+        def remember(*, seen=[]):  # noqa: B006
+            return seen
+
+        return {"remember": remember}
+
+    watched = Watched(with_default())
+    watched.values["remember"]().append(1)
+
+    assert Watched(with_default(), watched.capture()).values["remember"]() == [1]
+
+
+@pytest.mark.parametrize("first", [0, 7])
+def test_a_ring_buffer_that_the_code_does_not_name_is_followed_from_its_start_or_from_a_recheck(first):
+    watched = Watched({"ring": [None] * 5000})
+    for index in range(first, first + 5):
+        watched.values["ring"][index] = index
+        entries = watched.capture()
+        if index == 7:
+            watched.tree.recheck()
+
+    assert Watched({"ring": [None] * 5000}, entries).values == watched.values
+
+
+def test_changes_inside_the_elements_of_a_long_container_are_followed_from_a_recheck():
+    def statistics():
+        return {"by_sample": {index: Meter() for index in range(5000)}}
+
+    watched = Watched(statistics())
+    for index in range(32):
+        watched.values["by_sample"][index].total += 1
+    watched.tree.recheck()
+    watched.values["by_sample"][4321].recent.append(0.5)
+
+    assert Watched(statistics(), watched.capture()).values == watched.values
+
+
+def test_an_element_that_has_left_a_container_is_freed():
+    watched = Watched({"recent": deque([Meter()], maxlen=1)})
+    first = weakref.ref(watched.values["recent"][0])
+    watched.values["recent"].append(Meter())
+    watched.capture()
+
+    assert first() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "secret", "copied"),
+    [
+        ("HF_TOKEN", TOKEN, lambda secret: {"Authorization": f"Bearer {secret}"}),
+        ("WANDB_KEY", "0f3a9c1d4e7ab52d", lambda secret: [f"key={secret}, again {secret}"]),
+        ("DATABASE", "postgres://me:hunter2@localhost/runs", lambda secret: secret),
+        ("ANY_NAME", "correct horse", lambda _: dict(os.environ)),
+        ("ANY_NAME", "correct horse", lambda _: deque([{"environment": dict(os.environ)}])),
+    ],
+)
+def test_a_copy_of_a_secret_is_stored_as_its_source(monkeypatch, name, secret, copied):
+    monkeypatch.setenv(name, secret)
+    watched = Watched({"copy": None})
+    watched.values["copy"] = copied(secret)
+    entries = watched.capture()
+
+    assert not any(secret.encode() in data for data in entries.values())
+    assert Watched({"copy": None}, entries).values == watched.values
+
+
+def test_text_that_steps_put_under_the_name_of_a_secret_is_not_mistaken_for_the_set_ups():
+    def decoder():
+        return {"last_token": "<|start of text|>", "text": []}
+
+    watched = Watched(decoder())
+    watched.values["last_token"] = "extraordinary"
+    watched = Watched(decoder(), watched.capture())
+    watched.values["text"].append(watched.values["last_token"])
+
+    assert Watched(decoder(), watched.capture()).values["text"] == ["extraordinary"]

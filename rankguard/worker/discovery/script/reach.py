@@ -1,12 +1,14 @@
 """The script's code that a loop can run, as far as the search for state has met it, and the names that it uses."""
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from rankguard.worker.discovery.values.kinds import class_attributes
 from rankguard.worker.interpreter.bytecode import Uses, line_of, uses_of
 from rankguard.worker.interpreter.script_code import ScriptCode
 
@@ -98,6 +100,9 @@ class Reach:
             return
         self._classes.add(cls)
         for base in filter(self._script.owns_class, cls.__mro__):
+            # Methods change a class's attributes through `self`, with no mention of the class.
+            if class_attributes(base) and (module := sys.modules.get(base.__module__)):
+                self._want(vars(module), [base.__qualname__.partition(".")[0]])
             for name, member in vars(base).items():
                 for function in _functions_in(member):
                     self._add_function("" if name in _CONSTRUCTORS else name, function)

@@ -9,7 +9,7 @@ import array
 import random
 import sys
 import types
-from collections import Counter, OrderedDict, UserDict, defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,10 +17,11 @@ import numpy as np
 
 from rankguard.worker.discovery.values.kinds import Kinds, has_stable_keys, is_standard
 from rankguard.worker.frameworks.inspection import Kind
+from rankguard.worker.interpreter.frames import UNBOUND
 
 _STANDARD = (
     *(dict, list, set, tuple, bytearray, array.array),
-    *(Counter, OrderedDict, UserDict, defaultdict, deque),
+    *(ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque),
     *(argparse.Namespace, types.SimpleNamespace, random.Random),
 )
 _FACTORIES = {factory.__name__: factory for factory in (int, float, str, list, set, dict, deque, Counter)}
@@ -56,8 +57,6 @@ class Builder:
         can_make = kind not in (Kind.STATEFUL, Kind.FUNCTION) and not isinstance(value, type)
         if not (can_make and _is_harmless(cls) and self._kinds.inspector.can_make(value)):
             raise NotRestorable(f"a new {cls.__name__}")
-        if kind is Kind.MAPPING and not has_stable_keys(value):
-            raise NotRestorable(f"a new {cls.__name__} whose keys are objects")
         return name_of(cls), self._option_of(value)
 
     def class_named(self, name: str, like: object = None) -> type:
@@ -83,6 +82,8 @@ class Builder:
             return cls()
         if cls is array.array:
             return cls(option)
+        if cls is np.ndarray:
+            return np.empty(option, object)
         if issubclass(cls, deque):
             made = deque.__new__(cls)
             deque.__init__(made, maxlen=option)
@@ -110,6 +111,7 @@ class Builder:
             for key, member in members.items():
                 if key not in current or member is not current[key]:
                     self._kinds.assign(target, kind, key, member)
+            self._kinds.inspector.finish(target)
         return target
 
     def _option_of(self, value: Any) -> Any:
@@ -117,6 +119,8 @@ class Builder:
             return value.maxlen
         if isinstance(value, array.array):
             return value.typecode
+        if isinstance(value, np.ndarray):
+            return len(value)
         if isinstance(value, defaultdict):
             return getattr(value.default_factory, "__name__", None)
         if isinstance(value, np.random.Generator):
@@ -125,14 +129,18 @@ class Builder:
 
 
 def replace_elements(container: Any, elements: list[Any]) -> None:
-    """A mapping's elements are its items."""
+    """A mapping's elements are its items. One whose key has not come back is left out."""
+    if isinstance(container, np.ndarray):
+        container[:] = np.fromiter(elements, object, len(elements))
+        return
     if isinstance(container, array.array):
         del container[:]
     else:
         container.clear()
     if isinstance(container, dict):
         for key, member in elements:
-            container[key] = member
+            if key is not UNBOUND:
+                container[key] = member
     elif isinstance(container, set):
         container.update(elements)
     else:

@@ -20,6 +20,7 @@ class Coverage:
         self._kinds = kinds
         self._parts: dict[int, object] = {}
         self._paths: dict[Hashable, str] = {}  # of arrays, by address
+        self._paths_by_id: dict[int, str] = {}
         self._arrays: dict[str, Any] = {}
         self._seen: set[tuple[str, int]] = set()
 
@@ -49,6 +50,9 @@ class Coverage:
             return path if value is self._arrays[path] else path + _VIEW
         return None
 
+    def path_of_id(self, address: int) -> str | None:
+        return self._paths_by_id.get(address)
+
     def value_at(self, path: str) -> Any:
         """Raises KeyError if there is none."""
         if path in self._arrays:
@@ -68,6 +72,7 @@ class Coverage:
             return
         for path, array in self._arrays_in(DATA + key, state):
             self._paths.setdefault(self._kinds.inspector.address(array), path)
+            self._paths_by_id.setdefault(id(array), path)
             self._arrays[path] = array
             self.shapes.add(tuple(array.shape))
 

@@ -12,7 +12,7 @@ import os
 import pathlib
 import sys
 import types
-from collections import OrderedDict, UserDict, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -29,6 +29,7 @@ _PLAIN = (
     bytes,
     complex,
     range,
+    slice,
     frozenset,
     enum.Enum,
     pathlib.PurePath,
@@ -39,8 +40,9 @@ _PLAIN = (
     fractions.Fraction,
 )
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, UserDict)
-_SMALLEST_ADDRESS = 1 << 40
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, ChainMap, UserDict, UserList)
+CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE)
+_ADDRESS_RANGES = (0x5, 0x7, 0xA, 0xF)  # the top digit of the heap and of mapped memory, on x86-64 and on ARM
 _PROBED_MEMBERS = 32
 _PROBED_DEPTH = 4
 
@@ -116,6 +118,22 @@ class Kinds:
         else:
             holder[key] = member
 
+    def delete(self, holder: Any, kind: Kind, name: str) -> None:
+        """An attribute of an object, a class or a function."""
+        if isinstance(holder, type):
+            delattr(holder, name)
+        elif kind is Kind.OBJECT:
+            self.inspector.delete_field(holder, name)
+        elif name in (cells := self._cells(holder)):
+            del cells[name].cell_contents
+        else:
+            del vars(holder)[name]
+
+    def container_attributes(self, value: object, kind: Kind) -> dict[str, Any] | None:
+        """The `__dict__` of a container of the script's own class. None for any other value."""
+        cls = type(value)
+        return vars(value) if kind in CONTAINERS and cls.__dictoffset__ and self.script.owns_class(cls) else None
+
     def _of_type(self, value: object) -> Kind | None:
         # By its type alone: a proxy may do anything when it is asked for an attribute, even for __class__.
         cls = type(value)
@@ -158,7 +176,7 @@ class Kinds:
             is_opened = self.script.owns_class(value) and not issubclass(value, enum.Enum | tuple)
             return Kind.OBJECT if is_opened else Kind.OPAQUE
         if issubclass(type(value), np.ndarray):
-            return Kind.ARRAY if type(value) is np.ndarray and not value.dtype.hasobject else Kind.OPAQUE
+            return _of_numpy_array(value)
         # Another library's object is state only if it holds arrays, as a batch or an average of weights does.
         return Kind.OBJECT if self._holds_arrays(attributes_of(value).values(), _PROBED_DEPTH) else Kind.OPAQUE
 
@@ -179,8 +197,7 @@ class Kinds:
 
     def _fields(self, value: object) -> dict[str, Any]:
         if isinstance(value, type):
-            found = vars(value).items()
-            return {name: item for name, item in found if name[:1] != "_" and not hasattr(type(item), "__get__")}
+            return class_attributes(value)
         fields = self.inspector.fields(value, attributes_of(value))
         if saved := self.saved_fields.get(id(value)):
             return {name: member for name, member in fields.items() if name.lstrip("_") not in saved}
@@ -193,7 +210,7 @@ class Kinds:
             return {"func": function.func, "args": function.args, "keywords": function.keywords}
         if not self.script.owns_code(function.__code__):
             return {name: inner for name, inner in vars(function).items() if name == "__wrapped__"}
-        members = {"defaults": function.__defaults__, **vars(function)}
+        members = {"defaults": function.__defaults__, "kwdefaults": function.__kwdefaults__, **vars(function)}
         for name, cell in self._cells(function).items():
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 members[name] = cell.cell_contents
@@ -206,6 +223,14 @@ class Kinds:
         return {name: cell for name, cell in cells if name != "__class__"}
 
 
+def _of_numpy_array(array: Any) -> Kind:
+    if type(array) is not np.ndarray:
+        return Kind.OPAQUE
+    if array.dtype == object and array.ndim == 1:
+        return Kind.SEQUENCE
+    return Kind.OPAQUE if array.dtype.hasobject else Kind.ARRAY
+
+
 def path_segment(kind: Kind, key: Any) -> str:
     """What a member adds to its holder's path."""
     if kind is Kind.VARIABLES:
@@ -216,18 +241,25 @@ def path_segment(kind: Kind, key: Any) -> str:
 
 
 def has_stable_keys(mapping: Mapping[Any, Any]) -> bool:
-    return all(type(key) is str or _is_stable_key(key) for key in mapping)
+    """Whether they mean the same in another process, as objects and their ids do not."""
+    return all(type(key) is str or is_stable_key(key) for key in mapping)
 
 
-def _is_stable_key(key: object) -> bool:
+def is_stable_key(key: object) -> bool:
     if type(key) is tuple:
-        return all(map(_is_stable_key, key))
-    return isinstance(key, _PLAIN) and not (type(key) is int and _is_address(key))
+        return all(map(is_stable_key, key))
+    return isinstance(key, _PLAIN) and not is_address(key)
 
 
-def _is_address(number: int) -> bool:
+def is_address(value: object) -> bool:
     """Whether it looks like the result of id()."""
-    return _SMALLEST_ADDRESS < number < _SMALLEST_ADDRESS << 8 and number % 16 == 0 and number >> 44 in (5, 7, 10, 15)
+    return type(value) is int and value % 16 == 0 and value >> 44 in _ADDRESS_RANGES
+
+
+def class_attributes(cls: type) -> dict[str, Any]:
+    """Its own data, without methods, properties and what Python has put there."""
+    attributes = (pair for pair in vars(cls).items() if not pair[0].endswith("__") and pair[0] != "_abc_impl")
+    return {name: member for name, member in attributes if not hasattr(type(member), "__get__")}
 
 
 def attributes_of(value: object) -> dict[str, Any]:

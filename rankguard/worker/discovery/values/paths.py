@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 POSITION = "@"  # ends the path of a loader's position, since its attributes have entries of their own
+ATTRIBUTES = ".__dict__"  # ends the path of a container's attributes
 _SEPARATOR = re.compile(r"[.\[#@]")
 
 
@@ -22,7 +23,7 @@ def root_of(path: str) -> str:
 
 def shown(path: str) -> str:
     """A path as messages have it. It stops before the first key, which may be data."""
-    return path.partition("[")[0].rpartition(":")[2].partition("#")[0].partition("@")[0]
+    return path.partition("[")[0].rpartition(":")[2].partition("#")[0].partition("@")[0].removesuffix(ATTRIBUTES)
 
 
 def prefixes_of(paths: Iterable[str]) -> set[str]:

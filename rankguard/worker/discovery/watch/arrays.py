@@ -69,7 +69,8 @@ class ArrayGroup:
         return list(self._nodes) if may_be_more or self._is_sampled else found
 
     def recheck(self) -> list[ArrayNode]:
-        if not self._thorough_watch or not (indices := self._thorough_watch()[0]):
+        indices, may_be_hidden = self._thorough_watch() if self._thorough_watch else ([], False)
+        if not may_be_hidden:
             return []
         self._is_thorough = True
         self.is_active = True
@@ -78,14 +79,17 @@ class ArrayGroup:
 
     def renew(self, mutated: frozenset[str]) -> None:
         """`mutated` are the names whose contents the loop's code changes."""
+        inspector = self._inspector
         nodes = list(self._nodes)
-        self._is_thorough |= any(node.place.names[-1] in mutated for node in nodes)
-        self._is_sampled = len(nodes) > _MOST_WATCHED and not (self.is_active or self._is_thorough)
+        named = [node.value for node in nodes if node.place.names[-1] in mutated]
+        self._is_thorough |= bool(named) and inspector.is_hidden_write(named[0], mutated)
+        self._is_sampled = len(nodes) > _MOST_WATCHED and not (self.is_active or self._is_thorough or named)
         self._watched = nodes[:: len(nodes) // _MOST_WATCHED + 1] if self._is_sampled else nodes
         arrays = [node.value for node in self._watched]
-        self._watch = self._inspector.watch(arrays, self._is_thorough) if arrays else None
+        self._watch = inspector.watch(arrays, self._is_thorough) if arrays else None
         self._thorough_watch = None
-        may_hide_writes = bool(arrays) and not (self._is_thorough or nodes[0].is_new)
-        if may_hide_writes and self._inspector.needs_recheck(arrays, _RECHECKED_BYTES):
-            self._thorough_watch = self._inspector.watch(arrays, thorough=True)
+        if arrays and not (self._is_thorough or nodes[0].is_new):
+            size = sum(array.nbytes for array in arrays if inspector.can_hide_write(array))
+            if 0 < size <= _RECHECKED_BYTES:
+                self._thorough_watch = inspector.watch(arrays, thorough=True)
         self.is_stale = False

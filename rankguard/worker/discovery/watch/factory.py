@@ -7,10 +7,11 @@ from rankguard.worker.discovery.values.clocks import clock_of
 from rankguard.worker.discovery.values.construction import NotRestorable
 from rankguard.worker.discovery.values.coverage import DATA, PROTECTED
 from rankguard.worker.discovery.values.encoding import CLOCK, LONG, REFERENCE
+from rankguard.worker.discovery.values.kinds import CONTAINERS, is_address
 from rankguard.worker.discovery.values.paths import POSITION
 from rankguard.worker.discovery.watch.arrays import ArrayGroup, ArrayNode
 from rankguard.worker.discovery.watch.context import Origin, Place, Problem
-from rankguard.worker.discovery.watch.holder import CONTAINERS, MOST_MEMBERS, Holder
+from rankguard.worker.discovery.watch.holder import MOST_MEMBERS, Holder
 from rankguard.worker.discovery.watch.leaves import Alias, GeneratorNode, IteratorNode
 from rankguard.worker.discovery.watch.long_containers import LongContainer
 from rankguard.worker.discovery.watch.node import Node, NodeTable
@@ -83,8 +84,11 @@ class NodeFactory:
         table.mutable.add(place.names[-1])
         if kind in CONTAINERS and self._is_long(value, place):
             made_as = None if origin.is_given else table.codec.builder.describe(value, kind)
-            return self.long_node(slot, made_as, is_changed=not origin.is_given)
-        return self._holder(Holder(*slot, kind), origin)
+            node = self.long_node(slot, made_as, is_changed=not origin.is_given)
+        else:
+            node = self._holder(Holder(*slot, kind), origin)
+        table.watch_attributes(node, origin)
+        return node
 
     def _target_of(self, place: Place, value: Any, kind: Kind) -> str | None:
         table = self._table
@@ -121,7 +125,7 @@ class NodeFactory:
         if origin.is_given:
             return node if node.take_saved() else None
         clock = clock_of(node.value) if node.place.names[-1] in self._context.reach.clocks else None
-        node.store(CLOCK + clock.encode() if clock else self._table.codec.encode(node.value))
+        node.store(CLOCK + clock.encode() if clock else self._table.codec.encode_member(node.key, node.value))
         return node
 
     def _array(self, node: ArrayNode, origin: Origin) -> Node | None:
@@ -190,4 +194,7 @@ class NodeFactory:
             return self._table.saved.get(place.path, b"").startswith(LONG)
         if not isinstance(container, list | tuple | dict):
             return True
+        first = next(iter(container), None)
+        if isinstance(container, dict) and (is_address(first) or self._kinds.of(first) is Kind.ARRAY):
+            return False  # state for each parameter, whose keys only a holder can store
         return len(container) > (_MOST_IN_DATA_SOURCE if place.in_data_source else MOST_MEMBERS)

@@ -7,7 +7,8 @@ from typing import Any
 from rankguard.worker.discovery.values.construction import NotRestorable
 from rankguard.worker.discovery.values.coverage import DATA
 from rankguard.worker.discovery.values.encoding import SHAPE, Shape
-from rankguard.worker.discovery.values.kinds import SCALARS, path_segment
+from rankguard.worker.discovery.values.kinds import CONTAINERS, SCALARS, has_stable_keys, path_segment
+from rankguard.worker.discovery.values.paths import ATTRIBUTES
 from rankguard.worker.discovery.values.secrets import is_secret
 from rankguard.worker.discovery.values.variables import FrameVariables
 from rankguard.worker.discovery.watch.context import Origin, Place
@@ -16,9 +17,9 @@ from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 
 MOST_MEMBERS = 1024  # a container with more is long
-_MOST_ADDED_SCALARS = 32  # a dict that gains more is a log, and so is long too
+_MOST_ADDED_NUMBERS = 32  # a dict that gains more is a log, and so is long too
 _NAMED = (Kind.VARIABLES, Kind.OBJECT, Kind.FUNCTION)
-CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE)
+_NUMBERS = SCALARS - {str}
 
 
 class Holder(Node):
@@ -30,19 +31,22 @@ class Holder(Node):
         self.members: dict[Any, Any] = {}
         self.made_as: tuple[str, Any] | None = None  # unless it is the value that the set-up has made
         self._first_length = 0
+        self._deleted: set[str] = set()  # attributes
         self._stored_shape: Shape | None = None
 
     def open(self, origin: Origin) -> None:
         """Raises NotRestorable before it has changed anything."""
         if not origin.is_given:
             self.made_as = self.table.codec.builder.describe(self.value, self.kind)
-        self.table.register(self)
         self.members = self._read()
         self._first_length = len(self.members)
         if self.made_as:
             self._store_shape()
         elif (saved := self.take_saved()).startswith(SHAPE):
-            self.made_as = Shape(*self.table.codec.decode(saved[1:])).made_as
+            shape = Shape(*self.table.codec.decode(saved[1:]))
+            self.made_as = shape.made_as
+            self._deleted = set(shape.deleted)
+        self.table.register(self)
         self._adopt(list(self.members), origin)
 
     def watch_too(self, names: list[str]) -> None:
@@ -59,12 +63,14 @@ class Holder(Node):
         if has_same_keys and all(map(is_, now.values(), seen.values())):
             return
         if not has_same_keys and self.parent and self._has_become_long(now):
-            self.parent.set_child(self.key, partial(self.table.long_node_for, self, self.made_as))
+            self._become_long(self.parent)
             return
         self.members = now
         if not has_same_keys:
             for key in seen.keys() - now.keys():
                 self.set_child(key)
+            if self.kind in (Kind.OBJECT, Kind.FUNCTION):
+                self._deleted = self._deleted.union(seen).difference(now)
             if self.kind is not Kind.VARIABLES:
                 self._store_shape()
         for key, member in now.items():
@@ -148,6 +154,8 @@ class Holder(Node):
             return False
         if self.kind is Kind.SEQUENCE and len(value) != len(self.members):
             return False
+        if self.kind is Kind.MAPPING and not has_stable_keys(value):
+            return False
         if self.place.in_state_dict:
             self.value = value
         else:
@@ -159,18 +167,29 @@ class Holder(Node):
             self.value = value
             table.register(self)
             table.activate(self)
+            table.watch_attributes(self, Origin.STEP)
             self._store_shape()
         self.poll()
         return True
 
     def _has_become_long(self, now: dict[Any, Any]) -> bool:
         if self.kind is Kind.MAPPING:
-            has_grown = len(now) > self._first_length + _MOST_ADDED_SCALARS
-            return len(now) > MOST_MEMBERS or (has_grown and SCALARS.issuperset(map(type, now.values())))
+            has_grown = len(now) > self._first_length + _MOST_ADDED_NUMBERS
+            is_log = has_grown and _NUMBERS.issuperset(map(type, now.values()))
+            return (is_log or len(now) > MOST_MEMBERS) and has_stable_keys(self.value)
         return self.kind is Kind.SEQUENCE
 
+    def _become_long(self, parent: Node) -> None:
+        attributes = self.children.pop(ATTRIBUTES, None)
+        parent.set_child(self.key, partial(self.table.long_node_for, self, self.made_as))
+        if attributes:
+            attributes.parent = parent.children[self.key]
+            attributes.parent.children[ATTRIBUTES] = attributes
+
     def _store_shape(self) -> None:
-        shape = Shape(list(self.members), self.made_as)
+        shape = Shape(list(self.members), self.made_as, sorted(self._deleted))
+        if self.kind is Kind.MAPPING and not has_stable_keys(self.value):
+            shape = shape._replace(object_keys=self.table.codec.encode_keys(self.value, self.table.path_of))
         if shape != self._stored_shape:
             self._stored_shape = shape
             self.store(SHAPE + self.table.codec.encode(tuple(shape)))

@@ -1,7 +1,7 @@
 """The node of a container that is long, or whose length changes. A step pays only for the elements that it adds.
 
 The elements are stored in chunks. A mapping's are its keys and values in turn. Until the container first changes,
-nothing is kept of it but its length and a few of its elements.
+a step looks only at its length and at a few of its elements.
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any
 
 from rankguard.worker.discovery.values.encoding import LONG, LongShape
 from rankguard.worker.discovery.values.kinds import SCALARS
+from rankguard.worker.discovery.watch.elements import ElementWatch
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.frameworks.inspection import ArrayWatch, Kind
 
@@ -22,6 +23,7 @@ _CHUNK_BYTES = 1 << 16
 _CHUNK_ELEMENTS = 1024
 _ALWAYS_COMPARED = 256  # elements
 _RECHECKED = 4096
+_RECHECKED_IF_UNCHANGED = 1 << 16
 _SAMPLES = 16
 _LONGEST_SHIFT = 4096
 _YOUNG_STEPS = 2  # for which a new element is read again, since the script may be yet to fill it in
@@ -49,14 +51,23 @@ class LongContainer(Node):
         self._sample = _sample_of(self.value)
         self._young: deque[int] = deque(maxlen=_YOUNG_STEPS + 1)  # how many it ever had, at the last steps' starts
         self._elements_change = False  # in place
+        self._elements_are_replaced = False  # here and there, as in a ring buffer
         self._array_watch: ArrayWatch | None = None
+        self._some_elements = ElementWatch(self.table.kinds, is_sample=True)
+        self._all_elements: ElementWatch | None = None  # once one of those has changed
         if (saved := self.table.saved.get(self.place.path, b"")).startswith(LONG):
             self._go_on_from(LongShape(*json.loads(saved[1:])))
         elif is_changed:
             self._store(self._elements())
+        elif len(self.value) <= _RECHECKED_IF_UNCHANGED and not isinstance(self.value, set):
+            self._seen = self._elements()
+        self._pick_some_elements()
 
     def poll(self) -> None:
-        is_compared = len(self.value) <= _ALWAYS_COMPARED or self.place.names[-1] in self.table.mutated
+        is_named = self.place.names[-1] in self.table.mutated
+        is_compared = is_named or self._elements_are_replaced or len(self.value) <= _ALWAYS_COMPARED
+        if is_compared and self.table.at_step_start:
+            self._check_some_elements()
         if self._encoded is None:
             if self._has_first_change(is_compared):
                 self._store(self._elements())
@@ -66,14 +77,22 @@ class LongContainer(Node):
             self._compare(self._elements())
         elif added:
             self._extend(added)
+        if self._all_elements:
+            self._encode_changed(self._all_elements)
         if self._elements_change or (self._array_watch and self._array_watch()[0]):
             self._encode_again(0)
         elif self.table.at_step_start:
             self._review_young()
 
     def recheck(self) -> None:
-        if self._seen is not None and self._encoded is not None and len(self._seen) <= _RECHECKED:
-            self._elements_change |= self._encode_again(0)
+        if self._seen is not None and not _are_same(now := self._elements(), self._seen):
+            self._elements_are_replaced = True
+            self._store(now)
+        self._check_some_elements()
+        if self._seen is not None and self._encoded is not None:
+            if len(self._seen) <= _RECHECKED:
+                self._elements_change |= bool(self._encode_again(0))
+            self._pick_some_elements()
 
     def drop(self) -> None:
         for number in self._shape.chunks():
@@ -96,7 +115,10 @@ class LongContainer(Node):
 
     def _has_first_change(self, is_compared: bool) -> bool:
         sample = _sample_of(self.value)
-        if sample[0] != self._sample[0] or not _are_same(sample[1], self._sample[1]):
+        if sample[0] != self._sample[0]:
+            return True
+        if not _are_same(sample[1], self._sample[1]):
+            self._elements_are_replaced = _are_mostly_same(sample[1], self._sample[1])
             return True
         if not is_compared:
             return False
@@ -122,9 +144,14 @@ class LongContainer(Node):
             return [] if is_same else None
         length = len(seen)
         sampled = slice(length - 1, None, -max(1, length // _SAMPLES))
-        return (
-            list(value[length:]) if seen and len(value) >= length and _are_same(value[sampled], seen[sampled]) else None
-        )
+        if (
+            seen
+            and len(value) >= length
+            and _are_same(value[:1], seen[:1])
+            and _are_same(value[sampled], seen[sampled])
+        ):
+            return list(value[length:])
+        return None
 
     def _compare(self, now: list[Any]) -> None:
         seen = self._seen
@@ -132,14 +159,42 @@ class LongContainer(Node):
         if len(now) >= len(seen) and _are_same(now[: len(seen)], seen):
             if len(now) > len(seen):
                 self._extend(now[len(seen) :])
-        elif shift := _shift_between(seen, now):
+            return
+        self._some_elements.follow(())  # it would keep those alive that have left
+        if shift := _shift_between(seen, now):
             self._known.difference_update(seen[:shift] if self._known else ())
             del seen[:shift]
             del self._encoded[:shift]
             self._write([0], start=self._shape.start + shift)
             self._extend(now[len(seen) :])
         else:
+            self._elements_are_replaced |= _are_mostly_same(now, seen)
             self._store(now)
+
+    def _pick_some_elements(self) -> None:
+        """Not the newest, which the script may be yet to fill in, and not a dataset's samples."""
+        value = self.value
+        if not (self._all_elements or self.place.in_data_source):
+            stop = max(0, len(value) - (self._young[-1] - self._young[0] if self._young else 0))
+            elements = value.values() if isinstance(value, dict) else value
+            self._some_elements.follow(islice(elements, 0, stop, len(value) // _RECHECKED + 1))
+
+    def _check_some_elements(self) -> None:
+        if not self._some_elements.changed():
+            return
+        self._some_elements.follow(())
+        if self._encoded is None:
+            self._store(self._elements())
+        else:
+            self._encode_again(0)
+        self._all_elements = ElementWatch(self.table.kinds, is_sample=False)
+        self._encode_changed(self._all_elements)
+
+    def _encode_changed(self, watch: ElementWatch) -> None:
+        assert self._seen is not None
+        watch.follow(self._seen)
+        if ids := watch.changed():
+            self._encode_at(index for index, element in enumerate(self._seen) if id(element) in ids)
 
     def _review_young(self) -> None:
         young = self._young
@@ -147,8 +202,7 @@ class LongContainer(Node):
         if young[0] < young[-1]:
             self._array_watch = None
             first = max(0, young[0] - self._shape.start)
-            was_last = self._shape.stop - self._shape.start - 1
-            self._elements_change |= self._encode_again(first, unless_only=was_last)
+            self._elements_change |= self._has_array_among(self._encode_again(first))
         elif not self._array_watch and self._seen and len(self._seen) <= _CHUNK_ELEMENTS:
             arrays = [element for element in self._seen if self.table.kinds.of(element) is Kind.ARRAY]
             if len(set(map(type, arrays))) == 1:
@@ -156,24 +210,31 @@ class LongContainer(Node):
             else:
                 self._array_watch = lambda: ([], False)
 
-    def _encode_again(self, first: int, unless_only: int = -1) -> bool:
-        """Returns whether an array has changed, or another element than the one with the index `unless_only`."""
+    def _has_array_among(self, indices: list[int]) -> bool:
+        assert self._seen is not None
+        return any(self.table.kinds.of(self._seen[index]) is Kind.ARRAY for index in indices)
+
+    def _encode_again(self, first: int) -> list[int]:
+        return self._encode_at(range(first, len(self._seen or ())))
+
+    def _encode_at(self, indices: Iterable[int]) -> list[int]:
+        """Returns those whose elements have changed."""
         assert self._seen is not None and self._encoded is not None
         changed = []
-        for index, element in enumerate(self._seen[first:], first):
+        for index in indices:
+            element = self._seen[index]
             if type(element) not in SCALARS and (data := self._encode(element)) != self._encoded[index]:
                 self._encoded[index] = data
                 changed.append(index)
         if changed:
             self._write(changed)
-        if unless_only < 0:
-            return bool(changed)
-        return any(self.table.kinds.of(self._seen[index]) is Kind.ARRAY for index in changed)
+        return changed
 
     # The entries
 
     def _go_on_from(self, shape: LongShape) -> None:
         self._made_as = shape.made_as
+        self._sample = (0, [])
         self._shape = shape
         chunks = [self.take_saved(chunk_suffix(number)) for number in shape.chunks()]
         self.take_saved()
@@ -194,6 +255,8 @@ class LongContainer(Node):
             self._encoded = list(map(self._encode, now))
             changed: Iterable[int] = range(len(now))
             self._young.append(self._shape.start)
+            self._sample = (0, [])
+            self._some_elements.follow(())
         else:
             changed = [*compress(count(), map(is_not, now, seen)), *range(len(seen), len(now))]
             moved = {id(seen[index]): self._encoded[index] for index in changed if index < len(seen)}
@@ -254,14 +317,19 @@ def _are_same(first: Any, second: Any) -> bool:
     return SCALARS.issuperset(map(type, chain(first, second))) and repr(list(first)) == repr(list(second))
 
 
+def _are_mostly_same(first: list[Any], second: list[Any]) -> bool:
+    """They are not after a shuffle, which a sample would show."""
+    return len(first) == len(second) and 2 * sum(map(is_, first, second)) > len(first)
+
+
 def _sample_of(value: Any) -> tuple[int, list[Any]]:
     if isinstance(value, dict):
         return len(value), list(chain.from_iterable(islice(reversed(value.items()), 1)))
-    if isinstance(value, set) or not value:
+    if isinstance(value, set) or len(value) == 0:
         return len(value), []
     if isinstance(value, deque):
         return len(value), [value[0], value[-1]]
-    return len(value), list(value[:: -max(1, len(value) // _SAMPLES)])
+    return len(value), [value[0], *value[:: -max(1, len(value) // _SAMPLES)]]
 
 
 def _shift_between(seen: list[Any], now: list[Any]) -> int:

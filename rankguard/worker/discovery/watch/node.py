@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankguard.state.format.local_state import FOUND, LocalState
+from rankguard.worker.discovery.values.paths import ATTRIBUTES
 from rankguard.worker.discovery.watch.context import Context, Origin, Place, Problem
 from rankguard.worker.discovery.watch.quiet import QuietNodes
 
@@ -117,7 +118,16 @@ class NodeTable:
         """For a container that has grown."""
         raise NotImplementedError
 
+    def watch_attributes(self, node: Node, origin: Origin) -> None:
+        """Gives a container of the script's own class a child for its attributes."""
+        if (attributes := self.kinds.container_attributes(node.value, self.kinds.of(node.value))) is not None:
+            place = node.place._replace(path=node.place.path + ATTRIBUTES, depth=node.place.depth + 1)
+            node.set_child(ATTRIBUTES, lambda: self.node_for(node, ATTRIBUTES, place, attributes, origin))
+
     def path_of(self, value: object) -> str | None:
+        """A number is taken for the id of a value."""
+        if type(value) is int:
+            return self.context.coverage.path_of_id(value) or self.homes.get(value)
         return self.context.coverage.path_of(value, self.kinds.of(value)) or self.homes.get(id(value))
 
     def find_home_as_given(self, value: object) -> None:

@@ -1,6 +1,6 @@
 """All that the script's variables lead to, as a tree of nodes. A capture brings their entries up to date."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankguard.state.format.local_state import LocalState
@@ -70,17 +70,17 @@ class Tree(NodeTable):
                 self.activate(node)
         for node in list(self.active):
             if node in self.active:
-                self._poll(node)
+                self._try(node, node.poll)
         for node in list(self.idle) if thorough else ():
             if node in self.idle:
-                self._poll(node)
+                self._try(node, node.poll)
                 if node.is_changed and node in self.idle:
                     self.activate(node)
         self._settle(thorough)
 
     def recheck(self) -> None:
         for node in [*self.active, *self.idle]:
-            node.recheck()
+            self._try(node, node.recheck)
         for group in self._factory.groups.values():
             self._write(group.recheck())
         self._settle(thorough=False)
@@ -100,9 +100,9 @@ class Tree(NodeTable):
             root = self.roots.get(prefix) or self._add_root(Variables(prefix, namespace))
             root.watch_too(sorted(names))
 
-    def _poll(self, node: Node) -> None:
+    def _try(self, node: Node, look: Callable[[], None]) -> None:
         try:
-            node.poll()
+            look()
         except NotRestorable as error:
             self.context.problems.append(Problem(node.place, f"it holds {error}"))
             self.stop_polling(node)

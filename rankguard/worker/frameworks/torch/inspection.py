@@ -8,11 +8,15 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.hooks import RemovableHandle
 
-from rankguard.state.format.tree import pack
+from rankguard.state.format.tree import Unpackable, pack
 from rankguard.worker.frameworks.inspection import ArrayWatch, Inspector, Kind
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.fingerprint import Fingerprints
@@ -21,7 +25,8 @@ from rankguard.worker.frameworks.torch.state.objects import TorchObjects
 from rankguard.worker.frameworks.torch.state.replica_groups import parameters_of
 from rankguard.worker.frameworks.torch.state.tensors import copy_into
 
-_OPENED = (nn.Module, DataLoader, Dataset, Sampler, PowerSGDState, PostLocalSGDState)
+_OPENED = (nn.Module, DataLoader, Dataset, Sampler, PowerSGDState, PostLocalSGDState, RemovableHandle)
+_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)  # a copy of a module has copies of these
 _LOADER_FIELDS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 _OPTIMIZER_FIELDS = ("state", "param_groups", "defaults", "step")  # a schedule wraps `step`
 _PARAMETER = "parameter"
@@ -44,7 +49,7 @@ class TorchInspector(Inspector):
         # Another library's dataset has caches and handles of its own.
         if isinstance(value, Dataset) and not type(value).__module__.startswith("torch."):
             return None
-        return Kind.OBJECT if isinstance(value, _OPENED) else None
+        return Kind.OBJECT if isinstance(value, _OPENED + _WEIGHT_HOOKS) else None
 
     def fields(self, value: object, attributes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, DistributedDataParallel):
@@ -69,8 +74,14 @@ class TorchInspector(Inspector):
         else:
             super().set_field(value, name, member)
 
+    def delete_field(self, value: object, name: str) -> None:
+        if isinstance(value, nn.Module):
+            private.delete_module_field(value, name)
+        else:
+            super().delete_field(value, name)
+
     def can_make(self, value: object) -> bool:
-        return not isinstance(value, DistributedDataParallel | DataLoader | Optimizer)
+        return not isinstance(value, DistributedDataParallel | DataLoader | Optimizer | RemovableHandle)
 
     def option_of(self, value: object) -> str | None:
         return str(value.device.type) if isinstance(value, torch.Generator) else None
@@ -82,6 +93,10 @@ class TorchInspector(Inspector):
         if isinstance(made, nn.Module):
             nn.Module.__init__(made)
         return made
+
+    def finish(self, value: object) -> None:
+        if isinstance(value, nn.RNNBase):
+            private.list_rnn_weights(value)
 
     def load_state(self, value: Any, state: object) -> None:
         if isinstance(value, Optimizer):
@@ -101,6 +116,13 @@ class TorchInspector(Inspector):
             return []
         return [value] if isinstance(value, Optimizer) else list(parameters)
 
+    def watch_gradients(self, path: str, value: object) -> None:
+        # Not each parameter: a network that only gives a loss often piles up gradients that nothing reads.
+        if isinstance(value, Optimizer) and not self.replicated_parts(value):
+            self._objects.watch_gradients(path, parameters_of(value))
+        elif isinstance(value, torch.Tensor) and self.role_of(value) == _TRAINS:
+            self._objects.watch_gradients(path, [value])
+
     def covered(self) -> Iterable[object]:
         return self._objects.covered()
 
@@ -109,8 +131,21 @@ class TorchInspector(Inspector):
 
     def watch(self, arrays: Sequence[Any], thorough: bool) -> ArrayWatch:
         if isinstance(arrays[0], torch.Tensor):
-            return Fingerprints(arrays).changed
+            return Fingerprints(arrays, self._digest if thorough else None).changed
         return super().watch(arrays, thorough)
+
+    def can_hide_write(self, array: Any) -> bool:
+        return array.layout == torch.strided if isinstance(array, torch.Tensor) else super().can_hide_write(array)
+
+    def is_hidden_write(self, array: Any, mutated: frozenset[str]) -> bool:
+        """A tensor counts the writes to it, but for those through `.data` and through a numpy view."""
+        return "data" in mutated or not isinstance(array, torch.Tensor)
+
+    def _digest(self, tensor: torch.Tensor) -> object:
+        try:
+            return pack(tensor, self._objects, fetch=False).digests()
+        except Unpackable:  # on the meta device, say
+            return None
 
     def address(self, array: Any) -> Hashable:
         if not isinstance(array, torch.Tensor):

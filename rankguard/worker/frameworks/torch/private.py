@@ -147,7 +147,9 @@ def forget_unscaling(scaler: Any) -> None:
 
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOKS = {"pre-hook": "_forward_pre_hooks", "hook": "_forward_hooks"}  # by how their fields' names begin
+_WITH_KWARGS = " with kwargs"
+_NO_CACHES = ("_orig_mod", "_flat_weights_names", "_all_weights")
 
 
 def module_fields(module: nn.Module, with_tensors: bool) -> dict[str, Any]:
@@ -155,29 +157,63 @@ def module_fields(module: nn.Module, with_tensors: bool) -> dict[str, Any]:
     attributes = vars(module)
     names = [name for name in attributes if name not in _MODULE_INTERNALS]
     if type(module).__module__.startswith(("torch.nn.modules.rnn", "torch._dynamo", "torch.distributed")):
-        names = [name for name in names if name == "_orig_mod" or not name.startswith("_")]  # torch's own caches
+        names = [name for name in names if name in _NO_CACHES or not name.startswith("_")]  # torch's own caches
     if with_tensors:
         names += ["training", "_parameters", "_buffers", "_non_persistent_buffers_set"]
     fields = {name: attributes[name] for name in names} | module._modules
-    hooks = (hook for name in _HOOKS for hook in attributes[name].values())
-    own = (hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(("torch.", "rankguard.")))
-    return fields | {f"hook {index}": hook for index, hook in enumerate(own)}
+    return fields | {name: hooks[key] for name, (hooks, key) in _hook_places(module).items()}
+
+
+def _hook_places(module: nn.Module) -> dict[str, tuple[dict[int, Any], int]]:
+    """Each forward hook's dict and key, by the name of its field. Those that wrappers put there are left out."""
+    places = {}
+    for label, attribute in _HOOKS.items():
+        hooks = vars(module)[attribute]
+        keys = (key for key, hook in hooks.items() if not _is_hook_of_wrapper(hook))
+        for index, key in enumerate(keys):
+            suffix = _WITH_KWARGS if key in vars(module)[f"{attribute}_with_kwargs"] else ""
+            places[f"{label} {index}{suffix}"] = (hooks, key)
+    return places
+
+
+def _is_hook_of_wrapper(hook: object) -> bool:
+    origin = str(getattr(hook, "__module__", ""))
+    return origin.startswith(("torch.", "rankguard.")) and not origin.startswith("torch.nn.utils.")
 
 
 def module_namespaces(module: nn.Module) -> list[Mapping[Any, Any]]:
     attributes = vars(module)
-    return [attributes, module._modules, *(attributes[name] for name in _HOOKS)]
+    return [attributes, module._modules, *(attributes[name] for name in _HOOKS.values())]
 
 
-def set_module_field(module: nn.Module, name: str, member: object) -> None:
+def set_module_field(module: nn.Module, name: str, member: Any) -> None:
     """Without the module's own __setattr__, which may count on an __init__ that has not run."""
-    if name.startswith("hook "):
-        raise TypeError("a step has registered a hook")
-    if isinstance(member, nn.Module) or name in module._modules:
+    if place := _hook_places(module).get(name):
+        hooks, key = place
+        hooks[key] = member
+    elif name.startswith("hook "):
+        module.register_forward_hook(member, with_kwargs=name.endswith(_WITH_KWARGS))
+    elif name.startswith("pre-hook "):
+        module.register_forward_pre_hook(member, with_kwargs=name.endswith(_WITH_KWARGS))
+    elif isinstance(member, nn.Module) or name in module._modules:
         vars(module).pop(name, None)
-        module._modules[name] = member  # type: ignore[assignment]
+        module._modules[name] = member
     else:
         vars(module)[name] = member
+
+
+def delete_module_field(module: nn.Module, name: str) -> None:
+    if place := _hook_places(module).get(name):
+        hooks, key = place
+        del hooks[key]
+    else:
+        nn.Module.__delattr__(module, name)
+
+
+def list_rnn_weights(module: nn.RNNBase) -> None:
+    """For one whose __init__ has not run. Its forward pass reads its weights from a list."""
+    if "_flat_weights" not in vars(module):
+        module._init_flat_weights()  # type: ignore[no-untyped-call]
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:

@@ -412,7 +412,7 @@ def test_modes_flags_gradients_and_buffers_do_not_go_by_the_order_of_discovery(w
         loose = torch.ones(1, requires_grad=True)
         for name in names:
             new.protect(**{FOUND + name: models[name]}).objects.before_save()
-        new.objects.watch_gradients({"loose": loose})
+        new.objects.watch_gradients("loose", [loose])
         return new, models, loose
 
     old, models, loose = find(["one", "two"])

@@ -5,7 +5,7 @@ No counter moves for `p.data = ...`, which changes the address, or for `p.data.c
 
 import ctypes
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -23,10 +23,11 @@ T = TypeVar("T")
 
 
 class Fingerprints:
-    """Tells which of these tensors are written to. All of them are sampled."""
+    """Tells which of these tensors are written to. All of them are sampled, or read whole by `digest`."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor], digest: Callable[[torch.Tensor], object] | None = None) -> None:
         self._tensors = list(tensors)
+        self._digest = digest
         self._sampler = _Sampler()
         self._last = self._read()
 
@@ -39,9 +40,11 @@ class Fingerprints:
         indices = [index for index, now in enumerate(self._last) if now != before[index]]
         return indices, any(self._last[index][0] == before[index][0] for index in indices)
 
-    def _read(self) -> list[tuple[int, int, bytes]]:
-        counters = private.version_counters(self._tensors)
-        return list(zip(counters, _addresses(self._tensors), self._sampler.read(self._tensors), strict=True))
+    def _read(self) -> list[tuple[int, int, bool, object]]:
+        tensors = self._tensors
+        contents = map(self._digest, tensors) if self._digest else self._sampler.read(tensors)
+        trains = [tensor.requires_grad for tensor in tensors]
+        return list(zip(private.version_counters(tensors), _addresses(tensors), trains, contents, strict=True))
 
 
 class Versions:

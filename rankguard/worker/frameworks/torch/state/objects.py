@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -55,6 +55,7 @@ class TorchObjects(TensorCodec):
         self._settings: list[OptimizerSettings] = []
         self._loop: int | None = None  # the last that the script has started
         self._has_looped = False
+        self._trains_unnamed = False
         self._replica_groups = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._versions = Versions()
@@ -201,11 +202,10 @@ class TorchObjects(TensorCodec):
         self._watch_wrapped()
         return self._wrappers.hook_states()
 
-    def watch_gradients(self, parameters: Mapping[str, torch.Tensor]) -> None:
-        """For tensors that train but are in no adopted item, by paths that are the same in each attempt."""
-        tensors = {FOUND + path.removeprefix(FOUND): tensor for path, tensor in parameters.items()}
-        self._tensors |= tensors
-        self._gradients.watch({key: [tensor] for key, tensor in tensors.items()})
+    def watch_gradients(self, path: str, tensors: Iterable[torch.Tensor]) -> None:
+        """For tensors that train but are in no adopted item, by a path that is the same in each attempt."""
+        self._gradients.watch({FOUND + path: tensors})
+        self._trains_unnamed = True
 
     # Rank-local state
 
@@ -229,7 +229,8 @@ class TorchObjects(TensorCodec):
             self._end_set_up(settings)
 
     def note_step(self, updated: bool) -> None:
-        self._gradients.note_step(None if updated and not self._settings else self._stepped)
+        knows_optimizers = bool(self._settings) or self._trains_unnamed
+        self._gradients.note_step(None if updated and not knows_optimizers else self._stepped)
         self._stepped = set()
 
     def warnings(self) -> Iterator[str]:
