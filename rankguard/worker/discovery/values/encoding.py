@@ -159,8 +159,8 @@ class Codec:
             return self._to_data(key, path_of)
         if type(key) is tuple:
             return tuple(self._key_to_data(part, path_of) for part in key)
-        is_compared_by_value = type(key).__eq__ is not object.__eq__ and self.kinds.of(key) in (Kind.OBJECT, Kind.TUPLE)
-        if is_compared_by_value or self.has_name(key):
+        is_compared_by_value = any("__eq__" in vars(base) for base in type(key).__mro__[:-1])
+        if (is_compared_by_value and self.kinds.of(key) in (Kind.OBJECT, Kind.TUPLE)) or self.has_name(key):
             return self._to_data(key, path_of)
         if (path := path_of(key)) is not None:
             return _node("id" if is_address(key) else "at", path)

@@ -81,7 +81,8 @@ class TorchInspector(Inspector):
             super().delete_field(value, name)
 
     def can_make(self, value: object) -> bool:
-        return not isinstance(value, DistributedDataParallel | DataLoader | Optimizer | RemovableHandle)
+        is_bound = isinstance(value, DistributedDataParallel | DataLoader | Optimizer | RemovableHandle)
+        return not (is_bound or private.is_compiled_wrapper(value))
 
     def option_of(self, value: object) -> str | None:
         return str(value.device.type) if isinstance(value, torch.Generator) else None

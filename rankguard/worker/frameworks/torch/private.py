@@ -149,18 +149,25 @@ def forget_unscaling(scaler: Any) -> None:
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HOOKS = {"pre-hook": "_forward_pre_hooks", "hook": "_forward_hooks"}  # by how their fields' names begin
 _WITH_KWARGS = " with kwargs"
-_NO_CACHES = ("_orig_mod", "_flat_weights_names", "_all_weights")
+_NO_CACHES = ("_flat_weights_names", "_all_weights")
+
+
+def is_compiled_wrapper(value: object) -> bool:
+    """Without an import of dynamo, which takes seconds."""
+    return isinstance(value, nn.Module) and type(value).__module__.startswith("torch._dynamo")
 
 
 def module_fields(module: nn.Module, with_tensors: bool) -> dict[str, Any]:
     """Its plain attributes, its children and its forward hooks. `with_tensors` adds parameters, buffers and mode."""
     attributes = vars(module)
+    if is_compiled_wrapper(module):  # its mode and its attributes are the inner module's
+        return dict(module._modules)
     names = [name for name in attributes if name not in _MODULE_INTERNALS]
-    if type(module).__module__.startswith(("torch.nn.modules.rnn", "torch._dynamo", "torch.distributed")):
+    if type(module).__module__.startswith(("torch.nn.modules.rnn", "torch.distributed")):
         names = [name for name in names if name in _NO_CACHES or not name.startswith("_")]  # torch's own caches
     if with_tensors:
         names += ["training", "_parameters", "_buffers", "_non_persistent_buffers_set"]
-    fields = {name: attributes[name] for name in names} | module._modules
+    fields = {name: attributes[name] for name in names if name in attributes} | module._modules
     return fields | {name: hooks[key] for name, (hooks, key) in _hook_places(module).items()}
 
 
@@ -213,7 +220,7 @@ def delete_module_field(module: nn.Module, name: str) -> None:
 def list_rnn_weights(module: nn.RNNBase) -> None:
     """For one whose __init__ has not run. Its forward pass reads its weights from a list."""
     if "_flat_weights" not in vars(module):
-        module._init_flat_weights()  # type: ignore[no-untyped-call]
+        module._init_flat_weights()
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:

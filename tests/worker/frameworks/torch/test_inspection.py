@@ -104,3 +104,14 @@ def test_a_write_through_data_is_seen_at_once_if_the_code_shows_it_and_else_by_a
     watched.values["bank"].data[4] = 1
 
     assert watch(set_up, watched.capture()).values["bank"].sum() == 16
+
+
+def test_a_compiled_module_goes_by_the_one_that_it_wraps(watch):
+    def set_up():
+        return {"model": torch.compile(nn.Dropout(0.5), backend="eager")}
+
+    watched = watch(set_up)
+    watched.values["model"].eval().p = 0.1
+    model = watch(set_up, watched.capture()).values["model"]
+
+    assert (model.training, model.p) == (False, 0.1)
