@@ -59,6 +59,7 @@ class Discovery(FoundState):
         self._first_step: int | None = None  # of the loop, in this attempt
         self._reviewed_step = 0
         self._epoch = 0
+        self._changed_names = 0  # as of the last announcement
         committer.saver.owners.append(self)
         committer.saver.before_save = self._capture
         committer.offer_item = self._offers.next_digest
@@ -244,15 +245,21 @@ class Discovery(FoundState):
         if point is StepPoint.AFTER_UPDATE:
             self._commits_in_loop += 1
         if tree.at_step_start:
-            self._offers.drop_entries_of_committed()
-            if self._first_step is None:
-                self._first_step = step
-            if step.bit_count() == 1 and step != self._reviewed_step:
-                self._review(step)
-            elif (step - self._first_step).bit_count() == 1:  # what earlier attempts have learnt is forgotten
-                tree.recheck()
+            self._start_step(step)
         if search.context.problems:
             notices.report_problems(search, self._monitor, step)
+
+    def _start_step(self, step: int) -> None:
+        self._offers.drop_entries_of_committed()
+        if self._first_step is None:
+            self._first_step = step
+        if step.bit_count() == 1 and step != self._reviewed_step:
+            self._review(step)
+        elif (step - self._first_step).bit_count() == 1:  # what earlier attempts have learnt is forgotten
+            self._search.tree.recheck()
+        if step > self._first_step and len(self._search.tree.changed) != self._changed_names:
+            self._changed_names = len(self._search.tree.changed)
+            notices.announce(self._search, self._monitor)
 
     def _review(self, step: int) -> None:
         """The slower checks, at steps 1, 2, 4 and so on."""
@@ -264,4 +271,3 @@ class Discovery(FoundState):
         if step >= notices.FIRST_STEPS:
             notices.warn_of_cost(search, self._monitor, steps)
         search.tree.written.clear()
-        notices.announce(search, self._monitor)

@@ -12,6 +12,7 @@ from rankguard.worker.discovery.values.clocks import CLOCKS
 from rankguard.worker.discovery.values.construction import NotRestorable, name_of, replace_elements
 from rankguard.worker.discovery.values.coverage import DATA, Coverage
 from rankguard.worker.discovery.values.encoding import Codec, LongShape, Shape
+from rankguard.worker.discovery.values.handles import MissingHandle
 from rankguard.worker.discovery.values.kinds import path_segment
 from rankguard.worker.discovery.values.paths import ATTRIBUTES, POSITION, is_under, prefixes_of, root_of, split_path
 from rankguard.worker.discovery.values.variables import Variables
@@ -46,6 +47,7 @@ class Restorer:
         """`roots` are by prefix, and `entries` by path."""
         self.failures: dict[str, str] = {}  # by path: why
         self.placed_by_set_up: list[str] = []  # iterators that start elsewhere than they did, and were left there
+        self.missing_handles: list[str] = []
         self.homes: dict[int, str] = {}  # by id: the path under which a value's entries are
         self.refillable: set[int] = set()  # by id: values that are filled in place, even if the saved one was new
         self._codec = codec
@@ -152,6 +154,11 @@ class Restorer:
                 if is_placed_by_set_up(iterator):
                     self.placed_by_set_up.append(path)
                 return iterator
+            case encoding.HANDLE if current is None or current is UNBOUND:
+                self.missing_handles.append(path)
+                return MissingHandle()
+            case encoding.HANDLE:
+                return current
             case encoding.CLOCK:
                 is_reading = type(current) in (int, float) and current
                 return current if is_reading else CLOCKS[body.decode()]()
@@ -189,6 +196,9 @@ class Restorer:
         if kind is Kind.OBJECT:  # a field that the script has gained since is kept
             keys = [key for key in dict.fromkeys([*keys, *old]) if key not in shape.deleted]
         members = {key: self._restore(path + path_segment(kind, key), old.get(key, UNBOUND)) for key in keys}
+        if target is current and kind in (Kind.OBJECT, Kind.MAPPING) and not shape.object_keys:
+            # Such as a logger, which the script opens again where it finds none.
+            members = {key: member for key, member in members.items() if member is not UNBOUND}
         members = {key: None if member is UNBOUND else member for key, member in members.items()}
         if shape.object_keys:
             objects = self._codec.decode(shape.object_keys, self._object_at)

@@ -50,6 +50,8 @@ def restore(search: Search, monitor: Monitor, local_state: LocalState, gone_item
     restorer.run()
     for path in () if search.has_read_position else restorer.placed_by_set_up:
         monitor.note_inexact(shown(path), "this iterator gives other items each time that the set-up makes it")
+    for path in restorer.missing_handles:
+        monitor.inform(f"{shown(path)!r} was opened by a step, so calls to it do nothing until a step opens another")
     unused = restorer.unused
     gone = [*unused, *(key.removeprefix(FOUND) for key in gone_items)]
     if not from_checkpoint:

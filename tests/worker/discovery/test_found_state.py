@@ -122,3 +122,19 @@ def test_a_rank_that_cannot_reset_an_iterator_gets_a_new_process_with_no_warning
 
     assert sorted(run.started()) == [0, 0, 1, 1]
     assert not run.warnings()
+
+
+def test_steps_go_on_calling_a_handle_that_an_earlier_step_has_opened(numpy_job):
+    setup = "import types\nshard = log = None\nowner = types.SimpleNamespace()"
+    step = [
+        "if step % 4 == 0: shard = open(f'{job.rank}.shard{step}', 'a')",
+        "if log is None: log = open(f'{job.rank}.log', 'a')",
+        "if not hasattr(owner, 'log'): owner.log = open(f'{job.rank}.log', 'a')",
+        "for file in (shard, log, owner.log): print(step, end='', file=file, flush=True)",
+    ]
+    run = numpy_job(setup, "\n".join(step), faults=[("exit", 1, "top", 2)]).assert_finished()
+
+    assert [event["exact"] for event in run.events("recovered")] == [True]
+    assert [(run.folder / f"1.shard{step}").read_text() for step in (0, 4)] == ["01", "4567"]
+    assert (run.folder / "1.log").read_text() == "0011223344556677"
+    assert [text for text in information(run) if "do nothing" in text and "'shard'" in text]

@@ -1,10 +1,13 @@
 """The script's code that a loop can run, as far as the search for state has met it, and the names that it uses."""
 
+import dis
+import functools
 import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -82,6 +85,10 @@ class Reach:
     def mentions(self, name: str) -> bool:
         return name in self._attributes
 
+    def tests(self, name: str) -> bool:
+        """Whether the code asks if a variable or an attribute is None, or is there at all."""
+        return any(name in _tested_names(code) for code in self._codes)
+
     def line_of(self, name: str) -> str:
         """Where the script has a variable or an attribute, for a message."""
         lines = ((code, line_of(code, name)) for code in self._codes)
@@ -133,6 +140,18 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
         if isinstance(constant, CodeType):
             yield constant
             yield from _nested(constant)
+
+
+@functools.cache
+def _tested_names(code: CodeType) -> frozenset[str]:
+    names: set[str] = set()
+    for part in (code, *_nested(code)):
+        names.update(_texts(part))  # as for hasattr()
+        for loaded, following in pairwise(dis.get_instructions(part)):
+            is_none = following.opname == "LOAD_CONST" and following.argval is None
+            if "LOAD_" in loaded.opname and (is_none or following.opname.endswith("_NONE")):
+                names.update(loaded.argval if isinstance(loaded.argval, tuple) else [str(loaded.argval)])
+    return frozenset(names)
 
 
 def _texts(code: CodeType) -> list[str]:

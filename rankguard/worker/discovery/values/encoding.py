@@ -28,6 +28,7 @@ PACKED = b"p"
 ARRAY = b"A"  # then the array's encoding
 CLOCK = b"C"  # then the clock's name
 GENERATOR = b"G"  # then its state
+HANDLE = b"H"  # a step has opened one here
 ITERATOR = b"I"  # then its position
 LONG = b"L"  # then a LongShape, as JSON
 REFERENCE = b"R"  # then the path at which the same object is
@@ -99,7 +100,7 @@ class Codec:
 
     def encode_keys(self, keys: Iterable[object], path_of: PathOf) -> bytes:
         """Of a mapping. They decode as a list."""
-        return PACKED + pack([self._key_to_data(key, path_of) for key in keys], self.arrays).to_bytes()
+        return PACKED + pack([self._key_to_data(key, path_of) for key in list(keys)], self.arrays).to_bytes()
 
     def decode(self, data: bytes, object_at: Callable[[str], object] = lambda _: None) -> Any:
         if data.startswith(FLOAT):
@@ -144,7 +145,7 @@ class Codec:
     def _made_to_data(self, value: Any, kind: Kind, path_of: PathOf) -> object:
         description = self.builder.describe(value, kind)
         members = []
-        for key, member in (value if kind is Kind.MAPPING else self.kinds.members(value, kind)).items():
+        for key, member in list((value if kind is Kind.MAPPING else self.kinds.members(value, kind)).items()):
             source = self.secrets.in_environment(key, member)
             data = self._to_data(member, path_of) if source is None else _node("secret", "", source, "")
             members.append((self._key_to_data(key, path_of), data))

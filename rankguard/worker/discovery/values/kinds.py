@@ -181,7 +181,7 @@ class Kinds:
         return Kind.OBJECT if self._holds_arrays(attributes_of(value).values(), _PROBED_DEPTH) else Kind.OPAQUE
 
     def _holds_arrays(self, members: Collection[Any], depth: int) -> bool:
-        for member in islice(members, _PROBED_MEMBERS):
+        for member in list(islice(members, _PROBED_MEMBERS)):
             cls = type(member)
             if cls in SCALARS:
                 continue
@@ -242,7 +242,7 @@ def path_segment(kind: Kind, key: Any) -> str:
 
 def has_stable_keys(mapping: Mapping[Any, Any]) -> bool:
     """Whether they mean the same in another process, as objects and their ids do not."""
-    return all(type(key) is str or is_stable_key(key) for key in mapping)
+    return all(type(key) is str or is_stable_key(key) for key in list(mapping))  # a thread may add to it
 
 
 def is_stable_key(key: object) -> bool:

@@ -24,7 +24,7 @@ class ElementWatch:
     def follow(self, elements: Iterable[object]) -> None:
         """From now on, these and no others."""
         before = self._elements
-        self._elements = {id(element): element for element in elements if type(element) not in SCALARS}
+        self._elements = {id(element): element for element in list(elements) if type(element) not in SCALARS}
         for key in before.keys() - self._elements.keys():
             self._quiet.remove(key)
         for key in self._elements.keys() - before.keys():
@@ -51,6 +51,7 @@ class ElementWatch:
             return []
         if self._is_sample and len(members) > _MOST_MEMBERS:
             return []
-        inner = (self._views(member, depth - 1) for member in members if depth > 1 and type(member) not in SCALARS)
+        below = list(members) if depth > 1 else []
+        inner = (self._views(member, depth - 1) for member in below if type(member) not in SCALARS)
         own = [] if issubclass(cls, tuple) else [members]
         return [*own, *chain.from_iterable(inner)]

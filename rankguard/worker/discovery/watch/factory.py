@@ -6,7 +6,8 @@ from rankguard.state.format.tree import ArrayLost
 from rankguard.worker.discovery.values.clocks import clock_of
 from rankguard.worker.discovery.values.construction import NotRestorable
 from rankguard.worker.discovery.values.coverage import DATA, PROTECTED
-from rankguard.worker.discovery.values.encoding import CLOCK, LONG, REFERENCE
+from rankguard.worker.discovery.values.encoding import CLOCK, HANDLE, LONG, REFERENCE
+from rankguard.worker.discovery.values.handles import needs_stand_in
 from rankguard.worker.discovery.values.kinds import CONTAINERS, is_address
 from rankguard.worker.discovery.values.paths import POSITION
 from rankguard.worker.discovery.watch.arrays import ArrayGroup, ArrayNode
@@ -79,6 +80,11 @@ class NodeFactory:
             generator_node = GeneratorNode(*slot)
             generator_node.open(origin, generator)
             return self._changed_by_use(generator_node)
+        if kind in (Kind.OPAQUE, Kind.ITERATOR) and origin is Origin.STEP and self._needs_stand_in(place, value):
+            handle = Node(*slot)
+            handle.store(HANDLE)
+            table.register(handle)
+            return handle
         if kind in (Kind.OPAQUE, Kind.ITERATOR):
             return self._other(slot, origin if kind is Kind.ITERATOR else Origin.SETUP)
         table.mutable.add(place.names[-1])
@@ -185,6 +191,11 @@ class NodeFactory:
 
     def _poll_often_if_changed(self, node: Node) -> None:
         (self._table.active if node.is_changed else self._table.idle)[node] = None
+
+    def _needs_stand_in(self, place: Place, value: object) -> bool:
+        if not hasattr(type(value), "close") or (hasattr(type(value), "__next__") and self._is_followed(value)):
+            return False
+        return needs_stand_in(value, self._context.reach.tests(place.names[-1]))
 
     def _is_followed(self, value: object) -> bool:
         return value is not self._context.loader and self._context.iterators.tracks(value)
