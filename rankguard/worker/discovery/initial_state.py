@@ -151,7 +151,7 @@ class InitialState:
             return generator.get()
         if kind is Kind.STATEFUL:
             with contextlib.suppress(NotRestorable):
-                return self._codec.encode(value.state_dict())
+                return self._codec.encode(self._kinds.members(value, kind))
             return None
         if kind is Kind.OBJECT and not isinstance(value, type):
             return attributes_of(value)
@@ -224,7 +224,7 @@ class InitialState:
         elif noted.kind is Kind.GENERATOR and (generator := self._codec.generator(value)):
             generator.set(noted.contents)
         elif noted.kind is Kind.STATEFUL:
-            inspector.load_state(value, self._codec.decode(noted.contents))
+            self._codec.builder.fill(value, noted.kind, self._codec.decode(noted.contents))
         elif isinstance(noted.contents, dict):
             self._write_fields(noted)
         elif noted.kind is Kind.MAPPING:

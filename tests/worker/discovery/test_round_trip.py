@@ -229,6 +229,18 @@ def test_a_long_constant_is_not_walked():
     assert len(list(watched.tree.nodes())) == 3
 
 
+def test_nested_data_is_not_walked_until_a_recheck_shows_that_it_changes():
+    def documents():
+        return {"documents": [{"title": "", "tokens": [0] * 500} for _ in range(100)]}
+
+    watched = Watched(documents())
+    assert len(watched.tree.nodes()) == 2
+    watched.values["documents"][3]["tokens"][7] = 1
+    watched.tree.recheck()
+
+    assert Watched(documents(), watched.capture()).values == watched.values
+
+
 @pytest.mark.parametrize("mutated", [[], ["priorities"]])
 def test_one_write_to_a_large_array_is_seen_at_once_if_the_code_shows_it_and_else_by_a_recheck(mutated):
     watched = Watched({"priorities": np.zeros(100_000)}, mutated=mutated)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from rankguard.worker.discovery.values.kinds import Kinds, has_stable_keys, is_standard
+from rankguard.worker.discovery.values.kinds import FIELD, Kinds, has_stable_keys, is_field, is_standard
 from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 
@@ -101,7 +101,10 @@ class Builder:
         if kind is Kind.TUPLE:
             return tuple.__new__(type(target), members.values())
         if kind is Kind.STATEFUL:
-            self._kinds.inspector.load_state(target, members.get(None, members))
+            state = {key: member for key, member in members.items() if not is_field(key)}
+            self._kinds.inspector.load_state(target, state.get(None, state))
+            for key in filter(is_field, members):
+                self._kinds.inspector.set_field(target, key.removeprefix(FIELD), members[key])
         elif kind is Kind.SEQUENCE:
             replace_elements(target, list(members.values()))
         elif kind is Kind.MAPPING and has_stable_keys(target):

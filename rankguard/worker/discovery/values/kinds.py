@@ -41,6 +41,7 @@ _PLAIN = (
 )
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, ChainMap, UserDict, UserList)
+FIELD = "."
 CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE)
 _ADDRESS_RANGES = (0x5, 0x7, 0xA, 0xF)  # the top digit of the heap and of mapped memory, on x86-64 and on ARM
 _PROBED_MEMBERS = 32
@@ -84,7 +85,7 @@ class Kinds:
             return self._captured(value)
         if kind is Kind.STATEFUL:
             state = value.state_dict()
-            return dict(state) if isinstance(state, dict) else {None: state}
+            return (dict(state) if isinstance(state, dict) else {None: state}) | self._unsaved_fields(value)
         if kind is Kind.MAPPING:
             return dict(value.items()) if has_stable_keys(value) else dict(enumerate(value.values()))
         return dict(enumerate(value))
@@ -203,6 +204,11 @@ class Kinds:
             return {name: member for name, member in fields.items() if name.lstrip("_") not in saved}
         return fields
 
+    def _unsaved_fields(self, value: object) -> dict[str, Any]:
+        """Such as a count of steps in the script's own optimizer, which its inherited state_dict lacks."""
+        fields = self._fields(value) if self.script.owns_class(type(value)) else {}
+        return {FIELD + name: member for name, member in fields.items() if self.of(member) in (Kind.PLAIN, Kind.ARRAY)}
+
     def _captured(self, function: Any) -> dict[str, Any]:
         if isinstance(function, types.MethodType):
             return {"self": function.__self__, "function": function.__func__}
@@ -231,12 +237,19 @@ def _of_numpy_array(array: Any) -> Kind:
     return Kind.OPAQUE if array.dtype.hasobject else Kind.ARRAY
 
 
+def is_field(key: object) -> bool:
+    """For a member of a stateful value: whether it is an attribute, and no part of the state_dict."""
+    return isinstance(key, str) and key.startswith(FIELD)
+
+
 def path_segment(kind: Kind, key: Any) -> str:
     """What a member adds to its holder's path."""
     if kind is Kind.VARIABLES:
         return str(key)
     if kind in (Kind.OBJECT, Kind.FUNCTION):
         return f".{key}"
+    if kind is Kind.STATEFUL and is_field(key):
+        return str(key)
     return f"[{key!r}]"
 
 

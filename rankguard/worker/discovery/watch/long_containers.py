@@ -53,7 +53,7 @@ class LongContainer(Node):
         self._elements_change = False  # in place
         self._elements_are_replaced = False  # here and there, as in a ring buffer
         self._array_watch: ArrayWatch | None = None
-        self._some_elements = ElementWatch(self.table.kinds, is_sample=True)
+        self._some_elements = ElementWatch(self.table.kinds, _RECHECKED_IF_UNCHANGED)
         self._all_elements: ElementWatch | None = None  # once one of those has changed
         if (saved := self.table.saved.get(self.place.path, b"")).startswith(LONG):
             self._go_on_from(LongShape(*json.loads(saved[1:])))
@@ -66,7 +66,7 @@ class LongContainer(Node):
     def poll(self) -> None:
         is_named = self.place.names[-1] in self.table.mutated
         is_compared = is_named or self._elements_are_replaced or len(self.value) <= _ALWAYS_COMPARED
-        if is_compared and self.table.at_step_start:
+        if self.table.at_step_start and (is_named or (is_compared and self.is_changed)):
             self._check_some_elements()
         if self._encoded is None:
             if self._has_first_change(is_compared):
@@ -187,7 +187,7 @@ class LongContainer(Node):
             self._store(self._elements())
         else:
             self._encode_again(0)
-        self._all_elements = ElementWatch(self.table.kinds, is_sample=False)
+        self._all_elements = ElementWatch(self.table.kinds)
         self._encode_changed(self._all_elements)
 
     def _encode_changed(self, watch: ElementWatch) -> None:

@@ -115,3 +115,16 @@ def test_a_compiled_module_goes_by_the_one_that_it_wraps(watch):
     model = watch(set_up, watched.capture()).values["model"]
 
     assert (model.training, model.p) == (False, 0.1)
+
+
+def test_a_counter_in_the_scripts_own_optimizer(watch):
+    class Counting(torch.optim.SGD):
+        steps = 0
+
+    def set_up():
+        return {"optimizer": Counting(nn.Linear(1, 1).parameters(), 0.1)}
+
+    watched = watch(set_up)
+    watched.values["optimizer"].steps += 1
+
+    assert watch(set_up, watched.capture()).values["optimizer"].steps == 1
