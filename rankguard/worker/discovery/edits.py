@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from rankguard.worker.discovery.values.kinds import Kinds
-from rankguard.worker.discovery.values.paths import shown
+from rankguard.worker.discovery.values.paths import root_of, shown
 from rankguard.worker.frameworks.inspection import Kind
 
 ENTRY_NAME = "follows/variables"
@@ -12,7 +12,7 @@ _ANY = ("", "None")
 
 
 class VariableTypes:
-    """The types that each variable has had, by its path."""
+    """The types that each variable has had, and that set-ups have given the attributes of the script's objects."""
 
     def __init__(self, kinds: Kinds) -> None:
         self._kinds = kinds
@@ -37,8 +37,9 @@ class VariableTypes:
         saved: dict[str, list[str]] = json.loads(saved_entry)
         types = {path: self._type_of(value) for path, value in now.items()}
         new = [path for path, name in types.items() if name and path not in saved]
-        retyped = [path for path, name in types.items() if name not in _ANY and name not in saved.get(path, [name])]
-        retyped = [path for path in retyped if saved[path] != ["None"]]
+        of_attributes = {path: names[-1] for path, names in self._types.items() if path != root_of(path)}
+        typed = ((path, name) for path, name in (types | of_attributes).items() if name not in _ANY and path in saved)
+        retyped = [path for path, name in typed if name not in saved[path] and saved[path] != ["None"]]
         self._types |= {path: names for path, names in saved.items() if path not in retyped}
         self._entry = b""
         return new, retyped

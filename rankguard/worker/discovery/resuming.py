@@ -7,7 +7,7 @@ from rankguard.state.format.local_state import FOUND, RESIZED, SAVED_RANKS, Loca
 from rankguard.worker.discovery import edits, sharing
 from rankguard.worker.discovery.search import Search, by_path
 from rankguard.worker.discovery.values import encoding
-from rankguard.worker.discovery.values.paths import is_under, root_of, shown, split_path
+from rankguard.worker.discovery.values.paths import is_under, prefixes_of, root_of, shown, split_path
 from rankguard.worker.discovery.values.variables import FrameVariables, Variables
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.frameworks.inspection import Kind
@@ -35,11 +35,13 @@ def claim_items(search: Search, keys: Iterable[str]) -> set[str]:
 def restore(search: Search, monitor: Monitor, local_state: LocalState, gone_items: set[str]) -> None:
     from_checkpoint = SAVED_RANKS in local_state
     new, retyped = search.types.compare(local_state.get(edits.ENTRY_NAME), search.values())
-    retyped = retyped if from_checkpoint else []
+    saved = by_path(local_state)
+    with_entries = prefixes_of(saved).union(saved)
+    retyped = [path for path in retyped if from_checkpoint and (path == root_of(path) or path in with_entries)]
     entries = {
         path: data
-        for path, data in by_path(local_state).items()
-        if root_of(path) not in retyped and not search.runtime.ignored.has_path(path)
+        for path, data in saved.items()
+        if not (any(is_under(path, other) for other in retyped) or search.runtime.ignored.has_path(path))
     }
     if RESIZED in local_state:  # these are rank 0's, and no other rank is to draw or read the same
         own = (encoding.GENERATOR, encoding.ITERATOR)

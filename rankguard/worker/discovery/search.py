@@ -66,7 +66,7 @@ class Search:
             iterators,
             is_ignored=runtime.ignored.has_place,
             is_shadowed=self.roots.is_shadowed,
-            on_variable_assigned=self.types.note,
+            note_type=self.types.note,
         )
         self.tree = Tree(self.context, [], {}, {})
         self.work: dict[str, object] = {}  # the functions of job.every()

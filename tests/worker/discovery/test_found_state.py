@@ -97,15 +97,18 @@ def test_what_shows_only_late_does_not_end_the_job_but_makes_recoveries_inexact(
 
 def test_variables_that_are_new_gone_or_of_another_type_are_listed_on_resuming(numpy_job, tmp_path):
     flag = f"--checkpoint_dir={tmp_path}/saved"
-    numpy_job("kept = old = retyped = 0", "kept += 1\nold += 1\nretyped += 1", flag).assert_finished()
-    setup = "added = kept = 0\nretyped = []"
-    step = "added += 1\nkept += 1\nretyped.append(step)"
-    run = numpy_job(setup, step, flag, after="print('has', added, kept, retyped)", steps=10).assert_finished()
+    meter = "class Meter: pass\nmeter = Meter()\nmeter.mean = 0\n"
+    setup = meter + "kept = old = retyped = meter.best = 0"
+    numpy_job(setup, "kept += 1\nold += 1\nretyped += 1\nmeter.best += 1\nmeter.mean = [step]", flag).assert_finished()
+    setup = meter + "added = kept = 0\nretyped = []\nmeter.best = {}"
+    step = "added += 1\nkept += 1\nretyped.append(step)\nmeter.best['last'] = step"
+    after = "print('has', added, kept, retyped, meter.best, meter.mean)"
+    run = numpy_job(setup, step, flag, after=after, steps=10).assert_finished()
 
-    assert "has 2 10 [8, 9]" in run.log(0)
+    assert "has 2 10 [8, 9] {'last': 9} [7]" in run.log(0)
     (listing,) = [text for text in information(run) if "not those of the checkpoint" in text]
     assert "new: added; gone: old; of another type" in listing
-    assert listing.endswith(": retyped")
+    assert listing.endswith(": meter.best, retyped")
 
 
 def test_a_rank_that_cannot_reset_an_iterator_gets_a_new_process_with_no_warning(launch, script):

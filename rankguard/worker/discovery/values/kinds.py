@@ -186,7 +186,7 @@ class Kinds:
             cls = type(member)
             if cls in SCALARS:
                 continue
-            if cls is np.ndarray or self.inspector.kind_of(member) is Kind.ARRAY:
+            if (cls is np.ndarray and not member.dtype.hasobject) or self.inspector.kind_of(member) is Kind.ARRAY:
                 return True
             if self.inspector.kind_of(member) is Kind.PLAIN and hasattr(cls, "nbytes"):
                 return True

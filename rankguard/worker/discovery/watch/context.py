@@ -53,7 +53,7 @@ class Context:
     is_ignored: Callable[[Place], bool] = lambda place: False
     # Whether a function's cell is a variable that is watched in its frame.
     is_shadowed: Callable[[Any, str], bool] = lambda function, name: False
-    on_variable_assigned: Callable[[str, object], None] = lambda path, value: None
+    note_type: Callable[[str, object], None] = lambda path, value: None
     problems: list[Problem] = field(default_factory=list)
     shared: dict[str, Item] = field(default_factory=dict)  # by path: data that a shared item keeps
     followed: dict[int, Followed] = field(default_factory=dict)  # by the id of the iterator in the script's variable

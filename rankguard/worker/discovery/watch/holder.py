@@ -106,12 +106,20 @@ class Holder(Node):
         may_have_entries = self.kind is Kind.VARIABLES or self.place.path in table.saved_prefixes
         if self.kind is Kind.OBJECT:
             table.attributes.update(keys)
+            if origin.is_given and "[" not in self.place.path and table.kinds.script.owns_class(type(self.value)):
+                self._note_types(keys)
         for key in keys:
             member = self.members[key]
             if origin.is_given and type(member) is str and is_secret(key, member):
                 table.codec.secrets.add(self.place_of(key).path, member)
             if may_have_entries or not origin.is_given or type(member) not in SCALARS:
                 self.set_child(key, partial(table.node_for, self, key, self.place_of(key), member, origin))
+
+    def _note_types(self, names: list[str]) -> None:
+        """So that a later launch can tell that an attribute was edited."""
+        for name in self.table.context.reach.read.intersection(names):
+            if self.table.kinds.of(self.members[name]) is not Kind.OBJECT:
+                self.table.context.note_type(f"{self.place.path}.{name}", self.members[name])
 
     def _assigned(self, key: Any, old: object) -> None:
         table = self.table
@@ -134,7 +142,7 @@ class Holder(Node):
         elif origin is Origin.SKIPPED and old is UNBOUND:
             context.note_made(place)  # such as a logger that the first epoch opens
         if self.kind is Kind.VARIABLES and type(member) is not type(old):
-            context.on_variable_assigned(place.path, member)
+            context.note_type(place.path, member)
         may_take_over = not origin.is_given and place.path not in context.shared
         if not (may_take_over and isinstance(child, Holder) and child._take_over(member)):
             self.set_child(key, partial(table.node_for, self, key, place, member, origin))

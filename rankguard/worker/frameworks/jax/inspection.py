@@ -10,6 +10,8 @@ class JaxInspector(Inspector):
     def kind_of(self, value: object) -> Kind | None:
         if isinstance(value, jax.Array):
             return Kind.PLAIN
+        if isinstance(value, jax.sharding.Mesh | jax.sharding.Sharding):  # only their caches change
+            return Kind.OPAQUE
         if isinstance(value, dict | list | tuple | tree_util.Partial) or value is None:
             return None
         return None if tree_util.all_leaves([value]) else Kind.OBJECT

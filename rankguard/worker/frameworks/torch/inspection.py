@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -42,10 +43,10 @@ class TorchInspector(Inspector):
             return Kind.ARRAY
         if isinstance(value, torch.dtype | torch.device | torch.Size):
             return Kind.PLAIN
-        if isinstance(value, Optimizer):
+        if isinstance(value, Optimizer | torch.jit.ScriptModule):
             return Kind.STATEFUL
-        if isinstance(value, torch.jit.ScriptModule):
-            return Kind.STATEFUL
+        if isinstance(value, DeviceMesh):  # it holds a tensor, but only its caches change
+            return Kind.OPAQUE
         # Another library's dataset has caches and handles of its own.
         if isinstance(value, Dataset) and not type(value).__module__.startswith("torch."):
             return None
