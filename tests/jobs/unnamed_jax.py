@@ -37,6 +37,7 @@ def train(job):
     first = params
     average = params
     moments = optimizer.init(params)
+    moments = (moments[0]._replace(count=jax.device_put(moments[0].count, everywhere)), moments[1])
     key = jax.random.key(0)
     samples = np.random.default_rng(job.rank)
     losses = []

@@ -39,7 +39,7 @@ class JaxArrayCodec:
             description["weak"] = True
         share = self._share_of(data.sharding, data.shape)
         try:
-            placed = [(share.places[shard.device], shard.data) for shard in data.addressable_shards]
+            placed = [(share.places[device], block) for device, block in blocks_of(data)]
             distinct = {str(at): (at, block) for at, block in placed}.values()
             pieces = [(at, np.asarray(block)) for at, block in distinct]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -105,6 +105,13 @@ class JaxHostCodec(NumpyCodec):
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
         return _view(raw, description["dtype"], description["shape"])
+
+
+def blocks_of(array: Any) -> list[tuple[Any, Any]]:
+    """This rank's, each after its device. Of an array that every device has whole, only one."""
+    if array.is_fully_replicated:  # `addressable_shards` raises for one that device_put has made of a local array
+        return [(min(array.sharding.addressable_devices, key=str), array.addressable_data(0))]
+    return [(shard.device, shard.data) for shard in array.addressable_shards]
 
 
 def _data_of(array: jax.Array) -> Any:

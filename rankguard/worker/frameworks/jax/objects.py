@@ -15,7 +15,7 @@ from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import CustomNode, Packed, unpack
 from rankguard.worker.frameworks.jax import processes
-from rankguard.worker.frameworks.jax.arrays import JaxArrayCodec
+from rankguard.worker.frameworks.jax.arrays import JaxArrayCodec, blocks_of
 from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays
 from rankguard.worker.frameworks.no_framework import PlainObjects
 from rankguard.worker.local_state.stateful import is_stateful
@@ -82,7 +82,7 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         if value.size == 1 and not jnp.iscomplexobj(value):
             scalar = float(np.asarray(value.addressable_data(0)).item())
             return math.isfinite(scalar), scalar
-        return all(np.isfinite(np.asarray(shard.data)).all() for shard in value.addressable_shards), None
+        return all(np.isfinite(np.asarray(block)).all() for _, block in blocks_of(value)), None
 
     def version(self, value: object) -> object:
         return None if is_stateful(value) else hash(tuple(map(id, _flattened(value)[0])))
