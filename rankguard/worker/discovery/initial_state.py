@@ -16,7 +16,7 @@ from rankguard.worker.discovery.values.construction import NotRestorable, replac
 from rankguard.worker.discovery.values.encoding import Codec
 from rankguard.worker.discovery.values.kinds import SCALARS, Kinds, attributes_of
 from rankguard.worker.discovery.watch.factory import MOST_NODES
-from rankguard.worker.discovery.watch.holder import MOST_MEMBERS
+from rankguard.worker.discovery.watch.lengths import MOST_MEMBERS
 from rankguard.worker.frameworks.inspection import ArrayWatch, Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 

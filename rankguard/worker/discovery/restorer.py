@@ -192,27 +192,35 @@ class Restorer:
                 raise NotRestorable("it is of another type now")
             return current
         shape = shape or Shape(list(old), None)
+        members = self._members_of(path, kind, shape, old)
+        if shape.object_keys or (kind is Kind.MAPPING and not members):
+            keys = self._codec.decode(shape.object_keys, self._object_at) if members else []
+            replace_elements(target, list(zip(keys, _or_none(members).values(), strict=True)))
+            return target
+        if target is not current:
+            return self._builder.fill(target, kind, _or_none(members))
+        return self._changed_in_place(current, kind, shape, members, old)
+
+    def _members_of(self, path: str, kind: Kind, shape: Shape, old: dict[Any, Any]) -> dict[Any, Any]:
+        """With UNBOUND for one that has no entry and that the set-up has not made, such as a logger."""
         keys = shape.keys
         if kind is Kind.OBJECT:  # a field that the script has gained since is kept
             keys = [key for key in dict.fromkeys([*keys, *old]) if key not in shape.deleted]
-        members = {key: self._restore(path + path_segment(kind, key), old.get(key, UNBOUND)) for key in keys}
-        if target is current and kind in (Kind.OBJECT, Kind.MAPPING) and not shape.object_keys:
-            # Such as a logger, which the script opens again where it finds none.
-            members = {key: member for key, member in members.items() if member is not UNBOUND}
-        members = {key: None if member is UNBOUND else member for key, member in members.items()}
-        if shape.object_keys:
-            objects = self._codec.decode(shape.object_keys, self._object_at)
-            replace_elements(target, list(zip(objects, members.values(), strict=True)))
-            return target
-        for name in reversed(old if target is current else {}):  # from the last, since hooks go by number
+        return {key: self._restore(path + path_segment(kind, key), old.get(key, UNBOUND)) for key in keys}
+
+    def _changed_in_place(
+        self, value: object, kind: Kind, shape: Shape, members: dict[Any, Any], old: dict[Any, Any]
+    ) -> object:
+        """A tuple is made anew."""
+        for name in reversed(old):  # from the last, since hooks go by number
             if name in shape.deleted:
-                self._kinds.delete(target, kind, name)
-        if kind is Kind.MAPPING and not members:  # its first keys may have been objects
-            replace_elements(target, [])
+                self._kinds.delete(value, kind, name)
+        if kind in (Kind.OBJECT, Kind.MAPPING):  # the script opens another logger where it finds none
+            members = {key: member for key, member in members.items() if member is not UNBOUND}
         is_same = list(members) == list(old) and all(members[key] is member for key, member in old.items())
-        if is_same and target is current and kind is not Kind.STATEFUL:
-            return current
-        return self._builder.fill(target, kind, members)
+        if is_same and kind is not Kind.STATEFUL:
+            return value
+        return self._builder.fill(value, kind, _or_none(members))
 
     def _with_elements(self, path: str, shape: LongShape, current: Any) -> object:
         chunks = (self._take(path + chunk_suffix(number)) for number in shape.chunks())
@@ -229,3 +237,7 @@ class Restorer:
             target, list(zip(elements[::2], elements[1::2], strict=True)) if kind is Kind.MAPPING else elements
         )
         return target
+
+
+def _or_none(members: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: None if member is UNBOUND else member for key, member in members.items()}

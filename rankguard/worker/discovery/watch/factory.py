@@ -1,7 +1,5 @@
 """Chooses the node for a value, and how often it is polled."""
 
-import math
-from itertools import islice
 from typing import Any
 
 from rankguard.state.format.tree import ArrayLost
@@ -10,22 +8,19 @@ from rankguard.worker.discovery.values.construction import NotRestorable
 from rankguard.worker.discovery.values.coverage import DATA, PROTECTED
 from rankguard.worker.discovery.values.encoding import CLOCK, HANDLE, LONG, REFERENCE
 from rankguard.worker.discovery.values.handles import needs_stand_in
-from rankguard.worker.discovery.values.kinds import CONTAINERS, is_address
+from rankguard.worker.discovery.values.kinds import CONTAINERS
 from rankguard.worker.discovery.values.paths import POSITION
 from rankguard.worker.discovery.watch.arrays import ArrayGroup, ArrayNode
 from rankguard.worker.discovery.watch.context import Origin, Place, Problem
-from rankguard.worker.discovery.watch.holder import MOST_MEMBERS, Holder
+from rankguard.worker.discovery.watch.holder import Holder
 from rankguard.worker.discovery.watch.leaves import Alias, GeneratorNode, IteratorNode
+from rankguard.worker.discovery.watch.lengths import is_long
 from rankguard.worker.discovery.watch.long_containers import LongContainer
 from rankguard.worker.discovery.watch.node import Node, NodeTable
 from rankguard.worker.frameworks.inspection import Kind
 
 MOST_DEPTH = 64
 MOST_NODES = 200_000  # under one variable
-_MOST_IN_DATA = 32  # a longer container in a dataset holds samples, not transforms
-_MOST_PLAIN = 1 << 14  # and so does one anywhere with more plain values under it, such as tokenised documents
-_PROBED_MEMBERS = 4
-_PROBED_DEPTH = 6
 
 _Slot = tuple[NodeTable, Node, Any, Place, Any]  # the arguments of a node: its table, parent, key, place and value
 
@@ -208,22 +203,4 @@ class NodeFactory:
     def _is_long(self, container: Any, place: Place) -> bool:
         if place.path in self._table.saved or place.path in self._table.saved_prefixes:
             return self._table.saved.get(place.path, b"").startswith(LONG)
-        if not isinstance(container, list | tuple | dict):
-            return True
-        first = next(iter(container), None)
-        if isinstance(container, dict) and (is_address(first) or self._kinds.of(first) is Kind.ARRAY):
-            return False  # state for each parameter, whose keys only a holder can store
-        if len(container) <= _MOST_IN_DATA:
-            return False
-        return place.in_data_source or len(container) > MOST_MEMBERS or self._plain_size(container) > _MOST_PLAIN
-
-    def _plain_size(self, value: Any, depth: int = _PROBED_DEPTH) -> float:
-        """A guess at how many plain values it holds, from a few members. NaN if it holds anything else."""
-        kind = self._kinds.of(value)
-        if kind is Kind.PLAIN:
-            return 1
-        if not depth or kind not in (*CONTAINERS, Kind.OBJECT) or self._table.inspector.kind_of(value):
-            return math.nan
-        members = self._kinds.members(value, kind) if kind is Kind.OBJECT else value
-        probed = list(islice(members.values() if isinstance(members, dict) else members, _PROBED_MEMBERS))
-        return len(members) * sum(self._plain_size(member, depth - 1) for member in probed) / max(1, len(probed))
+        return is_long(container, self._kinds, place.in_data_source)

@@ -12,14 +12,12 @@ from rankguard.worker.discovery.values.paths import ATTRIBUTES
 from rankguard.worker.discovery.values.secrets import is_secret
 from rankguard.worker.discovery.values.variables import FrameVariables
 from rankguard.worker.discovery.watch.context import Origin, Place
+from rankguard.worker.discovery.watch.lengths import MOST_MEMBERS, has_become_long
 from rankguard.worker.discovery.watch.node import Node, NodeTable
 from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 
-MOST_MEMBERS = 1024  # a container with more is long
-_MOST_ADDED_NUMBERS = 32  # a dict that gains more is a log, and so is long too
 _NAMED = (Kind.VARIABLES, Kind.OBJECT, Kind.FUNCTION)
-_NUMBERS = SCALARS - {str}
 
 
 class Holder(Node):
@@ -62,7 +60,7 @@ class Holder(Node):
         has_same_keys = list(now) == list(seen)
         if has_same_keys and all(map(is_, now.values(), seen.values())):
             return
-        if not has_same_keys and self.parent and self._has_become_long(now):
+        if not has_same_keys and self.parent and self._has_become_long():
             self._become_long(self.parent)
             return
         self.members = now
@@ -144,8 +142,9 @@ class Holder(Node):
         if self.kind is Kind.VARIABLES and type(member) is not type(old):
             context.note_type(place.path, member)
         may_take_over = not origin.is_given and place.path not in context.shared
-        if not (may_take_over and isinstance(child, Holder) and child._take_over(member)):
-            self.set_child(key, partial(table.node_for, self, key, place, member, origin))
+        if may_take_over and isinstance(child, Holder) and child._take_over(member):
+            return
+        self.set_child(key, partial(table.node_for, self, key, place, member, origin))
 
     def _is_change(self, key: Any, old: object) -> bool:
         """Whether code that runs again has changed a plain value, which may then have come from the weights."""
@@ -180,11 +179,9 @@ class Holder(Node):
         self.poll()
         return True
 
-    def _has_become_long(self, now: dict[Any, Any]) -> bool:
+    def _has_become_long(self) -> bool:
         if self.kind is Kind.MAPPING:
-            has_grown = len(now) > self._first_length + _MOST_ADDED_NUMBERS
-            is_log = has_grown and _NUMBERS.issuperset(map(type, now.values()))
-            return (is_log or len(now) > MOST_MEMBERS) and has_stable_keys(self.value)
+            return has_become_long(self.value, self._first_length)
         return self.kind is Kind.SEQUENCE
 
     def _become_long(self, parent: Node) -> None:
