@@ -14,15 +14,10 @@ from types import CodeType, FrameType
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.discovery.values.coverage import PROTECTED
 from rankguard.worker.interpreter.bytecode import Uses
-from rankguard.worker.interpreter.outer_loops import (
-    Exit,
-    Iteration,
-    OuterLoop,
-    OuterLoops,
-    Position,
-    another_path,
-    loops_around,
-)
+from rankguard.worker.interpreter.outer_loops.loop import OuterLoop, loops_around
+from rankguard.worker.interpreter.outer_loops.position import Iteration, Position, another_path
+from rankguard.worker.interpreter.outer_loops.skipping import Skipper
+from rankguard.worker.interpreter.outer_loops.tracking import Exit, OuterLoops
 from rankguard.worker.local_state.setup_replay import SetupReplay
 from rankguard.worker.loops.kept_state import (
     COUNTERS,
@@ -75,6 +70,7 @@ class BetweenLoops:
         self._setup_replay = setup_replay
         self._kept = KeptState(monitor, protected, found, setup_replay.generators, repair)
         self._outer = OuterLoops(script_frames)
+        self._skipper = Skipper(self._outer)
         self._ahead: deque[Record] = deque()  # what this attempt has yet to come by
         self._passed = Record(0, [])  # the last that it has come by
         self._is_skipping = False
@@ -159,21 +155,21 @@ class BetweenLoops:
         counters = json.dumps(self._outer.counters()).encode()
         self._stretches.append(_Stretch(record, self._kept.small() | {COUNTERS: counters}))
 
-    def _note_exit(self, exit: Exit) -> bool:
+    def _note_exit(self, left: Exit) -> bool:
         """Returns whether a later attempt can leave the whole loop out, and go on from here."""
         assert self.record
         self._note_structure(self._stretches[-1].record.enclosing)
-        depth = len(exit.place) - 1
+        depth = len(left.place) - 1
         is_needed = self.history.needs(self.record.place[depth])
-        if any(stretch.record.sets_up for stretch in self._stretches) or (is_needed and not exit.top.outer.can_restart):
+        if any(stretch.record.sets_up for stretch in self._stretches) or (is_needed and not left.top.outer.can_restart):
             return False
-        if (found := self._found.read_after_outer_loop(exit.live, exit.assigned)) is None:
+        if (found := self._found.read_after_outer_loop(left.live, left.assigned)) is None:
             return False
         if is_needed:
             self._complete(self._stretches[0], self._found_at_end)
         self._found_at_end = found
         self._kept.note_outer_loop_end()
-        record = self._with_counts(Record(self.record.index + 1, exit.place, exit=exit.number))
+        record = self._with_counts(Record(self.record.index + 1, left.place, exit=left.number))
         self.history.records.append(record)
         self._stretches = [_Stretch(record, self._kept.small())]
         return True
@@ -336,9 +332,9 @@ class BetweenLoops:
 
         self._is_skipping = True
         if record.exit is None:
-            self._outer.skip_to(record.place, lambda: self._set_counts(record), on_arrival)
+            self._skipper.skip_to(record.place, lambda: self._set_counts(record), on_arrival)
         else:
-            self._outer.skip_past(record.place, record.exit, lambda: self._set_counts(self._passed), on_arrival)
+            self._skipper.skip_past(record.place, record.exit, lambda: self._set_counts(self._passed), on_arrival)
 
     def _put_back(self, record: Record) -> None:
         self._passed = record
@@ -351,7 +347,7 @@ class BetweenLoops:
         if (depth := self._depth_of_needless_rest(record)) is None:
             self._skip_ahead()
         else:
-            self._outer.skip_rest(depth, then=self._skip_ahead)
+            self._skipper.skip_rest(depth, then=self._skip_ahead)
 
     def _depth_of_needless_rest(self, record: Record) -> int | None:
         """An iteration may run again only for what its top sets up. Its validation, say, must not act twice."""
@@ -359,7 +355,7 @@ class BetweenLoops:
             return None
         runs = [position.run for position in record.enclosing]
         run = self._ahead[0].place[-1].run
-        return runs.index(run) if run in runs and self._outer.can_restart(runs.index(run)) else None
+        return runs.index(run) if run in runs and self._outer.open[runs.index(run)].can_restart else None
 
     def _set_counts(self, record: Record) -> None:
         """The resumed loop loads the cursor again."""

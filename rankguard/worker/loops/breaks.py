@@ -11,7 +11,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.worker.interpreter.bytecode import flow_of
 from rankguard.worker.interpreter.flow import reachable
-from rankguard.worker.interpreter.outer_loops import OuterLoop, waiting_loop
+from rankguard.worker.interpreter.outer_loops.loop import OuterLoop, waiting_loop
 from rankguard.worker.interpreter.tracer import Tracer
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger

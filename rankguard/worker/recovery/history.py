@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 
 from rankguard.state.format.local_state import FOLLOWS_DONOR, HISTORY, LocalState
 from rankguard.state.format.tree import Packed, pack, unpack
-from rankguard.worker.interpreter.outer_loops import Iteration, Position
+from rankguard.worker.interpreter.outer_loops.position import Iteration, Position
 from rankguard.worker.recovery.found_state import FoundState
 
 _INDEX = FOLLOWS_DONOR + "loops"  # checkpoints store it under this name; those of the first release lack it

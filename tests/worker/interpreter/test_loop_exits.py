@@ -9,8 +9,11 @@ import pytest
 from tqdm import tqdm
 
 from rankguard.worker.interpreter.frames import read_variables, script_frames, write_variables
-from rankguard.worker.interpreter.outer_loops import OuterLoops
+from rankguard.worker.interpreter.outer_loops.skipping import Skipper
+from rankguard.worker.interpreter.outer_loops.tracking import OuterLoops
+from rankguard.worker.interpreter.references import replace_in
 from rankguard.worker.interpreter.script_code import ScriptCode
+from rankguard.worker.local_state.reach import held_by
 
 
 class Job:
@@ -25,8 +28,8 @@ class Job:
         self.exit = None
         if earlier:
             place, number, values = earlier.exit
-            frames = self.outer._script_frames
-            self.outer.skip_past(place, number, lambda: None, lambda: write_variables(frames()[-1], values))
+            frames = self.outer.script_frames
+            Skipper(self.outer).skip_past(place, number, lambda: None, lambda: write_variables(frames()[-1], values))
         try:
             self.result = script(self)
         finally:
@@ -141,8 +144,7 @@ def while_true(job):
         if epoch == 1:
             continue
         if epoch == 3: break  # noqa: E701  # fmt: skip
-    later = epoch + 1
-    return later
+    return epoch + 1
 
 
 def while_true_in_a_with(job):
@@ -176,6 +178,54 @@ def test_a_second_run_goes_on_after_the_loop(script):
     with warnings.catch_warnings(action="error"):
         second = Job(script, first)
     assert (second.seen, second.result) == ([], first.result)
+
+
+class Skipping(Job):
+    """Leaves out the rest of each iteration."""
+
+    def train(self, value):
+        self.outer.locate(len(self.seen), lambda: None)
+        self.seen.append(value)
+        Skipper(self.outer).skip_rest(0, lambda: None)
+
+
+def over_a_generator(job):
+    for index, letter in enumerate(letter for letter in "abc"):
+        with contextlib.ExitStack() as block:
+            block.callback(lambda index=index: job.seen.append((index, job.seen.pop())))
+            job.train(letter)
+        job.seen.append("rest")
+
+
+def while_with_a_rest(job):
+    epoch = 0
+    while epoch < 3:
+        epoch += 1
+        job.train((epoch - 1, "abc"[epoch - 1]))
+        job.seen.append("rest")
+
+
+@pytest.mark.parametrize("script", [over_a_generator, while_with_a_rest])
+def test_the_rest_of_an_iteration_is_left_out(script):
+    assert Skipping(script).seen == [(0, "a"), (1, "b"), (2, "c")]
+
+
+def test_an_iterator_takes_the_place_of_another_inside_a_third():
+    def passing_on(items):
+        yield from items
+
+    old = iter("old")
+    new = itertools.repeat("new")
+    holders = [zip(old, strict=False), enumerate(old), itertools.islice(old, 1), map(str, old), passing_on(old)]
+    before = sys.getrefcount(old) - len(holders)
+    for holder in holders:
+        for held in list(held_by(holder)):
+            replace_in(held, old, new)
+    held = None
+    assert [next(holder) for holder in holders] == [("new",), (0, "new"), "new", "new", "new"]
+    holders.clear()
+    del holder
+    assert sys.getrefcount(old) == before
 
 
 def test_the_iterator_that_is_replaced_is_released_once():

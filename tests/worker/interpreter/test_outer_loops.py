@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from rankguard.errors import UsageError
 from rankguard.worker.interpreter.frames import script_frames
-from rankguard.worker.interpreter.outer_loops import OuterLoops
+from rankguard.worker.interpreter.outer_loops.skipping import Skipper
+from rankguard.worker.interpreter.outer_loops.tracking import OuterLoops
 from rankguard.worker.interpreter.script_code import ScriptCode
 
 
@@ -37,7 +38,7 @@ class Job:
         place = self.resume_at or []
         depths = [depth for depth in range(depth, len(place) + 1) if place[depth - 1].turn]
         if depths:
-            self.outer.skip_to(place[: depths[0]], lambda: None, lambda: self.arrive(depths[0]))
+            Skipper(self.outer).skip_to(place[: depths[0]], lambda: None, lambda: self.arrive(depths[0]))
 
     def arrive(self, depth):
         self.outer.set_counters(self.counters_to_set or {})

@@ -29,8 +29,12 @@ def can_restart(code: CodeType, loop: Loop) -> bool:
     """Whether a jump to the loop's first line is sure to start its statement again."""
     flow = flow_of(code)
     starts = _line_starts(flow, loop.line)
-    depth = flow.depths[loop.head] - loop.is_for
-    return bool(starts) and starts[0] <= loop.head and flow.depths[starts[0]] == depth
+    depth = flow.depths[loop.head]
+    if not starts or starts[0] > loop.head or flow.depths[starts[0]] != depth - loop.is_for:
+        return False
+    # CPython prefers one that keeps the iterator on the stack, as there can be in a statement of several lines.
+    others = (flow.instructions[start].opname for start in starts if loop.is_for and flow.depths[start] == depth)
+    return all(name in ("GET_ITER", "FOR_ITER") for name in others)
 
 
 def ways_out(code: CodeType, loop: Loop) -> list[tuple[int, int]]:
