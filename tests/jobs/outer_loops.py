@@ -204,6 +204,7 @@ def folds(job, epochs):
     for _ in range(2):
         model, optimizer = build(job)
         job.protect(model=model, optimizer=optimizer)
+        loader = sharded(Subset(DATA, range(8)))
         for epoch in range(epochs):
             if epoch == 0:
                 loader = sharded(DATA)

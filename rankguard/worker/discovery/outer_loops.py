@@ -9,30 +9,32 @@ from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search
 from rankguard.worker.discovery.values.encoding import ITERATOR
 from rankguard.worker.discovery.values.paths import split_path
+from rankguard.worker.discovery.values.secrets import is_secret
 from rankguard.worker.discovery.watch.context import Origin
 from rankguard.worker.discovery.watch.holder import Holder
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 
-_NUMBERS = (int, float, bool)
+_SCALARS = (int, float, bool, str, type(None))
 
 
 def store_first_iteration(
     search: Search, frame: FrameType, variables: Mapping[str, bool], assigned: Container[str]
 ) -> None:
-    """A value that may be the set-up's is stored only if it is a number, so that no configuration is."""
+    """`variables` and `assigned` are what the top of a first iteration may have assigned."""
     tree = search.tree
     root = next(tree.roots[prefix] for prefix, other in search.roots.frames.items() if other.frame is frame)
     for name, is_certain in variables.items():
-        value = root.members.get(name)
-        if value is not None and (is_certain or type(value) in _NUMBERS):
+        if is_certain and name in root.members:
             _store_whole(search, root, name)
+        elif name in root.members:
+            _keep_doubtful(search, root, name)
+    attributes = {name for name in search.reach.assigned_attributes if name in assigned}
     for node in tree.nodes():
         if isinstance(node, Holder) and node.kind is Kind.OBJECT and not node.place.in_state_dict:
-            for name, value in node.members.items():
-                if name in assigned and name in search.reach.assigned_attributes and type(value) in _NUMBERS:
-                    _store_whole(search, node, name)
+            for name in attributes.intersection(node.members):
+                _keep_doubtful(search, node, name)
 
 
 def read_at_end(search: Search, live: Iterable[str], assigned: Container[str]) -> LocalState | None:
@@ -70,13 +72,32 @@ def _capture(search: Search, prefix: str, made: list[str]) -> bool:
     return is_whole
 
 
+def _keep_doubtful(search: Search, holder: Holder, name: str) -> None:
+    """It may be the set-up's, and hold a whole configuration. So an object is not stored: its top runs again."""
+    value = holder.members[name]
+    place = holder.place_of(name)
+    child = holder.children.get(name)
+    if type(value) is str and is_secret(name, value):
+        return
+    if type(value) in _SCALARS or (child and child.target):
+        _store_whole(search, holder, name)
+    elif child and search.kinds.of(value) is not Kind.OPAQUE and not _is_stored(search, holder, name):
+        search.context.note_made(place)
+
+
+def _is_stored(search: Search, holder: Holder, name: str) -> bool:
+    """Or is known to need the code that made it."""
+    path = holder.place_of(name).path
+    has_own_entry = FOUND + path in search.tree.entries and getattr(holder.children.get(name), "made_as", True)
+    return bool(has_own_entry) or path in search.context.made_between_loops
+
+
 def _store_whole(search: Search, holder: Holder, name: str) -> None:
     """So far, the member may count as one that a later attempt makes again."""
     place = holder.place_of(name)
     value = holder.members[name]
     child = holder.children.get(name)
-    has_own_entry = FOUND + place.path in search.tree.entries and getattr(child, "made_as", True)
-    if has_own_entry or place.path in search.item_paths or place.path in search.context.made_between_loops:
+    if place.path in search.item_paths or _is_stored(search, holder, name):
         return
     if search.kinds.of(value) is Kind.OPAQUE:
         search.context.note_made(place)
