@@ -2,6 +2,7 @@
 
 import textwrap
 
+import launching
 import pytest
 from launching import JOBS
 
@@ -255,3 +256,24 @@ def test_a_rank_dies_while_the_group_forms(run_body, dead):
     run = run_body(body, "--inject=link:1:2", faults=[("exit", dead, "store", None)]).assert_finished()
     assert (run.blamed(), run.started()[3:]) == ([("communication", 1), ("exit", dead)], [dead])
     assert all(line.startswith("rankguard: ") for line in run.console.splitlines())
+
+
+@pytest.mark.long
+def test_each_attempt_may_register_an_exit_handler_that_destroys_the_group(tmp_path, script):
+    source = f"""
+        import atexit, sys
+        sys.path.append({str(JOBS)!r})
+        import faults, rankguard, torch.distributed as dist
+
+        @rankguard.resilient
+        def train(job):
+            dist.init_process_group("gloo")
+            atexit.register(dist.destroy_process_group)
+            for step in job.steps(3):
+                faults.at("top", step)
+
+        train()
+    """
+    faults = [("user", 1, "top", 1)]
+    run = launching.start(tmp_path / "run", "--worker_num=2", script(source), faults=faults).wait().assert_finished()
+    assert "atexit" not in run.log(0) + run.log(1)

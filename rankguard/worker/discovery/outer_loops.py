@@ -47,7 +47,7 @@ def read_at_end(search: Search, live: Iterable[str], assigned: Container[str]) -
     *_, variables = search.roots.frames.values()
     variables.names += sorted(set(live).difference(variables.names, variables.code.co_freevars))
     made = [name for name in variables.names if name in assigned and variables.get(name) is not UNBOUND]
-    can_store = all(search.kinds.of(variables.get(name)) not in (Kind.OPAQUE, Kind.ITERATOR) for name in made)
+    can_store = not any(_only_code_makes(search, variables.get(name), Kind.ITERATOR) for name in made)
     is_whole = can_store and _capture(search, variables.prefix, made)
     search.roots.leave()
     entries = search.tree.entries.items()
@@ -85,6 +85,12 @@ def _keep_doubtful(search: Search, holder: Holder, name: str) -> None:
         search.context.note_made(place)
 
 
+def _only_code_makes(search: Search, value: object, *other_kinds: Kind) -> bool:
+    """A second name of a protected item is stored as that."""
+    kind = search.kinds.of(value)
+    return kind in (Kind.OPAQUE, *other_kinds) and not search.coverage.path_of(value, kind)
+
+
 def _is_stored(search: Search, holder: Holder, name: str) -> bool:
     """Or is known to need the code that made it."""
     path = holder.place_of(name).path
@@ -99,7 +105,7 @@ def _store_whole(search: Search, holder: Holder, name: str) -> None:
     child = holder.children.get(name)
     if place.path in search.item_paths or _is_stored(search, holder, name):
         return
-    if search.kinds.of(value) is Kind.OPAQUE:
+    if _only_code_makes(search, value):
         search.context.note_made(place)
         return
     # Else it would pass for a value of the set-up, under a name that it was only handed on to.

@@ -66,6 +66,8 @@ class TorchGroup:
 
     def release(self) -> None:
         assert self._calls
+        if self._rendezvous:
+            atexit.register(own_calls.allow_repeated_destroy)  # the last to be registered runs first
         if self._calls.destroys_world:
             self._leave_for_good()
             return

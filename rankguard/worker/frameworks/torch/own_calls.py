@@ -56,6 +56,16 @@ class CallsInFunction:
                 self._destroy_now(original, self.put_off.pop(0))
 
 
+def allow_repeated_destroy() -> None:
+    """For the rest of the process. Each attempt may have registered an exit handler that destroys the group."""
+
+    def destroy(original: Callable[..., None], group: Any = None) -> None:
+        if dist.is_initialized():
+            original(group)
+
+    Redirection(dist.destroy_process_group, destroy).__enter__()
+
+
 def check_place(given: dict[str, Any], rank: int, world_size: int) -> None:
     for name, ours in (("rank", rank), ("world_size", world_size)):
         if given.get(name, -1) not in (-1, ours):

@@ -33,7 +33,8 @@ class Top:
         uses = Uses()
         for code, offsets in self._parts:
             uses |= uses_in_loop(code, replace(self.outer.loop, body=offsets))
-        return uses
+        # Else the whole of these functions would count as called, with their steps.
+        return replace(uses, read=uses.read - {frame.f_code.co_name for frame in self.inner_frames})
 
     @property
     def uses_of_rest(self) -> Uses:
