@@ -87,8 +87,8 @@ def _keep_doubtful(search: Search, holder: Holder, name: str) -> None:
 
 def _only_code_makes(search: Search, value: object, *other_kinds: Kind) -> bool:
     """A second name of a protected item is stored as that."""
-    kind = search.kinds.of(value)
-    return kind in (Kind.OPAQUE, *other_kinds) and not search.coverage.path_of(value, kind)
+    is_protected = any(value is named for named in search.roots.protected.values.values())
+    return search.kinds.of(value) in (Kind.OPAQUE, *other_kinds) and not is_protected
 
 
 def _is_stored(search: Search, holder: Holder, name: str) -> bool:
