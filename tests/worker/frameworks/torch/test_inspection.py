@@ -29,6 +29,7 @@ def watch():
 
     yield start
     for attempt in reversed(attempts):
+        attempt.context.iterators.close()
         attempt.objects.close()
 
 
