@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search
+from rankguard.worker.discovery.values.kinds import SCALARS
 from rankguard.worker.discovery.values.paths import shown
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.interpreter.bytecode import Uses
@@ -63,15 +64,9 @@ class LaterWrites:
         assignable = variables | (tree.attributes & reach.assigned_attributes)
         names = (uses.assigned & assignable) | (uses.grown & tree.mutable)
         if mutated := uses.mutated & tree.mutable:
-            names |= mutated.intersection(node.place.names[-1] for node in tree.nodes() if self._has_own_state(node))
+            names |= mutated.intersection(node.place.names[-1] for node in tree.nodes() if _takes_writes(node))
         names |= uses.read & tree.changed_by_use
         return frozenset(name for name in names - reach.clocks if not self._search.runtime.ignored.has_name(name))
-
-    def _has_own_state(self, node: Node) -> bool:
-        """A write to the items of a list of a model's parameters is a write to the model."""
-        if type(node.value) is list:
-            return not all(map(self._search.coverage.is_part, node.value))
-        return bool(node.place.names) and not self._search.coverage.is_part(node.value)
 
     def _may_write_items(self, uses: Uses) -> bool:
         """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""
@@ -92,3 +87,10 @@ class LaterWrites:
             if owns_code(frame.f_code):
                 yield frame
             frame = frame.f_back
+
+
+def _takes_writes(node: Node) -> bool:
+    """Whether a write to the items under its name is a write to it. That to a list of parameters is the model's."""
+    if not node.place.names or node.key != node.place.names[-1]:
+        return False
+    return type(node.value) is not list or not SCALARS.isdisjoint(map(type, node.value[:1]))
