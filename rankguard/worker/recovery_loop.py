@@ -123,7 +123,13 @@ class RecoveryLoop(Generic[R]):
         self._monitor.report_stage(pb.STOP)
         self._monitor.phases.fire(Trigger.DONE)
         self._call_back_after_stop("on_stop")
-        if not self._group.rejoins or (self._attempt and self._attempt.found.needs_new_process()):
+        if not self._group.rejoins:
+            self._monitor.ask_for_replacement()
+        elif self._attempt and self._attempt.found.needs_new_process():
+            self._monitor.inform(
+                "healthy ranks get new processes too, since an iterator or a large object from outside the resilient "
+                "function cannot be put back as it was; make it inside the function to avoid that"
+            )
             self._monitor.ask_for_replacement()
 
     def _clean(self, fault: pb.Fault | None) -> None:

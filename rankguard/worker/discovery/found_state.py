@@ -59,6 +59,7 @@ class Discovery(FoundState):
         self._first_step: int | None = None  # of the loop, in this attempt
         self._reviewed_step = 0
         self._epoch = 0
+        self._launch_step = 0
         self._changed_names = 0  # as of the last announcement
         committer.saver.owners.append(self)
         committer.saver.before_save = self._capture
@@ -190,7 +191,9 @@ class Discovery(FoundState):
 
     def restore(self, local_state: LocalState) -> None:
         resuming.restore(self._search, self._monitor, local_state, self._gone_items)
-        if SAVED_RANKS not in local_state:  # this launch has told of them already
+        if SAVED_RANKS in local_state and self._monitor.page.generation == 0:
+            self._launch_step = self._committer.cursor.step
+        else:  # this launch has told of them already
             notices.take_new_names(self._search)
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:
@@ -223,10 +226,12 @@ class Discovery(FoundState):
     def _expect_writes(self, scope: Scope, frames: list[FrameType]) -> None:
         reach = self._search.reach
         uses = reach.with_callees(scope.in_loop | Uses(read=frozenset(self._search.work)), reach.implicit)
-        self._search.expect(uses)
+        later = uses
         for frame in frames:
-            uses |= reach.with_callees(uses_after(frame.f_code, frame.f_lasti))
-        self._runtime.initial.written_in_loops |= uses.assigned | uses.grown | uses.mutated
+            later |= reach.with_callees(uses_after(frame.f_code, frame.f_lasti))
+        self._search.assigned_later = later.assigned_variables
+        self._search.expect(uses)
+        self._runtime.initial.written_in_loops |= later.assigned | later.grown | later.mutated
 
     def _capture(self, point: StepPoint) -> None:
         search = self._search
@@ -247,7 +252,7 @@ class Discovery(FoundState):
         if tree.at_step_start:
             self._start_step(step)
         if search.context.problems:
-            notices.report_problems(search, self._monitor, step)
+            notices.report_problems(search, self._monitor, step - self._launch_step)
 
     def _start_step(self, step: int) -> None:
         self._offers.drop_entries_of_committed()

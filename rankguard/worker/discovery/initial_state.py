@@ -113,6 +113,7 @@ class InitialState:
                     waiting += [
                         (key if isinstance(key, str) else name, member, in_data_source) for key, member in members
                     ]
+            self._is_lost |= bool(waiting)  # too many to put back
             waiting = [(name, value, False) for name, value in self._new_globals()]
         self._copy(arrays)
 

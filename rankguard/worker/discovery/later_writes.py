@@ -61,8 +61,9 @@ class LaterWrites:
         tree = self._search.tree
         reach = self._search.reach
         variables = {name for root in tree.roots.values() for name in root.value.names}
-        assignable = variables | (tree.attributes & reach.assigned_attributes)
-        names = (uses.assigned & assignable) | (uses.grown & tree.mutable)
+        of_modules = {name for root in tree.roots.values() if root.value.is_of_module for name in root.value.names}
+        names = (uses.assigned_variables & variables) | (uses.assigned_attributes & (tree.attributes | of_modules))
+        names |= uses.grown & tree.mutable
         if mutated := uses.mutated & tree.mutable:
             names |= mutated.intersection(node.place.names[-1] for node in tree.nodes() if _takes_writes(node))
         names |= uses.read & tree.changed_by_use
@@ -73,7 +74,7 @@ class LaterWrites:
         search = self._search
         items = search.protected.items.values()
         data = {item.key for item in items if not is_stateful(item.value)}
-        if not data.isdisjoint((uses.assigned & search.reach.assigned_attributes) | uses.grown | uses.mutated):
+        if not data.isdisjoint(uses.assigned_attributes | uses.grown | uses.mutated):
             return True
         inspector = search.kinds.inspector
         objects = {id(item.value) for item in items if is_stateful(item.value) and not inspector.kind_of(item.value)}

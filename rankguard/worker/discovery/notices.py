@@ -12,14 +12,15 @@ FIRST_STEPS = 16  # in which a script is refused; later, ending the job would co
 _COSTLY_BYTES = 16 << 20  # a step
 
 
-def report_problems(search: Search, monitor: Monitor, step: int) -> None:
+def report_problems(search: Search, monitor: Monitor, steps: int) -> None:
+    """`steps` have run since the job began, or resumed from a checkpoint."""
     problems = search.context.problems
     search.context.problems = []
     for place, why, cure in problems:
         name = shown(place.path)
         where = search.reach.line_of(place.names[-1]) or search.reach.line_of(place.names[0])
         advice = f"{cure[:1].upper()}{cure[1:]}, or call job.ignore({name!r}) if it need not come back"
-        if step < FIRST_STEPS:
+        if steps < FIRST_STEPS:
             raise UsageError(f"{name!r}{where} cannot come back after a fault: {why}. {advice}.")
         monitor.note_inexact(name, f"{why}{where}. {advice}")
 
@@ -29,6 +30,7 @@ def take_new_names(search: Search) -> list[str]:
     given = (search.roots.protected.prefix, search.roots.given.prefix)
     paths = [*search.entries, *search.item_paths]
     names = {shown(path if path.startswith(given) else root_of(path)) for path in paths}
+    names = {name for name in names if not name.endswith("sampler.epoch")}  # job.batches() sets that itself
     new = names - search.runtime.announced
     search.runtime.announced |= new
     return sorted(name for name in new if search.runtime.announced.isdisjoint(prefixes_of([name])))

@@ -230,7 +230,7 @@ class Restorer:
         target = self._blank(shape.made_as, current) if shape.made_as else current
         kind = self._kinds.of(target)
         if kind is Kind.TUPLE and shape.made_as:
-            return tuple.__new__(type(target), elements)
+            return tuple.__new__(type(target), (None if element is UNBOUND else element for element in elements))
         if kind not in (Kind.MAPPING, Kind.SEQUENCE):
             raise NotRestorable("it is of another type now")
         replace_elements(

@@ -71,6 +71,7 @@ class Search:
         self.tree = Tree(self.context, [], {}, {})
         self.work: dict[str, object] = {}  # the functions of job.every()
         self.has_read_position = False  # the set-up has asked for job.step or job.epoch
+        self.assigned_later: frozenset[str] = frozenset()  # variables that the frames can assign from the loop on
         self._loop_uses = Uses()
 
     @property
@@ -124,7 +125,8 @@ class Search:
 
     def expect(self, loop_uses: Uses) -> None:
         self._loop_uses = loop_uses
-        self.tree.expect_writes(loop_uses.assigned & self.reach.assigned_attributes, loop_uses.mutated)
+        self.tree.expect_writes(loop_uses.assigned_attributes, loop_uses.mutated)
+        self.tree.expect_variables(self.assigned_later | self.reach.assigned_outside, self.reach.assigned_attributes)
 
 
 def by_path(local_state: LocalState) -> LocalState:

@@ -46,6 +46,10 @@ class Inspector:
         """The dicts that `fields` reads."""
         return [vars(value)]
 
+    def keeps_state_in_attributes(self, value: object) -> bool:
+        """Whether an attribute is assigned whenever its state_dict() changes."""
+        return False
+
     def set_field(self, value: object, name: str, member: object) -> None:
         object.__setattr__(value, name, member)
 

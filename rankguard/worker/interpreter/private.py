@@ -37,6 +37,7 @@ def exception_table(code: CodeType) -> list[Handler]:
     return [Handler(range(entry.start, entry.end), entry.target, entry.depth, 1 + entry.lasti) for entry in entries]
 
 
+@functools.cache
 def variable_slots(code: CodeType) -> tuple[str, ...]:
     """The variables in the order of a frame's slots. The value stack follows them."""
     cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)

@@ -32,6 +32,8 @@ class Uses:
     globals: frozenset[str] = frozenset()  # read or written
     read: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()  # or deleted
+    assigned_variables: frozenset[str] = frozenset()  # those of `assigned` that are no attributes
+    assigned_attributes: frozenset[str] = frozenset()
     grown: frozenset[str] = frozenset()  # by append() and its like, or by +=
     mutated: frozenset[str] = frozenset()  # changed in place in any other way
     clocks: frozenset[str] = frozenset()  # assigned a reading of a clock, as it is
@@ -103,6 +105,8 @@ def _uses_in(operation: Operation) -> Iterator[tuple[str, Iterable[str]]]:
     name, argument, _, stack, instruction = operation
     if variable := operation.variable:
         yield "read" if name == LOAD else "assigned", [variable]
+        if name != LOAD:
+            yield "assigned_variables", [variable]
         if operation.is_global:
             yield "globals", [variable]
     elif name == "LOAD_ATTR":
@@ -112,6 +116,7 @@ def _uses_in(operation: Operation) -> Iterator[tuple[str, Iterable[str]]]:
             yield "grown", stack[-1].part_of
     elif name in ("STORE_ATTR", "DELETE_ATTR"):
         yield "assigned", [str(argument)]
+        yield "assigned_attributes", [str(argument)]
         if argument == "data":
             yield "mutated", stack[-1].part_of
     elif name in _ITEM_CHANGES:
@@ -133,7 +138,8 @@ def _uses_in_call(function: Value, arguments: tuple[Value, ...]) -> Iterator[tup
     if arguments and (name in _MUTATE_FIRST_ARGUMENT or (in_place and name.startswith("_foreach_"))):
         yield "mutated", arguments[0].part_of
     if name in ("getattr", "setattr", "delattr") and len(arguments) > 1 and isinstance(arguments[1].constant, str):
-        yield "read" if name == "getattr" else "assigned", [arguments[1].constant]
+        for use in ("read",) if name == "getattr" else ("assigned", "assigned_attributes"):
+            yield use, [arguments[1].constant]
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import copy
 import enum
 import os
 import random
+import threading
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from concurrent.futures import Future
@@ -393,3 +394,10 @@ def test_text_that_steps_put_under_the_name_of_a_secret_is_not_mistaken_for_the_
     watched.values["text"].append(watched.values["last_token"])
 
     assert Watched(decoder(), watched.capture()).values["text"] == ["extraordinary"]
+
+
+def test_a_growing_list_comes_back_without_its_handles():
+    watched = Watched({"pending": []})
+    watched.values["pending"] += [1, threading.Lock(), 2]
+
+    assert Watched({"pending": []}, watched.capture()).values["pending"] == [1, 2]

@@ -22,7 +22,8 @@ class Reach:
     def __init__(self, script: ScriptCode) -> None:
         self.read: set[str] = set()
         self.clocks: set[str] = set()
-        self.assigned_attributes: set[str] = set()  # with the globals that are assigned
+        self.assigned_attributes: set[str] = set()
+        self.assigned_outside: set[str] = set()  # variables that are assigned as global or nonlocal ones
         self.implicit: list[CodeType] = []  # methods that run with no mention of their name, such as forward()
         self._script = script
         self._codes: dict[CodeType, None] = {}
@@ -31,7 +32,7 @@ class Reach:
         self._modules: dict[str, dict[str, Any]] = {}  # whose globals other modules use as attributes
         self._wanted: dict[str, tuple[dict[str, Any], set[str]]] = {}
         self._attributes: set[str] = set()
-        self._has_news = False
+        self.has_news = False
 
     def add_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         if code in self._codes:
@@ -40,8 +41,9 @@ class Reach:
         uses = uses_of(code)
         self.read |= uses.read
         self.clocks |= uses.clocks
+        self.assigned_attributes |= uses.assigned_attributes
         for part in (code, *_nested(code)):
-            self.assigned_attributes |= uses_of(part).assigned.intersection([*part.co_names, *_texts(part)])
+            self.assigned_outside |= uses_of(part).assigned_variables & (uses.globals | set(part.co_freevars))
         self._attributes |= uses.read | uses.assigned
         self._want(namespace, uses.globals)
         for nested in _nested(code):
@@ -66,10 +68,10 @@ class Reach:
 
     def take_globals(self) -> tuple[dict[str, Any], set[str]] | None:
         """A module's namespace and the names in it that the code mentions, if there may be new ones."""
-        if self._has_news:
+        if self.has_news:
             for namespace in self._modules.values():
                 self._want(namespace, self._attributes.intersection(namespace))
-            self._has_news = False
+            self.has_news = False
         return self._wanted.pop(min(self._wanted)) if self._wanted else None
 
     def with_callees(self, uses: Uses, also: Iterable[CodeType] = ()) -> Uses:
@@ -119,12 +121,12 @@ class Reach:
     def _add_module(self, module: Any) -> None:
         if self._script.owns_module(module) and module.__name__ not in self._modules:
             self._modules[module.__name__] = vars(module)
-            self._has_news = True
+            self.has_news = True
 
     def _want(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         _, wanted = self._wanted.setdefault(str(namespace.get("__name__")), (namespace, set()))
         wanted.update(name for name in names if not name.startswith("__"))
-        self._has_news = True
+        self.has_news = True
 
 
 def outside_uses(code: CodeType) -> Uses:
@@ -132,7 +134,14 @@ def outside_uses(code: CodeType) -> Uses:
     uses = uses_of(code)
     own = set(code.co_varnames + code.co_cellvars).difference(code.co_names)
     fresh = own.difference(code.co_varnames[: code.co_argcount])
-    return replace(uses, assigned=uses.assigned - own, grown=uses.grown - fresh, mutated=uses.mutated - fresh)
+    variables = uses.assigned_variables & (uses.globals | set(code.co_freevars))
+    return replace(
+        uses,
+        assigned=variables | uses.assigned_attributes,
+        assigned_variables=variables,
+        grown=uses.grown - fresh,
+        mutated=uses.mutated - fresh,
+    )
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -146,16 +155,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _tested_names(code: CodeType) -> frozenset[str]:
     names: set[str] = set()
     for part in (code, *_nested(code)):
-        names.update(_texts(part))  # as for hasattr()
+        names.update(constant for constant in part.co_consts if isinstance(constant, str))  # as for hasattr()
         for loaded, following in pairwise(dis.get_instructions(part)):
             is_none = following.opname == "LOAD_CONST" and following.argval is None
             if "LOAD_" in loaded.opname and (is_none or following.opname.endswith("_NONE")):
                 names.update(loaded.argval if isinstance(loaded.argval, tuple) else [str(loaded.argval)])
     return frozenset(names)
-
-
-def _texts(code: CodeType) -> list[str]:
-    return [constant for constant in code.co_consts if isinstance(constant, str)]
 
 
 def _functions_in(member: Any) -> list[FunctionType]:

@@ -38,6 +38,7 @@ class Roots:
             if not variables or variables.code is not frame.f_code:
                 variables = FrameVariables(prefix, frame.f_code)
             variables.frame = frame
+            variables.assignable = None
             names = set(live_variables(frame, list(self.frames.values())))
             for name, value in variables.values.items():
                 if (prefix, name) in changed_variables and name not in scope.in_loop.assigned:

@@ -1,7 +1,7 @@
 """Makes a container or an object again from its class's name and its members.
 
-Nothing is imported, and no constructor of the script's runs. A class must be loaded already, and be of a kind that
-the discovery itself would have opened, so a checkpoint cannot name one whose mere existence does something.
+Nothing is imported, and no constructor of the script's runs. A class must be loaded already, must have no finalizer,
+and must not be the standard library's, apart from a few containers.
 """
 
 import argparse
@@ -132,17 +132,18 @@ class Builder:
 
 
 def replace_elements(container: Any, elements: list[Any]) -> None:
-    """A mapping's elements are its items. One whose key has not come back is left out."""
+    """A mapping's elements are its items. One that has not come back is left out."""
     if isinstance(container, np.ndarray):
-        container[:] = np.fromiter(elements, object, len(elements))
+        container[:] = np.fromiter((None if item is UNBOUND else item for item in elements), object, len(elements))
         return
+    elements = [element for element in elements if element is not UNBOUND]
     if isinstance(container, array.array):
         del container[:]
     else:
         container.clear()
     if isinstance(container, dict):
         for key, member in elements:
-            if key is not UNBOUND:
+            if key is not UNBOUND and member is not UNBOUND:
                 container[key] = member
     elif isinstance(container, set):
         container.update(elements)

@@ -102,6 +102,13 @@ class Codec:
         """Of a mapping. They decode as a list."""
         return PACKED + pack([self._key_to_data(key, path_of) for key in list(keys)], self.arrays).to_bytes()
 
+    def encode_element(self, element: object, path_of: PathOf) -> bytes:
+        """A future or a thread has no like in another attempt, so a long container comes back without it."""
+        is_handle = type(element) not in SCALARS and self.kinds.of(element) is Kind.OPAQUE
+        if is_handle and path_of(element) is None and not self.has_name(element):
+            return PACKED + pack(_node("left out", None)).to_bytes()
+        return self.encode(element, path_of)
+
     def decode(self, data: bytes, object_at: Callable[[str], object] = lambda _: None) -> Any:
         if data.startswith(FLOAT):
             return float(data[1:])

@@ -93,11 +93,14 @@ class Kinds:
     def views(self, value: Any, kind: Kind) -> list[Collection[Any]] | None:
         """Collections that change whenever the members do. None if there are none such."""
         if kind is Kind.MAPPING:
-            return [OrderedDict.values(value) if isinstance(value, OrderedDict) else dict.values(value)]
+            base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+            return [base.keys(value), base.values(value)]
         if kind in (Kind.SEQUENCE, Kind.TUPLE):
             return [] if kind is Kind.TUPLE else [value]
         if kind is Kind.OBJECT and not slots_of(type(value)) and hasattr(value, "__dict__"):
             return [namespace.values() for namespace in self.inspector.namespaces(value)]
+        if kind is Kind.STATEFUL and self.inspector.keeps_state_in_attributes(value):
+            return [vars(value).values()]
         if kind is Kind.FUNCTION and not self._cells(value):
             return [vars(value).values()] if isinstance(value, types.FunctionType) else []
         return None

@@ -1,5 +1,7 @@
 """The variables that the search for state starts from: a frame's, a module's globals, and objects given to the job."""
 
+from itertools import repeat
+from operator import is_
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,6 +15,7 @@ class Variables:
         self.prefix = prefix
         self.is_of_module = "__name__" in values
         self.names: list[str] = []  # those that are watched
+        self.assignable: list[str] | None = None  # the only ones that can change, where that is known
         self.values = values
 
     def read(self) -> dict[str, Any]:
@@ -38,6 +41,10 @@ class FrameVariables(Variables):
         self.frame: FrameType | None = None
 
     def read(self) -> dict[str, Any]:
+        if self.frame and self.assignable is not None:
+            values = read_variables(self.frame, self.assignable)
+            if all(map(is_, values, map(self.values.get, self.assignable, repeat(UNBOUND)))):
+                return self.values
         if self.frame:
             found = zip(self.names, read_variables(self.frame, self.names), strict=True)
             self.values = {name: value for name, value in found if value is not UNBOUND}
@@ -49,6 +56,8 @@ class FrameVariables(Variables):
     def write(self, name: str, value: object) -> None:
         if self.frame:
             write_variables(self.frame, {name: value})
+            if name in self.names:
+                self.values = self.values | {name: value}
 
     def has(self, name: str) -> bool:
         return name in self.code.co_varnames + self.code.co_cellvars + self.code.co_freevars

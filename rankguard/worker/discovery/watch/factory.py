@@ -130,7 +130,9 @@ class NodeFactory:
     def _plain(self, node: Node, origin: Origin) -> Node | None:
         if origin.is_given:
             return node if node.take_saved() else None
-        clock = clock_of(node.value) if node.place.names[-1] in self._context.reach.clocks else None
+        may_be_clock = node.place.names[-1] in self._context.reach.clocks
+        node.is_number = type(node.value) in (int, float) and not may_be_clock
+        clock = clock_of(node.value) if may_be_clock else None
         node.store(CLOCK + clock.encode() if clock else self._table.codec.encode_member(node.key, node.value))
         return node
 

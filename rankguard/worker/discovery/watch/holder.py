@@ -1,6 +1,8 @@
 """The node of a value with members: the variables of a frame, an object, or a container that is not long."""
 
+from collections.abc import Collection
 from functools import partial
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -14,6 +16,7 @@ from rankguard.worker.discovery.values.variables import FrameVariables
 from rankguard.worker.discovery.watch.context import Origin, Place
 from rankguard.worker.discovery.watch.lengths import MOST_MEMBERS, has_become_long
 from rankguard.worker.discovery.watch.node import Node, NodeTable
+from rankguard.worker.discovery.watch.quiet import hold
 from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
 
@@ -28,6 +31,8 @@ class Holder(Node):
         self.kind = kind
         self.members: dict[Any, Any] = {}
         self.made_as: tuple[str, Any] | None = None  # unless it is the value that the set-up has made
+        self._views: list[Collection[Any]] | None = None  # once it is polled: a quick way to see that all is the same
+        self._viewed: list[Any] = []
         self._first_length = 0
         self._deleted: set[str] = set()  # attributes
         self._stored_shape: Shape | None = None
@@ -55,8 +60,12 @@ class Holder(Node):
         self._adopt([name for name in new if name in self.members], Origin.SETUP)
 
     def poll(self) -> None:
+        if self._views and hold(self._views, self._viewed):
+            return
         seen = self.members
         now = self._read()
+        self._views = self.table.kinds.views(self.value, self.kind)
+        self._viewed = list(chain.from_iterable(self._views or ()))
         has_same_keys = list(now) == list(seen)
         if has_same_keys and all(map(is_, now.values(), seen.values())):
             return
@@ -127,6 +136,11 @@ class Holder(Node):
         if child and child.target and child.target.startswith(DATA) and table.at_vote:
             # In `params = step(params)` the new value becomes the item's in the block, so it needs no copy now.
             self.members[key] = old
+            self._views = None
+            return
+        if child and child.is_number and type(member) is type(old) and not table.replayed:
+            child.value = member
+            child.store(table.codec.encode(member))
             return
         if child:
             _poll_what_has_second_names(child)
@@ -176,6 +190,7 @@ class Holder(Node):
             table.activate(self)
             table.watch_attributes(self, Origin.STEP)
             self._store_shape()
+        self._views = None
         self.poll()
         return True
 

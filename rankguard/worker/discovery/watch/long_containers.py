@@ -12,6 +12,7 @@ from itertools import chain, compress, count, islice
 from operator import is_, is_not
 from typing import Any
 
+from rankguard.state.format.local_state import FOUND
 from rankguard.worker.discovery.values.encoding import LONG, LongShape
 from rankguard.worker.discovery.values.kinds import SCALARS
 from rankguard.worker.discovery.watch.elements import ElementWatch
@@ -277,10 +278,18 @@ class LongContainer(Node):
         self._seen += added
         if isinstance(self.value, set):
             self._known.update(added)
-        self._write(range(first, len(self._seen)))
+        shape = self._shape
+        number, offset = divmod(shape.stop, shape.chunk_size or 1)
+        if first and offset and offset + len(added) <= shape.chunk_size:  # the usual step: they fit in the last chunk
+            suffix = chunk_suffix(number)
+            self.store(b"".join([self.table.entries[FOUND + self.place.path + suffix], *self._encoded[first:]]), suffix)
+            self._shape = shape._replace(stop=shape.stop + len(added))
+            self.store(LONG + json.dumps(self._shape).encode())
+        else:
+            self._write(range(first, len(self._seen)))
 
     def _encode(self, element: object) -> bytes:
-        return _framed(self.table.codec.encode(element, self.table.path_of))
+        return _framed(self.table.codec.encode_element(element, self.table.path_of))
 
     def _write(self, changed: Iterable[int], start: int | None = None) -> None:
         encoded = self._encoded

@@ -15,6 +15,7 @@ MOST_BYTES = 2 << 30  # of all entries
 class Node:
     """This base class is for a value that cannot change: one that is immutable, or that is left alone."""
 
+    is_number = False  # that is stored as it is, unlike a reading of a clock
     target: str | None = None  # of a second name: the path at which the value is kept
 
     def __init__(self, table: "NodeTable", parent: "Node | None", key: Any, place: Place, value: Any) -> None:

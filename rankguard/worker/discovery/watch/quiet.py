@@ -36,10 +36,10 @@ class QuietNodes(Generic[N]):
 
     def changed(self) -> list[N]:
         self.settle()
-        if _hold(self._all_views, self._all_members):
+        if hold(self._all_views, self._all_members):
             return []
-        return [node for node, views in self.views.items() if not _hold(views, self._members[node])]
+        return [node for node, views in self.views.items() if not hold(views, self._members[node])]
 
 
-def _hold(views: list[Collection[Any]], members: list[Any]) -> bool:
+def hold(views: list[Collection[Any]], members: list[Any]) -> bool:
     return sum(map(len, views)) == len(members) and all(map(is_, chain.from_iterable(views), members))

@@ -1,6 +1,6 @@
 """All that the script's variables lead to, as a tree of nodes. A capture brings their entries up to date."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 from rankguard.state.format.local_state import LocalState
@@ -30,6 +30,7 @@ class Tree(NodeTable):
                 self._watch_new_globals()
             names = variables.names
             variables.names = []
+            variables.assignable = None
             self._add_root(variables).watch_too(names)
         self._settle(thorough=False)
         self.saved = {}
@@ -51,8 +52,8 @@ class Tree(NodeTable):
             if by_prefix.get(prefix) is not root.value:
                 self.roots.pop(prefix).drop()
         for prefix, variables in by_prefix.items():
-            if prefix not in self.roots:
-                self._add_root(variables)
+            self.activate(self.roots.get(prefix) or self._add_root(variables))
+            variables.assignable = None
 
     def expect_writes(self, assigned: frozenset[str], mutated: frozenset[str]) -> None:
         """What the loop's code can write is looked at closely from the start."""
@@ -62,6 +63,23 @@ class Tree(NodeTable):
                 self.activate(node)
         for group in self._factory.groups.values():
             group.is_stale = True
+
+    def expect_variables(self, assigned: Set[str], attributes: Set[str]) -> None:
+        """Until the loop ends, a variable that no code assigns is not read, unless it is a global."""
+        for root in self.roots.values():
+            variables = root.value
+            self._try(root, root.poll)
+            if variables.is_of_module:
+                if assigned.isdisjoint(variables.names) and attributes.isdisjoint(variables.names):
+                    self.stop_polling(root)
+                    self.quiet.add(root, [variables.values.values()])
+            elif isinstance(variables, FrameVariables):
+                free = variables.code.co_freevars
+                variables.assignable = [name for name in variables.names if name in assigned or name in free]
+                if not variables.assignable:
+                    self.stop_polling(root)
+            else:
+                self.stop_polling(root)
 
     def capture(self, thorough: bool) -> None:
         """Unless it is `thorough`, it looks only at what has changed before."""
@@ -99,6 +117,7 @@ class Tree(NodeTable):
             prefix = f"{namespace.get('__name__')}:"
             root = self.roots.get(prefix) or self._add_root(Variables(prefix, namespace))
             root.watch_too(sorted(names))
+            self.activate(root)
 
     def _try(self, node: Node, look: Callable[[], None]) -> None:
         try:
@@ -122,7 +141,8 @@ class Tree(NodeTable):
             alias, was_changed = self.orphans.popitem()
             if alias in self.aliases.get(id(alias.value), ()) and self.path_of(alias.value) != alias.target:
                 alias.start_again(self.origin_at(alias.place) if was_changed or alias.is_changed else Origin.SETUP)
-        self._watch_new_globals()
+        if self.context.reach.has_news:
+            self._watch_new_globals()
         for group in groups.values():
             if thorough or group.is_active or group.is_stale:
                 self._write(group.changed())

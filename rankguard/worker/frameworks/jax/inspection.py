@@ -14,4 +14,7 @@ class JaxInspector(Inspector):
             return Kind.OPAQUE
         if isinstance(value, dict | list | tuple | tree_util.Partial) or value is None:
             return None
-        return None if tree_util.all_leaves([value]) else Kind.OBJECT
+        if not tree_util.all_leaves([value]):
+            return Kind.OBJECT
+        # A mesh has an array of devices, and fills caches as it is used.
+        return Kind.OPAQUE if isinstance(value, jax.sharding.Mesh | jax.sharding.Sharding) else None

@@ -13,6 +13,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.hooks import RemovableHandle
@@ -68,6 +69,9 @@ class TorchInspector(Inspector):
         if isinstance(value, DistributedDataParallel | DataLoader):
             return []
         return private.module_namespaces(value) if isinstance(value, nn.Module) else [vars(value)]
+
+    def keeps_state_in_attributes(self, value: object) -> bool:
+        return isinstance(value, LRScheduler)
 
     def set_field(self, value: object, name: str, member: object) -> None:
         if isinstance(value, nn.Module):
