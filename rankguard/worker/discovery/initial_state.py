@@ -5,6 +5,7 @@ A replacement has it anew, and a survivor's has been trained. What cannot be put
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from operator import is_
@@ -15,7 +16,6 @@ from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.values.construction import NotRestorable, replace_elements
 from rankguard.worker.discovery.values.encoding import Codec
 from rankguard.worker.discovery.values.kinds import SCALARS, Kinds, attributes_of
-from rankguard.worker.discovery.watch.factory import MOST_NODES
 from rankguard.worker.discovery.watch.lengths import MOST_MEMBERS
 from rankguard.worker.frameworks.inspection import ArrayWatch, Kind
 from rankguard.worker.interpreter.frames import UNBOUND
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _TRAINED_SHARE = 0.25  # of the host's free memory, for all of its ranks
 _OTHER_BYTES = 64 << 20
+_MOST_OBJECTS = 20_000  # under one variable
 _MOST_ELEMENTS = 1 << 20
 
 
@@ -101,21 +102,27 @@ class InitialState:
     # Taking note
 
     def _note(self, values: list[tuple[str, object]]) -> None:
-        assert self._reach
         arrays: list[Any] = []
-        waiting = [(name, value, False) for name, value in values]
-        while waiting:
-            while waiting and len(self._seen) < MOST_NODES:
-                name, value, in_data_source = waiting.pop()
-                if type(value) not in SCALARS and id(value) not in self._seen:
-                    in_data_source |= self._kinds.inspector.is_data_source(value)
-                    members = self._note_value(name, value, [] if in_data_source else arrays)
-                    waiting += [
-                        (key if isinstance(key, str) else name, member, in_data_source) for key, member in members
-                    ]
-            self._is_lost |= bool(waiting)  # too many to put back
-            waiting = [(name, value, False) for name, value in self._new_globals()]
+        while values:
+            for name, value in values:
+                self._note_all_under(name, value, arrays)
+            values = list(self._new_globals())
         self._copy(arrays)
+
+    def _note_all_under(self, name: str, root: object, arrays: list[Any]) -> None:
+        """Nearest first. Past the limit it is taken for a dataset, though a model counts for nothing."""
+        inspector = self._kinds.inspector
+        count = 0
+        waiting = deque([(name, root, False, False)])
+        while waiting:
+            name, value, in_data_source, in_model = waiting.popleft()
+            if type(value) in SCALARS or id(value) in self._seen or (count > _MOST_OBJECTS and not in_model):
+                continue
+            in_data_source |= inspector.is_data_source(value)
+            in_model |= not in_data_source and inspector.kind_of(value) is not None
+            count += 0 if in_model else 1
+            for key, member in self._note_value(name, value, [] if in_data_source else arrays):
+                waiting.append((key if isinstance(key, str) else name, member, in_data_source, in_model))
 
     def _new_globals(self) -> Iterator[tuple[str, object]]:
         assert self._reach
