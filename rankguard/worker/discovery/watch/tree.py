@@ -68,6 +68,8 @@ class Tree(NodeTable):
         """Until the loop ends, a variable that no code assigns is not read, unless it is a global."""
         for root in self.roots.values():
             variables = root.value
+            variables.assignable = None
+            self.activate(root)
             self._try(root, root.poll)
             if variables.is_of_module:
                 if assigned.isdisjoint(variables.names) and attributes.isdisjoint(variables.names):
