@@ -8,7 +8,8 @@ import contextlib
 import time
 from pathlib import Path
 
-_NAME = b"(pt_gloo_runloop"
+_NAME = b"Name:\tpt_gloo_runloop"
+_SLEEPING = b"State:\tS"
 _LONGEST_SECONDS = 5.0
 _PAUSE_SECONDS = 0.001
 
@@ -16,16 +17,23 @@ _PAUSE_SECONDS = 0.001
 def wait_until_idle() -> None:
     """The GIL is free while a state is read, so a thread that wants it does not show as sleeping."""
     deadline = time.monotonic() + _LONGEST_SECONDS
-    while True:
+    while time.monotonic() < deadline:
         time.sleep(_PAUSE_SECONDS)
-        if not _any_runs() or time.monotonic() > deadline:
+        # The threads are read in turn, and one may wake another in between. Two equal readings rule that out.
+        switches = _switches_if_all_sleep()
+        if switches is not None and switches == _switches_if_all_sleep():
             return
 
 
-def _any_runs() -> bool:
+def _switches_if_all_sleep() -> list[bytes] | None:
+    """Each gloo thread's counts of context switches."""
+    switches = []
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # it has ended
-            name, _, after_name = (thread / "stat").read_bytes().rpartition(b") ")
-            if name.endswith(_NAME) and not after_name.startswith(b"S"):
-                return True
-    return False
+            status = (thread / "status").read_bytes()
+            if not status.startswith(_NAME):
+                continue
+            if _SLEEPING not in status:
+                return None
+            switches += [line for line in status.splitlines() if b"ctxt_switches" in line]
+    return switches
