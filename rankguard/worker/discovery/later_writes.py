@@ -26,6 +26,7 @@ class Block:
 
     names: frozenset[str]  # those that are watched, and that it or the code after it can write
     tail_may_write: bool  # until it has ended once, nothing tells where the code after it begins
+    code: CodeType | None  # kept alive, since its id is a key; a code object is slow to hash
     has_ended: bool = False
 
 
@@ -35,14 +36,17 @@ class LaterWrites:
     def __init__(self, search: Search, scope: Scope) -> None:
         self._search = search
         self._scope = scope
-        self._blocks: dict[tuple[CodeType, int] | None, Block] = {}
+        self._owns_code = search.runtime.script.owns_code
+        self._blocks: dict[tuple[int, int] | None, Block] = {}
         self._current: Block | None = None
 
     def enter_block(self) -> Block:
-        caller = next(self._callers(), None)
-        key = (caller.f_code, caller.f_lasti) if caller else None
+        caller: FrameType | None = sys._getframe(2)
+        while caller and not self._owns_code(caller.f_code):
+            caller = caller.f_back
+        key = (id(caller.f_code), caller.f_lasti) if caller else None
         if key not in self._blocks:
-            self._blocks[key] = Block(*self._from_here())
+            self._blocks[key] = Block(*self._from_here(), code=caller.f_code if caller else None)
         self._current = self._blocks[key]
         return self._current
 
@@ -82,10 +86,9 @@ class LaterWrites:
         return not uses.read.isdisjoint(names)
 
     def _callers(self) -> Iterator[FrameType]:
-        owns_code = self._search.runtime.script.owns_code
         frame: FrameType | None = sys._getframe(3)
         while frame:
-            if owns_code(frame.f_code):
+            if self._owns_code(frame.f_code):
                 yield frame
             frame = frame.f_back
 

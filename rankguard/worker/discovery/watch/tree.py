@@ -88,6 +88,8 @@ class Tree(NodeTable):
         if thorough:
             for node in self.quiet.changed():
                 self.activate(node)
+        if not (self.active or self.idle or self._factory.groups):
+            return
         for node in list(self.active):
             if node in self.active:
                 self._try(node, node.poll)
