@@ -179,6 +179,11 @@ class MergingAppender(SharedAppender):
         super().__init__(path, launcher)
         self._merged_file = path.parent / HOSTS_FOLDER / f".{path.name}.merged"
         self._merged: dict[str, int] = {}  # bytes, by file
+        self._merges_own_start = True
+
+    def leave_out_own_start(self) -> None:
+        """For when another launcher has written this launch's start."""
+        self._merges_own_start = False
 
     def poll(self) -> None:
         if self._fd is None:
@@ -213,8 +218,8 @@ class MergingAppender(SharedAppender):
             for line in file:
                 if not line.endswith(b"\n"):
                     return
-                # Another host's start, if it came late, would read as a new launch.
-                is_wanted = path == self._host_file or not is_start(line)
+                # A launch's second start, if it came late, would read as a new launch.
+                is_wanted = not is_start(line) or (path == self._host_file and self._merges_own_start)
                 if is_wanted and not self._appends(line):
                     return
                 done += len(line)

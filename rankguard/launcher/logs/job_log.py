@@ -62,7 +62,7 @@ class JobLog:
         self.show_workers = True  # off once the verdict is due, which must be the last lines
         self._launcher = f"{_as_file_name(socket.gethostname())}-{secrets.token_hex(4)}"
         self._logs: dict[Path, LogFile] = {}
-        self._take_overs: dict[LogFile, Callable[[], None]] = {}  # the steps that make this host their writer
+        self._appenders: dict[LogFile, Appender] = {}  # of the logs that hosts share
         self.scheduler_log = self._shared_log(SCHEDULER_FILE, MergingAppender)
         self.event_log = self._shared_log(EVENTS_FILE, MergingAppender, gap_line=self._gap_event)
         self.is_log_writer = True  # of the hosts that share this folder, one writes down what all of them are told
@@ -85,6 +85,8 @@ class JobLog:
         self._take_over_due |= is_log_writer and not self._was_named_log_writer
         self.is_log_writer = is_log_writer
         self._was_named_log_writer = is_log_writer
+        if not is_log_writer and isinstance(appender := self._appenders[self.event_log], MergingAppender):
+            appender.leave_out_own_start()
         self._take_over_if_due()
 
     def open_rank_logs(self, stem: str, ranks: range) -> None:
@@ -208,11 +210,12 @@ class JobLog:
         appender = kind(self.folder / name, self._launcher) if self.keeps_logs else Appender(self.folder)
         log = LogFile(appender, self.note_failure, self._note_overflow, gap_line)
         self._logs[self.folder / name] = log
-        self._take_overs[log] = appender.take_over if isinstance(appender, SharedAppender) else appender.open
+        self._appenders[log] = appender
         return log
 
     def _take_over(self, log: LogFile) -> None:
-        log.run(self._take_overs[log])
+        appender = self._appenders[log]
+        log.run(appender.take_over if isinstance(appender, SharedAppender) else appender.open)
 
     def _take_over_if_due(self) -> None:
         if self._take_over_due:

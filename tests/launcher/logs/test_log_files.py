@@ -13,9 +13,12 @@ from launching import wait_for
 
 from rankguard.cli.eventlog.launches import launches_in
 from rankguard.cli.eventlog.reader import read_log
+from rankguard.launcher.config.options import OutputOptions
 from rankguard.launcher.logs.appenders import Appender, MergingAppender, SharedAppender
 from rankguard.launcher.logs.disk_calls import DiskCalls
+from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.log_file import BACKLOG_BYTES, LogFile
+from rankguard.proto.events import JobStartedEvent
 
 
 def line(name, time=1):
@@ -62,6 +65,20 @@ def test_a_holder_that_was_cut_off_reaches_the_log_no_more_and_loses_nothing(log
         assert b"fault" not in olds_file.read()
     new.poll()
     assert names_in(log) == ["before", "fault", "host_left"]
+
+
+@pytest.mark.parametrize(("holder_is_of_this_launch", "starts"), [(True, 1), (False, 2)])
+def test_a_launch_starts_once_in_a_log_whose_holder_went_silent(log, holder_is_of_this_launch, starts):
+    MergingAppender(log, "silent").append(line("job_started"))
+    output = OutputOptions(log.parent, "worker", None, None, None, None, {}, "", shared_console=False)
+    job_log = JobLog(output, "run", multi_host=True)
+    job_log.event(JobStartedEvent(script="train.py", world_size=2, modes=[]), "running")
+    if holder_is_of_this_launch:
+        job_log.note_log_writer(False)
+    job_log.note_log_writer(True)
+    job_log.warn("the new holder writes")
+    job_log.close()
+    assert names_in(log) == ["job_started"] * starts + ["warning"]
 
 
 def test_of_two_that_take_over_at_once_the_later_holds_the_log(log, monkeypatch):
