@@ -16,7 +16,9 @@ def train(job):
         np.random.seed(job.rank)
     state = job.protect(weights=np.ones(64), seen=rankguard.per_rank(0))
     speed = np.zeros(64)
-    if FLAW != "unprotected":
+    if FLAW == "ignored":
+        job.ignore("speed")
+    elif FLAW != "unnamed":
         job.protect(speed=speed)
     for step in job.steps(STEPS):
         noise = np.random.normal(size=64) if step >= 2 else np.ones(64)

@@ -45,7 +45,8 @@ def train(job):
     model, optimizer, pair = build()
     job.protect(model=model, optimizer=optimizer)
     near, far = job.once(own_connection)
-    first = True
+    first = True  # in this attempt
+    job.ignore("first")
     for step in job.steps(10**9):
         near.sendall(b"x")
         assert far.recv(4096).endswith(b"x")

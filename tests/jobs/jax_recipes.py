@@ -256,7 +256,8 @@ def collective_in_update(job):
 def endurance(job):
     """Most of its time is spent in large collectives. It runs until the test says stop, or for TEST_STEPS."""
     mesh = mesh_of(jax.device_count())
-    first = True
+    first = True  # in this attempt
+    job.ignore("first")
     jax.set_mesh(mesh)
     state = job.protect(weights=place(mesh, np.full((WIDTH, 1 << 16), 0.01, np.float32)))
 

@@ -289,4 +289,4 @@ def test_a_job_with_infinities_that_breaks_out_and_then_takes_its_time(launch, s
     run = launch("--worker_num=2", "--checkpoint_dir=saved", "--snapshot_every=2", "--hang_timeout=1", path)
     assert (run.assert_finished().blamed(), run.saved_steps()) == ([], [6])
     loaded = rankguard.load(run.folder / "saved")
-    assert (loaded["count"], torch.cat(loaded["best"]).unique().tolist()) == (6, [1])
+    assert (loaded["count"], torch.cat(loaded["best"]).unique().tolist()) == (6, [0, torch.inf])  # as at the break

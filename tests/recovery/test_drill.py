@@ -37,8 +37,14 @@ def test_a_sound_job_gets_through_every_kind(launch):
 
 
 @pytest.mark.long
-def test_state_that_is_not_protected(launch):
-    run = launch("--worker_num=2", "--kinds=link", "--faults=1", "--seed=1", JOB, 40, "unprotected", verb="drill")
+def test_state_that_the_script_has_not_named(launch):
+    run = launch("--worker_num=2", "--kinds=link", "--faults=1", "--seed=1", JOB, 40, "unnamed", verb="drill")
+    assert "The bits are the same through 1 fault" in run.assert_finished().console
+
+
+@pytest.mark.long
+def test_state_that_is_wrongly_ignored(launch):
+    run = launch("--worker_num=2", "--kinds=link", "--faults=1", "--seed=1", JOB, 40, "ignored", verb="drill")
     step = re.search(r"^link +\d +(\d+)", run.console, re.MULTILINE)[1]
     assert (run.code, int(step) > 2) == (1, True)
     assert f"The bits DIFFER: first after step {step}, in 'weights' on ranks 0, 1." in run.console

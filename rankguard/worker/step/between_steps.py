@@ -97,7 +97,7 @@ class ActionRunner:
         if self._schedule.needs_final_checkpoint(self._cursor) and (items := self._committer.last_items()) is not None:
             self._phases.fire(Trigger.SAVE)
             began = time.monotonic()
-            # After a `break` there is no copy from the loop's end, and the ranks' objects may have come to differ.
+            # Where memory was short there is no copy from the loop's end, and the ranks' objects may differ by now.
             self._audit(items, began, trust=Trust.TRANSIENT)
             self._snapshot(items, began, to_disk=True, share_writing=self._cursor.ended)
             self._phases.fire(Trigger.DONE)
