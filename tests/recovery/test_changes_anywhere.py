@@ -64,6 +64,11 @@ def test_a_peer_finishes_a_tail_that_is_the_same_on_all_ranks(compare):
     assert run.recoveries() == [("replica", 3), ("replica", 5), ("replica", 7)]
 
 
+def test_a_step_that_only_seems_to_change_found_state_is_finished_by_a_peer(compare):
+    run = compare("usual_calls", faults=[("exit", 1, "update", 3), ("exit", 0, "tail", 5)])
+    assert run.recoveries() == [("replica", 4), ("replica", 6)]
+
+
 @pytest.mark.long
 def test_a_survivor_finishes_a_slow_tail(compare):
     run = compare("tails", "slow", faults=[("exit", 1, "top", 6)])

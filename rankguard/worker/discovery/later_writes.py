@@ -67,11 +67,20 @@ class LaterWrites:
         variables = {name for root in tree.roots.values() for name in root.value.names}
         of_modules = {name for root in tree.roots.values() if root.value.is_of_module for name in root.value.names}
         names = (uses.assigned_variables & variables) | (uses.assigned_attributes & (tree.attributes | of_modules))
-        names |= uses.grown & tree.mutable
-        if mutated := uses.mutated & tree.mutable:
-            names |= mutated.intersection(node.place.names[-1] for node in tree.nodes() if _takes_writes(node))
-        names |= uses.read & tree.changed_by_use
+        if not tree.mutable.isdisjoint(uses.grown | uses.mutated):
+            nodes = [node for node in self._changeable_nodes() if node.place.names[-1] in tree.mutable]
+            names |= uses.grown.intersection(node.place.names[-1] for node in nodes)
+            names |= uses.mutated.intersection(node.place.names[-1] for node in nodes if _takes_writes(node))
+        names |= uses.used & tree.changed_by_use
         return frozenset(name for name in names - reach.clocks if not self._search.runtime.ignored.has_name(name))
+
+    def _changeable_nodes(self) -> Iterator[Node]:
+        """Not that of a protected `scaler`, say: what `scaler.update()` changes is the item's, and no found state."""
+        search = self._search
+        items = {id(item.value) for item in search.protected.items.values() if is_stateful(item.value)}
+        for node in search.tree.nodes():
+            if node.place.names and id(node.value) not in items and not search.kinds.inspector.is_constant(node.value):
+                yield node
 
     def _may_write_items(self, uses: Uses) -> bool:
         """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""
@@ -95,6 +104,6 @@ class LaterWrites:
 
 def _takes_writes(node: Node) -> bool:
     """Whether a write to the items under its name is a write to it. That to a list of parameters is the model's."""
-    if not node.place.names or node.key != node.place.names[-1]:
+    if node.key != node.place.names[-1]:
         return False
     return type(node.value) is not list or not SCALARS.isdisjoint(map(type, node.value[:1]))

@@ -74,6 +74,10 @@ class Inspector:
     def load_state(self, value: Any, state: object) -> None:
         value.load_state_dict(state)
 
+    def is_constant(self, value: object) -> bool:
+        """Whether it has a `state_dict`, but its methods are known to change nothing."""
+        return False
+
     def is_data_source(self, value: object) -> bool:
         """Whether it is a loader or a dataset, whose arrays are samples and not state."""
         return False

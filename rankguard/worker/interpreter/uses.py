@@ -1,6 +1,7 @@
 """Which names a piece of code reads, assigns and changes. It goes by names alone, so it can report too many."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from types import CodeType
@@ -31,6 +32,7 @@ class Uses:
 
     globals: frozenset[str] = frozenset()  # read or written
     read: frozenset[str] = frozenset()
+    used: frozenset[str] = frozenset()  # those of `read` that are read for more than their len()
     assigned: frozenset[str] = frozenset()  # or deleted
     assigned_variables: frozenset[str] = frozenset()  # those of `assigned` that are no attributes
     assigned_attributes: frozenset[str] = frozenset()
@@ -78,11 +80,16 @@ def line_of(code: CodeType, name: str) -> int | None:
 def _uses(code: CodeType, offsets: Iterable[int]) -> Uses:
     found: dict[str, set[str]] = {field.name: set() for field in fields(Uses)}
     clocks = _clock_names(code)
+    reads = Counter[str]()
     for operation in _operations(code, offsets):
         for use, names in _uses_in(operation):
             found[use].update(names)
+            if use == "read":
+                reads.update(names)
+        reads.subtract(_measured_names(operation))
         if _stores_clock(operation, clocks):
             found["clocks"].add(str(operation.argument))
+    found["used"] = {name for name, count in reads.items() if count > 0}
     return Uses(**{use: frozenset(names) for use, names in found.items()})
 
 
@@ -125,6 +132,15 @@ def _uses_in(operation: Operation) -> Iterator[tuple[str, Iterable[str]]]:
         yield "grown" if instruction.argrepr == "+=" and stack[-2].name else "mutated", stack[-2].part_of
     elif name == CALL:
         yield from _uses_in_call(operation.function, operation.arguments)
+
+
+def _measured_names(operation: Operation) -> Iterable[str]:
+    """Both names in `len(loader.dataset)`, but none in `len(dataset[0])`."""
+    if operation.name == CALL and operation.function.name == "len":
+        for argument in operation.arguments:
+            if argument.name:
+                return argument.owner | {argument.name}
+    return ()
 
 
 def _uses_in_call(function: Value, arguments: tuple[Value, ...]) -> Iterator[tuple[str, Iterable[str]]]:

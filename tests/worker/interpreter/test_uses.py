@@ -123,3 +123,17 @@ def test_uses_unite():
 def test_the_line_of_a_name_is_its_first_assignment_or_else_its_first_mention():
     code = code_of("print(a, self.x)\nprint(b)\nself.x = 1\ndef inner():\n y = b\nself.x = 2")
     assert [line_of(code, name) for name in ("x", "b", "y", "absent")] == [4, 3, 6, None]
+
+
+@pytest.mark.parametrize(
+    ("body", "used"),
+    [
+        ("print(len(a), len(self.loader.dataset))", "self"),
+        ("print(len(a), list(a))", "a"),
+        ("print(len(a[0]), len(b()))", "a b"),
+    ],
+)
+def test_a_name_that_is_only_measured_is_not_used(body, used):
+    uses = uses_of(code_of(body))
+    assert uses.used - {"print", "len", "list"} == set(used.split())
+    assert "a" in uses.read

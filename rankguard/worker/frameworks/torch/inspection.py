@@ -110,6 +110,9 @@ class TorchInspector(Inspector):
         else:
             value.load_state_dict(state)
 
+    def is_constant(self, value: object) -> bool:
+        return isinstance(value, torch.amp.GradScaler) and not value.is_enabled()
+
     def is_data_source(self, value: object) -> bool:
         return isinstance(value, DataLoader | Dataset)
 
