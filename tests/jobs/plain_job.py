@@ -23,6 +23,9 @@ class PlainJob:
     def per_group(self, value, group):
         return value
 
+    def ignore(self, *names):
+        pass
+
     def once(self, function):
         return function()
 

@@ -104,6 +104,7 @@ class Discovery(FoundState):
 
     def unhook(self) -> None:
         self._iterators.unhook()
+        self._runtime.initial.unhook()
         self._search.roots.leave()
 
     def close(self) -> None:

@@ -7,11 +7,12 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import is_
 from typing import Any, TypeVar
 
 from rankguard.common.memory import available_memory
+from rankguard.worker.discovery.script.imports import ImportHook
 from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.values.construction import NotRestorable, replace_elements
 from rankguard.worker.discovery.values.encoding import Codec
@@ -52,6 +53,7 @@ class InitialState:
         self._is_lost = False
         self._reach: Reach | None = None
         self._other_bytes = 0
+        self._import_hook: ImportHook | None = None  # during an attempt
 
     def enter(self, codec: Codec, tracks: Callable[[object], bool]) -> None:
         """Before the function is called. `tracks` tells an iterator that has a position."""
@@ -62,8 +64,15 @@ class InitialState:
         else:
             self._reach = Reach(codec.kinds.script)
             self._note([("", self._function)])
+        self._import_hook = ImportHook(codec.kinds.script, self.call_once)
+
+    def unhook(self) -> None:
+        if self._import_hook:
+            self._import_hook.remove()
+            self._import_hook = None
 
     def leave(self) -> None:
+        self.unhook()
         vars(self).pop("_codec", None)
         vars(self).pop("_tracks", None)
 
@@ -75,12 +84,21 @@ class InitialState:
         return not self._is_lost
 
     def call_once(self, function: Callable[[], T]) -> T:
-        """What a job.once() function does or returns outlasts the attempt too, and is not done again."""
-        same = [noted for noted in self._noted.values() if noted.kind is not Kind.ARRAY and self._is_same(noted)]
+        """What a job.once() function or an import does or returns outlasts the attempt too, and is not done again."""
+        same = []
+        used = []  # the attempt has changed these already, and each is noted here as it is now
+        for noted in self._noted.values():
+            if noted.kind is Kind.ARRAY:
+                continue
+            if self._is_same(noted):
+                same.append(noted)
+            elif (contents := self._contents(noted.value, noted.kind)) is not None:
+                used.append(replace(noted, cls=type(noted.value), contents=contents))
         variables = {key: namespace.get(key[1], UNBOUND) for key, (namespace, _) in self._globals.items()}
         arrays = [noted for noted in self._noted.values() if noted.kind is Kind.ARRAY]
         watches = [self._kinds.inspector.watch([noted.value], thorough=True) for noted in arrays]
         result = function()
+        self._is_lost |= not all(map(self._is_same, used))  # a reset would undo the function's part too
         changed = [noted for noted in same if not self._is_same(noted)]
         changed += [noted for noted, watch in zip(arrays, watches, strict=True) if watch()[0]]
         values: list[tuple[str, object]] = [("", result)]

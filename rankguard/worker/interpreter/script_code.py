@@ -27,7 +27,7 @@ class ScriptCode:
         self._classes: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
     def owns_code(self, code: CodeType) -> bool:
-        return self._owns_file(code.co_filename)
+        return self.owns_file(code.co_filename)
 
     def owns_class(self, cls: type) -> bool:
         if cls not in self._classes:
@@ -38,10 +38,10 @@ class ScriptCode:
         namespace = _attributes(module)
         files = _files(namespace)
         if files:
-            return any(map(self._owns_file, files))
+            return any(map(self.owns_file, files))
         return namespace.get("__name__") in ("__main__", self._module_name)
 
-    def _owns_file(self, file: str) -> bool:
+    def owns_file(self, file: str) -> bool:
         if file not in self._files:
             self._files[file] = self._judge_file(file)
         return self._files[file]

@@ -127,6 +127,34 @@ def test_a_rank_that_cannot_reset_an_iterator_gets_a_new_process_with_no_warning
     assert not run.warnings()
 
 
+@pytest.mark.parametrize(
+    ("before", "started"), [("pass", [0, 1, 1]), ("registry.MODELS['own'] = 0", [0, 0, 1, 1])], ids=["alone", "mixed"]
+)
+def test_what_an_import_in_the_function_registers_outlasts_the_attempt(launch, script, before, started):
+    script("MODELS = {}", "registry.py")
+    script("import inner, registry\nregistry.MODELS['outer'] = 1", "plugin.py")
+    script("import random, registry\nregistry.MODELS['inner'] = 2\nRNG = random.Random(0)", "inner.py")
+    path = script(f"""
+        import random, sys, rankguard, registry
+
+        @rankguard.resilient(framework="numpy")
+        def train(job):
+            {before}
+            import plugin
+            from inner import RNG
+            assert (registry.MODELS["outer"], registry.MODELS["inner"]) == (1, 2)
+            assert RNG.random() == random.Random(0).random()
+            for step in job.steps(6):
+                RNG.random()
+
+        train()
+        assert "rankguard.worker" not in repr([sys.meta_path, type(sys.modules["plugin"].__loader__)])
+    """)
+    run = launch("--worker_num=2", "--inject=exit:1:3", path).assert_finished()
+
+    assert (sorted(run.started()), run.blamed()) == (started, [("exit", 1)])
+
+
 def test_steps_go_on_calling_a_handle_that_an_earlier_step_has_opened(numpy_job):
     setup = "import types\nshard = log = None\nowner = types.SimpleNamespace()"
     step = [
