@@ -155,6 +155,17 @@ def test_what_an_import_in_the_function_registers_outlasts_the_attempt(launch, s
     assert (sorted(run.started()), run.blamed()) == (started, [("exit", 1)])
 
 
+def test_a_method_may_wrap_a_built_in(numpy_job):
+    setup = """import functools
+class Meter:
+    count = 0
+    __repr__ = functools.wraps(object.__repr__)(lambda self: f"counted {self.count}")
+meter = Meter()"""
+    run = numpy_job(setup, "meter.count += 1", after="print(meter)", faults=[("exit", 1, "top", 3)])
+
+    assert "counted 8" in run.assert_finished().log(1)
+
+
 def test_steps_go_on_calling_a_handle_that_an_earlier_step_has_opened(numpy_job):
     setup = "import types\nshard = log = None\nowner = types.SimpleNamespace()"
     step = [

@@ -116,7 +116,8 @@ class Reach:
                 for function in _functions_in(member):
                     self._add_function("" if name in _CONSTRUCTORS else name, function)
                     if name not in _CONSTRUCTORS and (name == "forward" or name.startswith("__")):
-                        self.implicit.append(inspect.unwrap(function).__code__)
+                        inner = inspect.unwrap(function)  # may be a built-in, which has no code
+                        self.implicit.append(getattr(inner, "__code__", function.__code__))
 
     def _add_module(self, module: Any) -> None:
         if self._script.owns_module(module) and module.__name__ not in self._modules:
