@@ -1,5 +1,6 @@
 """Tells the script's own code from that of the standard library, of rankguard and of installed packages."""
 
+import csv
 import functools
 import inspect
 import sys
@@ -53,7 +54,7 @@ class ScriptCode:
         if path.is_relative_to(_RANKGUARD):
             return False
         # An installed file may be a link into a cache, so the path as it was given counts too.
-        if _INSTALL_FOLDERS.intersection(path.parts + Path(file).parts):
+        if _INSTALL_FOLDERS.intersection(path.parts + Path(file).parts) or _is_recorded(path):
             return any(map(path.is_relative_to, self._roots))
         return not path.is_relative_to(_STANDARD_LIBRARY)
 
@@ -65,6 +66,19 @@ class ScriptCode:
         # A module that was loaded from its path need not be in sys.modules.
         methods = [value for value in vars(cls).values() if type(value) is FunctionType]
         return name == self._module_name or any(self.owns_code(method.__code__) for method in methods)
+
+
+def _is_recorded(path: Path) -> bool:
+    """Whether an installer has put it in a folder of any name, as `pip install --target` does."""
+    folders = {Path(entry).resolve() for entry in sys.path}.intersection(path.parents)
+    return any(path.relative_to(folder).as_posix() in _recorded_files(folder) for folder in folders)
+
+
+@functools.cache
+def _recorded_files(folder: Path) -> frozenset[str]:
+    records = (record.read_text("utf-8").splitlines() for record in folder.glob("*.dist-info/RECORD"))
+    files = {row[0] for lines in records for row in csv.reader(lines) if row}
+    return frozenset(files | {file.removesuffix("/__init__.py") for file in files})  # a package goes by its folder
 
 
 def _package_of(module_name: str) -> str:

@@ -55,6 +55,16 @@ def test_code_that_is_not_installed_is_the_scripts(load):
     assert verdicts(script, load("plugin", "project/plugin.py", register=False)) == {True}
 
 
+def test_a_library_that_is_installed_beside_the_script_is_not_the_scripts(load, tmp_path, monkeypatch):
+    library = load("library", "project/library/__init__.py")
+    own = load("meters", "project/meters.py")
+    (tmp_path / "project/library-1.0.dist-info").mkdir()
+    (tmp_path / "project/library-1.0.dist-info/RECORD").write_text("library/__init__.py,sha256=x,60\n")
+    monkeypatch.syspath_prepend(tmp_path / "project")
+    script = ScriptCode(main)
+    assert (verdicts(script, library), verdicts(script, own)) == ({False}, {True})
+
+
 def test_libraries_and_rankguard_are_not_the_scripts():
     script = ScriptCode(frames.read_variables)
     assert not any(map(script.owns_module, [sys, os, json, np, rankguard, frames]))
