@@ -67,20 +67,20 @@ class LaterWrites:
         variables = {name for root in tree.roots.values() for name in root.value.names}
         of_modules = {name for root in tree.roots.values() if root.value.is_of_module for name in root.value.names}
         names = (uses.assigned_variables & variables) | (uses.assigned_attributes & (tree.attributes | of_modules))
-        if not tree.mutable.isdisjoint(uses.grown | uses.mutated):
-            nodes = [node for node in self._changeable_nodes() if node.place.names[-1] in tree.mutable]
+        if written := (uses.grown | uses.mutated) & tree.mutable:
+            nodes = self._changeable_nodes(written)
             names |= uses.grown.intersection(node.place.names[-1] for node in nodes)
             names |= uses.mutated.intersection(node.place.names[-1] for node in nodes if _takes_writes(node))
         names |= uses.used & tree.changed_by_use
         return frozenset(name for name in names - reach.clocks if not self._search.runtime.ignored.has_name(name))
 
-    def _changeable_nodes(self) -> Iterator[Node]:
+    def _changeable_nodes(self, names: frozenset[str]) -> list[Node]:
         """Not that of a protected `scaler`, say: what `scaler.update()` changes is the item's, and no found state."""
         search = self._search
         items = {id(item.value) for item in search.protected.items.values() if is_stateful(item.value)}
-        for node in search.tree.nodes():
-            if node.place.names and id(node.value) not in items and not search.kinds.inspector.is_constant(node.value):
-                yield node
+        is_constant = search.kinds.inspector.is_constant
+        named = (node for node in search.tree.nodes() if node.place.names and node.place.names[-1] in names)
+        return [node for node in named if id(node.value) not in items and not is_constant(node.value)]
 
     def _may_write_items(self, uses: Uses) -> bool:
         """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""

@@ -76,6 +76,7 @@ def _is_recorded(path: Path) -> bool:
 
 @functools.cache
 def _recorded_files(folder: Path) -> frozenset[str]:
+    """Not from importlib.metadata, which also lists the sources in a project's own egg-info."""
     records = (record.read_text("utf-8").splitlines() for record in folder.glob("*.dist-info/RECORD"))
     files = {row[0] for lines in records for row in csv.reader(lines) if row}
     return frozenset(files | {file.removesuffix("/__init__.py") for file in files})  # a package goes by its folder

@@ -149,6 +149,7 @@ def test_what_an_import_in_the_function_registers_outlasts_the_attempt(launch, s
 
         train()
         assert "rankguard.worker" not in repr([sys.meta_path, type(sys.modules["plugin"].__loader__)])
+        assert "exec_module" not in vars(sys.modules["plugin"].__loader__)
     """)
     run = launch("--worker_num=2", "--inject=exit:1:3", path).assert_finished()
 

@@ -1,5 +1,6 @@
 """Notices when the resilient function imports one of the script's own modules. No later attempt runs that again."""
 
+import functools
 import os
 import sys
 import threading
@@ -31,36 +32,24 @@ class ImportHook:
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader and self._script.owns_file(spec.origin):
-            spec.loader = _Loader(name, spec.origin, self)
+            vars(spec.loader)["exec_module"] = functools.partial(self._execute, spec.loader)
         return spec
 
-    def execute(self, module: ModuleType, run: Callable[[ModuleType], None]) -> None:
+    def _execute(self, loader: SourceFileLoader, module: ModuleType) -> None:
         def run_outermost() -> list[ModuleType]:
-            run(module)
+            loader.exec_module(module)
             return list(self._modules)
 
+        vars(loader).pop("exec_module", None)  # the module keeps its loader, which is to keep no trace of the hook
         is_nested = bool(self._modules)
         self._modules.append(module)
         if is_nested or self not in sys.meta_path:  # a lazy module may run after its attempt
-            run(module)
+            loader.exec_module(module)
             return
         try:
             self._run_import(run_outermost)
         finally:
             self._modules = []
-
-
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, hook: ImportHook) -> None:
-        super().__init__(name, path)
-        self._hook = hook
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__
-        plain = SourceFileLoader(self.name, self.path)  # so that the module keeps no trace of the hook
-        module.__loader__ = plain
-        module.__spec__.loader = plain
-        self._hook.execute(module, plain.exec_module)
 
 
 def _current_thread() -> tuple[int, int]:
