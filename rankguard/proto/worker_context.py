@@ -23,13 +23,14 @@ class WorkerContext:
     socket_fd: int
     page_fd: int
     handover_fd: int
+    setup_record_fd: int  # what the collectives of the set-up gave this rank
     arena_fd: int  # a socket, on which the agent hands out the arena's files
     local_buffer_fds: Sequence[int]
 
     @classmethod
     def of(cls, assignment: pb.Assignment, fds: Sequence[int]) -> Self:
-        socket_fd, page_fd, handover_fd, arena_fd, *local_buffer_fds = fds
-        return cls(assignment, socket_fd, page_fd, handover_fd, arena_fd, local_buffer_fds)
+        socket_fd, page_fd, handover_fd, setup_record_fd, arena_fd, *local_buffer_fds = fds
+        return cls(assignment, socket_fd, page_fd, handover_fd, setup_record_fd, arena_fd, local_buffer_fds)
 
 
 # By process id, since a process that the script forks inherits this, and must not count as the worker.

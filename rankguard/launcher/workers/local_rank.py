@@ -56,6 +56,7 @@ class LocalRank:
         # Anonymous memory: nothing is left behind, however the job ends, and /dev/shm's size is no limit.
         self._page_fd = memfd_create("rankguard-page")
         self.handover_fd = memfd_create("rankguard-handover")
+        self._setup_record_fd = memfd_create("rankguard-setup-record")
         self.local_buffer_fds = new_local_buffer_files()
         if ctypes.sizeof(StatusPage) > file_limit():
             raise UsageError(str(FileLimitError(ctypes.sizeof(StatusPage))))
@@ -111,9 +112,8 @@ class LocalRank:
             for stream in (STDOUT, STDERR)
         )
         self._process = WorkerProcess(idle, stdout, stderr, self._on_report)
-        self._process.begin(
-            assignment, [self._page_fd, self.handover_fd, self._arena_link.fileno(), *self.local_buffer_fds]
-        )
+        memory = [self._page_fd, self.handover_fd, self._setup_record_fd, self._arena_link.fileno()]
+        self._process.begin(assignment, [*memory, *self.local_buffer_fds])
         self._warned_of_lingering = False
 
     def send(self, order: pb.Order) -> None:

@@ -18,8 +18,9 @@ from rankguard.state.format.tree import Packed, unpack
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.fingerprint import Versions
+from rankguard.worker.frameworks.torch.state.gradients import Gradients
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
-from rankguard.worker.frameworks.torch.state.modules import Buffers, Gradients
+from rankguard.worker.frameworks.torch.state.modules import Buffers
 from rankguard.worker.frameworks.torch.state.optimizer_settings import OptimizerSettings
 from rankguard.worker.frameworks.torch.state.optimizers import (
     loading_in_place,

@@ -1,0 +1,63 @@
+"""What is rank-local in parameters: whether they train, and the gradients that a step leaves on them."""
+
+from collections.abc import Container, Iterable, Mapping
+
+import torch
+
+from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
+from rankguard.worker.frameworks.torch.state.flag_lists import FlagLists
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
+
+_FLAGS = FOLLOWS_DONOR + "parameters"
+_TRAINS = 1
+_HAS_GRADIENT = 2
+
+
+class Gradients:
+    """Gradients are dropped at a fault, unless the script carries them from one step into the next."""
+
+    def __init__(self, tensors: TensorCodec) -> None:
+        self._carried: set[int] = set()  # ids of parameters
+        self._tensors = tensors
+        self._parameters = FlagLists[torch.Tensor](_FLAGS)
+
+    def watch(self, parameters_by_key: Mapping[str, Iterable[torch.Tensor]], may_grow: bool = False) -> None:
+        self._parameters.add(parameters_by_key, may_grow)
+
+    def save(self, local_state: LocalState) -> None:
+        self._parameters.save(local_state, _flags_of)
+        if not self._carried:
+            return
+        for place, parameter in self._parameters.places():
+            if id(parameter) in self._carried:
+                local_state[f"gradient {place}"] = self._tensors.to_entry(parameter.grad)
+
+    def load(self, local_state: LocalState) -> None:
+        self._carried = set()
+        for place, parameter, flags in self._parameters.saved(local_state):
+            parameter.requires_grad_(bool(flags & _TRAINS))
+            if (entry := local_state.get(f"gradient {place}")) is not None:
+                self._carried.add(id(parameter))
+            if not flags & _HAS_GRADIENT:
+                parameter.grad = None
+            elif (saved := self._tensors.from_entry(entry or b"")) is not None:
+                parameter.grad = saved
+            else:  # an optimizer decays a parameter whose gradient is zero, and leaves one whose is None
+                parameter.grad = torch.zeros_like(parameter)
+
+    def note_step(self, stepped: Container[int] | None) -> None:
+        """`stepped` has the ids of the parameters that an optimizer has just stepped; None stands for all."""
+        if stepped is None:
+            self._carried = set()
+        else:
+            parameters = self._parameters.members.items()
+            self._carried = {key for key, parameter in parameters if parameter.grad is not None and key not in stepped}
+
+    def drop(self) -> None:
+        for parameter in self._parameters.members.values():
+            parameter.grad = None
+
+
+def _flags_of(parameter: torch.Tensor) -> int:
+    trains = _TRAINS if parameter.requires_grad else 0
+    return trains if parameter.grad is None else trains | _HAS_GRADIENT
