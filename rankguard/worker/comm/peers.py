@@ -1,10 +1,15 @@
 """Our own connections between the ranks of one generation, for votes and for state.
 
-They are sockets with TLS, whatever the framework. A vote through gloo costs several times as much, since it
+The ranks of a host vote in shared memory, and send each other what is large through Unix sockets. The first of them,
+the host's leader, speaks for them in a tree of TLS connections. A vote through gloo costs many times as much, since it
 goes round a ring and through three threads a rank, and a socket can be aborted at once.
 """
 
+import bisect
 import contextlib
+import errno
+import os
+import select
 import selectors
 import socket
 import struct
@@ -12,51 +17,73 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from typing import cast
 
 from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
 from rankguard.proto.security.session import Send, Session, Steps, perform, receive_bytes
-from rankguard.proto.sockets import left_to_fill
+from rankguard.proto.sockets import left_to_fill, receive_into
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.snapshot_client import SnapshotClient
 from rankguard.worker.comm.exchange import UnequalRows
+from rankguard.worker.comm.host_memory import DESCRIPTORS, HostMemory, close_all, new_descriptors
+from rankguard.worker.comm.host_sockets import HostSockets, is_same_user
 
 _FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee's, and whether it calls to vote
+_HOST_HELLO = struct.Struct("<IIII")  # the same three, and the size of the host if its leader calls to vote
 _WELCOME = b"\1"
 _LENGTH = struct.Struct("<I")
 _PIECE = struct.Struct("<II")  # a rank, and how many bytes of its own follow
 _WAIT_SECONDS = timedelta(days=7).total_seconds()  # the controller finds hangs, and knows who is to blame
 _MAX_UNAUTHENTICATED = 256
+_SEND_BUFFER_BYTES = 4 << 20  # of a Unix socket, as far as the system allows
 
 
 class Peers:
-    """Binds its listener at once, so that the port can be reported before the group forms."""
+    """Binds its listeners at once, so that the port can be reported before the group forms."""
 
     def __init__(self, rank: int, address: str, secret: bytes) -> None:
         self._rank = rank
         self._secret = secret
-        self._listener = listen_on(address)
+        # Several launchers may share a machine. Each counts as a host, and gives its ranks another GROUP_RANK.
+        host = os.environ.get("GROUP_RANK")
+        self._host_sockets = None if host is None else HostSockets(secret, host)
+        self._listener, self._host_listener = self._listen(address)
         self._listener.settimeout(_WAIT_SECONDS)
         self.port: int = self._listener.getsockname()[1]
-        self._sockets = [self._listener]
+        self._sockets = [sock for sock in (self._listener, self._host_listener) if sock]
+        self._fds: list[int] = []
+        self._is_aborted = False
+        self._is_sharing = False
         self._callers: dict[tuple[int, bool], PeerConnection] = {}
         self._unauthenticated: dict[socket.socket, _Admission] = {}
         self._endpoints: Sequence[pb.Endpoint] = ()
         self._generation = 0
+        self._host = range(rank, rank + 1)  # its ranks
+        self._memory: HostMemory | None = None
+        self._leader: PeerConnection | None = None
+        self._followers: list[PeerConnection] = []  # a leader's
+        self._poll = select.poll()  # has the sockets of those, which tell of an abort or a death
         self._parent: PeerConnection | None = None
         self._children: list[PeerConnection] = []
         self._snapshot_clients: dict[tuple[str, int], SnapshotClient] = {}
 
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
+        """A rank that has died may make the others see other hosts. They then wait for it, until they are aborted."""
         self._generation = generation
         self._endpoints = endpoints
-        if self._rank > 0:
-            self._parent = self._call((self._rank - 1) // _FAN_OUT, to_vote=True)
-        first_child = self._rank * _FAN_OUT + 1
-        children = range(first_child, min(first_child + _FAN_OUT, len(endpoints)))
-        self._children = [self._answer(child, to_vote=True) for child in children]
+        with _as_peer_error():
+            if sock := self._call_on_host(self._rank - 1):
+                self._drop(sock)
+                while not self._leader:
+                    self._accept_on_host()
+            else:
+                self._lead_host()
+                self._join_tree()
+            if len(self._host) > 1:
+                self._memory = HostMemory(self._fds, self._host.index(self._rank), len(self._host), self._await_host)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank. All must give equally many."""
@@ -67,20 +94,32 @@ class Peers:
 
     def share(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, by rank."""
-        gathered = self._all_gather(_PIECE.pack(self._rank, len(data)) + data)
-        pieces = {}
-        offset = 0
-        while offset < len(gathered):
-            rank, size = _PIECE.unpack_from(gathered, offset)
-            offset += _PIECE.size + size
-            pieces[rank] = gathered[offset - size : offset]
-        return [pieces[rank] for rank in sorted(pieces)]
+        if self._is_aborted or self._is_sharing:  # after a failure, the ranks would count their rounds differently
+            raise _peer_error("it was closed")
+        self._is_sharing = True
+        try:
+            pieces = self._share_on_host(self._memory, data) if self._memory else self._share_alone(data)
+        except OSError as error:
+            raise _peer_error(error) from None
+        self._is_sharing = False
+        return pieces
 
     def sender_to(self, rank: int) -> "PeerConnection":
-        return self._call(rank, to_vote=False)
+        if rank not in self._host:
+            return self._call(rank, to_vote=False)
+        with _as_peer_error():
+            if not (sock := self._call_on_host(rank)):
+                raise ConnectionError("it was refused")
+            sock.sendall(_HOST_HELLO.pack(self._generation, self._rank, rank, 0))
+        return PeerConnection(sock)
 
     def receiver_from(self, rank: int) -> "PeerConnection":
-        return self._answer(rank, to_vote=False)
+        if rank not in self._host:
+            return self._answer(rank, to_vote=False)
+        with _as_peer_error():
+            while (rank, False) not in self._callers:
+                self._accept_on_host()
+        return self._callers[rank, False]
 
     def snapshot_client_to(self, snapshot_server: pb.Endpoint) -> SnapshotClient:
         return self._snapshot_clients.setdefault(
@@ -90,6 +129,7 @@ class Peers:
 
     def abort(self) -> None:
         """From the monitor thread: wakes the main thread, whichever of these sockets it waits on."""
+        self._is_aborted = True
         for sock in self._sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
@@ -97,21 +137,140 @@ class Peers:
             snapshot_client.abort()
 
     def close(self) -> None:
+        self._is_aborted = True
+        if self._memory:
+            self._memory.close()
+        close_all(self._fds)
         while self._sockets:
             self._sockets.pop().close()
         while self._snapshot_clients:
             self._snapshot_clients.popitem()[1].close()
 
+    # Votes
+
+    def _share_alone(self, data: bytes) -> list[bytes]:
+        return _split(self._all_gather(_join(self._rank, [data])))
+
+    def _share_on_host(self, memory: HostMemory, data: bytes) -> list[bytes]:
+        """What does not fit the memory goes through the sockets between the leader and its followers."""
+        slots = memory.all_gather(data)
+        if len(slots) == len(self._endpoints) and None not in slots:
+            return cast(list[bytes], slots)
+        if self._leader:
+            if slots[self._host.index(self._rank)] is None:
+                self._leader.send_frame(data)
+            gathered = memory.all_gather(b"")[0]
+            return _split(self._leader.receive_frame() if gathered is None else gathered)
+        pieces = [data]
+        for follower, slot in zip(self._followers, slots[1:], strict=True):
+            pieces.append(follower.receive_frame() if slot is None else slot)
+        gathered = self._all_gather(_join(self._rank, pieces))
+        if memory.all_gather(gathered)[0] is None:
+            for follower in self._followers:
+                follower.send_frame(gathered)
+        return _split(gathered)
+
+    def _await_host(self, fd: int) -> None:
+        """It is in this file because the launcher's stack probe knows a waiting rank by its innermost frame."""
+        self._poll.register(fd, select.POLLIN)
+        ready = self._poll.poll(_WAIT_SECONDS * 1000)
+        self._poll.unregister(fd)
+        if (fd, select.POLLIN) in ready:
+            return
+        last_look = select.poll()  # poll() may have passed `fd` just before the round ended and a rank closed
+        last_look.register(fd, select.POLLIN)
+        if not last_look.poll(0):
+            raise ConnectionError("it was closed" if ready else "timed out")
+
     def _all_gather(self, data: bytes) -> bytes:
-        """All ranks' bytes in a row, in the tree's order."""
-        with _as_peer_error():
-            data += b"".join(child.receive_frame() for child in self._children)
-            if self._parent:
-                self._parent.send_frame(data)
-                data = self._parent.receive_frame()
-            for child in self._children:
-                child.send_frame(data)
+        """All leaders' bytes in a row, in the tree's order."""
+        data += b"".join(child.receive_frame() for child in self._children)
+        if self._parent:
+            self._parent.send_frame(data)
+            data = self._parent.receive_frame()
+        for child in self._children:
+            child.send_frame(data)
         return data
+
+    # Connections within the host
+
+    def _listen(self, address: str) -> tuple[socket.socket, socket.socket | None]:
+        while True:
+            listener = listen_on(address)
+            if not self._host_sockets:
+                return listener, None
+            try:
+                return listener, self._host_sockets.listen(address, listener.getsockname()[1])
+            except OSError as error:
+                listener.close()
+                if error.errno != errno.EADDRINUSE:  # a forked child may keep the name of a port that is free again
+                    raise
+
+    def _lead_host(self) -> None:
+        """The ranks of a host are consecutive."""
+        sockets: list[socket.socket] = []
+        while sock := self._call_on_host(self._rank + len(sockets) + 1):
+            sockets.append(sock)
+        self._host = range(self._rank, self._rank + len(sockets) + 1)
+        if sockets:
+            self._fds = new_descriptors(len(self._host))
+        for rank, sock in zip(self._host[1:], sockets, strict=True):
+            socket.send_fds(sock, [_HOST_HELLO.pack(self._generation, self._rank, rank, len(self._host))], self._fds)
+            self._poll.register(sock, select.POLLRDHUP)
+            self._followers.append(PeerConnection(sock))
+
+    def _call_on_host(self, rank: int) -> socket.socket | None:
+        if not (self._host_sockets and 0 <= rank < len(self._endpoints)):
+            return None
+        endpoint = self._endpoints[rank]
+        if endpoint.address != self._endpoints[self._rank].address:
+            return None
+        sock = self._host_sockets.call(endpoint.address, endpoint.port)
+        return self._track(sock) if sock else None
+
+    def _accept_on_host(self) -> None:
+        assert self._host_listener
+        sock = self._track(self._host_listener.accept()[0])
+        hello = b""
+        fds: list[int] = []
+        if is_same_user(sock):
+            hello, fds, _, _ = socket.recv_fds(sock, _HOST_HELLO.size, DESCRIPTORS)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        # The next rank calls only to see whether this one is on its host, and says nothing.
+        generation, caller, callee, size = _HOST_HELLO.unpack(hello) if len(hello) == _HOST_HELLO.size else (-1,) * 4
+        if (generation, callee) != (self._generation, self._rank):
+            close_all(fds)
+            self._drop(sock)
+        elif size:
+            self._fds = fds
+            if len(fds) < DESCRIPTORS:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            self._host = range(caller, caller + size)
+            self._poll.register(sock, select.POLLRDHUP)
+            self._leader = PeerConnection(sock)
+        else:
+            self._callers[caller, False] = PeerConnection(sock)
+
+    # Connections between hosts
+
+    def _join_tree(self) -> None:
+        """Each run of ranks with one address is a node. Any further hosts in a run are children of its first."""
+        addresses = [endpoint.address for endpoint in self._endpoints]
+        starts = [rank for rank, address in enumerate(addresses) if rank == 0 or address != addresses[rank - 1]]
+        node = bisect.bisect(starts, self._rank) - 1
+        if self._rank != starts[node]:
+            self._parent = self._call(starts[node], to_vote=True)
+            self._parent.send_frame(_LENGTH.pack(len(self._host)))
+            return
+        if node > 0:
+            self._parent = self._call(starts[(node - 1) // _FAN_OUT], to_vote=True)
+        leader = self._host.stop
+        while leader < [*starts, len(addresses)][node + 1]:
+            self._children.append(self._answer(leader, to_vote=True))
+            leader += _LENGTH.unpack(self._children[-1].receive_frame())[0]
+        for leader in starts[node * _FAN_OUT + 1 :][:_FAN_OUT]:
+            self._children.append(self._answer(leader, to_vote=True))
 
     def _call(self, rank: int, to_vote: bool) -> "PeerConnection":
         endpoint = self._endpoints[rank]
@@ -172,8 +331,13 @@ class Peers:
 
     def _track(self, sock: socket.socket) -> socket.socket:
         self._sockets.append(sock)
+        if self._is_aborted:  # abort() may have missed this one
+            raise ConnectionError("it was closed")
         sock.settimeout(_WAIT_SECONDS)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        if sock.family == socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        else:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         return sock
 
 
@@ -202,30 +366,67 @@ class _Admission:
 class PeerConnection:
     """To one other rank: frames for votes, or raw state from a donor's buffers to a receiver's."""
 
-    def __init__(self, sock: socket.socket, session: Session) -> None:
+    def __init__(self, sock: socket.socket, session: Session | None = None) -> None:
+        """A connection within a host needs no session."""
         self._socket = sock
         self._session = session
 
     def send(self, buffers: Sequence[Raw]) -> None:
         with _as_peer_error():
             for buffer in buffers:
-                perform(self._socket, self._session.send_state(buffer.data))
+                if self._session:
+                    perform(self._socket, self._session.send_state(buffer.data))
+                elif len(buffer):  # the receiver may have all that it wants, and be gone
+                    self._socket.sendall(buffer.data)
 
     def receive(self, buffers: Sequence[Raw]) -> None:
         with _as_peer_error():
             for buffer in buffers:
-                perform(self._socket, self._session.receive_state(buffer.data))
+                if self._session:
+                    perform(self._socket, self._session.receive_state(buffer.data))
+                else:
+                    receive_into(self._socket, buffer.data)
 
     def send_frame(self, data: bytes) -> None:
-        perform(self._socket, self._session.send(_LENGTH.pack(len(data)) + data))
+        frame = _LENGTH.pack(len(data)) + data
+        if self._session:
+            perform(self._socket, self._session.send(frame))
+        else:
+            self._socket.sendall(frame)
 
     def receive_frame(self) -> bytes:
-        (length,) = _LENGTH.unpack(receive_bytes(self._socket, self._session, _LENGTH.size))
-        return receive_bytes(self._socket, self._session, length)
+        (length,) = _LENGTH.unpack(self._receive_bytes(_LENGTH.size))
+        return self._receive_bytes(length)
+
+    def _receive_bytes(self, size: int) -> bytes:
+        if self._session:
+            return receive_bytes(self._socket, self._session, size)
+        data = bytearray(size)
+        receive_into(self._socket, memoryview(data))
+        return bytes(data)
 
 
 def listen_on(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
+
+
+def _join(first_rank: int, pieces: Sequence[bytes]) -> bytes:
+    return b"".join(_PIECE.pack(rank, len(piece)) + piece for rank, piece in enumerate(pieces, first_rank))
+
+
+def _split(joined: bytes) -> list[bytes]:
+    """By rank."""
+    pieces = {}
+    offset = 0
+    while offset < len(joined):
+        rank, size = _PIECE.unpack_from(joined, offset)
+        offset += _PIECE.size + size
+        pieces[rank] = joined[offset - size : offset]
+    return [pieces[rank] for rank in sorted(pieces)]
+
+
+def _peer_error(reason: object) -> PeerConnectionError:
+    return PeerConnectionError(f"the connection to another rank failed: {reason}")
 
 
 @contextlib.contextmanager
@@ -233,4 +434,4 @@ def _as_peer_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise PeerConnectionError(f"the connection to another rank failed: {error}") from None
+        raise _peer_error(error) from None
