@@ -3,13 +3,16 @@
 import contextlib
 import os
 import random
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankguard.state.memory import local_buffers, local_segments
+from rankguard.state.format.local_state import PARTS
+from rankguard.state.memory import local_buffers, local_records, local_segments
+from rankguard.state.memory.copies import ready_report
 from rankguard.state.memory.files import new_local_buffer_files, write_at
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.state.memory.local_replica import LocalReplica
@@ -56,6 +59,10 @@ def bytes_held(fds):
     return sum(os.fstat(fd).st_size for fd in fds)
 
 
+def bytes_read():
+    return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+
 def read_all(buffers):
     return {commit_index: buffers.read(commit_index) for commit_index in buffers.scan()}
 
@@ -69,7 +76,12 @@ WRITES = st.tuples(EDITS, st.booleans(), st.none() | st.integers(0, 4000), st.bo
 def test_no_kill_spoils_the_last_three_commits_here_or_at_the_buddy(history, seed):
     rng = random.Random(seed)
     limits = {"_SMALL_BYTES": 300, "_LARGE_BYTES": 900, "_SEGMENT_BYTES": 1200, "_WRITES_BETWEEN_REVIEWS": 3}
-    with memory() as fds, memory() as other_fds, mock.patch.multiple(local_segments, **limits):
+    with (
+        memory() as fds,
+        memory() as other_fds,
+        mock.patch.multiple(local_segments, **limits),
+        mock.patch.object(local_records, "_PIECE_BYTES", 400),
+    ):
         buffers = LocalBuffers(fds)
         replica = LocalReplica()
         held = b""
@@ -113,6 +125,38 @@ def test_unchanged_entries_are_written_and_held_once_even_across_a_recovery(coun
         assert restored == stable | {"cursor": b"59 2"}
         run_steps(replacement, range(60, 70), lambda _: restored)
         assert bytes_held(fds) < 1.1 * count * size
+
+
+def test_a_recovery_reads_a_large_entry_not_at_all_in_a_survivor_and_twice_in_a_replacement():
+    stable = {"table": os.urandom(5_000_000), PARTS: b"[3]"}
+
+    def recover(buffers):
+        assert ready_report([], buffers).needs[2].parts == [3]
+        restored = [buffers.read(2)[1] for _ in range(2)]
+        assert restored == [stable | {"cursor": b"2 2"}] * 2
+        run_steps(buffers, range(3, 5), lambda _: restored[0])
+
+    for is_survivor, most in ((True, 100_000), (False, 10_100_000)):
+        with memory() as fds:
+            run_steps(buffers := LocalBuffers(fds), range(3), lambda _: stable)
+            before = bytes_read()
+            with writes() as sizes:
+                recover(buffers if is_survivor else LocalBuffers(fds))
+            assert bytes_read() - before < most
+            assert sum(sizes) < 10_000
+
+
+def test_a_scan_finds_what_another_process_has_written_or_spoilt_since_the_last():
+    with memory() as fds:
+        writer = LocalBuffers(fds)
+        for commit_index in range(4):
+            writer.write(commit_index, StepPoint.STEP_START, {"queue": os.urandom(600_000)})
+        early = LocalBuffers(fds)
+        with pytest.raises(Killed), writes(killed_after=300_000):
+            writer.write(4, StepPoint.STEP_START, {"queue": os.urandom(600_000)})
+        assert list(early.scan()) == [1, 2, 3]
+        LocalBuffers(fds).write(4, StepPoint.STEP_START, last := {"queue": os.urandom(600_000)})
+        assert read_all(early)[4] == (StepPoint.STEP_START, last)
 
 
 def test_a_list_that_grows_costs_what_was_added():

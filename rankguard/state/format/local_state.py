@@ -1,6 +1,7 @@
 """Rank-local state is a flat dict of named byte strings, which are called its entries."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
 import xxhash
 
@@ -8,6 +9,8 @@ LocalState = dict[str, bytes]
 
 # What an update did to each entry that it changed: new bytes, a copy of the entry of that name, or removal.
 Effect = dict[str, bytes | str | None]
+
+NoteInexact = Callable[[str, str], None]  # takes the name of what a recovery may not bring back, and why
 
 # Checkpoints store entries under these names, so the strings must never change.
 CURSOR = "cursor"
@@ -41,6 +44,17 @@ class LocalStateOwner(Protocol):
 
     def load(self, local_state: LocalState) -> None:
         """Takes those of its entries that are there."""
+
+
+@runtime_checkable
+class KeepsEntries(Protocol):
+    """An owner that gives a large entry again while cheap signs show no change, and so may learn of one late."""
+
+    def report_to(self, note_inexact: NoteInexact) -> None:
+        """That is told of each change that it learns of late."""
+
+    def check(self, local_state: LocalState) -> None:
+        """Reads all that it has not read at the last save, and corrects those of that save's entries that are stale."""
 
 
 def for_another_size(local_state: LocalState) -> LocalState:

@@ -151,8 +151,7 @@ class StateCopy:
 
 def needs_at(local_buffers: LocalBuffers, commit_index: int) -> list[int]:
     """The names of a rank's parts, first that of the ranks which hold every item together with it."""
-    _, local_state = local_buffers.read(commit_index)
-    return list(json.loads(local_state.get(PARTS, b"[0]")))
+    return list(json.loads(local_buffers.read_entry(commit_index, PARTS) or b"[0]"))
 
 
 def repaired(
@@ -179,8 +178,7 @@ def ready_report(copies: Sequence[StateCopy], local_buffers: LocalBuffers) -> pb
 
 
 def _is_in_doubt(local_buffers: LocalBuffers, commit_index: int) -> bool:
-    _, local_state = local_buffers.read(commit_index)
-    return IN_DOUBT in local_state
+    return local_buffers.read_entry(commit_index, IN_DOUBT) is not None
 
 
 def _raw(data: bytes) -> Raw:

@@ -62,6 +62,15 @@ def read_at(fd: int, into: memoryview, offset: int) -> None:
         offset += count
 
 
+def read_bytes(fd: int, span: range) -> bytes:
+    """Fewer, where the file ends first. One call reads at most 2 GiB."""
+    pieces = []
+    while span and (piece := os.pread(fd, len(span), span.start)):
+        pieces.append(piece)
+        span = span[len(piece) :]
+    return b"".join(pieces)
+
+
 class Location(NamedTuple):
     fd: int
     offset: int

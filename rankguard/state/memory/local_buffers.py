@@ -7,24 +7,25 @@ later record of an index replaces an earlier one.
 """
 
 import enum
-import functools
 import os
 from collections.abc import Sequence
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LocalState
-from rankguard.state.memory.files import LOCAL_BUFFERS, FileLimitError, read_at, write_at
+from rankguard.state.memory.files import LOCAL_BUFFERS, FileLimitError, read_at, read_bytes, write_at
 from rankguard.state.memory.local_records import (
     CHECKSUM_BYTES,
     HEADER,
     Label,
     checksum_of,
     entries_of,
+    is_whole,
     label_of,
     make_record,
     places_in,
     record_at,
     segment_at,
+    segment_index,
     table_of,
 )
 from rankguard.state.memory.local_replica import FILES, join_export, split_export
@@ -50,24 +51,35 @@ class LocalBuffers:
         self._newest: dict[int, int] = {}  # the buffer of each commit index, oldest first
         self._tables: dict[int, bytes] = {}  # of those buffers
         self._serial = 0
+        self._last_record = b""  # the checksum of the newest record that this object has written or found
+        self._segment_writer = SegmentWriter(self._segments_fd, b"")
         self.scan()
 
     def scan(self) -> dict[int, StepPoint]:
         """The commit indices that are whole in memory, each with its latest step point."""
-        is_whole = functools.cache(lambda place: segment_at(self._segments_fd, place) is not None)
-        whole = [
-            (label_of(record), buffer_index, table_of(record))
-            for buffer_index, record in enumerate(map(record_at, self._buffer_fds))
-            if record and all(map(is_whole, places_in(table_of(record))))
+        records = [
+            (label_of(record), index, record) for index, record in enumerate(map(record_at, self._buffer_fds)) if record
         ]
+        records.sort(key=lambda found: found[0], reverse=True)
+        # A write that was cut short has spoilt at most the segments that only the oldest commit index has.
+        is_as_known = bool(records) and checksum_of(records[0][2]) == self._last_record
+        safe_tables = list(self._tables.values())[1 - LOCAL_BUFFERS :] if is_as_known else []
+        checked = {place: True for table in safe_tables for place in places_in(table)}
+        whole: dict[int, tuple[Label, int, memoryview]] = {}
+        for label, buffer_index, record in records:
+            if label.commit_index not in whole:
+                places = list(places_in(table_of(record)))
+                checked |= {place: is_whole(self._segments_fd, place) for place in places if place not in checked}
+                if all(checked[place] for place in places):
+                    whole[label.commit_index] = (label, buffer_index, record)
         self._newest = {}
         self._tables = {}
-        points = {}
-        for label, buffer_index, table in sorted(whole):
-            self._note(buffer_index, label, table)
-            points[label.commit_index] = StepPoint(label.point)
-        self._segment_writer = SegmentWriter(self._segments_fd, next(reversed(self._tables.values()), b""))
-        return {commit_index: points[commit_index] for commit_index in self._newest}
+        self._last_record = b""
+        for label, buffer_index, record in reversed(whole.values()):
+            self._note(buffer_index, label, table_of(record), checksum_of(record))
+        if not is_as_known:
+            self._segment_writer = SegmentWriter(self._segments_fd, next(reversed(self._tables.values()), b""))
+        return {label.commit_index: StepPoint(label.point) for label, _, _ in reversed(whole.values())}
 
     def write(self, commit_index: int, point: StepPoint, local_state: LocalState) -> None:
         """It copies little more than what has changed. An entry that is the same object as before is not even read."""
@@ -79,18 +91,22 @@ class LocalBuffers:
         label = (self._serial + 1, commit_index, point)  # a Label takes longer to make
         changing = self._segment_writer.split(local_state, self._tables.values())
         table = self._segment_writer.table
-        _write(self._buffer_fds[buffer_index], make_record(label, changing, table), 0)
-        self._note(buffer_index, label, table)
+        record = make_record(label, changing, table)
+        _write(self._buffer_fds[buffer_index], record, 0)
+        self._note(buffer_index, label, table, checksum_of(record))
 
     def read(self, commit_index: int) -> tuple[StepPoint, LocalState]:
-        record = record_at(self._buffer_fds[self._newest[commit_index]])
-        assert record
-        local_state = entries_of(record)
+        record = self._record(commit_index)
+        return StepPoint(label_of(record).point), entries_of(record) | self._segment_writer.entries_in(table_of(record))
+
+    def read_entry(self, commit_index: int, name: str) -> bytes | None:
+        """It reads no other entry of a segment."""
+        record = self._record(commit_index)
         for place in places_in(table_of(record)):
-            segment = segment_at(self._segments_fd, place)
-            assert segment
-            local_state |= entries_of(segment)
-        return StepPoint(label_of(record).point), local_state
+            _, spans = segment_index(self._segments_fd, place)
+            if name in spans:
+                return read_bytes(self._segments_fd, spans[name])
+        return entries_of(record).get(name)
 
     def forget_commits(self) -> None:
         for fd in self._buffer_fds:
@@ -165,6 +181,7 @@ class LocalBuffers:
                     write_at(self._segments_fd, segments[place.checksum], place.offset)
             self._setup_rng_offsets = {}
             self._setup_rng_end = 0
+            self._last_record = b""
         self.scan()
 
     def _scan_setup_rng(self) -> None:
@@ -173,7 +190,13 @@ class LocalBuffers:
             self._setup_rng_offsets[label_of(record).commit_index] = self._setup_rng_end
             self._setup_rng_end += len(record)
 
-    def _note(self, buffer_index: int, label: tuple[int, int, int], table: bytes) -> None:
+    def _record(self, commit_index: int) -> memoryview:
+        record = record_at(self._buffer_fds[self._newest[commit_index]])
+        assert record
+        return record
+
+    def _note(self, buffer_index: int, label: tuple[int, int, int], table: bytes, checksum: bytes) -> None:
+        self._last_record = checksum
         self._serial, commit_index, _ = label
         if commit_index in self._newest:
             del self._tables[self._newest.pop(commit_index)]

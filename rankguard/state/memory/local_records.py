@@ -7,16 +7,17 @@ import functools
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
 
 from rankguard.state.format.local_state import LocalState
-from rankguard.state.memory.files import read_at
+from rankguard.state.memory.files import read_at, read_bytes
 
 HEADER = struct.Struct("<QQqqQQQ")  # checksum, serial, commit index, step point, bytes of the table, index and data
 CHECKSUM_BYTES = 8
+_PIECE_BYTES = 256 << 10  # a larger entry is not copied into its record, and a segment is checked in such pieces
 _TABLE_ROW = struct.Struct("<QQ8s")
 
 
@@ -34,12 +35,18 @@ class SegmentPlace(NamedTuple):
 
 def make_record(label: tuple[int, int, int], entries: LocalState, table: bytes = b"") -> memoryview:
     """`label` has the fields of a `Label`."""
-    sizes = tuple(map(len, entries.values()))
-    index = _index(tuple(entries), sizes)
-    header = HEADER.pack(0, *label, len(table), len(index), sum(sizes))
-    record = memoryview(bytearray().join([header, table, index, *entries.values()]))
+    record = memoryview(bytearray().join([_head(label, entries, table), *entries.values()]))
     record[:CHECKSUM_BYTES] = xxhash.xxh3_64_digest(record[CHECKSUM_BYTES:])
     return record
+
+
+def make_segment(entries: LocalState) -> list[memoryview]:
+    """Its record, in pieces."""
+    if max(map(len, entries.values())) <= _PIECE_BYTES:
+        return [make_record(Label(), entries)]
+    head = memoryview(bytearray(_head(Label(), entries, b"")))
+    head[:CHECKSUM_BYTES] = _checksum([head[CHECKSUM_BYTES:], *entries.values()])
+    return [head, *(memoryview(data) for data in entries.values())]
 
 
 def make_table(places: list[SegmentPlace]) -> bytes:
@@ -61,6 +68,43 @@ def segment_at(fd: int, place: SegmentPlace) -> memoryview | None:
         return None
     record = record_at(fd, place.offset)
     return record if record and checksum_of(record) == place.checksum else None
+
+
+def is_whole(fd: int, place: SegmentPlace) -> bool:
+    """Whether `segment_at` would find it."""
+    if os.pread(fd, CHECKSUM_BYTES, place.offset) != place.checksum:
+        return False
+    end = place.offset + place.size
+    starts = range(place.offset + CHECKSUM_BYTES, end, _PIECE_BYTES)
+    return _checksum(os.pread(fd, min(_PIECE_BYTES, end - start), start) for start in starts) == place.checksum
+
+
+def segment_entries(fd: int, place: SegmentPlace) -> LocalState | None:
+    """Those of what `segment_at` would find. A large entry is copied only once."""
+    if place.size <= 2 * _PIECE_BYTES:
+        record = segment_at(fd, place)
+        return entries_of(record) if record else None
+    try:
+        head, spans = segment_index(fd, place)
+    except (ValueError, struct.error):
+        return None
+    entries = {name: read_bytes(fd, span) for name, span in spans.items()}
+    return entries if _checksum([head[CHECKSUM_BYTES:], *entries.values()]) == place.checksum else None
+
+
+def segment_index(fd: int, place: SegmentPlace) -> tuple[bytes, dict[str, range]]:
+    """What precedes its entries, and where in the file each lies. It raises ValueError if that is torn."""
+    header = os.pread(fd, HEADER.size, place.offset)
+    *_, index_bytes, data_bytes = HEADER.unpack(header)
+    if not header.startswith(place.checksum) or HEADER.size + index_bytes + data_bytes != place.size:
+        raise ValueError("another segment has taken its place")
+    index = os.pread(fd, index_bytes, place.offset + HEADER.size)
+    start = place.offset + HEADER.size + index_bytes
+    spans = {}
+    for name, size in json.loads(index).items():
+        spans[name] = range(start, start + size)
+        start += size
+    return header + index, spans
 
 
 def checksum_of(record: memoryview) -> bytes:
@@ -89,6 +133,20 @@ def entries_of(record: memoryview) -> LocalState:
         entries[name] = bytes(record[start : start + size])
         start += size
     return entries
+
+
+def _head(label: tuple[int, int, int], entries: LocalState, table: bytes) -> bytes:
+    """What precedes the entries, with no checksum yet."""
+    sizes = tuple(map(len, entries.values()))
+    index = _index(tuple(entries), sizes)
+    return HEADER.pack(0, *label, len(table), len(index), sum(sizes)) + table + index
+
+
+def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
 
 
 @functools.lru_cache(maxsize=16)

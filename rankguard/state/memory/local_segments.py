@@ -11,14 +11,12 @@ from typing import NamedTuple
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.memory.files import file_limit, write_at
 from rankguard.state.memory.local_records import (
-    Label,
     SegmentPlace,
     checksum_of,
-    entries_of,
-    make_record,
+    make_segment,
     make_table,
     places_in,
-    segment_at,
+    segment_entries,
 )
 
 _ENTRY_BYTES = 64  # what an entry costs beside its data
@@ -39,24 +37,43 @@ class SegmentWriter:
         self.table = b""  # of the segments that hold the entries which `split` has left out
         self._fd = fd
         self._inherited = list(places_in(inherited_table))
+        self._read: dict[SegmentPlace, LocalState] = {}  # of those
         self._segments: list[_Segment] = []
+        self._large: LocalState = {}  # entries that have a segment to themselves
         self._changing_names: list[str] = []
         self._last: LocalState = {}
         self._at_review: LocalState = {}
         self._writes_to_review = 0
 
+    def entries_in(self, table: bytes) -> LocalState:
+        """Those of whole segments. A segment of the newest table is read at most once, and gives the same objects."""
+        known = self._read | dict(self._segments)
+        inherited = set(self._inherited)
+        found: LocalState = {}
+        for place in places_in(table):
+            entries = known.get(place) or segment_entries(self._fd, place)
+            assert entries
+            if place in inherited:
+                self._read[place] = entries
+            found |= entries
+        return found
+
     def split(self, local_state: LocalState, tables_in_use: Iterable[bytes]) -> LocalState:
         """Returns the entries that no segment holds."""
         if not self._segments and _cost(local_state) <= _SMALL_BYTES:
             self._inherited = []
+            self._read = {}
             return local_state
         self._writes_to_review -= 1
         changing = {name: local_state.get(name, b"") for name in self._changing_names}
         self._last.update(changing)
-        # Equal dicts of the very same objects are compared without a look at their bytes.
-        if self._writes_to_review > 0 and _cost(changing) <= _LARGE_BYTES and self._last == local_state:
+        if self._writes_to_review > 0 and _cost(changing) <= _LARGE_BYTES and self._is_as_last(local_state):
             return changing
         return self._review(local_state, tables_in_use)
+
+    def _is_as_last(self, local_state: LocalState) -> bool:
+        """Equal dicts of the very same objects are compared without a look at their bytes."""
+        return all(local_state.get(name) is data for name, data in self._large.items()) and self._last == local_state
 
     def _review(self, local_state: LocalState, tables_in_use: Iterable[bytes]) -> LocalState:
         changing = dict(local_state)
@@ -72,15 +89,16 @@ class SegmentWriter:
         self.table = make_table([segment.place for segment in self._segments])
         self._changing_names = list(changing)
         self._last = dict(local_state)
-        self._at_review = dict(local_state)
+        self._large = {name: data for name, data in local_state.items() if len(data) > _SEGMENT_BYTES}
+        self._at_review = {name: data for name, data in local_state.items() if name not in self._large}
         self._writes_to_review = _WRITES_BETWEEN_REVIEWS
         return changing
 
     def _read_inherited(self) -> Iterator[_Segment]:
         while self._inherited:
             place = self._inherited.pop()
-            if record := segment_at(self._fd, place):
-                yield _Segment(place, entries_of(record))
+            if entries := self._read.pop(place, None) or segment_entries(self._fd, place):
+                yield _Segment(place, entries)
 
     def _to_move(self, entries: LocalState) -> list[LocalState]:
         """Those that have just changed may soon change again, so they share no segment with the others."""
@@ -99,11 +117,15 @@ class SegmentWriter:
     def _write(self, groups: list[LocalState], space: "_FreeSpace", changing: LocalState) -> None:
         """Takes what it has written out of `changing`."""
         for entries in groups:
-            record = make_record(Label(), entries)
-            if (offset := space.take(len(record))) is None:
+            pieces = make_segment(entries)
+            size = sum(map(len, pieces))
+            if (offset := space.take(size)) is None:
                 continue  # a buffer's own file may still have room
-            write_at(self._fd, record, offset)
-            self._segments.append(_Segment(SegmentPlace(offset, len(record), checksum_of(record)), entries))
+            place = SegmentPlace(offset, size, checksum_of(pieces[0]))
+            for piece in pieces:
+                write_at(self._fd, piece, offset)
+                offset += len(piece)
+            self._segments.append(_Segment(place, entries))
             for name in entries:
                 del changing[name]
 

@@ -6,8 +6,10 @@ from rankguard.state.format.local_state import (
     FOLLOWS_DONOR,
     FOUND,
     Effect,
+    KeepsEntries,
     LocalState,
     LocalStateOwner,
+    NoteInexact,
     effect_between,
     effect_digest,
 )
@@ -31,6 +33,19 @@ class LocalStateSaver:
         self._at_vote: LocalState = {}
         self._is_written = True  # whether the buffers have `state`
         self._doubted: tuple[int, LocalState] | None = None
+
+    def report_to(self, note_inexact: NoteInexact) -> None:
+        for owner in self.owners:
+            if isinstance(owner, KeepsEntries):
+                owner.report_to(note_inexact)
+
+    def check(self) -> None:
+        """Corrects `state` for writes that the saves have missed. It reads every large entry, so it is slow."""
+        state = dict(self.state)
+        for owner in self.owners:
+            if isinstance(owner, KeepsEntries):
+                owner.check(state)
+        self.state = state
 
     def restore(self, local_state: LocalState) -> None:
         for owner in self.owners:
@@ -88,10 +103,10 @@ class LocalStateSaver:
         effect = effect_between(before, after)
         named = {name: change for name, change in effect.items() if not name.startswith(FOUND)}
         # Small values are often equal by chance, so a found one is never stated as a copy of another.
-        found = sorted(effect.keys() - named.keys())
-        self.effect = named | {name: after.get(name) for name in found}
+        found: Effect = {name: after.get(name) for name in sorted(effect.keys() - named.keys())}
+        self.effect = named | found
         named_digest = as_int64(effect_digest(named))
-        self.effect_digest = as_int64(effect_digest(self.effect)) if found else named_digest
+        self.effect_digest = named_digest ^ as_int64(effect_digest(found)) if found else named_digest
         return named_digest
 
     def _save(self, commit_index: int, point: StepPoint, state: LocalState, write: bool = True) -> None:

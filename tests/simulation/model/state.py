@@ -55,6 +55,9 @@ class SimLocalBuffers:
     def read(self, commit_index):
         return self.points[commit_index], self._local_state
 
+    def read_entry(self, commit_index, name):
+        return self._local_state.get(name)
+
     def write(self, commit_index, point):
         self.points.pop(commit_index, None)
         self.points[commit_index] = point

@@ -16,6 +16,7 @@ from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
 
 _SAMPLE_BYTES = 64
+_SAMPLED_PLACES = 64  # of a large buffer
 _SAMPLED_TENSORS = 8  # of one value
 _PLAIN = (torch.Tensor, nn.Parameter)
 
@@ -154,15 +155,28 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def spread_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with a row of bytes from each of many places, from the tensor's start to near its end."""
+    whole = _all_bytes(tensor)
+    size = min(_SAMPLE_BYTES, len(whole))
+    return whole.as_strided((_SAMPLED_PLACES, size), ((len(whole) - size) // (_SAMPLED_PLACES - 1), 1))
+
+
 def _middle_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A view. The start of a tensor says less: an embedding's first row is often padding, which never changes."""
+    whole = _all_bytes(tensor)
+    start = max(0, len(whole) - _SAMPLE_BYTES) // 2
+    return whole[start : start + _SAMPLE_BYTES]
+
+
+def _all_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of its storage, from its first element to its last."""
     storage = tensor.untyped_storage()
     elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset()) * tensor.element_size()
     extent = min(elements * tensor.element_size(), storage.nbytes() - start)
-    size = max(0, min(_SAMPLE_BYTES, extent))
     view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return view.set_(storage, start + (extent - size) // 2, (size,), (1,)) if size else view
+    return view.set_(storage, start, (extent,), (1,)) if extent > 0 else view
 
 
 def _spread(tensors: Sequence[T]) -> Sequence[T]:

@@ -7,18 +7,32 @@ import torch
 from torch import nn
 
 from rankguard.errors import UsageError
-from rankguard.state.format.local_state import BUFFER, MODES, LocalState
+from rankguard.state.format.local_state import BUFFER, MODES, LocalState, NoteInexact
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.flag_lists import FlagLists
+from rankguard.worker.frameworks.torch.state.large_buffers import LargeBuffers
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
+from rankguard.worker.frameworks.torch.state.small_buffers import SmallBuffers
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec, copy_into
+
+_Named = list[tuple[str, torch.Tensor]]
+
+_SMALL_BYTES = 64 << 10
+_PLAIN = (torch.Tensor, nn.Parameter)
+_FOUND_LATE = (
+    "a part of this large buffer was written in a way that torch does not count, as through .data or numpy, and that "
+    "was noticed only later. Write to the buffer itself, under torch.no_grad()"
+)
 
 
 class Buffers:
     """Batch-norm statistics differ between ranks, and DDP hands rank 0's to all, so no peer's would do."""
 
     def __init__(self, tensors: TensorCodec) -> None:
+        self._note_inexact: NoteInexact = lambda name, why: None
         self._tensors = tensors
+        self._small = SmallBuffers(tensors)
+        self._large = LargeBuffers(tensors, self._note_found_late)
         self._paths: dict[nn.Module, list[str]] = {}  # under each key that has the module; the first is for saving
         self._modules = FlagLists[nn.Module](MODES + "modules")
         self._wrappers = FlagLists[nn.Module](MODES + "wrappers")  # apart, because another launch may have none
@@ -42,23 +56,61 @@ class Buffers:
     def save(self, local_state: LocalState) -> None:
         for modes in (self._modules, self._wrappers):
             modes.save(local_state, operator.attrgetter("training"))
-        for entry, buffer in self.entries():
-            local_state[entry] = self._tensors.to_entry(buffer if buffer is None else local(buffer))
+        small, large, others = self._by_kind()
+        self._small.save(small, local_state)
+        self._large.save(large, local_state)
+        for entry, buffer in others:
+            local_state[entry] = self._tensors.to_entry(buffer)
+
+    def report_to(self, note_inexact: NoteInexact) -> None:
+        self._note_inexact = note_inexact
+
+    def check(self, local_state: LocalState) -> None:
+        _, large, _ = self._by_kind()
+        self._large.check(large, local_state)
 
     def load(self, local_state: LocalState) -> None:
+        """A buffer that has the saved bytes is not written to."""
         for modes in (self._modules, self._wrappers):
             for _, module, training in modes.saved(local_state):
                 module.training = bool(training)
         for module, paths in self._paths.items():
             names = list(private.own_buffers(module))
             paths.sort(key=lambda path: not any(path + name in local_state for name in names))
-            for name in names:
-                if (data := local_state.get(paths[0] + name)) is not None:
-                    self._put_back(module, name, self._tensors.from_entry(data))
+        small, large, _ = self._by_kind()
+        now: LocalState = {}
+        self._small.save(small, now)
+        intact = {entry for entry, data in now.items() if local_state.get(entry) == data}
+        for entry, buffer in large:
+            if entry in local_state and self._large.holds(entry, buffer, local_state[entry]):
+                intact.add(entry)
+        for module, paths in self._paths.items():
+            for name in list(private.own_buffers(module)):
+                if (entry := paths[0] + name) in local_state and entry not in intact:
+                    self._put_back(module, name, local_state[entry])
 
-    def _put_back(self, module: nn.Module, name: str, saved: torch.Tensor | None) -> None:
+    def _by_kind(self) -> tuple[_Named, _Named, list[tuple[str, torch.Tensor | None]]]:
+        """The small and the large among those that are plain and strided, and all others."""
+        small = []
+        large = []
+        others = []
+        for entry, buffer in self.entries():
+            piece = buffer if buffer is None or type(buffer) in _PLAIN else local(buffer)
+            if piece is None or type(piece) not in _PLAIN or piece.layout is not torch.strided or piece.is_nested:
+                others.append((entry, piece))
+            elif piece.nbytes <= _SMALL_BYTES:
+                small.append((entry, piece))
+            else:
+                large.append((entry, piece))
+        return small, large, others
+
+    def _note_found_late(self, entry: str) -> None:
+        self._note_inexact(entry.removeprefix(BUFFER).replace("/", ".", 1), _FOUND_LATE)
+
+    def _put_back(self, module: nn.Module, name: str, data: bytes) -> None:
         buffers = private.own_buffers(module)
         buffer = buffers[name]
+        saved = self._tensors.from_entry(data)
         if buffer is not None and saved is not None and copy_into(local(buffer), saved):
             return
         if is_dtensor(buffer):

@@ -1,5 +1,6 @@
 """Tensors as raw bytes."""
 
+import io
 import json
 import math
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankguard.state.format.device_buffer import DeviceBuffer, fetched
+from rankguard.state.format.device_buffer import DeviceBuffer, fetched, in_host_memory
 from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import Raw, Unpackable
 from rankguard.worker.frameworks.torch import private
@@ -88,14 +89,44 @@ class TensorCodec:
 
     def to_entry(self, tensor: torch.Tensor | None) -> bytes:
         if converted := self.to_raw(tensor):
-            return b"\n".join([json.dumps(converted[0]).encode(), fetched(converted[1]).data])
+            return b"".join([entry_header(converted[0]), fetched(converted[1]).data])
         return b""
+
+    def to_entry_in(self, tensor: torch.Tensor, room: io.BytesIO) -> bytes:
+        """As `to_entry`. If nothing else refers to the bytes that `room` was made of, it gives them their new value.
+
+        New memory costs several times as much as the copy into it, since each of its pages faults.
+        """
+        converted = self.to_raw(tensor)
+        assert converted
+        description, data = converted
+        room.write(entry_header(description))
+        for chunk in in_host_memory([data]):
+            room.write(chunk.data)
+        room.truncate()
+        return room.getvalue()
+
+    def equals_entry(self, tensor: torch.Tensor | None, entry: bytes) -> bool:
+        """Whether `to_entry` would give it. It copies no large tensor that lies in one piece in host memory."""
+        if not (converted := self.to_raw(tensor)):
+            return not entry
+        description, data = converted
+        header = entry_header(description)
+        offset = len(header)
+        if len(entry) != offset + len(data) or not entry.startswith(header):
+            return False
+        for chunk in in_host_memory([data]):
+            if not entry.startswith(chunk.data, offset):  # a memcmp, which == on a memoryview is not
+                return False
+            offset += len(chunk)
+        return True
 
     def from_entry(self, entry: bytes, share: bool = False) -> torch.Tensor | None:
         if not entry:
             return None
-        description, _, data = entry.partition(b"\n")
-        tensor: torch.Tensor = self.from_raw(json.loads(description), np.frombuffer(bytearray(data), np.uint8), share)
+        start = entry.index(b"\n") + 1
+        raw = np.frombuffer(entry, np.uint8)[start:].copy()  # torch wants it aligned and writable
+        tensor: torch.Tensor = self.from_raw(json.loads(entry[:start]), raw, share)
         return tensor
 
     def members(self, value: object) -> None:
@@ -119,6 +150,16 @@ class TensorCodec:
 
     def _place(self, kind: str) -> torch.device:
         return self._device if kind == self._device.type else torch.device(kind)
+
+
+def entry_header(description: object) -> bytes:
+    """What an entry has before the tensor's bytes."""
+    return json.dumps(description).encode() + b"\n"
+
+
+def host_view(data: torch.Tensor) -> Raw:
+    """Of a tensor of bytes in host memory."""
+    return np.asarray(_Memory(data))
 
 
 def host_tensors() -> TensorCodec:
@@ -147,20 +188,21 @@ def _bytes_of(tensor: torch.Tensor) -> Raw:
     """A copy of a small tensor, and a view of a large one, which holds until the script's code runs again."""
     if not tensor.numel():
         return _NOTHING
-    view = np.asarray(_Memory(_flat(tensor.cpu().contiguous())))
+    view = host_view(_flat(tensor.cpu().contiguous()))
     return view if len(view) > _LARGEST_COPIED else view.copy()
 
 
 class _Memory:
     """Shows numpy a tensor's bytes, and keeps them from being freed. `numpy()` would forbid `resize_` for good."""
 
-    def __init__(self, flat: torch.Tensor) -> None:
-        self._flat = flat
+    def __init__(self, data: torch.Tensor) -> None:
+        self._data = data
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
-            "shape": (flat.numel(),),
-            "data": (flat.data_ptr(), False),
+            "shape": tuple(data.shape),
+            "strides": data.stride(),
+            "data": (data.data_ptr(), False),
         }
 
 
