@@ -1,15 +1,11 @@
 """Prepares a process that replaces a rank of a running job. It runs the script's start alone, with no peers."""
 
-import functools
 import importlib
 import os
-import sys
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
 
+from rankguard.common.after_import import AfterImport
 from rankguard.common.redirection import Redirection
 
 REJOINS_VARIABLE = "RANKGUARD_REJOINS"
@@ -20,28 +16,15 @@ until_function = ExitStack()  # closed when the resilient function forms the rea
 
 
 def prepare() -> None:
-    """Makes init_process_group() form a stand-in. It imports no torch, which the script may yet configure."""
-    if not os.environ.pop(REJOINS_VARIABLE, ""):
-        return
-    if _HOME in sys.modules:
-        _redirect(sys.modules[_HOME])
-    else:
-        hook = _ImportHook()
-        sys.meta_path.insert(0, hook)
-        until_function.callback(sys.meta_path.remove, hook)
+    if os.environ.pop(REJOINS_VARIABLE, ""):
+        answer_init_process_group()
 
 
-class _ImportHook:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _HOME else None
-        if spec:
-            spec.loader.exec_module = functools.partial(_load_and_redirect, spec.loader.exec_module)
-        return spec  # type: ignore[no-any-return]
-
-
-def _load_and_redirect(load: Callable[[ModuleType], None], module: ModuleType) -> None:
-    load(module)
-    _redirect(module)
+def answer_init_process_group() -> None:
+    """Makes it form a stand-in. This imports no torch, which the script may yet configure."""
+    imports = AfterImport()
+    until_function.callback(imports.cancel)
+    imports.add(_HOME, _redirect)
 
 
 def _redirect(module: ModuleType) -> None:

@@ -1402,7 +1402,7 @@ class BuddyDelivery(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals", "log_folder")
+    __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals", "log_folder", "preliminary", "rank_variables")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1422,6 +1422,8 @@ class Assignment(_message.Message):
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     STOP_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     LOG_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    PRELIMINARY_FIELD_NUMBER: _ClassVar[int]
+    RANK_VARIABLES_FIELD_NUMBER: _ClassVar[int]
     generation: int
     environment: _containers.ScalarMap[str, bytes]
     injections: _containers.RepeatedCompositeFieldContainer[Injection]
@@ -1434,7 +1436,9 @@ class Assignment(_message.Message):
     schedule: Schedule
     stop_signals: _containers.RepeatedScalarFieldContainer[int]
     log_folder: bytes
-    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ..., log_folder: _Optional[bytes] = ...) -> None: ...
+    preliminary: bool
+    rank_variables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ..., log_folder: _Optional[bytes] = ..., preliminary: bool = ..., rank_variables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ("commit_index", "step", "to_disk", "size", "id")

@@ -10,6 +10,7 @@ from typing import Self
 
 from rankguard.common.syscalls import memfd_create
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto import standby
 from rankguard.proto.status_page import StatusPage
 
 CONTEXT_VARIABLE = "RANKGUARD_SEAT"  # lists the descriptors; the manual shows this name
@@ -51,6 +52,8 @@ def offer(assignment: pb.Assignment, *fds: int) -> WorkerContext:
 
 def claim() -> WorkerContext | None:
     """None under plain python or torchrun, and for any process of a rank but the first that asks."""
+    if ahead := standby.current():
+        ahead.await_rank("calls its resilient function")
     if offered := os.environ.pop(CONTEXT_VARIABLE, ""):
         assignment_fd, *fds = map(int, offered.split(","))
         link = Path(f"/proc/self/fd/{assignment_fd}")

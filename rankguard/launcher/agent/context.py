@@ -58,7 +58,7 @@ class AgentContext:
         killed = HostLeaving(SIGNALLED + signal.SIGKILL, "the launcher was killed")
         self.parent_pipe = ParentPipe(parent_pipe, options.shutdown.signals, on_signal, lambda: self.fail(killed))
 
-        spawner = Spawner(options, self.process_tree, job_log, self.tasks.start)
+        spawner = Spawner(options, self.process_tree, job_log)
         keys = derive_keys(token)  # while the fork server imports the framework
         self.peer_secret = peer_secret(keys.peer, options.rendezvous.encrypts_state)
         self.controller_process = ControllerProcess(options, token, keys, self.process_tree, job_log.scheduler_fd)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from typing import Any
 
+from rankguard.proto import standby
+
 # Native libraries read these as they load, where we cannot see it. tqdm and JAX look for their own prefix.
 READ_ON_LOAD = re.compile(
     r"(G?OMP|KMP|MKL|OPENBLAS|GOTO|BLIS|NPY|NUMPY|ATEN|C10|CAFFE2|GLOG|DNNL|ONEDNN|KINETO|CUDA|HIP|ROCR|TQDM|JAX|XLA"
@@ -95,7 +97,10 @@ class ForkCheck:
             builtins.__import__ = watching
 
     def _difference(self, package: str, record: _PreloadedPackage) -> str:
-        for name in sorted(os.environ.keys() | self._environment.keys()):
+        ahead = standby.current()
+        with ahead.unguarded() if ahead else contextlib.nullcontext():
+            names = os.environ.keys() | self._environment.keys()
+        for name in sorted(names):
             is_read = name in record.read or READ_ON_LOAD.match(name)
             if is_read and os.environ.get(name) != self._environment.get(name):
                 return f"the script sets {name} before importing {package}"

@@ -97,10 +97,10 @@ def _fork_orphan() -> int:
         with os.fdopen(reader, "rb") as pipe:
             return int(pipe.read())
     os.close(reader)
-    if worker := os.fork():
-        os.write(writer, b"%d" % worker)
+    if os.fork():
         os._exit(0)
-    os.setsid()
+    os.setsid()  # before the agent hears of it, which may change the priority of its session
+    os.write(writer, b"%d" % os.getpid())
     os.close(writer)
     return 0
 

@@ -1,4 +1,4 @@
-"""The start of a worker process: wait for a rank, then become the task, whose command is in `sys.argv`."""
+"""The start of a worker process: it becomes the task in `sys.argv`, with a rank or as a standby."""
 
 import fcntl
 import os
@@ -11,16 +11,17 @@ from typing import NoReturn
 
 from rankguard.common import rejoining
 from rankguard.launcher.bootstrap.fork_check import ForkCheck
-from rankguard.launcher.bootstrap.runner import bootstrap_command, run_as_main
+from rankguard.launcher.bootstrap.runner import bootstrap_command, run_as_main, set_argv_and_path
 from rankguard.launcher.system import linux
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import worker_context
 from rankguard.proto.frames import receive_frame, send_frame
+from rankguard.proto.worker_context import CONTEXT_VARIABLE, WorkerContext
 
 AGENT_FD = 3
 LOG_FD = 4
 _CANNOT_EXECUTE = 126  # as a shell has it
-_LOCAL_RANK_MACRO = "${local_rank}"  # torchrun fills it in too
+LOCAL_RANK_MACRO = "${local_rank}"  # torchrun fills it in too
 
 
 def main() -> None:
@@ -30,12 +31,10 @@ def main() -> None:
 def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck | None) -> None:
     with socket.socket(fileno=socket_fd) as link:
         try:
-            assignment, (stdout, stderr, *memory) = receive_frame(link, pb.Assignment)
+            assignment, (stdout, stderr, *fds) = receive_frame(link, pb.Assignment)
         except ConnectionError:
             os._exit(0)  # an idle process that was never needed
-        context = worker_context.offer(assignment, link.detach(), *memory)
-    if assignment.dry_run:  # with no peers, a resilient function runs as it does under plain python
-        del os.environ[worker_context.CONTEXT_VARIABLE]
+        link.detach()
     linux.die_with_parent()
     linux.allow_inspection_by(os.getppid())
     if assignment.memory_nodes:
@@ -43,29 +42,88 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
-    variables = {name: os.fsdecode(value) for name, value in assignment.environment.items()}
-    os.environ.update(variables)
-    command = [word.replace(_LOCAL_RANK_MACRO, str(assignment.local_rank)) for word in command]
+    if assignment.preliminary:
+        _run_ahead(assignment, socket_fd, fds[0], command, fork_check)
+        return
+    context, variables = _take_rank(assignment, socket_fd, fds)
+    command = [word.replace(LOCAL_RANK_MACRO, str(assignment.local_rank)) for word in command]
     fresh_command = bootstrap_command("runner", command) if assignment.runs_in_our_python else command
     if fork_check is None:
         _execute(fresh_command, dict(os.environ))
-    start_afresh = _FreshStart(fresh_command, context.socket_fd)
+    start_afresh = _FreshStart(fresh_command)
+    start_afresh.note_rank(context, variables)
     if reason := fork_check.conflict_with(variables):
         start_afresh(reason)
-    fork_check.watch_imports(variables, lambda why: start_afresh(f"{why} (its lines up to there ran twice)"))
+    fork_check.watch_imports(variables, start_afresh.midway)
     rejoining.prepare()
     run_as_main(command)
+
+
+def _take_rank(assignment: pb.Assignment, socket_fd: int, fds: list[int]) -> tuple[WorkerContext, dict[str, str]]:
+    """Also returns the variables that it has set."""
+    context = worker_context.offer(assignment, socket_fd, *fds)
+    variables = {name: os.fsdecode(value) for name, value in assignment.environment.items()}
+    if assignment.dry_run:  # with no peers, a resilient function runs as it does under plain python
+        del os.environ[CONTEXT_VARIABLE]
+    else:
+        variables[CONTEXT_VARIABLE] = os.environ[CONTEXT_VARIABLE]
+    os.environ.update(variables)
+    return context, variables
+
+
+def _run_ahead(
+    preliminary: pb.Assignment, socket_fd: int, log_fd: int, command: Sequence[str], fork_check: ForkCheck | None
+) -> None:
+    # Only a standby has a use for these, and every fresh worker would wait for them.
+    from rankguard.launcher.bootstrap.standby.guard import start_guard
+    from rankguard.launcher.bootstrap.standby.process import StandbyProcess
+
+    def take_rank(assignment: pb.Assignment, fds: list[int]) -> None:
+        with standby.unguarded():
+            start_afresh.note_rank(*_take_rank(assignment, socket_fd, fds))
+            os.environ.pop(rejoining.REJOINS_VARIABLE, None)
+
+    def on_difference(reason: str) -> None:
+        if standby.has_rank:
+            start_afresh.midway(reason)
+        standby.give_up(reason)
+
+    for fd in (socket_fd, log_fd):
+        os.set_inheritable(fd, False)
+    start_afresh = _FreshStart(bootstrap_command("runner", command))
+    standby = StandbyProcess(preliminary, socket_fd, log_fd, take_rank)
+    if fork_check:
+        fork_check.watch_imports({}, on_difference)
+    else:
+        set_argv_and_path(command)
+    rejoining.answer_init_process_group()  # a standby is only ever a replacement
+    start_guard(standby)
+    ending = "the script has run to its end"
+    try:
+        run_as_main(command)
+    except BaseException as error:
+        ending = f"the script has raised {error!r}"
+        raise
+    finally:
+        if standby.is_guarded:
+            standby.give_up(ending)
 
 
 class _FreshStart:
     """Turns this process into a fresh interpreter, in the state in which it began."""
 
-    def __init__(self, command: Sequence[str], link_fd: int) -> None:
+    def __init__(self, command: Sequence[str]) -> None:
         self._command = command
-        self._link_fd = link_fd
         self._environment = dict(os.environ)
         self._folder = Path.cwd()
         self._streams = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, worker_context.FIRST_FD) for fd in range(3)]
+
+    def note_rank(self, context: WorkerContext, variables: dict[str, str]) -> None:
+        self._link_fd = context.socket_fd
+        self._environment |= variables
+
+    def midway(self, reason: str) -> NoReturn:
+        self(f"{reason} (its lines up to there ran twice)")
 
     def __call__(self, reason: str) -> NoReturn:
         with socket.socket(fileno=os.dup(self._link_fd)) as link:

@@ -107,6 +107,7 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
         Flag("preload", OURS, "MODULES", v.names,
              "Modules for the fork server to import beside torch. They must not start a device.", repeats=True),
         Flag("no_preload", OURS, "", v.switch, "Starts each worker as a fresh interpreter."),
+        Flag("no_standby", OURS, "", v.switch, "Runs no line of the script in a process that has no rank yet."),
         Flag("start_method", TORCHRUN, "METHOD", v.one_of("spawn", "fork", "forkserver"),
              "spawn, fork or forkserver. A script starts the same way under each, as it does in torchrun.", "spawn"),
         Flag("sim_level", MSRUN, "LEVEL", v.whole_number(-1, 3),

@@ -165,6 +165,7 @@ class Options:
     injections: tuple[pb.Injection, ...]
     imports_api: bool  # the task's source does, at some depth; it is searched only for --inject and --resume_from
     preload: tuple[str, ...] | None  # beside the framework; None for no fork server at all
+    standby: bool  # a replacement may run the script before it has a rank
     join: bool
     warnings: tuple[str, ...]
 

@@ -75,6 +75,7 @@ def resolve(line: CommandLine, environment: Mapping[str, str], scan: ScriptScan 
         injections=injections,
         imports_api=imports_api,
         preload=None if settings["no_preload"] else tuple(settings["preload"] or ()),
+        standby=not settings["no_standby"],
         join=settings["join"],
         shutdown=_resolve_shutdown(settings),
         health=HealthOptions(settings["health_check"], settings["gpu_check_timeout"]),

@@ -86,3 +86,21 @@ class OutputTail:
         data = b"".join(chunk for when, chunk in self._chunks if now - when <= within_seconds)
         lines = (as_last_drawn(line) for line in _COLOUR.sub(b"", data).split(b"\n"))
         return [line[:_TAIL_LINE_BYTES].decode(errors="replace") for line in lines if line.strip()]
+
+
+class EarlyOutput:
+    """A stream of a process that has no rank yet. It keeps the last of what was written."""
+
+    def __init__(self) -> None:
+        self._fd, self.writer_fd = os.pipe()
+        self._kept = bytearray()
+        self._reader = PipeReader(self._fd, self._keep)
+
+    def hand_over(self) -> tuple[int, bytes]:
+        """The pipe's reading end, which the caller must close, and what has come so far."""
+        self._reader.stop()
+        return self._fd, bytes(self._kept)
+
+    def _keep(self, data: bytes) -> None:
+        self._kept += data
+        del self._kept[:-_TAIL_BYTES]

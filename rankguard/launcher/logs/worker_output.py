@@ -51,8 +51,12 @@ class OutputPipe:
         self._ends_a_line = True
         self._crashed_at = math.inf
         self.tail = OutputTail()
-        self._fd, self.writer_fd = os.pipe()
-        self._reader = PipeReader(self._fd, self._feed, self._is_ahead_of_the_disk)
+
+    def read_from(self, fd: int, earlier: bytes = b"") -> None:
+        self._fd = fd
+        self._reader = PipeReader(fd, self._feed, self._is_ahead_of_the_disk)
+        if earlier:
+            self._feed(earlier)
 
     def drain(self) -> None:
         self._reader.drain()

@@ -5,14 +5,14 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import psutil
 
 from rankguard.common.syscalls import pidfd_open, pidfd_send_signal
 
-# These outlive a worker on purpose, to unlink the shared memory that it left. Then they exit.
-_CLEANUP_COMMANDS = ("resource_tracker import main", "torch_shm_manager")
+# These outlive a worker on purpose, to unlink the shared memory or temporary files that it left. Then they exit.
+_CLEANUP_COMMANDS = ("resource_tracker import main", "torch_shm_manager", "standby.tracer import main")
 _CLEANUP_SECONDS = 3.0  # torch's waits 2 s for new clients first
 _KILL_SECONDS = 5.0
 _POLL_SECONDS = 0.01
@@ -83,6 +83,17 @@ def session_of(process: psutil.Process) -> int | None:
     with contextlib.suppress(OSError):
         return os.getsid(process.pid)
     return None
+
+
+def bind_threads(pid: int, cpus: Collection[int]) -> None:
+    """Goes again for any thread that was started meanwhile. With no CPUs, it leaves them free."""
+    bound: set[int] = set()
+    with contextlib.suppress(psutil.Error):
+        while cpus and (threads := {thread.id for thread in psutil.Process(pid).threads()} - bound):
+            bound |= threads
+            for thread in threads:
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread, cpus)
 
 
 def send_signal(processes: Iterable[psutil.Process], number: int) -> None:

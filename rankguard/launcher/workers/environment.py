@@ -77,6 +77,10 @@ def own_variables(options: Options, rank: int, start: pb.Start, error_file: Path
     return _as_text(own)
 
 
+def own_variable_names(options: Options) -> list[str]:
+    return [*own_variables(options, options.layout.ranks.start, pb.Start(), Path()), CONTEXT_VARIABLE]
+
+
 def _for_jax(rank: int, local_rank: int, world_size: int, store: pb.Endpoint) -> dict[str, object]:
     """`jax.distributed.initialize()` takes ranks only from a cluster that it knows, and asks for Open MPI first."""
     endpoint = endpoint_of(store.address, store.port)

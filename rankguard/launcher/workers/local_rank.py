@@ -1,7 +1,6 @@
 """One rank on this host: the memory that outlives its processes, and its current process."""
 
 import asyncio
-import contextlib
 import ctypes
 import os
 import signal
@@ -9,8 +8,6 @@ import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-
-import psutil
 
 from rankguard.common.syscalls import memfd_create
 from rankguard.errors import UsageError
@@ -23,7 +20,7 @@ from rankguard.launcher.logs.error_file import ErrorRecord, read_record
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.worker_output import OutputPipe
 from rankguard.launcher.system.oom import OomWatch
-from rankguard.launcher.system.processes import ChildProcess, kill_all, session_members
+from rankguard.launcher.system.processes import ChildProcess, bind_threads, kill_all, session_members
 from rankguard.launcher.workers.environment import own_variables
 from rankguard.launcher.workers.process import WorkerProcess
 from rankguard.launcher.workers.spawner import IdleProcess
@@ -65,6 +62,7 @@ class LocalRank:
         agents_end.setblocking(False)
         asyncio.get_running_loop().add_reader(agents_end, arena_files.answer, agents_end)
         self._steps_reported = 0
+        self._steps_before_recovery = 0
         self._error_file = Path()
         self._warned_of_lingering = False
         self._process: WorkerProcess | None = None
@@ -78,6 +76,14 @@ class LocalRank:
         """Whether its current or last process has called a resilient function."""
         return bool(self.page.claimed)
 
+    @property
+    def is_training(self) -> bool:
+        """Whether it has finished a step since its start and since the last recovery."""
+        return bool(self._process) and self.page.recorded > self._steps_before_recovery
+
+    def note_recovery(self) -> None:
+        self._steps_before_recovery = self.page.recorded
+
     def health(self) -> pb.Health:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         return health
@@ -86,11 +92,6 @@ class LocalRank:
         options = self._options
         number = self.number
         assignment.local_rank = options.layout.local_rank(number)
-        assignment.runs_in_our_python = bool(options.task.python_arguments)
-        assignment.dry_run = options.layout.is_dry_run
-        assignment.schedule.CopyFrom(options.protection.schedule)
-        assignment.stop_signals[:] = options.shutdown.stop_signals
-        assignment.log_folder = os.fsencode(self._job_log.folder if self._job_log.keeps_logs else "")
         folder = self._job_log.attempt_folder(start.restart_count, assignment.local_rank)
         self._error_file = folder / "error.json"
         self._job_log.disk.change(self._error_file.unlink)
@@ -99,9 +100,8 @@ class LocalRank:
         assignment.injections.extend(self.injections)
         cpus, memory_nodes = options.bindings.of(assignment.local_rank)
         assignment.memory_nodes[:] = memory_nodes
-        if cpus:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                psutil.Process(idle.child.pid).cpu_affinity(cpus)
+        bind_threads(idle.child.pid, cpus)
+        self.note_recovery()
         self.page.phase = pb.SETUP
         self.page.claimed = 0
         self.page.terminating = 0

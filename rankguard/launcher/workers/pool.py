@@ -1,8 +1,9 @@
 """The ranks of this host: starting and ending their processes, and passing on what they report."""
 
 import asyncio
+import os
 import signal
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterable
 
 from rankguard.faults.kinds import FaultKind
 from rankguard.launcher.config.options import Options
@@ -16,8 +17,9 @@ from rankguard.launcher.system.processes import ProcessTree
 from rankguard.launcher.workers.jax_coordination import JaxCoordination
 from rankguard.launcher.workers.local_rank import LocalRank
 from rankguard.launcher.workers.process import end_processes
-from rankguard.launcher.workers.spawner import Spawner
+from rankguard.launcher.workers.spawner import IdleProcess, Spawner
 from rankguard.launcher.workers.stack_probe import probe_ranks
+from rankguard.launcher.workers.standby_keeper import StandbyKeeper
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.memory.files import ArenaFiles
 
@@ -57,6 +59,8 @@ class WorkerPool:
         self._on_resumed = on_resumed
         self._coordination = coordination
         self._oom = OomWatch()
+        self._standby = StandbyKeeper(spawner, job_log, self._oom, tasks)
+        self._secret = b""
         self._last_start = pb.Start(restart_count=-1)
         self._starting = asyncio.Lock()
         self._latest: dict[int, pb.Order] = {}  # the order that each rank's process is to come from
@@ -83,6 +87,26 @@ class WorkerPool:
         self._oom.sample()
         for rank in self.ranks.values():
             rank.tick()
+        self._tend_standby()
+
+    def _tend_standby(self) -> None:
+        if self.ranks and all(rank.is_training for rank in self.ranks.values()):
+            pids = [rank.child.pid for rank in self.ranks.values() if rank.child]
+            self._standby.start_if_missing(self._options, self._shared_assignment, pids)
+        self._standby.check_memory()
+
+    def _shared_assignment(self) -> pb.Assignment:
+        """What is the same for all ranks of this host."""
+        options = self._options
+        return pb.Assignment(
+            address=options.rendezvous.address,
+            peer_secret=self._secret,
+            runs_in_our_python=bool(options.task.python_arguments),
+            dry_run=options.layout.is_dry_run,
+            schedule=options.protection.schedule,
+            stop_signals=options.shutdown.stop_signals,
+            log_folder=os.fsencode(self._job_log.folder if self._job_log.keeps_logs else ""),
+        )
 
     def health(self) -> pb.AgentMessage:
         healths = [rank.health() for rank in self.ranks.values()]
@@ -100,6 +124,7 @@ class WorkerPool:
 
     def stop(self, order: pb.Order, working: Collection[int]) -> None:
         for number, rank in self.ranks.items():
+            rank.note_recovery()
             if number in working:
                 rank.send(order)
             else:
@@ -108,12 +133,13 @@ class WorkerPool:
 
     def start(self, order: pb.Order, secret: bytes, prepared: asyncio.Event) -> None:
         self._latest |= {rank.number: order for rank in self.named_in(order)}
-        self._tasks.start(self._restart(order, secret, prepared))
+        self._secret = secret
+        self._tasks.start(self._restart(order, prepared))
 
     def cancel_starts(self, order: pb.Order) -> None:
         self._latest |= {rank.number: order for rank in self.named_in(order)}
 
-    async def _restart(self, order: pb.Order, secret: bytes, prepared: asyncio.Event) -> None:
+    async def _restart(self, order: pb.Order, prepared: asyncio.Event) -> None:
         """No new process starts until the old ones are gone: it might connect to their store."""
         ranks = self.named_in(order)
         last = self._last_start
@@ -123,23 +149,35 @@ class WorkerPool:
         async with self._starting:
             await end_processes(old, lambda: self._options.shutdown.grace(GRACE_SECONDS) if restarts_job else 0.0)
             if restarts_job and last.restart_count >= 0:
+                self._standby.dismiss_if_ahead()
                 await self._spawner.kill_strays()
             if order.start.kill_only:
                 return
             await prepared.wait()
             await self.gpus.check()
             self._job_log.show_workers = True
-            idle_processes = [await self._spawner.take() for _ in ranks]
+            # With no survivor, what the script reads at its start may decide where the job goes on.
+            if not (order.start.rejoins and len(order.ranks or ranks) < self._options.layout.world_size):
+                self._standby.dismiss_if_ahead()
+            idle_processes = [await self._take_process(rank) for rank in ranks]
             # All get their ranks at once, so that none fails before all are there.
             for rank, idle in zip(ranks, idle_processes, strict=True):
                 if self._latest[rank.number] is not order:
                     idle.link.close()  # it exits
                     continue
-                address = self._options.rendezvous.address
-                assignment = pb.Assignment(generation=order.generation, address=address, peer_secret=secret)
+                assignment = self._shared_assignment()
+                assignment.generation = order.generation
                 rank.start(idle, assignment, order.start)
                 self._tasks.start(rank.watch_exit(self._signalled))
                 self.gpus.note_started(rank.number)
+
+    async def _take_process(self, rank: LocalRank) -> IdleProcess:
+        memory_nodes = self._options.bindings.of(self._options.layout.local_rank(rank.number))[1]
+        return self._standby.take(memory_nodes) or await self._spawner.make()
+
+    async def _preload(self, modules: Iterable[str]) -> None:
+        await self._spawner.preload(modules)
+        self._tend_standby()
 
     async def probe(self, probe: pb.Probe) -> pb.AgentMessage:
         children = {number: rank.child for number, rank in self.ranks.items() if rank.child}
@@ -157,6 +195,7 @@ class WorkerPool:
 
     async def end(self, grace: Callable[[], float], number: int = signal.SIGTERM) -> None:
         self.cancel_starts(pb.Order())
+        self._standby.dismiss()
         await end_processes([process for rank in self.ranks.values() if (process := rank.dismiss())], grace, number)
 
     async def kill(self) -> None:
@@ -169,9 +208,10 @@ class WorkerPool:
             self._tasks.start(self.gpus.check())
         match report.WhichOneof("body"):
             case "imported":
-                self._tasks.start(self._spawner.preload(report.imported.names))
+                self._tasks.start(self._preload(report.imported.names))
             case "cold_start":
                 self._spawner.stop_forking(report.cold_start.text)
+                self._standby.dismiss()
             case "coordinate":
                 self._tasks.start(self._coordinate(report))
             case "snapshot_request" | "snapshot_done" | "handed_over":

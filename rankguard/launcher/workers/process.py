@@ -27,6 +27,7 @@ class WorkerProcess:
     ) -> None:
         self.child = idle.child
         self._link = idle.link
+        self._early_output = idle.output
         self.stdout = stdout
         self.stderr = stderr
         self._on_report = on_report
@@ -34,7 +35,15 @@ class WorkerProcess:
         self.dismissed = False
 
     def begin(self, assignment: pb.Assignment, memory: list[int]) -> None:
-        writers = [self.stdout.writer_fd, self.stderr.writer_fd]
+        writers = []
+        if self._early_output:
+            for pipe, early in zip((self.stdout, self.stderr), self._early_output, strict=True):
+                pipe.read_from(*early.hand_over())
+        else:
+            for pipe in (self.stdout, self.stderr):
+                reader, writer = os.pipe()
+                pipe.read_from(reader)
+                writers.append(writer)
         self.send(assignment, writers + memory)
         for fd in writers:
             os.close(fd)

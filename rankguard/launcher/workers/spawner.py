@@ -1,10 +1,9 @@
 """Makes idle worker processes, which wait for their rank: forked from the fork server, or fresh."""
 
 import asyncio
-import contextlib
 import os
 import socket
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rankguard.common.syscalls import spawn
@@ -13,48 +12,46 @@ from rankguard.launcher.bootstrap import worker_main
 from rankguard.launcher.bootstrap.runner import bootstrap_command
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.job_log import JobLog
+from rankguard.launcher.logs.streams import EarlyOutput
 from rankguard.launcher.system.processes import ChildProcess, ProcessTree
 from rankguard.launcher.workers.environment import shared_variables
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
-
-_REFILL_SECONDS = 0.5  # a fork would take a core from the recovery that has just used the reserve
 
 
 @dataclass(frozen=True)
 class IdleProcess:
     child: ChildProcess
     link: socket.socket
+    output: tuple[EarlyOutput, EarlyOutput] | None = None  # stdout and stderr, if it runs the script already
 
 
 class Spawner:
-    def __init__(
-        self,
-        options: Options,
-        process_tree: ProcessTree,
-        job_log: JobLog,
-        start_task: Callable[[Coroutine[None, None, None]], object],
-    ) -> None:
+    def __init__(self, options: Options, process_tree: ProcessTree, job_log: JobLog) -> None:
         self._options = options
         self._process_tree = process_tree
         self._job_log = job_log
-        self._start_task = start_task
         self._environment = shared_variables(options)
         self._lock = asyncio.Lock()
-        self._reserve: IdleProcess | None = None  # made ahead, for the next replacement
         self._preloaded: set[str] = set()
         self._fork_server: socket.socket | None = None
         self._forks = self._can_fork()
         if self._forks:
             self._start_fork_server()
 
-    async def take(self) -> IdleProcess:
-        idle = self._reserve
-        self._reserve = None
-        if idle is None or idle.child.exit.done():
-            idle = await self._make()
-        self._start_task(self._refill())
-        return idle
+    async def make(self) -> IdleProcess:
+        async with self._lock:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._process_tree.fork_under_way = True
+                reply = await self._ask(pb.ForkServerRequest(fork=pb.Fork()), theirs.fileno())
+                self._process_tree.fork_under_way = False
+            if reply and reply.pid:
+                return IdleProcess(self._process_tree.adopt(reply.pid), ours)
+            ours.close()
+            if reply:
+                raise UsageError(reply.error)
+            return self._start("worker_main", dict.fromkeys((1, 2), self._job_log.scheduler_fd))
 
     async def preload(self, modules: Iterable[str]) -> None:
         """Has the fork server import what a worker did, so that a replacement need not."""
@@ -62,7 +59,6 @@ class Spawner:
             self._preloaded.update(new)
             async with self._lock:
                 await self._ask(pb.ForkServerRequest(import_modules=pb.Modules(names=new)))
-            await self._make_reserve()
 
     async def kill_strays(self) -> None:
         async with self._lock:  # a worker that is being forked would look like one
@@ -72,7 +68,6 @@ class Spawner:
         """From now on, every worker is a fresh interpreter."""
         if self._forks:
             self._forks = False
-            self._set_reserve(None)
             self._warn_of_fresh_starts(reason)
 
     def _can_fork(self) -> bool:
@@ -108,34 +103,6 @@ class Spawner:
         )
         send_frame(self._fork_server, preload)
         self._fork_server.setblocking(False)
-
-    async def _refill(self) -> None:
-        await asyncio.sleep(_REFILL_SECONDS)
-        if self._reserve is None and not self._lock.locked():
-            await self._make_reserve()
-
-    async def _make_reserve(self) -> None:
-        with contextlib.suppress(OSError):  # the job can do without
-            self._set_reserve(await self._make())
-
-    def _set_reserve(self, idle: IdleProcess | None) -> None:
-        if self._reserve:
-            self._reserve.link.close()  # it exits
-        self._reserve = idle
-
-    async def _make(self) -> IdleProcess:
-        async with self._lock:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self._process_tree.fork_under_way = True
-                reply = await self._ask(pb.ForkServerRequest(fork=pb.Fork()), theirs.fileno())
-                self._process_tree.fork_under_way = False
-            if reply and reply.pid:
-                return IdleProcess(self._process_tree.adopt(reply.pid), ours)
-            ours.close()
-            if reply:
-                raise UsageError(reply.error)
-            return self._start("worker_main", dict.fromkeys((1, 2), self._job_log.scheduler_fd))
 
     async def _ask(self, request: pb.ForkServerRequest, *fds: int) -> pb.ForkServerReply | None:
         """None if there is no fork server."""
