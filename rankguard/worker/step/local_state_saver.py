@@ -25,14 +25,19 @@ class LocalStateSaver:
         self.owners = owners
         self.before_save: Callable[[StepPoint], None] = lambda point: None  # called before any state is read there
         self.state: LocalState = {}  # as last saved
-        self.follows: LocalState = {}  # its entries under FOLLOWS_DONOR, as of the last commit or later
         self.effect: Effect = {}  # of the last update, and of its tail once that has ended
         self.effect_digest = 0
         self.block_digest = 0  # of what its block did, less what it did to found state
         self._buffers = buffers
         self._at_vote: LocalState = {}
+        self._committed: LocalState = {}  # as saved at the last commit or later
         self._is_written = True  # whether the buffers have `state`
         self._doubted: tuple[int, LocalState] | None = None
+
+    @property
+    def follows(self) -> LocalState:
+        """The entries under FOLLOWS_DONOR, as of the last commit or later."""
+        return {name: data for name, data in self._committed.items() if name.startswith(FOLLOWS_DONOR)}
 
     def report_to(self, note_inexact: NoteInexact) -> None:
         for owner in self.owners:
@@ -114,7 +119,7 @@ class LocalStateSaver:
             self._write(commit_index, point, state)
         self._is_written = write or point is StepPoint.STEP_START
         if point is not StepPoint.BEFORE_UPDATE:
-            self.follows = {name: data for name, data in state.items() if name.startswith(FOLLOWS_DONOR)}
+            self._committed = state
         self.state = state
 
     def _write(self, commit_index: int, point: StepPoint, state: LocalState) -> None:

@@ -29,6 +29,8 @@ class Vote(NamedTuple):
 
 def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike_message: str = "") -> None:
     """Raises on every rank, or on none. Only the rank that is to report a bad value gets an error of its own."""
+    if _are_all_equal(votes) and not (votes[0].bad_value or votes[0].spike):
+        return
     _check_same_path(votes, step)
     # A loss is passed before a gradient norm, which a bad loss on one rank spoils on all.
     if bad_values := [(vote.bad_value, voter) for voter, vote in enumerate(votes) if vote.bad_value]:
@@ -46,9 +48,16 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike_message: 
 
 def effects_differ(votes: Sequence[Vote], in_block: bool = False) -> bool:
     """Whether the last update did different things to the rank-local state of ranks with the same structure."""
+    if _are_all_equal(votes):
+        return False
     structures = {vote.same_structure for vote in votes}
     effects = {(vote.same_structure, vote.last_block_effect if in_block else vote.last_effect) for vote in votes}
     return len(effects) > len(structures)
+
+
+def _are_all_equal(votes: Sequence[Vote]) -> bool:
+    """As they are in nearly every step. This runs no Python for each rank."""
+    return votes.count(votes[0]) == len(votes)
 
 
 def _check_same_path(votes: Sequence[Vote], step: int) -> None:

@@ -1,5 +1,6 @@
 """torch's random generators."""
 
+import ctypes
 import struct
 from typing import Any
 
@@ -14,11 +15,15 @@ _WORDS = 624
 
 
 def torch_generator(generator: torch.Generator) -> Rng:
+    def get() -> bytes:
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)  # numpy() would run several operators
+
     def put(data: bytes) -> None:
         generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
     twister = Twister(_split, _join) if generator.device.type == "cpu" else None
-    return Rng(lambda: generator.get_state().numpy().tobytes(), put, twister)
+    return Rng(get, put, twister)
 
 
 def _split(state: bytes) -> tuple[Any, int, bytes]:

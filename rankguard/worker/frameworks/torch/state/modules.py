@@ -19,6 +19,7 @@ _Named = list[tuple[str, torch.Tensor]]
 
 _SMALL_BYTES = 64 << 10
 _PLAIN = (torch.Tensor, nn.Parameter)
+_is_training = operator.attrgetter("training")
 _FOUND_LATE = (
     "a part of this large buffer was written in a way that torch does not count, as through .data or numpy, and that "
     "was noticed only later. Write to the buffer itself, under torch.no_grad()"
@@ -31,6 +32,7 @@ class Buffers:
     def __init__(self, tensors: TensorCodec) -> None:
         self._note_inexact: NoteInexact = lambda name, why: None
         self._tensors = tensors
+        self._had_buffers = False  # at the last save
         self._small = SmallBuffers(tensors)
         self._large = LargeBuffers(tensors, self._note_found_late)
         self._paths: dict[nn.Module, list[str]] = {}  # under each key that has the module; the first is for saving
@@ -54,9 +56,12 @@ class Buffers:
                 yield paths[0] + name, buffer
 
     def save(self, local_state: LocalState) -> None:
-        for modes in (self._modules, self._wrappers):
-            modes.save(local_state, operator.attrgetter("training"))
+        self._modules.save(local_state, _is_training)
+        self._wrappers.save(local_state, _is_training)
+        if not (self._had_buffers or any(map(private.own_buffers, self._paths))):
+            return
         small, large, others = self._by_kind()
+        self._had_buffers = bool(small or large)
         self._small.save(small, local_state)
         self._large.save(large, local_state)
         for entry, buffer in others:
