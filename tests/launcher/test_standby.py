@@ -84,7 +84,7 @@ class Job:
 
 @pytest.fixture
 def job(start, script, tmp_path):
-    def start_job(ahead="", *flags, imports="", framework="numpy", **settings):
+    def start_job(ahead="", *flags, imports="", framework="numpy", ranks=2, **settings):
         source = JOB.replace("AHEAD", textwrap.indent(textwrap.dedent(ahead), "    "))
         path = script(source.replace("IMPORTS", imports).replace("FRAMEWORK", framework))
         (tmp_path / "run0/out").mkdir(parents=True)
@@ -92,7 +92,7 @@ def job(start, script, tmp_path):
         (tmp_path / "temporary").mkdir()
         # Without torch, a job starts in a fraction of the time.
         is_fresh = framework == "numpy" and not any(flag.startswith("--preload") for flag in flags)
-        flags = ["--worker_num=2", *(["--no_preload"] if is_fresh else []), *flags]
+        flags = [f"--worker_num={ranks}", *(["--no_preload"] if is_fresh else []), *flags]
         return Job(start(*flags, path, TMPDIR=str(tmp_path / "temporary"), **settings))
 
     return start_job
@@ -313,6 +313,47 @@ def test_it_can_still_start_afresh_after_it_has_its_rank(job):
     assert job.replace() == standby
     assert job.run.log(1).count(f"before {standby}") == 2
     assert ["ran twice" in warning for warning in job.run.warnings()] == [True]
+    job.finish()
+
+
+@pytest.mark.long
+def test_it_starts_over_if_a_file_that_it_has_picked_is_gone(job):
+    job = job("(name,) = os.listdir('out'); os.environ['RANK']; print(open(f'out/{name}').name)")
+    standby, _ = job.await_note()
+    (job.folder / "out/latest").rename(job.folder / "out/newer")
+    assert job.replace() == standby
+    assert "out/newer" in job.run.log(1)
+    job.finish()
+
+
+@pytest.mark.long
+def test_it_replaces_a_jobs_only_rank(job):
+    job = job(ranks=1)
+    standby, _ = job.await_note()
+    assert job.replace(0) == standby
+    assert job.run.recoveries() == [("snapshot", 0)]
+    job.finish()
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_it_loads_a_pretrained_model_and_waits_before_it_saves_that(job, offline):
+    from huggingface_hub import snapshot_download
+
+    name = "distilbert/distilgpt2"
+    snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    ahead = f"""
+        from transformers import AutoModel, AutoTokenizer
+        AutoTokenizer.from_pretrained("{name}")(["some text"] * 100)
+        model = AutoModel.from_pretrained("{name}")
+        import safetensors.torch
+        safetensors.torch.save_file({{"weight": model.ln_f.weight}}, "out/latest")
+    """
+    job = job(ahead, imports="import torch", framework="torch", HF_HUB_OFFLINE=offline)
+    standby, reason = job.await_note()
+    assert f"on {job.folder}/out/" in reason
+    assert (job.folder / "out/latest").read_text() == "precious"
+    assert job.replace() == standby
     job.finish()
 
 

@@ -98,15 +98,19 @@ def _run_ahead(
         set_argv_and_path(command)
     rejoining.answer_init_process_group()  # a standby is only ever a replacement
     start_guard(standby)
-    ending = "the script has run to its end"
+    pid = os.getpid()
     try:
         run_as_main(command)
     except BaseException as error:
-        ending = f"the script has raised {error!r}"
-        raise
-    finally:
         if standby.is_guarded:
-            standby.give_up(ending)
+            standby.give_up(f"the script has raised {error!r}")
+        if isinstance(error, FileNotFoundError) and os.getpid() == pid and CONTEXT_VARIABLE in os.environ:
+            # It may have picked a file, such as the latest checkpoint, that the job has deleted since.
+            print(f"rankguard: the script starts over, since it had run ahead and now has {error!r}", file=sys.stderr)
+            start_afresh.execute()
+        raise
+    if standby.is_guarded:
+        standby.give_up("the script has run to its end")
 
 
 class _FreshStart:
@@ -128,6 +132,10 @@ class _FreshStart:
     def __call__(self, reason: str) -> NoReturn:
         with socket.socket(fileno=os.dup(self._link_fd)) as link:
             send_frame(link, pb.Report(cold_start=pb.WorkerWarning(text=reason)))
+        self.execute()
+
+    def execute(self) -> NoReturn:
+        """The agent is not told, so it goes on forking workers."""
         for standard, fd in enumerate(self._streams):
             os.dup2(fd, standard)
         os.chdir(self._folder)

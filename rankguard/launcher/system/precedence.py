@@ -5,7 +5,7 @@ import contextlib
 from pathlib import Path
 
 # A thread's own nice value could not be lowered again. That of its session's autogroup can, down to 0.
-_NICE = 5
+_NICE = 3  # half the weight of a rank
 _FIRST_TO_BE_KILLED = "1000"
 _RETRY_SECONDS = 0.02
 

@@ -156,8 +156,7 @@ class WorkerPool:
             await prepared.wait()
             await self.gpus.check()
             self._job_log.show_workers = True
-            # With no survivor, what the script reads at its start may decide where the job goes on.
-            if not (order.start.rejoins and len(order.ranks or ranks) < self._options.layout.world_size):
+            if not order.start.rejoins:  # all ranks run the script's start together
                 self._standby.dismiss_if_ahead()
             idle_processes = [await self._take_process(rank) for rank in ranks]
             # All get their ranks at once, so that none fails before all are there.

@@ -98,8 +98,6 @@ class StandbyKeeper:
     def _obstacle(self, options: Options) -> str:
         if not options.task.python_arguments:
             return "the task is no script or module for this Python"
-        if options.layout.world_size == 1:
-            return "the job has one rank"
         if any(LOCAL_RANK_MACRO in word for word in options.task.command):
             return f"the script's arguments have {LOCAL_RANK_MACRO}"
         if options.environment.visible_devices:  # CUDA reads them in native code

@@ -29,7 +29,7 @@ _PATHS: dict[str, list[tuple[int | None, int | None]]] = {
     "symlinkat": [(1, 2)],
 }
 _OWN_STREAMS = re.compile(r"/dev/(null|stdout|stderr)|/proc/self/task/\d+/comm")
-_BYTECODE = re.compile(r".*/__pycache__(/[^/]+\.pyc(\.\d+)?)?")
+_BYTECODE = re.compile(r".*/__pycache__|.*\.cpython-[^/]+\.pyc(\.\d+)?")
 _SEMAPHORE = re.compile(r"/dev/shm/sem\.(\w{6}|mp-\w+)")  # a lock of multiprocessing, which every tqdm bar makes
 _COMPILER_CACHE = re.compile(r".*/torchinductor_[^/]+")  # importing torch._dynamo makes this folder
 _USER_DATABASE = re.compile(rb"(/var)?/run/(nscd/|systemd/userdb/)|/var/lib/sss/pipes/nss")

@@ -69,7 +69,10 @@ def mark_temporary_files(standby: StandbyProcess, mark: str) -> None:
 
 def temporary_folder() -> str:
     """`tempfile` keeps no note of it, since the script may yet set TMPDIR."""
-    return os.path.realpath(tempfile._get_default_tempdir())  # type: ignore[attr-defined,no-any-return]
+    try:
+        return os.path.realpath(tempfile._get_default_tempdir())  # type: ignore[attr-defined,no-any-return]
+    except FileNotFoundError:  # no folder can be written to
+        return "/tmp"
 
 
 def _wait_before_builtin(standby: StandbyProcess, module: ModuleType, name: str) -> None:

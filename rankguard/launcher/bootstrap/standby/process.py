@@ -43,6 +43,7 @@ class StandbyProcess:
         self._main_thread = threading.get_ident()
         self._until_rank = threading.Lock()
         self._until_rank.acquire()
+        self._once = threading.Lock()  # the signal handler may run between any two lines
         self._callbacks: list[Callable[[], None]] = []
         self._unguarded: set[int] = set()
         self._has_waited = False
@@ -111,7 +112,7 @@ class StandbyProcess:
                 self._log(f"waits for a rank: {reason}")
             with self._until_rank:
                 pass
-        if threading.get_ident() == self._main_thread and standby.current():
+        if threading.get_ident() == self._main_thread and standby.current() and self._once.acquire(blocking=False):
             standby.set_current(None)
             self.guards.close()
             os.close(self._log_fd)

@@ -7,8 +7,8 @@ from typing import Any
 
 from rankguard.launcher.bootstrap.standby.process import StandbyProcess
 
-# On import these go through all variables, and keep only those with a prefix of their own.
-_SEARCH_FOR_THEIR_OWN = ("tqdm.utils",)
+# These go through all variables, and keep only their own settings.
+_SEARCH_FOR_THEIR_OWN = ("tqdm.utils", "urllib.request")
 
 
 def guard_variables(standby: StandbyProcess) -> None:
