@@ -26,11 +26,12 @@ def train(job):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     job.protect(model=model, optimizer=optimizer)
     for step in job.steps(args.steps):
-        batch = batches[step * job.world_size + job.rank]
-        with job.update(backward(model(batch, labels=batch).loss, step, job.rank)):
-            optimizer.step()
-            optimizer.zero_grad()
-        finished(step, job.rank, model)
+        with job.attempt():
+            batch = batches[step * job.world_size + job.rank]
+            with job.update(backward(model(batch, labels=batch).loss, step, job.rank)):
+                optimizer.step()
+                optimizer.zero_grad()
+            finished(step, job.rank, model)
 
 
 train()

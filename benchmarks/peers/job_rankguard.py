@@ -11,10 +11,11 @@ def train(job):
     model, optimizer = build(args.width)
     job.protect(model=model, optimizer=optimizer)
     for step in job.steps(args.steps):
-        with job.update(backward(loss_of(model, step, job.rank), step, job.rank)):
-            optimizer.step()
-            optimizer.zero_grad()
-        finished(step, job.rank, model)
+        with job.attempt():
+            with job.update(backward(loss_of(model, step, job.rank), step, job.rank)):
+                optimizer.step()
+                optimizer.zero_grad()
+            finished(step, job.rank, model)
 
 
 train()

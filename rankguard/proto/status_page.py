@@ -8,6 +8,7 @@ import mmap
 import os
 from typing import Self
 
+from rankguard.common.mapping import map_at
 from rankguard.proto import control_pb2 as pb
 
 _RING_STEPS = 8192
@@ -51,6 +52,15 @@ class StatusPage(ctypes.Structure):
     def mapped(cls, fd: int) -> Self:
         os.ftruncate(fd, ctypes.sizeof(cls))
         return cls.from_buffer(mmap.mmap(fd, ctypes.sizeof(cls)))
+
+    @classmethod
+    def unshared(cls) -> Self:
+        """For a process that has no rank yet."""
+        return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
+
+    def share(self, fd: int) -> None:
+        """Makes a page from `unshared` show that file, with the file's contents."""
+        map_at(ctypes.addressof(self), ctypes.sizeof(self), fd)
 
     def request_actions(self, actions: int) -> None:
         """For the agent. `actions` has bits of StepAction."""

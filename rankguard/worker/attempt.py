@@ -1,10 +1,11 @@
-"""One call of the user's function: everything that a recovery throws away and builds again."""
+"""One call of the user's function: everything that a rank builds again if it cannot stay in its loop."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from inspect import isgenerator, unwrap
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from rankguard.errors import UsageError
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
@@ -20,6 +21,7 @@ from rankguard.worker.local_state.loader_kinds import make_resumable
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import RngSet, find_generators, global_generators
 from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.loops.attempt_block import InLoopRecovery
 from rankguard.worker.loops.between_loops import BetweenLoops
 from rankguard.worker.loops.breaks import Breaks
 from rankguard.worker.loops.loaders import Loaders
@@ -27,9 +29,14 @@ from rankguard.worker.loops.runner import LoopRunner
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.found_state import FoundState
-from rankguard.worker.recovery.repair import Repair
+from rankguard.worker.recovery.repair import Repair, ResumeEvents
+from rankguard.worker.recovery.setup_collectives import SetupCollectives, SetupEvents
 from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
+
+
+class Recovery(InLoopRecovery, SetupEvents, ResumeEvents, Protocol):
+    """What an attempt asks of the worker's recovery."""
 
 
 class WorkerRuntime:
@@ -42,8 +49,10 @@ class WorkerRuntime:
         callbacks: Sequence[Callback],
         local_buffers: LocalBuffers | None,
         function: Callable[..., object],
+        recovery: "Recovery | None",
     ) -> None:
-        """`local_buffers` is None without `rankguard run`. `function` is the resilient function."""
+        """`local_buffers` and `recovery` are None without `rankguard run`. `function` is the resilient function."""
+        self.recovery = recovery
         self.function = function
         self.script = ScriptCode(function)
         self.framework = framework
@@ -53,7 +62,12 @@ class WorkerRuntime:
         self.generators = global_generators(framework.global_generators())
         self.search = SearchRuntime(function, self.script, self.script_frames, callbacks)
         self.setup_replay = SetupReplay(self.generators, local_buffers)
+        self.setup_collectives = SetupCollectives(framework.group, recovery, lambda: self.setup_replay.next_loop)
         self.used_iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()  # by earlier attempts
+
+    def await_rank(self) -> None:
+        if self.recovery:
+            self.recovery.await_rank()
 
     def script_frames(self) -> list[FrameType]:
         """The script's frames on the stack, from that of the resilient function."""
@@ -63,15 +77,7 @@ class WorkerRuntime:
 
 
 class Attempt:
-    def __init__(
-        self,
-        runtime: WorkerRuntime,
-        exchange: Exchange,
-        share: Share,
-        state: ResumeState | None = None,
-        on_resumed: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`on_resumed` is called once the script's objects hold `state`, so that its copy is no longer needed."""
+    def __init__(self, runtime: WorkerRuntime, exchange: Exchange, share: Share) -> None:
         monitor = runtime.monitor
         self.runtime = runtime
         self.objects = runtime.framework.enter()
@@ -86,12 +92,37 @@ class Attempt:
                 runtime.search, runtime.framework, runtime.generators, monitor, self.protected, self.committer
             )
         self.repair = Repair(
-            state, monitor, runtime.callbacks, self.objects, self.protected, self.committer, self.found, on_resumed
+            monitor, runtime.callbacks, self.objects, self.protected, self.committer, self.found, runtime.recovery
         )
+        self._between = BetweenLoops(
+            monitor,
+            self.committer,
+            self.protected,
+            self.found,
+            self.repair,
+            runtime.setup_replay,
+            runtime.script_frames,
+        )
+        self._breaks = Breaks(monitor, self.committer, runtime.script_frames) if runtime.local_buffers else None
         # This becomes an owner of rank-local state, and must come after the found state among them.
-        self.loops = self._new_loop_runner(state)
-        self.collectives = ObjectCollectives(monitor, self.objects, share)
+        self.loops = self._new_loop_runner()
+        self.collectives = ObjectCollectives(monitor, self.objects, partial(runtime.setup_collectives.share, share))
         self._iterators: list[Iterator[object]] = []
+
+    def begin(self, state: ResumeState | None) -> None:
+        """Under `rankguard run`: the function is to set up, and then go on from this state."""
+        self._note_point(state)
+        self.repair.expect(state)
+        self._between.begin(state, self.repair.resized)
+
+    @property
+    def is_past_outer_loop_start(self) -> bool:
+        return self._between.is_past_outer_loop_start
+
+    def restore_in_place(self, state: ResumeState) -> bool:
+        """For a rank that has stayed in its loop. False if it has to enter the function again."""
+        self._note_point(state)
+        return self.loops.restore_in_place(state)
 
     def resumable_for(self, loader: Iterable[object]) -> ResumableLoader:
         index = self.loops.begun - 1
@@ -102,36 +133,43 @@ class Attempt:
 
     def unhook(self) -> None:
         """The function has returned: its objects are the script's again."""
+        self.runtime.setup_collectives.stop()
         self.found.unhook()
         self.objects.unhook()
 
     def close(self) -> None:
         """The function has failed."""
+        self.runtime.setup_collectives.stop()
         self.loops.close()
         self.found.close()
         self.objects.close()
         self.runtime.used_iterators.update(self._iterators)
         self.runtime.setup_replay.leave()
 
-    def _new_loop_runner(self, state: ResumeState | None) -> LoopRunner:
+    def _note_point(self, state: ResumeState | None) -> None:
+        assert self._breaks
+        self._breaks.ended_tail = state is not None and state.point is StepPoint.STEP_START
+
+    def _new_loop_runner(self) -> LoopRunner:
         runtime = self.runtime
-        monitor = runtime.monitor
         committer = self.committer
-        buffers = runtime.local_buffers
-        frames = runtime.script_frames
-        between = BetweenLoops(
-            monitor, committer, self.protected, self.found, self.repair, runtime.setup_replay, frames
-        )
-        self.repair.on_protect = between.note_setup_call
-        loaders = Loaders(between, committer.saver.owners, self._new_resumable)
-        breaks = None
-        if buffers:
-            ended_tail = state is not None and buffers.read(state.copy.commit_index)[0] is StepPoint.STEP_START
-            breaks = Breaks(monitor, committer, frames, ended_tail)
-            committer.saver.owners += [between, breaks]
-            between.begin(state, self.repair.resized)
+        self.repair.on_protect = self._between.note_setup_call
+        loaders = Loaders(self._between, committer.saver.owners, self._new_resumable)
+        if self._breaks:
+            committer.saver.owners += [self._between, self._breaks]
         return LoopRunner(
-            monitor, committer, self.protected, self.repair, runtime.setup_replay, self.found, between, loaders, breaks
+            runtime.monitor,
+            committer,
+            self.protected,
+            self.repair,
+            runtime.setup_replay,
+            self.found,
+            self._between,
+            loaders,
+            self._breaks,
+            runtime.recovery,
+            runtime.script,
+            runtime.setup_collectives,
         )
 
     def _new_resumable(self, loader: Iterable[object], key: str) -> ResumableLoader:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar, overload
 
 from rankguard.errors import UsageError
-from rankguard.proto import worker_context
+from rankguard.proto import standby, worker_context
 from rankguard.proto.status_page import StatusPage
 from rankguard.worker.attempt import Attempt, WorkerRuntime
 from rankguard.worker.callbacks import Callback
@@ -49,8 +49,8 @@ def resilient(
                 return load_framework(framework, backend)
 
             call = functools.partial(function, *args, **kwargs)  # type: ignore[arg-type]
-            if context := worker_context.claim():
-                return run_supervised(context, load, callbacks, call)
+            if standby.current() or worker_context.claim():
+                return run_supervised(load, callbacks, call)
             return _run_unsupervised(load(), call)
 
         return run
@@ -68,14 +68,14 @@ def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
 def _run_unsupervised(framework: Framework, call: functools.partial[R]) -> R:
     """Under plain python or torchrun: the same steps and commit votes, with no recovery and no callbacks."""
     monitor = Monitor(int(os.environ.get("RANK", "0")), StatusPage())
-    runtime = WorkerRuntime(framework, monitor, callbacks=(), local_buffers=None, function=call)
+    runtime = WorkerRuntime(framework, monitor, callbacks=(), local_buffers=None, function=call, recovery=None)
     monitor.phases.fire(Trigger.FORM_GROUP)
     framework.group.join(None)
     monitor.phases.fire(Trigger.DONE)
     attempt = Attempt(runtime, framework.group.exchange, share_over(framework.group.exchange))
     monitor.phases.fire(Trigger.DONE)
     try:
-        result = call_function(call, Job(attempt, generation=0), framework.group)
+        result = call_function(call, Job(attempt), framework.group)
         attempt.loops.function_returned()
     finally:
         attempt.unhook()

@@ -1,6 +1,7 @@
 """`Job`, the object that a resilient function is given: it checks arguments, and passes calls to the attempt."""
 
 import contextlib
+import functools
 import numbers
 import operator
 import os
@@ -20,19 +21,33 @@ T = TypeVar("T")
 class Job:
     """What a resilient function is given."""
 
-    rank: int
-    local_rank: int
-    world_size: int
-    device: Any
-    generation: int  # 0 at the start; each new process group has a higher one
-
-    def __init__(self, attempt: Attempt, generation: int) -> None:
+    def __init__(self, attempt: Attempt) -> None:
         self._current: Attempt | None = attempt
-        self.rank = attempt.runtime.monitor.rank
-        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self._monitor = attempt.runtime.monitor
+        self._group = attempt.runtime.framework.group
+        self._await_rank = attempt.runtime.await_rank
         self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
-        self.device = attempt.runtime.framework.group.device
-        self.generation = generation
+
+    # These are read only when they are asked for, since a standby has none of them yet.
+
+    @functools.cached_property
+    def rank(self) -> int:
+        self._await_rank()
+        return self._monitor.rank
+
+    @functools.cached_property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", "0"))
+
+    @property
+    def device(self) -> Any:
+        return self._group.device
+
+    @property
+    def generation(self) -> int:
+        """0 at the start, and higher after each recovery."""
+        self._await_rank()
+        return self._monitor.generation
 
     @property
     def step(self) -> int:
@@ -48,7 +63,7 @@ class Job:
 
     def protect(self, /, **items: object) -> State:
         """Names state, for checkpoints and audits. After a fault it is restored when the resumed loop starts."""
-        attempt = self._outside_loops("protect")
+        attempt = self._outside_loops("protect", self._attempt)
         state, keys = attempt.protected.add(items)
         attempt.repair.restore(keys)
         return state
@@ -58,7 +73,7 @@ class Job:
         for name in names:
             if not isinstance(name, str):
                 raise UsageError(f"job.ignore() takes names, as in job.ignore('timer'), not a {type(name).__name__}")
-        self._outside_loops("ignore").found.ignore(names)
+        self._outside_loops("ignore", self._attempt_so_far).found.ignore(names)
 
     def steps(self, n: int) -> Iterator[int]:
         """A loop of `n` steps. Their numbers go on from the loop before; committed ones are left out."""
@@ -76,6 +91,10 @@ class Job:
             raise UsageError(f"job.batches() cannot run {epochs} epochs over a {type(loader).__name__}: one uses it up")
         loop = attempt.loops.run(epochs, lambda: attempt.resumable_for(loader), per_step)
         return ((step, batches if per_step > 1 else batches[0]) for step, batches in loop)
+
+    def attempt(self) -> contextlib.AbstractContextManager[None]:
+        """The block holds a step's whole body. After a fault in it the loop goes on, and nothing is set up again."""
+        return self._attempt.loops.attempt()
 
     def update(self, *values: object) -> contextlib.AbstractContextManager[None]:
         """The block runs once all ranks have come here with finite values, and its end commits the step."""
@@ -105,7 +124,7 @@ class Job:
 
         after_step = when if steps is None else _at_multiples(_whole_number("job.every(steps=)", steps))
         after_epoch = None if epochs is None else _at_multiples(_whole_number("job.every(epochs=)", epochs))
-        self._outside_loops("every").loops.add_periodic_work(PeriodicWork(run, after_step, after_epoch))
+        self._outside_loops("every", self._attempt).loops.add_periodic_work(PeriodicWork(run, after_step, after_epoch))
         self._attempt.found.note_work(fn)
 
     def finish(self) -> None:
@@ -116,7 +135,7 @@ class Job:
         """Calls `fn` once a process, and keeps the result across recoveries."""
         if not callable(fn):
             raise UsageError("job.once() takes a function, as in job.once(lambda: load(path))")
-        attempt = self._attempt
+        attempt = self._attempt_so_far
         in_loop = attempt.loops.active is not None
         with attempt.runtime.monitor.phases.running_once():
             result: T = attempt.runtime.setup_replay.once(fn, in_loop, attempt.found.call_once)
@@ -135,7 +154,7 @@ class Job:
     def phase(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[None]:
         """Names a stretch of work. A rank that stays in it for more than `timeout` seconds has hung."""
         _check_timeout(f"job.phase({name!r})", timeout)
-        return self._attempt.runtime.monitor.limit(str(name), timeout)
+        return self._attempt_so_far.runtime.monitor.limit(str(name), timeout)
 
     def _number_skips_from(self, first_step: int) -> None:
         """For the trainer, whose steps go on from those of the checkpoint that it restarts from."""
@@ -147,10 +166,10 @@ class Job:
         """For the trainer, which keeps its own positions."""
         return self._attempt.loops.loader_resize
 
-    def _outside_loops(self, method: str) -> Attempt:
-        if self._attempt.loops.active is not None:
+    def _outside_loops(self, method: str, attempt: Attempt) -> Attempt:
+        if attempt.loops.active is not None:
             raise UsageError(f"job.{method}() belongs before the loop, not in it")
-        return self._attempt
+        return attempt
 
     def _invalidate(self) -> None:
         """A job that the script has stored must not keep the failed attempt's objects alive."""
@@ -158,6 +177,12 @@ class Job:
 
     @property
     def _attempt(self) -> Attempt:
+        self._await_rank()
+        return self._attempt_so_far
+
+    @property
+    def _attempt_so_far(self) -> Attempt:
+        """For what a standby may do too."""
         if self._current is None:
             raise UsageError("this job object is from before a recovery; use the one that the function was given")
         return self._current

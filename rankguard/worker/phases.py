@@ -1,8 +1,8 @@
 """The phases of a rank's main thread: one table of transitions, and one table of what follows from each phase.
 
 A step goes LOAD, STEP, VOTE, VOTE_PASSED, UPDATE, TAIL or UPDATE_TAIL, BETWEEN_STEPS. A recovery goes STOPPING,
-CLEANING, READY, REBUILD_GROUP, ENTERING, SETUP, RESUMING. `PhaseMachine` alone changes the phase, and writes it to the
-status page.
+CLEANING, READY, REBUILD_GROUP, ENTERING, SETUP, RESUMING, also on a rank that stays in its loop and so has nothing to
+set up. `PhaseMachine` alone changes the phase, and writes it to the status page.
 
 The enums are of strings because those hash in C. A plain enum hashes in Python code outside this package, where a
 stop order may raise `Interrupted` (see monitor/interrupt.py), and that would cut a transition in two.
@@ -37,8 +37,9 @@ class Phase(enum.StrEnum):
     FINAL_VOTE = "The function has returned, and the rank waits until it has on all ranks."
     FINISHED = "The rank waits for the controller to confirm that the job is done."
     RELEASED = "The resilient function returns to its caller."
-    STOPPING = "An exception has ended the function, and the rank waits until its collectives are aborted."
-    CLEANING = "The rank copies the state that is whole, and drops its groups, wrappers and loaders."
+    STOPPING = "An exception has ended the step or the function, and the rank waits until its collectives are aborted."
+    CLEANING = "The rank keeps the state that is whole, and ends its connections."
+    LEAVING = "The rank has found that it cannot go on where it is, so it leaves the function to enter it again."
 
 
 class Trigger(enum.StrEnum):
@@ -58,7 +59,8 @@ class Trigger(enum.StrEnum):
     LEAVE_LOOP = "The script has left a loop with break or return, or has caught an exception from it."
     RETURN = "The function returns."
     FINISH = "The last checkpoint is taken."
-    FAIL = "An exception ends the function: a fault, or the interruption that follows a stop order."
+    FAIL = "An exception ends the step or the function: a fault, or the interruption that follows a stop order."
+    LEAVE_FUNCTION = "The rank cannot restore its objects in place, or all ranks have to set up together."
 
 
 class OnStop(enum.StrEnum):
@@ -100,6 +102,9 @@ TRANSITIONS: Mapping[tuple[Phase, Trigger], Phase] = {
     (Phase.READY, Trigger.FORM_GROUP): Phase.REBUILD_GROUP,
     (Phase.REBUILD_GROUP, Trigger.DONE): Phase.ENTERING,
     (Phase.ENTERING, Trigger.DONE): Phase.SETUP,
+    (Phase.REBUILD_GROUP, Trigger.LEAVE_FUNCTION): Phase.LEAVING,
+    (Phase.SETUP, Trigger.LEAVE_FUNCTION): Phase.LEAVING,
+    (Phase.LEAVING, Trigger.DONE): Phase.REBUILD_GROUP,
     (Phase.SETUP, Trigger.RESUME): Phase.RESUMING,
     (Phase.RESUMING, Trigger.DONE): Phase.SETUP,
     (Phase.SETUP, Trigger.VOTE): Phase.VOTE,  # a loop starts
@@ -140,6 +145,7 @@ TRANSITIONS: Mapping[tuple[Phase, Trigger], Phase] = {
 RULES: Mapping[Phase, PhaseRules] = {
     Phase.READY: PhaseRules(OnStop.NOTHING, True, None),
     Phase.REBUILD_GROUP: PhaseRules(OnStop.INTERRUPT, True, pb.SETUP),
+    Phase.LEAVING: PhaseRules(OnStop.WAIT, True, pb.SETUP),
     Phase.ENTERING: PhaseRules(OnStop.WAIT, True, pb.SETUP),
     Phase.SETUP: PhaseRules(OnStop.INTERRUPT, True, pb.SETUP),
     Phase.RESUMING: PhaseRules(OnStop.WAIT, True, pb.SETUP),

@@ -1,34 +1,36 @@
-"""A worker's side of a recovery under `rankguard run`. `RecoveryLoop.run` has the stages in their order."""
+"""A worker's side of a recovery under `rankguard run`.
 
-import os
-import socket
+Each rank either stays in its loop or enters the function. `RecoveryLoop.recover_in_loop` and `RecoveryLoop.run` have
+the stages of each in their order.
+"""
+
+import contextlib
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.status_page import StatusPage
+from rankguard.proto import standby, worker_context
 from rankguard.proto.worker_context import WorkerContext
-from rankguard.state.memory.arena import Arena
-from rankguard.state.memory.copies import StateCopy, ready_report
-from rankguard.state.memory.files import ArenaLink
-from rankguard.state.memory.handover import Handover
+from rankguard.state.memory.copies import StateCopy
 from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.state.memory.setup_record import SetupRecord
 from rankguard.worker.attempt import Attempt, WorkerRuntime
 from rankguard.worker.callbacks import Callback
 from rankguard.worker.comm.agent_link import AgentLink
-from rankguard.worker.comm.peers import Peers, listen_on
-from rankguard.worker.frameworks.interface import Framework, GroupRendezvous, ProcessGroups
+from rankguard.worker.frameworks.interface import Framework, ProcessGroups
 from rankguard.worker.frameworks.own_calls import AcceptsOwnCalls
+from rankguard.worker.generation import Generations
 from rankguard.worker.job import Job
+from rankguard.worker.monitor.stop_protocol import Interrupted
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Phase, Trigger
-from rankguard.worker.recovery import state_transfer
-from rankguard.worker.recovery.kept_copies import KeptCopies
-from rankguard.worker.recovery.state_transfer import ResumeState
+from rankguard.worker.recovery.setup_collectives import Mode
+from rankguard.worker.standby_run import StandbyRun
+from rankguard.worker.step.action_schedule import last_saves
 from rankguard.worker.step.between_steps import ActionContext, ActionRunner
 from rankguard.worker.step.commit_state import CommitState
 from rankguard.worker.system import native
@@ -37,87 +39,120 @@ R = TypeVar("R")
 
 _called = threading.Lock()
 _GENERATIONS_BETWEEN_TRIMS = 4  # the step after a trim of the heap has to fault its pages in again
+# In a row, with no resumption. A set-up may need its peers in a way that no record shows, and then hangs alone.
+_MOST_STAYS = 2
 
 
-def run_supervised(
-    context: WorkerContext, load: Callable[[], Framework], callbacks: Sequence[Callback], call: partial[R]
-) -> R:
-    page = StatusPage.mapped(context.page_fd)
-    link = AgentLink(context.socket_fd, page)
-    monitor = SupervisedMonitor(int(os.environ["RANK"]), page, link, context.assignment)
+def run_supervised(load: Callable[[], Framework], callbacks: Sequence[Callback], call: partial[R]) -> R:
+    ahead = standby.current()
+    monitor = SupervisedMonitor((ahead or _own_context()).assignment.schedule)
     try:
-        if not _called.acquire(blocking=False):
-            raise UsageError("a script may call one resilient function, once; run several loops inside it")
-        page.generation = context.assignment.generation
-        if threading.current_thread() is not threading.main_thread():
-            raise UsageError("a resilient function must be called from the main thread")
-        loop = RecoveryLoop(context, link, monitor, load(), callbacks, call)
+        with ahead.unguarded() if ahead else contextlib.nullcontext():
+            if not _called.acquire(blocking=False):
+                raise UsageError("a script may call one resilient function, once; run several loops inside it")
+            if threading.current_thread() is not threading.main_thread():
+                raise UsageError("a resilient function must be called from the main thread")
+            loop = RecoveryLoop(monitor, load(), callbacks, call)
     except Exception as error:
+        monitor.attach(_own_context())
         monitor.fail(error)
     return loop.run()
 
 
 class RecoveryLoop(Generic[R]):
+    _link: AgentLink
+    _generations: Generations
+    _record: SetupRecord
+
     def __init__(
-        self,
-        context: WorkerContext,
-        link: AgentLink,
-        monitor: SupervisedMonitor,
-        framework: Framework,
-        callbacks: Sequence[Callback],
-        call: partial[R],
+        self, monitor: SupervisedMonitor, framework: Framework, callbacks: Sequence[Callback], call: partial[R]
     ) -> None:
-        self._assignment = context.assignment
-        self._link = link
         self._monitor = monitor
         self._group = framework.group
         self._call = call
-        self._local_buffers = LocalBuffers(context.local_buffer_fds)
-        self._runtime = WorkerRuntime(framework, monitor, callbacks, self._local_buffers, call)
+        self._local_buffers = LocalBuffers()
+        self._runtime = WorkerRuntime(framework, monitor, callbacks, self._local_buffers, call, self)
         self._callbacks = self._runtime.callbacks
-        self._arena = Arena(ArenaLink(context.arena_fd).locate)
-        self._action_context = ActionContext(
-            monitor, link, self._arena, self._group, self._callbacks, self._runtime.generators, self._local_buffers
-        )
-        self._handover = Handover(context.handover_fd)
-        self._kept = KeptCopies(self._handover.get())
+        self._setup_collectives = self._runtime.setup_collectives
+        self.has_attempt_blocks = False
+        if self._runtime.script.has_text(".attempt()"):
+            self._expect_attempt_blocks()
         self._attempt: Attempt | None = None
         self._job: Job | None = None
+        self._actions: ActionRunner | None = None
+        self._standby_run: StandbyRun | None = None  # until it is known to hold
+        self._fault: pb.Fault | None = None  # this rank's own
+        self._last_saves: list[list[int]] = []  # by rank
+        self._stays = 0  # since the last resumption
+        self._some_stay = False  # in this generation
+        self._is_attached = False
+        self._is_connected = False
         self._has_entered = False
         self._loops_begun = 0
+        self._group.prepare()
 
     def run(self) -> R:
         """A first start is a recovery with nothing to stop or clean."""
         monitor = self._monitor
-        monitor.start(self._group, self._abort, self._hand_over_all)
-        fault = None
+        may_run_ahead = self._group.outlives_generation
         while True:
-            # This comes after the `except` block, whose exception would keep the failed step's tensors alive.
-            if monitor.phases.current is Phase.STOPPING:
-                try:
-                    self._stop()
-                    self._clean(fault)
-                except Exception as error:
-                    monitor.fail(error)
-            store_listener = self._report_ready()
-            order = self._await_form()
             try:
-                self._rebuild_group(order, store_listener)
-                self._repair(order)
-                outcome = self._resume(order)
+                if not (may_run_ahead and self._run_ahead()):
+                    self._join()
+                    self._enter_function()
+                outcome = self._run_function()
             except BaseException as error:
-                if monitor.page.terminating and not monitor.stop.stopping:  # as by Ctrl-C: no stop order will come
-                    raise
-                monitor.leave_function(Trigger.FAIL)
-                fault = monitor.report_error(error)
+                if monitor.phases.current is not Phase.LEAVING:
+                    self._report(error)
             else:
                 monitor.close()
                 release_groups(self._group)
                 return outcome()
+            may_run_ahead = False
+
+    def recover_in_loop(self) -> None:
+        attempt = self._attempt
+        assert attempt
+        while True:
+            try:
+                self._stays += 1
+                self._stop_and_clean(stays=True)
+                self._generations.join_next(is_pristine=False, loops_begun=self._loops_begun)
+                if not self._restore_in_place(attempt):
+                    self._leave_function()
+                self._rebuild_group(stays=True)
+                self._monitor.phases.fire(Trigger.DONE)
+                self._begin_generation()
+                attempt.loops.resume_in_place()
+                return
+            except BaseException as error:
+                if not self.note_fault(error):
+                    raise
 
     # The stages
 
-    def _stop(self) -> None:
+    def _join(self) -> None:
+        """All stages up to the new group, for a rank that is to enter the function."""
+        if self._monitor.phases.current is Phase.LEAVING:
+            self._finish_leaving()
+        else:
+            self._attach()
+            self._stop_and_clean(stays=False)
+            self._generations.join_next(not self._has_entered, self._loops_begun)
+        if not self._is_connected:
+            self._rebuild_group(stays=False)
+
+    def _stop_and_clean(self, stays: bool) -> None:
+        monitor = self._monitor
+        if monitor.phases.current is not Phase.STOPPING:
+            return
+        try:
+            self._stop(stays)
+            self._clean(stays)
+        except Exception as error:
+            monitor.fail(error)
+
+    def _stop(self, stays: bool) -> None:
         """Waits until the monitor thread has the stop order, and has aborted the collectives."""
         self._monitor.await_stop()
         self._monitor.report_stage(pb.STOP)
@@ -125,100 +160,296 @@ class RecoveryLoop(Generic[R]):
         self._call_back_after_stop("on_stop")
         if not self._group.rejoins:
             self._monitor.ask_for_replacement()
-        elif self._attempt and self._attempt.found.needs_new_process():
+        elif not stays and self._attempt and self._attempt.found.needs_new_process():
             self._monitor.inform(
                 "healthy ranks get new processes too, since an iterator or a large object from outside the resilient "
                 "function cannot be put back as it was; make it inside the function to avoid that"
             )
             self._monitor.ask_for_replacement()
 
-    def _clean(self, fault: pb.Fault | None) -> None:
-        """Keeps the state that is whole, and drops everything else of the failed attempt."""
+    def _clean(self, stays: bool) -> None:
+        """Keeps the state that is whole, and ends the connections. A rank that does not stay drops all else."""
         self._group.drain()
-        self._kept.keep_after_stop(self._live_commits(), fault)
-        self._drop_attempt()
-        self._group.leave()
-        for copy in self._kept.copies:
-            copy.detach()  # objects built outside the function live on, and wrapping them again overwrites them
-        self._group.finish_leaving()
+        self._generations.kept.keep_after_stop(self._live_commits(), self._fault)
+        self._fault = None
+        if self._attempt:
+            self._loops_begun = max(self._loops_begun, self._attempt.loops.begun)
+        if not stays and self._live_commits():
+            assert self._attempt
+            self._attempt.committer.saver.check()
+        self._disconnect()
+        if not stays:
+            self._drop_attempt()
         self._call_back_after_stop("on_clean")
         self._monitor.end_stop()
-        self._peers.close()
+        self._generations.peers.close()
         self._monitor.phases.fire(Trigger.DONE)
 
-    def _report_ready(self) -> socket.socket:
-        """Tells the controller what state this rank holds. Returns a listener for the new group's store."""
-        store_listener = listen_on(self._assignment.address)
-        self._peers = Peers(self._monitor.rank, self._assignment.address, self._assignment.peer_secret)
-        ready = ready_report(self._kept.copies, self._local_buffers)
-        ready.store_port = store_listener.getsockname()[1]
-        ready.peer_port = self._peers.port
-        ready.pristine = not self._has_entered
-        ready.loops_begun = self._loops_begun
-        self._link.send(ready=ready)
-        return store_listener
+    def _restore_in_place(self, attempt: Attempt) -> bool:
+        state = self._generations.state
+        if not state or self._stays > _MOST_STAYS:
+            return False
+        with self._monitor.phases.running_once():
+            return attempt.restore_in_place(state)
 
-    def _await_form(self) -> pb.Order:
-        while True:
-            order = self._monitor.next_order()
-            if order.HasField("form"):
-                return order
-            if order.HasField("hand_over"):
-                self._hand_over_for_final_save(order.hand_over)
-
-    def _rebuild_group(self, order: pb.Order, store_listener: socket.socket) -> None:
-        monitor = self._monitor
-        form = order.form
-        rendezvous = self._rendezvous(form, store_listener)
-        self._kept.note_form(form)
-        if form.commit_index == 0:
-            self._local_buffers.forget_commits()
-        monitor.skipped_steps = set(form.skipped_steps)
-        monitor.page.commit_index = form.commit_index
-        monitor.page.before_update = False
-        monitor.page.warm_steps = -1
-        self._callbacks.set_incident(form.incident if form.HasField("incident") else None, order.generation)
-        monitor.phases.fire(Trigger.FORM_GROUP)
-        self._peers.connect(order.generation, form.peers)
-        self._group.join(rendezvous)
-        monitor.report_stage(pb.REBUILD_GROUP)
+    def _rebuild_group(self, stays: bool) -> None:
+        generations = self._generations
+        rows = generations.peers.exchange([int(stays), *last_saves(generations.order.form)])
+        self._some_stay = any(row[0] for row in rows)
+        self._last_saves = [row[1:] for row in rows]
+        self._group.join(generations.rendezvous)
+        self._is_connected = True
+        self._monitor.report_stage(pb.REBUILD_GROUP)
         self._callbacks.call_for_incident("on_rebuild_group")
 
-    def _repair(self, order: pb.Order) -> None:
-        """Gets this rank's state. The new attempt loads it into the script's objects as protect() names them."""
-        state = self._fetch_state(order.form)
-        self._monitor.phases.fire(Trigger.DONE)
+    def _enter_function(self) -> None:
+        """The new attempt loads the state into the script's objects as the loop starts that it resumes."""
         self._has_entered = True
-        self._attempt = Attempt(self._runtime, self._peers.exchange, self._peers.share, state, self._on_resumed)
+        self._monitor.phases.fire(Trigger.DONE)
+        attempt = self._new_attempt()
+        attempt.begin(self._generations.state)
+        self._runtime.setup_replay.enter()
+        self._setup_collectives.set_mode(self._mode)
+        self._setup_collectives.start()
+        self._begin_generation()
 
-    def _resume(self, order: pb.Order) -> Callable[[], R]:
-        """Runs the function until it has ended on all ranks. The result returns or exits as the function did."""
+    def _begin_generation(self) -> None:
         monitor = self._monitor
         attempt = self._attempt
         assert attempt
-        actions = ActionRunner(self._action_context, order, attempt.committer, attempt.protected)
-        attempt.committer.run_actions = actions.run
-        self._job = Job(attempt, order.generation)
-        attempt.found.enter()
-        self._runtime.setup_replay.enter()
+        context = ActionContext(
+            monitor,
+            self._link,
+            self._generations.arena,
+            self._group,
+            self._callbacks,
+            self._runtime.generators,
+            self._local_buffers,
+        )
+        order = self._generations.order
+        self._actions = ActionRunner(context, order, self._last_saves, attempt.committer, attempt.protected)
+        attempt.committer.run_actions = self._actions.run
         monitor.page.step = attempt.loops.step
         monitor.phases.fire(Trigger.DONE)
         monitor.check()
+
+    def _run_function(self) -> Callable[[], R]:
+        """Until it has ended on all ranks. The result returns or exits as the function did."""
+        monitor = self._monitor
+        attempt = self._attempt
+        assert attempt and self._job
         outcome = _outcome_of(self._call, self._job, self._group)
+        self.await_rank()
+        self._setup_collectives.stop()
         attempt.loops.function_returned()
-        actions.save_final_checkpoint()
+        assert self._actions
+        self._actions.save_final_checkpoint()
         monitor.phases.fire(Trigger.FINISH)
-        self._link.send(finished=pb.Finished(), generation=order.generation)
+        self._link.send(finished=pb.Finished(), generation=monitor.generation)
         monitor.await_order("release")
         monitor.leave_function(Trigger.DONE)
         attempt.unhook()
-        self._peers.close()
+        self._generations.peers.close()
         return outcome
+
+    # A standby
+
+    def _run_ahead(self) -> bool:
+        """Prepares to enter the function with no rank. False if the process has one."""
+        with self.undisturbed():
+            if ahead := standby.current():
+                self._standby_run = StandbyRun(self._new_attempt(), may_guess=self.has_attempt_blocks)
+                ahead.when_assigned(self._join_inside_function)
+        return ahead is not None
+
+    def _join_inside_function(self) -> None:
+        """The standby has got its rank. This may be called from any line of the script."""
+        run = self._standby_run
+        if not (run and self._attempt):
+            return
+        run.note_rank()
+        try:
+            self._join()
+            self._has_entered = True
+            self._monitor.phases.fire(Trigger.DONE)
+            self._attempt.begin(self._generations.state)
+            run.judge(self._mode)
+            self._begin_generation()
+        except BaseException as error:
+            self._report(error)
+            raise Interrupted from None
+        if not run.is_void:
+            self._standby_run = None
+
+    # What an attempt tells of
+
+    def note_attempt_block(self) -> None:
+        if not self.has_attempt_blocks:  # it is in a module that was imported late
+            self._record.note_attempt_blocks()
+
+    def note_fault(self, error: BaseException) -> bool:
+        if self._monitor.phases.current in (Phase.LEAVING, Phase.CLEANING, Phase.READY) or self._is_terminating:
+            return False
+        self._report(error)
+        assert self._attempt
+        # A job that is about to end lets the script's `finally` blocks run.
+        return not ((self._fault and self._fault.final) or self._attempt.found.needs_new_process())
+
+    def before_resuming(self) -> bool:
+        if self._some_stay:
+            self._setup_collectives.set_mode(self._mode_with_peers)
+            self._agree_on_setup(is_done=True)
+        return not self._some_stay
+
+    def on_resumed(self) -> None:
+        attempt = self._attempt
+        assert attempt
+        if attempt.loops.step and attempt.protected.is_empty and attempt.found.is_empty:
+            done = pb.StageDone(stage=pb.REPAIR, unprotected=True)
+            self._link.send(stage_done=done, generation=self._monitor.generation)
+        self._stays = 0
+        self._generations.note_resumed()
+        self._monitor.inexact.agree(self._generations.peers.share)
+        if self._monitor.generation % _GENERATIONS_BETWEEN_TRIMS == 0:
+            native.trim_heap()
+
+    def set_up_with_peers(self) -> NoReturn:
+        self._agree_on_setup(is_done=False)
+        raise AssertionError("all ranks have left the function")
+
+    def await_rank(self) -> None:
+        if not self._standby_run:
+            return
+        if ahead := standby.current():
+            ahead.await_rank()
+        if self._standby_run and threading.current_thread() is threading.main_thread():
+            if self._monitor.phases.current is Phase.SETUP:
+                self._monitor.phases.fire(Trigger.LEAVE_FUNCTION)
+            raise Interrupted
+
+    def undisturbed(self) -> contextlib.AbstractContextManager[None]:
+        ahead = standby.current()
+        return ahead.unguarded() if ahead else contextlib.nullcontext()
+
+    def advise(self, text: str) -> None:
+        self._monitor.advise(text)
 
     # Their parts
 
+    def _attach(self) -> None:
+        """A standby waits here for its rank."""
+        if self._is_attached:
+            return
+        context = _own_context()
+        self._is_attached = True
+        self._link = self._monitor.attach(context)
+        self._local_buffers.open(context.local_buffer_fds)
+        self._record = SetupRecord(context.setup_record_fd)
+        self._setup_collectives.record = self._record
+        if self._record.has_attempt_blocks:
+            self._expect_attempt_blocks()
+        self._generations = Generations(context, self._link, self._monitor, self._callbacks, self._local_buffers)
+        self._monitor.start(self._group, self._abort, self._hand_over_all)
+
+    def _new_attempt(self) -> Attempt:
+        self._attempt = Attempt(self._runtime, self._exchange, self._share)
+        self._job = Job(self._attempt)
+        self._attempt.found.enter()
+        return self._attempt
+
+    def _disconnect(self) -> None:
+        self._is_connected = False
+        self._group.disconnect()
+
+    @property
+    def _mode(self) -> Mode:
+        return Mode.REPLAY if self._some_stay else self._mode_with_peers
+
+    @property
+    def _mode_with_peers(self) -> Mode:
+        return Mode.RECORD if self.has_attempt_blocks else Mode.PASS
+
+    @property
+    def _is_terminating(self) -> bool:
+        """As by Ctrl-C: no stop order will come."""
+        return bool(self._monitor.page.terminating) and not self._monitor.stop.stopping
+
+    def _expect_attempt_blocks(self) -> None:
+        self.has_attempt_blocks = self._group.outlives_generation
+        self._runtime.search.may_rewind = self.has_attempt_blocks
+
+    def _report(self, error: BaseException) -> None:
+        phase = self._monitor.phases.current
+        if not self._is_attached and self._standby_run:  # with a rank, the function may not raise that
+            with self.undisturbed():
+                self._drop_attempt()
+            return
+        if phase is Phase.SETUP and self._standby_run and self._standby_run.is_void:
+            self._monitor.phases.fire(Trigger.LEAVE_FUNCTION)
+            return
+        if self._is_terminating or phase in (Phase.CLEANING, Phase.READY):
+            raise error
+        if phase is not Phase.STOPPING:  # else a block has reported what came before it
+            self._monitor.leave_function(Trigger.FAIL)
+            self._fault = self._monitor.report_error(error)
+
+    def _agree_on_setup(self, is_done: bool) -> None:
+        """Where some ranks stay, all come here once the others have set up, or have found that they cannot alone."""
+        own = array("q", [is_done, *self._group.describe_sub_groups()])
+        rows = [array("q", data).tolist() for data in self._generations.peers.share(own.tobytes())]
+        if not (all(row[0] for row in rows) and self._group.join_sub_groups([row[1:] for row in rows])):
+            self._monitor.inform(
+                "all ranks enter the resilient function again, since one could not set up alone: its collectives or "
+                "its process groups are not those of the first time, or their results were not kept"
+            )
+            self._leave_function()
+
+    def _leave_function(self) -> NoReturn:
+        """The script's `finally` blocks are about to run. They must reach neither the state nor a peer."""
+        self._monitor.phases.fire(Trigger.LEAVE_FUNCTION)
+        for copy in self._generations.kept.copies:
+            copy.detach()
+        self._disconnect()
+        raise Interrupted
+
+    def _finish_leaving(self) -> None:
+        try:
+            self._drop_attempt()
+        except Exception as error:
+            self._monitor.fail(error)
+        self._monitor.phases.fire(Trigger.DONE)
+        self._monitor.check()
+
+    def _drop_attempt(self) -> None:
+        if self._standby_run:
+            self._standby_run.close()
+        if self._attempt:
+            self._attempt.close()
+        if self._job:
+            self._job._invalidate()
+        self._standby_run = None
+        self._attempt = None
+        self._job = None
+        self._actions = None
+        self._setup_collectives.set_mode(Mode.PASS)
+        self._group.leave()
+        if self._is_attached:
+            if self._record.has_attempt_blocks:
+                self._expect_attempt_blocks()
+            for copy in self._generations.kept.copies:
+                copy.detach()  # objects built outside the function live on, and wrapping them again overwrites them
+        self._group.finish_leaving()
+
+    def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        return self._generations.peers.exchange(numbers)
+
+    def _share(self, data: bytes) -> list[bytes]:
+        if self._monitor.phases.current is Phase.LEAVING:
+            raise Interrupted
+        return self._generations.peers.share(data)
+
     def _abort(self, is_first: bool) -> None:
-        self._peers.abort()
+        self._generations.peers.abort()
         self._group.abort(is_first)
 
     def _call_back_after_stop(self, name: str) -> None:
@@ -237,67 +468,14 @@ class RecoveryLoop(Generic[R]):
             return attempt.committer.commits
         return None
 
-    def _drop_attempt(self) -> None:
-        if self._attempt:
-            self._loops_begun = max(self._loops_begun, self._attempt.loops.begun)
-            self._attempt.close()
-        if self._job:
-            self._job._invalidate()
-        self._attempt = None
-        self._job = None
-
     def _hand_over_all(self) -> None:
-        """This process is to be replaced, and its successor gets these copies."""
-        self._handover.put(self._kept.whole_copies(self._live_commits()))
+        self._generations.hand_over(self._generations.kept.whole_copies(self._live_commits()))
 
-    def _hand_over_for_final_save(self, request: pb.HandOver) -> None:
-        """The job is ending, and the agent saves this copy."""
-        copy = self._kept.at(request.commit_index)
-        self._handover.put([copy.only(request.parts)] if copy else [])
-        if copy and request.user_folder and request.commit_index == self._kept.live_index:
-            try:
-                self._callbacks.call_for_action("on_save", "save", copy.step, Path(os.fsdecode(request.user_folder)))
-            except Exception as error:
-                self._monitor.advise(f"on_save failed, so the last checkpoint may lack its files: {error!r}")
-        self._link.send(handed_over=pb.HandedOver())
 
-    def _rendezvous(self, form: pb.FormGroup, store_listener: socket.socket) -> GroupRendezvous:
-        hosts_store = form.store_rank == self._monitor.rank
-        if not hosts_store:
-            store_listener.close()
-        return GroupRendezvous(
-            address=form.peers[form.store_rank].address,
-            port=form.store_port,
-            listener=store_listener if hosts_store else None,
-            own_address=self._assignment.address,
-            log_folder=os.fsdecode(self._assignment.log_folder),
-            exchange=self._peers.exchange,
-            ask_agent=self._monitor.ask_agent,
-            advise=self._monitor.advise,
-        )
-
-    def _fetch_state(self, form: pb.FormGroup) -> ResumeState | None:
-        if form.HasField("saved"):
-            has_on_load = self._callbacks.is_overridden("on_load")
-            return state_transfer.from_saved(
-                form, self._monitor, self._arena, self._local_buffers, self._peers, has_on_load
-            )
-        if form.commit_index == 0:
-            return None
-        own = self._kept.at(form.commit_index)
-        state = state_transfer.from_ranks(form, self._monitor.rank, own, self._local_buffers, self._peers)
-        self._kept.note_received(state.copy)
-        return state
-
-    def _on_resumed(self) -> None:
-        assert self._attempt and self._job
-        if self._job.step and self._attempt.protected.is_empty and self._attempt.found.is_empty:
-            self._link.send(stage_done=pb.StageDone(stage=pb.REPAIR, unprotected=True), generation=self._job.generation)
-        self._kept.clear()
-        self._handover.clear()
-        self._monitor.inexact.agree(self._peers.share)
-        if self._monitor.page.generation % _GENERATIONS_BETWEEN_TRIMS == 0:
-            native.trim_heap()
+def _own_context() -> WorkerContext:
+    context = worker_context.claim()
+    assert context
+    return context
 
 
 def call_function(call: partial[R], job: Job, group: ProcessGroups) -> R:

@@ -23,7 +23,7 @@ class Model(nn.Module):
         self.queue[step] = outputs.detach()[0]
         self.uncounted.data[step + 1] = outputs.detach()[1]
         if step == 9:
-            self.late[7] = outputs.detach()[2]
+            (self.late.data if "unseen" in sys.argv else self.late)[7] = outputs.detach()[2]
         return outputs
 
 

@@ -79,7 +79,12 @@ def layout(build):
 
 
 def backward(model, inputs, step):
-    loss = model(inputs).square().mean()
+    def inject_in_backward(module, arguments, output):
+        output.register_hook(lambda _: at("backward", step))
+
+    middle = [part for part in model.modules() if isinstance(part, nn.Dropout | nn.Tanh)][-1]
+    with middle.register_forward_hook(inject_in_backward):
+        loss = model(inputs).square().mean()
     at("forward", step)
     loss.backward()
     return loss
@@ -139,6 +144,8 @@ def pipeline(job):
         else:
             dist.send((hidden := model(inputs)).detach(), job.rank + 1)
             dist.recv(gradient := torch.empty(5, 16), job.rank + 1)
+            at("forward", step)
+            at("backward", step)
             hidden.backward(gradient)
             loss = None
         for parameter in model.parameters():

@@ -16,3 +16,10 @@ def test_each_comes_back_whenever_it_was_written(launch, tmp_path, buffers):
     assert len(results_in(plain, "large_buffers")) == 2
     assert results_in(run.folder, "large_buffers") == results_in(plain, "large_buffers")
     assert [event["exact"] for event in run.events("recovered")] == [True] * 3
+
+
+@pytest.mark.long
+def test_a_late_write_that_no_sign_shows_is_found_at_a_snapshot_and_reported(launch):
+    run = launch("--worker_num=2", "--snapshot_every=11", JOB, "own", "unseen", faults=[("exit", 1, "forward", 14)])
+    (event,) = run.assert_finished().events("recovered")
+    assert (event["exact"], event["inexact"]) == (False, ["model.late"])

@@ -44,7 +44,12 @@ class StepPoint(enum.IntEnum):
 
 
 class LocalBuffers:
-    def __init__(self, fds: Sequence[int]) -> None:
+    def __init__(self, fds: Sequence[int] = ()) -> None:
+        """With no files, `open` must come before all else."""
+        if fds:
+            self.open(fds)
+
+    def open(self, fds: Sequence[int]) -> None:
         *self._buffer_fds, self._segments_fd, self._setup_rng_fd = fds
         self._setup_rng_offsets: dict[int, int] = {}  # by index
         self._setup_rng_end = 0

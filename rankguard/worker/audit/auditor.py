@@ -44,8 +44,9 @@ class Auditor:
         if self._schedule.audit_auto and len(form.peers) == 1:
             self.enabled = False
         self._resumes_from_ranks = not form.HasField("saved")
-        if form.incident.bad_state and self._schedule.audit_auto:
-            self.redo_until = form.incident.step
+        self.redo_until = form.incident.step if form.incident.bad_state and self._schedule.audit_auto else -1
+        self.disputed = set()
+        self._last_arrays = {}
 
     def covered_among(self, keys: Iterable[str]) -> list[str]:
         """The items whose arrays are known to be the same on all replicas, unless one is corrupt."""

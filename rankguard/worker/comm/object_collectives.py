@@ -43,8 +43,7 @@ class ObjectCollectives:
             with contextlib.suppress(Exception):  # a broken link must not hide this error
                 self._from_all(self._encode((f"{type(error).__name__}: {error}", None)))
             raise
-        self._from_all(data)
-        return self._decode(data)[1]  # type: ignore[no-any-return]
+        return self._decode(self._from_all(data)[0])[1]  # type: ignore[no-any-return]
 
     def _from_all(self, data: bytes) -> list[bytes]:
         self._monitor.check()

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rankguard.state.format.local_state import FOUND, SAVED_RANKS, LocalState
 from rankguard.state.memory.local_buffers import StepPoint
-from rankguard.worker.discovery import edits, notices, outer_loops, resuming, sharing
+from rankguard.worker.discovery import edits, notices, outer_loops, resuming, rewinding, sharing
 from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.discovery.later_writes import LaterWrites
 from rankguard.worker.discovery.script.scope import Scope
@@ -52,6 +52,7 @@ class Discovery(FoundState):
         self.made_between_loops = self._search.context.made_between_loops
         self._later_writes: LaterWrites | None = None  # once a loop has started
         self._offers = sharing.Offers(self._search)
+        self._rewinding: rewinding.LoopStart | None = None
         self._gone_items: set[str] = set()
         self._has_new_ignored = False
         self._is_starting = False
@@ -69,6 +70,10 @@ class Discovery(FoundState):
     @property
     def is_empty(self) -> bool:
         return not self._search.tree.entries
+
+    @property
+    def has_iterators_in_loader(self) -> bool:
+        return bool(self._search.context.inside_loader)
 
     # The attempt
 
@@ -142,12 +147,14 @@ class Discovery(FoundState):
                 search.kinds.inspector.watch_gradients(node.place.path, node.value)
         self._later_writes = LaterWrites(search, scope)
         self._expect_writes(scope, frames)
+        self._rewinding = rewinding.LoopStart(search) if self._runtime.may_rewind else None
         for path, value in search.values().items():
             search.types.note(path, value)
         notices.check_ignored(search, self._monitor)
 
     def leave_loop(self) -> None:
         self._iterators.loader = None
+        self._rewinding = None
         self._search.context.inside_loader.clear()
         self._search.roots.leave()
         notices.announce(self._search, self._monitor)
@@ -159,6 +166,12 @@ class Discovery(FoundState):
         for node in self._search.tree.active:
             if isinstance(node, IteratorNode):
                 node.note_loading()
+
+    def capture_after_loading(self) -> None:
+        tree = self._search.tree
+        tree.at_vote = False
+        tree.at_step_start = False
+        tree.capture(thorough=True)
 
     def with_callees(self, uses: Uses) -> Uses:
         return self._search.reach.with_callees(uses)
@@ -196,6 +209,14 @@ class Discovery(FoundState):
             self._launch_step = self._committer.cursor.step
         else:  # this launch has told of them already
             notices.take_new_names(self._search)
+
+    def rewind(self, local_state: LocalState, items_have_changed: bool) -> bool:
+        # As on a rank that has entered the function again.
+        self._offers.clear()
+        self._commits_in_loop = 0
+        self._first_step = None
+        self._reviewed_step = 0
+        return self._rewinding is not None and self._rewinding.rewind(local_state, items_have_changed)
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:
         return resuming.keeping_values(self._search)

@@ -50,6 +50,7 @@ class Restorer:
         self.missing_handles: list[str] = []
         self.homes: dict[int, str] = {}  # by id: the path under which a value's entries are
         self.refillable: set[int] = set()  # by id: values that are filled in place, even if the saved one was new
+        self.drops_new_fields = False  # else an object keeps those that an edit of the script has given it
         self._codec = codec
         self._kinds = codec.kinds
         self._builder = codec.builder
@@ -204,7 +205,7 @@ class Restorer:
     def _members_of(self, path: str, kind: Kind, shape: Shape, old: dict[Any, Any]) -> dict[Any, Any]:
         """With UNBOUND for one that has no entry and that the set-up has not made, such as a logger."""
         keys = shape.keys
-        if kind is Kind.OBJECT:  # a field that the script has gained since is kept
+        if kind is Kind.OBJECT and not self.drops_new_fields:
             keys = [key for key in dict.fromkeys([*keys, *old]) if key not in shape.deleted]
         return {key: self._restore(path + path_segment(kind, key), old.get(key, UNBOUND)) for key in keys}
 
@@ -213,7 +214,7 @@ class Restorer:
     ) -> object:
         """A tuple is made anew."""
         for name in reversed(old):  # from the last, since hooks go by number
-            if name in shape.deleted:
+            if name in shape.deleted or (self.drops_new_fields and kind is Kind.OBJECT and name not in members):
                 self._kinds.delete(value, kind, name)
         if kind in (Kind.OBJECT, Kind.MAPPING):  # the script opens another logger where it finds none
             members = {key: member for key, member in members.items() if member is not UNBOUND}

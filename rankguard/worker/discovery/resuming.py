@@ -48,7 +48,7 @@ def restore(search: Search, monitor: Monitor, local_state: LocalState, gone_item
         entries = {path: data for path, data in entries.items() if not data.startswith(own)}
     roots = search.variables([*entries, *search.item_paths])
     restorer = search.restorer(roots, entries)
-    restorer.refillable = _held_by_callers(search)
+    restorer.refillable = held_by_callers(search)
     restorer.run()
     for path in () if search.has_read_position else restorer.placed_by_set_up:
         monitor.note_inexact(shown(path), "this iterator gives other items each time that the set-up makes it")
@@ -96,7 +96,7 @@ def put_back(search: Search, entries: LocalState) -> None:
     search.restorer(search.variables(entries) | search.roots.on_stack(), entries).run()
 
 
-def _held_by_callers(search: Search) -> set[int]:
+def held_by_callers(search: Search) -> set[int]:
     """A caller may have passed these on already, or be about to use them, as in `losses.append(train_epoch())`."""
     tree = search.tree
     nodes = (node for prefix in list(search.roots.frames)[:-1] for node in tree.roots[prefix].subtree()[1:])

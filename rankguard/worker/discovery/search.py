@@ -44,6 +44,7 @@ class SearchRuntime:
         self.ignored = Ignored(callbacks)
         self.initial = InitialState(function, self.ignored.has_name)
         self.announced: set[str] = set()
+        self.may_rewind = False  # the script has job.attempt() blocks
 
 
 class Search:
@@ -72,7 +73,7 @@ class Search:
         self.work: dict[str, object] = {}  # the functions of job.every()
         self.has_read_position = False  # the set-up has asked for job.step or job.epoch
         self.assigned_later: frozenset[str] = frozenset()  # variables that the frames can assign from the loop on
-        self._loop_uses = Uses()
+        self.loop_uses = Uses()
 
     @property
     def entries(self) -> LocalState:
@@ -116,7 +117,7 @@ class Search:
 
     def build(self, roots: dict[str, Variables], saved: LocalState, homes: dict[int, str]) -> None:
         self.tree = Tree(self.context, roots.values(), saved, homes)
-        self.expect(self._loop_uses)
+        self.expect(self.loop_uses)
 
     def build_again(self) -> None:
         """With the entries that it has, less those of what is now ignored or shared."""
@@ -124,7 +125,7 @@ class Search:
         self.build(self.variables(), self.entries, self.tree.homes)
 
     def expect(self, loop_uses: Uses) -> None:
-        self._loop_uses = loop_uses
+        self.loop_uses = loop_uses
         self.tree.expect_writes(loop_uses.assigned_attributes, loop_uses.mutated)
         self.tree.expect_variables(self.assigned_later | self.reach.assigned_outside, self.reach.assigned_attributes)
 

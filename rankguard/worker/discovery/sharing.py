@@ -67,6 +67,9 @@ class Offers:
         paths = {node.place.path for node in _candidates(tree, busy)}
         self._waiting = self._waiting or sorted(paths.difference(self._search.item_paths))
 
+    def clear(self) -> None:
+        self._waiting = []
+
     def next_digest(self) -> int:
         """0 if there is none."""
         if not self._waiting:

@@ -1,5 +1,7 @@
 """All that the worker needs from a framework. `loading` chooses the adapter that provides it."""
 
+import contextlib
+import enum
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import Any, Protocol
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import LocalStateOwner
 from rankguard.state.format.shards import Ranks
-from rankguard.state.format.tree import ArrayCodec, Packed
+from rankguard.state.format.tree import ArrayCodec, Packed, Raw
 from rankguard.worker.comm.exchange import Exchange
 from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.local_state.loader_iterator import LoaderIterator
@@ -34,25 +36,83 @@ class GroupRendezvous:
     advise: Callable[[str], None]
 
 
+class Effect(enum.Enum):
+    """What a collective does to this rank's arrays."""
+
+    NONE = enum.auto()
+    WRITES = enum.auto()
+    MAY_KEEP = enum.auto()  # it writes, but often the values that are there
+    LATER = enum.auto()  # it writes, but cannot be waited for or read at once
+
+
+class Collective(Protocol):
+    """One call. A handler either runs it or skips it."""
+
+    name: str
+    effect: Effect
+
+    def run(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def skip(self) -> None: ...
+
+    def sizes(self) -> list[int]:
+        """The bytes of each array that it writes."""
+
+    def read(self) -> list[Raw]: ...
+
+    def write(self, index: int, data: Raw) -> None: ...
+
+    def guess(self) -> bool:
+        """Writes the results that it is likely to have on any rank. False if nothing is known of those."""
+
+
+CollectiveHandler = Callable[[Collective], None]
+
+
 class ProcessGroups(Protocol):
     """The job's process groups."""
 
-    device: Any
     aborts_silently: bool  # a peer's abort may leave garbage in this rank's results, and no error
     rejoins: bool  # whether a process can go on into the next generation; if not, a stop replaces it
+    outlives_generation: bool  # whether the script's groups and arrays can too, so that it may stay in its loop
+
+    @property
+    def device(self) -> Any: ...
 
     @property
     def cannot_be_aborted(self) -> bool:
         """Whether the main thread is in a wait that no abort will end."""
 
+    def prepare(self) -> None:
+        """Under `rankguard run`, before all else. The process has no peers yet, and may have no rank."""
+
+    def guarding_rank(self, await_rank: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """In the block, code that asks a group for its rank first calls that function."""
+
     def join(self, rendezvous: GroupRendezvous | None) -> None:
-        """Forms the world group. With no rendezvous, as the framework would without rankguard."""
+        """Connects the world group. With no rendezvous, as the framework would without rankguard."""
+
+    def describe_sub_groups(self) -> list[int]: ...
+
+    def join_sub_groups(self, descriptions: Sequence[list[int]]) -> bool:
+        """Connects the groups that the script has made. False if they are not the same on all ranks."""
+
+    def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
+        """In the block, the handler gets every collective."""
+
+    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, making a group needs no peer."""
 
     def abort(self, first: bool) -> None:
         """Makes every collective fail. The monitor thread calls it again and again until the group is left."""
 
+    def disconnect(self) -> None:
+        """Ends the generation's connections and threads."""
+
     def leave(self) -> None:
-        """Frees all groups."""
+        """Frees what the function has made, since it is to be entered again."""
 
     def finish_leaving(self) -> None:
         """Frees what the copies of state have viewed until now. Aborts go on until it returns."""
@@ -147,8 +207,17 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def warnings(self) -> Iterable[str]:
         """About edits on resuming, and about what could not come back."""
 
-    def resume(self) -> None:
-        """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded."""
+    def abandon_step(self) -> bool:
+        """Drops what a broken step has left in objects that are to go on. False if that cannot be done."""
+
+    def resume(self, in_place: bool) -> None:
+        """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded.
+
+        `in_place` says that they have trained in this process. It needs no peer.
+        """
+
+    def finish_resuming(self, with_peers: bool) -> None:
+        """All ranks come here, with their groups connected. `with_peers` says that all have set up together."""
 
     def unhook(self) -> None:
         """Stops watching the script."""

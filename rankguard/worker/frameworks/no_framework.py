@@ -1,5 +1,6 @@
 """A job with no framework: its state is numpy arrays and plain values, and it communicates through `job.gather()`."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
@@ -10,7 +11,7 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
 from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, unpack
 from rankguard.worker.frameworks.inspection import Inspector
-from rankguard.worker.frameworks.interface import GroupRendezvous, Objects, ProcessGroups
+from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous, Objects, ProcessGroups
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -114,7 +115,13 @@ class PlainObjects(NumpyCodec):
     def warnings(self) -> Iterable[str]:
         return ()
 
-    def resume(self) -> None:
+    def abandon_step(self) -> bool:
+        return True
+
+    def resume(self, in_place: bool) -> None:
+        pass
+
+    def finish_resuming(self, with_peers: bool) -> None:
         pass
 
     def unhook(self) -> None:
@@ -124,11 +131,34 @@ class PlainObjects(NumpyCodec):
         pass
 
 
-class NoGroup:
+class WithoutSubGroups:
+    """For a framework in which the script makes no groups, and calls no collectives that can be seen."""
+
+    def prepare(self) -> None:
+        pass
+
+    def guarding_rank(self, await_rank: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def describe_sub_groups(self) -> list[int]:
+        return []
+
+    def join_sub_groups(self, descriptions: Sequence[list[int]]) -> bool:
+        return True
+
+    def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class NoGroup(WithoutSubGroups):
     """rankguard's own connections are all that such a job has."""
 
     device = None
     rejoins = True
+    outlives_generation = True
     aborts_silently = False
     cannot_be_aborted = False
 
@@ -139,6 +169,9 @@ class NoGroup:
             rendezvous.listener.close()
 
     def abort(self, first: bool) -> None:
+        pass
+
+    def disconnect(self) -> None:
         pass
 
     def leave(self) -> None:

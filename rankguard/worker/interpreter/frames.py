@@ -23,7 +23,7 @@ def script_frames(script: ScriptCode, top: CodeType) -> list[FrameType]:
     """
     stack = list(_callers())[::-1]
     starts = [index for index, frame in enumerate(stack) if frame.f_code is top]
-    starts = starts or [index for index, frame in enumerate(stack) if _is_of_worker(frame)]
+    starts = starts or [index for index, frame in enumerate(stack) if is_of_worker(frame)]
     return [frame for frame in stack[starts[0] :] if script.owns_code(frame.f_code)] if starts else []
 
 
@@ -91,7 +91,7 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_of_worker(frame: FrameType) -> bool:
+def is_of_worker(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("rankguard.worker.")
 
 

@@ -72,6 +72,11 @@ def replace_field(holder: object, old: object, new: object) -> None:
             write_slot(id(holder), index, new)
 
 
+def next_number_of(counter: "enumerate[object]") -> ctypes.c_ssize_t:
+    """Its first field. It reads that only once it has the item, so a write from the inner iterator counts."""
+    return ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+
+
 def locals_to_fast(frame: FrameType) -> None:
     """Before 3.13, copies `frame.f_locals` into the frame. The end of a trace function then copies nothing more."""
     prototype = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)

@@ -3,6 +3,7 @@
 import csv
 import functools
 import inspect
+import linecache
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -46,6 +47,20 @@ class ScriptCode:
         if file not in self._files:
             self._files[file] = self._judge_file(file)
         return self._files[file]
+
+    def has_text(self, text: str) -> bool:
+        """Whether the source of a loaded module of the script, or of the resilient function's package, has it."""
+        package = _package_of(self._module_name)
+        for name, module in list(sys.modules.items()):
+            file = _attributes(module).get("__file__")
+            if not (isinstance(file, str) and (file.endswith(".py") or name == "__main__")):
+                continue
+            # Thousands are loaded, and most are ruled out with no look at the disk.
+            may_be_own = not (file.startswith(str(_STANDARD_LIBRARY)) or "-packages/" in file)
+            is_own = name.partition(".")[0] in ("__main__", package) or (may_be_own and self.owns_file(file))
+            if is_own and any(text in line for line in linecache.getlines(file)):
+                return True
+        return False
 
     def _judge_file(self, file: str) -> bool:
         if file.startswith("<"):

@@ -166,6 +166,13 @@ class ResumableLoader:
         self.batching = batching
         self._epoch_start = self._epoch_start or pack(self._generators.states()).to_bytes()
 
+    def can_go_back_to(self, local_state: LocalState) -> bool:
+        """Whether `load` and `seek` take this loader there after it has gone further."""
+        if self._loader_state:
+            return bool(local_state.get(self._key + LOADER_STATE))
+        # One that is replayed may keep what cannot be seen, and would start its epoch from that.
+        return not self.replays and not isinstance(self.loader, Iterator)
+
     def seek(self, epoch: int) -> None:
         """After `load`: goes to the position."""
         if (self.position or self.start) and not self.exhausted:

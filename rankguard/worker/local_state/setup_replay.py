@@ -7,6 +7,7 @@ from typing import Any
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.worker.local_state.early_draws import EarlyDraws
 from rankguard.worker.local_state.rng import RngSet
 
 
@@ -24,6 +25,17 @@ class SetupReplay:
     def enter(self) -> None:
         if not self._restore(0):
             self._note(0)
+
+    def enter_late(self, early: EarlyDraws) -> bool:
+        """For a standby that has got its rank inside the function. False if it has drawn other numbers."""
+        assert self._local_buffers
+        if not self._local_buffers.read_setup_rng(0):
+            self._local_buffers.write_setup_rng(0, early.at_entry)
+        return early.adopt(self._local_buffers.read_setup_rng(0) or {})
+
+    def forget_draws(self) -> None:
+        """The functions of `once` that have drawn random numbers are to be called again."""
+        self._results = {key: (result, drawn) for key, (result, drawn) in self._results.items() if not drawn}
 
     def leave(self) -> None:
         self._calls.clear()

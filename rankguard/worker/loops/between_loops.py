@@ -98,6 +98,11 @@ class BetweenLoops:
         if not self.history.protects_first:
             self._skip_ahead()
 
+    @property
+    def is_past_outer_loop_start(self) -> bool:
+        """For a function that was entered before `begin`: whether it may have begun an iteration to be left out."""
+        return bool(self._ahead and not self._ahead[0].is_of_job_loop and loops_around(self.script_frames()))
+
     def close(self) -> None:
         self._outer.close()
         self._set_up_in = []

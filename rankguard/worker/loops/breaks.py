@@ -24,15 +24,12 @@ _RETURNED = b"returned"  # in place of the loop's index
 class Breaks:
     """A LocalStateOwner. There is no vote at a break, since a rank may have work to do before it follows the others."""
 
-    def __init__(
-        self, monitor: Monitor, committer: Committer, script_frames: Callable[[], list[FrameType]], ended_tail: bool
-    ) -> None:
-        """`ended_tail` says that this rank saved the state that it resumes from after the step's last line."""
+    def __init__(self, monitor: Monitor, committer: Committer, script_frames: Callable[[], list[FrameType]]) -> None:
+        self.ended_tail = False  # this rank saved the state that it resumes from after the step's last line
         self._monitor = monitor
         self._committer = committer
         self._cursor = committer.cursor
         self._script_frames = script_frames
-        self._ended_tail = ended_tail
         self._entry = b""
         self._driver: OuterLoop | None = None  # the for loop that takes the steps
         self._tracer: Tracer | None = None
@@ -90,7 +87,7 @@ class Breaks:
     def agree(self) -> None:
         """As the job resumes: ends the loop if a rank had left it, and none had gone on."""
         had_left = self._entry == self._loop_entry or (self._cursor.ended and self._entry != _RETURNED)
-        rows = self._committer.exchange([int(had_left), int(self._ended_tail and not had_left)])
+        rows = self._committer.exchange([int(had_left), int(self.ended_tail and not had_left)])
         any_left, any_went_on = map(any, zip(*rows, strict=True))
         self._cursor.ended = any_left and not any_went_on
 

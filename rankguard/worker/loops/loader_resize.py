@@ -7,18 +7,22 @@ from rankguard.faults.phrases import count
 from rankguard.worker.local_state.batching import Batching, obstacle
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.recovery.repair import Repair
 from rankguard.worker.step.cursor import Cursor
 
 
 class LoaderResize:
     """Each rank decides alone, and all alike: after a fault, some may have done so already."""
 
-    def __init__(self, monitor: Monitor, cursor: Cursor, saved_ranks: int, resized: bool) -> None:
-        self.resized = resized
+    def __init__(self, monitor: Monitor, cursor: Cursor, repair: Repair) -> None:
         self._monitor = monitor
         self._cursor = cursor
-        self._saved_ranks = saved_ranks
+        self._repair = repair
         self._ranks = int(os.environ.get("WORLD_SIZE", "1"))
+
+    @property
+    def resized(self) -> bool:
+        return self._repair.resized
 
     def give_up(self, problem: str) -> None:
         """Returns only if the user allows the epoch to start again."""
@@ -101,7 +105,7 @@ class LoaderResize:
         """An older checkpoint has only the number of batches in an epoch, and the number of ranks."""
         if not self._cursor.length or (self.resized and now.replicas != self._ranks):
             return None
-        earlier = now.with_length(self._cursor.length, self._saved_ranks if self.resized else now.replicas)
+        earlier = now.with_length(self._cursor.length, self._repair.saved_ranks if self.resized else now.replicas)
         if earlier:
             self._monitor.advise(
                 f"the checkpoint does not record its batch size. With the same dataset and sampler, its "
@@ -114,7 +118,7 @@ class LoaderResize:
 
     def _change(self) -> str:
         if self.resized:
-            return f"on {count(self._ranks, 'rank')} instead of {self._saved_ranks}"
+            return f"on {count(self._ranks, 'rank')} instead of {self._repair.saved_ranks}"
         return "with other batches than the checkpoint's"
 
 

@@ -11,20 +11,30 @@ from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
+from rankguard.state.format.local_state import LocalState
+from rankguard.worker.interpreter.consumer import find_consumer
+from rankguard.worker.interpreter.script_code import ScriptCode
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.setup_replay import SetupReplay
+from rankguard.worker.loops.attempt_block import AttemptBlock, InLoopRecovery
 from rankguard.worker.loops.between_loops import BetweenLoops
 from rankguard.worker.loops.breaks import Breaks
+from rankguard.worker.loops.counters import EnumerateCounters
+from rankguard.worker.loops.last_batches import LastBatches
 from rankguard.worker.loops.loader_resize import LoaderResize
 from rankguard.worker.loops.loaders import Loaders
 from rankguard.worker.loops.resume import adopt_count, seek_loader
+from rankguard.worker.loops.rewinding import Rewinder
 from rankguard.worker.loops.skips import SkippedSteps
 from rankguard.worker.loops.values import SpikeDetector, inspect_values
 from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.monitor.stop_protocol import Interrupted
 from rankguard.worker.phases import Phase, Trigger
 from rankguard.worker.protected.items import Protected
 from rankguard.worker.recovery.found_state import FoundState
 from rankguard.worker.recovery.repair import Repair
+from rankguard.worker.recovery.setup_collectives import SetupCollectives
+from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
 from rankguard.worker.step.vote import NO_LENGTH, Vote
 
@@ -63,14 +73,18 @@ class LoopRunner:
         between: BetweenLoops,
         loaders: Loaders,
         breaks: Breaks | None,
+        recovery: InLoopRecovery | None,
+        script: ScriptCode,
+        setup_collectives: SetupCollectives,
     ) -> None:
-        """`breaks` is None without `rankguard run`."""
+        """`breaks` and `recovery` are None without `rankguard run`."""
         self._periodic_work: list[PeriodicWork] = []
         self.loaders = loaders
         self.begun = 0  # how many loops the script has started, with those of iterations that were left out
         self.active: int | None = None  # the loop that it is in
         self.skipped = SkippedSteps(monitor)
-        self.loader_resize = LoaderResize(monitor, committer.cursor, repair.saved_ranks, repair.resized)
+        self.loader_resize = LoaderResize(monitor, committer.cursor, repair)
+        self.block = AttemptBlock(monitor, recovery, between.script_frames)
         self._monitor = monitor
         self._committer = committer
         self._cursor = committer.cursor
@@ -82,6 +96,14 @@ class LoopRunner:
         self._is_in_found_loop = False
         self._between = between
         self._breaks = breaks
+        self._recovery = recovery
+        self._script = script
+        self._setup_collectives = setup_collectives
+        self._resumable: ResumableLoader | None = None  # of the active loop
+        self._counters = EnumerateCounters()
+        self._last_batches = LastBatches(self._objects)
+        self._rewinder = Rewinder(committer, repair, found, self._last_batches)
+        committer.saver.owners += [self._counters, self._last_batches]
         self._transaction: _Transaction | None = None
         self._steps_run = 0  # in this loop, in this attempt
         self._spikes: SpikeDetector | None = None
@@ -111,27 +133,36 @@ class LoopRunner:
         if index < cursor.loop:  # it was finished before the fault
             self._between.pass_finished_loop(index)
             return
+        self._setup_collectives.stop()
         self._found.enter_loop(index, resumable, self._between.is_replayed)
         self._is_in_found_loop = True
+        self._follow_consumer()
         if index > cursor.loop:
             self._between.note_first_iterations()
         if self._repair.pending:
             self._repair.resume(lambda: self._fit_position(count, resumable, per_step))
         self.active = index
-        self._steps_run = 0
-        self._monitor.page.warm_steps = 0
+        self._resumable = resumable
+        self._note_first_step_is_next()
         if self._breaks:
             self._breaks.enter_loop(partial(_call_if_alive, weakref.WeakMethod(self._note_closed), index))
         try:
-            if index > cursor.loop:
-                self._start_loop(index, count, resumable)
-            while not cursor.ended:
-                if cursor.due:
-                    self._run_periodic_work()
-                elif cursor.finishing or self._position(resumable) >= cursor.stop_at:
-                    self._end_loop(index)
-                else:
-                    yield from self._run_step(resumable, per_step)
+            while index > cursor.loop or not cursor.ended:
+                try:
+                    if index > cursor.loop:
+                        self._start_loop(index, count, resumable)
+                    elif cursor.due:
+                        self._run_periodic_work()
+                    elif cursor.finishing or self._position(resumable) >= cursor.stop_at:
+                        self._end_loop(index)
+                    else:
+                        yield from self._run_step(resumable, per_step)
+                except BaseException as error:
+                    if self.active != index or isinstance(error, GeneratorExit) or not self.block.takes(error):
+                        raise
+                # This comes after the `except` block, whose exception would keep the failed step's tensors alive.
+                if self.block.is_broken:
+                    self._recover_in_place()
         except GeneratorExit:
             self._note_closed(index)
             raise
@@ -168,6 +199,11 @@ class LoopRunner:
         self._cursor.changed_at = self._committer.commits.index + 1
         self._commit(transaction, scalars[0] if scalars else math.nan)
 
+    def attempt(self) -> AttemptBlock:
+        if self.active is None:
+            raise UsageError("job.attempt() belongs in a loop over job.steps() or job.batches(), around a step")
+        return self.block
+
     def add_periodic_work(self, work: PeriodicWork) -> None:
         self._between.note_setup_call()
         self._periodic_work.append(work)
@@ -196,12 +232,56 @@ class LoopRunner:
     def close(self) -> None:
         """The script may still hold a loop's iterator, whose end must not touch the next attempt."""
         self.active = None
+        self.block.leave_loop()
         if self._breaks:
             self._breaks.stop()
         self._between.close()
         self.loaders.close()
 
+    # A recovery in place
+
+    def restore_in_place(self, state: ResumeState) -> bool:
+        """False if the function has to be entered again."""
+        assert self.active is not None
+        return self._rewinder.restore(state, self.active, self._resumable)
+
+    def resume_in_place(self) -> None:
+        self._repair.resume(self._fit_position_in_place)
+        self._rewinder.must_seek = False
+
+    def _recover_in_place(self) -> None:
+        assert self._recovery
+        self._transaction = None
+        self.block.drop_temporaries()
+        self._rewinder.note_stop()
+        self._monitor.stop.awaits_block = False
+        self._recovery.recover_in_loop()
+        self.block.is_broken = False
+        self._note_first_step_is_next()
+
+    def _fit_position_in_place(self) -> None:
+        assert self._breaks
+        self._breaks.agree()
+        self._breaks.forget_if_open()
+        if self._resumable and self._rewinder.must_seek:
+            with self._found.keeping_values():
+                seek_loader(self._monitor, self._cursor, self._resumable)
+
     # Loops and epochs
+
+    def _follow_consumer(self) -> None:
+        if not self._breaks:
+            return
+        consumer = find_consumer(self._script)
+        self._counters.follow(consumer.counters)
+        self.block.enter_loop(consumer)
+        for name in consumer.lost_places:
+            why = "it wraps a loop of the job, and starts again from its first item; use the step's number instead"
+            self._monitor.note_inexact(f"{name}()", why)
+
+    def _note_first_step_is_next(self) -> None:
+        self._steps_run = 0
+        self._monitor.page.warm_steps = 0
 
     def _position(self, resumable: ResumableLoader | None) -> int:
         return self._cursor.epoch if resumable else self._cursor.step
@@ -217,8 +297,9 @@ class LoopRunner:
                 self.loader_resize.move(resumable, per_step)
         self._breaks.forget_if_open()
         if resumable:
-            seek_loader(self._monitor, self._cursor, resumable)
-            self._found.note_loading(resumable)
+            with self._found.keeping_values():
+                seek_loader(self._monitor, self._cursor, resumable)
+                self._found.note_loading(resumable)
 
     def _start_loop(self, index: int, count: int, resumable: ResumableLoader | None) -> None:
         self.loaders.note_names(resumable)
@@ -261,6 +342,7 @@ class LoopRunner:
             self._breaks.stop()
         self._between.note_loop_end()
         self._leave_found_loop()
+        self._setup_collectives.start()
         self._between.follow_script()
 
     def _note_closed(self, index: int) -> None:
@@ -274,6 +356,8 @@ class LoopRunner:
 
     def _note_left(self, with_break: bool) -> None:
         transaction = self._transaction
+        if self.block.is_broken:  # a wrapper has ended the loop, and the code after it must not see the broken step
+            raise Interrupted
         if with_break and self._breaks and transaction and transaction.passed == transaction.committed:
             self._transaction = None
             self._breaks.end_loop(after_commit=transaction.committed)
@@ -283,6 +367,9 @@ class LoopRunner:
 
     def _deactivate(self) -> None:
         self.active = None
+        self._resumable = None
+        self._last_batches.drop()
+        self.block.leave_loop()
         self._monitor.page.warm_steps = -1
         if self._monitor.phases.current is Phase.STEP:  # left with `break`; nobody is to wait for this step
             self._monitor.phases.fire(Trigger.LEAVE_LOOP)
@@ -313,17 +400,10 @@ class LoopRunner:
         monitor = self._monitor
         self._committer.prepare(Trigger.BEGIN_STEP)
         began = time.monotonic()
-        batches = []
-        if resumable:
-            batches = resumable.take(self._cursor.epoch, per_step)
-            self._found.note_loading(resumable)
-            if resumable.warning:
-                monitor.advise(resumable.warning)
-            if resumable.problem and not resumable.is_ignored:
-                monitor.note_inexact("loader", resumable.problem)
-            if not batches:
-                self._end_epoch(resumable)
-                return
+        batches = self._load(resumable, per_step) if resumable else []
+        if resumable and not batches:
+            self._end_epoch(resumable)
+            return
         step = self._cursor.step
         transaction = _Transaction(is_step=True, began=began)
         self._transaction = transaction
@@ -335,6 +415,8 @@ class LoopRunner:
         if transaction.ran:
             index = self.active
             yield step, batches
+            if self.block.is_broken:
+                return
             if self.active != index:
                 raise UsageError(
                     "the job's loops cannot be nested, and one that was left cannot go on; run them one after the other"
@@ -343,8 +425,31 @@ class LoopRunner:
             self._objects.note_step(updated=False)
         self._close(transaction, pb.SKIP_STEP)
 
+    def _load(self, resumable: ResumableLoader, per_step: int) -> list[Any]:
+        monitor = self._monitor
+        if self._last_batches.is_waiting:
+            return self._last_batches.take_again()
+        self._last_batches.drop()
+        self._rewinder.is_loading = True
+        batches = resumable.take(self._cursor.epoch, per_step)
+        self._rewinder.is_loading = False
+        self._found.note_loading(resumable)
+        if resumable.warning:
+            monitor.advise(resumable.warning)
+        if resumable.problem and not resumable.is_ignored:
+            monitor.note_inexact("loader", resumable.problem)
+        if batches and self.block.is_on:
+            self._last_batches.keep(self._committer.commits.index, batches, self._read_after_loading)
+            monitor.check()
+        return batches
+
+    def _read_after_loading(self) -> LocalState:
+        self._found.capture_after_loading()
+        return self._committer.saver.read()
+
     def _run_periodic_work(self) -> None:
         self._committer.prepare(Trigger.BEGIN_WORK)
+        self._monitor.stop.awaits_block = False
         index = self._cursor.due[0]
         if index >= len(self._periodic_work):
             raise UsageError("the function must make the same job.every() calls each time it is entered")

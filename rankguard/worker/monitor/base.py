@@ -15,6 +15,7 @@ from rankguard.worker.phases import PhaseMachine, Trigger
 class Monitor:
     def __init__(self, rank: int, page: StatusPage) -> None:
         self.rank = rank
+        self.generation = 0  # the last that this rank has joined; the page has that of the last order
         self.page = page
         self.phases = PhaseMachine(page)
         self.stop = StopProtocol(page, self.phases)

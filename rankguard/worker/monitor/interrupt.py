@@ -14,13 +14,15 @@ from rankguard.worker.monitor.stop_protocol import Interrupted
 # A real-time signal: no script or scheduler uses it, and it wakes a sleeping thread.
 _SIGNAL = signal.SIGRTMIN + 7
 _IMPORTING = "<frozen importlib"
-# Code that an exception would leave with a lock held or a process half started, as (file, function).
+# Code that an exception would leave with a lock held or an object half made, as (file, function).
 _UNSAFE_CODE = (
     ("/logging/__init__.py", ""),
     ("/multiprocessing/process.py", "start"),
     ("/threading.py", "start"),
     ("/dataloader.py", "__init__"),
     ("/dataloader.py", "_shutdown_workers"),
+    ("/_fully_shard/_fsdp_state.py", ""),
+    ("/frameworks/torch/handles.py", ""),
     ("", "__del__"),
 )
 

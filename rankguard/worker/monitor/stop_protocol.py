@@ -31,6 +31,7 @@ class StopProtocol:
         self.aborted = False  # the collectives are
         self.in_doubt = False  # the rank has voted, and waits to hear whether any rank has passed
         self.given_up = False  # the main thread is stuck, and the process is to be replaced
+        self.awaits_block = False  # in a loop with job.attempt(), and outside that block
         self.resolution: pb.ResolveVote | None = None
         self._page = page
         self._phases = phases
@@ -100,7 +101,7 @@ class StopProtocol:
 
     def should_interrupt(self, now: float) -> bool:
         on_stop = self._phases.on_stop
-        if on_stop is OnStop.INTERRUPT_LATE:
+        if on_stop is OnStop.INTERRUPT_LATE or (on_stop is OnStop.INTERRUPT and self.awaits_block):
             return self.stopping and now - self._waiting_since > _RUN_ONCE_GRACE
         if on_stop is OnStop.WAIT_FOR_TAIL:
             return self.stopping and now - self._waiting_since > _TAIL_GRACE

@@ -1,6 +1,7 @@
 """The main thread's side of the monitor under `rankguard run`: it sends reports, and waits for orders."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -9,7 +10,9 @@ from typing import NoReturn
 
 from rankguard.faults.classify import from_exception
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto import standby
 from rankguard.proto.status_page import StatusPage
+from rankguard.proto.worker_context import WorkerContext
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.frameworks.interface import ProcessGroups
 from rankguard.worker.injection.drill_plan import DrillPlan
@@ -24,16 +27,27 @@ from rankguard.worker.phases import Trigger
 
 
 class SupervisedMonitor(Monitor):
-    def __init__(self, rank: int, page: StatusPage, link: AgentLink, assignment: pb.Assignment) -> None:
-        super().__init__(rank, page)
-        self.schedule = assignment.schedule
+    _link: AgentLink
+
+    def __init__(self, schedule: pb.Schedule) -> None:
+        """A standby has no rank, no agent's page and no link until `attach`."""
+        super().__init__(-1, StatusPage.unshared())
+        self.schedule = schedule
+        self._limits = TimeLimits(self.page)
+        self._has_stepped = False
+
+    def attach(self, context: WorkerContext) -> AgentLink:
+        assignment = context.assignment
+        self.rank = int(os.environ["RANK"])
+        self.page.share(context.page_fd)
+        self.page.generation = assignment.generation
+        link = AgentLink(context.socket_fd, self.page)
         self.injector = FaultInjector(
-            assignment.injections, lambda injection: link.send(injected=injection), DrillPlan.load(rank, page)
+            assignment.injections, lambda injection: link.send(injected=injection), DrillPlan.load(self.rank, self.page)
         )
         self._link = link
         self._stop_signals = assignment.stop_signals
-        self._limits = TimeLimits(page)
-        self._has_stepped = False
+        return link
 
     def start(self, group: ProcessGroups, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
         """`abort` makes collectives fail, and `hand_over` leaves this rank's state with the agent."""
@@ -104,9 +118,11 @@ class SupervisedMonitor(Monitor):
         _wait_to_be_ended()
 
     def _publish_warning(self, text: str) -> None:
+        _await_rank()
         self._link.send(warning=pb.WorkerWarning(text=_encodable(text)))
 
     def _publish_info(self, text: str) -> None:
+        _await_rank()
         self._link.send(info=pb.WorkerWarning(text=_encodable(text)))
 
     def _publish_inexact(self, name: str) -> None:
@@ -149,6 +165,11 @@ class SupervisedMonitor(Monitor):
         with self._thread.lock:
             self.stop.reset()
         self._thread.stop_seen.clear()
+
+
+def _await_rank() -> None:
+    if ahead := standby.current():
+        ahead.await_rank("has something to report")
 
 
 def _encodable(text: str) -> str:

@@ -24,6 +24,11 @@ class FoundState:
     def is_empty(self) -> bool:
         return True
 
+    @property
+    def has_iterators_in_loader(self) -> bool:
+        """Whether the loop's loader has advanced iterators that the script's variables hold."""
+        return False
+
     # The attempt
 
     def enter(self) -> None:
@@ -71,6 +76,9 @@ class FoundState:
     def note_loading(self, resumable: ResumableLoader) -> None:
         """The loop's loader has given batches, or has sought its position. It may have advanced found iterators."""
 
+    def capture_after_loading(self) -> None:
+        """Brings the entries up to date with what the loader has done."""
+
     def with_callees(self, uses: Uses) -> Uses:
         """With those of the script's functions that such code may call."""
         return uses
@@ -99,6 +107,10 @@ class FoundState:
 
     def restore(self, local_state: LocalState) -> None:
         """After the protected items are restored, and before the callbacks."""
+
+    def rewind(self, local_state: LocalState, items_have_changed: bool) -> bool:
+        """`restore` for values that have gone on since. False if one of them cannot go back."""
+        return True
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:
         """Undoes what the block does to them. A loader that seeks its position may move the script's counters."""

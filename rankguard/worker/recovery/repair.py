@@ -1,9 +1,10 @@
-"""Loads the state that the job resumes from into the script's new objects, as the resumed loop starts."""
+"""Loads the state that the job resumes from into the script's objects: new ones, or those that have trained."""
 
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
@@ -21,40 +22,57 @@ from rankguard.worker.recovery.state_transfer import ResumeState
 from rankguard.worker.step.commit import Committer
 
 
+class ResumeEvents(Protocol):
+    def before_resuming(self) -> bool:
+        """Connects what is not connected yet. Returns whether all ranks have set up together."""
+
+    def on_resumed(self) -> None:
+        """The script's objects hold the state, so its copy is no longer needed."""
+
+
 class Repair:
     """At a first start there is no state, and this only reports the stages."""
 
     def __init__(
         self,
-        state: ResumeState | None,
         monitor: Monitor,
         callbacks: CallbackRunner,
         objects: Objects,
         protected: Protected,
         committer: Committer,
         found: FoundState,
-        on_resumed: Callable[[], None],
+        events: ResumeEvents | None,
     ) -> None:
         self.pending = True
         self.saved_ranks = 0  # unless the state is from a checkpoint
         self.resized = False
         # The trainer's set-up goes by the restored state, and so may the script that saved a state with no history.
-        self.restores_in_protect = state is not None and not has_history(state.local_state)
+        self.restores_in_protect = False
         self.on_protect: Callable[[], None] = lambda: None
-        self._state = state
+        self._state: ResumeState | None = None
+        self._is_restored = False
         self._monitor = monitor
         self._callbacks = callbacks
         self._objects = objects
         self._protected = protected
         self._committer = committer
-        self._on_resumed = on_resumed
+        self._events = events
         self._found = found
         self._entered_at = time.monotonic()
         self._restore_seconds = 0.0
+
+    def expect(self, state: ResumeState | None) -> None:
+        """The job is to resume from this state."""
+        self.pending = True
+        self._state = state
+        self._is_restored = False
+        self._entered_at = time.monotonic()
+        self._restore_seconds = 0.0
+        self.saved_ranks = int(state.local_state.get(SAVED_RANKS, 0)) if state else 0
+        self.resized = state is not None and RESIZED in state.local_state
         if state:
-            self.saved_ranks = int(state.local_state.get(SAVED_RANKS, 0))
-            self.resized = RESIZED in state.local_state
-            committer.cursor.load(state.local_state)
+            self.restores_in_protect |= not has_history(state.local_state)
+            self._committer.cursor.load(state.local_state)
 
     def restore(self, keys: list[str]) -> None:
         """protect() has just been given these items. They are filled only for a script that counts on that."""
@@ -76,8 +94,13 @@ class Repair:
     def resume(self, fit_position: Callable[[], None] = lambda: None) -> None:
         """The function has come to the loop that it goes on with. `fit_position` runs once all state is loaded."""
         setup_seconds = time.monotonic() - self._entered_at - self._restore_seconds
-        if state := self._state:
-            self._restore_all(state)
+        with_peers = not self._events or self._events.before_resuming()
+        state = self._state
+        if state and self._is_restored:
+            setup_seconds = 0.0
+            self._objects.finish_resuming(with_peers)
+        elif state:
+            self._restore_all(state, with_peers)
             if state.user_folder:
                 self._call_on_load(state)
         self._callbacks.call_for_incident("on_repair")
@@ -85,22 +108,49 @@ class Repair:
         self._callbacks.call_for_incident("on_resume")
         if state:
             self._restore_generators(state.local_state)  # a callback may have drawn from them
-            with self._found.keeping_values():
-                fit_position()
+            fit_position()
             self._committer.resume(state.copy)
         self.pending = False
         self._state = None
-        self._on_resumed()
+        if self._events:
+            self._events.on_resumed()
         # No rank steps before all have resumed, so a recovery is always on record before the next step's fault.
         longest_setup = self._committer.barrier(setup_seconds)
         self._monitor.report_stage(pb.RESUME, longest_setup)
 
-    def _restore_all(self, state: ResumeState) -> None:
+    def restore_in_place(self, state: ResumeState, intact: Collection[str]) -> bool:
+        """For objects that have trained, of which these items hold the state already. It needs no peer.
+
+        False if they cannot go back to it.
+        """
+        self.expect(state)
+        keys = list(state.copy.metadata.layouts)
+        shared = [key for key, item in self._protected.items.items() if not item.is_rank_local]
+        if sorted(keys) != sorted(shared) or not self._objects.abandon_step():
+            return False
+        self._load_items(state, keys, intact)
+        self._objects.resume(in_place=True)
+        for owner in self._committer.saver.owners:
+            if not isinstance(owner, ResumableLoader):
+                owner.load(state.local_state)
+        verify_restored(self._protected, state.copy, intact, complete=False)
+        self._is_restored = self._found.rewind(state.local_state, items_have_changed=len(intact) < len(keys))
+        return self._is_restored
+
+    def _restore_all(self, state: ResumeState, with_peers: bool) -> None:
         saved_keys = state.copy.metadata.layouts
         gone = self._found.claim_items([key for key in saved_keys if key.startswith(FOUND)])
         keys = [key for key in saved_keys if key not in gone]
         require_protected(self._protected, keys)
         intact = intact_items(self._protected, state.copy) if self.restores_in_protect else set()
+        self._load_items(state, keys, intact)
+        self._objects.resume(in_place=False)  # it drops the gradients, which the saver brings back
+        self._objects.finish_resuming(with_peers)
+        self._committer.saver.restore(state.local_state)
+        verify_restored(self._protected, state.copy, intact, complete=state.user_folder is not None)
+        self._found.restore(state.local_state)
+
+    def _load_items(self, state: ResumeState, keys: list[str], intact: Collection[str]) -> None:
         for key in keys:
             if key not in intact:
                 try:
@@ -108,10 +158,6 @@ class Repair:
                 except ValueError as error:
                     raise UsageError(f"cannot load {key!r}: {error}") from None
         self._objects.load(state.local_state)
-        self._objects.resume()  # it drops the gradients, which the next line brings back
-        self._committer.saver.restore(state.local_state)
-        verify_restored(self._protected, state.copy, intact, complete=state.user_folder is not None)
-        self._found.restore(state.local_state)
 
     def _load_item(self, state: ResumeState, key: str) -> None:
         if key in state.copy.items:
@@ -130,7 +176,7 @@ class Repair:
 
     def _restore_generators(self, local_state: LocalState) -> None:
         for owner in self._committer.saver.owners:
-            if isinstance(owner, RngSet | ResumableLoader):
+            if isinstance(owner, RngSet) or (isinstance(owner, ResumableLoader) and not self._is_restored):
                 owner.load(local_state)
         items = self._protected.items.values()
         RngSet({item.entry_name: item.generator for item in items if item.generator}).load(local_state)

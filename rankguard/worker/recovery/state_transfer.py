@@ -10,7 +10,7 @@ from rankguard.state.format.local_state import SAVED_RANKS, LocalState, for_anot
 from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.copies import IN_DOUBT, StateCopy, needs_at, repaired
-from rankguard.state.memory.local_buffers import LocalBuffers
+from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
 from rankguard.worker.monitor.base import Monitor
@@ -24,6 +24,8 @@ class ResumeState:
     local_state: LocalState
     saved: SavedState | None = None  # the copy's items are then read from there, as the script protects them
     user_folder: Path | None = None  # if it was read from a checkpoint
+    point: StepPoint = StepPoint.STEP_START  # at which the rank had saved its own state
+    is_own: bool = False  # no part of it has come from elsewhere
 
 
 def from_ranks(
@@ -38,7 +40,8 @@ def from_ranks(
         elif transfer.receiver == rank:
             received.append((transfer.parts, StateCopy.read(peers.receiver_from(transfer.donor).receive)))
     copy = repaired(own, needs_at(local_buffers, form.commit_index), received)
-    return ResumeState(copy, copy.own_state(local_buffers))
+    point, _ = local_buffers.read(form.commit_index)
+    return ResumeState(copy, copy.own_state(local_buffers), point=point, is_own=not received)
 
 
 def from_saved(

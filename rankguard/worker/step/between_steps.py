@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Trigger
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step.action_schedule import ActionSchedule, last_saves
+from rankguard.worker.step.action_schedule import ActionSchedule
 from rankguard.worker.step.commit import Committer
 
 _DISK_ERRORS = (
@@ -53,9 +53,17 @@ class ActionContext:
 
 
 class ActionRunner:
-    """The between-step actions of one attempt."""
+    """The between-step actions of one generation."""
 
-    def __init__(self, context: ActionContext, order: pb.Order, committer: Committer, protected: Protected) -> None:
+    def __init__(
+        self,
+        context: ActionContext,
+        order: pb.Order,
+        saves_by_rank: Sequence[Sequence[int]],
+        committer: Committer,
+        protected: Protected,
+    ) -> None:
+        """`saves_by_rank` has what `last_saves` gives on each rank."""
         self._context = context
         self._monitor = context.monitor
         self._phases = context.monitor.phases
@@ -66,7 +74,6 @@ class ActionRunner:
         self._protected = protected
         self._world_size = len(order.form.peers)
         self._auditor.note_form(order.form)
-        saves_by_rank = committer.exchange(last_saves(order.form))
         self._schedule = ActionSchedule(self._monitor.schedule, saves_by_rank, self._auditor.redo_until)
         self._snapshot_ids = itertools.count(snapshot_id(order.generation, 1))
         self._saved_commit = -1  # the last that this attempt has saved as a checkpoint
@@ -147,6 +154,7 @@ class ActionRunner:
         self._audit(items, began)
         if self._world_size > 1:
             self._auditor.check_undeclared(items, self._cursor.step)
+        self._committer.saver.check()
         self._snapshot(items, began, to_disk)
 
     def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_writing: bool = True) -> None:

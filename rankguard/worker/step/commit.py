@@ -77,6 +77,7 @@ class Committer:
         self.saver = LocalStateSaver(
             local_buffers, [self.cursor, objects, protected, self.auditor, self._observations, monitor.inexact]
         )
+        self.saver.report_to(monitor.note_inexact)
         self.exchange = exchange
         self.run_actions: Callable[[int, bool], bool] = lambda actions, loop_ended: False
         # Found state becomes a shared item between two steps, once all ranks have offered the same digest in a vote.
@@ -100,6 +101,8 @@ class Committer:
     def resume(self, copy: StateCopy) -> None:
         """Goes on from the commit whose state the repair has restored."""
         self._monitor.phases.fire(Trigger.RESUME)
+        self._actions = 0
+        self._has_agreed_on_item = False
         self._reach(StepPoint.STEP_START)
         self.saver.resume(copy.commit_index, copy.effect)
         self._update = _Update(Observed(equal_entries=list(copy.effect)), copy.portable)
@@ -108,6 +111,13 @@ class Committer:
         self.auditor.resume(copy.digests)
         self.commits.resume(copy)
         self._monitor.phases.fire(Trigger.DONE)
+
+    def intact_keys(self) -> list[str]:
+        """After a stop: the shared items that still hold the state of the last commit."""
+        if not self.commits.is_whole or self.commits.at_loop_end:
+            return []
+        changed = self._changes.changed()
+        return [key for key in self._protected.committed_keys() if key not in changed]
 
     def prepare(self, then: Trigger) -> None:
         """Ends the tail, and runs the between-step actions. What follows, up to the next vote, may be run again."""

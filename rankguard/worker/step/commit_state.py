@@ -58,7 +58,7 @@ class CommitState(Generic[C]):
     @property
     def live_index(self) -> int:
         """The commit index whose state the script's objects hold, or 0 if they are not known to hold one."""
-        return self.index if self._is_whole and not (self._cursor.ended or self._changed_items()) else 0
+        return self.index if self.is_whole and not (self._cursor.ended or self._changed_items()) else 0
 
     @property
     def has_just_resumed(self) -> bool:
@@ -67,6 +67,10 @@ class CommitState(Generic[C]):
     def resume(self, copy: C) -> None:
         self.index = copy.commit_index
         self.resumed_index = copy.commit_index
+        self.view_immutable = None
+        self.at_loop_end = None
+        self._undo = None
+        self._lacks_tail = False
         if self._cursor.ended:
             self.at_loop_end = copy
             copy.detach()  # it may view a snapshot, whose memory will be used again
@@ -105,7 +109,7 @@ class CommitState(Generic[C]):
     def whole_copies(self) -> list[C]:
         """Newest first. That of the current commit index may view the script's objects."""
         copies = []
-        is_whole = self._is_whole
+        is_whole = self.is_whole
         if is_whole and self.at_loop_end:
             copies.append(self.at_loop_end)
         elif self.index and (is_whole or (self.view_immutable and not self._undo)):
@@ -117,7 +121,7 @@ class CommitState(Generic[C]):
         return copies
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
         return self._phases.state_is_whole and not self._lacks_tail
 
     def _view(self) -> C | None:

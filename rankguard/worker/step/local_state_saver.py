@@ -71,6 +71,9 @@ class LocalStateSaver:
 
     def resume(self, commit_index: int, effect: Effect) -> None:
         self.effect = effect
+        self.effect_digest = 0
+        self.block_digest = 0
+        self._doubted = None
         self._save(commit_index, StepPoint.STEP_START, self.read())
 
     def save_before_update(self, commit_index: int) -> None:

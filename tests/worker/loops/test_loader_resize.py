@@ -4,6 +4,7 @@ import itertools
 import struct
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,9 +45,8 @@ class Launch:
             if old_format:
                 del local_state[KEY + BATCHING]
             resumable.load(for_another_size(local_state) if resized else local_state)
-            LoaderResize(monitor, Cursor(epoch=1, length=earlier.length), len(earlier.resumables), resized).move(
-                resumable, per_step
-            )
+            repair = SimpleNamespace(saved_ranks=len(earlier.resumables), resized=resized)
+            LoaderResize(monitor, Cursor(epoch=1, length=earlier.length), repair).move(resumable, per_step)
             resumable.seek(1)
 
     def steps(self, count=None):

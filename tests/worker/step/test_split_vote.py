@@ -6,21 +6,24 @@ from types import SimpleNamespace
 
 import pytest
 
+from rankguard.common.syscalls import memfd_create
 from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import receive_frame, send_frame
 from rankguard.proto.status_page import StatusPage
-from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.monitor.stop_protocol import Interrupted
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Trigger
 
 
 @pytest.mark.parametrize(("earlier", "now"), [(3, 8), (9, 7)])
-def test_a_voter_follows_the_resolution_of_this_incident_and_not_of_the_last(earlier, now):
+def test_a_voter_follows_the_resolution_of_this_incident_and_not_of_the_last(earlier, now, monkeypatch):
     agent, worker = socket.socketpair()
-    page = StatusPage()
-    monitor = SupervisedMonitor(0, page, AgentLink(worker.fileno(), page), pb.Assignment())
+    page_fd = memfd_create("page")
+    page = StatusPage.mapped(page_fd)
+    monkeypatch.setenv("RANK", "0")
+    monitor = SupervisedMonitor(pb.Schedule())
+    monitor.attach(SimpleNamespace(assignment=pb.Assignment(), page_fd=page_fd, socket_fd=worker.fileno()))
     group = SimpleNamespace(silent_failure=lambda: None, cannot_be_aborted=False, rejoins=True)
     monitor.start(group, abort=lambda first: None, hand_over=lambda: None)
     send_frame(agent, pb.Order(generation=1, resolve_vote=pb.ResolveVote(passed=earlier)))

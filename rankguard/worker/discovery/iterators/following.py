@@ -76,6 +76,11 @@ class Iterators:
         except CannotRestore as error:
             return _Refused(value, error.why, error.cure)
 
+    def position_of(self, value: Any) -> bytes:
+        """Of an iterator that the set-up has made, also if it has not moved. Empty if only a replay finds that."""
+        part = self._composer.take_apart(value, True, lambda _: None)
+        return Composed(value, part, is_given=True, has_moved=True).position() if part else b""
+
     def restore(self, current: Any, saved: bytes, object_at: ObjectAt) -> object:
         """What is to stand in the variable. It may draw from generators and change attributes. Raises CannotRestore."""
         value = self._restored_from(current, saved, object_at) if saved else current

@@ -21,6 +21,7 @@ from rankguard.proto.addresses import endpoint_of
 from rankguard.worker.comm import gloo_abort
 from rankguard.worker.frameworks.interface import GroupRendezvous
 from rankguard.worker.frameworks.jax import private, processes, settings
+from rankguard.worker.frameworks.no_framework import WithoutSubGroups
 
 R = TypeVar("R")
 
@@ -30,7 +31,8 @@ _STALL_SECONDS = 1.0  # looking for gloo's waits is too slow for every step
 _WAITING_PLACES = ("/jax/_src/array.py", "/jax/_src/api.py", "/rankguard/worker/frameworks/jax/")
 
 
-class JaxGroup:
+class JaxGroup(WithoutSubGroups):
+    outlives_generation = False  # its arrays and compiled code belong to a backend, and that to one generation
     aborts_silently = False
 
     def __init__(self) -> None:
@@ -89,11 +91,10 @@ class JaxGroup:
         if first:
             self._stopper = gloo_abort.GlooStopper(private, self._size)
             self._aborted_at = time.monotonic()
-        self._disconnect()
+        self.disconnect()
         self._stopper.sweep(forming=not first)  # each set of devices connects at its first collective
 
     def leave(self) -> None:
-        self._disconnect()
         self.device = None
         jax.set_mesh(None)
         private.forget_backends()
@@ -167,7 +168,7 @@ class JaxGroup:
             private.listen_on(rendezvous.own_address)
             private.keep_all_reduces_apart()
             private.let_every_rank_write_the_cache()
-        atexit.register(self._disconnect)
+        atexit.register(self.disconnect)
         settings.use_a_cache(rendezvous.log_folder)
 
     def _outlives_collection(self) -> bool:
@@ -204,7 +205,7 @@ class JaxGroup:
             coordinator_bind_address=endpoint,
         )
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         client = self._client
         self._client = None
         if client:

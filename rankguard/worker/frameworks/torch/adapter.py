@@ -23,18 +23,18 @@ class TorchAdapter:
     name = "torch"
 
     def __init__(self, backend: str | None) -> None:
-        self.group: ProcessGroups = TorchGroup(backend)
+        group = TorchGroup(backend)
+        self.group: ProcessGroups = group
+        self._device = torch.device(group.device_type)  # with no index, since a standby has no device yet
 
     def enter(self) -> Objects:
-        return TorchObjects(self.group.device)
+        return TorchObjects(self._device)
 
     def inspector(self, objects: TorchObjects) -> Inspector:
         return TorchInspector(objects)
 
     def global_generators(self) -> dict[str, Rng]:
         generators = {"torch": torch_generator(torch.default_generator)}
-        if self.group.device.type == "cuda":
-            torch.cuda.init()
         if torch.cuda.is_available():
             generators["torch.cuda"] = cuda_generator()
         return generators
@@ -43,12 +43,12 @@ class TorchAdapter:
         return any_generator(value)
 
     def iterators(self, generators: RngSet) -> LoaderIterators:
-        return DataLoaderIterators(generators, TensorCodec(self.group.device))
+        return DataLoaderIterators(generators, TensorCodec(self._device))
 
     def resumable(
         self, loader: Any, key: str, generators: RngSet, named: Mapping[str, object]
     ) -> ResumableLoader | None:
         # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
         if isinstance(loader, DataLoader) and type(loader).__iter__ is torch_iter(type(loader)):
-            return ResumableDataLoader(loader, key, generators, named, TensorCodec(self.group.device))
+            return ResumableDataLoader(loader, key, generators, named, TensorCodec(self._device))
         return None

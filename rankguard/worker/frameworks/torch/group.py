@@ -1,9 +1,10 @@
 """torch's process groups: forming, aborting and freeing them."""
 
 import atexit
+import contextlib
+import functools
 import gc
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -18,8 +19,9 @@ from rankguard.common import rejoining
 from rankguard.errors import UsageError
 from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.gloo_abort import GlooStopper
-from rankguard.worker.frameworks.interface import GroupRendezvous
-from rankguard.worker.frameworks.torch import nccl, own_calls, private
+from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous
+from rankguard.worker.frameworks.torch import collectives, nccl, own_calls, private
+from rankguard.worker.frameworks.torch.handles import GroupHandles, are_alike
 from rankguard.worker.frameworks.torch.store import cut_store, open_store
 from rankguard.worker.system.stacks import main_frame
 
@@ -30,28 +32,54 @@ _TIMEOUT = timedelta(days=7)  # the controller finds hangs, and knows who is to 
 
 class TorchGroup:
     rejoins = True
+    outlives_generation = True
     cannot_be_aborted = False
 
     def __init__(self, backend: str | None) -> None:
-        self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
         default = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         self._backend = backend or own_calls.backend_of_script() or default
         self._uses_nccl = "nccl" in self._backend
+        self.device_type = "cuda" if self._uses_nccl else "cpu"
         self.aborts_silently = self._uses_nccl
         self._nccl_abort: threading.Thread | None = None
-        self.device = _claim_device() if self._uses_nccl else torch.device("cpu")
         self._lock = threading.Lock()  # the monitor thread must never hold the last reference to a group
+        self._handles: GroupHandles | None = None  # under `rankguard run`
+        self._is_connected = False
         self._store: dist.Store | None = None
+        self._joins = 0  # in this generation
         self._rendezvous: GroupRendezvous | None = None
-        self._held: list[dist.ProcessGroup] = []
         self._stopper: GlooStopper | None = None
         self._calls: own_calls.CallsInFunction | None = None
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return _claim_device() if self._uses_nccl else torch.device("cpu")
+
+    def prepare(self) -> None:
+        rejoining.until_function.close()
+        if dist.is_initialized():
+            own_calls.check_group_before_function(_own_rank(), self._size, self._backend)
+            self._destroy_all()
+        if self._uses_nccl:
+            nccl.configure()
+        atexit.register(self._leave_for_good)
+        self._handles = GroupHandles(self._backend, self._size, _TIMEOUT, self._lock)
+
+    def guarding_rank(self, await_rank: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        def await_and_set() -> None:
+            await_rank()
+            if self._handles:  # a thread of the script's may come here before the main thread has joined
+                self._handles.set_rank(_own_rank())
+
+        return private.calling_before_rank(await_and_set)
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:
         if rendezvous is not None:
             self._join_supervised(rendezvous)
             return
+        self._is_connected = True
+        self.device  # noqa: B018 (NCCL needs it claimed)
         if not dist.is_initialized():
             alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(self._backend, **alone)  # type: ignore[arg-type]
@@ -60,13 +88,32 @@ class TorchGroup:
             atexit.register(gloo_threads.wait_until_idle)
         self._size = dist.get_world_size()
 
+    def describe_sub_groups(self) -> list[int]:
+        assert self._handles
+        return self._handles.describe()
+
+    def join_sub_groups(self, descriptions: Sequence[list[int]]) -> bool:
+        assert self._handles
+        if not are_alike(descriptions):
+            return False
+        self._handles.connect_sub_groups(self._store_for_join())
+        return True
+
+    def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
+        return collectives.intercepting(handler)
+
+    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
+        return private.making_unconnected_groups()
+
     def run_function(self, function: Callable[[], R]) -> R:
         self._calls = own_calls.CallsInFunction(self._destroy_sub_group)
         return self._calls.run(function)
 
     def release(self) -> None:
         assert self._calls
-        if self._rendezvous:
+        if self._handles:
+            self._handles.close()
+            self._handles = None
             atexit.register(own_calls.allow_repeated_destroy)  # the last to be registered runs first
         if self._calls.destroys_world:
             self._leave_for_good()
@@ -79,38 +126,33 @@ class TorchGroup:
         if first or self._stopper is None:
             self._stopper = GlooStopper(private, self._size)
             with self._lock:
-                self._held += private.all_groups()
-                if self._calls:
-                    self._calls.show_world()
-            if self._uses_nccl and dist.is_initialized():
-                self._nccl_abort = nccl.start_abort()
+                if self._uses_nccl and self._is_connected:
+                    self._nccl_abort = nccl.start_abort(private.all_groups())
         forming = not first and _is_forming(main_frame())
         self._stopper.sweep(forming)
         if self._rendezvous:
             cut_store(self._rendezvous)
 
-    def leave(self) -> None:
+    def disconnect(self) -> None:
+        assert self._handles
         if self._nccl_abort:
             self._nccl_abort.join()
-        # A group's destructor waits for gloo's threads, which may need the GIL. Freed by DDP's reducer,
-        # it would hold the GIL meanwhile and freeze the process; freed from Python, it lets go of it.
         with self._lock:
-            self._held += private.all_groups()
-            if self._calls:
-                self._calls.show_world()
-            self._calls = None
-            if dist.is_initialized():
-                dist.destroy_process_group()
-            private.reset_group_names()
+            self._is_connected = False
+        self._handles.disconnect()
+        if self._uses_nccl:  # it allocates outside torch's cache, which has all memory after running out of it
+            torch.cuda.empty_cache()
+
+    def leave(self) -> None:
+        assert self._handles
+        if self._calls:
+            self._calls.show_world()
+        self._calls = None
+        self._handles.destroy_sub_groups()
         gc.collect()
-        with self._lock:
-            last = self._held
-            self._held = []
-        last.clear()
-        self._store = None
 
     def finish_leaving(self) -> None:
-        if self._uses_nccl:  # it allocates outside torch's cache, which has all memory after running out of it
+        if self._uses_nccl:
             torch.cuda.empty_cache()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
@@ -121,7 +163,7 @@ class TorchGroup:
 
     def collectives(self) -> tuple[int, int]:
         with self._lock:
-            counts = [private.collectives_begun(group) for group in self._held or private.all_groups()]
+            counts = [private.collectives_begun(group) for group in private.all_groups() if self._is_connected]
         on_world = counts[0] if counts else 0  # the world group comes first
         return on_world, sum(counts)
 
@@ -133,23 +175,40 @@ class TorchGroup:
         self.synchronize()
 
     def silent_failure(self) -> str | None:
-        if not self._uses_nccl:
+        if not (self._uses_nccl and self._is_connected):
             return None
         with self._lock:
             errors = [private.backend_error(group, self.device) for group in private.all_groups()]
         return next((f"NCCL reports {error} on one of this rank's groups" for error in errors if error), None)
 
     def waits_for_peers(self, frame: FrameType) -> bool:
+        if frame.f_code is collectives.TorchCollective.wait.__code__ or (self._uses_nccl and nccl.waits_in(frame)):
+            return True
         places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
-        return any(place in frame.f_code.co_filename for place in places) or (self._uses_nccl and nccl.waits_in(frame))
+        return any(place in frame.f_code.co_filename for place in places)
 
     def awaited(self, frame: FrameType, since: int) -> int:
         return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
 
     def _leave_for_good(self) -> None:
         """A group that the script still holds keeps its threads."""
-        self.leave()
+        self._destroy_all()
         gloo_threads.wait_until_idle()
+
+    def _destroy_all(self) -> None:
+        # A group's destructor waits for gloo's threads, which may need the GIL. Freed by DDP's reducer,
+        # it would hold the GIL meanwhile and freeze the process; freed from Python, it lets go of it.
+        with self._lock:
+            groups = private.all_groups()
+            if self._calls:
+                self._calls.show_world()
+            self._calls = None
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            private.reset_group_names(0)
+        gc.collect()
+        groups.clear()
+        self._store = None
 
     def _destroy_sub_group(self, destroy: Callable[..., None], group: dist.ProcessGroup) -> None:
         with self._lock:
@@ -157,26 +216,28 @@ class TorchGroup:
         gloo_threads.wait_until_idle()
 
     def _join_supervised(self, rendezvous: GroupRendezvous) -> None:
-        first = self._rendezvous is None
-        self._rendezvous = rendezvous
-        if first:
-            rejoining.until_function.close()
-            if dist.is_initialized():
-                own_calls.check_group_before_function(self._rank, self._size, self._backend)
-                self.leave()
-            if self._uses_nccl:
-                nccl.configure()
-                if warning := nccl.version_warning(torch.cuda.nccl.version()):
-                    rendezvous.advise(warning)
-            atexit.register(self._leave_for_good)
-        self._store = open_store(rendezvous, _TIMEOUT)
-        excepthook = sys.excepthook  # torch wraps it anew for each world group
-        try:
-            dist.init_process_group(
-                self._backend, store=self._store, rank=self._rank, world_size=self._size, timeout=_TIMEOUT
-            )
-        finally:
-            sys.excepthook = excepthook
+        assert self._handles
+        if self._rendezvous is None:
+            self._handles.set_rank(_own_rank())
+            if self.device.type == "cuda" and (warning := nccl.version_warning(torch.cuda.nccl.version())):
+                rendezvous.advise(warning)
+        if rendezvous is not self._rendezvous:
+            self._rendezvous = rendezvous
+            self._joins = 0
+            self._store = open_store(rendezvous, _TIMEOUT)
+        self._handles.connect_world(self._store_for_join())
+        with self._lock:
+            self._is_connected = True
+
+    def _store_for_join(self) -> dist.Store:
+        """The ranks may have to connect twice in one generation."""
+        assert self._store
+        self._joins += 1
+        return dist.PrefixStore(f"join {self._joins}", self._store)
+
+
+def _own_rank() -> int:
+    return int(os.environ.get("RANK", "0"))
 
 
 def _claim_device() -> torch.device:
@@ -188,6 +249,7 @@ def _claim_device() -> torch.device:
             "start fewer ranks, or pass backend='gloo' to rankguard.resilient"
         )
     torch.cuda.set_device(local_rank)
+    torch.cuda.init()
     return torch.device("cuda", local_rank)
 
 

@@ -54,13 +54,13 @@ def waits_in(frame: FrameType) -> bool:
     return frame.f_code in _WAITS_FOR_THE_DEVICE
 
 
-def start_abort() -> threading.Thread:
+def start_abort(groups: list[torch.distributed.ProcessGroup]) -> threading.Thread:
     """In a thread of its own: the abort may wait for other ranks, or hang, and the monitor thread must not."""
 
     def abort() -> None:
         # If it fails, the main thread stays stuck, and this process is replaced without blame.
         with contextlib.suppress(Exception):
-            private.abort_nccl_groups()
+            private.abort_nccl_groups(groups)
 
     thread = threading.Thread(target=abort, name="rankguard-nccl-abort", daemon=True)
     thread.start()

@@ -43,7 +43,8 @@ class CallsInFunction:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         self.show_world()
         self.destroys_world = False
-        check_place(given, dist.get_rank(), dist.get_world_size())
+        rank = dist.get_rank() if "rank" in given else -1  # a standby need not wait for it
+        check_place(given, rank, dist.get_world_size())
         check_backend(given.get("backend"), dist.get_backend_config())
 
     def _destroy(self, original: Callable[..., None], group: Any = None) -> None:

@@ -4,10 +4,14 @@ import contextlib
 import ctypes
 import functools
 import json
+import struct
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 from rankguard.worker.comm.gloo_abort import Kind
-from rankguard.worker.system.native import Memory
+from rankguard.worker.system.native import WORD, Memory
 
 # ---- Process groups ----
 
@@ -75,20 +79,232 @@ def show_backend_as(name: str) -> None:
     groups = distributed_c10d._world.pg_map
     world = distributed_c10d._get_default_group()
     groups[world] = (dist.Backend(name), groups[world][1])
+    distributed_c10d._world.pg_backend_config[world] = str(distributed_c10d.BackendConfig(dist.Backend(name)))
 
 
 def work_of(future: torch.futures.Future[Any]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
-def abort_nccl_groups() -> None:
-    """All in one NCCL group call, since aborting them one by one can deadlock. It also unregisters them."""
-    distributed_c10d._abort_process_group()
+def abort_nccl_groups(groups: Sequence[dist.ProcessGroup]) -> None:
+    """All in one NCCL group call, since aborting them one by one can deadlock. The world group comes first."""
+    backend: Any = groups[0]._get_backend(torch.device("cuda"))
+    backend._group_start()
+    for group in reversed(groups):
+        group.abort()
+    backend._group_end()
 
 
-def reset_group_names() -> None:
+def groups_named() -> int:
+    """The next group's name follows from it."""
+    return distributed_c10d._world.group_count
+
+
+def reset_group_names(count: int) -> None:
     """A group that failed to form has used up a name, and the other ranks would not find the next one."""
-    distributed_c10d._world.group_count = 0
+    distributed_c10d._world.group_count = count
+
+
+def devices_of(backend: str) -> list[str]:
+    return list(distributed_c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map())
+
+
+# ---- Another backend inside the same group ----
+
+make_group = distributed_c10d._new_process_group_helper
+_RELEASE_BACKENDS = "_ZN4c10d12ProcessGroup17release_resourcesEv"
+_PROBE = (0x1234, 0x5678)  # a rank and a size
+
+
+class _UnconnectedGloo(dist.ProcessGroupGloo):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(dist.HashStore(), 0, 1, timeout)
+
+
+@contextlib.contextmanager
+def making_unconnected_groups() -> Iterator[None]:
+    """gloo waits for its peers when a group is made. NCCL does so only in the first collective."""
+    namespace = vars(distributed_c10d)
+    namespace["ProcessGroupGloo"] = _UnconnectedGloo
+    try:
+        yield
+    finally:
+        namespace["ProcessGroupGloo"] = dist.ProcessGroupGloo
+
+
+def take_backends(group: Any) -> dict[torch.device, Any]:
+    """Leaves the group with a backend that does nothing. The old ones end when the result is dropped."""
+    backends = {device: group._get_backend(device) for device in group._device_types}
+    idle = torch._C._distributed_c10d.FakeProcessGroup._create_internal(group.rank(), group.size())
+    _set_backends(group, dict.fromkeys(backends, (dist.ProcessGroup.BackendType.CUSTOM, idle)))
+    group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    return backends
+
+
+@contextlib.contextmanager
+def name_set_aside(group: dist.ProcessGroup) -> Iterator[None]:
+    """In the block, another group may have its name."""
+    name = distributed_c10d._world.pg_names.pop(group)
+    distributed_c10d._unregister_process_group(name)
+    try:
+        yield
+    finally:
+        distributed_c10d._world.pg_names[group] = name
+        distributed_c10d._register_process_group(name, group)
+
+
+def move_backends(source: Any, target: Any) -> None:
+    """Gives `target` the backends and the store of a group that `make_group` has made, and destroys that."""
+    world = distributed_c10d._world
+    by_device = distributed_c10d.BackendConfig(dist.Backend(world.pg_map[source][0])).get_device_backend_map()
+    kinds = {device: dist.Backend.backend_type_map[name] for device, name in by_device.items()}
+    store = _store_slot(source).value
+    _store_slot(source).value = None  # its reference is now the target's
+    backends = take_backends(source)
+    _set_backends(target, {device: (kinds[device.type], backend) for device, backend in backends.items()})
+    _store_slot(target).value = store
+    target._set_default_backend(kinds.get("cuda") or kinds[next(iter(kinds))])
+    world.pg_map[target] = world.pg_map[source]
+    world.pg_backend_config[target] = world.pg_backend_config[source]
+    forget_group(source)
+
+
+def forget_group(group: dist.ProcessGroup) -> None:
+    """destroy_process_group() for one whose backends are gone, and which a fault may have left half registered."""
+    world = distributed_c10d._world
+    if name := world.pg_names.pop(group, None):
+        distributed_c10d._unregister_process_group(name)
+    for table in (
+        world.pg_map,
+        world.pg_group_ranks,
+        world.pg_backend_config,
+        world.pg_to_tag,
+        world.pg_coalesce_state,
+    ):
+        table.pop(group, None)
+    for tagged in world.tags_to_pg.values():
+        tagged[:] = [other for other in tagged if other is not group]
+
+
+def set_rank(group: dist.ProcessGroup, rank: int) -> None:
+    ctypes.c_int.from_address(_address_of(group) + _rank_offset()).value = rank
+
+
+@contextlib.contextmanager
+def calling_before_rank(function: Callable[[], None]) -> Iterator[None]:
+    rank = dist.ProcessGroup.rank
+
+    def rank_after_call(group: dist.ProcessGroup) -> int:
+        function()
+        return rank(group)
+
+    descriptor = vars(dist.ProcessGroup)["rank"]
+    setattr(dist.ProcessGroup, "rank", rank_after_call)  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(dist.ProcessGroup, "rank", descriptor)  # noqa: B010
+
+
+def _set_backends(group: Any, backends: Mapping[torch.device, tuple[Any, Any]]) -> None:
+    """`_register_backend` keeps a backend that is there. Only the C++ method that frees them makes room."""
+    name = group.group_name
+    _libtorch()[_RELEASE_BACKENDS](ctypes.c_void_p(_address_of(group)))
+    for device, (kind, backend) in backends.items():
+        group._register_backend(device, kind, backend)
+    group._set_group_name(name)  # the backends keep it
+
+
+def _address_of(group: dist.ProcessGroup) -> int:
+    """pybind11 keeps the C++ object's address in the first field of an instance."""
+    return ctypes.c_size_t.from_address(id(group) + object.__basicsize__).value
+
+
+def _store_slot(group: dist.ProcessGroup) -> ctypes.c_void_p:
+    """The field before the rank."""
+    return ctypes.c_void_p.from_address(_address_of(group) + _rank_offset() - WORD)
+
+
+@functools.cache
+def _rank_offset() -> int:
+    probe = dist.ProcessGroup(dist.HashStore(), *_PROBE)
+    return ctypes.string_at(_address_of(probe), 8 * WORD).index(struct.pack("ii", *_PROBE))
+
+
+# ---- Collectives, as the dispatcher's operators ----
+
+# Each writes its results into its first argument.
+_COLLECTIVES = (
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_", "alltoall_"),
+    *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_", "alltoall_base_"),
+    *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+    *("barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_"),
+)
+
+
+class Collective(NamedTuple):
+    """One call, from Python or from C++, on any group."""
+
+    operator: Any
+    keys: Any
+    arguments: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.operator.__name__).partition(".")[0]
+
+    def run(self) -> Any:
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        return self.operator.redispatch(self.keys & below, *self.arguments)
+
+    def work_in(self, result: Any) -> Any:
+        return dist.Work.unbox(result[1] if isinstance(result, tuple) else result)
+
+    def skip(self) -> Any:
+        """The result of a call that has ended at once, and has left its tensors as they are."""
+        done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        done.set_result(tree_leaves(self.arguments[0]))
+        work = work_of(done).boxed()
+        return (None, work, (self.arguments[0], work))[len(self.operator._schema.returns)]
+
+
+@contextlib.contextmanager
+def intercepting_collectives(handler: Callable[[Collective], Any]) -> Iterator[None]:
+    """In the block, `handler` gives the result of each. After it they cost nothing more."""
+
+    def kernel_for(operator: Any) -> Callable[..., Any]:
+        return lambda keys, *arguments: handler(Collective(operator, keys, arguments))
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name in _COLLECTIVES:
+        operator = getattr(torch.ops.c10d, name).default
+        library.impl(operator, kernel_for(operator), "BackendSelect", with_keyset=True)
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+# ---- fully_shard ----
+
+
+def reset_sharded_modules() -> bool:
+    """Makes all of them forget a forward or backward pass that was cut short. False if this torch cannot."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    composed = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+    units: list[Any] = [module for module in list(composed) if isinstance(module, kind)]
+    if units and not hasattr(kind, "reset_iter_state"):
+        return False
+    for unit in units:
+        state = unit._get_fsdp_state()
+        if state._is_root:
+            unit.reset_iter_state()
+        # It leaves these, which the next pass would add to its own.
+        for parameter in (parameter for group in state._fsdp_param_groups for parameter in group.fsdp_params):
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+    return True
 
 
 # ---- gloo's C++ objects, by their names in libtorch_cpu ----
@@ -364,6 +580,36 @@ def without_all_reduce(ddp: DistributedDataParallel) -> Iterator[None]:
         yield
     finally:
         ddp.reducer._update_process_group(ddp.process_group)
+
+
+def is_inside_backward(ddp: DistributedDataParallel) -> bool:
+    """Whether some gradients of a pass have arrived, and the pass has not ended."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def can_renew_reducer(ddp: DistributedDataParallel) -> bool:
+    """A hook that is built into torch, or that the wrapper has registered itself, cannot be registered again."""
+    is_plain = ddp.mixed_precision is None and not ddp._delay_all_reduce_params
+    return is_plain and has_comm_hook(ddp) == bool(ddp._comm_hooks)
+
+
+def renew_reducer(ddp: Any, parameters: Sequence[tuple[nn.Parameter, bool]]) -> None:
+    """Gives the wrapper a reducer as it had when it was made. `parameters` are those of `reduced_parameters`."""
+    detach_reducer(ddp)
+    tensors, sparse = map(list, zip(*parameters, strict=True))
+    ddp._ddp_init_helper(tensors, sparse, ddp._build_debug_param_to_name_mapping(tensors), ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    if ddp.static_graph:
+        ddp.static_graph = False
+        with warnings.catch_warnings(action="ignore"):  # the script has had them
+            ddp._set_static_graph()
+    for hook, state in ddp._comm_hooks:
+        ddp.logger._set_comm_hook_name(hook.__qualname__)
+        dist._register_comm_hook(ddp.reducer, state, hook)
 
 
 def detach_reducer(ddp: DistributedDataParallel) -> None:

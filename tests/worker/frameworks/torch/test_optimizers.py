@@ -54,7 +54,8 @@ class Attempt:
         for key, packed in shared.items():
             self.objects.write(self.items[key], packed)
         self.objects.load(local_state)
-        self.objects.resume()
+        self.objects.resume(in_place=False)
+        self.objects.finish_resuming(with_peers=True)
         self.objects.load(local_state)
         assert digests(self.shared()) == digests(shared)
         on_load()

@@ -2,11 +2,13 @@
 
 import inspect
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import distributed_c10d
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
@@ -25,10 +27,17 @@ def test_groups_are_listed_world_first_and_count_their_collectives(world):
     assert private.collectives_begun(other) == before + 1
 
 
-def test_the_abort_for_nccl_takes_all_groups_and_unregisters_them(world):
-    dist.new_group([0])
-    nccl.start_abort().join()
-    assert (private.all_groups(), dist.is_initialized()) == ([], False)
+def test_the_abort_for_nccl_takes_all_groups_in_one_call_and_leaves_them_registered(world):
+    calls = mock.Mock()
+    calls.world._get_backend.return_value = calls.backend
+    nccl.start_abort([calls.world, calls.other]).join()
+    names = [name for name, _, _ in calls.mock_calls[1:]]
+    assert names == ["backend._group_start", "other.abort", "world.abort", "backend._group_end"]
+    assert all(
+        name in inspect.getsource(distributed_c10d._abort_process_group) for name in ("_group_start", "_group_end")
+    )
+    world.abort()
+    assert private.all_groups() == [world]
 
 
 def test_a_backend_can_be_asked_for_its_error(world):
@@ -76,6 +85,7 @@ def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph)
     old.save(local_state)
     new.load(local_state)
     new.resume()
+    new.resume_with_peers()
     new.note_layout()
     assert buckets(new) == buckets(old)
     assert all(parameter.grad is None for parameter in new.ddp.parameters())

@@ -1,16 +1,20 @@
-"""Makes a new DistributedDataParallel wrapper sum in the same order as the one that it replaces.
+"""Makes a DistributedDataParallel wrapper sum after a fault in the same order as in a run with no fault.
 
 A wrapper's first backward pass uses one bucket layout. Later ones use another, built from the order in
 which gradients became ready, and the layout decides the order of the sums. So that order is rank-local
 state, and a new wrapper is taught it with a pass of zero gradients, in which no code of the script runs.
 """
 
+import contextlib
 import json
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
@@ -24,20 +28,10 @@ class DdpBuckets:
         self.key = key
         self._parameters = private.reduced_parameters(ddp)
         self.size = len(self._parameters)
-        self._layout = b""
         self._loaded = b""
-        self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
-        self._arrivals: Counter[int] = Counter()  # with static_graph, the first pass fixes how often each comes
-        self._is_final = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
-        self._learns_from_peers = ddp.static_graph  # which parameters no rank uses
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, index))
-            for index, (parameter, _) in enumerate(self._parameters)
-            if not self._is_final
-        ]
-        self._between_passes()
-        if self._in_first_pass:
-            self._hooks.append(ddp.register_forward_pre_hook(self._between_passes))
+        self._is_final = False
+        self._hooks: list[RemovableHandle] = []
+        self._follow_new_reducer()
 
     def save(self, local_state: LocalState) -> None:
         local_state[f"{self.key}/buckets"] = self._layout
@@ -50,28 +44,51 @@ class DdpBuckets:
             self.ddp.require_forward_param_sync = bool(syncs[0])
             self._loaded = local_state[f"{key}/buckets"]
 
-    def note_layout(self) -> None:
+    def note_layout(self, with_peers: bool = True) -> None:
         """Call it on all ranks, at a vote or a commit."""
         if self._is_final:
             return
         self._between_passes()
-        private.rebuild_buckets(self.ddp)
-        self._is_final = private.has_rebuilt_buckets(self.ddp)
-        if self._is_final:
+        with contextlib.nullcontext() if with_peers else private.intercepting_collectives(private.Collective.skip):
+            private.rebuild_buckets(self.ddp)
+        is_final = private.has_rebuilt_buckets(self.ddp)
+        if is_final and with_peers and not self.ddp.static_graph:
+            self._take_order_of_first_rank()
+        self._is_final = is_final
+        if is_final:
             self.unhook()
         arrivals = sorted(self._arrivals.items()) if private.static_graph_is_learnt(self.ddp) else []
-        self._layout = json.dumps([list(self._order) if self._is_final else [], arrivals]).encode()
+        self._layout = json.dumps([list(self._order) if is_final else [], arrivals]).encode()
+
+    def rewind(self) -> None:
+        """After `load`, for a wrapper that has been in use. Most often its reducer can go on as it is."""
+        ddp = self.ddp
+        keeps_no_more = not (ddp.find_unused_parameters or ddp.static_graph)
+        if keeps_no_more and self._is_final and self._layout == self._loaded and not private.is_inside_backward(ddp):
+            self._end_awaited_pass()
+            return
+        self.unhook()
+        with self._all_training():
+            private.renew_reducer(ddp, self._parameters)
+            self._follow_new_reducer()
 
     def resume(self) -> None:
-        order, arrivals = json.loads(self._loaded) if self._loaded else ([], [])
+        """It needs no peer."""
+        order, _ = self._loaded_layout()
+        if order and not (self._is_final or self.ddp.static_graph):
+            with private.without_all_reduce(self.ddp):
+                self._dummy_backward(order)
+
+    def resume_with_peers(self) -> None:
+        """With static_graph, a wrapper learns from the other ranks which parameters none of them uses."""
+        if not self.ddp.static_graph:
+            return
+        order, arrivals = self._loaded_layout()
         counts = Counter(dict(arrivals) if arrivals else order)
         if arrivals:
             self._dummy_backward(list(counts.elements()))
-        if order and self._learns_from_peers:
+        if order:
             self._dummy_backward([index for index in order for _ in range(counts[index])])
-        elif order:
-            with private.without_all_reduce(self.ddp):
-                self._dummy_backward(order)
 
     def unhook(self) -> None:
         while self._hooks:
@@ -87,14 +104,66 @@ class DdpBuckets:
     def _between_passes(self, *_: object) -> None:
         self._in_first_pass = self.ddp.static_graph and not private.static_graph_is_learnt(self.ddp)
 
-    def _dummy_backward(self, arrivals: list[int]) -> None:
-        trains = [parameter.requires_grad for parameter, _ in self._parameters]
+    def _follow_new_reducer(self) -> None:
+        ddp = self.ddp
+        self._layout = b""
+        self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
+        self._arrivals: Counter[int] = Counter()  # with static_graph, the first pass fixes how often each comes
+        self._is_final = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, index))
+            for index, (parameter, _) in enumerate(self._parameters)
+            if not self._is_final
+        ]
         self._between_passes()
-        with private.backward_without_forward(self.ddp):
-            for index in arrivals:
+        if self._in_first_pass:
+            self._hooks.append(ddp.register_forward_pre_hook(self._between_passes))
+
+    def _loaded_layout(self) -> tuple[list[int], list[tuple[int, int]]]:
+        order, arrivals = json.loads(self._loaded) if self._loaded else ([], [])
+        return order, arrivals
+
+    def _take_order_of_first_rank(self) -> None:
+        """The rebuild has gone by that one, so a rank needs it to get the same layout with no peer."""
+        order = dict.fromkeys([*self._order, *range(self.size)])
+        shared = torch.tensor(list(order), device=self._parameters[0][0].device)
+        dist.broadcast(shared, group=self.ddp.process_group, group_src=0)
+        self._order = dict.fromkeys(shared.tolist())
+
+    def _end_awaited_pass(self) -> None:
+        """After a forward pass the reducer takes the next gradients for that pass's, even those under no_sync()."""
+        first, *others = sorted(range(self.size), key=lambda index: self._parameters[index][0].numel())
+        with private.without_all_reduce(self.ddp), self._gradients_set_aside():
+            self._arrive([first])
+            if private.is_inside_backward(self.ddp):
+                self._arrive(others)
+
+    def _dummy_backward(self, arrivals: list[int]) -> None:
+        self._between_passes()
+        with self._gradients_set_aside(), private.backward_without_forward(self.ddp):
+            self._arrive(arrivals)
+
+    def _arrive(self, indices: list[int]) -> None:
+        with self._all_training():
+            for index in indices:
                 parameter, sparse = self._parameters[index]
                 zeros = torch.zeros_like(parameter)
-                parameter.requires_grad_().backward(zeros.to_sparse(1) if sparse else zeros)
-        for (parameter, _), trained in zip(self._parameters, trains, strict=True):
-            parameter.requires_grad_(trained)
+                parameter.backward(zeros.to_sparse(1) if sparse else zeros)
+
+    @contextlib.contextmanager
+    def _gradients_set_aside(self) -> Iterator[None]:
+        gradients = [parameter.grad for parameter, _ in self._parameters]
+        for parameter, _ in self._parameters:
             parameter.grad = None
+        yield
+        for (parameter, _), gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+    @contextlib.contextmanager
+    def _all_training(self) -> Iterator[None]:
+        frozen = [parameter for parameter, _ in self._parameters if not parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_()
+        yield
+        for parameter in frozen:
+            parameter.requires_grad_(False)

@@ -6,7 +6,7 @@ import torch
 
 from rankguard.state.format.local_state import FOLLOWS_DONOR, LocalState
 from rankguard.worker.frameworks.torch.state.flag_lists import FlagLists
-from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec, copy_into
 
 _FLAGS = FOLLOWS_DONOR + "parameters"
 _TRAINS = 1
@@ -41,9 +41,12 @@ class Gradients:
             if not flags & _HAS_GRADIENT:
                 parameter.grad = None
             elif (saved := self._tensors.from_entry(entry or b"")) is not None:
-                parameter.grad = saved
-            else:  # an optimizer decays a parameter whose gradient is zero, and leaves one whose is None
+                if parameter.grad is None or not copy_into(parameter.grad, saved):
+                    parameter.grad = saved
+            elif parameter.grad is None:  # an optimizer decays a parameter whose gradient is zero, but not with None
                 parameter.grad = torch.zeros_like(parameter)
+            else:  # the script may have made it a view of a buffer of its own
+                parameter.grad.detach().zero_()
 
     def note_step(self, stepped: Container[int] | None) -> None:
         """`stepped` has the ids of the parameters that an optimizer has just stepped; None stands for all."""

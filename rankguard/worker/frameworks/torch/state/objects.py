@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner
+from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner, NoteInexact
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed, unpack
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
@@ -64,7 +64,8 @@ class TorchObjects(TensorCodec):
         self._optimizer_steps: Counter[int] = Counter()
         self._stepped: set[int] = set()  # ids of parameters, since the last step's end
         self._warnings: list[str] = []
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad_enabled_at_entry = torch.is_grad_enabled()
+        self._grad_enabled_in_loop = torch.is_grad_enabled()
         self._step_hook = register_optimizer_step_post_hook(self._optimizer_stepped)
 
     # Shared state
@@ -219,6 +220,12 @@ class TorchObjects(TensorCodec):
         for owner in self._owners():
             owner.load(local_state)
 
+    def report_to(self, note_inexact: NoteInexact) -> None:
+        self._buffers.report_to(note_inexact)
+
+    def check(self, local_state: LocalState) -> None:
+        self._buffers.check(local_state)
+
     def before_save(self) -> None:
         self._watch_wrapped()
         self._wrappers.note_layouts()
@@ -226,6 +233,7 @@ class TorchObjects(TensorCodec):
     def note_loop_start(self, loop: int | None) -> None:
         self._loop = loop
         self._has_looped = True
+        self._grad_enabled_in_loop = torch.is_grad_enabled()
         for settings in self._settings:
             self._end_set_up(settings)
 
@@ -238,10 +246,20 @@ class TorchObjects(TensorCodec):
         while self._warnings:
             yield self._warnings.pop(0)
 
-    def resume(self) -> None:
-        self._gradients.drop()
-        self._wrappers.resume()
-        self.before_save()
+    def abandon_step(self) -> bool:
+        self._forget_step()
+        self._stepped = set()
+        for settings in self._settings:
+            settings.note_written()
+        return self._wrappers.can_rewind() and private.reset_sharded_modules()
+
+    def resume(self, in_place: bool) -> None:
+        if not in_place:
+            self._gradients.drop()
+        self._wrappers.resume(in_place)
+
+    def finish_resuming(self, with_peers: bool) -> None:
+        self._wrappers.finish_resuming(with_peers)
 
     def unhook(self) -> None:
         self._step_hook.remove()
@@ -251,10 +269,14 @@ class TorchObjects(TensorCodec):
         self.unhook()
         self._wrappers.close()
         self._gradients.drop()
+        self._forget_step()
+        torch.set_grad_enabled(self._grad_enabled_at_entry)
+
+    def _forget_step(self) -> None:
         for value in self._adopted:
             if isinstance(value, torch.amp.GradScaler):
                 private.forget_unscaling(value)
-        torch.set_grad_enabled(self._grad_enabled)
+        torch.set_grad_enabled(self._grad_enabled_in_loop)
 
     def _owners(self) -> list[LocalStateOwner]:
         return [self._buffers, self._gradients, self._wrappers, *self._settings]

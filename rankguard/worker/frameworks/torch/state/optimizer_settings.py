@@ -91,7 +91,7 @@ class OptimizerSettings:
         with contextlib.ExitStack() as hooks:
             for optimizer in self._sharers:
                 hooks.enter_context(optimizer.register_load_state_dict_pre_hook(self.groups.read_records))
-                hooks.enter_context(optimizer.register_load_state_dict_post_hook(self._note_written))
+                hooks.enter_context(optimizer.register_load_state_dict_post_hook(self.note_written))
             yield
 
     def save(self, local_state: LocalState) -> None:
@@ -109,7 +109,8 @@ class OptimizerSettings:
         """It takes effect at the next save. Until then the shared state is checked, and callbacks may set options."""
         self._loaded = local_state
 
-    def _note_written(self, _: Optimizer) -> None:
+    def note_written(self, *_: Optimizer) -> None:
+        """It has the options that the shared state has."""
         self._in_set_up = False
         self._written = (self.groups.layout(), self._read_options())
 

@@ -149,6 +149,8 @@ class TensorCodec:
         return bool(torch.isfinite(value.detach()).all()), None
 
     def _place(self, kind: str) -> torch.device:
+        if kind == self._device.type == "cuda" and self._device.index is None:
+            return torch.device(kind, torch.cuda.current_device())
         return self._device if kind == self._device.type else torch.device(kind)
 
 

@@ -95,13 +95,22 @@ class Wrappers:
         for buckets in self._buckets:
             buckets.note_layout()
 
-    def resume(self) -> None:
-        self._in_dummy_pass.set()
-        try:
+    def can_rewind(self) -> bool:
+        return all(map(private.can_renew_reducer, self))
+
+    def resume(self, in_place: bool) -> None:
+        with self._skipping_hooks():
             for buckets in self._buckets:
+                if in_place:
+                    buckets.rewind()
                 buckets.resume()
-        finally:
-            self._in_dummy_pass.clear()
+
+    def finish_resuming(self, with_peers: bool) -> None:
+        with self._skipping_hooks():
+            for buckets in self._buckets:
+                buckets.resume_with_peers()
+        for buckets in self._buckets:
+            buckets.note_layout(with_peers or buckets.ddp.static_graph)
 
     def unhook(self) -> None:
         while self._unhooks:
@@ -115,6 +124,14 @@ class Wrappers:
             private.detach_reducer(ddp)
         for _, trains in reversed(self._made):
             _set(trains)
+
+    @contextlib.contextmanager
+    def _skipping_hooks(self) -> Iterator[None]:
+        self._in_dummy_pass.set()
+        try:
+            yield
+        finally:
+            self._in_dummy_pass.clear()
 
     def _module_registered(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
         if isinstance(parent, DistributedDataParallel) and name == "module" and module is not None:

@@ -1,0 +1,75 @@
+"""Shows the collectives of the set-up to a record, which notes their results or supplies them."""
+
+import contextlib
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from rankguard.state.format.device_buffer import Raw, fetched
+from rankguard.worker.frameworks.interface import CollectiveHandler, Effect
+from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state.tensors import host_tensors
+
+_EFFECTS = {
+    "barrier": Effect.NONE,
+    "monitored_barrier_": Effect.NONE,
+    "send": Effect.NONE,
+    "broadcast_": Effect.MAY_KEEP,
+    "recv_": Effect.LATER,
+    "recv_any_source_": Effect.LATER,
+}
+_WRAPPING = DistributedDataParallel.__init__.__code__
+
+
+class TorchCollective:
+    def __init__(self, call: private.Collective) -> None:
+        self.name = call.name
+        self.effect = _EFFECTS.get(call.name, Effect.WRITES)
+        self.result: Any = None
+        self._call = call
+        self._outputs: list[torch.Tensor] = private.tree_leaves(call.arguments[0])
+        if any(tensor.layout != torch.strided for tensor in self._outputs):
+            self.effect = Effect.LATER
+
+    def run(self) -> None:
+        self.result = self._call.run()
+
+    def wait(self) -> None:
+        self._call.work_in(self.result).wait()
+
+    def skip(self) -> None:
+        self.result = self._call.skip()
+
+    def sizes(self) -> list[int]:
+        return [tensor.nbytes for tensor in self._outputs]
+
+    def read(self) -> list[Raw]:
+        converted = (host_tensors().to_raw(tensor.detach().contiguous()) for tensor in self._outputs)
+        return [fetched(data) for _, data in filter(None, converted)]
+
+    def write(self, index: int, data: Raw) -> None:
+        tensor = self._outputs[index]
+        if len(data):
+            tensor.detach().copy_(torch.from_numpy(data).view(tensor.dtype).view(tensor.shape))
+
+    def guess(self) -> bool:
+        """DDP's constructor compares the ranks' models, and hands out rank 0's. Most often they are all the same."""
+        if not any(frame.f_code is _WRAPPING for frame, _ in traceback.walk_stack(sys._getframe())):
+            return False
+        if self.name == "allgather_":
+            (own,) = self._call.arguments[1]
+            for tensor in self._outputs:
+                tensor.copy_(own)
+        return True
+
+
+def intercepting(handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
+    def handle(call: private.Collective) -> Any:
+        collective = TorchCollective(call)
+        handler(collective)
+        return collective.result
+
+    return private.intercepting_collectives(handle)

@@ -1,0 +1,107 @@
+"""Process groups as handles: the script keeps its group objects, and each generation puts new backends into them.
+
+They are torch's own objects, so a collective costs what it always does, and has all the features of its backend.
+"""
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+import xxhash
+
+from rankguard.common.redirection import Redirection
+from rankguard.worker.comm.exchange import as_int64
+from rankguard.worker.frameworks.torch import private
+
+
+class GroupHandles:
+    """A process has one. It sees each group that is made, and remembers how."""
+
+    def __init__(self, backend: str, size: int, timeout: timedelta, lock: threading.Lock) -> None:
+        """Makes the world group, with no peer and no rank. `lock` is held while a group is between two backends."""
+        self._lock = lock
+        self._arguments: dict[dist.ProcessGroup, dict[str, Any]] = {}  # of make_group, in the order of making
+        self._make: Callable[..., Any] = private.make_group
+        self._redirection = Redirection(private.make_group, self._note)
+        self._redirection.__enter__()
+        on_gloo = ",".join(f"{device}:gloo" for device in private.devices_of(backend))
+        with private.making_unconnected_groups():
+            dist.init_process_group(on_gloo, store=dist.HashStore(), rank=0, world_size=size, timeout=timeout)
+        (self._world,) = self._arguments
+        self._arguments[self._world]["backend"] = dist.Backend(backend)
+        private.show_backend_as(backend)
+
+    def set_rank(self, rank: int) -> None:
+        private.set_rank(self._world, rank)
+        self._arguments[self._world]["group_rank"] = rank
+
+    def connect_world(self, store: dist.Store) -> None:
+        self._connect(self._world, store)
+
+    def connect_sub_groups(self, store: dist.Store) -> None:
+        for group in self._sub_groups():
+            self._connect(group, store)
+
+    def disconnect(self) -> None:
+        """A backend's destructor waits for its threads, which only the monitor thread's aborts may free."""
+        with self._lock:
+            backends = [private.take_backends(group) for group in (self._world, *self._sub_groups())]
+        backends.clear()
+
+    def close(self) -> None:
+        """The groups are the script's alone from now on."""
+        self._redirection.__exit__()
+        self._arguments = {}
+
+    def destroy_sub_groups(self) -> None:
+        """They must be disconnected."""
+        with self._lock:
+            for group in self._sub_groups():
+                private.forget_group(group)
+            private.reset_group_names(1)
+        self._forget_destroyed()
+
+    def describe(self) -> list[int]:
+        """How many groups were named, and then a digest and the size of each sub-group that this rank is in."""
+        numbers = [private.groups_named()]
+        for group in self._sub_groups():
+            arguments = self._arguments[group]
+            identity = repr([arguments["group_name"], arguments["global_ranks_in_group"]])
+            numbers += [as_int64(xxhash.xxh3_64_intdigest(identity.encode())), group.size()]
+        return numbers
+
+    def _sub_groups(self) -> list[dist.ProcessGroup]:
+        self._forget_destroyed()
+        return [group for group in self._arguments if group is not self._world]
+
+    def _forget_destroyed(self) -> None:
+        self._arguments = {group: self._arguments[group] for group in private.all_groups() if group in self._arguments}
+
+    def _connect(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+        with private.name_set_aside(group):
+            connected, _ = self._make(**self._arguments[group] | {"store": store, "pg_tag": None})
+            with self._lock:
+                private.move_backends(connected, group)
+
+    def _note(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._make = make
+        self._forget_destroyed()
+        group, store = make(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup):  # else this rank is not in it
+            self._arguments.setdefault(group, inspect.signature(make).bind(*args, **kwargs).arguments)
+            self._arguments[group].pop("store", None)
+        return group, store
+
+
+def are_alike(descriptions: Iterable[list[int]]) -> bool:
+    """Whether each sub-group is on all of its ranks, by what `describe` has given on each."""
+    counts = set()
+    members: Counter[tuple[int, int]] = Counter()
+    for named, *groups in descriptions:
+        counts.add(named)
+        members.update(zip(groups[::2], groups[1::2], strict=True))
+    return len(counts) == 1 and all(count == size for (_, size), count in members.items())
