@@ -1,5 +1,6 @@
 """A standby in real jobs: how far it runs, that it harms nothing, and that it ends up a worker like any other."""
 
+import http.server
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import psutil
@@ -355,6 +357,34 @@ def test_it_loads_a_pretrained_model_and_waits_before_it_saves_that(job, offline
     assert (job.folder / "out/latest").read_text() == "precious"
     assert job.replace() == standby
     job.finish()
+
+
+@pytest.mark.ecosystem
+def test_a_connection_to_the_hub_that_is_open_carries_no_upload(job):
+    methods = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def answer(self):
+            methods.append(self.command)
+            self.send_response(200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_POST = answer
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        calls = f"get_session().get('{address}'); get_session().post('{address}')"
+        job = job(f"from huggingface_hub import get_session; {calls}", no_proxy="127.0.0.1")
+        standby, reason = job.await_note()
+        assert ("writes to the model hub" in reason, methods) == (True, ["GET"])
+        assert job.replace() == standby
+        assert methods == ["GET", "POST"]
+        job.finish()
+        hub.shutdown()
 
 
 @pytest.mark.long
