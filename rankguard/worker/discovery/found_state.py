@@ -127,6 +127,7 @@ class Discovery(FoundState):
             search.reach.add_code(frame.f_code, frame.f_globals)
         search.context.loop = index
         self._iterators.loader = resumable
+        self._iterators.keeps_items = self._runtime.may_rewind
         loader = resumable.loader if resumable else None
         if resumable and resumable.replays and issubclass(type(loader), Iterator) and self._iterators.tracks(loader):
             loader = None  # if a variable keeps it for a later loop, it is followed like one inside a loader
@@ -153,7 +154,7 @@ class Discovery(FoundState):
         notices.check_ignored(search, self._monitor)
 
     def leave_loop(self) -> None:
-        self._iterators.loader = None
+        self._iterators.leave_loop()
         self._rewinding = None
         self._search.context.inside_loader.clear()
         self._search.roots.leave()
@@ -265,6 +266,8 @@ class Discovery(FoundState):
         if self._epoch != self._committer.cursor.epoch:  # what opening a loader changes is no tail's doing
             self._epoch = self._committer.cursor.epoch
             self._commits_in_loop = 0
+        if point is StepPoint.AFTER_UPDATE:
+            self._iterators.note_commit()
         tree = search.tree
         tree.at_vote = point is StepPoint.BEFORE_UPDATE
         tree.at_step_start = point is StepPoint.STEP_START

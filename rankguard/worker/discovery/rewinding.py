@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rankguard.errors import CannotRestore
 from rankguard.state.format.local_state import LocalState
+from rankguard.worker.discovery.giving_back import give_back_items
 from rankguard.worker.discovery.resuming import held_by_callers
 from rankguard.worker.discovery.search import Search, by_path
 from rankguard.worker.discovery.values.construction import NotRestorable
@@ -60,9 +61,10 @@ class LoopStart:
             return True
         if len(search.context.problems) > problems:
             return False
+        differing -= give_back_items(search, differing, target)
         roots = set(map(root_of, differing))
         from_start = {path: data for path, data in self._entries.items() if root_of(path) in roots}
-        from_start = {path: data for path, data in from_start.items() if path not in target and path in now}
+        from_start = {path: data for path, data in from_start.items() if path not in target and path in differing}
         put_back = self._put_back_members(roots, differing, target)
         in_state_dicts = {node.place.path for node in self._arrays_in_state_dicts()}
         for path in differing.difference(target, from_start):

@@ -8,6 +8,7 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.worker.local_state.entries import join_entries, split_entries
 from rankguard.worker.local_state.loader_position import ATTRIBUTES, ResumableLoader
 from rankguard.worker.local_state.reach import held_by
+from rankguard.worker.local_state.taken_items import TakenItems
 
 T = TypeVar("T")
 
@@ -24,11 +25,15 @@ class LoaderIterator:
         self.keeps_state = keeps_state
         self.taken = 0  # by the script, in this process
         self.has_ended = False
+        self.taken_items: TakenItems | None = None
 
     def __iter__(self) -> "LoaderIterator":
         return self
 
     def __next__(self) -> Any:
+        return self.taken_items.take(self._advance) if self.taken_items else self._advance()
+
+    def _advance(self) -> Any:
         outer = _OUTER.get()
         batches = outer.take(self) if outer else self.next_batch()
         if not batches:
@@ -60,6 +65,8 @@ class LoaderIterator:
 
     def go_to(self, position: bytes) -> None:
         self.has_ended = False
+        if self.taken_items:
+            self.taken_items.drop()
         if not self.resumable.is_open or position != self.position():
             self.resumable.close()
             self.resumable.load(split_entries(position))

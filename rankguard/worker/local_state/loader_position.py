@@ -57,7 +57,7 @@ class ResumableLoader:
         self.attributes = EpochAttributes(loader)
         self._key = key
         self._loader_state = loader_state
-        self._generators = generators
+        self.generators = generators
         self._own_generators = RngSet({name: rng for name, rng in generators.members.items() if name.startswith(key)})
         self._epoch_start = b""
         self._iterator: Iterator[Any] | None = None
@@ -114,7 +114,7 @@ class ResumableLoader:
     def begin_epoch(self, per_step: int) -> None:
         self.batching = self.describe(per_step)
         self.attributes.note_start()
-        self._epoch_start = pack(self._generators.states()).to_bytes()
+        self._epoch_start = pack(self.generators.states()).to_bytes()
         self._draws.load(b"")
         self.moves += 1
         self._iterator = self._open()
@@ -164,7 +164,7 @@ class ResumableLoader:
         """After `load`: the rest of the epoch is cut in this way."""
         self.position = 0
         self.batching = batching
-        self._epoch_start = self._epoch_start or pack(self._generators.states()).to_bytes()
+        self._epoch_start = self._epoch_start or pack(self.generators.states()).to_bytes()
 
     def can_go_back_to(self, local_state: LocalState) -> bool:
         """Whether `load` and `seek` take this loader there after it has gone further."""
@@ -240,12 +240,12 @@ class ResumableLoader:
     def _replaying(self) -> Iterator[None]:
         at_start = unpack(Packed.from_bytes(self._epoch_start))
         # An older checkpoint may lack some generator, which then stays as the replay leaves it.
-        now = {name: state for name, state in self._generators.states().items() if name in at_start}
+        now = {name: state for name, state in self.generators.states().items() if name in at_start}
         self.attributes.put_back()
-        self._generators.load(at_start)
+        self.generators.load(at_start)
         with self._draws.replaying():
             yield
-        self._generators.load(now)
+        self.generators.load(now)
         self.attributes.note_batches()
 
     def _reopen_checked(self, check: StateCheck) -> bool:

@@ -4,15 +4,15 @@ import inspect
 import io
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType
 from typing import Any, Protocol
 
 from rankguard.errors import CannotRestore
-from rankguard.state.format.tree import ArrayCodec
 from rankguard.worker.discovery.iterators.composed import Composed, Composer
 from rankguard.worker.discovery.iterators.remade import MAKE_IN_SET_UP, ObjectAt, Original, PathOf
 from rankguard.worker.discovery.iterators.replayed import Replayed
-from rankguard.worker.frameworks.interface import Framework
+from rankguard.worker.frameworks.interface import Framework, Objects
 from rankguard.worker.interpreter.references import replace_in
 from rankguard.worker.interpreter.script_code import ScriptCode
 from rankguard.worker.local_state.entries import split_entries
@@ -21,6 +21,7 @@ from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.reach import held_by, is_rankguards
 from rankguard.worker.local_state.rng import RngSet, held_generators
 from rankguard.worker.local_state.stateful import as_stateful, is_stateful
+from rankguard.worker.local_state.taken_items import TakenItems
 
 
 class Followed(Protocol):
@@ -36,10 +37,11 @@ class Iterators:
     """One for each attempt, made before the script's function is called."""
 
     def __init__(
-        self, framework: Framework, generators: RngSet, arrays: ArrayCodec, advise: Callable[[str], None]
+        self, framework: Framework, generators: RngSet, arrays: Objects, advise: Callable[[str], None]
     ) -> None:
         """`generators` are the global ones."""
         self.loader: ResumableLoader | None = None  # of the running loop
+        self.keeps_items = False  # so that a rank can stay in its loop
         self._framework = framework
         self._generators = generators
         self._arrays = arrays
@@ -50,10 +52,12 @@ class Iterators:
         self._stand_ins: weakref.WeakValueDictionary[int, Replayed] = weakref.WeakValueDictionary()
         self._originals: dict[CodeType, Original] = {}
         self._restored: dict[int, tuple[object, bool]] = {}  # until it is followed; with whether the set-up made it
+        self._keeping: weakref.WeakSet[Replayed | LoaderIterator] = weakref.WeakSet()
+        self._shown: dict[int, tuple[bytes, TakenItems]] = {}  # by the id of a loader
 
     def tracks(self, value: object) -> bool:
         """Not an iterator of the script's own class or with a `state_dict`: its attributes or that are its state."""
-        if isinstance(value, LoaderIterator | Replayed) or (self._loaders and self._loaders.keeps_state(value)):
+        if isinstance(value, LoaderIterator | Replayed) or self.is_loader(value):
             return True
         if not issubclass(type(value), Iterator) or isinstance(value, io.IOBase) or is_stateful(value):
             return False
@@ -63,18 +67,35 @@ class Iterators:
 
     def follow(self, value: Any, is_given: bool, path_of: PathOf) -> Followed:
         """`is_given` says that the set-up made the value, so that a later attempt has its like."""
-        if isinstance(value, Replayed):
-            return value
-        _, was_given = self._restored.pop(id(value), (value, None))
-        is_given = is_given if was_given is None else was_given
-        try:
-            if part := self._composer.take_apart(value, is_given, path_of):
-                return Composed(value, part, is_given, has_moved=was_given is not None or not is_given)
-            stand_in = self._stand_in_for(value, is_given, path_of)
-            self._replace_in_loader(value, stand_in)
-            return stand_in
-        except CannotRestore as error:
-            return _Refused(value, error.why, error.cure)
+        followed = self._follow(value, is_given, path_of)
+        iterator = followed.stand_in
+        if self.is_loader(iterator):
+            return _Shown(iterator, partial(self._position_of_loader, followed))
+        if isinstance(followed, _Refused) or not (taken := self._keep_items_of(iterator)):
+            return followed
+        return _Shown(iterator, partial(taken.position, followed.position))
+
+    def is_loader(self, value: object) -> bool:
+        """One whose next epoch depends on the last."""
+        return self._loaders is not None and self._loaders.keeps_state(value)
+
+    def taken_from(self, value: Any) -> TakenItems | None:
+        return value.taken_items if isinstance(value, Replayed | LoaderIterator) else None
+
+    def show_while_waiting(self, loader: object, position: bytes, taken: TakenItems) -> None:
+        """These items have come from the loader, which is past that position."""
+        self._shown[id(loader)] = (position, taken)
+
+    def note_commit(self) -> None:
+        for iterator in self._keeping:
+            assert iterator.taken_items
+            iterator.taken_items.note_commit()
+
+    def leave_loop(self) -> None:
+        self.loader = None
+        for iterator in self._keeping:
+            if iterator.taken_items and not iterator.taken_items.is_waiting:
+                iterator.taken_items.drop()
 
     def position_of(self, value: Any) -> bytes:
         """Of an iterator that the set-up has made, also if it has not moved. Empty if only a replay finds that."""
@@ -98,6 +119,40 @@ class Iterators:
         self._restored.clear()
         if self._loaders:
             self._loaders.close()
+
+    def _follow(self, value: Any, is_given: bool, path_of: PathOf) -> Followed:
+        if isinstance(value, Replayed):
+            return value
+        _, was_given = self._restored.pop(id(value), (value, None))
+        is_given = is_given if was_given is None else was_given
+        try:
+            if part := self._composer.take_apart(value, is_given, path_of):
+                return Composed(value, part, is_given, has_moved=was_given is not None or not is_given)
+            stand_in = self._stand_in_for(value, is_given, path_of)
+            self._replace_in_loader(value, stand_in)
+            return stand_in
+        except CannotRestore as error:
+            return _Refused(value, error.why, error.cure)
+
+    def _keep_items_of(self, iterator: object) -> TakenItems | None:
+        """A loader that keeps state goes back by itself, and keeps its workers."""
+        if isinstance(iterator, Replayed):
+            generators = iterator.generators
+        elif isinstance(iterator, LoaderIterator) and not iterator.keeps_state:
+            generators = iterator.resumable.generators
+        else:
+            return None
+        if self.keeps_items and not iterator.taken_items:
+            iterator.taken_items = TakenItems(generators, self._arrays.version)
+            self._keeping.add(iterator)
+        return iterator.taken_items
+
+    def _position_of_loader(self, followed: Followed) -> bytes:
+        position, taken = self._shown.get(id(followed.stand_in), (b"", None))
+        if taken and taken.is_waiting:
+            return position
+        self._shown.pop(id(followed.stand_in), None)
+        return followed.position()
 
     def _restored_from(self, current: Any, saved: bytes, object_at: ObjectAt) -> object:
         entries = split_entries(saved)
@@ -149,6 +204,17 @@ class Iterators:
         """Two variables that have one iterator get one stand-in."""
         self._stand_ins[id(stand_in.iterator)] = stand_in
         return stand_in
+
+
+class _Shown:
+    """Its position is as the script has seen it, which may be before items that wait to be given again."""
+
+    def __init__(self, value: object, read: Callable[[], bytes]) -> None:
+        self.stand_in = value
+        self._read = read
+
+    def position(self) -> bytes:
+        return self._read()
 
 
 class _Refused:

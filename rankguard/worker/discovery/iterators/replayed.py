@@ -15,6 +15,7 @@ from rankguard.worker.local_state.item_digest import item_digest
 from rankguard.worker.local_state.loader_iterator import running_outer
 from rankguard.worker.local_state.loader_position import DRAWS_TOO_MUCH, OWN_GENERATOR_CURE
 from rankguard.worker.local_state.reach import StandIn
+from rankguard.worker.local_state.taken_items import TakenItems
 
 _LONG_REPLAY_SECONDS = 10.0
 _ENDED = object()
@@ -34,6 +35,8 @@ class Replayed(StandIn):
     ) -> None:
         """`recipe` is for an iterator that a step has made, and that `original` can make again."""
         self.iterator = iterator
+        self.generators = original.generators
+        self.taken_items: TakenItems | None = None
         self._original = original
         self._arrays = arrays
         self._advise = advise
@@ -65,7 +68,7 @@ class Replayed(StandIn):
         return self._position
 
     def go_to(self, saved: bytes) -> None:
-        if saved == self._position:
+        if saved == self._position and not (self.taken_items and self.taken_items.is_waiting):
             return
         entries = split_entries(saved)
         if self._calls:
@@ -78,8 +81,13 @@ class Replayed(StandIn):
         return self
 
     def __next__(self) -> Any:
-        if isinstance(running_outer(), Forwarding):  # the replay of the iterator around it repeats this call
+        taken = self.taken_items
+        # The replay of the iterator around it repeats this call.
+        if isinstance(running_outer(), Forwarding) and not (taken and taken.is_waiting):
             return next(self.iterator)
+        return taken.take(self._advance) if taken else self._advance()
+
+    def _advance(self) -> Any:
         self._position = None
         item = self._ahead.pop() if self._ahead else self._take()
         if item is _ENDED:
@@ -91,6 +99,8 @@ class Replayed(StandIn):
         if value is None:
             return next(self)
         self._was_sent_to = True
+        if self.taken_items:
+            self.taken_items.drop()
         return self.iterator.send(value)
 
     def __len__(self) -> int:

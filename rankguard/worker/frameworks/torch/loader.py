@@ -139,7 +139,7 @@ class ResumableDataLoader(ResumableLoader):
         self._load_workers(place)
 
     def _global_rng_states(self) -> LocalState:
-        return {name: state for name, state in self._generators.states().items() if name.startswith(GLOBAL)}
+        return {name: state for name, state in self.generators.states().items() if name.startswith(GLOBAL)}
 
     def _after_batch(self, batch: object) -> None:
         super()._after_batch(batch)
@@ -166,10 +166,10 @@ class ResumableDataLoader(ResumableLoader):
 
     def _use_up_finished_state(self) -> None:
         """Given the state of a finished epoch, a StatefulDataLoader opens twice, and draws seeds for both."""
-        states = self._generators.states()
+        states = self.generators.states()
         private.stop_loader_workers(self._iterate(), _WORKER_GRACE_SECONDS)
         vars(self.loader)[private.PERSISTENT_ITERATOR] = None
-        self._generators.load(states)
+        self.generators.load(states)
 
     @contextlib.contextmanager
     def _altered(self, skip: int) -> Iterator[None]:
