@@ -14,6 +14,10 @@ class CannotRestore(Exception):
         self.cure = cure
 
 
+class CannotStay(Exception):
+    """A rank cannot recover in its loop, and enters the function again. The text says why. Scripts never see it."""
+
+
 class ResultError(Exception):
     """A step gave a bad result. Raise it before `job.update()` to have all ranks redo the step."""
 

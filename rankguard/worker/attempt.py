@@ -119,10 +119,10 @@ class Attempt:
     def is_past_outer_loop_start(self) -> bool:
         return self._between.is_past_outer_loop_start
 
-    def restore_in_place(self, state: ResumeState) -> bool:
-        """For a rank that has stayed in its loop. False if it has to enter the function again."""
+    def restore_in_place(self, state: ResumeState) -> None:
+        """For a rank that has stayed in its loop. Raises CannotStay."""
         self._note_point(state)
-        return self.loops.restore_in_place(state)
+        self.loops.restore_in_place(state)
 
     def resumable_for(self, loader: Iterable[object]) -> ResumableLoader:
         index = self.loops.begun - 1

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, NoReturn, TypeVar
 
-from rankguard.errors import UsageError
+from rankguard.errors import CannotStay, UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import standby, worker_context
 from rankguard.proto.worker_context import WorkerContext
@@ -187,10 +187,17 @@ class RecoveryLoop(Generic[R]):
 
     def _restore_in_place(self, attempt: Attempt) -> bool:
         state = self._generations.state
-        if not state or self._stays > _MOST_STAYS:
+        try:
+            if not state:
+                raise CannotStay("the job starts again from its first step")
+            if self._stays > _MOST_STAYS:
+                raise CannotStay(f"{_MOST_STAYS} recoveries in a row have failed with it in its loop")
+            with self._monitor.phases.running_once():
+                attempt.restore_in_place(state)
+        except CannotStay as reason:
+            self._monitor.inform(f"a healthy rank enters the resilient function again, since {reason}")
             return False
-        with self._monitor.phases.running_once():
-            return attempt.restore_in_place(state)
+        return True
 
     def _rebuild_group(self, stays: bool) -> None:
         generations = self._generations

@@ -36,7 +36,7 @@ def test_kills(train):
     run = train("standard", *faults)
     assert run.blamed() == [("exit", rank) for _, rank, _, _ in faults]
     assert run.started()[4:] == [rank for _, rank, _, _ in faults]
-    assert entered_again(run) == []
+    assert entered_again(run) == [], run.console
     assert run.warnings() == []
     assert_no_step_done_twice(run)
 
@@ -47,7 +47,7 @@ def test_raised_errors(train, kind):
     run = train("standard", *faults)
     assert run.blamed() == [(kind, rank) for _, rank, _, _ in faults]
     assert sorted(run.started()) == [0, 1, 2, 3]
-    assert entered_again(run) == []
+    assert entered_again(run) == [], run.console
     assert_no_step_done_twice(run)
 
 
@@ -67,7 +67,7 @@ LAYOUT_FAULTS = [
 def test_layouts(train, name):
     run = train(name, *LAYOUT_FAULTS, flags=["--snapshot_every=4"])
     assert run.blamed() == [(kind, rank) for kind, rank, _, _ in LAYOUT_FAULTS]
-    assert entered_again(run) == []
+    assert entered_again(run) == [], run.console
 
 
 @long
@@ -82,6 +82,7 @@ def test_layouts(train, name):
 )
 def test_recipes(train, name):
     point = {"own_collectives": "top", "collective_in_update": "update"}.get(name, "vote")
-    faults = [("user", 1, point, 0), ("exit", 0, point, 1), ("communication", 2, point, 3), ("exit", 3, point, 4)]
+    second = 2 if name == "own_iterators" else 1  # a rank cannot stay in the step that starts persistent workers
+    faults = [("user", 1, point, 0), ("exit", 0, point, second), ("communication", 2, point, 3), ("exit", 3, point, 4)]
     run = train(name, *faults, ("exit", 1, "update", 5), ("device", 0, point, 7))
-    assert entered_again(run) == []
+    assert entered_again(run) == [], run.console

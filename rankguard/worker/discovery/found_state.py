@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import TypeVar
 
+from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, SAVED_RANKS, LocalState
 from rankguard.state.memory.local_buffers import StepPoint
 from rankguard.worker.discovery import edits, notices, outer_loops, resuming, rewinding, sharing
@@ -211,13 +212,15 @@ class Discovery(FoundState):
         else:  # this launch has told of them already
             notices.take_new_names(self._search)
 
-    def rewind(self, local_state: LocalState, items_have_changed: bool) -> bool:
+    def rewind(self, local_state: LocalState, items_have_changed: bool) -> None:
         # As on a rank that has entered the function again.
         self._offers.clear()
         self._commits_in_loop = 0
         self._first_step = None
         self._reviewed_step = 0
-        return self._rewinding is not None and self._rewinding.rewind(local_state, items_have_changed)
+        if self._rewinding is None:
+            raise CannotStay("the block of job.attempt() is in a module that was imported after the function's call")
+        self._rewinding.rewind(local_state, items_have_changed)
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:
         return resuming.keeping_values(self._search)

@@ -6,7 +6,7 @@ A value has an entry only once it has changed. So what had not changed by then f
 import contextlib
 from typing import Any, NamedTuple
 
-from rankguard.errors import CannotRestore
+from rankguard.errors import CannotRestore, CannotStay
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.discovery.giving_back import give_back_items
 from rankguard.worker.discovery.resuming import held_by_callers
@@ -14,7 +14,7 @@ from rankguard.worker.discovery.search import Search, by_path
 from rankguard.worker.discovery.values.construction import NotRestorable
 from rankguard.worker.discovery.values.encoding import ARRAY, GENERATOR, ITERATOR, LONG, REFERENCE
 from rankguard.worker.discovery.values.kinds import has_stable_keys, path_segment
-from rankguard.worker.discovery.values.paths import prefixes_of, root_of
+from rankguard.worker.discovery.values.paths import prefixes_of, root_of, shown
 from rankguard.worker.discovery.values.variables import FrameVariables
 from rankguard.worker.discovery.watch.arrays import ArrayNode
 from rankguard.worker.discovery.watch.holder import Holder
@@ -48,7 +48,7 @@ class LoopStart:
             with contextlib.suppress(NotRestorable, CannotRestore):  # a rank then cannot go back past its first change
                 self._note(node, is_written=not written.isdisjoint(node.place.names))
 
-    def rewind(self, local_state: LocalState, items_have_changed: bool) -> bool:
+    def rewind(self, local_state: LocalState, items_have_changed: bool) -> None:
         search = self._search
         problems = len(search.context.problems)
         search.tree.at_vote = False
@@ -58,9 +58,9 @@ class LoopStart:
         target = by_path(local_state)
         differing = {path for path in now | target if now.get(path) != target.get(path)}
         if not (differing or items_have_changed):
-            return True
+            return
         if len(search.context.problems) > problems:
-            return False
+            raise _cannot_go_back(search.context.problems[problems].place.path)
         differing -= give_back_items(search, differing, target)
         roots = set(map(root_of, differing))
         from_start = {path: data for path, data in self._entries.items() if root_of(path) in roots}
@@ -71,7 +71,7 @@ class LoopStart:
             is_in_place = now[path].startswith((ARRAY, GENERATOR)) or path in in_state_dicts
             is_covered = path in put_back or any(at in put_back or at in target for at in prefixes_of([path]))
             if is_in_place or not is_covered:
-                return False
+                raise _cannot_go_back(path)
         entries = {
             path: data
             for path, data in target.items()
@@ -82,10 +82,9 @@ class LoopStart:
         restorer.refillable = held_by_callers(search)
         restorer.drops_new_fields = True
         restorer.run()
-        if restorer.failures or restorer.placed_by_set_up:
-            return False
+        if failed := [*restorer.failures, *restorer.placed_by_set_up]:
+            raise _cannot_go_back(failed[0])
         search.build(search.variables(target), target, search.tree.homes | restorer.homes)
-        return True
 
     def _note(self, node: Node, is_written: bool) -> None:
         place = node.place
@@ -155,3 +154,7 @@ class LoopStart:
     def _arrays_in_state_dicts(self) -> list[Node]:
         """The state_dict from the loop's start only views them."""
         return [node for node in self._search.tree.nodes() if isinstance(node, ArrayNode) and node.place.in_state_dict]
+
+
+def _cannot_go_back(path: str) -> CannotStay:
+    return CannotStay(f"`{shown(path)}` has changed in a way that cannot be taken back in place")

@@ -207,8 +207,8 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def warnings(self) -> Iterable[str]:
         """About edits on resuming, and about what could not come back."""
 
-    def abandon_step(self) -> bool:
-        """Drops what a broken step has left in objects that are to go on. False if that cannot be done."""
+    def abandon_step(self) -> None:
+        """Drops what a broken step has left in objects that are to go on. Raises CannotStay."""
 
     def resume(self, in_place: bool) -> None:
         """Brings wrappers to the point where those of an unbroken run would be, by the state last loaded.

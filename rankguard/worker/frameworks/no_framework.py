@@ -115,8 +115,8 @@ class PlainObjects(NumpyCodec):
     def warnings(self) -> Iterable[str]:
         return ()
 
-    def abandon_step(self) -> bool:
-        return True
+    def abandon_step(self) -> None:
+        pass
 
     def resume(self, in_place: bool) -> None:
         pass

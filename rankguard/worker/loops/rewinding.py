@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import SAVED_RANKS, LocalState
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.loops.last_batches import LastBatches
@@ -27,19 +28,20 @@ class Rewinder:
         if not self._repair.pending:
             self._intact = (self._committer.commits.index, self._committer.intact_keys())
 
-    def restore(self, state: ResumeState, loop: int, resumable: ResumableLoader | None) -> bool:
-        """False if only entering the function again can. The objects may then be half restored."""
+    def restore(self, state: ResumeState, loop: int, resumable: ResumableLoader | None) -> None:
+        """Raises CannotStay, and the objects may then be half restored."""
         cursor = Cursor()
         cursor.load(state.local_state)
-        # What follows from a checkpoint, such as a script's edits, is told from a fresh set-up.
-        if cursor.loop != loop or cursor.ended or state.user_folder or SAVED_RANKS in state.local_state:
-            return False
+        if state.user_folder or SAVED_RANKS in state.local_state:  # only a fresh set-up shows a script's edits
+            raise CannotStay("the job goes back to a checkpoint")
+        if cursor.loop != loop or cursor.ended:
+            raise CannotStay("the job goes on outside the loop that this rank is in")
         commit_index = state.copy.commit_index
         after_loading = None if self.must_seek else self._last_batches.state_after_loading(commit_index)
         if after_loading is None:
             self._last_batches.drop()
-            if resumable and not self._rewind_loader(resumable, state.local_state):
-                return False
+            if resumable:
+                self._rewind_loader(resumable, state.local_state)
         else:
             self._last_batches.offer_again(state.local_state)
             owners = self._committer.saver.owners
@@ -49,17 +51,16 @@ class Rewinder:
         if intact_at != commit_index or not state.is_own:
             intact = []
         self._intact = (commit_index, intact)
-        return self._repair.restore_in_place(state, intact)
+        self._repair.restore_in_place(state, intact)
 
-    def _rewind_loader(self, resumable: ResumableLoader, local_state: LocalState) -> bool:
+    def _rewind_loader(self, resumable: ResumableLoader, local_state: LocalState) -> None:
         now: LocalState = {}
         resumable.save(now)
         if not (self.is_loading or self.must_seek) and now.items() <= local_state.items():
-            return True
+            return
         if not resumable.can_go_back_to(local_state) or self._found.has_iterators_in_loader:
-            return False
+            raise CannotStay("its loader cannot go back, and the step's batches cannot be given again")
         self.is_loading = False
         self.must_seek = True
         resumable.close()
         resumable.load(local_state)
-        return True

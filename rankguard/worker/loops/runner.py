@@ -240,10 +240,9 @@ class LoopRunner:
 
     # A recovery in place
 
-    def restore_in_place(self, state: ResumeState) -> bool:
-        """False if the function has to be entered again."""
+    def restore_in_place(self, state: ResumeState) -> None:
         assert self.active is not None
-        return self._rewinder.restore(state, self.active, self._resumable)
+        self._rewinder.restore(state, self.active, self._resumable)
 
     def resume_in_place(self) -> None:
         self._repair.resume(self._fit_position_in_place)

@@ -108,9 +108,8 @@ class FoundState:
     def restore(self, local_state: LocalState) -> None:
         """After the protected items are restored, and before the callbacks."""
 
-    def rewind(self, local_state: LocalState, items_have_changed: bool) -> bool:
-        """`restore` for values that have gone on since. False if one of them cannot go back."""
-        return True
+    def rewind(self, local_state: LocalState, items_have_changed: bool) -> None:
+        """`restore` for values that have gone on since. Raises CannotStay if one of them cannot go back."""
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:
         """Undoes what the block does to them. A loader that seeks its position may move the script's counters."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from rankguard.errors import UsageError
+from rankguard.errors import CannotStay, UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import FOUND, RESIZED, SAVED_RANKS, LocalState
 from rankguard.worker.callbacks import CallbackRunner
@@ -118,24 +118,25 @@ class Repair:
         longest_setup = self._committer.barrier(setup_seconds)
         self._monitor.report_stage(pb.RESUME, longest_setup)
 
-    def restore_in_place(self, state: ResumeState, intact: Collection[str]) -> bool:
+    def restore_in_place(self, state: ResumeState, intact: Collection[str]) -> None:
         """For objects that have trained, of which these items hold the state already. It needs no peer.
 
-        False if they cannot go back to it.
+        Raises CannotStay if they cannot go back to it.
         """
         self.expect(state)
         keys = list(state.copy.metadata.layouts)
         shared = [key for key, item in self._protected.items.items() if not item.is_rank_local]
-        if sorted(keys) != sorted(shared) or not self._objects.abandon_step():
-            return False
+        if sorted(keys) != sorted(shared):
+            raise CannotStay("the job has shared other items since the step that it goes back to")
+        self._objects.abandon_step()
         self._load_items(state, keys, intact)
         self._objects.resume(in_place=True)
         for owner in self._committer.saver.owners:
             if not isinstance(owner, ResumableLoader):
                 owner.load(state.local_state)
         verify_restored(self._protected, state.copy, intact, complete=False)
-        self._is_restored = self._found.rewind(state.local_state, items_have_changed=len(intact) < len(keys))
-        return self._is_restored
+        self._found.rewind(state.local_state, items_have_changed=len(intact) < len(keys))
+        self._is_restored = True
 
     def _restore_all(self, state: ResumeState, with_peers: bool) -> None:
         saved_keys = state.copy.metadata.layouts

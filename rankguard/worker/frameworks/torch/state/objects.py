@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner, NoteInexact
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed, unpack
@@ -246,12 +247,15 @@ class TorchObjects(TensorCodec):
         while self._warnings:
             yield self._warnings.pop(0)
 
-    def abandon_step(self) -> bool:
+    def abandon_step(self) -> None:
         self._forget_step()
         self._stepped = set()
         for settings in self._settings:
             settings.note_written()
-        return self._wrappers.can_rewind() and private.reset_sharded_modules()
+        if not self._wrappers.can_rewind():
+            raise CannotStay("a DistributedDataParallel wrapper has a built-in communication hook")
+        if not private.reset_sharded_modules():
+            raise CannotStay("this version of torch cannot reset a sharded model in the middle of a step")
 
     def resume(self, in_place: bool) -> None:
         if not in_place:
