@@ -23,7 +23,10 @@ LOSS = "loss"
 
 
 class Backend(ABC):
-    """One is made for each entry of the resilient function. Only `join` and `compute` may communicate."""
+    """One is made for each entry of the resilient function. A healthy rank keeps it through a recovery.
+
+    Only `make_ranks_equal`, `join` and `compute` may communicate.
+    """
 
     framework: ClassVar[str] = "numpy"  # for rankguard.resilient
     suffix: ClassVar[str] = ".np"
@@ -56,7 +59,7 @@ class Backend(ABC):
 
     @abstractmethod
     def join(self, job: "rankguard.Job") -> None:
-        """Passes weights and optimizer to `job.protect()`."""
+        """Passes weights and optimizer to `job.protect()`. A recovery may restore them between any two steps."""
 
     @abstractmethod
     def compute(self, task: str, batches: Sequence[Any], rate: float) -> tuple[Metrics, object]:
@@ -86,6 +89,9 @@ class Backend(ABC):
 
     def load_other_state(self, state: Any) -> None:  # noqa: B027
         """Called before `join`, with what `other_state` returned."""
+
+    def make_ranks_equal(self) -> None:  # noqa: B027
+        """Called before `join`, unless protected state is about to replace the weights."""
 
     def evaluate(self, task: str, batch: Any) -> Metrics:
         """The metrics of one batch, on this rank alone and in eval mode."""

@@ -1,10 +1,11 @@
-"""The trainer's resilient function. It plans once, and sets up and trains each time that it is entered."""
+"""The trainer's resilient function. It plans once, and sets up on each rank that is new or has left its loop."""
 
 import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,31 +87,42 @@ def _errors_naming_file(given: object) -> Iterator[None]:
 
 
 class _Trainer(rankguard.Callback):
-    """Lasts as long as the process, and makes a new TrainingLoop after each recovery."""
+    """Lasts as long as the process, and makes a new TrainingLoop each time that the function is entered."""
 
     def __init__(self, inputs: Inputs, columns: int) -> None:
         self._inputs = inputs
         self._columns = columns
         self._sources_by_seed: dict[str, Any] = {}
-        self._loop: TrainingLoop | None = None
+        # Weak, since it holds devices and the model. The job keeps it alive for as long as it can go on.
+        self._loop: Callable[[], TrainingLoop | None] = lambda: None
+        self._is_recovering = False
 
     def enter(self, job: rankguard.Job) -> Path:
+        self._loop = lambda: None
         with _errors_naming_file(self._inputs.file):
-            self._loop = self._set_up(job)
-            self._loop.run()
-        link = self._loop.rank_zero.checkpoints.link
-        self._loop = None
-        return link
+            loop = self._set_up(job)
+            self._loop = weakref.ref(loop)
+            self._is_recovering = False
+            loop.run()
+        self._loop = lambda: None
+        return loop.rank_zero.checkpoints.link
 
     def on_stop(self, incident: rankguard.Incident) -> None:
-        loop = self._loop
-        self._loop = None  # it holds this generation's group and devices
-        if loop and not incident.kind:  # no fault: the job is ending, and could not wait for the next step
-            loop.save_interim()
+        if not incident.kind:  # no fault: the job is ending, and could not wait for the next step
+            self._save_interim()
+        self._is_recovering = True
+
+    def on_resume(self, incident: rankguard.Incident) -> None:
+        self._is_recovering = False
+        if loop := self._loop():
+            loop.in_step = False
 
     def on_save(self, incident: rankguard.Incident) -> None:
-        if self._loop:
-            self._loop.save_interim()
+        self._save_interim()
+
+    def _save_interim(self) -> None:
+        if not self._is_recovering and (loop := self._loop()):
+            loop.save_interim()
 
     def _set_up(self, job: rankguard.Job) -> TrainingLoop:
         inputs = self._inputs
@@ -131,6 +143,7 @@ class _Trainer(rankguard.Callback):
         if is_new:
             for task in planner.load(backend):
                 self._refit(job, backend, sources, task)
+            backend.make_ranks_equal()
         backend.join(job)
         restored = planner.checkpoint.progress if is_new and plan.request.restart and planner.checkpoint else None
         loop = TrainingLoop(job, backend, sources, console, restored)

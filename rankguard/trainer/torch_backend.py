@@ -56,9 +56,10 @@ class TorchBackend(Backend):
         first, second = settings.betas
         return kind(parameters, betas=(first, second), eps=settings.eps, weight_decay=settings.weight_decay)
 
+    def make_ranks_equal(self) -> None:
+        broadcast_from_rank_0(self.model.parameters())
+
     def join(self, job: rankguard.Job) -> None:
-        if not job.step:  # later, protect() makes the ranks equal
-            broadcast_from_rank_0(self.model.parameters())
         job.protect(model=rankguard.per_group(self.model, list(range(job.world_size))), optimizer=self.optimizer)
         self._in_use = {task: nn.ModuleList(self._modules_of(task)) for task in self.tasks}
         self._averagers = {

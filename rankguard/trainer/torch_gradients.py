@@ -26,8 +26,11 @@ class GradientAverager:
         """A parameter that no rank has used is left without a gradient."""
         awaited = [set(map(id, bucket)) for bucket in self._buckets]
         sent: list[tuple[torch.Tensor, Any]] = []
+        is_running = False
 
         def arrived(index: int, parameter: torch.Tensor) -> None:
+            if not is_running:  # a fault has kept this hook from being removed
+                return
             if index < len(sent):
                 raise ConfigError("a parameter got its gradient twice; give torch's checkpoint use_reentrant=False")
             awaited[index].discard(id(parameter))
@@ -41,8 +44,10 @@ class GradientAverager:
             if parameter.requires_grad
         ]
         try:
+            is_running = True
             backward()
         finally:
+            is_running = False
             for hook in hooks:
                 hook.remove()
         sent += map(_send, self._buckets[len(sent) :])

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +52,48 @@ def test_faults_in_every_kind_of_work(start_trainer, clean, kind):
     assert {entry["rank"] for what in ("evaluate", "write") for entry in run.traced(what)} == {0}
     assert len({(entry["step"], entry["task"]) for entry in run.traced("task")}) == 24
     assert len({(entry["step"], entry["rank"]) for entry in run.traced("task")}) == 3 * 24
+    if kind != "jax":  # the first fault is in the set-up, which the first processes may therefore do again
+        first = [event["pid"] for event in run.events("worker_started")[:3]]
+        assert {count for pid, count in set_ups(run).items() if pid not in first} == {1}
+
+
+def set_ups(run):
+    """How many each process has made."""
+    return Counter(entry["pid"] for entry in run.traced("join"))
+
+
+def samples_read(run, rank):
+    return [entry["index"] for entry in run.traced("sample") if entry["rank"] == rank]
+
+
+@pytest.mark.long
+@pytest.mark.ci
+def test_a_healthy_rank_sets_up_once_and_reads_no_batch_twice(start_trainer):
+    source = {"factory": "faulty_backend:with_sampler"}
+    config = all_features("torch", **{f"training__data_dict__{task}__training_data": source for task in "ab"})
+    faults = [
+        *(("exit", 1, "step", 1), ("user", 1, "step", 4), ("exit", 0, "step", 7), ("device", 1, "update", 10)),
+        *(("communication", 0, "step", 13), ("exit", 0, "save", 16), ("exit", 1, "step", 19)),
+    ]
+    run = start_trainer("faulty", config, kind="torch", faults=faults).wait().assert_finished()
+    clean = start_trainer("clean", config, kind="torch").wait().assert_finished()
+    assert (run.blamed(), run.warnings()) == ([fault[:2] for fault in faults], [])
+    assert results(run.folder / "out") == results(clean.folder / "out")
+    assert list(set_ups(run).values()) == [1] * 7
+    assert samples_read(run, 2) == samples_read(clean, 2)
+
+
+@pytest.mark.long
+def test_a_replacement_in_the_first_step_of_a_restart_sets_up_alone(start_trainer):
+    config = all_features("torch")
+    whole = start_trainer("job", config, kind="torch").wait().assert_finished()
+    expected = results(whole.folder / "out")
+    (whole.folder / "trace.jsonl").unlink()
+    run = start_trainer("job", config, "--restart=out/model.ckpt-20.pt", kind="torch", faults=[("exit", 1, "step", 21)])
+    run.wait().assert_finished()
+    assert run.blamed() == [("exit", 1)]
+    assert list(set_ups(run).values()) == [1] * 4
+    assert results(run.folder / "out") == expected
 
 
 @pytest.mark.parametrize("kind", ["numpy", pytest.param("torch", marks=pytest.mark.long)])

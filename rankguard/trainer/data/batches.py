@@ -95,6 +95,7 @@ class IterableReader:
 
     def __init__(self, begin: Callable[[], Iterable[Any]], share: DataShare, division: Division) -> None:
         self.division = division
+        self.gathered: list[bool] = []  # what this rank has told the others, for the caller to reset
         self._begin = begin
         self._share = share
         self._items: Iterator[Any] = iter(())
@@ -106,10 +107,13 @@ class IterableReader:
         epoch, taken = position
         items = list[Any]()
         wanted = share.ranks * share.size
+        self._position = None  # if a fault cuts this short
         while True:
             found = self._next(self._items, (epoch, taken), wanted - len(items))
-            if share.gather and any(share.gather(len(found) < wanted)):
-                found = []  # the pass ends for all, or their positions would part
+            if share.gather:
+                self.gathered.append(len(found) < wanted)
+                if any(share.gather(self.gathered[-1])):
+                    found = []  # the pass ends for all, or their positions would part
             items += found
             taken += len(found)
             if len(items) == wanted:
@@ -136,13 +140,18 @@ class IterableReader:
         self.division, position = self.division.resume_from(saved, position)
         return position
 
+    def must_replay_for(self, position: Position) -> bool:
+        _, taken = position
+        return taken > 0 and position != self._position
+
     def seek(self, position: Position) -> None:
         if position != self._position:
             epoch, taken = position
+            self.close()
             self._items = self._pass(epoch)
-            self._position = position
             for start, stop in pairwise([*self.division.in_pass(epoch).read_starts(taken), taken]):
                 self._next(self._items, (epoch, start), stop - start)
+            self._position = position
 
     def close(self) -> None:
         """Left to the garbage collector, a loader would wait 5 s for its workers."""

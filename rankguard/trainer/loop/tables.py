@@ -23,18 +23,11 @@ class Table:
         """Drops later rows, each with its comments, and a line that was not finished."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
-        self._last_step = step
+        self._last_step = math.inf  # if a fault cuts this short
         self._columns = []
-        if self.path.is_char_device():  # such as /dev/null
-            return
-        with self.path.open("r+b") as file:
-            header = file.readline()
-            comment = file.readline()
-            kept = 0
-            if step and comment.endswith(b"\n"):
-                self._columns = header.decode(errors="replace").split()[2:]
-                kept = file.tell() + sum(map(len, takewhile(lambda line: _stays(line, step), file)))
-            file.truncate(kept)
+        if not self.path.is_char_device():  # such as /dev/null
+            self._truncate(step)
+        self._last_step = step
 
     def columns(self, step: int) -> list[str]:
         """Drops the rows from this step on, and returns the header's names. A new file has none."""
@@ -43,9 +36,9 @@ class Table:
         return self._columns
 
     def append(self, step: int, columns: Sequence[str], header: str, lines: str) -> None:
+        self._last_step = step  # first, so that the row is dropped if a fault cuts this short
         with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(lines if self._columns else header + lines)
-        self._last_step = step
         self._columns = list(columns)
 
     def sync(self) -> None:
@@ -53,6 +46,16 @@ class Table:
         if self.path.is_file():
             with self.path.open("rb") as file:
                 os.fsync(file.fileno())
+
+    def _truncate(self, step: int) -> None:
+        with self.path.open("r+b") as file:
+            header = file.readline()
+            comment = file.readline()
+            kept = 0
+            if step and comment.endswith(b"\n"):
+                self._columns = header.decode(errors="replace").split()[2:]
+                kept = file.tell() + sum(map(len, takewhile(lambda line: _stays(line, step), file)))
+            file.truncate(kept)
 
 
 class Curve(Table):

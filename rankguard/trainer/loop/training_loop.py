@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import rankguard
 from rankguard.errors import ResultError, UsageError
@@ -13,15 +12,12 @@ from rankguard.trainer.backend import LOSS, Backend
 from rankguard.trainer.checkpoints.contents import Progress
 from rankguard.trainer.config import schedule
 from rankguard.trainer.config.schema import Config
-from rankguard.trainer.config.tasks import TaskSampler
-from rankguard.trainer.data.batches import BatchReader
-from rankguard.trainer.data.division import Division, IncompatiblePosition, Position
-from rankguard.trainer.data.sources import TRAINING, Sources
+from rankguard.trainer.data.sources import Sources
 from rankguard.trainer.errors import TrainingError
 from rankguard.trainer.loop.console import ProgressConsole
 from rankguard.trainer.loop.rank_zero import RankZero
+from rankguard.trainer.loop.training_data import SavedPosition, TrainingData
 from rankguard.trainer.seeds import derive
-from rankguard.worker.local_state.batching import Batching
 
 T = TypeVar("T")
 
@@ -41,8 +37,7 @@ class TrainingLoop:
         self._console = console
         self._plan = backend.plan
         self._config = backend.config
-        self._tasks = TaskSampler(list(backend.tasks), self._plan.probabilities)
-        self._readers = [sources.reader(task, TRAINING) for task in self._tasks.names]
+        self._data = TrainingData(job, backend, sources, console)
         self._metric = self._config.validating.validation_metric
         self.in_step = False  # then buffers and metrics may be ahead of the weights
         self.rank_zero = RankZero(backend, sources, console)
@@ -50,16 +45,12 @@ class TrainingLoop:
         # The job's checkpoints store the items under these names, so they must never change.
         self._state = job.protect(
             drawn=restored.drawn if restored else 0,
-            positions=[_saved_position(restored, task) for task in self._tasks.names],
+            positions=[_saved_position(restored, task) for task in self._data.tasks],
             ranking=restored.ranking[: self._config.validating.max_best_ckpt] if restored and self.has_ranking else [],
             saved=self._plan.first_step,
             last=rankguard.per_rank(restored.last if restored else {}),
         )
         job._number_skips_from(self._plan.first_step)
-        self._agree_on_divisions()
-        saved = zip(self._tasks.names, self._readers, self._state.positions, strict=True)
-        self._positions = [self._carry_over(task, reader, *position) for task, reader, position in saved]
-        self._divisions = [reader.division.to_json() for reader in self._readers]
 
     @property
     def step(self) -> int:
@@ -69,10 +60,7 @@ class TrainingLoop:
     def run(self) -> None:
         job = self._job
         training = self._config.training
-        for reader, position in zip(self._readers, self._positions, strict=True):
-            _, taken = position
-            if taken:  # now, since a step's time limit does not allow for a replay
-                reader.seek(position)
+        self._data.seek(self._data.positions_in(self._state.positions))
         job.every(self.open_files, when=lambda done: not done, timeout=training.work_timeout)
         periodic = {self.display: schedule.displays, self.validate: schedule.validates, self.save: schedule.saves}
         for work, at_step in periodic.items():
@@ -80,12 +68,12 @@ class TrainingLoop:
         with contextlib.ExitStack() as stack:
             stack.callback(self._backend.end)
             stack.callback(self._console.end_bar)
-            for reader in self._readers:
-                stack.callback(reader.close)
+            stack.callback(self._data.close)
             self._backend.begin()
             self._console.start(self.step, training.numb_steps)
             for _ in job.steps(max(training.numb_steps - self._plan.first_step, 0)):
-                self._train(self.step)
+                with job.attempt():
+                    self._train(self.step)
 
     def open_files(self) -> None:
         ranked = [step for step, _ in self._state.ranking]
@@ -117,44 +105,18 @@ class TrainingLoop:
         if self._job.rank == 0 and not self.in_step and self.step != self._state.saved:
             self.rank_zero.save(self.step, self._progress(work_done=False))
 
-    def _agree_on_divisions(self) -> None:
-        """Where the ranks' loaders differ, in length say, their batches count as of unknown size."""
-        for reader in self._readers:
-            if reader.division.is_own and len(set(self._job.gather(reader.division.to_json()))) > 1:
-                reader.division = replace(reader.division, batching=Batching(0))
-
-    def _carry_over(self, task: str, reader: BatchReader, epoch: int, taken: int, division: str = "") -> Position:
-        """The protected positions stay as they are until a step commits, so each entry comes to the same result."""
-        carry_over = self._job._carry_over
-        try:
-            if division:
-                return reader.carry_over(Division.from_json(division), (epoch, taken))
-            if taken and reader.division.is_own:
-                unknown = "the checkpoint does not record how its ranks divided the data"
-                if carry_over.resized:
-                    raise IncompatiblePosition(unknown)
-                self._console.warn(f"{unknown} of task {task}, so its position holds only on as many ranks as then")
-        except IncompatiblePosition as problem:
-            if self.step < self._config.training.numb_steps:
-                carry_over.give_up(
-                    f"the training data of task {task} is split by rank or makes its own batches, and cannot find its "
-                    f"place with other ranks or another batch size than the checkpoint's: {problem}"
-                )
-            return epoch, 0
-        return epoch, taken
-
     def _is_due(self, at_step: Callable[[Config, int], bool], done: int) -> bool:
         return bool(done or self._plan.has_pending_work) and at_step(self._config, self._plan.first_step + done)
 
     def _train(self, step: int) -> None:
         state = self._state
         backend = self._backend
-        positions = list(self._positions)
+        positions = self._data.positions_in(state.positions)
         self.in_step = True
         for skipped in range(state.drawn, step):
             with self._job.phase("passing over a skipped step's batches", self._config.training.work_timeout):
-                self._draw(skipped, positions)
-        task, batches = self._draw(step, positions)
+                self._data.draw(skipped, positions)
+        task, batches = self._data.draw(step, positions)
         backend.seed(derive(self._plan.seed, "step", step, self._job.rank))
         metrics, others = backend.compute(task, batches, backend.learning_rate(step))
         state.last = state.last | {task: {name: float(value) for name, value in metrics.items()}}
@@ -162,28 +124,18 @@ class TrainingLoop:
             with self._job.update(metrics.get(LOSS), others):
                 backend.apply()
                 state.drawn = step + 1
-                state.positions = [(*at, division) for at, division in zip(positions, self._divisions, strict=True)]
+                state.positions = self._data.to_saved(positions)
         except ResultError as error:
             problem = str(error).replace("argument 1 of job.update()", "the loss")
             problem = problem.replace("argument 2 of job.update()", "the gradient")
             error.args = (f"{problem}, in training step {step + 1} (task {task})",)
             raise
         self.in_step = False
-        self._positions = positions
         self._console.advance(step + 1)
-
-    def _draw(self, step: int, positions: list[Position]) -> tuple[str, list[Any]]:
-        task = self._tasks.draw(self._plan.seed, step)
-        batches = []
-        index = self._tasks.names.index(task)
-        for _ in range(self._config.training.accumulation_steps):
-            batch, positions[index] = self._readers[index].take(positions[index])
-            batches.append(batch)
-        return task, batches
 
     def _progress(self, work_done: bool) -> Progress:
         state = self._state
-        names = self._tasks.names
+        names = self._data.tasks
         return Progress(
             seed=self._plan.seed,
             run_id=self._plan.run_id,
@@ -210,8 +162,7 @@ class TrainingLoop:
         return self._job.broadcast(run)
 
 
-def _saved_position(restored: Progress | None, task: str) -> tuple[Any, ...]:
-    """A position, and then its division if that is known."""
+def _saved_position(restored: Progress | None, task: str) -> SavedPosition:
     if restored is None or task not in restored.positions:
         return 0, 0
     division = [restored.divisions[task]] if task in restored.divisions else []

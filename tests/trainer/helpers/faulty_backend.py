@@ -22,6 +22,7 @@ class FaultyBackend(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]]))
 
     def join(self, job):
         self.own_job = job
+        faults.trace("join")
         faults.at("join")
         super().join(job)
 
