@@ -126,42 +126,43 @@ def train(job):
     inputs, targets = get_batch("train", device)
     last_time = time.time()
     for step in job.steps(max_steps):
-        for group in optimizer.param_groups:
-            group["lr"] = rate_at(step)
+        with job.attempt():
+            for group in optimizer.param_groups:
+                group["lr"] = rate_at(step)
 
-        if is_main and step % eval_interval == 0:
-            val_loss = evaluate(raw_model, device)
-            print(f"step {step}: val loss {val_loss:.4f}")
-            if val_loss < best_val_loss:
-                best_val_loss = val_loss
-                checkpoint = {
-                    "model": raw_model.state_dict(),
-                    "optimizer": optimizer.state_dict(),
-                    "step": step,
-                    "best_val_loss": best_val_loss,
-                    "config": config,
-                }
-                torch.save(checkpoint, Path(out_dir, "best.pt"))
+            if is_main and step % eval_interval == 0:
+                val_loss = evaluate(raw_model, device)
+                print(f"step {step}: val loss {val_loss:.4f}")
+                if val_loss < best_val_loss:
+                    best_val_loss = val_loss
+                    checkpoint = {
+                        "model": raw_model.state_dict(),
+                        "optimizer": optimizer.state_dict(),
+                        "step": step,
+                        "best_val_loss": best_val_loss,
+                        "config": config,
+                    }
+                    torch.save(checkpoint, Path(out_dir, "best.pt"))
 
-        for micro_step in range(micro_steps):
-            model.require_backward_grad_sync = micro_step == micro_steps - 1
-            with autocast:
-                loss = model(inputs, targets) / micro_steps
-            inputs, targets = get_batch("train", device)  # while a GPU is still busy with the forward pass
-            scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
-        with job.update(loss):
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
+            for micro_step in range(micro_steps):
+                model.require_backward_grad_sync = micro_step == micro_steps - 1
+                with autocast:
+                    loss = model(inputs, targets) / micro_steps
+                inputs, targets = get_batch("train", device)  # while a GPU is still busy with the forward pass
+                scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
+            with job.update(loss):
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
 
-        now = time.time()
-        speed = tokens_per_step / (now - last_time)
-        last_time = now
-        throughput = speed if throughput is None else 0.9 * throughput + 0.1 * speed
-        if is_main and step % log_interval == 0:
-            print(f"step {step}: loss {loss.item() * micro_steps:.4f}, {throughput:,.0f} tokens/s")
+            now = time.time()
+            speed = tokens_per_step / (now - last_time)
+            last_time = now
+            throughput = speed if throughput is None else 0.9 * throughput + 0.1 * speed
+            if is_main and step % log_interval == 0:
+                print(f"step {step}: loss {loss.item() * micro_steps:.4f}, {throughput:,.0f} tokens/s")
 
     if is_main:
         print(f"best val loss {best_val_loss:.4f}")

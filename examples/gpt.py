@@ -67,16 +67,17 @@ def train(job, args):
 
     job.every(report, steps=max(1, args.steps // 8))
     for step, batch in job.batches(loader, epochs=math.ceil(args.steps / len(loader))):
-        tokens = batch.to(job.device, torch.long)
-        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
-        state.loss = loss.item()
-        with job.update(loss):
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-            if step + 1 == args.steps:
-                job.finish()
+        with job.attempt():
+            tokens = batch.to(job.device, torch.long)
+            loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            loss.backward()
+            state.loss = loss.item()
+            with job.update(loss):
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+                if step + 1 == args.steps:
+                    job.finish()
     moments = [tensor for entries in optimizer.state.values() for tensor in entries.values()]
     return job.rank, [tensor.cpu() for tensor in (*model.state_dict().values(), *moments)]
 

@@ -76,12 +76,13 @@ def train(job, args):
     state = job.protect(model=model, moments=moments, loss=math.nan, sampler=np.random.default_rng(job.rank))
     job.every(report, steps=max(1, args.steps // 8))
     for step in job.steps(args.steps):
-        tokens = jax.make_array_from_process_local_data(by_rows, state.sampler.choice(passages, BATCH_SIZE))
-        model, moments, loss = train_step(state.model, state.moments, tokens, step)
-        with job.update(loss):
-            state.model = model
-            state.moments = moments
-            state.loss = float(loss)
+        with job.attempt():
+            tokens = jax.make_array_from_process_local_data(by_rows, state.sampler.choice(passages, BATCH_SIZE))
+            model, moments, loss = train_step(state.model, state.moments, tokens, step)
+            with job.update(loss):
+                state.model = model
+                state.moments = moments
+                state.loss = float(loss)
     return job.rank, jax.tree.leaves((state.model, state.moments))
 
 
