@@ -74,6 +74,9 @@ class Inspector:
     def load_state(self, value: Any, state: object) -> None:
         value.load_state_dict(state)
 
+    def note_stateful(self, value: object) -> None:
+        """The search has found this object, which has a state_dict."""
+
     def is_constant(self, value: object) -> bool:
         """Whether it has a `state_dict`, but its methods are known to change nothing."""
         return False

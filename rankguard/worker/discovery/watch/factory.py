@@ -169,6 +169,7 @@ class NodeFactory:
         table = self._table
         node.open(origin)
         if node.kind is Kind.STATEFUL and not table.inspector.is_constant(node.value):
+            table.inspector.note_stateful(node.value)
             table.changed_by_use.add(node.place.names[-1])
         views = None if node.place.in_state_dict or node.is_changed else self._kinds.views(node.value, node.kind)
         if views is None:

@@ -110,6 +110,10 @@ class TorchInspector(Inspector):
         else:
             value.load_state_dict(state)
 
+    def note_stateful(self, value: object) -> None:
+        if isinstance(value, torch.amp.GradScaler):
+            self._objects.found_scalers.add(value)
+
     def is_constant(self, value: object) -> bool:
         return isinstance(value, torch.amp.GradScaler) and not value.is_enabled()
 

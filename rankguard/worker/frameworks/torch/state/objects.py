@@ -1,6 +1,7 @@
 """The state of torch's objects in one attempt: what replicas share, and what is rank-local."""
 
 import contextlib
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -48,6 +49,7 @@ class TorchObjects(TensorCodec):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self.found_scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self._buffers = Buffers(self)
         self._gradients = Gradients(self)
         self._adopted: list[object] = []
@@ -277,7 +279,7 @@ class TorchObjects(TensorCodec):
         torch.set_grad_enabled(self._grad_enabled_at_entry)
 
     def _forget_step(self) -> None:
-        for value in self._adopted:
+        for value in (*self._adopted, *self.found_scalers):
             if isinstance(value, torch.amp.GradScaler):
                 private.forget_unscaling(value)
         torch.set_grad_enabled(self._grad_enabled_in_loop)
