@@ -194,7 +194,7 @@ def test_streams_find_their_place_before_the_next_step(start_trainer, clean):
     run = start_trainer("faulty", all_features(**stream), faults=[("exit", 1, "step", 17)]).wait().assert_finished()
     assert results(run.folder / "out") == clean(all_features(**stream))
     own = [entry["what"] for entry in json_lines(run.folder / "trace.jsonl") if entry["pid"] == run.pids()[1]]
-    assert own.index("task") == 17 * 2 * 3
+    assert own[: own.index("task")].count("load") == 17 * 2 * 3
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ from rankguard.trainer.data.division import Division, IncompatiblePosition, Posi
 from rankguard.trainer.data.sources import TRAINING, Sources
 from rankguard.trainer.loop.console import ProgressConsole
 from rankguard.worker.local_state.batching import Batching
-from rankguard.worker.loops.last_batches import LastBatches
+from rankguard.worker.local_state.kept_batches import KeptBatches
 
 SavedPosition = tuple[Any, ...]  # a position, and then its division if that is known
 
@@ -21,6 +21,8 @@ SavedPosition = tuple[Any, ...]  # a position, and then its division if that is 
 class _Draw:
     """A step's batches from an iterable."""
 
+    step: int
+    batches: KeptBatches
     start: Position
     end: Position
     gathered: list[bool]
@@ -41,7 +43,6 @@ class TrainingData:
         self._saved: list[SavedPosition] = []
         self._positions: list[Position] = []  # what `_saved` means in this launch
         self._last_draw: _Draw | None = None
-        self._last_batches = LastBatches(job._attempt.objects)
 
     def positions_in(self, saved: Sequence[SavedPosition]) -> list[Position]:
         """`saved` is what `to_saved` gave last, unless it is from a checkpoint, or a recovery has put it back."""
@@ -89,19 +90,18 @@ class TrainingData:
     def _draw_from_iterable(self, step: int, reader: IterableReader, start: Position) -> tuple[list[Any], Position]:
         """It keeps the batches, so that a step that is done again needs no replay of the pass."""
         last = self._last_draw
-        if last and last.start == start and self._last_batches.state_after_loading(step) is not None:
+        if last and (last.step, last.start) == (step, start) and last.batches.is_unchanged:
             for has_run_out in last.gathered:  # a replaced rank reads them now, and asks the others
                 self._job.gather(has_run_out)
-            return self._last_batches.take_again(), last.end
+            return last.batches.take(), last.end
         self._last_draw = None
-        self._last_batches.drop()
         if reader.must_replay_for(start):
             with self._job.phase("finding the place in the training data", self._training.work_timeout):
                 reader.seek(start)
         reader.gathered = []
         batches, end = self._take(reader, start)
-        self._last_batches.keep(step, batches, read_state=dict)
-        self._last_draw = _Draw(start, end, reader.gathered)
+        kept = KeptBatches(batches, self._job._attempt.objects.version)
+        self._last_draw = _Draw(step, kept, start, end, reader.gathered)
         return batches, end
 
     def _encoded_division(self, index: int, position: Position) -> str:
