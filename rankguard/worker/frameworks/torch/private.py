@@ -8,6 +8,7 @@ import struct
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
@@ -442,6 +444,37 @@ def list_rnn_weights(module: nn.RNNBase) -> None:
 def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     """The module's own dict, in which a name is looked up many times faster than by `parameters`."""
     return module._parameters
+
+
+def load_module(root: nn.Module, state: Mapping[str, Any]) -> None:
+    """As `Module.load_state_dict`, which goes through all of a module's keys again for each of its children."""
+    metadata = getattr(state, "_metadata", {})
+    missing: list[str] = []
+    unexpected: list[str] = []
+    errors: list[str] = []
+
+    def load(module: nn.Module, entries: dict[str, Any], prefix: str) -> None:
+        module._load_from_state_dict(entries, prefix, metadata.get(prefix[:-1], {}), True, missing, unexpected, errors)
+        by_child: dict[str, dict[str, Any]] = {name: {} for name in module._modules}
+        for key, value in entries.items():
+            name, dot, _ = key[len(prefix) :].partition(".")
+            if dot and name in by_child and key.startswith(prefix):
+                by_child[name][key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                load(child, by_child[name], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, _IncompatibleKeys(missing, unexpected))
+
+    whole: Any = OrderedDict(state)
+    whole._metadata = metadata
+    load(root, whole, "")
+    for kind, keys in (("Unexpected", unexpected), ("Missing", missing)):
+        if keys:
+            names = ", ".join(f'"{key}"' for key in keys)
+            errors.insert(0, f"{kind} key(s) in state_dict: {names}. ")
+    if errors:
+        raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(root).__name__}:", *errors]))
 
 
 def version_counters(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -163,3 +163,26 @@ def test_a_dtensors_piece_and_placements(world):
         assert [piece.tolist() for piece in private.split_indices(placement, torch.arange(7), 2)] == pieces
     assert [len(piece) for piece in private.split_indices(Shard(0), torch.arange(2), 4)] == [1, 1, 0, 0]
     assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+@pytest.mark.parametrize("change", ["nothing", "missing", "unexpected", "shape"])
+def test_a_module_is_loaded_as_torch_loads_it(change):
+    def load_with(load):
+        calls = []
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Linear(2, 1))
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(lambda _, state, *more: calls.append((list(state), more[:3])))
+            module.register_load_state_dict_post_hook(lambda _, keys: calls.append(repr(keys)))
+        state = model.state_dict()
+        state.update({key: value + 1 for key, value in state.items()})
+        state.update({"unexpected": {"0.2.weight": 1, "0": 2}, "shape": {"1.bias": torch.ones(3)}}.get(change, {}))
+        if change == "missing":
+            del state["0.0.bias"]
+        try:
+            load(model, state)
+        except RuntimeError as error:
+            calls.append(str(error))
+        return calls, repr(model.state_dict())
+
+    assert load_with(private.load_module) == load_with(nn.Module.load_state_dict)

@@ -1,7 +1,8 @@
-"""What is rank-local in a module: its buffers, and its train or eval mode."""
+"""Loads a module, and keeps what is rank-local in it: its buffers, and its train or eval mode."""
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -124,6 +125,13 @@ class Buffers:
             buffer.data = saved  # it has another shape; DDP and the script keep the tensor that they know
         else:
             buffers[name] = saved
+
+
+def load_module(module: nn.Module, state: dict[str, Any]) -> None:
+    if getattr(module.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
+        private.load_module(module, state)
+    else:
+        module.load_state_dict(state)
 
 
 def _can_take_data(buffer: torch.Tensor, saved: torch.Tensor) -> bool:

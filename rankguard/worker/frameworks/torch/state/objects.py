@@ -22,7 +22,7 @@ from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.fingerprint import Versions
 from rankguard.worker.frameworks.torch.state.gradients import Gradients
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
-from rankguard.worker.frameworks.torch.state.modules import Buffers
+from rankguard.worker.frameworks.torch.state.modules import Buffers, load_module
 from rankguard.worker.frameworks.torch.state.optimizer_settings import OptimizerSettings
 from rankguard.worker.frameworks.torch.state.optimizers import (
     loading_in_place,
@@ -166,7 +166,7 @@ class TorchObjects(TensorCodec):
             whole = value.state_dict()  # has the buffers, and the version numbers that loading consults
             extra_state = any(key.endswith("_extra_state") for key in whole)  # which the module would keep
             whole.update(unpack(state, self, share=not extra_state))
-            value.load_state_dict(whole)
+            load_module(value, whole)
             return
         self._watch_wrapped()
         parts = self._parts.get(id(value)) or saved_parts("", value)

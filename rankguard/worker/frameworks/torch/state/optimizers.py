@@ -59,14 +59,13 @@ def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
 
 
 class _Load:
-    def before(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
-        self._loaded = loaded
+    def before(self, optimizer: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
         self._groups = optimizer.param_groups
         self._state = optimizer.state
         self._defaults = dict(optimizer.defaults)  # loading adds one, which a later group would get
+        return loaded | {"state": _by_parameter(optimizer, loaded)}
 
     def after(self, optimizer: Optimizer) -> None:
-        self._keep_dtypes(optimizer)
         tensors = _fill_tensors(self._groups, optimizer.param_groups)
         for old, new in zip(self._groups, optimizer.param_groups, strict=True):
             _refill(old, {name: tensors.get(id(value), value) for name, value in new.items()})
@@ -75,26 +74,54 @@ class _Load:
         optimizer.param_groups = self._groups
         optimizer.state = self._state
 
-    def _keep_dtypes(self, optimizer: Optimizer) -> None:
-        """Loading casts the tensors to their parameter's dtype, which would round fp32 moments."""
-        indices = (index for group in self._loaded["param_groups"] for index in group["params"])
-        for index, parameter in zip(indices, parameters_of(optimizer), strict=True):
-            for name, saved in self._loaded["state"].get(index, {}).items():
-                cast = optimizer.state[parameter].get(name)
-                if isinstance(saved, torch.Tensor) and getattr(cast, "dtype", None) != saved.dtype:
-                    optimizer.state[parameter][name] = saved
+
+def _by_parameter(optimizer: Optimizer, loaded: dict[str, Any]) -> dict[Any, Any]:
+    """torch takes state under any other key than a parameter's number as it is.
+
+    Under the number, it would round fp32 moments to their parameter's dtype, and search all groups for each tensor.
+    """
+    places = {
+        index: (parameter, bool(saved.get("fused") or saved.get("capturable")))
+        for saved, group in zip(loaded["param_groups"], optimizer.param_groups, strict=False)
+        for index, parameter in zip(saved["params"], group["params"], strict=False)
+    }
+    state = {}
+    for key, value in loaded["state"].items():
+        if key in places:
+            parameter, counts_on_device = places[key]
+            state[parameter] = _moved(value, parameter.device, counts_on_device)
+        else:
+            state[key] = value
+    return state
+
+
+def _moved(value: Any, device: torch.device, with_step: bool) -> Any:
+    """A checkpoint may come from another kind of device. Most optimizers count their steps on the host."""
+    if isinstance(value, torch.Tensor):
+        return value if value.device == device else value.to(device)
+    if isinstance(value, dict):
+        return {
+            name: _moved(member, device, with_step) if with_step or name != "step" else member
+            for name, member in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(member, device, with_step) for member in value)
+    return value
 
 
 def _fill_tensors(old_groups: list[dict[str, Any]], new_groups: list[dict[str, Any]]) -> dict[int, torch.Tensor]:
     """Copies tensor options into the old ones, and returns those by the ids of the new. Groups may share one."""
     filled: dict[int, torch.Tensor] = {}
+    taken: set[int] = set()
     for old, new in zip(old_groups, new_groups, strict=True):
         for name, value in new.items():
             target = old.get(name)
-            if isinstance(value, torch.Tensor) and isinstance(target, torch.Tensor) and id(value) not in filled:
-                is_free = all(target is not other for other in filled.values())
-                if is_free and copy_into(target, value):
-                    filled[id(value)] = target
+            if not (isinstance(value, torch.Tensor) and isinstance(target, torch.Tensor)):
+                continue
+            is_free = id(value) not in filled and id(target) not in taken
+            if is_free and copy_into(target, value):
+                filled[id(value)] = target
+                taken.add(id(target))
     return filled
 
 
