@@ -430,6 +430,7 @@ class RecoveryLoop(Generic[R]):
     def _drop_attempt(self) -> None:
         if self._standby_run:
             self._standby_run.close()
+        opaque = self._attempt.found.opaque_values() if self._attempt else []
         if self._attempt:
             self._attempt.close()
         if self._job:
@@ -440,6 +441,7 @@ class RecoveryLoop(Generic[R]):
         self._actions = None
         self._setup_collectives.set_mode(Mode.PASS)
         self._group.leave()
+        opaque.clear()
         if self._is_attached:
             if self._record.has_attempt_blocks:
                 self._expect_attempt_blocks()

@@ -90,7 +90,7 @@ def test_a_client_of_ones_own_gets_in_with_the_printed_credentials(cluster):
         ControllerStub(channel).Describe(pb.Question(), metadata=[("authorization", given["authorization"])])
 
 
-def test_the_flag_to_encrypt_state_reaches_the_ranks(launch, script):
+def test_the_flag_to_encrypt_state_reaches_the_ranks(cluster, script):
     spy = """
         import pathlib, os, rankguard, torch
         from rankguard.proto.security.session import Session
@@ -109,6 +109,7 @@ def test_the_flag_to_encrypt_state_reaches_the_ranks(launch, script):
 
         train()
     """
-    run = launch("--worker_num=2", "--encrypt_state", script(spy))
-    assert run.code == 0, run.console
-    assert sorted(found.name for found in run.folder.glob("[01].*")) == ["0.True", "1.True"]
+    cluster.plan(script(spy), flags=["--encrypt_state"])
+    runs = [cluster.start(f"host{node}", f"--node_rank={node}", size=1, total=2) for node in (0, 1)]
+    assert [run.wait().code for run in runs] == [0, 0], runs[0].console
+    assert sorted(found.name for found in cluster.folder.glob("[01].*")) == ["0.True", "1.True"]

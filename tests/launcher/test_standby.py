@@ -114,7 +114,7 @@ def is_traced(pid):
     return any("TracerPid:\t0\n" not in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
 
 
-def test_it_runs_to_the_function_and_becomes_a_worker_like_the_others(job, tmp_path):
+def test_it_runs_into_the_function_and_becomes_a_worker_like_the_others(job, tmp_path):
     job = job("""
         import ctypes.util, getpass, multiprocessing, platform, tempfile
         os.makedirs("out", exist_ok=True)
@@ -129,7 +129,7 @@ def test_it_runs_to_the_function_and_becomes_a_worker_like_the_others(job, tmp_p
     """)
     for count, rank in enumerate((1, 0), 1):
         standby, reason = job.await_note(count=count)
-        assert "calls its resilient function" in reason
+        assert "the script needs its rank" in reason
         normal = precedence_of(job.run.pids()[rank])
         assert is_traced(standby) and precedence_of(standby)[1] == 1000
         assert str(standby) not in job.run.console + job.run.log(rank)
@@ -276,7 +276,7 @@ def test_one_that_ends_is_no_fault_and_the_next_waits_before_the_first_line(job,
     [
         ("torch.save(torch.ones(1), 'out/latest')", "calls openat on"),
         ("torch.distributed.init_process_group('gloo')", "uses RANK"),
-        ("torch.optim.AdamW(torch.nn.Linear(2, 2).parameters())", "calls its resilient function"),
+        ("torch.optim.AdamW(torch.nn.Linear(2, 2).parameters())", "needs its rank"),
         ("with contextlib.suppress(AssertionError, RuntimeError): torch.cuda.init()", "needs a device"),
     ],
     ids=["save", "group", "optimizer", "device"],
@@ -294,7 +294,7 @@ def test_a_forked_one_with_torch(job, ahead, expected):
 @pytest.mark.parametrize("library", ["torch, torch._dynamo", "jax, optax"])
 def test_a_fresh_one_gets_through_the_imports(job, library):
     job = job(f"import {library}")
-    assert "calls its resilient function" in job.await_note()[1]
+    assert "needs its rank" in job.await_note()[1]
     job.finish(kills=0)
 
 

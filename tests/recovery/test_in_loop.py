@@ -82,7 +82,8 @@ def test_layouts(train, name):
 )
 def test_recipes(train, name):
     point = {"own_collectives": "top", "collective_in_update": "update"}.get(name, "vote")
-    second = 2 if name == "own_iterators" else 1  # a rank cannot stay in the step that starts persistent workers
+    # A rank cannot stay in the step that starts persistent workers.
+    second, in_update = (2, 6) if name == "own_iterators" else (1, 5)
     faults = [("user", 1, point, 0), ("exit", 0, point, second), ("communication", 2, point, 3), ("exit", 3, point, 4)]
-    run = train(name, *faults, ("exit", 1, "update", 5), ("device", 0, point, 7))
+    run = train(name, *faults, ("exit", 1, "update", in_update), ("device", 0, point, 7))
     assert entered_again(run) == [], run.console

@@ -1,6 +1,7 @@
 """The state that the script has not named, in one attempt: when it is searched for, captured and restored."""
 
 import contextlib
+import gc
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType
@@ -17,6 +18,7 @@ from rankguard.worker.discovery.search import Search, SearchRuntime
 from rankguard.worker.discovery.values.encoding import ITERATOR
 from rankguard.worker.discovery.values.paths import shown
 from rankguard.worker.discovery.watch.leaves import IteratorNode
+from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.bytecode import Uses, uses_after
 from rankguard.worker.local_state.loader_position import ResumableLoader
@@ -110,8 +112,16 @@ class Discovery(FoundState):
 
     def unhook(self) -> None:
         self._iterators.unhook()
-        self._runtime.initial.unhook()
-        self._search.roots.leave()
+        opaque = self.opaque_values()
+        self._runtime.initial.forget()
+        self._search.forget()
+        self._later_writes = None
+        self._offers.clear()
+        gc.collect()
+        opaque.clear()
+
+    def opaque_values(self) -> list[object]:
+        return [node.value for node in self._search.tree.nodes() if type(node) is Node]
 
     def close(self) -> None:
         self._iterators.close()

@@ -71,6 +71,13 @@ class InitialState:
             self._import_hook.remove()
             self._import_hook = None
 
+    def forget(self) -> None:
+        """The function will not be entered again."""
+        self.leave()
+        self._noted.clear()
+        self._globals.clear()
+        self._seen.clear()
+
     def leave(self) -> None:
         self.unhook()
         vars(self).pop("_codec", None)

@@ -124,6 +124,13 @@ class Search:
         self.coverage.update()
         self.build(self.variables(), self.entries, self.tree.homes)
 
+    def forget(self) -> None:
+        self.roots.frames = {}
+        self.work = {}
+        self.context.followed.clear()
+        set_values(self.roots.given, {})
+        self.tree = Tree(self.context, [], {}, {})
+
     def expect(self, loop_uses: Uses) -> None:
         self.loop_uses = loop_uses
         self.tree.expect_writes(loop_uses.assigned_attributes, loop_uses.mutated)

@@ -56,7 +56,11 @@ class FoundState:
         return False
 
     def unhook(self) -> None:
-        """The function has returned."""
+        """The function has returned. Its variables are let go of, so that its files are closed."""
+
+    def opaque_values(self) -> list[object]:
+        """Such as files. Hold them through a collection, which could close a file before the buffer around it."""
+        return []
 
     def close(self) -> None:
         """The function has failed."""
