@@ -2,6 +2,7 @@
 
 Both are measured in turn in one job of two ranks. With no arguments, this runs that job without and with
 --encrypt_state, and then times the delivery of as much state to a buddy's snapshot server, both ways in turn.
+Last, it times a whole recovery with 2,000 and with 20,000 small parameters under AdamW. --growth does only that.
 """
 
 import argparse
@@ -25,6 +26,7 @@ TENSOR_BYTES = 4 * TENSOR_FLOATS
 TARGET = 0.7
 ENCRYPTION_LIMIT = 0.8  # of the repair's speed; with less, state is not encrypted by default
 REPAIR = "repair, less the set-up"
+MANY_TENSORS = (2_000, 20_000)
 
 
 def job_of_two(rounds, count):
@@ -67,18 +69,60 @@ def job_of_two(rounds, count):
     train()
 
 
+def job_of_many_tensors(rounds, count):
+    import torch
+
+    import rankguard
+
+    @rankguard.resilient
+    def train(job):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(count // 2))
+        optimizer = torch.optim.AdamW(model.parameters())
+        job.protect(model=rankguard.per_group(model, [0, 1]), optimizer=optimizer)
+        for step in job.steps(rounds + 3):
+            with job.attempt():
+                if step >= 3 and job.rank and not Path(f"killed_{step}").exists():
+                    Path(f"killed_{step}").touch()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                for parameter in model.parameters():
+                    parameter.grad = torch.ones_like(parameter)
+                with job.update():
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    train()
+
+
+def run_job(folder, job, rounds, count, *flags):
+    """Returns the events of its recoveries."""
+    command = [sys.executable, "-m", "rankguard", "run", "--worker_num=2", "--snapshot_every=off", *flags]
+    command += [__file__, f"--job={job}", f"--rounds={rounds}", f"--tensors={count}"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    recoveries = events_of(Path(folder, "rankguard_logs"), "recovered")
+    assert [event["source"] for event in recoveries] == ["replica"] * rounds
+    return recoveries
+
+
+def print_growth(rounds):
+    print(f"A recovery less the set-up, by the number of parameter tensors, as medians and ranges of {rounds}")
+    medians = []
+    for count in MANY_TENSORS:
+        with tempfile.TemporaryDirectory() as name:
+            seconds = [event["seconds"] - event["setup_seconds"] for event in run_job(name, "many", rounds, count)]
+        medians.append(statistics.median(seconds))
+        print(f"  {count:<28,} {medians[-1]:6.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})", flush=True)
+    print(f"  {MANY_TENSORS[1] // MANY_TENSORS[0]} times the tensors take {medians[1] / medians[0]:.1f} times as long")
+
+
 def time_repairs(rounds, count, *flags):
     with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "rankguard", "run", "--worker_num=2", "--snapshot_every=off", *flags]
-        command += [__file__, "--job", f"--rounds={rounds}", f"--tensors={count}"]
-        done = subprocess.run(command, cwd=name, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr[-3000:])
+        recoveries = run_job(name, "large", rounds, count, *flags)
         logs = Path(name, "rankguard_logs")
-        recoveries = events_of(logs, "recovered")
         stages = [event["seconds"] for event in events_of(logs, "stage") if event["name"] == "repair"]
         sends = [json.loads(path.read_text()) for path in Path(name).glob("sent_*.json")]
-    assert [event["source"] for event in recoveries] == ["replica"] * rounds
     seconds = {name: [send[name] for send in sends] for name in sends[0]}
     seconds[REPAIR] = [s - e["setup_seconds"] for s, e in zip(stages, recoveries, strict=True)]
     seconds["the whole recovery"] = [event["seconds"] for event in recoveries]
@@ -157,9 +201,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tensors", type=int, default=60, help="of 16 MiB each")
-    parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--growth", action="store_true", help="only the recoveries with many small tensors")
+    parser.add_argument("--job", choices=["large", "many"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
-        job_of_two(args.rounds, args.tensors)
+        {"large": job_of_two, "many": job_of_many_tensors}[args.job](args.rounds, args.tensors)
     else:
-        main(args.rounds, args.tensors)
+        if not args.growth:
+            main(args.rounds, args.tensors)
+        print_growth(args.rounds)

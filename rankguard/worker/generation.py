@@ -50,6 +50,9 @@ class Generations:
 
     def join_next(self, is_pristine: bool, loops_begun: int) -> None:
         """Reports what this rank holds, waits for the order to form a group, and gets its state."""
+        if self.state:  # the last repair has failed, as it does if a donor finds a recalled hash wrong
+            for copy in self.kept.copies:
+                copy.hash_recalled()
         self.state = None
         store_listener = self._report_ready(is_pristine, loops_begun)
         self.order = self._await_form()
@@ -62,6 +65,13 @@ class Generations:
         self.state = None
         self.kept.clear()
         self._handover.clear()
+
+    def detach_copies(self) -> None:
+        """They must not view the script's objects any longer."""
+        for copy in self.kept.copies:
+            copy.detach()
+        if self.state and not self._monitor.stop.stopping:  # it may not be whole yet, and is not kept until then
+            self.state.copy.detach()
 
     def hand_over(self, copies: Sequence[StateCopy]) -> None:
         """This process is to be replaced, and its successor gets these copies."""
@@ -135,7 +145,4 @@ class Generations:
             )
         if form.commit_index == 0:
             return None
-        own = self.kept.at(form.commit_index)
-        state = state_transfer.from_ranks(form, self._monitor.rank, own, self._local_buffers, self.peers)
-        self.kept.note_received(state.copy)
-        return state
+        return state_transfer.from_ranks(form, self._monitor.rank, self.kept, self._local_buffers, self.peers)

@@ -414,8 +414,7 @@ class RecoveryLoop(Generic[R]):
     def _leave_function(self) -> NoReturn:
         """The script's `finally` blocks are about to run. They must reach neither the state nor a peer."""
         self._monitor.phases.fire(Trigger.LEAVE_FUNCTION)
-        for copy in self._generations.kept.copies:
-            copy.detach()
+        self._generations.detach_copies()
         self._disconnect()
         raise Interrupted
 
@@ -445,8 +444,8 @@ class RecoveryLoop(Generic[R]):
         if self._is_attached:
             if self._record.has_attempt_blocks:
                 self._expect_attempt_blocks()
-            for copy in self._generations.kept.copies:
-                copy.detach()  # objects built outside the function live on, and wrapping them again overwrites them
+            # Objects built outside the function live on, and wrapping them again overwrites them.
+            self._generations.detach_copies()
         self._group.finish_leaving()
 
     def _exchange(self, numbers: Sequence[int]) -> list[list[int]]:

@@ -17,6 +17,10 @@ class DeviceBuffer(ABC):
 
     reader: DeviceReader  # reads a run of buffers that share it
 
+    @property
+    @abstractmethod
+    def address(self) -> int: ...
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -26,6 +30,18 @@ class DeviceBuffer(ABC):
     @abstractmethod
     def fetch(self) -> Raw:
         """A copy that lasts."""
+
+
+class SharedMemory(ABC):
+    """The base of a Raw that views a framework's array in host memory."""
+
+    @abstractmethod
+    def has_other_users(self) -> bool:
+        """Whether anything but such views can still reach it."""
+
+
+def address_of(data: Raw | DeviceBuffer) -> int:
+    return data.ctypes.data if isinstance(data, np.ndarray) else data.address
 
 
 def fetched(data: Raw | DeviceBuffer) -> Raw:

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from rankguard.errors import UsageError
-from rankguard.state.format.device_buffer import DeviceBuffer, fetched, in_host_memory
+from rankguard.state.format.device_buffer import DeviceBuffer, SharedMemory, fetched, in_host_memory
 from rankguard.state.format.device_buffer import Raw as Raw
 from rankguard.state.format.shards import EVERYONE, Ranks, Shard, replicas_within
 
@@ -23,6 +23,7 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 _LENGTH = struct.Struct("<Q")
 _SCALAR_BYTES = 8
+SMALL_BYTES = 64 << 10  # a buffer up to this size is not worth saving a copy or a hash
 
 # Of the settings, which are the plain values and the arrays no larger than a scalar; and of the other arrays.
 Digest = tuple[int, int]
@@ -35,7 +36,7 @@ class ArrayCodec(Protocol):
         """A JSON description and the bytes, which may be a view; None for another's type."""
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
-        """With `share`, the result may be a view of `raw`, and stays in host memory."""
+        """With `share`, the result may be a view of `raw`, and stays where that is."""
 
     def shard(self, value: object) -> Shard | None:
         """For an array of which `to_raw` gives only this rank's piece."""
@@ -73,6 +74,9 @@ class Packed:
     buffers: list[Raw]
     holders: Ranks = EVERYONE  # the ranks with this skeleton, and with the buffers that are not shards
     shards: dict[int, Shard] = field(default_factory=dict)  # by buffer
+    hashes: dict[int, int] = field(default_factory=dict)  # by buffer, as far as they have been noted
+    recalled: set[int] = field(default_factory=set)  # frozen weights, whose hashes are from an earlier reading
+    is_last_load: bool = False  # the object that it is loaded into may keep its buffers
 
     def replicas(self, index: int) -> Ranks:
         shard = self.shards.get(index)
@@ -81,26 +85,38 @@ class Packed:
     def parts(self) -> set[Ranks]:
         return {self.holders, *map(self.replicas, self.shards)}
 
+    def large(self) -> list[int]:
+        return [index for index, buffer in enumerate(self.buffers) if len(buffer) > SMALL_BYTES]
+
+    def note_hashes(self, replicated_only: bool = False) -> None:
+        """Works out those that it lacks. The buffers must not change from then on."""
+        for index in self._indices(replicated_only):
+            if index not in self.hashes:
+                self.hashes[index] = hash_of(self.buffers[index])
+
+    def forget_recalled(self) -> None:
+        while self.recalled:
+            del self.hashes[self.recalled.pop()]
+
     def digests(self, replicated_only: bool = False) -> dict[Ranks, Digest]:
         """By part. `replicated_only` leaves out the buffers that only one rank has."""
-        hashes: dict[Ranks, tuple[xxhash.xxh3_64, xxhash.xxh3_64]]
-        hashes = defaultdict(lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
-        settings, _ = hashes[self.holders]
+        digests: dict[Ranks, tuple[xxhash.xxh3_64, xxhash.xxh3_64]]
+        digests = defaultdict(lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
+        settings, _ = digests[self.holders]
         settings.update(self.skeleton.encode())
-        for index, buffer in enumerate(self.buffers):
-            replicas = self.replicas(index)
-            if len(replicas) != 1 or not replicated_only:
-                settings, arrays = hashes[replicas]
-                digest = arrays if len(buffer) > _SCALAR_BYTES else settings
-                chunks = (buffer,) if type(buffer) is np.ndarray else in_host_memory([buffer])
-                for chunk in chunks:
-                    digest.update(chunk.data)
-        return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in hashes.items()}
+        for index in self._indices(replicated_only):
+            buffer = self.buffers[index]
+            settings, arrays = digests[self.replicas(index)]
+            digest = arrays if len(buffer) > _SCALAR_BYTES else settings
+            digest.update(_LENGTH.pack(self.hashes[index] if index in self.hashes else hash_of(buffer)))
+        return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in digests.items()}
 
     def detach(self) -> None:
         """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""
         for index, buffer in enumerate(self.buffers):
-            if buffer.base is not None:
+            if not isinstance(buffer, np.ndarray):
+                self.buffers[index] = fetched(buffer)
+            elif _may_change(buffer):
                 self.buffers[index] = buffer.copy()
 
     def to_bytes(self) -> bytes:
@@ -117,6 +133,28 @@ class Packed:
             offset += size
         return cls(skeleton, buffers)
 
+    def _indices(self, replicated_only: bool) -> Iterable[int]:
+        indices = range(len(self.buffers))
+        return [index for index in indices if len(self.replicas(index)) != 1] if replicated_only else indices
+
+
+def _may_change(buffer: Raw) -> bool:
+    base: object = buffer.base
+    return base.has_other_users() if isinstance(base, SharedMemory) else base is not None
+
+
+def hash_of(buffer: Raw | DeviceBuffer) -> int:
+    if isinstance(buffer, np.ndarray):
+        return xxhash.xxh3_64_intdigest(buffer.data)
+    digest = xxhash.xxh3_64()
+    for chunk in in_host_memory([buffer]):
+        digest.update(chunk.data)
+    return digest.intdigest()
+
+
+def new_buffer(size: int) -> Raw:
+    return np.empty(size, np.uint8)
+
 
 def bytes_of(array: NDArray[Any]) -> Raw:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -129,7 +167,7 @@ def size_of(items: Mapping[str, Packed]) -> int:
 def pack(value: object, arrays: ArrayCodec | None = None, fetch: bool = True) -> Packed:
     """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type.
 
-    Without `fetch` they may be DeviceBuffers. That serves for digests, and for a rank file that goes to the arena.
+    Without `fetch` they may be DeviceBuffers, until the result is detached.
     """
     packer = _Packer(arrays, fetch)
     try:

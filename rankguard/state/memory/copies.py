@@ -11,7 +11,7 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import FOLLOWS_DONOR, PARTS, Effect, LocalState, apply_effect, effect_digest
 from rankguard.state.format.rank_file import ItemMetadata, RankFileHeader
 from rankguard.state.format.shards import Ranks, Shard, common, part_name
-from rankguard.state.format.tree import Digest, Packed, Raw, pack, unpack
+from rankguard.state.format.tree import SMALL_BYTES, Digest, Packed, Raw, pack, unpack
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 
 _LENGTH = struct.Struct("<Q")
@@ -21,7 +21,7 @@ _LEFT_OUT = np.empty(0, np.uint8)
 # or while it lacks what on_load does.
 IN_DOUBT = "in doubt"
 
-Mover = Callable[[Sequence[Raw]], None]  # sends these buffers, or fills them
+Mover = Callable[[Sequence[Raw]], None]  # sends these buffers, which may be on a device, or fills them
 
 
 @dataclass
@@ -55,6 +55,8 @@ class StateCopy:
         for key, packed in base.items.items():
             buffers: dict[int, Raw] = {}
             shards: dict[int, Shard] = {}
+            hashes: dict[int, int] = {}
+            recalled: set[int] = set()
             digests: dict[Ranks, Digest] = {}
             for name, piece in pieces.items():
                 theirs = piece.items[key]
@@ -62,11 +64,15 @@ class StateCopy:
                 for index in range(len(theirs.buffers)):
                     if part_name(theirs.replicas(index)) == name:
                         buffers[index] = theirs.buffers[index]
+                        hashes[index] = theirs.hashes[index]
+                        if index in theirs.recalled:
+                            recalled.add(index)
                         if index in theirs.shards:
                             shards[index] = theirs.shards[index]
             if len(buffers) != len(packed.buffers):
                 raise ValueError(f"no rank has sent all of this rank's shards of {key!r}")
-            copy.items[key] = replace(packed, buffers=[buffers[at] for at in sorted(buffers)], shards=shards)
+            in_order = [buffers[index] for index in sorted(buffers)]
+            copy.items[key] = replace(packed, buffers=in_order, shards=shards, hashes=hashes, recalled=recalled)
             copy.digests[key] = digests
         return copy
 
@@ -77,19 +83,22 @@ class StateCopy:
 
     def add(self, key: str, packed: Packed) -> None:
         self.items[key] = packed
+        packed.note_hashes()
         self.digests[key] = packed.digests()
+
+    def hash_recalled(self) -> None:
+        """Reads the frozen weights too."""
+        for key, packed in self.items.items():
+            if packed.recalled:
+                packed.forget_recalled()
+                self.add(key, packed)
 
     def only(self, parts: Collection[int]) -> "StateCopy":
         """Without the bytes of any other part."""
+        return self._thinned(lambda packed, index: part_name(packed.replicas(index)) in parts)
 
-        def thinned(packed: Packed) -> Packed:
-            buffers = [
-                buffer if part_name(packed.replicas(index)) in parts else _LEFT_OUT
-                for index, buffer in enumerate(packed.buffers)
-            ]
-            return replace(packed, buffers=buffers)
-
-        return replace(self, items={key: thinned(packed) for key, packed in self.items.items()})
+    def without_large(self) -> "StateCopy":
+        return self._thinned(lambda packed, index: len(packed.buffers[index]) <= SMALL_BYTES)
 
     def header(self, world_size: int) -> RankFileHeader:
         return RankFileHeader(self.commit_index, self.step, self.loop, world_size, self.metadata)
@@ -123,7 +132,11 @@ class StateCopy:
         fields = {name: value for name, value in vars(self).items() if name != "items"}
         fields["metadata"] = vars(self.metadata)
         places = {
-            key: (packed.holders, {index: tuple(shard) for index, shard in packed.shards.items()})
+            key: (
+                packed.holders,
+                {index: tuple(shard) for index, shard in packed.shards.items()},
+                json.dumps([list(packed.hashes.items()), list(packed.recalled)]),
+            )
             for key, packed in self.items.items()
         }
         trees = [pack((fields, places)), *self.items.values()]
@@ -142,11 +155,21 @@ class StateCopy:
         trees = [Packed(skeleton, [np.empty(size, np.uint8) for size in sizes]) for skeleton, sizes in layout]
         move([buffer for tree in trees for buffer in tree.buffers])
         fields, places = unpack(trees[0])
-        for tree, (holders, shards) in zip(trees[1:], places.values(), strict=True):
+        for tree, (holders, shards, noted) in zip(trees[1:], places.values(), strict=True):
             tree.holders = holders
             tree.shards = {index: Shard(*shard) for index, shard in shards.items()}
+            hashes, recalled = json.loads(noted)
+            tree.hashes = dict(hashes)
+            tree.recalled = set(recalled)
         fields["metadata"] = ItemMetadata(**fields["metadata"])
         return cls(**fields, items=dict(zip(places, trees[1:], strict=True)))
+
+    def _thinned(self, keeps: Callable[[Packed, int], bool]) -> "StateCopy":
+        items = {}
+        for key, packed in self.items.items():
+            buffers = [buffer if keeps(packed, index) else _LEFT_OUT for index, buffer in enumerate(packed.buffers)]
+            items[key] = replace(packed, buffers=buffers)
+        return replace(self, items=items)
 
 
 def needs_at(local_buffers: LocalBuffers, commit_index: int) -> list[int]:

@@ -4,6 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 
+from rankguard.state.format.device_buffer import in_host_memory
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.copies import Mover, StateCopy
 from rankguard.state.memory.files import read_at, write_at
@@ -35,7 +36,7 @@ class Handover:
 
     def _mover(self, transfer: Callable[[int, memoryview, int], None]) -> Mover:
         def move(buffers: Sequence[Raw]) -> None:
-            for buffer in buffers:
+            for buffer in in_host_memory(buffers):
                 transfer(self._fd, buffer.data, self._offset)
                 self._offset += len(buffer)
 

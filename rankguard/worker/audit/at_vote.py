@@ -40,7 +40,7 @@ class VoteAudit:
 
     def state_to_compare(self, vote_kind: int, step: int) -> ComparedState:
         items = self._read_items(vote_kind) if self._is_due(vote_kind, step) else {}
-        digests = {key: items[key].digests(replicated_only=True) for key in sorted(items)}
+        digests = self._protected.digests(dict(sorted(items.items())), replicated_only=True)
         digest = as_int64(xxhash.xxh3_64_intdigest(repr(digests).encode()))
         trust = Trust.NEW if vote_kind == pb.START_LOOP or step <= _FIRST_STEPS else Trust.FULL
         return ComparedState(items, digests, digest, step, trust)

@@ -13,9 +13,10 @@ import select
 import selectors
 import socket
 import struct
+import threading
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import cast
 
@@ -69,6 +70,8 @@ class Peers:
         self._parent: PeerConnection | None = None
         self._children: list[PeerConnection] = []
         self._snapshot_clients: dict[tuple[str, int], SnapshotClient] = {}
+        self._serving: list[threading.Lock] = []  # each is held until its thread has ended
+        self._serving_errors: list[Exception] = []
 
     def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
         """A rank that has died may make the others see other hosts. They then wait for it, until they are aborted."""
@@ -121,6 +124,28 @@ class Peers:
                 self._accept_on_host()
         return self._callers[rank, False]
 
+    def serve(self, connection: "PeerConnection", work: Callable[[], None]) -> None:
+        """In a thread, which has the connection to itself."""
+        done = threading.Lock()
+        done.acquire()
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._serving_errors.append(error)
+                connection.shut_down()
+            finally:
+                done.release()
+
+        threading.Thread(target=run, name="rankguard-donor", daemon=True).start()
+        self._serving.append(done)
+
+    def await_served(self) -> None:
+        self._await_threads()
+        if self._serving_errors:
+            raise self._serving_errors.pop(0)
+
     def snapshot_client_to(self, snapshot_server: pb.Endpoint) -> SnapshotClient:
         return self._snapshot_clients.setdefault(
             (snapshot_server.address, snapshot_server.port),
@@ -138,6 +163,10 @@ class Peers:
 
     def close(self) -> None:
         self._is_aborted = True
+        if self._serving:
+            self.abort()
+            self._await_threads()
+        self._serving_errors.clear()  # their frames hold the state
         if self._memory:
             self._memory.close()
         close_all(self._fds)
@@ -145,6 +174,12 @@ class Peers:
             self._sockets.pop().close()
         while self._snapshot_clients:
             self._snapshot_clients.popitem()[1].close()
+
+    def _await_threads(self) -> None:
+        """On locks, so that the innermost frame is in this file, as `_await_host` says."""
+        while self._serving:
+            with self._serving[-1]:
+                self._serving.pop()
 
     # Votes
 
@@ -371,7 +406,7 @@ class PeerConnection:
         self._socket = sock
         self._session = session
 
-    def send(self, buffers: Sequence[Raw]) -> None:
+    def send(self, buffers: Iterable[Raw]) -> None:
         with _as_peer_error():
             for buffer in buffers:
                 if self._session:
@@ -386,6 +421,18 @@ class PeerConnection:
                     perform(self._socket, self._session.receive_state(buffer.data))
                 else:
                     receive_into(self._socket, buffer.data)
+
+    def send_message(self, data: bytes) -> None:
+        with _as_peer_error():
+            self.send_frame(data)
+
+    def receive_message(self) -> bytes:
+        with _as_peer_error():
+            return self.receive_frame()
+
+    def shut_down(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def send_frame(self, data: bytes) -> None:
         frame = _LENGTH.pack(len(data)) + data

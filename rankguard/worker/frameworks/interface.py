@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
@@ -182,6 +182,18 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
 
     def write(self, value: Any, state: Packed) -> None:
         """Loads what `read` gave into the object. This is how a model or an optimizer gets its state back."""
+
+    def allocate(self, size: int) -> Raw:
+        """Host memory for a buffer, which the last `write` of it may give to an array."""
+
+    def weights(self, value: object) -> Container[int]:
+        """The addresses of the large arrays that `write` fills in place."""
+
+    def frozen(self, value: object) -> Mapping[int, Hashable]:
+        """For those of them that do not train, by address: something cheap that shows nearly all of their changes."""
+
+    def loads_as_given(self, value: object) -> bool:
+        """Whether `write` is known to leave the bytes that it is given as they are."""
 
     def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
         """For a model: each key of its state dict, as it is without wrappers, and its entry's name if rank-local."""

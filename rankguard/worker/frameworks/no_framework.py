@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
-from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, unpack
+from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, new_buffer, unpack
 from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous, Objects, ProcessGroups
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
@@ -84,6 +84,18 @@ class PlainObjects(NumpyCodec):
 
     def write(self, value: Any, state: Packed) -> None:
         value.load_state_dict(unpack(state, self))
+
+    def allocate(self, size: int) -> Raw:
+        return new_buffer(size)
+
+    def weights(self, value: object) -> set[int]:
+        return set()
+
+    def frozen(self, value: object) -> dict[int, Hashable]:
+        return {}
+
+    def loads_as_given(self, value: object) -> bool:
+        return False
 
     def export(self, value: Any) -> None:
         return None

@@ -1,7 +1,7 @@
 """One protected item: reading its state as bytes, and writing state back into it."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from rankguard.state.format.tree import ArrayLost, Packed, Unpackable, pack, unp
 from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.local_state.rng import Rng
 from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.protected.frozen import FrozenHashes
 
 _WHAT_CAN = (
     "An item is an object with state_dict() and load_state_dict(), a random generator, or data: "
@@ -31,6 +32,7 @@ class Item:
     is_large: bool = False  # when it was protected
     holders: Ranks | None = None  # None if only its shards can tell
     layout: str = ""
+    frozen: FrozenHashes = field(default_factory=FrozenHashes)
 
     @property
     def entry_name(self) -> str:

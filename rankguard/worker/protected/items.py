@@ -8,7 +8,8 @@ from typing import Any
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import FOUND, LocalState
 from rankguard.state.format.rank_file import ItemMetadata
-from rankguard.state.format.tree import Packed, Unpackable
+from rankguard.state.format.shards import Ranks
+from rankguard.state.format.tree import Digest, Packed, Unpackable
 from rankguard.worker.frameworks.interface import Framework, Objects
 from rankguard.worker.local_state.stateful import is_stateful
 from rankguard.worker.protected.api import PerGroup, PerRank, State
@@ -93,6 +94,21 @@ class Protected:
         """Views of the items that are the same on all ranks. `fetch` is as for `pack`."""
         items = list(self.items.values())[: self._committed if committed_only else None]
         return {item.key: item.read(self.objects, fetch) for item in items if not item.is_rank_local}
+
+    def digests(
+        self, items: Mapping[str, Packed], replicated_only: bool = False, recall: bool = False
+    ) -> dict[str, dict[Ranks, Digest]]:
+        """With `recall`, frozen weights are read only if they seem to have changed. An audit reads all."""
+        for key, packed in items.items():
+            item = self.items.get(key)
+            versions = self.objects.frozen(item.value) if item and packed.large() else {}
+            packed.forget_recalled()
+            if item and recall:
+                item.frozen.recall(packed, versions)
+            packed.note_hashes(replicated_only)
+            if item:
+                item.frozen.note(packed, versions)
+        return {key: packed.digests(replicated_only) for key, packed in items.items()}
 
     def pin(self) -> Callable[[], dict[str, Packed]] | None:
         """What `shared` gives now, for later. None unless all of it is immutable."""
@@ -218,7 +234,7 @@ class Protected:
             return
         if item.holders is None:
             item.holders = self.objects.holders(item.value)
-        packed = item.read(self.objects)
+        packed = item.read(self.objects, fetch=False)
         item.is_state = self.objects.is_state(item.value)
         item.audited = bool(packed.buffers) or item.is_state
         item.is_large = sum(map(len, packed.buffers)) > _LARGE_BYTES

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Protocol
 
 from rankguard.errors import CannotStay, UsageError
@@ -15,7 +16,13 @@ from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.rng import RngSet
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.protected.restore import intact_items, load_saved_item, require_protected, verify_restored
+from rankguard.worker.protected.restore import (
+    intact_items,
+    load_saved_item,
+    require_protected,
+    verify_restored,
+    weights_for,
+)
 from rankguard.worker.recovery.found_state import FoundState
 from rankguard.worker.recovery.history import has_history
 from rankguard.worker.recovery.state_transfer import ResumeState
@@ -88,7 +95,7 @@ class Repair:
         for key in keys:
             if self._state and key in self._protected.items:
                 with contextlib.suppress(ValueError, KeyError, RuntimeError):
-                    self._load_item(self._state, key)
+                    self._load_item(self._state, key, is_last=False)
         self._restore_seconds += time.monotonic() - began
 
     def resume(self, fit_position: Callable[[], None] = lambda: None) -> None:
@@ -96,20 +103,14 @@ class Repair:
         setup_seconds = time.monotonic() - self._entered_at - self._restore_seconds
         with_peers = not self._events or self._events.before_resuming()
         state = self._state
-        if state and self._is_restored:
+        if self._is_restored:
             setup_seconds = 0.0
-            self._objects.finish_resuming(with_peers)
-        elif state:
-            self._restore_all(state, with_peers)
-            if state.user_folder:
-                self._call_on_load(state)
-        self._callbacks.call_for_incident("on_repair")
-        self._monitor.report_stage(pb.REPAIR)
-        self._callbacks.call_for_incident("on_resume")
-        if state:
-            self._restore_generators(state.local_state)  # a callback may have drawn from them
-            fit_position()
-            self._committer.resume(state.copy)
+        try:
+            self._finish_repair(state, with_peers, fit_position)
+        except BaseException:
+            if state and not self._is_restored:  # the copy is in the script's tensors, and its `finally` blocks follow
+                state.copy.detach()
+            raise
         self.pending = False
         self._state = None
         if self._events:
@@ -138,6 +139,23 @@ class Repair:
         self._found.rewind(state.local_state, items_have_changed=len(intact) < len(keys))
         self._is_restored = True
 
+    def _finish_repair(self, state: ResumeState | None, with_peers: bool, fit_position: Callable[[], None]) -> None:
+        if state and self._is_restored:
+            self._objects.finish_resuming(with_peers)
+        elif state:
+            self._restore_all(state, with_peers)
+            if state.user_folder:
+                self._call_on_load(state)
+        if state and state.transfers:
+            state.transfers.finish_donating()
+        self._callbacks.call_for_incident("on_repair")
+        self._monitor.report_stage(pb.REPAIR)
+        self._callbacks.call_for_incident("on_resume")
+        if state:
+            self._restore_generators(state.local_state)  # a callback may have drawn from them
+            fit_position()
+            self._committer.resume(state.copy)
+
     def _restore_all(self, state: ResumeState, with_peers: bool) -> None:
         saved_keys = state.copy.metadata.layouts
         gone = self._found.claim_items([key for key in saved_keys if key.startswith(FOUND)])
@@ -155,14 +173,20 @@ class Repair:
         for key in keys:
             if key not in intact:
                 try:
-                    self._load_item(state, key)
+                    self._load_item(state, key, is_last=True)
                 except ValueError as error:
                     raise UsageError(f"cannot load {key!r}: {error}") from None
+        if state.transfers:
+            state.transfers.finish_receiving()
         self._objects.load(state.local_state)
 
-    def _load_item(self, state: ResumeState, key: str) -> None:
-        if key in state.copy.items:
-            self._protected.overwrite(key, state.copy.items[key])
+    def _load_item(self, state: ResumeState, key: str, is_last: bool) -> None:
+        """After its last load the script does not run before the job resumes, so the item and the copy may be one."""
+        if packed := state.copy.items.get(key):
+            if state.transfers and state.transfers.lacks(key):
+                weights = weights_for(self._protected, key, packed)
+                state.transfers.fetch(key, weights, self._objects.allocate, in_place=is_last)
+            self._protected.overwrite(key, replace(packed, is_last_load=is_last))
         elif state.saved:
             world_size = int(os.environ["WORLD_SIZE"])
             if packed := load_saved_item(self._protected, state.saved, key, self._monitor.rank, world_size):

@@ -14,6 +14,8 @@ from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
 from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.recovery.kept_copies import KeptCopies
+from rankguard.worker.recovery.transfers import Transfers
 
 
 @dataclass(frozen=True)
@@ -26,22 +28,28 @@ class ResumeState:
     user_folder: Path | None = None  # if it was read from a checkpoint
     point: StepPoint = StepPoint.STEP_START  # at which the rank had saved its own state
     is_own: bool = False  # no part of it has come from elsewhere
+    transfers: Transfers | None = None  # the copy lacks the large buffers that these have yet to fetch
 
 
 def from_ranks(
-    form: pb.FormGroup, rank: int, own: StateCopy | None, local_buffers: LocalBuffers, peers: Peers
+    form: pb.FormGroup, rank: int, kept: KeptCopies[StateCopy], local_buffers: LocalBuffers, peers: Peers
 ) -> ResumeState:
-    """All ranks go through the transfers in one order, so none waits in a circle."""
+    """All ranks go through the outlines in one order, so none waits in a circle."""
+    own = kept.at(form.commit_index)
+    transfers = Transfers(peers)
     received = []
     for transfer in form.transfers:
         if transfer.donor == rank:
             assert own is not None
-            own.only(transfer.parts).write(peers.sender_to(transfer.receiver).send)
+            transfers.send_outline(own, transfer.parts, transfer.receiver)
         elif transfer.receiver == rank:
-            received.append((transfer.parts, StateCopy.read(peers.receiver_from(transfer.donor).receive)))
+            received.append((transfer.parts, transfers.receive_outline(transfer.donor)))
     copy = repaired(own, needs_at(local_buffers, form.commit_index), received)
+    transfers.begin(copy, on_whole=lambda: kept.note_received(copy))
+    if kept.copies:  # they may view the tensors that it would receive into, and are needed if the donor dies
+        transfers.finish_receiving()
     point, _ = local_buffers.read(form.commit_index)
-    return ResumeState(copy, copy.own_state(local_buffers), point=point, is_own=not received)
+    return ResumeState(copy, copy.own_state(local_buffers), point=point, is_own=not received, transfers=transfers)
 
 
 def from_saved(

@@ -143,7 +143,7 @@ class ActionRunner:
             return
         self._schedule.note_audit(self._cursor.step)
         if self._world_size > 1:
-            digests = known or {key: packed.digests(replicated_only=True) for key, packed in items.items()}
+            digests = known or self._protected.digests(items, replicated_only=True)
             self._auditor.run(items, digests, self._cursor.step, Trust.TRANSIENT if self._awaits_redo else trust)
         self._auditor.note_cost(time.monotonic() - began)
 

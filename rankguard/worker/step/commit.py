@@ -353,14 +353,15 @@ class Committer:
             self.saver.note_doubt(self.commits.index)
             return None
         items = self._changes.items_at_mark()
-        return None if items is None else self._view(items, self.cursor.step, self.cursor.loop)
+        recall = not self.commits.has_just_resumed  # a donor may have found a recalled hash wrong
+        return None if items is None else self._view(items, self.cursor.step, self.cursor.loop, recall)
 
     def _has_tail_changed_state(self) -> bool:
         """For one that a fault has cut short. It may be validating, and would have set its modules back to training."""
         entries = self.saver.changes_in(self.saver.read())
         return bool(self._changes.changed()) or not all(name.startswith(_TRAIN_OR_EVAL) for name in entries)
 
-    def _view(self, items: dict[str, Packed], step: int, loop: int) -> StateCopy:
+    def _view(self, items: dict[str, Packed], step: int, loop: int, recall: bool = False) -> StateCopy:
         update = self._update
         self._vote_audit.state_bytes = size_of(items)
         return StateCopy(
@@ -368,7 +369,7 @@ class Committer:
             step=step,
             loop=loop,
             items=items,
-            digests={key: packed.digests() for key, packed in items.items()},
+            digests=self._protected.digests(items, recall=recall),
             metadata=self._protected.metadata(items),
             effect=self.saver.effect,
             portable=update.is_portable and update.observed.is_portable(self.saver.effect),

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import mmap
 import os
 import re
 import socket
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 WORD = 8
+_HUGE_PAGE = 2 << 20
 _EPOLL_ENTRY = re.compile(r"tfd:\s*(\d+)\s+events:\s*\w+\s+data:\s*(\w+)\s+pos:\d+\s+ino:(\w+)")
 _FUTEX_SYSCALL = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 
@@ -89,6 +91,14 @@ def futex_waits() -> Iterator[int]:
             number, *arguments = (task / "syscall").read_text().split()
             if number == _FUTEX_SYSCALL:
                 yield int(arguments[0], 16)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For new memory that is about to be filled whole. Its page faults would cost several times as much as that."""
+    start = address + -address % _HUGE_PAGE
+    length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def trim_heap() -> None:

@@ -477,6 +477,25 @@ def load_module(root: nn.Module, state: Mapping[str, Any]) -> None:
         raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(root).__name__}:", *errors]))
 
 
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor has this storage. Its Python object counts as one user."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
+
+
+def has_own_loading(part: nn.Module | torch.optim.Optimizer) -> bool:
+    """Whether code from outside torch runs when this object is loaded. A module's children are not looked at."""
+    hooks: list[Any]
+    if isinstance(part, nn.Module):
+        names = ("load_state_dict", "_load_from_state_dict")
+        hooks = [*part._load_state_dict_pre_hooks.values(), *part._load_state_dict_post_hooks.values()]
+    else:
+        names = ("load_state_dict", "__setstate__")
+        hooks = [*part._optimizer_load_state_dict_pre_hooks.values()]
+        hooks += part._optimizer_load_state_dict_post_hooks.values()
+    functions = [*(getattr(part, name) for name in names), *(getattr(hook, "hook", hook) for hook in hooks)]
+    return not all(str(getattr(function, "__module__", "")).startswith("torch.") for function in functions)
+
+
 def version_counters(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Each counts the writes in place to its tensor, but not those through `.data`. An inference tensor has none."""
     try:

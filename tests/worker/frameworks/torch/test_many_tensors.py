@@ -83,3 +83,14 @@ def test_an_optimizer_does_not_search_its_parameters_for_each_tensor():
         optimizer.load_state_dict(state)
     assert len(optimizer.state) == 100
     assert 0 < len(comparisons) <= 3 * 100
+
+
+def test_asking_who_holds_each_layer_does_not_go_through_the_whole_model_each_time(world):
+    def lines_for(layers):
+        objects = TorchObjects(torch.device("cpu"))
+        model = nn.parallel.DistributedDataParallel(trained(layers, groups=False)["model"])
+        objects.unhook()
+        assert objects.holders(model) == ()
+        return lines_run(lambda: list(map(objects.holders, model.module)))
+
+    assert lines_for(200) < 10.1 * lines_for(20)

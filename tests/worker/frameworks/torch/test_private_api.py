@@ -186,3 +186,26 @@ def test_a_module_is_loaded_as_torch_loads_it(change):
         return calls, repr(model.state_dict())
 
     assert load_with(private.load_module) == load_with(nn.Module.load_state_dict)
+
+
+def test_a_storage_tells_whether_a_tensor_has_it():
+    tensor = torch.ones(4)
+    storage = tensor.untyped_storage()
+    view = tensor.data[2:]
+    del tensor
+    assert private.has_tensors(storage)
+    del view
+    assert not private.has_tensors(storage)
+
+
+def test_hooks_and_methods_from_outside_torch_count_as_an_objects_own_loading():
+    class Scaled(nn.Linear):
+        def _load_from_state_dict(self, *arguments):
+            pass
+
+    assert private.has_own_loading(Scaled(1, 1))
+    for register in ("register_load_state_dict_pre_hook", "register_load_state_dict_post_hook"):
+        for part in (nn.BatchNorm1d(1), torch.optim.AdamW([torch.ones(1)])):
+            assert not private.has_own_loading(part)
+            getattr(part, register)(lambda *_: None)
+            assert private.has_own_loading(part)

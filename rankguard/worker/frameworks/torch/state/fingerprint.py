@@ -5,14 +5,17 @@ No counter moves for `p.data = ...`, which changes the address, or for `p.data.c
 
 import ctypes
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+import xxhash
 from torch import nn
 
+from rankguard.state.format.tree import SMALL_BYTES
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state import staging
+from rankguard.worker.frameworks.torch.state.host_memory import host_view
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
 
 _SAMPLE_BYTES = 64
@@ -153,6 +156,27 @@ def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def large_weights(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Parameters, each with the piece that this rank has of it."""
+    for parameter in module.parameters():
+        piece = parameter if type(parameter) in _PLAIN else local(parameter)
+        if _is_plain(piece) and piece.nbytes > SMALL_BYTES:
+            yield parameter, piece
+
+
+def frozen_versions(module: nn.Module) -> dict[int, Hashable]:
+    """Of its large parameters that do not train, by address. A teacher's average shows only in the sample."""
+    return {
+        piece.data_ptr(): (*private.version_counters([parameter]), piece.nbytes, _hash_of_sample(piece))
+        for parameter, piece in large_weights(module)
+        if not parameter.requires_grad
+    }
+
+
+def _hash_of_sample(tensor: torch.Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(host_view(spread_bytes(tensor).cpu()).tobytes())
 
 
 def spread_bytes(tensor: torch.Tensor) -> torch.Tensor:

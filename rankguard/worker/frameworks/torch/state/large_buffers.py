@@ -16,7 +16,8 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.fingerprint import spread_bytes
-from rankguard.worker.frameworks.torch.state.tensors import TensorCodec, host_view
+from rankguard.worker.frameworks.torch.state.host_memory import host_view
+from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 
 _SAVES_IN_A_STEP = 3
 _FIRST_SAVES = 3 * _SAVES_IN_A_STEP  # the start of a loop, and two steps

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import BUFFER, MODES, LocalState, NoteInexact
+from rankguard.state.format.tree import Packed, unpack
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.flag_lists import FlagLists
 from rankguard.worker.frameworks.torch.state.large_buffers import LargeBuffers
@@ -127,11 +127,26 @@ class Buffers:
             buffers[name] = saved
 
 
-def load_module(module: nn.Module, state: dict[str, Any]) -> None:
+def load_module(module: nn.Module, state: Packed, tensors: TensorCodec) -> None:
+    whole = module.state_dict()  # has the buffers, and the version numbers that loading consults
+    extra_state = any(key.endswith("_extra_state") for key in whole)  # which the module would keep
+    loaded = unpack(state, tensors, share=not extra_state)
+    # torch skips the copy of a tensor into itself only if it knows both as one storage.
+    whole.update({key: value for key, value in loaded.items() if not _is_same_memory(whole.get(key), value)})
     if getattr(module.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
-        private.load_module(module, state)
+        private.load_module(module, whole)
     else:
-        module.load_state_dict(state)
+        module.load_state_dict(whole)
+
+
+def _is_same_memory(one: object, other: object) -> bool:
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return False
+    pieces = [local(one), local(other)]
+    if any(type(piece) not in _PLAIN or piece.layout is not torch.strided for piece in pieces):
+        return False
+    first, second = ((piece.data_ptr(), piece.dtype, piece.shape, piece.stride()) for piece in pieces)
+    return first == second
 
 
 def _can_take_data(buffer: torch.Tensor, saved: torch.Tensor) -> bool:

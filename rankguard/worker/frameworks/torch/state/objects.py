@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner, NoteInexact
 from rankguard.state.format.shards import Ranks
-from rankguard.state.format.tree import Packed, unpack
+from rankguard.state.format.tree import Packed
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state.fingerprint import Versions
+from rankguard.worker.frameworks.torch.state.fingerprint import Versions, frozen_versions, large_weights
 from rankguard.worker.frameworks.torch.state.gradients import Gradients
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 from rankguard.worker.frameworks.torch.state.modules import Buffers, load_module
@@ -85,6 +85,7 @@ class TorchObjects(TensorCodec):
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         refuse_unknown_sharding(value)
         self._adopted.append(value)
+        self._replica_groups.forget_wrapped()
         if declared is not None:
             self._replica_groups.declare(value, declared)
         if isinstance(value, nn.Module):
@@ -163,10 +164,7 @@ class TorchObjects(TensorCodec):
 
     def write(self, value: Any, state: Packed) -> None:
         if isinstance(value, nn.Module):
-            whole = value.state_dict()  # has the buffers, and the version numbers that loading consults
-            extra_state = any(key.endswith("_extra_state") for key in whole)  # which the module would keep
-            whole.update(unpack(state, self, share=not extra_state))
-            load_module(value, whole)
+            load_module(value, state, self)
             return
         self._watch_wrapped()
         parts = self._parts.get(id(value)) or saved_parts("", value)
@@ -175,7 +173,18 @@ class TorchObjects(TensorCodec):
                 hooks.enter_context(settings.writing())
             for optimizer in filter(private.has_load_hooks, _optimizers_among(parts)):
                 hooks.enter_context(loading_in_place(optimizer))
-            write_optimizer(value, unpack(state, self))
+            write_optimizer(value, self.unpack_to_keep(state))
+
+    def weights(self, value: object) -> set[int]:
+        return {piece.data_ptr() for _, piece in large_weights(value)} if isinstance(value, nn.Module) else set()
+
+    def frozen(self, value: object) -> dict[int, Hashable]:
+        return frozen_versions(value) if isinstance(value, nn.Module) else {}
+
+    def loads_as_given(self, value: object) -> bool:
+        if isinstance(value, nn.Module):
+            return not any(map(private.has_own_loading, value.modules()))
+        return isinstance(value, Optimizer) and private.has_load_hooks(value) and not private.has_own_loading(value)
 
     def version(self, value: object) -> object:
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
@@ -234,6 +243,7 @@ class TorchObjects(TensorCodec):
         self._wrappers.note_layouts()
 
     def note_loop_start(self, loop: int | None) -> None:
+        self._replica_groups.forget_wrapped()
         self._loop = loop
         self._has_looped = True
         self._grad_enabled_in_loop = torch.is_grad_enabled()

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections import ChainMap
 from collections.abc import Iterable
 from typing import Any
 
@@ -63,24 +64,31 @@ def ranks_in(group: Any) -> Ranks:
 class ReplicaGroups:
     def __init__(self) -> None:
         self._declared: dict[int, Ranks] = {}  # by parameter
+        self._wrapped: dict[DistributedDataParallel, dict[int, Ranks]] = {}
 
     def declare(self, value: object, ranks: Ranks) -> None:
         if isinstance(value, nn.Module):
             self._declared.update(dict.fromkeys(map(id, value.parameters()), ranks))
 
+    def forget_wrapped(self) -> None:
+        """The script may have given a wrapped model other parameters."""
+        self._wrapped = {}
+
     def of(self, value: object, wrappers: Iterable[DistributedDataParallel]) -> Ranks | None:
         """None if nothing says."""
         if is_zero_optimizer(value):
             return ranks_of([dist.get_rank()], dist.get_world_size())
-        known: dict[int, Ranks] = {}
-        for wrapper in wrappers:
-            kept_equal = (
-                p for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore
-            )
-            known.update(dict.fromkeys(map(id, kept_equal), ranks_in(wrapper.process_group)))
-        known |= self._declared
+        known = ChainMap(self._declared, *reversed(list(map(self._kept_equal, wrappers))))
         meshes = {p.device_mesh for p in parameters_of(value) if is_dtensor(p) and id(p) not in self._declared}
         groups = [known[id(p)] for p in parameters_of(value) if id(p) in known] + list(map(ranks_in, meshes))
         if groups:
             return common(groups)
         return EVERYONE if isinstance(value, AveragedModel) else None
+
+    def _kept_equal(self, wrapper: DistributedDataParallel) -> dict[int, Ranks]:
+        """By parameter. It is remembered, since the search for state asks about each layer of a model."""
+        if wrapper not in self._wrapped:
+            named = wrapper.module.named_parameters()
+            ids = (id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore)
+            self._wrapped[wrapper] = dict.fromkeys(ids, ranks_in(wrapper.process_group))
+        return self._wrapped[wrapper]

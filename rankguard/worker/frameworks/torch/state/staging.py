@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rankguard.state.format.device_buffer import DeviceBuffer, Raw
+from rankguard.worker.frameworks.torch.state.host_memory import host_view
 
 DEVICE_TYPES = ("cuda",)
 _SLABS = 2
@@ -19,6 +20,10 @@ class DeviceBytes(DeviceBuffer):
         self.flat = flat
         self.reader = _reader_for(flat.device)
 
+    @property
+    def address(self) -> int:
+        return self.flat.data_ptr()
+
     def __len__(self) -> int:
         return self.flat.numel()
 
@@ -26,7 +31,7 @@ class DeviceBytes(DeviceBuffer):
         return self if span == slice(None) else DeviceBytes(self.flat[span])
 
     def fetch(self) -> Raw:
-        return self.flat.to("cpu", copy=True).numpy()
+        return host_view(self.flat.to("cpu", copy=True))
 
 
 class _SlabReader:

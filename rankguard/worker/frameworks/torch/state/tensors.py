@@ -10,14 +10,13 @@ import torch
 
 from rankguard.state.format.device_buffer import DeviceBuffer, fetched, in_host_memory
 from rankguard.state.format.shards import Shard
-from rankguard.state.format.tree import Raw, Unpackable
+from rankguard.state.format.tree import SMALL_BYTES, Packed, Raw, Unpackable, from_raw, rebuild
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state import staging
+from rankguard.worker.frameworks.torch.state import host_memory, staging
 from rankguard.worker.frameworks.torch.state.meshes import Meshes, is_dtensor, local
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0, np.uint8)
-_LARGEST_COPIED = 64 << 10  # bytes
 
 
 class TensorCodec:
@@ -87,6 +86,20 @@ class TensorCodec:
             tensor = stored.permute([order.index(dim) for dim in range(len(shape))])
         return tensor if share else tensor.to(self._place(description["device"]), copy=True)
 
+    def unpack_to_keep(self, packed: Packed) -> Any:
+        """No tensor views the buffers, but at their last load the large ones become the tensors' own memory."""
+
+        def make_array(index: int, kind: str, description: Any) -> object:
+            raw = packed.buffers[index]
+            may_keep = packed.is_last_load and kind == "framework" and len(raw) > SMALL_BYTES
+            tensor = self._adopt(description, raw) if may_keep else None
+            return from_raw(kind, description, raw, self, share=False) if tensor is None else tensor
+
+        return rebuild(packed.skeleton, make_array)
+
+    def allocate(self, size: int) -> Raw:
+        return host_memory.allocate(size)
+
     def to_entry(self, tensor: torch.Tensor | None) -> bytes:
         if converted := self.to_raw(tensor):
             return b"".join([entry_header(converted[0]), fetched(converted[1]).data])
@@ -148,6 +161,12 @@ class TensorCodec:
             return math.isfinite(scalar), scalar
         return bool(torch.isfinite(value.detach()).all()), None
 
+    def _adopt(self, description: Any, raw: Raw) -> torch.Tensor | None:
+        if description["device"] != "cpu" or "parts" in description or not isinstance(raw, np.ndarray):
+            return None
+        piece = host_memory.adopted(raw, local(self.from_raw(description, raw, share=True)))
+        return self.meshes.make(description, piece) if piece is not None and "mesh" in description else piece
+
     def _place(self, kind: str) -> torch.device:
         if kind == self._device.type == "cuda" and self._device.index is None:
             return torch.device(kind, torch.cuda.current_device())
@@ -157,11 +176,6 @@ class TensorCodec:
 def entry_header(description: object) -> bytes:
     """What an entry has before the tensor's bytes."""
     return json.dumps(description).encode() + b"\n"
-
-
-def host_view(data: torch.Tensor) -> Raw:
-    """Of a tensor of bytes in host memory."""
-    return np.asarray(_Memory(data))
 
 
 def host_tensors() -> TensorCodec:
@@ -190,29 +204,17 @@ def _bytes_of(tensor: torch.Tensor) -> Raw:
     """A copy of a small tensor, and a view of a large one, which holds until the script's code runs again."""
     if not tensor.numel():
         return _NOTHING
-    view = host_view(_flat(tensor.cpu().contiguous()))
-    return view if len(view) > _LARGEST_COPIED else view.copy()
-
-
-class _Memory:
-    """Shows numpy a tensor's bytes, and keeps them from being freed. `numpy()` would forbid `resize_` for good."""
-
-    def __init__(self, data: torch.Tensor) -> None:
-        self._data = data
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": tuple(data.shape),
-            "strides": data.stride(),
-            "data": (data.data_ptr(), False),
-        }
+    view = host_memory.host_view(_flat(tensor.cpu().contiguous()))
+    return view if len(view) > SMALL_BYTES else view.copy()
 
 
 def _flat(contiguous: torch.Tensor) -> torch.Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
-def _view(raw: Raw, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+def _view(raw: Raw | DeviceBuffer, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    if isinstance(raw, staging.DeviceBytes):
+        return raw.flat.view(dtype).reshape(shape)
     return torch.from_numpy(raw).view(dtype).reshape(shape) if len(raw) else torch.empty(shape, dtype=dtype)
 
 
