@@ -80,7 +80,7 @@ def main():
     print(f"{RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds} runs each")
     if args.only != "step":
         title = "From SIGKILL until every rank has finished the interrupted step"
-        alternate(title, kill_seconds, args.rounds, target=0.1, peer=PEER)
+        alternate(title, kill_seconds, args.rounds, target=1 / 12, peer=PEER)
     if args.only != "kill":
         alternate("A step with no fault", partial(step_seconds, args.steps), args.rounds, target=1.05, peer=PEER)
 

@@ -29,8 +29,6 @@ parser.add_argument("--coordinator", help="for the plain form")
 parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--kill_at", type=int)
 args = parser.parse_args()
-rank = int(os.environ["RANK"])
-log = (args.out / f"steps_{rank}.jsonl").open("a", buffering=1)
 
 
 def initial():
@@ -61,6 +59,7 @@ def build():
 
 
 def run_step(state, by_rows, step):
+    rank = jax.process_index()
     rows = np.random.default_rng(1000 * step + rank).standard_normal((64, WIDTHS[0]), np.float32)
     killed = args.out / "killed"
     if (step, rank) == (args.kill_at, KILLED_RANK) and not killed.exists():
@@ -71,12 +70,13 @@ def run_step(state, by_rows, step):
 
 def finished(step, loss):
     float(loss)
-    print(json.dumps([step, time.monotonic()]), file=log)
+    with (args.out / f"steps_{jax.process_index()}.jsonl").open("a") as log:
+        print(json.dumps([step, time.monotonic()]), file=log)
 
 
 def plain():
     settings = {"cluster_detection_method": "deactivate", "coordinator_bind_address": args.coordinator}
-    jax.distributed.initialize(args.coordinator, int(os.environ["WORLD_SIZE"]), rank, **settings)
+    jax.distributed.initialize(args.coordinator, int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"]), **settings)
     state, by_rows = build()
     first = 0
     if args.kill_at:
@@ -98,10 +98,11 @@ def protected(job):
     first, by_rows = build()
     state = job.protect(all=first)
     for step in job.steps(args.steps):
-        result, loss = run_step(state.all, by_rows, step)
-        with job.update(loss):
-            state.all = result
-        finished(step, loss)
+        with job.attempt():
+            result, loss = run_step(state.all, by_rows, step)
+            with job.update(loss):
+                state.all = result
+            finished(step, loss)
 
 
 if args.coordinator:

@@ -12,6 +12,7 @@ import rankguard
 @rankguard.resilient(framework="jax", callbacks=[Recorder()])
 def train(job, name):
     job.per_rank = rankguard.per_rank
+    faults.trace("entered")
     return jax_recipes.run(name, job)
 
 

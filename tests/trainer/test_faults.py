@@ -52,9 +52,8 @@ def test_faults_in_every_kind_of_work(start_trainer, clean, kind):
     assert {entry["rank"] for what in ("evaluate", "write") for entry in run.traced(what)} == {0}
     assert len({(entry["step"], entry["task"]) for entry in run.traced("task")}) == 24
     assert len({(entry["step"], entry["rank"]) for entry in run.traced("task")}) == 3 * 24
-    if kind != "jax":  # the first fault is in the set-up, which the first processes may therefore do again
-        first = [event["pid"] for event in run.events("worker_started")[:3]]
-        assert {count for pid, count in set_ups(run).items() if pid not in first} == {1}
+    first = [event["pid"] for event in run.events("worker_started")[:3]]  # the first fault is in their set-up
+    assert {count for pid, count in set_ups(run).items() if pid not in first} == {1}
 
 
 def set_ups(run):

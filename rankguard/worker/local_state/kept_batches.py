@@ -62,4 +62,5 @@ class KeptBatches:
         arrays = self._arrays
         digests = [xxhash.xxh3_64_intdigest(array.tobytes()) for array in arrays if isinstance(array, np.ndarray)]
         others = [array for array in arrays if not isinstance(array, np.ndarray)]
-        return digests, self._version(others), [getattr(array, "requires_grad", False) for array in others]
+        donated = [array.is_deleted() for array in others if hasattr(array, "is_deleted")]
+        return digests, self._version(others), donated, [getattr(array, "requires_grad", False) for array in others]

@@ -17,10 +17,12 @@ class JaxAdapter:
     def __init__(self, backend: str | None) -> None:
         if backend is not None:
             raise UsageError("backend= is for torch; JAX takes its platform from JAX_PLATFORMS")
-        self.group: ProcessGroups = JaxGroup()
+        group = JaxGroup()
+        self.group: ProcessGroups = group
+        self._client_handle = group.client_handle
 
     def enter(self) -> Objects:
-        return JaxObjects()
+        return JaxObjects(lambda: self._client_handle.was_used)
 
     def inspector(self, objects: Objects) -> Inspector:
         return JaxInspector()

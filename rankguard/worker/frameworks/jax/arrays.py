@@ -17,7 +17,7 @@ from rankguard.worker.frameworks.no_framework import NumpyCodec
 
 
 class JaxArrayCodec:
-    """The ArrayCodec for one generation: it keeps what it has worked out about that one's devices."""
+    """The ArrayCodec for one backend: it keeps what it has worked out about that one's devices."""
 
     def __init__(self) -> None:
         self._describe = functools.cache(shardings.describe)
@@ -62,7 +62,7 @@ class JaxArrayCodec:
         device = min(data.sharding.addressable_devices, key=str, default=None)
         return {
             "device": device and device.platform,
-            "sharding": self._describe(data.sharding),
+            "sharding": self._describe(data.sharding if data is array else shardings.trimmed(data.sharding)),
             "committed": data.committed,
         }
 

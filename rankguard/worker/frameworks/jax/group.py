@@ -1,4 +1,4 @@
-"""jax.distributed and the backends of one generation: starting, aborting and freeing them."""
+"""jax.distributed and the backends: starting them, aborting them, and reconnecting or freeing them."""
 
 import atexit
 import contextlib
@@ -8,6 +8,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -19,8 +20,10 @@ from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
 from rankguard.worker.comm import gloo_abort
-from rankguard.worker.frameworks.interface import GroupRendezvous
-from rankguard.worker.frameworks.jax import private, processes, settings
+from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous
+from rankguard.worker.frameworks.jax import dispatched, private, processes, settings
+from rankguard.worker.frameworks.jax.client_handle import ClientHandle
+from rankguard.worker.frameworks.jax.collectives import JaxCollectives
 from rankguard.worker.frameworks.no_framework import WithoutSubGroups
 
 R = TypeVar("R")
@@ -32,22 +35,38 @@ _WAITING_PLACES = ("/jax/_src/array.py", "/jax/_src/api.py", "/rankguard/worker/
 
 
 class JaxGroup(WithoutSubGroups):
-    outlives_generation = False  # its arrays and compiled code belong to a backend, and that to one generation
     aborts_silently = False
 
     def __init__(self) -> None:
-        self._rank = int(os.environ.get("RANK", "0"))
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
         self._missing_api = private.missing()
         self.rejoins = settings.wants_to_rejoin() and not self._missing_api
-        self.device: Any = None
+        # Arrays and compiled code belong to a backend. Only on CPUs can that get new connections.
+        self.outlives_generation = self.rejoins and not settings.has_accelerator() and private.can_swap_collectives()
+        self._collectives = JaxCollectives()
+        self.client_handle = ClientHandle(self._collectives.note_client_use)
+        self._device: Any = None
         self._client: Any = None
+        self._gloo: Any = None  # of a backend that outlives its generation
+        self._topology_entries: dict[str, bytes] = {}
         self._backend: Callable[[], object] = lambda: None
         self._stopper = gloo_abort.GlooStopper(private, self._size)
         self._has_joined = False
         self._connecting = False
         self._synchronized_at = 0.0
         self._aborted_at = 0.0
+
+    @property
+    def device(self) -> Any:
+        return self._device or jax.local_devices()[0]  # a standby waits there for its rank
+
+    @property
+    def _keeps_backend(self) -> bool:
+        return self.outlives_generation and self._device is not None
+
+    @property
+    def _rank(self) -> int:
+        return int(os.environ.get("RANK", "0"))
 
     @property
     def cannot_be_aborted(self) -> bool:
@@ -62,7 +81,7 @@ class JaxGroup(WithoutSubGroups):
                 rendezvous.listener.close()
             if not self._has_joined:
                 self._prepare(rendezvous)
-            elif self._backend() is not None:
+            elif self._backend() is not None and not self._keeps_backend:
                 rendezvous.advise(
                     "the script or a library keeps an array, mesh or device from before the fault, and with it that "
                     "generation's threads and memory; keep them out of globals and of job.once()"
@@ -71,10 +90,25 @@ class JaxGroup(WithoutSubGroups):
                 self._initialize(rendezvous.address, rendezvous.port)
             else:
                 self._join_service(rendezvous)
-        self.device = jax.local_devices()[0]
-        self._backend = weakref.ref(self.device.client)
+        self._device = jax.local_devices()[0]
+        self._backend = weakref.ref(self._device.client)
         if rendezvous:
             processes.learn([row[0] for row in rendezvous.exchange([jax.process_index()])])
+
+    def guarding_rank(self, await_rank: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """All else that tells the rank starts a backend, and a standby waits before that."""
+
+        def await_and_ask(is_initialized: Callable[[], bool]) -> bool:
+            await_rank()
+            return is_initialized()
+
+        return Redirection(jax.distributed.is_initialized, await_and_ask)
+
+    def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
+        return self._collectives.intercepting(handler)
+
+    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
+        return self._collectives.watching()
 
     def run_function(self, function: Callable[[], R]) -> R:
         initialize = Redirection(jax.distributed.initialize, self._check_own_initialize)
@@ -95,13 +129,17 @@ class JaxGroup(WithoutSubGroups):
         self._stopper.sweep(forming=not first)  # each set of devices connects at its first collective
 
     def leave(self) -> None:
-        self.device = None
+        self.client_handle.was_used = False
         jax.set_mesh(None)
-        private.forget_backends()
+        if not self._keeps_backend:
+            self._device = None
+            private.forget_backends()
 
     def finish_leaving(self) -> None:
         """A backend's destructor waits for work whose results were dropped, and only an abort may end that work."""
-        if self._outlives_collection():
+        if self._keeps_backend:
+            gc.collect()
+        elif self._outlives_collection():
             jax.clear_caches()  # a trace has one of its arrays or meshes, and must not be used again
             self._outlives_collection()
 
@@ -122,9 +160,11 @@ class JaxGroup(WithoutSubGroups):
         self._synchronized_at = time.monotonic()
 
     def drain(self) -> None:
-        for array in jax.live_arrays() if self.device else ():
-            with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # it was to come from aborted work
-                array.block_until_ready()
+        if self._keeps_backend:
+            dispatched.await_all_on_cpus()
+            private.forget_effects()
+        if self._device:
+            dispatched.await_arrays()
 
     def silent_failure(self) -> None:
         return None
@@ -133,7 +173,7 @@ class JaxGroup(WithoutSubGroups):
         return any(place in frame.f_code.co_filename for place in _WAITING_PLACES)
 
     def awaited(self, frame: FrameType, since: int) -> int:
-        if self.device is not None and self.device.platform != "cpu":
+        if self._device is not None and self._device.platform != "cpu":
             return self.waits_for_peers(frame)
         return time.monotonic() - self._synchronized_at > _STALL_SECONDS and gloo_abort.waits_in(private)
 
@@ -165,7 +205,7 @@ class JaxGroup(WithoutSubGroups):
                 "on from its last snapshot"
             )
         elif not settings.has_accelerator():
-            private.listen_on(rendezvous.own_address)
+            private.use_collectives(partial(self._collectives_for_backend, rendezvous.own_address))
             private.keep_all_reduces_apart()
             private.let_every_rank_write_the_cache()
         atexit.register(self.disconnect)
@@ -179,7 +219,8 @@ class JaxGroup(WithoutSubGroups):
 
     def _join_service(self, rendezvous: GroupRendezvous) -> None:
         port = rendezvous.ask_agent(pb.CoordinatorRequest()).port if rendezvous.listener else 0
-        service = pb.Endpoint(address=rendezvous.address, port=max(rendezvous.exchange([port]))[0])
+        ports, has_backend = zip(*rendezvous.exchange([port, self._keeps_backend]), strict=True)
+        service = pb.Endpoint(address=rendezvous.address, port=max(ports))
         relay = rendezvous.ask_agent(pb.CoordinatorRequest(service=service))
         if devices := settings.own_devices():
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
@@ -188,6 +229,32 @@ class JaxGroup(WithoutSubGroups):
         client.connect()  # no interrupt is raised in our own frames, so the next lines always run
         self._client = client
         self._connecting = False
+        if self._keeps_backend:
+            self._reconnect_backend(client, rendezvous.own_address)
+        else:
+            self._start_backend(is_first_of_all=not any(has_backend))
+        self.client_handle.client = client
+        private.show_client(self.client_handle)
+
+    def _collectives_for_backend(self, address: str) -> Any:
+        collectives = private.new_collectives(address)
+        if self.outlives_generation:
+            self._gloo = collectives
+        return collectives
+
+    def _reconnect_backend(self, client: Any, address: str) -> None:
+        for key, value in self._topology_entries.items():
+            client.key_value_set_bytes(key, value)
+        self.drain()  # what a `finally` block has dispatched must not reach the new peers
+        private.swap_collectives(self._gloo, private.new_collectives(address))
+
+    def _start_backend(self, is_first_of_all: bool) -> None:
+        device = jax.local_devices()[0]
+        if self.outlives_generation:
+            self._topology_entries = private.own_topology_entries()
+            if is_first_of_all:  # this compiles, which a recovery should not have to wait for
+                dispatched.await_all_on_cpus()
+        self._device = device
 
     def _join_alone(self) -> None:
         has_peers = self._size > 1 and "MS_SIMULATION_LEVEL" not in os.environ

@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from rankguard.errors import CannotStay
 from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import CustomNode, Packed, unpack
 from rankguard.worker.frameworks.jax import processes
 from rankguard.worker.frameworks.jax.arrays import JaxArrayCodec, blocks_of
-from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays
+from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays, order_like
 from rankguard.worker.frameworks.no_framework import PlainObjects
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -26,8 +26,9 @@ _IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
 class JaxObjects(JaxArrayCodec, PlainObjects):
     warmup_steps = 2  # the first gives results with other shardings than its inputs had, so the second compiles too
 
-    def __init__(self) -> None:
+    def __init__(self, has_used_client: Callable[[], bool] = lambda: False) -> None:
         super().__init__()
+        self._has_used_client = has_used_client
         self._trees = Trees()
 
     def members(self, value: object) -> CustomNode | None:
@@ -46,8 +47,13 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
 
     def pin(self, value: object) -> Callable[[], object] | None:
         leaves, structure = _flattened(value)
-        is_immutable = all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, leaves)))
-        return partial(structure.unflatten, leaves) if is_immutable else None
+
+        def made_again() -> object:
+            tree = structure.unflatten(leaves)
+            order_like(value, tree)  # a repaired rank's item must equal that of a rank which has kept its own
+            return tree
+
+        return made_again if all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, leaves))) else None
 
     def is_undeclared_model(self, value: object) -> bool:
         """Weights on a rank's own devices may be equal to its peers', but no sharding says so."""
@@ -92,6 +98,10 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
             f"a static field of a {kind} has changed, and a fault would reset it; make it a leaf of the pytree"
             for kind in self._trees.changed
         ]
+
+    def abandon_step(self) -> None:
+        if self._has_used_client():  # a checkpointer may keep the error of a save that the fault has cut short
+            raise CannotStay("the script uses JAX's coordination service, as Orbax does")
 
     def _tree_of(self, value: Any) -> object:
         return value.state_dict() if is_stateful(value) else value

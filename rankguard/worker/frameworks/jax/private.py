@@ -3,17 +3,19 @@
 Names are looked up when they are used, so that `missing` can tell what another version lacks.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import pkgutil
-import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jaxlib.version
 
 from rankguard.worker.comm.gloo_abort import Kind
-from rankguard.worker.system.native import Memory
+from rankguard.worker.system.native import WORD, Memory
 
 _NAMES = {
     "service": "jaxlib._jax:get_distributed_runtime_service",
@@ -29,8 +31,11 @@ _NAMES = {
     "trace": "jax._src.interpreters.partial_eval:trace_to_jaxpr",
     "convert": "jax._src.lax.lax:_convert_element_type",
     "write cache": "jax._src.compiler:_cache_write",
+    "run": "jax._src.interpreters.pxla:ExecuteReplicated",
+    "fast paths": "jaxlib._jax:PjitFunctionCache",
+    "fast paths by function": "jax._src.pjit:_cpp_pjit_cache_fun_only",
+    "fast paths by options": "jax._src.pjit:_cpp_pjit_cache_explicit_attributes",
 }
-ORBAX_SIGNALS = "orbax.checkpoint._src.futures.signaling_client"
 # The controller finds the dead and the hung, and a client would end its process over them.
 _FOREVER_SECONDS = 1_000_000
 
@@ -70,14 +75,30 @@ def new_client(endpoint: str, rank: int, size: int) -> Any:
     return client
 
 
-def listen_on(address: str) -> None:
+def show_client(client: object) -> None:
+    """To libraries. A backend starts only with a real client."""
+    _get("state").client = client
+
+
+def new_collectives(address: str) -> Any:
     """Left to itself, gloo uses what the host's name resolves to, which other hosts may not reach."""
+    return _get("gloo")(distributed_client=_get("state").client, hostname=address)
 
-    def make_client() -> Any:
-        client = _get("state").client
-        return _get("cpu")(client and _get("gloo")(distributed_client=client, hostname=address))
 
-    _get("register")("cpu", make_client, priority=0, fail_quietly=False)
+def use_collectives(collectives: Callable[[], Any]) -> None:
+    """For each CPU backend that starts from now on."""
+    _get("register")("cpu", lambda: _get("cpu")(collectives()), priority=0, fail_quietly=False)
+
+
+def own_topology_entries() -> dict[str, bytes]:
+    """What this process has put into the service as its CPU backend started. Another's start waits for it."""
+    state = _get("state")
+    if state.num_processes == 1:
+        return {}
+    keys = [f"cpu:local_topology/cpu/{state.process_id}"]
+    if state.process_id == 0:
+        keys.append("cpu:global_topology/cpu")
+    return {key: state.client.key_value_try_get_bytes(key) for key in keys}
 
 
 def keep_all_reduces_apart() -> None:
@@ -92,12 +113,14 @@ def backends_have_started() -> bool:
     return bool(_get("started")())
 
 
+def forget_effects() -> None:
+    """Those of failed work would raise again."""
+    _get("tokens").clear()
+
+
 def forget_backends() -> None:
     """Traces are kept: making them again is much of a recovery's work, and few of them refer to a device."""
-    _get("state").client = None
-    if cached := getattr(sys.modules.get(ORBAX_SIGNALS), "get_signaling_client", None):
-        cached.cache_clear()  # it would go on using this generation's client
-    _get("tokens").clear()  # those of failed work would raise again
+    forget_effects()
     caches = _get("caches")
     traces = _get("trace")
     label = caches.pop(traces, None)
@@ -124,6 +147,30 @@ def let_every_rank_write_the_cache() -> None:
 
     module, name = _NAMES["write cache"].split(":")
     setattr(pkgutil.resolve_name(module), name, write_as_first)
+
+
+# ---- Programs ----
+
+
+@contextlib.contextmanager
+def before_first_runs(call: Callable[[Callable[[], str]], None]) -> Iterator[None]:
+    """In the block, a compiled program's first run comes after that call, which may ask for the program's text."""
+    runner = _get("run")
+    run = runner.__call__
+
+    def call_and_run(self: Any, *arguments: Any) -> Any:
+        call(self.xla_executable.get_hlo_text)
+        return run(self, *arguments)
+
+    # Later runs go straight from C++ to the program. Finding it again takes no tracing or compiling.
+    _get("fast paths by function").clear()
+    _get("fast paths by options").clear()
+    _get("fast paths").clear_all()
+    runner.__call__ = call_and_run
+    try:
+        yield
+    finally:
+        runner.__call__ = run
 
 
 # ---- Arrays ----
@@ -155,3 +202,34 @@ def abort_gloo_waits(buffer: int) -> None:
         vtable = ctypes.POINTER(ctypes.c_void_p).from_address(buffer)
         for slot in ABORT_SLOTS:
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(vtable[slot])(buffer)
+
+
+# ---- XLA's GlooCollectives, which a CPU backend keeps for its whole life ----
+
+_COLLECTIVES_TYPE = b"N3xla3cpu15GlooCollectivesE"
+# A vtable pointer, a vector of callbacks, a unique_ptr to the store, and a shared_ptr to gloo's device.
+COLLECTIVES_BYTES = 7 * WORD
+_JAXLIBS_WITH_THOSE_MEMBERS = ("0.10.2",)
+_WRAPPER_WORDS = 6
+
+
+def can_swap_collectives() -> bool:
+    return jaxlib.version.__version__ in _JAXLIBS_WITH_THOSE_MEMBERS
+
+
+def swap_collectives(kept: Any, new: Any) -> None:
+    """Gives the first, and so its backend, the store and the device of the second. No work may be under way.
+
+    XLA keeps connections by the first's address, until the callbacks run. Freeing the second now runs them.
+    """
+    first = address_of_collectives(kept)
+    second = address_of_collectives(new)
+    members = ctypes.string_at(first, COLLECTIVES_BYTES)
+    ctypes.memmove(first, second, COLLECTIVES_BYTES)
+    ctypes.memmove(second, members, COLLECTIVES_BYTES)
+
+
+def address_of_collectives(collectives: Any) -> int:
+    with Memory() as memory:
+        words = memory.words(id(collectives), _WRAPPER_WORDS)
+        return next(at for at in words if memory.type_name(at, len(_COLLECTIVES_TYPE) + 1) == _COLLECTIVES_TYPE)

@@ -46,6 +46,16 @@ def describe(sharding: Sharding) -> dict[str, Any]:
     }
 
 
+def trimmed(sharding: Sharding) -> Sharding:
+    """The spec of a key's data ends in None after a program's first runs, and not after later ones."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    partitions = list(sharding.spec)
+    while partitions and partitions[-1] is None:
+        partitions.pop()
+    return sharding.update(spec=sharding.spec.update(partitions=partitions))
+
+
 def sharding_of(description: dict[str, Any]) -> Sharding:
     devices = np.array(jax.local_devices() if description["local"] else jax.devices())[np.array(description["devices"])]
     if "axes" not in description:

@@ -73,6 +73,16 @@ def holds_arrays(value: object) -> bool:
     )
 
 
+def order_like(model: object, tree: object) -> None:
+    """JAX sorts the keys of a dict that it makes again. This gives the tree's dicts the order of the model's."""
+    if isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys():
+        for key in model:
+            tree[key] = tree.pop(key)
+    model_members = _members(opened.node if (opened := _open(model)) else model)
+    for key, member in _members(opened.node if (opened := _open(tree)) else tree).items():
+        order_like(model_members.get(key), member)
+
+
 def _open(value: object) -> _OpenNode | None:
     """A node of a type that is not built in: its members, and its structure."""
     if type(value).__module__ in ("builtins", "collections") or tree_util.all_leaves([value]):

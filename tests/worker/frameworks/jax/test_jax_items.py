@@ -116,3 +116,9 @@ def test_an_iterator_cannot_serve_a_second_epoch():
     batches = iter(grain.MapDataset.range(2))
     with pytest.raises(rankguard.UsageError, match="used up; pass the dataset"):
         rankguard.resilient(framework="jax")(lambda job: list(job.batches(batches, epochs=2)))()
+
+
+def test_a_pinned_tree_keeps_the_order_of_its_keys():
+    tree = {"b": Pair({"z": jnp.ones(2), "y": 1}, None), "a": [{"d": 2, "c": 3}]}
+    objects = adopted(tree)
+    assert pack(objects.pin(tree)(), objects).digests() == pack(tree, objects).digests()

@@ -24,7 +24,7 @@ JOINED = """
         client.connect()
         return service, client
 
-    private.listen_on("127.0.0.1")
+    private.use_collectives(lambda: private.new_collectives("127.0.0.1"))
     service, client = join()
 """
 
@@ -121,3 +121,61 @@ def test_all_reduces_are_combined_unless_they_are_kept_apart(tmp_path, call, cou
         client.shutdown()
     """
     assert run(source, tmp_path).stdout.split() == [str(count)]
+
+
+def test_collectives_have_the_size_that_is_swapped(tmp_path):
+    """They are made with make_shared, so two words come before them, and malloc rounds up by less than two more."""
+    source = """
+        import ctypes
+        collectives = private.new_collectives("127.0.0.1")
+        address = private.address_of_collectives(collectives)
+        print(ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(address - 16)) - 16)
+        client.shutdown()
+    """
+    assert private.can_swap_collectives()
+    assert 0 <= int(run(source, tmp_path).stdout) - private.COLLECTIVES_BYTES < 16
+
+
+@pytest.mark.jax
+def test_a_backend_connects_anew_after_a_swap_and_keeps_its_programs(tmp_path):
+    """The two devices reduce over gloo, which notes each connection in the service."""
+    source = """
+        from rankguard.worker.frameworks.jax.collectives import has_collective
+        jax.config.update("jax_num_cpu_devices", 2)
+        kept = private.new_collectives("127.0.0.1")
+        private.use_collectives(lambda: kept)
+        rows = jax.device_put(jnp.ones(2), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x")))
+        total, double = jax.jit(lambda x: print("> traced") or x.sum()), jax.jit(lambda x: 2 * x)
+        double(rows)
+        services = [service]
+        for _ in range(2):
+            print(">", float(total(rows)), bool(client.key_value_dir_get_bytes("cpu:gloo")))
+            client.shutdown()
+            service, client = join()
+            services.append(service)
+            private.swap_collectives(kept, private.new_collectives("127.0.0.1"))
+        with private.before_first_runs(lambda text: print(">", has_collective(text()))):
+            double(rows), total(rows).block_until_ready()
+        client.shutdown()
+    """
+    done = run(source, tmp_path)
+    assert re.findall("^> (.*)", done.stdout, re.M) == ["traced", *["2.0 True"] * 2, "False", "True"], done.stderr
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("spec", ["jax.devices()[1]", "jax.NamedSharding(mesh, jax.P())"])
+def test_one_more_program_of_each_kind_waits_for_all_that_were_dispatched(tmp_path, spec):
+    source = f"""
+        from rankguard.worker.frameworks.jax import dispatched
+        jax.config.update("jax_num_cpu_devices", 2)
+        mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda _, y: jnp.sin(y @ x), x))
+        matrix = jax.device_put(jnp.ones((400, 400)), {spec})
+        dispatched.await_all_on_cpus()
+        results = [slow(matrix) for _ in range(3)]
+        dispatched.await_all_on_cpus()
+        print(all(result.is_ready() for result in results))
+        client.shutdown()
+    """
+    done = run(source, tmp_path)
+    assert done.stdout.split() == ["True"], done.stderr
