@@ -95,9 +95,16 @@ class StopProtocol:
 
     # Stopping the main thread
 
-    def should_abort(self, now: float) -> bool:
-        in_update = self._phases.on_stop in _IN_UPDATE
-        return self.aborted or not in_update or now - self._waiting_since > _UPDATE_GRACE
+    def should_abort(self, now: float, leaves_garbage: bool = False) -> bool:
+        """An abort that `leaves_garbage` raises nothing, so the script's code must be interrupted with it."""
+        on_stop = self._phases.on_stop
+        if self.aborted:
+            return True
+        if on_stop in _IN_UPDATE:
+            return now - self._waiting_since > _UPDATE_GRACE
+        if leaves_garbage and on_stop in (OnStop.INTERRUPT, OnStop.INTERRUPT_LATE):
+            return self.should_interrupt(now)
+        return True
 
     def should_interrupt(self, now: float) -> bool:
         on_stop = self._phases.on_stop

@@ -66,8 +66,10 @@ class MonitorThread:
         with self.lock:
             if not stop.stopping:
                 return
-            if stop.should_abort(now):
+            if stop.should_abort(now, self._group.aborts_silently):
                 is_first = not stop.aborted
+                if is_first and self._group.aborts_silently and stop.should_interrupt(now):
+                    self._interrupter.interrupt(force=False)  # it is then raised before the script has a result
                 stop.aborted = True
                 self._abort(is_first)
             is_stuck = stop.give_up_if_stuck(now, self._group.cannot_be_aborted or not self._group.rejoins)

@@ -111,3 +111,15 @@ def test_a_tail_that_changes_state_gets_time_and_the_rank_is_not_stuck_after_it(
     assert not stop.give_up_if_stuck(120, cannot_come_out=False)
     phases.fire(Trigger.NEXT)
     assert [stop.give_up_if_stuck(now, cannot_come_out=False) for now in (121, 130)] == [False, True]
+
+
+def test_an_abort_that_leaves_garbage_waits_until_the_tail_is_interrupted():
+    page = StatusPage()
+    phases = PhaseMachine(page)
+    for trigger in ["FORM_GROUP", "DONE", "DONE", "VOTE", "PASS", "DONE", "COMMIT"]:
+        phases.fire(Trigger[trigger])
+    stop = StopProtocol(page, phases)
+    stop.note_stop(pb.Order(), now=100)
+    assert (stop.should_abort(100), stop.should_interrupt(100)) == (True, False)
+    assert (stop.should_abort(100, leaves_garbage=True), stop.should_abort(101, leaves_garbage=True)) == (False, True)
+    assert stop.should_interrupt(101)
