@@ -681,7 +681,7 @@ class HealthBatch(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
 
 class Health(_message.Message):
-    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "declared_timeout", "warm_steps", "before_update", "samples", "working_samples", "steps")
+    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "declared_timeout", "warm_steps", "before_update", "samples", "working_samples", "seconds_since_progress", "steps")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -697,6 +697,7 @@ class Health(_message.Message):
     BEFORE_UPDATE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     WORKING_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_SINCE_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     generation: int
@@ -713,8 +714,9 @@ class Health(_message.Message):
     before_update: bool
     samples: int
     working_samples: int
+    seconds_since_progress: float
     steps: _containers.RepeatedCompositeFieldContainer[StepReport]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., declared_timeout: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., declared_timeout: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("step", "seconds", "value")
@@ -1347,12 +1349,14 @@ class Release(_message.Message):
     def __init__(self) -> None: ...
 
 class Probe(_message.Message):
-    __slots__ = ("all_stacks", "stack_query")
+    __slots__ = ("all_stacks", "stack_query", "answer_after")
     ALL_STACKS_FIELD_NUMBER: _ClassVar[int]
     STACK_QUERY_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_AFTER_FIELD_NUMBER: _ClassVar[int]
     all_stacks: bool
     stack_query: int
-    def __init__(self, all_stacks: bool = ..., stack_query: _Optional[int] = ...) -> None: ...
+    answer_after: float
+    def __init__(self, all_stacks: bool = ..., stack_query: _Optional[int] = ..., answer_after: _Optional[float] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("event", "fields_json", "sentence", "for_rank_log")

@@ -38,6 +38,7 @@ class StatusPage(ctypes.Structure):
         ("before_update", ctypes.c_int64),
         ("samples", ctypes.c_int64),
         ("working_samples", ctypes.c_int64),
+        ("progressed_at", ctypes.c_double),  # on the monotonic clock: when the phase last changed
         ("claimed", ctypes.c_int64),  # a process of this rank has called a resilient function
         ("stop_requested", ctypes.c_int64),  # the launcher has had a signal to save and stop
         ("terminating", ctypes.c_int64),  # the agent is ending this process

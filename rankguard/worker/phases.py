@@ -10,6 +10,7 @@ stop order may raise `Interrupted` (see monitor/interrupt.py), and that would cu
 
 import contextlib
 import enum
+import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -188,6 +189,7 @@ class PhaseMachine:
         if state_is_whole is not None:
             self.state_is_whole = state_is_whole
         if status is not None:
+            self._page.progressed_at = time.monotonic()
             self._page.phase = status
 
     @contextlib.contextmanager

@@ -391,9 +391,10 @@ class Player:
         fields = {"warm_steps": -1, "before_update": not updated, "waiting_in": waiting_in}
         self.health(rank, phase=phase, vote_kind=vote_kind, **fields)
 
-    def rank_show(self, rank, phase, vote_kind="NO_VOTE", collectives=0, declared_timeout=0, generation=None):
+    def rank_show(self, rank, phase, vote_kind="NO_VOTE", collectives=0, declared_timeout=0, generation=None, since=0):
         self.health(
             rank,
+            seconds_since_progress=float(since),
             generation=int(generation or self.core.job.generation),
             phase=phase,
             vote_kind=vote_kind,

@@ -45,7 +45,8 @@ def _order_text(order):
         case "form":
             return f"{to}: form generation {order.generation} {_plan(order.form)}"
         case "probe":
-            return f"{to}: probe every stack" if order.probe.all_stacks else f"{to}: probe"
+            when = f", and answer in {order.probe.answer_after:g} s" if order.probe.answer_after else ""
+            return f"{to}: probe every stack{when}" if order.probe.all_stacks else f"{to}: probe"
         case "list_saved":
             snapshot = order.list_saved.final_snapshot
             return f"gather commit {snapshot.commit_index} of rank {_joined(sorted(set(snapshot.writers.values())))}"

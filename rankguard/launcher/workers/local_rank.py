@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -86,6 +87,7 @@ class LocalRank:
 
     def health(self) -> pb.Health:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
+        health.seconds_since_progress = max(0.0, time.monotonic() - self.page.progressed_at)
         return health
 
     def start(self, idle: IdleProcess, assignment: pb.Assignment, start: pb.Start) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
 
 from rankguard.faults.kinds import FaultKind
@@ -181,11 +182,15 @@ class WorkerPool:
     async def probe(self, probe: pb.Probe) -> pb.AgentMessage:
         children = {number: rank.child for number, rank in self.ranks.items() if rank.child}
         leaders = {number: child.pid for number, child in children.items()}
+        answer_at = time.monotonic() + probe.answer_after
         try:
             seen = await asyncio.to_thread(probe_ranks, leaders, self._last_start.store.port, probe.all_stacks)
         except Exception as error:  # a host that is short of threads or descriptors may still train
             seen = []
             self._job_log.warn(f"cannot look at the ranks: {error}", once=True)
+        if probe.answer_after:
+            await asyncio.sleep(answer_at - time.monotonic())
+            self.send_health()
         current = [result for result in seen if self.ranks[result.rank].child is children[result.rank]]
         for result in current:
             if fault := self.ranks[result.rank].failing():

@@ -29,6 +29,7 @@ _WAITS_FOR_PEERS = (
     "/torch/autograd/",
     "/torch/nn/parallel/",
     f"{PACKAGE_PATH}worker/comm/peers.py",
+    f"{PACKAGE_PATH}worker/frameworks/torch/collectives.py",
     f"{PACKAGE_PATH}proto/security/session.py",
     f"{PACKAGE_PATH}proto/sockets.py",
 )

@@ -22,9 +22,9 @@ class Outbox:
     def announce(self, notice: pb.Notice) -> None:
         self.order(notice=notice)
 
-    def probe(self, all_stacks: bool) -> None:
+    def probe(self, all_stacks: bool, answer_after: float = 0.0) -> None:
         self.probing = set(self.assigned)
-        self.order(probe=pb.Probe(all_stacks=all_stacks))
+        self.order(probe=pb.Probe(all_stacks=all_stacks, answer_after=answer_after))
 
     def take(self) -> list[pb.Order]:
         orders = self._orders

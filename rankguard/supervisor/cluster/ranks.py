@@ -99,8 +99,10 @@ class Rank:
     def note_health(self, health: pb.Health, now: float) -> None:
         if health.heartbeat != self.health.heartbeat:
             self.heartbeat_at = now
-        if _position(health) != _position(self.health) or now - self.health_at > _SUSPENDED_SECONDS:
+        if now - self.health_at > _SUSPENDED_SECONDS:
             self.progress_at = now
+        elif _position(health) != _position(self.health):
+            self.progress_at = max(self.progress_at, self.health_at, now - health.seconds_since_progress)
         self.health = health
         self.health_at = now
         self.steps_reported += len(health.steps)

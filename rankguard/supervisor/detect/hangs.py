@@ -19,6 +19,7 @@ _MARGIN = 10.0  # times the longest stall that the job has come out of by itself
 _BACK_OFF = 4.0  # a learnt limit that is exceeded twice at one place may just be too short
 _STEPS_TO_LEARN = 3
 _DOUBT_SECONDS = 3.0
+_PROBE_AHEAD_SECONDS = 1.0  # reading the stacks takes a while, so it starts before the limit is reached
 _SELF_REPORT_SECONDS = 3.0  # a rank that overruns a declared limit says so itself, if it can
 
 
@@ -47,6 +48,7 @@ class HangDetector:
         self._longest_first_step = 0.0
         self._progress_at = 0.0
         self._stall_seconds = 0.0
+        self._limit_seconds = 0.0
         self._stalled_in: _Activity | None = None
         self._excused_seconds = 0.0  # of this stall, after which the ranks still in their loop were found at work
         self._hangs: Counter[int] = Counter()  # by commit index
@@ -65,11 +67,18 @@ class HangDetector:
             activity = _activity(split.stayed)  # no save can end without the ranks that have left
             in_loop = self._limit(_Activity.STEP if activity is _Activity.SAVE else activity, ranks)
             limit = min(limit, replace(in_loop, seconds=max(in_loop.seconds, 2 * self._excused_seconds)), key=_length)
+        self._limit_seconds = limit.seconds
         # Under a short limit, a rank that holds the GIL has not been silent for long enough to be known by that.
         in_doubt = self._stall_seconds < _DOUBT_SECONDS and any(
             rank.seconds_without_heartbeat > 0 and not rank.frozen for rank in ranks
         )
         return limit if 0 < limit.seconds < self._stall_seconds and not in_doubt else None
+
+    def seconds_left(self, now: float) -> float | None:
+        """After `overdue`: how soon the limit will be exceeded, if the stall is about to do that."""
+        left = self._progress_at + self._limit_seconds - now
+        is_near = self._stall_seconds > self._limit_seconds / 2 and 0 < left < _PROBE_AHEAD_SECONDS
+        return left if is_near else None
 
     def forget_stall(self) -> None:
         """It ended in a fault, so it says nothing about how long a step takes."""

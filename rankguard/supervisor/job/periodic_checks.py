@@ -25,8 +25,9 @@ class PeriodicChecks:
         """`training` is false until all ranks have resumed, and in a pause."""
         if symptom := self._deadlock.check(ranks):
             return symptom
-        if self._hangs.overdue(ranks) and not self._outbox.probing:
-            self._outbox.probe(all_stacks=True)
+        seconds_left = 0.0 if self._hangs.overdue(ranks) else self._hangs.seconds_left(now)
+        if seconds_left is not None and not self._outbox.probing:
+            self._outbox.probe(all_stacks=True, answer_after=seconds_left)
         if not training:
             self._stragglers.restart()
             return None

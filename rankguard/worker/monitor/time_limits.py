@@ -56,5 +56,6 @@ class TimeLimits:
 
     def _set_open(self, limits: list[_Limit]) -> None:
         self._open = limits
+        self._page.progressed_at = time.monotonic()
         self._page.phase_changes += 1
         self._page.declared_timeout = math.ceil(max((limit.seconds for limit in limits), default=0))
