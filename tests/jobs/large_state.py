@@ -32,6 +32,7 @@ def watch():
     hash_of = tree.hash_of
 
     def watched_send(connection, buffers):
+        faults.at("sending")
         for buffer in buffers:
             is_large = len(buffer) > tree.SMALL_BYTES
             if len(buffer) > 8 and faults.due("send large" if is_large else "send small"):

@@ -121,3 +121,9 @@ def test_a_rank_whose_memory_is_spoiled_receives_into_its_tensors(recover):
     assert run.blamed() == [("device", 1)]
     sent = TRAINED + MOMENTS + 1
     assert [(entry["buffers"], entry["kept"]) for entry in run.traced("received")] == [(sent, sent)]
+
+
+@long
+def test_a_second_fault_does_not_make_a_spoiled_rank_trust_its_tensors_again(recover):
+    run = recover("block", faults=[("device", 1, "top", 7), ("exit", 0, "sending", None)])
+    assert run.blamed() == [("device", 1), ("exit", 0)]

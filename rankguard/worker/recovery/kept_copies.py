@@ -15,10 +15,11 @@ class KeptCopies(Generic[C]):
         """`handed_over` is what a stuck predecessor has left with the agent."""
         self.copies = handed_over
         self.live_index = 0  # whose state the script's objects have held, untouched, since the last stop
+        self._has_stopped = False  # since the job last resumed; the objects are then no better than `copies` says
 
     def whole_copies(self, commits: CommitState[C] | None) -> list[C]:
         """`commits` is None unless the script's objects have been repaired, and can be read."""
-        return commits.whole_copies() if commits else self.copies
+        return commits.whole_copies() if commits and not self._has_stopped else self.copies
 
     def keep_after_stop(self, commits: CommitState[C] | None, fault: pb.Fault | None) -> None:
         """`fault` is this rank's own. After a device error, no state that this process holds can be trusted."""
@@ -27,7 +28,8 @@ class KeptCopies(Generic[C]):
             self.live_index = 0
         else:
             self.copies = self.whole_copies(commits)
-            self.live_index = commits.live_index if commits else 0
+            self.live_index = commits.live_index if commits and self.copies else 0
+        self._has_stopped = True
 
     def at(self, commit_index: int) -> C | None:
         return next((copy for copy in self.copies if copy.commit_index == commit_index), None)
@@ -45,4 +47,6 @@ class KeptCopies(Generic[C]):
         self.copies = [copy, *(older for older in self.copies if older.commit_index < copy.commit_index)]
 
     def clear(self) -> None:
+        """The job has resumed."""
+        self._has_stopped = False
         self.copies = []
