@@ -18,12 +18,14 @@ import numpy as np
 from rankguard.common.redirection import Redirection
 from rankguard.errors import UsageError
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto import standby
 from rankguard.proto.addresses import endpoint_of
 from rankguard.worker.comm import gloo_abort
 from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous
 from rankguard.worker.frameworks.jax import dispatched, private, processes, settings
 from rankguard.worker.frameworks.jax.client_handle import ClientHandle
 from rankguard.worker.frameworks.jax.collectives import JaxCollectives
+from rankguard.worker.frameworks.jax.warm_up import warm_up
 from rankguard.worker.frameworks.no_framework import WithoutSubGroups
 
 R = TypeVar("R")
@@ -71,6 +73,11 @@ class JaxGroup(WithoutSubGroups):
     @property
     def cannot_be_aborted(self) -> bool:
         return self._connecting and 0 < self._aborted_at < time.monotonic() - _CONNECT_SECONDS
+
+    def prepare(self) -> None:
+        if standby.current() and self.rejoins and not (settings.has_accelerator() or private.backends_have_started()):
+            private.keep_all_reduces_apart()  # XLA reads its flags once
+            warm_up()
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:
         self._aborted_at = 0.0

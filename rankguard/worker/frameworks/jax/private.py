@@ -31,6 +31,7 @@ _NAMES = {
     "trace": "jax._src.interpreters.partial_eval:trace_to_jaxpr",
     "convert": "jax._src.lax.lax:_convert_element_type",
     "write cache": "jax._src.compiler:_cache_write",
+    "cache switch": "jax._src.config:enable_compilation_cache",
     "run": "jax._src.interpreters.pxla:ExecuteReplicated",
     "fast paths": "jaxlib._jax:PjitFunctionCache",
     "fast paths by function": "jax._src.pjit:_cpp_pjit_cache_fun_only",
@@ -38,6 +39,7 @@ _NAMES = {
 }
 # The controller finds the dead and the hung, and a client would end its process over them.
 _FOREVER_SECONDS = 1_000_000
+_NO_COMBINER = "--xla_disable_hlo_passes=cpu-all-reduce-combiner"
 
 
 def _get(name: str) -> Any:
@@ -106,7 +108,9 @@ def keep_all_reduces_apart() -> None:
 
     On CPUs each array is reduced on its own either way, so the sums are the same.
     """
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_disable_hlo_passes=cpu-all-reduce-combiner"
+    flags = os.environ.get("XLA_FLAGS", "")
+    if not flags.endswith(_NO_COMBINER):
+        os.environ["XLA_FLAGS"] = f"{flags} {_NO_COMBINER}"
 
 
 def backends_have_started() -> bool:
@@ -150,6 +154,10 @@ def let_every_rank_write_the_cache() -> None:
 
 
 # ---- Programs ----
+
+
+def without_compilation_cache() -> Any:
+    return _get("cache switch")(False)
 
 
 @contextlib.contextmanager

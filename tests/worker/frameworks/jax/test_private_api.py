@@ -179,3 +179,23 @@ def test_one_more_program_of_each_kind_waits_for_all_that_were_dispatched(tmp_pa
     """
     done = run(source, tmp_path)
     assert done.stdout.split() == ["True"], done.stderr
+
+
+@pytest.mark.jax
+def test_a_warm_up_leaves_no_backend_and_no_file_and_the_cache_still_works(tmp_path):
+    source = """
+        import os
+        from rankguard.worker.frameworks.jax import warm_up
+        jax.config.update("jax_compilation_cache_dir", "cache")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        os.mkdir("cache")
+        make, made = warm_up._make_programs, []
+        warm_up._make_programs = lambda: made.append(make() or weakref.ref(jax.devices()[0].client))
+        warm_up.warm_up()
+        print(made[0](), private.backends_have_started(), os.listdir("cache"))
+        jnp.sin(1.0)
+        print(bool(os.listdir("cache")))
+        client.shutdown()
+    """
+    done = run(source, tmp_path)
+    assert done.stdout.split() == ["None", "False", "[]", "True"], done.stderr
