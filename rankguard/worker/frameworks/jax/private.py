@@ -218,7 +218,6 @@ _COLLECTIVES_TYPE = b"N3xla3cpu15GlooCollectivesE"
 # A vtable pointer, a vector of callbacks, a unique_ptr to the store, and a shared_ptr to gloo's device.
 COLLECTIVES_BYTES = 7 * WORD
 _JAXLIBS_WITH_THOSE_MEMBERS = ("0.10.2",)
-_WRAPPER_WORDS = 6
 
 
 def can_swap_collectives() -> bool:
@@ -238,6 +237,8 @@ def swap_collectives(kept: Any, new: Any) -> None:
 
 
 def address_of_collectives(collectives: Any) -> int:
+    """nanobind's wrapper starts with an offset: that of the C++ object if it is near enough, else of its address."""
+    place = id(collectives) + ctypes.c_int32.from_address(id(collectives) + object.__basicsize__).value
     with Memory() as memory:
-        words = memory.words(id(collectives), _WRAPPER_WORDS)
-        return next(at for at in words if memory.type_name(at, len(_COLLECTIVES_TYPE) + 1) == _COLLECTIVES_TYPE)
+        places = (place, *memory.words(place, 1))
+        return next(at for at in places if memory.type_name(at, len(_COLLECTIVES_TYPE) + 1) == _COLLECTIVES_TYPE)

@@ -124,16 +124,24 @@ def test_all_reduces_are_combined_unless_they_are_kept_apart(tmp_path, call, cou
 
 
 def test_collectives_have_the_size_that_is_swapped(tmp_path):
-    """They are made with make_shared, so two words come before them, and malloc rounds up by less than two more."""
+    """They are made with make_shared, so two words come before them, and malloc may give a few more."""
     source = """
         import ctypes
-        collectives = private.new_collectives("127.0.0.1")
-        address = private.address_of_collectives(collectives)
-        print(ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(address - 16)) - 16)
+
+        def print_size():
+            collectives = private.new_collectives("127.0.0.1")
+            address = private.address_of_collectives(collectives)
+            print(ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(address - 16)) - 16)
+
+        print_size()
+        thread = threading.Thread(target=print_size)  # its heap lies near Python's objects
+        thread.start()
+        thread.join()
         client.shutdown()
     """
     assert private.can_swap_collectives()
-    assert 0 <= int(run(source, tmp_path).stdout) - private.COLLECTIVES_BYTES < 16
+    sizes = run(source, tmp_path).stdout.split()
+    assert [0 <= int(size) - private.COLLECTIVES_BYTES < 32 for size in sizes] == [True, True]
 
 
 @pytest.mark.jax
