@@ -87,3 +87,10 @@ def test_recipes(train, name):
     faults = [("user", 1, point, 0), ("exit", 0, point, second), ("communication", 2, point, 3), ("exit", 3, point, 4)]
     run = train(name, *faults, ("exit", 1, "update", in_update), ("device", 0, point, 7))
     assert entered_again(run) == [], run.console
+
+
+def test_ranks_stay_when_they_go_back_to_a_snapshot(train):
+    fault = ("result", 2, "vote", 17)
+    run = train("standard", fault, fault, flags=["--snapshot_every=7"])
+    assert run.recoveries()[1] == ("snapshot", 14)
+    assert entered_again(run) == [], run.console

@@ -17,7 +17,7 @@ from rankguard.worker.discovery.values.kinds import has_stable_keys, path_segmen
 from rankguard.worker.discovery.values.paths import prefixes_of, root_of, shown
 from rankguard.worker.discovery.values.variables import FrameVariables
 from rankguard.worker.discovery.watch.arrays import ArrayNode
-from rankguard.worker.discovery.watch.holder import Holder
+from rankguard.worker.discovery.watch.holder import Holder, watched_members
 from rankguard.worker.discovery.watch.leaves import GeneratorNode, IteratorNode
 from rankguard.worker.discovery.watch.long_containers import LongContainer
 from rankguard.worker.discovery.watch.node import Node
@@ -115,7 +115,7 @@ class LoopStart:
                 continue
             # Nothing has watched a holder since another value took its place.
             was_away = path in replaced or not replaced.isdisjoint(prefixes_of([path]))
-            live = self._kinds.members(start.holder, kind)
+            live = watched_members(self._search.context, start.holder, kind)
             paths = {key: path + path_segment(kind, key) for key in live | start.members}
             stale = {key for key, at in paths.items() if at in differing or (was_away and at not in target)}
             if kind in (Kind.SEQUENCE, Kind.STATEFUL) and path not in target:

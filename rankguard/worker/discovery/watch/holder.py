@@ -13,7 +13,7 @@ from rankguard.worker.discovery.values.kinds import CONTAINERS, SCALARS, has_sta
 from rankguard.worker.discovery.values.paths import ATTRIBUTES
 from rankguard.worker.discovery.values.secrets import is_secret
 from rankguard.worker.discovery.values.variables import FrameVariables
-from rankguard.worker.discovery.watch.context import Origin, Place
+from rankguard.worker.discovery.watch.context import Context, Origin, Place
 from rankguard.worker.discovery.watch.lengths import MOST_MEMBERS, has_become_long
 from rankguard.worker.discovery.watch.node import Node, NodeTable
 from rankguard.worker.discovery.watch.quiet import hold
@@ -90,11 +90,7 @@ class Holder(Node):
         self.members[key] = member
 
     def _read(self) -> dict[Any, Any]:
-        members = self.table.kinds.members(self.value, self.kind)
-        if self.kind is Kind.FUNCTION:
-            is_shadowed = self.table.context.is_shadowed
-            return {name: member for name, member in members.items() if not is_shadowed(self.value, name)}
-        return members
+        return watched_members(self.table.context, self.value, self.kind)
 
     def place_of(self, key: Any) -> Place:
         place = self.place
@@ -213,6 +209,14 @@ class Holder(Node):
         if shape != self._stored_shape:
             self._stored_shape = shape
             self.store(SHAPE + self.table.codec.encode(tuple(shape)))
+
+
+def watched_members(context: Context, value: Any, kind: Kind) -> dict[Any, Any]:
+    """A function's captured variable is left out if it is watched in its own frame."""
+    members = context.codec.kinds.members(value, kind)
+    if kind is Kind.FUNCTION:
+        return {name: member for name, member in members.items() if not context.is_shadowed(value, name)}
+    return members
 
 
 def _poll_what_has_second_names(leaving: Node) -> None:
