@@ -18,6 +18,8 @@ from torch.utils.hooks import RemovableHandle
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state.host_memory import zeros_in_huge_pages
+from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 
 
 class DdpBuckets:
@@ -147,8 +149,13 @@ class DdpBuckets:
         with self._all_training():
             for index in indices:
                 parameter, sparse = self._parameters[index]
-                zeros = torch.zeros_like(parameter)
-                parameter.backward(zeros.to_sparse(1) if sparse else zeros)
+                if sparse or is_dtensor(parameter):
+                    zeros = torch.zeros_like(parameter)
+                    parameter.backward(zeros.to_sparse(1) if sparse else zeros)
+                    continue
+                if parameter.grad is None:  # page faults are most of this pass's time
+                    parameter.grad = zeros_in_huge_pages(parameter)
+                parameter.backward(parameter.new_zeros(()).expand(parameter.shape))
 
     @contextlib.contextmanager
     def _gradients_set_aside(self) -> Iterator[None]:

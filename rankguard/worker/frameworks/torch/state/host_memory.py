@@ -37,6 +37,13 @@ def allocate(size: int) -> Raw:
     return host_view(data)
 
 
+def zeros_in_huge_pages(like: torch.Tensor) -> torch.Tensor:
+    tensor = torch.empty_like(like)
+    if tensor.is_cpu:
+        native.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor.zero_()
+
+
 def adopted(raw: Raw, layout: torch.Tensor) -> torch.Tensor | None:
     """A tensor like `layout`, which views `raw`, that owns those bytes. None unless they are a whole storage."""
     if not isinstance(raw.base, _Memory):
