@@ -16,6 +16,7 @@ import rankguard
 from rankguard.state.format import tree
 from rankguard.state.format.device_buffer import address_of
 from rankguard.worker.comm.peers import PeerConnection
+from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.protected import restore
 from rankguard.worker.recovery import transfers
 
@@ -65,6 +66,18 @@ def watch():
     tree.Packed.detach = watched_detach
     for module in (tree, restore, transfers):
         module.hash_of = watched_hash
+
+
+def treat_host_as_device():
+    fetch = staging.DeviceBytes.fetch
+
+    def watched_fetch(buffer):
+        if len(buffer) > tree.SMALL_BYTES and is_watched():
+            faults.trace("fetched")
+        return fetch(buffer)
+
+    staging.DEVICE_TYPES = ("cpu",)
+    staging.DeviceBytes.fetch = watched_fetch
 
 
 def is_watched():
@@ -123,4 +136,6 @@ def train(job):
 
 
 watch()
+if "device" in OPTIONS:
+    treat_host_as_device()
 faults.save_result("large", train())
