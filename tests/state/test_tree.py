@@ -1,5 +1,6 @@
 """Values come back from their stored form as they were, and none needs pickle."""
 
+import gc
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
@@ -84,3 +85,15 @@ def test_what_would_need_pickle_is_refused_with_its_place():
     loop.append(loop)
     with pytest.raises(Unpackable, match="contains itself"):
         pack(loop)
+
+
+def test_a_large_tree_sets_off_no_more_collections_than_a_small_one():
+    def collections(size):
+        value = [{"array": np.ones(1)} for _ in range(size)]
+        gc.collect()
+        before = sum(stats["collections"] for stats in gc.get_stats())
+        unpack(pack(value))
+        return sum(stats["collections"] for stats in gc.get_stats()) - before
+
+    assert collections(20_000) <= collections(2_000) + 1
+    assert gc.isenabled()

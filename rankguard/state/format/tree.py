@@ -1,5 +1,6 @@
 """A nested value as a JSON skeleton and the raw bytes of its arrays."""
 
+import gc
 import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -171,7 +172,8 @@ def pack(value: object, arrays: ArrayCodec | None = None, fetch: bool = True) ->
     """
     packer = _Packer(arrays, fetch)
     try:
-        return Packed(json.dumps(packer.encode(value)), packer.buffers, shards=packer.shards)
+        skeleton = _without_collections(lambda: json.dumps(packer.encode(value)))
+        return Packed(skeleton, packer.buffers, shards=packer.shards)
     except RecursionError:
         raise Unpackable("a value that contains itself, or is nested too deeply") from None
 
@@ -204,7 +206,18 @@ def rebuild(skeleton: str, make_array: Callable[[int, str, Any], object]) -> Any
             return made[index]
         return _DECODERS[tag](*map(decode, parts))
 
-    return decode(json.loads(skeleton))
+    return _without_collections(lambda: decode(json.loads(skeleton)))
+
+
+def _without_collections(work: Callable[[], Any]) -> Any:
+    """A large tree's nodes would set off many full collections, each of which goes through all of the tree so far."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        return work()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def without_nodes(value: Any) -> Any:
