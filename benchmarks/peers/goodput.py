@@ -61,5 +61,5 @@ if __name__ == "__main__":
     if args.only != "kills":
         overhead(args.rounds, args.turns)
     if args.only != "step":
-        goodput(args.rounds, args.turns, 15, 0.97)
-        goodput(args.rounds, args.turns, 2, 0.85)
+        goodput(args.rounds, args.turns, 15, 0.98)
+        goodput(args.rounds, args.turns, 2, 0.90)

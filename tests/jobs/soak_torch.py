@@ -23,11 +23,12 @@ def train(job, layout, steps):
     torch.manual_seed(job.rank)
     job.protect(model=model, optimizer=optimizer)
     for _, (inputs, targets) in job.batches(DataLoader(data, 8, sampler=DistributedSampler(data)), steps // BATCHES):
-        loss = nn.functional.mse_loss(model(inputs), targets)
-        loss.backward()
-        with job.update(loss):
-            optimizer.step()
-            optimizer.zero_grad()
+        with job.attempt():
+            loss = nn.functional.mse_loss(model(inputs), targets)
+            loss.backward()
+            with job.update(loss):
+                optimizer.step()
+                optimizer.zero_grad()
 
 
 train(sys.argv[1], int(sys.argv[2]))

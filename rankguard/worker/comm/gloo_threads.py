@@ -5,10 +5,12 @@ aborts. If a group's destructor holds the GIL while it waits for the thread, the
 """
 
 import contextlib
+import threading
 import time
 from pathlib import Path
 
-_NAME = b"Name:\tpt_gloo_runloop"
+_THREAD = b"pt_gloo_runloop"
+_NAME = b"Name:\t" + _THREAD
 _SLEEPING = b"State:\tS"
 _LONGEST_SECONDS = 5.0
 _PAUSE_SECONDS = 0.001
@@ -23,6 +25,20 @@ def wait_until_idle() -> None:
         switches = _switches_if_all_sleep()
         if switches is not None and switches == _switches_if_all_sleep():
             return
+
+
+def wait_until_ended(destructor: threading.Thread) -> None:
+    """Until that thread has ended all of gloo's threads that run collectives, or has ended itself."""
+    while destructor.is_alive() and _any_runs():
+        destructor.join(_PAUSE_SECONDS)
+
+
+def _any_runs() -> bool:
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended
+            if (thread / "comm").read_bytes().startswith(_THREAD):
+                return True
+    return False
 
 
 def _switches_if_all_sleep() -> list[bytes] | None:

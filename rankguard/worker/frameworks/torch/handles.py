@@ -14,6 +14,7 @@ import torch.distributed as dist
 import xxhash
 
 from rankguard.common.redirection import Redirection
+from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.exchange import as_int64
 from rankguard.worker.frameworks.torch import private
 
@@ -24,6 +25,7 @@ class GroupHandles:
     def __init__(self, backend: str, size: int, timeout: timedelta, lock: threading.Lock) -> None:
         """Makes the world group, with no peer and no rank. `lock` is held while a group is between two backends."""
         self._lock = lock
+        self._destructor: threading.Thread | None = None  # of the last generation's backends
         self._arguments: dict[dist.ProcessGroup, dict[str, Any]] = {}  # of make_group, in the order of making
         self._make: Callable[..., Any] = private.make_group
         self._redirection = Redirection(private.make_group, self._note)
@@ -50,7 +52,18 @@ class GroupHandles:
         """A backend's destructor waits for its threads, which only the monitor thread's aborts may free."""
         with self._lock:
             backends = [private.take_backends(group) for group in (self._world, *self._sub_groups())]
-        backends.clear()
+        self._await_destructor()
+        if any("nccl" in str(arguments["backend"]) for arguments in self._arguments.values()):
+            backends.clear()
+            return
+        # Once its collectives have ended, gloo still waits twice for an event loop that wakes every 10 ms.
+        self._destructor = threading.Thread(target=backends.clear, name="rankguard-disconnect")
+        self._destructor.start()
+        gloo_threads.wait_until_ended(self._destructor)
+
+    def _await_destructor(self) -> None:
+        if self._destructor:
+            self._destructor.join()
 
     def close(self) -> None:
         """The groups are the script's alone from now on."""
