@@ -3,7 +3,9 @@
 With a number of steps as its argument, it is the plain reference instead.
 """
 
+import contextlib
 import gc
+import os
 import socket
 import sys
 
@@ -45,25 +47,26 @@ def train(job):
     model, optimizer, pair = build()
     job.protect(model=model, optimizer=optimizer)
     near, far = job.once(own_connection)
-    first = True  # in this attempt
-    job.ignore("first")
+    measured = None  # the generation
+    job.ignore("measured")
     for step in job.steps(10**9):
-        near.sendall(b"x")
-        assert far.recv(4096).endswith(b"x")
-        faults.at("top", step)
-        loss = backward(model, pair)
-        dist.all_reduce(stop := torch.tensor(int((faults.OUT / "stop").exists())))
-        with job.update(loss):
-            optimizer.step()
-            optimizer.zero_grad()
-            faults.trace("update", step=step)
-            if stop:
-                job.finish()
-        if first:
-            first = False
-            me = psutil.Process()
-            usage = {"fds": me.num_fds(), "threads": me.num_threads()}
-            faults.trace("usage", generation=job.generation, **usage)
+        with job.attempt() if os.environ["TEST_STAYS"] else contextlib.nullcontext():
+            near.sendall(b"x")
+            assert far.recv(4096).endswith(b"x")
+            faults.at("top", step)
+            loss = backward(model, pair)
+            dist.all_reduce(stop := torch.tensor(int((faults.OUT / "stop").exists())))
+            with job.update(loss):
+                optimizer.step()
+                optimizer.zero_grad()
+                faults.trace("update", step=step)
+                if stop:
+                    job.finish()
+            if measured != job.generation:
+                measured = job.generation
+                me = psutil.Process()
+                usage = {"fds": me.num_fds(), "threads": me.num_threads(), "MiB": me.memory_info().rss >> 20}
+                faults.trace("usage", generation=job.generation, **usage)
     faults.trace("end", steps=job.step)
     return model, optimizer
 

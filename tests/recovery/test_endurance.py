@@ -33,9 +33,10 @@ def wait_for_progress(run, recoveries):
 
 
 @pytest.mark.long
-def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start, tmp_path):
+@pytest.mark.parametrize("stays", ["stays", ""], ids=["in its loop", "entered again"])
+def test_over_40_recoveries_a_survivor_does_not_grow(start, tmp_path, stays):
     """The job also talks over a socket of its own at every step."""
-    run = start("--worker_num=4", JOB)
+    run = start("--worker_num=4", JOB, TEST_STAYS=stays)
     chance = random.Random(0)
     victims = [chance.choice((0, 2, 3)) for _ in range(40)]
     for done, victim in enumerate(victims):
@@ -50,8 +51,9 @@ def test_over_40_recoveries_a_survivors_descriptors_and_threads_stay_flat(start,
     assert len(usage) == 41
     # The monitor thread opens a file now and then, so single readings may be one too high.
     # Each snapshot slot that a worker has mapped holds a descriptor, and the first readings come before that.
-    for resource, allowed in (("fds", range(4)), ("threads", [0])):
-        assert min(entry[resource] for entry in usage[-5:]) - min(entry[resource] for entry in usage[:5]) in allowed
+    for resource, allowed in (("fds", 3), ("threads", 0)):
+        assert min(entry[resource] for entry in usage[-5:]) - min(entry[resource] for entry in usage[:5]) <= allowed
+    print([entry["MiB"] for entry in usage])
 
 
 @pytest.mark.kills
@@ -61,7 +63,7 @@ def test_200_kills_at_random_moments(start, tmp_path):
     seed = int(os.environ.get("SEED", random.randrange(10**6)))
     print(f"\nSEED={seed}")
     saving = ["--snapshot_every=1", "--checkpoint_every=20", "--checkpoint_dir=saved"]
-    run = start("--worker_num=4", *saving, JOB)
+    run = start("--worker_num=4", *saving, JOB, TEST_STAYS="stays")
     chance = random.Random(seed)
     victims = []
     while len(victims) < 200:
