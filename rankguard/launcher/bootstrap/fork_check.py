@@ -67,13 +67,15 @@ class ForkCheck:
                 return f"{package} reads {min(names)} when it is imported"
         return ""
 
-    def watch_imports(self, variables: Mapping[str, str], start_afresh: Callable[[str], None]) -> None:
+    def note_own_variables(self, variables: Mapping[str, str]) -> None:
+        """A rank's are no difference: CUDA_VISIBLE_DEVICES is read when a device is opened."""
+        self._environment |= {name: value for name, value in variables.items() if name not in self._presets}
+
+    def watch_imports(self, start_afresh: Callable[[str], None]) -> None:
         """Checks each preloaded package at the moment when a fresh process would load it."""
         awaited = dict(self._imports)
         original = builtins.__import__
         pid = os.getpid()
-        # A rank's own variables are no difference: CUDA_VISIBLE_DEVICES is read when a device is opened.
-        self._environment |= {name: value for name, value in variables.items() if name not in self._presets}
 
         def watching(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
             adapter = _ADAPTER.match(name)

@@ -54,7 +54,8 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
     start_afresh.note_rank(context, variables)
     if reason := fork_check.conflict_with(variables):
         start_afresh(reason)
-    fork_check.watch_imports(variables, start_afresh.midway)
+    fork_check.note_own_variables(variables)
+    fork_check.watch_imports(start_afresh.midway)
     rejoining.prepare()
     run_as_main(command)
 
@@ -80,7 +81,10 @@ def _run_ahead(
 
     def take_rank(assignment: pb.Assignment, fds: list[int]) -> None:
         with standby.unguarded():
-            start_afresh.note_rank(*_take_rank(assignment, socket_fd, fds))
+            context, variables = _take_rank(assignment, socket_fd, fds)
+            start_afresh.note_rank(context, variables)
+            if fork_check:
+                fork_check.note_own_variables(variables)
             os.environ.pop(rejoining.REJOINS_VARIABLE, None)
 
     def on_difference(reason: str) -> None:
@@ -93,7 +97,7 @@ def _run_ahead(
     start_afresh = _FreshStart(bootstrap_command("runner", command))
     standby = StandbyProcess(preliminary, socket_fd, log_fd, take_rank)
     if fork_check:
-        fork_check.watch_imports({}, on_difference)
+        fork_check.watch_imports(on_difference)
     else:
         set_argv_and_path(command)
     rejoining.answer_init_process_group()  # a standby is only ever a replacement
