@@ -100,13 +100,18 @@ def test_a_change_of_data_is_seen(change):
     train()
 
 
-def test_a_tail_that_changes_state_gets_time_and_the_rank_is_not_stuck_after_it():
+def stopped_in_tail(commit):
     page = StatusPage()
     phases = PhaseMachine(page)
-    for trigger in ["FORM_GROUP", "DONE", "DONE", "VOTE", "PASS", "DONE", "COMMIT_BLOCK"]:
+    for trigger in ["FORM_GROUP", "DONE", "DONE", "VOTE", "PASS", "DONE", commit]:
         phases.fire(Trigger[trigger])
     stop = StopProtocol(page, phases)
     stop.note_stop(pb.Order(), now=100)
+    return phases, stop
+
+
+def test_a_tail_that_changes_state_gets_time_and_the_rank_is_not_stuck_after_it():
+    phases, stop = stopped_in_tail("COMMIT_BLOCK")
     assert (stop.should_abort(101), stop.should_interrupt(120), stop.should_interrupt(140)) == (True, False, True)
     assert not stop.give_up_if_stuck(120, cannot_come_out=False)
     phases.fire(Trigger.NEXT)
@@ -114,12 +119,7 @@ def test_a_tail_that_changes_state_gets_time_and_the_rank_is_not_stuck_after_it(
 
 
 def test_an_abort_that_leaves_garbage_waits_until_the_tail_is_interrupted():
-    page = StatusPage()
-    phases = PhaseMachine(page)
-    for trigger in ["FORM_GROUP", "DONE", "DONE", "VOTE", "PASS", "DONE", "COMMIT"]:
-        phases.fire(Trigger[trigger])
-    stop = StopProtocol(page, phases)
-    stop.note_stop(pb.Order(), now=100)
+    _, stop = stopped_in_tail("COMMIT")
     assert (stop.should_abort(100), stop.should_interrupt(100)) == (True, False)
     assert (stop.should_abort(100, leaves_garbage=True), stop.should_abort(101, leaves_garbage=True)) == (False, True)
     assert stop.should_interrupt(101)

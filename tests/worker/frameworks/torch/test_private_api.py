@@ -209,3 +209,38 @@ def test_hooks_and_methods_from_outside_torch_count_as_an_objects_own_loading():
             assert not private.has_own_loading(part)
             getattr(part, register)(lambda *_: None)
             assert private.has_own_loading(part)
+
+
+def test_a_group_keeps_its_name_and_works_with_another_groups_backend(world):
+    kept = dist.new_group([0])
+    name = kept.group_name
+    old = private.take_backends(kept)
+    donor = dist.new_group([0])
+    new = donor._get_backend(torch.device("cpu"))
+    private.move_backends(donor, kept)
+    assert kept._get_backend(torch.device("cpu")) is new is not old[torch.device("cpu")]
+    assert (kept.group_name, private.all_groups()) == (name, [world, kept])
+    gathered = [torch.zeros(1)]
+    dist.all_gather(gathered, torch.ones(1), group=kept)
+    assert gathered[0].item() == 1
+
+
+def test_a_groups_rank_can_be_set():
+    group = dist.ProcessGroup(dist.HashStore(), 0, 4)
+    private.set_rank(group, 3)
+    assert (group.rank(), group.size()) == (3, 4)
+
+
+def test_collectives_from_python_and_from_ddp_are_intercepted_until_the_block_ends(world):
+    names = []
+
+    def handle(call):
+        names.append(call.name)
+        return call.skip() if call.name == "allreduce_" else call.run()
+
+    with private.intercepting_collectives(handle):
+        dist.all_reduce(torch.ones(1))
+        assert private.collectives_begun(world) == 0
+        DistributedDataParallel(nn.Linear(1, 1))
+    dist.barrier()
+    assert set(names) == {"allreduce_", "allgather_", "broadcast_"}
