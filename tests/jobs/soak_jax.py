@@ -36,12 +36,13 @@ def train(job, steps):
 
     state = job.protect(**jax.jit(start, out_shardings=whole)())
     for step in job.steps(steps):
-        own = np.random.default_rng([step, job.rank]).standard_normal((8, 32), np.float32)
-        *new, loss = train_step(
-            state.params, state.moments, state.key, jax.make_array_from_process_local_data(split, own)
-        )
-        with job.update(loss):
-            state.params, state.moments, state.key = new
+        with job.attempt():
+            own = np.random.default_rng([step, job.rank]).standard_normal((8, 32), np.float32)
+            *new, loss = train_step(
+                state.params, state.moments, state.key, jax.make_array_from_process_local_data(split, own)
+            )
+            with job.update(loss):
+                state.params, state.moments, state.key = new
 
 
 train(int(sys.argv[2]))
