@@ -13,10 +13,11 @@ from rankguard.worker.callbacks import Callback
 from rankguard.worker.comm.exchange import share_over
 from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework
 from rankguard.worker.frameworks.loading import load_framework
+from rankguard.worker.function_call import call_function, release_groups
 from rankguard.worker.job import Job
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
-from rankguard.worker.recovery_loop import call_function, release_groups, run_supervised
+from rankguard.worker.recovery_loop import run_supervised
 
 P = ParamSpec("P")
 R = TypeVar("R")

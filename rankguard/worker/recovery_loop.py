@@ -21,8 +21,8 @@ from rankguard.state.memory.setup_record import SetupRecord
 from rankguard.worker.attempt import Attempt, WorkerRuntime
 from rankguard.worker.callbacks import Callback
 from rankguard.worker.comm.agent_link import AgentLink
-from rankguard.worker.frameworks.interface import Framework, ProcessGroups
-from rankguard.worker.frameworks.own_calls import AcceptsOwnCalls
+from rankguard.worker.frameworks.interface import Framework
+from rankguard.worker.function_call import outcome_of, release_groups
 from rankguard.worker.generation import Generations
 from rankguard.worker.job import Job
 from rankguard.worker.monitor.stop_protocol import Interrupted
@@ -166,6 +166,8 @@ class RecoveryLoop(Generic[R]):
                 "function cannot be put back as it was; make it inside the function to avoid that"
             )
             self._monitor.ask_for_replacement()
+        elif not stays and self._attempt and self._attempt.loops.block.was_used and self.has_attempt_blocks:
+            self._tell_of_leaving("the fault has reached it outside a loop that job.attempt() can keep")
 
     def _clean(self, stays: bool) -> None:
         """Keeps the state that is whole, and ends the connections. A rank that does not stay drops all else."""
@@ -195,9 +197,12 @@ class RecoveryLoop(Generic[R]):
             with self._monitor.phases.running_once():
                 attempt.restore_in_place(state)
         except CannotStay as reason:
-            self._monitor.inform(f"a healthy rank enters the resilient function again, since {reason}")
+            self._tell_of_leaving(str(reason))
             return False
         return True
+
+    def _tell_of_leaving(self, reason: str) -> None:
+        self._monitor.inform(f"a healthy rank enters the resilient function again, since {reason}")
 
     def _rebuild_group(self, stays: bool) -> None:
         generations = self._generations
@@ -245,7 +250,7 @@ class RecoveryLoop(Generic[R]):
         monitor = self._monitor
         attempt = self._attempt
         assert attempt and self._job
-        outcome = _outcome_of(self._call, self._job, self._group)
+        outcome = outcome_of(self._call, self._job, self._group)
         self.await_rank()
         self._setup_collectives.stop()
         attempt.loops.function_returned()
@@ -263,7 +268,7 @@ class RecoveryLoop(Generic[R]):
 
     def _run_ahead(self) -> bool:
         """Prepares to enter the function with no rank. False if the process has one."""
-        with self.undisturbed():
+        with self.without_taking_rank():
             if ahead := standby.current():
                 self._standby_run = StandbyRun(self._new_attempt(), may_guess=self.has_attempt_blocks)
                 ahead.when_assigned(self._join_inside_function)
@@ -280,12 +285,12 @@ class RecoveryLoop(Generic[R]):
             self._has_entered = True
             self._monitor.phases.fire(Trigger.DONE)
             self._attempt.begin(self._generations.state)
-            run.judge(self._mode)
+            run.check_against_rank(self._mode)
             self._begin_generation()
         except BaseException as error:
             self._report(error)
             raise Interrupted from None
-        if not run.is_void:
+        if not run.must_start_again:
             self._standby_run = None
 
     # What an attempt tells of
@@ -334,7 +339,7 @@ class RecoveryLoop(Generic[R]):
                 self._monitor.phases.fire(Trigger.LEAVE_FUNCTION)
             raise Interrupted
 
-    def undisturbed(self) -> contextlib.AbstractContextManager[None]:
+    def without_taking_rank(self) -> contextlib.AbstractContextManager[None]:
         ahead = standby.current()
         return ahead.unguarded() if ahead else contextlib.nullcontext()
 
@@ -388,10 +393,10 @@ class RecoveryLoop(Generic[R]):
     def _report(self, error: BaseException) -> None:
         phase = self._monitor.phases.current
         if not self._is_attached and self._standby_run:  # with a rank, the function may not raise that
-            with self.undisturbed():
+            with self.without_taking_rank():
                 self._drop_attempt()
             return
-        if phase is Phase.SETUP and self._standby_run and self._standby_run.is_void:
+        if phase is Phase.SETUP and self._standby_run and self._standby_run.must_start_again:
             self._monitor.phases.fire(Trigger.LEAVE_FUNCTION)
             return
         if self._is_terminating or phase in (Phase.CLEANING, Phase.READY):
@@ -484,29 +489,3 @@ def _own_context() -> WorkerContext:
     context = worker_context.claim()
     assert context
     return context
-
-
-def call_function(call: partial[R], job: Job, group: ProcessGroups) -> R:
-    """`call` holds the resilient function, and the arguments that follow the job."""
-    function = partial(call.func, job, *call.args, **call.keywords)
-    return group.run_function(function) if isinstance(group, AcceptsOwnCalls) else function()
-
-
-def release_groups(group: ProcessGroups) -> None:
-    if isinstance(group, AcceptsOwnCalls):
-        group.release()
-
-
-def _outcome_of(call: partial[R], job: Job, group: ProcessGroups) -> Callable[[], R]:
-    """`sys.exit(0)` counts as a return, and is put off until the other ranks have finished too."""
-    try:
-        result = call_function(call, job, group)
-    except SystemExit as exit_:
-        if exit_.code:
-            raise
-        return partial(_raise, exit_)
-    return lambda: result
-
-
-def _raise(error: BaseException) -> NoReturn:
-    raise error

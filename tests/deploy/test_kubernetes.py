@@ -76,13 +76,13 @@ def test_the_example_trains_as_it_is_given(pods):
 
 
 @pytest.mark.parametrize("pods", [Pods, pytest.param(PodsInNamespaces, marks=hosts)], indirect=True)
-def test_after_an_eviction_all_pods_exit_75_and_new_ones_resume(pods, undisturbed):
+def test_after_an_eviction_all_pods_exit_75_and_new_ones_resume(pods, without_taking_rank):
     old = pods.start_pods()
     wait_for((pods.folder / "training").exists)
     launcher_of(old[1]).send_signal(signal.SIGTERM)
     assert [(pod.wait().code, action_on(pod.code)) for pod in old] == [(75, "Ignore")] * 2
     pods.release()
-    assert pods.results(*pods.start_pods(), name="scheduled") == undisturbed
+    assert pods.results(*pods.start_pods(), name="scheduled") == without_taking_rank
     assert pods.events("resumed")[0]["step"] == pods.events("checkpoint_saved")[0]["step"] >= 5
 
 
@@ -95,13 +95,13 @@ def test_after_an_eviction_all_pods_exit_75_and_new_ones_resume(pods, undisturbe
     ],
     indirect=["pods"],
 )
-def test_a_killed_pod_is_replaced_while_the_other_waits(pods, lost, undisturbed):
+def test_a_killed_pod_is_replaced_while_the_other_waits(pods, lost, without_taking_rank):
     pods.flags.append("--snapshot_every=1")
     old = pods.start_pods()
     wait_for((pods.folder / "training").exists)
     pods.kill(old[lost])
     pods.release()
-    assert pods.results(old[1 - lost], pods.start_pod(lost), name="scheduled") == undisturbed
+    assert pods.results(old[1 - lost], pods.start_pod(lost), name="scheduled") == without_taking_rank
     assert [(event["kind"], event["rank"]) for event in pods.events("fault")] == [("host", 2 * lost)]
     assert pods.events("recovered")[0]["step"] >= 3
     assert [event["rank"] // 2 for event in pods.events("worker_started")].count(1 - lost) == 2

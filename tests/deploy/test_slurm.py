@@ -107,7 +107,7 @@ def test_a_command_in_an_interactive_shell_keeps_to_its_node(slurm):
     assert shell.wait() == 0 and [place.split()[1] for place in places(shown.decode())] == ["0/1"]
 
 
-def test_a_job_saves_on_the_warning_and_resumes_to_the_same_bits_after_its_requeue(slurm, undisturbed):
+def test_a_job_saves_on_the_warning_and_resumes_to_the_same_bits_after_its_requeue(slurm, without_taking_rank):
     job = Batch(slurm, JOB)
     job.await_training()
     slurm.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")  # so Slurm itself sends the warning
@@ -115,12 +115,12 @@ def test_a_job_saves_on_the_warning_and_resumes_to_the_same_bits_after_its_reque
     slurm.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
     job.hurry()
     assert job.outcome() == ("COMPLETED", "0:0", 1)
-    assert job.results() == undisturbed
+    assert job.results() == without_taking_rank
     assert {event["by"] for event in job.events("requested")} == {"SIGUSR1"} and not job.events("fault")
     assert job.events("resumed")[0]["step"] == job.events("checkpoint_saved")[0]["step"] >= 5
 
 
-def test_the_spare_takes_over_from_a_node_that_dies(slurm, undisturbed):
+def test_the_spare_takes_over_from_a_node_that_dies(slurm, without_taking_rank):
     job = Batch(slurm, COLD, "--snapshot_every=1", JOB)
     job.await_training()
     victim = next(event["host"] for event in job.events("host_joined") if event["host"] != NODES[0])
@@ -128,17 +128,17 @@ def test_the_spare_takes_over_from_a_node_that_dies(slurm, undisturbed):
     slurm.ask("scontrol", "update", f"NodeName={victim}", "State=DOWN", "Reason=dead")  # as after SlurmdTimeout
     job.hurry()
     assert job.outcome() == ("COMPLETED", "0:0", 0)
-    assert job.results() == undisturbed
+    assert job.results() == without_taking_rank
     assert [(event["kind"], event["host"]) for event in job.events("fault")] == [("host", victim)]
     assert job.events("host_joined")[-1]["host"] == job.events("spare_joined")[0]["host"]
 
 
 @pytest.mark.parametrize("unfit", NODES[:2])
-def test_the_spare_stands_in_for_a_node_that_fails_its_health_check(slurm, undisturbed, unfit):
+def test_the_spare_stands_in_for_a_node_that_fails_its_health_check(slurm, without_taking_rank, unfit):
     job = Batch(slurm, COLD, f"--health_check=test $(hostname) != {unfit}", JOB)
     job.hurry()
     assert job.outcome() == ("COMPLETED", "0:0", 0)
-    assert job.results() == undisturbed
+    assert job.results() == without_taking_rank
     assert {event["host"] for event in job.events("worker_started")} == set(NODES) - {unfit}
 
 
@@ -151,7 +151,7 @@ def test_a_job_that_cannot_save_on_the_warning_is_requeued_if_it_has_a_checkpoin
     assert job.outcome()[0] == outcome
 
 
-def test_a_job_that_loses_its_first_node_is_saved_and_requeued_by_the_others(slurm, undisturbed):
+def test_a_job_that_loses_its_first_node_is_saved_and_requeued_by_the_others(slurm, without_taking_rank):
     job = Batch(slurm, COLD, "--snapshot_every=1", "--cluster_time_out=10", JOB, SAVE_SECONDS="3")
     job.await_training()
     slurm.crash(NODES[0])
@@ -160,7 +160,7 @@ def test_a_job_that_loses_its_first_node_is_saved_and_requeued_by_the_others(slu
     job.hurry()
     slurm.start_nodes(idle=False)
     assert job.outcome() == ("COMPLETED", "0:0", 1)
-    assert job.results() == undisturbed and job.events("resumed")[0]["step"] >= 2
+    assert job.results() == without_taking_rank and job.events("resumed")[0]["step"] >= 2
 
 
 def test_a_cancelled_job_saves_and_is_not_requeued(slurm):

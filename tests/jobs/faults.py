@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 OUT = Path(os.environ["TEST_OUT"])
-RANK = int(os.environ.get("RANK", "0"))
 PLANNED = json.loads(os.environ.get("TEST_FAULTS", "[]"))
 
 ERRORS = {
@@ -29,10 +28,21 @@ weights_to_corrupt = []
 optimizers = []
 
 
+def own_rank():
+    return int(os.environ.get("RANK", "0"))
+
+
+def __getattr__(name):
+    """RANK is read late, since a standby would wait there."""
+    if name != "RANK":
+        raise AttributeError(name)
+    return own_rank()
+
+
 def due(point, step=None):
     """The kind of fault that is due on this rank here and now, if any."""
     for index, (kind, rank, planned_point, planned_step) in enumerate(PLANNED):
-        if (rank, planned_point) == (RANK, point) and planned_step in (None, step):
+        if planned_point == point and planned_step in (None, step) and rank == own_rank():
             try:
                 (OUT / f"injected_{index}").touch(exist_ok=False)
             except FileExistsError:
@@ -84,7 +94,7 @@ def cut_links():
 
 def trace(what, **fields):
     with (OUT / "trace.jsonl").open("a") as file:
-        file.write(json.dumps({"what": what, "rank": RANK, "pid": os.getpid(), **fields}) + "\n")
+        file.write(json.dumps({"what": what, "rank": own_rank(), "pid": os.getpid(), **fields}) + "\n")
 
 
 def digest(value):
@@ -104,4 +114,4 @@ def digest(value):
 
 def save_result(name, items):
     result = {key: digest(value) for key, value in items.items()}
-    (OUT / f"result_{name}_{RANK}.json").write_text(json.dumps(result))
+    (OUT / f"result_{name}_{own_rank()}.json").write_text(json.dumps(result))

@@ -1,16 +1,18 @@
 """What a script with job.attempt() sees of a fault. Each job must end as the same script does under torchrun."""
 
 import gzip
+import re
 import textwrap
 from collections import Counter
+from functools import partial
 
 import pytest
-from launching import JOBS, results_in, torchrun
+from launching import JOBS, results_in, torchrun, wait_for
 
 long = pytest.mark.long
 
 SCRIPT = """
-import os, random, sys
+import enum, os, random, sys
 sys.path.append({jobs!r})
 import torch, torch.distributed as dist, rankguard
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -29,12 +31,12 @@ def forever(loader):
 
 @rankguard.resilient
 def train(job):
-    trace("entered")
 {start}
     net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
     model = torch.nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(model.parameters())
     job.protect(model=model, optimizer=optimizer)
+    trace("entered")
     torch.manual_seed(job.rank)
     loader = DataLoader(Noisy(), 2, shuffle=True, num_workers={workers})
     seen = []
@@ -66,12 +68,14 @@ FAULTS = (("exit", 1, "reduce", 3), ("communication", 0, "reduce", 7))
 
 
 @pytest.fixture
-def train(launch, script, tmp_path):
+def train(start, script, tmp_path):
+    launch = partial(run_with_standby, start)
+
     def run_script(*faults, start="torch.manual_seed(0)", setup="", loop=BATCHES, top="", after="", workers=0):
         depths = {"start": (start, 4), "setup": (setup, 4), "top": (top, 12), "after": (after, 8)}
         parts = {name: textwrap.indent(textwrap.dedent(code), " " * depth) for name, (code, depth) in depths.items()}
         path = script(SCRIPT.format(jobs=str(JOBS), loop=loop, workers=workers, **parts))
-        run = launch("--worker_num=2", path, faults=faults or FAULTS).assert_finished()
+        run = launch(path, *(faults or FAULTS))
         torchrun(tmp_path, 2, path)
         assert len(results_in(tmp_path, "script")) == 2
         assert results_in(run.folder, "script") == results_in(tmp_path, "script"), run.console
@@ -79,6 +83,15 @@ def train(launch, script, tmp_path):
         return run
 
     return run_script
+
+
+def run_with_standby(start, path, *faults):
+    """The faults come once the standby waits in the script."""
+    run = start("--worker_num=2", path, faults=[("hold", 1, "top", 2), *faults])
+    log = run.folder / "logs/scheduler.log"
+    wait_for(lambda: log.exists() and re.search(r"waits for a rank: .*script\.py:", log.read_text()))
+    (run.folder / "go").touch()
+    return run.wait().assert_finished()
 
 
 def entries_of(run, rank):
@@ -248,10 +261,11 @@ def test_all_ranks_set_up_again_if_a_replacement_cannot_alone(train):
 
 
 @long
-def test_a_set_up_with_no_seed_draws_the_same_in_a_replacement(launch, script):
-    start = "    trace('drawn', numbers=[random.random(), torch.rand(1).item()])"
-    source = SCRIPT.format(jobs=str(JOBS), loop=BATCHES, workers=0, start=start, setup="", top="", after="")
-    run = launch("--worker_num=2", script(source), faults=FAULTS).assert_finished()
+def test_a_set_up_with_no_seed_draws_the_same_in_a_replacement(start, script):
+    draws = "    numbers = [random.random(), torch.rand(1).item()]"
+    setup = "    trace('drawn', numbers=numbers)"
+    source = SCRIPT.format(jobs=str(JOBS), loop=BATCHES, workers=0, start=draws, setup=setup, top="", after="")
+    run = run_with_standby(start, script(source), ("exit", 1, "reduce", 3))
     first, *later = [entry["numbers"] for entry in run.traced("drawn") if entry["rank"] == 1]
     assert later[-1] == first
     assert entries_of(run, 0) == 1, run.console
@@ -288,3 +302,102 @@ def test_files_that_the_script_never_closes_lose_nothing(launch, script, block):
     texts = [(run.folder / name).read_text() for name in ("outside", "plain", "table")]
     texts.append(gzip.decompress((run.folder / "zipped").read_bytes()).decode())
     assert [sorted(text.split()) for text in texts] == [["0", "1", "2", "3"]] * 4
+
+
+@long
+def test_a_standby_may_get_its_rank_inside_new_group(start, script):
+    source = SCRIPT.format(
+        jobs=str(JOBS), loop=BATCHES, workers=0, start="    dist.new_group()", setup="", top="", after=""
+    )
+    source = source.replace("with job.attempt():", "if job:")
+    run = run_with_standby(start, script(source), ("exit", 1, "reduce", 5))
+    assert run.recoveries() == [("replica", 5)]
+
+
+@long
+def test_a_replaced_source_gets_the_objects_that_it_has_broadcast_at_first(train):
+    setup = """
+        chosen = [len(list(OUT.glob("injected_*"))) + 1 if job.rank == 0 else None]
+        dist.broadcast_object_list(chosen)
+    """
+    run = train(("exit", 0, "reduce", 3), setup=setup, top="x = x * chosen[0]")
+    assert entries_of(run, 1) == 1, run.console
+
+
+@long
+@pytest.mark.parametrize(
+    ("setup", "top"),
+    [
+        (
+            "",
+            """
+            hook = net[0].weight.register_hook(lambda gradient: gradient * 2)
+            at("changed", step)
+            model(x).sum().backward()
+            hook.remove()
+            """,
+        ),
+        (
+            "",
+            """
+            torch.set_default_dtype(torch.float64)
+            at("changed", step)
+            dist.barrier()
+            torch.set_default_dtype(torch.float32)
+            """,
+        ),
+        (
+            """
+            Task = enum.Enum("Task", "A")
+            loader = [({"x": x, "task": Task.A}, pids) for x, pids in loader]
+            """,
+            """
+            x = x.pop("x") if step in (3, 7) else x["x"]
+            at("changed", step)
+            """,
+        ),
+        (
+            "work, summed = None, torch.zeros(1)",
+            """
+            if work:
+                work.wait()
+                seen.append(summed.item())
+            summed = x.sum().reshape(1)
+            at("changed", step)
+            work = dist.all_reduce(summed, async_op=True)
+            """,
+        ),
+    ],
+    ids=["hook", "dtype", "enum", "async"],
+)
+def test_what_a_broken_step_leaves_behind(train, setup, top):
+    run = train(("communication", 1, "changed", 3), ("exit", 1, "changed", 7), setup=setup, top=top)
+    assert entries_of(run, 0) == 1, run.console
+
+
+@long
+def test_a_step_that_changes_the_models_keys_is_redone_from_a_new_set_up(train):
+    top = 'if step == 3: prune.l1_unstructured(net[0], "weight", 0.5)'
+    run = train(("communication", 1, "reduce", 3), setup="from torch.nn.utils import prune", top=top)
+    assert "enters the resilient function again" in run.console
+
+
+@long
+def test_a_collective_that_outlasts_its_step_is_refused(launch, script):
+    source = """
+        import torch, torch.distributed as dist, rankguard
+
+        @rankguard.resilient
+        def train(job):
+            job.protect(total=0)
+            work = None
+            for step in job.steps(3):
+                if work:
+                    work.wait()
+                if job.rank == 0:
+                    work = dist.all_reduce(torch.ones(1), async_op=True)
+
+        train()
+    """
+    run = launch("--worker_num=2", script(source))
+    assert (run.code, "a collective that still runs when its step ends" in run.console) == (1, True)

@@ -10,9 +10,10 @@ from typing import TypeVar
 from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, SAVED_RANKS, LocalState
 from rankguard.state.memory.local_buffers import StepPoint
-from rankguard.worker.discovery import edits, notices, outer_loops, resuming, rewinding, sharing
+from rankguard.worker.discovery import edits, notices, outer_loops, resuming, sharing
 from rankguard.worker.discovery.iterators.following import Iterators
 from rankguard.worker.discovery.later_writes import LaterWrites
+from rankguard.worker.discovery.loop_start import LoopStart
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search, SearchRuntime
 from rankguard.worker.discovery.values.encoding import ITERATOR
@@ -55,7 +56,7 @@ class Discovery(FoundState):
         self.made_between_loops = self._search.context.made_between_loops
         self._later_writes: LaterWrites | None = None  # once a loop has started
         self._offers = sharing.Offers(self._search)
-        self._rewinding: rewinding.LoopStart | None = None
+        self._loop_start: LoopStart | None = None
         self._gone_items: set[str] = set()
         self._has_new_ignored = False
         self._is_starting = False
@@ -159,14 +160,14 @@ class Discovery(FoundState):
                 search.kinds.inspector.watch_gradients(node.place.path, node.value)
         self._later_writes = LaterWrites(search, scope)
         self._expect_writes(scope, frames)
-        self._rewinding = rewinding.LoopStart(search) if self._runtime.may_rewind else None
+        self._loop_start = LoopStart(search) if self._runtime.may_rewind else None
         for path, value in search.values().items():
             search.types.note(path, value)
         notices.check_ignored(search, self._monitor)
 
     def leave_loop(self) -> None:
         self._iterators.leave_loop()
-        self._rewinding = None
+        self._loop_start = None
         self._search.context.inside_loader.clear()
         self._search.roots.leave()
         notices.announce(self._search, self._monitor)
@@ -228,9 +229,9 @@ class Discovery(FoundState):
         self._commits_in_loop = 0
         self._first_step = None
         self._reviewed_step = 0
-        if self._rewinding is None:
+        if self._loop_start is None:
             raise CannotStay("the block of job.attempt() is in a module that was imported after the function's call")
-        self._rewinding.rewind(local_state, items_have_changed)
+        self._loop_start.rewind(local_state, items_have_changed)
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:
         return resuming.keeping_values(self._search)

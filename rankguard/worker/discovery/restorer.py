@@ -12,7 +12,7 @@ from rankguard.worker.discovery.values.clocks import CLOCKS
 from rankguard.worker.discovery.values.construction import NotRestorable, name_of, replace_elements
 from rankguard.worker.discovery.values.coverage import DATA, Coverage
 from rankguard.worker.discovery.values.encoding import Codec, LongShape, Shape
-from rankguard.worker.discovery.values.handles import MissingHandle
+from rankguard.worker.discovery.values.handles import EndedCollective, MissingHandle
 from rankguard.worker.discovery.values.kinds import path_segment
 from rankguard.worker.discovery.values.paths import ATTRIBUTES, POSITION, is_under, prefixes_of, root_of, split_path
 from rankguard.worker.discovery.values.variables import Variables
@@ -155,6 +155,8 @@ class Restorer:
                 if is_placed_by_set_up(iterator):
                     self.placed_by_set_up.append(path)
                 return iterator
+            case encoding.HANDLE if data == encoding.ASYNC_HANDLE:
+                return EndedCollective()
             case encoding.HANDLE if current is None or current is UNBOUND:
                 self.missing_handles.append(path)
                 return MissingHandle()

@@ -85,6 +85,10 @@ class Inspector:
         """Whether it is a loader or a dataset, whose arrays are samples and not state."""
         return False
 
+    def is_async_handle(self, value: object) -> bool:
+        """Whether it is the handle of a collective, with `wait()` and `is_completed()`."""
+        return False
+
     def replicated_parts(self, value: object) -> list[object]:
         """The parameters of a model or an optimizer that a wrapper or a mesh keeps equal among ranks."""
         return []

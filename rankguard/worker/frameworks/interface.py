@@ -41,8 +41,8 @@ class Effect(enum.Enum):
 
     NONE = enum.auto()
     WRITES = enum.auto()
-    MAY_KEEP = enum.auto()  # it writes, but often the values that are there
-    LATER = enum.auto()  # it writes, but cannot be waited for or read at once
+    OFTEN_UNCHANGED = enum.auto()  # it writes, but often the values that are there
+    UNRECORDABLE = enum.auto()  # it writes, but cannot be waited for or read at once
 
 
 class Collective(Protocol):
@@ -102,8 +102,8 @@ class ProcessGroups(Protocol):
     def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
         """In the block, the handler gets every collective."""
 
-    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
-        """In the block, making a group needs no peer."""
+    def without_peers(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, making a group needs no peer, and collectives are to get recorded results."""
 
     def abort(self, first: bool) -> None:
         """Makes every collective fail. The monitor thread calls it again and again until the group is left."""
@@ -218,6 +218,9 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
 
     def warnings(self) -> Iterable[str]:
         """About edits on resuming, and about what could not come back."""
+
+    def note_step_start(self) -> None:
+        """Or that of any other work that a fault has done again."""
 
     def abandon_step(self) -> None:
         """Drops what a broken step has left in objects that are to go on. Raises CannotStay."""

@@ -127,6 +127,9 @@ class PlainObjects(NumpyCodec):
     def warnings(self) -> Iterable[str]:
         return ()
 
+    def note_step_start(self) -> None:
+        pass
+
     def abandon_step(self) -> None:
         pass
 
@@ -161,7 +164,7 @@ class WithoutSubGroups:
     def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
+    def without_peers(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
 

@@ -30,7 +30,7 @@ _CATCH_ALL = frozenset({"BaseException", "Exception", "RuntimeError", "object"})
 class Consumer:
     loop: OuterLoop | None = None  # None if the script calls next() itself
     counters: list[Any] = field(default_factory=list)  # each enumerate()
-    lost_places: list[str] = field(default_factory=list)  # names of wrappers whose position cannot come back
+    wrappers_with_position: list[str] = field(default_factory=list)  # names of wrappers whose position cannot come back
     acts_after_steps: bool = False  # a wrapper of the script's has code after its `yield`
 
     def code_follows(self, frame: FrameType, offset: int) -> bool:
@@ -64,7 +64,9 @@ def find_consumer(script: ScriptCode) -> Consumer:
         loop = waiting_loop([frame])
         layers = _layers(loop.iterator) if loop else []
         consumer.counters += [layer for layer in layers if type(layer) is enumerate]
-        consumer.lost_places += [type(layer).__name__ for layer in layers if isinstance(layer, _KEEP_A_PLACE)]
+        consumer.wrappers_with_position += [
+            type(layer).__name__ for layer in layers if isinstance(layer, _KEEP_A_PLACE)
+        ]
         if not (frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__"):
             consumer.loop = loop
             break

@@ -2,6 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from enum import Enum
+from pathlib import PurePath
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ Version = Callable[[object], object]  # of a framework's arrays: it changes with
 
 _MOST_PARTS = 4096
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_CONSTANT = (np.generic, Enum, type, ModuleType, FunctionType, PurePath)
 
 
 class KeptBatches:
@@ -42,13 +46,13 @@ class KeptBatches:
             if not parts:
                 return True
             part: Any = parts.popleft()
-            if isinstance(part, np.generic):
+            if isinstance(part, _CONSTANT):
                 continue
             if hasattr(type(part), "shape") and hasattr(type(part), "dtype"):
                 self._arrays.append(part)
                 continue
             if not isinstance(part, dict | list | tuple):
-                if not hasattr(part, "__dict__"):
+                if not isinstance(getattr(part, "__dict__", None), dict):
                     return False
                 part = vars(part)
             if not isinstance(part, tuple):

@@ -35,6 +35,7 @@ class AttemptBlock:
         self, monitor: Monitor, recovery: InLoopRecovery | None, script_frames: Callable[[], list[FrameType]]
     ) -> None:
         self.is_broken = False  # a fault has been reported, and the loop has yet to recover
+        self.was_used = False
         self._monitor = monitor
         self._recovery = recovery
         self._script_frames = script_frames
@@ -56,8 +57,8 @@ class AttemptBlock:
         self._consumer = None
         self._monitor.stop.awaits_block = False
 
-    def takes(self, error: BaseException) -> bool:
-        """Whether the loop is to recover from this exception, which then must go no further."""
+    def catch(self, error: BaseException) -> bool:
+        """Reports it and returns True, if the loop is to recover from it. It must then go no further."""
         if self.is_broken:
             return True
         if not (self.is_on and self._recovery and isinstance(error, Exception | Interrupted)):
@@ -76,6 +77,7 @@ class AttemptBlock:
         self._monitor.stop.awaits_block = False
         if not self._is_checked and self._recovery and self._monitor.phases.current is Phase.STEP:
             self._is_checked = True
+            self.was_used = True
             self._recovery.note_attempt_block()
             self._check(sys._getframe(1))
 
@@ -87,7 +89,7 @@ class AttemptBlock:
         if error is None:
             return False
         frame = sys._getframe(1)
-        return not self._consumer.code_follows(frame, frame.f_lasti) and self.takes(error)
+        return not self._consumer.code_follows(frame, frame.f_lasti) and self.catch(error)
 
     def _check(self, frame: FrameType) -> None:
         if self._obstacle:
@@ -105,6 +107,6 @@ class AttemptBlock:
 def _obstacle_in(consumer: Consumer) -> str:
     if consumer.loop is None:
         return "that is no `for` loop"
-    if consumer.lost_places:
-        return f"inside {consumer.lost_places[0]}()"
+    if consumer.wrappers_with_position:
+        return f"inside {consumer.wrappers_with_position[0]}()"
     return "whose generator has code after its `yield`" if consumer.acts_after_steps else ""

@@ -158,7 +158,7 @@ class LoopRunner:
                     else:
                         yield from self._run_step(resumable, per_step)
                 except BaseException as error:
-                    if self.active != index or isinstance(error, GeneratorExit) or not self.block.takes(error):
+                    if self.active != index or isinstance(error, GeneratorExit) or not self.block.catch(error):
                         raise
                 # This comes after the `except` block, whose exception would keep the failed step's tensors alive.
                 if self.block.is_broken:
@@ -274,7 +274,7 @@ class LoopRunner:
         consumer = find_consumer(self._script)
         self._counters.follow(consumer.counters)
         self.block.enter_loop(consumer)
-        for name in consumer.lost_places:
+        for name in consumer.wrappers_with_position:
             why = "it wraps a loop of the job, and starts again from its first item; use the step's number instead"
             self._monitor.note_inexact(f"{name}()", why)
 

@@ -130,7 +130,10 @@ class Repair:
         if sorted(keys) != sorted(shared):
             raise CannotStay("the job has shared other items since the step that it goes back to")
         self._objects.abandon_step()
-        self._load_items(state, keys, intact)
+        try:
+            self._load_items(state, keys, intact)
+        except (UsageError, KeyError, RuntimeError) as error:
+            raise CannotStay(f"the broken step has changed the form of an item: {str(error).splitlines()[0]}") from None
         self._objects.resume(in_place=True)
         for owner in self._committer.saver.owners:
             if not isinstance(owner, ResumableLoader):

@@ -9,10 +9,12 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn, Protocol, cast
 
 import xxhash
 
+from rankguard.faults.classify import PACKAGE_PATH
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.setup_record import SetupRecord
 from rankguard.worker.comm.exchange import Share
@@ -33,7 +35,7 @@ class Mode(enum.Enum):
 class SetupEvents(Protocol):
     def await_rank(self) -> None: ...
 
-    def undisturbed(self) -> contextlib.AbstractContextManager[None]:
+    def without_taking_rank(self) -> contextlib.AbstractContextManager[None]:
         """A standby does not take its rank in the block."""
 
     def set_up_with_peers(self) -> NoReturn:
@@ -54,20 +56,20 @@ class SetupCollectives:
         self._next_loop = next_loop
         self._mode = Mode.PASS
         self._intercepting: contextlib.ExitStack | None = None
-        self._unconnected = contextlib.ExitStack()
-        self._turns: Counter[int] = Counter()  # by the place in the script, since the last loop
-        self._stretch = 0
+        self._without_peers = contextlib.ExitStack()
+        self._calls: Counter[int] = Counter()  # by the place in the script, since the last loop
+        self._counted_before_loop = 0
         self._guesses: dict[int, list[int]] = {}  # the digests of each, by key
 
     def set_mode(self, mode: Mode) -> None:
         self._mode = mode
-        self._unconnected.close()
+        self._without_peers.close()
         if mode in (Mode.REPLAY, Mode.GUESS):
-            self._unconnected.enter_context(self._group.making_unconnected_groups())
+            self._without_peers.enter_context(self._group.without_peers())
 
     def start(self) -> None:
         """The script's code outside the loops is about to run."""
-        self._turns.clear()
+        self._calls.clear()
         if self._mode is not Mode.PASS and not self._intercepting:
             self._intercepting = contextlib.ExitStack()
             self._intercepting.enter_context(self._group.intercepting(self._handle))
@@ -110,7 +112,7 @@ class SetupCollectives:
             return
         key = self._next_key(f"{collective.name} {collective.sizes()}")
         if self._mode is Mode.GUESS:
-            with self._events.undisturbed():
+            with self._events.without_taking_rank():
                 if self._mode is Mode.GUESS and self.may_guess and collective.guess():
                     self._guesses[key] = _digests(collective.read())
                     collective.skip()
@@ -118,7 +120,7 @@ class SetupCollectives:
             self._events.await_rank()
         if self._mode is Mode.REPLAY:
             self._replay(key, collective)
-        elif self._mode is Mode.RECORD and collective.effect in (Effect.WRITES, Effect.MAY_KEEP):
+        elif self._mode is Mode.RECORD and collective.effect in (Effect.WRITES, Effect.OFTEN_UNCHANGED):
             self._run_and_record(key, collective)
         else:
             collective.run()
@@ -130,7 +132,7 @@ class SetupCollectives:
             self.record.forget(key)
             collective.run()
             return
-        before = _digests(collective.read()) if collective.effect is Effect.MAY_KEEP else []
+        before = _digests(collective.read()) if collective.effect is Effect.OFTEN_UNCHANGED else []
         collective.run()
         collective.wait()
         outputs = collective.read()
@@ -154,19 +156,23 @@ class SetupCollectives:
 
     def _is_worth_recording(self, size: int) -> bool:
         """Code between loops is mostly validation, which a later attempt leaves out."""
-        return not self._next_loop() or (size <= _SMALL_BYTES and self._turns.total() <= _MOST_BETWEEN_LOOPS)
+        return not self._next_loop() or (size <= _SMALL_BYTES and self._calls.total() <= _MOST_BETWEEN_LOOPS)
 
     def _next_key(self, what: str) -> int:
-        """A later attempt runs only some of the code between loops, so a call is known by its place and its turn."""
-        if self._stretch != self._next_loop():
-            self._stretch = self._next_loop()
-            self._turns.clear()
+        """A later attempt runs only some of the code between loops, so a call is known by its place and count."""
+        if self._counted_before_loop != self._next_loop():
+            self._counted_before_loop = self._next_loop()
+            self._calls.clear()
         stack = list(traceback.walk_stack(sys._getframe()))
         top = max(index for index, (frame, _) in enumerate(stack) if is_of_worker(frame))
-        lines = [(frame.f_code.co_qualname, line) for frame, line in stack[:top] if not is_of_worker(frame)]
-        place = xxhash.xxh3_64_intdigest(repr([self._stretch, what, lines]).encode())
-        self._turns[place] += 1
-        return xxhash.xxh3_64_intdigest(b"%d" % self._turns[place], seed=place)
+        lines = [(frame.f_code.co_qualname, line) for frame, line in stack[:top] if _is_foreign(frame)]
+        place = xxhash.xxh3_64_intdigest(repr([self._counted_before_loop, what, lines]).encode())
+        self._calls[place] += 1
+        return xxhash.xxh3_64_intdigest(b"%d" % self._calls[place], seed=place)
+
+
+def _is_foreign(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(PACKAGE_PATH)
 
 
 def _digests(arrays: list[Raw]) -> list[int]:

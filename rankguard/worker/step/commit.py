@@ -143,6 +143,7 @@ class Committer:
             monitor.injector.drill.folder.record_state(monitor.rank, digests)
         if self._is_supervised:
             self._keep_start(then)
+            self._objects.note_step_start()
         monitor.collectives_before_step, _ = self._group.collectives()
         monitor.page.waiting_in = 0
         monitor.phases.fire(then)

@@ -160,12 +160,13 @@ def _tell_tracer(unguarded: bool) -> None:
 
 
 def _place() -> str:
-    """The innermost line that is neither ours nor the standard library's."""
+    """The innermost line that is neither ours, a framework's nor the standard library's."""
     skipped = (PACKAGE_PATH, "<")
     frame = sys._getframe()
     while frame.f_back:
         frame = frame.f_back
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if not (frame.f_code.co_filename.startswith(skipped) or package in sys.stdlib_module_names):
+        is_library = package in sys.stdlib_module_names or package in ("torch", "jax")
+        if not (frame.f_code.co_filename.startswith(skipped) or is_library):
             return f" ({frame.f_code.co_filename}:{frame.f_lineno})"
     return ""

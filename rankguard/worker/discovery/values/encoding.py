@@ -29,6 +29,7 @@ ARRAY = b"A"  # then the array's encoding
 CLOCK = b"C"  # then the clock's name
 GENERATOR = b"G"  # then its state
 HANDLE = b"H"  # a step has opened one here
+ASYNC_HANDLE = HANDLE + b"async"  # of a collective
 ITERATOR = b"I"  # then its position
 LONG = b"L"  # then a LongShape, as JSON
 REFERENCE = b"R"  # then the path at which the same object is

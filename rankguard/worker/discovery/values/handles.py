@@ -1,4 +1,4 @@
-"""A progress bar or a file that a step opens does not come back, yet the next steps go on calling it."""
+"""A progress bar, a file or a collective's handle that a step makes does not come back, yet later steps call it."""
 
 from typing import Self
 
@@ -16,6 +16,16 @@ class MissingHandle:
 
     def __bool__(self) -> bool:
         return False
+
+
+class EndedCollective:
+    """Stands in for the handle of a collective that had ended. Its result has come back with the tensors."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
 
 
 def needs_stand_in(value: object, is_tested: bool) -> bool:

@@ -13,7 +13,7 @@ from rankguard.worker.discovery.values.paths import POSITION
 from rankguard.worker.discovery.watch.arrays import ArrayGroup, ArrayNode
 from rankguard.worker.discovery.watch.context import Origin, Place, Problem
 from rankguard.worker.discovery.watch.holder import Holder
-from rankguard.worker.discovery.watch.leaves import Alias, GeneratorNode, IteratorNode
+from rankguard.worker.discovery.watch.leaves import Alias, AsyncHandleNode, GeneratorNode, IteratorNode
 from rankguard.worker.discovery.watch.lengths import is_long
 from rankguard.worker.discovery.watch.long_containers import LongContainer
 from rankguard.worker.discovery.watch.node import Node, NodeTable
@@ -80,6 +80,10 @@ class NodeFactory:
             generator_node = GeneratorNode(*slot)
             generator_node.open(origin, generator)
             return self._changed_by_use(generator_node)
+        if kind is Kind.OPAQUE and origin is Origin.STEP and table.inspector.is_async_handle(value):
+            async_handle = AsyncHandleNode(*slot)
+            async_handle.open()
+            return async_handle
         if kind in (Kind.OPAQUE, Kind.ITERATOR) and origin is Origin.STEP and self._needs_stand_in(place, value):
             handle = Node(*slot)
             handle.store(HANDLE)

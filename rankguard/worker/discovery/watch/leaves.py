@@ -1,10 +1,10 @@
-"""The nodes of random generators, of iterators, and of second names of other values."""
+"""The nodes of random generators, of iterators, of handles of collectives, and of second names of other values."""
 
 import contextlib
 
 from rankguard.errors import CannotRestore
 from rankguard.worker.discovery.iterators.following import Followed
-from rankguard.worker.discovery.values.encoding import GENERATOR, ITERATOR, REFERENCE
+from rankguard.worker.discovery.values.encoding import ASYNC_HANDLE, GENERATOR, ITERATOR, REFERENCE
 from rankguard.worker.discovery.watch.context import Origin, Problem
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.local_state.rng import Rng
@@ -99,6 +99,22 @@ class IteratorNode(Node):
             table.unregister(node)
             node.value = stand_in
             table.register(node)
+
+
+class AsyncHandleNode(Node):
+    def open(self) -> None:
+        self.store(ASYNC_HANDLE)
+        self.table.register(self)
+        self.table.activate(self)
+        self.poll()
+
+    def poll(self) -> None:
+        if not self.table.at_step_start:
+            return
+        self.table.stop_polling(self)
+        if not self.value.is_completed():
+            why = "it is a collective that still runs when its step ends"
+            self.table.context.problems.append(Problem(self.place, why, "wait for it in the step that starts it"))
 
 
 class Alias(Node):

@@ -69,11 +69,11 @@ class JaxCollectives:
             yield
 
     def note_client_use(self, method: str) -> None:
-        self._show(_Call(method, Effect.LATER))
+        self._show(_Call(method, Effect.UNRECORDABLE))
 
     def _note_program(self, text: Callable[[], str]) -> None:
         if self._handler and has_collective(text()):
-            self._show(_Call("program", Effect.LATER))
+            self._show(_Call("program", Effect.UNRECORDABLE))
 
     def _compare(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """`device_put` to several ranks comes here, and so does `sync_global_devices`."""

@@ -114,7 +114,7 @@ class JaxGroup(WithoutSubGroups):
     def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
         return self._collectives.intercepting(handler)
 
-    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
+    def without_peers(self) -> contextlib.AbstractContextManager[None]:
         return self._collectives.watching()
 
     def run_function(self, function: Callable[[], R]) -> R:

@@ -1,13 +1,17 @@
 """Shows the collectives of the set-up to a record, which notes their results or supplies them."""
 
 import contextlib
+import inspect
 import sys
 import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rankguard.common.redirection import Redirection
 from rankguard.state.format.device_buffer import Raw, fetched
 from rankguard.worker.frameworks.interface import CollectiveHandler, Effect
 from rankguard.worker.frameworks.torch import private
@@ -17,9 +21,9 @@ _EFFECTS = {
     "barrier": Effect.NONE,
     "monitored_barrier_": Effect.NONE,
     "send": Effect.NONE,
-    "broadcast_": Effect.MAY_KEEP,
-    "recv_": Effect.LATER,
-    "recv_any_source_": Effect.LATER,
+    "broadcast_": Effect.OFTEN_UNCHANGED,
+    "recv_": Effect.UNRECORDABLE,
+    "recv_any_source_": Effect.UNRECORDABLE,
 }
 _WRAPPING = DistributedDataParallel.__init__.__code__
 
@@ -31,8 +35,10 @@ class TorchCollective:
         self.result: Any = None
         self._call = call
         self._outputs: list[torch.Tensor] = private.tree_leaves(call.arguments[0])
+        if self.effect is Effect.OFTEN_UNCHANGED and self._outputs[0].dtype == torch.uint8:  # as of pickled objects
+            self.effect = Effect.WRITES
         if any(tensor.layout != torch.strided for tensor in self._outputs):
-            self.effect = Effect.LATER
+            self.effect = Effect.UNRECORDABLE
 
     def run(self) -> None:
         self.result = self._call.run()
@@ -73,3 +79,24 @@ def intercepting(handler: CollectiveHandler) -> contextlib.AbstractContextManage
         return collective.result
 
     return private.intercepting_collectives(handle)
+
+
+@contextlib.contextmanager
+def receiving_own_objects() -> Iterator[None]:
+    """torch leaves the objects of a broadcast's source as they are. Here it gets the recorded ones too."""
+    is_on = True
+
+    def receive(broadcast: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(broadcast).bind(*args, **kwargs).arguments
+        group = call.get("group")
+        own = dist.get_rank(group)  # a standby waits here, and this block ends meanwhile
+        if not is_on:
+            inspect.unwrap(dist.broadcast_object_list)(**call)
+        elif own >= 0:
+            broadcast(**call | {"src": None, "group_src": (own + 1) % dist.get_world_size(group)})
+
+    try:
+        with Redirection(dist.broadcast_object_list, receive):
+            yield
+    finally:
+        is_on = False

@@ -6,7 +6,7 @@ import functools
 import gc
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import TypeVar
@@ -102,8 +102,10 @@ class TorchGroup:
     def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
         return collectives.intercepting(handler)
 
-    def making_unconnected_groups(self) -> contextlib.AbstractContextManager[None]:
-        return private.making_unconnected_groups()
+    @contextlib.contextmanager
+    def without_peers(self) -> Iterator[None]:
+        with private.making_unconnected_groups(), collectives.receiving_own_objects():
+            yield
 
     def run_function(self, function: Callable[[], R]) -> R:
         self._calls = own_calls.CallsInFunction(self._destroy_sub_group)

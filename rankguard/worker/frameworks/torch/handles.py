@@ -27,6 +27,7 @@ class GroupHandles:
         self._lock = lock
         self._destructor: threading.Thread | None = None  # of the last generation's backends
         self._arguments: dict[dist.ProcessGroup, dict[str, Any]] = {}  # of make_group, in the order of making
+        self._first_store: dist.Store | None = None
         self._make: Callable[..., Any] = private.make_group
         self._redirection = Redirection(private.make_group, self._note)
         self._redirection.__enter__()
@@ -35,6 +36,7 @@ class GroupHandles:
             dist.init_process_group(on_gloo, store=dist.HashStore(), rank=0, world_size=size, timeout=timeout)
         (self._world,) = self._arguments
         self._arguments[self._world]["backend"] = dist.Backend(backend)
+        self._first_store = private.world_store()
         private.show_backend_as(backend)
 
     def set_rank(self, rank: int) -> None:
@@ -103,9 +105,12 @@ class GroupHandles:
     def _note(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._make = make
         self._forget_destroyed()
-        group, store = make(*args, **kwargs)
+        call = inspect.signature(make).bind(*args, **kwargs)
+        if call.arguments["store"] is self._first_store:  # a standby has got its rank inside new_group()
+            call.arguments["store"] = private.world_store()
+        group, store = make(*call.args, **call.kwargs)
         if isinstance(group, dist.ProcessGroup):  # else this rank is not in it
-            self._arguments.setdefault(group, inspect.signature(make).bind(*args, **kwargs).arguments)
+            self._arguments.setdefault(group, call.arguments)
             self._arguments[group].pop("store", None)
         return group, store
 

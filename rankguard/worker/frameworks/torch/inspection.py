@@ -117,6 +117,9 @@ class TorchInspector(Inspector):
     def is_constant(self, value: object) -> bool:
         return isinstance(value, torch.amp.GradScaler) and not value.is_enabled()
 
+    def is_async_handle(self, value: object) -> bool:
+        return issubclass(type(value), torch.distributed.Work)
+
     def is_data_source(self, value: object) -> bool:
         return isinstance(value, DataLoader | Dataset)
 

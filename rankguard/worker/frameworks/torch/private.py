@@ -76,6 +76,11 @@ def recorded_collectives() -> list[str]:
     return [entry["profiling_name"] for dump in dumps if dump for entry in json.loads(dump()).get("entries", ())]
 
 
+def world_store() -> dist.Store:
+    store: dist.Store = distributed_c10d._get_default_store()
+    return store
+
+
 def show_backend_as(name: str) -> None:
     """Changes what get_backend() says of the world group."""
     groups = distributed_c10d._world.pg_map
@@ -285,6 +290,16 @@ def intercepting_collectives(handler: Callable[[Collective], Any]) -> Iterator[N
         yield
     finally:
         library._destroy()
+
+
+# ---- Hooks on tensors ----
+
+
+def remove_hooks_since(tensor: torch.Tensor, first_id: int) -> None:
+    """Those whose `RemovableHandle.id` is no lower."""
+    for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+        for key in [key for key in hooks or () if key >= first_id]:
+            del hooks[key]  # type: ignore[union-attr]
 
 
 # ---- fully_shard ----

@@ -12,6 +12,7 @@ import xxhash
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner, NoteInexact
@@ -69,6 +70,8 @@ class TorchObjects(TensorCodec):
         self._warnings: list[str] = []
         self._grad_enabled_at_entry = torch.is_grad_enabled()
         self._grad_enabled_in_loop = torch.is_grad_enabled()
+        self._dtype_at_entry = torch.get_default_dtype()
+        self.note_step_start()
         self._step_hook = register_optimizer_step_post_hook(self._optimizer_stepped)
 
     # Shared state
@@ -250,6 +253,10 @@ class TorchObjects(TensorCodec):
         for settings in self._settings:
             self._end_set_up(settings)
 
+    def note_step_start(self) -> None:
+        self._dtype_at_step_start = torch.get_default_dtype()
+        self._first_hook_of_step = RemovableHandle.next_id
+
     def note_step(self, updated: bool) -> None:
         knows_optimizers = bool(self._settings) or self._trains_unnamed
         self._gradients.note_step(None if updated and not knows_optimizers else self._stepped)
@@ -261,6 +268,7 @@ class TorchObjects(TensorCodec):
 
     def abandon_step(self) -> None:
         self._forget_step()
+        torch.set_default_dtype(self._dtype_at_step_start)
         self._stepped = set()
         for settings in self._settings:
             settings.note_written()
@@ -273,6 +281,7 @@ class TorchObjects(TensorCodec):
         if not in_place:
             self._gradients.drop()
         self._wrappers.resume(in_place)
+        self.note_step_start()
 
     def finish_resuming(self, with_peers: bool) -> None:
         self._wrappers.finish_resuming(with_peers)
@@ -287,12 +296,16 @@ class TorchObjects(TensorCodec):
         self._gradients.drop()
         self._forget_step()
         torch.set_grad_enabled(self._grad_enabled_at_entry)
+        torch.set_default_dtype(self._dtype_at_entry)
 
     def _forget_step(self) -> None:
         for value in (*self._adopted, *self.found_scalers):
             if isinstance(value, torch.amp.GradScaler):
                 private.forget_unscaling(value)
         torch.set_grad_enabled(self._grad_enabled_in_loop)
+        if RemovableHandle.next_id != self._first_hook_of_step:  # the step would have removed them, or adds them again
+            for parameter in self._named_parameters().values():
+                private.remove_hooks_since(parameter, self._first_hook_of_step)
 
     def _owners(self) -> list[LocalStateOwner]:
         return [self._buffers, self._gradients, self._wrappers, *self._settings]

@@ -12,7 +12,7 @@ from rankguard.worker.discovery.giving_back import give_back_items
 from rankguard.worker.discovery.resuming import held_by_callers
 from rankguard.worker.discovery.search import Search, by_path
 from rankguard.worker.discovery.values.construction import NotRestorable
-from rankguard.worker.discovery.values.encoding import ARRAY, GENERATOR, ITERATOR, LONG, REFERENCE
+from rankguard.worker.discovery.values.encoding import ARRAY, ASYNC_HANDLE, GENERATOR, ITERATOR, LONG, REFERENCE
 from rankguard.worker.discovery.values.kinds import has_stable_keys, path_segment
 from rankguard.worker.discovery.values.paths import prefixes_of, root_of, shown
 from rankguard.worker.discovery.values.variables import FrameVariables
@@ -57,6 +57,7 @@ class LoopStart:
         now = search.entries
         target = by_path(local_state)
         differing = {path for path in now | target if now.get(path) != target.get(path)}
+        differing |= {path for path, data in now.items() if data == ASYNC_HANDLE}  # it may be of the broken step
         if not (differing or items_have_changed):
             return
         if len(search.context.problems) > problems:
