@@ -166,7 +166,7 @@ class RecoveryLoop(Generic[R]):
                 "function cannot be put back as it was; make it inside the function to avoid that"
             )
             self._monitor.ask_for_replacement()
-        elif not stays and self._attempt and self._attempt.loops.block.was_used and self.has_attempt_blocks:
+        elif not (stays or self._has_final_fault) and self._attempt and self._attempt.loops.block.was_used:
             self._tell_of_leaving("the fault has reached it outside a loop that job.attempt() can keep")
 
     def _clean(self, stays: bool) -> None:
@@ -305,7 +305,7 @@ class RecoveryLoop(Generic[R]):
         self._report(error)
         assert self._attempt
         # A job that is about to end lets the script's `finally` blocks run.
-        return not ((self._fault and self._fault.final) or self._attempt.found.needs_new_process())
+        return not (self._has_final_fault or self._attempt.found.needs_new_process())
 
     def before_resuming(self) -> bool:
         if self._some_stay:
@@ -380,6 +380,10 @@ class RecoveryLoop(Generic[R]):
     @property
     def _mode_with_peers(self) -> Mode:
         return Mode.RECORD if self.has_attempt_blocks else Mode.PASS
+
+    @property
+    def _has_final_fault(self) -> bool:
+        return self._fault is not None and self._fault.final
 
     @property
     def _is_terminating(self) -> bool:

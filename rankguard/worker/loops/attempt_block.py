@@ -77,7 +77,7 @@ class AttemptBlock:
         self._monitor.stop.awaits_block = False
         if not self._is_checked and self._recovery and self._monitor.phases.current is Phase.STEP:
             self._is_checked = True
-            self.was_used = True
+            self.was_used = self._recovery.has_attempt_blocks
             self._recovery.note_attempt_block()
             self._check(sys._getframe(1))
 
