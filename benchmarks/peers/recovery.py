@@ -19,15 +19,17 @@ SMALL_WIDTH = 768
 OUR_RUNS_A_ROUND = 3  # they are short, and the noisiest
 
 
-def measure(name, width, fault=None):
+def measure(name, width, step, fault=None):
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
         flags = [f"--fault={fault}"] if fault else []
+        if step != FAULT_STEP:
+            flags += [f"--fault_step={step}", f"--steps={step + 2}"]
         run([*CONTENDERS[name].words, f"--width={width}", *flags], folder)
-        times = [time for _, time in steps_of(folder, 0)[WARM_UP_STEPS:FAULT_STEP]]
+        times = [time for _, time in steps_of(folder, 0)[min(WARM_UP_STEPS, step // 2) : step]]
         figures = {"step": (times[-1] - times[0]) / (len(times) - 1), "weights": (folder / "weights_0").read_text()}
         if fault:
-            seconds = downtimes(folder)
+            seconds = downtimes(folder, RANKS, step)
             figures["downtime"] = max(seconds)
             figures["survivors"] = max(value for rank, value in enumerate(seconds) if rank != FAULT_RANK)
         return figures
@@ -57,11 +59,12 @@ def main():
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
     parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
     parser.add_argument("--width", type=int, default=SMALL_WIDTH, help="of the MLP; 2912 gives 10M parameters")
+    parser.add_argument("--fault_step", type=int, default=FAULT_STEP, help="an early one suits a large model")
     parser.add_argument("--json", type=Path, help="a file for the downtimes, which chart.py draws")
     args = parser.parse_args()
     print(f"{RANKS} ranks on {len(os.sched_getaffinity(0))} cores; medians and ranges of {args.rounds} rounds")
     clean_runs = {CONTENDERS[name].clean_run for name in ("rankguard", *args.peers)} - {None}
-    clean = {name: measure(name, args.width)["weights"] for name in clean_runs}
+    clean = {name: measure(name, args.width, args.fault_step)["weights"] for name in clean_runs}
     seconds = {}
     for fault in args.faults:
         runs = defaultdict(list)
@@ -70,7 +73,7 @@ def main():
             order.insert(turn * len(args.peers) // OUR_RUNS_A_ROUND, "rankguard")
         for round_ in range(args.rounds):
             for name in reversed(order) if round_ % 2 else order:
-                runs[name].append(measure(name, args.width, fault))
+                runs[name].append(measure(name, args.width, args.fault_step, fault))
         print(f"{FAULTS[fault]}, until every rank has finished the interrupted step")
         rows = seconds.setdefault(FAULTS[fault], {})
         for name in filter(runs.__contains__, CONTENDERS):

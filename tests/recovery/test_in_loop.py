@@ -82,13 +82,15 @@ def test_layouts(train, name):
 )
 def test_recipes(train, name):
     point = {"own_collectives": "top", "collective_in_update": "update"}.get(name, "vote")
-    # A rank cannot stay in the step that starts persistent workers.
-    second, in_update = (2, 6) if name == "own_iterators" else (1, 5)
+    # A rank cannot stay in the step that starts persistent workers, nor take a generator back past a commit.
+    second, late_point = (2, "vote") if name == "own_iterators" else (1, "update")
     faults = [("user", 1, point, 0), ("exit", 0, point, second), ("communication", 2, point, 3), ("exit", 3, point, 4)]
-    run = train(name, *faults, ("exit", 1, "update", in_update), ("device", 0, point, 7))
+    run = train(name, *faults, ("exit", 1, late_point, 6 if late_point == "vote" else 5), ("device", 0, point, 7))
     assert entered_again(run) == [], run.console
 
 
+@long
+@pytest.mark.ci
 def test_ranks_stay_when_they_go_back_to_a_snapshot(train):
     fault = ("result", 2, "vote", 17)
     run = train("standard", fault, fault, flags=["--snapshot_every=7"])
