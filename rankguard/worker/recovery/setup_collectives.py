@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol, cast
 
 import xxhash
 
-from rankguard.faults.classify import PACKAGE_PATH
+from rankguard.common import redirection
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.setup_record import SetupRecord
 from rankguard.worker.comm.exchange import Share
@@ -165,14 +165,15 @@ class SetupCollectives:
             self._calls.clear()
         stack = list(traceback.walk_stack(sys._getframe()))
         top = max(index for index, (frame, _) in enumerate(stack) if is_of_worker(frame))
-        lines = [(frame.f_code.co_qualname, line) for frame, line in stack[:top] if _is_foreign(frame)]
+        lines = [(frame.f_code.co_qualname, line) for frame, line in stack[:top] if _marks_place(frame)]
         place = xxhash.xxh3_64_intdigest(repr([self._counted_before_loop, what, lines]).encode())
         self._calls[place] += 1
         return xxhash.xxh3_64_intdigest(b"%d" % self._calls[place], seed=place)
 
 
-def _is_foreign(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(PACKAGE_PATH)
+def _marks_place(frame: FrameType) -> bool:
+    """The worker's own frames differ between a run with peers and one without. The trainer's count as a script's."""
+    return not (is_of_worker(frame) or frame.f_code.co_filename == redirection.__file__)
 
 
 def _digests(arrays: list[Raw]) -> list[int]:
