@@ -90,6 +90,7 @@ def test_a_version_that_lacks_private_api_replaces_processes_and_says_so_once(la
         del jax._src.api.clear_backends
         sys.path.insert(0, "{JOBS}")
         runpy.run_path("{JOBS / "jax_protected.py"}")
+        jax.distributed.shutdown()  # JAX's own exit handler needs what was deleted
     """)
     run = launch("--worker_num=4", EVERY_STEP, path, "replicated", faults=FAULTS[:1]).assert_finished()
     assert results_in(run.folder, "replicated") == reference("replicated")
@@ -116,7 +117,8 @@ def test_a_death_while_the_group_forms(launch, script, reference, function):
         runpy.run_path("{JOBS / "jax_protected.py"}")
     """)
     faults = [("exit", 2, "vote", 5), ("exit", 2, "forming", None)]
-    run = launch("--worker_num=4", "--snapshot_every=off", path, "replicated", faults=faults).assert_finished()
+    flags = ["--worker_num=4", "--snapshot_every=off", "--no_standby"]  # a standby would join inside `inject`
+    run = launch(*flags, path, "replicated", faults=faults).assert_finished()
     assert results_in(run.folder, "replicated") == reference("replicated")
     assert (run.blamed(), run.recoveries()) == ([("exit", 2)] * 2, [("replica", 5)])
 
