@@ -57,12 +57,13 @@ class JaxArrayCodec:
         data = _data_of(value)
         return self._share_of(data.sharding, data.shape).shard
 
-    def place_of(self, array: jax.Array) -> dict[str, Any]:
+    def place_of(self, array: jax.Array, trims_keys: bool = True) -> dict[str, Any]:
         data = _data_of(array)
+        is_trimmed = trims_keys and data is not array
         device = min(data.sharding.addressable_devices, key=str, default=None)
         return {
             "device": device and device.platform,
-            "sharding": self._describe(data.sharding if data is array else shardings.trimmed(data.sharding)),
+            "sharding": self._describe(shardings.trimmed(data.sharding) if is_trimmed else data.sharding),
             "committed": data.committed,
         }
 

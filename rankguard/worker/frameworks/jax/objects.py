@@ -61,7 +61,8 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         return jax.process_count() > 1 and any(array.ndim and jnp.issubdtype(array.dtype, jnp.inexact) for array in own)
 
     def layout(self, value: object) -> str:
-        places = [(array.shape, self.place_of(array)) for array in self._arrays_in(value)]
+        """Checkpoints store the result, so it must stay the same for the same layout."""
+        places = [(array.shape, self.place_of(array, trims_keys=False)) for array in self._arrays_in(value)]
         return xxhash.xxh3_64_hexdigest(repr([jax.device_count(), places, *processes.differences()]).encode())
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
