@@ -66,11 +66,6 @@ class InitialState:
             self._note([("", self._function)])
         self._import_hook = ImportHook(codec.kinds.script, self.call_once)
 
-    def unhook(self) -> None:
-        if self._import_hook:
-            self._import_hook.remove()
-            self._import_hook = None
-
     def forget(self) -> None:
         """The function will not be entered again."""
         self.leave()
@@ -79,7 +74,9 @@ class InitialState:
         self._seen.clear()
 
     def leave(self) -> None:
-        self.unhook()
+        if self._import_hook:
+            self._import_hook.remove()
+            self._import_hook = None
         vars(self).pop("_codec", None)
         vars(self).pop("_tracks", None)
 

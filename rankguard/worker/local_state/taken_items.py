@@ -36,7 +36,7 @@ class TakenItems:
     def take(self, advance: Callable[[], Any]) -> Any:
         if self.is_waiting:
             return self._take_again()
-        if self._has_too_many or not self._is_whole:
+        if not self._is_whole:
             return advance()
         before = self._generators.states()
         try:

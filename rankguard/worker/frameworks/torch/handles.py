@@ -54,7 +54,8 @@ class GroupHandles:
         """A backend's destructor waits for its threads, which only the monitor thread's aborts may free."""
         with self._lock:
             backends = [private.take_backends(group) for group in (self._world, *self._sub_groups())]
-        self._await_destructor()
+        if self._destructor:
+            self._destructor.join()
         if any("nccl" in str(arguments["backend"]) for arguments in self._arguments.values()):
             backends.clear()
             return
@@ -62,10 +63,6 @@ class GroupHandles:
         self._destructor = threading.Thread(target=backends.clear, name="rankguard-disconnect")
         self._destructor.start()
         gloo_threads.wait_until_ended(self._destructor)
-
-    def _await_destructor(self) -> None:
-        if self._destructor:
-            self._destructor.join()
 
     def close(self) -> None:
         """The groups are the script's alone from now on."""
