@@ -53,7 +53,6 @@ test-kills: .venv/installed
 	$(BIN)/python -m pytest -m kills -s $(ARGS)
 
 test-ecosystem: .venv/installed
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[ecosystem]'
 	$(BIN)/python -m pytest -m ecosystem $(ARGS)
 
 soak: .venv/installed
