@@ -59,6 +59,8 @@ def test_a_resilient_function_with_no_loop():
         LOOP,
         "import rankguard as rg\nrg.resilient(lambda job: list(getattr(job, 'steps')(9)))()",
         "from rankguard import trainer",
+        "import rankguard as rg\nrg.protect(trainer)",
+        "from rankguard import protect as guard\nguard(trainer)",
         "import helper",
         "def main():\n    from pack.outer import inner",
         "from pack import *",

@@ -68,7 +68,9 @@ def test_the_compilers_settings_count_after_the_import_too(read):
     [
         ("import rankguard as rg\n@rg.resilient\ndef f(job): ...", True),
         ("from rankguard import resilient", True),
-        ("print(args.resilient)", False),
+        ("import rankguard\nrankguard.protect(trainer)", True),
+        ("from rankguard import protect", True),
+        ("print(args.resilient, args.protect)", False),
     ],
 )
 def test_whether_the_api_is_named(read, source, named):

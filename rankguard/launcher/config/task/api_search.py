@@ -22,6 +22,7 @@ _LIBRARIES = frozenset(
         *("accelerate", "datasets", "peft", "safetensors", "timm", "tokenizers", "transformers"),
         *("jax", "flax", "grain", "optax", "orbax"),
         *("numpy", "scipy", "pandas", "sklearn", "einops", "matplotlib", "PIL", "psutil", "tqdm", "wandb", "yaml"),
+        *("tensorboard", "trl"),
     }
 )
 # Ways to run code that no import statement names.
@@ -30,6 +31,7 @@ _LOADING_NAMES = re.compile(
     r"exec|eval|__import__|sys\.(path|meta_path)|.*\.(__import__|exec|hub|system|popen|(exec|spawn)[lv]p?e?|posix_spawnp?)"
 )
 _LOOPS = ("steps", "batches")
+_RUN_A_LOOP = ("rankguard.trainer", "rankguard.integrations", "rankguard.protect", "rankguard.*")
 _SETTINGS = ("args", "cfg", "config")  # whose `steps` is a number
 _IMPORTS_API = re.compile(r"^rankguard(\.|$)|(import|from|-m)\s+rankguard\b")
 _WORD = re.compile(r"[\w./-]+")
@@ -40,7 +42,7 @@ _MAX_BYTES = 1 << 20
 @dataclass
 class ApiUse:
     imports_api: bool = False
-    has_loop: bool = False  # something may be job.steps() or job.batches()
+    has_loop: bool = False  # something may be job.steps(), job.batches() or a protected trainer's loop
     complete: bool = True  # all code that the task can run was read, so what was not found is not there
 
 
@@ -83,7 +85,7 @@ class _ApiSearch:
         package = module.partition(".")[0]
         if package == "rankguard":
             self.api_use.imports_api = True
-            self.api_use.has_loop |= module.startswith("rankguard.trainer")
+            self.api_use.has_loop |= module.startswith(_RUN_A_LOOP)
             return
         is_known = package in sys.stdlib_module_names or package in _LIBRARIES
         own = [file for folder in self._folders for file in _files_of(module, folder)]
@@ -162,6 +164,7 @@ class _ApiSearch:
                     owner = getattr(node.value, "id", "")
                     self._note_name(f"{owner}.{node.attr}")
                     self.api_use.has_loop |= node.attr in _LOOPS and owner not in _SETTINGS
+                    self.api_use.has_loop |= node.attr == "protect" and owner != "job"  # rankguard, by any name
                 case ast.Constant(value=str(text)) if not installed:
                     self.api_use.has_loop |= text in _LOOPS
                     self._texts.append(text)

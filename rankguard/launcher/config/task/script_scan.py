@@ -52,7 +52,8 @@ def _scan(
             scanner.walk_module(tree, file)
     nodes = list(ast.walk(trees[-1]))
     names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
-    scanner.scan.names_the_api = {"resilient", "rankguard"} <= names or any(
+    names_an_entry = "rankguard" in names and not names.isdisjoint(("resilient", "protect"))
+    scanner.scan.names_the_api = names_an_entry or any(
         f"{module}.".startswith("rankguard.trainer.")
         for node in nodes
         if isinstance(node, ast.Import | ast.ImportFrom)
