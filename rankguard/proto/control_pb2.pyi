@@ -681,7 +681,7 @@ class HealthBatch(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[Health, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
 
 class Health(_message.Message):
-    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "declared_timeout", "warm_steps", "before_update", "samples", "working_samples", "seconds_since_progress", "steps")
+    __slots__ = ("rank", "generation", "commit_index", "step", "phase", "vote_kind", "collectives", "waiting_in", "heartbeat", "phase_changes", "declared_timeout", "warm_steps", "before_update", "samples", "working_samples", "in_debugger", "seconds_since_progress", "steps")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -697,6 +697,7 @@ class Health(_message.Message):
     BEFORE_UPDATE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     WORKING_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    IN_DEBUGGER_FIELD_NUMBER: _ClassVar[int]
     SECONDS_SINCE_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     rank: int
@@ -714,9 +715,10 @@ class Health(_message.Message):
     before_update: bool
     samples: int
     working_samples: int
+    in_debugger: bool
     seconds_since_progress: float
     steps: _containers.RepeatedCompositeFieldContainer[StepReport]
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., declared_timeout: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., commit_index: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., vote_kind: _Optional[_Union[VoteKind, str]] = ..., collectives: _Optional[int] = ..., waiting_in: _Optional[int] = ..., heartbeat: _Optional[int] = ..., phase_changes: _Optional[int] = ..., declared_timeout: _Optional[int] = ..., warm_steps: _Optional[int] = ..., before_update: bool = ..., samples: _Optional[int] = ..., working_samples: _Optional[int] = ..., in_debugger: bool = ..., seconds_since_progress: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("step", "seconds", "value")
@@ -1529,7 +1531,7 @@ class Modules(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Preload(_message.Message):
-    __slots__ = ("modules", "compiler", "presets", "frameworks")
+    __slots__ = ("modules", "compiler", "presets", "frameworks", "libraries", "later_libraries", "rank_variables")
     class PresetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -1541,11 +1543,38 @@ class Preload(_message.Message):
     COMPILER_FIELD_NUMBER: _ClassVar[int]
     PRESETS_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORKS_FIELD_NUMBER: _ClassVar[int]
+    LIBRARIES_FIELD_NUMBER: _ClassVar[int]
+    LATER_LIBRARIES_FIELD_NUMBER: _ClassVar[int]
+    RANK_VARIABLES_FIELD_NUMBER: _ClassVar[int]
     modules: _containers.RepeatedScalarFieldContainer[str]
     compiler: bool
     presets: _containers.ScalarMap[str, str]
     frameworks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ..., frameworks: _Optional[_Iterable[str]] = ...) -> None: ...
+    libraries: _containers.RepeatedCompositeFieldContainer[LibraryImport]
+    later_libraries: LibraryImport
+    rank_variables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, modules: _Optional[_Iterable[str]] = ..., compiler: bool = ..., presets: _Optional[_Mapping[str, str]] = ..., frameworks: _Optional[_Iterable[str]] = ..., libraries: _Optional[_Iterable[_Union[LibraryImport, _Mapping]]] = ..., later_libraries: _Optional[_Union[LibraryImport, _Mapping]] = ..., rank_variables: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LibraryImport(_message.Message):
+    __slots__ = ("names", "variables", "unknown_variables", "after_seeding", "as_attribute")
+    class VariablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_SEEDING_FIELD_NUMBER: _ClassVar[int]
+    AS_ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    variables: _containers.ScalarMap[str, str]
+    unknown_variables: _containers.RepeatedScalarFieldContainer[str]
+    after_seeding: bool
+    as_attribute: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., variables: _Optional[_Mapping[str, str]] = ..., unknown_variables: _Optional[_Iterable[str]] = ..., after_seeding: bool = ..., as_attribute: bool = ...) -> None: ...
 
 class ForkServerRequest(_message.Message):
     __slots__ = ("import_modules", "fork")

@@ -10,7 +10,9 @@ import sys
 from collections.abc import Iterable
 
 from rankguard.faults import classify
+from rankguard.launcher.bootstrap import libraries
 from rankguard.launcher.bootstrap.fork_check import ForkCheck
+from rankguard.launcher.bootstrap.library_loader import LibraryLoader
 from rankguard.launcher.bootstrap.runner import set_argv_and_path
 from rankguard.launcher.bootstrap.worker_main import AGENT_FD, LOG_FD, become_worker
 from rankguard.launcher.system.linux import die_with_parent
@@ -39,8 +41,11 @@ def main() -> None:
 def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> int | None:
     """Returns a new worker's socket in that worker, and None in the fork server once the agent is done."""
     problem = _preload(preload, fork_check)
+    loader = LibraryLoader(preload, fork_check)
+    if not problem:
+        loader.load_foreseen()
     classify.compile_patterns()
-    # Other packages may read RANK when they are imported, so only these are ever imported on request.
+    # Other packages may read RANK when they are imported, so only these are imported on request with no check.
     packages = {"numpy", "jaxlib", *(name.partition(".")[0] for name in preload.modules), *preload.frameworks}
     if not (preload.compiler or "torch" in preload.modules):
         packages.discard("torch")
@@ -53,6 +58,7 @@ def _serve(agent: socket.socket, preload: pb.Preload, fork_check: ForkCheck) -> 
         if request.HasField("import_modules"):
             names = [name for name in request.import_modules.names if name.partition(".")[0] in packages]
             _try_importing(names, fork_check)
+            loader.load_reported(request.import_modules.names)
             send_frame(agent, pb.ForkServerReply())
         elif problem:
             send_frame(agent, pb.ForkServerReply(error=problem))
@@ -111,5 +117,7 @@ def _reseed() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        multiprocessing.current_process().authkey = os.urandom(_AUTHKEY_BYTES)
+    for name in ("multiprocessing", "multiprocess"):  # datasets uses the second
+        if module := sys.modules.get(name):
+            module.current_process().authkey = os.urandom(_AUTHKEY_BYTES)
+    libraries.reseed()

@@ -34,6 +34,8 @@ class ScriptScan:
     frameworks: tuple[str, ...] = ("torch",)  # with their libraries, as the script and its modules import them
     tunes_compiler: bool = False  # torch._dynamo reads its variables on import, long after `import torch`
     presets: dict[str, str] = field(default_factory=dict)  # set before any import, so the fork server can have them too
+    libraries: tuple[pb.LibraryImport, ...] = ()
+    later_libraries: pb.LibraryImport | None = None  # None if the fork server is to import none
     why_not_forked: str = ""  # why no fork server can be right for this script
 
 

@@ -14,7 +14,7 @@ from rankguard.launcher.config.options import Options
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.logs.streams import EarlyOutput
 from rankguard.launcher.system.processes import ChildProcess, ProcessTree
-from rankguard.launcher.workers.environment import shared_variables
+from rankguard.launcher.workers.environment import own_variable_names, shared_variables
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.frames import FrameBuffer, send_frame
 
@@ -100,6 +100,9 @@ class Spawner:
             frameworks=options.scan.frameworks,
             compiler=not options.scan.tunes_compiler,
             presets=options.scan.presets,
+            libraries=options.scan.libraries,
+            later_libraries=options.scan.later_libraries,
+            rank_variables=own_variable_names(options),
         )
         send_frame(self._fork_server, preload)
         self._fork_server.setblocking(False)

@@ -75,3 +75,19 @@ def test_the_compilers_settings_count_after_the_import_too(read):
 )
 def test_whether_the_api_is_named(read, source, named):
     assert read(source).names_the_api == named
+
+
+@pytest.mark.parametrize(
+    ("source", "imports"),
+    [
+        ("from trl import A, B\nos.environ['X'] = x", [(["trl", "trl:A", "trl:B"], {}, [])]),
+        ("import torch\nos.environ['X'] = '1'\nimport trl", [(["trl"], {"X": "1"}, [])]),
+        ("import torch\ndef f():\n    import trl\nf()\nos.environ['X'] = '1'", [(["trl"], {}, ["X"])]),
+        ("import trl as t\nt.A()\ndef f():\n    del os.environ['X']", [(["trl"], {}, []), (["trl:A"], {}, ["X"])]),
+        ("def never_called():\n    import trl", []),
+        ("import datasets", []),
+    ],
+)
+def test_the_imports_of_the_trainers_libraries(read, script, source, imports):
+    script("", "datasets.py")
+    assert [(one.names, dict(one.variables), one.unknown_variables) for one in read(source).libraries] == imports

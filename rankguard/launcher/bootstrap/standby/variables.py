@@ -8,7 +8,7 @@ from typing import Any
 from rankguard.launcher.bootstrap.standby.process import StandbyProcess
 
 # These go through all variables, and keep only their own settings.
-_SEARCH_FOR_THEIR_OWN = ("tqdm.utils", "urllib.request")
+_SEARCH_FOR_THEIR_OWN = ("fsspec.config", "tqdm.utils", "urllib.request")
 
 
 def guard_variables(standby: StandbyProcess) -> None:

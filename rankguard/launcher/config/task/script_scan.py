@@ -13,11 +13,12 @@ from pathlib import Path
 
 from rankguard.errors import UsageError
 from rankguard.launcher.bootstrap.fork_check import READ_ON_LOAD
+from rankguard.launcher.bootstrap.libraries import ANY_VARIABLE
 from rankguard.launcher.config.options import ScriptScan, UserTask
+from rankguard.launcher.config.task.library_imports import LibraryImports
 
 _COMPILER_SETTING = re.compile(rb"TORCH_?(DYNAMO|INDUCTOR|COMPILE)_|TRITON_|AOT_?INDUCTOR_")
 _IMPORTS_BY_NAME = re.compile(rb"torch|jax|import_module|__import__|runpy")
-_ANY_VARIABLE = "variables"
 _JAX_LIBRARIES = ("jax", "optax", "flax")  # none of them reads a rank's variables when it is imported
 
 
@@ -50,6 +51,10 @@ def _scan(
     with contextlib.suppress(RecursionError):  # the worker's own check still holds
         for tree, file in zip(trees, files, strict=True):
             scanner.walk_module(tree, file)
+        scanner.note_unreached_changes()
+        if "torch" in frameworks:
+            scanner.scan.libraries = tuple(scanner.libraries.in_order())
+            scanner.scan.later_libraries = scanner.libraries.at_any_time()
     nodes = list(ast.walk(trees[-1]))
     names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
     names_an_entry = "rankguard" in names and not names.isdisjoint(("resilient", "protect"))
@@ -63,11 +68,14 @@ def _scan(
 
 
 class _Scanner:
-    """Follows statements in the order that they run, until every preloaded package has been imported."""
+    """Follows statements in the order that they run."""
 
     def __init__(self, folder: Path, variables_set: Collection[str], preloaded: set[str]) -> None:
         self.scan = ScriptScan(needs_framework=False)
         self.packages: set[str] = set()
+        self.libraries = LibraryImports()
+        self._changes: list[ast.AST] = []  # all that were read, whether or not they are reached
+        self._reached: set[ast.AST] = set()
         self._folder = folder
         self._variables_set = variables_set
         self._preloaded = preloaded
@@ -98,12 +106,18 @@ class _Scanner:
             return ast.parse(source, file)
 
     def walk_module(self, tree: ast.Module, file: Path, certain: bool = True) -> None:
+        self._changes += filter(_environment_change, ast.walk(tree))
         for statement in tree.body:
             self._walk(statement, file, certain)
         for node in ast.walk(tree):  # whatever no call was seen to reach
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self.scan.needs_framework |= any(map(self._is_library, _imported(node)))
                 self.packages.update(module.partition(".")[0] for module in _imported(node))
+
+    def note_unreached_changes(self) -> None:
+        for node in self._changes:
+            if node not in self._reached and (change := _environment_change(node)):
+                self.libraries.note_change(change[0], None)
 
     def _walk(self, node: ast.AST, file: Path, certain: bool) -> None:
         """`certain` says that the node runs exactly here, whatever the rank and the arguments."""
@@ -113,16 +127,23 @@ class _Scanner:
         if isinstance(node, ast.Import | ast.ImportFrom):
             self._import(node, file, certain)
         elif change := _environment_change(node):
-            self._note_change(*change, certain, f"{file.name}:{getattr(node, 'lineno', 0)}")
-        elif isinstance(node, ast.Call) and (called := self._functions.pop(_last_name(node.func), None)):
-            for statement in called[0].body:
-                self._walk(statement, called[1], False)
+            if node not in self._reached:
+                self._note_change(*change, certain, f"{file.name}:{getattr(node, 'lineno', 0)}")
+            self._reached.update([node, *getattr(node, "targets", ())])  # an assignment's target is the same change
+        elif isinstance(node, ast.Attribute):
+            self.libraries.note_attribute(getattr(node.value, "id", ""), node.attr)
+        elif isinstance(node, ast.Call):
+            if "seed" in _last_name(node.func):
+                self.libraries.note_seeding()
+            if called := self._functions.pop(_last_name(node.func), None):
+                for statement in called[0].body:
+                    self._walk(statement, called[1], False)
         for child in ast.iter_child_nodes(node):
             self._walk(child, file, certain and isinstance(node, ast.Expr))
 
     def _import(self, node: ast.Import | ast.ImportFrom, importer: Path, certain: bool) -> None:
         level = getattr(node, "level", 0)
-        for module in _imported(node):
+        for alias, module in zip(node.names, _imported(node), strict=True):
             package = module.partition(".")[0]
             files = list(self.files_of(module, importer.joinpath(*[".."] * level).resolve() if level else None))
             if files and not level and package in sys.stdlib_module_names:
@@ -136,17 +157,30 @@ class _Scanner:
                     self._is_library(module) and package != "rankguard"
                 )
                 self._awaited.discard(package)
+            if not (level or files):
+                self._note_library(node, alias, certain)
+
+    def _note_library(self, node: ast.Import | ast.ImportFrom, alias: ast.alias, certain: bool) -> None:
+        if isinstance(node, ast.ImportFrom):
+            self.libraries.note_import(f"{node.module}:{alias.name}", certain)
+            return
+        self.libraries.note_import(alias.name, certain)
+        bound = alias.name if alias.asname else alias.name.partition(".")[0]
+        self.libraries.note_alias(alias.asname or bound, bound)
 
     def _is_library(self, module: str) -> bool:
         return module.partition(".")[0] not in sys.stdlib_module_names and not any(self.files_of(module))
 
     def _note_change(self, name: str, value: str | None, keeps_old: bool, certain: bool, place: str) -> None:
         presets = self.scan.presets
-        if not self._awaited or (keeps_old and (name in self._variables_set or name in presets)):
+        if keeps_old and (name in self._variables_set or name in presets):
             return
-        if certain and value is not None and not self._libraries_loaded:
+        if self._awaited and certain and value is not None and not self._libraries_loaded:
             presets[name] = value
-        elif name == _ANY_VARIABLE or READ_ON_LOAD.match(name):
+            return
+        is_sure = certain and not (keeps_old and name in self.libraries.at_any_time().unknown_variables)
+        self.libraries.note_change(name, value if is_sure else None)
+        if self._awaited and (name == ANY_VARIABLE or READ_ON_LOAD.match(name)):
             self.scan.why_not_forked = f"{place} sets {name} before importing {min(self._awaited)}"
 
 
@@ -159,23 +193,22 @@ def _environment_change(node: ast.AST) -> tuple[str, str | None, bool] | None:
     """The variable, its value if that is written out, and whether an existing value stays."""
     match node:
         case ast.Assign(targets=[ast.Subscript(value=owner, slice=key)], value=value) if _last_name(owner) == "environ":
-            node.targets.clear()  # or the case below would see this change again
             if name := _literal(key):
                 return name, _literal(value), False
-            return _ANY_VARIABLE, None, False
+            return ANY_VARIABLE, None, False
         case ast.Subscript(value=owner, slice=key, ctx=ast.Store() | ast.Del()) if _last_name(owner) == "environ":
-            return _literal(key) or _ANY_VARIABLE, None, False
+            return _literal(key) or ANY_VARIABLE, None, False
         case ast.Call(func=ast.Attribute(value=owner, attr=method), args=arguments) if _last_name(owner) == "environ":
             name = _literal(arguments[0]) if arguments else None
             value_text = _literal(arguments[1]) if len(arguments) > 1 else None
             if method == "setdefault" and name:
                 return name, value_text, True
             if method in ("setdefault", "update", "pop", "clear"):
-                return name or _ANY_VARIABLE, None, False
+                return name or ANY_VARIABLE, None, False
         case ast.Call(func=function, args=arguments) if _last_name(function) in ("putenv", "unsetenv"):
-            return next(map(_literal, arguments), None) or _ANY_VARIABLE, None, False
+            return next(map(_literal, arguments), None) or ANY_VARIABLE, None, False
         case ast.Call(func=function) if _last_name(function) == "load_dotenv":
-            return _ANY_VARIABLE, None, False
+            return ANY_VARIABLE, None, False
     return None
 
 
