@@ -34,6 +34,9 @@ class EpochAttributes:
     def __init__(self, loader: object) -> None:
         self.stored = b""
         self._holders = parts_of(loader)
+        sharded = getattr(self._holders.get("batch_sampler"), "batch_sampler", None)  # as in Accelerate's
+        if (sampler := getattr(sharded, "sampler", None)) is not None:
+            self._holders["batch_sampler.batch_sampler.sampler"] = sampler
         for name, wrapped in getattr(loader, "__dict__", {}).items():
             if "batch_sampler" in getattr(wrapped, "__dict__", ()):
                 self._holders |= {f"{name}.{role}": part for role, part in parts_of(wrapped).items()}

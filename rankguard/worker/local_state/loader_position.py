@@ -53,6 +53,7 @@ class ResumableLoader:
         self.warning = ""  # for the user, once there is cause
         self.problem = ""  # why a recovery would not be exact, once that is seen
         self.is_ignored = False  # then a problem is no cause to refuse it
+        self.has_communicated = False  # for the last batches; no rank may then do their step again without loading
         self.moves = 0  # grows whenever the position changes
         self.attributes = EpochAttributes(loader)
         self._key = key
@@ -65,6 +66,16 @@ class ResumableLoader:
         self._noted_moves = 0
         self._check = check
         self._is_new = True  # in its first epoch, and with no fault so far
+
+    @property
+    def given(self) -> Any:
+        """What the script has passed, which may be a wrapper around `loader`."""
+        return self.loader
+
+    @property
+    def seeks_with_peers(self) -> bool:
+        """Then all ranks seek after a fault, also those whose loader has not moved."""
+        return False
 
     @property
     def length(self) -> int | None:

@@ -50,7 +50,7 @@ class Loaders:
 
     def note_names(self, current: ResumableLoader | None) -> None:
         """As a new loop starts, for a later attempt that resumes it."""
-        keys = {id(other.loader): key for other, key in self._keys.items() if other is not current}
+        keys = {id(other.given): key for other, key in self._keys.items() if other is not current}
         variables = _variables(self._between.script_frames()) if keys and self._between.is_on else ()
         self._between.history.loaders = {path: keys.pop(id(value)) for path, value in variables if id(value) in keys}
 
@@ -59,7 +59,7 @@ class Loaders:
             resumable.close()
 
     def _find(self, loader: object) -> ResumableLoader | None:
-        return next((resumable for resumable in self._keys if resumable.loader is loader), None)
+        return next((resumable for resumable in self._keys if resumable.given is loader), None)
 
     def _add(self, loader: Iterable[object], key: str) -> ResumableLoader:
         resumable = self._make(loader, key)

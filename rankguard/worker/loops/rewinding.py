@@ -56,7 +56,7 @@ class Rewinder:
     def _rewind_loader(self, resumable: ResumableLoader, local_state: LocalState) -> None:
         now: LocalState = {}
         resumable.save(now)
-        if not (self.is_loading or self.must_seek) and now.items() <= local_state.items():
+        if not (self.is_loading or self.must_seek or resumable.seeks_with_peers) and now.items() <= local_state.items():
             return
         if not resumable.can_go_back_to(local_state) or self._found.has_iterators_in_loader:
             raise CannotStay("its loader cannot go back, and the step's batches cannot be given again")

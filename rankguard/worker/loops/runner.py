@@ -437,7 +437,7 @@ class LoopRunner:
             monitor.advise(resumable.warning)
         if resumable.problem and not resumable.is_ignored:
             monitor.note_inexact("loader", resumable.problem)
-        if batches and self.block.is_on:
+        if batches and self.block.is_on and not resumable.has_communicated:
             self._last_batches.keep(self._committer.commits.index, batches, self._read_after_loading)
             monitor.check()
         return batches

@@ -6,8 +6,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from rankguard.errors import UsageError
 from rankguard.worker.frameworks.inspection import Inspector
 from rankguard.worker.frameworks.interface import LoaderIterators, Objects, ProcessGroups
+from rankguard.worker.frameworks.torch.accelerate import private as accelerate
+from rankguard.worker.frameworks.torch.accelerate.loader import ResumablePrepared
+from rankguard.worker.frameworks.torch.fabric import private as fabric
+from rankguard.worker.frameworks.torch.fabric.loader import ResumableFabricLoader
 from rankguard.worker.frameworks.torch.group import TorchGroup
 from rankguard.worker.frameworks.torch.inspection import TorchInspector
 from rankguard.worker.frameworks.torch.iterators import DataLoaderIterators
@@ -16,7 +21,7 @@ from rankguard.worker.frameworks.torch.rng import any_generator, cuda_generator,
 from rankguard.worker.frameworks.torch.state.objects import TorchObjects
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 from rankguard.worker.local_state.loader_position import ResumableLoader
-from rankguard.worker.local_state.rng import Rng, RngSet
+from rankguard.worker.local_state.rng import GLOBAL, Rng, RngSet, find_generators
 
 
 class TorchAdapter:
@@ -48,7 +53,28 @@ class TorchAdapter:
     def resumable(
         self, loader: Any, key: str, generators: RngSet, named: Mapping[str, object]
     ) -> ResumableLoader | None:
-        # A subclass with an __iter__ of its own may do anything to the batches, so it is replayed.
-        if isinstance(loader, DataLoader) and type(loader).__iter__ is torch_iter(type(loader)):
-            return ResumableDataLoader(loader, key, generators, named, TensorCodec(self._device))
-        return None
+        arrays = TensorCodec(self._device)
+        if accelerate.reads_ahead(loader):
+            base = loader.base_dataloader
+            generators = _with_generators_of(base, key, generators)
+            return ResumablePrepared(loader, key, ResumableDataLoader(base, key, generators, named, arrays), arrays)
+        if accelerate.is_prepared_loader(loader):
+            raise UsageError(
+                f"job.batches() cannot keep the position of a {type(loader).__name__}, which iterates in a way of its "
+                "own. Pass the loader that accelerator.prepare() gives; a recovery skips its finished batches"
+            )
+        if fabric.is_fabric_loader(loader) and _is_plain(fabric.inner_loader(loader)):
+            generators = _with_generators_of(fabric.inner_loader(loader), key, generators)
+            return ResumableFabricLoader(loader, key, generators, named, arrays)
+        return ResumableDataLoader(loader, key, generators, named, arrays) if _is_plain(loader) else None
+
+
+def _is_plain(loader: object) -> bool:
+    """A subclass with an __iter__ of its own may do anything to the batches, so it is replayed."""
+    return issubclass(type(loader), DataLoader) and type(loader).__iter__ is torch_iter(type(loader))  # type: ignore[attr-defined]
+
+
+def _with_generators_of(inner: object, key: str, generators: RngSet) -> RngSet:
+    """In place of those that were found in its wrapper, whose paths do not tell which are the dataset's."""
+    global_ones = {name: generator for name, generator in generators.members.items() if name.startswith(GLOBAL)}
+    return RngSet(global_ones | find_generators(inner, key, any_generator))

@@ -21,6 +21,8 @@ from torch.utils.hooks import RemovableHandle
 from rankguard.state.format.tree import Unpackable, pack
 from rankguard.worker.frameworks.inspection import ArrayWatch, Inspector, Kind
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.accelerate import private as accelerate
+from rankguard.worker.frameworks.torch.fabric import private as fabric
 from rankguard.worker.frameworks.torch.state.fingerprint import Fingerprints
 from rankguard.worker.frameworks.torch.state.meshes import local
 from rankguard.worker.frameworks.torch.state.objects import TorchObjects
@@ -48,6 +50,8 @@ class TorchInspector(Inspector):
             return Kind.STATEFUL
         if isinstance(value, DeviceMesh):  # it holds a tensor, but only its caches change
             return Kind.OPAQUE
+        if _wrapper_fields(value) is not None:
+            return Kind.OBJECT
         # Another library's dataset has caches and handles of its own.
         if isinstance(value, Dataset) and not type(value).__module__.startswith("torch."):
             return None
@@ -58,6 +62,8 @@ class TorchInspector(Inspector):
             return {"module": value.module}
         if isinstance(value, nn.Module):
             return private.module_fields(value, with_tensors=not self._objects.watches(value))
+        if (fields := _wrapper_fields(value)) is not None:
+            return fields
         if isinstance(value, DataLoader):
             return {name: attributes.get(name) for name in _LOADER_FIELDS}
         if isinstance(value, Optimizer):
@@ -66,7 +72,7 @@ class TorchInspector(Inspector):
         return attributes
 
     def namespaces(self, value: object) -> list[Mapping[Any, Any]]:
-        if isinstance(value, DistributedDataParallel | DataLoader):
+        if issubclass(type(value), DistributedDataParallel | DataLoader):
             return []
         return private.module_namespaces(value) if isinstance(value, nn.Module) else [vars(value)]
 
@@ -87,7 +93,7 @@ class TorchInspector(Inspector):
 
     def can_make(self, value: object) -> bool:
         is_bound = isinstance(value, DistributedDataParallel | DataLoader | Optimizer | RemovableHandle)
-        return not (is_bound or private.is_compiled_wrapper(value))
+        return not (is_bound or _wrapper_fields(value) is not None or private.is_compiled_wrapper(value))
 
     def option_of(self, value: object) -> str | None:
         return str(value.device.type) if isinstance(value, torch.Generator) else None
@@ -121,7 +127,7 @@ class TorchInspector(Inspector):
         return issubclass(type(value), torch.distributed.Work)
 
     def is_data_source(self, value: object) -> bool:
-        return isinstance(value, DataLoader | Dataset)
+        return isinstance(value, DataLoader | Dataset) or fabric.is_fabric_loader(value)
 
     def replicated_parts(self, value: object) -> list[object]:
         # An averaged model may be on one rank only, so it has to show that it is equal on all.
@@ -203,3 +209,8 @@ class TorchInspector(Inspector):
         if target.is_leaf:
             target.requires_grad_(source.requires_grad)
         return True
+
+
+def _wrapper_fields(value: object) -> dict[str, Any] | None:
+    """What can change in one of Accelerate's or Fabric's objects."""
+    return accelerate.changing_fields(value) or fabric.changing_fields(value)

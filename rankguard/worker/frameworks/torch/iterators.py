@@ -42,7 +42,8 @@ class DataLoaderIterators:
                 self._hook(kind)
 
     def keeps_state(self, value: Any) -> bool:
-        return isinstance(value, DataLoader) and (is_stateful(value) or bool(value.persistent_workers))
+        # Accelerate's wrapper passes for a DataLoader, and only the one inside it has a position.
+        return issubclass(type(value), DataLoader) and (is_stateful(value) or bool(value.persistent_workers))
 
     def latest(self, loader: Any) -> ResumableDataLoader | None:
         known = self._known.get(id(loader))

@@ -20,6 +20,7 @@ from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.accelerate.singletons import Singletons
 from rankguard.worker.frameworks.torch.state.fingerprint import Versions, frozen_versions, large_weights
 from rankguard.worker.frameworks.torch.state.gradients import Gradients
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
@@ -65,6 +66,7 @@ class TorchObjects(TensorCodec):
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._versions = Versions()
         self._wrappers = Wrappers()
+        self._accelerate = Singletons()
         self._optimizer_steps: Counter[int] = Counter()
         self._stepped: set[int] = set()  # ids of parameters, since the last step's end
         self._warnings: list[str] = []
@@ -244,6 +246,8 @@ class TorchObjects(TensorCodec):
     def before_save(self) -> None:
         self._watch_wrapped()
         self._wrappers.note_layouts()
+        if self._accelerate.is_accumulating:  # known before the vote, so they are no effect of this rank's update
+            self._gradients.note_step(self._stepped)
 
     def note_loop_start(self, loop: int | None) -> None:
         self._replica_groups.forget_wrapped()
@@ -293,6 +297,7 @@ class TorchObjects(TensorCodec):
     def close(self) -> None:
         self.unhook()
         self._wrappers.close()
+        self._accelerate.close()
         self._gradients.drop()
         self._forget_step()
         torch.set_grad_enabled(self._grad_enabled_at_entry)
@@ -308,7 +313,7 @@ class TorchObjects(TensorCodec):
                 private.remove_hooks_since(parameter, self._first_hook_of_step)
 
     def _owners(self) -> list[LocalStateOwner]:
-        return [self._buffers, self._gradients, self._wrappers, *self._settings]
+        return [self._buffers, self._gradients, self._wrappers, self._accelerate, *self._settings]
 
     def _watch(self, key: str, module: nn.Module) -> None:
         self._models[key] = module

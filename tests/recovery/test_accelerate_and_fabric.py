@@ -1,0 +1,67 @@
+"""Loops with Accelerate and Fabric end in the bits that they have under torchrun without rankguard."""
+
+from collections import Counter
+
+import pytest
+from launching import JOBS, results_in, torchrun
+
+SCRIPT = JOBS / "library_loops.py"
+long = pytest.mark.long
+both_ways = pytest.mark.parametrize("mode", ["protected", "in_loop"])
+
+
+@pytest.fixture
+def train(launch, tmp_path):
+    def run_recipe(mode, library, name, *faults, **variables):
+        torchrun(tmp_path, 2, SCRIPT, "plain", f"{library}_recipes", name)
+        run = launch("--worker_num=2", SCRIPT, mode, f"{library}_recipes", name, faults=faults, **variables)
+        run.assert_finished()
+        assert len(results_in(tmp_path, name)) == 2
+        assert results_in(run.folder, name) == results_in(tmp_path, name), run.console[-6000:]
+        assert [event["exact"] for event in run.events("recovered")] == [True] * len(faults)
+        return run
+
+    return run_recipe
+
+
+def calls_again(run):
+    """How often a process has called the function after its first time."""
+    return sum(calls - 1 for calls in Counter(entry["pid"] for entry in run.traced("entered")).values())
+
+
+@pytest.mark.parametrize("mode", [pytest.param("protected", marks=long), "in_loop"])
+def test_accelerate(train, mode):
+    faults = [
+        ("exit", 1, "backward", 1),
+        ("cut", 0, "evaluation", 3),
+        ("communication", 1, "top", 5),
+        ("device", 0, "top", 7),
+        ("exit", 0, "backward", 9),
+    ]
+    run = train(mode, "accelerate", "tutorial", *faults)
+    assert run.warnings() == []
+    assert (calls_again(run) == 0) == (mode == "in_loop"), run.console
+
+
+@long
+@both_ways
+def test_an_accelerator_that_is_made_outside_the_function(train, mode):
+    faults = [("cut", 0, "top", 0), ("exit", 1, "update", 6), ("exit", 0, "evaluation", 101), ("exit", 1, "tail", 14)]
+    train(mode, "accelerate", "made_outside", *faults)
+
+
+@long
+@both_ways
+def test_each_kind_of_prepared_loader(train, mode):
+    moments = [
+        ("cut", 1, "top", 2),
+        ("communication", 0, "backward", 4),
+        ("device", 1, "top", 5),
+        ("exit", None, "backward", 8),
+    ]
+    faults = [
+        (kind, loader % 2 if rank is None else rank, point, 10 * loader + step)
+        for loader in range(7)
+        for kind, rank, point, step in moments
+    ]
+    train(mode, "accelerate", "loaders", *faults)
