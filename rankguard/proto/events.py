@@ -161,6 +161,7 @@ class CheckpointSavedEvent(Event):
     step: int
     path: str
     bytes: int
+    linked_bytes: int
     seconds: float
 
 

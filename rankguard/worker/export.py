@@ -8,9 +8,10 @@ from typing import Any
 
 from rankguard.common.paths import refuse_url
 from rankguard.errors import CheckpointError, UsageError
-from rankguard.state.disk.checkpoint_files import read_checkpoint, write_alone
+from rankguard.state.disk.checkpoint_files import write_alone
 from rankguard.state.disk.folder import Folder, checkpoints_at, is_one_checkpoint, open_newest
 from rankguard.state.disk.manifest import Damaged
+from rankguard.state.disk.reading import read_checkpoint
 from rankguard.state.format.reader import SavedState
 from rankguard.state.format.tree import Packed, Unpackable, pack, unpack, without_nodes
 from rankguard.worker.frameworks.loading import host_arrays

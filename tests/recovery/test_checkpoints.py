@@ -256,7 +256,8 @@ def test_ctrl_c_ends_the_workers_and_saves_nothing(begin):
 )
 def test_every_format_version_resumes(launch, tmp_path, fixture):
     shutil.copytree(fixture, tmp_path / "saved")
-    run = launch("--worker_num=2", f"--checkpoint_dir={tmp_path / 'saved'}", JOBS / "tiny.py", 2).assert_finished()
+    task = [JOBS / "tiny.py", 2, *(["table"] if fixture.name != "checkpoint_v1" else [])]
+    run = launch("--worker_num=2", f"--checkpoint_dir={tmp_path / 'saved'}", *task).assert_finished()
     assert (run.events("resumed")[0]["step"], run.log(1)) == (3, "6 -7.78125 6\n")
 
 

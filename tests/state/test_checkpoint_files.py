@@ -14,9 +14,10 @@ import torch
 from safetensors.torch import load_file
 
 import rankguard
-from rankguard.state.disk.checkpoint_files import clear_receipts, read_checkpoint, seal, write_rank_files
+from rankguard.state.disk.checkpoint_files import clear_receipts, seal, write_rank_files
 from rankguard.state.disk.folder import Folder
 from rankguard.state.disk.manifest import Lineage
+from rankguard.state.disk.reading import read_checkpoint
 from rankguard.state.format.finite import not_finite
 from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
 from rankguard.state.format.tree import pack
@@ -208,3 +209,8 @@ def test_format_version_1_opens():
     assert loaded["model"]["0.weight"].tolist() == [[-2.0, -2.0]] * 2
     assert (loaded["model"]["1.num_batches_tracked"], loaded["seen"]) == (3, 3)
     assert loaded["optimizer"]["param_groups"][0]["momentum"] == 0.5
+
+
+def test_format_version_2_opens():
+    loaded = rankguard.load(FIXTURES / "checkpoint_v2")
+    assert (loaded["table"].tolist(), loaded["seen"]) == ([1.0] * 20_000, 3)

@@ -1,5 +1,6 @@
 """Which checkpoint a launch starts from, and what a checkpoint must show before it displaces another."""
 
+import os
 import shutil
 
 import numpy as np
@@ -141,7 +142,7 @@ def test_what_cannot_be_read_back_is_not_published(tmp_path, monkeypatch):
         with pytest.raises(rankguard.CheckpointError, match="lists more files"):
             save(tmp_path, 2, keep=1)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_files.os, "fsync", lambda fd: checkpoint_files.os.ftruncate(fd, 5))
+        patch.setattr(os, "fsync", lambda fd: os.ftruncate(fd, 5))
         with pytest.raises(rankguard.CheckpointError, match=r"rank_0\.safetensors has 5 bytes"):
             save(tmp_path, 3, keep=1)
     assert steps_in(tmp_path) == [1]

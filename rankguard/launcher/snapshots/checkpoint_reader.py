@@ -12,10 +12,10 @@ from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
-from rankguard.state.disk import checkpoint_files
 from rankguard.state.disk.folder import age, manifest_of, open_newest
 from rankguard.state.disk.lineage import BadSource, Resumption
-from rankguard.state.disk.manifest import Damaged, rank_file_name, read_manifest
+from rankguard.state.disk.manifest import Damaged
+from rankguard.state.disk.reading import StoredCheckpoint
 from rankguard.state.format.rank_file import RankFile
 
 
@@ -86,20 +86,22 @@ class CheckpointReader:
 
     def _read(self, loop: asyncio.AbstractEventLoop, snapshot_id: int, path: Path) -> Snapshot:
         context = self._context
-        manifest = read_manifest(path)
+        stored = StoredCheckpoint(path)
+        manifest = stored.manifest
         snapshot = Snapshot(snapshot_id, 0, manifest.step, manifest.world_size, read_from=path)
         snapshot.origin = printable(manifest.origin)
 
-        async def take_regions() -> None:
-            for rank_file in range(manifest.world_size):
-                if (rank := rank_file % context.world_size) in context.pool.ranks:
-                    size = manifest.files[rank_file_name(rank_file)].bytes
-                    snapshot.regions[rank_file] = context.regions.take(rank, size)
+        async def take_regions(sizes: dict[int, int]) -> None:
+            for rank_file, size in sizes.items():
+                snapshot.regions[rank_file] = context.regions.take(rank_file % context.world_size, size)
 
-        asyncio.run_coroutine_threadsafe(take_regions(), loop).result()
-        checkpoint_files.read_rank_files(
-            path, manifest, lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece), snapshot.regions
-        )
+        with stored:
+            stored.read(
+                [number for number in range(manifest.world_size) if number % context.world_size in context.pool.ranks],
+                lambda sizes: asyncio.run_coroutine_threadsafe(take_regions(sizes), loop).result(),
+                lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece),
+            )
+        snapshot.links = stored.links
         try:
             for region in snapshot.regions.values():
                 header = RankFile.parse(region.view()).header

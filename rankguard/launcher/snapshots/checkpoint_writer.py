@@ -5,6 +5,7 @@ import contextlib
 import os
 import shlex
 import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from rankguard.proto import control_pb2 as pb
 from rankguard.proto.events import CheckpointFailedEvent, CheckpointSavedEvent, WarningEvent
 from rankguard.state.disk import checkpoint_files
 from rankguard.state.disk.folder import Folder, age
-from rankguard.state.disk.manifest import read_manifest
+from rankguard.state.disk.manifest import is_unchanged_file, read_manifest
 from rankguard.state.disk.publishing import discard
+from rankguard.state.disk.unchanged import UnchangedFiles
+from rankguard.state.format.rank_file import Links, RankFile
 
 _RETRY_SECONDS = (0.5, 1.0, 2.0)
 # Beyond this, a checkpoint that waits for the disk gives way to a newer one; on several hosts, training waits.
@@ -42,6 +45,10 @@ class CheckpointWriter:
         self._fallback: Folder | None = None
         self._newest: Path | None = None
         self._resumed_from = ""
+        self._unchanged = UnchangedFiles()
+        self._has_observed = False
+        self._observing = 0  # snapshots that are being hashed
+        self._warnings: list[str] = []  # from the thread that writes
         self._lost_user_files: set[int] = set()  # snapshots whose files from on_save went with a failed write
         self._abandoned: list[tuple[int, Path]] = []  # snapshots' ids with their drafts; the first is being removed
 
@@ -77,6 +84,13 @@ class CheckpointWriter:
         self._note_published(held.commit_index, held.step, Path(os.fsdecode(held.path)))
         self.done = self.written
         self._resumed_from = self._resumed_from or self.written.path
+
+    def observe(self, snapshot: Snapshot) -> None:
+        """The state that a launch starts with shows its first checkpoint which tensors do not change."""
+        if snapshot.read_from or not (self._has_observed or snapshot.to_disk):
+            self._observing += 1
+            self._context.tasks.start(self._observe(snapshot))
+        self._has_observed = True
 
     def submit(self, snapshot: Snapshot) -> None:
         self.make_room(self.queue)
@@ -120,6 +134,17 @@ class CheckpointWriter:
         if sentence := await in_background(self._reader.set_aside_displaced):
             self._context.announce(WarningEvent(message=sentence), f"warning: {sentence}")
 
+    async def _observe(self, snapshot: Snapshot) -> None:
+        def observe() -> None:
+            rank_files = {number: RankFile.parse(region.view()) for number, region in snapshot.regions.items()}
+            self._unchanged.observe(snapshot.step, rank_files, snapshot.links)
+
+        try:
+            await in_background(observe)
+        finally:
+            self._observing -= 1
+            self._context.changes.notify()
+
     async def _await_removal(self, snapshot: Snapshot) -> None:
         await self._context.changes.until(lambda: snapshot.id not in dict(self._abandoned))
 
@@ -140,6 +165,7 @@ class CheckpointWriter:
 
     async def _write(self, snapshot: Snapshot) -> None:
         await self._await_removal(snapshot)  # one that was given up may come again, with the same draft
+        await self._context.changes.until(lambda: not self._observing)
         began = time.monotonic()
         if snapshot.disk_error:
             self._lost_user_files.add(snapshot.id)
@@ -154,6 +180,8 @@ class CheckpointWriter:
         except OSError as error:
             await self.give_up(snapshot, f"{error.strerror} in {self.folder.path}")
             return
+        while self._warnings:
+            self._context.job_log.warn(self._warnings.pop(0), once=True)
         self.last_write_failed = False
         self.done = pb.WrittenCheckpoint(commit_index=snapshot.commit_index, step=snapshot.step)
         if path:
@@ -189,9 +217,14 @@ class CheckpointWriter:
             return path, False
         if self._fallback:
             self._fallback.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        checkpoint_files.write_rank_files(
-            draft, {rank_file: region.view() for rank_file, region in snapshot.regions.items()}
-        )
+
+        def place_unchanged(rank_files: Mapping[int, RankFile]) -> Mapping[int, Links]:
+            outcome = self._unchanged.place(draft, snapshot.step, rank_files, self.folder.checkpoints)
+            self._warnings += outcome.warnings
+            return outcome.links
+
+        views = {rank_file: region.view() for rank_file, region in snapshot.regions.items()}
+        checkpoint_files.write_rank_files(draft, views, place_unchanged)
         lineage = self._reader.resumption.lineage_at(snapshot.step)
         if not checkpoint_files.seal(draft, snapshot.step, snapshot.rank_files, origin, lineage):
             return None, False
@@ -221,17 +254,18 @@ class CheckpointWriter:
     async def _after_publishing(self, snapshot: Snapshot, path: Path, began: float) -> None:
         context = self._context
         try:
-            size = sum(stamp.bytes for stamp in (await in_background(partial(read_manifest, path))).files.values())
+            size, linked = await in_background(partial(_sizes_of, path))
         except CheckpointError as error:
             await self.forget_if_moved()
             await self.give_up(snapshot, f"{path} cannot be read back: {error}")
             return
         await self._clean_folder(snapshot, path)
         seconds = time.monotonic() - began
-        sentence = f"saved step {snapshot.step} in {path} ({size / 1e6:,.1f} MB, {seconds:.2f} s in the background)"
-        context.announce(
-            CheckpointSavedEvent(step=snapshot.step, path=str(path), bytes=size, seconds=round(seconds, 6)), sentence
+        sizes = f"{size / 1e6:,.1f} MB" + (f", of which {(size - linked) / 1e6:,.1f} MB are new" if linked else "")
+        event = CheckpointSavedEvent(
+            step=snapshot.step, path=str(path), bytes=size, linked_bytes=linked, seconds=round(seconds, 6)
         )
+        context.announce(event, f"saved step {snapshot.step} in {path} ({sizes}, {seconds:.2f} s in the background)")
         if snapshot.id in self._lost_user_files:
             context.job_log.warn(f"{path} lacks the files of on_save, which the folder of checkpoints could not take")
         context.send_save_result(snapshot, seconds, path=printable(str(path)), destination=self._destination)
@@ -293,6 +327,16 @@ class CheckpointWriter:
             return f"step {step}; to go on from it, add --checkpoint_dir={shlex.quote(str(folder))}"
         resumable = end.exit_code and not (is_start and end.exit_code == 1)
         return f"step {step}; the same command goes on from it" if resumable else ""
+
+
+def _sizes_of(checkpoint: Path) -> tuple[int, int]:
+    """Its bytes, and those of them that it shares with other checkpoints."""
+    files = read_manifest(checkpoint).files
+    linked = 0
+    for name in filter(is_unchanged_file, files):
+        with contextlib.suppress(OSError):
+            linked += files[name].bytes if (checkpoint / name).stat().st_nlink > 1 else 0
+    return sum(checksum.bytes for checksum in files.values()), linked
 
 
 def _remove_draft(draft: Path) -> bool:

@@ -147,6 +147,7 @@ class SnapshotCollector:
                 context.controller_client.send(pb.AgentMessage(save_result=failed))
             return
         context.store.add(snapshot)
+        self._checkpoint_writer.observe(snapshot)
         if not context.placement.several:
             context.store.note_common(snapshot.id)
         if snapshot.to_disk:

@@ -253,6 +253,7 @@ class SnapshotManager:
         if not (snapshot and snapshot.read_from):
             return ""
         self.checkpoint_writer.note_read(snapshot.held())
+        self.checkpoint_writer.observe(snapshot)
         self._context.store.add(snapshot)
         return await in_background(partial(standard_name, snapshot.read_from))
 

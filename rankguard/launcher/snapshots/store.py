@@ -7,6 +7,7 @@ from pathlib import Path
 from rankguard.launcher.snapshots.regions import Region
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import generation_of
+from rankguard.state.format.rank_file import Links
 
 _UNCONFIRMED = 2  # hosts are at most one snapshot apart, so their newest two have one in common
 
@@ -24,6 +25,7 @@ class Snapshot:
     to_disk: bool = False
     read_from: Path | None = None
     origin: str = ""  # of that checkpoint
+    links: dict[int, Links] = field(default_factory=dict)  # of that checkpoint, by rank file
     stall_seconds: float = 0.0
     error: str = ""
     disk_error: str = ""  # on_save could not write its files

@@ -1,14 +1,11 @@
-"""Moves a saved state between memory and a checkpoint's files.
+"""Writes a saved state into a checkpoint's files.
 
 Hosts fill one draft together. Each leaves a receipt for each rank file, and the one that finds them all seals it.
 """
 
 import json
-import os
-import secrets
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,44 +13,60 @@ import numpy as np
 
 from rankguard.errors import CheckpointError
 from rankguard.state.disk.manifest import (
-    CHUNK_BYTES,
     MANIFEST,
     Damaged,
     FileChecksum,
     Lineage,
     Manifest,
     ShardTable,
-    checksum_of,
+    checksum_in_name,
+    checksum_of_file,
+    is_unchanged_file,
     manifest_bytes,
     rank_file_name,
     read_checked,
     read_manifest,
 )
+from rankguard.state.disk.placing import place, place_first
 from rankguard.state.disk.publishing import discard, sync
-from rankguard.state.format.rank_file import ItemMetadata, RankFile, RankFileHeader
-from rankguard.state.format.reader import SavedState
+from rankguard.state.format.rank_file import ItemMetadata, Links, RankFile, RankFileHeader
 from rankguard.state.format.tree import Packed, Raw
 
 USER_FOLDER = "user"  # what `on_save` wrote
 _RECEIPTS = ".receipts"
+_LINKS = ".links"
 _SEALING = ".sealing"
 
 
-def write_rank_files(draft: Path, rank_files: Mapping[int, Raw]) -> None:
-    """Writes, syncs and reads back those that no host has written yet. An OSError leaves no half-written file."""
-    for name in (USER_FOLDER, _RECEIPTS):
+def write_rank_files(
+    draft: Path,
+    rank_files: Mapping[int, Raw],
+    place_unchanged: Callable[[Mapping[int, RankFile]], Mapping[int, Links]] = lambda _: {},
+) -> None:
+    """Writes, syncs and reads back those that no host has written yet. An OSError leaves no half-written file.
+
+    `place_unchanged` puts files into the draft, and says which tensors of each rank they hold.
+    """
+    for name in (USER_FOLDER, _RECEIPTS, _LINKS):
         (draft / name).mkdir(parents=True, exist_ok=True)
     for path in user_files(draft):
         sync(path)
+    parsed = {}
     for rank, data in rank_files.items():
-        if not (receipt := draft / _RECEIPTS / str(rank)).exists():
-            try:
-                rank_file = RankFile.parse(data)
-            except ValueError as error:
-                raise CheckpointError(f"{rank_file_name(rank)} could never be read: {error}") from None
-            checksum = _place(draft, draft / rank_file_name(rank), data.data)
-            read_checked(draft, rank_file_name(rank), checksum)
-            _place(draft, receipt, memoryview(json.dumps(_receipt_for(rank, rank_file, checksum)).encode()))
+        try:
+            parsed[rank] = RankFile.parse(data)
+        except ValueError as error:
+            raise CheckpointError(f"{rank_file_name(rank)} could never be read: {error}") from None
+    unwritten = [rank for rank in parsed if not (draft / _RECEIPTS / str(rank)).exists()]
+    offered = place_unchanged(parsed) if unwritten else {}
+    for rank in unwritten:
+        # A host and its buddy remember different saves, and must still write the same bytes for a rank.
+        links = json.loads(place_first(draft, draft / _LINKS / str(rank), json.dumps(offered.get(rank, {})).encode()))
+        pieces = parsed[rank].without(links).pieces() if links else [rank_files[rank]]
+        checksum = place(draft, draft / rank_file_name(rank), (piece.data for piece in pieces))
+        read_checked(draft, rank_file_name(rank), checksum)
+        receipt = _receipt_for(rank, parsed[rank], links, checksum)
+        place(draft, draft / _RECEIPTS / str(rank), [json.dumps(receipt).encode()])
 
 
 def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage) -> bool:
@@ -67,10 +80,12 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
     try:
         files, shards = _read_receipts(draft, world_size)
         for path in user_files(draft):
-            with path.open("rb") as file:
-                files[str(path.relative_to(draft))] = checksum_of(iter(partial(file.read, CHUNK_BYTES), b""))
+            files[str(path.relative_to(draft))] = checksum_of_file(path)
+        for path in draft.iterdir():
+            if is_unchanged_file(path.name) and path.name not in files:  # of a writer that came second
+                discard(path)
         manifest = Manifest(step, world_size, files, origin, lineage)
-        _place(draft, draft / MANIFEST, memoryview(manifest_bytes(manifest, shards)))
+        place(draft, draft / MANIFEST, [manifest_bytes(manifest, shards)])
         if read_manifest(draft) != manifest:
             raise Damaged(f"{MANIFEST} does not read back as it was written")
     except (OSError, CheckpointError):
@@ -79,9 +94,10 @@ def seal(draft: Path, step: int, world_size: int, origin: str, lineage: Lineage)
     return True
 
 
-def _receipt_for(rank: int, rank_file: RankFile, checksum: FileChecksum) -> dict[str, Any]:
+def _receipt_for(rank: int, rank_file: RankFile, links: Links, checksum: FileChecksum) -> dict[str, Any]:
     """Its checksum, where its pieces lie in the global tensors, and which of its shards other ranks were to write."""
     header = rank_file.header
+    file_of = {name: file for file, names in links.items() for name in names}
     pieces = {}
     for name, tensor in rank_file.shared.items():
         if name in header.shards:
@@ -91,14 +107,20 @@ def _receipt_for(rank: int, rank_file: RankFile, checksum: FileChecksum) -> dict
             whole_shape = tensor.shape
             offset = [0] * len(whole_shape)
         pieces[name] = {
-            "file": rank_file_name(rank),
+            "file": file_of.get(name, rank_file_name(rank)),
             "dtype": tensor.dtype,
             "global_shape": whole_shape,
             "offset": offset,
         }
     writers = {name: writer for tensors in header.tensors.values() for name, writer in tensors.items()}
     shards = [[name, writers[name], repr(spans)] for name, (_, _, spans, _) in header.shards.items()]
-    return {"bytes": checksum.bytes, "xxh3_128": checksum.xxh3_128, "pieces": pieces, "shards": shards}
+    return {
+        "bytes": checksum.bytes,
+        "xxh3_128": checksum.xxh3_128,
+        "pieces": pieces,
+        "shards": shards,
+        "links": list(links),
+    }
 
 
 def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, FileChecksum], ShardTable]:
@@ -120,6 +142,7 @@ def _read_receipts(draft: Path, world_size: int) -> tuple[dict[str, FileChecksum
         if missing := awaited.pop(rank, set()) - written:
             raise CheckpointError(f"rank {rank} was to write a shard of {min(missing)[0]}, and has not")
         files[rank_file_name(rank)] = FileChecksum(receipt["bytes"], receipt["xxh3_128"])
+        files |= {name: checksum_in_name(draft / name) for name in receipt["links"]}
         for name, piece in receipt["pieces"].items():
             table.add(name, piece)
     return files, table
@@ -142,60 +165,9 @@ def unseal(draft: Path) -> None:
 
 
 def clear_receipts(checkpoint: Path) -> None:
-    for name in (_RECEIPTS, _SEALING):
+    for name in (_RECEIPTS, _LINKS, _SEALING):
         discard(checkpoint / name)
-
-
-def read_rank_files(
-    path: Path, manifest: Manifest, take: Callable[[int, int, bytes], None], wanted: Container[int]
-) -> dict[int, int]:
-    """Returns the rank files' sizes. `take` gets a rank, an offset and bytes. The user's files go with rank 0."""
-    ranks = {rank_file_name(rank): rank for rank in range(manifest.world_size)}
-    for name, checksum in manifest.files.items():
-        if ranks.get(name, 0) in wanted:
-            read_checked(path, name, checksum, partial(take, ranks[name]) if name in ranks else lambda *_: None)
-    return {rank: manifest.files[name].bytes for name, rank in ranks.items() if rank in wanted}
-
-
-def read_checkpoint(path: Path) -> SavedState:
-    manifest = read_manifest(path)
-    rank_files = {}
-
-    def take(rank: int, offset: int, data: bytes) -> None:
-        if not offset:
-            rank_files[rank] = np.empty(manifest.files[rank_file_name(rank)].bytes, np.uint8)
-        rank_files[rank][offset : offset + len(data)] = np.frombuffer(data, np.uint8)
-
-    ranks = range(manifest.world_size)
-    read_rank_files(path, manifest, take, ranks)
-    return SavedState([rank_files.get(rank, np.empty(0, np.uint8)) for rank in ranks])
 
 
 def user_files(draft: Path) -> list[Path]:
     return [path for path in sorted((draft / USER_FOLDER).rglob("*")) if path.is_file()]
-
-
-def _place(draft: Path, path: Path, data: memoryview) -> FileChecksum:
-    """By way of a file beside the draft: a host and its buddy may both be writing this one."""
-    beside = draft.with_name(f"{draft.name}.{secrets.token_hex(4)}-{path.name}")
-    try:
-        checksum = _write(beside, data)
-        beside.rename(path)
-    except OSError:
-        beside.unlink(missing_ok=True)
-        raise
-    return checksum
-
-
-def _write(path: Path, data: memoryview) -> FileChecksum:
-    with path.open("wb") as file:
-
-        def written() -> Iterator[memoryview]:
-            for offset in range(0, len(data), CHUNK_BYTES):
-                file.write(chunk := data[offset : offset + CHUNK_BYTES])
-                yield chunk
-
-        checksum = checksum_of(written())
-        file.flush()
-        os.fsync(file.fileno())
-    return checksum

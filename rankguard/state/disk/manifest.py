@@ -12,11 +12,12 @@ import xxhash
 
 from rankguard.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a checkpoint with no unchanged file is written as version 1, which earlier releases read
 MANIFEST = "manifest.json"
 CHUNK_BYTES = 4 << 20
 _MAX_HEAD_BYTES = 256 << 20  # of all that comes before the table of shards, which has no limit
 _CHECKSUM = re.compile(rb'\{"checksum": "([0-9a-f]{32})",')  # covers all that follows it
+_UNCHANGED = re.compile(r"unchanged_([0-9a-f]{32})\.safetensors")
 _SHARDS = b', "shards": {'  # no JSON string holds a bare quotation mark, so this is the last member's key
 
 
@@ -82,10 +83,24 @@ def rank_file_name(rank: int) -> str:
     return f"rank_{rank}.safetensors"
 
 
+def unchanged_file_name(checksum: FileChecksum) -> str:
+    return f"unchanged_{checksum.xxh3_128}.safetensors"
+
+
+def is_unchanged_file(name: str) -> bool:
+    return bool(_UNCHANGED.fullmatch(name))
+
+
+def checksum_in_name(unchanged_file: Path) -> FileChecksum:
+    match = _UNCHANGED.fullmatch(unchanged_file.name)
+    assert match
+    return FileChecksum(unchanged_file.stat().st_size, match[1])
+
+
 def manifest_bytes(manifest: Manifest, shards: ShardTable) -> bytes:
     lineage = manifest.lineage
     document = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if any(map(is_unchanged_file, manifest.files)) else 1,
         "step": manifest.step,
         "world_size": manifest.world_size,
         "origin": manifest.origin,
@@ -141,7 +156,7 @@ def _read_head(chunks: Iterator[bytes]) -> tuple[bytearray, bool | None]:
 
 def _check_version(folder: Path, version: int, checksum_holds: bool | None) -> None:
     if checksum_holds is False:
-        claim = "" if version == FORMAT_VERSION else f", and claims format version {version}"
+        claim = "" if version in (1, FORMAT_VERSION) else f", and claims format version {version}"
         raise Damaged(f"{MANIFEST} does not match its checksum{claim}")
     if version > FORMAT_VERSION:
         raise CheckpointError(
@@ -177,6 +192,11 @@ def checksum_of(chunks: Iterable[bytes] | Iterable[memoryview]) -> FileChecksum:
         digest.update(chunk)
         size += len(chunk)
     return FileChecksum(size, digest.hexdigest())
+
+
+def checksum_of_file(path: Path) -> FileChecksum:
+    with path.open("rb") as file:
+        return checksum_of(iter(partial(file.read, CHUNK_BYTES), b""))
 
 
 def read_checked(

@@ -1,6 +1,7 @@
 """Finds NaN and infinity in a saved state, from the bits: numpy lacks some of the types."""
 
-from rankguard.state.format.rank_file import RankFile, Tensor
+from rankguard.state.format.rank_file import RankFile
+from rankguard.state.format.tensor_file import Tensor
 
 _CHUNK = 1 << 18
 # The width in bytes, and the smallest magnitude, as an integer, that is not finite.

@@ -1,58 +1,24 @@
-"""One rank's part of a saved state: a safetensors file, the same in memory and on disk.
-
-The library is not used to write it, because the tensors must go from live objects to their place in one copy.
-"""
+"""One rank's part of a saved state, as a safetensors file."""
 
 import heapq
 import json
-import math
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Spans, extent
+from rankguard.state.format.tensor_file import DTYPES, Bytes, Tensor, pieces_of, read_table
 from rankguard.state.format.tree import Packed, Raw
 
-_LENGTH = struct.Struct("<Q")
-_MAX_HEADER_BYTES = 100 << 20  # as safetensors has it
-_METADATA = "__metadata__"
-_OURS = "rankguard"  # our key in it
+_OURS = "rankguard"  # our key in the file's metadata
+_LINKS = "rankguard_unchanged"
 _OWN = "own/"  # opens the names of the rank-local entries
-_HEADER_ALIGNMENT = 64
-_WIDEST_BYTES = 16  # of a complex128
-# By the name that numpy and torch have for each. Any other type is stored as bytes.
-_DTYPES = {
-    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-}
 
-
-class Bytes(Protocol):
-    """A rank file in this host's memory, or in another's."""
-
-    def __getitem__(self, span: slice, /) -> Raw: ...
-
-
-@dataclass(frozen=True)
-class Tensor:
-    dtype: str
-    shape: list[int]
-    source: Bytes
-    span: slice = field(default_factory=lambda: slice(None))
-
-    @property
-    def raw(self) -> Raw:
-        return self.source[self.span]
+Links = dict[str, list[str]]  # the tensors that a rank file on disk leaves out, by the unchanged file that has them
 
 
 @dataclass
@@ -134,6 +100,7 @@ def _from_stored(stored: Any) -> RankFileHeader:
 class RankFile:
     tensors: dict[str, Tensor]
     header: RankFileHeader
+    links: Links = field(default_factory=dict)
 
     @classmethod
     def of_rank(
@@ -174,35 +141,27 @@ class RankFile:
     @classmethod
     def parse(cls, data: Bytes) -> "RankFile":
         """Reads only the header. Raises ValueError if it is no rank file."""
+        tensors, metadata = read_table(data)
         try:
-            start = _LENGTH.size + _LENGTH.unpack(data[: _LENGTH.size].tobytes())[0]
-            if start > _MAX_HEADER_BYTES:
-                raise ValueError("its header is over the limit")
-            table = json.loads(data[_LENGTH.size : start].tobytes())
-            ours = json.loads(table.pop(_METADATA)[_OURS])
-            tensors = {
-                name: Tensor(entry["dtype"], entry["shape"], data, slice(*(start + at for at in entry["data_offsets"])))
-                for name, entry in table.items()
-            }
-            return cls(tensors, _from_stored(ours))
-        except (struct.error, KeyError, TypeError, AttributeError, RecursionError) as error:
+            return cls(tensors, _from_stored(json.loads(metadata[_OURS])), json.loads(metadata.get(_LINKS, "{}")))
+        except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"its header is malformed ({error!r})") from None
 
+    def without(self, links: Links) -> "RankFile":
+        elsewhere = {name for names in links.values() for name in names}
+        kept = {name: tensor for name, tensor in self.tensors.items() if name not in elsewhere}
+        return RankFile(kept, self.header, links)
+
+    def metadata(self) -> dict[str, str]:
+        return {_OURS: json.dumps(_stored(self.header))} | ({_LINKS: json.dumps(self.links)} if self.links else {})
+
     def pieces(self) -> list[Raw]:
-        """The file's bytes, in order. Wider types come first, so that each tensor is aligned with no gaps."""
-        table: dict[str, Any] = {_METADATA: {_OURS: json.dumps(_stored(self.header))}}
-        ordered = sorted(self.tensors.items(), key=lambda item: _alignment(len(item[1].raw)), reverse=True)
-        offset = 0
-        for name, tensor in ordered:
-            table[name] = {
-                "dtype": tensor.dtype,
-                "shape": tensor.shape,
-                "data_offsets": [offset, offset + len(tensor.raw)],
-            }
-            offset += len(tensor.raw)
-        text = json.dumps(table).encode()
-        text += b" " * (-(_LENGTH.size + len(text)) % _HEADER_ALIGNMENT)
-        return [np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8), *(tensor.raw for _, tensor in ordered)]
+        """The file's bytes, in order."""
+        return pieces_of(self.tensors, self.metadata())
+
+    def entry(self, name: str) -> Tensor | None:
+        """One of the rank-local state, unread."""
+        return self.tensors.get(_OWN + name)
 
     @property
     def local_state(self) -> LocalState:
@@ -215,11 +174,6 @@ class RankFile:
     @property
     def shared(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(_OWN)}
-
-
-def _alignment(size: int) -> int:
-    """The largest power of two, up to the size of the widest type, that divides it. An empty tensor needs none."""
-    return math.gcd(size, _WIDEST_BYTES) if size else 0
 
 
 def named_tensors(key: str, packed: Packed) -> list[tuple[str, Tensor, list[int]]]:
@@ -267,4 +221,4 @@ def _type_of(kind: str, description: Any) -> tuple[str, list[int]] | None:
         shape = [shape[dimension] for dimension in description.get("order", range(len(shape)))]
     else:
         return None
-    return (_DTYPES[name], shape) if name in _DTYPES else None
+    return (DTYPES[name], shape) if name in DTYPES else None  # any other type is stored as bytes

@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 
 from rankguard.errors import CheckpointError
-from rankguard.state.format.rank_file import Bytes, RankFile, RankFileHeader, Tensor
+from rankguard.state.format.rank_file import RankFile, RankFileHeader
 from rankguard.state.format.shards import Shard, Spans, extent
+from rankguard.state.format.tensor_file import Bytes, Tensor
 from rankguard.state.format.tree import Packed, Raw, from_raw, rebuild
 
 
@@ -65,14 +66,15 @@ class SavedArray:
 class SavedState:
     """Every rank's rank file, each opened when it is first needed. Raises ValueError if one is malformed."""
 
-    def __init__(self, rank_files: Sequence[Bytes]) -> None:
+    def __init__(self, rank_files: Sequence[Bytes | RankFile]) -> None:
         self.size = len(rank_files)
         self._sources = rank_files
         self._opened: dict[int, RankFile] = {}
 
     def rank_file(self, rank: int) -> RankFile:
         if rank not in self._opened:
-            self._opened[rank] = RankFile.parse(self._sources[rank])
+            source = self._sources[rank]
+            self._opened[rank] = source if isinstance(source, RankFile) else RankFile.parse(source)
         return self._opened[rank]
 
     def packed(self, key: str, rank: int) -> Packed:
