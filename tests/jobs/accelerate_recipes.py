@@ -3,7 +3,7 @@
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration, set_seed
-from faults import at
+from faults import at, digest, trace
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -54,6 +54,7 @@ def prepare_loader(accelerator, dataset, workers=0, **options):
 
 def train_step(job, step, batch, accelerator, model, optimizer, schedule):
     at("top", step)
+    trace("batch", step=step, digest=digest([batch, torch.get_rng_state()]))
     with accelerator.accumulate(model):
         loss = (model(batch["x"]) - batch["x"]).square().mean()
         accelerator.backward(loss)

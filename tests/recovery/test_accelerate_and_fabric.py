@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from launching import JOBS, results_in, torchrun
+from launching import JOBS, json_lines, results_in, torchrun
 
 SCRIPT = JOBS / "library_loops.py"
 long = pytest.mark.long
@@ -16,12 +16,18 @@ def train(launch, tmp_path):
         torchrun(tmp_path, 2, SCRIPT, "plain", f"{library}_recipes", name)
         run = launch("--worker_num=2", SCRIPT, mode, f"{library}_recipes", name, faults=faults, **variables)
         run.assert_finished()
+        assert sorted(batches_in(run.folder) ^ batches_in(tmp_path)) == []
         assert len(results_in(tmp_path, name)) == 2
         assert results_in(run.folder, name) == results_in(tmp_path, name), run.console[-6000:]
         assert [event["exact"] for event in run.events("recovered")] == [True] * len(faults)
         return run
 
     return run_recipe
+
+
+def batches_in(folder):
+    entries = json_lines(folder / "trace.jsonl")
+    return {(entry["step"], entry["rank"], entry["digest"]) for entry in entries if entry["what"] == "batch"}
 
 
 def calls_again(run):
@@ -65,3 +71,23 @@ def test_each_kind_of_prepared_loader(train, mode):
         for kind, rank, point, step in moments
     ]
     train(mode, "accelerate", "loaders", *faults)
+
+
+@pytest.mark.parametrize("mode", ["protected", pytest.param("in_loop", marks=long)])
+def test_fabric(train, mode):
+    faults = [
+        ("cut", 0, "backward", 2),
+        ("device", 0, "top", 5),
+        ("exit", 1, "backward", 7),
+        ("communication", 1, "evaluation", 1),
+        ("exit", 0, "update", 13),
+    ]
+    run = train(mode, "fabric", "tutorial", *faults)
+    assert run.warnings() == []
+
+
+@long
+@both_ways
+def test_fabric_under_its_other_name_and_launched_outside_the_function(train, mode, monkeypatch):
+    monkeypatch.setenv("TEST_FABRIC", "lightning_fabric")
+    train(mode, "fabric", "launched_outside", ("exit", 0, "top", 0), ("exit", 1, "top", 5), ("exit", 0, "top", 12))

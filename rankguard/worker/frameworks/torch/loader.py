@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.rng import any_generator, torch_generator
-from rankguard.worker.frameworks.torch.samplers import batching_of, draws_only_at_first, rest_of_epoch
+from rankguard.worker.frameworks.torch.samplers import batching_of, draws_only_at_first, has_lazy_indices, rest_of_epoch
 from rankguard.worker.local_state.batching import Batching
 from rankguard.worker.local_state.draws import DrawLog, Logged
 from rankguard.worker.local_state.loader_position import OWN_GENERATOR_CURE, ResumableLoader, discard
@@ -41,6 +41,8 @@ class ResumableDataLoader(ResumableLoader):
         self._workers = loader.num_workers
         self._persistent = bool(loader.persistent_workers and self._workers)
         self._indexed = not isinstance(loader.dataset, IterableDataset) and not is_stateful(loader)
+        # A StatefulDataLoader counts the indices of such a sampler, and skips them only as it loads its next batch.
+        self._counts_indices = is_stateful(loader) and not self._workers and has_lazy_indices(loader)
         # With workers, a dataset's state moves in their copies of it, not in ours.
         candidates = [loader] if self._indexed or self._workers else [loader, loader.dataset]
         source = next(filter(is_stateful, candidates), None)
@@ -49,7 +51,7 @@ class ResumableDataLoader(ResumableLoader):
         if loader_state and isinstance(loader.dataset, IterableDataset):
             check = StateCheck(None if self._workers else loader.dataset, key, arrays, self._workers)
         super().__init__(loader, key, generators, loader_state, check)
-        if self._indexed:  # only the sampler's draws decide the position
+        if self._indexed or self._counts_indices:  # only the sampler's draws decide the position
             of_dataset = f"{key}.dataset"
             members = {name: rng for name, rng in generators.members.items() if not name.startswith(of_dataset)}
             self._draws = DrawLog(RngSet(members))
@@ -155,7 +157,7 @@ class ResumableDataLoader(ResumableLoader):
         if was_loaded and not self._draws.is_replaying and is_stateful(self.loader):
             self._use_up_finished_state()
         self._note_start()
-        with self._altered(skip=done if self._indexed else 0):
+        with self._altered(skip=done if self._indexed or self._counts_indices else 0):
             self.running = self._iterate()
         batches = _Unwrapped(self.running, self._latest) if self._workers else self._logged(self.running)
         return discard(batches, self.position - done)
@@ -183,8 +185,9 @@ class ResumableDataLoader(ResumableLoader):
         if self.batching and self.start:
             resumed = rest_of_epoch(loader, self.batching)
             skip += 1  # its first item is all that is done
-        indices = _Indices(sampler, resumed, skip, self._draws, idle_first=restarts_workers)
-        if self._indexed:
+        blanks = skip if self._counts_indices else 0
+        indices = _Indices(sampler, resumed, skip, self._draws, restarts_workers or bool(blanks), blanks)
+        if self._indexed or self._counts_indices:
             changes[source] = indices
         if self._workers:
             changes["collate_fn"] = _CollateWithStates(loader.collate_fn, self._named)
@@ -245,8 +248,14 @@ class _Unwrapped:
 class _Indices:
     """Stands for the sampler. It logs its draws, and leaves out its first indices in the epoch that is resumed."""
 
-    def __init__(self, sampler: Any, resumed: Iterable[Any], skip: int, log: DrawLog, idle_first: bool) -> None:
-        """`resumed` stands for the sampler in that epoch. Persistent workers keep this object for later ones."""
+    def __init__(
+        self, sampler: Any, resumed: Iterable[Any], skip: int, log: DrawLog, idle_first: bool, blanks: int
+    ) -> None:
+        """`resumed` stands for the sampler in that epoch. Persistent workers keep this object for later ones.
+
+        So many `blanks` come first, for a loader that leaves out the first indices itself.
+        """
+        self._blanks = blanks
         self._sampler = sampler
         self._current = resumed
         self._skip = skip
@@ -272,6 +281,7 @@ class _Indices:
 
     def _rest(self) -> Iterator[Any]:
         self.catch_up()
+        yield from repeat(None, self._blanks)
         yield from self._indices
 
 

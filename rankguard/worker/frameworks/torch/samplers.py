@@ -1,6 +1,7 @@
 """Reads from a DataLoader's samplers how it cuts an epoch, and cuts the rest of one in another way."""
 
 import copy
+import inspect
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -52,6 +53,15 @@ def draws_only_at_first(source: Any) -> bool:
     if _iterates_as(sampler, RandomSampler):
         return sampler.generator is None
     return _iterates_as(sampler, DistributedSampler) or _iterates_as(sampler, SequentialSampler)
+
+
+def has_lazy_indices(loader: DataLoader[Any]) -> bool:
+    """Whether they come from a generator, which has no state to save and draws nothing until it is advanced."""
+    source = getattr(loader, private.index_source(loader))
+    if isinstance(loader.dataset, IterableDataset) or is_stateful(source):
+        return False
+    is_sharded = isinstance(source, BatchSampler) and hasattr(source, "batch_sampler")  # as Accelerate's is
+    return is_sharded or inspect.isgeneratorfunction(getattr(type(source), "__iter__", None))
 
 
 def rest_of_epoch(loader: DataLoader[Any], batching: Batching) -> Iterable[Any]:

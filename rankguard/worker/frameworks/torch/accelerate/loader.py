@@ -36,7 +36,8 @@ class ResumablePrepared(ResumableLoader):
         self._inner_place: LocalState = {}  # before the batch that was read ahead; empty if there is none
         self._read_again: deque[Any] = deque()
         self._is_at_end = False  # the last batch has been given
-        self._opened_early = False  # this epoch, by prepare()
+        # prepare() has opened the first epoch. Its workers could not give their generators, so it is opened again.
+        self._opened_early = private.drop_early_iterator(inner.loader) and not (loader.num_workers or loader.iteration)
         self._padding = b""  # the samples that fill a dispatched epoch's last batch
         job_loaders[key] = loader
 
@@ -94,6 +95,7 @@ class ResumablePrepared(ResumableLoader):
         return _LastBatches(batches, self.loader) if self._is_at_end and len(batches) > 1 else batches
 
     def end_epoch(self) -> None:
+        self._opened_early = self._opened_early and not self.position
         super().end_epoch()
         self._inner.end_epoch()
         self._inner_place = {}
@@ -118,14 +120,13 @@ class ResumablePrepared(ResumableLoader):
             self._iterator = self._ending()
             return
         self.loader.set_epoch(self.loader.iteration)
+        now = self.generators.states()
+        with self._seeding():
+            self._inner.reopen()
         if self._reads:
-            now = self.generators.states()
-            private.drop_early_iterator(self._inner.loader)
-            with self._seeding():
-                self._inner.reopen()
             self.generators.load(self._inner_place)
             self._read_again.extend(self._inner.next_batches(self._reads))
-            self.generators.load(now)
+        self.generators.load(now)
         self.warning = self._inner.warning
         self._iterator = self._batches(is_resumed=True)
 
@@ -177,10 +178,8 @@ class ResumablePrepared(ResumableLoader):
         yield from ()
 
     def _open_source(self) -> Iterator[Any]:
-        inner = self._inner
-        self._opened_early = private.drop_early_iterator(inner.loader) and not inner.loader.num_workers
         with self._seeding():
-            inner.begin_epoch(1)
+            self._inner.begin_epoch(1)
         return self._source()
 
     def _source(self) -> Iterator[Any]:
