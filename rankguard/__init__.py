@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rankguard.common import rejoining
 from rankguard.errors import CheckpointError, PeerFailed, ResultError, UsageError
+from rankguard.proto import debugger
 
 if TYPE_CHECKING:
     from rankguard.worker import Callback, Incident, Job, State, load, per_group, per_rank, resilient, save
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 rejoining.prepare()  # in a fresh interpreter; a forked worker has imported this package before it got its rank
+debugger.prepare()
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""Numbers that both sides of the wire must agree on."""
+"""Numbers and names that both sides of the wire must agree on."""
 
 PROTOCOL = 3  # rises when agents and controllers of two versions cannot work together
 MAX_MESSAGE_BYTES = 16 << 20
@@ -8,6 +8,7 @@ MOST_REMEMBERED = 256  # of the workers' infos and inexact names, for a new cont
 MANY_HOSTS = 64  # with more hosts than this, each is told less, and reports less often
 RESUMABLE = 75  # the exit code of a job that can go on from its checkpoint: sysexits' EX_TEMPFAIL
 SIGNALLED = 128  # plus the signal's number, the exit code after a signal
+CONTEXT_VARIABLE = "RANKGUARD_SEAT"  # lists a worker's descriptors; the manual shows this name
 
 
 def health_seconds(hosts: int, host_timeout: float) -> float:

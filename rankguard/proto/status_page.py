@@ -42,6 +42,8 @@ class StatusPage(ctypes.Structure):
         ("claimed", ctypes.c_int64),  # a process of this rank has called a resilient function
         ("stop_requested", ctypes.c_int64),  # the launcher has had a signal to save and stop
         ("terminating", ctypes.c_int64),  # the agent is ending this process
+        ("debugged_process", ctypes.c_int64),  # the one of this rank's that is stopped in a debugger, or 0
+        ("limits_held_until", ctypes.c_double),  # on the monotonic clock; some rank is stopped in a debugger
         # Two counts for each of _ACTIONS. The agent writes one and the worker the other, so they need no lock.
         ("action_requests", ctypes.c_int64 * len(_ACTIONS)),
         ("actions_taken", ctypes.c_int64 * len(_ACTIONS)),

@@ -11,9 +11,9 @@ from typing import Self
 from rankguard.common.syscalls import memfd_create
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import standby
+from rankguard.proto.constants import CONTEXT_VARIABLE
 from rankguard.proto.status_page import StatusPage
 
-CONTEXT_VARIABLE = "RANKGUARD_SEAT"  # lists the descriptors; the manual shows this name
 FIRST_FD = 100  # above those that shell scripts use
 _MEMORY_NAME = "rankguard-assignment"
 
@@ -56,8 +56,7 @@ def claim() -> WorkerContext | None:
         ahead.await_rank("calls its resilient function")
     if offered := os.environ.pop(CONTEXT_VARIABLE, ""):
         assignment_fd, *fds = map(int, offered.split(","))
-        link = Path(f"/proc/self/fd/{assignment_fd}")
-        if not (link.is_symlink() and _MEMORY_NAME in link.readlink().name):
+        if not _is_inherited(assignment_fd):
             _warn("the program that started it closed the descriptors that rankguard passed down")
             return None
         data = os.pread(assignment_fd, os.fstat(assignment_fd).st_size, 0)
@@ -71,6 +70,22 @@ def claim() -> WorkerContext | None:
         for fd in (assignment_fd, *fds):
             os.set_inheritable(fd, False)
     return _claimed.get(os.getpid())
+
+
+def status_page() -> StatusPage | None:
+    """That of the rank which this process belongs to, whether or not a process has claimed it."""
+    for context in _claimed.values():
+        return StatusPage.mapped(context.page_fd)
+    if offered := os.environ.get(CONTEXT_VARIABLE):
+        assignment_fd, *fds = map(int, offered.split(","))
+        if _is_inherited(assignment_fd):
+            return StatusPage.mapped(WorkerContext.of(pb.Assignment(), fds).page_fd)
+    return None
+
+
+def _is_inherited(assignment_fd: int) -> bool:
+    link = Path(f"/proc/self/fd/{assignment_fd}")
+    return link.is_symlink() and _MEMORY_NAME in link.readlink().name
 
 
 def _warn(reason: str) -> None:

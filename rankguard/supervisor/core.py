@@ -170,5 +170,5 @@ class Core:
 
 def _is_decision(order: pb.Order) -> bool:
     """Whether a new controller would need to know what led to it."""
-    changes_nothing = order.WhichOneof("body") in ("probe", "actions", "answer", "refusal")
+    changes_nothing = order.WhichOneof("body") in ("probe", "actions", "answer", "refusal", "hold_time_limits")
     return not changes_nothing and order.notice.event != ProgressEvent.NAME

@@ -217,6 +217,10 @@ def info(text: str) -> pb.Notice:
     return InfoEvent(message=text).notice(text)
 
 
+def in_debugger(ranks: list[int]) -> pb.Notice:
+    return info(f"the job waits for the debugger in {rank_list(ranks)}; no time limit runs meanwhile")
+
+
 def warning(text: str, rank: int | None = None) -> pb.Notice:
     return WarningEvent(message=text, rank=rank).notice(f"warning: {text}")
 

@@ -391,9 +391,20 @@ class Player:
         fields = {"warm_steps": -1, "before_update": not updated, "waiting_in": waiting_in}
         self.health(rank, phase=phase, vote_kind=vote_kind, **fields)
 
-    def rank_show(self, rank, phase, vote_kind="NO_VOTE", collectives=0, declared_timeout=0, generation=None, since=0):
+    def rank_show(
+        self,
+        rank,
+        phase,
+        vote_kind="NO_VOTE",
+        collectives=0,
+        declared_timeout=0,
+        generation=None,
+        since=0,
+        in_debugger=0,
+    ):
         self.health(
             rank,
+            in_debugger=bool(int(in_debugger)),
             seconds_since_progress=float(since),
             generation=int(generation or self.core.job.generation),
             phase=phase,

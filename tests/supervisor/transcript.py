@@ -20,7 +20,7 @@ def describe(order):
             return [f"answer {'ok' if order.answer.ok else 'no'}: {order.answer.text}"]
         case "end":
             return [f"order  end with code {order.end.exit_code}", *(f"verdict{line}" for line in order.end.verdict)]
-        case "membership" | "controller_state":
+        case "membership" | "controller_state" | "hold_time_limits":
             return []
         case "list_saved" if not order.list_saved.HasField("final_snapshot"):
             return []

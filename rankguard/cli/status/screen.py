@@ -22,6 +22,7 @@ _UNUSUAL = {
     "no_host": "no host",
     "died": "died",
     "host_silent": "no word from the host",
+    "in_debugger": "stopped in a debugger",
     "frozen": "frozen, or holding the GIL",
     "awaited": "the others wait for it",
     "straggler": "straggler",

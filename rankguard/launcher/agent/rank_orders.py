@@ -1,5 +1,6 @@
 """Passes each order about this host's ranks to the worker pool, to the snapshot manager, or to the workers."""
 
+import time
 from collections.abc import Awaitable, Collection
 
 from rankguard.launcher.agent.context import AgentContext
@@ -25,6 +26,9 @@ def carry_out(context: AgentContext, order: pb.Order, working: Collection[int]) 
         case "actions":
             if 0 in pool.ranks:
                 pool.ranks[0].page.request_actions(order.actions.bits)
+        case "hold_time_limits":
+            for rank in pool.ranks.values():
+                rank.page.limits_held_until = time.monotonic() + order.hold_time_limits.seconds
         case "list_saved":
             _reply(context, context.snapshots.list_saved(order, context.prepared))
         case "persist":

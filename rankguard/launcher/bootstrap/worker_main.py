@@ -14,9 +14,10 @@ from rankguard.launcher.bootstrap.fork_check import ForkCheck
 from rankguard.launcher.bootstrap.runner import bootstrap_command, run_as_main, set_argv_and_path
 from rankguard.launcher.system import linux
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto import worker_context
+from rankguard.proto import debugger, worker_context
+from rankguard.proto.constants import CONTEXT_VARIABLE
 from rankguard.proto.frames import receive_frame, send_frame
-from rankguard.proto.worker_context import CONTEXT_VARIABLE, WorkerContext
+from rankguard.proto.worker_context import WorkerContext
 
 AGENT_FD = 3
 LOG_FD = 4
@@ -42,6 +43,7 @@ def become_worker(socket_fd: int, command: Sequence[str], fork_check: ForkCheck 
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
+    debugger.watch_pdb()
     if assignment.preliminary:
         _run_ahead(assignment, socket_fd, fds[0], command, fork_check)
         return

@@ -50,6 +50,10 @@ class ConsoleStream:
     def is_terminal(self) -> bool:
         return os.isatty(self._fd)
 
+    @property
+    def has_unfinished_line(self) -> bool:
+        return bool(self._drawn)
+
     def show(self, lines: bytes) -> None:
         """Workers' lines. Those that a slow reader has no room for are left out."""
         with self._changed:

@@ -20,7 +20,14 @@ _BAR_SECONDS = 10.0  # between two lines for one progress bar, where the console
 
 class OutputPipe:
     def __init__(
-        self, stream: int, rank: int, folder: Path, options: Options, job_log: JobLog, supervised: Callable[[], bool]
+        self,
+        stream: int,
+        rank: int,
+        folder: Path,
+        options: Options,
+        job_log: JobLog,
+        supervised: Callable[[], bool],
+        in_debugger: Callable[[], bool],
     ) -> None:
         output = options.output
         local_rank = options.layout.local_rank(rank)
@@ -31,7 +38,8 @@ class OutputPipe:
             template.safe_substitute(role_name=options.environment.role, rank=rank, local_rank=local_rank)
         )
         self._console_prefix = self._prefix if teed else b""
-        self._shown = options.shows(rank) and (teed or not redirected)
+        self._in_debugger = in_debugger
+        self._always_shown = options.shows(rank) and (teed or not redirected)
         self._hides_secondary_errors = stream == STDERR and (
             len(options.layout.ranks) > 1 or options.rendezvous.multi_host
         )
@@ -52,6 +60,10 @@ class OutputPipe:
         self._crashed_at = math.inf
         self.tail = OutputTail()
 
+    @property
+    def _shown(self) -> bool:
+        return self._always_shown or self._in_debugger()
+
     def read_from(self, fd: int, earlier: bytes = b"") -> None:
         self._fd = fd
         self._reader = PipeReader(fd, self._feed, self._is_ahead_of_the_disk)
@@ -70,7 +82,10 @@ class OutputPipe:
         if not (self._shown and self._job_log.show_workers):
             return
         terminal = self._console.is_terminal
-        due = terminal or (self._lines.redrawn and time.monotonic() - self._drawn_at > _BAR_SECONDS)
+        is_prompt = self._in_debugger()
+        if is_prompt and terminal and not self._console.has_unfinished_line:  # another line has taken its place
+            self._last_drawn = b""
+        due = terminal or is_prompt or (self._lines.redrawn and time.monotonic() - self._drawn_at > _BAR_SECONDS)
         if due and (text := self._lines.unfinished) != self._last_drawn and text.strip():
             self._last_drawn = text
             self._drawn_at = time.monotonic()

@@ -11,8 +11,8 @@ from rankguard.common.rejoining import REJOINS_VARIABLE
 from rankguard.launcher.config.options import Options, thread_default
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
+from rankguard.proto.constants import CONTEXT_VARIABLE
 from rankguard.proto.security.token import TOKEN_VARIABLE
-from rankguard.proto.worker_context import CONTEXT_VARIABLE
 
 _DRY_SITE = Path(__file__).parents[1] / "bootstrap" / "dry_run_site"
 _SCHEDULER_VARIABLES = ("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT", "MS_TOPO_TIMEOUT")

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from rankguard.common.syscalls import memfd_create
 from rankguard.errors import UsageError
 from rankguard.faults import exits
@@ -82,12 +84,21 @@ class LocalRank:
         """Whether it has finished a step since its start and since the last recovery."""
         return bool(self._process) and self.page.recorded > self._steps_before_recovery
 
+    @property
+    def in_debugger(self) -> bool:
+        """The process may be a loader's worker, which can be killed at its prompt while the rank lives on."""
+        pid = self.page.debugged_process
+        if pid and not (self._process and psutil.pid_exists(pid)):
+            self.page.debugged_process = 0
+        return bool(self.page.debugged_process)
+
     def note_recovery(self) -> None:
         self._steps_before_recovery = self.page.recorded
 
     def health(self) -> pb.Health:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
         health.seconds_since_progress = max(0.0, time.monotonic() - self.page.progressed_at)
+        health.in_debugger = self.in_debugger
         return health
 
     def start(self, idle: IdleProcess, assignment: pb.Assignment, start: pb.Start) -> None:
@@ -108,9 +119,12 @@ class LocalRank:
         self.page.claimed = 0
         self.page.terminating = 0
         self.page.declared_timeout = 0
+        self.page.debugged_process = 0
         self._report(pb.Report(rank=number, started=pb.Started(pid=idle.child.pid, passed=self.page.passed)))
         stdout, stderr = (
-            OutputPipe(stream, number, folder, options, self._job_log, lambda: self.supervised)
+            OutputPipe(
+                stream, number, folder, options, self._job_log, lambda: self.supervised, lambda: self.in_debugger
+            )
             for stream in (STDOUT, STDERR)
         )
         self._process = WorkerProcess(idle, stdout, stderr, self._on_report)

@@ -46,7 +46,7 @@ class Rank:
     health: pb.Health = field(default_factory=pb.Health)
     health_at: float = 0.0  # deadlines count up to this, since an agent that is held up says nothing of its ranks
     heartbeat_at: float = 0.0  # when its monitor thread last showed life
-    progress_at: float = 0.0  # when it was last seen to get on, or its agent came back from a suspension
+    progress_at: float = 0.0  # when it was last seen to get on or in a debugger, or its agent came back
     steps_reported: int = 0
 
     ready: pb.Ready = field(default_factory=pb.Ready)
@@ -60,6 +60,10 @@ class Rank:
     @property
     def in_function(self) -> bool:
         return self.status in (RankStatus.WORKING, RankStatus.STOPPING)
+
+    @property
+    def in_debugger(self) -> bool:
+        return self.health.in_debugger and (self.in_function or self.status is RankStatus.BOOTING)
 
     @property
     def seconds_without_heartbeat(self) -> float:
@@ -99,7 +103,7 @@ class Rank:
     def note_health(self, health: pb.Health, now: float) -> None:
         if health.heartbeat != self.health.heartbeat:
             self.heartbeat_at = now
-        if now - self.health_at > _SUSPENDED_SECONDS:
+        if now - self.health_at > _SUSPENDED_SECONDS or health.in_debugger:
             self.progress_at = now
         elif _position(health) != _position(self.health):
             self.progress_at = max(self.progress_at, self.health_at, now - health.seconds_since_progress)

@@ -28,7 +28,11 @@ class DeadlockDetector:
     def check(self, ranks: Collection[Rank]) -> Symptom | None:
         now = min(rank.health_at for rank in ranks)
         positions = {(rank.health.generation, rank.health.commit_index) for rank in ranks}
-        if len(positions) > 1 or not _disagree([rank.health for rank in ranks]):
+        if (
+            len(positions) > 1
+            or any(rank.in_debugger for rank in ranks)
+            or not _disagree([rank.health for rank in ranks])
+        ):
             self._position = None
             return None
         if (position := positions.pop()) != self._position:

@@ -57,7 +57,7 @@ class StartupWait:
         # Without a stack, a rank at the store may be long past it, and one that exited may have been there.
         is_certain = ready or any(rank.probe_result.stack for rank in joining)
         exited = [rank for rank in ranks if rank.status is RankStatus.EXITED and is_certain]
-        if not ((ready or joining) and (late or exited)):
+        if not ((ready or joining) and (late or exited)) or any(rank.in_debugger for rank in ranks):
             self._waiting_since = None
             self._reminded_after = 0.0
             return None

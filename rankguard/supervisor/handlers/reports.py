@@ -14,6 +14,7 @@ from rankguard.supervisor.handlers.processes import RankProcesses
 from rankguard.supervisor.handlers.shutdown import ShutdownHandler
 from rankguard.supervisor.handlers.state_source import StateSource
 from rankguard.supervisor.job.context import JobContext
+from rankguard.supervisor.job.debugging import Debugging
 from rankguard.supervisor.job.pending_end import PendingEnd
 from rankguard.supervisor.job.state_machine import JobState
 
@@ -35,11 +36,14 @@ class ReportHandler:
         self._queue = queue
         self._source = source
         self._warnings_shown: set[str] = set()
+        self._debugging = Debugging(job.outbox)
 
     def note_health(self, healths: Iterable[pb.Health]) -> None:
         job = self._job
+        ranks = []
         for health in healths:
             rank = job.ranks[health.rank]
+            ranks.append(rank)
             if not rank.health_at and job.training_began:
                 # The steps since the last controller state were reported to the last controller.
                 job.committed_steps = max(job.committed_steps, health.step)
@@ -51,6 +55,7 @@ class ReportHandler:
                 job.committed_steps += new
                 job.goodput.steps += min(new, len(health.steps))
                 job.step_stats.note(health.steps[-new:], job.now)
+        self._debugging.note(ranks, job.now)
 
     def note_probe_results(self, results: Iterable[pb.ProbeResult], sender: str) -> None:
         job = self._job

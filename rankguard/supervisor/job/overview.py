@@ -32,7 +32,8 @@ RANK_STATES = {
     RankStatus.EXITED: "exited",
     RankStatus.NO_HOST: "absent",
 }
-ANOMALIES = ("no_host", "died", "host_silent", "frozen", "awaited", "straggler", "faulted")  # the gravest first
+# The gravest first.
+ANOMALIES = ("no_host", "died", "host_silent", "in_debugger", "frozen", "awaited", "straggler", "faulted")
 MOST_STRAGGLERS = 8
 _NOTICEABLE_SECONDS = 2.0
 _STEPS_OF_A_STALL = 3
@@ -64,6 +65,8 @@ def _public_state(job: JobContext, paused: bool) -> tuple[str, str]:
         return "ending", "the resilient function has returned" if job.was_released else ""
     if vacant := job.hosts.vacant_slots:
         return "waiting_for_host", f"to take {rank_list(rank for slot in vacant for rank in slot.ranks)}"
+    if debugged := [rank.number for rank in job.ranks.values() if rank.in_debugger]:
+        return "paused", f"for the debugger in {rank_list(debugged)}"
     if job.incident_began is not None:
         return "recovering", f"for {job.now - job.incident_began:.0f} s"
     if job.state is JobState.RUNNING_WITHOUT_API:
@@ -131,6 +134,8 @@ def _grave_anomaly(job: JobContext, rank: Rank) -> str:
         return "died"
     if max(rank.health_at, rank.status_since) < job.now - _NOTICEABLE_SECONDS:
         return "host_silent"
+    if rank.in_debugger:
+        return "in_debugger"
     if rank.frozen and rank.in_function and (job.waits_for_ranks or job.has_group):
         return "frozen"
     return ""

@@ -28,7 +28,7 @@ class PeriodicChecks:
         seconds_left = 0.0 if self._hangs.overdue(ranks) else self._hangs.seconds_left(now)
         if seconds_left is not None and not self._outbox.probing:
             self._outbox.probe(all_stacks=True, answer_after=seconds_left)
-        if not training:
+        if not training or any(rank.in_debugger for rank in ranks):
             self._stragglers.restart()
             return None
         if actions := self.save_schedule.due(now):

@@ -52,7 +52,10 @@ class TimeLimits:
                 yield f"{limit.name} took more than its limit of {limit.seconds:g} s"
 
     def _gap(self) -> float:
-        return min(time.monotonic() - self._checked_at, _LONGEST_GAP_SECONDS)
+        now = time.monotonic()
+        if self._page.debugged_process or now < self._page.limits_held_until:
+            return 0.0
+        return min(now - self._checked_at, _LONGEST_GAP_SECONDS)
 
     def _set_open(self, limits: list[_Limit]) -> None:
         self._open = limits

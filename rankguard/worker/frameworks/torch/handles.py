@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 import xxhash
+from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
 
 from rankguard.common.redirection import Redirection
 from rankguard.worker.comm import gloo_threads
@@ -25,6 +26,7 @@ class GroupHandles:
     def __init__(self, backend: str, size: int, timeout: timedelta, lock: threading.Lock) -> None:
         """Makes the world group, with no peer and no rank. `lock` is held while a group is between two backends."""
         self._lock = lock
+        self._timeout = timeout
         self._destructor: threading.Thread | None = None  # of the last generation's backends
         self._arguments: dict[dist.ProcessGroup, dict[str, Any]] = {}  # of make_group, in the order of making
         self._first_store: dist.Store | None = None
@@ -105,6 +107,8 @@ class GroupHandles:
         call = inspect.signature(make).bind(*args, **kwargs)
         if call.arguments["store"] is self._first_store:  # a standby has got its rank inside new_group()
             call.arguments["store"] = private.world_store()
+        if call.arguments.get("timeout") in (default_pg_timeout, default_pg_nccl_timeout):
+            call.arguments["timeout"] = self._timeout  # a peer may be at a breakpoint, and the controller finds hangs
         group, store = make(*call.args, **call.kwargs)
         if isinstance(group, dist.ProcessGroup):  # else this rank is not in it
             self._arguments.setdefault(group, call.arguments)
