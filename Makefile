@@ -71,6 +71,7 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/fine_tuning_files.py
 	$(BIN)/python benchmarks/audits.py
 	$(BIN)/python benchmarks/found_state.py
 	$(BIN)/python benchmarks/repair.py

@@ -45,6 +45,10 @@ def _dispatch(words: list[str]) -> int:
             from rankguard.cli.report import report_command  # nor for jinja2
 
             return report_command.run(rest)
+        case ["export", *rest]:
+            from rankguard.cli.export import export_command
+
+            return export_command.run(rest)
     args = _parser().parse_args(words)
     if args.command == "credentials":
         return credentials.run()
@@ -54,7 +58,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _parser() -> Parser:
-    """The first five subcommands parse their own arguments, and are here for --help."""
+    """The first six subcommands parse their own arguments, and are here for --help."""
     parser = Parser(prog="rankguard", description="A fault-tolerant supervisor for distributed training.")
     parser.add_argument("--version", action="version", version=f"rankguard {version('rankguard')}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -63,6 +67,7 @@ def _parser() -> Parser:
     commands.add_parser("drill", help="show that a job of yours ends in the same bits through many faults")
     commands.add_parser("status", help="show what a job is doing, or how it ended")
     commands.add_parser("report", help="write a page on a job's faults and what they cost")
+    commands.add_parser("export", help="write a checkpoint's model in a format that other libraries load")
     controller.add_command(commands.add_parser)
     commands.add_parser("credentials", help=credentials.HELP, description=credentials.HELP)
     operate.add_commands(commands.add_parser)

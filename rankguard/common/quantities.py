@@ -1,10 +1,11 @@
-"""Counts and durations as text. The parsers serve every flag, variable and file, and raise ValueError."""
+"""Counts, sizes and durations as text. The parsers serve every flag, variable and file, and raise ValueError."""
 
 import math
 import re
 from fractions import Fraction
 
 _COUNT = re.compile(r"([-+]?[0-9]{1,20})|([-+]?[0-9]{1,17}(?:\.[0-9]{1,9})?)k")
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?))?b?")
 _PART = re.compile(r"([0-9]{1,10}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]+) *")
 _UNITS = {
     "ms": 0.001,
@@ -24,6 +25,16 @@ def parse_count(text: str) -> int:
         if number.denominator == 1:
             return int(number)
     raise ValueError("is not a whole number, as in 500 or 10k")
+
+
+def parse_size(text: str) -> int:
+    """In bytes, which is also what a bare number means."""
+    if found := _SIZE.fullmatch(text.strip().lower()):
+        number, prefix, binary = found.groups()
+        unit: int = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+        if size := int(Fraction(number) * unit):
+            return size
+    raise ValueError("is not a size, as in 500MB or 2GiB")
 
 
 def parse_duration(text: str) -> float:

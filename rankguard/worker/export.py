@@ -9,7 +9,7 @@ from typing import Any
 from rankguard.common.paths import refuse_url
 from rankguard.errors import CheckpointError, UsageError
 from rankguard.state.disk.checkpoint_files import write_alone
-from rankguard.state.disk.folder import Folder, checkpoints_at, is_one_checkpoint, open_newest
+from rankguard.state.disk.folder import open_named
 from rankguard.state.disk.manifest import Damaged
 from rankguard.state.disk.reading import read_checkpoint
 from rankguard.state.format.reader import SavedState
@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
     those of `rank`. A JAX job's pytrees come as dicts, lists and tuples of numpy arrays. No code runs from the files.
     """
     refuse_url(path, f"rankguard.load(): {os.fspath(path)}")
-    state = _open(Path(path).expanduser())
+    state = open_named(Path(path).expanduser(), read_checkpoint, _warn_of_skipped)
     if rank not in range(state.size):
         raise CheckpointError(f"{path} has no rank {rank!r}: its job had {state.size}")
     try:
@@ -66,17 +66,5 @@ def _items(state: SavedState, rank: int) -> dict[str, Any]:
     return {key: without_nodes(item) for key, item in items.items()}
 
 
-def _open(path: Path) -> SavedState:
-    if is_one_checkpoint(path):
-        try:
-            return read_checkpoint(path)
-        except Damaged as error:
-            raise CheckpointError(f"{path} is damaged: {error}") from None
-
-    def skipped(checkpoint: Path, damage: Damaged) -> None:
-        warnings.warn(f"skipped the damaged checkpoint {checkpoint}: {damage}", stacklevel=5)
-
-    if state := open_newest(checkpoints_at(path), read_checkpoint, skipped):
-        return state
-    Folder(path).check_never_used()
-    raise CheckpointError(f"{path} is not a checkpoint, nor a folder that holds one")
+def _warn_of_skipped(checkpoint: Path, damage: Damaged) -> None:
+    warnings.warn(f"skipped the damaged checkpoint {checkpoint}: {damage}", stacklevel=5)

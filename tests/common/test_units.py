@@ -8,7 +8,7 @@ import pytest
 from rankguard.cli.drill.drill_command import DRILL_FLAGS
 from rankguard.cli.status.status_command import parse_arguments as parse_status
 from rankguard.common.modes import modes_from
-from rankguard.common.quantities import parse_count, parse_duration
+from rankguard.common.quantities import parse_count, parse_duration, parse_size
 from rankguard.errors import UsageError
 from rankguard.launcher.config import values
 from rankguard.launcher.config.flags import FLAGS
@@ -79,6 +79,13 @@ def test_what_is_no_duration(text):
 def test_what_is_no_count(text):
     with pytest.raises(ValueError, match="is not a whole number"):
         parse_count(text)
+
+
+def test_a_size_has_decimal_or_binary_units():
+    assert list(map(parse_size, ["7", "7B", "1.5kB", "500 MB", "2GiB", "1t"])) == [7, 7, 1500, 5e8, 2 << 30, 1e12]
+    for text in ("", "0", "-1GB", "GB", "1iB", "1XB", "1e3"):
+        with pytest.raises(ValueError, match="is not a size"):
+            parse_size(text)
 
 
 def test_a_period_tells_steps_from_time():

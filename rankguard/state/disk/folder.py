@@ -185,6 +185,19 @@ def open_newest(
     return None
 
 
+def open_named(path: Path, read: Callable[[Path], T], skipped: Callable[[Path, Damaged], None]) -> T:
+    """The checkpoint that a user names, or the newest whole one of a folder. Raises CheckpointError."""
+    if is_one_checkpoint(path):
+        try:
+            return read(path)
+        except Damaged as error:
+            raise CheckpointError(f"{path} is damaged: {error}") from None
+    if (found := open_newest(checkpoints_at(path), read, skipped)) is not None:
+        return found
+    Folder(path).check_never_used()
+    raise CheckpointError(f"{path} is not a checkpoint, nor a folder that holds one")
+
+
 def manifest_of(path: Path) -> Manifest | None:
     try:
         return read_manifest(path)

@@ -63,6 +63,13 @@ class SavedArray:
         return description, result.reshape(-1)
 
 
+def saved_array(name: str, kind: str, description: Any, tensor: Tensor) -> SavedArray | None:
+    """Of a buffer that is not sharded. None unless it holds a framework's value, or numpy's numbers."""
+    if kind == "numpy" and (dtype := np.dtype(description[0])).isnative and dtype.kind in "biufc":
+        return SavedArray(name, {"dtype": dtype.name, "shape": description[1], "device": "cpu"}, [(None, tensor)])
+    return SavedArray(name, description, [(None, tensor)]) if kind == "framework" else None
+
+
 class SavedState:
     """Every rank's rank file, each opened when it is first needed. Raises ValueError if one is malformed."""
 
@@ -88,11 +95,13 @@ class SavedState:
             {index: _shard(header, name) for index, name in enumerate(names) if name in header.shards},
         )
 
-    def whole(self, key: str, rank: int, make: Callable[[SavedArray], object] = lambda array: array) -> Any:
+    def whole(
+        self, key: str, rank: int, make: Callable[[SavedArray], object] = lambda array: array, numpy_too: bool = False
+    ) -> Any:
         """The item that this rank had a share in, with what `make` makes of each of the framework's arrays."""
         if key not in self.rank_file(rank).header.metadata.partitioned:
-            return self._tree(key, rank, make)
-        whole, *others = (self._tree(key, number, make) for number in range(self.size))
+            return self._tree(key, rank, make, numpy_too)
+        whole, *others = (self._tree(key, number, make, numpy_too) for number in range(self.size))
         for other in others:
             for name, entries in other.items():
                 if isinstance(entries, dict):
@@ -117,16 +126,17 @@ class SavedState:
                 return True
         return False
 
-    def _tree(self, key: str, rank: int, make: Callable[[SavedArray], object]) -> Any:
+    def _tree(self, key: str, rank: int, make: Callable[[SavedArray], object], numpy_too: bool) -> Any:
         header = self.rank_file(rank).header
         names = list(header.tensors[key].items())
 
         def make_array(index: int, kind: str, description: Any) -> object:
             name, writer = names[index]
-            if kind != "framework":
-                return from_raw(kind, description, self._tensor(name, writer).raw, None, False)
             if name not in header.shards:
-                return make(SavedArray(name, description, [(None, self._tensor(name, writer))]))
+                tensor = self._tensor(name, writer)
+                if (kind == "framework" or numpy_too) and (saved := saved_array(name, kind, description, tensor)):
+                    return make(saved)
+                return from_raw(kind, description, tensor.raw, None, False)
             members = (self.rank_file(number).header for number in _shard(header, name).mesh or range(self.size))
             distinct = {repr(_shard(member, name).spans): member for member in members}.values()
             pieces = [

@@ -195,8 +195,11 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def loads_as_given(self, value: object) -> bool:
         """Whether `write` is known to leave the bytes that it is given as they are."""
 
-    def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
-        """For a model: each key of its state dict, as it is without wrappers, and its entry's name if rank-local."""
+    def export(self, value: Any) -> dict[str, Any]:
+        """For a model, what `rankguard.load` and `rankguard export` need. Checkpoints store it as JSON.
+
+        `keys` has each key of its state dict, as it is without wrappers, and its entry's name if rank-local.
+        """
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         """What is to stand in the target's place, which may be itself. None leaves the matter to the caller."""

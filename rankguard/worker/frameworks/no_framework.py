@@ -97,8 +97,8 @@ class PlainObjects(NumpyCodec):
     def loads_as_given(self, value: object) -> bool:
         return False
 
-    def export(self, value: Any) -> None:
-        return None
+    def export(self, value: Any) -> dict[str, Any]:
+        return {}
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         return None

@@ -159,8 +159,8 @@ class Protected:
         for item in self.items.values():
             if item.is_rank_local and not item.generator:
                 exports[item.key] = {"own": item.entry_name}
-            if keys := self.objects.export(item.value):
-                exports.setdefault(item.key, {})["keys"] = keys
+            if export := self.objects.export(item.value):
+                exports.setdefault(item.key, {}).update(export)
         return exports
 
     def generator_objects(self) -> dict[str, object]:

@@ -33,6 +33,7 @@ from rankguard.worker.frameworks.torch.state.optimizers import (
     write_optimizer,
 )
 from rankguard.worker.frameworks.torch.state.parts import Part, saved_parts
+from rankguard.worker.frameworks.torch.state.pretrained import Pretrained
 from rankguard.worker.frameworks.torch.state.replica_groups import (
     ReplicaGroups,
     is_zero_optimizer,
@@ -62,6 +63,7 @@ class TorchObjects(TensorCodec):
         self._loop: int | None = None  # the last that the script has started
         self._has_looped = False
         self._trains_unnamed = False
+        self._pretrained = Pretrained()
         self._replica_groups = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._versions = Versions()
@@ -159,13 +161,23 @@ class TorchObjects(TensorCodec):
             return reshard_optimizer(value, whole, self)
         return cut_like(value.state_dict() if is_stateful(value) else value, whole, self)
 
-    def export(self, value: Any) -> dict[str, tuple[str, str | None]] | None:
+    def export(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, nn.Module):
-            return None
+            return {}
         entries = {id(buffer): entry for entry, buffer in self._buffers.entries() if buffer is not None}
         prefix = private.wrapper_prefix(value)
         state = value.state_dict(keep_vars=True)
-        return {key: (key.removeprefix(prefix), entries.get(id(item))) for key, item in state.items()}
+        buffer_shards = {}
+        for key, item in state.items():
+            if id(item) in entries and is_dtensor(item) and item.device_mesh.get_coordinate() is not None:
+                shard = self.meshes.shard(item)
+                buffer_shards[key] = [shard.mesh, shard.spans, list(item.shape)]
+        export = {
+            "keys": {key: (key.removeprefix(prefix), entries.get(id(item))) for key, item in state.items()},
+            "buffer_shards": buffer_shards,
+            "pretrained": self._pretrained.describe(value, state, prefix),
+        }
+        return {name: part for name, part in export.items() if part}
 
     def write(self, value: Any, state: Packed) -> None:
         if isinstance(value, nn.Module):
