@@ -26,7 +26,7 @@ def steps_lost(run):
     return [event["steps_lost"] for event in run.events("recovered")]
 
 
-@pytest.mark.parametrize("name", ["grid", "nnx_with_grain", "trace_with_devices"])
+@pytest.mark.parametrize("name", ["grid", "nnx_with_grain", "nnx_objects", "trace_with_devices"])
 @more
 def test_with_a_live_replica_no_step_is_lost_and_survivors_keep_their_process(train, name):
     run = train(name, *FAULTS, flags=["--snapshot_every=off"])

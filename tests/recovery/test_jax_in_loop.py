@@ -45,6 +45,13 @@ def test_faults_at_every_point(train_in_loop):
     assert {event["steps_lost"] for event in run.events("recovered")} == {0}
 
 
+@pytest.mark.parametrize("name", ["nnx_objects", "nnx_unnamed_optimizer"])
+def test_nnx_objects_that_the_step_changes_in_place(train_in_loop, name):
+    run = train_in_loop(name, *FAULTS[:2], ("exit", 2, "vote", 6), *FAULTS[2:])
+    assert (entered_again(run), run.warnings()) == ([], [])
+    assert {event["steps_lost"] for event in run.events("recovered")} == {0}
+
+
 def test_a_healthy_rank_lowers_no_more_programs_than_with_no_fault(train_in_loop):
     def lowered(run):
         return sum(entry["rank"] == 3 for entry in run.traced("lowered"))

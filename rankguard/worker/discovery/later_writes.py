@@ -11,7 +11,7 @@ from rankguard.worker.discovery.values.kinds import SCALARS
 from rankguard.worker.discovery.values.paths import shown
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.interpreter.bytecode import Uses
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_object
 
 # Functions of torch, numpy and Python that draw from a global generator.
 _DRAWS = frozenset(
@@ -77,7 +77,7 @@ class LaterWrites:
     def _changeable_nodes(self, names: frozenset[str]) -> list[Node]:
         """Not that of a protected `scaler`, say: what `scaler.update()` changes is the item's, and no found state."""
         search = self._search
-        items = {id(item.value) for item in search.protected.items.values() if is_stateful(item.value)}
+        items = {id(item.value) for item in search.protected.items.values() if is_object(item.value)}
         is_constant = search.kinds.inspector.is_constant
         named = (node for node in search.tree.nodes() if node.place.names and node.place.names[-1] in names)
         return [node for node in named if id(node.value) not in items and not is_constant(node.value)]
@@ -86,11 +86,11 @@ class LaterWrites:
         """A tail reads a model or an optimizer for its log, but mentions a schedule or the like to step it."""
         search = self._search
         items = search.protected.items.values()
-        data = {item.key for item in items if not is_stateful(item.value)}
+        data = {item.key for item in items if not is_object(item.value)}
         if not data.isdisjoint(uses.assigned_attributes | uses.grown | uses.mutated):
             return True
         inspector = search.kinds.inspector
-        objects = {id(item.value) for item in items if is_stateful(item.value) and not inspector.kind_of(item.value)}
+        objects = {id(item.value) for item in items if is_object(item.value) and not inspector.kind_of(item.value)}
         names = {shown(path) for path, value in search.values().items() if id(value) in objects}
         return not uses.read.isdisjoint(names)
 

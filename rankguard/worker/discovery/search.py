@@ -25,7 +25,7 @@ from rankguard.worker.discovery.watch.tree import Tree
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.interpreter.bytecode import Uses
 from rankguard.worker.interpreter.script_code import ScriptCode
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_object
 from rankguard.worker.protected.items import Protected
 
 
@@ -87,7 +87,7 @@ class Search:
     def take_given(self, loader: object) -> None:
         """What the script has given to the job."""
         items = self.protected.items.values()
-        named = {item.key: item.value for item in items if is_stateful(item.value) and not item.key.startswith(FOUND)}
+        named = {item.key: item.value for item in items if is_object(item.value) and not item.key.startswith(FOUND)}
         set_values(self.roots.protected, named)
         set_values(self.roots.given, {"loader": loader, **self.work, **self.kinds.inspector.roots()})
 

@@ -21,7 +21,7 @@ from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.discovery.watch.tree import Tree
 from rankguard.worker.frameworks.inspection import Kind
 from rankguard.worker.interpreter.frames import UNBOUND
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_object, is_stateful
 from rankguard.worker.protected.item import Item
 from rankguard.worker.protected.items import Protected
 
@@ -31,7 +31,7 @@ _MOST_STEPS_APART = 8  # on average, between two changes
 
 def share(search: Search, path: str, value: object) -> None:
     item = search.protected.add_found(FOUND + path, value)
-    if not is_stateful(value):
+    if not is_object(value):
         search.context.shared[path] = item
 
 
@@ -121,7 +121,7 @@ def _candidates(tree: Tree, nodes: Iterable[Node]) -> Iterator[Node]:
 
 def _can_be_item(tree: Tree, node: Node) -> bool:
     """A later attempt must have its like from the set-up. The whole of it is stored, so it must hold no text."""
-    if is_stateful(node.value):
+    if is_object(node.value):
         is_framework_object = tree.inspector.kind_of(node.value) is not None
         return isinstance(node, Holder) and not node.made_as and is_framework_object and not _has_covered(tree, node)
     return _is_numeric(tree, node)
@@ -129,7 +129,7 @@ def _can_be_item(tree: Tree, node: Node) -> bool:
 
 def _has_covered(tree: Tree, node: Holder) -> bool:
     holders = (child for child in node.children.values() if isinstance(child, Holder))
-    aliases = any(child.target for child in node.children.values() if is_stateful(child.value))
+    aliases = any(child.target for child in node.children.values() if is_object(child.value))
     return aliases or id(node.value) in tree.kinds.saved_fields or any(_has_covered(tree, child) for child in holders)
 
 
@@ -146,13 +146,13 @@ def _is_numeric(tree: Tree, node: Node) -> bool:
 def _digest(path: str, value: Any, protected: Protected) -> int:
     """0 if it cannot be a shared item."""
     try:
-        if not is_stateful(value):
+        if not is_object(value):
             protected.objects.adopt(FOUND + path, value, None)
         packed = Item(path, value, is_rank_local=False, generator=None).read(protected.objects)
     except (UsageError, Unpackable):
         return 0
     # A batch is split over the ranks too, and as a shared item with no replica it would cost steps at each death.
-    if not is_stateful(value) and any(len(packed.replicas(index)) == 1 for index in packed.shards):
+    if not is_object(value) and any(len(packed.replicas(index)) == 1 for index in packed.shards):
         return 0
     digests = packed.digests(replicated_only=True)
     return as_int64(xxhash.xxh3_64_intdigest(repr([path, digests]).encode()))

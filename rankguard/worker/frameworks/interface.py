@@ -178,7 +178,7 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
         """What `read` would give, cut from a tree of SavedArrays. Raises CheckpointError if that does not fit."""
 
     def read(self, value: Any) -> object:
-        """The state of an object that has `state_dict`, less what is rank-local."""
+        """The state of an object that has `state_dict` or is one of NNX, less what is rank-local."""
 
     def write(self, value: Any, state: Packed) -> None:
         """Loads what `read` gave into the object. This is how a model or an optimizer gets its state back."""

@@ -1,5 +1,6 @@
 """Objects that have `state_dict`: telling one, and keeping a loader's as rank-local state."""
 
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,16 @@ _KEPT_STATE = "_starting_state_dict"
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
+
+
+def is_nnx_object(value: object) -> bool:
+    """A module, an optimizer or the like of Flax's NNX."""
+    return issubclass(type(value), getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
+
+
+def is_object(value: object) -> bool:
+    """As an item, it is read and loaded in place by the framework's adapter. Any other item is data."""
+    return is_stateful(value) or is_nnx_object(value)
 
 
 class LoaderState:

@@ -11,7 +11,7 @@ from rankguard.state.format.shards import Ranks, common
 from rankguard.state.format.tree import ArrayLost, Packed, Unpackable, pack, unpack
 from rankguard.worker.frameworks.interface import Objects
 from rankguard.worker.local_state.rng import Rng
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_object, is_stateful
 from rankguard.worker.protected.frozen import FrozenHashes
 
 _WHAT_CAN = (
@@ -40,11 +40,10 @@ class Item:
 
     def read(self, objects: Objects, fetch: bool = True) -> Packed:
         """The result views the item's own memory. `fetch` is as for `pack`."""
-        stateful = is_stateful(self.value)
         try:
-            packed = pack(objects.read(self.value) if stateful else self.value, objects, fetch)
+            packed = pack(objects.read(self.value) if is_object(self.value) else self.value, objects, fetch)
         except Unpackable as error:
-            path = f".state_dict(){error.path}" if stateful else error.path
+            path = f".state_dict(){error.path}" if is_stateful(self.value) else error.path
             where = self.key + path if path else "it"
             raise UsageError(f"cannot protect {self.key!r}: {where} is {error.what}. {_WHAT_CAN}") from None
         except ArrayLost as error:
@@ -54,7 +53,7 @@ class Item:
         return packed
 
     def write(self, objects: Objects, packed: Packed) -> None:
-        if is_stateful(self.value):
+        if is_object(self.value):
             objects.write(self.value, packed)
         else:
             self.value = _fill(objects, self.value, unpack(packed, objects), nested=False)

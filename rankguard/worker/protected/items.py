@@ -11,7 +11,7 @@ from rankguard.state.format.rank_file import ItemMetadata
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Digest, Packed, Unpackable
 from rankguard.worker.frameworks.interface import Framework, Objects
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_object, is_stateful
 from rankguard.worker.protected.api import PerGroup, PerRank, State
 from rankguard.worker.protected.item import Item
 from rankguard.worker.protected.shared_state_notes import SharedStateNotes
@@ -202,7 +202,7 @@ class Protected:
 
     def _assign(self, item: Item, value: object) -> None:
         if value is not item.value:
-            if is_stateful(item.value) or is_stateful(value) or item.generator:
+            if is_object(item.value) or is_object(value) or item.generator:
                 raise UsageError(
                     f"cannot replace the object in state.{item.key}: after a fault the function builds the old "
                     "one again. Pass the new one to another job.protect(), between two loops."

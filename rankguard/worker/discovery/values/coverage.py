@@ -5,7 +5,7 @@ from typing import Any
 
 from rankguard.worker.discovery.values.kinds import Kinds
 from rankguard.worker.frameworks.inspection import Kind
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_object
 from rankguard.worker.protected.items import Protected
 
 PROTECTED = "protect:"  # opens the paths of protected objects
@@ -29,9 +29,9 @@ class Coverage:
         self._parts = {id(part): part for part in self._kinds.inspector.covered()}
         saved_fields = self._kinds.saved_fields
         kept = {*self._parts, *(id(item.value) for item in self._protected.items.values())}
-        self._kinds.saved_fields = {key: () for key, part in self._parts.items() if is_stateful(part)}
+        self._kinds.saved_fields = {key: () for key, part in self._parts.items() if is_object(part)}
         self._kinds.saved_fields |= {key: names for key, names in saved_fields.items() if key in kept}
-        items = {(key, id(item.value) if is_stateful(item.value) else 0) for key, item in self._protected.items.items()}
+        items = {(key, id(item.value) if is_object(item.value) else 0) for key, item in self._protected.items.items()}
         for key, _ in sorted(items - self._seen):
             self._add(key, self._protected.items[key].value)
         has_new = bool(items - self._seen)
@@ -44,7 +44,7 @@ class Coverage:
 
     def path_of(self, value: object, kind: Kind) -> str | None:
         for key, item in self._protected.items.items():
-            if item.value is value and not is_stateful(value):
+            if item.value is value and not is_object(value):
                 return DATA + key
         if kind is Kind.ARRAY and (path := self._paths.get(self._kinds.inspector.address(value))):
             return path if value is self._arrays[path] else path + _VIEW
@@ -62,7 +62,7 @@ class Coverage:
         return self._protected.items[path.removeprefix(DATA)].value
 
     def _add(self, key: str, value: Any) -> None:
-        if not is_stateful(value):
+        if not is_object(value):
             return
         state = self._protected.objects.read(value)
         is_model = self._kinds.inspector.kind_of(value) is Kind.OBJECT

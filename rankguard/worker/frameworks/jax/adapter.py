@@ -24,8 +24,8 @@ class JaxAdapter:
     def enter(self) -> Objects:
         return JaxObjects(lambda: self._client_handle.was_used)
 
-    def inspector(self, objects: Objects) -> Inspector:
-        return JaxInspector()
+    def inspector(self, objects: JaxObjects) -> Inspector:
+        return JaxInspector(objects)
 
     def global_generators(self) -> dict[str, Rng]:
         return {}

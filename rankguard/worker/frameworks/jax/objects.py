@@ -1,7 +1,8 @@
-"""The pytrees that one attempt protects. Arrays are immutable, so none has rank-local state."""
+"""The pytrees and objects that one attempt protects. Arrays are immutable, so none has rank-local state."""
 
 import math
 import numbers
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,9 +17,10 @@ from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import CustomNode, Packed, unpack
 from rankguard.worker.frameworks.jax import processes
 from rankguard.worker.frameworks.jax.arrays import JaxArrayCodec, blocks_of
+from rankguard.worker.frameworks.jax.nnx_objects import NnxVariables
 from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays, order_like
 from rankguard.worker.frameworks.no_framework import PlainObjects
-from rankguard.worker.local_state.stateful import is_stateful
+from rankguard.worker.local_state.stateful import is_nnx_object, is_object, is_stateful
 
 _IMMUTABLE = (jax.Array, numbers.Number, str, bytes, np.generic)
 
@@ -30,6 +32,7 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         super().__init__()
         self._has_used_client = has_used_client
         self._trees = Trees()
+        self._nnx: dict[int, NnxVariables] = {}  # by the id of each adopted NNX object
 
     def members(self, value: object) -> CustomNode | None:
         return self._trees.members(value)
@@ -40,12 +43,27 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         return super().ranks_in(group)
 
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
+        if is_nnx_object(value):
+            self._nnx[id(value)] = NnxVariables(value)
         self._trees.learn(self._tree_of(value))
 
+    def release(self, value: object) -> None:
+        self._nnx.pop(id(value), None)
+
+    def covered(self) -> list[object]:
+        """The variables of adopted NNX objects."""
+        return [variable for variables in self._nnx.values() for variable in variables]
+
+    def note_loop_start(self, loop: int | None) -> None:
+        """The script may have given a model other layers."""
+        self._nnx = {key: NnxVariables(variables.value) for key, variables in self._nnx.items()}
+
     def is_state(self, value: object) -> bool:
-        return is_stateful(value) or holds_arrays(value)
+        return is_object(value) or holds_arrays(value)
 
     def pin(self, value: object) -> Callable[[], object] | None:
+        if is_nnx_object(value):
+            value = self.read(value)
         leaves, structure = _flattened(value)
 
         def made_again() -> object:
@@ -71,8 +89,12 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
 
         return self._trees.shaped_like(self._tree_of(value), whole, cut)
 
+    def read(self, value: Any) -> object:
+        return self._variables_of(value).read() if is_nnx_object(value) else value.state_dict()
+
     def write(self, value: Any, state: Packed) -> None:
-        value.load_state_dict(self._trees.shaped_like(value.state_dict(), unpack(state, self)))
+        load = self._variables_of(value).write if is_nnx_object(value) else value.load_state_dict
+        load(self._trees.shaped_like(self.read(value), unpack(state, self)))
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         """Never in place: the script may keep the first tree for another use, as an unbroken run would."""
@@ -80,7 +102,7 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
 
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         if not isinstance(value, jax.Array):
-            if isinstance(value, Mapping | list | tuple) or not holds_arrays(value):
+            if isinstance(value, Mapping | list | tuple) or not (is_nnx_object(value) or holds_arrays(value)):
                 return None
             inspected = filter(None, map(self.inspect, self._arrays_in(value)))
             return all(is_finite for is_finite, _ in inspected), None
@@ -92,6 +114,8 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         return all(np.isfinite(np.asarray(block)).all() for _, block in blocks_of(value)), None
 
     def version(self, value: object) -> object:
+        if is_nnx_object(value):
+            return _Identities(_flattened(self._variables_of(value).values())[0])
         return None if is_stateful(value) else hash(tuple(map(id, _flattened(value)[0])))
 
     def warnings(self) -> Iterable[str]:
@@ -105,10 +129,26 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
             raise CannotStay("the script uses JAX's coordination service, as Orbax does")
 
     def _tree_of(self, value: Any) -> object:
-        return value.state_dict() if is_stateful(value) else value
+        return self.read(value) if is_object(value) else value
+
+    def _variables_of(self, value: object) -> NnxVariables:
+        return self._nnx.get(id(value)) or NnxVariables(value)
 
     def _arrays_in(self, value: object) -> list[Any]:
         return [leaf for leaf in _flattened(self._tree_of(value))[0] if isinstance(leaf, jax.Array)]
+
+
+class _Identities:
+    """Equal while the same arrays are there. A freed array's id may be used again, so they are referred to weakly."""
+
+    def __init__(self, leaves: list[Any]) -> None:
+        self._ids = list(map(id, leaves))
+        self._arrays = [weakref.ref(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, _Identities) and self._ids == other._ids):
+            return False
+        return all(ours() is theirs() for ours, theirs in zip(self._arrays, other._arrays, strict=False))
 
 
 def _flattened(value: object) -> tuple[list[Any], Any]:

@@ -242,3 +242,8 @@ def address_of_collectives(collectives: Any) -> int:
     with Memory() as memory:
         places = (place, *memory.words(place, 1))
         return next(at for at in places if memory.type_name(at, len(_COLLECTIVES_TYPE) + 1) == _COLLECTIVES_TYPE)
+
+
+def is_nnx_bookkeeping(attribute: str) -> bool:
+    """Flax's NNX gives an object a new one of these in each call of a transformation."""
+    return attribute == "_pytree__state"

@@ -1,6 +1,5 @@
 """Pytrees with nodes of any type. A saved node is made again from a live one, so no type is ever imported by name."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +8,9 @@ from jax import tree_util
 
 from rankguard.errors import UsageError
 from rankguard.state.format.tree import CustomNode, Unpackable
+from rankguard.worker.local_state.stateful import is_nnx_object
 
-_MODULE = (
-    "an NNX object, which steps change in place. Protect its state, from nnx.split(), and assign the new state "
-    "inside job.update()"
-)
+_MODULE = "an NNX object inside other data. Pass it to job.protect() by a name of its own"
 
 
 class _OpenNode(NamedTuple):
@@ -87,7 +84,7 @@ def _open(value: object) -> _OpenNode | None:
     """A node of a type that is not built in: its members, and its structure."""
     if type(value).__module__ in ("builtins", "collections") or tree_util.all_leaves([value]):
         return None
-    if isinstance(value, getattr(sys.modules.get("flax.nnx"), "Pytree", ())):
+    if is_nnx_object(value):
         raise Unpackable(_MODULE)
     found, structure = tree_util.tree_flatten_with_path(value, is_leaf=lambda member: member is not value)
     node = CustomNode(type(value).__qualname__, ((_key(path[0]), member) for path, member in found))

@@ -70,7 +70,10 @@ def test_a_node_that_could_not_be_made_again_is_refused():
 
 @pytest.mark.parametrize(
     ("item", "said"),
-    [(lambda: {"net": nnx.Linear(1, 1, rngs=nnx.Rngs(0))}, "nnx.split"), (lambda: Carry(len, ""), "builtin_function")],
+    [
+        (lambda: {"net": nnx.Linear(1, 1, rngs=nnx.Rngs(0))}, "a name of its own"),
+        (lambda: Carry(len, ""), "builtin_function"),
+    ],
 )
 def test_what_cannot_be_protected_is_named(item, said):
     with pytest.raises(rankguard.UsageError, match=f"cannot protect 'mine'.*{said}"):
