@@ -14,6 +14,8 @@ from rankguard.state.format.shards import Shard, Spans, extent
 from rankguard.state.format.tensor_file import Bytes, Tensor
 from rankguard.state.format.tree import Packed, Raw, from_raw, rebuild
 
+_HASHED_BYTES = 32 << 20  # at a time
+
 
 @dataclass(frozen=True)
 class SavedArray:
@@ -121,7 +123,7 @@ class SavedState:
                 header.tensors[key][name]: name in header.shards and repr(_shard(header, name).spans)
                 for header in headers
             }
-            found = {(at, xxhash.xxh3_64_digest(self._tensor(name, writer).raw.data)) for writer, at in places.items()}
+            found = {(at, _digest_of(self._tensor(name, writer))) for writer, at in places.items()}
             if len(found) > len(set(places.values())):
                 return True
         return False
@@ -150,6 +152,14 @@ class SavedState:
         if name not in (tensors := self.rank_file(writer).tensors):
             raise ValueError(f"no rank has written {name}")
         return tensors[name]
+
+
+def _digest_of(tensor: Tensor) -> bytes:
+    """It holds little of a tensor that is in a file."""
+    digest = xxhash.xxh3_64()
+    for start in range(0, tensor.size, _HASHED_BYTES):
+        digest.update(tensor.part(start, min(start + _HASHED_BYTES, tensor.size)).raw.data)
+    return digest.digest()
 
 
 def _shard(header: RankFileHeader, name: str) -> Shard:
