@@ -109,3 +109,32 @@ def test_prompts_before_the_function_in_the_set_up_and_under_a_declared_timeout(
     for _ in faults:
         sit_at_prompt(run, terminal, 8)
     assert (finish(run, terminal).blamed(), run.started()) == ([], [0, 1])
+
+
+@pytest.mark.long
+def test_a_standby_has_no_prompt_until_it_has_a_rank(start, script, terminal):
+    source = SCRIPT.replace('if faults.due("top"):', "if True:").replace("step == 4", "False")
+    faults = [("hold", 0, "step", 2), ("exit", 0, "step", 3)]
+    run = start("--worker_num=1", script(source), faults=faults, popen=terminal.streams)
+    terminal.type_at_prompt("continue")
+    wait_for(lambda: "waits for a rank" in (run.folder / "logs/scheduler.log").read_text())
+    assert terminal.read().count("(Pdb)") == 1
+    (run.folder / "go").touch()
+    terminal.type_at_prompt("continue")
+    assert finish(run, terminal).started() == [0, 0]
+
+
+@pytest.mark.long
+def test_a_sub_group_waits_as_long_as_the_world_group_unless_it_has_a_timeout(launch, script):
+    path = script("""
+        import datetime, rankguard, torch
+        import torch.distributed as dist
+
+        @rankguard.resilient
+        def train(job):
+            groups = [dist.group.WORLD, dist.new_group(), dist.new_group(timeout=datetime.timedelta(days=1))]
+            print([group._get_backend(torch.device("cpu")).options._timeout.days for group in groups])
+
+        train()
+    """)
+    assert launch(path).assert_finished().log(0).startswith("[7, 7, 1]\n")

@@ -18,7 +18,8 @@ from rankguard.proto import standby
 # Native libraries read these as they load, where we cannot see it. tqdm and JAX look for their own prefix.
 READ_ON_LOAD = re.compile(
     r"(G?OMP|KMP|MKL|OPENBLAS|GOTO|BLIS|NPY|NUMPY|ATEN|C10|CAFFE2|GLOG|DNNL|ONEDNN|KINETO|CUDA|HIP|ROCR|TQDM|JAX|XLA"
-    r"|PROTOCOL_BUFFERS)_|(PY)?TORCH(?!ELASTIC)"
+    r"|PROTOCOL_BUFFERS)_"
+    r"|(PY)?TORCH(?!ELASTIC|_NVML_BASED_CUDA_CHECK)"  # Lightning sets the second, which torch reads at each use
 )
 # Importing one of our adapters counts as importing its framework.
 _ADAPTER = re.compile(r"rankguard\.worker\.frameworks\.(torch|jax)\b")

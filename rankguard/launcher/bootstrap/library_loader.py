@@ -49,20 +49,34 @@ class LibraryLoader:
             os.environ.update(self._written | dict(wanted.variables))
             environment = os.environ.copy()
             with recording_reads(lambda *read: readers.add(read)), libraries.noting_unseeded_generators():
-                problem = _import_all(wanted.names, is_foreseen=wanted in self._preload.libraries)
+                problem = self._import_each(wanted, readers)
             written = dict(os.environ.items() - environment.items())
         self._written |= written
         loaded = sys.modules.keys() - before
-        read = {name for name, reader in readers if not libraries.keeps_the_rank(reader)}
+        read = _variables_of(readers)
         keep_the_rank = list(filter(libraries.keeps_the_rank, loaded))
         if checked_at:
             if keep_the_rank:  # another of the libraries may have imported it
                 checked_at |= set(map(_package, keep_the_rank))
             packages = {name for name in loaded if "." not in name}
             self._fork_check.libraries.append(PreloadedLibrary(checked_at, read, written, packages, keep_the_rank))
-        if loaded and not problem:
-            problem = self._depends_on(read, wanted) or traits.objection(wanted.after_seeding)
-        return problem
+        return problem or traits.objection(wanted.after_seeding)
+
+    def _import_each(self, wanted: pb.LibraryImport, readers: set[tuple[str, str]]) -> str:
+        """Stops at the first problem, since the workers wait meanwhile."""
+        is_foreseen = wanted in self._preload.libraries
+        count = len(sys.modules)
+        for name in wanted.names:
+            module, _, attribute = name.partition(":")
+            try:
+                # Some of a worker's modules are made at run time, and cannot be imported by name.
+                with contextlib.nullcontext() if is_foreseen else contextlib.suppress(ImportError):
+                    __import__(module, fromlist=[attribute] if attribute else [])
+            except Exception as error:
+                return f"it raises {error!r}"
+            if len(sys.modules) > count and (problem := self._depends_on(_variables_of(readers), wanted)):
+                return problem
+        return ""
 
     def _depends_on(self, read: set[str], wanted: pb.LibraryImport) -> str:
         if names := read.intersection(self._preload.rank_variables):
@@ -73,16 +87,8 @@ class LibraryLoader:
         return ""
 
 
-def _import_all(names: Iterable[str], is_foreseen: bool) -> str:
-    for name in names:
-        module, _, attribute = name.partition(":")
-        try:
-            # Some of a worker's modules are made at run time, and cannot be imported by name.
-            with contextlib.nullcontext() if is_foreseen else contextlib.suppress(ImportError):
-                __import__(module, fromlist=[attribute] if attribute else [])
-        except Exception as error:
-            return f"it raises {error!r}"
-    return ""
+def _variables_of(readers: set[tuple[str, str]]) -> set[str]:
+    return {name for name, reader in readers if not libraries.keeps_the_rank(reader)}
 
 
 def _package(name: str) -> str:
