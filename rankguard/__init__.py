@@ -7,7 +7,20 @@ from rankguard.errors import CheckpointError, PeerFailed, ResultError, UsageErro
 from rankguard.proto import debugger
 
 if TYPE_CHECKING:
-    from rankguard.worker import Callback, Incident, Job, State, load, per_group, per_rank, resilient, save
+    from rankguard.integrations.protection import protect
+    from rankguard.worker import (
+        Callback,
+        Incident,
+        Job,
+        State,
+        TrainerLoop,
+        load,
+        per_group,
+        per_rank,
+        resilient,
+        run_trainer,
+        save,
+    )
 
 __all__ = [
     "Callback",
@@ -17,11 +30,14 @@ __all__ = [
     "PeerFailed",
     "ResultError",
     "State",
+    "TrainerLoop",
     "UsageError",
     "load",
     "per_group",
     "per_rank",
+    "protect",
     "resilient",
+    "run_trainer",
     "save",
 ]
 
@@ -31,6 +47,10 @@ debugger.prepare()
 
 def __getattr__(name: str) -> object:
     # Loaded on first use: the launcher and the controller have no need of the worker or of numpy.
+    if name == "protect":
+        from rankguard.integrations import protection
+
+        return protection.protect
     if name in __all__:
         from rankguard import worker
 

@@ -731,7 +731,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "info", "inexact", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold_start")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "info", "inexact", "leaving", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold_start")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -745,6 +745,7 @@ class Report(_message.Message):
     WARNING_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     INEXACT_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     BAD_STATE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -767,6 +768,7 @@ class Report(_message.Message):
     warning: WorkerWarning
     info: WorkerWarning
     inexact: Inexact
+    leaving: Leaving
     paused: Paused
     bad_state: Fault
     snapshot_request: SnapshotRequest
@@ -776,7 +778,7 @@ class Report(_message.Message):
     injected: Injection
     imported: Modules
     cold_start: WorkerWarning
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., info: _Optional[_Union[WorkerWarning, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., info: _Optional[_Union[WorkerWarning, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")
@@ -906,6 +908,10 @@ class NeededParts(_message.Message):
     PARTS_FIELD_NUMBER: _ClassVar[int]
     parts: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, parts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Leaving(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Stuck(_message.Message):
     __slots__ = ("stack", "as_planned")

@@ -77,7 +77,9 @@ class WorkerRuntime:
 
 
 class Attempt:
-    def __init__(self, runtime: WorkerRuntime, exchange: Exchange, share: Share) -> None:
+    def __init__(
+        self, runtime: WorkerRuntime, exchange: Exchange, share: Share, runner: type[LoopRunner] = LoopRunner
+    ) -> None:
         monitor = runtime.monitor
         self.runtime = runtime
         self.objects = runtime.framework.enter()
@@ -105,7 +107,7 @@ class Attempt:
         )
         self._breaks = Breaks(monitor, self.committer, runtime.script_frames) if runtime.local_buffers else None
         # This becomes an owner of rank-local state, and must come after the found state among them.
-        self.loops = self._new_loop_runner()
+        self.loops = self._new_loop_runner(runner)
         self.collectives = ObjectCollectives(monitor, self.objects, partial(runtime.setup_collectives.share, share))
         self._iterators: list[Iterator[object]] = []
 
@@ -150,14 +152,14 @@ class Attempt:
         assert self._breaks
         self._breaks.ended_tail = state is not None and state.point is StepPoint.STEP_START
 
-    def _new_loop_runner(self) -> LoopRunner:
+    def _new_loop_runner(self, runner: type[LoopRunner]) -> LoopRunner:
         runtime = self.runtime
         committer = self.committer
         self.repair.on_protect = self._between.note_setup_call
-        loaders = Loaders(self._between, committer.saver.owners, self._new_resumable)
+        loaders = Loaders(self._between, committer.saver.owners, self.new_resumable)
         if self._breaks:
             committer.saver.owners += [self._between, self._breaks]
-        return LoopRunner(
+        return runner(
             runtime.monitor,
             committer,
             self.protected,
@@ -172,7 +174,7 @@ class Attempt:
             runtime.setup_collectives,
         )
 
-    def _new_resumable(self, loader: Iterable[object], key: str) -> ResumableLoader:
+    def new_resumable(self, loader: Iterable[object], key: str) -> ResumableLoader:
         if isgenerator(loader):
             if loader in self.runtime.used_iterators:
                 raise UsageError(

@@ -15,6 +15,7 @@ from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework
 from rankguard.worker.frameworks.loading import load_framework
 from rankguard.worker.function_call import call_function, release_groups
 from rankguard.worker.job import Job
+from rankguard.worker.loops.runner import LoopRunner
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
 from rankguard.worker.recovery_loop import run_supervised
@@ -52,7 +53,7 @@ def resilient(
             call = functools.partial(function, *args, **kwargs)  # type: ignore[arg-type]
             if standby.current() or worker_context.claim():
                 return run_supervised(load, callbacks, call)
-            return _run_unsupervised(load(), call)
+            return run_unsupervised(load(), call)
 
         return run
 
@@ -66,14 +67,14 @@ def _check_options(framework: str, callbacks: Sequence[Callback]) -> None:
         raise UsageError("callbacks= takes a list of instances of rankguard.Callback")
 
 
-def _run_unsupervised(framework: Framework, call: functools.partial[R]) -> R:
+def run_unsupervised(framework: Framework, call: functools.partial[R], runner: type[LoopRunner] = LoopRunner) -> R:
     """Under plain python or torchrun: the same steps and commit votes, with no recovery and no callbacks."""
     monitor = Monitor(int(os.environ.get("RANK", "0")), StatusPage())
     runtime = WorkerRuntime(framework, monitor, callbacks=(), local_buffers=None, function=call, recovery=None)
     monitor.phases.fire(Trigger.FORM_GROUP)
     framework.group.join(None)
     monitor.phases.fire(Trigger.DONE)
-    attempt = Attempt(runtime, framework.group.exchange, share_over(framework.group.exchange))
+    attempt = Attempt(runtime, framework.group.exchange, share_over(framework.group.exchange), runner)
     monitor.phases.fire(Trigger.DONE)
     try:
         result = call_function(call, Job(attempt), framework.group)

@@ -25,6 +25,7 @@ from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.function_call import outcome_of, release_groups
 from rankguard.worker.generation import Generations
 from rankguard.worker.job import Job
+from rankguard.worker.loops.runner import LoopRunner
 from rankguard.worker.monitor.stop_protocol import Interrupted
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Phase, Trigger
@@ -48,10 +49,7 @@ def run_supervised(load: Callable[[], Framework], callbacks: Sequence[Callback],
     monitor = SupervisedMonitor((ahead or _own_context()).assignment.schedule)
     try:
         with ahead.unguarded() if ahead else contextlib.nullcontext():
-            if not _called.acquire(blocking=False):
-                raise UsageError("a script may call one resilient function, once; run several loops inside it")
-            if threading.current_thread() is not threading.main_thread():
-                raise UsageError("a resilient function must be called from the main thread")
+            claim_process()
             loop = RecoveryLoop(monitor, load(), callbacks, call)
     except Exception as error:
         monitor.attach(_own_context())
@@ -59,7 +57,15 @@ def run_supervised(load: Callable[[], Framework], callbacks: Sequence[Callback],
     return loop.run()
 
 
+def claim_process() -> None:
+    if not _called.acquire(blocking=False):
+        raise UsageError("a script may call one resilient function, once; run several loops inside it")
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("a resilient function must be called from the main thread")
+
+
 class RecoveryLoop(Generic[R]):
+    _loop_runner: type[LoopRunner] = LoopRunner
     _link: AgentLink
     _generations: Generations
     _record: SetupRecord
@@ -158,16 +164,23 @@ class RecoveryLoop(Generic[R]):
         self._monitor.report_stage(pb.STOP)
         self._monitor.phases.fire(Trigger.DONE)
         self._call_back_after_stop("on_stop")
-        if not self._group.rejoins:
+        if self._needs_new_process(stays):
             self._monitor.ask_for_replacement()
-        elif not stays and self._attempt and self._attempt.found.needs_new_process():
+
+    def _needs_new_process(self, stays: bool) -> bool:
+        if not self._group.rejoins:
+            return True
+        if stays or not self._attempt:
+            return False
+        if self._attempt.found.needs_new_process():
             self._monitor.inform(
                 "healthy ranks get new processes too, since an iterator or a large object from outside the resilient "
                 "function cannot be put back as it was; make it inside the function to avoid that"
             )
-            self._monitor.ask_for_replacement()
-        elif not (stays or self._has_final_fault) and self._attempt and self._attempt.loops.block.was_used:
+            return True
+        if not self._has_final_fault and self._attempt.loops.block.was_used:
             self._tell_of_leaving("the fault has reached it outside a loop that job.attempt() can keep")
+        return False
 
     def _clean(self, stays: bool) -> None:
         """Keeps the state that is whole, and ends the connections. A rank that does not stay drops all else."""
@@ -203,6 +216,9 @@ class RecoveryLoop(Generic[R]):
 
     def _tell_of_leaving(self, reason: str) -> None:
         self._monitor.inform(f"a healthy rank enters the resilient function again, since {reason}")
+
+    def _tell_of_setting_up_together(self, reason: str) -> None:
+        self._monitor.inform(f"all ranks enter the resilient function again, since {reason}")
 
     def _rebuild_group(self, stays: bool) -> None:
         generations = self._generations
@@ -364,7 +380,7 @@ class RecoveryLoop(Generic[R]):
         self._monitor.start(self._group, self._abort, self._hand_over_all)
 
     def _new_attempt(self) -> Attempt:
-        self._attempt = Attempt(self._runtime, self._exchange, self._share)
+        self._attempt = Attempt(self._runtime, self._exchange, self._share, self._loop_runner)
         self._job = Job(self._attempt)
         self._attempt.found.enter()
         return self._attempt
@@ -414,9 +430,9 @@ class RecoveryLoop(Generic[R]):
         own = array("q", [is_done, *self._group.describe_sub_groups()])
         rows = [array("q", data).tolist() for data in self._generations.peers.share(own.tobytes())]
         if not (all(row[0] for row in rows) and self._group.join_sub_groups([row[1:] for row in rows])):
-            self._monitor.inform(
-                "all ranks enter the resilient function again, since one could not set up alone: its collectives or "
-                "its process groups are not those of the first time, or their results were not kept"
+            self._tell_of_setting_up_together(
+                "one could not set up alone: its collectives or its process groups are not those of the first time, "
+                "or their results were not kept"
             )
             self._leave_function()
 

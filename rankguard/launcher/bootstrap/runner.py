@@ -13,6 +13,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import TracebackType
 
+from rankguard.common import rejoining
+
 PYTHON = (sys.executable, "-u")  # unbuffered, as under torchrun
 _OUR_FOLDER = str(Path(__file__).parent)
 # Not -m or -P: the script inherits `__main__` and the interpreter's flags. The working folder must not hide us.
@@ -49,19 +51,24 @@ def run_as_main(command: Sequence[str]) -> None:
     for name in [name for name in namespace if not name.startswith("__")]:
         del namespace[name]
     try:
-        if python_arguments[0] == "-m":
-            # What `python -m` calls. The public run_module takes the module away before atexit handlers run.
-            runpy._run_module_as_main(python_arguments[1])  # type: ignore[attr-defined]
-        else:
-            path = os.path.join(Path.cwd(), python_arguments[0])  # noqa: PTH118 (Python keeps a "./")
-            loader = SourceFileLoader("__main__", path)
-            namespace.update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
+        with rejoining.until_script_ends:
+            _run(python_arguments, namespace)
     except SystemExit:
         raise
     except BaseException:
         _hide_our_frames()
         raise
+
+
+def _run(python_arguments: Sequence[str], namespace: dict[str, object]) -> None:
+    if python_arguments[0] == "-m":
+        # What `python -m` calls. The public run_module takes the module away before atexit handlers run.
+        runpy._run_module_as_main(python_arguments[1])  # type: ignore[attr-defined]
+    else:
+        path = os.path.join(Path.cwd(), python_arguments[0])  # noqa: PTH118 (Python keeps a "./")
+        loader = SourceFileLoader("__main__", path)
+        namespace.update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
 
 
 def _hide_our_frames() -> None:

@@ -30,6 +30,7 @@ class ScriptScan:
     """What the script's source shows before it runs."""
 
     names_the_api: bool = False  # tells how to treat a death before any rank calls the function
+    protects_trainer: bool = False  # it or a module beside it does, and none has a resilient function
     needs_framework: bool = True
     frameworks: tuple[str, ...] = ("torch",)  # with their libraries, as the script and its modules import them
     tunes_compiler: bool = False  # torch._dynamo reads its variables on import, long after `import torch`

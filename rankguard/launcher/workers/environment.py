@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from rankguard.common.rejoining import REJOINS_VARIABLE
+from rankguard.common.rejoining import REJOINS_VARIABLE, TRAINER_VARIABLE
 from rankguard.launcher.config.options import Options, thread_default
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import endpoint_of
@@ -64,6 +64,8 @@ def own_variables(options: Options, rank: int, start: pb.Start, error_file: Path
     }
     if start.rejoins:
         own[REJOINS_VARIABLE] = 1
+    if options.scan.protects_trainer:
+        own[TRAINER_VARIABLE] = 1
     if not options.layout.is_dry_run:
         own["MS_SCHED_PORT"] = options.rendezvous.controller_port or start.store.port
     if "jax" in options.scan.frameworks and not options.scan.names_the_api and not options.layout.is_dry_run:

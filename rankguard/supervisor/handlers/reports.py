@@ -16,7 +16,7 @@ from rankguard.supervisor.handlers.state_source import StateSource
 from rankguard.supervisor.job.context import JobContext
 from rankguard.supervisor.job.debugging import Debugging
 from rankguard.supervisor.job.pending_end import PendingEnd
-from rankguard.supervisor.job.state_machine import JobState
+from rankguard.supervisor.job.state_machine import JobState, JobTrigger
 
 
 class ReportHandler:
@@ -139,6 +139,8 @@ class ReportHandler:
                 self._processes.start([rank])
             case "stuck" if rank.status is RankStatus.STOPPING:
                 self._processes.replace_bystander(rank, "did not come out of its step in time")
+            case "leaving" if job.has_group:
+                self._processes.stop_all(JobTrigger.FAULT)
             case "ready" if self._faults.is_searching:  # a rank failed before the job was known to use the API
                 self._faults.blame_a_suspect()
             case "ready" if rank.status in (RankStatus.BOOTING, RankStatus.STOPPING, RankStatus.NO_PROCESS):

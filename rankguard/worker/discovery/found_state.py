@@ -105,6 +105,9 @@ class Discovery(FoundState):
     def note_work(self, function: object) -> None:
         self._search.work[f"every {len(self._search.work)}"] = function
 
+    def watch(self, objects: Mapping[str, object]) -> None:
+        self._search.watched.update(objects)
+
     def call_once(self, function: Callable[[], T]) -> T:
         return self._runtime.initial.call_once(function)
 
@@ -196,6 +199,8 @@ class Discovery(FoundState):
         return outer_loops.read_at_end(self._search, live, assigned)
 
     def note_update(self, entering: bool) -> None:
+        if self._runtime.is_of_trainer:  # its block ends with the step, and is not the script's code
+            return
         if self._later_writes and entering:
             block = self._later_writes.enter_block()
             self._committer.effect_is_unproven = not block.names <= self._search.tree.changed
@@ -262,7 +267,8 @@ class Discovery(FoundState):
 
     def _expect_writes(self, scope: Scope, frames: list[FrameType]) -> None:
         reach = self._search.reach
-        uses = reach.with_callees(scope.in_loop | Uses(read=frozenset(self._search.work)), reach.implicit)
+        unnamed = reach.methods if self._runtime.is_of_trainer else reach.implicit  # a trainer may call any
+        uses = reach.with_callees(scope.in_loop | Uses(read=frozenset(self._search.work)), unnamed)
         later = uses
         for frame in frames:
             later |= reach.with_callees(uses_after(frame.f_code, frame.f_lasti))
@@ -285,7 +291,10 @@ class Discovery(FoundState):
         tree = search.tree
         tree.at_vote = point is StepPoint.BEFORE_UPDATE
         tree.at_step_start = point is StepPoint.STEP_START
-        tree.capture(thorough=tree.at_step_start or self._commits_in_loop <= _CLOSELY_WATCHED_COMMITS)
+        if self._runtime.is_of_trainer:  # what its library writes cannot be foreseen, and no code follows a commit
+            tree.capture(thorough=not tree.at_step_start)
+        else:
+            tree.capture(thorough=tree.at_step_start or self._commits_in_loop <= _CLOSELY_WATCHED_COMMITS)
         if point is StepPoint.AFTER_UPDATE:
             self._commits_in_loop += 1
         if tree.at_step_start:

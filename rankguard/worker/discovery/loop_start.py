@@ -24,6 +24,7 @@ from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.frameworks.inspection import Kind
 
 _MOST_COPIED_BYTES = 64 << 20  # of the arrays that the loop's code can write in place
+_SMALL_BYTES = 1 << 10
 _MOST_COPIED_ELEMENTS = 1 << 20  # of one container
 
 
@@ -46,7 +47,7 @@ class LoopStart:
         written = search.loop_uses.grown | search.loop_uses.mutated
         for node in search.tree.nodes():
             with contextlib.suppress(NotRestorable, CannotRestore):  # a rank then cannot go back past its first change
-                self._note(node, is_written=not written.isdisjoint(node.place.names))
+                self._note(node, is_written=not written.isdisjoint(node.place.names) or self._trainer_may_write(node))
 
     def rewind(self, local_state: LocalState, items_have_changed: bool) -> None:
         search = self._search
@@ -86,6 +87,12 @@ class LoopStart:
         if failed := [*restorer.failures, *restorer.placed_by_set_up]:
             raise _cannot_go_back(failed[0])
         search.build(search.variables(target), target, search.tree.homes | restorer.homes)
+
+    def _trainer_may_write(self, node: Node) -> bool:
+        """Its library's code is not read, so all that is small and no data counts."""
+        if not self._search.runtime.is_of_trainer or node.place.in_data_source:
+            return False
+        return isinstance(node, ArrayNode) and node.value.nbytes <= _SMALL_BYTES
 
     def _note(self, node: Node, is_written: bool) -> None:
         place = node.place

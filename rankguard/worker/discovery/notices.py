@@ -19,7 +19,7 @@ def report_problems(search: Search, monitor: Monitor, steps: int) -> None:
     for place, why, cure in problems:
         name = shown(place.path)
         where = search.reach.line_of(place.names[-1]) or search.reach.line_of(place.names[0])
-        advice = f"{cure[:1].upper()}{cure[1:]}, or call job.ignore({name!r}) if it need not come back"
+        advice = f"{cure[:1].upper()}{cure[1:]}, or call {_ignoring(search, name)} if it need not come back"
         if steps < FIRST_STEPS:
             raise UsageError(f"{name!r}{where} cannot come back after a fault: {why}. {advice}.")
         monitor.note_inexact(name, f"{why}{where}. {advice}")
@@ -29,6 +29,10 @@ def take_new_names(search: Search) -> list[str]:
     """What is under a variable goes by that, and what is under an object that the job was given by its attributes."""
     given = (search.roots.protected.prefix, search.roots.given.prefix)
     paths = [*search.entries, *search.item_paths]
+    if search.runtime.is_of_trainer:  # the trainer's own state is no news
+        owns_class = search.runtime.script.owns_class
+        own = {given[1] + name for name, value in search.watched.items() if owns_class(type(value))}
+        paths = [path for path in paths if not path.startswith(given[1]) or root_of(path) in own]
     names = {shown(path if path.startswith(given) else root_of(path)) for path in paths}
     names = {name for name in names if not name.endswith("sampler.epoch")}  # job.batches() sets that itself
     new = names - search.runtime.announced
@@ -48,8 +52,12 @@ def warn_of_cost(search: Search, monitor: Monitor, steps: int) -> None:
         if size > _COSTLY_BYTES * steps and root not in shared:
             monitor.advise(
                 f"{shown(root)!r} is large, changes often and differs between ranks, so steps copy it; "
-                f"job.ignore({shown(root)!r}) avoids that if it need not come back after a fault"
+                f"{_ignoring(search, shown(root))} avoids that if it need not come back after a fault"
             )
+
+
+def _ignoring(search: Search, name: str) -> str:
+    return f"rankguard.protect(trainer, ignore=[{name!r}])" if search.runtime.is_of_trainer else f"job.ignore({name!r})"
 
 
 def check_ignored(search: Search, monitor: Monitor) -> None:

@@ -17,6 +17,7 @@ from rankguard.worker.discovery.values.construction import Builder
 from rankguard.worker.discovery.values.coverage import Coverage
 from rankguard.worker.discovery.values.encoding import Codec
 from rankguard.worker.discovery.values.kinds import Kinds
+from rankguard.worker.discovery.values.library_classes import LibraryClasses
 from rankguard.worker.discovery.values.paths import split_path
 from rankguard.worker.discovery.values.secrets import Secrets
 from rankguard.worker.discovery.values.variables import Variables
@@ -45,6 +46,8 @@ class SearchRuntime:
         self.initial = InitialState(function, self.ignored.has_name)
         self.announced: set[str] = set()
         self.may_rewind = False  # the script has job.attempt() blocks
+        self.is_of_trainer = False
+        self.classes = LibraryClasses()
 
 
 class Search:
@@ -55,7 +58,7 @@ class Search:
         self.protected = protected
         self.roots = Roots(runtime.script_frames)
         self.reach = Reach(runtime.script)
-        self.kinds = Kinds(runtime.script, framework.inspector(protected.objects), framework.generator)
+        self.kinds = Kinds(runtime.script, framework.inspector(protected.objects), framework.generator, runtime.classes)
         self.types = VariableTypes(self.kinds)
         self.coverage = Coverage(protected, self.kinds)
         builder = Builder(self.kinds)
@@ -71,6 +74,7 @@ class Search:
         )
         self.tree = Tree(self.context, [], {}, {})
         self.work: dict[str, object] = {}  # the functions of job.every()
+        self.watched: dict[str, object] = {}  # a trainer's objects
         self.has_read_position = False  # the set-up has asked for job.step or job.epoch
         self.assigned_later: frozenset[str] = frozenset()  # variables that the frames can assign from the loop on
         self.loop_uses = Uses()
@@ -89,7 +93,7 @@ class Search:
         items = self.protected.items.values()
         named = {item.key: item.value for item in items if is_object(item.value) and not item.key.startswith(FOUND)}
         set_values(self.roots.protected, named)
-        set_values(self.roots.given, {"loader": loader, **self.work, **self.kinds.inspector.roots()})
+        set_values(self.roots.given, {"loader": loader, **self.work, **self.watched, **self.kinds.inspector.roots()})
 
     def variables(self, paths: Iterable[str] = ()) -> dict[str, Variables]:
         """By prefix, in the order of the search. With the globals of the script's modules that these paths name."""
@@ -127,6 +131,7 @@ class Search:
     def forget(self) -> None:
         self.roots.frames = {}
         self.work = {}
+        self.watched = {}
         self.context.followed.clear()
         set_values(self.roots.given, {})
         self.tree = Tree(self.context, [], {}, {})

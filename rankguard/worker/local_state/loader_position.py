@@ -54,6 +54,7 @@ class ResumableLoader:
         self.problem = ""  # why a recovery would not be exact, once that is seen
         self.is_ignored = False  # then a problem is no cause to refuse it
         self.has_communicated = False  # for the last batches; no rank may then do their step again without loading
+        self.sets_epochs = True  # else a trainer tells the loader of its epochs
         self.moves = 0  # grows whenever the position changes
         self.attributes = EpochAttributes(loader)
         self._key = key
@@ -230,7 +231,7 @@ class ResumableLoader:
                 self._check.load(local_state)
 
     def set_epoch(self, epoch: int) -> None:
-        for holder in self._epoch_setters():
+        for holder in self._epoch_setters() if self.sets_epochs else ():
             holder.set_epoch(epoch)
 
     def close(self) -> None:

@@ -40,20 +40,26 @@ class AttemptBlock:
         self._recovery = recovery
         self._script_frames = script_frames
         self._consumer: Consumer | None = None  # while a loop runs that can recover in place
+        self._is_own_loop = False  # the same, for one that calls the steps itself
         self._obstacle = ""
         self._is_checked = False
         self._depth = 0
 
     @property
     def is_on(self) -> bool:
-        return self._consumer is not None and self._recovery is not None and self._recovery.has_attempt_blocks
+        can_stay = self._is_own_loop or self._consumer is not None
+        return can_stay and self._recovery is not None and self._recovery.has_attempt_blocks
 
     def enter_loop(self, consumer: Consumer) -> None:
         self._obstacle = _obstacle_in(consumer)
         self._consumer = consumer if self._recovery and not self._obstacle else None
         self._is_checked = False
 
+    def enter_own_loop(self) -> None:
+        self._is_own_loop = True
+
     def leave_loop(self) -> None:
+        self._is_own_loop = False
         self._consumer = None
         self._monitor.stop.awaits_block = False
 
@@ -69,8 +75,8 @@ class AttemptBlock:
         return self.is_broken
 
     def drop_temporaries(self) -> None:
-        assert self._consumer
-        self._consumer.drop_temporaries()
+        if self._consumer:
+            self._consumer.drop_temporaries()
 
     def __enter__(self) -> None:
         self._depth += 1

@@ -51,7 +51,7 @@ class PeriodicWork:
 
 
 @dataclass
-class _Transaction:
+class Transaction:
     """A step, or one run of periodic work, while the script's code for it runs."""
 
     is_step: bool
@@ -104,7 +104,7 @@ class LoopRunner:
         self._last_batches = LastBatches(self._objects)
         self._rewinder = Rewinder(committer, repair, found, self._last_batches)
         committer.saver.owners += [self._counters, self._last_batches]
-        self._transaction: _Transaction | None = None
+        self._transaction: Transaction | None = None
         self._steps_run = 0  # in this loop, in this attempt
         self._spikes: SpikeDetector | None = None
         if monitor.schedule.spike_factor:
@@ -310,7 +310,7 @@ class LoopRunner:
         cursor.loop = index
         cursor.finishing = False
         cursor.ended = False
-        cursor.due = self._due_after_step() if index == 0 else []
+        cursor.due = self._due_at_start(index)
         cursor.length = length if resumable and length else 0
         cursor.count = count
         cursor.stop_at = self._position(resumable) + count
@@ -404,7 +404,7 @@ class LoopRunner:
             self._end_epoch(resumable)
             return
         step = self._cursor.step
-        transaction = _Transaction(is_step=True, began=began)
+        transaction = Transaction(is_step=True, began=began)
         self._transaction = transaction
         monitor.page.before_update = True
         monitor.phases.fire(Trigger.DONE)
@@ -452,31 +452,34 @@ class LoopRunner:
         index = self._cursor.due[0]
         if index >= len(self._periodic_work):
             raise UsageError("the function must make the same job.every() calls each time it is entered")
-        transaction = _Transaction(is_step=False, began=time.monotonic())
+        transaction = Transaction(is_step=False, began=time.monotonic())
         self._transaction = transaction
         self._periodic_work[index].run()
         self._close(transaction, pb.END_WORK)
 
-    def _close(self, transaction: _Transaction, vote_kind_without_update: pb.VoteKind) -> None:
+    def _close(self, transaction: Transaction, vote_kind_without_update: pb.VoteKind) -> None:
         if not transaction.passed:
             self._committer.vote(Vote(vote_kind_without_update))
             self._commit(transaction, math.nan)
         self._require_whole(transaction)
         self._transaction = None
 
-    def _commit(self, transaction: _Transaction, value: float) -> None:
-        cursor = self._cursor
-        if transaction.is_step:
-            cursor.step += 1
-            cursor.due = self._due_after_step()
-        else:
-            del cursor.due[0]
+    def _commit(self, transaction: Transaction, value: float) -> None:
+        self._advance(transaction.is_step)
         self._committer.commit()
         transaction.committed = True
         if transaction.is_step:
             self._report_step(transaction, value)
 
-    def _report_step(self, transaction: _Transaction, value: float) -> None:
+    def _advance(self, is_step: bool) -> None:
+        cursor = self._cursor
+        if is_step:
+            cursor.step += 1
+            cursor.due = self._due_after_step()
+        else:
+            del cursor.due[0]
+
+    def _report_step(self, transaction: Transaction, value: float) -> None:
         monitor = self._monitor
         monitor.page.record_step(self._cursor.step - 1, time.monotonic() - transaction.began, value)
         if transaction.ran:  # the first step that runs is the slow one
@@ -486,6 +489,9 @@ class LoopRunner:
         for warning in self._objects.warnings():
             monitor.advise(warning)
 
+    def _due_at_start(self, index: int) -> list[int]:
+        return self._due_after_step() if index == 0 else []
+
     def _due_after_step(self) -> list[int]:
         step = self._cursor.step
         return [i for i, work in enumerate(self._periodic_work) if work.after_step and work.after_step(step)]
@@ -494,7 +500,7 @@ class LoopRunner:
         epoch = self._cursor.epoch
         return [i for i, work in enumerate(self._periodic_work) if work.after_epoch and work.after_epoch(epoch)]
 
-    def _require_whole(self, transaction: _Transaction) -> None:
+    def _require_whole(self, transaction: Transaction) -> None:
         if transaction.passed and not transaction.committed:
             self._monitor.check()
             raise UsageError(

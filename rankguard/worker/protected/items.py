@@ -87,6 +87,11 @@ class Protected:
         """Those of the shared items that belong to the current commit index."""
         return [item.key for item in islice(self.items.values(), self._committed) if not item.is_rank_local]
 
+    def is_small(self, key: str) -> bool:
+        """As a schedule is. An optimizer is empty at first, and does not stay so."""
+        item = self.items[key]
+        return not (item.is_large or hasattr(item.value, "param_groups") or hasattr(item.value, "parameters"))
+
     def has_new_items(self) -> bool:
         return self._committed < len(self.items)
 

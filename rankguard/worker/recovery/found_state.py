@@ -47,6 +47,9 @@ class FoundState:
     def note_work(self, function: object) -> None:
         """For job.every()."""
 
+    def watch(self, objects: Mapping[str, object]) -> None:
+        """For a trainer's objects, by name."""
+
     def call_once(self, function: Callable[[], T]) -> T:
         """For job.once()."""
         return function()

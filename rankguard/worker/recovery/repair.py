@@ -68,6 +68,11 @@ class Repair:
         self._entered_at = time.monotonic()
         self._restore_seconds = 0.0
 
+    @property
+    def local_state(self) -> LocalState:
+        """That which the job is to resume from. Empty at a first start, and once it has resumed."""
+        return self._state.local_state if self._state else {}
+
     def expect(self, state: ResumeState | None) -> None:
         """The job is to resume from this state."""
         self.pending = True

@@ -51,6 +51,7 @@ class SetupCollectives:
         """With no `events`, it lets all pass."""
         self.record: SetupRecord | None = None
         self.may_guess = False
+        self.restores_wrapped = False  # a wrapper's weights are restored later, so its first broadcast need not repeat
         self._group = group
         self._events = cast(SetupEvents, events)
         self._next_loop = next_loop
@@ -118,7 +119,12 @@ class SetupCollectives:
                     collective.skip()
                     return
             self._events.await_rank()
-        if self._mode is Mode.REPLAY:
+        if self.restores_wrapped and collective.guess():
+            if self._mode is Mode.REPLAY:
+                collective.skip()
+            else:
+                collective.run()
+        elif self._mode is Mode.REPLAY:
             self._replay(key, collective)
         elif self._mode is Mode.RECORD and collective.effect in (Effect.WRITES, Effect.OFTEN_UNCHANGED):
             self._run_and_record(key, collective)

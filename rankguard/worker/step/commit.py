@@ -86,6 +86,7 @@ class Committer:
         # What the script's code shows of the coming update, which may not have run yet. They are read at its vote.
         self.tail_may_write = False  # the code after the block can write found state
         self.effect_is_unproven = False  # that or the block can write a found variable that has yet to change
+        self.copied_before_work: set[str] = set()  # small items that work may change, before it was seen to
         self._monitor = monitor
         self._group = group
         self._objects = objects
@@ -337,7 +338,8 @@ class Committer:
         elif then is Trigger.BEGIN_WORK:
             # Weights that are swapped and back through `.data` leave no trace, so a small job copies all.
             is_small = self._vote_audit.state_bytes <= CHEAP_COPY_BYTES
-            self._changes.copy(self._protected.items if is_small else self._observed.early_items)
+            expected = self.copied_before_work.union(self._observed.early_items)
+            self._changes.copy(self._protected.items if is_small else expected)
         elif then is Trigger.BEGIN_STEP and self._observed.early_items:
             cost_warnings.note_copies(self._monitor, self._changes.copy(self._observed.early_items))
 

@@ -57,12 +57,17 @@ def _scan(
             scanner.scan.later_libraries = scanner.libraries.at_any_time()
     nodes = list(ast.walk(trees[-1]))
     names = {getattr(node, key, None) for node in nodes for key in ("attr", "name", "module")}
+    scanner.scan.protects_trainer = scanner.entries == {"protect"}
     names_an_entry = "rankguard" in names and not names.isdisjoint(("resilient", "protect"))
-    scanner.scan.names_the_api = names_an_entry or any(
-        f"{module}.".startswith("rankguard.trainer.")
-        for node in nodes
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        for module in _imported(node)
+    scanner.scan.names_the_api = (
+        names_an_entry
+        or scanner.scan.protects_trainer
+        or any(
+            f"{module}.".startswith("rankguard.trainer.")
+            for node in nodes
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for module in _imported(node)
+        )
     )
     return scanner.scan, scanner.packages
 
@@ -73,6 +78,7 @@ class _Scanner:
     def __init__(self, folder: Path, variables_set: Collection[str], preloaded: set[str]) -> None:
         self.scan = ScriptScan(needs_framework=False)
         self.packages: set[str] = set()
+        self.entries: set[str] = set()  # the ways into the API that are named
         self.libraries = LibraryImports()
         self._changes: list[ast.AST] = []  # all that were read, whether or not they are reached
         self._reached: set[ast.AST] = set()
@@ -110,6 +116,7 @@ class _Scanner:
         for statement in tree.body:
             self._walk(statement, file, certain)
         for node in ast.walk(tree):  # whatever no call was seen to reach
+            self.entries.update(_entries_in(node))
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self.scan.needs_framework |= any(map(self._is_library, _imported(node)))
                 self.packages.update(module.partition(".")[0] for module in _imported(node))
@@ -187,6 +194,16 @@ class _Scanner:
 def _imported(node: ast.Import | ast.ImportFrom) -> list[str]:
     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
     return [prefix + alias.name for alias in node.names]
+
+
+def _entries_in(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.Attribute(attr="resilient") | ast.alias(name="resilient"):
+            yield "resilient"
+        case ast.Attribute(value=ast.Name(id="rankguard"), attr="protect" | "run_trainer"):
+            yield "protect"
+        case ast.ImportFrom(module="rankguard") if {"protect", "run_trainer"} & {alias.name for alias in node.names}:
+            yield "protect"
 
 
 def _environment_change(node: ast.AST) -> tuple[str, str | None, bool] | None:

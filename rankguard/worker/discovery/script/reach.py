@@ -25,6 +25,7 @@ class Reach:
         self.assigned_attributes: set[str] = set()
         self.assigned_outside: set[str] = set()  # variables that are assigned as global or nonlocal ones
         self.implicit: list[CodeType] = []  # methods that run with no mention of their name, such as forward()
+        self.methods: list[CodeType] = []  # all but the constructors
         self._script = script
         self._codes: dict[CodeType, None] = {}
         self._by_name: defaultdict[str, set[CodeType]] = defaultdict(set)
@@ -115,9 +116,12 @@ class Reach:
             for name, member in vars(base).items():
                 for function in _functions_in(member):
                     self._add_function("" if name in _CONSTRUCTORS else name, function)
-                    if name not in _CONSTRUCTORS and (name == "forward" or name.startswith("__")):
-                        inner = inspect.unwrap(function)  # may be a built-in, which has no code
-                        self.implicit.append(getattr(inner, "__code__", function.__code__))
+                    # What it wraps may be a built-in, which has no code.
+                    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+                    if name not in _CONSTRUCTORS:
+                        self.methods.append(code)
+                        if name == "forward" or name.startswith("__"):
+                            self.implicit.append(code)
 
     def _add_module(self, module: Any) -> None:
         if self._script.owns_module(module) and module.__name__ not in self._modules:

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from rankguard.worker.discovery.values.library_classes import LibraryClasses
 from rankguard.worker.discovery.values.variables import Variables
 from rankguard.worker.frameworks.inspection import Inspector, Kind
 from rankguard.worker.interpreter.script_code import ScriptCode
@@ -54,7 +55,9 @@ class Kinds:
         script: ScriptCode,
         inspector: Inspector,
         is_generator: Callable[[object], object],
+        classes: LibraryClasses | None = None,
     ) -> None:
+        self._classes = classes or LibraryClasses()
         self.inspector = inspector
         self.script = script
         self.saved_fields: dict[int, Collection[str]] = {}  # by the id of a protected object: what its state_dict has
@@ -147,7 +150,7 @@ class Kinds:
             return None
         if issubclass(cls, types.ModuleType) or any(map(_is_ours, cls.__mro__)):
             return Kind.ITERATOR if issubclass(cls, Iterator) else Kind.OPAQUE
-        if kind := self.inspector.kind_of(value):
+        if kind := self._classes.kind_of(cls, self.script.owns_class(cls)) or self.inspector.kind_of(value):
             return kind
         if issubclass(cls, _PLAIN):
             return Kind.PLAIN
@@ -203,6 +206,8 @@ class Kinds:
         if isinstance(value, type):
             return class_attributes(value)
         fields = self.inspector.fields(value, attributes_of(value))
+        if left_out := self._classes.left_out(type(value)):
+            fields = {name: member for name, member in fields.items() if name not in left_out}
         if saved := self.saved_fields.get(id(value)):
             return {name: member for name, member in fields.items() if name.lstrip("_") not in saved}
         return fields

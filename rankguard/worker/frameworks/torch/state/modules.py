@@ -36,7 +36,9 @@ class Buffers:
         self._had_buffers = False  # at the last save
         self._small = SmallBuffers(tensors)
         self._large = LargeBuffers(tensors, self._note_found_late)
-        self._paths: dict[nn.Module, list[str]] = {}  # under each key that has the module; the first is for saving
+        # Each module, with its path under each key that has it; the first is for saving. By id, since the hash of
+        # one of torchmetrics' modules changes with its state.
+        self._paths: dict[int, tuple[nn.Module, list[str]]] = {}
         self._modules = FlagLists[nn.Module](MODES + "modules")
         self._wrappers = FlagLists[nn.Module](MODES + "wrappers")  # apart, because another launch may have none
 
@@ -44,22 +46,23 @@ class Buffers:
         """A buffer's entry has the same name in any wrapper, so that it carries over to another."""
         prefix = private.wrapper_prefix(root)
         for path, module in root.named_modules():
-            self._paths.setdefault(module, []).append(f"{BUFFER}{key}/" + f"{path}.".lstrip(".").removeprefix(prefix))
+            _, paths = self._paths.setdefault(id(module), (module, []))
+            paths.append(f"{BUFFER}{key}/" + f"{path}.".lstrip(".").removeprefix(prefix))
         for modes, wraps in ((self._modules, False), (self._wrappers, True)):
             modes.add({key: [module for module in root.modules() if bool(private.wrapper_prefix(module)) == wraps]})
 
     def __contains__(self, module: nn.Module) -> bool:
-        return module in self._paths
+        return id(module) in self._paths
 
     def entries(self) -> Iterator[tuple[str, torch.Tensor | None]]:
-        for module, paths in self._paths.items():
+        for module, paths in self._paths.values():
             for name, buffer in private.own_buffers(module).items():
                 yield paths[0] + name, buffer
 
     def save(self, local_state: LocalState) -> None:
         self._modules.save(local_state, _is_training)
         self._wrappers.save(local_state, _is_training)
-        if not (self._had_buffers or any(map(private.own_buffers, self._paths))):
+        if not (self._had_buffers or any(private.own_buffers(module) for module, _ in self._paths.values())):
             return
         small, large, others = self._by_kind()
         self._had_buffers = bool(small or large)
@@ -80,7 +83,7 @@ class Buffers:
         for modes in (self._modules, self._wrappers):
             for _, module, training in modes.saved(local_state):
                 module.training = bool(training)
-        for module, paths in self._paths.items():
+        for module, paths in self._paths.values():
             names = list(private.own_buffers(module))
             paths.sort(key=lambda path: not any(path + name in local_state for name in names))
         small, large, _ = self._by_kind()
@@ -90,7 +93,7 @@ class Buffers:
         for entry, buffer in large:
             if entry in local_state and self._large.holds(entry, buffer, local_state[entry]):
                 intact.add(entry)
-        for module, paths in self._paths.items():
+        for module, paths in self._paths.values():
             for name in list(private.own_buffers(module)):
                 if (entry := paths[0] + name) in local_state and entry not in intact:
                     self._put_back(module, name, local_state[entry])
@@ -120,7 +123,8 @@ class Buffers:
         if buffer is not None and saved is not None and copy_into(local(buffer), saved):
             return
         if is_dtensor(buffer):
-            raise UsageError(f"cannot load {self._paths[module][0]}{name}: a sharded buffer fits only its own layout")
+            _, paths = self._paths[id(module)]
+            raise UsageError(f"cannot load {paths[0]}{name}: a sharded buffer fits only its own layout")
         if buffer is not None and saved is not None and _can_take_data(buffer, saved):
             buffer.data = saved  # it has another shape; DDP and the script keep the tensor that they know
         else:

@@ -1,0 +1,1 @@
+"""Recovery in place under other projects' trainers. Each is a client of `TrainerLoop`."""

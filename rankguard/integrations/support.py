@@ -1,0 +1,82 @@
+"""What the code for each trainer needs alike: its refusals, and taking over the trainer's methods."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from rankguard.errors import UsageError
+from rankguard.worker.trainers import process
+from rankguard.worker.trainers.loop import TrainerLoop
+
+_PROTECTED = "rankguard_protected"
+
+
+class EndOfStage(BaseException):
+    """Leaves the library's loop where a stage ends. It is no Exception, so that `except Exception` lets it by."""
+
+    def __init__(self, following: str) -> None:
+        self.following = following
+
+
+def refuse(what: str, advice: str) -> UsageError:
+    return UsageError(f"rankguard.protect() does not support {what}. {advice}")
+
+
+def check_version(library: str, installed: str, tested: str) -> None:
+    """`tested` is a release, such as 2.6, which stands for all of its patches."""
+    if not installed.startswith(f"{tested}."):
+        raise refuse(f"{library} {installed}", f"It is tested with {tested}; install '{library}~={tested}.0'")
+
+
+def check_ranks(trainer_ranks: int, advice: str) -> None:
+    ranks = int(os.environ["WORLD_SIZE"])
+    if trainer_ranks != ranks:
+        raise UsageError(f"the job has {ranks} ranks, but the trainer is set up for {trainer_ranks}. {advice}")
+
+
+@contextlib.contextmanager
+def wrapping(holder: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In the block, calls of an object's method or a module's function go to `wrapper`, with the original first."""
+    namespace = vars(holder)
+    own = {name: namespace[name]} if name in namespace else {}
+    namespace[name] = functools.partial(wrapper, getattr(holder, name))
+    try:
+        yield
+    finally:
+        del namespace[name]
+        namespace.update(own)
+
+
+def take_over(trainer: object, name: str, backend: Callable[[], str | None], train: Callable[..., Any]) -> None:
+    """Under `rankguard run`, the trainer's method calls `train` with a TrainerLoop, itself and its arguments."""
+    method = getattr(trainer, name)
+    if hasattr(method, _PROTECTED) or not process.is_supervised():
+        return
+
+    @functools.wraps(method)
+    def protected(*args: object, **kwargs: object) -> object:
+        def with_loop(loop: TrainerLoop) -> object:
+            return train(loop, method, *args, **kwargs)
+
+        if not process.has_trained():
+            return process.run_trainer(with_loop, backend())
+        print("rankguard: warning: only a script's first training is protected, and this one is not", file=sys.stderr)
+        return method(*args, **kwargs)
+
+    setattr(protected, _PROTECTED, True)
+    setattr(trainer, name, protected)
+
+
+def by_class_name(objects: Iterable[object]) -> dict[str, object]:
+    """Names that stay the same when the script gains another callback."""
+    named: dict[str, object] = {}
+    counts: Counter[str] = Counter()
+    for value in objects:
+        name = type(value).__name__
+        counts[name] += 1
+        named[name if counts[name] == 1 else f"{name}_{counts[name]}"] = value
+    return named

@@ -1,0 +1,1 @@
+"""Transformers' `Trainer`, and those that derive from it."""

@@ -1,0 +1,1 @@
+"""Recovery under a trainer, whose loop is a library's and whose script has no resilient function."""
