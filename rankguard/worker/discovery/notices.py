@@ -34,6 +34,8 @@ def take_new_names(search: Search) -> list[str]:
         own = {given[1] + name for name, value in search.watched.items() if owns_class(type(value))}
         paths = [path for path in paths if not path.startswith(given[1]) or root_of(path) in own]
     names = {shown(path if path.startswith(given) else root_of(path)) for path in paths}
+    if search.runtime.is_of_trainer:  # a module's metric goes by its name, and not by each of its sums
+        names = {".".join(name.replace("model.module.", "model.").split(".")[:2]) for name in names}
     names = {name for name in names if not name.endswith("sampler.epoch")}  # job.batches() sets that itself
     new = names - search.runtime.announced
     search.runtime.announced |= new
