@@ -1,10 +1,13 @@
 """Loops with Accelerate. Each returns all that must not depend on faults."""
 
+from functools import partial
+
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration, set_seed
 from faults import at, digest, trace
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 WINDOW = 3
@@ -35,12 +38,12 @@ def new_accelerator(**options):
     return Accelerator(cpu=True, gradient_accumulation_steps=WINDOW, **options)
 
 
-def prepare_training(job, accelerator):
+def prepare_training(job, accelerator, kind=torch.optim.AdamW):
     set_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 4))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = kind(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule, device_placement=[True, False, False])
     job.protect(model=model, optimizer=optimizer)
     return model, optimizer, schedule
 
@@ -122,3 +125,64 @@ def loaders(job):
         for step, batch in job.batches(loader, epochs=2):
             train_step(job, step, batch, accelerator, model, optimizer, schedule)
     return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+def zero(job):
+    accelerator = new_accelerator()
+    kind = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW)
+    model, optimizer, schedule = prepare_training(job, accelerator, kind)
+    for step, batch in job.batches(prepare_loader(accelerator, Noisy(19)), epochs=2):
+        train_step(job, step, batch, accelerator, model, optimizer, schedule)
+    return {"model": model}
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def own_iterators(job):
+    """12 steps with each way to take batches that job.batches() does not see."""
+    accelerator = new_accelerator()
+    model, optimizer, schedule = prepare_training(job, accelerator)
+    stream = endless(prepare_loader(accelerator, Noisy(19)))
+    seeded = prepare_loader(accelerator, Noisy(19), use_seedable_sampler=True)
+    pair = prepare_loader(accelerator, Noisy(23)), prepare_loader(accelerator, Noisy(23))
+    for step in job.steps(12):
+        train_step(job, step, next(stream), accelerator, model, optimizer, schedule)
+    batches = iter(seeded)
+    for step in job.steps(12):
+        try:
+            batch = next(batches)
+        except StopIteration:
+            batches = iter(seeded)
+            batch = next(batches)
+        train_step(job, step, batch, accelerator, model, optimizer, schedule)
+    for step, batch in job.batches(pair[0], epochs=2):
+        train_step(job, step, {"x": batch["x"] + next(stream)["x"]}, accelerator, model, optimizer, schedule)
+    for _ in range(2):
+        for step, (one, other) in job.batches(zip(*pair, strict=True)):
+            train_step(job, step, {"x": one["x"] + other["x"]}, accelerator, model, optimizer, schedule)
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+def unusual(job):
+    """A stateful validation loader, one that is left with `break`, a growing window, and skipped first batches."""
+    accelerator = new_accelerator()
+    model, optimizer, schedule = prepare_training(job, accelerator)
+    loader = prepare_loader(accelerator, Noisy(19))
+    validation = prepare_loader(accelerator, Noisy(7), use_stateful_dataloader=True)
+    samples = prepare_loader(accelerator, Noisy(11))
+    rest = accelerator.skip_first_batches(prepare_loader(accelerator, Stream(31)), 3)
+    scores = []
+    for step, batch in job.batches(loader, epochs=3):
+        if step in (1, 6):
+            scores.append(evaluate(accelerator, model, validation, step))
+        if step == 7:
+            scores.append(next(iter(samples))["x"].tolist())
+        if step == 11:
+            accelerator.gradient_accumulation_steps = 2
+        train_step(job, step, batch, accelerator, model, optimizer, schedule)
+    for step, batch in job.batches(rest):
+        train_step(job, step, batch, accelerator, model, optimizer, schedule)
+    return {"model": model, "optimizer": optimizer, "schedule": schedule, "scores": scores}

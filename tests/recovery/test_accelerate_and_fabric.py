@@ -12,9 +12,9 @@ both_ways = pytest.mark.parametrize("mode", ["protected", "in_loop"])
 
 @pytest.fixture
 def train(launch, tmp_path):
-    def run_recipe(mode, library, name, *faults, **variables):
+    def run_recipe(mode, library, name, *faults, flags=()):
         torchrun(tmp_path, 2, SCRIPT, "plain", f"{library}_recipes", name)
-        run = launch("--worker_num=2", SCRIPT, mode, f"{library}_recipes", name, faults=faults, **variables)
+        run = launch("--worker_num=2", *flags, SCRIPT, mode, f"{library}_recipes", name, faults=faults)
         run.assert_finished()
         assert sorted(batches_in(run.folder) ^ batches_in(tmp_path)) == []
         assert len(results_in(tmp_path, name)) == 2
@@ -39,9 +39,9 @@ def calls_again(run):
 def test_accelerate(train, mode):
     faults = [
         ("exit", 1, "backward", 1),
-        ("cut", 0, "evaluation", 3),
         ("communication", 1, "top", 5),
         ("device", 0, "top", 7),
+        ("cut", 0, "evaluation", 8),
         ("exit", 0, "backward", 9),
     ]
     run = train(mode, "accelerate", "tutorial", *faults)
@@ -73,6 +73,22 @@ def test_each_kind_of_prepared_loader(train, mode):
     train(mode, "accelerate", "loaders", *faults)
 
 
+@long
+@both_ways
+def test_prepared_loaders_that_the_script_iterates(train, mode):
+    steps = (0, 3, 5, 7, 12, 17, 19, 24, 27, 30, 33, 36, 39, 42, 45)
+    faults = [(("communication", "exit")[step % 2], index % 2, "backward", step) for index, step in enumerate(steps)]
+    train(mode, "accelerate", "own_iterators", *faults)
+
+
+@long
+@both_ways
+def test_unusual_uses_of_accelerate(train, mode):
+    faults = [("communication", 1, "evaluation", 1), ("exit", 0, "top", 3), ("exit", 1, "evaluation", 6)]
+    faults += [("exit", 0, "top", 8), ("exit", 1, "top", 12), ("exit", 0, "top", 16)]
+    train(mode, "accelerate", "unusual", *faults)
+
+
 @pytest.mark.parametrize("mode", ["protected", pytest.param("in_loop", marks=long)])
 def test_fabric(train, mode):
     faults = [
@@ -91,3 +107,18 @@ def test_fabric(train, mode):
 def test_fabric_under_its_other_name_and_launched_outside_the_function(train, mode, monkeypatch):
     monkeypatch.setenv("TEST_FABRIC", "lightning_fabric")
     train(mode, "fabric", "launched_outside", ("exit", 0, "top", 0), ("exit", 1, "top", 5), ("exit", 0, "top", 12))
+
+
+@long
+@both_ways
+def test_fabric_with_its_scaler_and_the_scripts_own_iterator(train, mode):
+    faults = [("exit", 0, "top", 3), ("communication", 1, "backward", 5), ("exit", 1, "top", 7), ("exit", 0, "top", 11)]
+    train(mode, "fabric", "own_iterator", *faults)
+
+
+@long
+@both_ways
+@pytest.mark.parametrize(("library", "name"), [("fabric", "sharded"), ("fabric", "zero"), ("accelerate", "zero")])
+def test_sharded_state(train, mode, library, name):
+    faults = [("communication", 1, "backward", 1), ("exit", 0, "top", 5), ("exit", 1, "backward", 7)]
+    train(mode, library, name, *faults, flags=["--snapshot_every=1"])

@@ -236,6 +236,8 @@ class Discovery(FoundState):
         self._reviewed_step = 0
         if self._loop_start is None:
             raise CannotStay("the block of job.attempt() is in a module that was imported after the function's call")
+        if self._iterators.needs_peers:
+            raise CannotStay("an iterator of the script runs collectives, so all ranks must take its items again")
         self._loop_start.rewind(local_state, items_have_changed)
 
     def keeping_values(self) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import LocalStateOwner
+from rankguard.state.format.local_state import LocalState, LocalStateOwner
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import ArrayCodec, Packed, Raw
 from rankguard.worker.comm.exchange import Exchange
@@ -236,6 +236,9 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
 
     def finish_resuming(self, with_peers: bool) -> None:
         """All ranks come here, with their groups connected. `with_peers` says that all have set up together."""
+
+    def after_seeking(self, local_state: LocalState) -> None:
+        """Loaders and iterators have found their positions. Puts back what opening them has changed."""
 
     def unhook(self) -> None:
         """Stops watching the script."""

@@ -139,6 +139,9 @@ class PlainObjects(NumpyCodec):
     def finish_resuming(self, with_peers: bool) -> None:
         pass
 
+    def after_seeking(self, local_state: LocalState) -> None:
+        pass
+
     def unhook(self) -> None:
         pass
 

@@ -30,6 +30,7 @@ _STATE_DROPS = (
 _STATE_UNCHECKED = "the loader {} does not give the same batches twice, so it goes on from its state_dict unchecked"
 _FIRST_STEPS = 8
 # Checkpoints store the entries under these endings.
+_COMMUNICATES = "/communicates"
 _DRAWS = "/draws"
 ATTRIBUTES = "/attributes"
 
@@ -53,8 +54,8 @@ class ResumableLoader:
         self.warning = ""  # for the user, once there is cause
         self.problem = ""  # why a recovery would not be exact, once that is seen
         self.is_ignored = False  # then a problem is no cause to refuse it
-        self.has_communicated = False  # for the last batches; no rank may then do their step again without loading
         self.sets_epochs = True  # else a trainer tells the loader of its epochs
+        self.communicates = False  # it has run a collective as it loaded
         self.moves = 0  # grows whenever the position changes
         self.attributes = EpochAttributes(loader)
         self._key = key
@@ -76,7 +77,7 @@ class ResumableLoader:
     @property
     def seeks_with_peers(self) -> bool:
         """Then all ranks seek after a fault, also those whose loader has not moved."""
-        return False
+        return self.communicates and self.replays
 
     @property
     def length(self) -> int | None:
@@ -209,6 +210,8 @@ class ResumableLoader:
         local_state[f"{self._key}/epoch start"] = self._epoch_start
         local_state[self._key + _DRAWS] = self._draws.to_bytes()
         local_state[self._key + ATTRIBUTES] = self.attributes.stored
+        if self.communicates:
+            local_state[self._key + _COMMUNICATES] = b""
         self._own_generators.save(local_state)
         if self._loader_state:
             self._loader_state.save(local_state)
@@ -223,6 +226,7 @@ class ResumableLoader:
             self._epoch_start = local_state.get(f"{self._key}/epoch start", b"")
             self._draws.load(local_state.get(self._key + _DRAWS, b""))
             self.attributes.stored = local_state.get(self._key + ATTRIBUTES, b"")
+            self.communicates |= self._key + _COMMUNICATES in local_state
             self._is_new = False
             self._own_generators.load(local_state)
             if self._loader_state:

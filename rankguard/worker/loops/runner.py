@@ -430,14 +430,18 @@ class LoopRunner:
             return self._last_batches.take_again()
         self._last_batches.drop()
         self._rewinder.is_loading = True
+        collectives = self._committer.collectives_begun()
         batches = resumable.take(self._cursor.epoch, per_step)
+        has_communicated = self._committer.collectives_begun() != collectives
+        resumable.communicates |= has_communicated
         self._rewinder.is_loading = False
         self._found.note_loading(resumable)
         if resumable.warning:
             monitor.advise(resumable.warning)
         if resumable.problem and not resumable.is_ignored:
             monitor.note_inexact("loader", resumable.problem)
-        if batches and self.block.is_on and not resumable.has_communicated:
+        # A replacement loads these batches again, and must then find the others in the loader's collectives.
+        if batches and self.block.is_on and not (has_communicated or resumable.seeks_with_peers):
             self._last_batches.keep(self._committer.commits.index, batches, self._read_after_loading)
             monitor.check()
         return batches

@@ -162,6 +162,7 @@ class Repair:
         if state:
             self._restore_generators(state.local_state)  # a callback may have drawn from them
             fit_position()
+            self._objects.after_seeking(state.local_state)
             self._committer.resume(state.copy)
 
     def _restore_all(self, state: ResumeState, with_peers: bool) -> None:

@@ -232,6 +232,9 @@ class Committer:
             raise error
         self._monitor.phases.fire(Trigger.PASS)
 
+    def collectives_begun(self) -> int:
+        return self._group.collectives()[1]
+
     def barrier(self, seconds: float) -> float:
         """Waits for all ranks, and returns the most seconds that one of them gave. A paused job stays paused."""
         rows = self.exchange([int(seconds * 1e6), self._monitor.page.take_actions()])

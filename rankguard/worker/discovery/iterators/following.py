@@ -55,6 +55,11 @@ class Iterators:
         self._keeping: weakref.WeakSet[Replayed | LoaderIterator] = weakref.WeakSet()
         self._shown: dict[int, tuple[bytes, TakenItems]] = {}  # by the id of a loader
 
+    @property
+    def needs_peers(self) -> bool:
+        """Whether a replacement would run collectives to bring an iterator to its position."""
+        return any(stand_in.communicates for stand_in in self._stand_ins.values())
+
     def tracks(self, value: object) -> bool:
         """Not an iterator of the script's own class or with a `state_dict`: its attributes or that are its state."""
         if isinstance(value, LoaderIterator | Replayed) or self.is_loader(value):
@@ -167,7 +172,7 @@ class Iterators:
         elif recipe := entries.get("recipe"):
             original = self._original(current)
             remade = original.remake(recipe, object_at)
-            stand_in = self._note(Replayed(remade, original, self._arrays, self._advise, recipe))
+            stand_in = self._new_stand_in(remade, original, recipe)
         else:
             stand_in = self._stand_in_for(current, True, lambda _: None)
         stand_in.go_to(saved)
@@ -185,12 +190,12 @@ class Iterators:
         if (stand_in := self._stand_ins.get(id(iterator))) is not None:
             return stand_in
         if is_given:
-            return self._note(Replayed(iterator, self._original(iterator), self._arrays, self._advise))
+            return self._new_stand_in(iterator, self._original(iterator))
         original = self._originals.get(iterator.gi_code) if inspect.isgenerator(iterator) else None
         if original is None:
             raise CannotRestore(f"a step makes this {type(iterator).__name__}, and a recovery cannot", MAKE_IN_SET_UP)
         recipe = original.recipe_of(iterator, path_of)
-        return self._note(Replayed(iterator, original, self._arrays, self._advise, recipe))
+        return self._new_stand_in(iterator, original, recipe)
 
     def _original(self, iterator: Iterator[Any]) -> Original:
         own = held_generators(iterator, self._framework.generator)
@@ -200,8 +205,9 @@ class Iterators:
             self._originals[iterator.gi_code] = original
         return original
 
-    def _note(self, stand_in: Replayed) -> Replayed:
+    def _new_stand_in(self, iterator: Iterator[Any], original: Original, recipe: bytes = b"") -> Replayed:
         """Two variables that have one iterator get one stand-in."""
+        stand_in = Replayed(iterator, original, self._arrays, self._advise, self._framework.group.collectives, recipe)
         self._stand_ins[id(stand_in.iterator)] = stand_in
         return stand_in
 

@@ -33,6 +33,10 @@ class Forwarding(InnerLoaders):
         self._length = 0
         self._example: list[Any] = []
 
+    @property
+    def has_loader(self) -> bool:
+        return self._current is not None
+
     def entries(self) -> LocalState:
         assert self._current is not None
         return {"epochs": json.dumps(self._epochs).encode(), "epoch": self._current.position()}

@@ -36,9 +36,12 @@ class Original:
         self._function = _function_of(iterator)
         self._arguments = _arguments_of(iterator) if self._function else {}
         self._states_at_end: LocalState = {}
+        self._counts_at_end: dict[str, int] = {}  # of the object whose __iter__ it is, which may count its epochs
 
     def note_end(self) -> None:
         self._states_at_end = self.generators.states()
+        attributes = getattr(self._arguments.get("self"), "__dict__", {})
+        self._counts_at_end = {name: value for name, value in attributes.items() if type(value) is int}
 
     def recipe_of(self, generator: Any, path_of: PathOf) -> bytes:
         """Checkpoints store its keys."""
@@ -51,6 +54,7 @@ class Original:
             "paths": paths,
             "values": {name: value for name, value in others.items() if name not in paths},
             "states": self._states_at_end,
+            "counts": {} if "self" in others else self._counts_at_end,
             "progress": progress_of(generator, self._arrays),
         }
         try:
@@ -67,6 +71,8 @@ class Original:
         if self._function is None:
             raise CannotRestore("the set-up no longer makes a generator there", MAKE_IN_SET_UP)
         arguments = self._arguments | recipe["values"] | {name: object_at(at) for name, at in recipe["paths"].items()}
+        if counts := recipe.get("counts"):
+            vars(arguments["self"]).update(counts)
         generator = self._function(**arguments)
         self.generators.load(recipe["states"])
         for _ in range(_MOST_ITEMS):

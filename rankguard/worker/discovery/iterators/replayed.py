@@ -31,6 +31,7 @@ class Replayed(StandIn):
         original: Original,
         arrays: ArrayCodec,
         advise: Callable[[str], None],
+        collectives: Callable[[], object],
         recipe: bytes = b"",
     ) -> None:
         """`recipe` is for an iterator that a step has made, and that `original` can make again."""
@@ -41,6 +42,8 @@ class Replayed(StandIn):
         self._arrays = arrays
         self._advise = advise
         self._recipe = recipe
+        self._collectives = collectives
+        self.communicates = False  # then no rank can take its items again alone
         self._draws = DrawLog(original.generators)
         self._inner = Forwarding(iterator)
         self._inner.note_start()
@@ -73,6 +76,7 @@ class Replayed(StandIn):
         entries = split_entries(saved)
         if self._calls:
             raise CannotRestore("it has outlived the fault, and cannot go back", "make it inside the function")
+        self.communicates = "communicates" in entries
         if "placed" in entries or not self._replay(entries):
             self.is_placed_by_set_up = True
         self._position = saved
@@ -119,6 +123,7 @@ class Replayed(StandIn):
 
     def _entries(self) -> LocalState:
         entries = {"calls": b"%d" % self._calls, "progress": self._progress_at_start, "recipe": self._recipe}
+        entries |= {"communicates": b""} if self.communicates else {}
         # These are kept also while it only forwards, since it may cease to.
         entries |= {"first": self._first, "draws": self._draws.to_bytes(), "inner": self._inner.stored}
         if self._calls and self._inner.only_forwards:
@@ -133,7 +138,14 @@ class Replayed(StandIn):
     def _take(self) -> Any:
         began = time.monotonic()
         self._calls += 1
-        item = self._inner.call(self._draws.call, next, self.iterator, _ENDED)
+        collectives = self._collectives()
+        try:
+            item = self._inner.call(self._draws.call, next, self.iterator, _ENDED)
+        except BaseException:  # a fault may come before it has opened its loader
+            self._inner.only_forwards &= self._inner.has_loader
+            raise
+        finally:
+            self.communicates |= self._collectives() != collectives
         self._inner.note_item(item)
         self._last = item_digest(item, self._arrays)
         self._first = self._first or self._last

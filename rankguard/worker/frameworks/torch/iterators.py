@@ -38,8 +38,8 @@ class DataLoaderIterators:
         self._originals: dict[Any, Callable[..., Any]] = {}
         kinds: list[type] = [DataLoader, *DataLoader.__subclasses__()]
         for kind in kinds:
-            if vars(kind).get("__iter__") is torch_iter(kind):
-                self._hook(kind)
+            self._hook(kind)
+        self._hook_later_kinds()
 
     def keeps_state(self, value: Any) -> bool:
         # Accelerate's wrapper passes for a DataLoader, and only the one inside it has a position.
@@ -63,6 +63,8 @@ class DataLoaderIterators:
         return _DataLoaderIterator(loader, resumable, self.keeps_state(loader))
 
     def unhook(self) -> None:
+        if self._originals and "__init_subclass__" in vars(DataLoader):
+            del DataLoader.__init_subclass__
         for kind, original in self._originals.items():
             kind.__iter__ = original
         self._originals.clear()
@@ -79,7 +81,19 @@ class DataLoaderIterators:
         weakref.finalize(loader, self._known.pop, id(loader), None)
         return known
 
+    def _hook_later_kinds(self) -> None:
+        """The function may import torchdata, as Accelerate's prepare() does."""
+
+        def init_subclass(kind: Any, /, **options: Any) -> None:
+            super(DataLoader, kind).__init_subclass__(**options)  # type: ignore[misc]
+            self._hook(kind)
+
+        DataLoader.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment,method-assign]
+
     def _hook(self, kind: Any) -> None:
+        if vars(kind).get("__iter__") is not torch_iter(kind):
+            return
+
         @functools.wraps(kind.__iter__)
         def open_epoch(loader: Any) -> LoaderIterator:
             if (latest := self.latest(loader)) and not (latest.exhausted or loader.persistent_workers):

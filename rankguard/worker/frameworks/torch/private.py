@@ -9,8 +9,9 @@ import sys
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -322,6 +323,37 @@ def reset_sharded_modules() -> bool:
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
     return True
+
+
+class GradientSlot(NamedTuple):
+    get: Callable[[], torch.Tensor | None]
+    set: Callable[[torch.Tensor | None], None]
+
+
+def unreduced_gradient_slots(modules: Iterable[nn.Module]) -> Iterator[GradientSlot]:
+    """Where set_requires_gradient_sync(False) and set_requires_all_reduce(False) leave gradients."""
+    kind: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    units: list[Any] = [module for module in modules if isinstance(module, kind)]
+    for state in dict.fromkeys(unit._get_fsdp_state() for unit in units):
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in filter(None, groups):
+            yield GradientSlot(*(partial(access, group, "_partial_reduce_output") for access in (getattr, setattr)))
+            for parameter in group.fsdp_params:
+                yield GradientSlot(partial(_unreduced_gradient, parameter), partial(_set_unreduced_gradient, parameter))
+
+
+def _unreduced_gradient(parameter: Any) -> torch.Tensor | None:
+    gradient: torch.Tensor | None = parameter.unsharded_accumulated_grad
+    if gradient is None and hasattr(parameter, "_unsharded_param"):
+        gradient = parameter._unsharded_param.grad
+    return gradient
+
+
+def _set_unreduced_gradient(parameter: Any, gradient: torch.Tensor | None) -> None:
+    """The next backward pass adds to it, to the same bits as autograd's sum on the unsharded parameter."""
+    parameter.unsharded_accumulated_grad = gradient
+    if hasattr(parameter, "_unsharded_param"):
+        parameter._unsharded_param.grad = None
 
 
 # ---- gloo's C++ objects, by their names in libtorch_cpu ----

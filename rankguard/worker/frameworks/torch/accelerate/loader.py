@@ -9,6 +9,7 @@ import contextlib
 import json
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -75,7 +76,6 @@ class ResumablePrepared(ResumableLoader):
 
     def next_batches(self, count: int) -> list[Any]:
         """It stops at the last batch, since Accelerate forgets that it was the last once it is asked for another."""
-        self.has_communicated = self.seeks_with_peers or (not self.position and private.synchronizes(self.loader))
         if self.exhausted or self._iterator is None:
             return []
         self.moves += 1
@@ -152,24 +152,27 @@ class ResumablePrepared(ResumableLoader):
         self._inner.close()
 
     def _batches(self, is_resumed: bool) -> Iterator[Any]:
-        """Accelerate's iterator opens the inner loader when it is asked for its first batch."""
+        batches = iter(self.loader)
+        waiting = self._take_first(batches, is_resumed)
+        skips = {"skip_batches": 0} if is_resumed else {}
+        while waiting:
+            yield waiting.pop()  # this frame must not keep the batch alive
+            with private.replacing(self.loader, **skips):
+                waiting = list(islice(batches, 1))
+
+    def _take_first(self, batches: Iterator[Any], is_resumed: bool) -> list[Any]:
+        """Accelerate's iterator begins its epoch when it is asked for its first batch."""
         loader = self.loader
         changes: dict[str, object] = {"rng_types": None, "skip_batches": 0} if is_resumed else {}
         if private.pads_from_first_batch(loader):
             changes["slice_fn"] = _Slicer(self, loader.slice_fn)
         open_loaders = loader.gradient_state.dataloader_references
-        batches = iter(loader)
         open_source = self._source if is_resumed else self._open_source
         with private.reading_from(loader, open_source), private.replacing(loader, **changes):
-            first = next(batches, _NONE)
+            first = list(islice(batches, 1))
         if is_resumed and any(other is loader for other in open_loaders):
             loader.gradient_state.dataloader_references = open_loaders
-        del open_loaders
-        if first is not _NONE:
-            waiting = [first]  # this frame must not keep the batch alive
-            del first
-            yield waiting.pop()
-            yield from batches
+        return first
 
     def _ending(self) -> Iterator[Any]:
         """What Accelerate's iterator does after its last batch."""
@@ -216,9 +219,6 @@ class ResumablePrepared(ResumableLoader):
         private.map_tensors(tensors.append, samples)
         self._padding = pack(tensors, self._arrays).to_bytes()
         return samples
-
-
-_NONE = object()
 
 
 class _Slicer:

@@ -25,6 +25,10 @@ def is_prepared_loader(value: object) -> bool:
     return issubclass(type(value), _class("data_loader", "DataLoaderAdapter"))
 
 
+def is_prepared_optimizer(value: object) -> bool:
+    return issubclass(type(value), _class("optimizer", "AcceleratedOptimizer"))
+
+
 def reads_ahead(loader: object) -> bool:
     """Whether it iterates as those that prepare() gives."""
     kinds = (_class("data_loader", "DataLoaderShard"), _class("data_loader", "DataLoaderDispatcher"))
@@ -33,11 +37,6 @@ def reads_ahead(loader: object) -> bool:
 
 def dispatches(loader: object) -> bool:
     return issubclass(type(loader), _class("data_loader", "DataLoaderDispatcher"))
-
-
-def synchronizes(loader: Any) -> bool:
-    """Whether it broadcasts a generator's state when it opens."""
-    return not dispatches(loader) and bool(loader.rng_types) and singletons()["PartialState"]["num_processes"] > 1
 
 
 def reads_per_batch(loader: Any) -> int:
@@ -87,7 +86,10 @@ def changing_fields(value: object) -> dict[str, Any] | None:
     is_accelerator = issubclass(type(value), accelerator_class())
     if not (is_accelerator or is_prepared_loader(value)):
         return None
-    return {name: vars(value).get(name) for name in (_ACCELERATOR_FIELDS if is_accelerator else _LOADER_FIELDS)}
+    fields = {name: vars(value).get(name) for name in (_ACCELERATOR_FIELDS if is_accelerator else _LOADER_FIELDS)}
+    if is_accelerator:  # a script may assign gradient_accumulation_steps, which is kept in this dict
+        fields["accumulation"] = singletons()["GradientState"].get("plugin_kwargs")
+    return fields
 
 
 def singletons() -> dict[str, dict[str, Any]]:

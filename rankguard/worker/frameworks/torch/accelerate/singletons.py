@@ -43,10 +43,12 @@ class Singletons:
         if not (state and _ENTRY_NAME in local_state):
             return
         state.sync_gradients, described = json.loads(local_state[_ENTRY_NAME])
-        live = {_name_of(loader): loader for loader in _reachable(state.dataloader_references)} | dict(job_loaders)
+        live = [*job_loaders.values(), *_reachable(state.dataloader_references)]
+        live.sort(key=lambda loader: isinstance(loader, _LeftOpen))
         loaders = []
         for name, is_at_end, remainder in described:
-            loader = live[name] if name in live else _LeftOpen(name)
+            index = next((index for index, loader in enumerate(live) if _name_of(loader) == name), None)
+            loader = _LeftOpen(name) if index is None else live.pop(index)
             loader.end_of_dataloader = is_at_end
             loader.remainder = remainder
             loaders.append(loader)

@@ -17,6 +17,11 @@ def is_fabric_loader(value: object) -> bool:
     return _wrappers_of(value) is not None
 
 
+def is_fabric_optimizer(value: object) -> bool:
+    kinds = (getattr(sys.modules.get(f"{package}.wrappers"), "_FabricOptimizer", ()) for package in _PACKAGES)
+    return issubclass(type(value), tuple(kinds))
+
+
 def inner_loader(loader: Any) -> Any:
     return loader._dataloader
 
@@ -32,5 +37,8 @@ def to_device(loader: Any, batch: object) -> Any:
 
 
 def changing_fields(value: Any) -> dict[str, Any] | None:
-    """What iterating changes in such a loader. None for any other value."""
+    """What training changes in a Fabric or in one of its loaders. None for any other value."""
+    kinds = (getattr(sys.modules.get(package), "Fabric", ()) for package in _PACKAGES)
+    if issubclass(type(value), tuple(kinds)):
+        return {"scaler": getattr(value.strategy.precision, "scaler", None)}
     return {name: vars(value)[name] for name in ("_dataloader", EPOCH_COUNT)} if is_fabric_loader(value) else None

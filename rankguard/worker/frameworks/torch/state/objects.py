@@ -40,9 +40,11 @@ from rankguard.worker.frameworks.torch.state.replica_groups import (
     parameters_of,
     ranks_in,
     refuse_unknown_sharding,
+    zero_inside,
 )
 from rankguard.worker.frameworks.torch.state.reshard import cut_like, reshard_module, reshard_optimizer
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
+from rankguard.worker.frameworks.torch.state.unreduced import UnreducedGradients
 from rankguard.worker.frameworks.torch.state.wrappers import Wrappers
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -58,6 +60,7 @@ class TorchObjects(TensorCodec):
         self._adopted: list[object] = []
         self._parts: dict[int, dict[str, Part]] = {}  # of each adopted object, by its id
         self._models: dict[str, nn.Module] = {}  # by key; also those that are only wrapped, or inside an item
+        self._unreduced = UnreducedGradients(self._models, self)
         self._tensors: dict[str, torch.Tensor] = {}  # that are in no model, and may train
         self._settings: list[OptimizerSettings] = []
         self._loop: int | None = None  # the last that the script has started
@@ -90,8 +93,10 @@ class TorchObjects(TensorCodec):
         return None
 
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
+        value = zero_inside(value)
         refuse_unknown_sharding(value)
         self._adopted.append(value)
+        self._unreduced.forget_layers()
         self._replica_groups.forget_wrapped()
         if declared is not None:
             self._replica_groups.declare(value, declared)
@@ -110,6 +115,7 @@ class TorchObjects(TensorCodec):
             self._gradients.watch({path: parameters_of(part)}, may_grow=isinstance(part, Optimizer))
 
     def release(self, value: object) -> None:
+        value = zero_inside(value)
         self._adopted = [other for other in self._adopted if other is not value]
         self._parts.pop(id(value), None)
         self._settings = [settings for settings in self._settings if settings.optimizer is not value]
@@ -121,6 +127,7 @@ class TorchObjects(TensorCodec):
         return isinstance(value, nn.Module) and self.holders(value) is None and bool(parameters_of(value))
 
     def is_partitioned(self, value: Any) -> bool:
+        value = zero_inside(value)
         return is_zero_optimizer(value) and bool(value.process_group.size() == dist.get_world_size())
 
     def optimizer_communicates(self) -> bool:
@@ -128,6 +135,7 @@ class TorchObjects(TensorCodec):
 
     def layout(self, value: Any) -> str:
         """Checkpoints store the result, so it must stay the same for the same layout."""
+        value = zero_inside(value)
         if isinstance(value, nn.Module):
             wrapper = private.wrapper_prefix(value)
         elif is_zero_optimizer(value):
@@ -139,6 +147,7 @@ class TorchObjects(TensorCodec):
         return wrapper + xxhash.xxh3_64_hexdigest(repr(shardings).encode()) if shardings else wrapper
 
     def read(self, value: Any) -> Any:
+        value = zero_inside(value)
         if not isinstance(value, nn.Module):
             with contextlib.ExitStack() as hooks:
                 for settings in self._settings:
@@ -151,6 +160,7 @@ class TorchObjects(TensorCodec):
         return {key: item if is_dtensor(item) else shards.get(key, item) for key, item in state.items()}
 
     def reshard(self, value: Any, whole: Any, export: Mapping[str, Any]) -> object:
+        value = zero_inside(value)
         if isinstance(value, nn.Module):
             return reshard_module(value, self.read(value), whole, export.get("keys", {}), self)
         if isinstance(value, Optimizer):
@@ -180,6 +190,7 @@ class TorchObjects(TensorCodec):
         return {name: part for name, part in export.items() if part}
 
     def write(self, value: Any, state: Packed) -> None:
+        value = zero_inside(value)
         if isinstance(value, nn.Module):
             load_module(value, state, self)
             return
@@ -204,6 +215,7 @@ class TorchObjects(TensorCodec):
         return isinstance(value, Optimizer) and private.has_load_hooks(value) and not private.has_own_loading(value)
 
     def version(self, value: object) -> object:
+        value = zero_inside(value)
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return value.last_epoch
         if not (is_stateful(value) and hasattr(value, "param_groups")):
@@ -263,6 +275,7 @@ class TorchObjects(TensorCodec):
 
     def note_loop_start(self, loop: int | None) -> None:
         self._replica_groups.forget_wrapped()
+        self._unreduced.forget_layers()
         self._loop = loop
         self._has_looped = True
         self._grad_enabled_in_loop = torch.is_grad_enabled()
@@ -302,6 +315,9 @@ class TorchObjects(TensorCodec):
     def finish_resuming(self, with_peers: bool) -> None:
         self._wrappers.finish_resuming(with_peers)
 
+    def after_seeking(self, local_state: LocalState) -> None:
+        self._accelerate.load(local_state)
+
     def unhook(self) -> None:
         self._step_hook.remove()
         self._wrappers.unhook()
@@ -325,7 +341,7 @@ class TorchObjects(TensorCodec):
                 private.remove_hooks_since(parameter, self._first_hook_of_step)
 
     def _owners(self) -> list[LocalStateOwner]:
-        return [self._buffers, self._gradients, self._wrappers, self._accelerate, *self._settings]
+        return [self._buffers, self._gradients, self._unreduced, self._wrappers, self._accelerate, *self._settings]
 
     def _watch(self, key: str, module: nn.Module) -> None:
         self._models[key] = module

@@ -16,18 +16,30 @@ from torch.optim.swa_utils import AveragedModel
 
 from rankguard.state.format.shards import EVERYONE, Ranks, common, ranks_of
 from rankguard.state.format.tree import Unpackable
+from rankguard.worker.frameworks.torch.accelerate import private as accelerate
+from rankguard.worker.frameworks.torch.fabric import private as fabric
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 
 # Looked up only if the script has imported them.
 _REFUSED = {
     ("torch.distributed.optim", "PostLocalSGDOptimizer"): "whose ranks diverge between its averages",
     ("torch.distributed.fsdp", "FullyShardedDataParallel"): "whose flat parameters hide their layout; use fully_shard",
+    ("deepspeed", "DeepSpeedEngine"): "which keeps its state and its groups to itself; use fully_shard",
 }
 
 
 def is_zero_optimizer(value: object) -> bool:
     """Whether it is a ZeroRedundancyOptimizer."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
+
+
+def zero_inside(value: Any) -> Any:
+    """The ZeroRedundancyOptimizer in Accelerate's or Fabric's wrapper, whose state_dict() would gather all shards.
+
+    Any other value is returned as it is.
+    """
+    is_wrapper = accelerate.is_prepared_optimizer(value) or fabric.is_fabric_optimizer(value)
+    return value.optimizer if is_wrapper and is_zero_optimizer(value.optimizer) else value
 
 
 def parameters_of(value: Any) -> list[torch.Tensor]:
@@ -76,7 +88,7 @@ class ReplicaGroups:
 
     def of(self, value: object, wrappers: Iterable[DistributedDataParallel]) -> Ranks | None:
         """None if nothing says."""
-        if is_zero_optimizer(value):
+        if is_zero_optimizer(zero_inside(value)):
             return ranks_of([dist.get_rank()], dist.get_world_size())
         known = ChainMap(self._declared, *reversed(list(map(self._kept_equal, wrappers))))
         meshes = {p.device_mesh for p in parameters_of(value) if is_dtensor(p) and id(p) not in self._declared}
