@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import PartialState
 from faults import at, digest, due, save_result, trace
 from transformers import (
     EarlyStoppingCallback,
@@ -108,9 +109,15 @@ def make_trainer(model, options):
         data = datasets.Dataset.from_dict({"text": texts[2:]})
         return trl.SFTTrainer(model, trl.SFTConfig(OUTPUT, **options), None, data, data.take(6), tokenizer)
     data = datasets.Dataset.from_dict({"prompt": texts[2:], "chosen": texts[1:-1], "rejected": texts[:-2]})
+    if "precompute" in WORDS:  # that needs a dataset on disk
+        folder = OUTPUT.with_name("pairs")
+        with PartialState(cpu=True, backend="gloo").main_process_first():
+            if not folder.exists():
+                data.save_to_disk(folder)
+        data = datasets.load_from_disk(folder)
     config = trl.DPOConfig(OUTPUT, precompute_ref_log_probs="precompute" in WORDS, **options)
     reference = None if "lora" in WORDS else make_model()
-    return trl.DPOTrainer(model, reference, config, None, data, data.take(6), None, tokenizer)
+    return trl.DPOTrainer(model, reference, config, None, data, data.take(6), tokenizer)
 
 
 def make_model():
@@ -135,9 +142,9 @@ def let_accelerate_shard_on_cpus():
 
     def init(self, *args, fsdp_plugin=None, **kwargs):
         original(self, *args, **kwargs)
-        if fsdp_plugin:
+        if plugin := fsdp_plugin or vars(self).get("fsdp_plugin"):
             self.distributed_type = DistributedType.FSDP
-            self.fsdp_plugin = fsdp_plugin
+            self.fsdp_plugin = plugin
 
     AcceleratorState.__init__ = init
 
@@ -179,7 +186,9 @@ trainer.add_callback(witness)
 if "early_stop" in WORDS:
     trainer.add_callback(EarlyStoppingCallback(2, early_stopping_threshold=1.0))
 trainer.model.get_input_embeddings().register_forward_hook(in_forward_pass)
-before = trainer.evaluate()["eval_loss"] if "evaluate_first" in WORDS else None
+if "evaluate_first" in WORDS:
+    trainer.evaluate()
+before = trainer.accelerator.gather(torch.tensor([trainer.args.process_index])).tolist()
 if "protect" in WORDS:
     rankguard.protect(trainer)
 result = trainer.train(resume_from_checkpoint=OPTIONS.get("resume"))

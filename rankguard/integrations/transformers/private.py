@@ -19,6 +19,11 @@ NO_STATE = (
     *("train", "training_step", "get_batch_samples", "get_resumed_dataloader", "_run_epoch", "_load_rng_state"),
     *("_get_grad_norm", "_evaluate", "_save_checkpoint", "_init_training_state"),
 )
+# A model sets these whenever checkpointing is turned on, as TRL does in each step, or when it first needs its hooks.
+NO_STATE_OF_MODULES = (
+    *("_require_grads_hook", "_require_grads_hooks", "_gradient_checkpointing_func"),
+    "_output_capturing_hooks_installed",
+)
 
 Wrapper = Callable[..., Any]
 

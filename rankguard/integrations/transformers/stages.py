@@ -6,8 +6,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import transformers
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
+from rankguard.errors import UsageError
 from rankguard.integrations.support import EndOfStage, by_class_name, wrapping
 from rankguard.integrations.transformers import private
 from rankguard.integrations.transformers.resumption import Resumption
@@ -84,6 +88,7 @@ class Stages:
     def _protect(self) -> None:
         loop = self._loop
         trainer = self._trainer
+        _check_wrapped(self._epochs.model, trainer.args.world_size)
         items = {
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
@@ -96,10 +101,11 @@ class Stages:
                 trainer.get_eval_dataloader(name)
         callbacks = trainer.callback_handler.callbacks
         loop.look_into(transformers.Trainer, leave_out=private.NO_STATE)
+        loop.look_into(nn.Module, leave_out=private.NO_STATE_OF_MODULES)
         for cls in (transformers.TrainerState, transformers.TrainerControl, transformers.TrainerCallback):
             loop.look_into(cls)
         trackers = [type(callback) for callback in callbacks if type(callback).__module__.startswith(_TRACKERS)]
-        loop.leave_alone(ProgressCallback, PrinterCallback, *trackers)
+        loop.leave_alone("transformers", ProgressCallback, PrinterCallback, *trackers)
         loop.watch(trainer=trainer, position=self._position, **by_class_name(callbacks))
 
     def _as_stage(self, name: str, stage: Callable[[], str | None]) -> Callable[[], str | None]:
@@ -262,3 +268,12 @@ class Stages:
             raise EndOfStage(stage)
         if self._running:
             self._loop.note_long_work()
+
+
+def _check_wrapped(model: Any, ranks: int) -> None:
+    is_wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    if ranks > 1 and not (is_wrapped or any(isinstance(parameter, DTensor) for parameter in model.parameters())):
+        raise UsageError(
+            "the trainer has neither wrapped nor sharded its model, so each rank would train a model of its own. It "
+            "does that if evaluate() or predict() comes before train(); use eval_on_start=True instead"
+        )

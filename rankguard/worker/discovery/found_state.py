@@ -16,7 +16,7 @@ from rankguard.worker.discovery.later_writes import LaterWrites
 from rankguard.worker.discovery.loop_start import LoopStart
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search, SearchRuntime
-from rankguard.worker.discovery.values.encoding import ITERATOR
+from rankguard.worker.discovery.values.encoding import ITERATOR, has_tag
 from rankguard.worker.discovery.values.paths import shown
 from rankguard.worker.discovery.watch.leaves import IteratorNode
 from rankguard.worker.discovery.watch.node import Node
@@ -245,7 +245,7 @@ class Discovery(FoundState):
 
     def small_values(self) -> LocalState:
         entries = self._search.tree.entries.items()
-        return {name: data for name, data in entries if len(data) < _SMALL_BYTES and not data.startswith(ITERATOR)}
+        return {name: data for name, data in entries if len(data) < _SMALL_BYTES and not has_tag(name, data, ITERATOR)}
 
     def put_back(self, entries: LocalState) -> None:
         resuming.put_back(self._search, entries)

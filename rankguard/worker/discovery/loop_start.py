@@ -12,7 +12,15 @@ from rankguard.worker.discovery.giving_back import give_back_items
 from rankguard.worker.discovery.resuming import held_by_callers
 from rankguard.worker.discovery.search import Search, by_path
 from rankguard.worker.discovery.values.construction import NotRestorable
-from rankguard.worker.discovery.values.encoding import ARRAY, ASYNC_HANDLE, GENERATOR, ITERATOR, LONG, REFERENCE
+from rankguard.worker.discovery.values.encoding import (
+    ARRAY,
+    ASYNC_HANDLE,
+    GENERATOR,
+    ITERATOR,
+    LONG,
+    REFERENCE,
+    has_tag,
+)
 from rankguard.worker.discovery.values.kinds import has_stable_keys, path_segment
 from rankguard.worker.discovery.values.paths import prefixes_of, root_of, shown
 from rankguard.worker.discovery.values.variables import FrameVariables
@@ -70,15 +78,15 @@ class LoopStart:
         put_back = self._put_back_members(roots, differing, target)
         in_state_dicts = {node.place.path for node in self._arrays_in_state_dicts()}
         for path in differing.difference(target, from_start):
-            is_in_place = now[path].startswith((ARRAY, GENERATOR)) or path in in_state_dicts
+            is_in_place = has_tag(path, now[path], ARRAY, GENERATOR) or path in in_state_dicts
             is_covered = path in put_back or any(at in put_back or at in target for at in prefixes_of([path]))
             if is_in_place or not is_covered:
                 raise _cannot_go_back(path)
         entries = {
             path: data
             for path, data in target.items()
-            if (root_of(path) in roots or data.startswith(REFERENCE))
-            and (path in differing or not data.startswith(ITERATOR))
+            if (root_of(path) in roots or has_tag(path, data, REFERENCE))
+            and (path in differing or not has_tag(path, data, ITERATOR))
         }
         restorer = search.restorer(search.variables(entries), entries | from_start)
         restorer.refillable = held_by_callers(search)

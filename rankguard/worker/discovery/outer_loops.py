@@ -7,7 +7,7 @@ from types import FrameType
 from rankguard.state.format.local_state import FOUND, LocalState
 from rankguard.worker.discovery.script.scope import Scope
 from rankguard.worker.discovery.search import Search
-from rankguard.worker.discovery.values.encoding import ITERATOR
+from rankguard.worker.discovery.values.encoding import ITERATOR, has_tag
 from rankguard.worker.discovery.values.paths import split_path
 from rankguard.worker.discovery.values.secrets import is_secret
 from rankguard.worker.discovery.watch.context import Origin
@@ -51,7 +51,7 @@ def read_at_end(search: Search, live: Iterable[str], assigned: Container[str]) -
     is_whole = can_store and _capture(search, variables.prefix, made)
     search.roots.leave()
     entries = search.tree.entries.items()
-    return {name: data for name, data in entries if not data.startswith(ITERATOR)} if is_whole else None
+    return {name: data for name, data in entries if not has_tag(name, data, ITERATOR)} if is_whole else None
 
 
 def _capture(search: Search, prefix: str, made: list[str]) -> bool:

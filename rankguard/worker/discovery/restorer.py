@@ -70,7 +70,7 @@ class Restorer:
     def run(self) -> None:
         # Iterators come first, since one that is replayed may draw and count.
         for path, data in self._entries.items():
-            if data.startswith(encoding.ITERATOR) and "#" not in path.rpartition("]")[2]:
+            if encoding.has_tag(path, data, encoding.ITERATOR):
                 self._restore_iterator(path)
         for prefix, name in dict.fromkeys(map(split_path, self._entries)):
             if (variables := self._roots.get(prefix)) and variables.has(name):

@@ -45,7 +45,7 @@ def restore(search: Search, monitor: Monitor, local_state: LocalState, gone_item
     }
     if RESIZED in local_state:  # these are rank 0's, and no other rank is to draw or read the same
         own = (encoding.GENERATOR, encoding.ITERATOR)
-        entries = {path: data for path, data in entries.items() if not data.startswith(own)}
+        entries = {path: data for path, data in entries.items() if not encoding.has_tag(path, data, *own)}
     roots = search.variables([*entries, *search.item_paths])
     restorer = search.restorer(roots, entries)
     restorer.refillable = held_by_callers(search)
@@ -78,7 +78,7 @@ def keeping_values(search: Search) -> Iterator[None]:
     now = search.entries
     moved = {root_of(path) for path, data in before.items() if now.get(path) != data}
     entries = {path: data for path, data in before.items() if root_of(path) in moved}
-    entries = {path: data for path, data in entries.items() if not data.startswith(encoding.ITERATOR)}
+    entries = {path: data for path, data in entries.items() if not encoding.has_tag(path, data, encoding.ITERATOR)}
     if entries:
         restorer = search.restorer(search.variables(), entries)
         restorer.run()

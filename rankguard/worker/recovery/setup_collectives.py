@@ -51,7 +51,7 @@ class SetupCollectives:
         """With no `events`, it lets all pass."""
         self.record: SetupRecord | None = None
         self.may_guess = False
-        self.restores_wrapped = False  # a wrapper's weights are restored later, so its first broadcast need not repeat
+        self.is_of_trainer = False
         self._group = group
         self._events = cast(SetupEvents, events)
         self._next_loop = next_loop
@@ -119,7 +119,7 @@ class SetupCollectives:
                     collective.skip()
                     return
             self._events.await_rank()
-        if self.restores_wrapped and collective.guess():
+        if self.is_of_trainer and collective.guess():  # the model is restored later, whatever a wrapper is given now
             if self._mode is Mode.REPLAY:
                 collective.skip()
             else:
@@ -170,11 +170,18 @@ class SetupCollectives:
             self._counted_before_loop = self._next_loop()
             self._calls.clear()
         stack = list(traceback.walk_stack(sys._getframe()))
-        top = max(index for index, (frame, _) in enumerate(stack) if is_of_worker(frame))
+        if self.is_of_trainer:  # the whole script is the set-up
+            top = next((index for index, (frame, _) in enumerate(stack) if _starts_script(frame)), len(stack))
+        else:
+            top = max(index for index, (frame, _) in enumerate(stack) if is_of_worker(frame))
         lines = [(frame.f_code.co_qualname, line) for frame, line in stack[:top] if _marks_place(frame)]
         place = xxhash.xxh3_64_intdigest(repr([self._counted_before_loop, what, lines]).encode())
         self._calls[place] += 1
         return xxhash.xxh3_64_intdigest(b"%d" % self._calls[place], seed=place)
+
+
+def _starts_script(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("rankguard.launcher.")
 
 
 def _marks_place(frame: FrameType) -> bool:

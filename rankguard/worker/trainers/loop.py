@@ -90,9 +90,9 @@ class TrainerLoop:
         """The search treats a library's class as one of the script's, apart from the attributes of `leave_out`."""
         self._attempt.runtime.search.classes.look_into(cls, leave_out)
 
-    def leave_alone(self, *classes: type) -> None:
-        """The search does not look into these classes, unless the script has derived its own from one."""
-        self._attempt.runtime.search.classes.leave_alone(classes)
+    def leave_alone(self, *kinds: type | str) -> None:
+        """The search passes over a library's classes, and over the hooks and functions of a package that is named."""
+        self._attempt.runtime.search.classes.leave_alone(kinds)
 
     def ignore(self, *names: str) -> None:
         """As `job.ignore()`."""

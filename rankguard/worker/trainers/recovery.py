@@ -33,7 +33,7 @@ class TrainerRecovery(RecoveryLoop[Any]):
         super().__init__(monitor, framework, (), partial(call_trainer))
         self._expect_attempt_blocks()
         self._runtime.search.is_of_trainer = True
-        self._setup_collectives.restores_wrapped = True
+        self._setup_collectives.is_of_trainer = True
         self._is_leaving = False
 
     def start(self) -> None:
@@ -73,7 +73,8 @@ class TrainerRecovery(RecoveryLoop[Any]):
 
     def _needs_new_process(self, stays: bool) -> bool:
         is_ending = self._has_final_fault or self._monitor.page.stop_requested
-        if self._has_entered and not (stays or self._is_leaving or is_ending):
+        is_replacement = self._generations.state is not None  # and has yet to resume
+        if self._has_entered and not (stays or self._is_leaving or is_ending or is_replacement):
             self._tell_of_leaving("the fault has reached it before or after the trainer's loop")
         return self._is_leaving or (self._has_entered and not stays)
 

@@ -43,6 +43,13 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "Fraction": fractions.Fraction,
 }
 _AS_TEXT = (datetime.datetime, datetime.date, decimal.Decimal, fractions.Fraction)
+
+
+def has_tag(path: str, data: bytes, *tags: bytes) -> bool:
+    """A chunk of a long container has none. It starts with a length, which may be any byte."""
+    return data.startswith(tags) and "#" not in path.rpartition("]")[2]
+
+
 PathOf = Callable[[object], str | None]
 _SHARED_KINDS = (Kind.OBJECT, Kind.FUNCTION, Kind.STATEFUL, Kind.GENERATOR, Kind.ITERATOR, Kind.OPAQUE)
 

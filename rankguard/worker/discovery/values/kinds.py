@@ -150,7 +150,7 @@ class Kinds:
             return None
         if issubclass(cls, types.ModuleType) or any(map(_is_ours, cls.__mro__)):
             return Kind.ITERATOR if issubclass(cls, Iterator) else Kind.OPAQUE
-        if kind := self._classes.kind_of(cls, self.script.owns_class(cls)) or self.inspector.kind_of(value):
+        if kind := self.inspector.kind_of(value) or self._classes.kind_of(cls, self.script.owns_class(cls)):
             return kind
         if issubclass(cls, _PLAIN):
             return Kind.PLAIN
@@ -206,8 +206,7 @@ class Kinds:
         if isinstance(value, type):
             return class_attributes(value)
         fields = self.inspector.fields(value, attributes_of(value))
-        if left_out := self._classes.left_out(type(value)):
-            fields = {name: member for name, member in fields.items() if name not in left_out}
+        fields = self._classes.watched(type(value), fields)
         if saved := self.saved_fields.get(id(value)):
             return {name: member for name, member in fields.items() if name.lstrip("_") not in saved}
         return fields

@@ -163,6 +163,8 @@ class NodeFactory:
             iterator.open(origin)
             self._changed_by_use(iterator)
             self._table.activate(iterator)
+            if origin is Origin.STEP:
+                self._table.new_iterators.append(iterator)
             return iterator
         node = Node(*slot)
         node.take_saved()

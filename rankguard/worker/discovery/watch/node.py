@@ -93,6 +93,7 @@ class NodeTable:
         self.orphans: dict[Node, bool] = {}  # those whose value has lost its node; with whether it had changed
         # How often a node is polled.
         self.active: dict[Node, None] = {}  # in each capture
+        self.new_iterators: list[Node] = []  # made by a step, and not polled yet
         self.idle: dict[Node, None] = {}  # once a step, until it changes
         self.quiet = QuietNodes[Node]()  # when a pass over all their members shows a change
         # While the tree is built.

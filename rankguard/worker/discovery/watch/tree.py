@@ -98,6 +98,9 @@ class Tree(NodeTable):
                 self._try(node, node.poll)
                 if node.is_changed and node in self.idle:
                     self.activate(node)
+        while self.new_iterators:  # or their positions would seem to come from the code before the next capture
+            if (node := self.new_iterators.pop()) in self.active:
+                self._try(node, node.poll)
         self._settle(thorough)
 
     def recheck(self) -> None:
