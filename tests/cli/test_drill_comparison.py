@@ -96,6 +96,14 @@ def test_a_variable_that_only_one_run_has_differs(drill, value):
     assert (code, "first after step 4, in 'best' on rank 0." in said) == (1, True)
 
 
+def test_found_state_that_becomes_shared_later_after_a_fault_does_not_differ(drill):
+    def state_of(run, step):
+        is_shared = step >= (8 if run == "faults" else FAULT_STEP)
+        return {f"{FOUND}net": [step]} if is_shared else {f"{FOUND}net.weight": b"%d" % step}
+
+    assert drill(state_of)[:2] == (0, 2)
+
+
 def test_values_from_a_clock_are_left_out_by_name(drill):
     code, runs, said = drill(lambda run, _: {f"{FOUND}elapsed": run.encode(), f"{FOUND}tokens": b"1"})
     assert (code, runs) == (0, 3)

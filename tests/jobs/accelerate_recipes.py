@@ -44,7 +44,8 @@ def prepare_training(job, accelerator, kind=torch.optim.AdamW):
     optimizer = kind(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule, device_placement=[True, False, False])
-    job.protect(model=model, optimizer=optimizer)
+    if job:
+        job.protect(model=model, optimizer=optimizer)
     return model, optimizer, schedule
 
 
@@ -124,6 +125,25 @@ def loaders(job):
     for loader in kinds:
         for step, batch in job.batches(loader, epochs=2):
             train_step(job, step, batch, accelerator, model, optimizer, schedule)
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+def windows(job):
+    """A step for each accumulation window, with a model and an optimizer that the job has to find."""
+    accelerator = new_accelerator()
+    model, optimizer, schedule = prepare_training(None, accelerator)
+    loader = prepare_loader(accelerator, [{"x": row} for row in Noisy(19).rows])
+    for step, window in job.batches(loader, epochs=3, per_step=WINDOW):
+        for batch in window:
+            with accelerator.accumulate(model):
+                loss = (model(batch["x"]) - batch["x"]).square().mean()
+                accelerator.backward(loss)
+            trace("batch", step=step, digest=digest([batch, accelerator.sync_gradients]))
+            at("backward", step)
+        with job.update(loss):
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
     return {"model": model, "optimizer": optimizer, "schedule": schedule}
 
 

@@ -14,7 +14,7 @@ package = importlib.import_module(os.environ.get("TEST_FABRIC", "lightning.fabri
 
 
 def launched(**options):
-    fabric = package.Fabric(accelerator="cpu", devices=2, **{"strategy": "ddp"} | options)
+    fabric = package.Fabric(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), **{"strategy": "ddp"} | options)
     fabric.launch()
     return fabric
 
@@ -30,7 +30,7 @@ def evaluate(fabric, model, loader, step):
     return errors
 
 
-def tutorial(job, fabric=None):
+def tutorial(job, fabric=None, is_named=True):
     """3 epochs of 5 steps. Gradients are summed over 2 steps, also from one epoch into the next."""
     fabric = fabric or launched()
     fabric.seed_everything(0, workers=True)
@@ -38,9 +38,10 @@ def tutorial(job, fabric=None):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     model, optimizer = fabric.setup(model, optimizer)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    loaders = (DataLoader(TensorDataset(torch.randn(size, 4)), batch_size=2, shuffle=True) for size in (19, 7))
+    loaders = (DataLoader(TensorDataset(torch.randn(size, 4)), batch_size=2, shuffle=True) for size in (20, 7))
     loader, validation = fabric.setup_dataloaders(*loaders)
-    job.protect(model=model, optimizer=optimizer)
+    if is_named:
+        job.protect(model=model, optimizer=optimizer)
     scores = []
     for epoch in range(3):
         for step, (x,) in job.batches(loader):
@@ -67,7 +68,7 @@ def before_launched_outside():
 
 
 def launched_outside(job, fabric):
-    return tutorial(job, fabric)
+    return tutorial(job, fabric, is_named=False)
 
 
 def own_iterator(job):

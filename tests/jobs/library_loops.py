@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
-from itertools import count
+from itertools import chain, count, islice
 
 import faults
 import torch
@@ -24,13 +24,22 @@ class PlainJob:
     def steps(self, n):
         return (next(self._steps) for _ in range(n))
 
-    def batches(self, loader, epochs=1):
+    def batches(self, loader, epochs=1, per_step=1):
+        """A window's batches are loaded one by one, as the step asks for them."""
         for _ in range(epochs):
-            for batch in loader:
-                yield next(self._steps), batch
+            batches = iter(loader)
+            for batch in batches:
+                rest = islice(batches, per_step - 1)
+                yield next(self._steps), chain([batch], _until_last(loader, rest)) if per_step > 1 else batch
 
     def update(self, *values):
         return contextlib.nullcontext()
+
+
+def _until_last(loader, batches):
+    """Accelerate forgets which batch was the last once it is asked for another."""
+    while not loader.end_of_dataloader and (batch := next(batches, None)) is not None:
+        yield batch
 
 
 def run(job, recipe, outside):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 from launching import JOBS, json_lines, results_in, torchrun
 
@@ -54,6 +55,14 @@ def test_accelerate(train, mode):
 def test_an_accelerator_that_is_made_outside_the_function(train, mode):
     faults = [("cut", 0, "top", 0), ("exit", 1, "update", 6), ("exit", 0, "evaluation", 101), ("exit", 1, "tail", 14)]
     train(mode, "accelerate", "made_outside", *faults)
+
+
+@long
+@both_ways
+def test_a_window_of_batches_in_each_step(train, mode):
+    train(
+        mode, "accelerate", "windows", ("exit", 1, "backward", 1), ("cut", 0, "backward", 3), ("exit", 0, "backward", 4)
+    )
 
 
 @long
@@ -122,3 +131,42 @@ def test_fabric_with_its_scaler_and_the_scripts_own_iterator(train, mode):
 def test_sharded_state(train, mode, library, name):
     faults = [("communication", 1, "backward", 1), ("exit", 0, "top", 5), ("exit", 1, "backward", 7)]
     train(mode, library, name, *faults, flags=["--snapshot_every=1"])
+
+
+@long
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+def test_a_checkpoint_from_inside_a_window_of_the_second_epoch(train, launch, tmp_path, library):
+    saved = train("protected", library, "tutorial", flags=["--checkpoint_every=7", "--checkpoint_dir=saved"])
+    resume = [f"--resume_from={saved.folder / 'saved/step_00000007'}", SCRIPT, "protected", f"{library}_recipes"]
+    run = launch("--worker_num=2", *resume, "tutorial").assert_finished()
+    assert [event["step"] for event in run.events("resumed")] == [7]
+    assert results_in(run.folder, "tutorial") == results_in(tmp_path, "tutorial")
+
+    run = launch("--worker_num=1", *resume, "tutorial")
+    if library == "fabric":
+        run.assert_finished()
+        assert "epoch 1 continues on 1 rank instead of 2, after 8 of its 20 samples" in run.console
+    else:
+        assert run.code == 1 and "the loader (DataLoaderShard) cannot find its place in epoch 1" in run.console
+        run = launch("--worker_num=1", "--restart_epoch", *resume, "tutorial").assert_finished()
+        assert [entry["step"] for entry in run.traced("batch")] == list(range(7, 27))
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments"),
+    [
+        pytest.param("gpt_fabric.py", ["--steps=12"], marks=long),
+        pytest.param("lora_accelerate.py", ["--passages=30"], marks=[pytest.mark.ecosystem, pytest.mark.timeout(900)]),
+    ],
+)
+def test_the_example(launch, tmp_path, example, arguments):
+    def arrays_in(folder):
+        if (adapter := folder / "adapter_model.safetensors").exists():
+            return adapter.read_bytes()
+        return [array.tobytes() for array in np.load(folder / "rank_0.npz").values()]
+
+    command = [JOBS.parents[1] / "examples" / example, *arguments]
+    torchrun(tmp_path, 2, *command, f"--out={tmp_path / 'out'}")
+    run = launch("--worker_num=2", "--inject=exit:0:9", *command, "--out=out").assert_finished()
+    assert (run.blamed(), run.warnings()) == ([("exit", 0)], [])
+    assert arrays_in(run.folder / "out") == arrays_in(tmp_path / "out")

@@ -92,8 +92,21 @@ def _pairs(first: Trial, second: Trial) -> Iterator[list[_Pair]]:
 
 def _pair(rank: int, one: StateDigests, other: StateDigests, unseeded: list[str]) -> _Pair:
     generators = [f"{name} generator" for name in _differing(one.generators, other.generators) if name not in unseeded]
-    variables = _differing(one.variables, other.variables) + generators
-    return _Pair(rank, other, one.step == other.step, _differing(one.digests, other.digests), variables)
+    # After a fault, large found state may become a shared item some steps later, and is compared from then on.
+    shared_in_one = _not_yet_shared(one, other) | _not_yet_shared(other, one)
+    items = [name for name in _differing(one.digests, other.digests) if name not in shared_in_one]
+    variables = [name for name in _differing(one.variables, other.variables) if not _is_in(name, shared_in_one)]
+    return _Pair(rank, other, one.step == other.step, items, variables + generators)
+
+
+def _not_yet_shared(state: StateDigests, other: StateDigests) -> set[str]:
+    """The items of the other run that are still variables in this one."""
+    missing = other.digests.keys() - state.digests.keys()
+    return {item for item in missing if any(_is_in(name, {item}) for name in state.variables)}
+
+
+def _is_in(variable: str, items: set[str]) -> bool:
+    return any(variable == item or variable.startswith(f"{item}.") for item in items)
 
 
 def _differing(one: Mapping[str, int], other: Mapping[str, int]) -> list[str]:

@@ -56,7 +56,7 @@ class TorchAdapter:
         arrays = TensorCodec(self._device)
         if accelerate.reads_ahead(loader):
             base = loader.base_dataloader
-            generators = _with_generators_of(base, key, generators)
+            generators = _with_generators_of(base, key, generators, but=accelerate.reseeded_generator(loader))
             return ResumablePrepared(loader, key, ResumableDataLoader(base, key, generators, named, arrays), arrays)
         if accelerate.is_prepared_loader(loader):
             raise UsageError(
@@ -74,7 +74,8 @@ def _is_plain(loader: object) -> bool:
     return issubclass(type(loader), DataLoader) and type(loader).__iter__ is torch_iter(type(loader))  # type: ignore[attr-defined]
 
 
-def _with_generators_of(inner: object, key: str, generators: RngSet) -> RngSet:
+def _with_generators_of(inner: object, key: str, generators: RngSet, but: object = None) -> RngSet:
     """In place of those that were found in its wrapper, whose paths do not tell which are the dataset's."""
     global_ones = {name: generator for name, generator in generators.members.items() if name.startswith(GLOBAL)}
-    return RngSet(global_ones | find_generators(inner, key, any_generator))
+    own = find_generators(inner, key, lambda value: None if value is but else any_generator(value))
+    return RngSet(global_ones | own)

@@ -11,6 +11,7 @@ from flax import nnx, struct
 
 import rankguard
 from rankguard.state.format.tree import ArrayLost, Packed, Unpackable, pack, unpack
+from rankguard.worker.frameworks.jax.inspection import JaxInspector
 from rankguard.worker.frameworks.jax.objects import JaxObjects
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -125,3 +126,41 @@ def test_a_pinned_tree_keeps_the_order_of_its_keys():
     tree = {"b": Pair({"z": jnp.ones(2), "y": 1}, None), "a": [{"d": 2, "c": 3}]}
     objects = adopted(tree)
     assert pack(objects.pin(tree)(), objects).digests() == pack(tree, objects).digests()
+
+
+def test_an_nnx_module_is_loaded_into_its_own_variables():
+    saved, live = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (1, 2))
+    objects = adopted(live)
+    kernel = live.kernel
+    version = objects.version(live)
+    at_start = objects.pin(live)
+    objects.write(live, pack(objects.read(saved), objects))
+    assert live.kernel is kernel and np.array_equal(kernel[...], saved.kernel[...])
+    assert objects.version(live) != version and objects.version(live) == objects.version(live)
+    assert not np.array_equal(at_start()["kernel"], kernel[...])
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [({"out_features": 3}, r"bias has the shape \[3\]"), ({"use_bias": False}, "lacks the variable bias")],
+)
+def test_the_state_of_another_nnx_module_is_refused_and_changes_nothing(options, said):
+    live = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    objects = adopted(live)
+    version = objects.version(live)
+    other = nnx.Linear(2, **{"out_features": 2} | options, rngs=nnx.Rngs(1))
+    with pytest.raises(ValueError, match=said):
+        objects.write(live, pack(objects.read(other), objects))
+    assert objects.version(live) == version
+
+
+def test_an_nnx_transformation_changes_no_field_that_found_state_watches():
+    module = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(module, optax.adam(0.1), wrt=nnx.Param)
+    inspector = JaxInspector(adopted(optimizer))
+    inspector.covered()
+    before = inspector.fields(optimizer, dict(vars(optimizer)))
+    nnx.jit(lambda module, optimizer: optimizer.update(module, nnx.state(module)))(module, optimizer)
+    after = inspector.fields(optimizer, dict(vars(optimizer)))
+    assert optimizer.step[...] == 1 and "step" in after
+    assert [name for name in after if after[name] is not before[name]] == []

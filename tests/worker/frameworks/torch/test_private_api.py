@@ -244,3 +244,17 @@ def test_collectives_from_python_and_from_ddp_are_intercepted_until_the_block_en
         DistributedDataParallel(nn.Linear(1, 1))
     dist.barrier()
     assert set(names) == {"allreduce_", "allgather_", "broadcast_"}
+
+
+def test_a_gradient_that_fully_shard_holds_back_can_be_read_and_put_back(world):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(2, 1, bias=False))
+    model.set_requires_gradient_sync(False)
+    model(torch.ones(2)).backward()
+    of_group, of_weight = private.unreduced_gradient_slots(model.modules())
+    assert (model.weight.grad, of_group.get(), of_weight.get().tolist()) == (None, None, [[1, 1]])
+    of_weight.set(torch.full((1, 2), 5.0))
+    model.set_requires_gradient_sync(True)
+    model(torch.ones(2)).backward()
+    assert (model.weight.grad.to_local().tolist(), of_weight.get()) == ([[6, 6]], None)

@@ -26,6 +26,9 @@ _PROGRESS = "/epochs" + LOADER_STATE  # which keeps it on another number of rank
 _PADDING = "/padding"
 _INNER = "/inner/"
 
+# With these attributes, a loader leaves out what it has done at the epoch's start.
+_RESUMING: dict[str, object] = {"rng_types": None, "skip_batches": 0, "set_epoch": lambda epoch: None}
+
 
 class ResumablePrepared(ResumableLoader):
     def __init__(self, loader: Any, key: str, inner: ResumableLoader, arrays: ArrayCodec) -> None:
@@ -163,7 +166,7 @@ class ResumablePrepared(ResumableLoader):
     def _take_first(self, batches: Iterator[Any], is_resumed: bool) -> list[Any]:
         """Accelerate's iterator begins its epoch when it is asked for its first batch."""
         loader = self.loader
-        changes: dict[str, object] = {"rng_types": None, "skip_batches": 0} if is_resumed else {}
+        changes = dict(_RESUMING) if is_resumed else {}
         if private.pads_from_first_batch(loader):
             changes["slice_fn"] = _Slicer(self, loader.slice_fn)
         open_loaders = loader.gradient_state.dataloader_references

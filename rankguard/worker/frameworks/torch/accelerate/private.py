@@ -53,6 +53,13 @@ def pads_from_first_batch(loader: Any) -> bool:
     return dispatches(loader) and not loader._drop_last
 
 
+def reseeded_generator(loader: Any) -> object:
+    """That of a SeedableRandomSampler, which makes it late and seeds it for each epoch. Otherwise None."""
+    sampler = loader.get_sampler()
+    is_seedable = isinstance(sampler, _class("data_loader", "SeedableRandomSampler"))
+    return sampler.generator if is_seedable and sampler.generator is not loader.generator else None
+
+
 def drop_early_iterator(inner: Any) -> bool:
     """prepare() asks a StatefulDataLoader for its state, which opens it. Returns whether it was still open."""
     if not vars(inner).get("_initial_iter_for_state_dict"):

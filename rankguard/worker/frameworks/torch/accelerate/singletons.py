@@ -21,10 +21,10 @@ class Singletons:
 
     def __init__(self) -> None:
         self._at_entry = {name: dict(shared) for name, shared in private.singletons().items()}
-        self._prepared = [
-            (accelerator, {name: list(members) for name, members in private.prepared_lists(accelerator).items()})
+        self._prepared = {
+            accelerator: {name: list(members) for name, members in private.prepared_lists(accelerator).items()}
             for accelerator in _accelerators()
-        ]
+        }
         self._stand_ins: list[_LeftOpen] = []  # Accelerate refers to loaders weakly
 
     @property
@@ -58,8 +58,9 @@ class Singletons:
     def close(self) -> None:
         """The function has failed. Its next call must find Accelerate as a new process does."""
         job_loaders.clear()
-        for accelerator, lists in self._prepared:
-            vars(accelerator).update(lists)
+        for accelerator in _accelerators():  # or save_state() would write this attempt's models too
+            for name, members in private.prepared_lists(accelerator).items():
+                members[:] = self._prepared.get(accelerator, {}).get(name, [])
         singletons = private.singletons()
         # Otherwise they stay, for an Accelerator that job.once() keeps. A mesh's groups end with the attempt.
         mesh = singletons["AcceleratorState"].get("device_mesh")

@@ -17,9 +17,10 @@ from torch.utils.hooks import RemovableHandle
 from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner, NoteInexact
 from rankguard.state.format.shards import Ranks
-from rankguard.state.format.tree import Packed
+from rankguard.state.format.tree import Packed, Unpackable
 from rankguard.worker.frameworks.interface import FIXED_LAYOUT
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.accelerate.private import is_prepared_loader
 from rankguard.worker.frameworks.torch.accelerate.singletons import Singletons
 from rankguard.worker.frameworks.torch.state.fingerprint import Versions, frozen_versions, large_weights
 from rankguard.worker.frameworks.torch.state.gradients import Gradients
@@ -95,6 +96,8 @@ class TorchObjects(TensorCodec):
     def adopt(self, key: str, value: object, declared: Ranks | None) -> None:
         value = zero_inside(value)
         refuse_unknown_sharding(value)
+        if is_prepared_loader(value):
+            raise Unpackable("a prepared loader, whose state_dict() is not its position; pass it to job.batches()")
         self._adopted.append(value)
         self._unreduced.forget_layers()
         self._replica_groups.forget_wrapped()
