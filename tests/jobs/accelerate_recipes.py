@@ -97,6 +97,7 @@ def tutorial(job, accelerator=None):
             if step % 5 == 3:
                 scores.append(evaluate(accelerator, model, validation, step))
         scores.append(evaluate(accelerator, model, validation, 100 + epoch))
+    accelerator.wait_for_everyone()
     accelerator.end_training()
     return {"model": model, "optimizer": optimizer, "schedule": schedule, "scores": scores}
 

@@ -55,6 +55,7 @@ recipe = getattr(recipes, name)
 outside = getattr(recipes, f"before_{name}", tuple)()
 result = run(PlainJob(), recipe, outside) if mode == "plain" else rankguard.resilient(run)(recipe, outside)
 faults.save_result(name, result)
-if mode == "plain" and torch.distributed.is_initialized():
-    torch.distributed.barrier()
-    os._exit(0)  # gloo's threads may abort an interpreter that ends with its group alive
+if mode == "plain":
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    os._exit(0)  # gloo's threads may abort an interpreter that is ending
