@@ -151,7 +151,7 @@ def let_accelerate_shard_on_cpus():
 
 options = {
     "use_cpu": True,
-    "ddp_backend": "gloo",
+    "ddp_backend": "gloo" if "RANK" in os.environ else None,
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
     "gradient_accumulation_steps": 2,
