@@ -91,6 +91,7 @@ class RecoveryLoop(Generic[R]):
         self._last_saves: list[list[int]] = []  # by rank
         self._stays = 0  # since the last resumption
         self._some_stay = False  # in this generation
+        self._is_leaving = False  # its process, which only a rank under a trainer finds so late
         self._is_attached = False
         self._is_connected = False
         self._has_entered = False
@@ -222,13 +223,22 @@ class RecoveryLoop(Generic[R]):
 
     def _rebuild_group(self, stays: bool) -> None:
         generations = self._generations
-        rows = generations.peers.exchange([int(stays), *last_saves(generations.order.form)])
+        rows = generations.peers.exchange([int(stays), int(self._is_leaving), *last_saves(generations.order.form)])
         self._some_stay = any(row[0] for row in rows)
-        self._last_saves = [row[1:] for row in rows]
+        self._last_saves = [row[2:] for row in rows]
+        if any(row[1] for row in rows):
+            self._await_stop_for_leavers()
         self._group.join(generations.rendezvous)
         self._is_connected = True
         self._monitor.report_stage(pb.REBUILD_GROUP)
         self._callbacks.call_for_incident("on_rebuild_group")
+
+    def _await_stop_for_leavers(self) -> NoReturn:
+        """A rank hands its state over only after a stop, so there is no use in going on."""
+        if self._is_leaving:
+            self._link.send(leaving=pb.Leaving(), generation=self._monitor.generation)
+        self._monitor.await_stop()
+        raise Interrupted
 
     def _enter_function(self) -> None:
         """The new attempt loads the state into the script's objects as the loop starts that it resumes."""

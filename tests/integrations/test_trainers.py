@@ -116,7 +116,9 @@ def test_work_by_epochs_with_persistent_workers_and_a_schedule_on_plateaus(train
 @long
 @pytest.mark.parametrize("words", ["workers", "stream", "two_loaders", "manual"])
 def test_other_loaders_and_manual_optimization_under_lightning(train, words):
-    assert_recovered_in_place(train("lightning", words, faults=faults_at("lightning", "window", "forward", "batch end")))
+    assert_recovered_in_place(
+        train("lightning", words, faults=faults_at("lightning", "window", "forward", "batch end"))
+    )
 
 
 @long

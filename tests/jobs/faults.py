@@ -115,3 +115,14 @@ def digest(value):
 def save_result(name, items):
     result = {key: digest(value) for key, value in items.items()}
     (OUT / f"result_{name}_{own_rank()}.json").write_text(json.dumps(result))
+
+
+def end_without_shutdown():
+    """For a reference run. Under torchrun, a group that a library still holds may abort as Python shuts down."""
+    import psutil
+
+    if "RANK" in os.environ and "MS_ROLE" not in os.environ:
+        sys.modules["torch"].distributed.barrier()
+        for child in psutil.Process().children():
+            child.kill()
+        os._exit(0)

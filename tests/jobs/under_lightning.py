@@ -10,7 +10,7 @@ from pathlib import Path
 import lightning as L
 import torch
 import torchmetrics
-from faults import at, due, save_result, trace
+from faults import at, due, end_without_shutdown, save_result, trace
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import rankguard
 
 WORDS = set(sys.argv[1:])
-OPTIONS = dict(word.split("=") for word in WORDS if "=" in word)
+OPTIONS = dict(word.split("=", 1) for word in WORDS if "=" in word)
 OUTPUT = Path(os.environ["TEST_OUT"], "output")
 
 
@@ -183,8 +183,9 @@ save_result(
         "logs": trainer.logger.rows,
         "metrics": trainer.callback_metrics,
         "best": (checkpoint.best_model_score, Path(checkpoint.best_model_path).name),
-        "files": sorted(path.name for path in OUTPUT.iterdir()) if trainer.is_global_zero else [],
+        "files": sorted(path.name for path in OUTPUT.glob("*")) if trainer.is_global_zero else [],
         "witness": witness.own,
         "result": (trainer.global_step, trainer.current_epoch),
     },
 )
+end_without_shutdown()

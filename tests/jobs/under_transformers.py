@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from accelerate import PartialState
-from faults import at, digest, due, save_result, trace
+from faults import at, digest, due, end_without_shutdown, save_result, trace
 from transformers import (
     EarlyStoppingCallback,
     GPT2Config,
@@ -23,7 +23,7 @@ from transformers import (
 import rankguard
 
 WORDS = set(sys.argv[1:])
-OPTIONS = dict(word.split("=") for word in WORDS if "=" in word)
+OPTIONS = dict(word.split("=", 1) for word in WORDS if "=" in word)
 OUTPUT = Path(os.environ["TEST_OUT"], "output")
 TIMES = ("runtime", "_per_second")
 seen = []
@@ -207,3 +207,4 @@ save_result(
         "result": (result.global_step, result.training_loss),
     },
 )
+end_without_shutdown()

@@ -81,7 +81,6 @@ class Stages:
             first="first evaluation" if trainer.args.eval_on_start else "epoch start",
             after_end="more steps",
             loaders=self._loaders,
-            on_restored=self._set_epoch,
         )
         trainer.control.should_training_stop = True  # so that the trainer starts no second epoch itself
 

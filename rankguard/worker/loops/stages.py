@@ -47,7 +47,7 @@ class StageRunner(LoopRunner):
         self._next = plan.first
         self._committer.saver.owners.extend(plan.loaders)
         plan.before_save()
-        for _ in self.run(_ENDLESS, (lambda: self._loader_of(self._cursor.epoch)) if plan.loaders else None):
+        for _ in self.run(_ENDLESS, (lambda: plan.loaders[-1]) if plan.loaders else None):
             raise AssertionError("the stages are called, and no step is yielded")
 
     # For the stages
@@ -61,13 +61,13 @@ class StageRunner(LoopRunner):
             self._block.enter_context(self.update(values))
 
     def take(self, count: int) -> list[Any]:
-        if not self._resumable:
+        if not (loader := self._loader_of(self._cursor.epoch)):
             raise UsageError("loop.take() needs a loader, which loop.run() takes")
-        return self._load(self._resumable, count)
+        return self._load(loader, count)
 
     def end_epoch(self) -> None:
-        if self._resumable:
-            self._resumable.end_epoch()
+        if loader := self._loader_of(self._cursor.epoch):
+            loader.end_epoch()
         self._ends_epoch = True
 
     def allow_long_stage(self) -> None:
@@ -129,22 +129,21 @@ class StageRunner(LoopRunner):
     def _go_to(self, stage: str | None) -> None:
         self._cursor.due = self._due_for(stage)
         self._cursor.finishing = stage is None
-        if self._plan.loaders:
-            self._resumable = self._loader_of(self._cursor.epoch)
 
     def _due_for(self, stage: str | None) -> list[int]:
         return [] if stage is None or stage == STEP else [list(self._plan.stages).index(stage)]
 
-    def _loader_of(self, epoch: int) -> ResumableLoader:
+    def _loader_of(self, epoch: int) -> ResumableLoader | None:
         loaders = self._plan.loaders
-        return loaders[min(epoch, len(loaders) - 1)]
+        return loaders[min(epoch, len(loaders) - 1)] if loaders else None
 
     # A recovery
 
     def restore_in_place(self, state: ResumeState) -> None:
         cursor = Cursor()
         cursor.load(state.local_state)
-        if self._resumable and self._loader_of(cursor.epoch) is not self._resumable:
+        self._resumable = self._loader_of(self._cursor.epoch)
+        if self._loader_of(cursor.epoch) is not self._resumable:
             raise CannotStay("the job goes back to the epoch in which the trainer resumed")
         super().restore_in_place(state)
 
@@ -155,7 +154,6 @@ class StageRunner(LoopRunner):
                 f"a trainer cannot resume on another number of ranks than the checkpoint's {self._repair.saved_ranks}. "
                 "Resume from one of the trainer's own checkpoints, with a new --checkpoint_dir"
             )
-        self._resumable = resumable
         if self._repair.saved_ranks:
             self.skipped.note_resumption(cursor.step)
             if cursor.finishing and self._plan.after_end:
@@ -168,6 +166,11 @@ class StageRunner(LoopRunner):
 
     def _go_on(self, must_seek: bool) -> None:
         self._plan.on_restored()
-        if self._resumable and must_seek:
-            with self._found.keeping_values():
-                seek_loader(self._monitor, self._cursor, self._resumable)
+        loader = self._loader_of(self._cursor.epoch)
+        if not (loader and must_seek):
+            return
+        with self._found.keeping_values():
+            if loader is self._plan.loaders[-1]:
+                seek_loader(self._monitor, self._cursor, loader)
+            else:  # it has fewer batches than an epoch
+                loader.seek(self._cursor.epoch)

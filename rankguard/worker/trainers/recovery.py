@@ -9,13 +9,11 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
 
-from rankguard.proto import control_pb2 as pb
 from rankguard.worker.attempt import Attempt
 from rankguard.worker.frameworks.interface import Framework
 from rankguard.worker.function_call import release_groups
 from rankguard.worker.job import Job
 from rankguard.worker.loops.stages import StageRunner
-from rankguard.worker.monitor.stop_protocol import Interrupted
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.recovery.setup_collectives import Mode
 from rankguard.worker.recovery_loop import RecoveryLoop
@@ -34,7 +32,6 @@ class TrainerRecovery(RecoveryLoop[Any]):
         self._expect_attempt_blocks()
         self._runtime.search.is_of_trainer = True
         self._setup_collectives.is_of_trainer = True
-        self._is_leaving = False
 
     def start(self) -> None:
         """Returns with the job's group up. The script's code from here on is the set-up."""
@@ -79,15 +76,13 @@ class TrainerRecovery(RecoveryLoop[Any]):
         return self._is_leaving or (self._has_entered and not stays)
 
     def _restore_in_place(self, attempt: Attempt) -> bool:
-        stays = super()._restore_in_place(attempt)
-        if not stays:  # all ranks have decided by the end of this, so one more stop serves all that leave
-            self._rebuild_group(stays=False)
-        return stays
+        """The ranks tell each other of the result as they rebuild their group, so one stop serves all that leave."""
+        self._is_leaving = not super()._restore_in_place(attempt)
+        return True
 
     def _leave_function(self) -> NoReturn:
         self._is_leaving = True
-        self._link.send(leaving=pb.Leaving(), generation=self._monitor.generation)
-        raise Interrupted
+        self._await_stop_for_leavers()
 
     def _tell_of_leaving(self, reason: str) -> None:
         self._monitor.inform(f"a healthy rank gets a new process, since {reason}")
