@@ -4,7 +4,7 @@ A value has an entry only once it has changed. So what had not changed by then f
 """
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rankguard.errors import CannotRestore, CannotStay
 from rankguard.state.format.local_state import LocalState
@@ -22,7 +22,7 @@ from rankguard.worker.discovery.values.encoding import (
     has_tag,
 )
 from rankguard.worker.discovery.values.kinds import has_stable_keys, path_segment
-from rankguard.worker.discovery.values.paths import prefixes_of, root_of, shown
+from rankguard.worker.discovery.values.paths import is_under, prefixes_of, root_of, shown
 from rankguard.worker.discovery.values.variables import FrameVariables
 from rankguard.worker.discovery.watch.arrays import ArrayNode
 from rankguard.worker.discovery.watch.holder import Holder, watched_members
@@ -30,6 +30,8 @@ from rankguard.worker.discovery.watch.leaves import GeneratorNode, IteratorNode
 from rankguard.worker.discovery.watch.long_containers import LongContainer
 from rankguard.worker.discovery.watch.node import Node
 from rankguard.worker.frameworks.inspection import Kind
+
+T = TypeVar("T")
 
 _MOST_COPIED_BYTES = 64 << 20  # of the arrays that the loop's code can write in place
 _SMALL_BYTES = 1 << 10
@@ -60,6 +62,7 @@ class LoopStart:
     def rewind(self, local_state: LocalState, items_have_changed: bool) -> None:
         search = self._search
         problems = len(search.context.problems)
+        self._follow_new_paths()
         search.tree.at_vote = False
         search.tree.at_step_start = False
         search.tree.capture(thorough=True)
@@ -95,6 +98,18 @@ class LoopStart:
         if failed := [*restorer.failures, *restorer.placed_by_set_up]:
             raise _cannot_go_back(failed[0])
         search.build(search.variables(target), target, search.tree.homes | restorer.homes)
+
+    def _follow_new_paths(self) -> None:
+        """A value with two names may be kept under the other one since the tree was built again."""
+        for node in self._search.tree.nodes():
+            old = node.place.path
+            new = node.target
+            if new and not node.is_changed and (old in self._holders or old in self._entries):
+                holders = _moved(self._holders, old, new).items()
+                self._holders = {
+                    path: start._replace(root=root_of(new)) if is_under(path, new) else start for path, start in holders
+                }
+                self._entries = _moved(self._entries, old, new)
 
     def _trainer_may_write(self, node: Node) -> bool:
         """Its library's code is not read, so all that is small and no data counts."""
@@ -170,6 +185,10 @@ class LoopStart:
     def _arrays_in_state_dicts(self) -> list[Node]:
         """The state_dict from the loop's start only views them."""
         return [node for node in self._search.tree.nodes() if isinstance(node, ArrayNode) and node.place.in_state_dict]
+
+
+def _moved(values: dict[str, T], old: str, new: str) -> dict[str, T]:
+    return {new + path.removeprefix(old) if is_under(path, old) else path: value for path, value in values.items()}
 
 
 def _cannot_go_back(path: str) -> CannotStay:
