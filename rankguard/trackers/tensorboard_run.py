@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 from rankguard.trackers.journal import Row
@@ -24,9 +25,7 @@ class TensorBoardRun(Run):
         self._write_from([row])
 
     def _write_from(self, rows: list[Row]) -> None:
-        # TensorBoard reads the files in the order of their names, in which only the second is sure to rise.
-        if any(self.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(1 - time.time() % 1)
+        wait_for_later_name(self.folder)
         self.writer = self._make_writer(str(self.folder), purge_step=rows[0].step)
         for row in rows:
             self._add(row)
@@ -40,3 +39,9 @@ class TensorBoardRun(Run):
         if self.writer:
             self.writer.close()
             self.writer = None
+
+
+def wait_for_later_name(folder: Path) -> None:
+    """TensorBoard reads the files in the order of their names, in which only the second is sure to rise."""
+    if any(folder.rglob(f"events.out.tfevents.{int(time.time())}.*")):
+        time.sleep(1 - time.time() % 1)

@@ -3,11 +3,14 @@
 import os
 import secrets
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from rankguard.errors import UsageError
 from rankguard.trackers.journal import Row
 from rankguard.trackers.run import Run
+
+REPLACED = "replaced"
 
 _OUR_ARGUMENTS = ("dir", "mode", "reinit", "resume", "resume_from", "fork_from")
 # The console and the machine's statistics would cover only the time since the last fault.
@@ -19,7 +22,7 @@ class WandbRun(Run):
         """`arguments` are for `wandb.init`."""
         if ours := [name for name in _OUR_ARGUMENTS if name in arguments]:
             raise UsageError(f"WandbRun takes no {ours[0]!r}: it writes one offline run into its folder")
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline mode alone does not turn that off
+        turn_off_error_reports()
         import wandb
 
         super().__init__(folder, "wandb-journal.jsonl")
@@ -31,9 +34,7 @@ class WandbRun(Run):
         run_id = self._arguments.get("id") or self._stored_id()
         if self._wandb.run:  # an earlier attempt may have made a WandbRun of its own
             self._wandb.run.finish()
-        for old in self.folder.glob(f"wandb/offline-run-*-{run_id}"):
-            (self.folder / "replaced").mkdir(exist_ok=True)
-            old.rename(tempfile.mkdtemp(prefix=f"{old.name}.".removeprefix("offline-"), dir=self.folder / "replaced"))
+        set_aside(self.folder, run_id)
         arguments = self._arguments | {"id": run_id, "settings": self._settings()}
         self.run = self._wandb.init(dir=self.folder, mode="offline", **arguments)
         for row in rows:
@@ -59,3 +60,16 @@ class WandbRun(Run):
         if self.run:
             self.run.finish()
             self.run = None
+
+
+def turn_off_error_reports() -> None:
+    """Offline mode alone does not."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+
+def set_aside(folder: Path, run_id: str) -> None:
+    """Moves the run's offline files to where `wandb sync` does not look."""
+    for file in list(folder.glob(f"wandb/offline-run-*/run-{run_id}.wandb")):
+        old = file.parent
+        (folder / REPLACED).mkdir(exist_ok=True)
+        old.rename(tempfile.mkdtemp(prefix=f"{old.name}.".removeprefix("offline-"), dir=folder / REPLACED))

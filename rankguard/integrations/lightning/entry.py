@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rankguard.integrations.lightning import checkpoints
+from rankguard.integrations.lightning import checkpoints, loggers
 from rankguard.integrations.lightning.private import FIT_METHOD, TESTED_VERSION, Internals
 from rankguard.integrations.lightning.stages import Stages
 from rankguard.integrations.support import check_ranks, check_version, refuse, take_over
@@ -49,5 +49,6 @@ def _fit(internals: Internals, ignored: list[str], loop: TrainerLoop, fit: Calla
     with contextlib.ExitStack() as changes:
         changes.enter_context(internals.leaving_signals_alone())
         changes.enter_context(checkpoints.repeating_first_load(loop, internals))
+        changes.enter_context(loggers.keeping_runs(loop, internals))
         changes.enter_context(Stages(loop, internals).applied())
         return fit(*call.args)

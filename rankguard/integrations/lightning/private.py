@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +20,7 @@ FIT_METHOD = "_fit_impl"  # inside the handler that tears the trainer down after
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _CONNECTOR_FIELDS = ("_progress_bar_metrics", "_logged_metrics", "_callback_metrics", "_current_fx", "_first_loop_iter")
 _METRIC_FIELDS = ("has_reset", "_forward_cache", "_computed", "_update_count", "cumulated_batch_size")
+_FOLDER_FIELDS = ("_root_dir", "_save_dir", "_sub_dir")
 _SCALARS = (bool, int, float, str)
 
 Wrapper = Callable[..., Any]
@@ -55,6 +57,10 @@ class Internals:
             wrapping(self._epoch_loop, "_broadcast_sigterm_tensor", lambda _: None),
         ):
             yield
+
+    def wrapping_setup_hooks(self, wrapper: Wrapper) -> AbstractContextManager[None]:
+        """They open the loggers. The wrapper gets the original and the trainer."""
+        return wrapping(self._call, "_call_setup_hook", wrapper)
 
     def wrapping_fit_loop(self, wrapper: Callable[[], None]) -> AbstractContextManager[None]:
         return wrapping(self._fit_loop, "run", lambda _: wrapper())
@@ -160,6 +166,10 @@ class Internals:
     @property
     def is_epoch_done(self) -> bool:
         return bool(self._epoch_loop.done)
+
+    @property
+    def completed_batches(self) -> int:
+        return int(self._epoch_loop.batch_progress.total.completed)
 
     @property
     def is_accumulating(self) -> bool:
@@ -288,6 +298,24 @@ class Internals:
             metric.value = self.trainer.lightning_module.get_submodule(meta.metric_attribute)
         vars(metric).update(fields)
         return metric
+
+
+def read_folder(logger: Any) -> dict[str, Any]:
+    """What the folder of a TensorBoardLogger or a CSVLogger is made of."""
+    fields = {name: vars(logger)[name] for name in _FOLDER_FIELDS if name in vars(logger)}
+    return fields | {"_name": os.fspath(logger._name), "_version": logger.version}
+
+
+def write_folder(logger: Any, folder: dict[str, Any]) -> None:
+    vars(logger).update(folder)
+
+
+def opened_experiment(logger: Any) -> Any:
+    return logger._experiment
+
+
+def is_offline(wandb_logger: Any) -> bool:
+    return bool(wandb_logger._offline) or wandb_logger._wandb_init.get("mode") == "offline"
 
 
 def _read_metric(metric: Any) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 from rankguard.integrations.lightning import checkpoints
 from rankguard.integrations.lightning.last_batch import LastBatch
 from rankguard.integrations.lightning.private import Internals
+from rankguard.integrations.lightning.timers import keep_timers
 from rankguard.integrations.support import EndOfStage, by_class_name
 from rankguard.worker import TrainerLoop
 
@@ -59,6 +60,7 @@ class Stages:
         loop.protect(model=trainer.strategy.model, **items)
         loop.keep("progress", internals.read_progress, internals.write_progress)
         loop.keep("results", internals.read_results, internals.write_results)
+        keep_timers(loop, internals)
         internals.describe_classes(loop)
         loop.look_into(internals.pl.Callback)
         loop.leave_alone(*(getattr(internals.pl.callbacks, name) for name in _CALLBACKS_WITHOUT_STATE))

@@ -10,6 +10,7 @@ from rankguard.integrations.support import check_ranks, check_version, refuse, t
 from rankguard.integrations.transformers import private
 from rankguard.integrations.transformers.resumption import Resumption
 from rankguard.integrations.transformers.stages import Stages
+from rankguard.integrations.transformers.trackers import keeping_runs
 from rankguard.worker import TrainerLoop
 
 _UPDATE_IN_BACKWARD_PASS = ("layerwise", "lomo")
@@ -52,5 +53,5 @@ def _train(
         args = (resumption.to_load, *args[1:])
     elif "resume_from_checkpoint" in kwargs:
         kwargs["resume_from_checkpoint"] = resumption.to_load
-    with resumption.applied(), Stages(loop, trainer, resumption).applied():
+    with resumption.applied(), keeping_runs(loop, trainer), Stages(loop, trainer, resumption).applied():
         return train(*args, **kwargs)
