@@ -60,7 +60,7 @@ arguments = TrainingArguments(
 trainer = Trainer(Model(4, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=[Faults()])
 if "early" in WORDS:
     os.chdir(OUTPUT)  # before the training, TensorBoard's files go to ./runs
-    trainer.evaluate()
+    trainer.log({"before": 1.0})
 if "protect" in WORDS:
     rankguard.protect(trainer)
 trainer.train()

@@ -41,7 +41,7 @@ def keeping_runs(loop: TrainerLoop, trainer: Any) -> Iterator[None]:
 
 
 def _keep_folder(loop: TrainerLoop, name: str, callback: Any, output_dir: str) -> None:
-    """A writer is there already if the script has given one, or has evaluated before the training."""
+    """A writer is there already if the script has given one, or has logged before the training."""
     writer = callback.tb_writer
     if writer is None:
         own = callback.logging_dir or Path(output_dir, default_logdir())
