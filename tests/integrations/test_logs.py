@@ -11,6 +11,9 @@ import sys
 import pytest
 from launching import JOBS, json_lines, start, torchrun
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from torch.utils.tensorboard import SummaryWriter
+
+from rankguard.integrations.logs import Logs
 
 TIMES = ("runtime", "_per_second", "_timestamp")
 ROLL_BACK = [("result", 0, "forward", 10)] * 2  # the second goes back to the snapshot
@@ -86,8 +89,86 @@ def best_checkpoint(output):
     return best
 
 
+class Loop:
+    """What `Logs` uses of a TrainerLoop. A later set-up shares `remembered` with the first."""
+
+    def __init__(self, remembered):
+        self.remembered = remembered
+
+    def remember(self, name, compute):
+        if name not in self.remembered:
+            self.remembered[name] = compute()
+        return self.remembered[name]
+
+    def keep(self, name, read, write):
+        self.save = read
+        self.restore = write
+
+
+@pytest.fixture
+def wandb():
+    import wandb
+
+    yield wandb
+    wandb.teardown()
+
+
+def test_the_private_api_of_the_summary_writer_and_of_wandb(tmp_path, wandb):
+    with SummaryWriter(tmp_path / "board") as other:
+        other.add_scalar("another job's", 1, 0)
+    (foreign,) = (tmp_path / "board").iterdir()
+    foreign.rename(foreign.with_name("events.out.tfevents.1.elsewhere.1.0"))
+    run = wandb.init(dir=tmp_path, config={"own": 1})
+    run.log({"long": "x" * 100_000})  # it spans blocks of the run's file
+    writer = SummaryWriter(tmp_path / "board")
+    loop = Loop({})
+    logs = Logs(loop)
+    logs.add_summary_writer(writer)
+    logs.start_wandb(lambda: run)
+
+    def log(step, value):
+        writer.add_scalar("loss", value, step)
+        writer.add_scalars("both", {"first": value}, step)
+        run.log({"loss": value}, step=step)
+
+    log(1, 1)
+    time = loop.save()
+    log(2, 1)
+    log(3, 1)
+    loop.restore(time)
+    log(2, 2)
+    logs.close()
+    writer.close()
+    assert wandb.config["own"] == 1
+    run.finish()
+    assert wandb.run is None
+
+    main, both = tensorboard_runs(tmp_path / "board")
+    for points in (main["loss"], both["both"]):
+        assert [(step, tensor.float_val[0]) for step, tensor in points] == [(1, 1), (2, 2)]
+    assert len(main["another job's"]) == 1
+    rows = [{"_step": 0, "long": "x" * 100_000}, {"_step": 1, "loss": 1}, {"_step": 2, "loss": 2}]
+    assert wandb_run(tmp_path)[0] == rows
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("words", [[], ["early"]], ids=["plain", "logs before the training"])
+def test_a_later_process_resumes_the_first_ones_id(tmp_path, wandb, monkeypatch):
+    """That is all that an online run gets. These are offline, since there is no server."""
+    calls = []
+    init = wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **arguments: calls.append(arguments) or init(**arguments))
+    remembered = {}
+    ids = []
+    for _ in range(2):
+        Logs(Loop(remembered)).start_wandb(lambda: wandb.init(dir=tmp_path))
+        ids.append(wandb.run.id)
+        wandb.finish()
+    assert calls == [{"dir": tmp_path}, {"dir": tmp_path, "id": ids[0], "resume": "allow"}]
+    assert ids[0] == ids[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("words", [["plain"], ["early"], ["derived"]], ids=" and ".join)
 def test_transformers(tmp_path, launch, words):
     plain = under_torchrun(tmp_path, "logged_transformers.py", words)
     faults = [("exit", 0, "logged", 2), ("communication", 1, "evaluated", 4), ("exit", 0, "evaluated", 8), *ROLL_BACK]
@@ -102,7 +183,7 @@ def test_transformers(tmp_path, launch, words):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("words", [["wandb"], ["early"], ["wandb", "early"]], ids=" and ".join)
+@pytest.mark.parametrize("words", [["wandb"], ["early"], ["wandb", "early"], ["wandb", "derived"]], ids=" and ".join)
 def test_lightning(tmp_path, launch, words):
     plain = under_torchrun(tmp_path, "logged_lightning.py", words)
     faults = [("exit", 0, "forward", 2), ("communication", 1, "evaluated", 4), ("exit", 0, "evaluated", 8), *ROLL_BACK]
@@ -122,6 +203,16 @@ def test_lightning(tmp_path, launch, words):
     before_roll_back = itertools.takewhile(lambda entry: entry["step"] < 10, times)
     for earlier, later in itertools.combinations(before_roll_back, 2):
         assert later["step"] == earlier["step"] or later["seconds"] > earlier["seconds"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("job", ["logged_transformers.py", "logged_lightning.py"])
+def test_with_no_fault(tmp_path, launch, job):
+    plain = under_torchrun(tmp_path, job, ["wandb"])
+    output = launch("--worker_num=2", JOBS / job, "protect", "wandb").assert_finished().folder / "output"
+    for read in (tensorboard_runs, csv_files, wandb_run):
+        assert read(output) == read(plain)
+    assert not (output / "replaced").exists()
 
 
 @pytest.mark.long

@@ -43,7 +43,7 @@ class Model(L.LightningModule):
         writer().add_text("note", f"epoch {self.current_epoch}", self.global_step)
         if "wandb" in WORDS:
             remote.log_image("weights", [(picture * 255).byte()])
-            run.log({"own": self.global_step})
+            (run or remote.experiment).log({"own": self.global_step})
         at("evaluated", self.global_step)
 
     def on_train_end(self):
@@ -53,6 +53,22 @@ class Model(L.LightningModule):
         optimizer = torch.optim.SGD(self.parameters(), 0.05)
         optimizer.register_step_post_hook(lambda *_: at("update", self.global_step))
         return optimizer
+
+
+class OwnCsv(CSVLogger):
+    pass
+
+
+class OwnBoard(TensorBoardLogger):
+    pass
+
+
+class OwnWandb(WandbLogger):
+    pass
+
+
+if "derived" in WORDS:
+    CSVLogger, TensorBoardLogger, WandbLogger = OwnCsv, OwnBoard, OwnWandb
 
 
 def data(size):
@@ -69,14 +85,14 @@ if "wandb" in WORDS:
     OUTPUT.mkdir(exist_ok=True)
     remote = WandbLogger(save_dir=OUTPUT, offline=True, project="test")
     loggers.insert(0, remote)
-    run = remote.experiment
+    run = remote.experiment if "early" in WORDS else None
 checkpoint = ModelCheckpoint(monitor="validation_epoch")
 timer = Timer({"days": 1})
 trainer = L.Trainer(
     accelerator="cpu",
     devices=2,
     strategy="ddp",
-    max_epochs=4 if "longer" in WORDS else 3,
+    max_epochs=3,
     logger=True if "default" in WORDS else loggers,
     default_root_dir=OUTPUT,
     log_every_n_steps=1,

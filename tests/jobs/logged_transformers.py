@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from faults import at, own_rank
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers.integrations import TensorBoardCallback, WandbCallback
 
 import rankguard
 
@@ -35,6 +36,14 @@ class Faults(TrainerCallback):
         at("train end")
 
 
+class OwnBoard(TensorBoardCallback):
+    pass
+
+
+class OwnWandb(WandbCallback):
+    pass
+
+
 set_seed(0)
 data = [{"x": torch.randn(4), "labels": torch.randn(1)} for _ in range(16)]
 OUTPUT.mkdir(exist_ok=True)
@@ -55,9 +64,10 @@ arguments = TrainingArguments(
     eval_strategy="steps",
     eval_steps=4,
     save_strategy="no",
-    report_to=["tensorboard", "wandb"],
+    report_to=[] if "derived" in WORDS else ["tensorboard", "wandb"],
 )
-trainer = Trainer(Model(4, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=[Faults()])
+callbacks = [OwnBoard(), OwnWandb(), Faults()] if "derived" in WORDS else [Faults()]
+trainer = Trainer(Model(4, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
 if "early" in WORDS:
     os.chdir(OUTPUT)  # before the training, TensorBoard's files go to ./runs
     trainer.log({"before": 1.0})
