@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import os
 import select
 import socket
 import subprocess
@@ -157,6 +158,8 @@ def test_a_later_process_resumes_the_first_ones_id(tmp_path, wandb, monkeypatch)
     calls = []
     init = wandb.init
     monkeypatch.setattr(wandb, "init", lambda **arguments: calls.append(arguments) or init(**arguments))
+    wandb.setup()  # its service starts with error reports off
+    monkeypatch.delenv("WANDB_ERROR_REPORTING")
     remembered = {}
     ids = []
     for _ in range(2):
@@ -165,6 +168,7 @@ def test_a_later_process_resumes_the_first_ones_id(tmp_path, wandb, monkeypatch)
         wandb.finish()
     assert calls == [{"dir": tmp_path}, {"dir": tmp_path, "id": ids[0], "resume": "allow"}]
     assert ids[0] == ids[1]
+    assert os.environ["WANDB_ERROR_REPORTING"] == "false"
 
 
 @pytest.mark.long
