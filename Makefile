@@ -78,6 +78,8 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/host_loss.py
 	$(BIN)/python benchmarks/jax_recovery.py
 	$(BIN)/python benchmarks/trainer.py
+	$(BIN)/python benchmarks/other_trainers.py
+	$(BIN)/python benchmarks/other_trainers.py --library=lightning
 	$(BIN)/python benchmarks/scale_core.py
 	$(BIN)/python benchmarks/scale.py
 

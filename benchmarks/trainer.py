@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from comparison import against, spread
+from taking_turns import make_pipes
 
 WORKLOADS = {"torch": "trainer_workload.py", "jax": "trainer_jax_workload.py"}
 SIDES = ("trainer", "plain loop")
@@ -24,9 +25,7 @@ def turns_of_both(backend, turns):
     """For each side, the seconds that a step took in each of rank 0's turns."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for side in SIDES:
-            for rank in range(RANKS):
-                os.mkfifo(folder / f"{side} {rank}")
+        make_pipes(folder, SIDES, RANKS)
         command = [sys.executable, "-m", "rankguard", "run", f"--worker_num={RANKS}"]
         workload = Path(__file__).with_name(WORKLOADS[backend]).absolute()
         with (folder / "console").open("wb") as console:

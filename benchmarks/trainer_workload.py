@@ -9,7 +9,7 @@ from turns import CLASSES, WIDTH
 import rankguard
 from rankguard.trainer import train
 
-TURNS = turns.Turns()
+TURNS = turns.start_turns()
 
 
 def backbone():

@@ -1,12 +1,10 @@
 """What both of trainer.py's workloads share: the data, the config, and taking turns with the other job."""
 
-import json
 import os
 import sys
-import time
-from pathlib import Path
 
 import numpy as np
+from taking_turns import Turns
 
 SIDE = sys.argv[1]
 TURNS = int(sys.argv[2])
@@ -43,26 +41,5 @@ def config(backend, backbone, head, loss):
     return {"backend": backend, "model": model, "loss": loss, "optimizer": {"type": "adamw"}, "training": training}
 
 
-class Turns:
-    def __init__(self):
-        other = "plain loop" if SIDE == "trainer" else "trainer"
-        self._own, self._other = (os.open(f"{side} {RANK}", os.O_RDWR) for side in (SIDE, other))
-        self._steps = -WARM_UP
-        self._began = 0.0
-        self._seconds = []
-
-    def step(self):
-        """Call it at the same point of each step."""
-        steps = self._steps
-        self._steps += 1
-        if steps < 0 or steps % STEPS_IN_A_TURN:
-            return
-        if steps:
-            self._seconds.append((time.perf_counter() - self._began) / STEPS_IN_A_TURN)
-        if steps or SIDE == "trainer":
-            os.write(self._other, b".")
-        if len(self._seconds) < TURNS or SIDE != "trainer":  # nobody ends while the other is timed
-            os.read(self._own, 1)
-        if len(self._seconds) == TURNS and not RANK:
-            Path(f"{SIDE}.json").write_text(json.dumps(self._seconds))
-        self._began = time.perf_counter()
+def start_turns():
+    return Turns(SIDE, ("trainer", "plain loop"), TURNS, STEPS_IN_A_TURN, WARM_UP)

@@ -3,32 +3,16 @@
 rankguard run --worker_num=2 examples/lora_accelerate.py [--text FILE] [--passages N] [--epochs N] [--out FOLDER]
 """
 
-import argparse
-from pathlib import Path
-
 import torch
 from accelerate import Accelerator
-from accelerate.utils import set_seed
-from peft import LoraConfig, get_peft_model
+from fine_tuning import lora_model, parse_arguments, read_passages
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+from transformers import get_linear_schedule_with_warmup
 
 import rankguard
 
-CONTEXT = 64
 BATCH_SIZE = 2
 WINDOW = 4  # batches whose gradients are summed
-
-
-def read_passages(args):
-    """Rows of CONTEXT tokens."""
-    from pydoc_data.topics import topics
-
-    text = args.text.read_text() if args.text else "".join(topics.values())
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids[0]
-    if len(tokens) < args.passages * CONTEXT:
-        raise ValueError(f"the text has {len(tokens)} tokens, and {args.passages} passages need {CONTEXT} each")
-    return tokens[: args.passages * CONTEXT].view(args.passages, CONTEXT)
 
 
 def evaluate(accelerator, model, loader):
@@ -45,13 +29,11 @@ def evaluate(accelerator, model, loader):
 @rankguard.resilient
 def train(job, args):
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=WINDOW)
-    set_seed(0)
     passages = job.once(lambda: read_passages(args))
     held_out = max(1, len(passages) // 10)
     loader = DataLoader(passages[held_out:], BATCH_SIZE, shuffle=True)
     validation = DataLoader(passages[:held_out], BATCH_SIZE)
-    lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=0.05, fan_in_fan_out=True)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), lora).train()
+    model = lora_model(args)
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=2e-3)
     schedule = get_linear_schedule_with_warmup(optimizer, 0, args.epochs * len(loader) // WINDOW + 1)
     model, optimizer, schedule, loader, validation = accelerator.prepare(model, optimizer, schedule, loader, validation)
@@ -75,10 +57,4 @@ def train(job, args):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Fine-tunes a language model with LoRA.")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--text", type=Path, help="a text file (default: Python's own documentation topics)")
-    parser.add_argument("--passages", type=int, default=200)
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--out", type=Path, help="a folder for the adapter")
-    train(parser.parse_args())
+    train(parse_arguments())
