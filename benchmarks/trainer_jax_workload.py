@@ -37,7 +37,7 @@ def cross_entropy(logits, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-class Takingstart_turns(JaxBackend):
+class TakingTurns(JaxBackend):
     def compute(self, *arguments):
         TURNS.step()
         return super().compute(*arguments)
@@ -75,6 +75,6 @@ def plain_loop(job):
 
 
 if turns.SIDE == "trainer":
-    train(turns.config(Takingstart_turns, lambda: BACKBONE, lambda: HEAD, lambda: cross_entropy))
+    train(turns.config(TakingTurns, lambda: BACKBONE, lambda: HEAD, lambda: cross_entropy))
 else:
     plain_loop()
