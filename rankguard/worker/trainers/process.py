@@ -51,7 +51,11 @@ def run_trainer(function: Callable[[TrainerLoop], R], backend: str | None = None
     """Calls `function`, which sets a trainer up and runs its stages. `backend` is as for `rankguard.resilient`."""
 
     def with_loop(attempt: Attempt) -> R:
-        return function(TrainerLoop(attempt))
+        from rankguard.worker.frameworks.torch.private import skipping_first_broadcast
+
+        loop = TrainerLoop(attempt)
+        with skipping_first_broadcast() if loop.resumes else contextlib.nullcontext():  # the weights are restored
+            return function(loop)
 
     if not is_supervised():
         alone = partial(call_trainer, function=with_loop)

@@ -23,6 +23,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
+from rankguard.common.redirection import Redirection
 from rankguard.worker.comm.gloo_abort import Kind
 from rankguard.worker.system.native import WORD, Memory
 
@@ -737,3 +738,8 @@ def stop_loader_workers(iterator: Any, grace_seconds: float) -> None:
         finally:
             timer.cancel()
             timer.join()
+
+
+def skipping_first_broadcast() -> contextlib.AbstractContextManager[None]:
+    """A new DDP wrapper does not hand out rank 0's weights, for which it would copy them all twice."""
+    return Redirection(torch.distributed.utils._sync_module_states, lambda *args, **kwargs: None)
