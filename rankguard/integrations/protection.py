@@ -27,7 +27,7 @@ def protect(trainer: T, ignore: Iterable[str] = ()) -> T:
 
             lightning_entry.protect(trainer, package, names)
         case _:
-            given = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
+            given = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"an object of {type(trainer)}"
             raise UsageError(
                 f"rankguard.protect() takes a Trainer of transformers or of Lightning, and was given {given}. For a "
                 "loop of your own, use @rankguard.resilient; for another trainer, rankguard.run_trainer()"

@@ -238,7 +238,6 @@ def test_lightnings_default_logger_in_a_later_launch(tmp_path):
 
 @pytest.mark.long
 def test_lightning_cli(launch):
-    pytest.importorskip("jsonargparse")
     faults = [("exit", 0, "forward", 2), ("exit", 1, "forward", 5)]
     run = launch("--worker_num=2", JOBS / "logged_lightning_cli.py", "fit", "--trainer.max_epochs=2", faults=faults)
     assert run.assert_finished().started() == [0, 1, 0, 1]

@@ -401,3 +401,50 @@ def test_a_collective_that_outlasts_its_step_is_refused(launch, script):
     """
     run = launch("--worker_num=2", script(source))
     assert (run.code, "a collective that still runs when its step ends" in run.console) == (1, True)
+
+
+@long
+def test_a_list_whose_first_entry_starts_like_an_arrays_goes_back(train):
+    """A chunk starts with its first element's length, and one of these is the byte that marks an array."""
+    setup = "lists = [[] for _ in range(80)]"
+    top = """
+        for size, texts in enumerate(lists if step == 3 else ()):
+            texts.append("x" * size)
+        count += sum(map(len, lists))
+    """
+    assert entries_of(train(setup=setup, top=top), 0) == 1
+
+
+@long
+def test_a_value_with_two_names_goes_back_after_it_is_kept_under_the_other(train):
+    """The global is met only through the local's class, so a tree that is built again meets it first."""
+    setup = """
+        global meter
+        class Meter:
+            def add(self, step):
+                meter.parts["late" if step == 7 else "early"][len(meter.parts["late"]), step] = step
+                meter.calls = step
+        own = meter = Meter()
+        own.parts = {"early": {}, "late": {}}
+    """
+    top = """
+        if step >= 3:
+            own.add(step)
+        count += len(own.parts["late"])
+    """
+    run = train(("communication", 1, "reduce", 3), ("communication", 0, "reduce", 7), setup=setup, top=top)
+    assert entries_of(run, 0) == 1
+
+
+@long
+def test_a_metric_whose_hash_changes_with_its_state(train):
+    setup = """
+        import torchmetrics
+        net.metric = torchmetrics.SumMetric()
+        job.protect(net=net)
+    """
+    top = """
+        net.metric.update(step)
+        count = int(net.metric.sum_value)
+    """
+    assert entries_of(train(setup=setup, top=top), 0) == 1

@@ -385,6 +385,13 @@ class Player:
     def rank_is_stuck(self, rank):
         self.report(rank, stuck=pb.Stuck())
 
+    def rank_must_leave(self, rank):
+        """Its process, under a trainer."""
+        self.report(rank, leaving=pb.Leaving())
+
+    def rank_hands_over(self, rank):
+        self.report(rank, stuck=pb.Stuck(as_planned=True))
+
     def rank_leave(self, rank, phase, vote_kind="NO_VOTE", how="break", updated=""):
         """Its loop, before the step's update or after it."""
         waiting_in = IN_ERROR_HANDLER if how == "exception" else 0

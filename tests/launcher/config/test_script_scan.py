@@ -91,3 +91,19 @@ def test_whether_the_api_is_named(read, source, named):
 def test_the_imports_of_the_trainers_libraries(read, script, source, imports):
     script("", "datasets.py")
     assert [(one.names, dict(one.variables), one.unknown_variables) for one in read(source).libraries] == imports
+
+
+@pytest.mark.parametrize(
+    ("source", "protects"),
+    [
+        ("import rankguard\nrankguard.protect(trainer)", True),
+        ("from rankguard import protect as guard", True),
+        ("import fitting", True),
+        ("import rankguard\n# rankguard.protect(trainer)", False),
+        ("import rankguard\n@rankguard.resilient\ndef train(job):\n    job.protect(model=model)", False),
+        ("import fitting, rankguard\nrankguard.resilient(train)", False),
+    ],
+)
+def test_whether_a_trainer_is_protected(read, script, source, protects):
+    script("import rankguard\ndef fit(trainer):\n    rankguard.protect(trainer).fit()", "fitting.py")
+    assert read(source).protects_trainer is protects
