@@ -416,17 +416,22 @@ def test_a_list_whose_first_entry_starts_like_an_arrays_goes_back(train):
 
 
 @long
-def test_a_value_with_two_names_goes_back_after_it_is_kept_under_the_other(train):
+def test_a_value_with_two_names_goes_back_after_it_is_kept_under_the_other(train, script):
     """The global is met only through the local's class, so a tree that is built again meets it first."""
-    setup = """
-        global meter
+    meters = """
         class Meter:
             def add(self, step):
-                meter.parts["late" if step == 7 else "early"][len(meter.parts["late"]), step] = step
-                meter.calls = step
-        own = meter = Meter()
-        own.parts = {"early": {}, "late": {}}
+                current.parts["late" if step == 7 else "early"][len(current.parts["late"]), step] = step
+                current.calls = step
+
+        def make():
+            global current
+            current = Meter()
+            current.parts = {"early": {}, "late": {}}
+            return current
     """
+    script(meters, "meters.py")
+    setup = "own = __import__('meters').make()"
     top = """
         if step >= 3:
             own.add(step)
