@@ -262,6 +262,9 @@ class LoaderIterators(Protocol):
     def latest(self, loader: Any) -> ResumableLoader | None:
         """Of such a loader: its last epoch, if the script has opened one."""
 
+    def position_before_workers(self, loader: Any) -> bytes:
+        """Of a loader whose persistent workers have yet to start, and empty for any other that keeps state."""
+
     def unopened(self, loader: Any) -> LoaderIterator:
         """One that has yet to go to a position."""
 

@@ -55,6 +55,7 @@ class LoaderIterator:
             raise
 
     def begin(self) -> None:
+        self.has_ended = False
         outer = _OUTER.get()
         if not outer or outer.may_open(self):
             self.resumable.end_epoch()

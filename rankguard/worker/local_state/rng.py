@@ -12,6 +12,7 @@ import numpy as np
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import Packed, pack, unpack
+from rankguard.worker.local_state.collators import create_late_generators
 from rankguard.worker.local_state.reach import held_by
 
 GLOBAL = "random/"
@@ -79,6 +80,7 @@ def standard_generator(value: object) -> Rng | None:
 
 def find_generators(root: object, prefix: str, recognize: Recognizer) -> dict[str, Rng]:
     """The generators that a loader holds in its sampler, dataset or transforms. Attributes are named by paths."""
+    create_late_generators(root)
     found = {}
     seen = {id(root)}
     level = [(prefix, root)]

@@ -15,7 +15,7 @@ from rankguard.worker.discovery.iterators.replayed import Replayed
 from rankguard.worker.frameworks.interface import Framework, Objects
 from rankguard.worker.interpreter.references import replace_in
 from rankguard.worker.interpreter.script_code import ScriptCode
-from rankguard.worker.local_state.entries import split_entries
+from rankguard.worker.local_state.entries import join_entries, split_entries
 from rankguard.worker.local_state.loader_iterator import LoaderIterator
 from rankguard.worker.local_state.loader_position import ResumableLoader
 from rankguard.worker.local_state.reach import held_by, is_rankguards
@@ -104,6 +104,8 @@ class Iterators:
 
     def position_of(self, value: Any) -> bytes:
         """Of an iterator that the set-up has made, also if it has not moved. Empty if only a replay finds that."""
+        if self._loaders and self.is_loader(value) and (position := self._loaders.position_before_workers(value)):
+            return join_entries({"kind": b"loader", "position": position, "given": b""})
         part = self._composer.take_apart(value, True, lambda _: None)
         return Composed(value, part, is_given=True, has_moved=True).position() if part else b""
 

@@ -13,7 +13,7 @@ from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.loader import ResumableDataLoader, torch_iter, unhooked
 from rankguard.worker.frameworks.torch.rng import any_generator
 from rankguard.worker.local_state.attributes import EpochAttributes
-from rankguard.worker.local_state.loader_iterator import LoaderIterator
+from rankguard.worker.local_state.loader_iterator import LoaderIterator, position_of
 from rankguard.worker.local_state.rng import RngSet, find_generators
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -62,18 +62,33 @@ class DataLoaderIterators:
             self._opened.add(resumable)
         return _DataLoaderIterator(loader, resumable, self.keeps_state(loader))
 
+    def position_before_workers(self, loader: Any) -> bytes:
+        if self.latest(loader) or is_stateful(loader):
+            return b""
+        return position_of(ResumableDataLoader(loader, _KEY, RngSet({}), {}, self._arrays))
+
     def unhook(self) -> None:
         if self._originals and "__init_subclass__" in vars(DataLoader):
             del DataLoader.__init_subclass__
         for kind, original in self._originals.items():
             kind.__iter__ = original
         self._originals.clear()
+        for resumable in self._with_workers():  # so that later epochs go on with those workers
+            iterator = _DataLoaderIterator(resumable.loader, resumable, keeps_state=True)
+            kept = private.PersistentIterator(iterator, iterator.begin)
+            vars(resumable.loader)[private.PERSISTENT_ITERATOR] = kept
 
     def close(self) -> None:
         self.unhook()
+        for resumable in self._with_workers():
+            vars(resumable.loader)[private.PERSISTENT_ITERATOR] = None
         for resumable in list(self._opened):
             resumable.close()
         self._known.clear()
+
+    def _with_workers(self) -> list[ResumableDataLoader]:
+        opened = [known.latest for known in list(self._known.values()) if known.latest]
+        return [resumable for resumable in opened if not is_stateful(resumable.loader)]
 
     def _get_to_know(self, loader: Any) -> _Known:
         known = _Known(RngSet(self._generators.members | find_generators(loader, _KEY, any_generator)))

@@ -722,6 +722,26 @@ def detach_reducer(ddp: DistributedDataParallel) -> None:
 PERSISTENT_ITERATOR = "_iterator"
 
 
+class PersistentIterator:
+    """Takes the place of the iterator that a DataLoader with persistent workers keeps, and resets for each epoch."""
+
+    def __init__(self, iterator: Any, begin_epoch: Callable[[], None]) -> None:
+        self._iterator = iterator
+        self._begin_epoch = begin_epoch
+
+    def _reset(self, loader: object) -> None:
+        self._begin_epoch()
+
+    def __iter__(self) -> "PersistentIterator":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+
 def index_source(loader: Any) -> str:
     """The attribute that a DataLoader draws its indices from."""
     return "batch_sampler" if loader._auto_collation else "sampler"

@@ -149,6 +149,13 @@ def test_loader_internals():
     assert [worker.is_alive() for worker in iterator._workers] == [False]
 
 
+def test_a_loader_resets_its_persistent_iterator_for_each_epoch():
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
+    batches = []
+    vars(loader)[private.PERSISTENT_ITERATOR] = private.PersistentIterator(iter(batches), lambda: batches.append(7))
+    assert next(iter(loader)) == 7
+
+
 def test_a_dtensors_piece_and_placements(world):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
