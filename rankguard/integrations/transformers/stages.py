@@ -1,6 +1,7 @@
 """The epochs of transformers' `Trainer` as stages. Each calls the trainer's own code, and leaves it at its end."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
 from rankguard.errors import UsageError
 from rankguard.integrations.support import EndOfStage, by_class_name, wrapping
-from rankguard.integrations.transformers import private
+from rankguard.integrations.transformers import private, reference_model
 from rankguard.integrations.transformers.resumption import Resumption
 from rankguard.worker import TrainerLoop
 
@@ -75,12 +76,14 @@ class Stages:
             "evaluation": self._report,
             "save": self._save,
             "more steps": self._go_on_if_limit_rose,
+            "step end with sync": self._end_step_with_sync,
         }
         self._loop.run(
             {name: self._as_stage(name, stage) for name, stage in stages.items()},
             first="first evaluation" if trainer.args.eval_on_start else "epoch start",
             after_end="more steps",
             loaders=self._loaders,
+            changes={"step end with sync": ["ref_model"]} if reference_model.as_item(trainer) else None,
         )
         trainer.control.should_training_stop = True  # so that the trainer starts no second epoch itself
 
@@ -92,6 +95,7 @@ class Stages:
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
+            "ref_model": reference_model.as_item(trainer),
         }
         loop.protect(model=self._epochs.model, **{name: item for name, item in items.items() if item is not None})
         if trainer.args.dataloader_persistent_workers and trainer.eval_dataset is not None:
@@ -154,6 +158,11 @@ class Stages:
     def _end_step(self) -> str | None:
         self._notify("on_step_end")
         return self._report()
+
+    def _end_step_with_sync(self) -> str | None:
+        """A stage of its own, so that only these steps copy the reference model first."""
+        reference_model.note_sync(self._trainer)
+        return self._end_step()
 
     def _end_epoch(self) -> str | None:
         self._position.is_epoch_over = True
@@ -233,6 +242,8 @@ class Stages:
     ) -> Any:
         if event == "on_epoch_begin" and not self._has_begun:  # the first stage calls it
             return control
+        if self._running == "step" and event == "on_step_end" and reference_model.is_synced_now(self._trainer):
+            raise EndOfStage("step end with sync")
         if self._running == "step" and event in ("on_step_end", "on_epoch_end"):
             raise EndOfStage("step end" if event == "on_step_end" else "epoch end")
         if self._running and event == "on_prediction_step":
@@ -247,17 +258,22 @@ class Stages:
         position = self._position
         position.learning_rate = private.learning_rate(trainer)
         position.step += 1
+        norm = position.gradient_norm
+        losses = self._losses
+        if norm is not None and math.isfinite(norm):
+            # A batch with no label has a loss of NaN and gradients of 0, and the trainer goes on.
+            losses = [loss.nan_to_num(0.0, 0.0, 0.0) for loss in losses]
         # With a loss scaler, gradients overflow now and then, and it skips those steps itself.
-        self._loop.begin_update(sum(self._losses), None if trainer.accelerator.scaler else position.gradient_norm)
+        self._loop.begin_update(sum(losses), None if trainer.accelerator.scaler else norm)
 
     def _evaluate_in_own_stage(self, evaluate: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         if not self._has_begun:  # the first stage does it
             return {}
-        self._enter_stage("evaluation", ("step end", "epoch end"))
+        self._enter_stage("evaluation", ("step end", "step end with sync", "epoch end"))
         return evaluate(*args, **kwargs)
 
     def _save_in_own_stage(self, save: Callable[..., None], *args: object, **kwargs: object) -> None:
-        self._enter_stage("save", ("step end", "epoch end", "evaluation"))
+        self._enter_stage("save", ("step end", "step end with sync", "epoch end", "evaluation"))
         save(*args, **kwargs)
 
     def _enter_stage(self, stage: str, from_stages: tuple[str, ...]) -> None:

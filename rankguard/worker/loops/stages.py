@@ -33,6 +33,7 @@ class StagePlan:
     loaders: Sequence[ResumableLoader]  # for the first epochs; the last serves all later ones
     before_save: Callable[[], None]  # the trainer's code has run, and its state is about to be read
     on_restored: Callable[[], None]
+    changes: Mapping[str, Sequence[str]]  # the items that a stage other than the step is known to change
 
 
 class StageRunner(LoopRunner):
@@ -101,9 +102,16 @@ class StageRunner(LoopRunner):
         return iter(())
 
     def _run_periodic_work(self) -> None:
-        self._committer.prepare(Trigger.BEGIN_WORK)
+        committer = self._committer
+        name = list(self._plan.stages)[self._cursor.due[0]]
+        always_copied = committer.copied_before_work
+        committer.copied_before_work = always_copied.union(self._plan.changes.get(name, ()))
+        try:
+            committer.prepare(Trigger.BEGIN_WORK)
+        finally:
+            committer.copied_before_work = always_copied
         transaction = self._begin(is_step=False)
-        self._call(list(self._plan.stages)[self._cursor.due[0]])
+        self._call(name)
         self._close(transaction, pb.END_WORK)
 
     def _begin(self, is_step: bool) -> Transaction:

@@ -109,16 +109,21 @@ class TrainerLoop:
         after_end: str | None = None,
         loaders: Sequence[Iterable[Any]] = (),
         on_restored: Callable[[], None] = lambda: None,
+        changes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         """Calls stages until one returns None in place of the next one's name. After a fault it calls one again."""
         for name in (STEP, first, after_end):
             if name is not None and name not in stages:
                 raise UsageError(f"loop.run() needs a stage {name!r}, and was given {', '.join(map(repr, stages))}")
+        for name, items in (changes or {}).items():
+            if name not in stages or not self._attempt.protected.items.keys() >= set(items):
+                raise UsageError(f"loop.run() takes stages and protected items as changes=, not {name!r}: {items!r}")
         resumables = [self._attempt.new_resumable(loader, f"{LOADER}{index}") for index, loader in enumerate(loaders)]
         for resumable in resumables:
             resumable.sets_epochs = False
             resumable.is_ignored = self._attempt.found.ignores(resumable.loader)
-        self._runner.run_stages(StagePlan(stages, first, after_end, resumables, self._update_kept, on_restored))
+        plan = StagePlan(stages, first, after_end, resumables, self._update_kept, on_restored, changes or {})
+        self._runner.run_stages(plan)
 
     # In a stage
 
