@@ -37,6 +37,7 @@ class EpochAttributes:
         sharded = getattr(self._holders.get("batch_sampler"), "batch_sampler", None)  # as in Accelerate's
         if (sampler := getattr(sharded, "sampler", None)) is not None:
             self._holders["batch_sampler.batch_sampler.sampler"] = sampler
+        self._holders |= _wrapped_samplers(self._holders)
         for name, wrapped in getattr(loader, "__dict__", {}).items():
             if "batch_sampler" in getattr(wrapped, "__dict__", ()):
                 self._holders |= {f"{name}.{role}": part for role, part in parts_of(wrapped).items()}
@@ -55,19 +56,21 @@ class EpochAttributes:
         self._watched = {key: value for key, value in self._at_start.items() if key not in self._changed}
         self._store()
 
-    def note_batches(self) -> None:
+    def note_changes(self) -> None:
         changed = {
             (role, name)
             for (role, name), value in self._watched.items()
             if not _same(value, vars(self._holders[role]).get(name))
         }
-        if changed or any(map(_is_long, self._watched.values())):
-            self._watched = {
-                key: value for key, value in self._watched.items() if key not in changed and not _is_long(value)
-            }
         if changed:
+            self._watched = {key: value for key, value in self._watched.items() if key not in changed}
             self._changed.update(changed)
             self._store()
+
+    def note_batches(self) -> None:
+        self.note_changes()
+        if any(map(_is_long, self._watched.values())):
+            self._watched = {key: value for key, value in self._watched.items() if not _is_long(value)}
 
     def put_back(self) -> None:
         """Makes the holders as they were when the epoch of `stored` was opened."""
@@ -98,6 +101,18 @@ class EpochAttributes:
         epochs = {(role, _EPOCH): _epoch_of(holder) for role, holder in self._holders.items()}
         values = {key: epoch for key, epoch in epochs.items() if epoch is not None} | values
         self.stored = pack(values).to_bytes() if values else b""
+
+
+def _wrapped_samplers(parts: dict[str, Any]) -> dict[str, Any]:
+    """Lightning shards a script's sampler as the dataset of a DistributedSampler."""
+    wrappers = {role: getattr(parts.get(role), "dataset", None) for role in ("sampler", "batch_sampler.sampler")}
+    return {
+        f"{role}.dataset.{name}": sampler
+        for role, wrapper in wrappers.items()
+        if wrapper is not parts.get("dataset")
+        for name, sampler in getattr(wrapper, "__dict__", {}).items()
+        if hasattr(type(sampler), "__iter__") and hasattr(sampler, "__dict__")
+    }
 
 
 def _epoch_of(holder: Any) -> int | None:

@@ -131,6 +131,7 @@ class ResumableLoader:
         self._draws.load(b"")
         self.moves += 1
         self._iterator = self._open()
+        self.attributes.note_changes()
 
     def next_batches(self, count: int) -> list[Any]:
         if self.exhausted or self._iterator is None:

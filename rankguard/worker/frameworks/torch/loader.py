@@ -5,6 +5,7 @@ states, and the sampler skips the indices that are done.
 """
 
 import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ _OWN_MODULES = ("torch.utils.data.", "torchdata.")
 # Checkpoints store the entries under these endings.
 _SEED_STATE = "/seeder"
 _FIRST_SEED_STATE = "/birth"
+_OPENINGS = "/openings"
 
 
 class ResumableDataLoader(ResumableLoader):
@@ -56,6 +58,7 @@ class ResumableDataLoader(ResumableLoader):
             members = {name: rng for name, rng in generators.members.items() if not name.startswith(of_dataset)}
             self._draws = DrawLog(RngSet(members))
         self.running: Any = None  # torch's iterator
+        self._openings = 0  # of a StatefulDataLoader's sampler, as this epoch began
         self._seed_state = b""  # of the generator that seeded the running workers, as it was then
         self._first_seed_state = b""  # the same, once persistent workers have outlived their first epoch
         self._latest: dict[int, bytes] = {}  # each worker's generators after its last batch
@@ -91,6 +94,8 @@ class ResumableDataLoader(ResumableLoader):
         self._restart_from = dict(self._latest)
 
     def next_batches(self, count: int) -> list[Any]:
+        if self._has_read_nothing():  # Lightning calls set_epoch() after it has opened the first epoch
+            self.attributes.note_start()
         # With workers, only the sampler runs in this process. A StatefulDataLoader finds its position past our log.
         is_unlogged = self._workers and not (self._indexed or self.replays)
         before = self._global_rng_states() if is_unlogged and 0 < self.position <= 2 * count else None
@@ -108,12 +113,15 @@ class ResumableDataLoader(ResumableLoader):
         super().save(local_state)
         local_state[self._key + _FIRST_SEED_STATE] = self._first_seed_state
         local_state[self._key + _SEED_STATE] = self._seed_state
+        if self._openings:
+            local_state[self._key + _OPENINGS] = b"%d" % self._openings
         self._save_workers(local_state)
 
     def load(self, local_state: LocalState) -> None:
         super().load(local_state)
         self._first_seed_state = local_state.get(self._key + _FIRST_SEED_STATE, b"")
         self._seed_state = local_state.get(self._key + _SEED_STATE, b"")
+        self._openings = int(local_state.get(self._key + _OPENINGS, 0))
         self._load_workers(local_state)
 
     def close(self) -> None:
@@ -122,6 +130,14 @@ class ResumableDataLoader(ResumableLoader):
         if self.running is not None and vars(self.loader).get(private.PERSISTENT_ITERATOR) is self.running:
             vars(self.loader)[private.PERSISTENT_ITERATOR] = None
         self.running = None
+
+    def _has_read_nothing(self) -> bool:
+        """Whether the open epoch has yet to run the sampler's or the stream's code."""
+        if self.position or self.start or self._workers or self.exhausted or self._draws.is_replaying:
+            return False
+        dataset = self.loader.dataset
+        is_lazy_stream = isinstance(dataset, IterableDataset) and inspect.isgeneratorfunction(type(dataset).__iter__)
+        return is_lazy_stream or has_lazy_indices(self.loader)
 
     def _save_workers(self, local_state: LocalState) -> None:
         local_state.update((f"{self._key}/worker {worker}", states) for worker, states in self._restart_from.items())
@@ -157,7 +173,7 @@ class ResumableDataLoader(ResumableLoader):
         if was_loaded and not self._draws.is_replaying and is_stateful(self.loader):
             self._use_up_finished_state()
         self._note_start()
-        with self._altered(skip=done if self._indexed or self._counts_indices else 0):
+        with self._keeping_order(), self._altered(skip=done if self._indexed or self._counts_indices else 0):
             self.running = self._iterate()
         batches = _Unwrapped(self.running, self._latest) if self._workers else self._logged(self.running)
         return discard(batches, self.position - done)
@@ -172,6 +188,22 @@ class ResumableDataLoader(ResumableLoader):
         private.stop_loader_workers(self._iterate(), _WORKER_GRACE_SECONDS)
         vars(self.loader)[private.PERSISTENT_ITERATOR] = None
         self.generators.load(states)
+
+    @contextlib.contextmanager
+    def _keeping_order(self) -> Iterator[None]:
+        """As it loads a state, a StatefulDataLoader opens its sampler again, and one with no state may shuffle anew."""
+        batch_sampler: Any = self.loader.batch_sampler
+        sampler = getattr(batch_sampler, "sampler", None)
+        is_affected = type(batch_sampler).__module__.startswith("torchdata.") and not is_stateful(sampler)
+        if not is_affected or isinstance(self.loader.dataset, IterableDataset):
+            yield
+            return
+        batch_sampler.sampler = counted = _CountedOpenings(sampler, self._openings if self._draws.is_replaying else 0)
+        try:
+            yield
+        finally:
+            batch_sampler.sampler = sampler
+        self._openings = counted.count
 
     @contextlib.contextmanager
     def _altered(self, skip: int) -> Iterator[None]:
@@ -283,6 +315,25 @@ class _Indices:
         self.catch_up()
         yield from repeat(None, self._blanks)
         yield from self._indices
+
+
+class _CountedOpenings:
+    """Stands for a sampler. With a `fixed` count it opens that so often, and always gives the last iterator."""
+
+    def __init__(self, sampler: Any, fixed: int) -> None:
+        self.count = 0
+        self._sampler = sampler
+        self._fixed = fixed
+        self._indices: Iterator[Any] = iter(())
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        for _ in range(self._fixed - self.count if self._fixed else 1):
+            self._indices = iter(self._sampler)
+            self.count += 1
+        return self._indices
 
 
 def _logged(indices: Iterator[Any], log: DrawLog, only_first: bool) -> Iterator[Any]:
