@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,27 +10,31 @@ from rankguard.integrations.support import wrapping
 from rankguard.worker import TrainerLoop
 
 # rankguard's own state has these, and no hook needs the last two.
-_LEFT_OUT = (
-    "state_dict",
-    "optimizer_states",
-    "lr_schedulers",
-    "loops",
-    "hyper_parameters",
-    "datamodule_hyper_parameters",
-)
+_LEFT_OUT = ("state_dict", "optimizer_states", "lr_schedulers", "hyper_parameters", "datamodule_hyper_parameters")
 
 
-def repeating_first_load(loop: TrainerLoop, internals: Internals) -> AbstractContextManager[None]:
-    """A later set-up must see what `ckpt_path` gave the callbacks and the module. That file may be gone by then."""
+@contextlib.contextmanager
+def repeating_first_load(loop: TrainerLoop, internals: Internals) -> Iterator[None]:
+    """A later set-up must see what `ckpt_path` gave the first one. That file may be gone by then.
+
+    The loops' counters decide whether there is a sanity check, and so which collectives the set-up runs.
+    """
+    repeated: dict[str, Any] = {}
 
     def after_load(checkpoint: dict[str, Any]) -> None:
         kept = loop.remember(
             "resumed from", lambda: {key: checkpoint[key] for key in checkpoint if key not in _LEFT_OUT}
         )
         if loop.resumes and kept:
+            repeated.update(kept)
             internals.call_load_hooks(kept | {"state_dict": internals.trainer.lightning_module.state_dict()})
 
-    return internals.wrapping_load(after_load)
+    def load_loops() -> None:
+        if repeated:
+            internals.load_loops(repeated)
+
+    with internals.wrapping_load(after_load), internals.after_loading_loops(load_loops):
+        yield
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from rankguard.worker.frameworks.torch.private import all_groups
 
 TESTED_VERSION = "2.6"
 FIT_METHOD = "_fit_impl"  # inside the handler that tears the trainer down after an exception
+SWA_SCHEDULE = "_swa_scheduler"  # an attribute of StochasticWeightAveraging
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _CONNECTOR_FIELDS = ("_progress_bar_metrics", "_logged_metrics", "_callback_metrics", "_current_fx", "_first_loop_iter")
@@ -81,12 +82,7 @@ class Internals:
 
     def after_clipping(self, call: Callable[[], None]) -> AbstractContextManager[None]:
         """The last moment before an optimizer changes the weights."""
-
-        def run(after_closure: Wrapper, *args: object) -> None:
-            after_closure(*args)
-            call()
-
-        return wrapping(self.trainer.precision_plugin, "_after_closure", run)
+        return _calling_after(self.trainer.precision_plugin, "_after_closure", call)
 
     def begin_training(self) -> bool:
         """False if there is nothing to train."""
@@ -122,6 +118,8 @@ class Internals:
         loop.look_into(fetchers._DataFetcherWrapper)
         loop.look_into(combining.CombinedLoader, leave_out=["_spec"])
         loop.look_into(combining._ModeIterator)
+        loop.look_into(self._module("overrides.distributed")._DatasetSamplerWrapper, leave_out=["_sampler_list"])
+        loop.look_into(pl.callbacks.StochasticWeightAveraging, leave_out=[SWA_SCHEDULE])
 
     def data_sources(self) -> dict[str, object]:
         validation = self._epoch_loop.val_loop._combined_loader
@@ -133,12 +131,9 @@ class Internals:
     def wrapping_load(self, wrapper: Callable[[dict[str, Any]], None]) -> AbstractContextManager[None]:
         """The wrapper gets the checkpoint once the module and the callbacks have. It is empty if there is none."""
         connector = self.trainer._checkpoint_connector
-
-        def run(restore: Wrapper, *args: object) -> None:
-            restore(*args)
-            wrapper(connector._loaded_checkpoint)
-
-        return wrapping(connector, "_restore_modules_and_callbacks", run)
+        return _calling_after(
+            connector, "_restore_modules_and_callbacks", lambda: wrapper(connector._loaded_checkpoint)
+        )
 
     def call_load_hooks(self, checkpoint: dict[str, Any]) -> None:
         connector = self.trainer._checkpoint_connector
@@ -146,6 +141,16 @@ class Internals:
         self._call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
         connector.restore_datamodule()
         connector.restore_callbacks()
+        connector._loaded_checkpoint = {}
+
+    def after_loading_loops(self, call: Callable[[], None]) -> AbstractContextManager[None]:
+        """That moment comes also if there is no checkpoint."""
+        return _calling_after(self.trainer._checkpoint_connector, "restore_training_state", call)
+
+    def load_loops(self, checkpoint: dict[str, Any]) -> None:
+        connector = self.trainer._checkpoint_connector
+        connector._loaded_checkpoint = checkpoint
+        connector.restore_loops()
         connector._loaded_checkpoint = {}
 
     @staticmethod
@@ -316,6 +321,14 @@ def opened_experiment(logger: Any) -> Any:
 
 def is_offline(wandb_logger: Any) -> bool:
     return bool(wandb_logger._offline) or wandb_logger._wandb_init.get("mode") == "offline"
+
+
+def _calling_after(holder: object, name: str, call: Callable[[], None]) -> AbstractContextManager[None]:
+    def run(original: Wrapper, *args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        call()
+
+    return wrapping(holder, name, run)
 
 
 def _read_metric(metric: Any) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:

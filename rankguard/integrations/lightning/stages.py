@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rankguard.integrations.lightning import checkpoints
+from rankguard.integrations.lightning.items import is_lbfgs, protect_items
 from rankguard.integrations.lightning.last_batch import LastBatch
 from rankguard.integrations.lightning.private import Internals
+from rankguard.integrations.lightning.swa import keep_swa
 from rankguard.integrations.lightning.timers import keep_timers
 from rankguard.integrations.support import EndOfStage, by_class_name
 from rankguard.worker import TrainerLoop
@@ -53,14 +55,11 @@ class Stages:
         loop = self._loop
         trainer = self._trainer
         internals = self._internals
-        items = _numbered("optimizer", trainer.optimizers)
-        items |= _numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs])
-        if scaler := getattr(trainer.precision_plugin, "scaler", None):
-            items["scaler"] = scaler
-        loop.protect(model=trainer.strategy.model, **items)
+        protect_items(loop, internals)
         loop.keep("progress", internals.read_progress, internals.write_progress)
         loop.keep("results", internals.read_results, internals.write_results)
         keep_timers(loop, internals)
+        keep_swa(loop, internals)
         internals.describe_classes(loop)
         loop.look_into(internals.pl.Callback)
         loop.leave_alone(*(getattr(internals.pl.callbacks, name) for name in _CALLBACKS_WITHOUT_STATE))
@@ -157,8 +156,10 @@ class Stages:
         call(trainer, hook, *args, **kwargs)
 
     def _before_optimizer_step(self) -> None:
-        """With manual optimization more passes may follow it, so the vote comes at the batch's end."""
-        if self._is_in_step and self._trainer.lightning_module.automatic_optimization:
+        """With manual optimization or L-BFGS more passes may follow it, so the vote comes at the batch's end."""
+        trainer = self._trainer
+        is_last_pass = trainer.lightning_module.automatic_optimization and not is_lbfgs(trainer.optimizers[0])
+        if self._is_in_step and is_last_pass:
             self._begin_update(self._outputs[-1] if self._outputs else None, self._batch)
 
     def _end_step(self, outputs: Any, batch: object) -> None:
@@ -168,12 +169,8 @@ class Stages:
         raise EndOfStage("batch end")
 
     def _begin_update(self, outputs: object, batch: object) -> None:
-        """An optimizer such as L-BFGS comes here again from inside its step."""
+        """An optimizer that calls its closure twice comes here again from inside its step."""
         self._last_batch.note(outputs, batch, self._internals.batch_size(batch))
         self._is_updating = True
         losses = [each["loss"] for each in self._outputs if isinstance(each, dict) and each.get("loss") is not None]
         self._loop.begin_update(sum(losses) if losses else None)
-
-
-def _numbered(name: str, items: list[object]) -> dict[str, object]:
-    return {f"{name}_{index}" if index else name: item for index, item in enumerate(items)}
