@@ -14,6 +14,12 @@ FAULTS = {
         ("exit", 0, "epoch start", 2),
     ],
     "swa": [("device", 0, "forward", 5), ("exit", 1, "epoch start", 2), ("exit", 0, "forward", 14)],
+    "norms": [
+        ("exit", 1, "batch end", 2),
+        ("exit", 0, "epoch end", 0),
+        ("device", 0, "forward", 6),
+        ("exit", 1, "epoch end", 1),
+    ],
     "lbfgs": [("device", 0, "forward", 3), ("exit", 1, "forward", 6)],
 }
 

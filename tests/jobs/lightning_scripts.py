@@ -103,6 +103,9 @@ class Model(pl.LightningModule):
     def on_train_epoch_start(self):
         at("epoch start", self.current_epoch)
 
+    def on_train_batch_end(self, *_):
+        at("batch end", self.global_step)
+
     def configure_optimizers(self):
         if "lbfgs" in WORDS:
             return torch.optim.LBFGS(self.parameters(), 0.01, max_iter=3, history_size=2)
@@ -110,6 +113,28 @@ class Model(pl.LightningModule):
         if "finetuning" in WORDS:
             return optimizer
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
+
+
+def norms_of(module):
+    return [None if weight.grad is None else weight.grad.norm().item() for weight in module.parameters()]
+
+
+class Norms(pl.Callback):
+    """Its hooks read the gradients only through helpers."""
+
+    def record(self, module):
+        module.seen.setdefault("norms", []).append(norms_of(module))
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.record(module)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.record(module)
+        module.log("largest", outputs["loss"], reduce_fx="max", on_step=False, on_epoch=True, sync_dist=True)
+
+    def on_train_epoch_end(self, trainer, module):
+        at("epoch end", trainer.current_epoch)
+        self.record(module)
 
 
 pl.seed_everything(0)
@@ -120,8 +145,12 @@ if "ema" in WORDS:
     callbacks.append(EMAWeightAveraging(decay=0.9))
 if "finetuning" in WORDS:
     callbacks.append(BackboneFinetuning(unfreeze_backbone_at_epoch=1))
+options = {"max_epochs": 3, "logger": False}
+if "norms" in WORDS:
+    callbacks.append(Norms())
+    options["check_val_every_n_epoch"] = 2
 model = Model()
-trainer = pl.Trainer(accelerator="cpu", devices=2, max_epochs=3, callbacks=callbacks, logger=False)
+trainer = pl.Trainer(accelerator="cpu", devices=2, callbacks=callbacks, **options)
 if "protect" in WORDS:
     rankguard.protect(trainer)
 trainer.fit(model, Data(), ckpt_path=OPTIONS.get("resume"))

@@ -13,13 +13,11 @@ _HOOK = "on_train_batch_end"
 
 class LastBatch:
     def __init__(self, module: Any, callbacks: list[Any]) -> None:
-        self.kept = SimpleNamespace(outputs=None, batch=None, batch_size=None, gradients=None)  # found state
-        self._module = module
+        self.kept = SimpleNamespace(outputs=None, batch=None, batch_size=None)  # found state
         hooks = [(module, 1), *((callback, 3) for callback in callbacks)]  # with the place of the argument `outputs`
         codes = [(_code_of(getattr(owner, _HOOK)), place) for owner, place in hooks]
         self._keeps_outputs = any(_reads_argument(code, place) for code, place in codes)
         self._keeps_batch = any(_reads_argument(code, place + 1) for code, place in codes)
-        self._keeps_gradients = any(code and _mentions_gradients(code) for code, _ in codes)
 
     def note(self, outputs: object, batch: object, batch_size: int | None) -> None:
         """Before the vote, since they are the rank's own."""
@@ -27,18 +25,12 @@ class LastBatch:
         kept.outputs = outputs if self._keeps_outputs else None
         kept.batch = batch if self._keeps_batch else None
         kept.batch_size = batch_size
-        if self._keeps_gradients:
-            kept.gradients = [parameter.grad for parameter in self._module.parameters()]
 
     def take(self) -> tuple[object, object, int | None]:
         kept = self.kept
-        if kept.gradients:
-            for parameter, gradient in zip(self._module.parameters(), kept.gradients, strict=True):
-                parameter.grad = gradient
         taken = (kept.outputs, kept.batch, kept.batch_size)
         kept.outputs = None
         kept.batch = None
-        kept.gradients = None
         return taken
 
 
@@ -57,9 +49,3 @@ def _reads_argument(code: CodeType | None, place: int) -> bool:
     loads = (instruction.argval for instruction in dis.get_instructions(code) if "LOAD_FAST" in instruction.opname)
     loaded = {name for argval in loads for name in (argval if isinstance(argval, tuple) else [argval])}
     return not names.isdisjoint([*loaded, *code.co_cellvars])
-
-
-def _mentions_gradients(code: CodeType) -> bool:
-    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    names = (name for name in code.co_names if not name.startswith(("no_grad", "accumulate_grad", "requires_grad")))
-    return any("grad" in name for name in names) or any(map(_mentions_gradients, nested))

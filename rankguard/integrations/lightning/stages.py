@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rankguard.integrations.lightning import checkpoints
+from rankguard.integrations.lightning.gradients import Gradients
 from rankguard.integrations.lightning.items import is_lbfgs, protect_items
 from rankguard.integrations.lightning.last_batch import LastBatch
 from rankguard.integrations.lightning.private import Internals
@@ -19,6 +20,7 @@ _CALLBACKS_WITHOUT_STATE = ("ProgressBar", "ModelSummary", "Timer", "DeviceStats
 
 class Stages:
     _last_batch: LastBatch
+    _gradients: Gradients
 
     def __init__(self, loop: TrainerLoop, internals: Internals) -> None:
         self._loop = loop
@@ -38,6 +40,7 @@ class Stages:
         if not internals.begin_training():
             return
         self._last_batch = LastBatch(self._trainer.lightning_module, self._trainer.callbacks)
+        self._gradients = Gradients(self._trainer.lightning_module, self._trainer.callbacks)
         self._protect()
         stages = {
             "epoch start": self._start_epoch,
@@ -65,6 +68,7 @@ class Stages:
         loop.leave_alone(*(getattr(internals.pl.callbacks, name) for name in _CALLBACKS_WITHOUT_STATE))
         loop.leave_alone(internals.pl.loggers.Logger, internals.pl.strategies.Strategy, internals.pl.plugins.Precision)
         loop.watch(trainer=trainer, datamodule=trainer.datamodule, last_batch=self._last_batch.kept)
+        loop.watch(gradients=self._gradients.kept)
         loop.watch(**internals.data_sources(), **by_class_name([*trainer.callbacks, *trainer.loggers]))
 
     @contextlib.contextmanager
@@ -81,6 +85,7 @@ class Stages:
     def _on_restored(self) -> None:
         trainer = self._trainer
         self._internals.forget_broken_call()
+        self._gradients.put_back()
         if not self._shows_progress and trainer.progress_bar_callback:
             self._shows_progress = True
             trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
@@ -126,6 +131,7 @@ class Stages:
 
     def _validate_if_due(self) -> str:
         self._internals.validate_if_due()
+        self._gradients.note()  # a validation or a hook may have cleared them
         return self._following()
 
     def _end_epoch(self) -> str | None:
@@ -171,6 +177,7 @@ class Stages:
     def _begin_update(self, outputs: object, batch: object) -> None:
         """An optimizer that calls its closure twice comes here again from inside its step."""
         self._last_batch.note(outputs, batch, self._internals.batch_size(batch))
+        self._gradients.note()
         self._is_updating = True
         losses = [each["loss"] for each in self._outputs if isinstance(each, dict) and each.get("loss") is not None]
         self._loop.begin_update(sum(losses) if losses else None)
