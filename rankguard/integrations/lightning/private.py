@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -240,14 +241,14 @@ class Internals:
         if isinstance(wrapper := self.trainer.strategy.model, DistributedDataParallel):
             wrapper.require_backward_grad_sync = True
 
-    # Their state
+    # Their state. It is read three times a step, and plain values are quicker to keep as one text.
 
-    def read_progress(self) -> list[dict[str, Any]]:
+    def read_progress(self) -> str:
         """What an optimizer's step changes. It is the same on all ranks."""
-        return [_read_loop(loop) for loop in self._training_loops()]
+        return json.dumps([_read_loop(loop) for loop in self._training_loops()])
 
-    def write_progress(self, states: list[dict[str, Any]]) -> None:
-        for loop, state in zip(self._training_loops(), states, strict=True):
+    def write_progress(self, states: str) -> None:
+        for loop, state in zip(self._training_loops(), json.loads(states), strict=True):
             _write_loop(loop, state)
 
     def read_results(self) -> dict[str, Any]:
@@ -257,7 +258,7 @@ class Internals:
         return {
             "training": self._read_collection(self._epoch_loop._results),
             "validation": self._read_collection(validation._results),
-            "validation loop": _read_loop(validation),
+            "validation loop": json.dumps(_read_loop(validation)),
             "validation batches": dict(validation._seen_batches_per_dataloader),
             "connector": {name: getattr(trainer._logger_connector, name) for name in _CONNECTOR_FIELDS},
             "should_stop": bool(trainer.should_stop),
@@ -269,7 +270,7 @@ class Internals:
         validation = self._epoch_loop.val_loop
         self._write_collection(self._epoch_loop._results, state["training"])
         self._write_collection(validation._results, state["validation"])
-        _write_loop(validation, state["validation loop"])
+        _write_loop(validation, json.loads(state["validation loop"]))
         validation._seen_batches_per_dataloader.clear()
         validation._seen_batches_per_dataloader.update(state["validation batches"])
         vars(trainer._logger_connector).update(state["connector"])
@@ -291,8 +292,8 @@ class Internals:
         results.batch_size = None
         results.dataloader_idx = None
 
-    def _make_metric(self, options: dict[str, Any], sync: list[Any], fields: dict[str, Any]) -> Any:
-        should, rank_zero_only, group_name = sync
+    def _make_metric(self, description: str, fields: dict[str, Any]) -> Any:
+        options, should, rank_zero_only, group_name = json.loads(description)
         group = next((group for group in all_groups() if group.group_name == group_name), None)
         meta = self._result._Metadata(**options)
         meta.sync = self._result._Sync(self.trainer.strategy.reduce, should, rank_zero_only, _group=group)
@@ -331,7 +332,7 @@ def _calling_after(holder: object, name: str, call: Callable[[], None]) -> Abstr
     return wrapping(holder, name, run)
 
 
-def _read_metric(metric: Any) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:
+def _read_metric(metric: Any) -> tuple[str, dict[str, Any]]:
     meta = metric.meta
     options = {name: value for name, value in vars(meta).items() if name != "_sync"}
     options["reduce_fx"] = meta.reduce_fx.__name__
@@ -339,7 +340,7 @@ def _read_metric(metric: Any) -> tuple[dict[str, Any], list[Any], dict[str, Any]
     fields = {name: vars(metric)[name] for name in _METRIC_FIELDS if name in vars(metric)}
     if isinstance(metric.value, torch.Tensor):
         fields["value"] = metric.value
-    return options, sync, fields
+    return json.dumps([options, *sync]), fields
 
 
 def _read_loop(loop: Any) -> dict[str, Any]:
