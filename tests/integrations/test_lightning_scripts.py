@@ -62,3 +62,10 @@ def test_layers_that_a_callback_unfreezes_have_no_replica(train):
     assert [source for source, _ in run.recoveries()] == ["snapshot", "snapshot"]
     assert "DDP does not average the gradients of the layers that BackboneFinetuning unfreezes" in run.console
     assert len({result["weights"] for result in results_in(run.folder, "trainer")}) == 2
+
+
+@pytest.mark.long
+def test_the_tuner_is_refused_by_name(launch):
+    run = launch("--worker_num=2", SCRIPT, "protect", "tuner")
+    assert (run.code, run.started()) == (1, [0, 1])
+    assert "does not support LearningRateFinder or the Tuner" in run.verdict_line("cause")

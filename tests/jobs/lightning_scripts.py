@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import (
     ModelCheckpoint,
     StochasticWeightAveraging,
 )
+from pytorch_lightning.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomSampler, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -153,6 +154,8 @@ model = Model()
 trainer = pl.Trainer(accelerator="cpu", devices=2, callbacks=callbacks, **options)
 if "protect" in WORDS:
     rankguard.protect(trainer)
+if "tuner" in WORDS:
+    Tuner(trainer).lr_find(model, datamodule=Data())
 trainer.fit(model, Data(), ckpt_path=OPTIONS.get("resume"))
 rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
 save_result("trainer", {"weights": model, "metrics": trainer.callback_metrics, "rates": rates, **model.seen})

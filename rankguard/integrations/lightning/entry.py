@@ -36,11 +36,22 @@ def _check_options(internals: Internals) -> None:
         raise refuse(f"a strategy that starts its processes with {method}", _SUPPORTED)
     if internals.trainer.reload_dataloaders_every_n_epochs:
         raise refuse("reload_dataloaders_every_n_epochs", "Change the dataset or its sampler in on_train_epoch_start()")
+    _check_callbacks(internals)
+
+
+def _check_callbacks(internals: Internals) -> None:
+    """These train on trial inside fit(), and go back to a file that is gone when a replacement needs it."""
+    finders = (internals.pl.callbacks.LearningRateFinder, internals.pl.callbacks.BatchSizeFinder)
+    for callback in internals.trainer.callbacks:
+        if isinstance(callback, finders):
+            advice = "Run the search in a script of its own, and give this one the value that it finds"
+            raise refuse(f"{type(callback).__name__} or the Tuner", advice)
 
 
 def _fit(internals: Internals, ignored: list[str], loop: TrainerLoop, fit: Callable[..., Any], *args: object) -> Any:
     trainer = internals.trainer
     check_ranks(trainer.world_size, "Make devices times num_nodes equal to the job's ranks")
+    _check_callbacks(internals)  # the Tuner adds its own later
     loop.ignore(*ignored)
     call = inspect.signature(fit).bind(*args)
     if call.arguments.get("ckpt_path") and loop.resumes:
