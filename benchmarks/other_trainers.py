@@ -19,6 +19,8 @@ from taking_turns import make_pipes
 WORKLOAD = Path(__file__).with_name("other_trainers_workload.py").absolute()
 SIDES = ("rankguard", "torchrun")
 RANKS = 2
+# With the store that it shares by default, torchrun's restarted workers may read the dead ones' addresses.
+VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 LAUNCHERS = {
     "rankguard": ["rankguard", "run"],
     "torchrun": ["torch.distributed.run", "--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--max_restarts=1"],
@@ -28,7 +30,7 @@ LAUNCHERS = {
 def start(side, folder, *arguments):
     command = [sys.executable, "-m", *LAUNCHERS[side], f"--nproc_per_node={RANKS}"]
     command += ["--local_addr=127.0.0.1"] if side == "torchrun" else []
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | VARIABLES
     with (folder / "console").open("ab") as console:
         command += [WORKLOAD, f"--side={side}", *arguments]
         return subprocess.Popen(command, cwd=folder, env=environment, stdout=console, stderr=console)

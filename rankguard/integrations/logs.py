@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from rankguard.integrations.support import wrapping
+from rankguard.integrations.hooking import wrapping
 from rankguard.trackers.rewinding.event_files import EventFiles
 from rankguard.trackers.rewinding.journal import REPEATED_SETUP, Clock
 from rankguard.trackers.rewinding.wandb_records import WandbRecords

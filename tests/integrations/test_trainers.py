@@ -108,6 +108,11 @@ def test_trl_and_peft(train, words):
 
 
 @long
+def test_checkpointing_that_a_callback_turns_on(train):
+    assert_recovered_in_place(train("transformers", "late_checkpointing", faults=[("exit", 1, "forward", 3)]))
+
+
+@long
 def test_work_by_epochs_with_persistent_workers_and_a_schedule_on_plateaus(train):
     faults = [*faults_at("transformers", "forward", "update", "saved", "epoch start"), ("exit", 1, "evaluation", 9)]
     assert_recovered_in_place(train("transformers", "epochs", faults=faults))
@@ -154,6 +159,7 @@ def test_a_nan_a_hang_and_an_injected_fault(train, library):
     assert [kind for kind, _ in run.blamed()] == ["result", "hang", "exit"]
     assert run.blamed()[1:] == [("hang", 0), ("exit", 1)]
     assert run.started()[2:] == [0, 1]
+    assert "the loss is not finite on rank 1" in run.console
     status = run.command("status", "logs").communicate()[0]
     assert "hang" in status
     assert run.command("report", "logs").wait() == 0

@@ -61,6 +61,10 @@ class Witness(TrainerCallback):
     def on_epoch_begin(self, args, state, control, **_):
         self.note("epoch start", state)
 
+    def on_step_begin(self, args, state, control, model, **_):
+        if "late_checkpointing" in WORDS and state.global_step == 1:
+            model.activation_checkpointing_enable()
+
     def on_substep_end(self, args, state, control, **_):
         self.note("window", state)
 

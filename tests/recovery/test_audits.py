@@ -153,3 +153,28 @@ def test_torch_through_a_mistake_a_kill_and_a_flip(launch):
     assert (faulty.blamed(), faulty.warnings()) == ([("user", 0), ("exit", 1), ("result", None)], [])
     assert faulty.recoveries()[:2] == [("own", 5), ("replica", 7)]
     assert results_in(faulty.folder, "set_rate") == results_in(clean.folder, "set_rate")
+
+
+@pytest.mark.long
+def test_a_layer_that_is_unfrozen_under_ddp_is_noticed_before_the_next_fault(launch, script):
+    source = """
+        import torch, rankguard
+
+        @rankguard.resilient
+        def train(job):
+            net = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 1))
+            model = torch.nn.parallel.DistributedDataParallel(net)
+            optimizer = torch.optim.SGD(net.parameters(), 0.1)
+            job.protect(model=model, optimizer=optimizer)
+            for step in job.steps(14):
+                net[0].requires_grad_(step >= 9)
+                loss = model(torch.full((2, 4), job.rank + 1.0)).mean()
+                loss.backward()
+                with job.update(loss):
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        train()
+    """
+    run = launch("--worker_num=2", "--inject=exit:1:11", script(source)).assert_finished()
+    assert run.events("recovered")[-1]["inexact"] == ["model"], run.console

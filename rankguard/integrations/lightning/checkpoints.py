@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from rankguard.integrations.hooking import wrapping
 from rankguard.integrations.lightning.private import Internals
-from rankguard.integrations.support import wrapping
 from rankguard.worker import TrainerLoop
 
 # rankguard's own state has these, and no hook needs the last two.

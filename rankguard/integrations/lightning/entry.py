@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from rankguard.integrations.hooking import take_over
 from rankguard.integrations.lightning import checkpoints, loggers
 from rankguard.integrations.lightning.private import FIT_METHOD, TESTED_VERSION, Internals
 from rankguard.integrations.lightning.stages import Stages
-from rankguard.integrations.support import check_ranks, check_version, refuse, take_over
+from rankguard.integrations.refusals import check_ranks, check_version, refuse
 from rankguard.worker import TrainerLoop
 
 _SUPPORTED = "Use strategy='ddp' or ModelParallelStrategy"

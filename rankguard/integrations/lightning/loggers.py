@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rankguard.integrations.hooking import by_class_name
 from rankguard.integrations.lightning import private
 from rankguard.integrations.lightning.metrics_file import MetricsFile
 from rankguard.integrations.logs import Logs
-from rankguard.integrations.support import by_class_name
 from rankguard.trackers.rewinding.event_files import move_writer
 from rankguard.worker import TrainerLoop
 

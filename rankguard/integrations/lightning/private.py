@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rankguard.integrations.support import wrapping
+from rankguard.integrations.hooking import wrapping
 from rankguard.worker import TrainerLoop
 from rankguard.worker.frameworks.torch.private import all_groups
 

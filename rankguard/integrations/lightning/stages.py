@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rankguard.integrations.hooking import EndOfStage, by_class_name
 from rankguard.integrations.lightning import checkpoints
 from rankguard.integrations.lightning.gradients import Gradients
 from rankguard.integrations.lightning.items import is_lbfgs, protect_items
@@ -11,7 +12,6 @@ from rankguard.integrations.lightning.last_batch import LastBatch
 from rankguard.integrations.lightning.private import Internals
 from rankguard.integrations.lightning.swa import keep_swa
 from rankguard.integrations.lightning.timers import keep_timers
-from rankguard.integrations.support import EndOfStage, by_class_name
 from rankguard.worker import TrainerLoop
 
 # These only show or measure, and hold handles and readings of the clock.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from rankguard.integrations.hooking import by_class_name
 from rankguard.integrations.lightning.private import Internals
-from rankguard.integrations.support import by_class_name
 from rankguard.worker import TrainerLoop
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import transformers
 
-from rankguard.integrations.support import check_ranks, check_version, refuse, take_over
+from rankguard.integrations.hooking import take_over
+from rankguard.integrations.refusals import check_ranks, check_version, refuse
 from rankguard.integrations.transformers import private
 from rankguard.integrations.transformers.resumption import Resumption
 from rankguard.integrations.transformers.stages import Stages

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from rankguard.integrations.support import wrapping
+from rankguard.integrations.hooking import wrapping
 
 TESTED_VERSION = "5.27"
 
@@ -106,6 +106,16 @@ def run_from_step(trainer: Any, epochs: Epochs, epoch: int, step: int) -> None:
         changes.callback(setattr, trainer.args, "ignore_data_skip", trainer.args.ignore_data_skip)
         trainer.args.ignore_data_skip = False
         transformers.Trainer._run_epoch(trainer, **arguments)
+
+
+def add_checkpointing_functions(trainer: Any) -> None:
+    """A restore has the flags of checkpointing that a callback has turned on, and a replacement lacks its function."""
+    flags = [(module, vars(module).get("gradient_checkpointing")) for module in trainer.model.modules()]
+    if any(is_on and not hasattr(module, "_gradient_checkpointing_func") for module, is_on in flags):
+        trainer.model.activation_checkpointing_enable()
+        for module, is_on in flags:
+            if "gradient_checkpointing" in vars(module):
+                module.gradient_checkpointing = bool(is_on)
 
 
 def set_epoch(loader: Any, epoch: int) -> None:

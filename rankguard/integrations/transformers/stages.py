@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
 from rankguard.errors import UsageError
-from rankguard.integrations.support import EndOfStage, by_class_name, wrapping
+from rankguard.integrations.hooking import EndOfStage, by_class_name, wrapping
 from rankguard.integrations.transformers import private, reference_model
 from rankguard.integrations.transformers.resumption import Resumption
 from rankguard.worker import TrainerLoop
@@ -73,7 +73,7 @@ class Stages:
             "step": self._step,
             "step end": self._end_step,
             "epoch end": self._end_epoch,
-            "evaluation": self._report,
+            "evaluation": self._log_evaluate_and_save,
             "save": self._save,
             "more steps": self._go_on_if_limit_rose,
             "step end with sync": self._end_step_with_sync,
@@ -83,6 +83,7 @@ class Stages:
             first="first evaluation" if trainer.args.eval_on_start else "epoch start",
             after_end="more steps",
             loaders=self._loaders,
+            on_restored=lambda: private.add_checkpointing_functions(trainer),
             changes={"step end with sync": ["ref_model"]} if reference_model.as_item(trainer) else None,
         )
         trainer.control.should_training_stop = True  # so that the trainer starts no second epoch itself
@@ -157,7 +158,7 @@ class Stages:
 
     def _end_step(self) -> str | None:
         self._notify("on_step_end")
-        return self._report()
+        return self._log_evaluate_and_save()
 
     def _end_step_with_sync(self) -> str | None:
         """A stage of its own, so that only these steps copy the reference model first."""
@@ -167,9 +168,9 @@ class Stages:
     def _end_epoch(self) -> str | None:
         self._position.is_epoch_over = True
         self._notify("on_epoch_end")
-        return self._report()
+        return self._log_evaluate_and_save()
 
-    def _report(self) -> str | None:
+    def _log_evaluate_and_save(self) -> str | None:
         position = self._position
         private.report(self._trainer, self._epochs, position.epoch, position.gradient_norm, position.learning_rate)
         return self._following()

@@ -9,8 +9,8 @@ from typing import Any
 from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import default_logdir
 
+from rankguard.integrations.hooking import by_class_name, wrapping
 from rankguard.integrations.logs import Logs
-from rankguard.integrations.support import by_class_name, wrapping
 from rankguard.trackers.rewinding.event_files import move_writer
 from rankguard.worker import TrainerLoop
 

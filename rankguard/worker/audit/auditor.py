@@ -67,6 +67,11 @@ class Auditor:
         has_automatic_snapshots = schedule.snapshots and not (schedule.snapshot_steps or schedule.snapshot_seconds)
         return pb.AUDIT if schedule.audit_auto and not has_automatic_snapshots else pb.NO_ACTION
 
+    def actions_for_step(self) -> int:
+        """DDP does not average the gradients of a parameter that is unfrozen later, so replicas may differ at once."""
+        is_asked = self.enabled and self._monitor.rank == 0
+        return pb.AUDIT if is_asked and self._protected.objects.take_unfrozen() else pb.NO_ACTION
+
     def note_cost(self, seconds: float) -> None:
         """Audits that a snapshot calls for count too, so none goes by the clock while those use up the share."""
         now = time.monotonic()
@@ -95,6 +100,7 @@ class Auditor:
         for key in self.differing.intersection(items):
             if key.startswith(FOUND) or self._protected.items[key].is_state:
                 note_difference(key, self._monitor, warning)
+                self._monitor.count_as_inexact(key.removeprefix(FOUND))
 
     def check_undeclared(self, items: Mapping[str, Packed], step: int) -> None:
         """Before a snapshot. The replicas share the writing, which would mix models that have come to differ."""

@@ -168,6 +168,9 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
     def is_partitioned(self, value: object) -> bool:
         """Whether each rank of the job has other entries of the dicts in its state."""
 
+    def take_unfrozen(self) -> bool:
+        """Whether a parameter has begun to train since the last call."""
+
     def optimizer_communicates(self) -> bool:
         """Whether a protected optimizer runs collectives in its step, as ZeRO does."""
 

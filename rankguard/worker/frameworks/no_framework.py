@@ -70,6 +70,9 @@ class PlainObjects(NumpyCodec):
     def is_partitioned(self, value: object) -> bool:
         return False
 
+    def take_unfrozen(self) -> bool:
+        return False
+
     def optimizer_communicates(self) -> bool:
         return False
 

@@ -58,10 +58,14 @@ class Monitor:
 
     def note_inexact(self, name: str, why: str) -> None:
         """From now on, recoveries are not exact."""
+        self.count_as_inexact(name)
+        self.advise(f"a recovery cannot bring back {name!r}: {why}")
+
+    def count_as_inexact(self, name: str) -> None:
+        """The same, where the user has been told why."""
         if name not in self.inexact:
             self._publish_inexact(name)
             self.inexact.add(name)
-        self.advise(f"a recovery cannot bring back {name!r}: {why}")
 
     def report_stage(self, stage: pb.Stage, setup_seconds: float = 0.0) -> None:
         """A stage of a recovery is done."""

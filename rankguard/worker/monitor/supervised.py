@@ -35,6 +35,7 @@ class SupervisedMonitor(Monitor):
         self.schedule = schedule
         self._limits = TimeLimits(self.page)
         self._has_stepped = False
+        self.reword: Callable[[str], str] = str  # of warnings and faults
 
     def attach(self, context: WorkerContext) -> AgentLink:
         assignment = context.assignment
@@ -105,6 +106,7 @@ class SupervisedMonitor(Monitor):
         fault = from_exception(error)
         fault.step = self.page.step
         fault.sticky |= sticky
+        fault.message = self.reword(fault.message)
         self._link.send(fault=fault)
         return fault
 
@@ -119,7 +121,7 @@ class SupervisedMonitor(Monitor):
 
     def _publish_warning(self, text: str) -> None:
         _await_rank()
-        self._link.send(warning=pb.WorkerWarning(text=_encodable(text)))
+        self._link.send(warning=pb.WorkerWarning(text=_encodable(self.reword(text))))
 
     def _publish_info(self, text: str) -> None:
         _await_rank()

@@ -167,6 +167,9 @@ class Committer:
         monitor.page.vote_kind = vote.vote_kind
         monitor.phases.fire(Trigger.VOTE)
         monitor.check()
+        actions = monitor.page.take_actions() | self.auditor.actions_due_by_clock()
+        if vote.vote_kind == pb.APPLY_STEP:
+            actions |= self.auditor.actions_for_step()
         is_first_step = vote.vote_kind == pb.APPLY_STEP and not self._observed.tail_has_run
         vote = vote._replace(
             last_effect=self.saver.effect_digest,
@@ -177,7 +180,7 @@ class Committer:
             state=compared.digest,
             offered_item=offered_item,
             same_structure=self._protected.same_structure,
-            actions=monitor.page.take_actions() | self.auditor.actions_due_by_clock(),
+            actions=actions,
         )
         votes, error = self._collect_votes(vote, compared, spike_message)
         if votes:

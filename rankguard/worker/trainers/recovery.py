@@ -17,6 +17,7 @@ from rankguard.worker.loops.stages import StageRunner
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.recovery.setup_collectives import Mode
 from rankguard.worker.recovery_loop import RecoveryLoop
+from rankguard.worker.trainers.wording import for_trainer
 
 
 def call_trainer(job: Job, function: Callable[[Attempt], Any]) -> Any:
@@ -29,6 +30,7 @@ class TrainerRecovery(RecoveryLoop[Any]):
 
     def __init__(self, monitor: SupervisedMonitor, framework: Framework) -> None:
         super().__init__(monitor, framework, (), partial(call_trainer))
+        monitor.reword = for_trainer
         self._expect_attempt_blocks()
         self._runtime.search.is_of_trainer = True
         self._setup_collectives.is_of_trainer = True

@@ -1,5 +1,6 @@
 """What is rank-local in parameters: whether they train, and the gradients that a step leaves on them."""
 
+import operator
 from collections.abc import Container, Iterable, Mapping
 
 import torch
@@ -11,6 +12,7 @@ from rankguard.worker.frameworks.torch.state.tensors import TensorCodec, copy_in
 _FLAGS = FOLLOWS_DONOR + "parameters"
 _TRAINS = 1
 _HAS_GRADIENT = 2
+_trains = operator.attrgetter("requires_grad")
 
 
 class Gradients:
@@ -18,11 +20,21 @@ class Gradients:
 
     def __init__(self, tensors: TensorCodec) -> None:
         self._carried: set[int] = set()  # ids of parameters
+        self._frozen: dict[int, torch.Tensor] = {}  # by id: those that have not trained since they were first seen
         self._tensors = tensors
         self._parameters = FlagLists[torch.Tensor](_FLAGS)
 
     def watch(self, parameters_by_key: Mapping[str, Iterable[torch.Tensor]], may_grow: bool = False) -> None:
+        known = self._parameters.members
         self._parameters.add(parameters_by_key, may_grow)
+        members = self._parameters.members.items()
+        self._frozen |= {key: member for key, member in members if key not in known and not member.requires_grad}
+
+    def take_unfrozen(self) -> bool:
+        if not any(map(_trains, self._frozen.values())):
+            return False
+        self._frozen = {key: parameter for key, parameter in self._frozen.items() if not parameter.requires_grad}
+        return True
 
     def save(self, local_state: LocalState) -> None:
         self._parameters.save(local_state, _flags_of)

@@ -133,6 +133,9 @@ class TorchObjects(TensorCodec):
         value = zero_inside(value)
         return is_zero_optimizer(value) and bool(value.process_group.size() == dist.get_world_size())
 
+    def take_unfrozen(self) -> bool:
+        return self._gradients.take_unfrozen()
+
     def optimizer_communicates(self) -> bool:
         return any(map(is_zero_optimizer, self._adopted))
 

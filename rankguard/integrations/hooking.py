@@ -1,14 +1,12 @@
-"""What the code for each trainer needs alike: its refusals, and taking over the trainer's methods."""
+"""Takes over a trainer's methods, and leaves its loop where a stage ends."""
 
 import contextlib
 import functools
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rankguard.errors import UsageError
 from rankguard.worker.trainers import process
 from rankguard.worker.trainers.loop import TrainerLoop
 
@@ -20,22 +18,6 @@ class EndOfStage(BaseException):
 
     def __init__(self, following: str) -> None:
         self.following = following
-
-
-def refuse(what: str, advice: str) -> UsageError:
-    return UsageError(f"rankguard.protect() does not support {what}. {advice}")
-
-
-def check_version(library: str, installed: str, tested: str) -> None:
-    """`tested` is a release, such as 2.6, which stands for all of its patches."""
-    if not installed.startswith(f"{tested}."):
-        raise refuse(f"{library} {installed}", f"It is tested with {tested}; install '{library}~={tested}.0'")
-
-
-def check_ranks(trainer_ranks: int, advice: str) -> None:
-    ranks = int(os.environ["WORLD_SIZE"])
-    if trainer_ranks != ranks:
-        raise UsageError(f"the job has {ranks} ranks, but the trainer is set up for {trainer_ranks}. {advice}")
 
 
 @contextlib.contextmanager
