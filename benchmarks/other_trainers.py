@@ -1,6 +1,6 @@
 """A kill and a step under transformers' and Lightning's trainers, beside torchrun with the trainer's own checkpoints.
 
-The kill comes in the step after a save, which is torchrun's best case.
+The kill comes in the step after a save, which is torchrun's best case, and once rankguard's standby is ready.
 """
 
 import argparse

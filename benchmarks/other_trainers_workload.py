@@ -14,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import rankguard
 
-WARM_UP = 12  # steps, in which the standby gets ready too
+WARM_UP = 12  # steps
 
 parser = argparse.ArgumentParser()
 for flag in ("--side", "--library", "--model"):
@@ -42,6 +42,8 @@ def begin_step(done):
             turns.append(Turns(args.side, ("rankguard", "torchrun"), args.turns, steps_in_a_turn, warm_up))
         turns[0].step()
     elif done == warm_up and os.environ["RANK"] == "1" and not Path("killed").exists():
+        while args.side == "rankguard" and "waits for a rank" not in Path("rankguard_logs/scheduler.log").read_text():
+            time.sleep(0.1)  # as in a job that has run for a while
         Path("killed").write_text(str(time.time()))
         os.kill(os.getpid(), signal.SIGKILL)
 
