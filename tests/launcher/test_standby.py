@@ -439,3 +439,11 @@ def test_it_runs_ahead_only_while_there_is_memory(job, tmp_path):
     wait_for(lambda: not psutil.pid_exists(standby))
     assert job.replace() == waiting
     job.finish()
+
+
+def test_a_ranks_variable_in_the_launchers_own_environment_does_not_hold_an_import(job):
+    job = job("import fsspec", GLOO_SOCKET_IFNAME="lo", LOCAL_RANK="7")
+    _, reason = job.await_note()
+    assert "the script needs its rank" in reason
+    job.replace()
+    job.finish()

@@ -32,6 +32,8 @@ class Spawner:
         self._process_tree = process_tree
         self._job_log = job_log
         self._environment = shared_variables(options)
+        for name in own_variable_names(options):  # a library that copies all variables would seem to need a rank
+            self._environment.pop(name, None)
         self._lock = asyncio.Lock()
         self._preloaded: set[str] = set()
         self._fork_server: socket.socket | None = None
