@@ -69,7 +69,9 @@ arguments = TrainingArguments(
 callbacks = [OwnBoard(), OwnWandb(), Faults()] if "derived" in WORDS else [Faults()]
 trainer = Trainer(Model(4, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
 if "early" in WORDS:
-    os.chdir(OUTPUT)  # before the training, TensorBoard's files go to ./runs
+    # Before the training, TensorBoard's files go to ./runs. In OUTPUT, the clock would decide if later ones join them.
+    (OUTPUT / "early").mkdir(exist_ok=True)
+    os.chdir(OUTPUT / "early")
     trainer.log({"before": 1.0})
 if "protect" in WORDS:
     rankguard.protect(trainer)

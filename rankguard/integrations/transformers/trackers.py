@@ -42,12 +42,11 @@ def keeping_runs(loop: TrainerLoop, trainer: Any) -> Iterator[None]:
 
 def _keep_folder(loop: TrainerLoop, name: str, callback: Any, output_dir: str) -> None:
     """A writer is there already if the script has given one, or has logged before the training."""
+    own = callback.logging_dir or Path(output_dir, default_logdir())
+    callback.logging_dir = loop.remember(f"folder of {name}", lambda: str(own))  # also for a log after the training
     writer = callback.tb_writer
-    if writer is None:
-        own = callback.logging_dir or Path(output_dir, default_logdir())
-        callback.logging_dir = loop.remember(f"folder of {name}", lambda: str(own))
-    elif hasattr(writer, "log_dir"):
-        folder = loop.remember(f"folder of {name}", lambda: str(writer.log_dir))
+    if hasattr(writer, "log_dir"):
+        folder = loop.remember(f"folder of the writer of {name}", lambda: str(writer.log_dir))
         if folder != str(writer.log_dir):
             move_writer(writer, folder)
 
