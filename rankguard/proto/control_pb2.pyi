@@ -1351,14 +1351,16 @@ class Endpoint(_message.Message):
     def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("donor", "receiver", "parts")
+    __slots__ = ("donor", "receiver", "parts", "other_donors")
     DONOR_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_DONORS_FIELD_NUMBER: _ClassVar[int]
     donor: int
     receiver: int
     parts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, donor: _Optional[int] = ..., receiver: _Optional[int] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...
+    other_donors: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, donor: _Optional[int] = ..., receiver: _Optional[int] = ..., parts: _Optional[_Iterable[int]] = ..., other_donors: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ()

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import cycle, islice
 
 from rankguard.proto import control_pb2 as pb
 
 _ALL_OF_THE_STATE = (0,)  # the one part of a job whose ranks are all replicas
+_MOST_DONORS = 4  # of one part to one rank; more would only wait for that rank's own link
 
 _Digests = frozenset[tuple[str, int]]  # each item's name and digest
 
@@ -52,6 +53,7 @@ class _Holders:
         healthy = self.agreeing - culprits
         self.donors = sorted(healthy if healthy and len(versions) > 1 else self.agreeing)
         self.next_donors: Iterator[int] = cycle(self.donors)
+        self.next_other_donors: Iterator[int] = cycle(reversed(self.donors))
         self.keeping = everyone if audited else self.agreeing  # these keep their own copy
         self.outvoted = everyone - self.keeping
         self.disputed = {name for digests in versions for name, _ in digests ^ chosen}
@@ -154,4 +156,17 @@ def _transfers_to(receiver: int, parts: Iterable[int], holders: Mapping[int, _Ho
         if donor is None:
             donor = next(holders[name].next_donors)
         parts_from.setdefault(donor, []).append(name)
-    return [pb.Transfer(donor=donor, receiver=receiver, parts=names) for donor, names in parts_from.items()]
+    chosen = set(parts_from)
+    transfers = []
+    for donor, names in parts_from.items():
+        others = [other for name in names for other in _add_donors(chosen, holders[name])]
+        transfers.append(pb.Transfer(donor=donor, receiver=receiver, parts=names, other_donors=others))
+    return transfers
+
+
+def _add_donors(chosen: set[int], part: _Holders) -> list[int]:
+    """Adds to a rank's donors until enough of them have this part, and returns the new ones."""
+    missing = min(_MOST_DONORS, len(part.donors)) - len(chosen & part.agreeing)
+    added = list(islice((donor for donor in part.next_other_donors if donor not in chosen), max(0, missing)))
+    chosen.update(added)
+    return added
