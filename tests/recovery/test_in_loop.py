@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 from launching import JOBS
 
 long = pytest.mark.long
@@ -67,7 +68,9 @@ LAYOUT_FAULTS = [
 def test_layouts(train, name):
     run = train(name, *LAYOUT_FAULTS, flags=["--snapshot_every=4"])
     assert run.blamed() == [(kind, rank) for kind, rank, _, _ in LAYOUT_FAULTS]
-    assert entered_again(run) == [], run.console
+    cannot_stay = "sdp" in name and torch.__version__ < "2.13"
+    assert ("cannot reset a sharded model" in run.console) == cannot_stay
+    assert bool(entered_again(run)) == cannot_stay, run.console
 
 
 @long

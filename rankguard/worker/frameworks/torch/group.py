@@ -256,4 +256,4 @@ def _claim_device() -> torch.device:
 
 
 def _is_forming(frame: FrameType) -> bool:
-    return frame.f_code.co_name == private.GROUP_MAKER
+    return frame.f_code.co_name in private.GROUP_MAKERS

@@ -29,7 +29,7 @@ from rankguard.worker.system.native import WORD, Memory
 
 # ---- Process groups ----
 
-GROUP_MAKER = distributed_c10d._new_process_group_helper.__name__
+GROUP_MAKERS = ("_new_process_group_helper", "_create_gloo_process_group")  # which calls gloo depends on the version
 _FLIGHT_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 
 
@@ -126,8 +126,9 @@ _PROBE = (0x1234, 0x5678)  # a rank and a size
 
 
 class _UnconnectedGloo(dist.ProcessGroupGloo):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **options: object) -> None:
         super().__init__(dist.HashStore(), 0, 1, timeout)
+        _backend_place(self)[:] = [rank, size]
 
 
 @contextlib.contextmanager
@@ -176,6 +177,7 @@ def move_backends(source: Any, target: Any) -> None:
     world.pg_map[target] = world.pg_map[source]
     world.pg_backend_config[target] = world.pg_backend_config[source]
     forget_group(source)
+    _start_recording(target)
 
 
 def forget_group(group: dist.ProcessGroup) -> None:
@@ -191,12 +193,16 @@ def forget_group(group: dist.ProcessGroup) -> None:
         world.pg_coalesce_state,
     ):
         table.pop(group, None)
+    _stop_recording(group)
     for tagged in world.tags_to_pg.values():
         tagged[:] = [other for other in tagged if other is not group]
 
 
 def set_rank(group: dist.ProcessGroup, rank: int) -> None:
+    """For a group that is not connected. A newer torch asks its backend for the rank."""
     ctypes.c_int.from_address(_address_of(group) + _rank_offset()).value = rank
+    for device in group._device_types:
+        _backend_place(group._get_backend(device))[0] = rank
 
 
 @contextlib.contextmanager
@@ -218,13 +224,28 @@ def calling_before_rank(function: Callable[[], None]) -> Iterator[None]:
 def _set_backends(group: Any, backends: Mapping[torch.device, tuple[Any, Any]]) -> None:
     """`_register_backend` keeps a backend that is there. Only the C++ method that frees them makes room."""
     name = group.group_name
+    _stop_recording(group)
     _libtorch()[_RELEASE_BACKENDS](ctypes.c_void_p(_address_of(group)))
     for device, (kind, backend) in backends.items():
         group._register_backend(device, kind, backend)
     group._set_group_name(name)  # the backends keep it
 
 
-def _address_of(group: dist.ProcessGroup) -> int:
+def _start_recording(group: dist.ProcessGroup) -> None:
+    """In a newer torch, the flight recorder is a hook on the group. In an older one it is part of the backend."""
+    world = distributed_c10d._world
+    if attach := getattr(distributed_c10d, "_maybe_attach_flight_recorder", None):
+        config = distributed_c10d.BackendConfig(dist.Backend(world.pg_map[group][0]))
+        attach(group, config, list(world.pg_group_ranks[group]))
+
+
+def _stop_recording(group: dist.ProcessGroup) -> None:
+    """The hook has plain pointers to the group's backends, and would crash once they are gone."""
+    if hook := getattr(distributed_c10d._world, "pg_flight_recorder_hooks", {}).pop(group, None):
+        hook.remove()
+
+
+def _address_of(group: object) -> int:
     """pybind11 keeps the C++ object's address in the first field of an instance."""
     return ctypes.c_size_t.from_address(id(group) + object.__basicsize__).value
 
@@ -237,6 +258,16 @@ def _store_slot(group: dist.ProcessGroup) -> ctypes.c_void_p:
 @functools.cache
 def _rank_offset() -> int:
     probe = dist.ProcessGroup(dist.HashStore(), *_PROBE)
+    return _offset_in(probe)
+
+
+def _backend_place(backend: object) -> "ctypes.Array[ctypes.c_int]":
+    """Its rank and its size."""
+    offset = _offset_in(torch._C._distributed_c10d.FakeProcessGroup._create_internal(*_PROBE))
+    return (ctypes.c_int * 2).from_address(_address_of(backend) + offset)
+
+
+def _offset_in(probe: object) -> int:
     return ctypes.string_at(_address_of(probe), 8 * WORD).index(struct.pack("ii", *_PROBE))
 
 
@@ -319,10 +350,8 @@ def reset_sharded_modules() -> bool:
         if state._is_root:
             unit.reset_iter_state()
         # It leaves these, which the next pass would add to its own.
-        for parameter in (parameter for group in state._fsdp_param_groups for parameter in group.fsdp_params):
-            parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
+        for parameter in (parameter for group in _parameter_groups(state) for parameter in group.fsdp_params):
+            _set_unreduced_gradient(parameter, None)
     return True
 
 
@@ -335,15 +364,38 @@ def unreduced_gradient_slots(modules: Iterable[nn.Module]) -> Iterator[GradientS
     """Where set_requires_gradient_sync(False) and set_requires_all_reduce(False) leave gradients."""
     kind: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     units: list[Any] = [module for module in modules if isinstance(module, kind)]
-    for state in dict.fromkeys(unit._get_fsdp_state() for unit in units):
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for group in filter(None, groups):
-            yield GradientSlot(*(partial(access, group, "_partial_reduce_output") for access in (getattr, setattr)))
-            for parameter in group.fsdp_params:
-                yield GradientSlot(partial(_unreduced_gradient, parameter), partial(_set_unreduced_gradient, parameter))
+    states = dict.fromkeys(unit._get_fsdp_state() for unit in units)
+    groups = [group for state in states for group in _parameter_groups(state)]
+    for group in groups:
+        yield GradientSlot(*(partial(access, group, "_partial_reduce_output") for access in (getattr, setattr)))
+        for parameter in group.fsdp_params:
+            yield GradientSlot(partial(_unreduced_gradient, parameter), partial(_set_unreduced_gradient, parameter))
+    for group in groups:  # last, since checkpoints number the slots, and not every torch has these
+        if hasattr(group, "_partial_reduce_output_layout"):
+            yield GradientSlot(partial(_partial_layout, group), partial(_set_partial_layout, group))
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, groups))
+
+
+def _partial_layout(group: Any) -> torch.Tensor | None:
+    """Each parameter's index, offset and size in the partly reduced gradient. Without them, torch drops that."""
+    if group._partial_reduce_output is None:
+        return None
+    layout = group._partial_reduce_output_layout
+    return torch.tensor([[group.fsdp_params.index(key), *place] for key, place in layout.items()], device="cpu")
+
+
+def _set_partial_layout(group: Any, layout: torch.Tensor | None) -> None:
+    rows = [] if layout is None else layout.tolist()
+    group._partial_reduce_output_layout = {group.fsdp_params[index]: (offset, size) for index, offset, size in rows}
 
 
 def _unreduced_gradient(parameter: Any) -> torch.Tensor | None:
+    if waiting := vars(parameter).get("init_unsharded_param"):
+        return waiting.keywords["gradient"]  # type: ignore[no-any-return]
     gradient: torch.Tensor | None = parameter.unsharded_accumulated_grad
     if gradient is None and hasattr(parameter, "_unsharded_param"):
         gradient = parameter._unsharded_param.grad
@@ -352,9 +404,20 @@ def _unreduced_gradient(parameter: Any) -> torch.Tensor | None:
 
 def _set_unreduced_gradient(parameter: Any, gradient: torch.Tensor | None) -> None:
     """The next backward pass adds to it, to the same bits as autograd's sum on the unsharded parameter."""
-    parameter.unsharded_accumulated_grad = gradient
+    vars(parameter).pop("init_unsharded_param", None)
+    if not isinstance(getattr(type(parameter), "unsharded_accumulated_grad", None), property):
+        parameter.unsharded_accumulated_grad = gradient
+        gradient = None
+    # A newer torch keeps it only on the unsharded parameter, which it makes in the first forward pass.
     if hasattr(parameter, "_unsharded_param"):
-        parameter._unsharded_param.grad = None
+        parameter._unsharded_param.grad = gradient
+    elif gradient is not None:
+        parameter.init_unsharded_param = partial(_unshard_with_gradient, parameter, gradient=gradient)
+
+
+def _unshard_with_gradient(parameter: Any, gradient: torch.Tensor) -> None:
+    type(parameter).init_unsharded_param(parameter)
+    _set_unreduced_gradient(parameter, gradient)
 
 
 # ---- gloo's C++ objects, by their names in libtorch_cpu ----

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -46,7 +47,8 @@ def test_a_backend_can_be_asked_for_its_error(world):
 
 
 def test_gloo_groups_are_made_in_the_function_that_we_look_for():
-    assert "ProcessGroupGloo(" in inspect.getsource(getattr(dist.distributed_c10d, private.GROUP_MAKER))
+    makers = [maker for name, maker in vars(distributed_c10d).items() if name in private.GROUP_MAKERS]
+    assert any("ProcessGroupGloo(" in inspect.getsource(maker) for maker in makers)
 
 
 def test_nccl_settings(monkeypatch):
@@ -230,12 +232,33 @@ def test_a_group_keeps_its_name_and_works_with_another_groups_backend(world):
     gathered = [torch.zeros(1)]
     dist.all_gather(gathered, torch.ones(1), group=kept)
     assert gathered[0].item() == 1
+    assert private.recorded_collectives()[-1] == "gloo:all_gather"
 
 
 def test_a_groups_rank_can_be_set():
     group = dist.ProcessGroup(dist.HashStore(), 0, 4)
     private.set_rank(group, 3)
     assert (group.rank(), group.size()) == (3, 4)
+
+
+def test_an_unconnected_group_has_its_size_and_takes_a_rank():
+    with private.making_unconnected_groups():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=1, world_size=4)
+    try:
+        assert (dist.get_rank(), dist.get_world_size()) == (1, 4)
+        private.set_rank(dist.group.WORLD, 3)
+        assert dist.get_rank() == 3
+        private.take_backends(dist.group.WORLD)
+        assert (dist.get_rank(), dist.get_world_size()) == (3, 4)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_torch_keeps_nothing_of_a_forgotten_group(world):
+    group = dist.new_group([0])
+    private.take_backends(group)
+    private.forget_group(group)
+    assert sys.getrefcount(group) == 2
 
 
 def test_collectives_from_python_and_from_ddp_are_intercepted_until_the_block_ends(world):
@@ -259,9 +282,26 @@ def test_a_gradient_that_fully_shard_holds_back_can_be_read_and_put_back(world):
     model = fully_shard(nn.Linear(2, 1, bias=False))
     model.set_requires_gradient_sync(False)
     model(torch.ones(2)).backward()
-    of_group, of_weight = private.unreduced_gradient_slots(model.modules())
+    of_group, of_weight, *_ = private.unreduced_gradient_slots(model.modules())
     assert (model.weight.grad, of_group.get(), of_weight.get().tolist()) == (None, None, [[1, 1]])
     of_weight.set(torch.full((1, 2), 5.0))
     model.set_requires_gradient_sync(True)
     model(torch.ones(2)).backward()
     assert (model.weight.grad.to_local().tolist(), of_weight.get()) == ([[6, 6]], None)
+
+
+@pytest.mark.parametrize("switch", ["set_requires_gradient_sync", "set_requires_all_reduce"])
+def test_held_back_gradients_go_into_a_model_that_has_not_run_yet(world, switch):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("replicas", "shards"))
+    old, new = (fully_shard(nn.Linear(2, 1), mesh=mesh) for _ in range(2))
+    getattr(old, switch)(False)
+    old(torch.full((2,), 5.0)).backward()
+    held = [slot.get() for slot in private.unreduced_gradient_slots(old.modules())]
+    for slot, gradient in zip(private.unreduced_gradient_slots(new.modules()), held, strict=True):
+        slot.set(gradient)
+        assert repr(slot.get()) == repr(gradient)
+    new(torch.ones(2)).backward()
+    assert [parameter.grad.to_local().tolist() for parameter in new.parameters()] == [[[6, 6]], [2]]
