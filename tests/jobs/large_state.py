@@ -5,15 +5,19 @@ It traces the large buffers that each rank sends, hashes and copies, from a faul
 
 import contextlib
 import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 import faults
 import numpy as np
 import torch
+from stand_in_device import StandInDevice
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
-from rankguard.state.format import tree
+from rankguard.state.format import hashing, tree
 from rankguard.state.format.device_buffer import address_of
 from rankguard.worker.comm.peers import PeerConnection
 from rankguard.worker.frameworks.torch.state import staging
@@ -56,15 +60,15 @@ def watch():
             if packed.buffers[index] is not before[index] and is_watched():
                 faults.trace("copied")
 
-    def watched_hash(buffer):
+    def watched_hash(buffer, of_device=False):
         if len(buffer) > tree.SMALL_BYTES and is_watched():
             faults.trace("hashed")
-        return hash_of(buffer)
+        return hash_of(buffer, of_device)
 
     PeerConnection.send = watched_send
     PeerConnection.receive = watched_receive
     tree.Packed.detach = watched_detach
-    for module in (tree, restore, transfers):
+    for module in (hashing, restore, transfers):
         module.hash_of = watched_hash
 
 
@@ -76,7 +80,7 @@ def treat_host_as_device():
             faults.trace("fetched")
         return fetch(buffer)
 
-    staging.DEVICE_TYPES = ("cpu",)
+    StandInDevice().__enter__()
     staging.DeviceBytes.fetch = watched_fetch
 
 

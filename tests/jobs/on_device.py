@@ -3,24 +3,27 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 import faults
 import psutil
 import torch
 import torch.distributed as dist
+from stand_in_device import StandInDevice
 from torch import nn
 
 import rankguard
-from rankguard.worker.frameworks.torch.state import staging
 
 DEVICE = torch.device(sys.argv[1], 0)
 BALLAST = int("".join(sys.argv[2:]) or 0) << 20
 ON_GPU = DEVICE.type == "cuda"
 STEPS = 12
 
-staging.DEVICE_TYPES = (DEVICE.type,)  # a CPU's snapshots then take a GPU's way
+if not ON_GPU:
+    StandInDevice().__enter__()
 torch.use_deterministic_algorithms(True)
 torch.manual_seed(faults.RANK)
 

@@ -1,7 +1,9 @@
 """A nested value as a JSON skeleton and the raw bytes of its arrays."""
 
+import functools
 import gc
 import json
+import re
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -14,8 +16,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from rankguard.errors import UsageError
-from rankguard.state.format.device_buffer import DeviceBuffer, SharedMemory, fetched, in_host_memory
+from rankguard.state.format.device_buffer import DeviceBuffer, SharedMemory, all_fetched, is_device_type
 from rankguard.state.format.device_buffer import Raw as Raw
+from rankguard.state.format.device_copies import SPARE_SHARE, device_copies
+from rankguard.state.format.hashing import hash_of as hash_of
+from rankguard.state.format.hashing import hashes_of
 from rankguard.state.format.shards import EVERYONE, Ranks, Shard, replicas_within
 
 _AS_JSON = (type(None), bool, int, float, str)
@@ -23,6 +28,7 @@ _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set,
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 _LENGTH = struct.Struct("<Q")
+_ARRAY_AND_DEVICE = re.compile(r'\["array", (\d+), "framework", \{[^{}]*"device": "(\w+)"')
 _SCALAR_BYTES = 8
 SMALL_BYTES = 64 << 10  # a buffer up to this size is not worth saving a copy or a hash
 
@@ -91,9 +97,11 @@ class Packed:
 
     def note_hashes(self, replicated_only: bool = False) -> None:
         """Works out those that it lacks. The buffers must not change from then on."""
-        for index in self._indices(replicated_only):
-            if index not in self.hashes:
-                self.hashes[index] = hash_of(self.buffers[index])
+        self.hashes |= self._missing_hashes(replicated_only)
+
+    def is_of_device(self, index: int) -> bool:
+        """Whether the array belongs on a device, wherever its bytes are now. That decides how it is hashed."""
+        return is_device_type(_device_types(self.skeleton).get(index, ""))
 
     def forget_recalled(self) -> None:
         while self.recalled:
@@ -105,24 +113,24 @@ class Packed:
         digests = defaultdict(lambda: (xxhash.xxh3_64(), xxhash.xxh3_64()))
         settings, _ = digests[self.holders]
         settings.update(self.skeleton.encode())
+        hashes = self.hashes | self._missing_hashes(replicated_only)
         for index in self._indices(replicated_only):
             buffer = self.buffers[index]
             settings, arrays = digests[self.replicas(index)]
             digest = arrays if len(buffer) > _SCALAR_BYTES else settings
-            digest.update(_LENGTH.pack(self.hashes[index] if index in self.hashes else hash_of(buffer)))
+            digest.update(_LENGTH.pack(hashes[index]))
         return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in digests.items()}
 
-    def detach(self) -> None:
-        """Stops viewing live objects. One buffer at a time, so each original may be freed before the next."""
-        for index, buffer in enumerate(self.buffers):
-            if not isinstance(buffer, np.ndarray):
-                self.buffers[index] = fetched(buffer)
-            elif _may_change(buffer):
+    def detach(self, share: float = SPARE_SHARE) -> None:
+        """Stops viewing live objects. A device's arrays stay there if they fit in this share of its spare memory."""
+        device_copies.detach(self, share)
+        for index, buffer in enumerate(self.buffers):  # one at a time, so each original may be freed before the next
+            if isinstance(buffer, np.ndarray) and _may_change(buffer):
                 self.buffers[index] = buffer.copy()
 
     def to_bytes(self) -> bytes:
         header = json.dumps([self.skeleton, [len(buffer) for buffer in self.buffers]]).encode()
-        return b"".join([_LENGTH.pack(len(header)), header, *(buffer.data for buffer in self.buffers)])
+        return b"".join([_LENGTH.pack(len(header)), header, *(buffer.data for buffer in all_fetched(self.buffers))])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Packed":
@@ -134,6 +142,12 @@ class Packed:
             offset += size
         return cls(skeleton, buffers)
 
+    def _missing_hashes(self, replicated_only: bool) -> dict[int, int]:
+        indices = [index for index in self._indices(replicated_only) if index not in self.hashes]
+        kinds = _device_types(self.skeleton) if indices else {}
+        of_device = {place for place, index in enumerate(indices) if index in kinds and is_device_type(kinds[index])}
+        return dict(zip(indices, hashes_of([self.buffers[index] for index in indices], of_device), strict=True))
+
     def _indices(self, replicated_only: bool) -> Iterable[int]:
         indices = range(len(self.buffers))
         return [index for index in indices if len(self.replicas(index)) != 1] if replicated_only else indices
@@ -144,13 +158,10 @@ def _may_change(buffer: Raw) -> bool:
     return base.has_other_users() if isinstance(base, SharedMemory) else base is not None
 
 
-def hash_of(buffer: Raw | DeviceBuffer) -> int:
-    if isinstance(buffer, np.ndarray):
-        return xxhash.xxh3_64_intdigest(buffer.data)
-    digest = xxhash.xxh3_64()
-    for chunk in in_host_memory([buffer]):
-        digest.update(chunk.data)
-    return digest.intdigest()
+@functools.lru_cache(maxsize=64)
+def _device_types(skeleton: str) -> dict[int, str]:
+    """By buffer, for a framework's arrays."""
+    return {int(index): kind for index, kind in _ARRAY_AND_DEVICE.findall(skeleton)}
 
 
 def new_buffer(size: int) -> Raw:
@@ -168,12 +179,13 @@ def size_of(items: Mapping[str, Packed]) -> int:
 def pack(value: object, arrays: ArrayCodec | None = None, fetch: bool = True) -> Packed:
     """The buffers view the value's own memory where they can. Raises Unpackable for an unknown type.
 
-    Without `fetch` they may be DeviceBuffers, until the result is detached.
+    Without `fetch` they may be DeviceBuffers.
     """
-    packer = _Packer(arrays, fetch)
+    packer = _Packer(arrays)
     try:
         skeleton = _without_collections(lambda: json.dumps(packer.encode(value)))
-        return Packed(skeleton, packer.buffers, shards=packer.shards)
+        buffers = all_fetched(packer.buffers) if fetch and arrays else packer.buffers
+        return Packed(skeleton, buffers, shards=packer.shards)
     except RecursionError:
         raise Unpackable("a value that contains itself, or is nested too deeply") from None
 
@@ -248,11 +260,10 @@ def from_raw(kind: str, description: Any, raw: Raw, arrays: ArrayCodec | None, s
 
 
 class _Packer:
-    def __init__(self, arrays: ArrayCodec | None, fetch: bool) -> None:
+    def __init__(self, arrays: ArrayCodec | None) -> None:
         self.buffers: list[Raw] = []
         self.shards: dict[int, Shard] = {}
         self._arrays = arrays
-        self._fetch = fetch
         self._seen: dict[int, tuple[object, list[Any]]] = {}  # tied weights travel once
 
     def encode(self, value: Any) -> Any:
@@ -309,7 +320,7 @@ class _Packer:
         elif self._arrays and (converted := self._arrays.to_raw(value)):
             kind = "framework"
             description, data = converted
-            raw = fetched(data) if self._fetch else cast(Raw, data)
+            raw = cast(Raw, data)
             if shard := self._arrays.shard(value):
                 self.shards[len(self.buffers)] = shard
         else:

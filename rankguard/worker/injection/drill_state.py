@@ -91,7 +91,7 @@ def flip_bit(protected: Protected, before_write: Callable[[], object]) -> None:
     target = _flip_target(items, protected)
     before_write()
     packed = items[target.key]
-    packed.detach()
+    packed.buffers = [buffer.copy() for buffer in packed.buffers]
     packed.buffers[target.buffer_index][1] ^= 1  # in the mantissa of a float32, and harmless to the range of any float
     protected.overwrite(target.key, packed)
 

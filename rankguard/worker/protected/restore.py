@@ -109,8 +109,9 @@ def _take_hashes(protected: Protected, key: str, live: Packed, source: Packed, o
         if is_as_given and address == address_of(source.buffers[index]) and address not in overlapping:
             live.hashes[index] = source.hashes[index]
         elif index in source.recalled:  # that hash may be out of date, but it is the one that the other ranks have
-            found = hash_of(live.buffers[index])
-            is_same = found == source.hashes[index] or found == hash_of(source.buffers[index])
+            of_device = live.is_of_device(index)
+            found = hash_of(live.buffers[index], of_device)
+            is_same = found == source.hashes[index] or found == hash_of(source.buffers[index], of_device)
             live.hashes[index] = source.hashes[index] if is_same else found
 
 

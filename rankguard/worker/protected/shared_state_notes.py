@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from rankguard.state.format.finite import is_finite
+from rankguard.state.format.finite import not_finite_among
 from rankguard.state.format.local_state import NEVER_FINITE, PARTS, LocalState
 from rankguard.state.format.rank_file import named_tensors
 from rankguard.state.format.shards import EVERYONE, Ranks, common, part_name
@@ -28,7 +28,7 @@ class SharedStateNotes:
 
     def note_never_finite(self, items: Mapping[str, Packed]) -> None:
         tensors = (found for key, packed in items.items() for found in named_tensors(key, packed))
-        self._extend([name for name, tensor, _ in tensors if not is_finite(tensor)])
+        self._extend(not_finite_among({name: tensor for name, tensor, _ in tensors}))
 
     def save(self, local_state: LocalState) -> None:
         local_state.update(self._local_state)

@@ -83,7 +83,10 @@ class Transfers:
             if wanted:
                 connection.send_message(json.dumps([key, wanted]).encode())
             for index in wanted:
-                if _receive_hashed(connection, [packed.buffers[index]]) != packed.hashes[index]:
+                found = _receive_hashed(connection, [packed.buffers[index]])
+                if packed.is_of_device(index):
+                    found = hash_of(packed.buffers[index], of_device=True)
+                if found != packed.hashes[index]:
                     raise PeerConnectionError(f"{key!r} has arrived with other bytes than its donor had")
 
     def finish_receiving(self) -> None:
@@ -109,7 +112,7 @@ def _donate(copy: StateCopy, connection: PeerConnection) -> None:
     If one is wrong, the next generation compares new hashes, which tells a script's write from a flipped bit.
     """
     for key, packed in copy.items.items():
-        if any(hash_of(packed.buffers[index]) != packed.hashes[index] for index in packed.recalled):
+        if any(hash_of(packed.buffers[at], packed.is_of_device(at)) != packed.hashes[at] for at in packed.recalled):
             raise PeerConnectionError(f"a frozen weight of {key!r} has changed unnoticed, so the repair starts over")
     while (request := connection.receive_message()) != _DONE:
         key, wanted = json.loads(request)

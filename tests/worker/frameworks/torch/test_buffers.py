@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from rankguard.state.format import device_buffer
 from rankguard.worker.frameworks.torch.state import large_buffers, staging
 from rankguard.worker.frameworks.torch.state.modules import Buffers
 from rankguard.worker.frameworks.torch.state.tensors import host_tensors
@@ -52,7 +53,7 @@ def clock(monkeypatch):
 @pytest.fixture(params=["host", "device"])
 def place(request, monkeypatch):
     if request.param == "device":
-        monkeypatch.setattr(staging, "DEVICE_TYPES", ("cpu",))
+        monkeypatch.setattr(device_buffer, "DEVICE_TYPES", ("cpu",))
         monkeypatch.setattr(staging, "SLAB_BYTES", 1 << 19)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rankguard.worker.frameworks.torch.state import staging
+from rankguard.state.format import device_buffer
 from rankguard.worker.frameworks.torch.state.fingerprint import Fingerprints, Versions
 
 
@@ -24,7 +24,7 @@ def new_data(parameter):
 @pytest.mark.parametrize(("write", "is_uncounted"), [(in_place, False), (through_data, True), (new_data, True)])
 @pytest.mark.parametrize("devices", [(), ("cpu",)], ids=["in host memory", "as on a device"])
 def test_a_write_is_seen_once(write, is_uncounted, devices, monkeypatch):
-    monkeypatch.setattr(staging, "DEVICE_TYPES", devices)
+    monkeypatch.setattr(device_buffer, "DEVICE_TYPES", devices)
     tensors = [nn.Parameter(torch.randn(40, 7).t()) for _ in range(20)]
     fingerprints = Fingerprints(tensors)
     for _ in range(2):

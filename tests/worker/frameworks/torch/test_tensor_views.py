@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
+from rankguard.state.format import device_buffer
 from rankguard.state.format.tree import pack, unpack
-from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.tensors import host_tensors
 
 SMALL = 4
@@ -16,7 +16,7 @@ LARGE = 1 << 20
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_tensor_that_was_read_can_be_resized(size, staged, monkeypatch):
-    monkeypatch.setattr(staging, "DEVICE_TYPES", ("cpu",) if staged else ())
+    monkeypatch.setattr(device_buffer, "DEVICE_TYPES", ("cpu",) if staged else ())
     tensor = torch.ones(size)
     pack(tensor, host_tensors()).digests()
     host_tensors().to_entry(tensor)

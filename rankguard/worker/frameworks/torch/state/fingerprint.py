@@ -14,9 +14,9 @@ from torch import nn
 
 from rankguard.state.format.tree import SMALL_BYTES
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
+from rankguard.worker.frameworks.torch.state.readback import is_on_device
 
 _SAMPLE_BYTES = 64
 _SAMPLED_PLACES = 64  # of a large buffer
@@ -140,7 +140,7 @@ class _Sampler:
         for index, view in enumerate(self._views):
             if view is None:
                 continue
-            if view.device.type in staging.DEVICE_TYPES or not view.is_cpu:
+            if is_on_device(view) or not view.is_cpu:
                 self._on_devices.setdefault(view.device, {})[index] = view
             else:
                 self._on_host[index] = (ctypes.c_char * len(view)).from_address(view.data_ptr())

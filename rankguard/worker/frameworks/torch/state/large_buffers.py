@@ -14,9 +14,9 @@ import torch
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.fingerprint import spread_bytes
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
+from rankguard.worker.frameworks.torch.state.readback import is_on_device
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 
 _SAVES_IN_A_STEP = 3
@@ -161,7 +161,7 @@ def _counted_signs(buffer: torch.Tensor) -> tuple[tuple[object, ...], int]:
 
 def _sample_reader(buffer: torch.Tensor) -> Callable[[], bytes]:
     """It keeps the buffer's memory alive, so that no other tensor gets its address."""
-    if buffer.device.type in staging.DEVICE_TYPES or not buffer.is_cpu:
+    if is_on_device(buffer) or not buffer.is_cpu:
         kept = buffer.detach()
         return lambda: spread_bytes(kept).contiguous().cpu().numpy().tobytes()
     return host_view(spread_bytes(buffer)).tobytes

@@ -1,16 +1,19 @@
-"""A snapshot's way off a GPU: two pinned slabs, one filled on a side stream while the other is emptied."""
+"""Bytes on a GPU, and a snapshot's way off it: two pinned slabs, one filled on a side stream as the other empties."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 import torch
 
-from rankguard.state.format.device_buffer import DeviceBuffer, Raw
+from rankguard.state.format.device_buffer import DeviceBuffer, DeviceMemory, Raw
+from rankguard.state.format.tree import SMALL_BYTES
+from rankguard.worker.frameworks.torch.state import reductions
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
+from rankguard.worker.frameworks.torch.state.readback import copy_to_host
 
-DEVICE_TYPES = ("cuda",)
 _SLABS = 2
 SLAB_BYTES = 16 << 20  # torch rounds pinned blocks up to a power of two, and keeps them
 
@@ -32,6 +35,38 @@ class DeviceBytes(DeviceBuffer):
 
     def fetch(self) -> Raw:
         return host_view(self.flat.to("cpu", copy=True))
+
+    def clone(self) -> "DeviceBytes | None":
+        try:
+            return DeviceBytes(self.flat.clone())
+        except torch.OutOfMemoryError:
+            return None
+
+    def memory(self) -> DeviceMemory:
+        device = self.flat.device
+        api = torch.get_device_module(device)
+        free, _ = api.mem_get_info(device)
+        stats = api.memory_stats(device)
+        capacity = free + stats["reserved_bytes.all.current"]
+        return DeviceMemory(capacity, stats["allocated_bytes.all.current"], stats["allocated_bytes.all.peak"])
+
+    @classmethod
+    def fetch_all(cls, buffers: Sequence["DeviceBytes"]) -> list[Raw]:
+        small = iter(copy_to_host([buffer.flat for buffer in buffers if len(buffer) <= SMALL_BYTES]))
+        return [
+            np.frombuffer(bytearray(next(small)), np.uint8) if len(buffer) <= SMALL_BYTES else buffer.fetch()
+            for buffer in buffers
+        ]
+
+    @classmethod
+    def row_sums(cls, buffers: Sequence["DeviceBytes"]) -> list[bytes]:
+        return copy_to_host(reductions.row_sums([buffer.flat for buffer in buffers]))
+
+    @classmethod
+    def largest_magnitudes(cls, buffers: Sequence["DeviceBytes"], width: int) -> list[int]:
+        largest = reductions.largest_magnitudes([buffer.flat for buffer in buffers], width)
+        (data,) = copy_to_host([largest.view(torch.uint8)])
+        return memoryview(data).cast("q").tolist()
 
 
 class _SlabReader:

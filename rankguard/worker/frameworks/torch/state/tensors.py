@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankguard.state.format.device_buffer import DeviceBuffer, fetched, in_host_memory
+from rankguard.state.format.device_buffer import DeviceBuffer, all_fetched, in_host_memory
 from rankguard.state.format.shards import Shard
 from rankguard.state.format.tree import SMALL_BYTES, Packed, Raw, Unpackable, from_raw, rebuild
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state import host_memory, staging
 from rankguard.worker.frameworks.torch.state.meshes import Meshes, is_dtensor, local
+from rankguard.worker.frameworks.torch.state.readback import is_on_device
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0, np.uint8)
@@ -51,14 +52,14 @@ class TensorCodec:
         if tensor.is_sparse:
             parts = private.sparse_parts(tensor)
             description |= {"parts": [list(part.shape) for part in parts], "coalesced": tensor.is_coalesced()}
+            if is_on_device(tensor):
+                return description, _on_device(torch.cat([_flat(part.contiguous()) for part in parts]))
             return description, np.concatenate([_bytes_of(part) for part in parts])
         if not tensor.is_contiguous():  # channels-last kernels sum in another order, so the layout counts
             order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
             description["order"] = order
             tensor = tensor.permute(order)
-        if description["device"] in staging.DEVICE_TYPES and tensor.is_contiguous():
-            return description, staging.DeviceBytes(_flat(tensor)) if tensor.numel() else _NOTHING
-        return description, _bytes_of(tensor)
+        return description, _on_device(_flat(tensor.contiguous())) if is_on_device(tensor) else _bytes_of(tensor)
 
     def shard(self, value: object) -> Shard | None:
         return self.meshes.shard(value) if is_dtensor(value) else None
@@ -102,7 +103,7 @@ class TensorCodec:
 
     def to_entry(self, tensor: torch.Tensor | None) -> bytes:
         if converted := self.to_raw(tensor):
-            return b"".join([entry_header(converted[0]), fetched(converted[1]).data])
+            return b"".join([entry_header(converted[0]), all_fetched([converted[1]])[0].data])
         return b""
 
     def to_entry_in(self, tensor: torch.Tensor, room: io.BytesIO) -> bytes:
@@ -206,6 +207,10 @@ def _bytes_of(tensor: torch.Tensor) -> Raw:
         return _NOTHING
     view = host_memory.host_view(_flat(tensor.cpu().contiguous()))
     return view if len(view) > SMALL_BYTES else view.copy()
+
+
+def _on_device(flat: torch.Tensor) -> Raw | DeviceBuffer:
+    return staging.DeviceBytes(flat) if len(flat) else _NOTHING
 
 
 def _flat(contiguous: torch.Tensor) -> torch.Tensor:
