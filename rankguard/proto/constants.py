@@ -1,6 +1,6 @@
 """Numbers and names that both sides of the wire must agree on."""
 
-PROTOCOL = 3  # rises when agents and controllers of two versions cannot work together
+PROTOCOL = 4  # rises when agents and controllers of two versions cannot work together
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_RANKS = 1 << 18  # an order that names every rank must fit one message
 MAX_LOCAL_RANKS = 1024

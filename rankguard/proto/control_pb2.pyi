@@ -347,7 +347,7 @@ class SaveRecord(_message.Message):
     def __init__(self, step: _Optional[int] = ..., path: _Optional[str] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "save_result", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start")
+    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "save_result", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start", "reports")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
@@ -361,6 +361,7 @@ class AgentMessage(_message.Message):
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     CANNOT_START_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
@@ -374,7 +375,16 @@ class AgentMessage(_message.Message):
     notice: Notice
     stacks: Stacks
     cannot_start: CannotStart
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., save_result: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ...) -> None: ...
+    reports: ReportBatch
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., save_result: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ..., reports: _Optional[_Union[ReportBatch, _Mapping]] = ...) -> None: ...
+
+class ReportBatch(_message.Message):
+    __slots__ = ("health", "reports")
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    health: HealthBatch
+    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    def __init__(self, health: _Optional[_Union[HealthBatch, _Mapping]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "version", "agent", "host", "address", "size", "log_dir", "job", "log_stem", "node", "first_rank", "snapshot_server_port", "store_port", "log_identity", "runs_controller", "failover_record")
@@ -960,7 +970,7 @@ class Inexact(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("ranks", "agents", "generation", "start", "stop", "resolve_vote", "form", "release", "notice", "end", "probe", "actions", "proceed", "list_saved", "report_from_memory", "persist", "answer", "membership", "controller_state", "refusal", "retire", "hold_time_limits", "grant", "hand_over", "coordinator")
+    __slots__ = ("ranks", "agents", "generation", "start", "stop", "resolve_vote", "form", "release", "notice", "end", "probe", "actions", "proceed", "list_saved", "report_from_memory", "persist", "answer", "membership", "controller_state", "refusal", "retire", "hold_time_limits", "membership_change", "batch", "grant", "hand_over", "coordinator")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     AGENTS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -983,6 +993,8 @@ class Order(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RETIRE_FIELD_NUMBER: _ClassVar[int]
     HOLD_TIME_LIMITS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERSHIP_CHANGE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     HAND_OVER_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_FIELD_NUMBER: _ClassVar[int]
@@ -1008,10 +1020,18 @@ class Order(_message.Message):
     refusal: Refusal
     retire: Retire
     hold_time_limits: HoldTimeLimits
+    membership_change: Membership
+    batch: OrderBatch
     grant: SnapshotGrant
     hand_over: HandOver
     coordinator: Coordinator
-    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., resolve_vote: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., hold_time_limits: _Optional[_Union[HoldTimeLimits, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
+    def __init__(self, ranks: _Optional[_Iterable[int]] = ..., agents: _Optional[_Iterable[str]] = ..., generation: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., resolve_vote: _Optional[_Union[ResolveVote, _Mapping]] = ..., form: _Optional[_Union[FormGroup, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., actions: _Optional[_Union[StepActions, _Mapping]] = ..., proceed: _Optional[_Union[StepActions, _Mapping]] = ..., list_saved: _Optional[_Union[ListSaved, _Mapping]] = ..., report_from_memory: _Optional[_Union[ReportFromMemory, _Mapping]] = ..., persist: _Optional[_Union[Persist, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., controller_state: _Optional[_Union[ControllerState, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., hold_time_limits: _Optional[_Union[HoldTimeLimits, _Mapping]] = ..., membership_change: _Optional[_Union[Membership, _Mapping]] = ..., batch: _Optional[_Union[OrderBatch, _Mapping]] = ..., grant: _Optional[_Union[SnapshotGrant, _Mapping]] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ..., coordinator: _Optional[_Union[Coordinator, _Mapping]] = ...) -> None: ...
+
+class OrderBatch(_message.Message):
+    __slots__ = ("orders",)
+    ORDERS_FIELD_NUMBER: _ClassVar[int]
+    orders: _containers.RepeatedCompositeFieldContainer[Order]
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ...) -> None: ...
 
 class HoldTimeLimits(_message.Message):
     __slots__ = ("seconds",)
@@ -1034,36 +1054,51 @@ class Start(_message.Message):
     def __init__(self, restart_count: _Optional[int] = ..., max_restarts: _Optional[int] = ..., store: _Optional[_Union[Endpoint, _Mapping]] = ..., kill_only: bool = ..., rejoins: bool = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("job", "slots", "oldest_agent", "log_writers", "one_log_folder", "fresh")
+    __slots__ = ("job", "slots", "slot_count", "sizes", "oldest_agent", "log_writers", "one_log_folder", "fresh")
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     JOB_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    SLOT_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     OLDEST_AGENT_FIELD_NUMBER: _ClassVar[int]
     LOG_WRITERS_FIELD_NUMBER: _ClassVar[int]
     ONE_LOG_FOLDER_FIELD_NUMBER: _ClassVar[int]
     FRESH_FIELD_NUMBER: _ClassVar[int]
     job: str
     slots: _containers.RepeatedCompositeFieldContainer[HostSlot]
+    slot_count: int
+    sizes: _containers.ScalarMap[int, int]
     oldest_agent: str
     log_writers: _containers.RepeatedScalarFieldContainer[str]
     one_log_folder: bool
     fresh: bool
-    def __init__(self, job: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[HostSlot, _Mapping]]] = ..., oldest_agent: _Optional[str] = ..., log_writers: _Optional[_Iterable[str]] = ..., one_log_folder: bool = ..., fresh: bool = ...) -> None: ...
+    def __init__(self, job: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[HostSlot, _Mapping]]] = ..., slot_count: _Optional[int] = ..., sizes: _Optional[_Mapping[int, int]] = ..., oldest_agent: _Optional[str] = ..., log_writers: _Optional[_Iterable[str]] = ..., one_log_folder: bool = ..., fresh: bool = ...) -> None: ...
 
 class HostSlot(_message.Message):
-    __slots__ = ("agent", "host", "snapshot_server", "first_rank", "size", "vacant")
+    __slots__ = ("agent", "host", "snapshot_server", "first_rank", "size", "vacant", "index", "has_lost_host")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_SERVER_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     VACANT_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    HAS_LOST_HOST_FIELD_NUMBER: _ClassVar[int]
     agent: str
     host: str
     snapshot_server: Endpoint
     first_rank: int
     size: int
     vacant: bool
-    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ...) -> None: ...
+    index: int
+    has_lost_host: bool
+    def __init__(self, agent: _Optional[str] = ..., host: _Optional[str] = ..., snapshot_server: _Optional[_Union[Endpoint, _Mapping]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., vacant: bool = ..., index: _Optional[int] = ..., has_lost_host: bool = ...) -> None: ...
 
 class ControllerState(_message.Message):
     __slots__ = ("serial", "job", "restarts", "trained", "incident", "saved_state_chosen", "released", "pause_wanted", "counters", "ending", "own_state_is_bad", "formed", "incident_history", "device_faults", "inexact", "infos_shown")
@@ -1260,7 +1295,7 @@ class FormGroup(_message.Message):
     SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_COMMIT_FIELD_NUMBER: _ClassVar[int]
-    peers: _containers.RepeatedCompositeFieldContainer[Endpoint]
+    peers: PeerMap
     store_port: int
     store_rank: int
     commit_index: int
@@ -1271,15 +1306,47 @@ class FormGroup(_message.Message):
     snapshot_step: int
     checkpoint_step: int
     checkpoint_commit: int
-    def __init__(self, peers: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., commit_index: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., saved: _Optional[_Union[SavedSnapshot, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_commit: _Optional[int] = ...) -> None: ...
+    def __init__(self, peers: _Optional[_Union[PeerMap, _Mapping]] = ..., store_port: _Optional[int] = ..., store_rank: _Optional[int] = ..., commit_index: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., incident: _Optional[_Union[Incident, _Mapping]] = ..., skipped_steps: _Optional[_Iterable[int]] = ..., saved: _Optional[_Union[SavedSnapshot, _Mapping]] = ..., snapshot_step: _Optional[int] = ..., checkpoint_step: _Optional[int] = ..., checkpoint_commit: _Optional[int] = ...) -> None: ...
+
+class PeerMap(_message.Message):
+    __slots__ = ("world_size", "endpoints", "first_rank", "size", "parent", "children")
+    class EndpointsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Endpoint
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    CHILDREN_FIELD_NUMBER: _ClassVar[int]
+    world_size: int
+    endpoints: _containers.MessageMap[int, Endpoint]
+    first_rank: int
+    size: int
+    parent: int
+    children: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, world_size: _Optional[int] = ..., endpoints: _Optional[_Mapping[int, Endpoint]] = ..., first_rank: _Optional[int] = ..., size: _Optional[int] = ..., parent: _Optional[int] = ..., children: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SavedSnapshot(_message.Message):
-    __slots__ = ("snapshot", "rank_files")
+    __slots__ = ("snapshot", "rank_files", "directory")
+    class RankFilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: FileLocation
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[FileLocation, _Mapping]] = ...) -> None: ...
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     RANK_FILES_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     snapshot: HeldSnapshot
-    rank_files: _containers.RepeatedCompositeFieldContainer[FileLocation]
-    def __init__(self, snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ..., rank_files: _Optional[_Iterable[_Union[FileLocation, _Mapping]]] = ...) -> None: ...
+    rank_files: _containers.MessageMap[int, FileLocation]
+    directory: Endpoint
+    def __init__(self, snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ..., rank_files: _Optional[_Mapping[int, FileLocation]] = ..., directory: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
 
 class FileLocation(_message.Message):
     __slots__ = ("snapshot_server", "size", "region")

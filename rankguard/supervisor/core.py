@@ -4,10 +4,14 @@ It passes each message and deadline to the handler whose job it is. The handlers
 only those that are built before it. The job's states are in job/state_machine.py.
 """
 
+from collections.abc import Iterable
+
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MANY_HOSTS, health_seconds
-from rankguard.proto.events import ProgressEvent
-from rankguard.supervisor.cluster.fan_out import limit_recipients
+from rankguard.supervisor.cluster.fan_out import FanOut
+from rankguard.supervisor.cluster.host_orders import HostOrders
+from rankguard.supervisor.cluster.hosts import Slot
+from rankguard.supervisor.cluster.outbox import Delivery
 from rankguard.supervisor.handlers.command_queue import CommandQueue
 from rankguard.supervisor.handlers.commands import CommandHandler
 from rankguard.supervisor.handlers.completion import CompletionHandler
@@ -48,6 +52,8 @@ class Core:
         self._replacement = HostReplacement(job, processes, shutdown, faults, source)
         self._membership = MembershipHandler(job, processes, shutdown, self._replacement)
         self._failover = FailoverHandler(job, processes, shutdown, self._replacement, self._membership, queue, source)
+        self._fan_out = FanOut(job.hosts)
+        self._host_orders = HostOrders(job.hosts, job.ranks)
         self._watched_at = 0.0
 
     def handle(self, message: pb.AgentMessage, now: float, sender: str = "") -> list[pb.Order]:
@@ -66,6 +72,10 @@ class Core:
         self._advance()
         return self._take_orders()
 
+    def deliveries(self, order: pb.Order) -> Iterable[Delivery]:
+        """What each host gets of an order. Call it once for each, in their order, before the next message or tick."""
+        return self._host_orders.deliveries(order)
+
     def describe(self, epoch: float, most_ranks: int = 0) -> pb.Overview:
         """`epoch` turns the core's time into Unix time."""
         return describe(self.job, epoch, most_ranks, self._queue.is_paused)
@@ -81,7 +91,7 @@ class Core:
             self._commands.note_command(message.command)
         elif (host := job.hosts.attached.get(sender)) and job.state is not JobState.ENDED:  # any other is fenced
             host.heard_at = job.now
-            host.store_port = message.health.store_port or host.store_port
+            host.store_port = message.health.store_port or message.reports.health.store_port or host.store_port
             if body == "left":
                 self._membership.remove(host, message.left.reason)
             elif body == "signalled" and self._membership.concerns_only(host, message.signalled):
@@ -92,19 +102,24 @@ class Core:
                 self._membership.note_cannot_start(host, message.cannot_start.reason)
             elif body == "notice":
                 job.outbox.announce(message.notice)
-            elif job.hosts.slot_of(sender):
-                self._dispatch_about_ranks(message, sender)
+            elif slot := job.hosts.slot_of(sender):
+                self._dispatch_about_ranks(message, sender, slot)
 
-    def _dispatch_about_ranks(self, message: pb.AgentMessage, sender: str) -> None:
+    def _dispatch_about_ranks(self, message: pb.AgentMessage, sender: str, slot: Slot) -> None:
         def is_own(about: pb.Health | pb.ProbeResult | pb.Report) -> bool:
             """An agent may speak only of its own ranks."""
-            return self.job.hosts.agent_for(about.rank) == sender
+            return about.rank in slot.ranks or self.job.hosts.agent_for(about.rank) == sender
 
         match message.WhichOneof("body"):
             case "health":
                 self._reports.note_health(filter(is_own, message.health.ranks))
             case "report" if is_own(message.report):
                 self._reports.note_report(message.report)
+            case "reports":
+                self._reports.note_health(filter(is_own, message.reports.health.ranks))
+                for report in filter(is_own, message.reports.reports):
+                    if self.job.state is not JobState.ENDED:
+                        self._reports.note_report(report)
             case "probe_results":
                 self._reports.note_probe_results(filter(is_own, message.probe_results.ranks), sender)
             case "save_result":
@@ -156,19 +171,15 @@ class Core:
     def _take_orders(self, sender: str = "") -> list[pb.Order]:
         job = self.job
         orders = job.outbox.take()
-        has_decided = self._failover.take_silent_changes()
+        has_changed = self._failover.take_silent_changes()
         for order in orders:
             job.incident_history.note_order(order, job.now)
-            is_for_few = limit_recipients(order, job.hosts, sender)
-            has_decided |= _is_decision(order) and not is_for_few
-        if has_decided and job.hosts.slots:
+            self._fan_out.limit_notice(order, sender, job.now)
+        decisions = list(filter(self._fan_out.is_decision, orders))
+        if (has_changed or decisions) and job.hosts.slots:
             # It goes before the orders, so that no agent has acted on a decision that it cannot hand back.
             position = 1 if orders and orders[0].HasField("membership") else 0
-            orders.insert(position, pb.Order(generation=job.generation, controller_state=self._failover.next_state()))
+            agents = [] if has_changed else self._fan_out.witnesses(decisions)
+            state = self._failover.next_state()
+            orders.insert(position, pb.Order(generation=job.generation, agents=agents, controller_state=state))
         return orders
-
-
-def _is_decision(order: pb.Order) -> bool:
-    """Whether a new controller would need to know what led to it."""
-    changes_nothing = order.WhichOneof("body") in ("probe", "actions", "answer", "refusal", "hold_time_limits")
-    return not changes_nothing and order.notice.event != ProgressEvent.NAME

@@ -127,7 +127,7 @@ class Generations:
         if not hosts_store:
             store_listener.close()
         return GroupRendezvous(
-            address=form.peers[form.store_rank].address,
+            address=form.peers.endpoints[form.store_rank].address,
             port=form.store_port,
             listener=store_listener if hosts_store else None,
             own_address=self._assignment.address,

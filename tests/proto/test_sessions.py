@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from peer_maps import peer_maps
 from cryptography import x509
 from relay import Relay
 
@@ -75,7 +76,7 @@ def two_ranks(stack, pool, relay_to):
             stack.callback(peers.abort)
         relay = relay_to(ranks[0].port, **settings)
         endpoints = [at(relay.port), at(ranks[1].port)]
-        return ranks, relay, [pool.submit(peers.connect, 1, endpoints) for peers in ranks]
+        return ranks, relay, [pool.submit(peers.connect, 1, peer_maps(endpoints)[0]) for peers in ranks]
 
     return connect
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from peer_maps import peer_maps
 
 from rankguard.errors import PeerConnectionError, UsageError
 from rankguard.proto import control_pb2 as pb
@@ -74,7 +75,7 @@ def connect():
         made.extend(Peers(rank, "127.0.0.1", secret()) for rank in range(size))
         endpoints = [pb.Endpoint(address="127.0.0.1", port=peers.port) for peers in made]
         before(endpoints)
-        list(pool.map(lambda peers: peers.connect(1, endpoints), made))
+        list(pool.map(lambda peers: peers.connect(1, peer_maps(endpoints)[0]), made))
         return made, pool
 
     with ThreadPoolExecutor(80) as pool:
@@ -98,17 +99,17 @@ def test_a_caller_from_another_generation_or_job_is_not_let_in():
     def call(endpoints):
         for generation, peers in enumerate(strangers):
             with pytest.raises(PeerConnectionError), contextlib.closing(peers):
-                peers.connect(generation, endpoints)
+                peers.connect(generation, peer_maps(endpoints)[1])
 
     host = Peers(0, "127.0.0.1", secret())
     guest = Peers(1, "127.0.0.1", secret())
     endpoints = [pb.Endpoint(address="127.0.0.1", port=peers.port) for peers in (host, guest)]
     with ThreadPoolExecutor(1) as pool, contextlib.closing(host), contextlib.closing(guest):
-        pool.submit(host.connect, 1, endpoints)
+        pool.submit(host.connect, 1, peer_maps(endpoints)[0])
         vote = pool.submit(host.exchange, [7])
         try:
             call(endpoints)
-            guest.connect(1, endpoints)
+            guest.connect(1, peer_maps(endpoints)[1])
             assert guest.exchange([8]) == vote.result() == [[7], [8]]
         finally:
             host.abort()

@@ -76,8 +76,8 @@ class InvariantChecker:
             self._told_of.pop(sender, None)
         if body == "hello" and not self._has_membership:
             self._state_is_doubted |= sender in self._heard_of_bad_state
-        elif body == "report" and message.report.HasField("bad_state"):
-            self._state_is_doubted |= message.report.generation == self._generation
+        for report in (message.report, *message.reports.reports):
+            self._state_is_doubted |= report.HasField("bad_state") and report.generation == self._generation
 
     def note_order(self, body, order):
         if body == "membership" and order.membership.slots:

@@ -28,6 +28,7 @@ class SimJob:
         self.ports = itertools.count(1)
         self._trace = trace
         self._groups = {}
+        self._group_numbers = {}
         self._hosts_to_come = 0
         self.checker = InvariantChecker(self)
         self.faults = faults(self)
@@ -63,12 +64,16 @@ class SimJob:
     def agent_at(self, endpoint):
         return self.agents[endpoint.address]
 
+    def number_of_group(self, form):
+        """Ranks meet only if their orders were cut from ones with the same ports. The store's port stands for those."""
+        ports = tuple(peer.port for _, peer in sorted(form.peers.endpoints.items()))
+        return self._group_numbers.setdefault(ports, len(self._group_numbers))
+
     def group_for(self, order):
-        """Ranks meet only if they were given the same ports."""
-        ports = tuple(peer.port for peer in order.form.peers)
-        if ports not in self._groups:
-            self._groups[ports] = SimGroup(self, order.generation)
-        return self._groups[ports]
+        number = order.form.store_port
+        if number not in self._groups:
+            self._groups[number] = SimGroup(self, order.generation)
+        return self._groups[number]
 
     def wake_groups(self):
         for group in self._groups.values():

@@ -48,6 +48,8 @@ def _describe(what):
         case "membership":
             slots = [f"{slot.agent} (vacant)" if slot.vacant else slot.agent for slot in what.membership.slots]
             return f"orders: membership {slots}"
+        case "reports":
+            return "; ".join(_describe(pb.AgentMessage(report=report)) for report in what.reports.reports)
         case "saved_list":
             held = [f"commit {held.commit_index} of {sorted(held.sizes)}" for held in what.saved_list.snapshots]
             return f"says: saved list {what.saved_list.serial}: {', '.join(held) or 'nothing'}"

@@ -40,9 +40,13 @@ class FakeAgents:
         """Each is an agent and the body of its message."""
         replies = []
         for order in orders:
+            shares = defaultdict(list)
+            for agents, share in self._player.core.deliveries(order):
+                for agent in agents or self.recorders:
+                    shares[agent].append(share)
             for agent in order.agents or self.recorders:
                 if self._hears_next_order(agent):
-                    replies += [(agent, body) for body in self._obey(agent, order)]
+                    replies += [(agent, body) for share in shares[agent] for body in self._obey(agent, share)]
         return replies
 
     def _hears_next_order(self, agent):

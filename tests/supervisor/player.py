@@ -305,10 +305,9 @@ class Player:
         hello = self.hellos[name]
         hello.failover_record.CopyFrom(recorder.for_hello())
         hello.failover_record.controller_state_age_seconds = 0
-        reports = recorder.reports()
+        greeting = recorder.greeting()
         self.send(name, hello=hello)
-        for report in reports:
-            self.send(name, report=report)
+        self.send(name, reports=greeting.reports)
 
     # Inputs about ranks
 

@@ -12,6 +12,7 @@ from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
 from rankguard.launcher.controller.placement import HostPlacement
 from rankguard.launcher.controller.process import ControllerProcess
+from rankguard.launcher.controller.report_batcher import ReportBatcher
 from rankguard.launcher.controller.stream import HostLeaving
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.parent_pipe import ParentPipe
@@ -53,6 +54,7 @@ class AgentContext:
         self.store_port: StorePort | None = None  # from the first contact with a controller
         self.placement = HostPlacement()
         self.failover_record = FailoverRecorder()
+        self.batcher = ReportBatcher(lambda: self.pool.health())
         self.process_tree = ProcessTree()
         self.tasks = AgentTasks(self.fail)
         killed = HostLeaving(SIGNALLED + signal.SIGKILL, "the launcher was killed")
@@ -62,13 +64,13 @@ class AgentContext:
         keys = derive_keys(token)  # while the fork server imports the framework
         self.peer_secret = peer_secret(keys.peer, options.rendezvous.encrypts_state)
         self.controller_process = ControllerProcess(options, token, keys, self.process_tree, job_log.scheduler_fd)
-        self.client = ControllerClient(options, token, keys, job_log, self.controller_process)
-        self.pool = WorkerPool(
+        self.client = ControllerClient(options, token, keys, job_log, self.controller_process, self.batcher)
+        self.pool: WorkerPool = WorkerPool(
             options,
             job_log,
             spawner,
             JaxCoordination(options, self.process_tree, job_log.scheduler_fd, self.tasks),
-            self.client,
+            self.batcher,
             self.failover_record,
             self.tasks,
             self.process_tree,

@@ -76,7 +76,7 @@ def hello(context: AgentContext) -> pb.Hello:
 
 def take_slot(context: AgentContext, index: int) -> None:
     membership = context.placement.membership
-    context.options = context.options.with_slot(ranks_on(context.placement.slot), index, len(membership.slots))
+    context.options = context.options.with_slot(ranks_on(context.placement.slot), index, membership.slot_count)
     context.pool.take_slot(context.options, membership.fresh)
 
 

@@ -111,8 +111,8 @@ class Agent:
         context = self._context
         if context.store_port is None:
             joining.take_address(context, own_address)
-        messages = [pb.AgentMessage(hello=joining.hello(context)), context.pool.health()]
-        messages += [pb.AgentMessage(report=report) for report in context.failover_record.reports()]
+        messages = [pb.AgentMessage(hello=joining.hello(context)), pb.AgentMessage(health=context.pool.health())]
+        messages.append(context.failover_record.greeting())
         if self._last_signal is not None:
             messages.append(self._last_signal)
         return messages
@@ -126,9 +126,10 @@ class Agent:
             return False
         working = set(filter(context.failover_record.is_working, context.pool.ranks))  # before this order
         context.failover_record.note_order(order)
+        context.batcher.note_order(order, context.pool.ranks, working)
         match order.WhichOneof("body"):
-            case "membership":
-                self._note_membership(order.membership)
+            case "membership" | "membership_change":
+                self._note_membership(context.failover_record.membership)
             case "notice" if order.notice.event == JobEndedEvent.NAME:
                 self._job_ended = order
             case "notice":
@@ -151,7 +152,7 @@ class Agent:
     def _note_membership(self, membership: pb.Membership) -> None:
         context = self._context
         context.placement.update(membership)
-        context.client.hosts = len(membership.slots)
+        context.client.hosts = membership.slot_count
         context.job_log.note_log_writer(context.placement.agent in membership.log_writers)
         if context.placement.index is None:
             self._was_spare |= bool(membership.slots)

@@ -11,6 +11,7 @@ import grpc
 from rankguard.errors import UsageError
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.process import ControllerProcess
+from rankguard.launcher.controller.report_batcher import ReportBatcher
 from rankguard.launcher.controller.stream import ControllerStream, StreamDown
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.background import in_background
@@ -33,7 +34,15 @@ _NOTICE_SECONDS = 3.0
 
 
 class ControllerClient:
-    def __init__(self, options: Options, token: str, keys: Keys, job_log: JobLog, process: ControllerProcess) -> None:
+    def __init__(
+        self,
+        options: Options,
+        token: str,
+        keys: Keys,
+        job_log: JobLog,
+        process: ControllerProcess,
+        batcher: ReportBatcher,
+    ) -> None:
         self.port = options.rendezvous.controller_port
         self.has_answered = False
         self.hosts = 0  # that have slots
@@ -44,6 +53,7 @@ class ControllerClient:
         self._keys = keys
         self._job_log = job_log
         self._process = process
+        self._batcher = batcher
         self._token_is_short = len(token) < SHORT_TOKEN
         self._stream: ControllerStream | None = None
         self._away_since: float | None = time.monotonic()
@@ -81,8 +91,15 @@ class ControllerClient:
             self._stream.send(message)
 
     def reply_later(self) -> Callable[[pb.AgentMessage], None]:
-        """An answer is only for the controller that asked."""
-        return self._stream.send if self._stream else lambda _: None
+        """An answer is only for the controller that asked. It overtakes no report."""
+        stream = self._stream
+
+        def reply(message: pb.AgentMessage) -> None:
+            if stream:
+                self._batcher.flush()
+                stream.send(message)
+
+        return reply
 
     async def run(self, greet: Callable[[str], list[pb.AgentMessage]], obey: Callable[[pb.Order], bool]) -> None:
         """`greet` gets our own address on the way there. Returns when `obey` says that no order follows."""
@@ -94,12 +111,12 @@ class ControllerClient:
                     endpoint_of(theirs, self.port), self._rendezvous.host, self._keys
                 )
                 stream = ControllerStream(channel, self._keys.call_key, greet(ours), lambda: self.report_seconds)
-                self._stream = stream
+                self._use(stream)
                 try:
                     await self._serve(stream, obey)
                     return
                 except StreamDown as down:
-                    self._stream = None
+                    self._use(None)
                     stream.close()
                     await self._note_down(down, theirs)
             self._say_waiting()
@@ -109,11 +126,16 @@ class ControllerClient:
         stream = self._stream
         if stream is None:
             return
-        self._stream = None
+        self._batcher.flush()
+        self._use(None)
         if reason:
             stream.send(pb.AgentMessage(left=pb.Left(reason=reason)))
             await stream.flush()
         stream.close()
+
+    def _use(self, stream: ControllerStream | None) -> None:
+        self._stream = stream
+        self._batcher.connect(stream.send if stream else None)
 
     async def _serve(self, stream: ControllerStream, obey: Callable[[pb.Order], bool]) -> None:
         is_known = self.has_answered or self._process.runs

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MOST_REMEMBERED
 from rankguard.proto.events import FaultEvent
+from rankguard.proto.membership import with_change
 
 # Kinds of report.
 _KEPT_UNTIL_NEXT_GROUP = ("halted", "ready", "stuck", "finished", "paused", "exited", "fault", "bad_state")
@@ -27,7 +28,7 @@ class FailoverRecorder:
     def __init__(self) -> None:
         self._known = pb.FailoverRecord()
         # Not fields of that message: protobuf would keep every value that they ever had.
-        self._membership: pb.Membership | None = None
+        self.membership = pb.Membership()
         self._controller_state: pb.ControllerState | None = None
         self._controller_state_at = 0.0
         self._ranks: dict[int, _RankRecord] = {}
@@ -44,7 +45,9 @@ class FailoverRecorder:
         body = order.WhichOneof("body")
         known.generation = max(known.generation, order.generation)
         if body == "membership":
-            self._membership = order.membership
+            self.membership = order.membership
+        elif body == "membership_change":
+            self.membership = with_change(self.membership, order.membership_change)
         elif body == "controller_state":
             self._controller_state = order.controller_state
             self._controller_state_at = time.monotonic()
@@ -97,9 +100,13 @@ class FailoverRecorder:
             again.generation = self._known.generation
             yield again
 
+    def greeting(self) -> pb.AgentMessage:
+        """The reports that still hold, for after the Hello."""
+        return pb.AgentMessage(reports=pb.ReportBatch(reports=self.reports()))
+
     def for_hello(self) -> pb.FailoverRecord:
         states = {number: rank.process_state for number, rank in self._ranks.items()}
-        known = pb.FailoverRecord(membership=self._membership, controller_state=self._controller_state, ranks=states)
+        known = pb.FailoverRecord(membership=self.membership, controller_state=self._controller_state, ranks=states)
         known.MergeFrom(self._known)
         known.controller_state_age_seconds = time.monotonic() - self._controller_state_at
         return known

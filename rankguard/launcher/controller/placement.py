@@ -11,15 +11,17 @@ class HostPlacement:
         self.agent = f"{time.strftime('%Y%m%dT%H%M%S')}_{secrets.token_hex(4)}"  # it may come to name a folder
         self.membership = pb.Membership()
         self.index: int | None = None  # None while this host has no slot
+        self._slots: dict[int, pb.HostSlot] = {}  # by index, those that this host is told of
 
     def update(self, membership: pb.Membership) -> None:
         self.membership = membership
-        ours = (index for index, slot in enumerate(membership.slots) if slot.agent == self.agent and not slot.vacant)
+        self._slots = {slot.index: slot for slot in membership.slots}
+        ours = (slot.index for slot in membership.slots if slot.agent == self.agent and not slot.vacant)
         self.index = next(ours, None)
 
     @property
     def several(self) -> bool:
-        return len(self.membership.slots) > 1
+        return self.membership.slot_count > 1
 
     @property
     def is_oldest(self) -> bool:
@@ -52,8 +54,7 @@ class HostPlacement:
     def _next_by(self, steps: int) -> pb.HostSlot:
         if self.index is None:
             return pb.HostSlot()
-        slots = self.membership.slots
-        return slots[(self.index + steps) % len(slots)]
+        return self._slots[(self.index + steps) % self.membership.slot_count]
 
 
 def ranks_on(slot: pb.HostSlot) -> range:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 
@@ -28,6 +28,10 @@ class StreamDown(Exception):
     def __init__(self, why: str, code: grpc.StatusCode | None = None) -> None:
         super().__init__(why)
         self.code = code
+
+
+def orders_in(message: pb.Order) -> Sequence[pb.Order]:
+    return message.batch.orders or [message]
 
 
 class ControllerStream:
@@ -79,8 +83,9 @@ class ControllerStream:
     def _listen(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             try:
-                for order in self._call:
-                    self._loop.call_soon_threadsafe(self._inbox.put_nowait, order)
+                for message in self._call:
+                    for order in orders_in(message):
+                        self._loop.call_soon_threadsafe(self._inbox.put_nowait, order)
                 down = StreamDown("it closed the connection")
             except grpc.RpcError as error:
                 down = StreamDown(error.details() or "", error.code())

@@ -108,8 +108,10 @@ class SnapshotManager:
             context.store.keep_only(saved.snapshot.id if form.commit_index else None)
             self._snapshot_server.local_state_replicas.clear()
         if saved.rank_files:
+            self._snapshot_server.tell_locations(order.generation, saved)
             for rank_file, region in context.store.regions_of(saved.snapshot.id).items():
                 saved.rank_files[rank_file].region = region.number
+                saved.rank_files[rank_file].size = region.size
         if saved.snapshot.path:  # as another host sees it
             saved.snapshot.path = os.fsencode(self._path_here(saved.snapshot))
             self.checkpoint_writer.note_read(saved.snapshot)
@@ -217,7 +219,7 @@ class SnapshotManager:
             unseal(self.checkpoint_writer.draft_of(snapshot))  # a host may have died while it sealed that
             snapshot.regions = {
                 rank_file: held[rank_file]
-                for rank_file, place in enumerate(saved.rank_files)
+                for rank_file, place in sorted(saved.rank_files.items())
                 if place.snapshot_server == ours
             }
         elif context.placement.is_oldest:
@@ -286,7 +288,7 @@ class SnapshotManager:
     async def _fetch_the_rest(self, snapshot: Snapshot, saved: pb.SavedSnapshot) -> None:
         context = self._context
         try:
-            for rank_file, place in enumerate(saved.rank_files):
+            for rank_file, place in sorted(saved.rank_files.items()):
                 if rank_file not in snapshot.regions:
                     slots = context.placement.membership.slots
                     slot = next(slot for slot in slots if slot.snapshot_server == place.snapshot_server)

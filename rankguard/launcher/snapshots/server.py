@@ -61,6 +61,8 @@ class SnapshotServer:
         self.local_state_replicas: dict[int, LocalReplica] = {}  # of the replicated host's ranks
         self.copy_headers: dict[bytes, bytes] = {}  # at the job's end: copies with no tensors, by key
         self.lineage = b""  # of the job's checkpoints, once this host knows it
+        self._locations: dict[int, pb.Endpoint] = {}  # of the rank files that a generation starts from
+        self._generation = -1  # that one
         self._context = context
         self._secret = secret
         self._loop = asyncio.get_running_loop()
@@ -75,6 +77,12 @@ class SnapshotServer:
     def local_state_of(self, rank: int) -> bytes:
         """For `LocalBuffers.take_over`. Empty if this host has no replica of it."""
         return self.local_state_replicas.get(rank, LocalReplica()).export()
+
+    def tell_locations(self, generation: int, saved: pb.SavedSnapshot) -> None:
+        """From now on, to the ranks whose own order does not name some rank file."""
+        self._locations = {number: place.snapshot_server for number, place in saved.rank_files.items()}
+        self._generation = generation
+        self._context.changes.notify()
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener:
@@ -113,6 +121,8 @@ class SnapshotServer:
             snapshot, rank_file = map(int, numbers)
             region = self._context.store.regions_of(snapshot).get(rank_file)  # which keeps it in use
             data = region.view().data if region else None
+        elif kind == b"locations":
+            data = await self._locations_from(*map(int, numbers))
         elif kind == b"local_state":
             data = memoryview(self.local_state_of(int(*numbers)))
         elif kind == snapshot_client.LINEAGE_KEY:
@@ -124,6 +134,13 @@ class SnapshotServer:
             end = offset + size if size >= 0 else None
             data = data[offset:end]
         await connection.answer(data)
+
+    async def _locations_from(self, generation: int, first: int) -> memoryview | None:
+        await self._context.changes.until(lambda: self._generation >= generation)
+        numbers = self._locations.keys() & set(range(first, first + snapshot_client.LOCATIONS_AT_ONCE))
+        places = {number: pb.FileLocation(snapshot_server=self._locations[number]) for number in numbers}
+        answer = pb.SavedSnapshot(rank_files=places).SerializeToString()
+        return memoryview(answer) if self._generation == generation else None
 
     async def _take(self, connection: _Connection, delivery: pb.BuddyDelivery, size: int) -> None:
         context = self._context

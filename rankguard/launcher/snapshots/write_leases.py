@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rankguard.errors import CheckpointError
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.membership import is_whole
 
 _PREFIX = ".host-"
 _FRESH_SECONDS = 60.0  # a younger one may be about to be locked
@@ -48,7 +49,8 @@ class WriteLeases:
 
     def enter(self, membership: pb.Membership) -> None:
         """At once when the membership comes: by an old one, this host would fence its own successor."""
-        self._fence_others(membership)
+        if is_whole(membership):  # as the oldest host's is, and that of each host that has a predecessor
+            self._fence_others(membership)
         os.pwrite(self._fd, membership.job.encode(), 0)
         os.fsync(self._fd)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 
 from rankguard.faults.kinds import FaultKind
 from rankguard.launcher.config.options import Options
-from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.failover_record import FailoverRecorder
+from rankguard.launcher.controller.report_batcher import ReportBatcher
 from rankguard.launcher.health.gpu_monitor import GpuMonitor
 from rankguard.launcher.logs.job_log import JobLog
 from rankguard.launcher.system.asyncio_tasks import AgentTasks
@@ -35,7 +35,7 @@ class WorkerPool:
         job_log: JobLog,
         spawner: Spawner,
         coordination: JaxCoordination,
-        controller_client: ControllerClient,
+        batcher: ReportBatcher,
         failover_record: FailoverRecorder,
         tasks: AgentTasks,
         process_tree: ProcessTree,
@@ -52,7 +52,7 @@ class WorkerPool:
         self._options = options
         self._job_log = job_log
         self._spawner = spawner
-        self._controller_client = controller_client
+        self._batcher = batcher
         self._failover_record = failover_record
         self._tasks = tasks
         self._signalled = signalled
@@ -109,13 +109,12 @@ class WorkerPool:
             log_folder=os.fsencode(self._job_log.folder if self._job_log.keeps_logs else ""),
         )
 
-    def health(self) -> pb.AgentMessage:
+    def health(self) -> pb.HealthBatch:
         healths = [rank.health() for rank in self.ranks.values()]
-        return pb.AgentMessage(health=pb.HealthBatch(ranks=healths, store_port=self.next_store_port))
+        return pb.HealthBatch(ranks=healths, store_port=self.next_store_port)
 
     def send_health(self) -> None:
-        if self._controller_client.is_open:  # else the steps wait in the status pages
-            self._controller_client.send(self.health())
+        self._batcher.flush(with_health=True)
 
     # Orders
 
@@ -124,13 +123,14 @@ class WorkerPool:
             rank.send(order)
 
     def stop(self, order: pb.Order, working: Collection[int]) -> None:
+        answers: list[pb.Report] = []
         for number, rank in self.ranks.items():
             rank.note_recovery()
             if number in working:
                 rank.send(order)
             else:
-                for report in self._failover_record.answer_to_stop(number, rank.page.passed):
-                    self._controller_client.send(pb.AgentMessage(report=report))
+                answers += self._failover_record.answer_to_stop(number, rank.page.passed)
+        self._batcher.report_together(answers)
 
     def start(self, order: pb.Order, secret: bytes, prepared: asyncio.Event) -> None:
         self._latest |= {rank.number: order for rank in self.named_in(order)}
@@ -227,10 +227,6 @@ class WorkerPool:
                 self._report_failure(report)
             case "ready":
                 self.supervised = True
-                self.send_health()
-                self._pass_on(report)
-            case "fault" | "exited" | "finished" | "paused":
-                self.send_health()  # the controller judges these by how far the job had come
                 self._pass_on(report)
             case _:
                 self._pass_on(report)
@@ -243,10 +239,9 @@ class WorkerPool:
         if report.stage_done.stage == pb.RESUME:
             self._on_resumed()
         self._failover_record.note_report(report)
-        self._controller_client.send(pb.AgentMessage(report=report))
+        self._batcher.report(report)
 
     def _report_failure(self, report: pb.Report) -> None:
-        self.send_health()
         if self._job_log.show_workers and not (self.supervised or self._signalled()):
             alike = [number for number, rank in self.ranks.items() if rank.is_failing_like(report.exited)]
             report.exited.ranks_with_same_error.extend(alike)

@@ -104,12 +104,13 @@ class StoredCheckpoint:
             rank_files[rank][offset : offset + len(data)] = np.frombuffer(data, np.uint8)
 
         self.read(range(self.manifest.world_size), make_room, take)
-        return SavedState(rank_files)
+        return SavedState(len(rank_files), rank_files.__getitem__)
 
     def on_disk(self) -> SavedState:
         """Checks every file. A tensor is then read when it is asked for, until this is closed."""
         self._check_all()
-        return SavedState([self._joined(rank) for rank in range(self.manifest.world_size)])
+        rank_files = [self._joined(rank) for rank in range(self.manifest.world_size)]
+        return SavedState(len(rank_files), rank_files.__getitem__)
 
     def _plan_moves(self, rank: int) -> int:
         """Returns the size of the joined file."""

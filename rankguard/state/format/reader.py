@@ -75,14 +75,14 @@ def saved_array(name: str, kind: str, description: Any, tensor: Tensor) -> Saved
 class SavedState:
     """Every rank's rank file, each opened when it is first needed. Raises ValueError if one is malformed."""
 
-    def __init__(self, rank_files: Sequence[Bytes | RankFile]) -> None:
-        self.size = len(rank_files)
-        self._sources = rank_files
+    def __init__(self, size: int, source_of: Callable[[int], Bytes | RankFile]) -> None:
+        self.size = size
+        self._source_of = source_of
         self._opened: dict[int, RankFile] = {}
 
     def rank_file(self, rank: int) -> RankFile:
         if rank not in self._opened:
-            source = self._sources[rank]
+            source = self._source_of(rank)
             self._opened[rank] = source if isinstance(source, RankFile) else RankFile.parse(source)
         return self._opened[rank]
 

@@ -19,11 +19,17 @@ from rankguard.state.format.tree import Raw
 REQUEST = struct.Struct("<?IQq")  # whether it delivers, bytes of the key, offset, size (negative for all)
 SIZE = struct.Struct("<q")
 STALL_SECONDS = 30.0
+LOCATIONS_AT_ONCE = 64
 LINEAGE_KEY = b"lineage"  # for what a host that joins a running job must record in its checkpoints
 
 
 def rank_file_key(snapshot: int, rank_file: int) -> bytes:
     return b"rank_file %d %d" % (snapshot, rank_file)
+
+
+def locations_key(generation: int, first: int) -> bytes:
+    """For a SavedSnapshot that says where some rank files are, from that one on."""
+    return b"locations %d %d" % (generation, first)
 
 
 def local_state_key(rank: int) -> bytes:

@@ -4,6 +4,7 @@ import bisect
 import math
 import statistics
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -13,10 +14,12 @@ from operator import attrgetter
 from rankguard.faults.phrases import count
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import MANY_HOSTS, MAX_LOCAL_RANKS, MAX_RANKS, PROTOCOL, health_seconds
+from rankguard.proto.membership import size_runs, slot_sizes
 
 _VERSION = version("rankguard")
 _LONGEST_LAG_SECONDS = 30.0
 _MOST_LISTED = 12
+_UNKNOWN = "unknown"  # a host that was lost with all that knew of it
 # What all hosts must agree on, and the user's word for it.
 _MUST_AGREE = {
     "run_id": "--rdzv_id",
@@ -46,6 +49,14 @@ class Host:
     def node(self) -> int | None:
         return self.hello.node if self.hello.HasField("node") else None
 
+    @cached_property
+    def agent(self) -> str:
+        return self.hello.agent
+
+    @property
+    def log_folder(self) -> str:
+        return self.hello.log_identity or self.agent
+
     def __str__(self) -> str:
         node = "" if self.node is None else f", node {self.node}"
         return f"{self.hello.host} ({self.hello.address}{node})"
@@ -59,10 +70,28 @@ class Slot:
     ranks: range
     host: Host  # the last, if it is vacant
     vacant_since: float | None = None
+    has_lost_host: bool = False
 
     @property
     def vacant(self) -> bool:
         return self.vacant_since is not None
+
+    def vacate(self, now: float) -> None:
+        self.vacant_since = now
+        self.has_lost_host = True
+
+    def as_message(self) -> pb.HostSlot:
+        hello = self.host.hello
+        return pb.HostSlot(
+            index=self.index,
+            agent=hello.agent,
+            host=hello.host,
+            snapshot_server=pb.Endpoint(address=hello.address, port=hello.snapshot_server_port),
+            first_rank=self.ranks.start,
+            size=len(self.ranks),
+            vacant=self.vacant,
+            has_lost_host=self.has_lost_host,
+        )
 
 
 class Hosts:
@@ -73,6 +102,19 @@ class Hosts:
         self.device_faults: Counter[str] = Counter()  # by agent, since a host that calls again is a new Host
         self._spec = spec
         self._slot_of: dict[str, Slot] = {}  # also of an agent that is lost, until another takes it
+        # These three sum up the attached hosts, so that an arrival need not look at each.
+        self._offered_ranks = 0
+        self._by_node: dict[int, Host] = {}
+        self._log_folders: Counter[str] = Counter()
+
+    @property
+    def are_many(self) -> bool:
+        return len(self.attached) > MANY_HOSTS
+
+    @property
+    def oldest_agent(self) -> str:
+        """Of those that have ranks, once there are any."""
+        return next((agent for agent in self.attached if not self.slots or self.slot_of(agent)), "")
 
     @property
     def waiting(self) -> list[Host]:
@@ -94,7 +136,7 @@ class Hosts:
         """The agent that has this rank, or else the buddy that has its state."""
         if (slot := self.slot_with(rank)) and slot.vacant:
             slot = self.slots[(slot.index + 1) % len(self.slots)]
-        return slot.host.hello.agent if slot and not slot.vacant else None
+        return slot.host.agent if slot and not slot.vacant else None
 
     def snapshot_server(self, agent: str) -> pb.Endpoint:
         hello = self._slot_of[agent].host.hello
@@ -104,7 +146,7 @@ class Hosts:
         """A job's only host is never given up: no other is there to go on."""
         alone = len(self.slots) == 1 and len(self.attached) == 1
         limit = self._spec.host_seconds
-        if len(self.attached) > MANY_HOSTS:
+        if self.are_many:
             # When most of many hosts seem late, it is the controller that is behind with its reading.
             lag = now - statistics.median_low(host.heard_at for host in self.attached.values())
             limit += min(max(0.0, lag - health_seconds(len(self.attached), limit)), _LONGEST_LAG_SECONDS)
@@ -130,9 +172,8 @@ class Hosts:
         spares = max(self._spec.spares, hello.job.spares)
         if hello.agent in self._slot_of:
             return None
-        for other in self.attached.values():
-            if host.node is not None and other.node == host.node:
-                return f"{other} has --node_rank={host.node} already"
+        if host.node is not None and (other := self._by_node.get(host.node)):
+            return f"{other} has --node_rank={host.node} already"
         if self.slots:
             if any(self._fits(host, slot) for slot in self.vacant_slots):
                 return None
@@ -140,26 +181,39 @@ class Hosts:
                 return f"it has {count(hello.size, 'rank')}, and no host of the job has that many"
             full = len(self.waiting) >= spares
             return f"all {self._spec.world_size} ranks have a host, and --spares is {spares}" if full else None
+        taken = self._offered_ranks
+        if taken + hello.size <= self._spec.world_size:
+            return None
         candidates = [*self.attached.values(), host]
         if len(candidates) - len(self._pick_working(candidates)) > spares:
-            taken = sum(other.hello.size for other in self.attached.values())
             return f"it has {count(hello.size, 'rank')}, and {taken} of the job's {self._spec.world_size} have a host"
         return None
 
     def attach(self, hello: pb.Hello, now: float) -> Host:
         self._spec.spares = max(self._spec.spares, hello.job.spares)
         host = Host(hello, now, hello.store_port)
-        self.attached[hello.agent] = host
+        if earlier := self.attached.get(host.agent):
+            self._subtract(earlier)
+        self.attached[host.agent] = host
+        self._offered_ranks += hello.size
+        self._log_folders[host.log_folder] += 1
+        if host.node is not None:
+            self._by_node[host.node] = host
         return host
 
     def detach(self, agent: str, now: float) -> Slot | None:
-        del self.attached[agent]
+        self._subtract(self.attached.pop(agent))
         if slot := self.slot_of(agent):
-            slot.vacant_since = now
+            slot.vacate(now)
         return slot
+
+    def shares_log_folder(self, host: Host) -> bool:
+        return self._log_folders[host.log_folder] > 1
 
     def assign_slots(self) -> bool:
         """Once those that have come make the job whole. Hosts with no index fill the gaps."""
+        if self._offered_ranks < self._spec.world_size:
+            return False
         picked = self._pick_working(list(self.attached.values()))
         numbered = {host.node: host for host in picked if host.node is not None}
         if sum(host.hello.size for host in picked) < self._spec.world_size:
@@ -179,14 +233,29 @@ class Hosts:
         self.launch_id = ordered[0].hello.agent
         return True
 
-    def restore(self, membership: pb.Membership, now: float) -> None:
-        """Slots whose agents have not come back still look taken."""
+    def restore(self, membership: pb.Membership, slots: Mapping[int, pb.HostSlot], now: float) -> None:
+        """`slots` are those that any host has told of. The ones whose agents have not come back still look taken."""
         self.launch_id = membership.job
-        for index, known in enumerate(membership.slots):
-            hello = pb.Hello(agent=known.agent, host=known.host, address=known.snapshot_server.address, size=known.size)
+        start = 0
+        for index, size in enumerate(slot_sizes(membership)):
+            known = slots.get(index) or pb.HostSlot(agent=f"{_UNKNOWN} {index}", host=_UNKNOWN, first_rank=start)
+            hello = pb.Hello(agent=known.agent, host=known.host, address=known.snapshot_server.address, size=size)
             host = self.attached.get(known.agent) or Host(hello, now)
-            ranks = range(known.first_rank, known.first_rank + known.size)
-            self._add_slot(Slot(index, ranks, host, now if known.vacant else None))
+            start = known.first_rank + size
+            ranks = range(known.first_rank, start)
+            self._add_slot(Slot(index, ranks, host, now if known.vacant else None, known.has_lost_host))
+
+    def reclaim_slot(self, hello: pb.Hello) -> bool:
+        """For a host that has had ranks. Says whether those still wait for it."""
+        if slot := self._slot_of.get(hello.agent):
+            return slot.vacant
+        # A slot of which no host could tell has never changed hands, so it is its first holder's.
+        slot = self.slot_with(min(hello.failover_record.ranks)) if self.slots else None
+        if not (slot and slot.vacant and slot.host.agent == f"{_UNKNOWN} {slot.index}"):
+            return False
+        self._slot_of[hello.agent] = self._slot_of.pop(slot.host.agent)
+        slot.host = Host(hello)
+        return True
 
     def fill_vacant_slots(self) -> list[Slot]:
         """A host that comes back, or has the slot's index, goes before a spare."""
@@ -203,27 +272,18 @@ class Hosts:
         return sum(self._fits(host, slot) for host in self.waiting) > promised
 
     def membership(self, fresh: bool = False) -> pb.Membership:
-        assigned = [host.hello for agent, host in self.attached.items() if self.slot_of(agent)]
+        assigned = [host for agent, host in self.attached.items() if self.slot_of(agent)]
         log_writers: dict[str, str] = {}
-        for hello in (*assigned, *(host.hello for host in self.waiting)):
-            log_writers.setdefault(hello.log_identity or hello.agent, hello.agent)
-        slots = [
-            pb.HostSlot(
-                agent=slot.host.hello.agent,
-                host=slot.host.hello.host,
-                snapshot_server=self.snapshot_server(slot.host.hello.agent),
-                first_rank=slot.ranks.start,
-                size=len(slot.ranks),
-                vacant=slot.vacant,
-            )
-            for slot in self.slots
-        ]
+        for host in (*assigned, *self.waiting):
+            log_writers.setdefault(host.log_folder, host.agent)
         return pb.Membership(
             job=self.launch_id,
-            slots=slots,
+            slots=[slot.as_message() for slot in self.slots],
+            slot_count=len(self.slots),
+            sizes=size_runs(len(slot.ranks) for slot in self.slots),
             oldest_agent=assigned[0].agent if assigned else "",
             log_writers=log_writers.values(),
-            one_log_folder=len({hello.log_identity or hello.agent for hello in assigned}) == 1,
+            one_log_folder=len({host.log_folder for host in assigned}) == 1,
             fresh=fresh,
         )
 
@@ -256,6 +316,12 @@ class Hosts:
         self._slot_of[agent] = slot
         # It goes last, since the first that has a slot writes the shared logs, and should go on doing so.
         self.attached[agent] = self.attached.pop(agent)
+
+    def _subtract(self, host: Host) -> None:
+        self._offered_ranks -= host.hello.size
+        self._log_folders[host.log_folder] -= 1
+        if host.node is not None and self._by_node.get(host.node) is host:
+            del self._by_node[host.node]
 
     def _add_slot(self, slot: Slot) -> None:
         self.slots.append(slot)

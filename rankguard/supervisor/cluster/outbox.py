@@ -1,11 +1,18 @@
 """The orders that one message or tick leads to, each stamped with the generation."""
 
-from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rankguard.proto import control_pb2 as pb
 
 T = TypeVar("T")
+
+
+class Delivery(NamedTuple):
+    """An order as it goes over the wire."""
+
+    agents: Sequence[str]  # empty means all that were admitted
+    order: pb.Order
 
 
 class Outbox:

@@ -145,8 +145,7 @@ class HangDetector:
     def _symptom(self, rank: Rank, ranks: Collection[Rank], limit: HangLimit) -> Symptom:
         stall = f"no progress for {self._stall_seconds:.0f} s (the limit is {limit.seconds:.0f} s, {limit.name})"
         message = f"{stall}: {_whereabouts(rank)}"
-        others = [other for other in ranks if other is not rank]
-        if others and not (_is_frozen(rank) or any(map(_waits, others))):
+        if len(ranks) > 1 and not (_is_frozen(rank) or any(_waits(other) for other in ranks if other is not rank)):
             message += "; no other rank is waiting, so all may be stuck"
         fault = pb.Fault(
             kind=FaultKind.HANG,

@@ -126,13 +126,13 @@ class FailoverHandler:
         hosts = job.hosts
         generations = (hello.failover_record.generation for hello in reconnects.hellos.values())
         job.outbox.highest_generation_seen = max(generations, default=0)
-        for known in reconnects.newest.membership.slots:
+        for _, known in sorted(reconnects.slots.items()):
             if not known.vacant and (hello := reconnects.hellos.pop(known.agent, None)):
                 hosts.attach(hello, job.now)
-        hosts.restore(reconnects.newest.membership, job.now)
+        hosts.restore(reconnects.newest.membership, reconnects.slots, job.now)
         missing = [slot for slot in hosts.slots if not slot.vacant and slot.host.hello.agent not in hosts.attached]
         for slot in missing:
-            slot.vacant_since = job.now
+            slot.vacate(job.now)
         self._membership.publish()
         return missing
 

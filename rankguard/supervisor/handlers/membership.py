@@ -16,6 +16,7 @@ from rankguard.supervisor.job.state_machine import BEFORE_GROUP, JobState, JobTr
 
 _MAY_RECONNECT = 0  # as the exit code of a refusal
 _DEVICE_FAULTS_OF_A_BAD_HOST = 3
+_ARRIVALS_SECONDS = 5.0  # between two lists of who has come, when many have
 
 
 class MembershipHandler:
@@ -29,6 +30,7 @@ class MembershipHandler:
         self._shutdown = shutdown
         self._replacement = replacement
         self._first_arrival = 0.0
+        self._list_arrivals_at: float | None = None
         self._has_own_launcher = False  # which waits for this controller even after it has left the job
 
     def publish(self, fresh: bool = False) -> None:
@@ -41,6 +43,8 @@ class MembershipHandler:
         for host in self._hosts.silent(job.now):
             self._refuse(host.hello, "it was silent for too long", _MAY_RECONNECT)
             self.remove(host, f"has not been heard from for {job.now - host.heard_at:.1f} s")
+        if job.state is JobState.JOINING and self._list_arrivals_at is not None and job.now > self._list_arrivals_at:
+            self._list_arrivals()
         someone_waits = self._hosts.attached or self._has_own_launcher
         if job.state is JobState.JOINING and someone_waits and 0 <= job.arrival_seconds < job.now - self._first_arrival:
             reason = f"not all hosts arrived in {job.arrival_seconds:g} s (--cluster_time_out)"
@@ -64,7 +68,7 @@ class MembershipHandler:
             self._refuse_as_misconfigured(hello, problem)
         elif launch_id and launch_id != self._hosts.launch_id:
             self._refuse(hello, "the controller now serves another launch", RESUMABLE)
-        elif record.ranks and all(slot.host.hello.agent != hello.agent for slot in self._hosts.vacant_slots):
+        elif record.ranks and not self._hosts.reclaim_slot(hello):
             self._refuse(hello, "it was cut off, and another host has taken its ranks", RESUMABLE)
         else:
             self._attach(hello)
@@ -77,9 +81,9 @@ class MembershipHandler:
         job = self._job
         job.fire(JobTrigger.HOST_RECONNECTED)
         job.reconnects = Reconnects(job.now)
-        for host in self._hosts.attached.values():
+        for host in list(self._hosts.attached.values()):
             job.reconnects.note(host.hello)
-        self._hosts.attached.clear()
+            self._hosts.detach(host.agent, job.now)
         job.reconnects.note(hello)
 
     def _attach(self, hello: pb.Hello) -> None:
@@ -103,8 +107,20 @@ class MembershipHandler:
         elif self._hosts.assign_slots():
             self._start_job()
         else:
-            self.publish()
-            outbox.announce(notices.hosts_awaited(self._hosts.arrivals()))
+            self._await_others(host)
+
+    def _await_others(self, host: Host) -> None:
+        """Nothing has changed for those that came before it."""
+        log_writers = [] if self._hosts.shares_log_folder(host) else [host.agent]
+        self._outbox.order(agents=[host.agent], membership=pb.Membership(log_writers=log_writers))
+        if not self._hosts.are_many:
+            self._list_arrivals()
+        elif self._list_arrivals_at is None:
+            self._list_arrivals_at = self._job.now + _ARRIVALS_SECONDS
+
+    def _list_arrivals(self) -> None:
+        self._list_arrivals_at = None
+        self._outbox.announce(notices.hosts_awaited(self._hosts.arrivals()))
 
     def _start_job(self) -> None:
         job = self._job

@@ -44,8 +44,9 @@ class RankProcesses:
         first_host = job.hosts.slots[0].host
         store = pb.Endpoint(address=first_host.hello.address, port=first_host.store_port)
         start = pb.Start(restart_count=job.restarts, max_restarts=job.max_restarts, store=store, kill_only=kill_only)
-        some_ready = any(rank.status is RankStatus.READY for rank in job.ranks.values())
-        start.rejoins = job.spec.uses_api and (some_ready or job.generation > job.restarts)
+        start.rejoins = job.spec.uses_api and (
+            job.generation > job.restarts or any(rank.status is RankStatus.READY for rank in job.ranks.values())
+        )
         job.outbox.order(ranks=numbers, start=start)
 
     def stop_all(self, trigger: JobTrigger) -> None:

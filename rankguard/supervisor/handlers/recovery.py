@@ -98,7 +98,9 @@ class RecoveryHandler:
         self._queue.note_new_group(plan.step)
         store_rank = job.ranks[0]
         form = pb.FormGroup(
-            peers=[rank.endpoint for rank in job.ranks.values()],
+            peers=pb.PeerMap(
+                world_size=len(job.ranks), endpoints={number: rank.endpoint for number, rank in job.ranks.items()}
+            ),
             store_port=store_rank.store_port,
             store_rank=store_rank.number,
             commit_index=plan.commit_index,

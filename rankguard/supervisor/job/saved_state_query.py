@@ -58,9 +58,10 @@ class SavedStateQuery:
 
     def _plan_from(self, files: _RankFiles) -> RepairPlan:
         _, snapshot = files[0]
-        saved = pb.SavedSnapshot(snapshot=snapshot)
+        saved = pb.SavedSnapshot(snapshot=snapshot, directory=self._hosts.snapshot_server(self._hosts.oldest_agent))
         saved.snapshot.sizes.clear()
-        for rank, (agent, held) in sorted(files.items()):
-            saved.rank_files.add(snapshot_server=self._hosts.snapshot_server(agent), size=held.sizes[rank])
+        for rank, (agent, held) in files.items():
+            saved.rank_files[rank].snapshot_server.CopyFrom(self._hosts.snapshot_server(agent))
+            saved.rank_files[rank].size = held.sizes[rank]
         from_buddy = any(agent != self._hosts.agent_for(rank) for rank, (agent, _) in files.items())
         return RepairPlan(snapshot.commit_index, snapshot.step, saved=saved, from_buddy=from_buddy)

@@ -18,6 +18,7 @@ from rankguard.proto.security.token import authorization
 from rankguard.supervisor.core import Core
 from rankguard.supervisor.handlers.command_queue import VERBS
 from rankguard.supervisor.job.state_machine import JobState
+from rankguard.supervisor.service.order_queue import OrderQueue
 from rankguard.supervisor.service.stack_query import StackQuery
 
 _TICK_SECONDS = 0.25
@@ -54,7 +55,7 @@ class _RateLimit:
 
 @dataclass(eq=False)
 class _Stream:
-    orders: asyncio.Queue[pb.Order | None] = field(default_factory=asyncio.Queue)  # None closes it
+    orders: OrderQueue = field(default_factory=OrderQueue)
     admitted: bool = False  # the core has had its Hello
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -114,7 +115,7 @@ class Controller:
             hang_ups = [asyncio.create_task(stream.closed.wait()) for stream in streams]
             await asyncio.wait(hang_ups, timeout=_CLOSE_SECONDS)
         for stream in self._streams.values():
-            stream.orders.put_nowait(None)
+            stream.orders.close()
         await self._server.stop(grace=_CLOSE_SECONDS)
 
     async def Attach(self, messages: AsyncIterator[pb.AgentMessage], context: Context) -> None:
@@ -126,11 +127,11 @@ class Controller:
         self._drop(agent)
         stream = _Stream()
         self._streams[agent] = stream
-        stream.orders.put_nowait(pb.Order())
+        stream.orders.put_heartbeat()
         self._inbox.put_nowait((agent, first))
         reader = asyncio.create_task(self._read(agent, stream, messages))
         try:
-            while (order := await stream.orders.get()) is not None:
+            async for order in stream.orders.messages():
                 await context.write(order)
         finally:
             reader.cancel()
@@ -187,25 +188,25 @@ class Controller:
             async for message in messages:
                 if not limit.take():
                     reason = f"the controller refused this host: the limit is {MESSAGES_A_SECOND} messages a second"
-                    stream.orders.put_nowait(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
+                    stream.orders.put(pb.Order(refusal=pb.Refusal(reason=reason, exit_code=1)))
                     return
                 if (body := message.WhichOneof("body")) == "stacks":
                     self._stack_query.note(agent, message.stacks)
                 elif self._streams.get(agent) is stream and body not in ("hello", "command"):
                     self._inbox.put_nowait((agent, message))
         finally:
-            stream.orders.put_nowait(None)
+            stream.orders.close()
 
     def _drop(self, agent: str) -> None:
         if stream := self._streams.pop(agent, None):
-            stream.orders.put_nowait(None)
+            stream.orders.close()
             self._inbox.put_nowait((agent, pb.AgentMessage(left=pb.Left(reason="has closed its connection"))))
 
     def _tick(self, count: int) -> None:
         self._inbox.put_nowait(None)
         if count % _TICKS_PER_HEARTBEAT == 0:
             for stream in self._streams.values():
-                stream.orders.put_nowait(pb.Order())
+                stream.orders.put_heartbeat()
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick, count + 1)
 
     def _route(self, orders: Iterable[pb.Order]) -> None:
@@ -215,8 +216,13 @@ class Controller:
                 if (answer := self._answers.get(order.answer.id)) and not answer.done():
                     answer.set_result(order.answer)
                 continue
-            for agent in order.agents or list(self._streams):
-                if (stream := self._streams.get(agent)) and stream.admitted:
-                    stream.orders.put_nowait(order)
-                    if order.HasField("refusal"):
-                        self._streams.pop(agent).orders.put_nowait(None)
+            for agents, share in self._core.deliveries(order):
+                self._deliver(agents, share)
+
+    def _deliver(self, agents: Sequence[str], order: pb.Order) -> None:
+        is_refusal = order.HasField("refusal")
+        for agent in agents or list(self._streams):
+            if (stream := self._streams.get(agent)) and stream.admitted:
+                stream.orders.put(order)
+                if is_refusal:
+                    self._streams.pop(agent).orders.close()

@@ -41,7 +41,7 @@ class Auditor:
         self._local_state: LocalState = {}
 
     def note_form(self, form: pb.FormGroup) -> None:
-        if self._schedule.audit_auto and len(form.peers) == 1:
+        if self._schedule.audit_auto and form.peers.world_size == 1:
             self.enabled = False
         self._resumes_from_ranks = not form.HasField("saved")
         self.redo_until = form.incident.step if form.incident.bad_state and self._schedule.audit_auto else -1

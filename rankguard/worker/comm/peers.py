@@ -5,7 +5,6 @@ the host's leader, speaks for them in a tree of TLS connections. A vote through 
 goes round a ring and through three threads a rank, and a socket can be aborted at once.
 """
 
-import bisect
 import contextlib
 import errno
 import os
@@ -31,7 +30,6 @@ from rankguard.worker.comm.exchange import UnequalRows
 from rankguard.worker.comm.host_memory import DESCRIPTORS, HostMemory, close_all, new_descriptors
 from rankguard.worker.comm.host_sockets import HostSockets, is_same_user
 
-_FAN_OUT = 32  # votes go up a tree and come back down
 _HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee's, and whether it calls to vote
 _HOST_HELLO = struct.Struct("<IIII")  # the same three, and the size of the host if its leader calls to vote
 _WELCOME = b"\1"
@@ -60,7 +58,8 @@ class Peers:
         self._is_sharing = False
         self._callers: dict[tuple[int, bool], PeerConnection] = {}
         self._unauthenticated: dict[socket.socket, _Admission] = {}
-        self._endpoints: Sequence[pb.Endpoint] = ()
+        self._map = pb.PeerMap()
+        self._world_size = 0
         self._generation = 0
         self._host = range(rank, rank + 1)  # its ranks
         self._memory: HostMemory | None = None
@@ -73,10 +72,11 @@ class Peers:
         self._serving: list[threading.Lock] = []  # each is held until its thread has ended
         self._serving_errors: list[Exception] = []
 
-    def connect(self, generation: int, endpoints: Sequence[pb.Endpoint]) -> None:
+    def connect(self, generation: int, peer_map: pb.PeerMap) -> None:
         """A rank that has died may make the others see other hosts. They then wait for it, until they are aborted."""
         self._generation = generation
-        self._endpoints = endpoints
+        self._map = peer_map
+        self._world_size = peer_map.world_size
         with _as_peer_error():
             if sock := self._call_on_host(self._rank - 1):
                 self._drop(sock)
@@ -189,7 +189,7 @@ class Peers:
     def _share_on_host(self, memory: HostMemory, data: bytes) -> list[bytes]:
         """What does not fit the memory goes through the sockets between the leader and its followers."""
         slots = memory.all_gather(data)
-        if len(slots) == len(self._endpoints) and None not in slots:
+        if len(slots) == self._world_size and None not in slots:
             return cast(list[bytes], slots)
         if self._leader:
             if slots[self._host.index(self._rank)] is None:
@@ -255,11 +255,9 @@ class Peers:
             self._followers.append(PeerConnection(sock))
 
     def _call_on_host(self, rank: int) -> socket.socket | None:
-        if not (self._host_sockets and 0 <= rank < len(self._endpoints)):
+        if not (self._host_sockets and 0 <= rank - self._map.first_rank < self._map.size):
             return None
-        endpoint = self._endpoints[rank]
-        if endpoint.address != self._endpoints[self._rank].address:
-            return None
+        endpoint = self._map.endpoints[rank]
         sock = self._host_sockets.call(endpoint.address, endpoint.port)
         return self._track(sock) if sock else None
 
@@ -290,25 +288,23 @@ class Peers:
     # Connections between hosts
 
     def _join_tree(self) -> None:
-        """Each run of ranks with one address is a node. Any further hosts in a run are children of its first."""
-        addresses = [endpoint.address for endpoint in self._endpoints]
-        starts = [rank for rank, address in enumerate(addresses) if rank == 0 or address != addresses[rank - 1]]
-        node = bisect.bisect(starts, self._rank) - 1
-        if self._rank != starts[node]:
-            self._parent = self._call(starts[node], to_vote=True)
+        """Ranks of one launcher that could not reach its first on the host become children of that."""
+        place = self._map
+        if self._rank != place.first_rank:
+            self._parent = self._call(place.first_rank, to_vote=True)
             self._parent.send_frame(_LENGTH.pack(len(self._host)))
             return
-        if node > 0:
-            self._parent = self._call(starts[(node - 1) // _FAN_OUT], to_vote=True)
+        if place.HasField("parent"):
+            self._parent = self._call(place.parent, to_vote=True)
         leader = self._host.stop
-        while leader < [*starts, len(addresses)][node + 1]:
+        while leader < place.first_rank + place.size:
             self._children.append(self._answer(leader, to_vote=True))
             leader += _LENGTH.unpack(self._children[-1].receive_frame())[0]
-        for leader in starts[node * _FAN_OUT + 1 :][:_FAN_OUT]:
+        for leader in place.children:
             self._children.append(self._answer(leader, to_vote=True))
 
     def _call(self, rank: int, to_vote: bool) -> "PeerConnection":
-        endpoint = self._endpoints[rank]
+        endpoint = self._map.endpoints[rank]
         with _as_peer_error():
             sock = self._track(socket.socket(family_of(endpoint.address)))
             sock.connect((endpoint.address, endpoint.port))

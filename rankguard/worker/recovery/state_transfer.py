@@ -11,10 +11,10 @@ from rankguard.state.format.reader import SavedState
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.copies import IN_DOUBT, StateCopy, needs_at, repaired
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
-from rankguard.state.memory.snapshot_client import RemoteRankFile, rank_file_key
 from rankguard.worker.comm.peers import Peers
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.recovery.kept_copies import KeptCopies
+from rankguard.worker.recovery.saved_files import SavedFiles
 from rankguard.worker.recovery.transfers import Transfers
 
 
@@ -56,15 +56,9 @@ def from_saved(
     form: pb.FormGroup, monitor: Monitor, arena: Arena, local_buffers: LocalBuffers, peers: Peers, has_on_load: bool
 ) -> ResumeState:
     snapshot = form.saved.snapshot
-    saved = SavedState(
-        [
-            arena.view(place.region, place.size)
-            if place.HasField("region")
-            else RemoteRankFile(peers.snapshot_client_to(place.snapshot_server), rank_file_key(snapshot.id, number))
-            for number, place in enumerate(form.saved.rank_files)
-        ]
-    )
-    resized = saved.size != len(form.peers)
+    saved = SavedFiles(form.saved, monitor.generation, arena, peers.snapshot_client_to).state()
+    world_size = form.peers.world_size
+    resized = saved.size != world_size
     rank_file = saved.rank_file(0 if resized else monitor.rank)
     origin = {SAVED_RANKS: str(saved.size).encode()} if resized or snapshot.path else {}
     if snapshot.path and has_on_load:
@@ -74,7 +68,7 @@ def from_saved(
     local_buffers.reset_to(form.commit_index, origin | entries)
     if resized and monitor.rank == 0:
         monitor.advise(
-            f"the checkpoint was saved by {saved.size} ranks, and this job has {len(form.peers)}. What was each rank's "
+            f"the checkpoint was saved by {saved.size} ranks, and this job has {world_size}. What was each rank's "
             "own cannot carry over: generators and per_rank items are as the set-up leaves them, so data that is drawn "
             "with them may repeat, and all ranks get rank 0's buffers"
         )

@@ -72,7 +72,7 @@ class ActionRunner:
         self._commits = committer.commits
         self._auditor = committer.auditor
         self._protected = protected
-        self._world_size = len(order.form.peers)
+        self._world_size = order.form.peers.world_size
         self._auditor.note_form(order.form)
         self._schedule = ActionSchedule(self._monitor.schedule, saves_by_rank, self._auditor.redo_until)
         self._snapshot_ids = itertools.count(snapshot_id(order.generation, 1))

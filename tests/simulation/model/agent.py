@@ -1,4 +1,6 @@
-"""A host's agent, modelled on launcher/agent/. Its failover record and its placement are the product's own."""
+"""A host's agent, modelled on launcher/agent/. Its failover record, placement and batcher are the product's own."""
+
+import itertools
 
 from simulation.model.network import SimStream
 from simulation.model.snapshots import SimSnapshots
@@ -8,12 +10,12 @@ from simulation.model.worker import SimWorker
 from rankguard.faults.exits import from_exit
 from rankguard.launcher.controller.failover_record import FailoverRecorder
 from rankguard.launcher.controller.placement import HostPlacement, ranks_on
+from rankguard.launcher.controller.report_batcher import ReportBatcher
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import PROTOCOL
 
 _HEALTH_SECONDS = 0.5
 _FINISHED_SECONDS = 10.0
-_AFTER_HEALTH = ("ready", "fault", "exited", "finished")
 
 
 class SimAgent:
@@ -29,6 +31,7 @@ class SimAgent:
         self.placement.agent = name
         self.snapshots = SimSnapshots(job, self)
         self._failover_record = FailoverRecorder()
+        self._batcher = ReportBatcher(self._health)
         self._job = job
         self._clock = job.clock
         self._latest = {}  # the order that each rank's process is to come from
@@ -68,7 +71,7 @@ class SimAgent:
         now = self._clock.now
         controller = self._job.controller
         if self.stream:
-            self._send_health()
+            self._batcher.flush(with_health=True)
         elif controller.alive and self.partitioned_until <= now:
             self._connect(controller)
         elif (commit_indices := [memory.commit_index for memory in self.memory.values()]) != self._commit_indices:
@@ -90,26 +93,24 @@ class SimAgent:
         hello = pb.Hello(protocol=PROTOCOL, agent=self.name, host=self.name, address=self.name, size=config.host_size)
         hello.MergeFrom(pb.Hello(job=config.spec, failover_record=known))
         self.send(hello=hello)
-        self._send_health()
-        for report in self._failover_record.reports():
-            self._job.seen["report sent again"] += 1
-            self.send(report=report)
+        self.send(health=self._health())
+        self._job.seen["report sent again"] += len(self._failover_record.reports())
+        self.stream.up.send(self._failover_record.greeting())
+        self._batcher.connect(self.stream.up.send)
 
-    def _send_health(self):
-        if not self.stream:
-            return
-        message = pb.AgentMessage()
+    def _health(self):
+        batch = pb.HealthBatch()
         for rank, page in self.memory.items():
             if rank in self.workers:
                 page.heartbeat += 1
-            health = message.health.ranks.add(
+            health = batch.ranks.add(
                 rank=rank, generation=page.generation, commit_index=page.commit_index, heartbeat=page.heartbeat
             )
             health.step = step_at(page.commit_index)
             health.phase = page.phase
             while page.steps:
                 health.steps.add(step=page.steps.pop(0))
-        self.stream.up.send(message)
+        return batch
 
     # Orders
 
@@ -119,13 +120,15 @@ class SimAgent:
             return
         if order is None:
             self.stream = None
+            self._batcher.connect(None)
             self._busy_at = self._clock.now
             return
         body = order.WhichOneof("body")
         working = list(filter(self._failover_record.is_working, self.memory)) if body == "stop" else []
         self._failover_record.note_order(order)
-        if body == "membership":
-            self._note_membership(order.membership)
+        self._batcher.note_order(order, self.memory, working)
+        if body in ("membership", "membership_change"):
+            self._note_membership(self._failover_record.membership)
         elif body == "controller_state":
             self._controller_state_at = self._clock.now
         elif body == "notice":
@@ -143,10 +146,11 @@ class SimAgent:
             self._clock.after(0.05 * self._job.random.random(), getattr(self, f"_{body}"), order, named, self.stream)
         elif body == "stop":
             self._forward(order, working)
-            for rank in (rank for rank in self.memory if rank not in working):
-                for report in self._failover_record.answer_to_stop(rank, self.memory[rank].passed):
-                    self.send(report=report)
+            idle = [(rank, memory.passed) for rank, memory in self.memory.items() if rank not in working]
+            answers = (self._failover_record.answer_to_stop(rank, passed) for rank, passed in idle)
+            self._batcher.report_together(itertools.chain.from_iterable(answers))
         elif body == "probe":
+            self._batcher.flush()
             self.send(probe_results=pb.ProbeResults(ranks=[pb.ProbeResult(rank=rank) for rank in self.workers]))
         elif body == "list_saved":
             self.snapshots.answer(self.snapshots.list_saved(order), self.stream)
@@ -203,6 +207,8 @@ class SimAgent:
                 self.workers[rank] = SimWorker(self._job, self, rank)
 
     def _report_from_memory(self, order, ranks, stream):
+        if self.alive:
+            self._batcher.flush()
         for rank in order.ranks if self.alive else ():
             if rank in ranks or self.name in order.agents:
                 halted = pb.Halted(passed=self.memory[rank].passed if rank in ranks else 0)
@@ -222,7 +228,5 @@ class SimAgent:
             self.report(pb.Report(rank=worker.rank, exited=exited))
 
     def report(self, report):
-        if report.WhichOneof("body") in _AFTER_HEALTH:
-            self._send_health()
         self._failover_record.note_report(report)
-        self.send(report=report)
+        self._batcher.report(report)

@@ -56,11 +56,14 @@ class SimController:
             job.trace("core", order)
             body = order.WhichOneof("body")
             job.checker.note_order(body, order)
-            for name in order.agents or list(self._streams):
-                if stream := self._streams.get(name):
-                    stream.down.send(order)
-                    if body == "refusal":
-                        self._streams.pop(name).down.send(None)
+            if body == "form":
+                order.form.store_port = job.number_of_group(order.form)
+            for agents, share in self._core.deliveries(order):
+                for name in agents or list(self._streams):
+                    if stream := self._streams.get(name):
+                        stream.down.send(share)
+                        if body == "refusal":
+                            self._streams.pop(name).down.send(None)
             if body == "end":
                 self.alive = False
                 for stream in self._streams.values():

@@ -140,7 +140,7 @@ class SimSnapshots:
             held = self.store.regions_of(saved.snapshot.id)
             ours = [
                 rank_file
-                for rank_file, place in enumerate(saved.rank_files)
+                for rank_file, place in sorted(saved.rank_files.items())
                 if place.snapshot_server == self._placement.slot.snapshot_server
             ]
             shares = [(saved.snapshot, {rank_file: held[rank_file] for rank_file in ours})]

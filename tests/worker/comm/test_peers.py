@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from peer_maps import peer_maps
 
 from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.security.keys import derive_keys
 from rankguard.proto.security.session import Session, peer_secret
+from rankguard.supervisor.cluster import vote_tree
 from rankguard.worker.comm import host_sockets, peers
 from rankguard.worker.comm.exchange import UnequalRows
 from rankguard.worker.comm.peers import Peers
@@ -42,7 +44,7 @@ def make(pool, monkeypatch):
             for _ in range(size):
                 made.append(Peers(len(made), address, SECRET))
                 endpoints.append(pb.Endpoint(address=address, port=made[-1].port))
-        return made, endpoints
+        return made, peer_maps(endpoints, sizes)
 
     yield make_ranks
     for rank in made:
@@ -55,8 +57,8 @@ def make(pool, monkeypatch):
 @pytest.fixture
 def connect(make, pool):
     def connect_ranks(sizes, machines=None):
-        ranks, endpoints = make(sizes, machines)
-        list(pool.map(lambda rank: rank.connect(1, endpoints), ranks))
+        ranks, maps = make(sizes, machines)
+        list(pool.map(lambda rank, peer_map: rank.connect(1, peer_map), ranks, maps))
         return ranks
 
     return connect_ranks
@@ -91,7 +93,7 @@ LAYOUTS = [([1], None), ([4], None), ([2, 1, 3], None), ([2, 2, 1, 3, 2, 1, 2], 
 def test_all_ranks_get_all_bytes_and_only_one_of_each_host_uses_tls(
     connect, pool, handshakes, monkeypatch, sizes, machines
 ):
-    monkeypatch.setattr(peers, "_FAN_OUT", 2)
+    monkeypatch.setattr(vote_tree, "_FAN_OUT", 2)
     ranks = connect(sizes, machines)
     assert len(handshakes) == len(sizes) - 1
     lengths = [0, 1, 120, 65_528, 65_529, 300_000]
@@ -138,8 +140,8 @@ def test_a_wait_ends_with_an_abort_or_a_death_and_no_vote_follows(connect, pool,
 
 
 def test_an_abort_ends_the_wait_for_a_leader(make, pool):
-    ranks, endpoints = make([2])
-    connecting = pool.submit(ranks[1].connect, 1, endpoints)
+    ranks, maps = make([2])
+    connecting = pool.submit(ranks[1].connect, 1, maps[0])
     wait_until_in("accept")
     ranks[1].abort()
     assert isinstance(connecting.exception(60), PeerConnectionError)
@@ -147,10 +149,10 @@ def test_an_abort_ends_the_wait_for_a_leader(make, pool):
 
 @pytest.mark.parametrize("dead", range(3))
 def test_no_vote_passes_without_a_rank_that_died_before_the_group_formed(make, pool, dead):
-    ranks, endpoints = make([3])
+    ranks, maps = make([3])
     ranks[dead].close()
     living = ranks[:dead] + ranks[dead + 1 :]
-    votes = [pool.submit(lambda rank: (rank.connect(1, endpoints), rank.exchange([1])), rank) for rank in living]
+    votes = [pool.submit(lambda rank: (rank.connect(1, maps[0]), rank.exchange([1])), rank) for rank in living]
     wait_until_in("_await_host" if dead == 0 else "select")
     for rank in living:
         rank.abort()
@@ -169,11 +171,11 @@ def test_another_user_is_neither_called_nor_answered(monkeypatch):
 
 
 def test_a_follower_takes_no_memory_from_another_user(make, pool, monkeypatch):
-    ranks, endpoints = make([2])
+    ranks, maps = make([2])
     refused = threading.Event()
     monkeypatch.setattr(peers, "is_same_user", lambda _: refused.set())
-    ranks[0].connect(1, endpoints)
-    connecting = pool.submit(ranks[1].connect, 1, endpoints)
+    ranks[0].connect(1, maps[0])
+    connecting = pool.submit(ranks[1].connect, 1, maps[0])
     with pytest.raises(PeerConnectionError):
         ranks[0].exchange([1])
     assert refused.is_set() and not connecting.done()
