@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from peer_maps import peer_maps
 from cryptography import x509
+from peer_maps import peer_maps
 from relay import Relay
 
 from rankguard.errors import PeerConnectionError

@@ -73,6 +73,8 @@ class RecoveryHandler:
     def _choose_source(self) -> RepairPlan | None:
         """None while the agents look for saved state, or if the job cannot start."""
         job = self._job
+        if self._source.awaits_answers:
+            return None
         plan = self._source.plan(job.ranks.values(), job.culprit_ranks())
         if plan and (problem := self._source.problem):
             if not job.training_began:

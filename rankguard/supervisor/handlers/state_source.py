@@ -24,6 +24,10 @@ class StateSource:
         self._outbox = outbox
         self._warned: set[str] = set()
 
+    @property
+    def awaits_answers(self) -> bool:
+        return self._saved_query.poll is not None and not self._saved_query.poll.complete
+
     def plan(self, ranks: Collection[Rank], culprits: Collection[int]) -> RepairPlan | None:
         """None while the agents look for saved state."""
         if self._saved_query.poll is None:

@@ -124,7 +124,7 @@ def _plan_at(
         has_local_state = commit_index in report.own_commits or (
             can_borrow_effect and commit_index in report.voted_commits
         )
-        if not has_local_state or set(needs) - holders.keys():
+        if not has_local_state or any(name not in holders for name in needs):
             return None
         if names := [name for name in needs if ranks[0] not in holders[name].keeping]:
             lacking |= dict.fromkeys(ranks, names)
