@@ -4,9 +4,10 @@ import contextlib
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from rankguard.common.replacing import replacing
 from rankguard.worker.trainers import process
 from rankguard.worker.trainers.loop import TrainerLoop
 
@@ -20,17 +21,9 @@ class EndOfStage(BaseException):
         self.following = following
 
 
-@contextlib.contextmanager
-def wrapping(holder: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapping(holder: object, name: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """In the block, calls of an object's method or a module's function go to `wrapper`, with the original first."""
-    namespace = vars(holder)
-    own = {name: namespace[name]} if name in namespace else {}
-    namespace[name] = functools.partial(wrapper, getattr(holder, name))
-    try:
-        yield
-    finally:
-        del namespace[name]
-        namespace.update(own)
+    return replacing(holder, **{name: functools.partial(wrapper, getattr(holder, name))})
 
 
 def take_over(trainer: object, name: str, backend: Callable[[], str | None], train: Callable[..., Any]) -> None:

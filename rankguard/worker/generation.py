@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rankguard.proto import control_pb2 as pb
@@ -73,9 +73,9 @@ class Generations:
         if self.state and not self._monitor.stop.stopping:  # it may not be whole yet, and is not kept until then
             self.state.copy.detach()
 
-    def hand_over(self, copies: Sequence[StateCopy]) -> None:
+    def hand_over(self, copies: Sequence[StateCopy], note_progress: Callable[[], None]) -> None:
         """This process is to be replaced, and its successor gets these copies."""
-        self._handover.put(copies)
+        self._handover.put(copies, note_progress)
 
     def _report_ready(self, is_pristine: bool, loops_begun: int) -> socket.socket:
         """Returns a listener for the new group's store."""

@@ -185,7 +185,8 @@ class RecoveryLoop(Generic[R]):
 
     def _clean(self, stays: bool) -> None:
         """Keeps the state that is whole, and ends the connections. A rank that does not stay drops all else."""
-        self._group.drain()
+        with self._monitor.awaiting_device():
+            self._group.drain()
         self._generations.kept.keep_after_stop(self._live_commits(), self._fault)
         self._fault = None
         if self._attempt:
@@ -206,6 +207,8 @@ class RecoveryLoop(Generic[R]):
         try:
             if not state:
                 raise CannotStay("the job starts again from its first step")
+            if obstacle := self._group.obstacle_to_staying():
+                raise CannotStay(obstacle)
             if self._stays > _MOST_STAYS:
                 raise CannotStay(f"{_MOST_STAYS} recoveries in a row have failed with it in its loop")
             with self._monitor.phases.running_once():
@@ -511,8 +514,9 @@ class RecoveryLoop(Generic[R]):
             return attempt.committer.commits
         return None
 
-    def _hand_over_all(self) -> None:
-        self._generations.hand_over(self._generations.kept.whole_copies(self._live_commits()))
+    def _hand_over_all(self, note_progress: Callable[[], None]) -> None:
+        with self._group.passing_stuck_work():
+            self._generations.hand_over(self._generations.kept.whole_copies(self._live_commits()), note_progress)
 
 
 def _own_context() -> WorkerContext:

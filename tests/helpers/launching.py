@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import fake_nccl
 import psutil
 import pytest
 
@@ -149,6 +150,8 @@ def alive(processes):
 def start(folder, *arguments, faults=(), launcher=RANKGUARD, popen=None, verb="run", **variables):
     """Each fault is (kind, rank, point, step), for jobs/faults.py. `popen` overrides the launcher's streams."""
     folder.mkdir(exist_ok=True)
+    if kind := os.environ.get("TEST_NCCL"):
+        variables = fake_nccl.variables(kind) | variables
     with (folder / "console.txt").open("wb") as console:
         process = subprocess.Popen(
             [*launcher, verb, "--log_dir=logs", *map(str, arguments)],

@@ -57,6 +57,8 @@ def at(point, step=None):
         os.kill(os.getpid(), SIGNALS[kind])
     elif kind == "cut":
         cut_links()
+    elif kind in ("make_aborts_hang", "die_in_next_init"):
+        getattr(sys.modules["fake_nccl_backend"], kind)()
     elif kind == "sleep":
         threading.Event().wait()
     elif kind == "block_signals":

@@ -1,6 +1,7 @@
 """Training jobs in the styles that users write. Each returns what must end in the same bits."""
 
 import copy
+import importlib
 import itertools
 import random
 from contextlib import nullcontext
@@ -312,7 +313,7 @@ def own_collectives(job):
         at("top", step)
         dist.all_reduce(shared, group=halves[job.rank >= 2])
         if job.rank == 0:
-            dist.recv(shared)  # from any rank
+            dist.recv(shared, 2 if "nccl" in dist.get_backend_config() else None)  # only gloo receives from any rank
         elif job.rank == 2:
             at("send", step)
             dist.send(shared, 0)
@@ -575,6 +576,8 @@ loader_recipe("list_of_batches", lambda _: [(torch.randn(4, 8), torch.arange(4) 
 def named(name):
     if name in RECIPES:
         return RECIPES[name]
+    if name.startswith("nccl_"):
+        return getattr(importlib.import_module("nccl_recipes"), name)
     from layouts import LAYOUTS  # slow to load
 
     return LAYOUTS[name]

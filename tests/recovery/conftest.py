@@ -6,6 +6,7 @@ from launching import JOBS, plain_jax, results_in, torchrun
 
 RANKS = 4
 LAYOUTS = ("fsdp", "hsdp", "tensor_parallel", "fsdp_over_tensor_parallel", "zero", "experts", "pipeline", "ddp")
+FOR_NCCL = ("nccl_two_groups", "nccl_ring", "nccl_ring_in_batches", "nccl_graph", "nccl_reading")
 
 
 def common_folder(tmp_path_factory, name):
@@ -38,12 +39,13 @@ def reference(tmp_path_factory, adapter):
     folder = common_folder(tmp_path_factory, adapter)
 
     def results(name):
-        with (folder / f"{name if adapter == 'jax' else name in LAYOUTS}.lock").open("w") as lock:
+        together = next((names for names in (LAYOUTS, FOR_NCCL) if name in names), ())
+        with (folder / f"{name if adapter == 'jax' else together[:1]}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if adapter == "jax" and not results_in(folder, name):
                 plain_jax(folder, RANKS, name, **variables_of(name))
             elif not results_in(folder, name):
-                torchrun(folder, RANKS, JOBS / "plain.py", *(LAYOUTS if name in LAYOUTS else ()))
+                torchrun(folder, RANKS, JOBS / "plain.py", *together)
         return results_in(folder, name)
 
     return results

@@ -4,12 +4,15 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 
+from rankguard.common.memory import available_memory
 from rankguard.state.format.device_buffer import in_host_memory
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.copies import Mover, StateCopy
 from rankguard.state.memory.files import read_at, write_at
 
 _COUNT = struct.Struct("<Q")
+_CHECK_BYTES = 64 << 20
+_RESERVED_BYTES = 16 * _CHECK_BYTES  # the host's other ranks may be between two checks
 
 
 class Handover:
@@ -19,11 +22,24 @@ class Handover:
         self._fd = fd
         self._offset = 0
 
-    def put(self, copies: Sequence[StateCopy]) -> None:
+    def put(self, copies: Sequence[StateCopy], note_progress: Callable[[], None] = lambda: None) -> None:
+        """Leaves none if the host runs short of memory, as it may when all of its ranks empty their GPUs at once."""
+
+        def write(fd: int, data: memoryview, offset: int) -> None:
+            crosses_check = (offset + len(data)) // _CHECK_BYTES > offset // _CHECK_BYTES
+            if crosses_check and available_memory() < len(data) + _RESERVED_BYTES:
+                raise MemoryError("the host has too little memory left for this rank's state")
+            write_at(fd, data, offset)
+            note_progress()
+
         self.clear()
         self._offset = _COUNT.size
-        for copy in copies:
-            copy.write(self._mover(write_at))
+        try:
+            for copy in copies:
+                copy.write(self._mover(write))
+        except MemoryError:
+            self.clear()
+            raise
         os.pwrite(self._fd, _COUNT.pack(len(copies)), 0)  # last, so that a kill before it leaves none
 
     def get(self) -> list[StateCopy]:

@@ -111,6 +111,9 @@ class ProcessGroups(Protocol):
     def disconnect(self) -> None:
         """Ends the generation's connections and threads."""
 
+    def obstacle_to_staying(self) -> str | None:
+        """After that: why the script's objects cannot go on in the next generation, if they cannot."""
+
     def leave(self) -> None:
         """Frees what the function has made, since it is to be entered again."""
 
@@ -124,10 +127,16 @@ class ProcessGroups(Protocol):
         """How many the script has begun in this generation: on the world group, and on all groups."""
 
     def synchronize(self) -> None:
-        """Waits for the device, and raises the errors of its work."""
+        """Waits for what this thread has queued on the device, and raises the errors of that work."""
+
+    def synchronize_all(self) -> None:
+        """The same for the script's other streams too, before its state is read. A step has no such wait."""
 
     def drain(self) -> None:
-        """After an abort: waits for the device, and raises only if that is not usable."""
+        """After an abort: waits for that and for the device, maybe for good. Raises only if that is not usable."""
+
+    def passing_stuck_work(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, this thread's reads of the device do not queue behind the main thread's work."""
 
     def silent_failure(self) -> str | None:
         """A failed collective that the main thread waits on, and will get no exception for."""

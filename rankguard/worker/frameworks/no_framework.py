@@ -210,8 +210,17 @@ class NoGroup(WithoutSubGroups):
     def synchronize(self) -> None:
         pass
 
+    def synchronize_all(self) -> None:
+        pass
+
     def drain(self) -> None:
         pass
+
+    def passing_stuck_work(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def obstacle_to_staying(self) -> None:
+        return None
 
     def silent_failure(self) -> None:
         return None

@@ -23,6 +23,7 @@ _UNSAFE_CODE = (
     ("/dataloader.py", "_shutdown_workers"),
     ("/_fully_shard/_fsdp_state.py", ""),
     ("/frameworks/torch/handles.py", ""),
+    ("/distributed_c10d.py", "batch_isend_irecv"),
     ("", "__del__"),
 )
 

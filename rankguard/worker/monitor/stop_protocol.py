@@ -17,6 +17,7 @@ _FORCE_AFTER = 2.0  # before even cleanup code is interrupted
 STUCK_AFTER = 5.0  # before the process is given up
 _TAIL_GRACE = 30.0  # before a tail that changes state is interrupted; it may be writing a large file
 _STUCK_IN_UPDATE_AFTER = 60.0
+_ABORT_SECONDS = 15.0  # for the main thread's wait until collectives are aborted, and the device is idle
 
 _IN_UPDATE = (OnStop.WAIT_FOR_UPDATE, OnStop.WAIT_FOR_TAIL)
 
@@ -32,6 +33,7 @@ class StopProtocol:
         self.in_doubt = False  # the rank has voted, and waits to hear whether any rank has passed
         self.given_up = False  # the main thread is stuck, and the process is to be replaced
         self.awaits_block = False  # in a loop with job.attempt(), and outside that block
+        self.awaits_device_since: float | None = None  # the main thread has left its step, and waits for the abort
         self.resolution: pb.ResolveVote | None = None
         self._page = page
         self._phases = phases
@@ -120,8 +122,12 @@ class StopProtocol:
     def give_up_if_stuck(self, now: float, cannot_come_out: bool) -> bool:
         """Under the lock. Returns True at most once."""
         on_stop = self._phases.on_stop
-        if self.in_doubt or self.given_up or on_stop is OnStop.NOTHING:
+        if self.in_doubt or self.given_up:
             return False
+        if on_stop is OnStop.NOTHING:
+            since = self.awaits_device_since
+            self.given_up = since is not None and now - since > _ABORT_SECONDS
+            return self.given_up
         if on_stop in _IN_UPDATE:
             self._in_update_at = now
             is_late = now - self._waiting_since > _STUCK_IN_UPDATE_AFTER

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from rankguard.faults.classify import from_exception
@@ -20,7 +20,7 @@ from rankguard.worker.injection.injector import FaultInjector
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.monitor.deferred_signals import DeferredSignals
 from rankguard.worker.monitor.stop_protocol import Interrupted
-from rankguard.worker.monitor.thread import MonitorThread
+from rankguard.worker.monitor.thread import HandOver, MonitorThread
 from rankguard.worker.monitor.time_limits import TimeLimits
 from rankguard.worker.monitor.watchdog import Watchdog
 from rankguard.worker.phases import Trigger
@@ -50,7 +50,7 @@ class SupervisedMonitor(Monitor):
         self._stop_signals = assignment.stop_signals
         return link
 
-    def start(self, group: ProcessGroups, abort: Callable[[bool], None], hand_over: Callable[[], None]) -> None:
+    def start(self, group: ProcessGroups, abort: Callable[[bool], None], hand_over: HandOver) -> None:
         """`abort` makes collectives fail, and `hand_over` leaves this rank's state with the agent."""
         watchdog = Watchdog(self, self._link, group, self._limits)
         signals = DeferredSignals(self.page, self._stop_signals)
@@ -156,6 +156,18 @@ class SupervisedMonitor(Monitor):
         self._thread.stop_seen.wait()
         if not self.stop.aborted:  # the order came during an update
             self._thread.enforce_stop()
+
+    @contextlib.contextmanager
+    def awaiting_device(self) -> Iterator[None]:
+        """After a stop. If the block takes too long, the monitor thread gives this process up, and it never ends."""
+        self.stop.awaits_device_since = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._thread.lock:
+                self.stop.awaits_device_since = None
+        if self.stop.given_up:
+            _wait_to_be_ended()
 
     def await_resolution(self) -> pb.ResolveVote:
         self._thread.vote_resolved.wait()

@@ -18,6 +18,9 @@ from rankguard.worker.monitor.watchdog import Watchdog, script_stack
 # Between two aborts. They come fast at first, when most stops end, and then leave the cores to the others.
 _SHORTEST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.05
+_HAND_OVER_STALL_SECONDS = 15.0
+
+HandOver = Callable[[Callable[[], None]], None]  # it gets a function to call as it gets on
 
 
 class MonitorThread:
@@ -31,7 +34,7 @@ class MonitorThread:
         watchdog: Watchdog,
         signals: DeferredSignals,
         abort: Callable[[bool], None],
-        hand_over: Callable[[], None],
+        hand_over: HandOver,
     ) -> None:
         self.lock = threading.Lock()  # orders a passed vote against a stop, and a hand-over against the function's end
         self.orders: queue.SimpleQueue[pb.Order] = queue.SimpleQueue()  # for the main thread
@@ -81,10 +84,16 @@ class MonitorThread:
     def give_up(self, as_planned: bool = False) -> None:
         """Leaves the state with the agent, and has this process replaced."""
         stack = script_stack()
-        try:
-            self._hand_over()
-        finally:
-            self._link.send(stuck=pb.Stuck(stack=stack, as_planned=as_planned or not self._group.rejoins))
+        has_advanced = threading.Event()
+        copying = threading.Thread(
+            target=self._hand_over, args=[has_advanced.set], name="rankguard-handover-copy", daemon=True
+        )
+        copying.start()
+        copying.join(_HAND_OVER_STALL_SECONDS)
+        while copying.is_alive() and has_advanced.is_set():  # a device that is stuck may not let its memory be read
+            has_advanced.clear()
+            copying.join(_HAND_OVER_STALL_SECONDS)
+        self._link.send(stuck=pb.Stuck(stack=stack, as_planned=as_planned or not self._group.rejoins))
 
     def _run(self) -> None:
         try:

@@ -85,7 +85,7 @@ class ActionRunner:
         if not (actions or (loop_ended and self._auditor.enabled and not awaits_redo)):
             return False
         self._monitor.check()
-        self._context.group.synchronize()
+        self._context.group.synchronize_all()
         if loop_ended or actions & (pb.AUDIT | pb.SNAPSHOT | pb.SAVE):
             self._phases.fire(Trigger.SAVE)
             if actions & (pb.SNAPSHOT | pb.SAVE):

@@ -166,6 +166,15 @@ class JaxGroup(WithoutSubGroups):
         jax.block_until_ready(jax.live_arrays())
         self._synchronized_at = time.monotonic()
 
+    def synchronize_all(self) -> None:
+        """JAX orders each read of an array after its writes."""
+
+    def passing_stuck_work(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def obstacle_to_staying(self) -> None:
+        return None
+
     def drain(self) -> None:
         if self._keeps_backend:
             dispatched.await_all_on_cpus()

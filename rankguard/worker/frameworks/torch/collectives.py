@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankguard.common.redirection import Redirection
+from rankguard.common.replacing import replacing
 from rankguard.state.format.device_buffer import Raw, fetched
 from rankguard.worker.frameworks.interface import CollectiveHandler, Effect
 from rankguard.worker.frameworks.torch import private
@@ -72,13 +73,37 @@ class TorchCollective:
         return True
 
 
-def intercepting(handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
-    def handle(call: private.Collective) -> Any:
-        collective = TorchCollective(call)
-        handler(collective)
-        return collective.result
+class Interceptor:
+    """A process has one. Only what it intercepts costs anything."""
 
-    return private.intercepting_collectives(handle)
+    def __init__(self, is_capturing: Callable[[], bool]) -> None:
+        self.sends_and_receives = 0
+        self._is_capturing = is_capturing
+        self._handler: CollectiveHandler | None = None
+        self._counted: tuple[str, ...] = ()
+
+    def counting_sends_and_receives(self) -> contextlib.AbstractContextManager[None]:
+        self._counted = private.SENDS_AND_RECEIVES
+        return private.intercepting_collectives(self._counted, self._count)
+
+    @contextlib.contextmanager
+    def intercepting(self, handler: CollectiveHandler) -> Iterator[None]:
+        names = [name for name in private.COLLECTIVES + private.SENDS_AND_RECEIVES if name not in self._counted]
+        with replacing(self, _handler=handler), private.intercepting_collectives(names, self._handle):
+            yield
+
+    def _count(self, call: private.Collective) -> Any:
+        self.sends_and_receives += 1
+        return self._handle(call)
+
+    def _handle(self, call: private.Collective) -> Any:
+        if not self._handler:
+            return call.run()
+        collective = TorchCollective(call)
+        if self._is_capturing():  # it has no result yet, and must be in the graph
+            collective.effect = Effect.UNRECORDABLE
+        self._handler(collective)
+        return collective.result
 
 
 @contextlib.contextmanager

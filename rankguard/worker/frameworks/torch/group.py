@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,8 +21,11 @@ from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.gloo_abort import GlooStopper
 from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous
 from rankguard.worker.frameworks.torch import collectives, nccl, own_calls, private
+from rankguard.worker.frameworks.torch.graphs import Graphs
 from rankguard.worker.frameworks.torch.handles import GroupHandles, are_alike
+from rankguard.worker.frameworks.torch.nccl_groups import NcclGroups
 from rankguard.worker.frameworks.torch.store import cut_store, open_store
+from rankguard.worker.frameworks.torch.stream_probe import StreamProbe
 from rankguard.worker.system.stacks import main_frame
 
 R = TypeVar("R")
@@ -37,13 +40,19 @@ class TorchGroup:
 
     def __init__(self, backend: str | None) -> None:
         self._size = int(os.environ.get("WORLD_SIZE", "1"))
-        default = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        self._backend = backend or own_calls.backend_of_script() or default
-        self._uses_nccl = "nccl" in self._backend
-        self.device_type = "cuda" if self._uses_nccl else "cpu"
+        self._backend = backend or own_calls.backend_of_script() or nccl.default_backend()
+        nccl_device = nccl.device_type_in(self._backend)
+        self._uses_nccl = nccl_device is not None
+        self.device_type = nccl_device or "cpu"
         self.aborts_silently = self._uses_nccl
-        self._nccl_abort: threading.Thread | None = None
+        self._device_api: Any = torch.get_device_module(nccl_device or "cuda")  # a job may use gloo and a GPU
         self._lock = threading.Lock()  # the monitor thread must never hold the last reference to a group
+        self._nccl = NcclGroups(self._nccl_device, self._lock)
+        self._graphs = Graphs(lambda: self.collectives()[1])
+        self._has_freed_graphs = False  # since the function was entered
+        self._interceptor = collectives.Interceptor(lambda: self._graphs.is_capturing)
+        self._stream_probe = StreamProbe(self._graphs)
+        self._counting = contextlib.ExitStack()  # of what NCCL does not count
         self._handles: GroupHandles | None = None  # under `rankguard run`
         self._is_connected = False
         self._store: dist.Store | None = None
@@ -54,7 +63,7 @@ class TorchGroup:
 
     @functools.cached_property
     def device(self) -> torch.device:
-        return _claim_device() if self._uses_nccl else torch.device("cpu")
+        return _claim_device(self.device_type) if self._uses_nccl else torch.device("cpu")
 
     def prepare(self) -> None:
         rejoining.until_function.close()
@@ -62,9 +71,9 @@ class TorchGroup:
             own_calls.check_group_before_function(_own_rank(), self._size, self._backend)
             self._destroy_all()
         if self._uses_nccl:
-            nccl.configure()
+            self._prepare_for_nccl()
         atexit.register(self._leave_for_good)
-        self._handles = GroupHandles(self._backend, self._size, _TIMEOUT, self._lock)
+        self._handles = GroupHandles(self._backend, self._size, _TIMEOUT, self._lock, self._nccl)
 
     def guarding_rank(self, await_rank: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         def await_and_set() -> None:
@@ -100,7 +109,7 @@ class TorchGroup:
         return True
 
     def intercepting(self, handler: CollectiveHandler) -> contextlib.AbstractContextManager[None]:
-        return collectives.intercepting(handler)
+        return self._interceptor.intercepting(handler)
 
     @contextlib.contextmanager
     def without_peers(self) -> Iterator[None]:
@@ -113,6 +122,7 @@ class TorchGroup:
 
     def release(self) -> None:
         assert self._calls
+        self._counting.close()
         if self._handles:
             self._handles.close()
             self._handles = None
@@ -127,9 +137,7 @@ class TorchGroup:
     def abort(self, first: bool) -> None:
         if first or self._stopper is None:
             self._stopper = GlooStopper(private, self._size)
-            with self._lock:
-                if self._uses_nccl and self._is_connected:
-                    self._nccl_abort = nccl.start_abort(private.all_groups())
+        self._nccl.abort()
         forming = not first and _is_forming(main_frame())
         self._stopper.sweep(forming)
         if self._rendezvous:
@@ -137,25 +145,28 @@ class TorchGroup:
 
     def disconnect(self) -> None:
         assert self._handles
-        if self._nccl_abort:
-            self._nccl_abort.join()
+        self._close_nccl()
         with self._lock:
             self._is_connected = False
         self._handles.disconnect()
         if self._uses_nccl:  # it allocates outside torch's cache, which has all memory after running out of it
-            torch.cuda.empty_cache()
+            self._device_api.empty_cache()
+
+    def obstacle_to_staying(self) -> str | None:
+        return "its CUDA graphs hold collectives, and must be captured again" if self._has_freed_graphs else None
 
     def leave(self) -> None:
         assert self._handles
         if self._calls:
             self._calls.show_world()
         self._calls = None
+        self._has_freed_graphs = False
         self._handles.destroy_sub_groups()
         gc.collect()
 
     def finish_leaving(self) -> None:
         if self._uses_nccl:
-            torch.cuda.empty_cache()
+            self._device_api.empty_cache()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
@@ -167,30 +178,58 @@ class TorchGroup:
         with self._lock:
             counts = [private.collectives_begun(group) for group in private.all_groups() if self._is_connected]
         on_world = counts[0] if counts else 0  # the world group comes first
-        return on_world, sum(counts)
+        return on_world, sum(counts) + self._interceptor.sends_and_receives + self._graphs.replays
 
     def synchronize(self) -> None:
-        if torch.cuda.is_initialized():  # a job may use gloo and a GPU
-            torch.cuda.synchronize()
+        if self._device_api.is_initialized():
+            self._stream_probe.stream = self._device_api.current_stream()
+            finished = self._device_api.Event()
+            finished.record()
+            finished.synchronize()
+
+    def synchronize_all(self) -> None:
+        if self._device_api.is_initialized():
+            self._device_api.synchronize()
 
     def drain(self) -> None:
-        self.synchronize()
+        self._close_nccl()
+        self.synchronize_all()
+
+    @contextlib.contextmanager
+    def passing_stuck_work(self) -> Iterator[None]:
+        if not self._uses_nccl:
+            yield
+            return
+        self._device_api.set_device(self.device)
+        with self._device_api.stream(self._device_api.Stream(self.device)):
+            yield
 
     def silent_failure(self) -> str | None:
-        if not (self._uses_nccl and self._is_connected):
-            return None
-        with self._lock:
-            errors = [private.backend_error(group, self.device) for group in private.all_groups()]
-        return next((f"NCCL reports {error} on one of this rank's groups" for error in errors if error), None)
+        error = self._nccl.noted_error() if self._is_connected else None
+        return error and f"NCCL reports {error} on one of this rank's groups"
 
     def waits_for_peers(self, frame: FrameType) -> bool:
-        if frame.f_code is collectives.TorchCollective.wait.__code__ or (self._uses_nccl and nccl.waits_in(frame)):
+        if frame.f_code is collectives.TorchCollective.wait.__code__:
+            return True
+        if self._uses_nccl and self._stream_probe.is_held_up((self.collectives(), frame.f_code, frame.f_lasti)):
             return True
         places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
         return any(place in frame.f_code.co_filename for place in places)
 
     def awaited(self, frame: FrameType, since: int) -> int:
         return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
+
+    def _prepare_for_nccl(self) -> None:
+        nccl.configure()
+        self._counting.enter_context(self._interceptor.counting_sends_and_receives())
+        self._counting.enter_context(self._graphs.watching())
+
+    def _nccl_device(self) -> torch.device:
+        return self.device if self._uses_nccl else torch.device("cuda", torch.cuda.current_device())
+
+    def _close_nccl(self) -> None:
+        self._has_freed_graphs |= self._graphs.free()
+        self._nccl.close()
 
     def _leave_for_good(self) -> None:
         """A group that the script still holds keeps its threads."""
@@ -221,12 +260,16 @@ class TorchGroup:
         assert self._handles
         if self._rendezvous is None:
             self._handles.set_rank(_own_rank())
-            if self.device.type == "cuda" and (warning := nccl.version_warning(torch.cuda.nccl.version())):
+            self.device  # noqa: B018 (NCCL needs it claimed)
+            if self._uses_nccl and (warning := nccl.version_warning(torch.cuda.nccl.version())):
                 rendezvous.advise(warning)
         if rendezvous is not self._rendezvous:
             self._rendezvous = rendezvous
             self._joins = 0
+            if self._uses_nccl:
+                self._nccl.agree_on_used_groups(rendezvous.exchange)
             self._store = open_store(rendezvous, _TIMEOUT)
+        self._nccl.open()
         self._handles.connect_world(self._store_for_join())
         with self._lock:
             self._is_connected = True
@@ -242,17 +285,17 @@ def _own_rank() -> int:
     return int(os.environ.get("RANK", "0"))
 
 
-def _claim_device() -> torch.device:
+def _claim_device(kind: str) -> torch.device:
+    api: Any = torch.get_device_module(kind)
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    devices = torch.cuda.device_count()
-    if local_rank >= devices:
+    if local_rank >= api.device_count():
         raise UsageError(
-            f"NCCL needs a CUDA device for each rank, and this host has {devices}; "
+            f"NCCL needs a CUDA device for each rank, and this host has {api.device_count()}; "
             "start fewer ranks, or pass backend='gloo' to rankguard.resilient"
         )
-    torch.cuda.set_device(local_rank)
-    torch.cuda.init()
-    return torch.device("cuda", local_rank)
+    api.set_device(local_rank)
+    api.init()
+    return torch.empty(0, device=torch.device(kind, local_rank)).device
 
 
 def _is_forming(frame: FrameType) -> bool:

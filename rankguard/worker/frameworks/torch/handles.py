@@ -17,14 +17,18 @@ from torch.distributed.constants import default_pg_nccl_timeout, default_pg_time
 from rankguard.common.redirection import Redirection
 from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.exchange import as_int64
-from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.nccl_groups import NcclGroups
 
 
 class GroupHandles:
     """A process has one. It sees each group that is made, and remembers how."""
 
-    def __init__(self, backend: str, size: int, timeout: timedelta, lock: threading.Lock) -> None:
+    def __init__(
+        self, backend: str, size: int, timeout: timedelta, lock: threading.Lock, nccl_groups: NcclGroups
+    ) -> None:
         """Makes the world group, with no peer and no rank. `lock` is held while a group is between two backends."""
+        self._nccl = nccl_groups
         self._lock = lock
         self._timeout = timeout
         self._destructor: threading.Thread | None = None  # of the last generation's backends
@@ -33,13 +37,12 @@ class GroupHandles:
         self._make: Callable[..., Any] = private.make_group
         self._redirection = Redirection(private.make_group, self._note)
         self._redirection.__enter__()
-        on_gloo = ",".join(f"{device}:gloo" for device in private.devices_of(backend))
         with private.making_unconnected_groups():
-            dist.init_process_group(on_gloo, store=dist.HashStore(), rank=0, world_size=size, timeout=timeout)
+            dist.init_process_group(_on_gloo(backend), store=dist.HashStore(), rank=0, world_size=size, timeout=timeout)
         (self._world,) = self._arguments
         self._arguments[self._world]["backend"] = dist.Backend(backend)
         self._first_store = private.world_store()
-        private.show_backend_as(backend)
+        private.show_backend_as(self._world, backend)
 
     def set_rank(self, rank: int) -> None:
         private.set_rank(self._world, rank)
@@ -58,7 +61,7 @@ class GroupHandles:
             backends = [private.take_backends(group) for group in (self._world, *self._sub_groups())]
         if self._destructor:
             self._destructor.join()
-        if any("nccl" in str(arguments["backend"]) for arguments in self._arguments.values()):
+        if any(nccl.device_type_in(arguments["backend"]) for arguments in self._arguments.values()):
             backends.clear()
             return
         # Once its collectives have ended, gloo still waits twice for an event loop that wakes every 10 ms.
@@ -96,8 +99,15 @@ class GroupHandles:
         self._arguments = {group: self._arguments[group] for group in private.all_groups() if group in self._arguments}
 
     def _connect(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+        arguments = self._arguments[group] | {"store": store, "pg_tag": None, "device_id": None}
         with private.name_set_aside(group):
-            connected, _ = self._make(**self._arguments[group] | {"store": store, "pg_tag": None})
+            with self._nccl.creating():
+                connected, _ = self._make(**arguments)
+            try:
+                self._nccl.connect(connected, is_world=group is self._world)
+            except BaseException:
+                private.forget_group(connected)
+                raise
             with self._lock:
                 private.move_backends(connected, group)
 
@@ -109,11 +119,34 @@ class GroupHandles:
             call.arguments["store"] = private.world_store()
         if call.arguments.get("timeout") in (default_pg_timeout, default_pg_nccl_timeout):
             call.arguments["timeout"] = self._timeout  # a peer may be at a breakpoint, and the controller finds hangs
+        if nccl.device_type_in(call.arguments["backend"]):
+            return self._make_with_nccl(call.arguments)
         group, store = make(*call.args, **call.kwargs)
-        if isinstance(group, dist.ProcessGroup):  # else this rank is not in it
-            self._arguments.setdefault(group, call.arguments)
-            self._arguments[group].pop("store", None)
+        self._remember(group, call.arguments)
         return group, store
+
+    def _make_with_nccl(self, arguments: dict[str, Any]) -> Any:
+        """NCCL waits for its peers where no stop can reach it, so the group is made without it, and then connected."""
+        without_nccl = {"backend": _on_gloo(arguments["backend"]), "backend_options": None, "device_id": None}
+        dist.get_rank()  # a standby waits here, and may have peers afterwards
+        with private.making_unconnected_groups():
+            group, store = self._make(**arguments | without_nccl)
+        if self._remember(group, arguments):
+            private.show_backend_as(group, arguments["backend"])
+            if not private.is_making_unconnected_groups():
+                self._connect(group, arguments["store"])
+        return group, store
+
+    def _remember(self, group: object, arguments: dict[str, Any]) -> bool:
+        """False if this rank is not in it, or torch has found one with the same tag."""
+        if not isinstance(group, dist.ProcessGroup) or group in self._arguments:
+            return False
+        self._arguments[group] = {name: value for name, value in arguments.items() if name != "store"}
+        return True
+
+
+def _on_gloo(backend: str) -> str:
+    return ",".join(f"{device}:gloo" for device in private.backends_by_device(backend))
 
 
 def are_alike(descriptions: Iterable[list[int]]) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from rankguard.common.replacing import replacing
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
 from rankguard.worker.frameworks.torch import private
@@ -234,12 +235,8 @@ class ResumableDataLoader(ResumableLoader):
             changes["generator"] = generator
         elif self._persistent and self.running is None:
             self._seed_state = torch_generator(loader.generator or torch.default_generator).get()
-        original = {name: vars(loader)[name] for name in changes}
-        vars(loader).update(changes)
-        try:
+        with replacing(loader, **changes):
             yield
-        finally:
-            vars(loader).update(original)
         indices.catch_up()
 
 

@@ -1,15 +1,11 @@
-"""NCCL's settings, its abort, and its errors, which it raises to nobody."""
+"""NCCL's settings and versions."""
 
-import contextlib
 import os
-import threading
-from types import FrameType
 
 import torch
 
 from rankguard.errors import UsageError
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state import tensors
 
 # torch must neither kill the process nor act on a timeout by itself: the controller decides.
 _SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
@@ -26,7 +22,15 @@ _YES = ("1", "y", "yes", "t", "true")
 _REFUSED = {"TORCH_NCCL_DESYNC_DEBUG": _YES, "NCCL_DESYNC_DEBUG": _YES, "TORCH_DISTRIBUTED_DEBUG": ("detail",)}
 _OLDEST = (2, 26, 2)
 _CRASHING = ((2, 28, 3), (2, 28, 8))  # the first and the last such version
-_WAITS_FOR_THE_DEVICE = (torch.cuda.synchronize.__code__, tensors.TensorCodec.inspect.__code__)
+
+
+def default_backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+
+
+def device_type_in(backend: str) -> str | None:
+    """The kind of device whose tensors go over NCCL with this setting, if any."""
+    return next((device for device, name in private.backends_by_device(backend).items() if "nccl" in name), None)
 
 
 def configure() -> None:
@@ -47,21 +51,3 @@ def version_warning(version: tuple[int, ...]) -> str | None:
         f"NCCL {'.'.join(map(str, version))} may hang or crash when a recovery aborts it; "
         "use 2.26.2 or newer, but not 2.28.3 to 2.28.8"
     )
-
-
-def waits_in(frame: FrameType) -> bool:
-    """NCCL's calls return at once. A rank waits for its peers where it next waits for its device."""
-    return frame.f_code in _WAITS_FOR_THE_DEVICE
-
-
-def start_abort(groups: list[torch.distributed.ProcessGroup]) -> threading.Thread:
-    """In a thread of its own: the abort may wait for other ranks, or hang, and the monitor thread must not."""
-
-    def abort() -> None:
-        # If it fails, the main thread stays stuck, and this process is replaced without blame.
-        with contextlib.suppress(Exception):
-            private.abort_nccl_groups(groups)
-
-    thread = threading.Thread(target=abort, name="rankguard-nccl-abort", daemon=True)
-    thread.start()
-    return thread

@@ -24,12 +24,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 from rankguard.common.redirection import Redirection
+from rankguard.common.replacing import replacing
 from rankguard.worker.comm.gloo_abort import Kind
 from rankguard.worker.system.native import WORD, Memory
 
 # ---- Process groups ----
 
 GROUP_MAKERS = ("_new_process_group_helper", "_create_gloo_process_group")  # which calls gloo depends on the version
+_CPU = torch.device("cpu")
 _FLIGHT_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 
 
@@ -56,19 +58,13 @@ def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._get_ddp_logging_data().get("comm_hook"))
 
 
-def backend_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
-    """The error or timeout that NCCL's watchdog has noted, by name."""
-    backend: Any = group._get_backend(device) if torch.device(device.type) in group._device_types else None
-    name: str = backend.get_error().name if hasattr(backend, "get_error") else "SUCCESS"  # gloo keeps none
-    return None if name == "SUCCESS" else name
-
-
 def collectives_begun(group: Any) -> int:
+    """NCCL leaves sends and receives out."""
     if (name := group.name()) == "custom":  # a dry run's does not count
         return 0
     begun: int = group._get_sequence_number_for_group()  # on its default backend alone
-    if name == "nccl" and (cpu := torch.device("cpu")) in group._device_types:
-        begun += group._get_backend(cpu)._get_sequence_number_for_group()
+    if name != "gloo" and _CPU in group._device_types and (on_cpu := group._get_backend(_CPU)).name() == "gloo":
+        begun += on_cpu._get_sequence_number_for_group()
     return begun
 
 
@@ -83,25 +79,25 @@ def world_store() -> dist.Store:
     return store
 
 
-def show_backend_as(name: str) -> None:
-    """Changes what get_backend() says of the world group."""
+def show_backend_as(group: dist.ProcessGroup, name: str) -> None:
+    """Changes what get_backend() says of it."""
     groups = distributed_c10d._world.pg_map
-    world = distributed_c10d._get_default_group()
-    groups[world] = (dist.Backend(name), groups[world][1])
-    distributed_c10d._world.pg_backend_config[world] = str(distributed_c10d.BackendConfig(dist.Backend(name)))
+    groups[group] = (dist.Backend(name), groups[group][1])
+    distributed_c10d._world.pg_backend_config[group] = str(distributed_c10d.BackendConfig(dist.Backend(name)))
 
 
 def work_of(future: torch.futures.Future[Any]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
-def abort_nccl_groups(groups: Sequence[dist.ProcessGroup]) -> None:
-    """All in one NCCL group call, since aborting them one by one can deadlock. The world group comes first."""
-    backend: Any = groups[0]._get_backend(torch.device("cuda"))
-    backend._group_start()
-    for group in reversed(groups):
-        group.abort()
-    backend._group_end()
+def end_open_batches() -> None:
+    """An error in batch_isend_irecv() leaves its batch open. torch and NCCL would put off later calls for good."""
+    batches = distributed_c10d._world.pg_coalesce_state
+    for group in list(batches):
+        del batches[group]
+        if backend := nccl_backend(group):
+            with contextlib.suppress(RuntimeError):  # its communicator is aborted
+                backend._end_coalescing()
 
 
 def groups_named() -> int:
@@ -114,14 +110,52 @@ def reset_group_names(count: int) -> None:
     distributed_c10d._world.group_count = count
 
 
-def devices_of(backend: str) -> list[str]:
-    return list(distributed_c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map())
+def backends_by_device(backend: str) -> dict[str, str]:
+    """For a setting such as "nccl" or "cpu:gloo,cuda:nccl"."""
+    return dict(distributed_c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map())
+
+
+# ---- NCCL's backend inside a group ----
+
+
+def nccl_backend(group: dist.ProcessGroup) -> Any:
+    """None if it has none, or is not connected."""
+    return next((found for found in map(group._get_backend, group._device_types) if "nccl" in found.name()), None)
+
+
+def backend_error(backend: Any) -> str | None:
+    """The error or timeout that its watchdog has noted, by name."""
+    name: str = backend.get_error().name
+    return None if name == "SUCCESS" else name
+
+
+def was_used(backend: Any) -> bool:
+    return bool(backend._get_sequence_number_for_group())
+
+
+def start_all_reduce(backend: Any, tensor: torch.Tensor) -> None:
+    """Past the dispatcher, so no interception sees it. No stream waits for it."""
+    backend.allreduce([tensor], dist.AllreduceOptions())
+
+
+@contextlib.contextmanager
+def creating_nccl_through(call: Callable[..., object]) -> Iterator[None]:
+    """In the block, `call` gets the function that creates nccl2's backend, and its arguments."""
+    plugins = dist.Backend._plugins
+    originals = {name: plugin for name, plugin in plugins.items() if "NCCL" in name}
+    for name, plugin in originals.items():
+        plugins[name] = plugin._replace(creator_fn=partial(call, plugin.creator_fn))
+    try:
+        yield
+    finally:
+        plugins.update(originals)
 
 
 # ---- Another backend inside the same group ----
 
 make_group = distributed_c10d._new_process_group_helper
 _RELEASE_BACKENDS = "_ZN4c10d12ProcessGroup17release_resourcesEv"
+_GLOO = dist.ProcessGroup.BackendType.GLOO
 _PROBE = (0x1234, 0x5678)  # a rank and a size
 
 
@@ -131,15 +165,13 @@ class _UnconnectedGloo(dist.ProcessGroupGloo):
         _backend_place(self)[:] = [rank, size]
 
 
-@contextlib.contextmanager
-def making_unconnected_groups() -> Iterator[None]:
-    """gloo waits for its peers when a group is made. NCCL does so only in the first collective."""
-    namespace = vars(distributed_c10d)
-    namespace["ProcessGroupGloo"] = _UnconnectedGloo
-    try:
-        yield
-    finally:
-        namespace["ProcessGroupGloo"] = dist.ProcessGroupGloo
+def making_unconnected_groups() -> contextlib.AbstractContextManager[None]:
+    """gloo waits for its peers when a group is made. In the block it does not."""
+    return replacing(distributed_c10d, ProcessGroupGloo=_UnconnectedGloo)
+
+
+def is_making_unconnected_groups() -> bool:
+    return vars(distributed_c10d)["ProcessGroupGloo"] is _UnconnectedGloo
 
 
 def take_backends(group: Any) -> dict[torch.device, Any]:
@@ -166,14 +198,14 @@ def name_set_aside(group: dist.ProcessGroup) -> Iterator[None]:
 def move_backends(source: Any, target: Any) -> None:
     """Gives `target` the backends and the store of a group that `make_group` has made, and destroys that."""
     world = distributed_c10d._world
-    by_device = distributed_c10d.BackendConfig(dist.Backend(world.pg_map[source][0])).get_device_backend_map()
+    by_device = backends_by_device(world.pg_map[source][0])
     kinds = {device: dist.Backend.backend_type_map[name] for device, name in by_device.items()}
     store = _store_slot(source).value
     _store_slot(source).value = None  # its reference is now the target's
     backends = take_backends(source)
     _set_backends(target, {device: (kinds[device.type], backend) for device, backend in backends.items()})
     _store_slot(target).value = store
-    target._set_default_backend(kinds.get("cuda") or kinds[next(iter(kinds))])
+    target._set_default_backend(next((kind for kind in kinds.values() if kind != _GLOO), _GLOO))
     world.pg_map[target] = world.pg_map[source]
     world.pg_backend_config[target] = world.pg_backend_config[source]
     forget_group(source)
@@ -213,12 +245,8 @@ def calling_before_rank(function: Callable[[], None]) -> Iterator[None]:
         function()
         return rank(group)
 
-    descriptor = vars(dist.ProcessGroup)["rank"]
-    setattr(dist.ProcessGroup, "rank", rank_after_call)  # noqa: B010
-    try:
+    with replacing(dist.ProcessGroup, rank=rank_after_call):
         yield
-    finally:
-        setattr(dist.ProcessGroup, "rank", descriptor)  # noqa: B010
 
 
 def _set_backends(group: Any, backends: Mapping[torch.device, tuple[Any, Any]]) -> None:
@@ -274,12 +302,13 @@ def _offset_in(probe: object) -> int:
 # ---- Collectives, as the dispatcher's operators ----
 
 # Each writes its results into its first argument.
-_COLLECTIVES = (
+COLLECTIVES = (
     *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_", "alltoall_"),
     *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_", "alltoall_base_"),
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
-    *("barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_"),
+    *("barrier", "monitored_barrier_"),
 )
+SENDS_AND_RECEIVES = ("send", "recv_", "recv_any_source_")
 
 
 class Collective(NamedTuple):
@@ -309,14 +338,14 @@ class Collective(NamedTuple):
 
 
 @contextlib.contextmanager
-def intercepting_collectives(handler: Callable[[Collective], Any]) -> Iterator[None]:
-    """In the block, `handler` gives the result of each. After it they cost nothing more."""
+def intercepting_collectives(names: Iterable[str], handler: Callable[[Collective], Any]) -> Iterator[None]:
+    """In the block, `handler` gives the result of each. After it they cost nothing more. A name has one at a time."""
 
     def kernel_for(operator: Any) -> Callable[..., Any]:
         return lambda keys, *arguments: handler(Collective(operator, keys, arguments))
 
     library = torch.library.Library("c10d", "IMPL")
-    for name in _COLLECTIVES:
+    for name in names:
         operator = getattr(torch.ops.c10d, name).default
         library.impl(operator, kernel_for(operator), "BackendSelect", with_keyset=True)
     try:

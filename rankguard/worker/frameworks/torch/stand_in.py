@@ -19,7 +19,7 @@ def init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any)
     if _BACKEND not in dist.Backend.backend_list:
         dist.Backend.register_backend(_BACKEND, _make_group, devices=["cpu", "cuda"])
     original(_BACKEND, store=dist.HashStore(), rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    private.show_backend_as(asked or dist.Backend.UNDEFINED)
+    private.show_backend_as(private.all_groups()[0], asked or dist.Backend.UNDEFINED)
 
 
 def _make_group(store: dist.Store, rank: int, size: int, timeout: object) -> dist.ProcessGroup:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -97,15 +96,6 @@ def test_every_spelling_that_would_let_torch_end_the_process_is_refused(monkeypa
 def test_which_versions_of_nccl_are_warned_of():
     versions = [(2, 26, 1), (2, 26, 2), (2, 28, 3), (2, 28, 8, "rc1"), (2, 28, 9), (3, 0, 0)]
     assert [bool(nccl.version_warning(version)) for version in versions] == [True, False, True, True, False, False]
-
-
-def test_a_rank_that_reads_its_loss_counts_as_waiting_for_nccl():
-    class Loss(torch.Tensor):
-        def item(self):
-            return nccl.waits_in(sys._getframe(1))
-
-    assert host_tensors().inspect(torch.ones(1).as_subclass(Loss)) == (True, 1.0)
-    assert not Loss().item()
 
 
 def test_collectives_on_the_cpu_count_in_a_group_whose_default_is_nccl(monkeypatch):

@@ -3,7 +3,6 @@
 import inspect
 import os
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -28,22 +27,24 @@ def test_groups_are_listed_world_first_and_count_their_collectives(world):
     assert private.collectives_begun(other) == before + 1
 
 
-def test_the_abort_for_nccl_takes_all_groups_in_one_call_and_leaves_them_registered(world):
-    calls = mock.Mock()
-    calls.world._get_backend.return_value = calls.backend
-    nccl.start_abort([calls.world, calls.other]).join()
-    names = [name for name, _, _ in calls.mock_calls[1:]]
-    assert names == ["backend._group_start", "other.abort", "world.abort", "backend._group_end"]
-    assert all(
-        name in inspect.getsource(distributed_c10d._abort_process_group) for name in ("_group_start", "_group_end")
-    )
-    world.abort()
-    assert private.all_groups() == [world]
-
-
-def test_a_backend_can_be_asked_for_its_error(world):
+def test_a_backend_has_what_we_call_on_nccls(world):
+    backend = torch._C._distributed_c10d.Backend
+    assert all(hasattr(backend, name) for name in ("abort", "name", "allreduce", "_end_coalescing"))
     assert "SUCCESS" in torch._C._distributed_c10d.ErrorType.__members__
-    assert [private.backend_error(world, torch.device(name)) for name in ("cpu", "xpu")] == [None, None]
+    assert not dist.is_nccl_available() or hasattr(dist.ProcessGroupNCCL, "get_error")
+    assert all(hasattr(torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay", "reset"))
+    assert "creator_fn" in dist.Backend._BackendPlugin._fields
+    assert private.nccl_backend(world) is None
+    assert [nccl.device_type_in(name) for name in ("nccl", "cpu:gloo,cuda:nccl", "gloo")] == ["cuda", "cuda", None]
+
+
+def test_a_batch_that_an_error_has_left_open_is_ended(world):
+    with pytest.raises(KeyError), distributed_c10d._coalescing_manager(world):
+        raise KeyError
+    private.end_open_batches()
+    begun = private.collectives_begun(world)
+    dist.all_reduce(torch.ones(1))
+    assert private.collectives_begun(world) == begun + 1
 
 
 def test_gloo_groups_are_made_in_the_function_that_we_look_for():
@@ -268,7 +269,7 @@ def test_collectives_from_python_and_from_ddp_are_intercepted_until_the_block_en
         names.append(call.name)
         return call.skip() if call.name == "allreduce_" else call.run()
 
-    with private.intercepting_collectives(handle):
+    with private.intercepting_collectives(private.COLLECTIVES + private.SENDS_AND_RECEIVES, handle):
         dist.all_reduce(torch.ones(1))
         assert private.collectives_begun(world) == 0
         DistributedDataParallel(nn.Linear(1, 1))

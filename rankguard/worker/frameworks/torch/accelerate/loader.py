@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from rankguard.common.replacing import replacing
 from rankguard.state.format.local_state import LOADER_STATE, RESIZED, LocalState
 from rankguard.state.format.tree import ArrayCodec, Packed, pack, unpack
 from rankguard.worker.frameworks.torch.accelerate import private
@@ -160,7 +161,7 @@ class ResumablePrepared(ResumableLoader):
         skips = {"skip_batches": 0} if is_resumed else {}
         while waiting:
             yield waiting.pop()  # this frame must not keep the batch alive
-            with private.replacing(self.loader, **skips):
+            with replacing(self.loader, **skips):
                 waiting = list(islice(batches, 1))
 
     def _take_first(self, batches: Iterator[Any], is_resumed: bool) -> list[Any]:
@@ -171,7 +172,7 @@ class ResumablePrepared(ResumableLoader):
             changes["slice_fn"] = _Slicer(self, loader.slice_fn)
         open_loaders = loader.gradient_state.dataloader_references
         open_source = self._source if is_resumed else self._open_source
-        with private.reading_from(loader, open_source), private.replacing(loader, **changes):
+        with private.reading_from(loader, open_source), replacing(loader, **changes):
             first = list(islice(batches, 1))
         if is_resumed and any(other is loader for other in open_loaders):
             loader.gradient_state.dataloader_references = open_loaders
@@ -201,7 +202,7 @@ class ResumablePrepared(ResumableLoader):
     def _seeding(self) -> contextlib.AbstractContextManager[None]:
         """An iterator draws a seed as it opens, and prepare() has drawn that of the first epoch already."""
         changes = {"generator": torch.Generator()} if self._opened_early else {}
-        return private.replacing(self._inner.loader, **changes)
+        return replacing(self._inner.loader, **changes)
 
     def _place_of_inner(self) -> LocalState:
         place: LocalState = {}

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rankguard.common.replacing import replacing
+
 _SINGLETONS = ("PartialState", "AcceleratorState", "GradientState")
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _ACCELERATOR_FIELDS = ("step", "flag_tensor", "scaler")
@@ -73,19 +75,6 @@ def reading_from(loader: Any, open_source: Callable[[], Iterator[Any]]) -> Itera
     """It calls its inner loader's __iter__ by name, so an attribute takes the method's place."""
     with replacing(loader.base_dataloader, __iter__=open_source):
         yield
-
-
-@contextlib.contextmanager
-def replacing(holder: object, **attributes: object) -> Iterator[None]:
-    namespace = vars(holder)
-    original = {name: namespace[name] for name in attributes if name in namespace}
-    namespace.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del namespace[name]
-        namespace.update(original)
 
 
 def changing_fields(value: object) -> dict[str, Any] | None:

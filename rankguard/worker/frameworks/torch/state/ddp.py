@@ -51,7 +51,8 @@ class DdpBuckets:
         if self._is_final:
             return
         self._between_passes()
-        with contextlib.nullcontext() if with_peers else private.intercepting_collectives(private.Collective.skip):
+        skipping = private.intercepting_collectives(private.COLLECTIVES, private.Collective.skip)
+        with contextlib.nullcontext() if with_peers else skipping:
             private.rebuild_buckets(self.ddp)
         is_final = private.has_rebuilt_buckets(self.ddp)
         if is_final and with_peers and not self.ddp.static_graph:

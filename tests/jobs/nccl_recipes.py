@@ -1,0 +1,100 @@
+"""Recipes whose faults go another way over NCCL than over gloo. They run over both."""
+
+import torch
+import torch.distributed as dist
+from faults import at, trace
+from recipes import Net, Noisy, loss_of, seed_all, sharded_loader, wrap
+
+
+def _train(job, before_backward=lambda loss, step: None, in_update=lambda state, step: None):
+    seed_all(job.rank)
+    model = wrap(Net())
+    optimizer = torch.optim.Adam(model.parameters())
+    state = job.protect(model=model, optimizer=optimizer, total=torch.zeros(4))
+    for step, batch in job.batches(sharded_loader(Noisy(32 * job.world_size))):
+        at("top", step)
+        loss = loss_of(model, batch, step)
+        before_backward(loss, step)
+        loss.backward()
+        at("vote", step)
+        with job.update(loss):
+            optimizer.step()
+            optimizer.zero_grad()
+            at("update", step)
+            in_update(state, step)
+            trace("update", step=step)
+    return {"model": model, "optimizer": optimizer, "total": state.total}
+
+
+def nccl_two_groups(job):
+    """A collective of a sub-group is queued behind one of the world's, and the gradients' behind that."""
+    half, _ = dist.new_subgroups(2)
+
+    def communicate(loss, step):
+        at("collectives", step)
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=half)
+
+    return _train(job, communicate)
+
+
+def nccl_reading(job):
+    """The ranks wait for each other in a line of the script, where they read a result."""
+
+    def read_mean(loss, step):
+        mean = loss.detach().clone()
+        at("collectives", step)
+        dist.all_reduce(mean)
+        trace("mean", is_garbage=not float(mean) < 100)
+
+    return _train(job, read_mean)
+
+
+def _ring(job, exchange):
+    def add_neighbours(state, step):
+        received = torch.zeros(4)
+        exchange(
+            torch.full([4], float(step)), (job.rank + 1) % job.world_size, received, (job.rank - 1) % job.world_size
+        )
+        state.total += received
+
+    return _train(job, in_update=add_neighbours)
+
+
+def nccl_ring(job):
+    """The update sends and receives, and runs no collective."""
+
+    def exchange(sent, to, received, source):
+        calls = [lambda: dist.send(sent, to), lambda: dist.recv(received, source)]
+        for call in reversed(calls) if job.rank % 2 else calls:
+            call()
+
+    return _ring(job, exchange)
+
+
+def nccl_ring_in_batches(job):
+    def exchange(sent, to, received, source):
+        at("batch", job.step)
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, sent, to), dist.P2POp(dist.irecv, received, source)]
+        ):
+            work.wait()
+
+    return _ring(job, exchange)
+
+
+def nccl_graph(job):
+    """The update's only collective is in a CUDA graph, where there are such."""
+    summed = torch.zeros(4)
+    graph = torch.cuda.CUDAGraph() if "nccl" in dist.get_backend_config() else None
+    if graph:
+        graph.capture_begin()
+        dist.all_reduce(summed)
+        graph.capture_end()
+
+    def add_sum(state, step):
+        summed.fill_(step + job.rank)
+        graph.replay() if graph else dist.all_reduce(summed)
+        state.total += summed
+
+    return _train(job, in_update=add_sum)
