@@ -29,12 +29,12 @@ from rankguard.state.memory.snapshot_client import SnapshotClient
 from rankguard.worker.comm.exchange import UnequalRows
 from rankguard.worker.comm.host_memory import DESCRIPTORS, HostMemory, close_all, new_descriptors
 from rankguard.worker.comm.host_sockets import HostSockets, is_same_user
+from rankguard.worker.comm.runs import Run, by_rank, decode, encode, runs_of
 
 _HELLO = struct.Struct("<III?")  # the generation, the caller's rank, the callee's, and whether it calls to vote
 _HOST_HELLO = struct.Struct("<IIII")  # the same three, and the size of the host if its leader calls to vote
 _WELCOME = b"\1"
 _LENGTH = struct.Struct("<I")
-_PIECE = struct.Struct("<II")  # a rank, and how many bytes of its own follow
 _WAIT_SECONDS = timedelta(days=7).total_seconds()  # the controller finds hangs, and knows who is to blame
 _MAX_UNAUTHENTICATED = 256
 _SEND_BUFFER_BYTES = 4 << 20  # of a Unix socket, as far as the system allows
@@ -90,22 +90,15 @@ class Peers:
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 64-bit numbers, by rank. All must give equally many."""
-        rows = [array("q", piece).tolist() for piece in self.share(array("q", numbers).tobytes())]
-        if others := [rank for rank, row in enumerate(rows) if len(row) != len(numbers)]:
-            raise UnequalRows(others)
-        return rows
+        own = array("q", numbers).tobytes()
+        runs = self._gather(own)
+        if any(len(piece) != len(own) for piece, _ in runs):
+            raise UnequalRows([rank for rank, piece in enumerate(by_rank(runs)) if len(piece) != len(own)])
+        return by_rank((array("q", piece).tolist(), count) for piece, count in runs)
 
     def share(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, by rank."""
-        if self._is_aborted or self._is_sharing:  # after a failure, the ranks would count their rounds differently
-            raise _peer_error("it was closed")
-        self._is_sharing = True
-        try:
-            pieces = self._share_on_host(self._memory, data) if self._memory else self._share_alone(data)
-        except OSError as error:
-            raise _peer_error(error) from None
-        self._is_sharing = False
-        return pieces
+        return by_rank(self._gather(data))
 
     def sender_to(self, rank: int) -> "PeerConnection":
         if rank not in self._host:
@@ -183,27 +176,35 @@ class Peers:
 
     # Votes
 
-    def _share_alone(self, data: bytes) -> list[bytes]:
-        return _split(self._all_gather(_join(self._rank, [data])))
+    def _gather(self, data: bytes) -> list[Run]:
+        if self._is_aborted or self._is_sharing:  # after a failure, the ranks would count their rounds differently
+            raise _peer_error("it was closed")
+        self._is_sharing = True
+        try:
+            runs = list(self._share_on_host(self._memory, data) if self._memory else decode(self._all_gather([data])))
+        except OSError as error:
+            raise _peer_error(error) from None
+        self._is_sharing = False
+        return runs
 
-    def _share_on_host(self, memory: HostMemory, data: bytes) -> list[bytes]:
+    def _share_on_host(self, memory: HostMemory, data: bytes) -> Iterable[Run]:
         """What does not fit the memory goes through the sockets between the leader and its followers."""
         slots = memory.all_gather(data)
         if len(slots) == self._world_size and None not in slots:
-            return cast(list[bytes], slots)
+            return runs_of(cast(list[bytes], slots))
         if self._leader:
             if slots[self._host.index(self._rank)] is None:
                 self._leader.send_frame(data)
             gathered = memory.all_gather(b"")[0]
-            return _split(self._leader.receive_frame() if gathered is None else gathered)
+            return decode(self._leader.receive_frame() if gathered is None else gathered)
         pieces = [data]
         for follower, slot in zip(self._followers, slots[1:], strict=True):
             pieces.append(follower.receive_frame() if slot is None else slot)
-        gathered = self._all_gather(_join(self._rank, pieces))
+        gathered = self._all_gather(pieces)
         if memory.all_gather(gathered)[0] is None:
             for follower in self._followers:
                 follower.send_frame(gathered)
-        return _split(gathered)
+        return decode(gathered)
 
     def _await_host(self, fd: int) -> None:
         """It is in this file because the launcher's stack probe knows a waiting rank by its innermost frame."""
@@ -217,9 +218,12 @@ class Peers:
         if not last_look.poll(0):
             raise ConnectionError("it was closed" if ready else "timed out")
 
-    def _all_gather(self, data: bytes) -> bytes:
-        """All leaders' bytes in a row, in the tree's order."""
-        data += b"".join(child.receive_frame() for child in self._children)
+    def _all_gather(self, pieces: list[bytes]) -> bytes:
+        """From those of this host's ranks, the runs of all. Each child speaks for the ranks that come next."""
+        runs = runs_of(pieces)
+        for child in self._children:
+            runs += decode(child.receive_frame())
+        data = encode(runs)
         if self._parent:
             self._parent.send_frame(data)
             data = self._parent.receive_frame()
@@ -451,21 +455,6 @@ class PeerConnection:
 
 def listen_on(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
-
-
-def _join(first_rank: int, pieces: Sequence[bytes]) -> bytes:
-    return b"".join(_PIECE.pack(rank, len(piece)) + piece for rank, piece in enumerate(pieces, first_rank))
-
-
-def _split(joined: bytes) -> list[bytes]:
-    """By rank."""
-    pieces = {}
-    offset = 0
-    while offset < len(joined):
-        rank, size = _PIECE.unpack_from(joined, offset)
-        offset += _PIECE.size + size
-        pieces[rank] = joined[offset - size : offset]
-    return [pieces[rank] for rank in sorted(pieces)]
 
 
 def _peer_error(reason: object) -> PeerConnectionError:

@@ -32,7 +32,7 @@ from rankguard.worker.step.cursor import Cursor
 from rankguard.worker.step.local_state_saver import LocalStateSaver
 from rankguard.worker.step.observations import Observations, Observed
 from rankguard.worker.step.shared_changes import SharedChanges
-from rankguard.worker.step.vote import Vote, check_agreement, effects_differ
+from rankguard.worker.step.vote import Vote, check_agreement, effects_differ, read_votes, without_repeats
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
 _TRAIN_OR_EVAL = (MODES + "modules", MODES + "wrappers")
@@ -259,8 +259,9 @@ class Committer:
     ) -> tuple[list[Vote], Exception | None]:
         """Raises what the votes show to be wrong. Returns a connection's error, since others may still have passed."""
         try:
-            votes = [Vote(*numbers) for numbers in self._exchange_in_vote(vote)]
+            votes = read_votes(self._exchange_in_vote(vote))
             check_agreement(votes, self._monitor.rank, self.cursor.step, spike_message)
+            votes = without_repeats(votes)
             digests_differ = len({other.state for other in votes}) > 1
             if compared.items or digests_differ:
                 is_first_commit = self.commits.index == 0

@@ -1,6 +1,7 @@
 """The commit vote: what each rank says, and what all of them conclude from it. The simulation runs this code too."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from rankguard.errors import BadResultOnAllRanks, PeerBadResult, ResultError, Spike, UsageError
@@ -27,9 +28,24 @@ class Vote(NamedTuple):
     actions: int = 0  # bits of StepAction; only rank 0 is given any
 
 
+def read_votes(rows: Sequence[Sequence[int]]) -> list[Vote]:
+    """By rank. Neighbours that vote alike share one object, so a large job's vote runs no Python for each rank."""
+    votes: list[Vote] = []
+    for row, same in groupby(rows):
+        votes += [Vote(*row)] * len(list(same))
+    return votes
+
+
+def without_repeats(votes: Sequence[Vote]) -> list[Vote]:
+    """One for each run of equal ones. The first is still rank 0's."""
+    return [vote for vote, _ in groupby(votes)]
+
+
 def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike_message: str = "") -> None:
     """Raises on every rank, or on none. Only the rank that is to report a bad value gets an error of its own."""
-    if _are_all_equal(votes) and not (votes[0].bad_value or votes[0].spike):
+    distinct = without_repeats(votes)
+    paths = {(vote.vote_kind, vote.length, vote.rounds, vote.every_calls) for vote in distinct}
+    if len(paths) == 1 and not any(vote.bad_value or vote.spike for vote in distinct):
         return
     _check_same_path(votes, step)
     # A loss is passed before a gradient norm, which a bad loss on one rank spoils on all.
@@ -48,16 +64,11 @@ def check_agreement(votes: Sequence[Vote], rank: int, step: int, spike_message: 
 
 def effects_differ(votes: Sequence[Vote], in_block: bool = False) -> bool:
     """Whether the last update did different things to the rank-local state of ranks with the same structure."""
-    if _are_all_equal(votes):
+    if len(votes) == 1:
         return False
     structures = {vote.same_structure for vote in votes}
     effects = {(vote.same_structure, vote.last_block_effect if in_block else vote.last_effect) for vote in votes}
     return len(effects) > len(structures)
-
-
-def _are_all_equal(votes: Sequence[Vote]) -> bool:
-    """As they are in nearly every step. This runs no Python for each rank."""
-    return votes.count(votes[0]) == len(votes)
 
 
 def _check_same_path(votes: Sequence[Vote], step: int) -> None:

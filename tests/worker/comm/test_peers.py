@@ -104,6 +104,20 @@ def test_all_ranks_get_all_bytes_and_only_one_of_each_host_uses_tls(
     assert all(result == rounds for result in results)
 
 
+def test_equal_votes_take_as_many_bytes_as_one(connect, pool, monkeypatch):
+    monkeypatch.setattr(vote_tree, "_FAN_OUT", 2)
+    ranks = connect([2] * 7)
+    sizes = []
+    send_frame = peers.PeerConnection.send_frame
+    monkeypatch.setattr(
+        peers.PeerConnection, "send_frame", lambda to, data: send_frame(to, data) or sizes.append(len(data))
+    )
+    assert list(pool.map(lambda rank: rank.exchange([7] * 15), ranks)) == [[[7] * 15] * 14] * 14
+    assert sizes == [8 + 15 * 8] * 12  # up and down each of the tree's six edges
+    rows = [[int(rank in (0, 5, 6))] for rank in range(14)]
+    assert list(pool.map(lambda rank, row: rank.exchange(row), ranks, rows)) == [rows] * 14
+
+
 def test_unequal_rows_leave_the_ranks_connected(connect, pool):
     ranks = connect([3])
     votes = [pool.submit(rank.exchange, [7] * count) for rank, count in zip(ranks, [1, 1, 2], strict=True)]
