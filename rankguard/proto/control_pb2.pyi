@@ -1672,9 +1672,11 @@ class Fork(_message.Message):
     def __init__(self) -> None: ...
 
 class ForkServerReply(_message.Message):
-    __slots__ = ("pid", "error")
+    __slots__ = ("pid", "error", "cold_start")
     PID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    COLD_START_FIELD_NUMBER: _ClassVar[int]
     pid: int
     error: str
-    def __init__(self, pid: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    cold_start: str
+    def __init__(self, pid: _Optional[int] = ..., error: _Optional[str] = ..., cold_start: _Optional[str] = ...) -> None: ...

@@ -46,6 +46,11 @@ def environment_for(folder, **variables):
     return inherited | {"TEST_OUT": str(folder), "RANKGUARD_TOKEN": "test-token"} | variables
 
 
+def with_path(*folders):
+    """A PYTHONPATH that has these first."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
 def results_in(folder, name):
     return [json.loads(path.read_text()) for path in sorted(folder.glob(f"result_{name}_[0-9].json"))]
 

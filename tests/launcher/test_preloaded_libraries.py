@@ -1,11 +1,10 @@
 """The fork server imports the trainers' libraries with no flag, unless a worker would get something else."""
 
 import json
-import os
 import textwrap
 
 import pytest
-from launching import JOBS
+from launching import JOBS, with_path
 
 # It stands in for a library, under that library's name.
 LIBRARY = """
@@ -22,7 +21,7 @@ def site(tmp_path):
         (tmp_path / "site").mkdir(exist_ok=True)
         for name in {"peft", "trl", *additions}:
             (tmp_path / f"site/{name}.py").write_text(LIBRARY + textwrap.dedent(additions.get(name, "")))
-        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))}
+        return {"PYTHONPATH": with_path(tmp_path / "site")}
 
     return install
 

@@ -8,8 +8,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
+
+from rankguard.launcher.bootstrap.drivers import open_files, started_driver
 
 LIBRARIES = frozenset(
     {
@@ -69,25 +70,19 @@ class ProcessTraits:
 
     def __init__(self) -> None:
         self._threads = set(threading.enumerate())
-        self._files = _open_files()
+        self._files = open_files().union(_HARMLESS_DEVICES)
         self._generators = _generator_states()
 
     def objection(self, after_seeding: bool) -> str:
+        if driver := started_driver():
+            return f"it starts {driver}"
         if threads := set(threading.enumerate()) - self._threads:
             return f"it starts the thread {min(thread.name for thread in threads)}"
-        if files := _open_files() - self._files:  # CUDA cannot be used after a fork, and ranks would share a file
+        if files := open_files() - self._files:  # ranks would share them
             return f"it keeps {min(files)} open"
         if after_seeding and _generator_states() != self._generators:
             return "it draws random numbers after the script has set a seed"
         return ""
-
-
-def _open_files() -> set[str]:
-    files = set()
-    for fd in list(Path("/proc/self/fd").iterdir()):
-        with contextlib.suppress(OSError):  # that of the listing itself
-            files.add(str(fd.readlink()))
-    return files.difference(_HARMLESS_DEVICES)
 
 
 def _generator_states() -> list[object]:

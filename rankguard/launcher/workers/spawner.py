@@ -51,7 +51,10 @@ class Spawner:
             if reply and reply.pid:
                 return IdleProcess(self._process_tree.adopt(reply.pid), ours)
             ours.close()
-            if reply:
+            if reply and reply.cold_start:
+                self.stop_forking(reply.cold_start)
+                self._close_fork_server()  # it holds a device open
+            elif reply:
                 raise UsageError(reply.error)
             return self._start("worker_main", dict.fromkeys((1, 2), self._job_log.scheduler_fd))
 
@@ -122,10 +125,14 @@ class Spawner:
                         return reply
         except OSError:
             pass
-        self._fork_server.close()
-        self._fork_server = None
+        self._close_fork_server()
         self.stop_forking("the fork server is gone")
         return None
+
+    def _close_fork_server(self) -> None:
+        if self._fork_server:
+            self._fork_server.close()
+        self._fork_server = None
 
     def _start(self, module: str, fds: dict[int, int]) -> IdleProcess:
         ours, theirs = socket.socketpair()
