@@ -7,7 +7,7 @@ PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
 OTHER_INSTALLED := .venv-other/installed-$(subst /,-,$(OTHER_PYTHON))
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-torch test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -29,6 +29,20 @@ test-ci: .venv/installed
 
 test-python: $(OTHER_INSTALLED)
 	.venv-other/bin/python -m pytest tests/common/test_syscalls.py tests/worker/interpreter tests/worker/discovery $(ARGS)
+
+TORCH_TESTS := tests/worker/frameworks/torch tests/faults tests/recovery/test_other_torch.py \
+	tests/recovery/test_in_loop.py::test_kills tests/recovery/test_in_loop.py::test_layouts \
+	tests/recovery/test_bitwise_identical.py::test_kills[torch] \
+	tests/recovery/test_bitwise_identical.py::test_bad_results_sticky_errors_crashes_and_cut_links \
+	tests/recovery/test_bitwise_identical.py::test_sub_groups_and_collectives_of_the_script \
+	tests/recovery/test_attempt_block.py::test_a_healthy_rank_keeps_its_set_up_and_sees_no_garbage \
+	tests/recovery/test_attempt_block.py::test_a_standby_may_get_its_rank_inside_new_group \
+	tests/recovery/test_own_groups.py::test_the_function_may_form_and_destroy_its_groups \
+	tests/recovery/test_own_groups.py::test_what_needs_peers_before_the_function_is_refused \
+	tests/launcher/test_warm_start.py::test_the_environment_is_that_of_a_fresh_worker
+
+test-torch: .venv-torch-$(TORCH)/installed
+	.venv-torch-$(TORCH)/bin/python -m pytest --numprocesses=2 --dist=worksteal -m "not jax" $(TORCH_TESTS) $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \
@@ -108,6 +122,13 @@ proto-check: .venv-proto/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+.venv-torch-$(TORCH)/installed: pyproject.toml
+	@test -n "$(TORCH)" || { echo "make test-torch needs a version: TORCH=2.16"; exit 1; }
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'torch==$(TORCH).*' --editable . \
+		pytest pytest-timeout pytest-xdist hypothesis safetensors torchdata 'accelerate~=1.16.0' 'lightning~=2.6.6'
 	touch $@
 
 $(OTHER_INSTALLED): pyproject.toml | $(filter .venv-3.14/bin/python,$(OTHER_PYTHON))
