@@ -2,11 +2,12 @@
 
 import signal
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from rankguard.errors import BadResultOnAllRanks, Corruption, UsageError
-from rankguard.faults.error_patterns import PATTERNS, UNKNOWN, ErrorPattern
+from rankguard.faults.error_patterns import AFTER_LOST_LINK, PATTERNS, UNKNOWN, ErrorPattern, without_frames
+from rankguard.faults.error_places import by_place
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 
@@ -24,7 +25,7 @@ def compile_patterns() -> None:
 
 def match(texts: Iterable[str]) -> ErrorPattern | None:
     """The best pattern for the texts of an exception chain, which come innermost first."""
-    patterns = [pattern for text in texts for pattern in PATTERNS if pattern.regex.search(text[:_TEXT_CHARACTERS])]
+    patterns = [pattern for text in texts for pattern in PATTERNS if pattern.matches(text[:_TEXT_CHARACTERS])]
     return min(patterns, key=lambda pattern: pattern.generic, default=None)
 
 
@@ -33,7 +34,8 @@ def may_come_from_elsewhere(fault: pb.Fault) -> bool:
     return fault.kind == FaultKind.COMMUNICATION or fault.secondary
 
 
-def from_exception(error: BaseException) -> pb.Fault:
+def from_exception(error: BaseException, group_is_broken: Callable[[], bool] = bool) -> pb.Fault:
+    """An error that is not known by its type or its text is classified by where and when it was raised."""
     if isinstance(error, UsageError):
         return pb.Fault(
             kind=FaultKind.USER,
@@ -54,8 +56,13 @@ def from_exception(error: BaseException) -> pb.Fault:
     if isinstance(error, BadResultOnAllRanks):
         return pb.Fault(kind=FaultKind.RESULT, message=str(error), details=_user_stack(error), culprit_unknown=True)
     pattern, texts = _pattern_of(error)
-    matching_text = next((text for text in texts if pattern.fragments and pattern.regex.search(text)), texts[-1])
-    return fault_from(pattern, matching_text, _user_traceback(error), type(error).__name__)
+    matching_text = next((text for text in texts if pattern.fragments and pattern.matches(text)), texts[-1])
+    if pattern is UNKNOWN:
+        pattern = _by_place_in_chain(error) or (AFTER_LOST_LINK if group_is_broken() else UNKNOWN)
+    details = (
+        "".join(traceback.format_exception(error)) if pattern.kind == FaultKind.VERSION else _user_traceback(error)
+    )
+    return fault_from(pattern, matching_text, details, type(error).__name__)
 
 
 def damages_process(error: BaseException) -> bool:
@@ -69,9 +76,20 @@ def damages_process(error: BaseException) -> bool:
 def _pattern_of(error: BaseException) -> tuple[ErrorPattern, list[str]]:
     links = list(_chain(error))[::-1]
     texts = [without_loader_frames(_describe(link)) for link in links]
-    # Base classes count: a user's subclass of ResultError is a bad result.
-    ancestries = (" ".join(base.__name__ for base in type(link).__mro__) for link in links)
-    return match(map("\n".join, zip(texts, ancestries, strict=True))) or UNKNOWN, texts
+    return match(map(_with_base_classes, texts, links)) or UNKNOWN, texts
+
+
+def _with_base_classes(text: str, error: BaseException) -> str:
+    """They count: a user's subclass of ResultError is a bad result."""
+    return text + "\n" + " ".join(base.__name__ for base in type(error).__mro__)
+
+
+def _by_place_in_chain(error: BaseException) -> ErrorPattern | None:
+    for link in _chain(error):
+        text = _with_base_classes(_describe(link)[:_TEXT_CHARACTERS], link)
+        if pattern := by_place(text, traceback.extract_tb(link.__traceback__)):
+            return pattern
+    return None
 
 
 def signal_name(number: int) -> str:
@@ -125,9 +143,7 @@ def _describe(error: BaseException) -> str:
 def without_loader_frames(text: str) -> str:
     """Drops the frames that a loader worker's error carries in its message: they quote source lines."""
     head, marker, frames = text.partition("Original Traceback (most recent call last):")
-    if not marker:
-        return text
-    return head + "\n".join(line for line in frames.splitlines() if not line.startswith(" "))
+    return head + without_frames(frames) if marker else text
 
 
 def _user_frames(stack: traceback.StackSummary) -> traceback.StackSummary:

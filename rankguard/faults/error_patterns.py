@@ -20,17 +20,51 @@ class ErrorPattern:
     timed_out: bool = False  # a wait for a peer ran out
     mistake_at_start: bool = False  # before the first step it is the user's, and final
     generic: bool = False  # counts only if nothing else in the exception chain matches
+    unless: tuple[str, ...] = ()  # fragments that rule it out
+
+    def matches(self, text: str) -> bool:
+        return bool(self._regex.search(text)) and not self.rules_out(text)
+
+    def rules_out(self, text: str) -> bool:
+        return bool(self.unless and _compile(self.unless).search(without_frames(text)))
 
     @cached_property
-    def regex(self) -> re.Pattern[str]:
-        choices = (".{0,200}?".join(map(re.escape, text.split("..."))) for text in self.fragments)
-        return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)")
+    def _regex(self) -> re.Pattern[str]:
+        return _compile(self.fragments)
+
+
+def _compile(fragments: tuple[str, ...]) -> re.Pattern[str]:
+    choices = (".{0,200}?".join(map(re.escape, text.split("..."))) for text in fragments)
+    return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)")
+
+
+def without_frames(text: str) -> str:
+    """Frames are indented. They quote paths and source lines, which must not be matched."""
+    return "\n".join(line for line in text.splitlines() if not line.startswith(" "))
 
 
 UNKNOWN = ErrorPattern(FaultKind.USER, ())
 
 # fmt: off
 DIFFERENT_COLLECTIVES = "the ranks ran different collectives"
+
+# An error about a collective's arguments has one of these types, or names what is wrong with them.
+_MISTAKES = (
+    "ValueError", "TypeError", "AssertionError", "AttributeError", "KeyError", "IndexError", "NameError",
+    "ImportError", "ModuleNotFoundError", "NotImplementedError", "ZeroDivisionError", "PicklingError",
+    "KeyboardInterrupt", "Expected", "Incorrect", "requires", "Check failed", "enforce fail",
+    "tensor", "tensors", "Tensor", "Tensors", "shape", "shapes", "outputShape", "sizes", "dim", "dimension",
+    "dtype", "scalar type", "data type", "contiguous", "sparse", "ReduceOp", "root rank", "params",
+    "No backend type associated", "is bound to device", "no GPUs found", "at least one CUDA device", "built in",
+    "not support", "not supported", "only supported", "unsupported", "Unsupported", "not implemented",
+)
+# It is known by the library that it names. error_places.py also gives it to an error from inside a collective.
+UNKNOWN_LINK_ERROR = ErrorPattern(FaultKind.COMMUNICATION,
+    (*(f"RuntimeError: ...{name}" for name in ("NCCL", "RCCL", "nccl2", "Gloo", "gloo", "c10d", "TCPStore")),
+     "when running the callback: RuntimeError"),  # of a future, as in DDP's communication hooks
+    "communication failed with an error that rankguard does not know; check the network, then the call's arguments",
+    secondary=True, generic=True, unless=_MISTAKES)
+AFTER_LOST_LINK = ErrorPattern(FaultKind.COMMUNICATION, (), "the link to a peer broke before this", secondary=True)
 
 PATTERNS = (
     # Devices. These outrank the communication errors that they cause.
@@ -76,7 +110,8 @@ PATTERNS = (
          "is non-finite, so it cannot be clipped")),
 
     # Mistakes in the job.
-    ErrorPattern(FaultKind.USER, ("ncclInvalidUsage", "ncclInvalidArgument"),
+    ErrorPattern(FaultKind.USER,
+        ("ncclInvalidUsage", "ncclInvalidArgument", "invalid usage (run with", "invalid argument (run with"),
         "NCCL_DEBUG=WARN gives the reason", final=True),
     ErrorPattern(FaultKind.USER,
         ("op.preamble.length <= op.nbytes", "Received data size doesn't match expected size",
@@ -100,7 +135,7 @@ PATTERNS = (
     ErrorPattern(FaultKind.COMMUNICATION, ("HCCEError", "ncclSystemError", "unhandled system error"),
         "a collective failed; check the network of this rank's host"),
     ErrorPattern(FaultKind.COMMUNICATION,
-        ("Watchdog caught collective operation timeout",
+        ("Watchdog caught collective operation timeout", "NCCL operation timed out", "NCCL ...: timeout",
          "Timed out waiting ...ms for recv operation to complete",
          "Timed out waiting ...ms for send operation to complete",
          "Timed out after ...ms: Rank ... waiting for"),
@@ -110,8 +145,8 @@ PATTERNS = (
          "Gloo context initialization failed"),
         "a group could not be formed: a peer died, or GLOO_SOCKET_IFNAME names the wrong interface"),
     ErrorPattern(FaultKind.COMMUNICATION,
-        ("ncclRemoteError", "remote process exiting prematurely",
-         "NCCL communicator was aborted on rank", "Connection closed by peer",
+        ("ncclRemoteError", "remote process exiting prematurely", "remote process exited or there was a network error",
+         "NCCL communicator was aborted", "NCCL operation failed", "Connection closed by peer",
          "Read error...Connection reset by peer", "Application timeout caused pair closure",
          "gloo/transport/tcp/pair.cc...Socket closed", "ForceStopError", "SuspectRemoteError",
          "ARF FINISH", "PeerConnectionError"),
@@ -132,9 +167,10 @@ PATTERNS = (
     ErrorPattern(FaultKind.USER, ("Caught ... in DataLoader worker",), "the error is in the dataset or its transforms",
         generic=True),
     ErrorPattern(FaultKind.COMMUNICATION,
-        ("DistBackendError", "DistNetworkError", "DistStoreError", "gloo/transport/tcp",
+        ("DistBackendError", "DistNetworkError", "DistStoreError", "gloo/transport/tcp", "NCCL Last Error",
          "ncclUnhandledCudaError", "Process group watchdog thread terminated with exception"),
         generic=True),
     ErrorPattern(FaultKind.DEVICE, ("AcceleratorError",), sticky=True, generic=True),
+    UNKNOWN_LINK_ERROR,
 )
 # fmt: on

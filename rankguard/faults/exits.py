@@ -4,9 +4,11 @@ import re
 import signal
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
+from traceback import FrameSummary
 
 from rankguard.faults.classify import PACKAGE_PATH, fault_from, match, signal_name, without_loader_frames
-from rankguard.faults.error_patterns import UNKNOWN, ErrorPattern
+from rankguard.faults.error_patterns import UNKNOWN, ErrorPattern, without_frames
+from rankguard.faults.error_places import by_place
 from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 
@@ -31,6 +33,7 @@ _LOADER_DIED = ErrorPattern(
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")  # added by torch's excepthook
 _GROUP_MARGIN = re.compile(r"^  [|+] ")  # of an ExceptionGroup
 _NOISE = re.compile(r"(\[rank\d+\]:)?\[[WI]\d+ |\S+:\d+: \w*Warning: |  warnings\.warn\(|\S+: line \d+: +\d+ [A-Z]")
+_FRAME = re.compile(r'^  File "(.*)", line \d+, in (.*)(?:\n    (.*))?', re.MULTILINE)
 _CRASH_DUMP = "Fatal Python error: "
 _PYTEST_TOTALS = re.compile(r"\b\d+ (failed|errors?)\b.* in [\d.]+s")
 _PYTEST_TEST = re.compile(r"(?:FAILED|ERROR) (.+?)(?: - (.*))?$")
@@ -48,7 +51,7 @@ def out_of_memory() -> pb.Fault:
 
 def from_record(message: str, stack: str) -> pb.Fault:
     """From the error file that torch's `@record` wrote."""
-    return _raised(message, stack, f"{message}\n{_exception_lines(stack.splitlines())}")
+    return _raised(message, stack, f"{message}\n{stack}")
 
 
 def from_last_output(stderr: Sequence[str], stdout: Sequence[str]) -> pb.Fault | None:
@@ -124,7 +127,7 @@ def _from_traceback(stderr: Sequence[str]) -> pb.Fault | None:
     first = len(starts) - 1
     while first > 0 and lines[starts[first] - 1].startswith(("During handling of", "The above exception was")):
         first -= 1
-    chain = _exception_lines(lines[starts[first] :]) if starts else text
+    chain = "\n".join(lines[starts[first] :]) if starts else text
     return _raised(text, "\n".join(block), chain)
 
 
@@ -141,11 +144,16 @@ def _from_pytest(stdout: Sequence[str]) -> pb.Fault | None:
 
 
 def _raised(text: str, details: str, chain: str) -> pb.Fault:
+    """`chain` has the tracebacks of the exception and of its causes."""
     lost_loader = "/torch/utils/data/dataloader.py" in details and "/multiprocessing/connection.py" in details
-    pattern = match([chain]) or (_LOADER_DIED if lost_loader else UNKNOWN)
+    pattern = match([without_frames(chain)]) or _by_place_in(chain) or (_LOADER_DIED if lost_loader else UNKNOWN)
     return fault_from(pattern, without_loader_frames(text), details, re.split(r"[:\s]", text.strip())[0])
 
 
-def _exception_lines(lines: Sequence[str]) -> str:
-    """Frames quote source lines, which must not be matched."""
-    return "\n".join(line for line in lines if not line.startswith(" "))
+def _by_place_in(chain: str) -> ErrorPattern | None:
+    for link in chain.split("Traceback (most recent call last):"):
+        found = _FRAME.findall(link)
+        frames = [FrameSummary(file, None, name, lookup_line=False, line=line) for file, name, line in found]
+        if pattern := by_place(without_frames(link).strip(), frames):
+            return pattern
+    return None

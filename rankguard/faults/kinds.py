@@ -23,6 +23,7 @@ class FaultKind(enum.StrEnum):
     RESULT = "result"
     MEMORY = "memory"
     USER = "user"
+    VERSION = "version"
 
 
 class OnRepeat(enum.Enum):
@@ -114,6 +115,13 @@ TRAITS = {
         colour="#a9794c",
         shape="polygon(95% 0, 95% 100%, 0 50%)",
         injected_error=(RuntimeError, "an error in the script"),
+    ),
+    FaultKind.VERSION: Traits(
+        phrase="cannot be protected under its version of torch",
+        mode=None,
+        on_repeat=OnRepeat.GIVE_UP,
+        colour="#7c8a2e",
+        shape="polygon(0 0, 100% 0, 0 100%)",
     ),
 }
 

@@ -12,6 +12,7 @@ from rankguard.supervisor.detect.root_cause import Symptom
 _DETAIL_LINES = 16
 _DETAIL_COLUMNS = 300
 _BYSTANDER = "only stood by"
+_MAY_COME_FROM_TORCH = (FaultKind.EXIT, FaultKind.HANG, FaultKind.COMMUNICATION, FaultKind.RESULT, FaultKind.USER)
 
 
 def lines(culprit: Symptom, knows_step: bool, ranks: Iterable[Rank], first_faults: Mapping[int, pb.Fault]) -> list[str]:
@@ -29,6 +30,11 @@ def lines(culprit: Symptom, knows_step: bool, ranks: Iterable[Rank], first_fault
     if others and not fault.culprit_unknown:
         text.append(f"  others:  {by_rank(others)}")
     return text
+
+
+def on_version(fault: pb.Fault, warning: str) -> list[str]:
+    """Repeats the warning of an untested torch, if that may have caused the fault."""
+    return [f"  note:    {warning}"] if warning and fault.kind in _MAY_COME_FROM_TORCH else []
 
 
 def _details(fault: pb.Fault) -> list[str]:

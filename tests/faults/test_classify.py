@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from rankguard import ResultError
+from rankguard import ResultError, UsageError
 from rankguard.faults.classify import damages_process, from_exception
 from rankguard.faults.exits import from_exit
 
@@ -39,6 +39,18 @@ def raised(error, cause=None):
         ("Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)", "communication", False),
         ("INTERNAL: Gloo all-reduce failed: x", "communication", False),
         ("[enforce fail at gloo/transport/tcp/pair.cc:446] op.preamble.length <= op.nbytes. 8 vs 4", "user", False),
+        ("NCCL communicator was aborted after a previous error", "communication", False),
+        (
+            "NCCL AllReduce failed: internal error\nNCCL Last Error: a tensor",
+            "communication",
+            False,
+        ),
+        ("The NCCL fabric has sprung a leak", "communication", False),
+        ("[/pytorch/third_party/gloo/gloo/transport/quic/stream.cc:12] gone", "communication", False),
+        ("Got the following error when running the callback: RuntimeError: gone", "communication", False),
+        ("Got the following error when running the callback: NameError: name 'x' is not defined", "user", False),
+        ("NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead.", "user", False),
+        ("Distributed package doesn't have NCCL built in", "user", False),
         ("TREError: spike", "result", False),
         # Lookalikes.
         ("allreduce of OpType=ALLREDUCE has the wrong shape in REDUCEError", "user", False),
@@ -49,6 +61,25 @@ def raised(error, cause=None):
 def test_texts(text, kind, sticky):
     fault = raised(RuntimeError(text))
     assert (fault.kind, fault.sticky) == (kind, sticky)
+
+
+@pytest.mark.parametrize(
+    ("reason", "kind", "trait"),
+    [
+        ("remote process exited or there was a network error", "communication", "secondary"),
+        ("timeout", "communication", "timed_out"),
+        ("invalid usage (run with NCCL_DEBUG=WARN for details)", "user", "final"),
+        ("invalid argument (run with NCCL_DEBUG=WARN for details)", "user", "final"),
+    ],
+)
+def test_the_reasons_that_nccl2_gives(reason, kind, trait):
+    fault = raised(RuntimeError(f"NCCL Async Error: {reason} \nNCCL Last Error: "))
+    assert (fault.kind, getattr(fault, trait)) == (kind, True)
+
+
+def test_with_a_broken_group_only_an_unknown_error_is_put_down_to_the_link():
+    kinds = [from_exception(error, lambda: True).kind for error in (KeyError(1), MemoryError(), UsageError())]
+    assert kinds == ["communication", "memory", "user"]
 
 
 def test_types():

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
 
+from rankguard.common import torch_versions
 from rankguard.faults.kinds import FaultKind
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.failover_record import FailoverRecorder
@@ -170,6 +171,15 @@ class WorkerPool:
                 rank.start(idle, assignment, order.start)
                 self._tasks.start(rank.watch_exit(self._signalled))
                 self.gpus.note_started(rank.number)
+            if restarts_job and ranks:
+                self._warn_of_untested_torch(ranks[0])
+
+    def _warn_of_untested_torch(self, rank: LocalRank) -> None:
+        """With the API, the workers do. The controller shows one warning for all hosts."""
+        scan = self._options.scan
+        imports_torch = self._options.task.python_arguments and scan.needs_framework and "torch" in scan.frameworks
+        if imports_torch and not self.supervised and (text := torch_versions.warning(torch_versions.installed())):
+            self._pass_on(pb.Report(rank=rank.number, warning=pb.WorkerWarning(text=text)))
 
     async def _take_process(self, rank: LocalRank) -> IdleProcess:
         memory_nodes = self._options.bindings.of(self._options.layout.local_rank(rank.number))[1]

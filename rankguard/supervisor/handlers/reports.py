@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import xxhash
 
+from rankguard.common import torch_versions
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.ranks import Rank, RankStatus
@@ -110,6 +111,8 @@ class ReportHandler:
                 self._faults.note_symptom(Symptom(rank, report.fault))
             case "warning" if report.warning.text not in self._warnings_shown:
                 self._warnings_shown.add(report.warning.text)
+                if torch_versions.is_warning(report.warning.text):
+                    job.untested_torch = report.warning.text
                 job.outbox.announce(notices.warning(report.warning.text, rank=rank.number))
             case _ if report.generation == job.generation:
                 self._note_progress(rank, report)

@@ -123,6 +123,7 @@ class ShutdownHandler:
         self._queue.close(exit_code, ended.sentence)
         if culprit:
             order.verdict.extend(verdict.lines(culprit, job.knows_step, ranks, job.round.root_cause.first_faults))
+            order.verdict.extend(verdict.on_version(culprit.fault, job.untested_torch))
             order.cause.CopyFrom(culprit.fault)
             order.cause_exit_code = culprit.rank.exit_code if culprit.dead else 0
         job.outbox.order(end=order)

@@ -52,6 +52,7 @@ class JobContext:
         self.step_stats = StepTracker(self.outbox, self.goodput)
         self.incident_history = IncidentRecorder()
         self.exactness = Exactness()
+        self.untested_torch = ""  # the warning, which a verdict repeats
         self.infos_shown: set[int] = set()  # the digests of their texts
 
         self.was_released = False  # it stays true in the states after RELEASED

@@ -141,6 +141,9 @@ class ProcessGroups(Protocol):
     def silent_failure(self) -> str | None:
         """A failed collective that the main thread waits on, and will get no exception for."""
 
+    def is_broken(self) -> bool:
+        """Whether a link is known to have failed, which may have caused any error of this rank."""
+
     def waits_for_peers(self, frame: FrameType) -> bool:
         """Whether a thread whose innermost frame this is may be in a collective."""
 

@@ -1,8 +1,10 @@
 """Chooses a framework's adapter by name. Only the chosen framework is imported."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
+from rankguard.common import torch_versions
 from rankguard.errors import UsageError
 from rankguard.worker.frameworks.interface import FRAMEWORKS, Framework, HostArrayCodec
 
@@ -40,7 +42,10 @@ def load_framework(name: str, backend: str | None) -> Framework:
 def _needing(name: str) -> Iterator[None]:
     try:
         yield
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise UsageError(f"{FRAMEWORKS[name]} is not installed; install rankguard with its [{name}] extra") from None
+    except (ImportError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            advice = f"install rankguard with its [{name}] extra"
+            raise UsageError(f"{FRAMEWORKS[name]} is not installed; {advice}") from None
+        if name == "torch" and "torch" in sys.modules:
+            error.add_note(torch_versions.missing_api())
+        raise

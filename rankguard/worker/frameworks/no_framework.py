@@ -225,6 +225,9 @@ class NoGroup(WithoutSubGroups):
     def silent_failure(self) -> None:
         return None
 
+    def is_broken(self) -> bool:
+        return False
+
     def waits_for_peers(self, frame: FrameType) -> bool:
         return False
 

@@ -35,6 +35,7 @@ class SupervisedMonitor(Monitor):
         self.schedule = schedule
         self._limits = TimeLimits(self.page)
         self._has_stepped = False
+        self._group_is_broken: Callable[[], bool] = bool
         self.reword: Callable[[str], str] = str  # of warnings and faults
 
     def attach(self, context: WorkerContext) -> AgentLink:
@@ -52,6 +53,7 @@ class SupervisedMonitor(Monitor):
 
     def start(self, group: ProcessGroups, abort: Callable[[bool], None], hand_over: HandOver) -> None:
         """`abort` makes collectives fail, and `hand_over` leaves this rank's state with the agent."""
+        self._group_is_broken = group.is_broken
         watchdog = Watchdog(self, self._link, group, self._limits)
         signals = DeferredSignals(self.page, self._stop_signals)
         self._thread = MonitorThread(self, self._link, group, watchdog, signals, abort, hand_over)
@@ -103,7 +105,7 @@ class SupervisedMonitor(Monitor):
         """Returns the fault, if the error counts as one."""
         if not self.stop.reports_error(error, always):
             return None
-        fault = from_exception(error)
+        fault = from_exception(error, self._group_is_broken)
         fault.step = self.page.step
         fault.sticky |= sticky
         fault.message = self.reword(fault.message)

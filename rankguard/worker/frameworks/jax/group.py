@@ -185,6 +185,9 @@ class JaxGroup(WithoutSubGroups):
     def silent_failure(self) -> None:
         return None
 
+    def is_broken(self) -> bool:
+        return False
+
     def waits_for_peers(self, frame: FrameType) -> bool:
         return any(place in frame.f_code.co_filename for place in _WAITING_PLACES)
 

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # imported later, its default arguments would hold the first world group for good
 
-from rankguard.common import rejoining
+from rankguard.common import rejoining, torch_versions
 from rankguard.errors import UsageError
 from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.gloo_abort import GlooStopper
+from rankguard.worker.comm.gloo_links import GlooLinks
 from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous
 from rankguard.worker.frameworks.torch import collectives, nccl, own_calls, private
 from rankguard.worker.frameworks.torch.graphs import Graphs
@@ -59,6 +60,7 @@ class TorchGroup:
         self._joins = 0  # in this generation
         self._rendezvous: GroupRendezvous | None = None
         self._stopper: GlooStopper | None = None
+        self._gloo_links = GlooLinks(private)  # of the world group
         self._calls: own_calls.CallsInFunction | None = None
 
     @functools.cached_property
@@ -208,6 +210,9 @@ class TorchGroup:
         error = self._nccl.noted_error() if self._is_connected else None
         return error and f"NCCL reports {error} on one of this rank's groups"
 
+    def is_broken(self) -> bool:
+        return self._is_connected and bool(self.silent_failure() or self._gloo_links.any_lost())
+
     def waits_for_peers(self, frame: FrameType) -> bool:
         if frame.f_code is collectives.TorchCollective.wait.__code__:
             return True
@@ -260,6 +265,8 @@ class TorchGroup:
         assert self._handles
         if self._rendezvous is None:
             self._handles.set_rank(_own_rank())
+            if warning := torch_versions.warning(torch.__version__):
+                rendezvous.advise(warning)
             self.device  # noqa: B018 (NCCL needs it claimed)
             if self._uses_nccl and (warning := nccl.version_warning(torch.cuda.nccl.version())):
                 rendezvous.advise(warning)
@@ -270,7 +277,8 @@ class TorchGroup:
                 self._nccl.agree_on_used_groups(rendezvous.exchange)
             self._store = open_store(rendezvous, _TIMEOUT)
         self._nccl.open()
-        self._handles.connect_world(self._store_for_join())
+        with self._gloo_links.noting():
+            self._handles.connect_world(self._store_for_join())
         with self._lock:
             self._is_connected = True
 
