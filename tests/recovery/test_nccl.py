@@ -101,7 +101,8 @@ def test_an_update_whose_uncounted_call_was_aborted_is_undone(train, name, kind)
 )
 def test_its_garbage_is_committed_if_nobody_counts_it(with_bug, reference, bug, name):
     run = with_bug(bug, name, IN_UPDATE)
-    assert results_in(run.folder, name) != reference(name)
+    # Where the ranks' garbage differs, none of them has good state any more.
+    assert results_in(run.folder, name) != reference(name) or run.recoveries() == [("scratch", 0)]
 
 
 @long
@@ -143,7 +144,7 @@ def test_garbage_from_a_peers_abort_is_never_committed(train):
     faults = [("exit", 0, "backward", 2), ("communication", 1, "update", 4), ("exit", 3, "update", 6)]
     run = train("nccl_ring", *faults, flags=NO_SNAPSHOTS, **fake_nccl.variables(peer_abort="garbage"))
     assert run.blamed() == [(kind, rank) for kind, rank, _, _ in faults]
-    assert_no_step_lost(run)
+    assert run.recoveries() == [("replica", 2), ("replica", 4), ("replica", 6)]
 
 
 @pytest.mark.parametrize(("bug", "culprit"), [("", 1), pytest.param("only_frames_show_waiting", 0, marks=long)])

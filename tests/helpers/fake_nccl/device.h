@@ -15,7 +15,24 @@
 #include <mutex>
 
 using Tensors = std::vector<at::Tensor>;
-using Lock = std::unique_lock<std::mutex>;
+
+// Runs a wait as a CUDA call does: other threads go on meanwhile, and Python's signal handlers do not.
+inline void without_gil(const std::function<void()>& wait) {
+  PyThreadState* state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  wait();
+  if (state) {
+    PyEval_RestoreThread(state);
+  }
+}
+
+// Its holder may need the GIL, to copy or free a tensor.
+struct Lock : std::unique_lock<std::mutex> {
+  explicit Lock(std::mutex& mutex) : std::unique_lock<std::mutex>(mutex, std::try_to_lock) {
+    if (!owns_lock()) {
+      without_gil([this] { lock(); });
+    }
+  }
+};
 
 struct Kernel {
   const void* owner = nullptr;  // its backend
@@ -52,16 +69,11 @@ struct Device {
   std::list<std::shared_ptr<Kernel>> queue;  // those that have not ended
   std::atomic<bool> is_busy{false};
 
-  // As in a CUDA call, other threads run meanwhile, and Python's signal handlers do not.
   void wait_until(const std::function<bool()>& condition) {
-    PyThreadState* state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-    {
+    without_gil([&] {
       Lock lock(mutex);
       changed.wait(lock, condition);
-    }
-    if (state) {
-      PyEval_RestoreThread(state);
-    }
+    });
   }
 
   Kernels select(const std::function<bool(const Kernel&)>& is_wanted) {

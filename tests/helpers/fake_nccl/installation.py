@@ -3,12 +3,14 @@
 import contextlib
 import os
 import threading
+from collections import defaultdict
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from rankguard.state.format import device_buffer
 from rankguard.worker.frameworks.torch import nccl
 
 # isort: split
@@ -159,9 +161,11 @@ def _install_device():
         synchronize=lambda device=None: backend.synchronize(),
         empty_cache=backend.synchronize,  # cudaFree() waits for the device
         mem_get_info=lambda device=None: (1 << 30, 1 << 30),
+        memory_stats=lambda device=None: defaultdict(int),
         device_count=lambda: 8,
         init=lambda: None,
     )
     torch.cuda.CUDAGraph = Graph
+    device_buffer.DEVICE_TYPES = ("cpu",)
     for name in ("numpy", "tolist", "item"):
         setattr(torch.Tensor, name, after_the_stream(getattr(torch.Tensor, name)))
