@@ -15,7 +15,7 @@ from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.callbacks import CallbackRunner
 from rankguard.worker.comm.agent_link import AgentLink
 from rankguard.worker.comm.peers import Peers, listen_on
-from rankguard.worker.frameworks.interface import GroupRendezvous
+from rankguard.worker.frameworks.interface import DeviceLink, GroupRendezvous
 from rankguard.worker.monitor.supervised import SupervisedMonitor
 from rankguard.worker.phases import Trigger
 from rankguard.worker.recovery import state_transfer
@@ -37,6 +37,7 @@ class Generations:
         monitor: SupervisedMonitor,
         callbacks: CallbackRunner,
         local_buffers: LocalBuffers,
+        device_link: Callable[[], DeviceLink | None],
     ) -> None:
         self.arena = Arena(ArenaLink(context.arena_fd).locate)
         self.state: ResumeState | None = None  # until the script's objects hold it; None at a start from scratch
@@ -47,6 +48,7 @@ class Generations:
         self._monitor = monitor
         self._callbacks = callbacks
         self._local_buffers = local_buffers
+        self._device_link = device_link
 
     def join_next(self, is_pristine: bool, loops_begun: int) -> None:
         """Reports what this rank holds, waits for the order to form a group, and gets its state."""
@@ -145,4 +147,6 @@ class Generations:
             )
         if form.commit_index == 0:
             return None
-        return state_transfer.from_ranks(form, self._monitor.rank, self.kept, self._local_buffers, self.peers)
+        return state_transfer.from_ranks(
+            form, self._monitor.rank, self.kept, self._local_buffers, self.peers, self._device_link()
+        )

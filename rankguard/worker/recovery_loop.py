@@ -236,9 +236,9 @@ class RecoveryLoop(Generic[R]):
         self._monitor.report_stage(pb.REBUILD_GROUP)
         self._callbacks.call_for_incident("on_rebuild_group")
 
-    def _await_stop_for_leavers(self) -> NoReturn:
+    def _await_stop_for_leavers(self, is_one: bool = False) -> NoReturn:
         """A rank hands its state over only after a stop, so there is no use in going on."""
-        if self._is_leaving:
+        if is_one or self._is_leaving:
             self._link.send(leaving=pb.Leaving(), generation=self._monitor.generation)
         self._monitor.await_stop()
         raise Interrupted
@@ -354,6 +354,9 @@ class RecoveryLoop(Generic[R]):
         if self._monitor.generation % _GENERATIONS_BETWEEN_TRIMS == 0:
             native.trim_heap()
 
+    def start_over(self) -> NoReturn:
+        self._await_stop_for_leavers(is_one=True)
+
     def set_up_with_peers(self) -> NoReturn:
         self._agree_on_setup(is_done=False)
         raise AssertionError("all ranks have left the function")
@@ -389,7 +392,9 @@ class RecoveryLoop(Generic[R]):
         self._setup_collectives.record = self._record
         if self._record.has_attempt_blocks:
             self._expect_attempt_blocks()
-        self._generations = Generations(context, self._link, self._monitor, self._callbacks, self._local_buffers)
+        self._generations = Generations(
+            context, self._link, self._monitor, self._callbacks, self._local_buffers, self._group.device_link
+        )
         self._monitor.start(self._group, self._abort, self._hand_over_all)
 
     def _new_attempt(self) -> Attempt:

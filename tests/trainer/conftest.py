@@ -18,7 +18,7 @@ def start_trainer(tmp_path):
     """Starts `rankguard train` on three ranks, in a folder of that name."""
     runs = []
 
-    def start(name, config, *flags, kind="numpy", **settings):
+    def start(name, config, *flags, kind="numpy", nccl=None, **settings):
         (folder := tmp_path / name).mkdir(exist_ok=True)
         (folder / "job.json").write_text(json.dumps(config | {"backend": "faulty_backend:FaultyBackend"}))
         variables = {
@@ -29,6 +29,8 @@ def start_trainer(tmp_path):
             "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
+        if nccl:
+            variables |= nccl | {"PYTHONPATH": os.pathsep.join([nccl["PYTHONPATH"], variables["PYTHONPATH"]])}
         runs.append(launching.start(folder, "--worker_num=3", "job.json", *flags, verb="train", **variables | settings))
         return runs[-1]
 

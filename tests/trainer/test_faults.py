@@ -6,10 +6,11 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import fake_nccl
 import numpy as np
 import pytest
 import torch
-from configs import SUFFIX, all_features, changed, single
+from configs import SUFFIX, all_features, changed, part, single
 from launching import json_lines, torchrun, wait_for
 from outputs import names, results, steps
 
@@ -54,6 +55,19 @@ def test_faults_in_every_kind_of_work(start_trainer, clean, kind):
     assert len({(entry["step"], entry["rank"]) for entry in run.traced("task")}) == 3 * 24
     first = [event["pid"] for event in run.events("worker_started")[:3]]  # the first fault is in their set-up
     assert {count for pid, count in set_ups(run).items() if pid not in first} == {1}
+
+
+@pytest.mark.long
+@pytest.mark.nccl
+def test_under_nccl_a_replacement_gets_its_large_tensors_over_the_group(start_trainer):
+    wide = {"backbone": part("torch_models:head", 4, 6000), "head": part("torch_models:head", 6000, 2)}
+    config = single("torch") | {"model": wide}
+    on_nccl = {"kind": "torch", "TEST_WATCH_REPAIR": "1", "nccl": fake_nccl.variables()}
+    unbroken = start_trainer("clean", config, **on_nccl).wait().assert_finished()
+    run = start_trainer("faulty", config, faults=[("exit", 1, "step", 3)], **on_nccl).wait().assert_finished()
+    assert results(run.folder / "out") == results(unbroken.folder / "out")
+    assert run.traced("received")[0]["peers"] == [0, 2]
+    assert not run.traced("received through the host")
 
 
 def set_ups(run):

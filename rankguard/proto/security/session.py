@@ -46,6 +46,10 @@ def peer_secret(identity: Identity, encrypts_state: bool) -> bytes:
     return json.dumps({"identity": vars(identity), "encrypts_state": encrypts_state}).encode()
 
 
+def asks_for_encryption(secret: bytes) -> bool:
+    return bool(json.loads(secret)["encrypts_state"])
+
+
 class Session:
     """One end of a connection. Its steps raise OSError, and it is of no use after that."""
 

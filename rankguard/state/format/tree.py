@@ -99,9 +99,13 @@ class Packed:
         """Works out those that it lacks. The buffers must not change from then on."""
         self.hashes |= self._missing_hashes(replicated_only)
 
+    def device_type(self, index: int) -> str:
+        """Where a framework's array belongs. Empty for any other buffer."""
+        return _device_types(self.skeleton).get(index, "")
+
     def is_of_device(self, index: int) -> bool:
         """Whether the array belongs on a device, wherever its bytes are now. That decides how it is hashed."""
-        return is_device_type(_device_types(self.skeleton).get(index, ""))
+        return is_device_type(self.device_type(index))
 
     def forget_recalled(self) -> None:
         while self.recalled:

@@ -22,7 +22,7 @@ from typing import cast
 from rankguard.errors import PeerConnectionError
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.addresses import family_of
-from rankguard.proto.security.session import Send, Session, Steps, perform, receive_bytes
+from rankguard.proto.security.session import Send, Session, Steps, asks_for_encryption, perform, receive_bytes
 from rankguard.proto.sockets import left_to_fill, receive_into
 from rankguard.state.format.tree import Raw
 from rankguard.state.memory.snapshot_client import SnapshotClient
@@ -72,6 +72,10 @@ class Peers:
         self._serving: list[threading.Lock] = []  # each is held until its thread has ended
         self._serving_errors: list[Exception] = []
 
+    @property
+    def encrypts_state(self) -> bool:
+        return asks_for_encryption(self._secret)
+
     def connect(self, generation: int, peer_map: pb.PeerMap) -> None:
         """A rank that has died may make the others see other hosts. They then wait for it, until they are aborted."""
         self._generation = generation
@@ -111,28 +115,32 @@ class Peers:
 
     def receiver_from(self, rank: int) -> "PeerConnection":
         if rank not in self._host:
-            return self._answer(rank, to_vote=False)
+            self._answer(rank, to_vote=False)
         with _as_peer_error():
             while (rank, False) not in self._callers:
                 self._accept_on_host()
-        return self._callers[rank, False]
+        return self._callers.pop((rank, False))  # it may call again
 
     def serve(self, connection: "PeerConnection", work: Callable[[], None]) -> None:
         """In a thread, which has the connection to itself."""
-        done = threading.Lock()
-        done.acquire()
 
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:
-                self._serving_errors.append(error)
-                connection.shut_down()
-            finally:
-                done.release()
+        def note(error: Exception) -> None:
+            self._serving_errors.append(error)
+            connection.shut_down()
 
-        threading.Thread(target=run, name="rankguard-donor", daemon=True).start()
-        self._serving.append(done)
+        self._serving.append(_start_thread(work, note))
+
+    def run_in_thread(self, work: Callable[[], None]) -> None:
+        """Returns only once it has ended, also after a stop order, and raises its error."""
+        errors: list[Exception] = []
+        with _start_thread(work, errors.append):
+            if errors:
+                raise errors.pop()
+
+    def check_open(self) -> None:
+        """Raises after an abort. These connections are aborted before the group is."""
+        if self._is_aborted:
+            raise _peer_error("it was closed")
 
     def await_served(self) -> None:
         self._await_threads()
@@ -455,6 +463,23 @@ class PeerConnection:
 
 def listen_on(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
+
+
+def _start_thread(work: Callable[[], None], on_error: Callable[[Exception], None]) -> threading.Lock:
+    """The lock is held until the work has ended."""
+    done = threading.Lock()
+    done.acquire()
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            on_error(error)
+        finally:
+            done.release()
+
+    threading.Thread(target=run, name="rankguard-transfer", daemon=True).start()
+    return done
 
 
 def _peer_error(reason: object) -> PeerConnectionError:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.state.format.local_state import LocalState, LocalStateOwner
@@ -71,6 +71,29 @@ class Collective(Protocol):
 CollectiveHandler = Callable[[Collective], None]
 
 
+class Message(NamedTuple):
+    peer: int
+    sends: bool  # else it receives
+    buffer: Raw  # or a DeviceBuffer
+
+
+class DeviceLink(Protocol):
+    """The world group, as a way from one rank's device to another's."""
+
+    device_type: str
+
+    def holds(self, buffer: Raw) -> bool:
+        """Whether it lies on the group's device."""
+
+    def allocate(self, size: int) -> Raw:
+        """Memory there, which the last `write` of it may give to an array."""
+
+    def free_bytes(self) -> int: ...
+
+    def move(self, messages: Sequence[Message]) -> None:
+        """All at once, from any thread, and waits for them. It receives only into what it holds."""
+
+
 class ProcessGroups(Protocol):
     """The job's process groups."""
 
@@ -93,6 +116,9 @@ class ProcessGroups(Protocol):
 
     def join(self, rendezvous: GroupRendezvous | None) -> None:
         """Connects the world group. With no rendezvous, as the framework would without rankguard."""
+
+    def device_link(self) -> DeviceLink | None:
+        """None if a repair goes through host memory. All ranks answer alike."""
 
     def describe_sub_groups(self) -> list[int]: ...
 

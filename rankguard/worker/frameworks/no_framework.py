@@ -222,6 +222,9 @@ class NoGroup(WithoutSubGroups):
     def obstacle_to_staying(self) -> None:
         return None
 
+    def device_link(self) -> None:
+        return None
+
     def silent_failure(self) -> None:
         return None
 

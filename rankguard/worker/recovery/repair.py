@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from rankguard.errors import CannotStay, UsageError
 from rankguard.proto import control_pb2 as pb
@@ -36,6 +36,9 @@ class ResumeEvents(Protocol):
     def on_resumed(self) -> None:
         """The script's objects hold the state, so its copy is no longer needed."""
 
+    def start_over(self) -> NoReturn:
+        """Asks for a new generation, with no rank to blame."""
+
 
 class Repair:
     """At a first start there is no state, and this only reports the stages."""
@@ -57,7 +60,9 @@ class Repair:
         self.restores_in_protect = False
         self.on_protect: Callable[[], None] = lambda: None
         self._state: ResumeState | None = None
-        self._is_restored = False
+        self._is_in_place = False
+        self._load_is_put_off = False  # in place, until the group has brought what this rank lacks
+        self._refusal = ""  # why such a load has failed
         self._monitor = monitor
         self._callbacks = callbacks
         self._objects = objects
@@ -77,7 +82,8 @@ class Repair:
         """The job is to resume from this state."""
         self.pending = True
         self._state = state
-        self._is_restored = False
+        self._is_in_place = False
+        self._load_is_put_off = False
         self._entered_at = time.monotonic()
         self._restore_seconds = 0.0
         self.saved_ranks = int(state.local_state.get(SAVED_RANKS, 0)) if state else 0
@@ -90,7 +96,9 @@ class Repair:
         """protect() has just been given these items. They are filled only for a script that counts on that."""
         self.on_protect()
         if self.restores_in_protect and (state := self._state):
-            self.load_early(keys)
+            # The trainer's set-up does not look at its large tensors, so those can wait for the group.
+            waiting = state.keys_awaiting_group if has_history(state.local_state) else ()
+            self.load_early([key for key in keys if key not in waiting])
             self._protected.load(state.local_state)
             self._objects.load(state.local_state)
 
@@ -108,12 +116,12 @@ class Repair:
         setup_seconds = time.monotonic() - self._entered_at - self._restore_seconds
         with_peers = not self._events or self._events.before_resuming()
         state = self._state
-        if self._is_restored:
+        if self._is_in_place:
             setup_seconds = 0.0
         try:
             self._finish_repair(state, with_peers, fit_position)
         except BaseException:
-            if state and not self._is_restored:  # the copy is in the script's tensors, and its `finally` blocks follow
+            if state and not self._is_in_place:  # the copy is in the script's tensors, and its `finally` blocks follow
                 state.copy.detach()
             raise
         self.pending = False
@@ -129,12 +137,21 @@ class Repair:
 
         Raises CannotStay if they cannot go back to it.
         """
+        if self._refusal:
+            raise CannotStay(self._refusal)
         self.expect(state)
-        keys = list(state.copy.metadata.layouts)
         shared = [key for key, item in self._protected.items.items() if not item.is_rank_local]
-        if sorted(keys) != sorted(shared):
+        if sorted(state.copy.metadata.layouts) != sorted(shared):
             raise CannotStay("the job has shared other items since the step that it goes back to")
         self._objects.abandon_step()
+        if state.keys_awaiting_group:
+            self._load_is_put_off = True
+        else:
+            self._load_in_place(state, intact)
+        self._is_in_place = True
+
+    def _load_in_place(self, state: ResumeState, intact: Collection[str]) -> None:
+        keys = list(state.copy.metadata.layouts)
         try:
             self._load_items(state, keys, intact)
         except (UsageError, KeyError, RuntimeError) as error:
@@ -145,10 +162,26 @@ class Repair:
                 owner.load(state.local_state)
         verify_restored(self._protected, state.copy, intact, complete=False)
         self._found.rewind(state.local_state, items_have_changed=len(intact) < len(keys))
-        self._is_restored = True
+
+    def _finish_load_in_place(self, state: ResumeState) -> None:
+        """The other ranks count on this one to stay by now, so it takes a new generation to leave."""
+        assert self._events
+        try:
+            with self._monitor.phases.running_once():
+                self._load_in_place(state, intact=())
+        except CannotStay as reason:
+            self._refusal = str(reason)
+            self._events.start_over()
+
+    def _move_between_devices(self, state: ResumeState) -> None:
+        if state.device_transfers:
+            state.device_transfers.run(self._protected)
 
     def _finish_repair(self, state: ResumeState | None, with_peers: bool, fit_position: Callable[[], None]) -> None:
-        if state and self._is_restored:
+        if state and self._is_in_place:
+            self._move_between_devices(state)
+            if self._load_is_put_off:
+                self._finish_load_in_place(state)
             self._objects.finish_resuming(with_peers)
         elif state:
             self._restore_all(state, with_peers)
@@ -170,6 +203,7 @@ class Repair:
         gone = self._found.claim_items([key for key in saved_keys if key.startswith(FOUND)])
         keys = [key for key in saved_keys if key not in gone]
         require_protected(self._protected, keys)
+        self._move_between_devices(state)
         intact = intact_items(self._protected, state.copy) if self.restores_in_protect else set()
         self._load_items(state, keys, intact)
         self._objects.resume(in_place=False)  # it drops the gradients, which the saver brings back
@@ -210,7 +244,7 @@ class Repair:
 
     def _restore_generators(self, local_state: LocalState) -> None:
         for owner in self._committer.saver.owners:
-            if isinstance(owner, RngSet) or (isinstance(owner, ResumableLoader) and not self._is_restored):
+            if isinstance(owner, RngSet) or (isinstance(owner, ResumableLoader) and not self._is_in_place):
                 owner.load(local_state)
         items = self._protected.items.values()
         RngSet({item.entry_name: item.generator for item in items if item.generator}).load(local_state)

@@ -1,6 +1,7 @@
 """Gets a rank's state for a new generation: from itself and its donors, or from a snapshot or a checkpoint."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.copies import IN_DOUBT, StateCopy, needs_at, repaired
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.comm.peers import Peers
+from rankguard.worker.frameworks.interface import DeviceLink
 from rankguard.worker.monitor.base import Monitor
+from rankguard.worker.recovery.device_transfers import DeviceTransfers
 from rankguard.worker.recovery.kept_copies import KeptCopies
 from rankguard.worker.recovery.saved_files import SavedFiles
 from rankguard.worker.recovery.transfers import Transfers
@@ -29,10 +32,20 @@ class ResumeState:
     point: StepPoint = StepPoint.STEP_START  # at which the rank had saved its own state
     is_own: bool = False  # no part of it has come from elsewhere
     transfers: Transfers | None = None  # the copy lacks the large buffers that these have yet to fetch
+    device_transfers: DeviceTransfers | None = None  # if the group can bring some of those
+
+    @property
+    def keys_awaiting_group(self) -> Collection[str]:
+        return self.device_transfers.awaited if self.device_transfers else ()
 
 
 def from_ranks(
-    form: pb.FormGroup, rank: int, kept: KeptCopies[StateCopy], local_buffers: LocalBuffers, peers: Peers
+    form: pb.FormGroup,
+    rank: int,
+    kept: KeptCopies[StateCopy],
+    local_buffers: LocalBuffers,
+    peers: Peers,
+    link: DeviceLink | None,
 ) -> ResumeState:
     """All ranks go through the outlines in one order, so none waits in a circle."""
     own = kept.at(form.commit_index)
@@ -46,10 +59,15 @@ def from_ranks(
             received.append((transfer.parts, transfers.receive_outline(transfer.donor)))
     copy = repaired(own, needs_at(local_buffers, form.commit_index), received)
     transfers.begin(copy, on_whole=lambda: kept.note_received(copy))
-    if kept.copies:  # they may view the tensors that it would receive into, and are needed if the donor dies
+    on_device = DeviceTransfers(link, peers, rank, form.transfers, transfers, kept.copies) if link else None
+    # Kept copies may view the tensors that it would receive into, and are needed if the donor dies.
+    if kept.copies and not (on_device and on_device.awaited):
         transfers.finish_receiving()
     point, _ = local_buffers.read(form.commit_index)
-    return ResumeState(copy, copy.own_state(local_buffers), point=point, is_own=not received, transfers=transfers)
+    local_state = copy.own_state(local_buffers)
+    return ResumeState(
+        copy, local_state, point=point, is_own=not received, transfers=transfers, device_transfers=on_device
+    )
 
 
 def from_saved(

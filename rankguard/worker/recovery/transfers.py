@@ -2,6 +2,7 @@
 
 The structure and the small buffers go first. The receiver asks for the large ones when it loads them, since only then
 it has the tensors that they go into, and knows which it holds already. A thread of the donor answers meanwhile.
+All of that goes through host memory. Under NCCL, `device_transfers` brings what belongs on a device.
 """
 
 import json
@@ -27,7 +28,7 @@ _Sizes = dict[str, dict[int, int]]  # of buffers, by item and index
 class Transfers:
     """A rank's, in one generation."""
 
-    _copy: StateCopy
+    copy: StateCopy
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -58,19 +59,32 @@ class Transfers:
 
     def begin(self, copy: StateCopy, on_whole: Callable[[], None]) -> None:
         """`copy` is this rank's, made of its own parts and the outlines."""
-        self._copy = copy
+        self.copy = copy
         self._on_whole = on_whole
         for connection in self._receivers:
             self._peers.serve(connection, partial(_donate, copy, connection))
         if not self._lacking:
             self.finish_receiving()
 
+    def lacking(self) -> _Sizes:
+        merged: _Sizes = {}
+        for sizes in self._lacking.values():
+            for key, of_item in sizes.items():
+                merged[key] = merged.get(key, {}) | of_item
+        return merged
+
+    def note_fetched(self, key: str, index: int, buffer: Raw) -> None:
+        """It has come another way."""
+        self.copy.items[key].buffers[index] = buffer
+        for sizes in self._lacking.values():
+            sizes.get(key, {}).pop(index, None)
+
     def lacks(self, key: str) -> bool:
-        return any(key in sizes for sizes in self._lacking.values())
+        return any(sizes.get(key) for sizes in self._lacking.values())
 
     def fetch(self, key: str, weights: Mapping[int, Raw], allocate: Callable[[int], Raw], in_place: bool) -> None:
         """Completes an item. `weights` view the buffers that a load overwrites. With `in_place`, the copy may too."""
-        packed = self._copy.items[key]
+        packed = self.copy.items[key]
         for connection, lacking in self._lacking.items():
             wanted = []
             for index, size in lacking.pop(key, {}).items():
@@ -91,7 +105,7 @@ class Transfers:
 
     def finish_receiving(self) -> None:
         """Fetches what no load has asked for, so that this rank can donate after another fault."""
-        for key in self._copy.items:
+        for key in self.copy.items:
             self.fetch(key, {}, new_buffer, in_place=False)
         for connection in self._lacking:
             connection.send_message(_DONE)

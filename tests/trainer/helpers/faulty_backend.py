@@ -16,6 +16,9 @@ _BACKENDS = {
 }
 _FILE_EVENTS = ("open", "os.rename", "os.remove", "os.symlink", "os.truncate", "os.mkdir", "os.rmdir")
 
+if os.environ.get("TEST_WATCH_REPAIR"):
+    pkgutil.resolve_name("repair_watch:start")()
+
 
 class FaultyBackend(pkgutil.resolve_name(_BACKENDS[os.environ["TEST_BACKEND"]])):
     """Steps count from 1, as the trainer shows them."""

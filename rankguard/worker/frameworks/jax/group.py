@@ -182,6 +182,9 @@ class JaxGroup(WithoutSubGroups):
         if self._device:
             dispatched.await_arrays()
 
+    def device_link(self) -> None:
+        return None
+
     def silent_failure(self) -> None:
         return None
 

@@ -22,6 +22,7 @@ from rankguard.worker.comm.gloo_abort import GlooStopper
 from rankguard.worker.comm.gloo_links import GlooLinks
 from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous
 from rankguard.worker.frameworks.torch import collectives, nccl, own_calls, private
+from rankguard.worker.frameworks.torch.device_link import NcclLink
 from rankguard.worker.frameworks.torch.graphs import Graphs
 from rankguard.worker.frameworks.torch.handles import GroupHandles, are_alike
 from rankguard.worker.frameworks.torch.nccl_groups import NcclGroups
@@ -98,6 +99,9 @@ class TorchGroup:
         else:  # the script's own, which an exit handler of the script may still use
             atexit.register(gloo_threads.wait_until_idle)
         self._size = dist.get_world_size()
+
+    def device_link(self) -> NcclLink | None:
+        return NcclLink(self.device, self.synchronize_all) if self._uses_nccl else None
 
     def describe_sub_groups(self) -> list[int]:
         assert self._handles

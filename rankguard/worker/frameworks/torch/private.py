@@ -100,6 +100,11 @@ def end_open_batches() -> None:
                 backend._end_coalescing()
 
 
+def forget_open_batch(group: dist.ProcessGroup) -> None:
+    """For a thread that is about to end. No other can end its batch, as `end_open_batches` would try to."""
+    distributed_c10d._world.pg_coalesce_state.pop(group, None)
+
+
 def groups_named() -> int:
     """The next group's name follows from it."""
     return distributed_c10d._world.group_count

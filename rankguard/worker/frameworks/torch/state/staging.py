@@ -42,6 +42,14 @@ class DeviceBytes(DeviceBuffer):
         except torch.OutOfMemoryError:
             return None
 
+    def adopted(self, layout: torch.Tensor) -> torch.Tensor | None:
+        """A tensor like `layout`, which views these bytes, that owns them. None unless they are a whole storage."""
+        storage = self.flat.untyped_storage()
+        if storage.nbytes() != len(self):
+            return None
+        self.is_copy = False
+        return layout.new_empty(0).set_(storage, 0, layout.shape, layout.stride())
+
     def memory(self) -> DeviceMemory:
         device = self.flat.device
         api = torch.get_device_module(device)

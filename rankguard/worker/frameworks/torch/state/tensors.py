@@ -64,7 +64,7 @@ class TensorCodec:
     def shard(self, value: object) -> Shard | None:
         return self.meshes.shard(value) if is_dtensor(value) else None
 
-    def from_raw(self, description: Any, raw: Raw, share: bool) -> Any:
+    def from_raw(self, description: Any, raw: Raw | DeviceBuffer, share: bool) -> Any:
         if "mesh" in description:
             piece = _view(raw, _DTYPES[description["dtype"]], self.meshes.local_shape(description))
             return self.meshes.make(description, piece.to(self._place(description["device"]), copy=not share))
@@ -162,10 +162,11 @@ class TensorCodec:
             return math.isfinite(scalar), scalar
         return bool(torch.isfinite(value.detach()).all()), None
 
-    def _adopt(self, description: Any, raw: Raw) -> torch.Tensor | None:
-        if description["device"] != "cpu" or "parts" in description or not isinstance(raw, np.ndarray):
+    def _adopt(self, description: Any, raw: Raw | staging.DeviceBytes) -> torch.Tensor | None:
+        if "parts" in description or (isinstance(raw, np.ndarray) and description["device"] != "cpu"):
             return None
-        piece = host_memory.adopted(raw, local(self.from_raw(description, raw, share=True)))
+        layout = local(self.from_raw(description, raw, share=True))
+        piece = raw.adopted(layout) if isinstance(raw, staging.DeviceBytes) else host_memory.adopted(raw, layout)
         return self.meshes.make(description, piece) if piece is not None and "mesh" in description else piece
 
     def _place(self, kind: str) -> torch.device:
