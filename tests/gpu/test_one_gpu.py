@@ -3,6 +3,7 @@
 import functools
 import os
 import statistics
+import sys
 
 import launching
 import pytest
@@ -13,6 +14,8 @@ from launching import JOBS, results_in
 import rankguard
 from rankguard.state.format.device_buffer import in_host_memory
 from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.communicators import Communicators
+from rankguard.worker.frameworks.torch.group import TorchGroup
 from rankguard.worker.frameworks.torch.state import staging
 
 gpu = pytest.mark.gpu
@@ -102,10 +105,36 @@ def test_what_we_rely_on_in_torchs_nccl_group(cuda, monkeypatch):
         before = private.collectives_begun(world)
         dist.all_reduce(torch.ones(1, device=place))
         assert private.collectives_begun(world) == before + 1
-    assert world._get_backend(torch.device(cuda)).get_error().name == "SUCCESS"
+    backend = private.nccl_backend(world)
+    assert private.was_used(backend) and private.backend_error(backend) is None
     assert nccl.version_warning(torch.cuda.nccl.version()) is None
-    nccl.start_abort().join()
-    assert not dist.is_initialized()
+    communicators = Communicators(lambda: torch.device(cuda, 0))
+    communicators.connect(backend)
+    communicators.abort([backend])
+    communicators.wait_until_aborted()
+    assert private.all_groups() == [world]
+    with pytest.raises(RuntimeError, match="NCCL communicator was aborted"):
+        dist.all_reduce(torch.ones(1, device=cuda))
+    private.take_backends(world)
+    dist.destroy_process_group()
+
+
+@gpu
+def test_a_hand_over_and_the_probe_get_past_a_busy_stream(cuda):
+    group = TorchGroup(None)
+    data = torch.ones(1 << 20, dtype=torch.uint8, device=group.device)
+
+    def read():
+        with group.passing_stuck_work():
+            return all((chunk == 1).all() for chunk in in_host_memory([staging.DeviceBytes(data)]))
+
+    assert read()  # the first pins memory, which may wait for the device by itself
+    group.synchronize()
+    torch.cuda._sleep(20_000_000_000)
+    frame = (lambda: sys._getframe())()
+    assert read() and launching.wait_for(lambda: group.waits_for_peers(frame))
+    assert not torch.cuda.current_stream().query()
+    group.synchronize()
 
 
 @gpu

@@ -98,3 +98,30 @@ def nccl_graph(job):
         state.total += summed
 
     return _train(job, in_update=add_sum)
+
+
+def nccl_graph_addresses(job):
+    """A graph writes to the gradients and moments that it has captured, whatever the script's names stand for later."""
+    seed_all(job.rank)
+    model = wrap(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    batches = sharded_loader(Noisy(32 * job.world_size))
+    loss_of(model, next(iter(batches))).backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    if "nccl" in dist.get_backend_config():
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        graph.capture_end()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    captured = [(parameter.grad, optimizer.state[parameter]["momentum_buffer"]) for parameter in trained]
+    job.protect(model=model, optimizer=optimizer)
+    job.ignore("captured")
+    for step, batch in job.batches(batches):
+        loss_of(model, batch, step).backward()
+        at("vote", step)
+        with job.update(), torch.no_grad():
+            for parameter, (gradient, moment) in zip(trained, captured, strict=True):
+                parameter -= 0.1 * moment.mul_(0.9).add_(gradient)
+                gradient.zero_()
+    return {"model": model, "optimizer": optimizer}

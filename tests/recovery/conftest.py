@@ -6,7 +6,14 @@ from launching import JOBS, plain_jax, results_in, torchrun
 
 RANKS = 4
 LAYOUTS = ("fsdp", "hsdp", "tensor_parallel", "fsdp_over_tensor_parallel", "zero", "experts", "pipeline", "ddp")
-FOR_NCCL = ("nccl_two_groups", "nccl_ring", "nccl_ring_in_batches", "nccl_graph", "nccl_reading")
+FOR_NCCL = (
+    "nccl_two_groups",
+    "nccl_ring",
+    "nccl_ring_in_batches",
+    "nccl_graph",
+    "nccl_graph_addresses",
+    "nccl_reading",
+)
 
 
 def common_folder(tmp_path_factory, name):

@@ -105,6 +105,18 @@ def test_its_garbage_is_committed_if_nobody_counts_it(with_bug, reference, bug, 
     assert results_in(run.folder, name) != reference(name) or run.recoveries() == [("scratch", 0)]
 
 
+def test_state_is_loaded_into_the_tensors_that_a_graph_has_captured(train):
+    faults = [("exit", 1, "vote", 3), ("device", 2, "vote", 5)]
+    run = train("nccl_graph_addresses", *faults, flags=NO_SNAPSHOTS, **fake_nccl.variables())
+    assert run.recoveries() == [("replica", 3), ("replica", 5)]
+
+
+@long
+def test_a_graph_works_on_stale_tensors_if_it_is_not(with_bug, reference):
+    run = with_bug("graphs_are_not_seen", "nccl_graph_addresses", ("exit", 1, "vote", 3))
+    assert results_in(run.folder, "nccl_graph_addresses") != reference("nccl_graph_addresses")
+
+
 @long
 def test_a_graph_that_is_kept_holds_the_abort_up(with_bug):
     assert replaced(with_bug("graphs_are_kept", "nccl_graph", LINK_ERROR)) == [0, 1, 2, 3]
@@ -144,7 +156,7 @@ def test_garbage_from_a_peers_abort_is_never_committed(train):
     faults = [("exit", 0, "backward", 2), ("communication", 1, "update", 4), ("exit", 3, "update", 6)]
     run = train("nccl_ring", *faults, flags=NO_SNAPSHOTS, **fake_nccl.variables(peer_abort="garbage"))
     assert run.blamed() == [(kind, rank) for kind, rank, _, _ in faults]
-    assert run.recoveries() == [("replica", 2), ("replica", 4), ("replica", 6)]
+    assert run.recoveries() == [("replica", 2), ("own", 4), ("replica", 6)]
 
 
 @pytest.mark.parametrize(("bug", "culprit"), [("", 1), pytest.param("only_frames_show_waiting", 0, marks=long)])

@@ -36,6 +36,10 @@ def hand_over_on_the_default_stream():
     group.TorchGroup.passing_stuck_work = lambda self: contextlib.nullcontext()
 
 
+def graphs_are_not_seen():
+    graphs.Graphs.exist = lambda self: False
+
+
 def graphs_are_kept():
     graphs.Graphs.free = lambda self: False
 

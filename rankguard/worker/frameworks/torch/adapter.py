@@ -30,10 +30,11 @@ class TorchAdapter:
     def __init__(self, backend: str | None) -> None:
         group = TorchGroup(backend)
         self.group: ProcessGroups = group
+        self._graphs = group.graphs
         self._device = torch.device(group.device_type)  # with no index, since a standby has no device yet
 
     def enter(self) -> Objects:
-        return TorchObjects(self._device)
+        return TorchObjects(self._device, self._graphs.exist)
 
     def inspector(self, objects: TorchObjects) -> Inspector:
         return TorchInspector(objects)

@@ -1,4 +1,7 @@
-"""CUDA graphs that have captured collectives. torch counts no replay, and NCCL's abort waits until they are freed."""
+"""The process's CUDA graphs. Each holds its tensors' addresses, and some hold collectives.
+
+torch counts no replay of those, and NCCL's abort waits until they are freed.
+"""
 
 import contextlib
 import sys
@@ -20,11 +23,15 @@ class Graphs:
         self.capture_start = threading.Lock()  # a CUDA call of another thread spoils a capture
         self._collectives_begun = collectives_begun
         self._begun_before_capture: int | None = None
+        self._all: weakref.WeakSet[Any] = weakref.WeakSet()
         self._with_collectives: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
     def is_capturing(self) -> bool:
         return self._begun_before_capture is not None
+
+    def exist(self) -> bool:
+        return bool(self._all)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -52,6 +59,7 @@ class Graphs:
         try:
             end(graph)
         finally:
+            self._all.add(graph)
             if self._begun_before_capture not in (None, self._collectives_begun()):
                 self._with_collectives.add(graph)
             self._begun_before_capture = None

@@ -50,11 +50,11 @@ class TorchGroup:
         self._device_api: Any = torch.get_device_module(nccl_device or "cuda")  # a job may use gloo and a GPU
         self._lock = threading.Lock()  # the monitor thread must never hold the last reference to a group
         self._nccl = NcclGroups(self._nccl_device, self._lock)
-        self._graphs = Graphs(lambda: self.collectives()[1])
+        self.graphs = Graphs(lambda: self.collectives()[1])
         self._has_freed_graphs = False  # since the function was entered
-        self._interceptor = collectives.Interceptor(lambda: self._graphs.is_capturing)
-        self._stream_probe = StreamProbe(self._graphs)
-        self._counting = contextlib.ExitStack()  # of what NCCL does not count
+        self._interceptor = collectives.Interceptor(lambda: self.graphs.is_capturing)
+        self._stream_probe = StreamProbe(self.graphs)
+        self._watching = contextlib.ExitStack()
         self._handles: GroupHandles | None = None  # under `rankguard run`
         self._is_connected = False
         self._store: dist.Store | None = None
@@ -74,7 +74,9 @@ class TorchGroup:
             own_calls.check_group_before_function(_own_rank(), self._size, self._backend)
             self._destroy_all()
         if self._uses_nccl:
-            self._prepare_for_nccl()
+            nccl.configure()
+            self._watching.enter_context(self._interceptor.counting_sends_and_receives())
+        self._watching.enter_context(self.graphs.watching())
         atexit.register(self._leave_for_good)
         self._handles = GroupHandles(self._backend, self._size, _TIMEOUT, self._lock, self._nccl)
 
@@ -128,7 +130,7 @@ class TorchGroup:
 
     def release(self) -> None:
         assert self._calls
-        self._counting.close()
+        self._watching.close()
         if self._handles:
             self._handles.close()
             self._handles = None
@@ -184,7 +186,7 @@ class TorchGroup:
         with self._lock:
             counts = [private.collectives_begun(group) for group in private.all_groups() if self._is_connected]
         on_world = counts[0] if counts else 0  # the world group comes first
-        return on_world, sum(counts) + self._interceptor.sends_and_receives + self._graphs.replays
+        return on_world, sum(counts) + self._interceptor.sends_and_receives + self.graphs.replays
 
     def synchronize(self) -> None:
         if self._device_api.is_initialized():
@@ -228,16 +230,11 @@ class TorchGroup:
     def awaited(self, frame: FrameType, since: int) -> int:
         return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
 
-    def _prepare_for_nccl(self) -> None:
-        nccl.configure()
-        self._counting.enter_context(self._interceptor.counting_sends_and_receives())
-        self._counting.enter_context(self._graphs.watching())
-
     def _nccl_device(self) -> torch.device:
         return self.device if self._uses_nccl else torch.device("cuda", torch.cuda.current_device())
 
     def _close_nccl(self) -> None:
-        self._has_freed_graphs |= self._graphs.free()
+        self._has_freed_graphs |= self.graphs.free()
         self._nccl.close()
 
     def _leave_for_good(self) -> None:

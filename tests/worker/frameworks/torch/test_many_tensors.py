@@ -79,7 +79,7 @@ def test_an_optimizer_does_not_search_its_parameters_for_each_tensor():
     objects.unhook()
     state = unpack(pack(optimizer.state_dict(), objects), objects)
     state["param_groups"][0]["params"] = list(map(Number, range(100)))
-    with loading_in_place(optimizer):
+    with loading_in_place(optimizer, keeps_tensors=False):
         optimizer.load_state_dict(state)
     assert len(optimizer.state) == 100
     assert 0 < len(comparisons) <= 3 * 100

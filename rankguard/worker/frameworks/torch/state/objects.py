@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -53,8 +53,10 @@ from rankguard.worker.local_state.stateful import is_stateful
 class TorchObjects(TensorCodec):
     warmup_steps = 1
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_graphs: Callable[[], bool] = lambda: False) -> None:
+        """A CUDA graph goes on writing to the tensors that it has captured, so with one they must stay the same."""
         super().__init__(device)
+        self._has_graphs = has_graphs
         self.found_scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self._buffers = Buffers(self)
         self._gradients = Gradients(self)
@@ -206,7 +208,7 @@ class TorchObjects(TensorCodec):
             for settings in self._settings:
                 hooks.enter_context(settings.writing())
             for optimizer in filter(private.has_load_hooks, _optimizers_among(parts)):
-                hooks.enter_context(loading_in_place(optimizer))
+                hooks.enter_context(loading_in_place(optimizer, keeps_tensors=self._has_graphs()))
             write_optimizer(value, self.unpack_to_keep(state))
 
     def weights(self, value: object) -> set[int]:
@@ -313,7 +315,7 @@ class TorchObjects(TensorCodec):
             raise CannotStay("this version of torch cannot reset a sharded model in the middle of a step")
 
     def resume(self, in_place: bool) -> None:
-        if not in_place:
+        if not (in_place or self._has_graphs()):
             self._gradients.drop()
         self._wrappers.resume(in_place)
         self.note_step_start()

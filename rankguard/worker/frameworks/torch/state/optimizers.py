@@ -45,12 +45,13 @@ def objects_of(optimizer: Any) -> list[object]:
 
 
 @contextlib.contextmanager
-def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
+def loading_in_place(optimizer: Optimizer, keeps_tensors: bool) -> Iterator[None]:
     """torch's load makes new groups and a new state dict, which would cut off the script's names for the old ones.
 
-    Hooks undo that before the load returns, so it works inside a wrapper's own load_state_dict() too.
+    Hooks undo that before the load returns, so it works inside a wrapper's own load_state_dict() too. With
+    `keeps_tensors`, the state is copied into the tensors that are there.
     """
-    load = _Load()
+    load = _Load(keeps_tensors)
     with (
         optimizer.register_load_state_dict_pre_hook(load.before),
         optimizer.register_load_state_dict_post_hook(load.after, prepend=True),
@@ -59,6 +60,9 @@ def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
 
 
 class _Load:
+    def __init__(self, keeps_tensors: bool) -> None:
+        self._keeps_tensors = keeps_tensors
+
     def before(self, optimizer: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
         self._groups = optimizer.param_groups
         self._state = optimizer.state
@@ -69,6 +73,9 @@ class _Load:
         tensors = _fill_tensors(self._groups, optimizer.param_groups)
         for old, new in zip(self._groups, optimizer.param_groups, strict=True):
             _refill(old, {name: tensors.get(id(value), value) for name, value in new.items()})
+        if self._keeps_tensors:
+            for key, new in optimizer.state.items():
+                _keep_tensors(self._state.get(key), new)
         _refill(self._state, {key: _refill(self._state.get(key), new) for key, new in optimizer.state.items()})
         _refill(optimizer.defaults, self._defaults)
         optimizer.param_groups = self._groups
@@ -123,6 +130,14 @@ def _fill_tensors(old_groups: list[dict[str, Any]], new_groups: list[dict[str, A
                 filled[id(value)] = target
                 taken.add(id(target))
     return filled
+
+
+def _keep_tensors(old: object, new: object) -> None:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name, value in new.items():
+            target = old.get(name)
+            if isinstance(value, torch.Tensor) and isinstance(target, torch.Tensor) and copy_into(target, value):
+                new[name] = target
 
 
 def _refill(old: object, new: Any) -> Any:
