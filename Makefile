@@ -7,7 +7,7 @@ PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
 OTHER_INSTALLED := .venv-other/installed-$(subst /,-,$(OTHER_PYTHON))
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-torch test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-torch test-nccl test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -44,6 +44,13 @@ TORCH_TESTS := tests/worker/frameworks/torch tests/faults tests/recovery/test_ot
 
 test-torch: .venv-torch-$(TORCH)/installed
 	.venv-torch-$(TORCH)/bin/python -m pytest --numprocesses=2 --dist=worksteal -m "not jax" $(TORCH_TESTS) $(ARGS)
+
+SAME_BITS_TESTS := $(addprefix tests/recovery/test_,bitwise_identical.py in_loop.py layouts.py)
+
+test-nccl: .venv/installed
+	@command -v g++ >/dev/null || { echo "make test-nccl needs g++"; exit 1; }
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "nccl and not long" $(ARGS)
+	TEST_NCCL=nccl $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(SAME_BITS_TESTS) $(ARGS)
 
 test-hosts: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null \
