@@ -259,6 +259,18 @@ def with_compression_hook():
     return model
 
 
+def warmed_up(passes, **options):
+    model = wrap(Net(), **options)
+    for _ in range(passes):
+        model(torch.randn(4, 8)).sum().backward()
+    model.zero_grad()
+    return model
+
+
+wrapper_recipe("one_warm_up", lambda: warmed_up(1))
+wrapper_recipe("long_warm_up", lambda: warmed_up(3))
+wrapper_recipe("static_graph_after_one_warm_up", lambda: warmed_up(1, static_graph=True))
+wrapper_recipe("static_graph_after_long_warm_up", lambda: warmed_up(3, static_graph=True))
 wrapper_recipe("static_graph", lambda: wrap(Branching(sometimes=False), static_graph=True))
 wrapper_recipe("communication_hook", with_compression_hook)
 

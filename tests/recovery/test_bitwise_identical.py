@@ -114,6 +114,17 @@ def test_wrapper_options(train, name):
     assert run.warnings() == []
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("script", ["protected.py", "in_loop.py"])
+@pytest.mark.parametrize("name", ["one_warm_up", "long_warm_up"])
+@pytest.mark.parametrize("option", ["", "static_graph_after_"])
+def test_a_wrapper_that_the_set_up_has_warmed_up(launch, reference, script, option, name):
+    faults = [("exit", 1, "vote", 0), ("user", 2, "backward", 2), ("exit", 0, "vote", 4)]
+    run = launch("--worker_num=4", JOBS / script, option + name, faults=faults).assert_finished()
+    assert run.blamed() == [(kind, rank) for kind, rank, _, _ in faults]
+    assert results_in(run.folder, option + name) == reference(option + name) != []
+
+
 def test_sub_groups_and_collectives_of_the_script(train):
     faults = [("exit", 3, "groups", None), ("exit", 0, "top", 2), ("exit", 2, "send", 4), ("exit", 1, "update", 6)]
     run = train("own_collectives", *faults, ("communication", 3, "tail", 8))

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from rankguard import UsageError
 from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.state.arrivals import Arrivals
 from rankguard.worker.frameworks.torch.state.ddp import DdpBuckets
 
 
@@ -73,7 +74,8 @@ class Backwards(nn.Sequential):
 def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph):
     def wrap():
         layers = Backwards(*(nn.Linear(size + 1, size) for size in range(20, 24)))
-        return DdpBuckets(DistributedDataParallel(layers, bucket_cap_mb=0.003, static_graph=static_graph), "wrapper")
+        ddp = DistributedDataParallel(layers, bucket_cap_mb=0.003, static_graph=static_graph)
+        return DdpBuckets(ddp, "wrapper", Arrivals(ddp, ddp.parameters()))
 
     def buckets(wrapper):
         return [[p.shape for p in b.parameters()] for b in wrapper.ddp.reducer._get_zeros_like_grad_buckets()]
@@ -88,7 +90,7 @@ def test_a_new_wrapper_has_other_buckets_until_it_is_taught(world, static_graph)
     old.save(local_state)
     new.load(local_state)
     new.resume()
-    new.resume_with_peers()
+    new.resume_with_peers(all_have_set_up=True)
     new.note_layout()
     assert buckets(new) == buckets(old)
     assert all(parameter.grad is None for parameter in new.ddp.parameters())

@@ -9,15 +9,14 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state.arrivals import Arrivals
 from rankguard.worker.frameworks.torch.state.host_memory import zeros_in_huge_pages
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 
@@ -25,15 +24,15 @@ from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
 class DdpBuckets:
     """The bucket layout of one wrapper, as a LocalStateOwner."""
 
-    def __init__(self, ddp: DistributedDataParallel, key: str) -> None:
+    def __init__(self, ddp: DistributedDataParallel, key: str, arrivals: Arrivals) -> None:
         self.ddp = ddp
         self.key = key
         self._parameters = private.reduced_parameters(ddp)
         self.size = len(self._parameters)
         self._loaded = b""
         self._is_final = False
-        self._hooks: list[RemovableHandle] = []
-        self._follow_new_reducer()
+        self._indices = {id(parameter): index for index, (parameter, _) in enumerate(self._parameters)}
+        self._follow(arrivals)
 
     def save(self, local_state: LocalState) -> None:
         local_state[f"{self.key}/buckets"] = self._layout
@@ -50,18 +49,20 @@ class DdpBuckets:
         """Call it on all ranks, at a vote or a commit."""
         if self._is_final:
             return
-        self._between_passes()
+        self._arrivals.between_passes()
         skipping = private.intercepting_collectives(private.COLLECTIVES, private.Collective.skip)
         with contextlib.nullcontext() if with_peers else skipping:
             private.rebuild_buckets(self.ddp)
         is_final = private.has_rebuilt_buckets(self.ddp)
+        order = [self._indices[key] for key in self._arrivals.order if key in self._indices] if is_final else []
         if is_final and with_peers and not self.ddp.static_graph:
-            self._take_order_of_first_rank()
+            order = self._order_of_first_rank(order)
         self._is_final = is_final
         if is_final:
             self.unhook()
-        arrivals = sorted(self._arrivals.items()) if private.static_graph_is_learnt(self.ddp) else []
-        self._layout = json.dumps([list(self._order) if is_final else [], arrivals]).encode()
+        counts = self._arrivals.counts if private.static_graph_is_learnt(self.ddp) else {}
+        arrivals = sorted((self._indices[key], count) for key, count in counts.items() if key in self._indices)
+        self._layout = json.dumps([order, arrivals]).encode()
 
     def rewind(self) -> None:
         """After `load`, for a wrapper that has been in use. Most often its reducer can go on as it is."""
@@ -70,22 +71,24 @@ class DdpBuckets:
         if keeps_no_more and self._is_final and self._layout == self._loaded and not private.is_inside_backward(ddp):
             self._end_awaited_pass()
             return
-        self.unhook()
-        with self._all_training():
-            private.renew_reducer(ddp, self._parameters)
-            self._follow_new_reducer()
+        self._renew_reducer()
 
     def resume(self) -> None:
         """It needs no peer."""
+        is_half_taught = self._arrivals.order and not (self._is_final or private.has_rebuilt_buckets(self.ddp))
+        if is_half_taught and any(self._loaded_layout()) and private.can_renew_reducer(self.ddp):  # by a warm-up
+            self._renew_reducer()
         order, _ = self._loaded_layout()
-        if order and not (self._is_final or self.ddp.static_graph):
+        if order and not (self._is_final or self.ddp.static_graph or self._arrivals.order):
             with private.without_all_reduce(self.ddp):
                 self._dummy_backward(order)
 
-    def resume_with_peers(self) -> None:
+    def resume_with_peers(self, all_have_set_up: bool) -> None:
         """With static_graph, a wrapper learns from the other ranks which parameters none of them uses."""
-        if not self.ddp.static_graph:
+        if not self.ddp.static_graph or (self._arrivals.order and all_have_set_up):  # their warm-up has taught it
             return
+        if self._arrivals.order:  # the ranks that have stayed are about to teach a new reducer
+            self._renew_reducer()
         order, arrivals = self._loaded_layout()
         counts = Counter(dict(arrivals) if arrivals else order)
         if arrivals:
@@ -94,44 +97,31 @@ class DdpBuckets:
             self._dummy_backward([index for index in order for _ in range(counts[index])])
 
     def unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._arrivals.unhook()
 
-    def _gradient_arrived(self, index: int, _: torch.Tensor) -> None:
-        if not private.has_rebuilt_buckets(self.ddp):
-            self._order.pop(index, None)  # its last arrival counts
-            self._order[index] = None
-        if self._in_first_pass:
-            self._arrivals[index] += 1
+    def _renew_reducer(self) -> None:
+        self.unhook()
+        with self._all_training():
+            private.renew_reducer(self.ddp, self._parameters)
+            self._follow(Arrivals(self.ddp, (parameter for parameter, _ in self._parameters)))
 
-    def _between_passes(self, *_: object) -> None:
-        self._in_first_pass = self.ddp.static_graph and not private.static_graph_is_learnt(self.ddp)
-
-    def _follow_new_reducer(self) -> None:
-        ddp = self.ddp
+    def _follow(self, arrivals: Arrivals) -> None:
+        self._arrivals = arrivals
         self._layout = b""
-        self._order: dict[int, None] = {}  # of the gradients in the last pass before the rebuild
-        self._arrivals: Counter[int] = Counter()  # with static_graph, the first pass fixes how often each comes
-        self._is_final = ddp.find_unused_parameters and not ddp.static_graph  # such a wrapper never rebuilds
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._gradient_arrived, index))
-            for index, (parameter, _) in enumerate(self._parameters)
-            if not self._is_final
-        ]
-        self._between_passes()
-        if self._in_first_pass:
-            self._hooks.append(ddp.register_forward_pre_hook(self._between_passes))
+        self._is_final = self.ddp.find_unused_parameters and not self.ddp.static_graph  # it never rebuilds
+        if self._is_final:
+            self.unhook()
 
     def _loaded_layout(self) -> tuple[list[int], list[tuple[int, int]]]:
         order, arrivals = json.loads(self._loaded) if self._loaded else ([], [])
         return order, arrivals
 
-    def _take_order_of_first_rank(self) -> None:
+    def _order_of_first_rank(self, own: list[int]) -> list[int]:
         """The rebuild has gone by that one, so a rank needs it to get the same layout with no peer."""
-        order = dict.fromkeys([*self._order, *range(self.size)])
+        order = dict.fromkeys([*own, *range(self.size)])
         shared = torch.tensor(list(order), device=self._parameters[0][0].device)
         dist.broadcast(shared, group=self.ddp.process_group, group_src=0)
-        self._order = dict.fromkeys(shared.tolist())
+        return shared.tolist()
 
     def _end_awaited_pass(self) -> None:
         """After a forward pass the reducer takes the next gradients for that pass's, even those under no_sync()."""
@@ -142,7 +132,7 @@ class DdpBuckets:
                 self._arrive(others)
 
     def _dummy_backward(self, arrivals: list[int]) -> None:
-        self._between_passes()
+        self._arrivals.between_passes()
         with self._gradients_set_aside(), private.backward_without_forward(self.ddp):
             self._arrive(arrivals)
 

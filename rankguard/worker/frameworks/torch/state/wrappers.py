@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rankguard.errors import UsageError
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state.arrivals import Arrivals
 from rankguard.worker.frameworks.torch.state.ddp import DdpBuckets
 
 WRAPPER = "wrapper "  # opens the key of a wrapper, and of its model
@@ -27,7 +28,7 @@ class Wrappers:
     """As a LocalStateOwner, their bucket layouts."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[DistributedDataParallel, Trains]] = []
+        self._made: list[tuple[DistributedDataParallel, Trains, Arrivals]] = []
         self._seen = 0  # of those
         self._buckets: list[DdpBuckets] = []
         self._models: dict[nn.Module, str] = {}
@@ -40,20 +41,21 @@ class Wrappers:
         ]
 
     def __iter__(self) -> Iterator[DistributedDataParallel]:
-        return (ddp for ddp, _ in self._made if private.has_reducer(ddp))
+        return (ddp for ddp, _, _ in self._made if private.has_reducer(ddp))
 
     def take_new_models(self) -> Iterator[tuple[str, nn.Module]]:
         """Starts to follow the wrappers that are new, and yields the models that had none before, with their keys."""
         new = self._made[self._seen :]
         self._seen = len(self._made)
-        for ddp, trains in new:
+        for ddp, trains, arrivals in new:
             if not private.has_reducer(ddp):
+                arrivals.unhook()
                 continue
             if ddp.module not in self._models:
                 self._models[ddp.module] = f"{WRAPPER}{len(self._models)} module"
                 yield self._models[ddp.module], ddp.module
             with _training_as(trains):  # it sums the gradients of what trained when it was made
-                buckets = DdpBuckets(ddp, f"{WRAPPER}{len(self._buckets)}")
+                buckets = DdpBuckets(ddp, f"{WRAPPER}{len(self._buckets)}", arrivals)
             self._buckets.append(buckets)
             self._entries[f"{buckets.key}/model"] = json.dumps([self._models[ddp.module], buckets.size]).encode()
 
@@ -108,7 +110,7 @@ class Wrappers:
     def finish_resuming(self, with_peers: bool) -> None:
         with self._skipping_hooks():
             for buckets in self._buckets:
-                buckets.resume_with_peers()
+                buckets.resume_with_peers(all_have_set_up=with_peers)
         for buckets in self._buckets:
             buckets.note_layout(with_peers or buckets.ddp.static_graph)
 
@@ -117,12 +119,14 @@ class Wrappers:
             self._unhooks.pop()()
         for buckets in self._buckets:
             buckets.unhook()
+        for _, _, arrivals in self._made:
+            arrivals.unhook()
 
     def close(self) -> None:
         """A model that was built outside the function must be wrapped again as it was, and as a replacement does."""
         for ddp in self:
             private.detach_reducer(ddp)
-        for _, trains in reversed(self._made):
+        for _, trains, _ in reversed(self._made):
             _set(trains)
 
     @contextlib.contextmanager
@@ -135,7 +139,8 @@ class Wrappers:
 
     def _module_registered(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
         if isinstance(parent, DistributedDataParallel) and name == "module" and module is not None:
-            self._made.append((parent, [(parameter, parameter.requires_grad) for parameter in module.parameters()]))
+            trains = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+            self._made.append((parent, trains, Arrivals(parent, module.parameters())))
 
 
 def _unless(in_dummy_pass: threading.Event, hook: Callable[[Any, dist.GradBucket], Any]) -> Callable[..., Any]:
