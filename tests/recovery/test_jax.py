@@ -1,5 +1,6 @@
 """What is particular to JAX. The tests that are marked `on_torch_and_jax` run over this adapter too."""
 
+import json
 import os
 import random
 import shutil
@@ -186,6 +187,35 @@ def test_a_checkpoint_loads_as_numpy_and_into_other_shardings(launch, job, tmp_p
 
 
 @more
+@pytest.mark.parametrize("variable", ["JAX_PARTITION_INDEX", pytest.param("JAX_SLICE_INDEX", marks=pytest.mark.long)])
+def test_joining_sets_all_that_jaxs_own_initialize_does(launch, script, tmp_path, variable):
+    path = script("""
+        import json, os, sys
+        import jax, rankguard
+        from jax._src.distributed import global_state
+
+        def record():
+            options = {name: value for name, value in jax.config.values.items() if "visible_devices" in name}
+            fields = {name: value for name, value in vars(global_state).items() if isinstance(value, int)}
+            with open(f"{sys.argv[1]}.{os.environ['RANK']}", "w") as file:
+                json.dump(options | fields, file)
+
+        if sys.argv[1].endswith("ours"):
+            rankguard.resilient(framework="jax")(lambda job: record())()
+        else:
+            rank, address = int(os.environ["RANK"]), "127.0.0.1:" + os.environ["MASTER_PORT"]
+            settings = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+            jax.distributed.initialize(address, 2, rank, rank, **settings)
+            record()
+    """)
+    for way in ("ours", "theirs"):
+        launch("--worker_num=2", path, tmp_path / way, **{variable: "3"}).assert_finished()
+    ours, theirs = (json.loads((tmp_path / f"{way}.1").read_text()) for way in ("ours", "theirs"))
+    assert ours == theirs and (ours["jax_rocm_visible_devices"], ours["partition_index"]) == ("1", 3)
+
+
+@more
+@pytest.mark.ci
 def test_process_indices_need_not_be_the_ranks(launch, script, tmp_path):
     """As on TPUs, where the slice gives them out."""
     path = script("""

@@ -244,8 +244,8 @@ class JaxGroup(WithoutSubGroups):
         ports, has_backend = zip(*rendezvous.exchange([port, self._keeps_backend]), strict=True)
         service = pb.Endpoint(address=rendezvous.address, port=max(ports))
         relay = rendezvous.ask_agent(pb.CoordinatorRequest(service=service))
-        if devices := settings.own_devices():
-            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
+        settings.hide_other_devices()
+        private.set_partition(settings.partition_index())
         client = private.new_client(endpoint_of(relay.address, relay.port), self._rank, self._size)
         self._connecting = True
         client.connect()  # no interrupt is raised in our own frames, so the next lines always run

@@ -77,6 +77,11 @@ def new_client(endpoint: str, rank: int, size: int) -> Any:
     return client
 
 
+def set_partition(index: int | None) -> None:
+    """A plug-in's backend reads it as it starts."""
+    _get("state").partition_index = index
+
+
 def show_client(client: object) -> None:
     """To libraries. A backend starts only with a real client."""
     _get("state").client = client

@@ -34,6 +34,23 @@ def own_devices() -> list[int] | None:
     return [int(os.environ.get("LOCAL_RANK", "0"))] if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 else None
 
 
+def hide_other_devices() -> None:
+    """As `jax.distributed.initialize` does."""
+    if devices := own_devices():
+        for option in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+            jax.config.update(option, ",".join(map(str, devices)))
+
+
+def partition_index() -> int | None:
+    """From the variables that `jax.distributed.initialize` reads."""
+    for name in ("JAX_PARTITION_INDEX", "JAX_SLICE_INDEX"):
+        if text := os.environ.get(name, "").strip():
+            if not text.isdecimal():
+                raise UsageError(f"{name} must be a whole number, not {text!r}")
+            return int(text)
+    return None
+
+
 def use_a_cache(log_folder: str) -> None:
     """Each generation compiles anew, and without one that takes most of a recovery."""
     if log_folder and not jax.config.values["jax_compilation_cache_dir"]:
