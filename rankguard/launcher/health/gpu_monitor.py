@@ -1,8 +1,10 @@
 """Acts on the health of this host's GPUs: lets the host join, has a process replaced, or takes the host out."""
 
 import asyncio
+import math
 import os
 import socket
+import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Protocol
 
@@ -22,6 +24,7 @@ from rankguard.proto.status_page import StatusPage
 
 # One failure raises several Xids, and the process that it hit mostly reports it too, with the script's traceback.
 _BURST_SECONDS = 1.0
+_REPEAT_SECONDS = 3600.0  # a link that has worked for that long since its last error is not broken
 _HINT = f"have the GPU reset, or leave it out of {visible_gpus.VARIABLE}"
 
 
@@ -60,7 +63,9 @@ class GpuMonitor:
         self._names: list[str] = []
         self._lock = asyncio.Lock()
         self._bursts: set[int] = set()  # GPUs, by position
-        self._link_errors: set[int] = set()  # the GPUs that have had one
+        self._link_errors: dict[int, float] = {}  # when each GPU last had one
+        self._asking: dict[int, str] = {}  # the Xid about which the driver is being asked, by GPU
+        self._is_check_queued = False
         self._early_xids: list[tuple[int, int]] = []
         self._admitted = False
         self._leaving = False
@@ -119,6 +124,7 @@ class GpuMonitor:
 
     async def _examine(self) -> None:
         async with self._lock:
+            self._is_check_queued = False
             if not self._nvml:
                 return
             try:
@@ -132,7 +138,9 @@ class GpuMonitor:
             for note in findings.notes:
                 self._warn(note)
             for position, problem in enumerate(findings.problems):
-                if problem:
+                if problem and position in self._asking:
+                    self._fail_host(position, f"{self._asking[position]}, and {problem}")
+                elif problem:
                     self._fail_host(position, f"{self._names[position]} {problem}")
             if not findings.names:
                 self._stop_nvml()
@@ -144,22 +152,39 @@ class GpuMonitor:
         for position, number in events:
             meaning, action = xids.look_up(number)
             text = f"{self._names[position]} reports Xid {number} ({meaning})"
-            repeated = (
-                action is XidAction.RESTART_ONCE and position in self._link_errors and position not in self._bursts
-            )
-            if action is XidAction.RESTART_ONCE:
-                self._link_errors.add(position)
-            if repeated:
+            if action is XidAction.RESTART_ONCE and self._note_link_error(position):
                 self._fail_host(position, f"{text} again")
             elif action is XidAction.LEAVE:
                 self._fail_host(position, text)
             elif action is XidAction.REPORT:
                 self._warn(text)
+            elif action is XidAction.ASK_DRIVER:
+                self._warn(text)
+                self._ask_again_soon(position, text)
             elif action is not XidAction.NOTHING and position not in self._bursts:
                 self._warn(text, once=False)
                 self._restart_soon(position, text)
-        if not self._lock.locked():
+        if not self._is_check_queued:  # one that is under way may have its answer from before these Xids
+            self._is_check_queued = True
             self._tasks.start(self._examine())
+
+    def _note_link_error(self, position: int) -> bool:
+        """Says whether it repeats a recent one."""
+        last = self._link_errors.get(position, -math.inf)
+        self._link_errors[position] = time.monotonic()
+        return position not in self._bursts and self._link_errors[position] - last < _REPEAT_SECONDS
+
+    def _ask_again_soon(self, position: int, text: str) -> None:
+        """The driver may settle on its recovery action only after it has reported the Xid."""
+
+        async def ask() -> None:
+            await asyncio.sleep(_BURST_SECONDS)
+            await self._examine()
+            del self._asking[position]
+
+        if position not in self._asking:
+            self._asking[position] = text
+            self._tasks.start(ask())
 
     def _restart_soon(self, position: int, text: str) -> None:
         """A script without the API is left to its own error: the Xid may be another program's."""

@@ -1,7 +1,9 @@
 """Real launchers and nvidia-ml-py, over a stand-in for NVIDIA's library."""
 
 import os
+import re
 import signal
+import sys
 
 import pytest
 from launching import JOBS, results_in, wait_for
@@ -13,9 +15,11 @@ from pynvml import (
     NVML_ERROR_NO_PERMISSION,
 )
 
+from rankguard.faults import xids
 from rankguard.launcher.health import visible_gpus
 
 long = pytest.mark.long
+ROOT = JOBS.parents[1]
 HANG = -1
 CRASH = -2
 JOB = ["--no_preload", JOBS / "numpy_job.py"]
@@ -181,6 +185,56 @@ def test_a_second_link_error_ends_the_job(held, gpus):
     gpus.raise_xids(1, 74)
     assert run.wait().code == 75 and run.verdict_line("cause").endswith("Xid 74 (an NVLink error) again")
     assert run.recoveries() == [("replica", 5)] and run.saved_steps() == [8]
+
+
+@long
+def test_a_first_link_error_is_forgotten_in_time(held, gpus, script, unbroken):
+    source = """
+        import runpy, rankguard.launcher.health.gpu_monitor as monitor
+        monitor._REPEAT_SECONDS = 0.5  # less than lies between two restarts
+        runpy.run_module("rankguard", run_name="__main__")
+    """
+    run = held(then=[("sleep", 0, "top", 8)], launcher=[sys.executable, script(source, "launcher.py")])
+    gpus.raise_xids(1, 74)
+    wait_for((run.folder / "injected_1").exists)
+    gpus.raise_xids(1, 74)
+    assert results_in(run.wait().assert_finished().folder, "numpy_job") == unbroken
+    assert run.blamed() == [("device", 1)] * 2
+
+
+def test_each_xid_for_which_nvidia_wants_a_reset_or_a_reboot_takes_the_host_out():
+    numbers = (46, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 150, 151, 155, 156, 158)
+    assert {xids.look_up(number).action for number in numbers} == {xids.XidAction.LEAVE}
+
+
+def test_the_manual_has_the_table():
+    rows = re.findall(r"^\| (\d[\d, to]*) \|", (ROOT / "docs/gpus.md").read_text(), re.MULTILINE)
+    spans = [re.findall(r"(\d+)(?: to (\d+))?", row) for row in rows]
+    listed = [{n for first, last in row for n in range(int(first), int(last or first) + 1)} for row in spans]
+    for action in set(xids.XidAction) - {xids.XidAction.REPORT}:
+        assert {number for number, xid in xids.XIDS.items() if xid.action is action} in listed
+
+
+def test_link_errors_that_the_driver_finds_harmless_cost_nothing(held, gpus, unbroken):
+    run = held()
+    for count, number in enumerate(range(144, 150), 1):
+        gpus.raise_xids(1, number, number)
+        wait_for(lambda count=count: len(run.warnings()) == count)
+    assert results_in(release(run).assert_finished().folder, "numpy_job") == unbroken
+    assert (run.blamed(), run.started()) == ([], [0, 1])
+
+
+@long
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_link_error_for_which_the_driver_wants_a_reset_ends_the_job(held, gpus, is_late):
+    run = held()
+    gpus.set("1.remap_pending", 1).set("1.action", int(not is_late)).raise_xids(1, 145)
+    if is_late:
+        wait_for(lambda: len(run.warnings()) == 2)  # the second is from the first check
+        gpus.set("1.action", 1).raise_xids(1, 154)
+    assert run.wait().code == 75 and run.verdict_line("cause").endswith("and needs a reset, says the driver")
+    assert is_late or f"{name_of(1)} reports Xid 145" in run.verdict_line("cause")
+    assert run.saved_steps()
 
 
 @pytest.mark.parametrize(
