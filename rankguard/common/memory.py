@@ -43,27 +43,33 @@ def memory_cgroups(proc: Path = OWN_PROCESS) -> list[Path]:
     return []
 
 
+def unreclaimable_memory(folder: Path, counts: dict[str, int]) -> int:
+    """What a cgroup holds beside its caches. `counts` are its `cgroup_counts`."""
+    if (folder / "memory.limit_in_bytes").exists():
+        usage = "memory.usage_in_bytes"
+        reclaimable = _RECLAIMABLE_V1
+    else:
+        usage = "memory.current"
+        reclaimable = _RECLAIMABLE_V2
+    return max(int((folder / usage).read_text()) - sum(counts.get(name, 0) for name in reclaimable), 0)
+
+
 def _room_under_limits(folder: Path) -> Iterator[int]:
     if (folder / "memory.limit_in_bytes").exists():
-        counts = _counts(folder)
+        counts = cgroup_counts(folder)
         # The second is the lowest of the ancestors' limits, which a container may have no folder for.
         limits = [int((folder / "memory.limit_in_bytes").read_text())]
         limits.append(counts.get("hierarchical_memory_limit", limits[0]))
-        usage = "memory.usage_in_bytes"
-        reclaimable = _RECLAIMABLE_V1
     else:
         # Above memory.high nothing is killed, but a group that has nothing to reclaim all but stops.
         files = [file for file in (folder / "memory.max", folder / "memory.high") if file.exists()]
         limits = [int(text) for file in files if (text := file.read_text().strip()) != "max"]
-        counts = _counts(folder) if limits else {}
-        usage = "memory.current"
-        reclaimable = _RECLAIMABLE_V2
+        counts = cgroup_counts(folder) if limits else {}
     for limit in limits:
-        held = int((folder / usage).read_text()) - sum(counts.get(name, 0) for name in reclaimable)
-        yield limit - max(held, 0)
+        yield limit - unreclaimable_memory(folder, counts)
 
 
-def _counts(folder: Path) -> dict[str, int]:
+def cgroup_counts(folder: Path) -> dict[str, int]:
     with contextlib.suppress(FileNotFoundError):  # a sandbox's kernel may have limits and no statistics
         return {name: int(value) for name, value in map(str.split, _lines(folder / "memory.stat"))}
     return {}

@@ -49,6 +49,10 @@ def out_of_memory() -> pb.Fault:
     )
 
 
+def ended_before_memory_limit() -> pb.Fault:
+    return fault_from(_OUT_OF_MEMORY, "was killed by the launcher as the largest process, just before the memory limit")
+
+
 def from_record(message: str, stack: str) -> pb.Fault:
     """From the error file that torch's `@record` wrote."""
     return _raised(message, stack, f"{message}\n{stack}")

@@ -26,6 +26,7 @@ SIGNALS = {"exit": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.
 
 weights_to_corrupt = []
 optimizers = []
+hoard = []
 
 
 def own_rank():
@@ -60,6 +61,10 @@ def at(point, step=None):
     elif kind in ("make_aborts_hang", "die_in_next_init"):
         getattr(sys.modules["fake_nccl_backend"], kind)()
     elif kind == "sleep":
+        threading.Event().wait()
+    elif kind == "greedy":
+        hoard.append(b"x" * (200 << 20))
+        (OUT / "grown").touch()
         threading.Event().wait()
     elif kind == "block_signals":
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

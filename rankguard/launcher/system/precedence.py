@@ -6,7 +6,7 @@ from pathlib import Path
 
 # A thread's own nice value could not be lowered again. That of its session's autogroup can, down to 0.
 _NICE = 3  # half the weight of a rank
-_FIRST_TO_BE_KILLED = "1000"
+FIRST_TO_BE_KILLED = 1000
 _RETRY_SECONDS = 0.02
 
 
@@ -21,7 +21,7 @@ class LowPrecedence:
         self._set_nice()
         with contextlib.suppress(OSError):
             self._earlier_score = self._oom_score.read_text()
-            self._oom_score.write_text(_FIRST_TO_BE_KILLED)
+            self._oom_score.write_text(str(FIRST_TO_BE_KILLED))
 
     def undo(self) -> None:
         self._nice = 0

@@ -61,14 +61,18 @@ class ProcessTree:
                     return
                 os.waitpid(zombie.si_pid, 0)
 
+    def of_the_script(self, workers: Collection[int]) -> list[psutil.Process]:
+        """These children, and all else that is not of the agent's helpers. Any thread may call it."""
+        helpers = {os.getpid(), *self._children}.difference(workers)  # by session
+        return [p for p in descendants() if session_of(p) not in helpers and not _is_cleanup_process(p)]
+
     def kill_strays(self) -> None:
         """Ends what former workers left behind in sessions of their own. No worker or fork may be under way."""
-        spared = {os.getpid(), *self._children}  # by session
-        kill_all(lambda: [p for p in descendants() if session_of(p) not in spared and not _is_cleanup_process(p)])
+        kill_all(lambda: self.of_the_script(workers=()))
 
 
 def descendants() -> list[psutil.Process]:
-    return [process for process in psutil.Process().children(recursive=True) if _runs(process)]
+    return [process for process in psutil.Process().children(recursive=True) if is_running(process)]
 
 
 def session_members(leaders: Iterable[ChildProcess]) -> list[psutil.Process]:
@@ -127,7 +131,7 @@ def reap_all() -> None:
             pass
 
 
-def _runs(process: psutil.Process) -> bool:
+def is_running(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False

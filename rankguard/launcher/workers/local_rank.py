@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import math
 import os
 import signal
 import socket
@@ -35,6 +36,7 @@ _RECENT_OUTPUT_SECONDS = 10.0  # what a process printed before that is not why i
 _LEFTOVER_SECONDS = 0.05  # the search for a dead worker's children must not delay the news of its death
 _SIGNAL_SPREAD_SECONDS = 0.2
 _LINGER_SECONDS = 10.0
+_DYING_SECONDS = 60.0  # for a large process to give its memory back, and for its parent to fail over that
 
 
 class LocalRank:
@@ -69,10 +71,13 @@ class LocalRank:
         self._error_file = Path()
         self._warned_of_lingering = False
         self._process: WorkerProcess | None = None
+        self._killed_for_memory_at = -math.inf  # its process, or one that this has started
+        self._steps_before_kill = 0
 
     @property
     def child(self) -> ChildProcess | None:
-        return self._process.child if self._process else None
+        process = self._process  # other threads ask too
+        return process.child if process else None
 
     @property
     def supervised(self) -> bool:
@@ -94,6 +99,16 @@ class LocalRank:
 
     def note_recovery(self) -> None:
         self._steps_before_recovery = self.page.recorded
+
+    def note_kill_for_memory(self) -> None:
+        self._killed_for_memory_at = time.monotonic()
+        self._steps_before_kill = self.page.recorded
+
+    @property
+    def _was_killed_for_memory(self) -> bool:
+        """A rank that has lost only a child may have got over it."""
+        has_gone_on = self.page.recorded > self._steps_before_kill + 1
+        return time.monotonic() - self._killed_for_memory_at < _DYING_SECONDS and not has_gone_on
 
     def health(self) -> pb.Health:
         health, self._steps_reported = self.page.health(self.number, self._steps_reported)
@@ -130,6 +145,7 @@ class LocalRank:
         self._process = WorkerProcess(idle, stdout, stderr, self._on_report)
         memory = [self._page_fd, self.handover_fd, self._setup_record_fd, self._arena_link.fileno()]
         self._process.begin(assignment, [*memory, *self.local_buffer_fds])
+        self._killed_for_memory_at = -math.inf
         self._warned_of_lingering = False
 
     def send(self, order: pb.Order) -> None:
@@ -214,7 +230,9 @@ class LocalRank:
         stderr, stdout = process.last_lines(_RECENT_OUTPUT_SECONDS)
         if code > 0 and not (stderr or stdout):  # it may have been slow to leave
             stderr, stdout = process.last_lines()
-        if exits.fatal_signal(code) == signal.SIGKILL and self._oom.confirms_kill():
+        if code and self._was_killed_for_memory:
+            fault = exits.ended_before_memory_limit()
+        elif exits.fatal_signal(code) == signal.SIGKILL and self._oom.confirms_kill():
             fault = exits.out_of_memory()
         elif code and (record := self.record()):
             fault = record.fault

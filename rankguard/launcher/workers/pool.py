@@ -18,6 +18,7 @@ from rankguard.launcher.system.oom import OomWatch
 from rankguard.launcher.system.processes import ProcessTree
 from rankguard.launcher.workers.jax_coordination import JaxCoordination
 from rankguard.launcher.workers.local_rank import LocalRank
+from rankguard.launcher.workers.memory_kills import MemoryKills
 from rankguard.launcher.workers.process import end_processes
 from rankguard.launcher.workers.spawner import IdleProcess, Spawner
 from rankguard.launcher.workers.stack_probe import probe_ranks
@@ -62,6 +63,7 @@ class WorkerPool:
         self._coordination = coordination
         self._oom = OomWatch()
         self._standby = StandbyKeeper(spawner, job_log, self._oom, tasks)
+        MemoryKills(self.ranks, self._standby, process_tree, job_log).guard.start()
         self._secret = b""
         self._last_start = pb.Start(restart_count=-1)
         self._starting = asyncio.Lock()

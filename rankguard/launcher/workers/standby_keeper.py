@@ -18,7 +18,7 @@ from rankguard.launcher.logs.streams import EarlyOutput
 from rankguard.launcher.system.asyncio_tasks import AgentTasks
 from rankguard.launcher.system.oom import OomWatch
 from rankguard.launcher.system.precedence import LowPrecedence
-from rankguard.launcher.system.processes import bind_threads
+from rankguard.launcher.system.processes import ChildProcess, bind_threads
 from rankguard.launcher.workers.environment import own_variable_names
 from rankguard.launcher.workers.spawner import IdleProcess, Spawner
 from rankguard.proto import control_pb2 as pb
@@ -41,6 +41,11 @@ class StandbyKeeper:
         self._rank_bytes = 0
         self._memory_nodes: list[int] = []
         self._precedence: LowPrecedence | None = None
+
+    @property
+    def child(self) -> ChildProcess | None:
+        idle = self._idle
+        return idle.child if idle else None
 
     def start_if_missing(self, options: Options, assignment: Callable[[], pb.Assignment], pids: Iterable[int]) -> None:
         """`pids` are those of the host's ranks."""
