@@ -9,6 +9,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=4:00:00
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
@@ -17,7 +18,15 @@
 set -u
 
 : "${RUN_DIR:=runs/$SLURM_JOB_ID}" # all nodes must see it; a requeued job keeps its id
-: "${SPARES:=1}" "${SAVE_SECONDS:=280}" "${MAX_REQUEUES:=100}" "${VERB:=run}"
+: "${SPARES:=1}" "${MAX_REQUEUES:=100}" "${VERB:=run}"
+
+# A save may take until shortly before the time limit. As for sbatch itself, the variable overrides the line above.
+warning=${SBATCH_SIGNAL:-$(sed -n 's/^#SBATCH --signal=//p' "$0")}
+if ! [[ $warning =~ ^(R:)?(SIG)?USR1@([1-9][0-9]*) ]] || ((BASH_REMATCH[3] <= 20)); then
+    echo "The job's signal must be USR1@SECONDS, with more than 20 seconds. It is '$warning'." >&2
+    exit 2
+fi
+: "${SAVE_SECONDS:=$((BASH_REMATCH[3] - 20))}"
 
 # On each node. If the first is lost, so is the rest of this script, and Slurm would leave the job idle to its time limit.
 launch() {
@@ -41,8 +50,11 @@ earlier_ends=$(ends)
 ended_by_slurm=
 trap 'ended_by_slurm=yes' TERM
 
-# The first three options keep srun from ending the other nodes' tasks when one is lost.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL bash -c 'launch "$@"' launch \
+# These keep srun from ending the other nodes' tasks when one is lost, or when one process runs out of memory.
+go_on=(--no-kill --kill-on-bad-exit=0 --wait=0)
+[[ $(srun --help) == *--oom-kill-step* ]] && go_on+=(--oom-kill-step=0) # an older srun refuses it
+
+srun "${go_on[@]}" --export=ALL bash -c 'launch "$@"' launch \
     "$VERB" --spares="$SPARES" --stop_signal=SIGUSR1 --shutdown_timeout="$SAVE_SECONDS" \
     --checkpoint_dir="$RUN_DIR/checkpoints" --log_dir="$RUN_DIR/logs" "$@"
 code=$?

@@ -1,6 +1,7 @@
 """`srun rankguard run` and deploy/slurm/train.sbatch, on a real Slurm with three nodes of two make-believe GPUs."""
 
 import contextlib
+import itertools
 import json
 import os
 import pty
@@ -69,6 +70,16 @@ def test_the_command_needs_no_flags(slurm):
     said = slurm.ask("srun", "--nodes=2", "--gpus-per-node=2", "rankguard", "run", *SAY_PLACE)
     run_id = re.search(r"slurm-\d+\.0", said)[0]
     assert places(said) == [f"{NODES[rank // 2]} {rank}/4 {run_id}" for rank in range(4)]
+
+
+@pytest.mark.parametrize("line", ["salloc", "sbatch"])
+def test_the_manuals_lines_get_all_cpus_and_all_memory_of_their_nodes(slurm, line):
+    typed = re.search(rf"^{line} .*", (SCRIPT.parents[2] / "docs/slurm.md").read_text(), re.MULTILINE)[0]
+    options = itertools.takewhile(lambda word: word.startswith("--"), typed.split()[1:])
+    command = ["srun", "rankguard", "run"] if line == "salloc" else ["--wait", SCRIPT]
+    look = "echo $SLURM_CPUS_ON_NODE $(scontrol show node $(hostname) | grep -o 'AllocMem=[0-9]*') > got-$RANK"
+    said = slurm.ask(line, *options, "--nodes=2", "--gpus-per-node=2", *command, "sh", "-c", look, SPARES="0")
+    assert [path.read_text() for path in Path.cwd().glob("got-*")] == ["4 AllocMem=2000\n"] * 4, said
 
 
 def test_two_jobs_share_their_nodes(slurm, tmp_path):

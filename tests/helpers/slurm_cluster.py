@@ -22,7 +22,8 @@ MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
 KillWait=120
@@ -31,7 +32,7 @@ ReturnToService=2
 KillOnBadExit=1
 WaitTime=1
 GresTypes=gpu
-NodeName=node[08-10] CPUs=4 Gres=gpu:2
+NodeName=node[08-10] CPUs=4 RealMemory=2000 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 _GPUS = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"  # Slurm only needs a device file for each

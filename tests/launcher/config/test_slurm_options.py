@@ -137,3 +137,10 @@ def test_what_cannot_work_is_refused_by_name(flags, variables, words):
 )
 def test_the_first_host_of_a_compressed_list(nodes, first):
     assert first_host(nodes) == first
+
+
+@pytest.mark.parametrize(("granted", "usable", "warns"), [(1, 1, True), (1, 64, False), (8, 8, False)])
+def test_a_launcher_that_is_held_to_fewer_cpus_than_gpus_warns(monkeypatch, granted, usable, warns):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(usable)))
+    warnings = options(SLURM_CPUS_ON_NODE=str(granted)).warnings
+    assert any("8 GPUs only 1 CPU" in warning for warning in warnings) == warns

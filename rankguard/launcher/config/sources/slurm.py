@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import psutil
 
 from rankguard.errors import UsageError
+from rankguard.faults.phrases import count
 from rankguard.launcher.config import values
 from rankguard.launcher.config.sources.controller_variables import controller_from
 from rankguard.launcher.config.sources.rank_counts import choose_counts, ranks_on_a_host
@@ -30,6 +31,7 @@ class SlurmStep:
     tasks: int
     node: int
     gpus: int  # on this node
+    cpus: int  # likewise, or 0 if Slurm does not say
     first_host: str
     port: int
 
@@ -54,6 +56,11 @@ def fill_from_slurm(settings: Settings, environment: Mapping[str, str]) -> bool:
         )
     hosts = _working_hosts(settings, step)
     _fill_counts(settings, hosts, step.gpus)
+    if len(os.sched_getaffinity(0)) <= step.cpus < step.gpus:  # not every site holds a step to its CPUs
+        settings.warnings.append(
+            f"Slurm gives this node's {step.gpus} GPUs only {count(step.cpus, 'CPU')}, so the ranks will be slow; give "
+            "srun --cpus-per-gpu, or run it under `salloc --exclusive`"
+        )
     settings.offer("rdzv_id", step.name)
     if step.nodes > 1:
         settings.offer("spares", step.nodes - hosts)
@@ -89,6 +96,7 @@ def _read_step(environment: Mapping[str, str]) -> SlurmStep | None:
         tasks=number("SLURM_STEP_NUM_TASKS", 1),
         node=number("SLURM_NODEID"),
         gpus=number("SLURM_GPUS_ON_NODE", default="0"),
+        cpus=number("SLURM_CPUS_ON_NODE", default="0"),
         first_host=first_host(environment["SLURM_STEP_NODELIST"]),
         port=_PORTS[place % len(_PORTS)],
     )
