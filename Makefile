@@ -7,7 +7,7 @@ PEERS := PYTHONPATH=benchmarks .venv-peers/bin/python benchmarks/peers
 OTHER_INSTALLED := .venv-other/installed-$(subst /,-,$(OTHER_PYTHON))
 STUBS := control_pb2.py control_pb2.pyi control_pb2_grpc.py
 
-.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-torch test-nccl test-hosts test-tools test-slurm test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
+.PHONY: demo demo-jax test test-long test-jax test-ci test-python test-torch test-nccl test-hosts test-tools test-slurm test-kubernetes test-gpu test-kills test-ecosystem soak bench bench-parts docs lint proto proto-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -66,6 +66,11 @@ test-slurm: .venv/installed
 	@unshare --net nft list tables && command -v ip >/dev/null && command -v slurmctld >/dev/null \
 		|| { echo "make test-slurm needs root, iproute2, nftables, slurm-wlm and munge"; exit 1; }
 	$(BIN)/python -m pytest -m slurm $(ARGS)
+
+test-kubernetes: .venv/installed
+	@unshare --net true && command -v ip >/dev/null && command -v etcd >/dev/null && command -v kube-apiserver >/dev/null \
+		|| { echo "make test-kubernetes needs root, iproute2, and conda-forge's etcd, kubernetes-server and kubernetes-client"; exit 1; }
+	$(BIN)/python -m pytest -m kubernetes $(ARGS)
 
 # In the environment that is active, since it needs the torch that fits this machine's driver.
 test-gpu:

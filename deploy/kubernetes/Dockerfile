@@ -12,6 +12,7 @@ RUN pip install --no-cache-dir "/src[torch]"
 RUN useradd --uid 1000 --create-home trainer
 USER 1000
 WORKDIR /app
+COPY deploy/kubernetes/fail_lost_pods.py .
 
 # Your code goes here.
 COPY examples examples

@@ -25,10 +25,14 @@ spec:
     metadata:
       labels:
         app: train
+        rankguard/replace-when-lost: "true" # by lost-pods.yaml
     spec:
       subdomain: train # the Service, which makes train-0.train a name
       restartPolicy: Never
-      terminationGracePeriodSeconds: 120 # above --shutdown_timeout
+      terminationGracePeriodSeconds: 120 # SAVE_SECONDS and 20 more
+      tolerations: # how long a pod stays on a node that has gone silent; 5 minutes by default
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
       shareProcessNamespace: true # as process 1, the launcher would miss a SIGTERM while it starts
       automountServiceAccountToken: false
       securityContext:
@@ -44,18 +48,22 @@ spec:
           command: [rankguard, run]
           args:
             - --nnodes=2
-            - --nproc_per_node=2 # or gpu, for one rank on each
+            - --nproc_per_node=$(RANKS)
             - --node_rank=$(JOB_COMPLETION_INDEX)
             - --master_addr=$(JOB_NAME)-0.train
             - --master_port=29500
             - --rdzv_id=$(JOB_NAME)
             - --checkpoint_dir=/data/$(JOB_NAME)/checkpoints
             - --log_dir=/data/$(JOB_NAME)/logs
-            - --shutdown_timeout=100
+            - --shutdown_timeout=$(SAVE_SECONDS)
             - --cluster_time_out=1800 # a new pod may be held back for minutes, and must then pull the image
             # - --encrypt_state # for a network that others can read; docs/security.md has its cost
             - examples/gpt.py
           env:
+            - name: SAVE_SECONDS # raise terminationGracePeriodSeconds with it
+              value: "100"
+            - name: RANKS # in each pod
+              value: "2"
             - name: JOB_NAME
               valueFrom:
                 fieldRef:
@@ -72,7 +80,6 @@ spec:
               memory: 6Gi
             limits:
               memory: 6Gi # snapshots and /dev/shm count too
-              # nvidia.com/gpu: 8
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

@@ -2,20 +2,41 @@
 
 import contextlib
 import re
+import runpy
 import signal
+from datetime import datetime
 
 import kubernetes_validate
 import psutil
 import pytest
+import yaml
 from launching import JOBS, wait_for
-from pods import CONTAINER, JOB, MANIFESTS, POD, ROOT, Pods, PodsInNamespaces, action_on, command_of, name_of
+from pods import (
+    CONTAINER,
+    JOB,
+    MANIFESTS,
+    POD,
+    ROOT,
+    Pods,
+    PodsInNamespaces,
+    action_on,
+    command_of,
+    name_of,
+)
 
+from rankguard.launcher.agent.shutdown import CONTROLLER_SECONDS
 from rankguard.launcher.config.resolve import resolve
 from rankguard.launcher.config.sources import command_line
 from rankguard.proto.constants import RESUMABLE
 
 long, hosts = pytest.mark.long, pytest.mark.hosts
-DOCKERFILE = (ROOT / "deploy/kubernetes/Dockerfile").read_text()
+BASE = ROOT / "deploy/kubernetes"
+DOCKERFILE = (BASE / "Dockerfile").read_text()
+GPU_PATCH = yaml.safe_load((ROOT / "deploy/kubernetes-gpu/job.yaml").read_text())
+GPU_POD = GPU_PATCH["spec"]["template"]["spec"]
+LOST_PODS = runpy.run_path(str(BASE / "fail_lost_pods.py"))
+OF_LOST_PODS = ("Deployment", "ServiceAccount", "Role", "RoleBinding")
+SILENT_NODE_SECONDS = 50  # until the node controller taints it
 LONGEST_BACK_OFF_SECONDS = 600
 
 
@@ -33,7 +54,9 @@ def launcher_of(pod):
 
 @pytest.mark.parametrize("version", ["1.31", pytest.param(kubernetes_validate.latest_version(), marks=long)])
 def test_the_manifests_follow_the_schemas(version):
-    assert set(MANIFESTS) == {"Job", "Service", "NetworkPolicy", "PersistentVolumeClaim"}
+    assert set(MANIFESTS) == {"Job", "Service", "NetworkPolicy", "PersistentVolumeClaim", *OF_LOST_PODS}
+    listed = yaml.safe_load((BASE / "Kustomization").read_text())["resources"]
+    assert listed == sorted(path.name for path in BASE.glob("*.yaml"))
     for manifest in MANIFESTS.values():
         assert kubernetes_validate.validate(manifest, version, strict=True) == version.removesuffix(".0")
     misspelt = JOB | {"spec": JOB["spec"] | {"backoffLimitByIndex": 3}}
@@ -48,10 +71,11 @@ def test_the_manifests_fit_each_other_and_the_command(monkeypatch):
     assert options.rendezvous.host == name_of(0) and POD["subdomain"] == service["metadata"]["name"]
     assert options.rendezvous.controller_port == service["spec"]["ports"][0]["port"]
     assert options.shutdown.seconds < POD["terminationGracePeriodSeconds"]
-    assert options.rendezvous.arrival_seconds > LONGEST_BACK_OFF_SECONDS
     policy = MANIFESTS["NetworkPolicy"]["spec"]
     selectors = [policy["podSelector"]["matchLabels"], policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"]]
-    assert [service["spec"]["selector"], *selectors] == [spec["template"]["metadata"]["labels"]] * 3
+    labels = spec["template"]["metadata"]["labels"]
+    assert [service["spec"]["selector"], *selectors] == [{"app": labels["app"]}] * 3
+    assert LOST_PODS["LABEL"] in map("=".join, labels.items())
     assert [action_on(code) for code in (RESUMABLE, 1, 137)] == ["Ignore", "Count", "Count"]
     assert spec["podFailurePolicy"]["rules"][0]["onExitCodes"]["containerName"] == CONTAINER["name"]
     volumes = {volume["name"]: volume for volume in POD["volumes"]}
@@ -59,6 +83,45 @@ def test_the_manifests_fit_each_other_and_the_command(monkeypatch):
     assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
     claim = mounted[f"/{options.protection.named_folder.parts[1]}"]["persistentVolumeClaim"]["claimName"]
     assert claim == MANIFESTS["PersistentVolumeClaim"]["metadata"]["name"]
+
+
+@pytest.mark.parametrize("pod", [POD, GPU_POD], ids=["cpu", "gpu"])
+def test_a_save_ends_within_the_grace_and_a_dead_nodes_pod_is_replaced_while_the_others_wait(pod):
+    flags = dict(word.split("=") for word in CONTAINER["args"] if "=" in word)
+    variables = {entry["name"]: entry.get("value") for entry in pod["containers"][0]["env"]}
+    grace = pod["terminationGracePeriodSeconds"]
+    assert flags["--shutdown_timeout"] == "$(SAVE_SECONDS)"
+    assert int(variables["SAVE_SECONDS"]) + CONTROLLER_SECONDS < grace
+    tolerated = {toleration["key"]: toleration["tolerationSeconds"] for toleration in POD["tolerations"]}
+    evicted = SILENT_NODE_SECONDS + tolerated["node.kubernetes.io/unreachable"]
+    failed = evicted + grace + LOST_PODS["OVERDUE_SECONDS"] + LOST_PODS["POLL_SECONDS"]
+    assert failed + LONGEST_BACK_OFF_SECONDS < int(flags["--cluster_time_out"])
+
+
+def test_the_gpu_variant_follows_the_schema_and_lets_nccl_make_its_numa_calls():
+    kubernetes_validate.validate(GPU_PATCH, "1.31", strict=True)
+    (container,) = GPU_POD["containers"]
+    assert container["name"] == CONTAINER["name"]
+    assert container["securityContext"]["capabilities"]["add"] == ["SYS_NICE"]
+    assert container["resources"]["requests"]["memory"] == container["resources"]["limits"]["memory"]
+
+
+@pytest.mark.parametrize(
+    ("grace_ends", "phase", "is_lost"),
+    [
+        (None, "Running", False),
+        ("12:01:00", "Running", False),
+        ("11:59:45", "Running", False),
+        ("11:59:00", "Running", True),
+        ("11:59:00", "Pending", True),
+        ("11:59:00", "Succeeded", False),
+        ("11:59:00", "Failed", False),
+    ],
+)
+def test_a_pod_is_lost_only_well_after_its_grace(grace_ends, phase, is_lost):
+    pod = {"metadata": {"deletionTimestamp": f"2030-01-01T{grace_ends}Z"} if grace_ends else {}}
+    now = datetime.fromisoformat("2030-01-01T12:00:00Z")
+    assert LOST_PODS["is_lost"](pod | {"status": {"phase": phase}}, now) == is_lost
 
 
 def test_the_image_has_what_the_pod_needs():
