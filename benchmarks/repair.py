@@ -143,7 +143,7 @@ def run_snapshot_servers(secrets, ports):
             tasks=SimpleNamespace(start=lambda work: tasks.append(asyncio.create_task(work))),
             placement=SimpleNamespace(replicated_host=pb.HostSlot(agent="sender", size=1)),
             regions=Regions(ArenaFiles()),
-            store=SimpleNamespace(add_replica=lambda *_: None),
+            store=SimpleNamespace(add_replica=lambda *_: None, make_room_for_replica=lambda *_: None),
             changes=Changes(),
         )
         ports.send([SnapshotServer(context, secret).listen("127.0.0.1") for secret in secrets])

@@ -588,20 +588,22 @@ class SaveResult(_message.Message):
     def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
 class SavedList(_message.Message):
-    __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_commit")
+    __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_commit", "asks_what_to_keep")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     WANTED_COMMIT_FIELD_NUMBER: _ClassVar[int]
+    ASKS_WHAT_TO_KEEP_FIELD_NUMBER: _ClassVar[int]
     serial: int
     snapshots: _containers.RepeatedCompositeFieldContainer[HeldSnapshot]
     loaded: str
     error: str
     written: WrittenCheckpoint
     wanted_commit: int
-    def __init__(self, serial: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., loaded: _Optional[str] = ..., error: _Optional[str] = ..., written: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ..., wanted_commit: _Optional[int] = ...) -> None: ...
+    asks_what_to_keep: bool
+    def __init__(self, serial: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[HeldSnapshot, _Mapping]]] = ..., loaded: _Optional[str] = ..., error: _Optional[str] = ..., written: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ..., wanted_commit: _Optional[int] = ..., asks_what_to_keep: bool = ...) -> None: ...
 
 class HeldSnapshot(_message.Message):
     __slots__ = ("id", "commit_index", "step", "loop", "rank_files", "path", "sizes", "origin")
@@ -1365,18 +1367,20 @@ class StepActions(_message.Message):
     def __init__(self, bits: _Optional[int] = ...) -> None: ...
 
 class ListSaved(_message.Message):
-    __slots__ = ("serial", "from_disk", "no_newer", "finish_writes", "final_snapshot")
+    __slots__ = ("serial", "from_disk", "no_newer", "finish_writes", "final_snapshot", "keep")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     NO_NEWER_FIELD_NUMBER: _ClassVar[int]
     FINISH_WRITES_FIELD_NUMBER: _ClassVar[int]
     FINAL_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     serial: int
     from_disk: bool
     no_newer: str
     finish_writes: bool
     final_snapshot: FinalSnapshot
-    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., finish_writes: bool = ..., final_snapshot: _Optional[_Union[FinalSnapshot, _Mapping]] = ...) -> None: ...
+    keep: int
+    def __init__(self, serial: _Optional[int] = ..., from_disk: bool = ..., no_newer: _Optional[str] = ..., finish_writes: bool = ..., final_snapshot: _Optional[_Union[FinalSnapshot, _Mapping]] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class FinalSnapshot(_message.Message):
     __slots__ = ("commit_index", "step", "transfers", "writers")
@@ -1481,14 +1485,16 @@ class End(_message.Message):
     def __init__(self, exit_code: _Optional[int] = ..., verdict: _Optional[_Iterable[str]] = ..., cause: _Optional[_Union[Fault, _Mapping]] = ..., saved: _Optional[_Union[WrittenCheckpoint, _Mapping]] = ..., cause_exit_code: _Optional[int] = ..., ato_counts: _Optional[_Union[AtoCounts, _Mapping]] = ..., out_of_time: bool = ...) -> None: ...
 
 class BuddyDelivery(_message.Message):
-    __slots__ = ("agent", "rank", "snapshot")
+    __slots__ = ("agent", "rank", "snapshot", "keep")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     agent: str
     rank: int
     snapshot: HeldSnapshot
-    def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ...) -> None: ...
+    keep: int
+    def __init__(self, agent: _Optional[str] = ..., rank: _Optional[int] = ..., snapshot: _Optional[_Union[HeldSnapshot, _Mapping]] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("generation", "environment", "injections", "address", "peer_secret", "local_rank", "memory_nodes", "runs_in_our_python", "dry_run", "schedule", "stop_signals", "log_folder", "preliminary", "rank_variables")
@@ -1530,44 +1536,44 @@ class Assignment(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., environment: _Optional[_Mapping[str, bytes]] = ..., injections: _Optional[_Iterable[_Union[Injection, _Mapping]]] = ..., address: _Optional[str] = ..., peer_secret: _Optional[bytes] = ..., local_rank: _Optional[int] = ..., memory_nodes: _Optional[_Iterable[int]] = ..., runs_in_our_python: bool = ..., dry_run: bool = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., stop_signals: _Optional[_Iterable[int]] = ..., log_folder: _Optional[bytes] = ..., preliminary: bool = ..., rank_variables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("commit_index", "step", "to_disk", "size", "id")
+    __slots__ = ("commit_index", "step", "to_disk", "size", "id", "keep")
     COMMIT_INDEX_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TO_DISK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     commit_index: int
     step: int
     to_disk: bool
     size: int
     id: int
-    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
+    keep: int
+    def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., to_disk: bool = ..., size: _Optional[int] = ..., id: _Optional[int] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class SnapshotGrant(_message.Message):
-    __slots__ = ("region", "held", "user_folder", "replicated")
+    __slots__ = ("region", "held", "user_folder", "holdings")
     REGION_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     USER_FOLDER_FIELD_NUMBER: _ClassVar[int]
-    REPLICATED_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     region: int
     held: int
     user_folder: bytes
-    replicated: int
-    def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., replicated: _Optional[int] = ...) -> None: ...
+    holdings: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, region: _Optional[int] = ..., held: _Optional[int] = ..., user_folder: _Optional[bytes] = ..., holdings: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SnapshotDone(_message.Message):
-    __slots__ = ("id", "replicated_by_all", "seconds", "error", "disk_error")
+    __slots__ = ("id", "seconds", "error", "disk_error")
     ID_FIELD_NUMBER: _ClassVar[int]
-    REPLICATED_BY_ALL_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     DISK_ERROR_FIELD_NUMBER: _ClassVar[int]
     id: int
-    replicated_by_all: int
     seconds: float
     error: str
     disk_error: str
-    def __init__(self, id: _Optional[int] = ..., replicated_by_all: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., disk_error: _Optional[str] = ...) -> None: ...
 
 class HandOver(_message.Message):
     __slots__ = ("commit_index", "user_folder", "parts")

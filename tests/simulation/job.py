@@ -12,6 +12,7 @@ from simulation.model.clock import SimClock
 from simulation.model.controller import SimController
 from simulation.model.group import SimGroup
 from simulation.model.snapshots import SimDisk
+from simulation.snapshot_invariants import SnapshotChecker
 
 _SECONDS_TO_END = 55.0  # after the last fault; less than the controller takes to call a stall a hang
 
@@ -31,6 +32,7 @@ class SimJob:
         self._group_numbers = {}
         self._hosts_to_come = 0
         self.checker = InvariantChecker(self)
+        self.snapshot_checker = SnapshotChecker(self)
         self.faults = faults(self)
 
     def run(self):

@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 from simulation.invariants import ENDS, NO_BYSTANDER, NO_LOST_STEP, ONE_GENERATION, SOUND_STATE, Violation
 from simulation.job import SimJob
+from simulation.model.snapshots import SimSnapshots
 from simulation.replay import trace_of
+from simulation.snapshot_invariants import OUTLASTS_A_HOST, TWO_SNAPSHOTS
 
+from rankguard.launcher.snapshots.store import SnapshotStore
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor.detect.root_cause import RootCause
 from rankguard.supervisor.handlers import state_source
@@ -120,6 +123,24 @@ def the_undo_copy_hides_the_newer_one(patch):
     patch.setattr(CommitState, "whole_copies", lambda commits: whole_copies(commits)[-1:])
 
 
+# In the agent
+
+
+def a_buddy_keeps_all_replicas(patch):
+    patch.setattr(SnapshotStore, "make_room_for_replica", lambda *_: None)
+
+
+def a_snapshot_that_is_being_written_counts_as_dropped(patch):
+    patch.setattr(SimSnapshots, "_unwritten", lambda _: set())
+
+
+def a_buddy_keeps_only_what_is_coming(patch):
+    make_room = SnapshotStore.make_room_for_replica
+    patch.setattr(
+        SnapshotStore, "make_room_for_replica", lambda store, keep, coming=None: make_room(store, coming or keep)
+    )
+
+
 BUGS = {
     a_stop_keeps_the_generation: ONE_GENERATION,
     the_next_rank_donates_whatever_it_has: SOUND_STATE,
@@ -133,6 +154,9 @@ BUGS = {
     a_tail_that_changes_state_need_not_end: SOUND_STATE,
     state_on_a_failed_device_is_kept: SOUND_STATE,
     the_undo_copy_hides_the_newer_one: NO_LOST_STEP,
+    a_buddy_keeps_all_replicas: TWO_SNAPSHOTS,
+    a_snapshot_that_is_being_written_counts_as_dropped: TWO_SNAPSHOTS,
+    a_buddy_keeps_only_what_is_coming: OUTLASTS_A_HOST,
 }
 
 

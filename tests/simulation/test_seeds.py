@@ -22,6 +22,7 @@ COVERAGE = (
     "stuck rank",
     "retired host",
     "last save from the ranks",
+    "bound on redone steps",
 )
 
 

@@ -1,5 +1,6 @@
 """The files behind snapshots and rank-local state, under a limit on a file's size."""
 
+import asyncio
 import contextlib
 import os
 import resource
@@ -47,6 +48,22 @@ def test_a_region_that_the_state_has_outgrown_gives_its_memory_back():
     large.write(0, bytes(1 << 20))
     regions.trim()
     assert os.fstat(files.locate(large.number).fd).st_blocks * 512 == 1 << 20
+
+
+def test_memory_that_waits_for_reuse_counts_as_one_of_a_ranks_two_snapshots():
+    size = 4 << 20
+    regions = Regions(files := ArenaFiles())
+
+    def filled(snapshot, size=size):
+        region = regions.take(0, size, snapshot)
+        region.write(0, bytes(size))
+        return region
+
+    kept = [filled(1), filled(1), filled(2)]  # the first is a checkpoint of twice as many ranks
+    del kept[:2]
+    kept.append(filled(3, size // 2))
+    asyncio.run(regions.prepare({0: size}))
+    assert kept[1].held and os.fstat(files.locate(0).fd).st_blocks * 512 == size + size // 2
 
 
 def test_a_worker_gets_its_region_after_a_question_that_was_cut_short():

@@ -71,16 +71,18 @@ class BuddyClient:
             client.close()
         return result
 
-    async def push(self, snapshot: Snapshot) -> bool:
-        """Says whether the buddy has it."""
+    async def push(self, snapshot: Snapshot) -> None:
+        keep = self._context.store.kept
+        agent = self._agent
 
         def deliver(client: SnapshotClient) -> None:
             held = snapshot.held()
             held.sizes.clear()
             for rank_file, region in snapshot.regions.items():
-                client.deliver(self._delivery(rank_file, held), region.view().data)
+                client.deliver(self._delivery(rank_file, held, keep), region.view().data)
 
-        return await self._send_to_buddy(deliver)
+        if await self._send_to_buddy(deliver):
+            snapshot.replicated_to = agent
 
     async def keep_replicating(self) -> None:
         while True:
@@ -151,5 +153,6 @@ class BuddyClient:
                 once=True,
             )
 
-    def _delivery(self, rank: int, snapshot: pb.HeldSnapshot | None = None) -> bytes:
-        return pb.BuddyDelivery(agent=self._context.placement.agent, rank=rank, snapshot=snapshot).SerializeToString()
+    def _delivery(self, rank: int, snapshot: pb.HeldSnapshot | None = None, keep: int = 0) -> bytes:
+        agent = self._context.placement.agent
+        return pb.BuddyDelivery(agent=agent, rank=rank, snapshot=snapshot, keep=keep).SerializeToString()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -32,10 +33,10 @@ class CheckpointReader:
         skip_steps = [range(steps.start, steps.stop) for steps in protection.schedule.skip_steps]
         return Resumption(self._context.folder, protection.resume_from, skip_steps)
 
-    async def load(self, snapshot_id: int, no_newer: str = "") -> Snapshot | None:
+    async def load(self, snapshot_id: int, make_room: Callable[[], Awaitable[None]], no_newer: str) -> Snapshot | None:
         """Of the newest whole one. Raises CheckpointError if there are some, and none can be used."""
         skipped: list[tuple[Path, Damaged]] = []
-        read = partial(self._read, asyncio.get_running_loop(), snapshot_id)
+        read = partial(self._read, asyncio.get_running_loop(), make_room, snapshot_id)
 
         def find() -> Snapshot | None:
             paths = [path for path in self.resumption.candidates() if not no_newer or age(path) <= age(Path(no_newer))]
@@ -84,7 +85,9 @@ class CheckpointReader:
         which = displaced[0].name if len(displaced) == 1 else f"{displaced[-1].name} to {displaced[0].name}"
         return f"moved {count(len(displaced), 'checkpoint')} ({which}) to {aside}, because of --resume_from"
 
-    def _read(self, loop: asyncio.AbstractEventLoop, snapshot_id: int, path: Path) -> Snapshot:
+    def _read(
+        self, loop: asyncio.AbstractEventLoop, make_room: Callable[[], Awaitable[None]], snapshot_id: int, path: Path
+    ) -> Snapshot:
         context = self._context
         stored = StoredCheckpoint(path)
         manifest = stored.manifest
@@ -92,22 +95,32 @@ class CheckpointReader:
         snapshot.origin = printable(manifest.origin)
 
         async def take_regions(sizes: dict[int, int]) -> None:
+            await make_room()
             for rank_file, size in sizes.items():
-                snapshot.regions[rank_file] = context.regions.take(rank_file % context.world_size, size)
+                snapshot.regions[rank_file] = context.regions.take(rank_file % context.world_size, size, snapshot_id)
 
-        with stored:
-            stored.read(
-                [number for number in range(manifest.world_size) if number % context.world_size in context.pool.ranks],
-                lambda sizes: asyncio.run_coroutine_threadsafe(take_regions(sizes), loop).result(),
-                lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece),
-            )
-        snapshot.links = stored.links
+        ours = [number for number in range(manifest.world_size) if number % context.world_size in context.pool.ranks]
         try:
-            for region in snapshot.regions.values():
-                header = RankFile.parse(region.view()).header
-                snapshot.commit_index = header.commit_index
-                snapshot.loop = header.loop
-        except ValueError as error:
-            raise Damaged(str(error)) from None
+            with stored:
+                stored.read(
+                    ours,
+                    lambda sizes: asyncio.run_coroutine_threadsafe(take_regions(sizes), loop).result(),
+                    lambda rank_file, *piece: snapshot.regions[rank_file].write(*piece),
+                )
+            _read_headers(snapshot)
+        except Damaged:
+            snapshot.regions.clear()  # the error is kept, and the next older checkpoint needs the memory
+            raise
+        snapshot.links = stored.links
         self.resumption.start_at(path, manifest)
         return snapshot
+
+
+def _read_headers(snapshot: Snapshot) -> None:
+    for rank_file in snapshot.regions:
+        try:
+            header = RankFile.parse(snapshot.regions[rank_file].view()).header
+        except ValueError as error:
+            raise Damaged(str(error)) from None
+        snapshot.commit_index = header.commit_index
+        snapshot.loop = header.loop

@@ -26,9 +26,10 @@ from rankguard.state.disk.unchanged import UnchangedFiles
 from rankguard.state.format.rank_file import Links, RankFile
 
 _RETRY_SECONDS = (0.5, 1.0, 2.0)
-# Beyond this, a checkpoint that waits for the disk gives way to a newer one; on several hosts, training waits.
-_QUEUE_BYTES = 64 << 20
+# Checkpoints that are this small in all may wait for the disk beside the host's two snapshots.
+_QUEUE_BYTES = 4 << 20
 _QUEUE_LENGTH = 256
+_PATIENCE_SECONDS = 1.0  # training waits this long for one write, before a checkpoint is dropped
 
 
 class CheckpointWriter:
@@ -36,6 +37,7 @@ class CheckpointWriter:
         self.queue: list[Snapshot] = []  # the first is being written
         self.written = pb.WrittenCheckpoint()  # the newest that this host has published or read
         self.done = pb.WrittenCheckpoint(step=-1)  # the newest for which it has done its share
+        self.being_hashed: set[int] = set()  # snapshots' ids
         self.wanted_commit = 0
         self.last_write_failed = False
         self._context = context
@@ -47,7 +49,7 @@ class CheckpointWriter:
         self._resumed_from = ""
         self._unchanged = UnchangedFiles()
         self._has_observed = False
-        self._observing = 0  # snapshots that are being hashed
+        self._write_began = 0.0
         self._warnings: list[str] = []  # from the thread that writes
         self._lost_user_files: set[int] = set()  # snapshots whose files from on_save went with a failed write
         self._abandoned: list[tuple[int, Path]] = []  # snapshots' ids with their drafts; the first is being removed
@@ -63,8 +65,11 @@ class CheckpointWriter:
         return self._context.shares_folder
 
     @property
-    def is_behind(self) -> bool:
-        return _is_long(self.queue)
+    def unwritten(self) -> set[int]:
+        """The ids of the snapshots that take one of the host's two places until they are on disk."""
+        size = sum(sum(snapshot.sizes.values()) for snapshot in self.queue)
+        is_small = size <= _QUEUE_BYTES and len(self.queue) <= _QUEUE_LENGTH
+        return set() if is_small else {snapshot.id for snapshot in self.queue}
 
     def draft_of(self, snapshot: Snapshot) -> Path:
         return self.folder.draft(snapshot.step, self._origin_of(snapshot))
@@ -88,27 +93,36 @@ class CheckpointWriter:
     def observe(self, snapshot: Snapshot) -> None:
         """The state that a launch starts with shows its first checkpoint which tensors do not change."""
         if snapshot.read_from or not (self._has_observed or snapshot.to_disk):
-            self._observing += 1
+            self.being_hashed.add(snapshot.id)
             self._context.tasks.start(self._observe(snapshot))
         self._has_observed = True
 
     def submit(self, snapshot: Snapshot) -> None:
-        self.make_room(self.queue)
         self.queue.append(snapshot)
+        self._context.changes.notify()
         if len(self.queue) == 1:
+            self._write_began = time.monotonic()
             self._context.tasks.start(self._drain_queue())
 
     async def settle(self) -> None:
         await self._context.changes.until(lambda: not (self.queue or self._abandoned))
 
-    def make_room(self, queue: list[Snapshot]) -> None:
-        """Drops the oldest checkpoints that wait in a queue, while that is too long."""
-        while _is_long(queue) and not self._context.placement.several:
-            dropped = queue.pop(1)
+    async def give_way(self) -> bool:
+        """Drops checkpoints that wait for the disk, to leave a place free. Says whether the newest is among them.
+
+        It is for a job on one host. Several would each drop others, and might never complete one.
+        """
+        while len(self.unwritten) > 1 and (patience := self._write_began + _PATIENCE_SECONDS - time.monotonic()) > 0:
+            await self._context.changes.within(patience, lambda: len(self.unwritten) <= 1)
+        was_newest = False
+        while len(self.unwritten) > 1:
+            was_newest = len(self.queue) == 2
+            dropped = self.queue.pop(1)
             self.abandon(dropped)
             self._context.job_log.warn(
                 f"the disk does not keep up, so the checkpoint of step {dropped.step} gives way to a newer"
             )
+        return was_newest
 
     def abandon(self, snapshot: Snapshot) -> None:
         """Has its draft removed, and does not wait for the disk."""
@@ -142,7 +156,7 @@ class CheckpointWriter:
         try:
             await in_background(observe)
         finally:
-            self._observing -= 1
+            self.being_hashed.discard(snapshot.id)
             self._context.changes.notify()
 
     async def _await_removal(self, snapshot: Snapshot) -> None:
@@ -160,12 +174,13 @@ class CheckpointWriter:
         while self.queue:
             await self._write(self.queue[0])
             del self.queue[0]
+            self._write_began = time.monotonic()
             self._context.regions.trim()
             self._context.changes.notify()
 
     async def _write(self, snapshot: Snapshot) -> None:
         await self._await_removal(snapshot)  # one that was given up may come again, with the same draft
-        await self._context.changes.until(lambda: not self._observing)
+        await self._context.changes.until(lambda: not self.being_hashed)
         began = time.monotonic()
         if snapshot.disk_error:
             self._lost_user_files.add(snapshot.id)
@@ -346,7 +361,3 @@ def _remove_draft(draft: Path) -> bool:
         had_user_files = bool(checkpoint_files.user_files(draft))
     discard(draft)
     return had_user_files
-
-
-def _is_long(queue: list[Snapshot]) -> bool:
-    return len(queue) > _QUEUE_LENGTH or sum(sum(waiting.sizes.values()) for waiting in queue[1:]) > _QUEUE_BYTES

@@ -10,6 +10,7 @@ from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.buddy import BuddyClient
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
 from rankguard.launcher.snapshots.context import SnapshotContext
+from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
 from rankguard.proto import control_pb2 as pb
@@ -18,20 +19,23 @@ from rankguard.state.disk.checkpoint_files import USER_FOLDER
 from rankguard.state.format.finite import not_finite
 from rankguard.state.format.rank_file import RankFile
 from rankguard.state.memory.files import FileLimitError, file_limit
+from rankguard.state.memory.holdings import snapshot_to_keep
 
 
 class SnapshotCollector:
-    def __init__(self, context: SnapshotContext, checkpoint_writer: CheckpointWriter, buddy: BuddyClient) -> None:
+    def __init__(
+        self, context: SnapshotContext, checkpoint_writer: CheckpointWriter, buddy: BuddyClient, server: SnapshotServer
+    ) -> None:
         self.expects_more = context.protection.schedule.snapshots
         self.handed_over: set[int] = set()  # ranks that have answered a HandOver
         self.to_check: list[Snapshot] = []  # the first is being checked
         self._context = context
         self._checkpoint_writer = checkpoint_writer
         self._buddy = buddy
+        self._server = server
         self._generation = 0
         self._filling: dict[int, Snapshot] = {}  # by id
         self._ranks_done: dict[int, set[int]] = defaultdict(set)
-        self._replicated = -1  # the id of the newest that the buddy has
         self._bad_state = False
 
     def begin_generation(self, generation: int) -> None:
@@ -49,10 +53,8 @@ class SnapshotCollector:
         context = self._context
         if report.HasField("handed_over"):
             self.handed_over.add(report.rank)
-        elif report.HasField("snapshot_request") and context.placement.several:
-            context.tasks.start(self._grant_in_turn(report.rank, report.snapshot_request))
         elif report.HasField("snapshot_request"):
-            self._grant(report.rank, report.snapshot_request)
+            context.tasks.start(self._answer(report.rank, report.snapshot_request))
         else:
             self._note_done(report.rank, report.snapshot_done)
         context.changes.notify()
@@ -67,13 +69,9 @@ class SnapshotCollector:
         if len(self._ranks_done[snapshot.id]) == len(self._context.pool.ranks):
             del self._ranks_done[snapshot.id]
             del self._filling[snapshot.id]
-            if done.replicated_by_all > 0:
-                self._context.store.note_common(done.replicated_by_all)
             self.submit(snapshot)
 
     def submit(self, snapshot: Snapshot) -> None:
-        self.to_check[1:] = [waiting for waiting in self.to_check[1:] if waiting.to_disk]
-        self._checkpoint_writer.make_room(self.to_check)
         self.to_check.append(snapshot)
         if len(self.to_check) == 1:
             self._context.tasks.start(self._drain_queue())
@@ -81,34 +79,55 @@ class SnapshotCollector:
     async def settle(self) -> None:
         await self._context.changes.until(lambda: not self.to_check)
 
-    async def _grant_in_turn(self, rank: int, request: pb.SnapshotRequest) -> None:
+    async def make_room(self, keep: int) -> None:
+        """Drops all snapshots of this host's ranks but one, and waits until nothing reads them."""
+        writer = self._checkpoint_writer
+        self._context.store.make_room(keep)
+        await self._server.end_stale_transfers()
+        await self._context.changes.until(lambda: writer.unwritten | writer.being_hashed <= {keep})
+
+    async def _answer(self, rank: int, request: pb.SnapshotRequest) -> None:
         """No host may skip a snapshot, or none might be whole. So training waits for the one before."""
+        context = self._context
+        writer = self._checkpoint_writer
+        several = context.placement.several
+        by_steps = bool(context.protection.schedule.snapshot_steps)
+
+        def is_void() -> bool:
+            return generation_of(request.id) != self._generation
 
         def is_due() -> bool:
-            if generation_of(request.id) != self._generation:
-                return True  # it is out of date, and `_grant` drops it
             older_is_filling = min(self._filling, default=request.id) < request.id
-            disk_is_behind = request.to_disk and self._checkpoint_writer.is_behind
-            return not (self.to_check or self._bad_state or older_is_filling or disk_is_behind)
+            return not (self.to_check or older_is_filling or (several and self._bad_state))
 
-        await self._context.changes.until(is_due)
-        self._grant(rank, request)
-
-    def _grant(self, rank: int, request: pb.SnapshotRequest) -> None:
-        context = self._context
-        if generation_of(request.id) != self._generation:
+        await context.changes.until(lambda: is_void() or is_due())
+        if is_void():
             return
         new = Snapshot(request.id, request.commit_index, request.step, context.world_size, to_disk=request.to_disk)
         snapshot = self._filling.setdefault(request.id, new)
-        grant = pb.SnapshotGrant(replicated=self._replicated if context.placement.several else None)
-        if request.to_disk:
+        if not (several or by_steps) and await writer.give_way():
+            snapshot.to_disk = True
+        if is_void():
+            return
+        holdings = context.store.holdings(context.placement.buddy, writer.unwritten, writer.written.commit_index)
+        if several and not request.HasField("keep"):
+            context.pool.ranks[rank].send(pb.Order(grant=pb.SnapshotGrant(holdings=holdings.as_numbers())))
+            return
+        await self.make_room(request.keep if several else snapshot_to_keep([holdings.as_numbers()], by_steps))
+        if not is_void():
+            self._grant(rank, request, snapshot)
+
+    def _grant(self, rank: int, request: pb.SnapshotRequest, snapshot: Snapshot) -> None:
+        context = self._context
+        grant = pb.SnapshotGrant()
+        if snapshot.to_disk:
             self._checkpoint_writer.wanted_commit = request.commit_index
             grant.user_folder = os.fsencode(self._checkpoint_writer.draft_of(snapshot) / USER_FOLDER)
         if request.size > file_limit():
             snapshot.error = snapshot.error or str(FileLimitError(request.size))
         local_size = len(context.pool.ranks)
-        if not snapshot.error and context.regions.fits(rank, request.size, local_size, urgent=request.to_disk):
-            region = context.regions.take(rank, request.size)
+        if not snapshot.error and context.regions.fits(rank, request.size, local_size, urgent=snapshot.to_disk):
+            region = context.regions.take(rank, request.size, snapshot.id)
             snapshot.regions[rank] = region
             grant.region = region.number
             grant.held = region.held
@@ -148,12 +167,10 @@ class SnapshotCollector:
             return
         context.store.add(snapshot)
         self._checkpoint_writer.observe(snapshot)
-        if not context.placement.several:
-            context.store.note_common(snapshot.id)
         if snapshot.to_disk:
             self._checkpoint_writer.submit(snapshot)
-        if self._generation >= 0 and await self._buddy.push(snapshot):
-            self._replicated = snapshot.id
+        if self._generation >= 0:
+            await self._buddy.push(snapshot)
         context.send_save_result(snapshot, time.monotonic() - began)
 
     def _note_not_finite(self, snapshot: Snapshot, name: str) -> None:

@@ -1,7 +1,5 @@
 """Makes a snapshot from what a broken job's ranks have left. One holder of each part writes its bytes."""
 
-import asyncio
-import contextlib
 import io
 import os
 from collections.abc import Sequence
@@ -53,7 +51,7 @@ class FinalSnapshotMaker:
         ready.report_from_memory = True
         return ready
 
-    async def make(self, plan: pb.FinalSnapshot, snapshot_id: int) -> None:
+    async def make(self, plan: pb.FinalSnapshot, snapshot_id: int, keep: int) -> None:
         context = self._context
         replicated_host = self._context.placement.replicated_host
         snapshot = Snapshot(snapshot_id, plan.commit_index, plan.step, context.world_size)
@@ -62,11 +60,14 @@ class FinalSnapshotMaker:
             await self._collect_copies(plan, snapshot)
             await self._offer_copy_headers(plan, snapshot_id)
             lost_ranks = ranks_on(replicated_host) if replicated_host.vacant else ()
+            if lost_ranks:
+                context.store.make_room_for_replica(keep)
+            await self._collector.make_room(keep)
             for rank in (*context.pool.ranks, *lost_ranks):
                 transfers = [transfer for transfer in plan.transfers if transfer.receiver == rank]
                 received = [(t.parts, await self._copy_header_of(t.donor, snapshot_id)) for t in transfers]
                 pieces = await in_background(partial(self._pieces, rank, plan, received))
-                region = context.regions.take(rank, sum(map(len, pieces)))
+                region = context.regions.take(rank, sum(map(len, pieces)), snapshot_id)
                 snapshot.regions[rank] = region
                 await in_background(partial(region.arena.write, region.number, pieces, region.held))
         except (OSError, MemoryError, PeerConnectionError, LookupError, ValueError) as error:
@@ -94,11 +95,9 @@ class FinalSnapshotMaker:
                 hand_over.user_folder = user_folder
             ranks[number].send(pb.Order(hand_over=hand_over))
             child.exit.add_done_callback(lambda _: self._context.changes.notify())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_HANDOVER_SECONDS):
-                await self._context.changes.until(
-                    lambda: all(n in handed_over or c.exit.done() for n, c in children.items())
-                )
+        await self._context.changes.within(
+            _HANDOVER_SECONDS, lambda: all(n in handed_over or c.exit.done() for n, c in children.items())
+        )
 
     async def _offer_copy_headers(self, plan: pb.FinalSnapshot, snapshot_id: int) -> None:
         """A rank that has no copy needs only the structure of its donors', since those write the bytes."""

@@ -6,7 +6,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from rankguard.errors import CheckpointError, PeerConnectionError, UsageError
+from rankguard.errors import CheckpointError, UsageError
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.placement import HostPlacement
@@ -17,6 +17,7 @@ from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
 from rankguard.launcher.snapshots.collector import SnapshotCollector
 from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.final_snapshot import FinalSnapshotMaker
+from rankguard.launcher.snapshots.gathering import gather
 from rankguard.launcher.snapshots.regions import Regions
 from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.snapshots.store import Snapshot
@@ -31,9 +32,9 @@ from rankguard.state.disk.checkpoint_files import unseal
 from rankguard.state.disk.folder import standard_name
 from rankguard.state.disk.lineage import BadSource
 from rankguard.state.disk.lock import FolderLock
-from rankguard.state.memory.snapshot_client import SnapshotClient, rank_file_key
+from rankguard.state.memory.holdings import NO_SNAPSHOT
 
-_NO_MORE_GENERATIONS = -1
+_NO_GENERATION = -1
 
 
 class SnapshotManager:
@@ -59,7 +60,7 @@ class SnapshotManager:
         self.checkpoint_writer = CheckpointWriter(context, self._reader, self._access)
         self._buddy = BuddyClient(context, secret)
         self._snapshot_server = SnapshotServer(context, secret)
-        self.collector = SnapshotCollector(context, self.checkpoint_writer, self._buddy)
+        self.collector = SnapshotCollector(context, self.checkpoint_writer, self._buddy, self._snapshot_server)
         self._final_snapshot = FinalSnapshotMaker(
             context, self.checkpoint_writer, self.collector, self._buddy, self._snapshot_server
         )
@@ -105,7 +106,7 @@ class SnapshotManager:
         saved = form.saved
         self.collector.begin_generation(order.generation)
         if form.HasField("saved") or not form.commit_index:
-            context.store.keep_only(saved.snapshot.id if form.commit_index else None)
+            context.store.keep_only(saved.snapshot.id if form.commit_index else NO_SNAPSHOT)
             self._snapshot_server.local_state_replicas.clear()
         if saved.rank_files:
             self._snapshot_server.tell_locations(order.generation, saved)
@@ -138,7 +139,6 @@ class SnapshotManager:
     async def list_saved(self, order: pb.Order, prepared: asyncio.Event) -> pb.AgentMessage:
         list_saved = order.list_saved
         checkpoint_writer = self.checkpoint_writer
-        new_id = snapshot_id(order.generation, 0)
         saved_list = pb.SavedList(serial=list_saved.serial)
         if not list_saved.finish_writes:
             await prepared.wait()
@@ -146,18 +146,13 @@ class SnapshotManager:
             await self.collector.settle()
             if list_saved.finish_writes:
                 self._stop_collecting()
-            if list_saved.HasField("final_snapshot"):
-                await self._final_snapshot.make(list_saved.final_snapshot, new_id)
-                await self.collector.settle()
-            if list_saved.finish_writes or list_saved.from_disk:
-                await checkpoint_writer.settle()
-                await checkpoint_writer.forget_if_moved()
-            if list_saved.from_disk:
-                try:
-                    saved_list.loaded = await self._load(new_id, list_saved.no_newer)
-                except CheckpointError as error:
-                    saved_list.loaded = ""
-                    saved_list.error = printable(str(error))
+            elif list_saved.from_disk:
+                self.collector.begin_generation(_NO_GENERATION)  # a half-filled snapshot holds memory too
+            needs_room = list_saved.from_disk or list_saved.HasField("final_snapshot")
+            if needs_room and not list_saved.HasField("keep"):
+                saved_list.asks_what_to_keep = True
+            else:
+                await self._carry_out(list_saved, snapshot_id(order.generation, 0), saved_list)
         saved_list.MergeFrom(
             pb.SavedList(
                 snapshots=self._context.store.held(),
@@ -166,6 +161,20 @@ class SnapshotManager:
             )
         )
         return pb.AgentMessage(saved_list=saved_list)
+
+    async def _carry_out(self, list_saved: pb.ListSaved, new_id: int, answer: pb.SavedList) -> None:
+        if list_saved.HasField("final_snapshot"):
+            await self._final_snapshot.make(list_saved.final_snapshot, new_id, list_saved.keep)
+            await self.collector.settle()
+        if list_saved.finish_writes or list_saved.from_disk:
+            await self.checkpoint_writer.settle()
+            await self.checkpoint_writer.forget_if_moved()
+        if list_saved.from_disk:
+            try:
+                answer.loaded = await self._load(new_id, list_saved.keep, list_saved.no_newer)
+            except CheckpointError as error:
+                answer.loaded = ""
+                answer.error = printable(str(error))
 
     async def report_from_memory(self, order: pb.Order) -> None:
         context = self._context
@@ -223,11 +232,8 @@ class SnapshotManager:
                 if place.snapshot_server == ours
             }
         elif context.placement.is_oldest:
-            snapshot.regions = held
-            await self._fetch_the_rest(snapshot, saved)
-        if snapshot.error:
-            await self.checkpoint_writer.give_up(snapshot, snapshot.error)
-        elif snapshot.regions:
+            await gather(context, self.checkpoint_writer, self._buddy, saved)
+        if snapshot.regions:
             self.checkpoint_writer.submit(snapshot)
         await self.checkpoint_writer.settle()
 
@@ -246,11 +252,11 @@ class SnapshotManager:
 
     def _stop_collecting(self) -> None:
         self.collector.expects_more = False
-        self.collector.begin_generation(_NO_MORE_GENERATIONS)
+        self.collector.begin_generation(_NO_GENERATION)
 
-    async def _load(self, new_id: int, no_newer: str = "") -> str:
+    async def _load(self, new_id: int, keep: int = NO_SNAPSHOT, no_newer: str = "") -> str:
         """Returns the checkpoint's name, or nothing."""
-        snapshot = await self._reader.load(new_id, no_newer)
+        snapshot = await self._reader.load(new_id, partial(self.collector.make_room, keep), no_newer)
         self._snapshot_server.lineage = self._reader.resumption.export_lineage()
         if not (snapshot and snapshot.read_from):
             return ""
@@ -284,17 +290,3 @@ class SnapshotManager:
     async def _set_aside_displaced(self) -> None:
         with contextlib.suppress(OSError, CheckpointError):  # the first write tries again, and reports it
             await self.checkpoint_writer.set_aside_displaced()
-
-    async def _fetch_the_rest(self, snapshot: Snapshot, saved: pb.SavedSnapshot) -> None:
-        context = self._context
-        try:
-            for rank_file, place in sorted(saved.rank_files.items()):
-                if rank_file not in snapshot.regions:
-                    slots = context.placement.membership.slots
-                    slot = next(slot for slot in slots if slot.snapshot_server == place.snapshot_server)
-                    key = rank_file_key(snapshot.id, rank_file)
-                    data = await self._buddy.call(slot, partial(SnapshotClient.fetch, key=key))
-                    snapshot.regions[rank_file] = context.regions.take(rank_file, len(data))
-                    await in_background(partial(snapshot.regions[rank_file].write, 0, data.data))
-        except (PeerConnectionError, OSError, MemoryError) as error:
-            snapshot.error = f"the hosts share no folder, and this one cannot gather their state: {error}"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections.abc import AsyncIterator, Callable
 
 from google.protobuf.message import DecodeError
 
@@ -13,6 +14,7 @@ from rankguard.proto.addresses import family_of
 from rankguard.proto.security.session import Send, Session, Steps
 from rankguard.proto.sockets import left_to_fill
 from rankguard.state.memory import snapshot_client
+from rankguard.state.memory.holdings import NO_SNAPSHOT
 from rankguard.state.memory.local_replica import LocalReplica
 
 _HANDSHAKE_SECONDS = 10.0
@@ -67,6 +69,8 @@ class SnapshotServer:
         self._secret = secret
         self._loop = asyncio.get_running_loop()
         self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
+        self._transfers: dict[asyncio.Timeout, Callable[[], bool]] = {}  # of rank files, with whether they are wanted
+        self._receiving = NO_SNAPSHOT
 
     def listen(self, address: str) -> int:
         listener = socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
@@ -83,6 +87,25 @@ class SnapshotServer:
         self._locations = {number: place.snapshot_server for number, place in saved.rank_files.items()}
         self._generation = generation
         self._context.changes.notify()
+
+    async def end_stale_transfers(self) -> None:
+        """A peer that has gone silent in the middle of one would hold its memory for hours."""
+        stale = {limit for limit, is_wanted in self._transfers.items() if not is_wanted()}
+        for limit in stale:
+            if not limit.expired():
+                limit.reschedule(0)
+        await self._context.changes.until(lambda: stale.isdisjoint(self._transfers))
+
+    @contextlib.asynccontextmanager
+    async def _transfer(self, is_wanted: Callable[[], bool]) -> AsyncIterator[None]:
+        """Raises TimeoutError if it is ended as stale."""
+        async with asyncio.timeout(None) as limit:
+            self._transfers[limit] = is_wanted
+            try:
+                yield
+            finally:
+                del self._transfers[limit]
+                self._context.changes.notify()
 
     async def _accept(self, listener: socket.socket) -> None:
         with listener:
@@ -116,12 +139,12 @@ class SnapshotServer:
 
     async def _give(self, connection: _Connection, key: bytes, offset: int, size: int) -> None:
         kind, *numbers = key.split()
+        span = slice(offset, offset + size if size >= 0 else None)
         data: memoryview | None = None
         if kind == b"rank_file":
-            snapshot, rank_file = map(int, numbers)
-            region = self._context.store.regions_of(snapshot).get(rank_file)  # which keeps it in use
-            data = region.view().data if region else None
-        elif kind == b"locations":
+            await self._give_rank_file(connection, span, *map(int, numbers))
+            return
+        if kind == b"locations":
             data = await self._locations_from(*map(int, numbers))
         elif kind == b"local_state":
             data = memoryview(self.local_state_of(int(*numbers)))
@@ -130,10 +153,14 @@ class SnapshotServer:
         elif kind == b"copy_header":
             await self._context.changes.until(lambda: key in self.copy_headers)
             data = memoryview(self.copy_headers[key])
-        if data is not None:
-            end = offset + size if size >= 0 else None
-            data = data[offset:end]
-        await connection.answer(data)
+        await connection.answer(None if data is None else data[span])
+
+    async def _give_rank_file(self, connection: _Connection, span: slice, *numbers: int) -> None:
+        snapshot, rank_file = numbers
+        store = self._context.store
+        region = store.regions_of(snapshot).get(rank_file)  # which keeps it in use
+        async with self._transfer(lambda: rank_file in store.regions_of(snapshot)):
+            await connection.answer(region.view().data[span] if region else None)
 
     async def _locations_from(self, generation: int, first: int) -> memoryview | None:
         await self._context.changes.until(lambda: self._generation >= generation)
@@ -155,17 +182,32 @@ class SnapshotServer:
 
         async with asyncio.timeout(_MEMBERSHIP_SECONDS):
             await context.changes.until(is_replica)
-        if not context.regions.fits(delivery.rank, size, 1):
-            raise ConnectionError
         held = b""
-        if not delivery.HasField("snapshot"):
+        if delivery.HasField("snapshot"):
+            await self._take_rank_file(connection, delivery, size, is_replica)
+        else:
+            self._check_memory(delivery.rank, size)
             exported = bytes(await connection.read_state(size))
             if is_replica():
                 held = self.local_state_replicas.setdefault(delivery.rank, LocalReplica()).update(exported)
-        else:
-            region = context.regions.take(delivery.rank, size)
+        await connection.answer(memoryview(held))
+
+    async def _take_rank_file(
+        self, connection: _Connection, delivery: pb.BuddyDelivery, size: int, is_replica: Callable[[], bool]
+    ) -> None:
+        context = self._context
+        snapshot = delivery.snapshot.id
+        self._receiving = snapshot
+        context.store.make_room_for_replica(delivery.keep, snapshot)
+        async with self._transfer(lambda: is_replica() and self._receiving == snapshot):
+            await self.end_stale_transfers()
+            self._check_memory(delivery.rank, size)
+            region = context.regions.take(delivery.rank, size, snapshot)
             for offset in range(0, size, _CHUNK_BYTES):
                 region.write(offset, await connection.read_state(min(size - offset, _CHUNK_BYTES)))
-            if is_replica():
-                context.store.add_replica(delivery.snapshot, delivery.rank, region)
-        await connection.answer(memoryview(held))
+        if is_replica() and self._receiving == snapshot:
+            context.store.add_replica(delivery.snapshot, delivery.rank, region)
+
+    def _check_memory(self, rank: int, size: int) -> None:
+        if not self._context.regions.fits(rank, size, 1):
+            raise ConnectionError

@@ -1,15 +1,14 @@
 """The snapshots in this host's memory: its own ranks' rank files, and those that it keeps for its replicated host."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankguard.launcher.snapshots.regions import Region
 from rankguard.proto import control_pb2 as pb
-from rankguard.proto.constants import generation_of
 from rankguard.state.format.rank_file import Links
-
-_UNCONFIRMED = 2  # hosts are at most one snapshot apart, so their newest two have one in common
+from rankguard.state.memory.holdings import NO_SNAPSHOT, Holdings
 
 
 @dataclass(eq=False)
@@ -28,6 +27,7 @@ class Snapshot:
     links: dict[int, Links] = field(default_factory=dict)  # of that checkpoint, by rank file
     stall_seconds: float = 0.0
     error: str = ""
+    replicated_to: str = ""  # the agent of the buddy that has it too
     disk_error: str = ""  # on_save could not write its files
 
     @classmethod
@@ -53,12 +53,12 @@ class Snapshot:
 
 
 class SnapshotStore:
-    """It holds only snapshots that have been checked."""
+    """It holds only snapshots that have been checked. Whoever adds one makes room before that takes memory."""
 
     def __init__(self) -> None:
         self.own: dict[int, Snapshot] = {}  # by id
         self.replicas: dict[int, Snapshot] = {}  # of the host whose buddy this one is, by id
-        self._common = -1
+        self.kept = NO_SNAPSHOT  # the last that the hosts have agreed to keep
 
     @property
     def newest(self) -> Snapshot | None:
@@ -71,28 +71,32 @@ class SnapshotStore:
         found = (kept[snapshot].regions for kept in (self.replicas, self.own) if snapshot in kept)
         return {rank_file: region for regions in found for rank_file, region in regions.items()}
 
+    def holdings(self, buddy: pb.HostSlot | None, unwritten: Iterable[int], written_commit: int) -> Holdings:
+        """A replica that is older than a checkpoint is no reason to drop a newer snapshot."""
+        replicated = frozenset(
+            snapshot.id
+            for snapshot in self.own.values()
+            if buddy and snapshot.replicated_to == buddy.agent and snapshot.commit_index >= written_commit
+        )
+        return Holdings(self.kept, frozenset(self.own), replicated, frozenset(unwritten))
+
     def add(self, snapshot: Snapshot) -> None:
         self.own[snapshot.id] = snapshot
-        self._drop_unneeded()
+        if self.kept == NO_SNAPSHOT:
+            self.kept = snapshot.id
 
     def add_replica(self, held: pb.HeldSnapshot, rank_file: int, region: Region) -> None:
         self.replicas.setdefault(held.id, Snapshot.like(held)).regions[rank_file] = region
-        self._drop_unneeded()
 
-    def note_common(self, snapshot: int) -> None:
-        """Every host has this one, and so has its buddy. No older one can be needed."""
-        self._common = max(self._common, snapshot)
-        self._drop_unneeded()
+    def make_room(self, keep: int) -> None:
+        """For a snapshot of its own ranks. All hosts must keep the same one."""
+        self.own = {id_: snapshot for id_, snapshot in self.own.items() if id_ == keep}
+        self.kept = keep
 
-    def keep_only(self, snapshot: int | None) -> None:
+    def make_room_for_replica(self, keep: int, coming: int = NO_SNAPSHOT) -> None:
+        self.replicas = {id_: snapshot for id_, snapshot in self.replicas.items() if id_ in (keep, coming)}
+
+    def keep_only(self, snapshot: int) -> None:
         """The job has gone back, and what came later is not its history."""
-        self.own = {id_: kept for id_, kept in self.own.items() if id_ == snapshot}
-        self.replicas = {id_: kept for id_, kept in self.replicas.items() if id_ == snapshot}
-        self._common = -1 if snapshot is None else snapshot
-
-    def _drop_unneeded(self) -> None:
-        for kept in (self.own, self.replicas):
-            current = generation_of(max(kept, default=0))
-            unconfirmed = sorted(id_ for id_ in kept if id_ > self._common and generation_of(id_) == current)
-            for id_ in [id_ for id_ in kept if id_ < self._common] + unconfirmed[:-_UNCONFIRMED]:
-                del kept[id_]
+        self.make_room(snapshot)
+        self.make_room_for_replica(snapshot)

@@ -1,6 +1,7 @@
 """Runs blocking work off the event loop, and waits for changes of shared state."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -37,3 +38,11 @@ class Changes:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._event.wait()
+
+    async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        """Says whether the condition has come to hold in that time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.until(condition)
+                return True
+        return False

@@ -53,10 +53,11 @@ class Arena:
         os.posix_fallocate(fd, start, size)
         self._map(region, size, mmap.MAP_POPULATE).close()
 
-    def release(self, region: int, size: int) -> None:
-        if size:
-            with self._map(region, size) as mapping:
-                mapping.madvise(mmap.MADV_REMOVE)
+    def release(self, region: int, span: range) -> None:
+        """The span starts at a page. Its memory is freed also where a worker has mapped it."""
+        if span:
+            with self._map(region, span.stop) as mapping:
+                mapping.madvise(mmap.MADV_REMOVE, span.start)
 
     def _map(self, region: int, size: int, flags: int = 0) -> mmap.mmap:
         fd, start = self._locate(region)

@@ -1,11 +1,12 @@
 """Asks the agents which snapshots and checkpoints they have, and finds the newest that is complete."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from rankguard.proto import control_pb2 as pb
+from rankguard.state.memory.holdings import NO_SNAPSHOT
 from rankguard.supervisor.cluster.hosts import Hosts
 from rankguard.supervisor.cluster.outbox import Outbox, Poll
 from rankguard.supervisor.policy.repair_plan import RepairPlan
@@ -40,6 +41,20 @@ class SavedStateQuery:
     def note(self, agent: str, saved_list: pb.SavedList) -> None:
         if self.poll and saved_list.serial == self.question.serial:
             self.poll.note(agent, saved_list)
+            if self.answers and saved_list.asks_what_to_keep:
+                question = {field.name: value for field, value in self.question.ListFields() if field.name != "serial"}
+                self.ask(**question, keep=self._snapshot_to_keep())
+
+    def _snapshot_to_keep(self) -> int:
+        """While the hosts make another: the newest that would outlast the loss of a host, or else the newest."""
+        holders: dict[int, Counter[int]] = defaultdict(Counter)  # by id and rank file
+        rank_files = {}
+        for answer in (self.answers or {}).values():
+            for held in answer.snapshots:
+                holders[held.id].update(held.sizes.keys())
+                rank_files[held.id] = held.rank_files
+        whole = [id_ for id_, counts in holders.items() if len(counts) == rank_files[id_]]
+        return max(whole, key=lambda id_: (min(holders[id_].values()), id_), default=NO_SNAPSHOT)
 
     def newest(self) -> RepairPlan:
         """The newest snapshot of which every rank file is on some host. A rank's own host serves before its buddy."""

@@ -13,6 +13,7 @@ from rankguard.proto.constants import snapshot_id
 from rankguard.state.format.rank_file import RankFile, RankFileHeader
 from rankguard.state.format.tree import Packed, Raw
 from rankguard.state.memory.arena import Arena
+from rankguard.state.memory.holdings import snapshot_to_keep
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.worker.audit.corruption import Trust
 from rankguard.worker.audit.replicas import Digests
@@ -165,11 +166,11 @@ class ActionRunner:
         request = pb.SnapshotRequest(
             id=next(self._snapshot_ids), commit_index=index, step=step, to_disk=to_disk, size=sum(map(len, pieces))
         )
-        self._context.link.send(snapshot_request=request)
-        grant = self._monitor.await_order("grant").grant
+        asked_at = time.monotonic()
+        grant = self._await_room(request)
+        waited = time.monotonic() - asked_at
+        to_disk = bool(grant.user_folder)
         done = pb.SnapshotDone(id=request.id)
-        if grant.HasField("replicated") and self._is_same_on_all_ranks(grant.replicated):
-            done.replicated_by_all = grant.replicated
         if grant.HasField("region"):
             try:
                 self._context.arena.write(grant.region, pieces, grant.held)
@@ -179,8 +180,18 @@ class ActionRunner:
             done.disk_error = self._run_callback("on_save", "save", Path(os.fsdecode(grant.user_folder)))
             self._saved_commit = index
         self._schedule.note_snapshot(step, index, to_disk)
-        done.seconds = time.monotonic() - began
+        done.seconds = time.monotonic() - began - waited
         self._context.link.send(snapshot_done=done)
+
+    def _await_room(self, request: pb.SnapshotRequest) -> pb.SnapshotGrant:
+        """A host drops a snapshot for this one, and all hosts must keep the same other."""
+        self._context.link.send(snapshot_request=request)
+        grant = self._monitor.await_order("grant").grant
+        if not grant.holdings:
+            return grant
+        holdings = self._committer.exchange(list(grant.holdings))
+        request.keep = snapshot_to_keep(holdings, by_steps=bool(self._monitor.schedule.snapshot_steps))
+        return self._await_room(request)
 
     def _rank_file(self, items: dict[str, Packed], share_writing: bool) -> list[Raw]:
         """With `share_writing`, each replica writes a share of the bytes. Otherwise the lowest rank writes them."""
@@ -192,9 +203,6 @@ class ActionRunner:
             share_writing = False  # shares of objects that differ would make a state that no rank has had
         writer_of = None if share_writing else lambda replicas: min(replicas, default=0)
         return RankFile.of_rank(self._monitor.rank, header, items, local_state, writer_of).pieces()
-
-    def _is_same_on_all_ranks(self, number: int) -> bool:
-        return all(other == number for (other,) in self._committer.exchange([number]))
 
     def _run_callback(self, name: str, kind: str, path: Path | None = None) -> str:
         """Returns a disk's error in writing to `path`, which costs the checkpoint and is no fault of the rank."""

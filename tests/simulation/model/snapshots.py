@@ -11,6 +11,7 @@ from rankguard.launcher.snapshots.store import Snapshot, SnapshotStore
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import generation_of, snapshot_id
 from rankguard.state.memory.copies import ready_report
+from rankguard.state.memory.holdings import NO_SNAPSHOT
 
 _MIRROR_SECONDS = 0.05
 
@@ -27,7 +28,6 @@ class SimSnapshots:
     def __init__(self, job, agent):
         self.store = SnapshotStore()
         self.mirrors = {}  # the local buffers of the replicated host's ranks
-        self.replicated = -1  # the newest snapshot that the buddy has too
         self._job = job
         self._agent = agent
         self._placement = agent.placement
@@ -51,7 +51,7 @@ class SimSnapshots:
 
     def open(self, fresh):
         if fresh:
-            self._load(snapshot_id(0, 0))
+            self._load(snapshot_id(0, 0), NO_SNAPSHOT)
         elif buddy := self._buddy():
             for rank, memory in self._agent.memory.items():
                 memory.local_buffers.points = dict(buddy.snapshots.mirrors.get(rank, {}))
@@ -60,22 +60,34 @@ class SimSnapshots:
     def rank_file(self, saved, rank):
         return self.store.regions_of(saved.snapshot.id).get(rank)
 
+    def in_memory(self):
+        """Every snapshot that takes memory here."""
+        stored = (*self.store.own.values(), *self.store.replicas.values())
+        return [*stored, *self._filling.values(), *self._to_check, *self._to_write]
+
     # For workers
 
-    def has_room_for(self, snapshot):
-        behind = self._placement.several and (self._to_check or self._bad_state)
+    def is_due(self, snapshot):
+        behind = self._to_check or (self._placement.several and self._bad_state)
         return generation_of(snapshot) == self._generation and not behind
 
-    def take(self, number, rank, copy, to_disk, replicated_by_all):
-        if generation_of(number) != self._generation:
-            return
+    def holdings(self):
+        return self.store.holdings(self._placement.buddy, self._unwritten(), self._written.commit_index).as_numbers()
+
+    def make_room(self, snapshot, keep):
+        """Says whether there is room now."""
+        if generation_of(snapshot) != self._generation:
+            return False
+        self._drop_all_but(keep)
+        return self._unwritten() <= {keep}
+
+    def take(self, number, rank, copy, to_disk):
         snapshot = self._filling.setdefault(number, self._blank(number, copy.commit_index, to_disk=to_disk))
         snapshot.regions[rank] = copy
+        self._job.snapshot_checker.note_taken(self._agent, snapshot)
         if to_disk:
             self._wanted_commit = copy.commit_index
         if len(snapshot.regions) == len(self._agent.memory):
-            if replicated_by_all > 0:
-                self.store.note_common(replicated_by_all)
             self._queue(self._to_check, self._filling.pop(number), self._check)
 
     def mirror_soon(self):
@@ -96,7 +108,8 @@ class SimSnapshots:
         self._bad_state = False
         self._filling = {}
         if form.HasField("saved") or not form.commit_index:
-            self.store.keep_only(form.saved.snapshot.id if form.commit_index else None)
+            self.store.keep_only(form.saved.snapshot.id if form.commit_index else NO_SNAPSHOT)
+            self._job.snapshot_checker.note_gone_back()
             self.mirrors.clear()
         if form.saved.snapshot.path:
             self._note_read(form.commit_index)
@@ -117,16 +130,21 @@ class SimSnapshots:
         new_id = snapshot_id(order.generation, 0)
         while self._to_check or not (list_saved.finish_writes or self._agent.prepared):
             yield 0.05
-        if list_saved.finish_writes:
+        if list_saved.finish_writes or list_saved.from_disk:
             self._generation = -1
             self._filling = {}
-        if list_saved.HasField("final_snapshot"):
-            self._final_snapshot(list_saved.final_snapshot, new_id)
-        while self._to_check or (self._to_write and (list_saved.finish_writes or list_saved.from_disk)):
+        needs_room = list_saved.from_disk or list_saved.HasField("final_snapshot")
+        asks = needs_room and not list_saved.HasField("keep")
+        while self._to_write and not asks and (list_saved.finish_writes or list_saved.from_disk):
             yield 0.05
-        loaded = self._load(new_id, list_saved.no_newer) if list_saved.from_disk else None
+        if list_saved.HasField("final_snapshot") and not asks:
+            self._final_snapshot(list_saved.final_snapshot, new_id, list_saved.keep)
+        while self._to_check:
+            yield 0.05
+        loaded = self._load(new_id, list_saved.keep, list_saved.no_newer) if list_saved.from_disk and not asks else None
         saved_list = pb.SavedList(
             serial=list_saved.serial,
+            asks_what_to_keep=asks,
             loaded=loaded,
             snapshots=self.store.held(),
             written=self._written,
@@ -171,8 +189,8 @@ class SimSnapshots:
             while queue:
                 yield from handle(queue[0])
                 del queue[0]
-            for worker in self._agent.workers.values():
-                worker.wake()
+                for worker in self._agent.workers.values():
+                    worker.wake()
 
         queue.append(snapshot)
         if len(queue) == 1:
@@ -191,20 +209,34 @@ class SimSnapshots:
             return
         self._job.checker.note_saved(self._agent, snapshot)
         self.store.add(snapshot)
-        if not self._placement.several:
-            self.store.note_common(snapshot.id)
+        self._job.snapshot_checker.check(self._agent)
         if snapshot.to_disk:
             self._queue(self._to_write, snapshot, self._write)
         if self._generation >= 0 and self._placement.several:
             yield 0.1 * self._job.random.random()
             if buddy := self._buddy_snapshots():
-                for rank, copy in snapshot.regions.items():
-                    buddy.store.add_replica(snapshot.held(), rank, copy)
-                self.replicated = snapshot.id
+                buddy.receive(snapshot, self.store.kept)
+                snapshot.replicated_to = self._placement.buddy.agent
+            else:
+                self._job.snapshot_checker.note_not_replicated()
         self._agent.send(save_result=pb.SaveResult(commit_index=snapshot.commit_index, step=snapshot.step))
 
+    def receive(self, snapshot, keep):
+        self.store.make_room_for_replica(keep, snapshot.id)
+        self._job.snapshot_checker.check(self._agent)
+        for rank, copy in snapshot.regions.items():
+            self.store.add_replica(snapshot.held(), rank, copy)
+        self._job.snapshot_checker.check(self._agent)
+
+    def _unwritten(self):
+        return {snapshot.id for snapshot in self._to_write}
+
+    def _drop_all_but(self, keep):
+        self.store.make_room(keep)
+        self._job.snapshot_checker.check(self._agent)
+
     def _write(self, snapshot):
-        yield 0.2 * self._job.random.random()
+        yield self._job.random.choice((0.2, 0.2, 1.5)) * self._job.random.random()
         self._job.checker.note_saved(self._agent, snapshot)
         draft = self._disk.drafts[self._placement.membership.job, snapshot.id]
         draft |= snapshot.regions
@@ -218,11 +250,14 @@ class SimSnapshots:
                 )
             )
 
-    def _final_snapshot(self, final_snapshot, new_id):
+    def _final_snapshot(self, final_snapshot, new_id, keep):
         """Each rank's file takes its bytes from the writer of its part."""
         job = self._job
         replicated_host = self._placement.replicated_host
         snapshot = self._blank(new_id, final_snapshot.commit_index)
+        if replicated_host.vacant:
+            self.store.make_room_for_replica(keep)
+        self._drop_all_but(keep)
         for rank in (*self._agent.memory, *(ranks_on(replicated_host) if replicated_host.vacant else ())):
             writer = final_snapshot.writers[job.config.part_of(rank)]
             host = job.agents[self._placement.slot_with(writer).agent]
@@ -232,7 +267,7 @@ class SimSnapshots:
         if all(snapshot.regions.values()):
             self._queue(self._to_check, snapshot, self._check)
 
-    def _load(self, new_id, no_newer=""):
+    def _load(self, new_id, keep, no_newer=""):
         commit_indices = [
             commit_index
             for commit_index in self._disk.published
@@ -241,7 +276,9 @@ class SimSnapshots:
         if not (commit_index := max(commit_indices, default=0)):
             return ""
         rank_files = {rank: self._disk.published[commit_index][rank] for rank in self._agent.memory}
+        self._drop_all_but(keep)
         self.store.add(self._blank(new_id, commit_index, regions=rank_files, read_from=_path(commit_index)))
+        self._job.snapshot_checker.check(self._agent)
         self._note_read(commit_index)
         return _path(commit_index).name
 

@@ -19,6 +19,7 @@ from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import snapshot_id
 from rankguard.state.memory.copies import ready_report
+from rankguard.state.memory.holdings import snapshot_to_keep
 from rankguard.state.memory.local_buffers import StepPoint
 from rankguard.worker.monitor.stop_protocol import Interrupted, StopProtocol
 from rankguard.worker.phases import OnStop, Phase, PhaseMachine, Trigger
@@ -357,16 +358,19 @@ class SimWorker(SimProcess):
         self.phases.fire(Trigger.SAVE)
         self._snapshot_id += 1
         yield self._spend("snapshot", 0.01)
-        while not snapshots.has_room_for(self._snapshot_id):
+        while not snapshots.is_due(self._snapshot_id):
             self._check()
             yield
         self._check()
-        replicated_by_all = -1
+        holdings = [snapshots.holdings()]
         if self._config.hosts > 1:
-            replicated = yield from self._all_gather(("snapshot", self._snapshot_id), snapshots.replicated)
-            if len(set(replicated)) == 1:
-                replicated_by_all = replicated[0]
-        snapshots.take(self._snapshot_id, self.rank, replace(self.live), to_disk, replicated_by_all)
+            holdings = yield from self._all_gather(("snapshot", self._snapshot_id), snapshots.holdings())
+        keep = snapshot_to_keep(holdings, by_steps=bool(self._config.snapshot_steps))
+        while not snapshots.make_room(self._snapshot_id, keep):
+            self._check()
+            yield
+        self._check()
+        snapshots.take(self._snapshot_id, self.rank, replace(self.live), to_disk)
         self._schedule.note_snapshot(self._cursor.step, self._commits.index, to_disk)
         self.phases.fire(Trigger.DONE)
 
