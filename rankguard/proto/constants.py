@@ -8,6 +8,8 @@ MOST_REMEMBERED = 256  # of the workers' infos and inexact names, for a new cont
 MANY_HOSTS = 64  # with more hosts than this, each is told less, and reports less often
 RESUMABLE = 75  # the exit code of a job that can go on from its checkpoint: sysexits' EX_TEMPFAIL
 SIGNALLED = 128  # plus the signal's number, the exit code after a signal
+USUAL_GRACE_SECONDS = 30.0  # between SIGTERM and SIGKILL: the default of torchrun, of Slurm and of Kubernetes
+BACKLOG_SECONDS = 1.0  # how often a host says that it is still busy with a save
 CONTEXT_VARIABLE = "RANKGUARD_SEAT"  # lists a worker's descriptors; the manual shows this name
 
 

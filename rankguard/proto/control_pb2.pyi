@@ -347,7 +347,7 @@ class SaveRecord(_message.Message):
     def __init__(self, step: _Optional[int] = ..., path: _Optional[str] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "save_result", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start", "reports")
+    __slots__ = ("hello", "report", "health", "signalled", "probe_results", "command", "save_result", "saved_list", "persisted", "left", "notice", "stacks", "cannot_start", "reports", "save_backlog", "save_estimate")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +362,8 @@ class AgentMessage(_message.Message):
     STACKS_FIELD_NUMBER: _ClassVar[int]
     CANNOT_START_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    SAVE_BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    SAVE_ESTIMATE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: Report
     health: HealthBatch
@@ -376,7 +378,9 @@ class AgentMessage(_message.Message):
     stacks: Stacks
     cannot_start: CannotStart
     reports: ReportBatch
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., save_result: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ..., reports: _Optional[_Union[ReportBatch, _Mapping]] = ...) -> None: ...
+    save_backlog: SaveBacklog
+    save_estimate: SaveEstimate
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., health: _Optional[_Union[HealthBatch, _Mapping]] = ..., signalled: _Optional[_Union[Signalled, _Mapping]] = ..., probe_results: _Optional[_Union[ProbeResults, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., save_result: _Optional[_Union[SaveResult, _Mapping]] = ..., saved_list: _Optional[_Union[SavedList, _Mapping]] = ..., persisted: _Optional[_Union[Persisted, _Mapping]] = ..., left: _Optional[_Union[Left, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., cannot_start: _Optional[_Union[CannotStart, _Mapping]] = ..., reports: _Optional[_Union[ReportBatch, _Mapping]] = ..., save_backlog: _Optional[_Union[SaveBacklog, _Mapping]] = ..., save_estimate: _Optional[_Union[SaveEstimate, _Mapping]] = ...) -> None: ...
 
 class ReportBatch(_message.Message):
     __slots__ = ("health", "reports")
@@ -587,6 +591,36 @@ class SaveResult(_message.Message):
     destination: Destination
     def __init__(self, commit_index: _Optional[int] = ..., step: _Optional[int] = ..., on_disk: bool = ..., path: _Optional[str] = ..., error: _Optional[str] = ..., stall_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., destination: _Optional[_Union[Destination, str]] = ...) -> None: ...
 
+class SaveBacklog(_message.Message):
+    __slots__ = ("disk",)
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    disk: bool
+    def __init__(self, disk: bool = ...) -> None: ...
+
+class SaveEstimate(_message.Message):
+    __slots__ = ("seconds", "bytes", "measured", "grace_seconds", "signal", "scheduler")
+    class Scheduler(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[SaveEstimate.Scheduler]
+        SLURM: _ClassVar[SaveEstimate.Scheduler]
+        KUBERNETES: _ClassVar[SaveEstimate.Scheduler]
+    UNKNOWN: SaveEstimate.Scheduler
+    SLURM: SaveEstimate.Scheduler
+    KUBERNETES: SaveEstimate.Scheduler
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULER_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    bytes: int
+    measured: bool
+    grace_seconds: float
+    signal: int
+    scheduler: SaveEstimate.Scheduler
+    def __init__(self, seconds: _Optional[float] = ..., bytes: _Optional[int] = ..., measured: bool = ..., grace_seconds: _Optional[float] = ..., signal: _Optional[int] = ..., scheduler: _Optional[_Union[SaveEstimate.Scheduler, str]] = ...) -> None: ...
+
 class SavedList(_message.Message):
     __slots__ = ("serial", "snapshots", "loaded", "error", "written", "wanted_commit", "asks_what_to_keep")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
@@ -743,7 +777,7 @@ class StepReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., seconds: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "info", "inexact", "leaving", "paused", "bad_state", "snapshot_request", "snapshot_done", "handed_over", "coordinate", "injected", "imported", "cold_start")
+    __slots__ = ("rank", "generation", "started", "exited", "fault", "halted", "ready", "stuck", "stage_done", "finished", "warning", "info", "inexact", "leaving", "paused", "bad_state", "snapshot_request", "snapshot_done", "state_bytes", "handed_over", "coordinate", "injected", "imported", "cold_start")
     RANK_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -762,6 +796,7 @@ class Report(_message.Message):
     BAD_STATE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_REQUEST_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_DONE_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HANDED_OVER_FIELD_NUMBER: _ClassVar[int]
     COORDINATE_FIELD_NUMBER: _ClassVar[int]
     INJECTED_FIELD_NUMBER: _ClassVar[int]
@@ -785,12 +820,13 @@ class Report(_message.Message):
     bad_state: Fault
     snapshot_request: SnapshotRequest
     snapshot_done: SnapshotDone
+    state_bytes: int
     handed_over: HandedOver
     coordinate: CoordinatorRequest
     injected: Injection
     imported: Modules
     cold_start: WorkerWarning
-    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., info: _Optional[_Union[WorkerWarning, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., generation: _Optional[int] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., exited: _Optional[_Union[Exited, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., halted: _Optional[_Union[Halted, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., stuck: _Optional[_Union[Stuck, _Mapping]] = ..., stage_done: _Optional[_Union[StageDone, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., warning: _Optional[_Union[WorkerWarning, _Mapping]] = ..., info: _Optional[_Union[WorkerWarning, _Mapping]] = ..., inexact: _Optional[_Union[Inexact, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ..., paused: _Optional[_Union[Paused, _Mapping]] = ..., bad_state: _Optional[_Union[Fault, _Mapping]] = ..., snapshot_request: _Optional[_Union[SnapshotRequest, _Mapping]] = ..., snapshot_done: _Optional[_Union[SnapshotDone, _Mapping]] = ..., state_bytes: _Optional[int] = ..., handed_over: _Optional[_Union[HandedOver, _Mapping]] = ..., coordinate: _Optional[_Union[CoordinatorRequest, _Mapping]] = ..., injected: _Optional[_Union[Injection, _Mapping]] = ..., imported: _Optional[_Union[Modules, _Mapping]] = ..., cold_start: _Optional[_Union[WorkerWarning, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
     __slots__ = ("pid", "passed")

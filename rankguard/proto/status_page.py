@@ -80,6 +80,11 @@ class StatusPage(ctypes.Structure):
         self.actions_taken[:] = requested
         return sum(action for action, new, old in zip(_ACTIONS, requested, taken, strict=True) if new != old)
 
+    def forget_action(self, action: "pb.StepAction") -> None:
+        """For the worker, which has just done that anyway."""
+        index = _ACTIONS.index(action)
+        self.actions_taken[index] = self.action_requests[index]
+
     def record_step(self, step: int, seconds: float, value: float) -> None:
         self.ring[self.recorded % _RING_STEPS] = (step, seconds, value)
         self.recorded += 1

@@ -124,6 +124,10 @@ class Core:
                 self._reports.note_probe_results(filter(is_own, message.probe_results.ranks), sender)
             case "save_result":
                 self._reports.note_save_result(message.save_result, sender)
+            case "save_backlog":
+                self.job.periodic_checks.save_schedule.note_backlog(message.save_backlog, self.job.now)
+            case "save_estimate":
+                self.job.periodic_checks.grace_check.note_estimate(slot.index, message.save_estimate)
             case "saved_list":
                 self._saved_query.note(sender, message.saved_list)
             case "persisted":
@@ -154,7 +158,7 @@ class Core:
             return
         self._watched_at = job.now
         training = job.training_began and job.incident_began is None and not self._queue.is_paused
-        if symptom := job.periodic_checks.tick(job.ranks.values(), job.now, training):
+        if symptom := job.periodic_checks.tick(job.ranks.values(), job.now, training, job.step_stats.step_seconds):
             self._faults.note_symptom(symptom)
 
     def _advance(self) -> None:

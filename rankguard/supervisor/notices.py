@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 
+from rankguard.common.quantities import format_duration
 from rankguard.faults.kinds import FaultKind, traits_of
 from rankguard.faults.phrases import by_rank, count, not_exact, rank_list
 from rankguard.proto import control_pb2 as pb
@@ -23,6 +24,7 @@ from rankguard.proto.events import (
     RequestedEvent,
     ResumedEvent,
     ResumedInexactEvent,
+    SnapshotIntervalEvent,
     SpareJoinedEvent,
     SpikeEvent,
     StageEvent,
@@ -36,7 +38,7 @@ from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.stragglers import Straggler
 from rankguard.supervisor.policy.repair_plan import RepairPlan
-from rankguard.supervisor.policy.save_schedule import CheckpointInterval
+from rankguard.supervisor.policy.save_schedule import CheckpointInterval, SnapshotInterval
 
 _UNPROTECTED = "nothing was passed to job.protect(), so NO MODEL OR OPTIMIZER IS RESTORED"
 
@@ -210,6 +212,14 @@ def advice(interval: CheckpointInterval, ato_counts: pb.AtoCounts) -> pb.Notice:
         f"advice: with {count(ato_counts.faults, 'fault')} in {count(ato_counts.steps, 'step')}, and saves that hold "
         f"training up for {interval.save_seconds * 1000:.0f} ms, the best checkpoint interval is "
         f"{count(interval.steps, 'step')} ({interval.seconds:.1f} s): --checkpoint_every={interval.steps}, or auto"
+    )
+
+
+def snapshot_interval(interval: SnapshotInterval) -> pb.Notice:
+    event = SnapshotIntervalEvent(seconds=round(interval.seconds, 6), stall_seconds=round(interval.stall_seconds, 6))
+    return event.notice(
+        f"a snapshot holds training up for {format_duration(interval.stall_seconds)}, so one is taken every "
+        f"{format_duration(interval.seconds)} (--snapshot_every sets that)"
     )
 
 

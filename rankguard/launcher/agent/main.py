@@ -9,7 +9,7 @@ from rankguard.faults.classify import signal_name
 from rankguard.launcher.agent import joining, rank_orders
 from rankguard.launcher.agent.context import AgentContext
 from rankguard.launcher.agent.outage import Outage
-from rankguard.launcher.agent.shutdown import CONTROLLER_SECONDS, GRACE_AFTER_SIGNAL_SECONDS, HostShutdown
+from rankguard.launcher.agent.shutdown import CONTROLLER_SECONDS, HostShutdown
 from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.address_file import AddressFile
 from rankguard.launcher.controller.stream import HostLeaving
@@ -167,7 +167,7 @@ class Agent:
         context = self._context
         signalled = pb.Signalled(signal=number)
         if number in context.options.shutdown.stop_signals:
-            signalled.save_seconds = context.options.shutdown.grace(GRACE_AFTER_SIGNAL_SECONDS)
+            signalled.save_seconds = context.options.shutdown.save_seconds
             for rank in context.pool.ranks.values():
                 rank.page.stop_requested = 1
         self._last_signal = pb.AgentMessage(signalled=signalled)

@@ -16,7 +16,6 @@ from rankguard.launcher.workers.pool import GRACE_SECONDS
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto.constants import RESUMABLE, SIGNALLED
 
-GRACE_AFTER_SIGNAL_SECONDS = 30.0
 CONTROLLER_SECONDS = 10.0  # to act on a signal, or to tell all hosts of the end
 
 
@@ -60,7 +59,7 @@ class HostShutdown:
         await context.client.leave()
         if end.exit_code > SIGNALLED and not end.out_of_time:  # the workers may have something to say, and to save
             number = end.exit_code - SIGNALLED
-            grace = context.options.shutdown.grace(GRACE_AFTER_SIGNAL_SECONDS)
+            grace = context.options.shutdown.save_seconds
             context.job_log.say(f"rankguard: passing on {signal_name(number)}; the workers have {grace:g} s to end")
             context.job_log.show_workers = True
             await self._stop_all(grace, number)
@@ -112,7 +111,7 @@ class HostShutdown:
         while controller.runs and not (pipe.first_signal or pipe.must_end_now):
             await controller.ended(context.client.report_seconds)
         if pipe.first_signal in context.options.shutdown.stop_signals:  # the other hosts need it for their last save
-            await controller.ended(context.options.shutdown.grace(GRACE_AFTER_SIGNAL_SECONDS))
+            await controller.ended(context.options.shutdown.save_seconds)
 
     def _give_verdict(self, end: pb.End, job_ended: pb.Order) -> None:
         context = self._context

@@ -150,7 +150,8 @@ SECTIONS: dict[str, tuple[Flag, ...]] = {
              otherwise="30m with --checkpoint_dir, else off"),
         Flag("checkpoint_keep", OURS, "N", v.whole_number(1), "How many checkpoints are kept.", "3"),
         Flag("snapshot_every", OURS, "PERIOD", v.period,
-             "The same for snapshots in host memory. auto keeps their cost under 1% of the time.",
+             "The same for snapshots in host memory. auto keeps their stall near 0.5% of the time, "
+             "with at most 10 minutes between two.",
              otherwise="TRE_SNAPSHOT_STEPS, else auto"),
     ),
     "Bad results and hangs": (

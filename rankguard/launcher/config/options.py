@@ -8,6 +8,7 @@ from pathlib import Path
 from rankguard.common.modes import Modes
 from rankguard.launcher.config.torchrun_values import StreamChoice
 from rankguard.proto import control_pb2 as pb
+from rankguard.proto.constants import USUAL_GRACE_SECONDS
 from rankguard.proto.security.tls import Tls
 
 SCHEDULER = "scheduler"  # msrun's name for the controller, in a binding
@@ -131,6 +132,11 @@ class ShutdownOptions:
 
     def grace(self, default: float) -> float:
         return default if self.seconds is None else self.seconds
+
+    @property
+    def save_seconds(self) -> float:
+        """After a signal."""
+        return self.grace(USUAL_GRACE_SECONDS)
 
 
 @dataclass(frozen=True)

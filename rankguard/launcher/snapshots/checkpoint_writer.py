@@ -13,6 +13,7 @@ from rankguard.errors import CheckpointError
 from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.checkpoint_reader import CheckpointReader
 from rankguard.launcher.snapshots.context import SnapshotContext
+from rankguard.launcher.snapshots.save_estimate import SaveEstimator, Work
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.snapshots.write_access import WriteAccess
 from rankguard.launcher.system.background import in_background
@@ -33,7 +34,9 @@ _PATIENCE_SECONDS = 1.0  # training waits this long for one write, before a chec
 
 
 class CheckpointWriter:
-    def __init__(self, context: SnapshotContext, reader: CheckpointReader, access: WriteAccess) -> None:
+    def __init__(
+        self, context: SnapshotContext, reader: CheckpointReader, access: WriteAccess, estimator: SaveEstimator
+    ) -> None:
         self.queue: list[Snapshot] = []  # the first is being written
         self.written = pb.WrittenCheckpoint()  # the newest that this host has published or read
         self.done = pb.WrittenCheckpoint(step=-1)  # the newest for which it has done its share
@@ -43,6 +46,7 @@ class CheckpointWriter:
         self._context = context
         self._reader = reader
         self._access = access
+        self._estimator = estimator
         self._destination = pb.CHECKPOINT_FOLDER
         self._fallback: Folder | None = None
         self._newest: Path | None = None
@@ -67,7 +71,7 @@ class CheckpointWriter:
     @property
     def unwritten(self) -> set[int]:
         """The ids of the snapshots that take one of the host's two places until they are on disk."""
-        size = sum(sum(snapshot.sizes.values()) for snapshot in self.queue)
+        size = sum(snapshot.size for snapshot in self.queue)
         is_small = size <= _QUEUE_BYTES and len(self.queue) <= _QUEUE_LENGTH
         return set() if is_small else {snapshot.id for snapshot in self.queue}
 
@@ -203,6 +207,7 @@ class CheckpointWriter:
             self._note_published(snapshot.commit_index, snapshot.step, path)
             if published_here:
                 await self._after_publishing(snapshot, path, began)
+        self._estimator.note_work(snapshot.size, {Work.WRITE: time.monotonic() - began})
 
     async def _write_with_retries(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
         pauses = () if self._fallback else _RETRY_SECONDS  # another place is better than another try

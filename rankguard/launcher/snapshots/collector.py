@@ -10,6 +10,7 @@ from rankguard.launcher.logs.job_log import printable
 from rankguard.launcher.snapshots.buddy import BuddyClient
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
 from rankguard.launcher.snapshots.context import SnapshotContext
+from rankguard.launcher.snapshots.save_estimate import SaveEstimator, Work
 from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.system.background import in_background
@@ -24,7 +25,12 @@ from rankguard.state.memory.holdings import snapshot_to_keep
 
 class SnapshotCollector:
     def __init__(
-        self, context: SnapshotContext, checkpoint_writer: CheckpointWriter, buddy: BuddyClient, server: SnapshotServer
+        self,
+        context: SnapshotContext,
+        checkpoint_writer: CheckpointWriter,
+        buddy: BuddyClient,
+        server: SnapshotServer,
+        estimator: SaveEstimator,
     ) -> None:
         self.expects_more = context.protection.schedule.snapshots
         self.handed_over: set[int] = set()  # ranks that have answered a HandOver
@@ -33,10 +39,14 @@ class SnapshotCollector:
         self._checkpoint_writer = checkpoint_writer
         self._buddy = buddy
         self._server = server
+        self._estimator = estimator
         self._generation = 0
         self._filling: dict[int, Snapshot] = {}  # by id
         self._ranks_done: dict[int, set[int]] = defaultdict(set)
         self._bad_state = False
+
+    def is_busy(self) -> bool:
+        return bool(self._filling or self.to_check)
 
     def begin_generation(self, generation: int) -> None:
         """What the last one left half-filled never will be whole."""
@@ -53,6 +63,8 @@ class SnapshotCollector:
         context = self._context
         if report.HasField("handed_over"):
             self.handed_over.add(report.rank)
+        elif report.HasField("state_bytes"):
+            self._estimator.note_size(report.rank, report.state_bytes)
         elif report.HasField("snapshot_request"):
             context.tasks.start(self._answer(report.rank, report.snapshot_request))
         else:
@@ -105,6 +117,7 @@ class SnapshotCollector:
             return
         new = Snapshot(request.id, request.commit_index, request.step, context.world_size, to_disk=request.to_disk)
         snapshot = self._filling.setdefault(request.id, new)
+        context.changes.notify()
         if not (several or by_steps) and await writer.give_way():
             snapshot.to_disk = True
         if is_void():
@@ -119,6 +132,7 @@ class SnapshotCollector:
 
     def _grant(self, rank: int, request: pb.SnapshotRequest, snapshot: Snapshot) -> None:
         context = self._context
+        self._estimator.note_size(rank, request.size, snapshot.to_disk)
         grant = pb.SnapshotGrant()
         if snapshot.to_disk:
             self._checkpoint_writer.wanted_commit = request.commit_index
@@ -169,8 +183,13 @@ class SnapshotCollector:
         self._checkpoint_writer.observe(snapshot)
         if snapshot.to_disk:
             self._checkpoint_writer.submit(snapshot)
+        checked_at = time.monotonic()
+        seconds = {Work.STALL: snapshot.stall_seconds, Work.CHECK: checked_at - began}
         if self._generation >= 0:
             await self._buddy.push(snapshot)
+        if snapshot.replicated_to:
+            seconds[Work.REPLICATE] = time.monotonic() - checked_at
+        self._estimator.note_work(snapshot.size, seconds)
         context.send_save_result(snapshot, time.monotonic() - began)
 
     def _note_not_finite(self, snapshot: Snapshot, name: str) -> None:

@@ -79,7 +79,7 @@ class FinalSnapshotMaker:
     def _check_memory(self) -> None:
         """The out-of-memory killer could take the agent, and with it the snapshot that would have served."""
         newest = self._context.store.newest
-        if newest and sum(newest.sizes.values()) > available_memory():
+        if newest and newest.size > available_memory():
             raise MemoryError("the host has too little free memory for this job")
 
     async def _collect_copies(self, plan: pb.FinalSnapshot, snapshot: Snapshot) -> None:

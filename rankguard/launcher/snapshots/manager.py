@@ -11,6 +11,7 @@ from rankguard.launcher.config.options import Options
 from rankguard.launcher.controller.client import ControllerClient
 from rankguard.launcher.controller.placement import HostPlacement
 from rankguard.launcher.logs.job_log import JobLog, printable
+from rankguard.launcher.snapshots.backlog import report_backlog
 from rankguard.launcher.snapshots.buddy import BuddyClient
 from rankguard.launcher.snapshots.checkpoint_reader import CheckpointReader
 from rankguard.launcher.snapshots.checkpoint_writer import CheckpointWriter
@@ -19,6 +20,7 @@ from rankguard.launcher.snapshots.context import SnapshotContext
 from rankguard.launcher.snapshots.final_snapshot import FinalSnapshotMaker
 from rankguard.launcher.snapshots.gathering import gather
 from rankguard.launcher.snapshots.regions import Regions
+from rankguard.launcher.snapshots.save_estimate import SaveEstimator
 from rankguard.launcher.snapshots.server import SnapshotServer
 from rankguard.launcher.snapshots.store import Snapshot
 from rankguard.launcher.snapshots.write_access import WriteAccess
@@ -57,16 +59,21 @@ class SnapshotManager:
         self._context = context
         self._reader = CheckpointReader(context)
         self._access = WriteAccess(context, lock, rendezvous.multi_host)
-        self.checkpoint_writer = CheckpointWriter(context, self._reader, self._access)
+        estimator = SaveEstimator(context, options.shutdown)
+        self.checkpoint_writer = CheckpointWriter(context, self._reader, self._access, estimator)
         self._buddy = BuddyClient(context, secret)
         self._snapshot_server = SnapshotServer(context, secret)
-        self.collector = SnapshotCollector(context, self.checkpoint_writer, self._buddy, self._snapshot_server)
+        self.collector = SnapshotCollector(
+            context, self.checkpoint_writer, self._buddy, self._snapshot_server, estimator
+        )
         self._final_snapshot = FinalSnapshotMaker(
             context, self.checkpoint_writer, self.collector, self._buddy, self._snapshot_server
         )
         self._answering = asyncio.Lock()
         self._must_set_aside = False  # the checkpoints that --resume_from displaces, if there are any
         self.snapshot_server_port = self._snapshot_server.listen(rendezvous.address) if rendezvous.multi_host else 0
+        tasks.start(report_backlog(context, pb.SaveBacklog(), self.collector.is_busy))
+        tasks.start(report_backlog(context, pb.SaveBacklog(disk=True), lambda: self.checkpoint_writer.queue))
 
     async def open(self, fresh: bool) -> None:
         """Once this host has a slot, and before its ranks start. `fresh` is false if it comes to a running job."""

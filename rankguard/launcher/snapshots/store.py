@@ -38,6 +38,10 @@ class Snapshot:
     def sizes(self) -> dict[int, int]:
         return {rank_file: region.size for rank_file, region in self.regions.items()}
 
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
     def held(self) -> pb.HeldSnapshot:
         held = pb.HeldSnapshot(
             id=self.id,

@@ -230,7 +230,7 @@ class WorkerPool:
                 self._standby.dismiss()
             case "coordinate":
                 self._tasks.start(self._coordinate(report))
-            case "snapshot_request" | "snapshot_done" | "handed_over":
+            case "snapshot_request" | "snapshot_done" | "state_bytes" | "handed_over":
                 self._on_snapshot_report(report)
             case "fault" if "DataLoader worker (pid" in report.fault.message:
                 self.send_health()

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from rankguard.state.disk.manifest import CHUNK_BYTES, FileChecksum, checksum_of
 from rankguard.state.disk.publishing import discard
@@ -17,7 +18,8 @@ def beside(draft: Path, name: str) -> Path:
 def place(draft: Path, path: Path, pieces: Iterable[bytes | memoryview]) -> FileChecksum:
     temporary = beside(draft, path.name)
     try:
-        checksum = _write(temporary, pieces)
+        with temporary.open("wb") as file:
+            checksum = write_synced(file, pieces)
         temporary.rename(path)
     except OSError:
         temporary.unlink(missing_ok=True)
@@ -39,16 +41,14 @@ def place_first(draft: Path, folder: Path, data: bytes) -> bytes:
     return (folder / "data").read_bytes()
 
 
-def _write(path: Path, pieces: Iterable[bytes | memoryview]) -> FileChecksum:
-    with path.open("wb") as file:
+def write_synced(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> FileChecksum:
+    def written() -> Iterator[memoryview]:
+        for piece in pieces:
+            for offset in range(0, len(piece), CHUNK_BYTES):
+                file.write(chunk := memoryview(piece)[offset : offset + CHUNK_BYTES])
+                yield chunk
 
-        def written() -> Iterator[memoryview]:
-            for piece in pieces:
-                for offset in range(0, len(piece), CHUNK_BYTES):
-                    file.write(chunk := memoryview(piece)[offset : offset + CHUNK_BYTES])
-                    yield chunk
-
-        checksum = checksum_of(written())
-        file.flush()
-        os.fsync(file.fileno())
+    checksum = checksum_of(written())
+    file.flush()
+    os.fsync(file.fileno())
     return checksum

@@ -11,7 +11,7 @@ from rankguard.supervisor.cluster.ranks import Rank
 from rankguard.supervisor.detect.root_cause import Symptom
 
 WRONG_USAGE = 2  # the exit code
-_STEP_SHARE_OF_GRACE = 0.25  # a longer step is cut short, and the one before it is saved
+STEP_SHARE_OF_GRACE = 0.25  # a longer step is cut short, and the one before it is saved
 
 
 @dataclass
@@ -26,7 +26,7 @@ class PendingEnd:
 
     @classmethod
     def for_signal(cls, signalled: pb.Signalled, now: float) -> "PendingEnd":
-        step_seconds = _STEP_SHARE_OF_GRACE * signalled.save_seconds
+        step_seconds = STEP_SHARE_OF_GRACE * signalled.save_seconds
         return cls(
             RESUMABLE,
             f"the launcher got {signal_name(signalled.signal)}",

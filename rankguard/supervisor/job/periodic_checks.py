@@ -10,18 +10,21 @@ from rankguard.supervisor.detect.deadlock import DeadlockDetector
 from rankguard.supervisor.detect.hangs import HangDetector
 from rankguard.supervisor.detect.root_cause import Symptom
 from rankguard.supervisor.detect.stragglers import StragglerDetector
+from rankguard.supervisor.job.grace_check import GraceCheck
 from rankguard.supervisor.policy.save_schedule import SaveSchedule
 
 
 class PeriodicChecks:
     def __init__(self, spec: pb.JobSpec, outbox: Outbox) -> None:
         self.save_schedule = SaveSchedule(spec.schedule)
+        self.grace_check = GraceCheck()
         self._outbox = outbox
+        self._has_warned_of_disk = False
         self._deadlock = DeadlockDetector()
         self._hangs = HangDetector(spec.hang_timeouts)
         self._stragglers = StragglerDetector()
 
-    def tick(self, ranks: Collection[Rank], now: float, training: bool) -> Symptom | None:
+    def tick(self, ranks: Collection[Rank], now: float, training: bool, step_seconds: float) -> Symptom | None:
         """`training` is false until all ranks have resumed, and in a pause."""
         if symptom := self._deadlock.check(ranks):
             return symptom
@@ -31,8 +34,7 @@ class PeriodicChecks:
         if not training or any(rank.in_debugger for rank in ranks):
             self._stragglers.restart()
             return None
-        if actions := self.save_schedule.due(now):
-            self._outbox.order(actions=pb.StepActions(bits=actions))
+        self._check_saves(now, step_seconds)
         for straggler in self._stragglers.check(ranks, now):
             self._outbox.announce(notices.straggler(straggler))
         return None
@@ -48,3 +50,19 @@ class PeriodicChecks:
     def note_group_stopped(self) -> None:
         self._hangs.forget_stall()
         self._stragglers.restart()
+        self.save_schedule.note_group_stopped()
+
+    def _check_saves(self, now: float, step_seconds: float) -> None:
+        if actions := self.save_schedule.due(now, step_seconds):
+            self._outbox.order(actions=pb.StepActions(bits=actions))
+        if interval := self.save_schedule.new_interval():
+            self._outbox.announce(notices.snapshot_interval(interval))
+        if notice := self.grace_check.check(step_seconds):
+            self._outbox.announce(notice)
+        if self.save_schedule.is_disk_behind(now) and not self._has_warned_of_disk:
+            self._has_warned_of_disk = True
+            self._outbox.announce(
+                notices.warning(
+                    "the disk does not keep up with --checkpoint_every, so each checkpoint waits for the one before"
+                )
+            )

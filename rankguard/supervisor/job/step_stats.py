@@ -49,6 +49,11 @@ class StepTracker:
             self._all.add(report)
             self._unannounced.add(report)
 
+    @property
+    def step_seconds(self) -> float:
+        """The mean of the last few steps, or 0."""
+        return fmean(seconds for seconds, _ in self._recent) if self._recent else 0.0
+
     def is_due(self, now: float) -> bool:
         return now - self._announced_at >= min(self._goodput.elapsed(now) * _SHARE_OF_AGE, _LONGEST_INTERVAL_SECONDS)
 
@@ -67,7 +72,7 @@ class StepTracker:
         if not self._recent:
             return None
         return pb.StepStats(
-            step_seconds=fmean(seconds for seconds, _ in self._recent),
+            step_seconds=self.step_seconds,
             loss=_finite(sum(loss for _, loss in self._recent) / len(self._recent)),
             time=epoch + self._stepped_at,
             steps=self._all.steps,

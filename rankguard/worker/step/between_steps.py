@@ -27,6 +27,8 @@ from rankguard.worker.protected.items import Protected
 from rankguard.worker.step.action_schedule import ActionSchedule
 from rankguard.worker.step.commit import Committer
 
+# Steps into a launch. An optimizer makes its state in its first update, which accumulation may put off.
+_STEPS_TO_TELL_SIZE = (1, 8, 64)
 _DISK_ERRORS = (
     errno.EROFS,
     errno.ENOSPC,
@@ -78,13 +80,16 @@ class ActionRunner:
         self._schedule = ActionSchedule(self._monitor.schedule, saves_by_rank, self._auditor.redo_until)
         self._snapshot_ids = itertools.count(snapshot_id(order.generation, 1))
         self._saved_commit = -1  # the last that this attempt has saved as a checkpoint
+        self._is_launch = not order.form.HasField("incident")
+        self._steps_seen: set[int] = set()
 
     def run(self, requested: int, loop_ended: bool) -> bool:
         """Returns whether any action was due."""
         awaits_redo = self._awaits_redo
         actions = self._schedule.due(self._cursor.step, requested, awaits_redo)
+        has_told_size = self._tell_size()
         if not (actions or (loop_ended and self._auditor.enabled and not awaits_redo)):
-            return False
+            return has_told_size
         self._monitor.check()
         self._context.group.synchronize_all()
         if loop_ended or actions & (pb.AUDIT | pb.SNAPSHOT | pb.SAVE):
@@ -114,6 +119,21 @@ class ActionRunner:
     def _awaits_redo(self) -> bool:
         """The replicas differ, and the broken step has yet to set again on all ranks what it had set on some."""
         return bool(self._auditor.disputed) and self._commits.has_just_resumed
+
+    def _tell_size(self) -> bool:
+        """So that the job learns early how long a save would take, with or without snapshots. Nothing is copied."""
+        seen = self._steps_seen
+        if not self._is_launch or len(seen) > _STEPS_TO_TELL_SIZE[-1] or self._cursor.step in seen:
+            return False
+        is_due = len(seen) in _STEPS_TO_TELL_SIZE
+        seen.add(self._cursor.step)
+        if is_due:
+            self._monitor.check()
+            self._phases.fire(Trigger.SAVE)
+            pieces = self._rank_file(self._protected.shared(fetch=False), share_writing=True)
+            self._context.link.send(state_bytes=sum(map(len, pieces)))
+            self._phases.fire(Trigger.DONE)
+        return is_due
 
     def _pause(self) -> int:
         """Returns the actions of the order that ends the wait, which may ask for a save and another pause."""
@@ -180,6 +200,7 @@ class ActionRunner:
             done.disk_error = self._run_callback("on_save", "save", Path(os.fsdecode(grant.user_folder)))
             self._saved_commit = index
         self._schedule.note_snapshot(step, index, to_disk)
+        self._monitor.page.forget_action(pb.SNAPSHOT)  # training would wait for this one to reach the buddy
         done.seconds = time.monotonic() - began - waited
         self._context.link.send(snapshot_done=done)
 
