@@ -113,7 +113,7 @@ class SnapshotManager:
         saved = form.saved
         self.collector.begin_generation(order.generation)
         if form.HasField("saved") or not form.commit_index:
-            context.store.keep_only(saved.snapshot.id if form.commit_index else NO_SNAPSHOT)
+            context.store.go_back_to(saved.snapshot.id if form.commit_index else NO_SNAPSHOT, form.commit_index)
             self._snapshot_server.local_state_replicas.clear()
         if saved.rank_files:
             self._snapshot_server.tell_locations(order.generation, saved)

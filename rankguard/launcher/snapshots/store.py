@@ -100,7 +100,10 @@ class SnapshotStore:
     def make_room_for_replica(self, keep: int, coming: int = NO_SNAPSHOT) -> None:
         self.replicas = {id_: snapshot for id_, snapshot in self.replicas.items() if id_ in (keep, coming)}
 
-    def keep_only(self, snapshot: int) -> None:
-        """The job has gone back, and what came later is not its history."""
-        self.make_room(snapshot)
-        self.make_room_for_replica(snapshot)
+    def go_back_to(self, snapshot: int, commit_index: int) -> None:
+        """What came later is not the job's history. An earlier one stays, since the disk may still need it."""
+        for held in (self.own, self.replicas):
+            for id_, other in list(held.items()):
+                if id_ > snapshot or (id_ < snapshot and other.commit_index >= commit_index):
+                    del held[id_]
+        self.kept = snapshot

@@ -12,7 +12,7 @@ _LONGEST_SNAPSHOT_SECONDS = 600.0
 _ORDER_SECONDS = 2.0  # for a tick to come, and for the order to reach rank 0
 _BUSY_SECONDS = 2.5 * BACKLOG_SECONDS  # a host counts as busy for this long after it has said so
 _LARGE_FACTOR = 2.0  # a new interval is announced if it differs by this factor, and by that many seconds
-_LARGE_SECONDS = 30.0
+_LARGE_SECONDS = 60.0
 _WRITER_SHARE = 0.25  # of the time that the disk may be busy under `auto`
 
 

@@ -57,7 +57,7 @@ def test_a_real_save_corrects_the_estimate(start, script, tmp_path):
     wait_for(run.warnings)
     assert [path.name for path in (run.folder / "saved").iterdir()] == [".lock"]
     (tmp_path / "slow").unlink()
-    run.command("save")
+    assert "saved step" in run.command("save", "logs").communicate()[0]
     wait_for(lambda: "are enough after all" in run.console)
     (run.folder / "go").touch()
     assert len(run.wait().assert_finished().warnings()) == 1

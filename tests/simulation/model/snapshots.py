@@ -108,7 +108,7 @@ class SimSnapshots:
         self._bad_state = False
         self._filling = {}
         if form.HasField("saved") or not form.commit_index:
-            self.store.keep_only(form.saved.snapshot.id if form.commit_index else NO_SNAPSHOT)
+            self.store.go_back_to(form.saved.snapshot.id if form.commit_index else NO_SNAPSHOT, form.commit_index)
             self._job.snapshot_checker.note_gone_back()
             self.mirrors.clear()
         if form.saved.snapshot.path:
