@@ -197,12 +197,13 @@ class SnapshotManager:
                 send(pb.AgentMessage(report=report(ready=ready)))
 
     async def persist(self, persist: pb.Persist) -> pb.AgentMessage:
-        await self.checkpoint_writer.settle()
-        self.checkpoint_writer.write_to(persist.destination)
-        if persist.HasField("saved"):
-            await self._write_share_of(persist.saved)
-        elif self.checkpoint_writer.is_shared:
-            await self._write_all_shares()
+        async with self._answering:  # a later order may drop the snapshot
+            await self.checkpoint_writer.settle()
+            self.checkpoint_writer.write_to(persist.destination)
+            if persist.HasField("saved"):
+                await self._write_share_of(persist.saved)
+            elif self.checkpoint_writer.is_shared:
+                await self._write_all_shares()
         return pb.AgentMessage(persisted=pb.Persisted(written=self.checkpoint_writer.written))
 
     async def finish_writes(self) -> None:

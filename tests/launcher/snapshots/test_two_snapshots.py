@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 from pathlib import Path
 
@@ -34,7 +33,7 @@ JOB = f"""
 
     train()
 """
-# The launcher's writes of checkpoints wait while the file `slow` exists, and take 0.3 s for each rank at best.
+# The launcher's writes of checkpoints wait while the file `slow` exists, and take 0.3 s for each rank otherwise.
 SLOW_DISK = """
 import os, sys, time
 
@@ -86,7 +85,8 @@ def slow_disk(tmp_path):
     """The variables for a launcher."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(SLOW_DISK)
-    return {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path]), "SLOW": str(tmp_path / "slow")}
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "SLOW": str(tmp_path / "slow")}
 
 
 def test_two_hosts_hold_two_of_their_own_and_two_for_their_buddy(cluster, script, slow_disk):

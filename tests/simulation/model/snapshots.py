@@ -41,6 +41,7 @@ class SimSnapshots:
         self._written = pb.WrittenCheckpoint()
         self._done_commit = 0
         self._wanted_commit = 0
+        self._answering = []  # the first is under way
         self._tasks = []
 
     def close(self):
@@ -121,8 +122,12 @@ class SimSnapshots:
 
     def answer(self, work, stream):
         def reply():
+            while self._answering[0] is not work:
+                yield 0.05
             stream.up.send((yield from work))
+            del self._answering[0]
 
+        self._answering.append(work)
         self._start(reply())
 
     def list_saved(self, order):
