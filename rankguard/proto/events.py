@@ -183,13 +183,6 @@ class AdviceEvent(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SnapshotIntervalEvent(Event):
-    NAME = "snapshot_interval"
-    seconds: float
-    stall_seconds: float
-
-
-@dataclass(frozen=True, kw_only=True)
 class RequestedEvent(Event):
     NAME = "requested"
     command: str

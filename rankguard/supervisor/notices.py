@@ -24,7 +24,6 @@ from rankguard.proto.events import (
     RequestedEvent,
     ResumedEvent,
     ResumedInexactEvent,
-    SnapshotIntervalEvent,
     SpareJoinedEvent,
     SpikeEvent,
     StageEvent,
@@ -216,9 +215,9 @@ def advice(interval: CheckpointInterval, ato_counts: pb.AtoCounts) -> pb.Notice:
 
 
 def snapshot_interval(interval: SnapshotInterval) -> pb.Notice:
-    event = SnapshotIntervalEvent(seconds=round(interval.seconds, 6), stall_seconds=round(interval.stall_seconds, 6))
-    return event.notice(
-        f"a snapshot holds training up for {format_duration(interval.stall_seconds)}, so one is taken every "
+    """It is no event, so that the events of a job with no fault do not depend on its speed."""
+    return pb.Notice(
+        sentence=f"a snapshot holds training up for {format_duration(interval.stall_seconds)}, so one is taken every "
         f"{format_duration(interval.seconds)} (--snapshot_every sets that)"
     )
 

@@ -105,7 +105,7 @@ class JobLog:
         self.generation = max(self.generation, generation)
         for rank in notice.for_rank_log.keys() & self.rank_logs.keys():
             self.tell_rank_log(rank, notice.for_rank_log[rank])
-        if self.is_log_writer:
+        if self.is_log_writer and notice.event:
             self._write_event(notice, generation)
         if notice.sentence:
             self.say(f"rankguard: {notice.sentence}", logged=self.is_log_writer)

@@ -65,10 +65,10 @@ def test_a_real_save_corrects_the_estimate(start, script, tmp_path):
 
 def test_a_small_job_says_its_interval_and_nothing_of_the_grace(start, script):
     run = start("--no_standby", script(JOB), 1_000_000)
-    (interval,) = wait_for(lambda: run.events("snapshot_interval"))
+    wait_for(lambda: "so one is taken every" in run.console)
     (run.folder / "go").touch()
     assert not run.wait().assert_finished().warnings() and "would take" not in run.console
-    assert interval["seconds"] == pytest.approx(min(max(200 * interval["stall_seconds"], 2), 600), abs=0.01)
+    assert {event["event"] for event in run.events()} <= {"job_started", "worker_started", "progress", "job_ended"}
 
 
 def test_a_trial_write_makes_no_folder_and_leaves_no_file(tmp_path):
