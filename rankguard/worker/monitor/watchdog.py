@@ -73,7 +73,9 @@ class Watchdog:
         elif self._page.warm_steps < 0:
             self._page.waiting_in = IN_ERROR_HANDLER if _main_thread_handles_exception() else 0
         if self._is_in_function() and (failure := self._group.silent_failure()):
-            self._link.send(fault=pb.Fault(kind=FaultKind.COMMUNICATION, step=self._page.step, message=failure))
+            stack = f"Traceback (most recent call last):\n{script_stack()}"
+            fault = pb.Fault(kind=FaultKind.COMMUNICATION, step=self._page.step, message=failure, details=stack)
+            self._link.send(fault=fault)
 
     def _is_in_function(self) -> bool:
         return self._monitor.phases.on_stop is not OnStop.NOTHING
