@@ -55,14 +55,15 @@ class FinalSnapshotMaker:
         context = self._context
         replicated_host = self._context.placement.replicated_host
         snapshot = Snapshot(snapshot_id, plan.commit_index, plan.step, context.world_size)
+        lost_ranks = ranks_on(replicated_host) if replicated_host.vacant else ()
+        if lost_ranks:
+            context.store.make_room_for_replica(keep)
+        await self._collector.make_room(keep)
+        context.regions.release_unused()  # the ranks' copies come first, and take the place of the dropped snapshot
         try:
             self._check_memory()
             await self._collect_copies(plan, snapshot)
             await self._offer_copy_headers(plan, snapshot_id)
-            lost_ranks = ranks_on(replicated_host) if replicated_host.vacant else ()
-            if lost_ranks:
-                context.store.make_room_for_replica(keep)
-            await self._collector.make_room(keep)
             for rank in (*context.pool.ranks, *lost_ranks):
                 transfers = [transfer for transfer in plan.transfers if transfer.receiver == rank]
                 received = [(t.parts, await self._copy_header_of(t.donor, snapshot_id)) for t in transfers]
@@ -70,6 +71,7 @@ class FinalSnapshotMaker:
                 region = context.regions.take(rank, sum(map(len, pieces)), snapshot_id)
                 snapshot.regions[rank] = region
                 await in_background(partial(region.arena.write, region.number, pieces, region.held))
+                del pieces  # before the next rank's are read
         except (OSError, MemoryError, PeerConnectionError, LookupError, ValueError) as error:
             self._checkpoint_writer.abandon(snapshot)
             context.job_log.warn(f"cannot gather the last step, so the newest snapshot serves: {error!r}")

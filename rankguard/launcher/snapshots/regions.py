@@ -80,6 +80,11 @@ class Regions:
         for rank in self._held:
             self._trim(rank)
 
+    def release_unused(self) -> None:
+        for rank in self._held:
+            for number in self._free(rank, 0):
+                self._shrink(rank, number, 0)
+
     def _trim(self, rank: int) -> None:
         """Memory that waits for reuse counts as one of the rank's snapshots."""
         spare = max(MOST_HELD - len(self._snapshots_of(rank)), 0)

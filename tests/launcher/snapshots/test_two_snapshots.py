@@ -55,7 +55,7 @@ def snapshot_bytes(run):
             with contextlib.suppress(OSError):
                 for link in Path(f"/proc/{agent.pid}/fd").iterdir():
                     with contextlib.suppress(OSError):
-                        if "rankguard-snapshots" in os.readlink(link):  # noqa: PTH115 (it is no path)
+                        if "rankguard-snapshots" in (name := link.readlink().name) or "rankguard-handover" in name:
                             files[link.stat().st_ino] = link.stat().st_blocks * 512
     return sum(files.values())
 
@@ -132,6 +132,15 @@ def test_a_final_save_takes_the_place_of_a_snapshot(cluster, script, slow_disk, 
     assert peaks == [4, 4, 4] and runs[0].saved_steps() == [7]
     path = runs[0].events("checkpoint_saved")[0]["path"]
     assert [rankguard.load(path, rank=rank)["weights"].min() for rank in range(3)] == [21] * 3
+
+
+@long
+def test_the_state_that_ranks_hand_in_takes_the_place_of_a_snapshot(start, script):
+    shared = script(JOB.replace("rankguard.per_rank", ""))
+    run = start("--snapshot_every=2", "--max_restarts=0", shared, 9, FAIL="7")
+    with most_held(run) as peaks:
+        assert run.wait().code == 1
+    assert peaks == [2] and run.saved_steps() == [7]
 
 
 @long
