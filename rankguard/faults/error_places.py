@@ -22,7 +22,7 @@ _ABOUT_A_LINK = re.compile(
 _ADAPTER = re.compile(r"/rankguard/worker/frameworks/torch/(state/)?\w+\.py$")
 _LOOK_UPS = ("__getattr__", "__getitem__")
 _MISSING_NAME = re.compile(r"(Attribute|Import|ModuleNotFound)Error\b")
-_CHANGED_CALL = re.compile(r"(Attribute|Type|Key)Error\b")
+_CHANGED_CALL = re.compile(r"(Attribute|Type|Key|Value)Error\b")
 
 
 def by_place(text: str, frames: Sequence[FrameSummary]) -> ErrorPattern | None:

@@ -1,5 +1,7 @@
 """Jobs under a version of torch that is not tested."""
 
+from importlib.metadata import distribution
+
 import pytest
 from launching import JOBS, results_in, with_path
 
@@ -24,6 +26,7 @@ def test_a_link_error_with_a_new_text_is_never_the_scripts(launch, wording):
     clean = launch("--worker_num=2", SCRIPT, TEST_WORDING=wording).assert_finished()
     assert results_in(run.folder, "other") == results_in(clean.folder, "other") != []
     assert clean.warnings() == []
+    assert "FlightRecorder" not in clean.console
 
 
 @long
@@ -37,7 +40,8 @@ def test_a_wrong_shape_in_a_collective_is_the_scripts_error_and_the_verdict_name
 
 @long
 @pytest.mark.parametrize(
-    "name", ["torch.nn.modules.module._IncompatibleKeys", "torch._C._distributed_c10d.FakeProcessGroup"]
+    "name",
+    ["torch.nn.modules.module._IncompatibleKeys", "torch.distributed.distributed_c10d._unregister_process_group"],
 )
 def test_a_private_name_that_torch_lacks_is_put_down_to_its_version(launch, script, name):
     path = script(f"""
@@ -57,6 +61,8 @@ def test_a_private_name_that_torch_lacks_is_put_down_to_its_version(launch, scri
 def test_a_script_without_the_api_is_warned_too_and_its_bystanders_are_not_blamed(launch, script, tmp_path):
     (metadata := tmp_path / "site/torch-2.99.0.dev20300101.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: torch\nVersion: 2.99.0.dev20300101\n")
+    # A newer torch finds its backends by these.
+    (metadata / "entry_points.txt").write_text(distribution("torch").read_text("entry_points.txt"))
     path = script("""
         import atexit, os, time, torch, torch.distributed as dist
         wait = dist.Work.wait

@@ -70,8 +70,11 @@ def collectives_begun(group: Any) -> int:
 
 def recorded_collectives() -> list[str]:
     """The names of this process's last collectives, as in "gloo:barrier". Empty if the flight recorder is off."""
-    dumps = (getattr(torch._C._distributed_c10d, name, None) for name in _FLIGHT_RECORDERS)
-    return [entry["profiling_name"] for dump in dumps if dump for entry in json.loads(dump()).get("entries", ())]
+    functions = [getattr(torch._C._distributed_c10d, name, None) for name in _FLIGHT_RECORDERS]
+    dumps = [dump() for dump in functions if dump]
+    if _attach_recorder and functions[0]:  # then each backend has a recorder of its own
+        dumps.append(functions[0](backend="nccl2"))
+    return [entry["profiling_name"] for dump in dumps for entry in json.loads(dump).get("entries", ())]
 
 
 def world_store() -> dist.Store:
@@ -161,6 +164,9 @@ def creating_nccl_through(call: Callable[..., object]) -> Iterator[None]:
 make_group = distributed_c10d._new_process_group_helper
 _RELEASE_BACKENDS = "_ZN4c10d12ProcessGroup17release_resourcesEv"
 _GLOO = dist.ProcessGroup.BackendType.GLOO
+# In a newer torch, the flight recorder is a hook on the group. In an older one it is part of the backend.
+_ATTACH_RECORDER = "_maybe_attach_flight_recorder"
+_attach_recorder = getattr(distributed_c10d, _ATTACH_RECORDER, None)
 _PROBE = (0x1234, 0x5678)  # a rank and a size
 
 
@@ -172,7 +178,9 @@ class _UnconnectedGloo(dist.ProcessGroupGloo):
 
 def making_unconnected_groups() -> contextlib.AbstractContextManager[None]:
     """gloo waits for its peers when a group is made. In the block it does not."""
-    return replacing(distributed_c10d, ProcessGroupGloo=_UnconnectedGloo)
+    # The flight recorder would keep the rank of a group that has none yet.
+    unrecorded = {_ATTACH_RECORDER: lambda *_: None} if _attach_recorder else {}
+    return replacing(distributed_c10d, ProcessGroupGloo=_UnconnectedGloo, **unrecorded)
 
 
 def is_making_unconnected_groups() -> bool:
@@ -240,6 +248,7 @@ def set_rank(group: dist.ProcessGroup, rank: int) -> None:
     ctypes.c_int.from_address(_address_of(group) + _rank_offset()).value = rank
     for device in group._device_types:
         _backend_place(group._get_backend(device))[0] = rank
+    torch._C._distributed_c10d._set_global_rank(rank)  # torch's C++ puts it before each line that it logs
 
 
 @contextlib.contextmanager
@@ -265,11 +274,10 @@ def _set_backends(group: Any, backends: Mapping[torch.device, tuple[Any, Any]]) 
 
 
 def _start_recording(group: dist.ProcessGroup) -> None:
-    """In a newer torch, the flight recorder is a hook on the group. In an older one it is part of the backend."""
     world = distributed_c10d._world
-    if attach := getattr(distributed_c10d, "_maybe_attach_flight_recorder", None):
+    if _attach_recorder:
         config = distributed_c10d.BackendConfig(dist.Backend(world.pg_map[group][0]))
-        attach(group, config, list(world.pg_group_ranks[group]))
+        _attach_recorder(group, config, list(world.pg_group_ranks[group]))
 
 
 def _stop_recording(group: dist.ProcessGroup) -> None:
