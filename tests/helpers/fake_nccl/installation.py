@@ -137,6 +137,13 @@ class ProcessGroupNCCL(metaclass=_NcclClass):
     Options = SimpleNamespace
 
 
+def _create_as_plugin(first, *others):
+    """It is called by torch with its options, or by `_NcclClass` with a store, a rank and a size."""
+    if isinstance(first, dist.Store):
+        return backend.create(first, *others[:2])
+    return backend.create(first.store, first.group_rank, first.group_size)
+
+
 def install():
     kind, errors, peer_abort, bug = os.environ["TEST_FAKE_NCCL"].split(",")
     backend.configure(kind == "nccl2", errors == "noted", os.environ["TEST_OUT"] if peer_abort == "garbage" else "")
@@ -144,8 +151,8 @@ def install():
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     dist.Backend.backend_capability["nccl"] = ["cpu"]
-    if kind == "nccl2":
-        dist.Backend._plugins["NCCL"] = dist.Backend._BackendPlugin(lambda *given: backend.create(*given[:3]), True)
+    if kind == "nccl2" or hasattr(distributed_c10d, "_create_nccl_process_group"):  # then all backends are plugins
+        dist.Backend._plugins["NCCL"] = dist.Backend._BackendPlugin(_create_as_plugin, True)
     torch.cuda.nccl.version = lambda: (2, 30, 7)
     nccl.default_backend = lambda: "meta:gloo,cpu:nccl"
     if bug:
