@@ -40,6 +40,7 @@ TORCH_TESTS := tests/worker/frameworks/torch tests/faults tests/recovery/test_ot
 	tests/recovery/test_own_groups.py::test_the_function_may_form_and_destroy_its_groups \
 	tests/recovery/test_own_groups.py::test_what_needs_peers_before_the_function_is_refused \
 	tests/recovery/test_nccl.py::test_a_broken_link_is_a_communication_fault_though_nothing_is_raised \
+	tests/recovery/test_nccl.py::test_a_death_while_communicators_are_made_costs_no_other_rank_its_process \
 	tests/launcher/test_warm_start.py::test_the_environment_is_that_of_a_fresh_worker
 
 test-torch: .venv-torch-$(TORCH)/installed

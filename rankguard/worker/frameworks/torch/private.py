@@ -277,7 +277,8 @@ def _start_recording(group: dist.ProcessGroup) -> None:
     world = distributed_c10d._world
     if _attach_recorder:
         config = distributed_c10d.BackendConfig(dist.Backend(world.pg_map[group][0]))
-        _attach_recorder(group, config, list(world.pg_group_ranks[group]))
+        ranks = world.pg_group_ranks.get(group, ())  # inside new_group(), only its backend knows them yet
+        _attach_recorder(group, config, list(ranks))
 
 
 def _stop_recording(group: dist.ProcessGroup) -> None:
