@@ -12,9 +12,11 @@ from functools import partial
 from typing import Generic, NoReturn, TypeVar
 
 from rankguard.errors import CannotStay, UsageError
+from rankguard.faults.kinds import FaultKind
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import standby, worker_context
 from rankguard.proto.worker_context import WorkerContext
+from rankguard.state.format.device_copies import device_copies
 from rankguard.state.memory.copies import StateCopy
 from rankguard.state.memory.local_buffers import LocalBuffers
 from rankguard.state.memory.setup_record import SetupRecord
@@ -187,8 +189,14 @@ class RecoveryLoop(Generic[R]):
         """Keeps the state that is whole, and ends the connections. A rank that does not stay drops all else."""
         with self._monitor.awaiting_device():
             self._group.drain()
+        if self._fault and self._fault.kind == FaultKind.MEMORY:
+            device_copies.move_to_host(for_good=True)
         self._generations.kept.keep_after_stop(self._live_commits(), self._fault)
         self._fault = None
+        if not self._group.outlives_generation:  # nor do the arrays on its devices
+            copies = self._generations.kept.copies
+            device_copies.detach([packed for copy in copies for packed in copy.items.values()], share=0)
+            device_copies.move_to_host(for_good=False)
         if self._attempt:
             self._loops_begun = max(self._loops_begun, self._attempt.loops.begun)
         if not stays and self._live_commits():
@@ -289,6 +297,7 @@ class RecoveryLoop(Generic[R]):
         self._link.send(finished=pb.Finished(), generation=monitor.generation)
         monitor.await_order("release")
         monitor.leave_function(Trigger.DONE)
+        attempt.committer.commits.drop_copies()
         attempt.unhook()
         self._generations.peers.close()
         return outcome
@@ -430,6 +439,8 @@ class RecoveryLoop(Generic[R]):
 
     def _report(self, error: BaseException) -> None:
         phase = self._monitor.phases.current
+        if self._attempt:
+            self._attempt.protected.objects.end_reading()  # a stop may have come just as one began or ended
         if not self._is_attached and self._standby_run:  # with a rank, the function may not raise that
             with self.without_taking_rank():
                 self._drop_attempt()

@@ -20,6 +20,7 @@ from rankguard.worker.frameworks.torch.state import host_memory
 
 _OURS = str(Path(rankguard.__file__).parent) + "/"
 _TORCH = str(Path(torch.__file__).parent) + "/"
+_READERS_OF_MESHES = ("meshes.py", "replica_groups.py")  # a mesh's tensor is on the host
 _READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")
 
 
@@ -101,7 +102,7 @@ class StandInDevice(contextlib.ExitStack):
             self._wait()
 
     def _read(self, read, tensor, *args):
-        if not (self.is_on_host(tensor) or _callers().startswith("meshes.py")):  # a mesh's tensor is on the host
+        if not (self.is_on_host(tensor) or _callers().startswith(_READERS_OF_MESHES)):
             self._count_copy(tensor)
         return read(tensor, *args)
 

@@ -83,6 +83,27 @@ def nccl_ring_in_batches(job):
     return _ring(job, exchange)
 
 
+def nccl_late_wait(job):
+    """The update waits for a sum that most ranks have begun before the vote. It is rank 0 that holds it up."""
+    group = dist.new_group()
+    dist.all_reduce(torch.ones(1), group=group)  # its first call waits for all ranks
+    begun = []
+
+    def begin(step):
+        summed = torch.full([4], float(step + job.rank))
+        begun.append((summed, dist.all_reduce(summed, group=group, async_op=True)))
+
+    def add_sum(state, step):
+        if job.rank == 0:
+            begin(step)
+        summed, work = begun.pop()
+        work.wait()
+        state.total += summed
+
+    job.ignore("begun")
+    return _train(job, lambda loss, step: job.rank and begin(step), add_sum)
+
+
 def nccl_graph(job):
     """The update's only collective is in a CUDA graph, where there are such."""
     summed = torch.zeros(4)

@@ -13,6 +13,7 @@ FOR_NCCL = (
     "nccl_graph",
     "nccl_graph_addresses",
     "nccl_reading",
+    "nccl_late_wait",
 )
 
 

@@ -96,8 +96,19 @@ def test_an_update_whose_uncounted_call_was_aborted_is_undone(train, name, kind)
     assert (run.recoveries(), replaced(run)) == ([("replica", 5)], [0])
 
 
+@long
+def test_an_update_that_waits_for_an_earlier_collective_is_undone_too(train):
+    run = train("nccl_late_wait", IN_UPDATE, flags=NO_SNAPSHOTS, **fake_nccl.variables(errors="unseen"))
+    assert (run.recoveries(), replaced(run)) == ([("replica", 5)], [0])
+
+
 @pytest.mark.parametrize(
-    ("bug", "name"), [("sends_are_not_counted", "nccl_ring"), ("replays_are_not_counted", "nccl_graph")]
+    ("bug", "name"),
+    [
+        ("sends_are_not_counted", "nccl_ring"),
+        ("replays_are_not_counted", "nccl_graph"),
+        pytest.param("waits_are_not_counted", "nccl_late_wait", marks=long),
+    ],
 )
 def test_its_garbage_is_committed_if_nobody_counts_it(with_bug, reference, bug, name):
     run = with_bug(bug, name, IN_UPDATE)

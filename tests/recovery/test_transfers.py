@@ -68,11 +68,11 @@ def test_each_buffer_is_sent_once_into_its_tensor_and_not_copied(recover, block)
 
 @long
 @with_and_without_block
-def test_state_on_a_device_is_kept_on_the_host_only_by_a_rank_that_leaves_the_function(recover, block):
+def test_state_on_a_device_is_copied_there_and_only_by_a_rank_that_leaves_the_function(recover, block):
     run = recover(block, "device")
     copied = 0 if block == "block" else FROZEN + TRAINED + MOMENTS
     assert by_rank(run, "copied") == [copied, copied, 0]
-    assert [bool(count) for count in by_rank(run, "fetched")[:2]] == [bool(copied)] * 2
+    assert by_rank(run, "fetched")[:2] == [0, 0]
 
 
 @long

@@ -2,8 +2,10 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
+
+import numpy as np
 
 from rankguard.state.format.device_buffer import DeviceBuffer, DeviceReader, fetched
 
@@ -55,14 +57,14 @@ class DeviceCopies:
             if self._is_short or not self._rooms[device].fits(members, share)
         )
 
-    def detach(self, holder: HasBuffers, share: float = SPARE_SHARE) -> None:
-        """Puts copies in place of its views of a device's memory. One at a time, so each original may be freed."""
-        indices = [index for index, buffer in enumerate(holder.buffers) if _is_view(buffer)]
-        if not indices:
+    def detach(self, holders: Sequence[HasBuffers], share: float = SPARE_SHARE) -> None:
+        """Puts copies in place of their views of a device's memory. One at a time, so each original may be freed."""
+        views = [(holder, at) for holder in holders for at, buffer in enumerate(holder.buffers) if _is_view(buffer)]
+        if not views:
             return
-        fits = not self.bytes_for_host(holder.buffers, share)
-        self._holders[id(holder)] = holder
-        for index in indices:
+        fits = not self.bytes_for_host((holder.buffers[index] for holder, index in views), share)
+        self._holders.update((id(holder), holder) for holder in holders)
+        for holder, index in views:
             view = holder.buffers[index]
             if fits and (copy := view.clone()) is not None:
                 copy.is_copy = True
@@ -74,9 +76,9 @@ class DeviceCopies:
         for room in self._rooms.values():
             room.most_held = max(room.most_held, room.held())
 
-    def move_to_host(self) -> None:
-        """The script has run out of memory, so all later copies go there too."""
-        self._is_short = True
+    def move_to_host(self, for_good: bool) -> None:
+        """With `for_good`, all later copies go there too."""
+        self._is_short |= for_good
         for holder in list(self._holders.values()):
             for index, buffer in enumerate(holder.buffers):
                 if not _is_view(buffer):
@@ -84,7 +86,7 @@ class DeviceCopies:
 
 
 def _is_view(buffer: object) -> bool:
-    return isinstance(buffer, DeviceBuffer) and not buffer.is_copy
+    return type(buffer) is not np.ndarray and isinstance(buffer, DeviceBuffer) and not buffer.is_copy
 
 
 device_copies = DeviceCopies()  # of this process

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from rankguard.errors import UsageError
 from rankguard.state.format.device_buffer import DeviceBuffer, SharedMemory, all_fetched, is_device_type
 from rankguard.state.format.device_buffer import Raw as Raw
-from rankguard.state.format.device_copies import SPARE_SHARE, device_copies
+from rankguard.state.format.device_copies import device_copies
 from rankguard.state.format.hashing import hash_of as hash_of
 from rankguard.state.format.hashing import hashes_of
 from rankguard.state.format.shards import EVERYONE, Ranks, Shard, replicas_within
@@ -125,9 +125,9 @@ class Packed:
             digest.update(_LENGTH.pack(hashes[index]))
         return {ranks: (settings.intdigest(), arrays.intdigest()) for ranks, (settings, arrays) in digests.items()}
 
-    def detach(self, share: float = SPARE_SHARE) -> None:
-        """Stops viewing live objects. A device's arrays stay there if they fit in this share of its spare memory."""
-        device_copies.detach(self, share)
+    def detach(self) -> None:
+        """Stops viewing live objects. A device's arrays stay there if they fit."""
+        device_copies.detach([self])
         for index, buffer in enumerate(self.buffers):  # one at a time, so each original may be freed before the next
             if isinstance(buffer, np.ndarray) and _may_change(buffer):
                 self.buffers[index] = buffer.copy()

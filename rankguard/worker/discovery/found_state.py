@@ -68,6 +68,7 @@ class Discovery(FoundState):
         self._changed_names = 0  # as of the last announcement
         committer.saver.owners.append(self)
         committer.saver.before_save = self._capture
+        committer.saver.look_again = self._look_again
         committer.offer_item = self._offers.next_digest
         committer.add_offered_item = self._offers.accept
 
@@ -303,6 +304,10 @@ class Discovery(FoundState):
             self._start_step(step)
         if search.context.problems:
             notices.report_problems(search, self._monitor, step - self._launch_step)
+
+    def _look_again(self) -> None:
+        self._search.tree.capture(thorough=True)
+        self._search.tree.recheck()
 
     def _start_step(self, step: int) -> None:
         self._offers.drop_entries_of_committed()

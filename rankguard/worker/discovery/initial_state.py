@@ -12,6 +12,8 @@ from operator import is_
 from typing import Any, TypeVar
 
 from rankguard.common.memory import available_memory
+from rankguard.state.format.device_copies import device_copies
+from rankguard.state.format.tree import Packed
 from rankguard.worker.discovery.script.imports import ImportHook
 from rankguard.worker.discovery.script.reach import Reach
 from rankguard.worker.discovery.values.construction import NotRestorable, replace_elements
@@ -24,6 +26,7 @@ from rankguard.worker.interpreter.frames import UNBOUND
 T = TypeVar("T")
 
 _TRAINED_SHARE = 0.25  # of the host's free memory, for all of its ranks
+_DEVICE_SHARE = 0.05  # of a device's free memory, of which training has yet to show how much it needs
 _OTHER_BYTES = 64 << 20
 _MOST_OBJECTS = 20_000  # under one variable
 _MOST_ELEMENTS = 1 << 20
@@ -34,7 +37,7 @@ class _Noted:
     value: Any
     kind: Kind
     cls: type
-    contents: Any  # its members, its elements, or its encoded state
+    contents: Any  # its members, its elements, its encoded state, or a copy of an array
 
 
 class InitialState:
@@ -197,16 +200,21 @@ class InitialState:
         ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         fits = sum(array.nbytes for array in trained) * ranks_on_host < _TRAINED_SHARE * available_memory()
         self._is_lost |= not fits
+        copies: list[Packed] = []
         for array in sorted(arrays, key=lambda array: array.nbytes):
             if not inspector.is_trained(array):
                 self._other_bytes += array.nbytes
             if fits if inspector.is_trained(array) else self._other_bytes <= _OTHER_BYTES:
                 with contextlib.suppress(NotRestorable):  # on the meta device, say, where it has no values to lose
-                    self._noted[id(array)] = _Noted(array, Kind.ARRAY, type(array), self._codec.encode(array))
+                    copies.append(self._codec.view(array))
+                    self._noted[id(array)] = _Noted(array, Kind.ARRAY, type(array), copies[-1])
             elif role := inspector.role_of(array):  # DDP and each restore write to a frozen parameter too
                 self._frozen.append((array, role))
             else:
                 self._watches.append(inspector.watch([array], thorough=False))
+        device_copies.detach(copies, _DEVICE_SHARE)
+        for copy in copies:
+            copy.detach()
 
     # Putting back
 
@@ -250,7 +258,7 @@ class InitialState:
         value = noted.value
         inspector = self._kinds.inspector
         if noted.kind is Kind.ARRAY:
-            inspector.reset_array(value, self._codec.decode(noted.contents))
+            inspector.reset_array(value, self._codec.unpack(noted.contents))
         elif noted.kind is Kind.GENERATOR and (generator := self._codec.generator(value)):
             generator.set(noted.contents)
         elif noted.kind is Kind.STATEFUL:

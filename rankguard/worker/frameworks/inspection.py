@@ -71,6 +71,9 @@ class Inspector:
     def finish(self, value: object) -> None:
         """Works out what follows from an object's fields, once they are restored."""
 
+    def read_state(self, value: Any) -> Any:
+        return value.state_dict()
+
     def load_state(self, value: Any, state: object) -> None:
         value.load_state_dict(state)
 
@@ -105,6 +108,20 @@ class Inspector:
         return {}
 
     # Arrays
+
+    @property
+    def batches_reads(self) -> bool:
+        """Whether `expect` is of use just now."""
+        return False
+
+    @property
+    def may_put_off_reads(self) -> bool:
+        """Whether there will be another capture before the entries are saved, and reading now would cost a wait."""
+        return False
+
+    def expect(self, values: Sequence[object]) -> bool:
+        """Their arrays are about to be read. True if they are on a device, which all can then leave in one copy."""
+        return False
 
     def watch(self, arrays: Sequence[Any], thorough: bool) -> ArrayWatch:
         """Large arrays are only sampled, unless it is to be `thorough`."""

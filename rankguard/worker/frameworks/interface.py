@@ -60,7 +60,8 @@ class Collective(Protocol):
     def sizes(self) -> list[int]:
         """The bytes of each array that it writes."""
 
-    def read(self) -> list[Raw]: ...
+    def read(self) -> list[Raw]:
+        """They may be DeviceBuffers."""
 
     def write(self, index: int, data: Raw) -> None: ...
 
@@ -177,10 +178,20 @@ class ProcessGroups(Protocol):
         """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted."""
 
 
+class Reading(NamedTuple):
+    """A stretch of a step in which rankguard reads state, and the script does not run."""
+
+    place: Hashable  # the same in each step
+    is_exact: bool = False  # else bytes on a device may be assumed to be as they were, and be verified later
+    follows_update: bool = False  # shared items are expected to have changed
+    is_provisional: bool = False  # rank-local state is read again before it is saved
+
+
 class Objects(ArrayCodec, LocalStateOwner, Protocol):
     """The framework's objects in one attempt. As a LocalStateOwner, their rank-local state."""
 
     warmup_steps: int  # how many of a loop's first steps may be slow
+    runs_ahead: bool  # whether an update may be committed while the device still works on it
 
     def ranks_in(self, group: object) -> Ranks:
         """Of what the script gave to `per_group`."""
@@ -244,6 +255,21 @@ class Objects(ArrayCodec, LocalStateOwner, Protocol):
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         """What is to stand in the target's place, which may be itself. None leaves the matter to the caller."""
+
+    @property
+    def reads_device(self) -> bool:
+        """Whether any state was found on a device. Until then, readings are of no use."""
+
+    def begin_reading(self, reading: Reading) -> None: ...
+
+    def end_reading(self) -> None:
+        """It may be called with no reading begun."""
+
+    def expect(self, values: Sequence[object], to_inspect: bool = False) -> None:
+        """This reading is going to read the arrays in them, so all can leave their device in one copy."""
+
+    def take_missed_write(self) -> bool:
+        """Whether a reading since the last call has assumed wrongly. Outside a reading it may wait for the device."""
 
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         """Whether an array is finite, and its value if it has only one. None for another's type."""

@@ -7,11 +7,12 @@ from types import FrameType
 from typing import Any
 
 from rankguard.errors import UsageError
+from rankguard.state.format.device_buffer import DeviceBuffer
 from rankguard.state.format.local_state import LocalState
 from rankguard.state.format.shards import Ranks, Shard, ranks_of
 from rankguard.state.format.tree import CustomNode, Packed, Raw, Unpackable, new_buffer, unpack
 from rankguard.worker.frameworks.inspection import Inspector
-from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous, Objects, ProcessGroups
+from rankguard.worker.frameworks.interface import CollectiveHandler, GroupRendezvous, Objects, ProcessGroups, Reading
 from rankguard.worker.local_state.rng import Rng, RngSet, standard_generator
 from rankguard.worker.local_state.stateful import is_stateful
 
@@ -19,7 +20,7 @@ from rankguard.worker.local_state.stateful import is_stateful
 class NumpyCodec:
     """The ArrayCodec that adds nothing: `pack` itself knows numpy's arrays."""
 
-    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
+    def to_raw(self, value: object) -> tuple[Any, Raw | DeviceBuffer] | None:
         return None
 
     def from_raw(self, description: Any, raw: Raw, share: bool) -> object:
@@ -39,6 +40,8 @@ class PlainObjects(NumpyCodec):
     """Objects that have no wrappers, shards or rank-local state."""
 
     warmup_steps = 1
+    runs_ahead = False
+    reads_device = False
 
     def ranks_in(self, group: Any) -> Ranks:
         rank = int(os.environ.get("RANK", "0"))
@@ -105,6 +108,18 @@ class PlainObjects(NumpyCodec):
 
     def fill(self, target: object, source: object, nested: bool) -> object | None:
         return None
+
+    def begin_reading(self, reading: Reading) -> None:
+        pass
+
+    def end_reading(self) -> None:
+        pass
+
+    def expect(self, values: Sequence[object], to_inspect: bool = False) -> None:
+        pass
+
+    def take_missed_write(self) -> bool:
+        return False
 
     def inspect(self, value: object) -> tuple[bool, float | None] | None:
         return None

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import xxhash
 
 from rankguard.proto.drill_folder import StateDigests
+from rankguard.state.format.device_buffer import all_fetched
 from rankguard.state.format.local_state import BUFFER, FOUND, LOADER, POSITION, LocalState
 from rankguard.state.format.tree import Packed
 from rankguard.worker.local_state.rng import GLOBAL
@@ -67,10 +68,9 @@ def _name_of(key: str) -> str:
 
 
 def _item_digest(key: str, packed: Packed) -> int:
-    digest = xxhash.xxh3_64(json.dumps([key, json.loads(packed.skeleton, object_hook=_without_placement)]).encode())
-    for buffer in packed.buffers:
-        digest.update(buffer.data)
-    return digest.intdigest()
+    packed.note_hashes()
+    structure = json.loads(packed.skeleton, object_hook=_without_placement)
+    return xxhash.xxh3_64_intdigest(json.dumps([key, structure, sorted(packed.hashes.items())]).encode())
 
 
 def _hashed(protected: Protected, local_state: LocalState) -> dict[str, _Entry]:
@@ -91,7 +91,7 @@ def flip_bit(protected: Protected, before_write: Callable[[], object]) -> None:
     target = _flip_target(items, protected)
     before_write()
     packed = items[target.key]
-    packed.buffers = [buffer.copy() for buffer in packed.buffers]
+    packed.buffers = [buffer.copy() for buffer in all_fetched(packed.buffers)]
     packed.buffers[target.buffer_index][1] ^= 1  # in the mantissa of a float32, and harmless to the range of any float
     protected.overwrite(target.key, packed)
 

@@ -60,7 +60,7 @@ class KeptState:
         return any(item.is_state and not is_stateful(item.value) for item in self._protected.items.values())
 
     def note_loop_end(self, copy: StateCopy | None) -> None:
-        items = copy.items if copy else self._protected.shared(fetch=False)
+        items = copy.items if copy else self._protected.shared()
         sizes = {key: len(packed.skeleton) + size_of({key: packed}) for key, packed in items.items()}
         self._small_keys = [key for key, size in sizes.items() if size < _SMALL_BYTES and key in self._protected.items]
         self._large_keys = [key for key, size in sizes.items() if size >= _SMALL_BYTES]

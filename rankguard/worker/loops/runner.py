@@ -185,12 +185,16 @@ class LoopRunner:
         is_step = transaction.is_step
         if is_step and self._monitor.injector.before_update():
             values = (math.nan, *values[1:])
-        bad_value, scalars = inspect_values(values, self._objects)
-        spike, spike_message = self._spikes.check(scalars) if self._spikes and is_step else (0, "")
-        vote = Vote(pb.APPLY_STEP if is_step else pb.APPLY_WORK, bad_value=bad_value, spike=spike)
+        scalars: list[float] = []
+
+        def judge(vote: Vote) -> tuple[Vote, str]:
+            bad_value, scalars[:] = inspect_values(values, self._objects)
+            spike, spike_message = self._spikes.check(scalars) if self._spikes and is_step else (0, "")
+            return vote._replace(bad_value=bad_value, spike=spike) if bad_value or spike else vote, spike_message
+
         if is_step and self._breaks and self._breaks.may_follow:
             self._committer.tail_may_write = True  # a rank that is stopped in the tail may not have come to its break
-        self._committer.vote(vote, spike_message)
+        self._committer.vote(Vote(pb.APPLY_STEP if is_step else pb.APPLY_WORK), values, judge)
         transaction.passed = True
         yield
         self._found.note_update(entering=False)
@@ -442,7 +446,8 @@ class LoopRunner:
             monitor.note_inexact("loader", resumable.problem)
         # A replacement loads these batches again, and must then find the others in the loader's collectives.
         if batches and self.block.is_on and not (has_communicated or resumable.seeks_with_peers):
-            self._last_batches.keep(self._committer.commits.index, batches, self._read_after_loading)
+            keep = partial(self._last_batches.keep, self._committer.commits.index, batches, self._read_after_loading)
+            self._committer.read_after_loading(keep)
             monitor.check()
         return batches
 

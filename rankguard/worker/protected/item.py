@@ -38,10 +38,10 @@ class Item:
     def entry_name(self) -> str:
         return f"item/{self.key}"
 
-    def read(self, objects: Objects, fetch: bool = True) -> Packed:
-        """The result views the item's own memory. `fetch` is as for `pack`."""
+    def read(self, objects: Objects) -> Packed:
+        """The result views the item's own memory, which may be a device's."""
         try:
-            packed = pack(objects.read(self.value) if is_object(self.value) else self.value, objects, fetch)
+            packed = pack(objects.read(self.value) if is_object(self.value) else self.value, objects, fetch=False)
         except Unpackable as error:
             path = f".state_dict(){error.path}" if is_stateful(self.value) else error.path
             where = self.key + path if path else "it"

@@ -95,10 +95,10 @@ class Protected:
     def has_new_items(self) -> bool:
         return self._committed < len(self.items)
 
-    def shared(self, committed_only: bool = True, fetch: bool = True) -> dict[str, Packed]:
-        """Views of the items that are the same on all ranks. `fetch` is as for `pack`."""
+    def shared(self, committed_only: bool = True) -> dict[str, Packed]:
+        """Views of the items that are the same on all ranks."""
         items = list(self.items.values())[: self._committed if committed_only else None]
-        return {item.key: item.read(self.objects, fetch) for item in items if not item.is_rank_local}
+        return {item.key: item.read(self.objects) for item in items if not item.is_rank_local}
 
     def digests(
         self, items: Mapping[str, Packed], replicated_only: bool = False, recall: bool = False
@@ -118,7 +118,7 @@ class Protected:
     def pin(self) -> Callable[[], dict[str, Packed]] | None:
         """What `shared` gives now, for later. None unless all of it is immutable."""
         pinned = []
-        for item in list(self.items.values())[: self._committed]:
+        for item in islice(self.items.values(), self._committed):
             if not item.is_rank_local:
                 if (get_value := self.objects.pin(item.value)) is None:
                     return None
@@ -189,6 +189,11 @@ class Protected:
     def overwrite(self, key: str, packed: Packed) -> None:
         self.items[key].write(self.objects, packed)
 
+    def expect_rank_local(self) -> None:
+        """They are about to be saved."""
+        if data := [item.value for item in self.items.values() if item.is_rank_local and not item.is_state]:
+            self.objects.expect(data)
+
     def save(self, local_state: LocalState) -> None:
         self.shared_notes.save(local_state)
         for item in self.items.values():
@@ -239,7 +244,7 @@ class Protected:
             return
         if item.holders is None:
             item.holders = self.objects.holders(item.value)
-        packed = item.read(self.objects, fetch=False)
+        packed = item.read(self.objects)
         item.is_state = self.objects.is_state(item.value)
         item.audited = bool(packed.buffers) or item.is_state
         item.is_large = sum(map(len, packed.buffers)) > _LARGE_BYTES

@@ -54,7 +54,7 @@ def weights_for(protected: Protected, key: str, packed: Packed) -> dict[int, Raw
     item = protected.items[key]
     if not (addresses := protected.objects.weights(item.value)):
         return {}
-    live = item.read(protected.objects, fetch=False)
+    live = item.read(protected.objects)
     if live.skeleton != packed.skeleton:
         return {}
     return {index: live.buffers[index] for index in live.large() if address_of(live.buffers[index]) in addresses}
@@ -97,7 +97,7 @@ def _check_can_reshard(saved: SavedState, header: RankFileHeader, key: str, worl
 
 
 def _read(protected: Protected, keys: Iterable[str]) -> dict[str, Packed]:
-    return {key: protected.items[key].read(protected.objects, fetch=False) for key in keys if key in protected.items}
+    return {key: protected.items[key].read(protected.objects) for key in keys if key in protected.items}
 
 
 def _take_hashes(protected: Protected, key: str, live: Packed, source: Packed, overlapping: Container[int]) -> None:

@@ -46,7 +46,7 @@ class Destinations:
 
     def _old_state(self, protected: Protected, key: str, sizes: Sizes) -> dict[int, Raw]:
         """An optimizer that has trained has tensors for it already, which the load would drop."""
-        old = protected.items[key].read(protected.objects, fetch=False).buffers
+        old = protected.items[key].read(protected.objects).buffers
         if len(old) != len(self._copy.items[key].buffers):
             return {}
         return {index: old[index] for index, size in sizes.items() if len(old[index]) == size}

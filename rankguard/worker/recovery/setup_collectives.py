@@ -15,7 +15,8 @@ from typing import Any, NoReturn, Protocol, cast
 import xxhash
 
 from rankguard.common import redirection
-from rankguard.state.format.tree import Raw
+from rankguard.state.format.device_buffer import all_fetched
+from rankguard.state.format.hashing import hashes_of
 from rankguard.state.memory.setup_record import SetupRecord
 from rankguard.worker.comm.exchange import Share
 from rankguard.worker.frameworks.interface import Collective, Effect, ProcessGroups
@@ -115,7 +116,7 @@ class SetupCollectives:
         if self._mode is Mode.GUESS:
             with self._events.without_taking_rank():
                 if self._mode is Mode.GUESS and self.may_guess and collective.guess():
-                    self._guesses[key] = _digests(collective.read())
+                    self._guesses[key] = hashes_of(collective.read())
                     collective.skip()
                     return
             self._events.await_rank()
@@ -138,13 +139,15 @@ class SetupCollectives:
             self.record.forget(key)
             collective.run()
             return
-        before = _digests(collective.read()) if collective.effect is Effect.OFTEN_UNCHANGED else []
+        before = hashes_of(collective.read()) if collective.effect is Effect.OFTEN_UNCHANGED else []
         collective.run()
         collective.wait()
         outputs = collective.read()
-        digests = _digests(outputs)
+        digests = hashes_of(outputs)
         is_kept = digests == before and sum(collective.sizes()) > _SMALL_BYTES
-        if not self.record.put(key, [digests, [] if is_kept else outputs]):
+        has_room = is_kept or self.record.has_room_for(sum(collective.sizes()))
+        if not (has_room and self.record.put(key, [digests, [] if is_kept else all_fetched(outputs)])):
+            self.record.forget(key)
             self._events.advise(
                 "the results of the set-up's collectives take too much memory to keep, so all ranks set up again when "
                 "one is replaced. Start all ranks from the same weights, with one seed, to avoid that"
@@ -154,7 +157,7 @@ class SetupCollectives:
         assert self.record
         if collective.effect is not Effect.NONE:
             recorded: Any = self.record.get(key)
-            if not recorded or not (recorded[1] or recorded[0] == _digests(collective.read())):
+            if not recorded or not (recorded[1] or recorded[0] == hashes_of(collective.read())):
                 self._events.set_up_with_peers()
             for index, data in enumerate(recorded[1]):
                 collective.write(index, data)
@@ -187,7 +190,3 @@ def _starts_script(frame: FrameType) -> bool:
 def _marks_place(frame: FrameType) -> bool:
     """The worker's own frames differ between a run with peers and one without. The trainer's count as a script's."""
     return not (is_of_worker(frame) or frame.f_code.co_filename == redirection.__file__)
-
-
-def _digests(arrays: list[Raw]) -> list[int]:
-    return [xxhash.xxh3_64_intdigest(array.data) for array in arrays]

@@ -130,7 +130,7 @@ class ActionRunner:
         if is_due:
             self._monitor.check()
             self._phases.fire(Trigger.SAVE)
-            pieces = self._rank_file(self._protected.shared(fetch=False), share_writing=True)
+            pieces = self._rank_file(self._protected.shared(), share_writing=True)
             self._context.link.send(state_bytes=sum(map(len, pieces)))
             self._phases.fire(Trigger.DONE)
         return is_due
@@ -155,7 +155,7 @@ class ActionRunner:
         if loop_ended and (copy := self._commits.at_loop_end):
             self._audit(copy.items, began, copy.digests)
         else:
-            self._audit(self._protected.shared(fetch=False), began)
+            self._audit(self._protected.shared(), began)
 
     def _audit(
         self, items: Mapping[str, Packed], began: float, known: Digests | None = None, trust: Trust = Trust.FULL
@@ -170,12 +170,12 @@ class ActionRunner:
 
     def _save(self, to_disk: bool) -> None:
         began = time.monotonic()
-        items = self._protected.shared(fetch=False)
+        items = self._protected.shared()
         self._protected.note_parts(items)
         self._audit(items, began)
         if self._world_size > 1:
             self._auditor.check_undeclared(items, self._cursor.step)
-        self._committer.saver.check()
+        self._committer.check_local_state()
         self._snapshot(items, began, to_disk)
 
     def _snapshot(self, items: dict[str, Packed], began: float, to_disk: bool, share_writing: bool = True) -> None:

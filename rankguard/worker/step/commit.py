@@ -4,29 +4,32 @@ prepare --- load, forward, backward --- vote --- update --- commit --- tail --- 
 
 The state of a commit index is that at the end of its tail. A tail that is not known to change state gets a record of
 the rank-local state before it, so that it need not be finished. One that may change state is part of the update.
+
+The host waits for the device at the vote. Elsewhere it does so only after a collective that an abort may have spoilt,
+or to read rank-local state that has changed there.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
-from rankguard.common.memory import available_memory
 from rankguard.errors import UsageError
 from rankguard.faults.phrases import left_loop
 from rankguard.proto import control_pb2 as pb
-from rankguard.state.format.local_state import MODES
+from rankguard.state.format.local_state import MODES, LocalState
 from rankguard.state.format.tree import ArrayLost, Packed, size_of
 from rankguard.state.memory.copies import StateCopy
 from rankguard.state.memory.local_buffers import LocalBuffers, StepPoint
 from rankguard.worker.audit.at_vote import ComparedState, VoteAudit
 from rankguard.worker.audit.auditor import Auditor
 from rankguard.worker.comm.exchange import Exchange, UnequalRows
-from rankguard.worker.frameworks.interface import Objects, ProcessGroups
+from rankguard.worker.frameworks.interface import Objects, ProcessGroups, Reading
 from rankguard.worker.injection.drill_state import state_digests
 from rankguard.worker.monitor.base import Monitor
 from rankguard.worker.phases import Trigger
 from rankguard.worker.protected.items import Protected
-from rankguard.worker.step import cost_warnings
+from rankguard.worker.step import cost_warnings, room
 from rankguard.worker.step.commit_state import CHEAP_COPY_BYTES, CommitState
 from rankguard.worker.step.cursor import Cursor
 from rankguard.worker.step.local_state_saver import LocalStateSaver
@@ -36,7 +39,9 @@ from rankguard.worker.step.vote import Vote, check_agreement, effects_differ, re
 
 _UPDATES = (pb.APPLY_STEP, pb.APPLY_WORK)
 _TRAIN_OR_EVAL = (MODES + "modules", MODES + "wrappers")
-_LOOP_END_COPY_SHARE = 0.5  # of the host's free memory, for all of its ranks
+
+T = TypeVar("T")
+Judge = Callable[[Vote], tuple[Vote, str]]
 
 
 class _ExchangeFailed(Exception):
@@ -53,6 +58,7 @@ class _Update:
     observed: Observed
     is_portable: bool = True  # as far as is known without a look at its effect
     has_block: bool = False
+    code: object = None  # which of the script's blocks it is
     tail_counts: bool = False  # as part of the update
     is_in_tail: bool = False
 
@@ -72,7 +78,15 @@ class Committer:
         self.cursor = Cursor()
         self.auditor = Auditor(monitor, protected, exchange)
         self._changes = SharedChanges(protected)
-        self.commits = CommitState(monitor.page, monitor.phases, self.cursor, self._view_live, self._changes.changed)
+        self.commits = CommitState(
+            monitor.page,
+            monitor.phases,
+            self.cursor,
+            self._view_live,
+            self._changes.changed,
+            self._add_digests,
+            self._has_room_for_undo,
+        )
         self._observations = Observations()
         self.saver = LocalStateSaver(
             local_buffers, [self.cursor, objects, protected, self.auditor, self._observations, monitor.inexact]
@@ -96,6 +110,7 @@ class Committer:
         self._actions = 0  # that rank 0's votes have asked for, and that have yet to run
         self._has_agreed_on_item = False
         self._observed = Observed()  # of the step or the work that runs
+        self._code: object = None  # names that in the job
         self._update = _Update(Observed())
         self._collectives = 0  # on all groups, as last counted
 
@@ -126,7 +141,7 @@ class Committer:
         loop_ended = then is Trigger.END_LOOP
         monitor.phases.fire(Trigger.NEXT)
         if self._is_supervised:
-            self._end_tail()
+            self._end_tail(is_last=loop_ended)
             if loop_ended:
                 self._copy_at_loop_end()
         monitor.page.step = self.cursor.step
@@ -150,13 +165,93 @@ class Committer:
         monitor.phases.fire(then)
         monitor.check()
 
-    def vote(self, vote: Vote, spike_message: str = "") -> None:
-        """Returns once all ranks go on to the next commit index. The caller must then commit."""
+    def vote(self, vote: Vote, values: Sequence[object] = (), judge: Judge | None = None) -> None:
+        """Returns once all ranks go on to the next commit index. The caller must then commit.
+
+        `judge` inspects the values, and gives the vote to cast and a message about a spike.
+        """
+        self._before_save()
+        self._group.synchronize()
+        if self._objects.reads_device:
+            self._read(Reading(None, is_exact=True), partial(self._vote, vote, judge), values)
+        else:
+            self._vote(vote, judge)
+
+    def commit(self) -> None:
+        monitor = self._monitor
+        update = self._update
+        if monitor.page.vote_kind == pb.APPLY_STEP:
+            monitor.injector.after_update(self._protected)
+        self._before_save()
+        if not self._objects.runs_ahead:
+            self._group.synchronize()
+        self._check_collectives_of_block()
+        if self._objects.reads_device:
+            place = (update.code, StepPoint.AFTER_UPDATE)
+            self._read(Reading(place, follows_update=True, is_provisional=update.tail_counts), self._save_after_update)
+        else:
+            self._save_after_update()
+        update.is_in_tail = update.has_block
+        self.commits.commit(update.tail_counts)
+
+    def leave_loop(self, after_commit: bool) -> None:
+        """The script has left its loop with break, in a step's tail or before its vote."""
+        if after_commit:
+            self._end_tail(is_last=True)
+        self._copy_at_loop_end()
+
+    def read_after_loading(self, read: Callable[[], None]) -> None:
+        """`read` reads the batches and the rank-local state."""
+        if self._objects.reads_device:
+            self._read(Reading((self._code, "loaded")), read)
+        else:
+            read()
+
+    def check_local_state(self) -> None:
+        """Before a snapshot: corrects the state that was last saved for any writes that it lacks."""
+        if self._make_up_for_missed_write():
+            self.saver.state = self.saver.read()
+        self.saver.check()
+
+    def last_items(self) -> dict[str, Packed] | None:
+        """The shared state at the last commit. Where no copy of that was kept, as the script has changed it since."""
+        for copy in self.commits.whole_copies():
+            if copy.commit_index == self.commits.index:
+                return copy.items
+        try:
+            return self._protected.shared() if self.commits.index else None
+        except ArrayLost:
+            return None
+
+    def final_vote(self) -> None:
+        """A vote that commits nothing: has every rank returned from the function?"""
+        self._monitor.page.vote_kind = pb.RETURN
+        self._monitor.phases.fire(Trigger.RETURN)
+        _, error = self._collect_votes(Vote(pb.RETURN), ComparedState())
+        if isinstance(error, UnequalRows):  # the others have gone on to an audit or a save
+            raise UsageError(left_loop([self._monitor.rank], error.others))
+        if error:
+            raise error
+        self._monitor.phases.fire(Trigger.PASS)
+
+    def collectives_begun(self) -> int:
+        return self._group.collectives()[1]
+
+    def barrier(self, seconds: float) -> float:
+        """Waits for all ranks, and returns the most seconds that one of them gave. A paused job stays paused."""
+        rows = self.exchange([int(seconds * 1e6), self._monitor.page.take_actions()])
+        microseconds, actions = zip(*rows, strict=True)
+        self._actions |= actions[0]
+        return float(max(microseconds)) / 1e6
+
+    def _vote(self, vote: Vote, judge: Judge | None) -> None:
         monitor = self._monitor
         next_index = self.commits.index + 1
         has_block = self._is_supervised and vote.vote_kind in _UPDATES
-        self._finish_device_work()
         self._reach(StepPoint.BEFORE_UPDATE)
+        vote, spike_message = judge(vote) if judge else (vote, "")
+        if self._objects.reads_device:
+            self._make_up_for_missed_write()
         if self._is_supervised and vote.vote_kind != pb.START_LOOP:
             self._observed.note_early(self._changes.changed())
         compared = self._vote_audit.state_to_compare(vote.vote_kind, self.cursor.step)
@@ -193,66 +288,54 @@ class Committer:
         self._has_agreed_on_item = bool(offered_item and votes) and all(v.offered_item == offered_item for v in votes)
         self._begin_update(votes or [vote], has_block)
 
-    def commit(self) -> None:
-        monitor = self._monitor
-        update = self._update
-        if monitor.page.vote_kind == pb.APPLY_STEP:
-            monitor.injector.after_update(self._protected)
-        self._finish_device_work()
-        self._check_collectives_of_block()
+    def _save_after_update(self) -> None:
         self._reach(StepPoint.AFTER_UPDATE)
-        self.saver.save_after_update(self.commits.index + 1, update.tail_counts)
+        self.saver.save_after_update(self.commits.index + 1, self._update.tail_counts)
         self._protected.commit()
         if self._is_supervised:
             self._changes.mark()
-        update.is_in_tail = update.has_block
-        self.commits.commit(update.tail_counts)
 
-    def leave_loop(self, after_commit: bool) -> None:
-        """The script has left its loop with break, in a step's tail or before its vote."""
-        if after_commit:
-            self._end_tail()
-        self._copy_at_loop_end()
+    def _read_at_step_start(self) -> tuple[LocalState, list[str]]:
+        """The rank-local state, and the shared items that have changed since the commit."""
+        self._reach(StepPoint.STEP_START)
+        self.auditor.update_local_state()
+        return self.saver.read(), self._changes.mark()
 
-    def last_items(self) -> dict[str, Packed] | None:
-        """The shared state at the last commit. Where no copy of that was kept, as the script has changed it since."""
-        for copy in self.commits.whole_copies():
-            if copy.commit_index == self.commits.index:
-                return copy.items
+    def _read(self, reading: Reading, read: Callable[[], T], to_inspect: Sequence[object] = ()) -> T:
+        """All that `read` reads of a device shares one copy."""
         try:
-            return self._protected.shared() if self.commits.index else None
-        except ArrayLost:
-            return None
-
-    def final_vote(self) -> None:
-        """A vote that commits nothing: has every rank returned from the function?"""
-        self._monitor.page.vote_kind = pb.RETURN
-        self._monitor.phases.fire(Trigger.RETURN)
-        _, error = self._collect_votes(Vote(pb.RETURN), ComparedState())
-        if isinstance(error, UnequalRows):  # the others have gone on to an audit or a save
-            raise UsageError(left_loop([self._monitor.rank], error.others))
-        if error:
-            raise error
-        self._monitor.phases.fire(Trigger.PASS)
-
-    def collectives_begun(self) -> int:
-        return self._group.collectives()[1]
-
-    def barrier(self, seconds: float) -> float:
-        """Waits for all ranks, and returns the most seconds that one of them gave. A paused job stays paused."""
-        rows = self.exchange([int(seconds * 1e6), self._monitor.page.take_actions()])
-        microseconds, actions = zip(*rows, strict=True)
-        self._actions |= actions[0]
-        return float(max(microseconds)) / 1e6
+            self._objects.begin_reading(reading)
+            self._objects.expect(to_inspect, to_inspect=True)
+            if self._is_supervised:
+                self._protected.expect_rank_local()
+            return read()
+        finally:
+            self._objects.end_reading()
 
     def _reach(self, point: StepPoint) -> None:
         if self._is_supervised:
             self.saver.before_save(point)
 
-    def _finish_device_work(self) -> None:
+    def _before_save(self) -> None:
         if self._is_supervised:
             self._objects.before_save()
-        self._group.synchronize()
+
+    def _make_up_for_missed_write(self) -> bool:
+        """Returns whether the last update or its tail has written to a device's memory unnoticed."""
+        if not self._note_missed_write():
+            return False
+        self.saver.look_again()
+        self.saver.check()
+        self._changes.mark()
+        return True
+
+    def _note_missed_write(self) -> bool:
+        """Gives the last commit up, if its saved state lacks a write to a device's memory. Returns whether it does."""
+        if not self._objects.take_missed_write():
+            return False
+        self._update.observed.tail_changes_state |= self._update.has_block
+        self.saver.give_up(self.commits.index)
+        return True
 
     def _collect_votes(
         self, vote: Vote, compared: ComparedState, spike_message: str = ""
@@ -292,7 +375,7 @@ class Committer:
         state_bytes = max(vote.state_bytes for vote in votes)
         self.commits.begin_update(keep_undo=has_block and self.commits.needs_undo(state_bytes, may_lose_steps))
         is_portable = not (is_unproven or (has_block and self.cursor.update_is_rank_specific))
-        self._update = _Update(observed, is_portable, has_block, tail_counts)
+        self._update = _Update(observed, is_portable, has_block, self._code if has_block else None, tail_counts)
 
     def _has_communicated(self) -> bool:
         """Since the vote, or the last call. A result may then be garbage, unless every rank has got as far."""
@@ -307,25 +390,26 @@ class Committer:
     def _check_collectives_of_block(self) -> None:
         if not self._has_communicated():
             return
+        self._group.synchronize()
         self._monitor.check_unaborted()
         if self._is_supervised and not self.cursor.update_communicates:
             self.cursor.update_communicates = True
             if not self._objects.optimizer_communicates():  # the script could not move that collective
                 cost_warnings.note_collective(self._monitor)
 
-    def _end_tail(self) -> None:
+    def _end_tail(self, is_last: bool) -> None:
         """Saves the rank-local state at the step's start, and notes what the tail has changed."""
         update = self._update
-        may_be_garbage = False
         if update.is_in_tail and self._has_communicated():
             update.observed.tail_communicates = True
-            may_be_garbage = self._group.aborts_silently
-        self._reach(StepPoint.STEP_START)
-        self.auditor.update_local_state()
-        state = self.saver.read()
-        if may_be_garbage:
-            self._monitor.check_unaborted()
-        changed_items = self._changes.mark()
+            if self._group.aborts_silently:
+                self._group.synchronize()
+                self._monitor.check_unaborted()
+        if self._objects.reads_device:
+            reading = Reading((update.code, StepPoint.STEP_START), is_exact=is_last, follows_update=update.tail_counts)
+            state, changed_items = self._read(reading, self._read_at_step_start)
+        else:
+            state, changed_items = self._read_at_step_start()
         has_changed = update.is_in_tail and bool(changed_items or self.saver.changes_in(state))
         update.observed.tail_has_run |= update.is_in_tail
         update.observed.tail_changes_state |= has_changed
@@ -337,7 +421,9 @@ class Committer:
 
     def _keep_start(self, then: Trigger) -> None:
         """Keeps what the coming step or work was seen to change before its vote."""
-        self._observed = self._observations.of(f"work {self.cursor.due[0]}" if then is Trigger.BEGIN_WORK else "step")
+        name = f"work {self.cursor.due[0]}" if then is Trigger.BEGIN_WORK else "step"
+        self._observed = self._observations.of(name)
+        self._code = (self.cursor.loop, name)
         if read_items := self._protected.pin():
             step = self.cursor.step
             loop = self.cursor.loop
@@ -352,26 +438,40 @@ class Committer:
 
     def _copy_at_loop_end(self) -> None:
         """The code after a loop runs again after a fault, so it must find the same state."""
+        self._note_missed_write()
         copy = self._view(self._protected.shared(), self.cursor.step, self.cursor.loop)
-        ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        if size_of(copy.items) * ranks_on_host < _LOOP_END_COPY_SHARE * available_memory():
+        if room.has_room_for(copy.items):
+            copy.digests = self._protected.digests(copy.items)
             copy.detach()
             self.commits.at_loop_end = copy
 
+    def _has_room_for_undo(self, copy: StateCopy) -> bool:
+        has_room = room.has_room_for_device_arrays(copy.items)
+        if not has_room:
+            cost_warnings.note_no_room_for_undo(self._monitor)
+        return has_room
+
     def _view_live(self) -> StateCopy | None:
+        if self._note_missed_write():
+            return None
         if self._update.is_in_tail and self._has_tail_changed_state():
             self.saver.note_doubt(self.commits.index)
             return None
         items = self._changes.items_at_mark()
-        recall = not self.commits.has_just_resumed  # a donor may have found a recalled hash wrong
-        return None if items is None else self._view(items, self.cursor.step, self.cursor.loop, recall)
+        return None if items is None else self._view(items, self.cursor.step, self.cursor.loop)
+
+    def _add_digests(self, copy: StateCopy) -> None:
+        if not copy.digests:
+            recall = not self.commits.has_just_resumed  # a donor may have found a recalled hash wrong
+            copy.digests = self._protected.digests(copy.items, recall=recall)
 
     def _has_tail_changed_state(self) -> bool:
         """For one that a fault has cut short. It may be validating, and would have set its modules back to training."""
         entries = self.saver.changes_in(self.saver.read())
         return bool(self._changes.changed()) or not all(name.startswith(_TRAIN_OR_EVAL) for name in entries)
 
-    def _view(self, items: dict[str, Packed], step: int, loop: int, recall: bool = False) -> StateCopy:
+    def _view(self, items: dict[str, Packed], step: int, loop: int) -> StateCopy:
+        """It has no digests yet, which an undo copy would need in hardly any step."""
         update = self._update
         self._vote_audit.state_bytes = size_of(items)
         return StateCopy(
@@ -379,7 +479,6 @@ class Committer:
             step=step,
             loop=loop,
             items=items,
-            digests=self._protected.digests(items, recall=recall),
             metadata=self._protected.metadata(items),
             effect=self.saver.effect,
             portable=update.is_portable and update.observed.is_portable(self.saver.effect),

@@ -38,10 +38,13 @@ class CommitState(Generic[C]):
         cursor: Cursor,
         view_live: Callable[[], C | None],
         changed_items: Callable[[], list[str]],
+        complete: Callable[[C], None] = lambda copy: None,
+        has_room_for: Callable[[C], bool] = lambda copy: True,
     ) -> None:
         """`view_live` returns a copy that views the script's objects until it is detached.
 
         `changed_items` are those changed since the commit. `view_live` returns None if one has no copy from before.
+        `complete` adds to a copy what only a recovery needs.
         """
         self.index = 0
         self.resumed_index = 0
@@ -54,6 +57,8 @@ class CommitState(Generic[C]):
         self._cursor = cursor
         self._view_live = view_live
         self._changed_items = changed_items
+        self._complete = complete
+        self._has_room_for = has_room_for
 
     @property
     def live_index(self) -> int:
@@ -89,7 +94,7 @@ class CommitState(Generic[C]):
         self._undo = None
         if keep_undo:
             with contextlib.suppress(ArrayLost):
-                if undo := self._view():
+                if (undo := self._view()) and self._has_room_for(undo):
                     undo.detach()
                     self._undo = undo
         self._phases.fire(Trigger.DONE)
@@ -118,7 +123,14 @@ class CommitState(Generic[C]):
                     copies.append(copy)
         if self._undo:
             copies.append(self._undo)
+        for whole in copies:
+            self._complete(whole)
         return copies
+
+    def drop_copies(self) -> None:
+        """The job has ended, and the script may need their memory."""
+        self.at_loop_end = None
+        self._undo = None
 
     @property
     def is_whole(self) -> bool:

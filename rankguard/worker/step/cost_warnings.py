@@ -25,6 +25,13 @@ def note_rank_specific_effect(monitor: Monitor, changed: Iterable[str]) -> None:
     monitor.advise(f"the block of job.update() changes state that differs between ranks{shown}. {_UNDO_COST}")
 
 
+def note_no_room_for_undo(monitor: Monitor) -> None:
+    monitor.advise(
+        "neither the device nor the host has room for a copy of the protected state, so a fault in the block of "
+        "job.update() may take the job back to its last snapshot."
+    )
+
+
 def note_copies(monitor: Monitor, copies: Mapping[str, Packed]) -> None:
     if monitor.rank == 0 and size_of(copies) > _COSTLY_BYTES:
         names = ", ".join(repr(key.removeprefix(FOUND)) for key in copies)

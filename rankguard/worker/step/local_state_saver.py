@@ -24,6 +24,7 @@ class LocalStateSaver:
     def __init__(self, buffers: LocalBuffers | None, owners: list[LocalStateOwner]) -> None:
         self.owners = owners
         self.before_save: Callable[[StepPoint], None] = lambda point: None  # called before any state is read there
+        self.look_again: Callable[[], None] = lambda: None  # after a missed write, at all that may have had it
         self.state: LocalState = {}  # as last saved
         self.effect: Effect = {}  # of the last update, and of its tail once that has ended
         self.effect_digest = 0
@@ -98,6 +99,11 @@ class LocalStateSaver:
         """The tail has changed state unforeseen, so a rank that was stopped in its own would not know what it lacks."""
         self._doubted = (commit_index, self.state)
         self._write(commit_index, StepPoint.STEP_START, self.state | {IN_DOUBT: b""})
+
+    def give_up(self, commit_index: int) -> None:
+        """The state that was saved for it lacks a write, so no recovery may ever resume there."""
+        self.note_doubt(commit_index)
+        self._doubted = None
 
     def clear_doubt(self) -> None:
         """All ranks have come to the end of their tails."""

@@ -22,6 +22,12 @@ class Observed:
     early_items: list[str] = field(default_factory=list)  # shared items that change before the vote
     equal_entries: list[str] = field(default_factory=list)  # rank-local ones that have changed alike on all ranks
 
+    @property
+    def size(self) -> int:
+        """It grows with each change, since no field ever goes back."""
+        flags = self.tail_has_run + self.tail_changes_state + self.tail_communicates + self.effects_differ
+        return flags + len(self.early_items) + len(self.equal_entries)
+
     def note_early(self, keys: Iterable[str]) -> None:
         self.early_items += [key for key in keys if key not in self.early_items]
 
@@ -55,10 +61,10 @@ class Observations:
 
     def update_local_state(self) -> None:
         """Call it between steps. In an update, the observations would count as that update's effect on this rank."""
-        fields = {code: list(vars(observed).values()) for code, observed in self._observed.items()}
-        sizes = [value if isinstance(value, bool) else len(value) for values in fields.values() for value in values]
-        if sizes != self._sizes:  # the lists only grow
+        sizes = [observed.size for observed in self._observed.values()]
+        if sizes != self._sizes:
             self._sizes = sizes
+            fields = {code: list(vars(observed).values()) for code, observed in self._observed.items()}
             self._entry = json.dumps({code: values for code, values in fields.items() if any(values)}).encode()
 
     def save(self, local_state: LocalState) -> None:

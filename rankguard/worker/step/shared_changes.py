@@ -40,7 +40,7 @@ class SharedChanges:
         keys = protected.committed_keys()
         if any(key in keys and key not in self._copies for key in self.changed()):
             return None
-        return {key: self._copies.get(key) or protected.items[key].read(protected.objects, fetch=False) for key in keys}
+        return {key: self._copies.get(key) or protected.items[key].read(protected.objects) for key in keys}
 
     def _differing(self, versions: dict[str, object]) -> list[str]:
         return [key for key, version in self._versions.items() if versions.get(key, version) != version]

@@ -1,5 +1,9 @@
 """How much of an item differs between two replicas, and whether the default audit calls that corruption."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -16,10 +20,20 @@ def state():
 
 def extent_between(*states):
     items = [pack([each["rate"], *map(np.array, each["arrays"])]) for each in states]
-    difference, rows = Difference("item", part_name(items[0].holders), {0: 0, 1: 1}), []
-    for rank, item in enumerate(items):  # a first pass collects what each rank would send
-        measure_extent(item, difference, rank, lambda row: rows.append(row) or [row, row])
-    (extent,) = {measure_extent(item, difference, rank, lambda row: rows) for rank, item in enumerate(items)}
+    difference = Difference("item", part_name(items[0].holders), {0: 0, 1: 1})
+    rows = [None, None]
+    barrier = threading.Barrier(2, timeout=60)
+
+    def exchange(rank, row):
+        barrier.wait()
+        rows[rank] = row
+        barrier.wait()
+        return list(rows)
+
+    with ThreadPoolExecutor(2) as ranks:
+        (extent,) = set(
+            ranks.map(lambda rank: measure_extent(items[rank], difference, rank, partial(exchange, rank)), (0, 1))
+        )
     return extent
 
 

@@ -94,8 +94,12 @@ class Codec:
             return FLOAT + repr(value).encode()
         if type(value) is int:
             return INTEGER + b"%x" % value
+        return PACKED + self.view(value, path_of).to_bytes()
+
+    def view(self, value: object, path_of: PathOf = lambda _: None) -> Packed:
+        """It views the value's arrays, wherever they are. Raises NotRestorable."""
         try:
-            return PACKED + pack(self._to_data(value, path_of), self.arrays).to_bytes()
+            return pack(self._to_data(value, path_of), self.arrays, fetch=False)
         except Unpackable as error:
             raise NotRestorable(error.what) from None
         except RecursionError:
@@ -122,7 +126,10 @@ class Codec:
             return float(data[1:])
         if data.startswith(INTEGER):
             return int(data[1:], 16)
-        return self._from_data(unpack(Packed.from_bytes(data[1:]), self.arrays), object_at)
+        return self.unpack(Packed.from_bytes(data[1:]), object_at)
+
+    def unpack(self, packed: Packed, object_at: Callable[[str], object] = lambda _: None) -> Any:
+        return self._from_data(unpack(packed, self.arrays), object_at)
 
     def has_name(self, value: Any) -> bool:
         """Whether it is a function or a class that its name brings back."""

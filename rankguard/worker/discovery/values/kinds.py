@@ -87,7 +87,7 @@ class Kinds:
         if kind is Kind.FUNCTION:
             return self._captured(value)
         if kind is Kind.STATEFUL:
-            state = value.state_dict()
+            state = self.inspector.read_state(value)
             return (dict(state) if isinstance(state, dict) else {None: state}) | self._unsaved_fields(value)
         if kind is Kind.MAPPING:
             return dict(value.items()) if has_stable_keys(value) else dict(enumerate(value.values()))

@@ -27,10 +27,18 @@ class ArrayNode(Node):
             node.write()
 
     def write(self) -> None:
+        if self.table.inspector.expect([self.value]):
+            self.table.unwritten[self] = self._write_now
+            self.note_change()
+        else:
+            self._write_now()
+
+    def _write_now(self) -> None:
         data = self.table.codec.encode(self.value)
         self.store(data if self.is_new else ARRAY + data)
 
     def drop(self) -> None:
+        self.table.unwritten.pop(self, None)
         if self.group:
             self.group.remove(self)
         super().drop()

@@ -29,6 +29,7 @@ class Holder(Node):
     def __init__(self, table: NodeTable, parent: Node | None, key: Any, place: Place, value: Any, kind: Kind) -> None:
         super().__init__(table, parent, key, place, value)
         self.kind = kind
+        self.reads_in_poll = kind is Kind.STATEFUL
         self.members: dict[Any, Any] = {}
         self.made_as: tuple[str, Any] | None = None  # unless it is the value that the set-up has made
         self._views: list[Collection[Any]] | None = None  # once it is polled: a quick way to see that all is the same

@@ -43,6 +43,8 @@ def split_chunk(chunk: bytes) -> Iterator[bytes]:
 
 
 class LongContainer(Node):
+    reads_in_poll = True
+
     def open(self, made_as: tuple[str, Any] | None, is_changed: bool) -> None:
         self._made_as = made_as
         self._seen: list[Any] | None = None  # the elements, if they are stored or are compared one by one
@@ -63,6 +65,13 @@ class LongContainer(Node):
         elif len(self.value) <= _RECHECKED_IF_UNCHANGED and not isinstance(self.value, set):
             self._seen = self._elements()
         self._pick_some_elements()
+
+    def expect(self) -> None:
+        value = self.value
+        if self.is_changed and not isinstance(value, set):
+            elements = value.values() if isinstance(value, dict) else value
+            length = len(self._seen or ()) // (2 if isinstance(value, dict) else 1)
+            self.table.inspector.expect(list(islice(reversed(elements), max(1, len(value) - length))))
 
     def poll(self) -> None:
         is_named = self.place.names[-1] in self.table.mutated
@@ -222,6 +231,9 @@ class LongContainer(Node):
         """Returns those whose elements have changed."""
         assert self._seen is not None and self._encoded is not None
         changed = []
+        indices = list(indices)
+        if self.table.inspector.batches_reads:
+            self.table.inspector.expect([self._seen[index] for index in indices])
         for index in indices:
             element = self._seen[index]
             if type(element) not in SCALARS and (data := self._encode(element)) != self._encoded[index]:
@@ -253,6 +265,7 @@ class LongContainer(Node):
     def _store(self, now: list[Any]) -> None:
         seen = self._seen or []
         if self._encoded is None:
+            self.table.inspector.expect(now)
             self._encoded = list(map(self._encode, now))
             changed: Iterable[int] = range(len(now))
             self._young.append(self._shape.start)

@@ -16,6 +16,7 @@ class Node:
     """This base class is for a value that cannot change: one that is immutable, or that is left alone."""
 
     is_number = False  # that is stored as it is, unlike a reading of a clock
+    reads_in_poll = False  # it may read a device's memory there
     target: str | None = None  # of a second name: the path at which the value is kept
 
     def __init__(self, table: "NodeTable", parent: "Node | None", key: Any, place: Place, value: Any) -> None:
@@ -30,6 +31,9 @@ class Node:
     def poll(self) -> None:
         """Looks for changes inside the value."""
 
+    def expect(self) -> None:
+        """Tells the framework what the coming poll is likely to read."""
+
     def recheck(self) -> None:
         """Looks for the changes that `poll` is too quick to see."""
 
@@ -41,6 +45,9 @@ class Node:
 
     def store(self, data: bytes, suffix: str = "") -> None:
         self.table.put(self.place, suffix, data)
+        self.note_change()
+
+    def note_change(self) -> None:
         node: Node | None = self
         while node and not node.is_changed:
             node.is_changed = True
@@ -96,6 +103,7 @@ class NodeTable:
         self.new_iterators: list[Node] = []  # made by a step, and not polled yet
         self.idle: dict[Node, None] = {}  # once a step, until it changes
         self.quiet = QuietNodes[Node]()  # when a pass over all their members shows a change
+        self.unwritten: dict[Node, Callable[[], None]] = {}  # arrays that await a device's copy, with their writes
         # While the tree is built.
         self.saved: LocalState = {}
         self.saved_prefixes: set[str] = set()

@@ -90,7 +90,7 @@ class Tree(NodeTable):
                 self.activate(node)
         if not (self.active or self.idle or self._factory.groups):
             return
-        for node in list(self.active):
+        for node in self._in_order_of_polling():
             if node in self.active:
                 self._try(node, node.poll)
         for node in list(self.idle) if thorough else ():
@@ -112,6 +112,15 @@ class Tree(NodeTable):
 
     def nodes(self) -> list[Node]:
         return [node for root in self.roots.values() for node in root.subtree()]
+
+    def _in_order_of_polling(self) -> list[Node]:
+        """The first read of a device brings all that is expected by then, so nodes that read at once come last."""
+        nodes = list(self.active)
+        if self.inspector.batches_reads:
+            nodes.sort(key=lambda node: node.reads_in_poll)
+            for node in nodes:
+                node.expect()
+        return nodes
 
     def _add_root(self, variables: Variables) -> Holder:
         root = Holder(self, None, None, Place(variables.prefix, "", ()), variables, Kind.VARIABLES)
@@ -155,4 +164,8 @@ class Tree(NodeTable):
                 self._write(group.changed())
             if group.is_stale:
                 group.renew(self.mutated)
+        if self.unwritten and not self.inspector.may_put_off_reads:
+            for node, write in list(self.unwritten.items()):
+                write()
+                del self.unwritten[node]
         self.quiet.settle()

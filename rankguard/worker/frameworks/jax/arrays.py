@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from rankguard.errors import CheckpointError
+from rankguard.state.format.device_buffer import DeviceBuffer, fetched
 from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Shard, extent
 from rankguard.state.format.tree import ArrayLost, Raw, Unpackable, bytes_of
 from rankguard.worker.frameworks.jax import private, shardings
+from rankguard.worker.frameworks.jax.device_bytes import JaxBytes, joined_on_host, stays_on_device
 from rankguard.worker.frameworks.no_framework import NumpyCodec
 
 
@@ -24,7 +26,7 @@ class JaxArrayCodec:
         self._share_of = functools.cache(shardings.share_of)
         self._sharding_of = functools.cache(lambda text: shardings.sharding_of(json.loads(text)))
 
-    def to_raw(self, value: object) -> tuple[Any, Raw] | None:
+    def to_raw(self, value: object) -> tuple[Any, Raw | DeviceBuffer] | None:
         if not isinstance(value, jax.Array):
             return None
         if isinstance(value, jax.core.Tracer):
@@ -38,20 +40,17 @@ class JaxArrayCodec:
         if data.weak_type:
             description["weak"] = True
         share = self._share_of(data.sharding, data.shape)
-        try:
-            placed = [(share.places[device], block) for device, block in blocks_of(data)]
-            distinct = {str(at): (at, block) for at, block in placed}.values()
-            pieces = [(at, np.asarray(block)) for at, block in distinct]
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise ArrayLost(f"the work that makes one of its arrays has failed: {error}") from None
-        joined = pieces[0][1]
-        if len(pieces) > 1:
-            joined = np.empty(extent(share.spans), data.dtype)
-            for at, piece in pieces:
-                joined[at] = piece
         if share.shard:
             description["mesh"] = 0
-        return description, bytes_of(joined)
+        try:
+            placed = [(share.places[device], block) for device, block in blocks_of(data)]
+            pieces = list({str(at): (at, block) for at, block in placed}.values())
+            if not stays_on_device(pieces[0][1]):
+                return description, joined_on_host(pieces, extent(share.spans))
+            jax.block_until_ready([block for _, block in pieces])
+            return description, JaxBytes(pieces, extent(share.spans))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise ArrayLost(f"the work that makes one of its arrays has failed: {error}") from None
 
     def shard(self, value: Any) -> Shard | None:
         data = _data_of(value)
@@ -71,7 +70,7 @@ class JaxArrayCodec:
         sharding = self._sharding_of(json.dumps(description["sharding"]))
         shape = tuple(description["shape"])
         ours = self._share_of(sharding, shape)
-        joined = _view(raw, description["dtype"], extent(ours.spans))
+        joined = _view(fetched(raw), description["dtype"], extent(ours.spans))
         # Copied, since on CPUs an array may keep the very memory that it is given.
         blocks = {device: np.array(joined[at]) for device, at in ours.places.items()}
         with jax.set_mesh(None):

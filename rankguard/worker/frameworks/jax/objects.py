@@ -15,7 +15,7 @@ from rankguard.errors import CannotStay
 from rankguard.state.format.reader import SavedArray
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import CustomNode, Packed, unpack
-from rankguard.worker.frameworks.jax import processes
+from rankguard.worker.frameworks.jax import device_bytes, processes
 from rankguard.worker.frameworks.jax.arrays import JaxArrayCodec, blocks_of
 from rankguard.worker.frameworks.jax.nnx_objects import NnxVariables
 from rankguard.worker.frameworks.jax.trees import Trees, holds_arrays, order_like
@@ -111,7 +111,7 @@ class JaxObjects(JaxArrayCodec, PlainObjects):
         if value.size == 1 and not jnp.iscomplexobj(value):
             scalar = float(np.asarray(value.addressable_data(0)).item())
             return math.isfinite(scalar), scalar
-        return all(np.isfinite(np.asarray(block)).all() for _, block in blocks_of(value)), None
+        return all(device_bytes.is_finite(block) for _, block in blocks_of(value)), None
 
     def version(self, value: object) -> object:
         if is_nnx_object(value):

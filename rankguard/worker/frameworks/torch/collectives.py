@@ -5,7 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankguard.common.redirection import Redirection
 from rankguard.common.replacing import replacing
-from rankguard.state.format.device_buffer import Raw, fetched
+from rankguard.state.format.device_buffer import Raw
 from rankguard.worker.frameworks.interface import CollectiveHandler, Effect
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.tensors import host_tensors
@@ -55,7 +55,7 @@ class TorchCollective:
 
     def read(self) -> list[Raw]:
         converted = (host_tensors().to_raw(tensor.detach().contiguous()) for tensor in self._outputs)
-        return [fetched(data) for _, data in filter(None, converted)]
+        return [cast(Raw, data) for _, data in filter(None, converted)]
 
     def write(self, index: int, data: Raw) -> None:
         tensor = self._outputs[index]
@@ -78,6 +78,7 @@ class Interceptor:
 
     def __init__(self, is_capturing: Callable[[], bool]) -> None:
         self.sends_and_receives = 0
+        self.waits = 0  # an update may wait for a collective that began before its vote, and that is aborted
         self._is_capturing = is_capturing
         self._handler: CollectiveHandler | None = None
         self._counted: tuple[str, ...] = ()
@@ -85,6 +86,15 @@ class Interceptor:
     def counting_sends_and_receives(self) -> contextlib.AbstractContextManager[None]:
         self._counted = private.SENDS_AND_RECEIVES
         return private.intercepting_collectives(self._counted, self._count)
+
+    def counting_waits(self) -> contextlib.AbstractContextManager[None]:
+        wait = dist.Work.wait
+
+        def count_and_wait(*args: Any, **kwargs: Any) -> Any:
+            self.waits += 1
+            return wait(*args, **kwargs)
+
+        return replacing(dist.Work, wait=count_and_wait)
 
     @contextlib.contextmanager
     def intercepting(self, handler: CollectiveHandler) -> Iterator[None]:

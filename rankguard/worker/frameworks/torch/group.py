@@ -76,6 +76,7 @@ class TorchGroup:
         if self._uses_nccl:
             nccl.configure()
             self._watching.enter_context(self._interceptor.counting_sends_and_receives())
+            self._watching.enter_context(self._interceptor.counting_waits())
         self._watching.enter_context(self.graphs.watching())
         atexit.register(self._leave_for_good)
         self._handles = GroupHandles(self._backend, self._size, _TIMEOUT, self._lock, self._nccl)
@@ -186,7 +187,9 @@ class TorchGroup:
         with self._lock:
             counts = [private.collectives_begun(group) for group in private.all_groups() if self._is_connected]
         on_world = counts[0] if counts else 0  # the world group comes first
-        return on_world, sum(counts) + self._interceptor.sends_and_receives + self.graphs.replays
+        uncounted = self._interceptor.sends_and_receives + self._interceptor.waits + self.graphs.replays
+        unawaited = private.unawaited_results() if self._uses_nccl else 0  # each counts once it is waited for
+        return on_world, sum(counts) + uncounted - unawaited
 
     def synchronize(self) -> None:
         if self._device_api.is_initialized():

@@ -23,6 +23,8 @@ from rankguard.worker.frameworks.inspection import ArrayWatch, Inspector, Kind
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.accelerate import private as accelerate
 from rankguard.worker.frameworks.torch.fabric import private as fabric
+from rankguard.worker.frameworks.torch.state import small_reads
+from rankguard.worker.frameworks.torch.state.device_reads import device_reads
 from rankguard.worker.frameworks.torch.state.fingerprint import Fingerprints
 from rankguard.worker.frameworks.torch.state.meshes import local
 from rankguard.worker.frameworks.torch.state.objects import TorchObjects
@@ -110,6 +112,9 @@ class TorchInspector(Inspector):
         if isinstance(value, nn.RNNBase):
             private.list_rnn_weights(value)
 
+    def read_state(self, value: Any) -> Any:
+        return small_reads.state_dict_of(value)
+
     def load_state(self, value: Any, state: object) -> None:
         if isinstance(value, Optimizer):
             self._objects.write(value, pack(state, self._objects))
@@ -150,6 +155,17 @@ class TorchInspector(Inspector):
 
     def roots(self) -> dict[str, object]:
         return self._objects.hook_states()
+
+    @property
+    def batches_reads(self) -> bool:
+        return device_reads.is_in_use and device_reads.reading is not None
+
+    @property
+    def may_put_off_reads(self) -> bool:
+        return device_reads.may_be_stale
+
+    def expect(self, values: Sequence[object]) -> bool:
+        return device_reads.is_in_use and small_reads.expect(values)
 
     def watch(self, arrays: Sequence[Any], thorough: bool) -> ArrayWatch:
         if isinstance(arrays[0], torch.Tensor):

@@ -513,9 +513,27 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def unawaited_results() -> int:
+    """Of functional collectives, as DTensor runs them. Each is waited for by the first operator that uses it."""
+    return int(torch._C._distributed_c10d._get_work_registry_size())
+
+
 def forget_unscaling(scaler: Any) -> None:
     """A GradScaler remembers, until its update(), which optimizers it has unscaled."""
     getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def scaler_tensors(scaler: Any) -> dict[str, torch.Tensor]:
+    """By attribute. A GradScaler makes them when it first scales."""
+    names = ("_scale", "_growth_tracker")
+    return {name: tensor for name in names if (tensor := getattr(scaler, name, None)) is not None}
+
+
+def scaler_with(scaler: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """A copy that has these in place of its own. `copy.copy` would read them."""
+    twin = object.__new__(type(scaler))
+    vars(twin).update(vars(scaler) | tensors)
+    return twin
 
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))

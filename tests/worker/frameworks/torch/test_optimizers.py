@@ -402,7 +402,6 @@ def test_only_what_an_object_saves_is_covered(attempt):
     before = objects.version(wrapper)
     wrapper.step()
     assert objects.version(wrapper) != before
-    assert attempt().protect(scaler=(scaler := torch.amp.GradScaler("cpu"))).objects.version(scaler) is None
 
 
 def test_modes_flags_gradients_and_buffers_do_not_go_by_the_order_of_discovery(world, attempt):

@@ -1,22 +1,25 @@
 """Cheap signs that tensors were written to: their version counters, their addresses, and a sample of their bytes.
 
 No counter moves for `p.data = ...`, which changes the address, or for `p.data.copy_()`, which only the sample shows.
+A sample of a tensor on a device costs no copy of its own: see `device_reads`.
 """
 
 import ctypes
-import io
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-import xxhash
 from torch import nn
 
+from rankguard.state.format.hashing import hashes_of
 from rankguard.state.format.tree import SMALL_BYTES
 from rankguard.worker.frameworks.torch import private
+from rankguard.worker.frameworks.torch.state import reductions
+from rankguard.worker.frameworks.torch.state.device_reads import Sample, Watch, device_reads
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor, local
 from rankguard.worker.frameworks.torch.state.readback import is_on_device
+from rankguard.worker.frameworks.torch.state.staging import DeviceBytes
 
 _SAMPLE_BYTES = 64
 _SAMPLED_PLACES = 64  # of a large buffer
@@ -32,7 +35,7 @@ class Fingerprints:
     def __init__(self, tensors: Iterable[torch.Tensor], digest: Callable[[torch.Tensor], object] | None = None) -> None:
         self._tensors = list(tensors)
         self._digest = digest
-        self._sampler = _Sampler()
+        self._sampler = _Sampler(is_thorough=digest is not None)
         self._last = self._read()
 
     def changed(self) -> tuple[list[int], bool]:
@@ -46,7 +49,10 @@ class Fingerprints:
 
     def _read(self) -> list[tuple[int, int, bool, object]]:
         tensors = self._tensors
-        contents = map(self._digest, tensors) if self._digest else self._sampler.read(tensors)
+        contents = self._sampler.read(tensors)
+        if self._digest:
+            pairs = zip(tensors, contents, strict=True)
+            contents = [sample if isinstance(sample, Sample) else self._digest(tensor) for tensor, sample in pairs]
         trains = [tensor.requires_grad for tensor in tensors]
         return list(zip(private.version_counters(tensors), _addresses(tensors), trains, contents, strict=True))
 
@@ -67,7 +73,7 @@ class Versions:
         if not tensors:
             return None
         # No addresses, and no views that are kept: a state_dict() may make its tensors anew in each call.
-        return private.version_counters(tensors), _Sampler().read(_spread(tensors))
+        return private.version_counters(tensors), _Sampler(is_of_item=True).read(_spread(tensors))
 
 
 class _Parameters:
@@ -88,13 +94,13 @@ class _Parameters:
         tensors = self._plain() + self._shards
         trained = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
         self._sampled = _spread(trained or range(len(tensors)))
-        self._sampler = _Sampler()
+        self._sampler = _Sampler(is_of_item=True)
         self._addresses: list[int] = []
 
     def version(self) -> object:
         plain = self._plain()
         addresses = _addresses(plain)
-        if addresses == self._addresses and not self._shards:
+        if addresses == self._addresses and not (self._shards or self._sampler.watches):
             return private.version_counters(plain), addresses, self._sampler.read_again()
         self._addresses = addresses
         tensors = plain + self._shards
@@ -106,44 +112,69 @@ class _Parameters:
 
 
 class _Sampler:
-    """Reads a few bytes of each tensor: from host memory as they lie, and from each device with one copy."""
+    """Reads a few bytes of each tensor. If it `is_thorough`, a sample on a device covers all of the tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_of_item: bool = False, is_thorough: bool = False) -> None:
+        self.watches: dict[int, Watch] = {}  # of those on a device
+        self._is_of_item = is_of_item
+        self._is_thorough = is_thorough
         self._addresses: list[int] = []
-        self._views: list[torch.Tensor | None] = []  # they keep the memory alive
+        self._views: list[torch.Tensor] = []  # they keep the memory alive
         self._on_host: list[ctypes.Array[ctypes.c_char] | bytes] = []  # an operator of torch takes many times as long
-        self._on_devices: dict[torch.device, dict[int, torch.Tensor]] = {}
 
-    def read(self, tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    def read(self, tensors: Sequence[torch.Tensor]) -> list[object]:
         pieces = [tensor if type(tensor) in _PLAIN else local(tensor) for tensor in tensors]
         if (addresses := _addresses(pieces)) != self._addresses:
-            self._addresses = addresses
-            self._make_views(pieces)
-        return self.read_again()
-
-    def read_again(self) -> list[bytes]:
-        """For tensors that are known to have the same addresses as before."""
-        samples = list(map(bytes, self._on_host))
-        for views in self._on_devices.values():
-            data = io.BytesIO(torch.cat(list(views.values())).cpu().numpy().tobytes())
-            for index, view in views.items():
-                samples[index] = data.read(len(view))
+            self._make_views(pieces, addresses)
+        samples = self.read_again()
+        if watches := self.watches:
+            versions = private.version_counters([tensors[index] for index in watches])
+            for index, sample in zip(watches, device_reads.sample(list(watches.values()), versions), strict=True):
+                samples[index] = sample
         return samples
 
-    def _make_views(self, pieces: Sequence[torch.Tensor]) -> None:
-        self._views = [
-            _middle_bytes(piece) if address and _is_plain(piece) else None
-            for piece, address in zip(pieces, self._addresses, strict=True)
-        ]
+    def read_again(self) -> list[object]:
+        """For tensors in host memory that are known to have the same addresses as before."""
+        return list(map(bytes, self._on_host))
+
+    def _make_views(self, pieces: Sequence[torch.Tensor], addresses: list[int]) -> None:
+        self._addresses = []
+        self._views = []
         self._on_host = [b""] * len(pieces)
-        self._on_devices = {}
-        for index, view in enumerate(self._views):
-            if view is None:
+        self.watches = {}
+        for index, piece in enumerate(pieces):
+            if not (addresses[index] and _is_plain(piece)):
                 continue
-            if is_on_device(view) or not view.is_cpu:
-                self._on_devices.setdefault(view.device, {})[index] = view
-            else:
+            view = _middle_bytes(piece)
+            self._views.append(view)
+            if piece.is_cpu and not is_on_device(piece):
                 self._on_host[index] = (ctypes.c_char * len(view)).from_address(view.data_ptr())
+            elif self._is_thorough and piece.nbytes > _SAMPLE_BYTES:
+                self.watches[index] = watch_digest(piece)
+            else:
+                self.watches[index] = device_reads.watch(view, _as_sample, self._is_of_item)
+        self._addresses = addresses
+
+
+def watch_digest(tensor: torch.Tensor) -> Watch:
+    return device_reads.watch(_all_bytes(tensor), _sums)
+
+
+def watch_spread(tensor: torch.Tensor) -> Watch:
+    return device_reads.watch(_all_bytes(tensor), _flat_spread)
+
+
+def _as_sample(flat: torch.Tensor) -> torch.Tensor:
+    """It sets the watch apart from one that reads a tiny tensor's value."""
+    return flat
+
+
+def _sums(flat: torch.Tensor) -> torch.Tensor:
+    return reductions.row_sums([flat])[0]
+
+
+def _flat_spread(flat: torch.Tensor) -> torch.Tensor:
+    return _spread_over(flat).reshape(-1)
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -168,20 +199,21 @@ def large_weights(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tenso
 
 def frozen_versions(module: nn.Module) -> dict[int, Hashable]:
     """Of its large parameters that do not train, by address. A teacher's average shows only in the sample."""
+    frozen = [(parameter, piece) for parameter, piece in large_weights(module) if not parameter.requires_grad]
+    samples = [_flat_spread(_all_bytes(piece)) for _, piece in frozen]
+    hashes = hashes_of([DeviceBytes(flat) if is_on_device(flat) else host_view(flat.cpu()) for flat in samples])
     return {
-        piece.data_ptr(): (*private.version_counters([parameter]), piece.nbytes, _hash_of_sample(piece))
-        for parameter, piece in large_weights(module)
-        if not parameter.requires_grad
+        piece.data_ptr(): (*private.version_counters([parameter]), piece.nbytes, of_sample)
+        for (parameter, piece), of_sample in zip(frozen, hashes, strict=True)
     }
-
-
-def _hash_of_sample(tensor: torch.Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(host_view(spread_bytes(tensor).cpu()).tobytes())
 
 
 def spread_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A view with a row of bytes from each of many places, from the tensor's start to near its end."""
-    whole = _all_bytes(tensor)
+    return _spread_over(_all_bytes(tensor))
+
+
+def _spread_over(whole: torch.Tensor) -> torch.Tensor:
     size = min(_SAMPLE_BYTES, len(whole))
     return whole.as_strided((_SAMPLED_PLACES, size), ((len(whole) - size) // (_SAMPLED_PLACES - 1), 1))
 

@@ -4,6 +4,7 @@ A buffer is compared with its entry when its version counter, address or form, o
 A write through `.data` or numpy, by a collective such as DDP's broadcast, or by a kernel such as batch norm's, moves no
 counter, and may miss the sample. So every buffer is also compared in its first steps, every few seconds, on request and
 before it is loaded. One that is found to be written in that way is compared at each save from then on.
+A buffer on a device is compared there, by a digest.
 """
 
 import io
@@ -14,7 +15,8 @@ import torch
 
 from rankguard.state.format.local_state import LocalState
 from rankguard.worker.frameworks.torch import private
-from rankguard.worker.frameworks.torch.state.fingerprint import spread_bytes
+from rankguard.worker.frameworks.torch.state.device_reads import Watch, device_reads
+from rankguard.worker.frameworks.torch.state.fingerprint import spread_bytes, watch_digest, watch_spread
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
 from rankguard.worker.frameworks.torch.state.readback import is_on_device
 from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
@@ -87,9 +89,12 @@ class _KeptEntry:
         self._is_cheap = False
         self._changes_unseen = False
         self._form: tuple[object, ...] = ()
-        self._read_sample: Callable[[], bytes] = bytes
+        self._read_sample: Callable[[int], object] = int  # it takes the version
         self._version: int | None = None  # None while `data` is not known to have been the buffer's
-        self._sample = b""
+        self._sample: object = None
+        self._digest_watch: Watch | None = None  # on a device
+        self._awaits_digest = False  # a check is due
+        self._digest: object = None  # that of `data`, with its form
 
     def update(self, buffer: torch.Tensor, is_cheap: bool, is_check_due: bool) -> bool:
         """Returns whether it has found a change that earlier saves may have missed."""
@@ -97,6 +102,8 @@ class _KeptEntry:
         is_trusted = self._is_trusted
         self._first_saves = max(0, self._first_saves - 1)
         self._checks_left = max(0, self._checks_left - 1)
+        if self._digest_watch:
+            is_check_due = self._put_off_check(self._digest_watch, is_check_due)
         if is_check_due:
             # The copy that follows a counted write would hide an uncounted one elsewhere in the step.
             self._checks_left = _SAVES_IN_A_STEP if self._has_changed else 1
@@ -105,7 +112,7 @@ class _KeptEntry:
         has_signs = self._note_signs(buffer)
         if is_trusted and not (has_signs or self._checks_left):
             return False
-        if self._tensors.equals_entry(buffer, self.data):
+        if self._equals(buffer):
             return False
         self._copy(buffer)
         self._changes_unseen |= not has_signs
@@ -115,19 +122,42 @@ class _KeptEntry:
         """A buffer that shows a sign has been written since the last save, and so tells nothing of earlier writes."""
         if not self._is_trusted or _counted_signs(buffer) != (self._form, self._version):
             return False
-        if self._read_sample() != self._sample:
+        if self._read_sample(self._version or 0) != self._sample:
             return False
-        self._changes_unseen = not self._tensors.equals_entry(buffer, self.data)
+        self._changes_unseen = not self._equals(buffer)
         return self._changes_unseen
 
     def expect(self, data: bytes) -> None:
         """The next save compares the buffer with these bytes."""
         self.data = data
         self._version = None
+        self._digest = None
 
     @property
     def _is_trusted(self) -> bool:
         return not (self._first_saves or self._is_cheap or self._changes_unseen)
+
+    def _put_off_check(self, watch: Watch, is_due: bool) -> bool:
+        """Returns whether to check now: once its digest has come with a copy that was made in any case."""
+        self._awaits_digest |= is_due
+        if not self._awaits_digest:
+            return False
+        device_reads.expect([watch])
+        self._awaits_digest = not device_reads.has_at_hand(watch)
+        return not self._awaits_digest
+
+    def _equals(self, buffer: torch.Tensor) -> bool:
+        if not self._digest_watch:
+            return self._tensors.equals_entry(buffer, self.data)
+        if self._digest is not None:
+            return self._read_digest() == self._digest
+        is_equal = self._tensors.equals_entry(buffer, self.data)
+        self._digest = self._read_digest() if is_equal else None
+        return is_equal
+
+    def _read_digest(self) -> object:
+        watch = self._digest_watch
+        return watch and (self._form[2:], device_reads.read([watch], [self._version or 0]))
 
     def _copy(self, buffer: torch.Tensor) -> None:
         before = self.data
@@ -135,6 +165,7 @@ class _KeptEntry:
             self.data = self._tensors.to_entry_in(buffer, io.BytesIO(self._spare.pop()))
         else:
             self.data = self._tensors.to_entry(buffer)
+        self._digest = self._read_digest()
         if before:
             self._has_changed = True
             self._spare = [before]
@@ -146,7 +177,8 @@ class _KeptEntry:
         if form != self._form:
             self._form = form
             self._read_sample = _sample_reader(buffer)
-        sample = self._read_sample()
+            self._digest_watch = watch_digest(buffer) if is_on_device(buffer) else None
+        sample = self._read_sample(version)
         has_signs = is_counted or sample != self._sample
         self._changes_unseen |= has_signs and not is_counted
         self._version = version
@@ -159,9 +191,10 @@ def _counted_signs(buffer: torch.Tensor) -> tuple[tuple[object, ...], int]:
     return form, private.version_counters([buffer])[0]
 
 
-def _sample_reader(buffer: torch.Tensor) -> Callable[[], bytes]:
+def _sample_reader(buffer: torch.Tensor) -> Callable[[int], object]:
     """It keeps the buffer's memory alive, so that no other tensor gets its address."""
     if is_on_device(buffer) or not buffer.is_cpu:
-        kept = buffer.detach()
-        return lambda: spread_bytes(kept).contiguous().cpu().numpy().tobytes()
-    return host_view(spread_bytes(buffer)).tobytes
+        kept = (watch_spread(buffer), buffer.untyped_storage())
+        return lambda version: device_reads.sample(kept[:1], [version])
+    view = host_view(spread_bytes(buffer))
+    return lambda _: view.tobytes()

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ from rankguard.errors import CannotStay
 from rankguard.state.format.local_state import FOUND, LocalState, LocalStateOwner, NoteInexact
 from rankguard.state.format.shards import Ranks
 from rankguard.state.format.tree import Packed, Unpackable
-from rankguard.worker.frameworks.interface import FIXED_LAYOUT
+from rankguard.worker.frameworks.interface import FIXED_LAYOUT, Reading
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.accelerate.private import is_prepared_loader
 from rankguard.worker.frameworks.torch.accelerate.singletons import Singletons
+from rankguard.worker.frameworks.torch.state import small_reads
+from rankguard.worker.frameworks.torch.state.device_reads import device_reads
 from rankguard.worker.frameworks.torch.state.fingerprint import Versions, frozen_versions, large_weights
 from rankguard.worker.frameworks.torch.state.gradients import Gradients
 from rankguard.worker.frameworks.torch.state.meshes import is_dtensor
@@ -52,6 +54,7 @@ from rankguard.worker.local_state.stateful import is_stateful
 
 class TorchObjects(TensorCodec):
     warmup_steps = 1
+    runs_ahead = True
 
     def __init__(self, device: torch.device, has_graphs: Callable[[], bool] = lambda: False) -> None:
         """A CUDA graph goes on writing to the tensors that it has captured, so with one they must stay the same."""
@@ -73,6 +76,7 @@ class TorchObjects(TensorCodec):
         self._replica_groups = ReplicaGroups()
         self._shards: dict[nn.Module, dict[str, Any]] = {}
         self._versions = Versions()
+        self._values = small_reads.ValueInspector()
         self._wrappers = Wrappers()
         self._accelerate = Singletons()
         self._optimizer_steps: Counter[int] = Counter()
@@ -226,11 +230,38 @@ class TorchObjects(TensorCodec):
         value = zero_inside(value)
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return value.last_epoch
+        if type(value) is torch.amp.GradScaler:  # its tensors are made in a forward pass, which is no change
+            writes = sum(private.version_counters(list(private.scaler_tensors(value).values())))
+            return writes, [setting for setting in vars(value).values() if isinstance(setting, int | float)]
         if not (is_stateful(value) and hasattr(value, "param_groups")):
             return self._versions.of(value)
         inner = _optimizers_among(self._parts.get(id(value), {}))  # of a wrapper
         optimizers = [value, *inner] if isinstance(value, Optimizer) else inner
         return [self._optimizer_steps[id(optimizer)] for optimizer in optimizers] or None
+
+    # A step's reads
+
+    @property
+    def reads_device(self) -> bool:
+        return device_reads.is_in_use
+
+    def begin_reading(self, reading: Reading) -> None:
+        device_reads.begin(reading)
+
+    def end_reading(self) -> None:
+        device_reads.end()
+
+    def expect(self, values: Sequence[object], to_inspect: bool = False) -> None:
+        if to_inspect:
+            self._values.expect(values)
+        else:
+            small_reads.expect(values)
+
+    def take_missed_write(self) -> bool:
+        return device_reads.take_missed_write()
+
+    def inspect(self, value: object) -> tuple[bool, float | None] | None:
+        return self._values.inspect(value) if isinstance(value, torch.Tensor) else None
 
     # For the discovery of state that the script did not name
 
@@ -315,6 +346,7 @@ class TorchObjects(TensorCodec):
             raise CannotStay("this version of torch cannot reset a sharded model in the middle of a step")
 
     def resume(self, in_place: bool) -> None:
+        device_reads.start_over()
         if not (in_place or self._has_graphs()):
             self._gradients.drop()
         self._wrappers.resume(in_place)
@@ -327,6 +359,7 @@ class TorchObjects(TensorCodec):
         self._accelerate.load(local_state)
 
     def unhook(self) -> None:
+        device_reads.forget()
         self._step_hook.remove()
         self._wrappers.unhook()
 

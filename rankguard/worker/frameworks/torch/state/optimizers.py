@@ -8,13 +8,14 @@ import torch
 from torch.optim import Optimizer
 
 from rankguard.worker.frameworks.torch.state.replica_groups import is_zero_optimizer, parameters_of
+from rankguard.worker.frameworks.torch.state.small_reads import state_dict_of
 from rankguard.worker.frameworks.torch.state.tensors import copy_into
 
 
 def read_optimizer(optimizer: Any) -> Any:
     """Or any other object with a state_dict, which may have an optimizer inside."""
     if not is_zero_optimizer(optimizer):
-        return optimizer.state_dict()
+        return state_dict_of(optimizer)
     # Its own state_dict() wants all shards gathered on one rank first.
     own = optimizer.optim.state
     state = {index: own[parameter] for index, parameter in enumerate(parameters_of(optimizer)) if own.get(parameter)}

@@ -11,6 +11,7 @@ import torch
 from rankguard.state.format.device_buffer import DeviceBuffer, DeviceMemory, Raw
 from rankguard.state.format.tree import SMALL_BYTES
 from rankguard.worker.frameworks.torch.state import reductions
+from rankguard.worker.frameworks.torch.state.device_reads import device_reads
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
 from rankguard.worker.frameworks.torch.state.readback import copy_to_host
 
@@ -60,7 +61,7 @@ class DeviceBytes(DeviceBuffer):
 
     @classmethod
     def fetch_all(cls, buffers: Sequence["DeviceBytes"]) -> list[Raw]:
-        small = iter(copy_to_host([buffer.flat for buffer in buffers if len(buffer) <= SMALL_BYTES]))
+        small = iter(device_reads.read_tensors([buffer.flat for buffer in buffers if len(buffer) <= SMALL_BYTES]))
         return [
             np.frombuffer(bytearray(next(small)), np.uint8) if len(buffer) <= SMALL_BYTES else buffer.fetch()
             for buffer in buffers

@@ -53,13 +53,13 @@ class TensorCodec:
             parts = private.sparse_parts(tensor)
             description |= {"parts": [list(part.shape) for part in parts], "coalesced": tensor.is_coalesced()}
             if is_on_device(tensor):
-                return description, _on_device(torch.cat([_flat(part.contiguous()) for part in parts]))
+                return description, _on_device(torch.cat([flat_bytes(part.contiguous()) for part in parts]))
             return description, np.concatenate([_bytes_of(part) for part in parts])
         if not tensor.is_contiguous():  # channels-last kernels sum in another order, so the layout counts
             order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
             description["order"] = order
             tensor = tensor.permute(order)
-        return description, _on_device(_flat(tensor.contiguous())) if is_on_device(tensor) else _bytes_of(tensor)
+        return description, _on_device(flat_bytes(tensor.contiguous())) if is_on_device(tensor) else _bytes_of(tensor)
 
     def shard(self, value: object) -> Shard | None:
         return self.meshes.shard(value) if is_dtensor(value) else None
@@ -153,15 +153,6 @@ class TensorCodec:
         may_write = target.requires_grad or not nested
         return target if may_write and copy_into(target, source) else None
 
-    def inspect(self, value: object) -> tuple[bool, float | None] | None:
-        if not isinstance(value, torch.Tensor):
-            return None
-        value = local(value)
-        if value.numel() == 1 and not value.is_complex():
-            scalar = float(value.item())
-            return math.isfinite(scalar), scalar
-        return bool(torch.isfinite(value.detach()).all()), None
-
     def _adopt(self, description: Any, raw: Raw | staging.DeviceBytes) -> torch.Tensor | None:
         if "parts" in description or (isinstance(raw, np.ndarray) and description["device"] != "cpu"):
             return None
@@ -206,7 +197,7 @@ def _bytes_of(tensor: torch.Tensor) -> Raw:
     """A copy of a small tensor, and a view of a large one, which holds until the script's code runs again."""
     if not tensor.numel():
         return _NOTHING
-    view = host_memory.host_view(_flat(tensor.cpu().contiguous()))
+    view = host_memory.host_view(flat_bytes(tensor.cpu().contiguous()))
     return view if len(view) > SMALL_BYTES else view.copy()
 
 
@@ -214,8 +205,8 @@ def _on_device(flat: torch.Tensor) -> Raw | DeviceBuffer:
     return staging.DeviceBytes(flat) if len(flat) else _NOTHING
 
 
-def _flat(contiguous: torch.Tensor) -> torch.Tensor:
-    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+def flat_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    return contiguous.detach().as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def _view(raw: Raw | DeviceBuffer, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
