@@ -244,12 +244,9 @@ class RecoveryLoop(Generic[R]):
         self._monitor.report_stage(pb.REBUILD_GROUP)
         self._callbacks.call_for_incident("on_rebuild_group")
 
-    def _await_stop_for_leavers(self, is_one: bool = False) -> NoReturn:
+    def _await_stop_for_leavers(self) -> NoReturn:
         """A rank hands its state over only after a stop, so there is no use in going on."""
-        if is_one or self._is_leaving:
-            self._link.send(leaving=pb.Leaving(), generation=self._monitor.generation)
-        self._monitor.await_stop()
-        raise Interrupted
+        self.start_over(asks=self._is_leaving)
 
     def _enter_function(self) -> None:
         """The new attempt loads the state into the script's objects as the loop starts that it resumes."""
@@ -363,8 +360,11 @@ class RecoveryLoop(Generic[R]):
         if self._monitor.generation % _GENERATIONS_BETWEEN_TRIMS == 0:
             native.trim_heap()
 
-    def start_over(self) -> NoReturn:
-        self._await_stop_for_leavers(is_one=True)
+    def start_over(self, asks: bool) -> NoReturn:
+        if asks:
+            self._link.send(leaving=pb.Leaving(), generation=self._monitor.generation)
+        self._monitor.await_stop()
+        raise Interrupted
 
     def set_up_with_peers(self) -> NoReturn:
         self._agree_on_setup(is_done=False)

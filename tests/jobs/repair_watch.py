@@ -27,6 +27,10 @@ class WatchedDevice(StandInDevice):
             faults.trace("copied to the host", size=size, callers=callers)
 
 
+def fail(*args, **kwargs):
+    raise faults.ERRORS["communication"]()
+
+
 def start(device_bytes=1 << 40):
     exchange = dist.batch_isend_irecv
     receive = PeerConnection.receive
@@ -43,6 +47,8 @@ def start(device_bytes=1 << 40):
                 size = sum(operation.tensor.nbytes for operation in own)
                 addresses = [operation.tensor.data_ptr() for operation in own]
                 faults.trace("sent" if sends else "received", peers=peers, size=size, addresses=addresses)
+        if faults.due("inside batch", number):
+            operations[-1].op = fail
         return exchange(operations)
 
     def watched_receive(connection, buffers):

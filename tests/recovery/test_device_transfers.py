@@ -6,7 +6,7 @@ from collections import Counter
 import fake_nccl
 import launching
 import pytest
-from launching import JOBS, results_in
+from launching import JOBS, json_lines, results_in
 
 JOB = JOBS / "device_repair.py"
 MATRIX_BYTES = 256 * 256 * 4
@@ -146,6 +146,23 @@ def test_a_rank_in_its_loop_does_not_keep_what_a_dead_donor_has_half_sent(recove
     assert run.blamed() == [("user", 1), ("exit", 2)]
     assert run.traced("sent")[-1]["rank"] == 0
     assert peers_of_first_batch(run, "received", 2) == [0]
+
+
+@long
+def test_an_error_that_leaves_a_batch_open_does_not_spoil_the_donors_later_collectives(recover):
+    run = recover("block", faults=[KILL, ("communication", 0, "inside batch", 2)])
+    assert run.blamed() == [("exit", 1), ("communication", 0)]
+    assert sorted(run.started()) == [0, 1, 1, 2]
+
+
+@long
+def test_donors_on_another_host_take_part(cluster, unbroken):
+    cluster.plan(JOB, "block", flags=["--snapshot_every=off"], faults=[KILL], **fake_nccl.variables())
+    hosts = cluster.start_in_order("first", "second")
+    assert cluster.results(*hosts, name="repaired") == unbroken(4)
+    received = [entry for entry in json_lines(cluster.folder / "trace.jsonl") if entry["what"] == "received"]
+    assert received[0]["peers"] == [0, 2, 3]
+    assert sum(entry["size"] for entry in received) == CHANGING_BYTES
 
 
 @long

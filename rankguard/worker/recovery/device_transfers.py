@@ -70,10 +70,9 @@ class DeviceTransfers:
         if awaited := self.awaited:
             self._detach_earlier()
         destinations = Destinations(self._link, protected, self._copy, awaited)
-        receives, encrypts = zip(
-            *self._peers.exchange([bool(destinations.to_fill), self._peers.encrypts_state]), strict=True
-        )
-        if any(encrypts):  # NCCL would not
+        rows = self._peers.exchange([bool(destinations.to_fill), self._peers.encrypts_state])
+        receives, encrypts = zip(*rows, strict=True)
+        if any(encrypts):  # NCCL cannot do that
             return
         if pairs := [(donor, receiver) for donor, receiver in self._pairs if receives[receiver]]:
             batches = self._agree_on_batches(pairs, destinations.to_fill)

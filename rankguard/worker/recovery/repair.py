@@ -36,8 +36,8 @@ class ResumeEvents(Protocol):
     def on_resumed(self) -> None:
         """The script's objects hold the state, so its copy is no longer needed."""
 
-    def start_over(self) -> NoReturn:
-        """Asks for a new generation, with no rank to blame."""
+    def start_over(self, asks: bool) -> NoReturn:
+        """All ranks wait for a stop that blames none of them, and at least one asks for it."""
 
 
 class Repair:
@@ -163,25 +163,23 @@ class Repair:
         verify_restored(self._protected, state.copy, intact, complete=False)
         self._found.rewind(state.local_state, items_have_changed=len(intact) < len(keys))
 
-    def _finish_load_in_place(self, state: ResumeState) -> None:
-        """The other ranks count on this one to stay by now, so it takes a new generation to leave."""
-        assert self._events
-        try:
-            with self._monitor.phases.running_once():
-                self._load_in_place(state, intact=())
-        except CannotStay as reason:
-            self._refusal = str(reason)
-            self._events.start_over()
-
     def _move_between_devices(self, state: ResumeState) -> None:
-        if state.device_transfers:
-            state.device_transfers.run(self._protected)
+        """The others count on a rank to stay by now, so one whose load fails needs a new generation to leave."""
+        if not (state.device_transfers and self._events):
+            return
+        state.device_transfers.run(self._protected)
+        if self._load_is_put_off:
+            try:
+                with self._monitor.phases.running_once():
+                    self._load_in_place(state, intact=())
+            except CannotStay as reason:
+                self._refusal = str(reason)
+        if any(refuses for (refuses,) in self._committer.exchange([bool(self._refusal)])):
+            self._events.start_over(asks=bool(self._refusal))
 
     def _finish_repair(self, state: ResumeState | None, with_peers: bool, fit_position: Callable[[], None]) -> None:
         if state and self._is_in_place:
             self._move_between_devices(state)
-            if self._load_is_put_off:
-                self._finish_load_in_place(state)
             self._objects.finish_resuming(with_peers)
         elif state:
             self._restore_all(state, with_peers)

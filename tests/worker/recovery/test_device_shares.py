@@ -1,8 +1,10 @@
 """Which donor sends which bytes, and where the receiver puts them."""
 
+import contextlib
 from types import SimpleNamespace
 
 import torch
+from stand_in_device import StandInDevice
 from torch import nn
 
 from rankguard.state.format.device_buffer import address_of
@@ -33,8 +35,7 @@ def test_a_donor_sends_only_what_it_has_offered_and_the_others_take_the_rest():
 
 def destinations_for(own, donors, free_bytes):
     """Of a rank that has these items, and lacks all large buffers of the donor's."""
-    objects = TorchObjects(CPU)
-    try:
+    with StandInDevice(capacity=free_bytes), contextlib.closing(TorchObjects(CPU)) as objects:
         items = {key: Item(key, value, False, None) for key, value in own.items()}
         sent = {key: Item(key, value, False, None).read(objects) for key, value in donors.items()}
         lacking = {key: {index: len(packed.buffers[index]) for index in packed.large()} for key, packed in sent.items()}
@@ -42,10 +43,7 @@ def destinations_for(own, donors, free_bytes):
             packed.note_hashes()
             packed.buffers = [buffer[:0] for buffer in packed.buffers]
         link = NcclLink(CPU, lambda: None)
-        link.free_bytes = lambda: free_bytes
         return Destinations(link, SimpleNamespace(items=items, objects=objects), SimpleNamespace(items=sent), lacking)
-    finally:
-        objects.close()
 
 
 def items(steps):

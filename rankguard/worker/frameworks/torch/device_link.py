@@ -6,12 +6,10 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from rankguard.common.memory import available_memory
 from rankguard.state.format.device_buffer import Raw, address_of
 from rankguard.worker.frameworks.interface import Message
 from rankguard.worker.frameworks.torch import private
 from rankguard.worker.frameworks.torch.state.staging import DeviceBytes
-from rankguard.worker.frameworks.torch.state.tensors import TensorCodec
 
 
 class NcclLink:
@@ -30,15 +28,10 @@ class NcclLink:
         return _as_tensor(buffer).device == self._device
 
     def allocate(self, size: int) -> Raw:
-        converted = TensorCodec(self._device).to_raw(torch.empty(size, dtype=torch.uint8, device=self._device))
-        assert converted
-        return cast(Raw, converted[1])
+        return cast(Raw, self._new_bytes(size))
 
     def free_bytes(self) -> int:
-        sample = self.allocate(1)
-        if not isinstance(sample, DeviceBytes):
-            return available_memory()
-        memory = sample.memory()
+        memory = self._new_bytes(0).memory()
         return memory.capacity - memory.allocated
 
     def move(self, messages: Sequence[Message]) -> None:
@@ -59,6 +52,9 @@ class NcclLink:
         for work in works:
             work.wait()  # only makes the stream wait
         self._synchronize()
+
+    def _new_bytes(self, size: int) -> DeviceBytes:
+        return DeviceBytes(torch.empty(size, dtype=torch.uint8, device=self._device))
 
 
 def _as_tensor(buffer: Raw | DeviceBytes) -> torch.Tensor:
