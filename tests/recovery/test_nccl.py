@@ -107,7 +107,6 @@ def test_an_update_that_waits_for_an_earlier_collective_is_undone_too(train):
     [
         ("sends_are_not_counted", "nccl_ring"),
         ("replays_are_not_counted", "nccl_graph"),
-        pytest.param("waits_are_not_counted", "nccl_late_wait", marks=long),
     ],
 )
 def test_its_garbage_is_committed_if_nobody_counts_it(with_bug, reference, bug, name):

@@ -44,12 +44,8 @@ def graphs_are_kept():
     graphs.Graphs.free = lambda self: False
 
 
-def waits_are_not_counted():
-    collectives.Interceptor.counting_waits = lambda self: contextlib.nullcontext()
-
-
 def sends_are_not_counted():
-    waits_are_not_counted()
+    collectives.Interceptor.counting_waits = lambda self: contextlib.nullcontext()
     collectives.Interceptor.counting_sends_and_receives = lambda self: contextlib.nullcontext()
 
 
