@@ -8,9 +8,12 @@ from rankguard.proto.constants import MAX_MESSAGE_BYTES
 METRICS_ADDR = "RANKGUARD_METRICS_ADDR"
 METRICS_PORT = "RANKGUARD_METRICS_PORT"
 
-MESSAGE_LIMITS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+STREAM_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.bdp_probe", 0),  # else a ping follows nearly each of our small messages, to size a window
+]
 CHANNEL_OPTIONS = [
-    *MESSAGE_LIMITS,
+    *STREAM_OPTIONS,
     ("grpc.enable_http_proxy", 0),  # a proxy named in the environment is for the internet, not for the job's traffic
     ("grpc.use_local_subchannel_pool", 1),  # else a new channel inherits the last one's dead connection and back-off
 ]

@@ -93,7 +93,7 @@ class Core:
             host.heard_at = job.now
             host.store_port = message.health.store_port or message.reports.health.store_port or host.store_port
             if body == "left":
-                self._membership.remove(host, message.left.reason)
+                self._membership.remove({host: message.left.reason})
             elif body == "signalled" and self._membership.concerns_only(host, message.signalled):
                 self._membership.dismiss(host, message.signalled)
             elif body == "signalled":

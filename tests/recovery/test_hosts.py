@@ -89,6 +89,15 @@ def test_hosts_write_and_read_checkpoints_together(cluster, reference):
         assert "goes on from it" not in run.console
 
 
+@long
+def test_a_rank_asks_where_a_file_is_that_its_order_does_not_name(cluster, reference):
+    """Rank 3 needs rank 1's file, which is neither its own, nor its neighbour's, nor rank 0's."""
+    cluster.plan(JOB, "hsdp", flags=["--snapshot_every=2"], faults=[("result", 2, "top", 7)] * 2)
+    runs = [cluster.start(f"host{node}", f"--node_rank={node}", size=1, OMP_NUM_THREADS="1") for node in range(4)]
+    assert cluster.results(*runs) == reference("hsdp")
+    assert runs[0].events("recovered")[-1]["source"] == "snapshot"
+
+
 def test_hosts_that_do_not_share_their_folder_are_told(cluster):
     cluster.plan(JOB, "standard", flags=["--checkpoint_dir=own", "--no_preload"])
     for run in cluster.start_in_order("first", "second"):

@@ -7,6 +7,8 @@ from rankguard.common.modes import MODES
 from rankguard.proto import control_pb2 as pb
 
 AMPLE_RESTARTS = 50
+_LAYOUTS = ((1, 2), (1, 3), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1))  # hosts, and the ranks of each
+_WIDE_LAYOUTS = ((5, 1), (6, 1), (5, 2))  # a host is told of only some of the others
 TAILS = {"changes nothing": 6, "changes all ranks alike": 2, "has a collective": 1, "is rank-specific": 1}  # weights
 
 
@@ -29,8 +31,8 @@ class SimConfig:
     arrival_seconds: float = 12.0
 
     @classmethod
-    def draw(cls, random, audited):
-        hosts, host_size = random.choice(((1, 2), (1, 3), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1)))
+    def draw(cls, random, audited, wide=False):
+        hosts, host_size = random.choice(_WIDE_LAYOUTS if wide else _LAYOUTS)
         return cls(
             hosts,
             host_size,

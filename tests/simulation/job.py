@@ -19,11 +19,11 @@ _SECONDS_TO_END = 55.0  # after the last fault; less than the controller takes t
 
 class SimJob:
     def __init__(self, seed, trace=None, config=None, faults=RandomFaults):
-        """`trace` is called with the time, the actor and what it did."""
+        """`trace` is called with the time, the actor and what it did. A negative seed has more hosts."""
         self.random = Random(seed)
         self.clock = SimClock()
         self.disk = SimDisk()
-        self.config = config or SimConfig.draw(self.random, audited=seed % 4 > 0)
+        self.config = config or SimConfig.draw(self.random, audited=seed % 4 > 0, wide=seed < 0)
         self.seen = Counter()  # for coverage
         self.agents = {}  # by name
         self.ports = itertools.count(1)

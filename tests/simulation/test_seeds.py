@@ -9,6 +9,7 @@ from simulation.replay import trace_of
 
 SEEDS = 3_000
 BATCH = 750
+WIDE_SEEDS = 200
 SOAK_SEEDS = 100_000
 SOAK_BATCH = 5_000
 COVERAGE = (
@@ -26,7 +27,7 @@ COVERAGE = (
 )
 
 
-def run_seeds(seeds):
+def run_seeds(seeds, coverage=COVERAGE):
     seen = Counter()
     failed = []
     for seed in seeds:
@@ -36,12 +37,16 @@ def run_seeds(seeds):
             failed.append(seed)
     if failed:
         pytest.fail(f"seeds {failed} fail. The first:\n{trace_of(failed[0])}", pytrace=False)
-    assert [event for event in COVERAGE if not seen[event]] == []
+    assert [event for event in coverage if not seen[event]] == []
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
 def test_the_invariants_hold(first):
     run_seeds(range(first, first + BATCH))
+
+
+def test_the_invariants_hold_where_hosts_know_only_some_others():
+    run_seeds(range(-1, -WIDE_SEEDS, -1), coverage=(*KINDS, "recovery from buddy", "last save from the ranks"))
 
 
 @pytest.mark.soak

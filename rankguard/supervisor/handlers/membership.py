@@ -1,5 +1,7 @@
 """Admits hosts, gives them their ranks, and removes those that leave, fall silent or keep failing."""
 
+from collections.abc import Mapping
+
 from rankguard.faults.classify import signal_name
 from rankguard.faults.phrases import rank_list
 from rankguard.proto import control_pb2 as pb
@@ -40,9 +42,10 @@ class MembershipHandler:
 
     def check_deadlines(self) -> None:
         job = self._job
-        for host in self._hosts.silent(job.now):
-            self._refuse(host.hello, "it was silent for too long", _MAY_RECONNECT)
-            self.remove(host, f"has not been heard from for {job.now - host.heard_at:.1f} s")
+        if silent := self._hosts.silent(job.now):
+            for host in silent:
+                self._refuse(host.hello, "it was silent for too long", _MAY_RECONNECT)
+            self.remove({host: f"has not been heard from for {job.now - host.heard_at:.1f} s" for host in silent})
         if job.state is JobState.JOINING and self._list_arrivals_at is not None and job.now > self._list_arrivals_at:
             self._list_arrivals()
         someone_waits = self._hosts.attached or self._has_own_launcher
@@ -103,6 +106,7 @@ class MembershipHandler:
         if self._hosts.slots:
             self._fill_vacant_slots()
             if not self._hosts.slot_of(hello.agent):
+                self.publish()
                 outbox.announce(notices.spare_joined(host))
         elif self._hosts.assign_slots():
             self._start_job()
@@ -137,7 +141,8 @@ class MembershipHandler:
 
     def _fill_vacant_slots(self) -> None:
         filled = [] if self._job.is_ending else self._hosts.fill_vacant_slots()
-        self.publish()
+        if filled:
+            self.publish()
         for slot in filled:
             self._outbox.announce(notices.host_joined(slot))
             self._replacement.note_assigned(slot)
@@ -156,17 +161,20 @@ class MembershipHandler:
         can_resume = signalled.HasField("save_seconds") and self._job.spec.uses_api
         exit_code = RESUMABLE if can_resume else SIGNALLED + signalled.signal
         self._outbox.order(agents=[host.hello.agent], refusal=pb.Refusal(reason=reason, exit_code=exit_code))
-        self.remove(host, f"has left: {reason}")
+        self.remove({host: f"has left: {reason}"})
 
-    def remove(self, host: Host, why: str) -> None:
-        slot = self._hosts.detach(host.hello.agent, self._job.now)
+    def remove(self, reasons: Mapping[Host, str]) -> None:
+        """All at once, since a switch that fails takes many hosts, and each new membership goes to all."""
+        slots = {host: self._hosts.detach(host.agent, self._job.now) for host in reasons}
         self.publish()
-        if not slot:
-            self._outbox.announce(notices.warning(f"host {host}, which had no ranks, {why}"))
-            return
-        self._replacement.note_lost(slot, why)
+        for host, slot in slots.items():
+            if slot:
+                self._replacement.note_lost(slot, reasons[host])
+            else:
+                self._outbox.announce(notices.warning(f"host {host}, which had no ranks, {reasons[host]}"))
         self._fill_vacant_slots()
-        self.announce_lost_host(slot)
+        for slot in filter(None, slots.values()):
+            self.announce_lost_host(slot)
 
     def announce_lost_host(self, slot: Slot) -> None:
         job = self._job

@@ -1,6 +1,7 @@
 """The gRPC server around the core: checks the token and the limits, feeds the core, and routes its orders."""
 
 import asyncio
+import gc
 import hmac
 import itertools
 import time
@@ -13,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from rankguard.proto import control_pb2 as pb
 from rankguard.proto import control_pb2_grpc
-from rankguard.proto.addresses import MESSAGE_LIMITS
+from rankguard.proto.addresses import STREAM_OPTIONS
 from rankguard.proto.security.token import authorization
 from rankguard.supervisor.core import Core
 from rankguard.supervisor.handlers.command_queue import VERBS
@@ -24,11 +25,13 @@ from rankguard.supervisor.service.stack_query import StackQuery
 _TICK_SECONDS = 0.25
 _TICKS_PER_HEARTBEAT = 4
 _LONGEST_GAP_SECONDS = 0.5
+_LONGEST_TURN_SECONDS = 0.05
 _CLOSE_SECONDS = 5.0
 MESSAGES_A_SECOND = 2000
 COMMANDS_A_SECOND = 20
 QUESTIONS_A_SECOND = 10
 _BURST_SECONDS = 10
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at the default, a large recovery walks over all ranks again and again
 _SERVING = health_pb2.HealthCheckResponse.SERVING
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -76,7 +79,7 @@ class Controller:
         self._answers: dict[int, asyncio.Future[pb.Answer]] = {}
         self._inbox: asyncio.Queue[tuple[str, pb.AgentMessage] | None] = asyncio.Queue()  # None is a tick
         # Without this option gRPC would share a port that another controller already listens on.
-        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *MESSAGE_LIMITS])
+        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *STREAM_OPTIONS])
         control_pb2_grpc.add_ControllerServicer_to_server(self, self._server)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -90,9 +93,13 @@ class Controller:
 
     async def run(self) -> None:
         """Decides until the job ends. An error in the core ends the process, and another takes over."""
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._tick(0)
-        now = last = time.monotonic()
+        now = last = yielded_at = time.monotonic()
         while self._core.job.state is not JobState.ENDED:
+            if last - yielded_at > _LONGEST_TURN_SECONDS:  # a queue that is not empty never lets the streams run
+                await asyncio.sleep(0)
+                yielded_at = time.monotonic()
             event = await self._inbox.get()
             # A longer gap means that the job was suspended, which no deadline should count.
             now += min(time.monotonic() - last, _LONGEST_GAP_SECONDS)

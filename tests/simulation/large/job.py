@@ -46,6 +46,14 @@ class LargeJob:
         self._disconnect(self.hosts[node])
         self._recover(COMMIT_INDEX)
 
+    def lose_rack(self):
+        """Twenty hosts fall silent."""
+        for host in self.hosts[10:30]:
+            del self._connected[host.name]
+        for _ in range(3):
+            self.wait(1)
+        self._recover(COMMIT_INDEX)
+
     def lose_host_for_good(self):
         self._disconnect(self.hosts[7])
         self.wait(1)
@@ -85,11 +93,10 @@ class LargeJob:
 
     def _recover(self, commit_index):
         """It needs no heartbeat and no tick."""
-        for host in self.hosts:
-            host.last.pop("form", None)
         self._settle()
         working = [host for host in self._connected.values() if host.ranks]
         assert {host.last["form"].form.commit_index for host in working} == {commit_index}
+        assert {host.last["form"].generation for host in working} == {self._core.job.generation}
         for host in working:
             host.resume()
         self._settle()
@@ -124,6 +131,7 @@ EVENTS = {
     "a step": (LargeJob.train, {}),
     "a rank's recovery": (LargeJob.kill_rank, {}),
     "a host's loss, with a spare": (LargeJob.lose_host, {"spares": 1}),
+    "the loss of 20 hosts, with spares": (LargeJob.lose_rack, {"spares": 20}),
     "going back to a snapshot": (LargeJob.kill_only_holder, {"sharded": True}),
     "the death of all ranks": (LargeJob.kill_all_ranks, {}),
     "the controller's failover": (LargeJob.lose_controller, {}),
