@@ -27,6 +27,7 @@ from rankguard.proto.security.keys import KEYS_VARIABLE, NAME, derive_keys
 from rankguard.proto.security.token import authorization
 
 RANKS_A_HOST = 8
+PATIENCE_SECONDS = 60
 STOP_TARGET = 0.5
 RECOVERY_TARGET = 2.0
 
@@ -83,8 +84,8 @@ class Job:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"RANKGUARD_TOKEN": self._token, KEYS_VARIABLE: self._keys.to_json()},
-            preexec_fn=lambda: os.sched_setaffinity(0, [core]),
         )
+        self.controller.cpu_affinity([core])
         port = int(self.controller.stdout.readline())
         began = self.clocks()
         for host in self._hosts:
@@ -105,13 +106,12 @@ class Job:
 
     async def until_all_have_heard(self, what, began):
         """The seconds since `began`, and the controller's CPU time in them."""
-        streams = self.streams[: self._working]  # spares come last, and take over in their order
-        for stream in streams:
-            while stream.heard.get(what, 0) < began[0]:
-                if time.monotonic() - began[0] > 300:
-                    sys.exit(f"not all hosts have heard {what!r} after 300 s")
-                await asyncio.sleep(0.005)
-        return max(stream.heard[what] for stream in streams) - began[0], self.clocks()[1] - began[1]
+        expected = self._working if what == "form" else len(self.streams)  # a spare forms no group
+        while len(times := [at for stream in self.streams if (at := stream.heard.get(what, 0)) > began[0]]) < expected:
+            if time.monotonic() - began[0] > PATIENCE_SECONDS:
+                sys.exit(f"only {len(times)} hosts have heard {what!r} after {PATIENCE_SECONDS} s")
+            await asyncio.sleep(0.01)
+        return max(times) - began[0], self.clocks()[1] - began[1]
 
     async def resume(self):
         """The ranks' barrier: none resumes before all have repaired."""
