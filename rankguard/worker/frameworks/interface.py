@@ -162,8 +162,11 @@ class ProcessGroups(Protocol):
     def drain(self) -> None:
         """After an abort: waits for that and for the device, maybe for good. Raises only if that is not usable."""
 
+    def note_writes(self) -> None:
+        """The work that is queued on the device so far has written state, or copies of it. This does not wait."""
+
     def passing_stuck_work(self) -> contextlib.AbstractContextManager[None]:
-        """In the block, this thread's reads of the device do not queue behind the main thread's work."""
+        """In the block, this thread's reads of the device wait for that work, and for none that has followed it."""
 
     def silent_failure(self) -> str | None:
         """A failed collective that the main thread waits on, and will get no exception for."""

@@ -231,6 +231,9 @@ class NoGroup(WithoutSubGroups):
     def drain(self) -> None:
         pass
 
+    def note_writes(self) -> None:
+        pass
+
     def passing_stuck_work(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 

@@ -159,6 +159,7 @@ class Committer:
             monitor.injector.drill.folder.record_state(monitor.rank, digests)
         if self._is_supervised:
             self._keep_start(then)
+            self._group.note_writes()
             self._objects.note_step_start()
         monitor.collectives_before_step, _ = self._group.collectives()
         monitor.page.waiting_in = 0
@@ -192,6 +193,7 @@ class Committer:
         else:
             self._save_after_update()
         update.is_in_tail = update.has_block
+        self._group.note_writes()
         self.commits.commit(update.tail_counts)
 
     def leave_loop(self, after_commit: bool) -> None:
@@ -199,6 +201,7 @@ class Committer:
         if after_commit:
             self._end_tail(is_last=True)
         self._copy_at_loop_end()
+        self._group.note_writes()
 
     def read_after_loading(self, read: Callable[[], None]) -> None:
         """`read` reads the batches and the rank-local state."""
@@ -374,6 +377,7 @@ class Committer:
         may_lose_steps = is_unproven or observed.effects_differ or (tail_counts and observed.tail_communicates)
         state_bytes = max(vote.state_bytes for vote in votes)
         self.commits.begin_update(keep_undo=has_block and self.commits.needs_undo(state_bytes, may_lose_steps))
+        self._group.note_writes()
         is_portable = not (is_unproven or (has_block and self.cursor.update_is_rank_specific))
         self._update = _Update(observed, is_portable, has_block, self._code if has_block else None, tail_counts)
 
@@ -417,6 +421,7 @@ class Committer:
         self._observations.save(state)
         self.saver.save_at_step_start(self.commits.index, state, has_changed, has_changed and not update.tail_counts)
         update.is_in_tail = False
+        self._group.note_writes()
         self.commits.end_tail()
 
     def _keep_start(self, then: Trigger) -> None:

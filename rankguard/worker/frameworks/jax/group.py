@@ -169,6 +169,9 @@ class JaxGroup(WithoutSubGroups):
     def synchronize_all(self) -> None:
         """JAX orders each read of an array after its writes."""
 
+    def note_writes(self) -> None:
+        pass
+
     def passing_stuck_work(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 

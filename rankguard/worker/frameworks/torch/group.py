@@ -54,6 +54,7 @@ class TorchGroup:
         self._has_freed_graphs = False  # since the function was entered
         self._interceptor = collectives.Interceptor(lambda: self.graphs.is_capturing)
         self._stream_probe = StreamProbe(self.graphs)
+        self._writes_done: Any = None  # an event
         self._watching = contextlib.ExitStack()
         self._handles: GroupHandles | None = None  # under `rankguard run`
         self._is_connected = False
@@ -206,13 +207,20 @@ class TorchGroup:
         self._close_nccl()
         self.synchronize_all()
 
+    def note_writes(self) -> None:
+        if self._uses_nccl:
+            self._writes_done = self._device_api.current_stream().record_event()
+
     @contextlib.contextmanager
     def passing_stuck_work(self) -> Iterator[None]:
         if not self._uses_nccl:
             yield
             return
         self._device_api.set_device(self.device)
-        with self._device_api.stream(self._device_api.Stream(self.device)):
+        stream = self._device_api.Stream(self.device)
+        if self._writes_done is not None:  # a device that has hung in an update holds only half of it
+            stream.wait_event(self._writes_done)
+        with self._device_api.stream(stream):
             yield
 
     def silent_failure(self) -> str | None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from rankguard.state.format.tree import pack
 from rankguard.state.memory.arena import Arena
 from rankguard.state.memory.files import Location
 from rankguard.worker.frameworks.torch import nccl, private
+from rankguard.worker.frameworks.torch.group import TorchGroup
 from rankguard.worker.frameworks.torch.rng import cuda_generator
 from rankguard.worker.frameworks.torch.state import staging
 from rankguard.worker.frameworks.torch.state.tensors import host_tensors
@@ -134,3 +136,16 @@ def test_the_cuda_generator_goes_back_to_before_cuda_had_started(lazy_cuda):
     first = lazy_cuda()
     cuda_generator().set(unstarted)
     assert (unstarted, lazy_cuda()) == (b"", first)
+
+
+def test_a_hand_over_waits_for_the_last_update_and_for_no_later_work(monkeypatch):
+    cuda = mock.MagicMock()
+    cuda.current_stream().record_event.side_effect = ["first update", "second update"]
+    monkeypatch.setattr(torch, "get_device_module", lambda kind: cuda)
+    group = TorchGroup("nccl")
+    group.device = torch.device("cuda", 0)
+    group.note_writes()
+    group.note_writes()
+    with group.passing_stuck_work():
+        cuda.stream.assert_called_once_with(cuda.Stream())
+    assert cuda.Stream().method_calls == [mock.call.wait_event("second update")]
