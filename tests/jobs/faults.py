@@ -26,7 +26,6 @@ SIGNALS = {"exit": signal.SIGKILL, "segfault": signal.SIGSEGV, "freeze": signal.
 
 weights_to_corrupt = []
 optimizers = []
-hoard = []
 
 
 def own_rank():
@@ -63,7 +62,7 @@ def at(point, step=None):
     elif kind == "sleep":
         threading.Event().wait()
     elif kind == "greedy":
-        hoard.append(b"x" * (200 << 20))
+        _hoard = b"x" * (200 << 20)
         (OUT / "grown").touch()
         threading.Event().wait()
     elif kind == "block_signals":
