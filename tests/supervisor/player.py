@@ -291,6 +291,9 @@ class Player:
     def host_cannot_start(self, name):
         self.send(name, cannot_start=pb.CannotStart(reason="its folder is not the others'"))
 
+    def host_writes(self, name):
+        self.send(name, save_backlog=pb.SaveBacklog(disk=True))
+
     def host_vanishes(self, name):
         self.agents.cut_off.add(name)
 

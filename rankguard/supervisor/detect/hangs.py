@@ -43,6 +43,7 @@ class HangLimit:
 
 class HangDetector:
     def __init__(self, timeouts: pb.HangTimeouts) -> None:
+        self.disk_wait_seconds = 0.0  # of this stall, in which a save was waiting for an earlier checkpoint's write
         self._timeouts = timeouts
         self._longest_step = 0.0
         self._longest_first_step = 0.0
@@ -53,15 +54,18 @@ class HangDetector:
         self._excused_seconds = 0.0  # of this stall, after which the ranks still in their loop were found at work
         self._hangs: Counter[int] = Counter()  # by commit index
 
-    def overdue(self, ranks: Collection[Rank]) -> HangLimit | None:
+    def overdue(self, ranks: Collection[Rank], is_disk_busy: bool = False) -> HangLimit | None:
         """The limit that the job has exceeded. Call it at every tick: it also learns how long steps take."""
         progress_at = max(rank.progress_at for rank in ranks)
         if progress_at != self._progress_at:
             self._learn_from_last_stall()
             self._excused_seconds = 0.0
+            self.disk_wait_seconds = 0.0
         self._progress_at = progress_at
         self._stall_seconds = min(rank.health_at for rank in ranks) - progress_at
         self._stalled_in = _activity(ranks)
+        if is_disk_busy and any(rank.health.phase == pb.SAVING for rank in ranks):
+            self.disk_wait_seconds = self._stall_seconds
         limit = self._limit(self._stalled_in, ranks)
         if limit.seconds and (split := LoopSplit.of(ranks)):
             activity = _activity(split.stayed)  # no save can end without the ranks that have left
@@ -127,7 +131,8 @@ class HangDetector:
             return step
         if activity in (_Activity.SETUP, _Activity.SAVE):
             seconds = timeouts.setup if timeouts.HasField("setup") else max(_SETUP_SECONDS, step.seconds)
-            return HangLimit(seconds, "--setup_timeout")
+            # A new process would wait for the same disk.
+            return HangLimit(seconds and seconds + self.disk_wait_seconds, "--setup_timeout")
         if activity is _Activity.STEP or (activity is _Activity.EARLY_STEP and timeouts.HasField("step")):
             return step
         if timeouts.HasField("first_step"):

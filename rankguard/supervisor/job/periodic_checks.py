@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from rankguard.common.quantities import format_duration
 from rankguard.proto import control_pb2 as pb
 from rankguard.supervisor import notices
 from rankguard.supervisor.cluster.outbox import Outbox
@@ -13,6 +14,8 @@ from rankguard.supervisor.detect.stragglers import StragglerDetector
 from rankguard.supervisor.job.grace_check import GraceCheck
 from rankguard.supervisor.policy.save_schedule import SaveSchedule
 
+_FIRST_REMINDER_SECONDS = 60.0  # of a wait for the disk; later ones come at twice the time of the last
+
 
 class PeriodicChecks:
     def __init__(self, spec: pb.JobSpec, outbox: Outbox) -> None:
@@ -20,6 +23,7 @@ class PeriodicChecks:
         self.grace_check = GraceCheck()
         self._outbox = outbox
         self._has_warned_of_disk = False
+        self._reminded_after = 0.0  # how long training had waited for the disk at the last reminder
         self._deadlock = DeadlockDetector()
         self._hangs = HangDetector(spec.hang_timeouts)
         self._stragglers = StragglerDetector()
@@ -28,7 +32,9 @@ class PeriodicChecks:
         """`training` is false until all ranks have resumed, and in a pause."""
         if symptom := self._deadlock.check(ranks):
             return symptom
-        seconds_left = 0.0 if self._hangs.overdue(ranks) else self._hangs.seconds_left(now)
+        is_overdue = self._hangs.overdue(ranks, self.save_schedule.is_disk_busy(now))
+        self._remind_of_disk(self._hangs.disk_wait_seconds)
+        seconds_left = 0.0 if is_overdue else self._hangs.seconds_left(now)
         if seconds_left is not None and not self._outbox.probing:
             self._outbox.probe(all_stacks=True, answer_after=seconds_left)
         if not training or any(rank.in_debugger for rank in ranks):
@@ -51,6 +57,18 @@ class PeriodicChecks:
         self._hangs.forget_stall()
         self._stragglers.restart()
         self.save_schedule.note_group_stopped()
+
+    def _remind_of_disk(self, waited: float) -> None:
+        if waited < self._reminded_after:
+            self._reminded_after = 0.0
+        if waited >= (2 * self._reminded_after or _FIRST_REMINDER_SECONDS):
+            self._reminded_after = waited
+            self._outbox.announce(
+                notices.warning(
+                    f"training has waited {format_duration(waited)} for the disk to take a checkpoint, and goes on "
+                    "once it has; see to the file system of the checkpoints"
+                )
+            )
 
     def _check_saves(self, now: float, step_seconds: float) -> None:
         if actions := self.save_schedule.due(now, step_seconds):

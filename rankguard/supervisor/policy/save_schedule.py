@@ -80,7 +80,7 @@ class SaveSchedule:
         is_overdue = self._is_automatic and since_snapshot >= latest
         if self._is_automatic and now < self._snapshot_busy_until and not is_overdue:
             return pb.NO_ACTION
-        is_disk_free = now >= self._disk_busy_until
+        is_disk_free = not self.is_disk_busy(now)
         if is_disk_free and 0 < self._checkpoint_seconds(now - self._began) <= now - self._checkpoint_at:
             self._snapshot_at = self._checkpoint_at = now
             return pb.SAVE
@@ -100,9 +100,12 @@ class SaveSchedule:
         self._announced = seconds
         return SnapshotInterval(seconds, self._snapshot.stall_seconds)
 
+    def is_disk_busy(self, now: float) -> bool:
+        return now < self._disk_busy_until
+
     def is_disk_behind(self, now: float) -> bool:
         """Whether a write has put a checkpoint off for a whole period."""
-        return now < self._disk_busy_until and 0 < 2 * self._schedule.checkpoint_seconds < now - self._checkpoint_at
+        return self.is_disk_busy(now) and 0 < 2 * self._schedule.checkpoint_seconds < now - self._checkpoint_at
 
     def advice(self, ato_counts: pb.AtoCounts, step_seconds: float) -> CheckpointInterval | None:
         """Young's interval: it makes the time spent on saves equal to the work that faults undo."""
