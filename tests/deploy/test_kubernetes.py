@@ -1,6 +1,7 @@
 """deploy/kubernetes: the schemas, how the manifests fit together, and their own command as several agents."""
 
 import contextlib
+import json
 import re
 import runpy
 import signal
@@ -168,3 +169,21 @@ def test_a_killed_pod_is_replaced_while_the_other_waits(pods, lost, without_taki
     assert [(event["kind"], event["rank"]) for event in pods.events("fault")] == [("host", 2 * lost)]
     assert pods.events("recovered")[0]["step"] >= 3
     assert [event["rank"] // 2 for event in pods.events("worker_started")].count(1 - lost) == 2
+
+
+@hosts
+@pytest.mark.parametrize("pods", [PodsInNamespaces], indirect=True)
+def test_a_first_pod_that_comes_back_after_its_successor_neither_saves_nor_ends_the_job(pods):
+    held = [("hold", 2, "top", 9), ("sleep", 0, "top", 5)]
+    pods.plan(JOBS / "numpy_job.py", flags=["--snapshot_every=1"], TEST_FAULTS=json.dumps(held))
+    old, other = pods.start_pods()
+    pods.wait_for_fault(1)
+    pods.cut(old)
+    new = pods.start_pod(0)
+    pods.wait_for_fault(0)
+    launcher_of(old).send_signal(signal.SIGTERM)
+    assert old.wait().code == RESUMABLE and pods.events("job_ended") == []
+    pods.release()
+    assert (other.wait().code, new.wait().code) == (0, 0)
+    assert [event["exit_code"] for event in pods.events("job_ended")] == [0]
+    assert [event["step"] for event in pods.events("checkpoint_saved")] == [12]

@@ -57,7 +57,8 @@ class Pods(Cluster):
         (volume,) = (mount["mountPath"] for mount in CONTAINER["volumeMounts"] if mount["name"] == "data")
         *words, task = (word.replace(f"={volume}/", f"={self.folder}/data/") for word in command_of(index))
         command = self._contain(index, folder.name, [*words, *self.flags, *(self.task or [task])])
-        environment = environment_for(self.folder, HOME=str(folder), RANKGUARD_TOKEN="") | variables_of(index)
+        environment = environment_for(self.folder, HOME=str(folder), RANKGUARD_TOKEN="", **self.variables)
+        environment |= variables_of(index)
         with (folder / "console.txt").open("wb") as console:
             streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
             self._runs.append(Run(folder, subprocess.Popen(command, cwd=ROOT, env=environment, **streams), []))

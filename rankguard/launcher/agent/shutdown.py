@@ -4,7 +4,7 @@ import signal
 import traceback
 from typing import NoReturn
 
-from rankguard.errors import UsageError
+from rankguard.errors import CheckpointError, UsageError
 from rankguard.faults.classify import signal_name
 from rankguard.launcher.agent.context import AgentContext
 from rankguard.launcher.config.sources.ato_file import write_history
@@ -56,6 +56,11 @@ class HostShutdown:
 
     async def end_as_ordered(self, end: pb.End, job_ended: pb.Order) -> int:
         context = self._context
+        if end.exit_code and context.pool.supervised:
+            try:
+                await context.snapshots.check_not_replaced()
+            except CheckpointError as error:  # its controller no longer speaks for the job
+                return await self.end_alone(HostLeaving(RESUMABLE, str(error)))
         await context.client.leave()
         if end.exit_code > SIGNALLED and not end.out_of_time:  # the workers may have something to say, and to save
             number = end.exit_code - SIGNALLED

@@ -224,7 +224,9 @@ class CheckpointWriter:
         return await self._try_to_write(snapshot)
 
     async def _try_to_write(self, snapshot: Snapshot) -> tuple[Path | None, bool]:
-        if not self._fallback:
+        if self._fallback:
+            await self._access.check_not_replaced()
+        else:
             await in_background(self._access.check)
             await self.set_aside_displaced()
         return await in_background(partial(self._write_share, snapshot))

@@ -102,6 +102,9 @@ class SnapshotManager:
     def close(self) -> None:
         self._access.close()
 
+    async def check_not_replaced(self) -> None:
+        await self._access.check_not_replaced()
+
     def note_membership(self) -> None:
         self._buddy.note_membership()
         self._context.changes.notify()

@@ -12,7 +12,9 @@ from rankguard.launcher.system.background import in_background
 from rankguard.state.disk.folder import manifest_of
 from rankguard.state.disk.lock import FolderLock
 
+_FENCED = "this host is fenced off, since another has taken its ranks"
 _CHECK_SECONDS = 1.0
+_ANSWER_SECONDS = 2.0  # a folder that hangs must not hold up the job's end
 
 
 class WriteAccess:
@@ -47,11 +49,19 @@ class WriteAccess:
         """Before each write. Raises OSError, or CheckpointError if the folder is another's now."""
         self._renew_lock()
         if self.is_fenced:
-            raise CheckpointError("this host is fenced off, since another has taken its ranks")
+            raise CheckpointError(_FENCED)
 
     @property
     def is_fenced(self) -> bool:
         return bool(self._leases and not self._leases.is_valid)
+
+    async def check_not_replaced(self) -> None:
+        """Raises CheckpointError if the folder shows that the job has gone on without this host."""
+        if self._leases:
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    if await in_background(partial(self._leases.is_replaced, self._context.placement.membership)):
+                        raise CheckpointError(_FENCED)
 
     async def _keep_lock(self) -> None:
         while True:

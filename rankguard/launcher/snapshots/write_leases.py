@@ -47,6 +47,16 @@ class WriteLeases:
             return False
         return True
 
+    def is_replaced(self, membership: pb.Membership) -> bool:
+        """Whether a host that this one has not heard of has fenced it. A removed folder takes the lease too."""
+        if self.is_valid or not is_whole(membership):
+            return False
+        for path in set(self._folder.glob(f"{_PREFIX}*")) - self._paths_of(membership):
+            with contextlib.suppress(FileNotFoundError):
+                if path.read_bytes() == membership.job.encode():
+                    return True
+        return False
+
     def enter(self, membership: pb.Membership) -> None:
         """At once when the membership comes: by an old one, this host would fence its own successor."""
         if is_whole(membership):  # as the oldest host's is, and that of each host that has a predecessor
@@ -63,14 +73,17 @@ class WriteLeases:
 
     def _fence_others(self, membership: pb.Membership) -> None:
         """Those that had a slot and have lost it. Raises CheckpointError if another job is at work here."""
-        assigned = {f"{_PREFIX}{slot.agent}" for slot in membership.slots}
+        assigned = self._paths_of(membership)
         for path in self._folder.glob(f"{_PREFIX}*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.name not in assigned:
+                if path not in assigned:
                     found = path.stat()
                     self._refuse_other_job(path, membership)
                     if found.st_size or not (_is_held(path) or time.time() - found.st_mtime < _FRESH_SECONDS):
                         path.unlink()
+
+    def _paths_of(self, membership: pb.Membership) -> set[Path]:
+        return {self._folder / f"{_PREFIX}{slot.agent}" for slot in membership.slots}
 
     def _refuse_other_job(self, path: Path, membership: pb.Membership) -> None:
         if path.read_bytes() not in (b"", membership.job.encode()) and _is_held(path):
