@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rankguard.errors import ResultError
 
 IN_ERROR_HANDLER = -1  # as Health.waiting_in, of a rank outside its loop that is in an `except` or `finally` block
+IN_UNCOUNTED_WAIT = -2  # as Health.waiting_in, of a rank that waits for its device, but not on the world group
 
 
 class FaultKind(enum.StrEnum):

@@ -50,6 +50,18 @@ def nccl_reading(job):
     return _train(job, read_mean)
 
 
+def nccl_reading_in_tail(job):
+    """As under a mesh, no collective is on the world group. The ranks wait for each other where the tail logs."""
+    group = dist.new_group()
+    for step in job.steps(8):
+        with job.update():
+            mean = torch.ones(1)
+        at("collectives", step)
+        dist.all_reduce(mean, group=group)
+        trace("mean", value=float(mean))
+    return {}
+
+
 def _ring(job, exchange):
     def add_neighbours(state, step):
         received = torch.zeros(4)

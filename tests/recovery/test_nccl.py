@@ -169,8 +169,9 @@ def test_garbage_from_a_peers_abort_is_never_committed(train):
     assert run.recoveries() == [("replica", 2), ("own", 4), ("replica", 6)]
 
 
+@pytest.mark.parametrize("name", ["nccl_reading", "nccl_reading_in_tail"])
 @pytest.mark.parametrize(("bug", "culprit"), [("", 1), pytest.param("only_frames_show_waiting", 0, marks=long)])
-def test_a_rank_that_hangs_is_told_from_one_that_waits_for_it_in_a_line_of_the_script(launch, bug, culprit):
-    flags = ["--worker_num=2", "--hang_timeout=4", JOBS / "protected.py", "nccl_reading"]
+def test_a_rank_that_hangs_is_told_from_one_that_waits_for_it_in_a_line_of_the_script(launch, name, bug, culprit):
+    flags = ["--worker_num=2", "--hang_timeout=4", JOBS / "protected.py", name]
     run = launch(*flags, faults=[("sleep", 1, "collectives", 6)], **fake_nccl.variables(bug=bug))
     assert run.assert_finished().blamed()[0] == ("hang", culprit)

@@ -164,7 +164,9 @@ class HangDetector:
 
 
 def reports_waiting(health: pb.Health) -> bool:
-    return health.phase in (pb.VOTE, pb.PAUSED) or (health.waiting_in > 0 and health.phase in (pb.STEP, pb.WORK))
+    if health.phase in (pb.LOAD, pb.STEP, pb.UPDATE, pb.TAIL, pb.WORK):
+        return health.waiting_in not in (0, IN_ERROR_HANDLER)
+    return health.phase in (pb.VOTE, pb.PAUSED)
 
 
 def _length(limit: HangLimit) -> float:

@@ -178,7 +178,10 @@ class ProcessGroups(Protocol):
         """Whether a thread whose innermost frame this is may be in a collective."""
 
     def awaited(self, frame: FrameType, since: int) -> int:
-        """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted."""
+        """0 unless the rank waits in a collective. Else its number, counted from `since`, or 1 if none are counted.
+
+        IN_UNCOUNTED_WAIT if it waits for its device, and has begun none on the world group.
+        """
 
 
 class Reading(NamedTuple):

@@ -65,12 +65,13 @@ class Watchdog:
 
     def _check_collectives(self) -> None:
         monitor = self._monitor
-        if self._page.phase in (pb.STEP, pb.WORK):
+        is_in_loop = self._page.warm_steps >= 0  # one that has left it may still show its tail
+        if self._page.phase in (pb.STEP, pb.WORK) or (is_in_loop and self._page.phase in _IN_A_STEP):
             if monitor.in_object_collective:
                 self._page.waiting_in = 1  # the framework does not count these, so it stands as the first
             else:
                 self._page.waiting_in = self._group.awaited(main_frame(), monitor.collectives_before_step)
-        elif self._page.warm_steps < 0:
+        elif not is_in_loop:
             self._page.waiting_in = IN_ERROR_HANDLER if _main_thread_handles_exception() else 0
         if self._is_in_function() and (failure := self._group.silent_failure()):
             stack = f"Traceback (most recent call last):\n{script_stack()}"

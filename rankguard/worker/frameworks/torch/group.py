@@ -17,6 +17,7 @@ import torch.distributed.nn  # imported later, its default arguments would hold 
 
 from rankguard.common import rejoining, torch_versions
 from rankguard.errors import UsageError
+from rankguard.faults.kinds import IN_UNCOUNTED_WAIT
 from rankguard.worker.comm import gloo_threads
 from rankguard.worker.comm.gloo_abort import GlooStopper
 from rankguard.worker.comm.gloo_links import GlooLinks
@@ -233,13 +234,17 @@ class TorchGroup:
     def waits_for_peers(self, frame: FrameType) -> bool:
         if frame.f_code is collectives.TorchCollective.wait.__code__:
             return True
-        if self._uses_nccl and self._stream_probe.is_held_up((self.collectives(), frame.f_code, frame.f_lasti)):
+        if self._is_held_up(frame):
             return True
         places = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
         return any(place in frame.f_code.co_filename for place in places)
 
     def awaited(self, frame: FrameType, since: int) -> int:
-        return self.collectives()[0] - since if self.waits_for_peers(frame) else 0
+        begun = self.collectives()[0] - since if self.waits_for_peers(frame) else 0
+        return IN_UNCOUNTED_WAIT if not begun and self._is_held_up(frame) else begun
+
+    def _is_held_up(self, frame: FrameType) -> bool:
+        return self._uses_nccl and self._stream_probe.is_held_up((self.collectives(), frame.f_code, frame.f_lasti))
 
     def _nccl_device(self) -> torch.device:
         return self.device if self._uses_nccl else torch.device("cuda", torch.cuda.current_device())
