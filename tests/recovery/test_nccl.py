@@ -132,6 +132,34 @@ def test_a_graph_that_is_kept_holds_the_abort_up(with_bug):
     assert replaced(with_bug("graphs_are_kept", "nccl_graph", LINK_ERROR)) == [0, 1, 2, 3]
 
 
+def test_a_graph_that_outlives_the_function_is_freed_before_its_group(launch, script):
+    path = script("""
+        import faults, rankguard, torch, torch.distributed as dist
+
+        @rankguard.resilient
+        def train(job):
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            dist.all_reduce(torch.zeros(1))
+            graph.capture_end()
+            return graph
+
+        graph = train()
+        graph.replay()
+        destroy = dist.destroy_process_group
+
+        def trace_and_destroy(group=None):
+            faults.trace("destroy", has_graph=graph._is_captured)
+            destroy(group)
+
+        dist.destroy_process_group = trace_and_destroy
+    """)
+    variables = fake_nccl.variables()
+    variables["PYTHONPATH"] += f":{JOBS}"
+    run = launch("--worker_num=2", path, **variables).assert_finished()
+    assert [entry["has_graph"] for entry in run.traced("destroy")] == [False, False]
+
+
 @both_backends
 def test_a_batch_that_is_begun_after_the_abort_does_not_stay_open(train, kind):
     faults = [("delay", 2, "batch", 4), ("exit", 0, "update", 4)]

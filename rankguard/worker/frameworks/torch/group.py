@@ -100,6 +100,7 @@ class TorchGroup:
         if not dist.is_initialized():
             alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(self._backend, **alone)  # type: ignore[arg-type]
+            self._watching.enter_context(self.graphs.watching())
             atexit.register(self._leave_for_good)
         else:  # the script's own, which an exit handler of the script may still use
             atexit.register(gloo_threads.wait_until_idle)
@@ -255,6 +256,7 @@ class TorchGroup:
 
     def _leave_for_good(self) -> None:
         """A group that the script still holds keeps its threads."""
+        self.graphs.free()  # NCCL would wait for that, and a compiled function keeps its graphs to the end
         self._destroy_all()
         gloo_threads.wait_until_idle()
 
