@@ -28,6 +28,7 @@ class GroupHandles:
         self, backend: str, size: int, timeout: timedelta, lock: threading.Lock, nccl_groups: NcclGroups
     ) -> None:
         """Makes the world group, with no peer and no rank. `lock` is held while a group is between two backends."""
+        nccl.check_backend(backend)
         self._nccl = nccl_groups
         self._lock = lock
         self._timeout = timeout
@@ -127,6 +128,7 @@ class GroupHandles:
 
     def _make_with_nccl(self, arguments: dict[str, Any]) -> Any:
         """NCCL waits for its peers where no stop can reach it, so the group is made without it, and then connected."""
+        nccl.check_backend(arguments["backend"])
         without_nccl = {"backend": _on_gloo(arguments["backend"]), "backend_options": None, "device_id": None}
         dist.get_rank()  # a standby waits here, and may have peers afterwards
         with private.making_unconnected_groups():

@@ -33,6 +33,14 @@ def device_type_in(backend: str) -> str | None:
     return next((device for device, name in private.backends_by_device(backend).items() if "nccl" in name), None)
 
 
+def check_backend(backend: str) -> None:
+    if "nccl-lazy" in backend:
+        raise UsageError(
+            "the backend nccl-lazy does not count its collectives, so the garbage of an aborted one could be "
+            "committed; use nccl instead"
+        )
+
+
 def configure() -> None:
     """Before the first group."""
     for name, values in _REFUSED.items():

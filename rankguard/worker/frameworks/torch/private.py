@@ -60,9 +60,11 @@ def has_comm_hook(wrapper: DistributedDataParallel) -> bool:
 
 def collectives_begun(group: Any) -> int:
     """NCCL leaves sends and receives out."""
-    if (name := group.name()) == "custom":  # a dry run's does not count
+    name = group.name()
+    default = nccl_backend(group) if name == "custom" else group  # "nccl2" is a custom one, and so is a dry run's
+    if default is None:
         return 0
-    begun: int = group._get_sequence_number_for_group()  # on its default backend alone
+    begun: int = default._get_sequence_number_for_group()  # a group gives that of its default backend alone
     if name != "gloo" and _CPU in group._device_types and (on_cpu := group._get_backend(_CPU)).name() == "gloo":
         begun += on_cpu._get_sequence_number_for_group()
     return begun

@@ -111,6 +111,25 @@ def test_collectives_on_the_cpu_count_in_a_group_whose_default_is_nccl(monkeypat
         assert private.collectives_begun(group) == begun
 
 
+def test_collectives_count_in_a_group_whose_nccl_is_a_custom_backend():
+    """As with backend="nccl2". torch's fake backend is a custom one too, and has no count."""
+
+    def group_of(backend):
+        return SimpleNamespace(
+            name=lambda: "custom", _device_types=[torch.device("cuda")], _get_backend=lambda _: backend
+        )
+
+    nccl2 = SimpleNamespace(name=lambda: "nccl2", _get_sequence_number_for_group=lambda: 3)
+    assert private.collectives_begun(group_of(nccl2)) == 3
+    assert private.collectives_begun(group_of(SimpleNamespace(name=lambda: "fake"))) == 0
+
+
+def test_a_backend_that_counts_no_collectives_is_refused():
+    nccl.check_backend("cpu:gloo,cuda:nccl2")
+    with pytest.raises(UsageError, match="use nccl instead"):
+        nccl.check_backend("cpu:gloo,cuda:nccl-lazy")
+
+
 @pytest.fixture
 def lazy_cuda(monkeypatch):
     """torch's own lazy start of CUDA, with a CPU's generator for the device's."""
