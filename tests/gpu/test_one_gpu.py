@@ -97,6 +97,13 @@ def test_the_side_stream_waits_for_the_work_that_is_queued(cuda):
 
 
 @gpu
+def test_the_side_stream_is_none_of_those_that_nccl_or_fully_shard_may_get(cuda):
+    _, highest = torch.cuda.Stream.priority_range()
+    theirs = {torch.cuda.Stream(priority=priority).cuda_stream for priority in (0, -1, highest) for _ in range(32)}
+    assert staging.side_stream(torch.device(cuda, 0)).cuda_stream not in theirs
+
+
+@gpu
 def test_what_we_rely_on_in_torchs_nccl_group(cuda, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)

@@ -27,6 +27,7 @@ from rankguard.worker.frameworks.torch.device_link import NcclLink
 from rankguard.worker.frameworks.torch.graphs import Graphs
 from rankguard.worker.frameworks.torch.handles import GroupHandles, are_alike
 from rankguard.worker.frameworks.torch.nccl_groups import NcclGroups
+from rankguard.worker.frameworks.torch.state.staging import side_stream
 from rankguard.worker.frameworks.torch.store import cut_store, open_store
 from rankguard.worker.frameworks.torch.stream_probe import StreamProbe
 from rankguard.worker.system.stacks import main_frame
@@ -219,7 +220,7 @@ class TorchGroup:
             yield
             return
         self._device_api.set_device(self.device)
-        stream = self._device_api.Stream(self.device)
+        stream = side_stream(self.device)
         if self._writes_done is not None:  # a device that has hung in an update holds only half of it
             stream.wait_event(self._writes_done)
         with self._device_api.stream(stream):

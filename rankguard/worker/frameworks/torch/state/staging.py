@@ -15,6 +15,7 @@ from rankguard.worker.frameworks.torch.state.device_reads import device_reads
 from rankguard.worker.frameworks.torch.state.host_memory import host_view
 from rankguard.worker.frameworks.torch.state.readback import copy_to_host
 
+_STREAM_PRIORITY = -2  # NCCL's streams have 0 or the highest, and those of fully_shard have -1
 _SLABS = 2
 SLAB_BYTES = 16 << 20  # torch rounds pinned blocks up to a power of two, and keeps them
 
@@ -78,6 +79,12 @@ class DeviceBytes(DeviceBuffer):
         return memoryview(data).cast("q").tolist()
 
 
+def side_stream(device: torch.device) -> Any:
+    """torch hands the same 32 streams of each priority out in turn, so another priority's may hold a stuck kernel."""
+    with torch.accelerator.device_index(device.index):
+        return torch.get_device_module(device).Stream(priority=_STREAM_PRIORITY)
+
+
 class _SlabReader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -87,7 +94,7 @@ class _SlabReader:
     def __call__(self, pieces: Iterable[DeviceBytes]) -> Iterator[Raw]:
         api = self._api
         device = self._device
-        self._stream = self._stream or api.Stream(device)
+        self._stream = self._stream or side_stream(device)
         stream = self._stream
         stream.wait_stream(api.current_stream(device))
         # If the reading is broken off, torch's allocator holds a slab back until the copies into it have ended.
