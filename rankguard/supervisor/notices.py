@@ -55,6 +55,8 @@ def fault(symptom: Symptom, knows_step: bool, fatal: bool) -> pb.Notice:
     when = f" in step {fault.step}" if knows_step else ""
     if fault.kind == FaultKind.HOST:
         sentence = fault.message + (f" (step {fault.step})" if knows_step else "")
+    elif fault.culprit_unknown and fault.kind == FaultKind.COMMUNICATION:
+        sentence = f"a communication error{when}, of no known rank: {fault.message}"
     elif fault.culprit_unknown:
         what = "the job's state is bad" if fault.bad_state else f"a bad result{when}, of no known rank"
         sentence = f"{what}: {fault.message}"

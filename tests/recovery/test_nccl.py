@@ -190,6 +190,14 @@ def test_a_broken_link_is_a_communication_fault_though_nothing_is_raised(train, 
     assert_no_step_lost(run)
 
 
+@long
+def test_a_link_that_stalls_with_no_error_costs_no_rank_its_process(train):
+    flags = ["--hang_timeout=8", *NO_SNAPSHOTS]
+    run = train("nccl_reading", ("cut", 2, "collectives", 6), flags=flags, **fake_nccl.variables(errors="unseen"))
+    assert (run.blamed(), replaced(run)) == ([("communication", None)], [])
+    assert_no_step_lost(run)
+
+
 def test_garbage_from_a_peers_abort_is_never_committed(train):
     faults = [("exit", 0, "backward", 2), ("communication", 1, "update", 4), ("exit", 3, "update", 6)]
     run = train("nccl_ring", *faults, flags=NO_SNAPSHOTS, **fake_nccl.variables(peer_abort="garbage"))

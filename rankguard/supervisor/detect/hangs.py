@@ -100,6 +100,8 @@ class HangDetector:
                 return []
         self._hangs[_commit_index(ranks)] += 1
         frozen = [rank for rank in ranks if _is_frozen(rank)]
+        if not frozen and _wait_in_the_same_collective(ranks):
+            return [self._stalled_link(min(ranks, key=lambda rank: rank.number), limit)]
         ranks_at = Counter(rank.probe_result.place for rank in ranks)
 
         def most_suspect_first(rank: Rank) -> tuple[int, ...]:
@@ -147,9 +149,22 @@ class HangDetector:
         seconds = max(_SHORTEST_LEARNT_SECONDS, _MARGIN * self._longest_step) * _BACK_OFF**earlier_hangs
         return HangLimit(seconds, "learnt; --hang_timeout sets it")
 
+    def _describe_stall(self, limit: HangLimit) -> str:
+        return f"no progress for {self._stall_seconds:.0f} s (the limit is {limit.seconds:.0f} s, {limit.name})"
+
+    def _stalled_link(self, rank: Rank, limit: HangLimit) -> Symptom:
+        """New connections may help. A rank that is itself stuck does not come out of its step, and is replaced."""
+        fault = pb.Fault(
+            kind=FaultKind.COMMUNICATION,
+            step=rank.health.step,
+            message=f"{self._describe_stall(limit)}: all ranks wait in the same collective, so a link may have stalled",
+            details=rank.probe_result.stack,
+            culprit_unknown=True,
+        )
+        return Symptom(rank, fault, seen_from_outside=True)
+
     def _symptom(self, rank: Rank, ranks: Collection[Rank], limit: HangLimit) -> Symptom:
-        stall = f"no progress for {self._stall_seconds:.0f} s (the limit is {limit.seconds:.0f} s, {limit.name})"
-        message = f"{stall}: {_whereabouts(rank)}"
+        message = f"{self._describe_stall(limit)}: {_whereabouts(rank)}"
         if len(ranks) > 1 and not (_is_frozen(rank) or any(_waits(other) for other in ranks if other is not rank)):
             message += "; no other rank is waiting, so all may be stuck"
         fault = pb.Fault(
@@ -207,6 +222,12 @@ def _any_silent_for(ranks: Collection[Rank], seconds: float) -> bool:
 
 def _commit_index(ranks: Collection[Rank]) -> int:
     return min(rank.health.commit_index for rank in ranks)
+
+
+def _wait_in_the_same_collective(ranks: Collection[Rank]) -> bool:
+    places = {(rank.health.commit_index, rank.health.phase, rank.health.waiting_in) for rank in ranks}
+    (_, phase, waiting_in), *others = places
+    return len(ranks) > 1 and not others and phase in (pb.STEP, pb.WORK) and waiting_in > 0
 
 
 def _is_frozen(rank: Rank) -> bool:
