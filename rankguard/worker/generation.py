@@ -1,5 +1,6 @@
 """A rank's way into each generation: its report to the controller, its connections to peers, and its state."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -116,7 +117,8 @@ class Generations:
     def _hand_over_for_final_save(self, request: pb.HandOver) -> None:
         """The job is ending, and the agent saves this copy."""
         copy = self.kept.at(request.commit_index)
-        self._handover.put([copy.only(request.parts)] if copy else [])
+        with contextlib.suppress(MemoryError):  # the agent then goes on as for a rank with no copy
+            self._handover.put([copy.only(request.parts)] if copy else [])
         if copy and request.user_folder and request.commit_index == self.kept.live_index:
             try:
                 self._callbacks.call_for_action("on_save", "save", copy.step, Path(os.fsdecode(request.user_folder)))

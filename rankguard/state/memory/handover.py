@@ -12,7 +12,6 @@ from rankguard.state.memory.files import read_at, write_at
 
 _COUNT = struct.Struct("<Q")
 _CHECK_BYTES = 64 << 20
-_RESERVED_BYTES = 16 * _CHECK_BYTES  # the host's other ranks may be between two checks
 
 
 class Handover:
@@ -24,10 +23,11 @@ class Handover:
 
     def put(self, copies: Sequence[StateCopy], note_progress: Callable[[], None] = lambda: None) -> None:
         """Leaves none if the host runs short of memory, as it may when all of its ranks empty their GPUs at once."""
+        reserved = (int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1) * _CHECK_BYTES  # others may be between two checks
 
         def write(fd: int, data: memoryview, offset: int) -> None:
             crosses_check = (offset + len(data)) // _CHECK_BYTES > offset // _CHECK_BYTES
-            if crosses_check and available_memory() < len(data) + _RESERVED_BYTES:
+            if crosses_check and available_memory() < max(len(data), _CHECK_BYTES) + reserved:
                 raise MemoryError("the host has too little memory left for this rank's state")
             write_at(fd, data, offset)
             note_progress()

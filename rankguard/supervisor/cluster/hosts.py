@@ -166,6 +166,9 @@ class Hosts:
                 return f"it differs from the hosts that came before it in {words}"
         return None
 
+    def has_node_of(self, hello: pb.Hello) -> bool:
+        return hello.HasField("node") and hello.node in self._by_node
+
     def lack_of_room(self, hello: pb.Hello) -> str | None:
         """Why this agent can neither take ranks nor wait as a spare."""
         host = Host(hello)

@@ -62,13 +62,13 @@ class MembershipHandler:
         if job.state is JobState.ENDED:
             self._refuse(hello, "the job has ended", RESUMABLE if launch_id else _MAY_RECONNECT)
         elif problem := incompatibility(hello):
-            self._refuse_as_misconfigured(hello, problem)
+            self._refuse_with_warning(hello, problem)
         elif job.state is JobState.TAKING_OVER:
             job.reconnects.note(hello)
         elif job.state is JobState.JOINING and launch_id:
             self._begin_failover(hello)
         elif problem := self._hosts.mismatch(hello):  # only now, since a running job outranks a newcomer's flags
-            self._refuse_as_misconfigured(hello, problem)
+            self._refuse_with_warning(hello, problem)
         elif launch_id and launch_id != self._hosts.launch_id:
             self._refuse(hello, "the controller now serves another launch", RESUMABLE)
         elif record.ranks and not self._hosts.reclaim_slot(hello):
@@ -96,7 +96,9 @@ class MembershipHandler:
             self._first_arrival = job.now
         self._has_own_launcher |= hello.runs_controller
         if problem := self._hosts.lack_of_room(hello):
-            self._refuse_as_misconfigured(hello, problem)
+            # A scheduler may have given up on a host that still trains. Its successor must not count as a failure.
+            is_early_successor = job.training_began and self._hosts.has_node_of(hello)
+            self._refuse_with_warning(hello, problem, RESUMABLE if is_early_successor else WRONG_USAGE)
             return
         outbox = self._outbox
         outbox.highest_generation_seen = max(outbox.highest_generation_seen, hello.failover_record.generation)
@@ -201,8 +203,8 @@ class MembershipHandler:
         self._outbox.order(agents=[slot.host.hello.agent], retire=pb.Retire(reason=reason))
         self._replacement.write_off_ranks(slot)
 
-    def _refuse_as_misconfigured(self, hello: pb.Hello, problem: str) -> None:
-        self._refuse(hello, problem, WRONG_USAGE)
+    def _refuse_with_warning(self, hello: pb.Hello, problem: str, exit_code: int = WRONG_USAGE) -> None:
+        self._refuse(hello, problem, exit_code)
         self._outbox.announce(notices.warning(f"host {Host(hello)} was refused: {problem}"))
 
     def _refuse(self, hello: pb.Hello, why: str, exit_code: int) -> None:
