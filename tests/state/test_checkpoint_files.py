@@ -198,7 +198,7 @@ def test_a_region_holds_what_was_written_last_whatever_its_size():
         assert (arena.view(3, len(data)) == data).all()
         held = max(held, len(data))
         if not size:
-            arena.release(3, held)
+            arena.release(3, range(held))
             held = os.fstat(fd).st_blocks
             assert held == 0
     os.close(fd)

@@ -25,6 +25,7 @@ def test_a_voter_follows_the_resolution_of_this_incident_and_not_of_the_last(ear
     monitor = SupervisedMonitor(pb.Schedule())
     monitor.attach(SimpleNamespace(assignment=pb.Assignment(), page_fd=page_fd, socket_fd=worker.fileno()))
     group = SimpleNamespace(silent_failure=lambda: None, cannot_be_aborted=False, rejoins=True, aborts_silently=False)
+    group.is_broken = lambda: False
     monitor.start(group, abort=lambda first: None, hand_over=lambda: None)
     send_frame(agent, pb.Order(generation=1, resolve_vote=pb.ResolveVote(passed=earlier)))
     send_frame(agent, pb.Order(generation=1, form=pb.FormGroup(commit_index=7)))

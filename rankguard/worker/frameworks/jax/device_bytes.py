@@ -16,11 +16,13 @@ from rankguard.state.format.tree import bytes_of
 
 Pieces = Sequence[tuple[Any, Any]]  # a rank's blocks of one array, each after its place in their whole
 
+_OWN_MEMORY = "device"  # as against the host's pinned memory
+
 
 def stays_on_device(block: Any) -> bool:
     """JAX cannot view the bits of complex numbers, nor of types that are narrower than a byte."""
     (device,) = block.devices()
-    if not (is_device_type(device.platform) and block.sharding.memory_kind == "device" and block.size):
+    if not (is_device_type(device.platform) and block.sharding.memory_kind == _OWN_MEMORY and block.size):
         return False
     is_real = jnp.issubdtype(block.dtype, jnp.floating) or jnp.issubdtype(block.dtype, jnp.integer)
     return bool(block.dtype == bool or (is_real and jax.dtypes.itemsize_bits(block.dtype) >= 8))
