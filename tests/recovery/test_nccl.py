@@ -47,7 +47,7 @@ def test_survivors_keep_state_whose_reading_asks_the_groups(train, name):
 def test_they_lose_it_if_the_abort_unregisters_the_groups(with_bug):
     run = with_bug("abort_unregisters_groups", "zero", LINK_ERROR)
     assert ("own", 5) not in run.recoveries()
-    assert "process group has not been initialized" in run.console
+    assert any("process group has not been initialized" in run.log(rank) for rank in range(4))
 
 
 BETWEEN_GROUPS = ("exit", 0, "collectives", 3)
