@@ -5,6 +5,7 @@ It traces the large buffers that each rank sends, hashes and copies, from a faul
 
 import contextlib
 import sys
+import traceback
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "helpers"))
@@ -61,7 +62,8 @@ def watch():
                 faults.trace("copied")
 
     def watched_hash(buffer, of_device=False):
-        if len(buffer) > tree.SMALL_BYTES and is_watched():
+        is_of_set_up = any(frame.filename.endswith("setup_collectives.py") for frame in traceback.extract_stack())
+        if len(buffer) > tree.SMALL_BYTES and is_watched() and not is_of_set_up:
             faults.trace("hashed")
         return hash_of(buffer, of_device)
 
