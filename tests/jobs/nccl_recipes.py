@@ -6,7 +6,7 @@ from faults import at, trace
 from recipes import Net, Noisy, loss_of, seed_all, sharded_loader, wrap
 
 
-def _train(job, before_backward=lambda loss, step: None, in_update=lambda state, step: None):
+def _train(job, before_backward=lambda loss, step: None, in_update=lambda state, step: None, in_tail=lambda step: None):
     seed_all(job.rank)
     model = wrap(Net())
     optimizer = torch.optim.Adam(model.parameters())
@@ -23,6 +23,7 @@ def _train(job, before_backward=lambda loss, step: None, in_update=lambda state,
             at("update", step)
             in_update(state, step)
             trace("update", step=step)
+        in_tail(step)
     return {"model": model, "optimizer": optimizer, "total": state.total}
 
 
@@ -48,6 +49,19 @@ def nccl_reading(job):
         trace("mean", is_garbage=not float(mean) < 100)
 
     return _train(job, read_mean)
+
+
+def nccl_tail(job):
+    """The tail communicates, and changes no state. One of its calls returns at once, and the other blocks."""
+
+    def communicate(step):
+        if step % 2:
+            dist.all_reduce(torch.ones(1))
+        else:
+            dist.barrier()
+            trace("past the barrier", step=step)
+
+    return _train(job, in_tail=communicate)
 
 
 def nccl_reading_in_tail(job):

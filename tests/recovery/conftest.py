@@ -14,6 +14,7 @@ FOR_NCCL = (
     "nccl_graph_addresses",
     "nccl_reading",
     "nccl_late_wait",
+    "nccl_tail",
 )
 
 

@@ -198,6 +198,13 @@ def test_a_link_that_stalls_with_no_error_costs_no_rank_its_process(train):
     assert_no_step_lost(run)
 
 
+def test_a_tail_whose_collective_is_aborted_costs_no_step_and_goes_no_further(train):
+    faults = [("exit", 0, "update", 4), ("exit", 1, "update", 5)]
+    run = train("nccl_tail", *faults, flags=NO_SNAPSHOTS, **fake_nccl.variables(errors="unseen"))
+    assert run.recoveries() == [("replica", 5), ("replica", 6)]
+    assert {entry["step"] for entry in run.traced("past the barrier")} == {0, 2, 6}
+
+
 def test_garbage_from_a_peers_abort_is_never_committed(train):
     faults = [("exit", 0, "backward", 2), ("communication", 1, "update", 4), ("exit", 3, "update", 6)]
     run = train("nccl_ring", *faults, flags=NO_SNAPSHOTS, **fake_nccl.variables(peer_abort="garbage"))

@@ -26,6 +26,8 @@ _UNSAFE_CODE = (
     ("/distributed_c10d.py", "batch_isend_irecv"),
     ("", "__del__"),
 )
+# Our code that only passes a call on, so that its caller decides. A wait for NCCL may end in there.
+_PASSING_CODE = ("Interceptor.counting_waits.<locals>.count_and_wait",)
 
 
 class Interrupter:
@@ -44,7 +46,9 @@ class Interrupter:
         signal.pthread_kill(self._main_thread, _SIGNAL)
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
-        codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
+        codes = [
+            outer.f_code for outer, _ in traceback.walk_stack(frame) if outer.f_code.co_qualname not in _PASSING_CODE
+        ]
         # Our own code looks for a stop where it is safe to. In contextlib, a `with` block would lose its exit.
         if codes[0].co_filename.startswith((PACKAGE_PATH, contextlib.__file__)):
             return

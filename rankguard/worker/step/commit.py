@@ -385,15 +385,13 @@ class Committer:
         """Since the vote, or the last call. A result may then be garbage, unless every rank has got as far."""
         before = self._collectives
         _, self._collectives = self._group.collectives()
-        if self._collectives == before:
-            return False
-        if self._group.aborts_silently:
-            self._update.is_portable = False
-        return True
+        return self._collectives != before
 
     def _check_collectives_of_block(self) -> None:
         if not self._has_communicated():
             return
+        if self._group.aborts_silently:
+            self._update.is_portable = False
         self._group.synchronize()
         self._monitor.check_unaborted()
         if self._is_supervised and not self.cursor.update_communicates:
@@ -404,17 +402,21 @@ class Committer:
     def _end_tail(self, is_last: bool) -> None:
         """Saves the rank-local state at the step's start, and notes what the tail has changed."""
         update = self._update
+        may_be_garbage = False
         if update.is_in_tail and self._has_communicated():
             update.observed.tail_communicates = True
-            if self._group.aborts_silently:
-                self._group.synchronize()
-                self._monitor.check_unaborted()
+            may_be_garbage = self._group.aborts_silently
+        if may_be_garbage:
+            self._group.synchronize()
+            self._monitor.check_unaborted()
         if self._objects.reads_device:
             reading = Reading((update.code, StepPoint.STEP_START), is_exact=is_last, follows_update=update.tail_counts)
             state, changed_items = self._read(reading, self._read_at_step_start)
         else:
             state, changed_items = self._read_at_step_start()
         has_changed = update.is_in_tail and bool(changed_items or self.saver.changes_in(state))
+        if may_be_garbage and (has_changed or update.tail_counts):  # else the results have gone into no state
+            update.is_portable = False
         update.observed.tail_has_run |= update.is_in_tail
         update.observed.tail_changes_state |= has_changed
         self._observations.update_local_state()
