@@ -161,6 +161,7 @@ def test_a_hand_over_waits_for_the_last_update_and_for_no_later_work(monkeypatch
     cuda = mock.MagicMock()
     cuda.current_stream().record_event.side_effect = ["first update", "second update"]
     monkeypatch.setattr(torch, "get_device_module", lambda kind: cuda)
+    monkeypatch.setattr(torch.accelerator, "device_index", lambda index: contextlib.nullcontext())
     group = TorchGroup("nccl")
     group.device = torch.device("cuda", 0)
     group.note_writes()
